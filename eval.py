@@ -1,0 +1,7 @@
+#!/usr/bin/env python
+"""The same as `deepy eval`."""
+
+from megatron.run.cli import run_command
+
+if __name__ == "__main__":
+    raise SystemExit(run_command("eval"))

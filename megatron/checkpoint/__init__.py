@@ -1,0 +1,1 @@
+"""Stored models: Deepy's own, GPT-NeoX's and Hugging Face's."""

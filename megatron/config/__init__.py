@@ -1,0 +1,1 @@
+"""Typed settings, read from GPT-NeoX's flat YAML."""

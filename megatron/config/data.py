@@ -1,0 +1,69 @@
+"""What is trained on."""
+
+from typing import Literal
+
+from megatron.config.section import Count, NonNegative, Section, Step
+
+TokenizerType = Literal[
+    "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
+]
+
+
+class TokenizerConfig(Section):
+    """Tokenizer"""
+
+    tokenizer_type: TokenizerType = "GPT2BPETokenizer"
+    """The kind of tokenizer. With no tokenizer keys at all, a loaded model's own is used."""
+    vocab_file: str | None = None
+    """The vocabulary file. For `HFTokenizer` also a folder or hub id; for `TiktokenTokenizer` an encoding's name."""
+    merge_file: str | None = None
+    """The merges file of `GPT2BPETokenizer`."""
+
+
+class DataConfig(Section):
+    """Data"""
+
+    seq_length: Count | None = None
+    """Tokens per training sample."""
+    data_path: str | None = None
+    """A `.bin/.idx` prefix, or raw text that is tokenised once into the cache. `split` divides it."""
+    split: str = "969, 30, 1"
+    """Shares of `data_path`'s documents for training, validation and test."""
+    text_split: Literal["file", "line", "blank-line"] = "file"
+    """What makes one document when a data path names a plain text file."""
+    train_data_paths: tuple[str, ...] | None = None
+    """Training datasets, blended. In place of `data_path`."""
+    valid_data_paths: tuple[str, ...] | None = None
+    """Validation datasets."""
+    test_data_paths: tuple[str, ...] | None = None
+    """Test datasets."""
+    train_data_weights: tuple[NonNegative, ...] | None = None
+    """Share of samples from each training dataset. By default equal."""
+    valid_data_weights: tuple[NonNegative, ...] | None = None
+    """The same for validation."""
+    test_data_weights: tuple[NonNegative, ...] | None = None
+    """The same for test."""
+    weight_by_num_documents: bool = False
+    """Derive the weights from the datasets' document counts."""
+    weighted_sampler_alpha: NonNegative = 1.0
+    """With p a dataset's share of documents, its weight is p^alpha (1 - p)."""
+    label_data_path: str | None = None
+    """The label dataset of `data_path`. Tokens labelled -100 do not count in the loss."""
+    train_label_data_paths: tuple[str, ...] | None = None
+    """The label dataset of each training dataset."""
+    valid_label_data_paths: tuple[str, ...] | None = None
+    """The same for validation."""
+    test_label_data_paths: tuple[str, ...] | None = None
+    """The same for test."""
+    pack_impl: Literal["packed", "pack_until_overflow", "unpacked"] = "packed"
+    """Cut one stream of documents into samples, pack whole documents, or pad each document."""
+    allow_chopped: bool = True
+    """When samples hold whole documents: cut one that is too long (true) or leave it out (false)."""
+    document_masking: bool = False
+    """No attention across documents in a sample, and positions restart in each."""
+    eod_mask_loss: bool = False
+    """Positions whose input token is the end-of-document token do not count in the loss."""
+    num_workers: Step = 2
+    """Loader processes per rank."""
+    data_cache_dir: str | None = None
+    """Where indexes and tokenised text are cached. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""

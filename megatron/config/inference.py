@@ -1,0 +1,39 @@
+"""Using a trained model."""
+
+from typing import Literal
+
+from megatron.config.section import Count, Fraction, NonNegative, Section, Step
+
+
+class GenerationConfig(Section):
+    """Generation"""
+
+    text_gen_type: Literal["unconditional", "input-file", "interactive"] | None = None
+    """Where prompts come from."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token, unless `top_k` or `top_p` is set."""
+    top_k: Step = 0
+    """Sample among this many likeliest tokens. 0 is no limit."""
+    top_p: Fraction = 0.0
+    """Sample among the likeliest tokens that hold this much probability. 0 is no limit."""
+    maximum_tokens: Count = 64
+    """The most tokens to generate per sample."""
+    num_samples: Count = 1
+    """Samples to generate without a prompt."""
+    prompt_end: str = "\n"
+    """What separates prompts in the input."""
+    sample_input_file: str | None = None
+    """The file of prompts."""
+    sample_output_file: str = "samples.txt"
+    """Where samples are written, as JSON lines."""
+    recompute: bool = False
+    """Generate without the KV cache."""
+
+
+class EvaluationConfig(Section):
+    """Evaluation"""
+
+    eval_tasks: tuple[str, ...] | None = None
+    """Tasks of lm-evaluation-harness."""
+    eval_results_prefix: str = ""
+    """Start of the results file's name."""

@@ -1,0 +1,165 @@
+"""The architecture."""
+
+import math
+from typing import Literal
+
+from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
+
+InitMethod = Literal[
+    "normal",
+    "scaled_normal",
+    "single_residual_scaled_normal",
+    "small_init",
+    "wang_init",
+    "xavier_uniform",
+    "xavier_normal",
+    "orthogonal",
+    "scaled_orthogonal",
+]
+Activation = Literal["gelu", "relu", "softsign", "swish", "mish", "silu", "geglu", "reglu", "swiglu", "bilinear", "glu"]
+GATED_ACTIVATIONS = ("geglu", "reglu", "swiglu", "bilinear", "glu")
+
+
+class RopeScaling(Section):
+    """Stretches rotary positions. Names and meanings are those of `transformers`."""
+
+    rope_type: Literal["linear", "yarn", "llama3"]
+    """The method."""
+    factor: Positive
+    """How many times longer the context becomes."""
+    original_max_position_embeddings: Count | None = None
+    """The length before stretching, for `yarn` and `llama3`. By default, that of the loaded model."""
+    beta_fast: Positive = 32.0
+    """`yarn`: channels that turn more often than this over the original length are left alone."""
+    beta_slow: Positive = 1.0
+    """`yarn`: channels that turn less often than this are stretched in full."""
+    attention_factor: Positive | None = None
+    """`yarn`: multiplies cosine and sine. By default 0.1 ln(factor) + 1."""
+    truncate: bool = True
+    """`yarn`: round the two boundary channels outwards."""
+    low_freq_factor: Positive = 1.0
+    """`llama3`: wavelengths above the original length divided by this are stretched in full."""
+    high_freq_factor: Positive = 4.0
+    """`llama3`: wavelengths below the original length divided by this are left alone."""
+
+
+class ModelConfig(Section):
+    """Model"""
+
+    num_layers: Count
+    """Number of blocks."""
+    hidden_size: Count
+    """Width of the residual stream."""
+    num_attention_heads: Count
+    """Number of query heads."""
+    num_kv_heads: Count | None = None
+    """Number of key and value heads, for grouped-query attention. By default one per query head."""
+    head_dim: Count | None = None
+    """Width of one head. By default `hidden_size / num_attention_heads`."""
+    max_position_embeddings: Count
+    """The longest sequence that the model takes."""
+    ffn_hidden_size: Count | None = None
+    """The MLP's width, taken literally. This is what Hugging Face calls `intermediate_size`."""
+    intermediate_size: Count | None = None
+    """The MLP's width by GPT-NeoX's rule: a gated MLP gets about a third of it."""
+    expansion_factor: Positive | None = None
+    """`intermediate_size` as a multiple of `hidden_size`. By default 4."""
+    mlp_multiple_of: Count = 1
+    """Round the width from `intermediate_size` up to a multiple of this."""
+    activation: Activation = "gelu"
+    """The MLP's activation. `geglu`, `reglu`, `swiglu`, `bilinear` and `glu` are gated."""
+    bias_gelu_fusion: bool = False
+    """Makes `gelu` the tanh approximation, as it does in GPT-NeoX."""
+    norm: Literal["layernorm", "rmsnorm", "non_parametric_layernorm", "scalenorm"] = "layernorm"
+    """The normalisation."""
+    layernorm_epsilon: Positive = 1e-5
+    """Epsilon of both kinds of LayerNorm."""
+    rms_norm_epsilon: Positive = 1e-8
+    """Epsilon of RMSNorm."""
+    scalenorm_epsilon: Positive = 1e-8
+    """Epsilon of ScaleNorm."""
+    use_qk_layernorm: bool = False
+    """Normalise each query and key head before the rotary turn."""
+    pos_emb: Literal["learned", "rotary", "alibi", "none"] = "learned"
+    """How positions enter."""
+    rotary_pct: Fraction = 1.0
+    """The share of each head's channels that is turned."""
+    rotary_emb_base: Positive = 10000.0
+    """The rotary base."""
+    rope_scaling: RopeScaling | None = None
+    """Rotary scaling for long context, such as `{rope_type: yarn, factor: 4}`."""
+    sliding_window_width: Count | None = None
+    """A token attends to this many tokens, itself included."""
+    gpt_j_residual: bool = False
+    """Run attention and MLP side by side on the block's input."""
+    gpt_j_tied: bool = False
+    """With `gpt_j_residual`, one norm feeds both."""
+    no_weight_tying: bool = False
+    """Give the head a matrix of its own."""
+    use_bias_in_attn_linear: bool = True
+    """Biases in the attention projections."""
+    use_bias_in_attn_output: bool | None = None
+    """A bias in attention's output projection. By default it follows `use_bias_in_attn_linear`."""
+    use_bias_in_mlp: bool = True
+    """Biases in the MLP."""
+    use_bias_in_head: bool = False
+    """A bias in the head, as in GPT-J."""
+    make_vocab_size_divisible_by: Count = 128
+    """A new model's vocabulary is padded to a multiple of this times `model_parallel_size`."""
+    padded_vocab_size: Count | None = None
+    """Rows of the embedding. By default the loaded model's, or else the padded size of the tokenizer."""
+    init_method: InitMethod = "normal"
+    """Initialisation of the embeddings, the head and the blocks' input projections."""
+    output_layer_init_method: InitMethod = "scaled_normal"
+    """Initialisation of the blocks' output projections."""
+    init_method_std: Positive = 0.02
+    """The standard deviation that the `normal` methods start from."""
+    hidden_dropout: NonNegative = 0.0
+    """Dropout on the embedding and on each residual branch."""
+    attention_dropout: NonNegative = 0.0
+    """Dropout on attention probabilities."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED_ACTIVATIONS
+
+    @property
+    def mlp_width(self) -> int:
+        if self.ffn_hidden_size:
+            return self.ffn_hidden_size
+        nominal = self.intermediate_size or int((self.expansion_factor or 4) * self.hidden_size)
+        width = (2 * nominal // 3) // 2 if self.gated else nominal
+        return math.ceil(width / self.mlp_multiple_of) * self.mlp_multiple_of
+
+    @property
+    def norm_epsilon(self) -> float:
+        special = {"rmsnorm": self.rms_norm_epsilon, "scalenorm": self.scalenorm_epsilon}
+        return special.get(self.norm, self.layernorm_epsilon)
+
+    @property
+    def attention_output_bias(self) -> bool:
+        return self.use_bias_in_attn_linear if self.use_bias_in_attn_output is None else self.use_bias_in_attn_output
+
+    @property
+    def vocab_rows(self) -> int:
+        if self.padded_vocab_size is None:
+            raise ValueError("padded_vocab_size is not known yet")
+        return self.padded_vocab_size
+
+    def with_vocabulary(self, tokenizer_size: int, tensor_parallel_size: int = 1) -> "ModelConfig":
+        """Fill in `padded_vocab_size` unless it is known already."""
+        multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
+        rows = self.padded_vocab_size or math.ceil(tokenizer_size / multiple) * multiple
+        return self.model_copy(update={"padded_vocab_size": rows})

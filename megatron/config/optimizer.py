@@ -1,0 +1,61 @@
+"""How weights are updated."""
+
+from typing import Literal
+
+from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
+
+
+class OptimizerParams(Section):
+    """The optimizer's own numbers."""
+
+    lr: NonNegative = 1e-3
+    """The peak learning rate."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    momentum: Fraction | None = None
+    """Momentum of SGD (default 0) and Muon (default 0.95)."""
+
+
+class OptimizerChoice(Section):
+    """An optimizer and its numbers."""
+
+    type: Literal["adam", "fusedadam", "sgd", "muon"] = "adam"
+    """In any letter case. `Adam` is AdamW. `FusedAdam` is apex's where that is installed, and otherwise `Adam`."""
+    params: OptimizerParams = OptimizerParams()
+    """The optimizer's own numbers."""
+
+
+class OptimizerConfig(Section):
+    """Optimizer"""
+
+    optimizer: OptimizerChoice = OptimizerChoice()
+    """The optimizer, as `{type: Adam, params: {lr: 1e-3}}`."""
+    weight_decay: NonNegative = 0.1
+    """Decay of everything but norms and biases."""
+    gradient_clipping: NonNegative = 1.0
+    """The largest global gradient norm. 0 turns clipping off."""
+    z_loss: NonNegative = 0.0
+    """Weight of the squared log-partition penalty. Reported losses leave the penalty out."""
+
+
+class ScheduleConfig(Section):
+    """Learning-rate schedule"""
+
+    lr_decay_style: Literal["constant", "linear", "cosine", "exponential", "wsd"] = "linear"
+    """The shape after warm-up. `wsd` holds the peak, then falls in a line to `min_lr`."""
+    lr_decay_iters: Count | None = None
+    """The step at which decay ends. By default `train_iters`."""
+    lr_decay_fraction: Fraction | None = None
+    """The same as a share of `train_iters`."""
+    warmup: Fraction = 0.01
+    """Warm-up as a share of the decay steps."""
+    wsd_decay_fraction: Fraction = 0.2
+    """The closing share of the decay steps over which `wsd` falls."""
+    min_lr: NonNegative = 0.0
+    """The floor after warm-up."""
+    override_lr_scheduler: bool = False
+    """On resume, use the config's schedule where it differs from the checkpoint's, without a notice."""
+    use_checkpoint_lr_scheduler: bool = False
+    """On resume, use the checkpoint's schedule."""

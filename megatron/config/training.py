@@ -1,0 +1,108 @@
+"""How long a run lasts, what it saves and what it reports."""
+
+from typing import Literal
+
+from megatron.config.section import Count, Positive, Section, Step
+
+
+class TrainingConfig(Section):
+    """Training"""
+
+    train_iters: Count | None = None
+    """Steps to train for."""
+    train_epochs: Count | None = None
+    """Passes over the training data, in place of `train_iters`."""
+    train_batch_size: Count | None = None
+    """Samples per step, over all ranks."""
+    train_micro_batch_size_per_gpu: Count | None = None
+    """Samples per forward pass on one rank."""
+    gradient_accumulation_steps: Count | None = None
+    """Forward passes per step. By default whatever the two batch sizes need, or else 1."""
+    seed: Step = 1234
+    """Seeds the weights, the sample order and dropout."""
+    eval_interval: Count = 1000
+    """Steps between validations."""
+    eval_iters: Step = 100
+    """Batches of `train_batch_size` samples per validation, and in the test. 0 turns both off."""
+    eval_at_start: bool = False
+    """Also validate before the first step."""
+    eval_position_buckets: Step = 0
+    """Also report validation loss in this many equal ranges of position."""
+    exit_interval: Count | None = None
+    """Save and exit at every multiple of this step."""
+    skip_steps: tuple[Count | tuple[Count, Count], ...] = ()
+    """Steps whose batches are passed over with no update: numbers, or `[first, last]` ranges."""
+    max_nonfinite_steps: Count = 10
+    """Save and stop after this many steps in a row whose gradient is not finite."""
+
+
+class CheckpointConfig(Section):
+    """Checkpoints"""
+
+    save: str | None = None
+    """The run's folder. A run resumes from the checkpoints that it finds there."""
+    load: str | None = None
+    """The model to start from while `save` is empty: a Deepy or GPT-NeoX folder, a Hugging Face folder or hub id."""
+    finetune: bool = False
+    """Take only the weights from `load`, and start at step 0."""
+    iteration: Step | None = None
+    """Load this step in place of the latest. Nothing is deleted."""
+    checkpoint_factor: Positive | None = None
+    """Save at multiples of this step."""
+    checkpoint_scale: Literal["linear", "log"] = "linear"
+    """`log` saves at the powers of `checkpoint_factor` instead."""
+    extra_save_iters: tuple[Step, ...] | None = None
+    """More steps to save at. 0 saves the initial weights."""
+    checkpoint_minutes: Positive | None = None
+    """Also save when this much time has passed since the last save."""
+    checkpoint_in_background: bool = True
+    """Copy the state to host memory and write it while training goes on."""
+    keep_last_n_checkpoints: Count | None = None
+    """Delete older checkpoints than these. By default all are kept."""
+    no_save_optim: bool = False
+    """Save weights only."""
+    no_load_optim: bool = False
+    """Resume with a fresh optimizer state."""
+    allow_data_change: bool = False
+    """Resume even though the datasets, the seed or `seq_length` differ from the checkpoint's."""
+
+
+class LoggingConfig(Section):
+    """Logging"""
+
+    log_interval: Count = 100
+    """Steps between training records."""
+    log_dir: str | None = None
+    """Folder of `metrics.jsonl`. By default `save`."""
+    tensorboard_dir: str | None = None
+    """Folder of TensorBoard's files. By default `tensorboard` in `log_dir`."""
+    peak_theoretical_tflops: Positive | None = None
+    """One device's peak, for MFU. Known GPUs need none."""
+    log_param_norm: bool = False
+    """Also record the norm of the weights."""
+    log_histograms_interval: Count | None = None
+    """Steps between histograms of weights and gradients."""
+    log_sample_prompts: tuple[str, ...] = ()
+    """Prompts whose continuations are recorded at each validation."""
+    log_model_graph: bool = False
+    """Record the model's graph in TensorBoard."""
+    log_embeddings: bool = False
+    """Record the token embeddings for TensorBoard's projector at the end."""
+    use_wandb: bool | None = None
+    """Also report to Weights & Biases. Needs the `wandb` extra."""
+    wandb_project: str = "neox"
+    """The W&B project."""
+    wandb_team: str | None = None
+    """The W&B entity."""
+    wandb_group: str | None = None
+    """The W&B group."""
+    wandb_run_name: str | None = None
+    """The W&B run's name."""
+    wandb_host: str = "https://api.wandb.ai"
+    """The W&B server."""
+    profile: bool = False
+    """Write a torch profiler trace and print the top kernels."""
+    profile_step_start: Count = 10
+    """The first profiled step."""
+    profile_step_stop: Count = 12
+    """The last profiled step."""

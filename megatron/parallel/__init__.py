@@ -1,0 +1,1 @@
+"""The device mesh, its collectives and sharded layers."""

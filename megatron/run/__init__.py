@@ -1,0 +1,1 @@
+"""Commands, the launcher and the training loop."""

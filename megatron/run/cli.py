@@ -1,0 +1,65 @@
+"""The `deepy` command: picks a subcommand and turns a user's mistake into a short message."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from megatron.messages import UserError
+
+COMMANDS = {
+    "preprocess": "tokenise text or prompts and responses into a .bin/.idx dataset",
+    "train-tokenizer": "train a byte-level BPE tokenizer",
+    "merge": "join .bin/.idx datasets",
+    "count": "count the documents and tokens of datasets",
+    "check": "validate configs and print what they resolve to",
+    "train": "train a model, or resume training it",
+    "generate": "sample text from a model",
+    "eval": "run lm-evaluation-harness on a model",
+    "export": "write a model in Hugging Face's format",
+    "inspect": "describe a dataset, a checkpoint or the batch of a step",
+    "plot": "draw the curves of runs to a PNG",
+    "score": "write a loss and an embedding for every sample of a dataset",
+    "map": "turn scores into an interactive map and a report",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_usage())
+        return 0 if arguments else 2
+    if arguments[0] == "--version":
+        print(_version())
+        return 0
+    # GPT-NeoX's spelling names a script: `deepy.py train.py`.
+    command = Path(arguments[0]).name.removesuffix(".py")
+    if command not in COMMANDS:
+        print(f"error: there is no command {arguments[0]!r}.\n\n{_usage()}", file=sys.stderr)
+        return 2
+    return run_command(command, arguments[1:])
+
+
+def run_command(command: str, argv: Sequence[str] | None = None) -> int:
+    """Run one module of megatron.run.commands. It is imported late, so that light commands start without torch."""
+    try:
+        module = importlib.import_module(f"megatron.run.commands.{command.replace('-', '_')}")
+        return module.main(list(sys.argv[1:] if argv is None else argv)) or 0
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    lines = [f"  {name:<16} {summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(["usage: deepy COMMAND [arguments]", "", *lines, "", "Each command has its own --help."])
+
+
+def _version() -> str:
+    try:
+        return version("deepy-lm")
+    except PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,1 @@
+"""Where a run reports what it measures."""

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# The models are tiny and the test workers already fill the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference material beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "neox").is_dir():
+        pytest.skip("the reference material in ../shared is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub_folder():
+    """Downloads a model's files by name and returns their folder, or skips the test."""
+    from huggingface_hub import snapshot_download
+
+    def download(name, weights=True):
+        patterns = ["*.json", "*.txt", "*.jinja", "*.model", *(["model*.safetensors"] if weights else [])]
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return download
