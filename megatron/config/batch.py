@@ -1,0 +1,72 @@
+"""How one step's samples are divided among ranks and forward passes."""
+
+import math
+from dataclasses import dataclass
+
+from megatron.config.parallel import ParallelConfig
+from megatron.config.training import TrainingConfig
+from megatron.messages import UserError
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    global_batch: int
+    micro_batch: int
+    accumulation: int
+    data_parallel: int
+
+
+def plan_batch(
+    training: TrainingConfig, parallel: ParallelConfig, world_size: int, keep_global_batch: int | None = None
+) -> BatchPlan:
+    """`keep_global_batch` is a resumed run's. It holds unless `train_batch_size` is given, and the rest adapts."""
+    replicas = _count_replicas(parallel, world_size)
+    total = training.train_batch_size or keep_global_batch
+    micro, accumulation = training.train_micro_batch_size_per_gpu, training.gradient_accumulation_steps
+    if total is None:
+        if micro is None:
+            raise UserError("the batch has no size. Set `train_micro_batch_size_per_gpu` or `train_batch_size`.")
+        return BatchPlan(micro * (accumulation or 1) * replicas, micro, accumulation or 1, replicas)
+    if total % replicas:
+        source = "`train_batch_size`" if training.train_batch_size else "the checkpoint's batch size"
+        raise UserError(
+            f"{source} {total} cannot be shared among {replicas} data-parallel ranks. Run on "
+            f"{_largest_divisor(total, replicas) * parallel.ranks_per_replica} ranks in all, "
+            f"or set `train_batch_size: {math.ceil(total / replicas) * replicas}`."
+        )
+    share = total // replicas
+    fitting = _largest_divisor(share, micro or math.ceil(share / (accumulation or 1)))
+    plan = BatchPlan(total, fitting, share // fitting, replicas)
+    as_asked = micro in (None, plan.micro_batch) and accumulation in (None, plan.accumulation)
+    if not as_asked and keep_global_batch is None:
+        raise UserError(
+            f"`train_batch_size` {total} is not `train_micro_batch_size_per_gpu` {micro or '(any)'} x "
+            f"`gradient_accumulation_steps` {accumulation or '(any)'} x {replicas} data-parallel ranks. "
+            f"A micro-batch of {plan.micro_batch} with {plan.accumulation} accumulation steps works."
+        )
+    return plan
+
+
+def fewest_ranks(training: TrainingConfig, parallel: ParallelConfig) -> int:
+    """One replica of the model, unless the three batch keys together call for more."""
+    per_replica = (training.train_micro_batch_size_per_gpu or 0) * (training.gradient_accumulation_steps or 0)
+    replicas = (training.train_batch_size or 0) // per_replica if per_replica else 1
+    return parallel.ranks_per_replica * max(replicas, 1)
+
+
+def _count_replicas(parallel: ParallelConfig, world_size: int) -> int:
+    needed = parallel.ranks_per_replica
+    if world_size < 1 or world_size % needed:
+        keys = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size")
+        factors = " x ".join(f"`{key}` {getattr(parallel, key)}" for key in keys if getattr(parallel, key) > 1)
+        raise UserError(
+            f"one copy of the model takes {needed} ranks ({factors}), but the run has {world_size}. "
+            f"Run on a multiple of {needed} (`num_gpus` sets the ranks per node), or lower these sizes."
+        )
+    return world_size // needed
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    if number % limit == 0:
+        return limit
+    return next(size for size in range(min(number, limit), 0, -1) if number % size == 0)

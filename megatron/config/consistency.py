@@ -1,0 +1,161 @@
+"""Keys that contradict each other, or that leave each other without effect."""
+
+import math
+import re
+
+from megatron.config.data import DataConfig
+from megatron.config.inheritance import WIDTH_KEYS
+from megatron.config.model import ModelConfig, RopeScaling
+from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
+from megatron.config.parallel import LaunchConfig
+from megatron.config.report import Report, show
+from megatron.config.section import Section
+from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
+
+_ROPE_KEYS = {
+    "yarn": ("beta_fast", "beta_slow", "attention_factor", "truncate"),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+}
+
+
+def changed(section: Section, *keys: str) -> list[str]:
+    """Those of the keys that are not at their default."""
+    return [key for key in keys if getattr(section, key) != type(section).model_fields[key].default]
+
+
+def _at_most_one(section: Section, keys: tuple[str, ...], report: Report) -> None:
+    if len(given := changed(section, *keys)) > 1:
+        report.problems.append(f"{' and '.join(map(report.cite, given))} exclude each other. Keep one.")
+
+
+def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> None:
+    heads = model.num_attention_heads
+    if model.head_dim is None and model.hidden_size % heads:
+        text = f"`hidden_size` {model.hidden_size} is not a multiple of `num_attention_heads` {heads}."
+        report.refuse("num_attention_heads", f"{text} Change one, or set `head_dim`.")
+    else:
+        _check_positions(model, seq_length, report)
+    if heads % model.kv_heads:
+        report.refuse("num_kv_heads", f"`num_kv_heads` {model.kv_heads} must divide `num_attention_heads` {heads}.")
+    for key in ("hidden_dropout", "attention_dropout"):
+        if getattr(model, key) >= 1:
+            report.refuse(key, f"`{key}` is a probability and must be below 1, not {getattr(model, key):g}.")
+    if model.gpt_j_tied and not model.gpt_j_residual:
+        report.ignore("gpt_j_tied", "needs `gpt_j_residual`")
+    _check_mlp(model, report)
+
+
+def _check_mlp(model: ModelConfig, report: Report) -> None:
+    _at_most_one(model, WIDTH_KEYS, report)
+    if not math.isfinite((model.expansion_factor or 1) * model.hidden_size) or model.mlp_width < 1:
+        key = changed(model, *WIDTH_KEYS, "hidden_size")[0]
+        report.refuse(key, f"`{key}` {getattr(model, key)} gives the MLP no usable width. Set `ffn_hidden_size`.")
+    elif model.ffn_hidden_size and model.ffn_hidden_size % model.mlp_multiple_of:
+        report.ignore("mlp_multiple_of", "`ffn_hidden_size` is taken literally")
+    elif model.gated and model.intermediate_size and model.mlp_width < 2 * model.hidden_size:
+        report.remark(
+            f"`intermediate_size` {model.intermediate_size} gives a gated MLP of width {model.mlp_width}, by "
+            "GPT-NeoX's rule. For Hugging Face's meaning use `ffn_hidden_size`"
+        )
+
+
+def _check_positions(model: ModelConfig, seq_length: int | None, report: Report) -> None:
+    if seq_length and seq_length > model.max_position_embeddings:
+        text = f"`seq_length` {seq_length} exceeds `max_position_embeddings` {model.max_position_embeddings}."
+        can_stretch = model.pos_emb == "rotary" and not model.rope_scaling
+        factor = math.ceil(seq_length / model.max_position_embeddings)
+        stretch = f" To extend a loaded model, set `rope_scaling: {{rope_type: yarn, factor: {factor}}}`."
+        report.refuse("seq_length", f"{text} Lower the one or raise the other.{stretch if can_stretch else ''}")
+    if model.pos_emb != "rotary":
+        if model.rope_scaling:
+            report.refuse("rope_scaling", f"`rope_scaling` needs `pos_emb: rotary`, not {model.pos_emb}.")
+        for key in changed(model, "rotary_pct", "rotary_emb_base"):
+            report.ignore(key, f"`pos_emb` is {model.pos_emb}")
+    elif model.rotary_width % 2 or not model.rotary_width:
+        text = f"`rotary_pct` {model.rotary_pct:g} turns {model.rotary_width} of a head's {model.head_width} channels."
+        report.refuse("rotary_pct", f"{text} Channels turn in pairs, so make that an even number above 0.")
+    elif model.rope_scaling:
+        _check_rope_scaling(model.rope_scaling, report)
+
+
+def _check_rope_scaling(scaling: RopeScaling, report: Report) -> None:
+    if scaling.factor < 1:
+        report.refuse("rope_scaling.factor", f"`rope_scaling.factor` must be at least 1, not {scaling.factor:g}.")
+    for low, high in (("beta_slow", "beta_fast"), ("low_freq_factor", "high_freq_factor")):
+        if getattr(scaling, low) >= getattr(scaling, high):
+            report.refuse("rope_scaling", f"`rope_scaling.{low}` must be below `rope_scaling.{high}`.")
+    for method, keys in _ROPE_KEYS.items():
+        for key in changed(scaling, *keys) if method != scaling.rope_type else ():
+            report.ignore(f"rope_scaling.{key}", f"only for {method}")
+
+
+def check_data(data: DataConfig, report: Report) -> None:
+    for split in ("train", "valid", "test"):
+        _check_path_list(data, split, report)
+    if data.label_data_path and not data.data_path:
+        report.refuse("label_data_path", "`label_data_path` needs `data_path`. Lists take `train_label_data_paths`.")
+    if not _is_split(data.split):
+        report.refuse("split", f'`split` must be up to three shares, such as "969,30,1", not {show(data.split)}.')
+    if data.train_data_paths and changed(data, "split"):
+        report.ignore("split", "datasets in lists are used whole")
+
+
+def _is_split(text: str) -> bool:
+    try:
+        shares = [float(part) for part in re.split("[,/]", text)]
+    except ValueError:
+        return False
+    return len(shares) <= 3 and min(shares) >= 0 and 0 < sum(shares) < math.inf
+
+
+def _check_path_list(data: DataConfig, split: str, report: Report) -> None:
+    paths_key, weights_key = f"{split}_data_paths", f"{split}_data_weights"
+    paths, weights = getattr(data, paths_key) or (), getattr(data, weights_key)
+    if paths and data.data_path:
+        report.refuse(paths_key, f"`{paths_key}` and {report.cite('data_path')} exclude each other. Keep one.")
+    for key in (weights_key, f"{split}_label_data_paths"):
+        if (entries := getattr(data, key)) and len(entries) != len(paths):
+            report.refuse(key, f"`{key}` has {len(entries)} entries for {len(paths)} `{paths_key}`. Give one each.")
+    if weights and not any(weights):
+        report.refuse(weights_key, f"`{weights_key}` are all 0. Give one dataset a weight above 0.")
+    if weights and data.weight_by_num_documents:
+        report.ignore(weights_key, "`weight_by_num_documents` replaces the weights")
+
+
+def check_training(
+    training: TrainingConfig, checkpoint: CheckpointConfig, logging: LoggingConfig, report: Report
+) -> None:
+    _at_most_one(training, ("train_iters", "train_epochs"), report)
+    if training.seed >= 2**32:
+        report.refuse("seed", f"`seed` must be below 2^32, not {training.seed}.")
+    for steps in training.skip_steps:
+        if isinstance(steps, tuple) and steps[0] > steps[1]:
+            report.refuse("skip_steps", f"`skip_steps` has the range {list(steps)}. Write it as [first, last].")
+    key, factor = "checkpoint_factor", checkpoint.checkpoint_factor
+    if factor and checkpoint.checkpoint_scale == "log" and factor <= 1:
+        report.refuse(key, f"`{key}` must be above 1 with `checkpoint_scale: log`, not {factor:g}.")
+    if factor and checkpoint.checkpoint_scale == "linear" and not float(factor).is_integer():
+        report.refuse(key, f"`{key}` must be a whole number of steps, not {factor:g}.")
+    if logging.profile and logging.profile_step_start > logging.profile_step_stop:
+        report.refuse("profile_step_start", "`profile_step_start` must not come after `profile_step_stop`.")
+
+
+def check_optimizer(optimizer: OptimizerConfig, schedule: ScheduleConfig, report: Report) -> None:
+    _at_most_one(schedule, ("lr_decay_iters", "lr_decay_fraction"), report)
+    _at_most_one(schedule, ("override_lr_scheduler", "use_checkpoint_lr_scheduler"), report)
+    kind, params = optimizer.optimizer.type, optimizer.optimizer.params
+    if max(params.betas) >= 1:
+        report.refuse("optimizer.params.betas", f"`optimizer.params.betas` must be below 1, not {list(params.betas)}.")
+    unused = {"sgd": ("betas", "eps"), "muon": ()}.get(kind, ("momentum",))
+    for key in changed(params, *unused):
+        report.ignore(f"optimizer.params.{key}", f"not used by {kind}")
+    if schedule.min_lr > params.lr:
+        report.remark(f"`min_lr` {schedule.min_lr:g} is above the peak rate {params.lr:g}, so the rate ends up there")
+
+
+def check_launch(launch: LaunchConfig, report: Report) -> None:
+    _at_most_one(launch, ("include", "exclude"), report)
+    if launch.num_nodes < 1 and launch.num_nodes != -1:
+        report.refuse("num_nodes", f"`num_nodes` must be at least 1, or -1 for all, not {launch.num_nodes}.")
+    if (launch.master_port or 0) > 65535:
+        report.refuse("master_port", f"`master_port` must be at most 65535, not {launch.master_port}.")

@@ -1,0 +1,276 @@
+"""The GPT-NeoX keys that no section holds: other names for a key, keys without effect, and features that we lack.
+
+A key maps to its value in GPT-NeoX's defaults. At that value it passes without a word.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Harmless(tuple[Any, ...]):
+    """Several values that pass without a word: the default, then those that describe what Deepy does anyway."""
+
+
+class Alias(NamedTuple):
+    target: str
+    default: Any = None
+
+
+def _off(keys: str) -> dict[str, Any]:
+    return dict.fromkeys(keys.split(), False)
+
+
+def _absent(keys: str) -> dict[str, Any]:
+    return dict.fromkeys(keys.split())
+
+
+def _under(block: str, keys: dict[str, Any]) -> dict[str, Any]:
+    return {f"{block}.{key}": default for key, default in keys.items()}
+
+
+RENAMED = {
+    "batch_size": Alias("train_micro_batch_size_per_gpu"),
+    "clip_grad": Alias("gradient_clipping", 1.0),
+    "lr": Alias("optimizer.params.lr"),
+    "optimizer_type": Alias("optimizer.type", "adam"),
+    "optimizer.params.weight_decay": Alias("weight_decay"),
+    "hysteresis": Alias("fp16.hysteresis", 2),
+    "loss_scale": Alias("fp16.loss_scale"),
+    "loss_scale_window": Alias("fp16.loss_scale_window", 1000),
+    "min_scale": Alias("fp16.min_loss_scale", 1),
+    "zero_stage": Alias("zero_optimization.stage"),
+    "zero_reduce_scatter": Alias("zero_optimization.reduce_scatter"),
+    "zero_contiguous_gradients": Alias("zero_optimization.contiguous_gradients"),
+    "zero_reduce_bucket_size": Alias("zero_optimization.reduce_bucket_size"),
+    "zero_allgather_bucket_size": Alias("zero_optimization.allgather_bucket_size"),
+    "comms_logger": Alias("deepspeed_extra_args.comms_logger"),
+    "flops_profiler": Alias("deepspeed_extra_args.flops_profiler"),
+    "rope_scaling.type": Alias("rope_scaling.rope_type"),
+    "rope_scaling.rope_theta": Alias("rotary_emb_base"),
+}
+
+# A switch that, when on, stands for one value of another key.
+SWITCHES = {
+    "fp32_allreduce": ("communication_data_type", "fp32"),
+    "zero_optimization.cpu_offload": ("zero_optimization.offload_optimizer.device", "cpu"),
+    "zero_optimization.cpu_offload_param": ("zero_optimization.offload_param.device", "cpu"),
+    "zero_optimization.cpu_offload_params": ("zero_optimization.offload_param.device", "cpu"),
+}
+
+# Blocks that megatron.config.translation reads, with their entry in the key reference.
+TRANSLATED = {
+    "bf16": "`{enabled: true}` means `precision: bfloat16`.",
+    "data_types": "`grad_accum_dtype: fp32` is what Deepy always does. Other formats are ignored with a notice.",
+    "attention_config": "`global` and `flash` both mean full attention, with the kernel from `attention_backend`. "
+    "Other kinds are refused.",
+}
+
+VALUE_ALIASES = {
+    "norm": {"te_layernorm": "layernorm", "te_rmsnorm": "rmsnorm"},
+    "precision": {"bf16": "bfloat16", "float16": "fp16", "float32": "fp32"},
+    "communication_data_type": {"bfp16": "bf16", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
+    "optimizer.type": {"adamw": "adam", "cpu_adam": "adam"},
+}
+
+KERNELS = "Deepy picks its own kernels and buffers"
+REPORTS = "Deepy keeps its own logs"
+NO_EFFECT = "no effect in GPT-NeoX either"
+FULL_PRECISION = "Deepy keeps this in 32 bits, which takes more memory"
+
+IGNORED: dict[str, dict[str, Any]] = {
+    KERNELS: {
+        **_off("""
+            scaled_upper_triang_masked_softmax_fusion scaled_masked_softmax_fusion bias_dropout_fusion rope_fusion
+            layernorm_fusion rmsnorm_fusion use_flashattn_swiglu apply_query_key_layer_scaling attention_softmax_in_fp32
+            use_cpu_initialization rotary_save_freqs_buffer onnx_safe partition_activations synchronize_each_layer
+            contiguous_checkpointing prescale_gradients sparse_gradients mmap_warmup fp16.auto_cast"""),
+        **_absent("fused_kernels_build_path activation_checkpointing"),
+        **_under("optimizer.params", _absent("torch_adam fused foreach")),
+        **_under("zero_optimization", _absent("""
+            round_robin_gradients use_multi_rank_bucket_allreduce memory_efficient_linear ignore_unused_parameters
+            cpu_offload_use_pin_memory""")),
+        **_under("zero_optimization.offload_optimizer", _absent("buffer_count fast_init pipeline_read pipeline_write")),
+        **_under("zero_optimization.offload_param", _absent("buffer_count buffer_size max_in_cpu")),
+        "deepspeed": True,
+        "deepspeed_activation_checkpointing": True,
+        "gradient_predivide_factor": 1.0,
+        "output_layer_parallelism": "column",
+        "pipe_partition_method": "type:transformer|mlp",
+        "use_shared_fs": True,
+    },
+    "Transformer Engine is not used; `fp8: true` runs the matrix products in FP8": {
+        **_off("te_columnparallel te_rowparallel te_layernorm_mlp te_mha te_fp8_mha"),
+        "te_fp8_format": "hybrid",
+        "te_fp8_wgrad": True,
+        "te_fp8_amax_history_len": 1,
+        "te_fp8_amax_compute_algo": "most_recent",
+        "te_fp8_margin": 0,
+    },
+    FULL_PRECISION: _off("use_bnb_optimizer fp16_lm_cross_entropy"),
+    REPORTS: {
+        **_off("""
+            wall_clock_breakdown dump_state wandb_init_all_ranks log_grad_pct_zeros log_optimizer_states char_level_ppl
+            log_gradient_noise_scale gradient_noise_scale_cpu_offload memory_profiling profile_backward"""),
+        **_absent("""
+            tensorboard wandb csv_monitor memory_profiling_path use_comet comet_workspace comet_project
+            comet_experiment_name comet_tags comet_others comet_experiment"""),
+        "log_grad_norm": Harmless((False, True)),
+        "gradient_noise_scale_n_batches": 5,
+        "steps_per_print": 10,
+    },
+    "Deepy's checkpoints always hold checksums, fp32 weights and the random state": {
+        **_off("checkpoint_validation_with_forward_pass no_save_rng no_load_rng"),
+        "checkpoint": None,
+        **_under("zero_optimization", {
+            "load_from_fp32_weights": True,
+            **_off("elastic_checkpoint stage3_gather_16bit_weights_on_model_save"),
+            **_off("stage3_gather_fp16_weights_on_model_save"),
+        }),
+    },
+    "worked out when the run starts": {
+        **_off("is_pipe_parallel lazy_mpu_init deepspeed_mpi deepspeed_slurm"),
+        **_absent("""
+            world_size global_num_gpus rank local_rank user_script config_files git_hash dynamic_loss_scale
+            do_train do_valid do_test"""),
+    },
+    NO_EFFECT: {
+        **_off("adlr_autoresume deepscale"),
+        "deepscale_config": None,
+        "adlr_autoresume_interval": 1000,
+        "short_seq_prob": 0.1,
+        "use_bias_in_norms": True,
+        "fp16.fp16": Harmless((True, False)),
+    },
+}  # fmt: skip
+
+SPARSE_ATTENTION = "sparse attention"
+MAMBA = "Mamba"
+RWKV = "RWKV"
+GMLP = "gMLP"
+T5_POSITIONS = "T5's relative positions (`rpe`)"
+NVME = "offload to NVMe (`device: cpu` works)"
+
+REFUSED: dict[str, dict[str, Any]] = {
+    "mixture of experts (MoE)": {
+        "moe_num_experts": 1,
+        "moe_expert_interval": 1,
+        "moe_top_k": 1,
+        "moe_router_type": "sinkhorn",
+        "moe_lbl_in_fp32": False,
+        "moe_jitter_eps": None,
+    },
+    MAMBA: {
+        **_off("mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion"),
+        "mamba_use_bias_in_linears": False,
+        "mamba_selective_fp32_params": True,
+        "mamba_use_bias_in_conv": True,
+    },
+    RWKV: _absent("dim_att head_size ffn_dim"),
+    GMLP: {"gmlp_attn_dim": 64},
+    SPARSE_ATTENTION: _absent("sparsity_config sparse_attention"),
+    T5_POSITIONS: {"rpe_num_buckets": 32, "rpe_max_distance": 128},
+    "OPT's offset positions": {"opt_pos_emb_offset": 0},
+    "sharing weights between layers": {"num_unique_layers": None, "param_sharing_style": "grouped"},
+    "soft prompts": {"soft_prompt_tuning": None},
+    "muP": {
+        **_off("use_mup coord_check save_base_shapes"),
+        **dict.fromkeys(("mup_init_scale", "mup_attn_temp", "mup_output_temp"), 1.0),
+        **dict.fromkeys(("mup_embedding_mult", "mup_rp_embedding_mult"), 1.0),
+        "base_shapes_file": None,
+        "mup_width_scale": 2,
+    },
+    "preference training (DPO, KTO, reward models, REINFORCE)": {
+        **{
+            key: None
+            for split in ("train", "valid", "test")
+            for key in (
+                f"{split}_reward_data_paths",
+                *(f"{side}_{split}_{kind}_paths" for side in ("pos", "neg") for kind in ("data", "label_data")),
+            )
+        },
+        **_off("dpo_reference_free reinforce_leave_one_out serve_model_weights"),
+        **dict.fromkeys(("dpo_fp32", "kto_fp32", "fp32_reinforce"), True),
+        **dict.fromkeys(("dpo_beta", "kto_beta", "kl_div_beta"), 0.1),
+        **dict.fromkeys(("kto_desirable_weight", "kto_undesirable_weight"), 1.0),
+        "train_impl": "normal",
+        "dataset_impl": "gpt2",
+        "kl_impl": "mse",
+        "precompute_model_name": None,
+        "weight_server_port": 6000,
+        "online_dataserver_ips": "localhost",
+        "online_dataserver_ports": 10000,
+    },
+    "dataset formats other than `mmap`": {"data_impl": Harmless(("infer", "mmap"))},
+    "curriculum learning": {**_absent("curriculum_learning data_efficiency"), "curriculum_seqlen": 0},
+    "DeepSpeed's schedulers (`lr_decay_style` sets the schedule)": {"scheduler": None},
+    "apex AMP (`precision` sets the number format)": {"amp": None},
+    "DeepSpeed's autotuning (`deepy check --gpu-memory` proposes a layout)": _absent("autotuning autotuning_run"),
+    "DeepSpeed's elastic batches (a run resumes on any number of ranks)": {"elasticity": None},
+    "compression training": {"compression_training": None},
+    "uploading checkpoints to S3": {"s3_path": None, "s3_chunk_size": 104857600},
+    "returning logits from generation": {"return_logits": False},
+    "other forms of Adam": _under("optimizer.params", {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}),
+    "other forms of loss scaling": _under("fp16", _off("consecutive_hysteresis fp16_master_weights_and_grads")),
+    "ZeRO++ and MiCS": _under("zero_optimization", {
+        **_off("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients"),
+        "zero_hpz_partition_size": 1,
+        "mics_shard_size": -1,
+    }),
+    NVME: _under("zero_optimization", _absent("offload_optimizer.nvme_path offload_param.nvme_path")),
+    "partial offload": {"zero_optimization.offload_optimizer.ratio": 1.0},
+}  # fmt: skip
+
+REFUSED_VALUES = {
+    "pos_emb": {
+        "sinusoidal": "sinusoidal positions (`learned`, `rotary`, `alibi` and `none` work)",
+        "rpe": T5_POSITIONS,
+    },
+    "optimizer.type": {
+        name: f"the optimizer {name} (Adam, SGD and Muon work)"
+        for name in ("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion")
+    },
+    "zero_optimization.offload_optimizer.device": {"nvme": NVME},
+    "zero_optimization.offload_param.device": {"nvme": NVME},
+}
+
+REFUSED_LAYER_KINDS = {
+    "mamba": MAMBA,
+    "rwkv": RWKV,
+    **dict.fromkeys(("gmlp", "amlp"), GMLP),
+    **dict.fromkeys(("local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"), SPARSE_ATTENTION),
+}
+
+# The entries of `deepspeed_extra_args` that cannot change a result, with the type of each.
+OBSERVING_DEEPSPEED_KEYS = {
+    **dict.fromkeys(("comms_logger", "flops_profiler", "csv_monitor", "tensorboard"), dict),
+    **dict.fromkeys(("wall_clock_breakdown", "memory_breakdown", "dump_state"), bool),
+    "steps_per_print": int,
+}
+
+# Keys that people bring from forks of GPT-NeoX and from Hugging Face, where the nearest spelling would mislead.
+FOREIGN = {
+    "attention_type": "`num_kv_heads` alone turns on grouped-query attention.",
+    "decay_lr_to": "Set `min_lr` to that share of the peak rate.",
+    "warmup_iters": "Set `warmup` to that many steps divided by `lr_decay_iters`.",
+    "warmup_steps": "Set `warmup` to that many steps divided by `lr_decay_iters`.",
+    "save_interval": "GPT-NeoX renamed it `checkpoint_factor`.",
+    "learning_rate": "Use `optimizer.params.lr`.",
+    "num_hidden_layers": "Use `num_layers`.",
+    "num_key_value_heads": "Use `num_kv_heads`.",
+    "rope_theta": "Use `rotary_emb_base`.",
+    "vocab_size": "The tokenizer sets it; `padded_vocab_size` fixes the embedding's rows.",
+    "tensor_parallel_size": "Use `model_parallel_size`.",
+}
+
+
+def is_harmless(value: Any, default: Any) -> bool:
+    if isinstance(value, dict):
+        return not value or value.get("enabled") is False
+    if value is None or value == "None" or (value is False and default is None):
+        return True
+    return value in default if isinstance(default, Harmless) else bool(value == default)
+
+
+def other_keys() -> set[str]:
+    """Every dotted key in this module's tables."""
+    grouped = (key for table in (IGNORED, REFUSED) for keys in table.values() for key in keys)
+    return {*RENAMED, *SWITCHES, *TRANSLATED, *grouped}

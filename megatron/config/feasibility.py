@@ -1,0 +1,74 @@
+"""Layouts and kernels that cannot work together. Each refusal names a setting that can."""
+
+import math
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.consistency import changed
+from megatron.config.model import ModelConfig
+from megatron.config.optimizer import OptimizerConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.config.report import Report
+
+_CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
+_LARGEST_SIZE_OFFERED = 1024
+
+
+def divisors(number: int, limit: int = _LARGEST_SIZE_OFFERED) -> list[int]:
+    return [size for size in range(1, min(number, limit) + 1) if number % size == 0]
+
+
+def _offer(number: int) -> str:
+    return f"Sizes that work: {', '.join(map(str, divisors(number)))}."
+
+
+def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | None, report: Report) -> None:
+    tensor, context, heads = parallel.model_parallel_size, parallel.context_parallel_size, model.num_attention_heads
+    if heads % tensor or model.kv_heads % tensor:
+        key, count = ("num_attention_heads", heads) if heads % tensor else ("num_kv_heads", model.kv_heads)
+        text = f"`model_parallel_size` {tensor} does not divide `{key}` {count}."
+        report.refuse("model_parallel_size", f"{text} {_offer(math.gcd(heads, model.kv_heads))}")
+    elif (heads // tensor) % context:
+        text = f"`context_parallel_size` {context} does not divide the {heads // tensor} heads of a tensor rank."
+        report.refuse("context_parallel_size", f"{text} {_offer(heads // tensor)}")
+    pieces = context * (tensor if parallel.sequence_parallel else 1)
+    if seq_length and seq_length % pieces:
+        keys = changed(parallel, "context_parallel_size", "sequence_parallel")
+        text = f"`seq_length` {seq_length} cannot be cut into {pieces} equal pieces for `{'` and `'.join(keys)}`."
+        report.refuse("seq_length", f"{text} Use {max(seq_length // pieces, 1) * pieces}.")
+    if parallel.stages > model.num_layers:
+        text = f"`pipe_parallel_size` {parallel.stages} is more than `num_layers`."
+        report.refuse("pipe_parallel_size", f"{text} Use at most {model.num_layers} stages.")
+
+
+def check_zero(parallel: ParallelConfig, optimizer: OptimizerConfig, report: Report) -> None:
+    zero, stage_key = parallel.zero_optimization, "zero_optimization.stage"
+    offloaded = [name for name in ("offload_optimizer", "offload_param") if getattr(zero, name).device == "cpu"]
+    pipeline = report.cite("pipe_parallel_size")
+    if parallel.stages > 1 and zero.stage > 1:
+        text = f"`{stage_key}` {zero.stage} does not work with {pipeline} {parallel.stages}."
+        report.refuse(stage_key, f"{text} Use stage 1, or `pipe_parallel_size: 1`.")
+    for key in (f"zero_optimization.{name}" for name in offloaded if parallel.stages > 1):
+        text = f"`{key}` does not work with {pipeline} {parallel.stages}."
+        report.refuse(f"{key}.device", f"{text} Remove the offload, or use `pipe_parallel_size: 1`.")
+    if "offload_param" in offloaded and zero.stage < 3:
+        key = "zero_optimization.offload_param"
+        report.refuse(f"{key}.device", f"`{key}` needs `{stage_key}` 3. Use that, or offload only the optimizer.")
+    if optimizer.optimizer.type == "muon" and zero.stage == 3:
+        report.refuse(stage_key, f"Muon does not work with `{stage_key}` 3. Use stage 1 or 2, or Adam.")
+
+
+def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: bool, report: Report) -> None:
+    if compute.fp8 and compute.precision != "bfloat16":
+        report.refuse("fp8", f"`fp8` needs `precision: bfloat16`, not {compute.precision}.")
+    masks = {
+        "`document_masking`": document_masking,
+        "`sliding_window_width`": model.sliding_window_width,
+        "`pos_emb: alibi`": model.pos_emb == "alibi",
+    }
+    wanted = " and ".join(key for key, value in masks.items() if value)
+    if wanted and compute.attention_backend in _CAUSAL_ONLY_BACKENDS:
+        text = f"`attention_backend: {compute.attention_backend}` cannot honour {wanted}."
+        report.refuse("attention_backend", f"{text} Use auto, flex or tiled.")
+    if not compute.checkpoint_activations:
+        for key in changed(compute, "checkpoint_in_cpu", "recompute_granularity", "checkpoint_num_layers"):
+            report.ignore(key, "`checkpoint_activations` is off")

@@ -1,0 +1,78 @@
+"""Collects what is wrong with a config, so that the user sees all of it at once."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from megatron.messages import UserError
+
+COMMAND_LINE = "--set"
+_MOST_PROBLEMS_SHOWN = 20
+_brief = reprlib.Repr()
+_brief.maxstring = 60
+_brief.maxlevel = 3
+
+
+class Report:
+    """Keys are dotted paths, such as `optimizer.params.lr`."""
+
+    def __init__(self, origins: Mapping[str, str] | None = None) -> None:
+        self.origins = dict(origins or {})
+        self.problems: list[str] = []
+        self._remarks: list[str] = []
+        self._ignored: dict[str, list[str]] = {}
+        self._unsupported: dict[str, list[str]] = {}
+
+    def origin(self, key: str) -> str | None:
+        while key and key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins.get(key)
+
+    def cite(self, key: str) -> str:
+        origin = self.origin(key)
+        return f"`{key}` ({origin})" if origin else f"`{key}`"
+
+    def refuse(self, key: str, text: str) -> None:
+        origin = self.origin(key)
+        self.problems.append(f"{origin}: {text}" if origin else text)
+
+    def unsupported(self, key: str, feature: str) -> None:
+        self._unsupported.setdefault(feature, []).append(key)
+
+    def ignore(self, key: str, reason: str) -> None:
+        self._ignored.setdefault(reason, []).append(key)
+
+    def remark(self, text: str) -> None:
+        self._remarks.append(text)
+
+    @property
+    def notices(self) -> list[str]:
+        return [f"ignored ({reason}): {', '.join(keys)}" for reason, keys in self._ignored.items()] + self._remarks
+
+    def raise_problems(self) -> None:
+        features = [
+            f"Deepy does not support {feature}. Remove {', '.join(map(self.cite, keys))}."
+            for feature, keys in self._unsupported.items()
+        ]
+        lines = list(dict.fromkeys(features + self.problems))
+        if len(lines) == 1:
+            raise UserError(lines[0])
+        if lines:
+            hidden = len(lines) - _MOST_PROBLEMS_SHOWN
+            shown = lines[:_MOST_PROBLEMS_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else [])
+            raise UserError("\n  ".join([f"the config has {len(lines)} problems:", *shown]))
+
+
+def show(value: Any) -> str:
+    """A value as the user would type it, cut short if it is long."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return _brief.repr(value)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean `{by_lower_case[close[0]]}`?" if close else ""

@@ -1,0 +1,202 @@
+"""Rewrites GPT-NeoX's and DeepSpeed's spellings into the sections' own keys, and takes out the keys without one."""
+
+from typing import Any
+
+from megatron.config import fates
+from megatron.config.compute import LossScaling
+from megatron.config.report import COMMAND_LINE, Report, show, suggestion
+
+Values = dict[str, Any]
+
+# Each tuple holds alternatives. `--set` of one takes out the others that the files gave.
+_ALTERNATIVES = (
+    (("train_iters",), ("train_epochs",)),
+    (("lr_decay_iters",), ("lr_decay_fraction",)),
+    (("ffn_hidden_size",), ("intermediate_size",), ("expansion_factor",)),
+    (
+        ("data_path", "label_data_path"),
+        tuple(
+            f"{split}_{kind}"
+            for split in ("train", "valid", "test")
+            for kind in ("data_paths", "label_data_paths", "data_weights")
+        ),
+    ),
+)
+
+
+def translate(values: Values, report: Report) -> None:
+    """Changes `values` in place."""
+    _rename(values, report)
+    _drop_keys_without_a_section(values, report)
+    _translate_words(values, report)
+    _settle_precision(values, report)
+    _read_data_types(values, report)
+    _read_attention_config(values, report)
+    _check_deepspeed_extras(values, report)
+    _drop_overridden_alternatives(values, report)
+    if _get(values, "rope_scaling") == {"rope_type": "default"}:
+        values["rope_scaling"] = None
+    if isinstance(values.get("split"), list):
+        values["split"] = ",".join(map(str, values["split"]))
+    if isinstance(zero := values.get("zero_optimization"), dict):  # Hugging Face's word for "the default"
+        values["zero_optimization"] = {key: size for key, size in zero.items() if size != "auto" or key == "stage"}
+
+
+def _get(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    return values
+
+
+def _pop(values: Values, key: str) -> Any:
+    parent, _, last = key.rpartition(".")
+    block = _get(values, parent) if parent else values
+    return block.pop(last, None) if isinstance(block, dict) else None
+
+
+def _put(values: Values, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        if values.get(parent) is None:
+            values[parent] = {}
+        if not isinstance(values[parent], dict):
+            return  # validation names the malformed block
+        values = values[parent]
+    values[last] = value
+
+
+def _is_on(value: Any, key: str, report: Report) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "1", "false", "0", "none"):
+        report.refuse(key, f"`{key}` must be true or false, not {show(value)}.")
+    return word in ("true", "1")
+
+
+def _from_command_line(key: str, report: Report) -> bool:
+    return report.origin(key) == COMMAND_LINE
+
+
+def _assign(values: Values, source: str, target: str, value: Any, report: Report) -> None:
+    present = _get(values, target)
+    if present is not None and present != value:
+        if _from_command_line(source, report) == _from_command_line(target, report):
+            report.refuse(source, f"`{source}` and {report.cite(target)} set one thing to two values. Remove one.")
+            return
+        if _from_command_line(target, report):
+            return
+    _put(values, target, value)
+    if origin := report.origin(source):
+        report.origins[target] = origin
+
+
+def _rename(values: Values, report: Report) -> None:
+    for key, alias in fates.RENAMED.items():
+        value = _pop(values, key)
+        if value is not None and (value != alias.default or _from_command_line(key, report)):
+            _assign(values, key, alias.target, value, report)
+    for key, (target, meaning) in fates.SWITCHES.items():
+        if _is_on(_pop(values, key), key, report):
+            _assign(values, key, target, meaning, report)
+
+
+def _drop_keys_without_a_section(values: Values, report: Report) -> None:
+    for table, record in ((fates.IGNORED, report.ignore), (fates.REFUSED, report.unsupported)):
+        for reason, keys in table.items():
+            for key, default in keys.items():
+                if not fates.is_harmless(_pop(values, key), default):
+                    record(key, reason)
+
+
+def _translate_words(values: Values, report: Report) -> None:
+    for key, aliases in fates.VALUE_ALIASES.items():
+        if isinstance(word := _get(values, key), str):
+            _put(values, key, aliases.get(word.lower(), word.lower()))
+    for key, features in fates.REFUSED_VALUES.items():
+        if isinstance(word := _get(values, key), str) and word.lower() in features:
+            report.unsupported(key, features[word.lower()])
+            _pop(values, key)
+
+
+def _take_block(values: Values, key: str, known: set[str], report: Report) -> Values:
+    block = values.pop(key, None)
+    if not isinstance(block, dict):
+        if block is not None:
+            report.refuse(key, f"`{key}` must be a block of keys in braces, not {show(block)}.")
+        return {}
+    for name in sorted(block.keys() - known):
+        report.refuse(f"{key}.{name}", f"`{key}.{name}` is not a key.{suggestion(name, known)}")
+    return block
+
+
+def _settle_precision(values: Values, report: Report) -> None:
+    for key, precision in (("fp16", "fp16"), ("bf16", "bfloat16")):
+        if isinstance(values.get(key), bool):
+            report.refuse(key, f"`{key}` must be a block of keys. Write `precision: {precision}` to turn it on.")
+            del values[key]
+    bf16 = _take_block(values, "bf16", {"bf16", *LossScaling.model_fields}, report)
+    for name in sorted(bf16.keys() & LossScaling.model_fields.keys() - {"enabled"}):
+        report.ignore(f"bf16.{name}", "bfloat16 needs no loss scaling")
+    requests = {"precision": values["precision"]} if values.get("precision") not in (None, "none") else {}
+    if _is_on(bf16.get("enabled"), "bf16.enabled", report):
+        requests["bf16.enabled"] = "bfloat16"
+    half = _pop(values, "fp16.type")  # how DeeperSpeed 1 asked for bfloat16
+    if half not in (None, "fp16", "bfloat16"):
+        report.refuse("fp16.type", f"`fp16.type` must be fp16 or bfloat16, not {show(half)}.")
+    elif _is_on(_pop(values, "fp16.enabled"), "fp16.enabled", report):
+        requests["fp16.enabled"] = half or "fp16"
+    requests = {key: name for key, name in requests.items() if _from_command_line(key, report)} or requests
+    if len(set(map(str, requests.values()))) > 1:
+        keys = " and ".join(map(report.cite, requests))
+        report.problems.append(f"{keys} ask for different precisions. Keep one.")
+    values.pop("precision", None)
+    for key, precision in list(requests.items())[:1]:
+        values["precision"] = precision
+        if origin := report.origin(key):
+            report.origins["precision"] = origin
+    if values.get("precision") == "fp16":
+        _put(values, "fp16.enabled", True)
+    if half == "bfloat16" and values.get("precision") == "bfloat16":
+        report.remark("`fp16.type: bfloat16` is read as `precision: bfloat16`, with no loss scaling")
+
+
+def _read_data_types(values: Values, report: Report) -> None:
+    data_types = _take_block(values, "data_types", {"grad_accum_dtype"}, report)
+    if data_types.get("grad_accum_dtype") not in (None, "fp32"):
+        report.ignore("data_types.grad_accum_dtype", fates.FULL_PRECISION)
+
+
+def _read_attention_config(values: Values, report: Report) -> None:
+    key = "attention_config"
+    pending, kinds = [values.pop(key, None)], set()
+    while pending:  # [[[kind, ...], repeats], ...], or one kind per layer
+        item = pending.pop()
+        if isinstance(item, list):
+            pending.extend(item)
+        elif item not in (None, "all") and not isinstance(item, int):
+            kinds.add(str(item))
+    for feature in sorted({fates.REFUSED_LAYER_KINDS[kind] for kind in kinds & fates.REFUSED_LAYER_KINDS.keys()}):
+        report.unsupported(key, feature)
+    for kind in sorted(kinds - {"global", "flash", *fates.REFUSED_LAYER_KINDS}):
+        report.refuse(key, f"`{key}` names the unknown kind {show(kind)}. Use global or flash.")
+    if "flash" in kinds:
+        report.ignore(key, fates.KERNELS)
+
+
+def _check_deepspeed_extras(values: Values, report: Report) -> None:
+    extras = values.get("deepspeed_extra_args")
+    for name, value in extras.items() if isinstance(extras, dict) else ():
+        key, kind = f"deepspeed_extra_args.{name}", fates.OBSERVING_DEEPSPEED_KEYS.get(name)
+        if kind is None:
+            allowed = ", ".join(fates.OBSERVING_DEEPSPEED_KEYS)
+            report.refuse(key, f"`{key}` could change the result unchecked. The block takes only {allowed}.")
+        elif type(value) is not kind or (kind is int and value < 1):
+            wanted = {dict: "a block of keys", bool: "true or false", int: "a whole number above 0"}[kind]
+            report.refuse(key, f"`{key}` must be {wanted}, not {show(value)}.")
+
+
+def _drop_overridden_alternatives(values: Values, report: Report) -> None:
+    for alternatives in _ALTERNATIVES:
+        chosen = [keys for keys in alternatives if keys[0] in values and _from_command_line(keys[0], report)]
+        for key in (key for keys in alternatives if chosen and keys not in chosen for key in keys):
+            if not _from_command_line(key, report):
+                values.pop(key, None)

@@ -1,0 +1,26 @@
+"""The arguments of every command that reads config files."""
+
+import argparse
+import json
+
+from megatron.config.loading import Settings, read_settings
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """Parse with `parse_intermixed_args`, so that files may also follow an option."""
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files or names of presets, joined")
+    parser.add_argument("-d", "--conf_dir", "--conf-dir", metavar="DIR", help="look for the files in this folder first")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="a YAML value that wins over the files; a dotted key reaches into a block, and null unsets a key",
+    )
+    parser.add_argument("-H", "--hostfile", metavar="FILE", help="the same as --set hostfile=FILE")
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    hostfile = [f"hostfile={json.dumps(args.hostfile, ensure_ascii=False)}"] if args.hostfile else []
+    return read_settings(args.configs, args.conf_dir, [*args.overrides, *hostfile])
