@@ -1,0 +1,147 @@
+"""What can be said about the data before the first step."""
+
+import numpy as np
+
+from megatron.config.data import DataConfig
+from megatron.data.index_cache import IndexCache
+from megatron.data.order import OrderRules, usable_documents
+from megatron.data.samples import beyond_vocabulary
+from megatron.data.sources import IGNORED_LABEL, Members, Source
+from megatron.data.survey import windows
+from megatron.messages import UserError, notice
+
+MANY_EPOCHS = 4
+LISTED_SOURCES = 10
+SEPARATOR_PROBES = 64
+_LABEL_REMEDY = "Use the label dataset that `deepy preprocess` wrote together with these tokens."
+_SPLIT_TITLES = {"valid": "validation", "test": "test"}
+
+
+def check_datasets(sources: list[Source], vocab_size: int, eod_id: int) -> None:
+    """Check each dataset once, however many splits read it."""
+    distinct = {(source.name, source.labels and source.labels.prefix): source for source in sources}.values()
+    for source in distinct:
+        _, smallest, largest = source.token_survey
+        if smallest < 0 or largest >= vocab_size:
+            raise beyond_vocabulary(source.name, smallest if smallest < 0 else largest, vocab_size)
+        _check_labels(source, vocab_size)
+    # Fine-tuning examples end as their template says.
+    bare = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
+    if bare:
+        more = f" and {len(bare) - 1} more datasets" if len(bare) > 1 else ""
+        notice(
+            f"the documents of {bare[0]}{more} have no separators: they do not end in the end-of-document token "
+            f"({eod_id}). Preprocess with --append-eod, and with the tokenizer of this config."
+        )
+
+
+def _check_labels(source: Source, vocab_size: int) -> None:
+    tokens, labels = source.tokens, source.labels
+    if labels is None or source.label_survey is None:
+        return
+    problem = f"The labels in {labels.prefix} do not line up with {source.name}"
+    if len(labels) != len(tokens):
+        raise UserError(f"{problem}: they have {len(labels):,} documents, not {len(tokens):,}.\n{_LABEL_REMEDY}")
+    if (unequal := labels.sizes != tokens.sizes).any():
+        at = int(unequal.argmax())
+        counts = f"{labels.sizes[at]:,} labels for {tokens.sizes[at]:,} tokens"
+        raise UserError(f"{problem}: document {at:,} has {counts}.\n{_LABEL_REMEDY}")
+    if source.label_survey.largest >= vocab_size:
+        raise beyond_vocabulary(labels.prefix, source.label_survey.largest, vocab_size)
+    given = equal = 0
+    for token_window, label_window in zip(windows(tokens), windows(labels), strict=True):
+        given += np.count_nonzero(label_window != IGNORED_LABEL)
+        equal += np.count_nonzero(label_window == token_window)
+    if 2 * equal < given:
+        raise UserError(f"{problem}: a label must be its own token's id, not shifted, or -100.\n{_LABEL_REMEDY}")
+
+
+def _has_separators(source: Source, eod_id: int) -> bool:
+    dataset = source.tokens
+    probes = [
+        number for number in range(0, len(dataset), len(dataset) // SEPARATOR_PROBES + 1) if dataset.sizes[number]
+    ]
+    ended = sum(dataset.read(number, dataset.sizes[number] - 1, 1)[0] == eod_id for number in probes)
+    return 2 * ended >= len(probes)
+
+
+def check_split(name: str, members: Members, config: DataConfig, rules: OrderRules, cache: IndexCache) -> bool:
+    """Whether the split has samples. Only `data_path` may leave a split without, and never the training split."""
+    if name == "train":
+        _check_training_size(members, config, rules)
+    left_out = 0
+    for source in members.sources:
+        usable = int(usable_documents(source, rules, cache).sum())
+        left_out += int(np.count_nonzero(source.sizes)) - usable
+        if usable:
+            continue
+        problem = _why_empty(source, config, rules)
+        if name == "train" or not config.data_path:
+            raise UserError(f"{source.name} gives no {_SPLIT_TITLES.get(name, 'training')} samples: {problem}")
+        notice(f"the {_SPLIT_TITLES[name]} split is empty, so there is no {_SPLIT_TITLES[name]} loss: {problem}")
+        return False
+    if name == "train" and rules.pack_impl != "packed":
+        _report_long_documents(members, rules, left_out)
+    return True
+
+
+def _check_training_size(members: Members, config: DataConfig, rules: OrderRules) -> None:
+    drawn = [source for source, weight in zip(members.sources, members.weights, strict=True) if weight]
+    tokens = sum(source.token_count for source in drawn)
+    if rules.pack_impl == "packed" and 0 < tokens <= rules.seq_length:
+        raise UserError(
+            f"The training data ({drawn[0].name}) has {tokens:,} tokens, and one sample needs {rules.seq_length + 1:,}.\n"
+            f"Add data, lower seq_length{', or give training more of `split`' if config.data_path else ''}."
+        )
+    for source in drawn:
+        if source.labels is not None and source.label_survey and source.label_survey.largest < 0:
+            raise UserError(f"The labels in {source.labels.prefix} are all -100: nothing would be learned.")
+
+
+def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
+    count = len(source.tokens)
+    if not source.tokens.token_count:
+        return f"{source.name} holds no tokens."
+    if source.token_count:
+        return f"every document is {_unusable(rules)}. Raise seq_length."
+    if count == 1:
+        return (
+            f"{source.name} is one document, and `split` deals out whole documents. Divide the text with "
+            "`deepy preprocess --text-split blank-line` (or `line`), or with the key text_split if data_path is raw text."
+        )
+    return f'split "{config.split}" gives it none of the {count:,} documents of {source.name}. Give it a larger share.'
+
+
+def _unusable(rules: OrderRules) -> str:
+    capacity = f"{rules.seq_length + 1:,} tokens"
+    reasons = [] if rules.allow_chopped else [f"longer than {capacity} (allow_chopped is false)"]
+    if rules.pack_impl == "unpacked":
+        reasons.append(f"wholly masked in its first {capacity}")
+    return " or ".join(reasons)
+
+
+def _report_long_documents(members: Members, rules: OrderRules, left_out: int) -> None:
+    total = sum(len(source.documents) for source in members.sources)
+    if left_out:
+        notice(f"{left_out:,} of {total:,} training documents are left out, each being {_unusable(rules)}.")
+    long = sum(int((source.sizes > rules.seq_length + 1).sum()) for source in members.sources)
+    if long and rules.allow_chopped:
+        notice(f"{long:,} of {total:,} training documents are longer than a sample, and their ends are never read.")
+
+
+def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:
+    """Say how often the run goes through each training source."""
+    ranked = sorted(range(len(names)), key=lambda number: -epochs[number])
+    shown = sorted(ranked[:LISTED_SOURCES])
+    lines = [f"{names[number]}: {samples[number]:,.0f} samples, {epochs[number]:,.2f} epochs" for number in shown]
+    if rest := ranked[LISTED_SOURCES:]:
+        lines.append(f"{len(rest):,} more sources: at most {epochs[rest[0]]:,.2f} epochs")
+    notice("training reads" + (f" {lines[0]}" if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)))
+    many = [number for number in ranked if epochs[number] > max(MANY_EPOCHS, 2 * asked_epochs)]
+    if many:
+        more = f", and {len(many) - 1:,} more sources over {MANY_EPOCHS} times" if len(many) > 1 else ""
+        remedy = "Add data, or lower its weight or train_iters" if len(names) > 1 else "Add data or lower train_iters"
+        notice(
+            f"warning: {names[many[0]]} will repeat {epochs[many[0]]:,.1f} times{more}, "
+            f"so the model may learn it by heart. {remedy}."
+        )

@@ -1,0 +1,143 @@
+"""Decides a split's order: for a new run, and for one that resumes under a changed config."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatron.data.blend import normalise
+from megatron.data.index_cache import IndexCache, digest
+from megatron.data.order import Order, OrderRules, build_order
+from megatron.data.position import DataPosition, Mix, SourceRecord
+from megatron.data.sources import Members
+from megatron.messages import UserError, notice
+
+# GPT-NeoX's index grows with the number of epochs. It is built when either limit holds.
+EXACT_EPOCHS = 16
+EXACT_ENTRIES = 1 << 26
+# A far draw of a blend is found by going through all before it, so a longer plan repeats a pattern.
+EXACT_DRAWS = 1 << 30
+BLEND_PERIOD = 1 << 22
+# GPT-NeoX asks each member of a blend for a little more than its share.
+BLEND_MARGIN = 1.005
+
+
+@dataclass(frozen=True)
+class Planner:
+    members: Members
+    rules: OrderRules
+    cache: IndexCache
+    blended: bool
+    """Whether the sources come from a list of paths, even of one."""
+
+    def for_samples(self, samples: int) -> DataPosition:
+        """GPT-NeoX's order for a run of this many samples, as far as its index is of a practical size."""
+        margin = BLEND_MARGIN if self.blended else 1
+        requested = [math.ceil(samples * weight * margin) for weight in self.members.weights]
+        costs = [order.cost() for order in self._orders(requested)]
+        if sum(cost.entries for cost in costs if cost.epochs > EXACT_EPOCHS) > EXACT_ENTRIES:
+            requested = [count * (cost.epochs <= EXACT_EPOCHS) for count, cost in zip(requested, costs, strict=True)]
+        return self._new(requested, self.members.weights, _blend_period(samples))
+
+    def for_epochs(self, group: int) -> DataPosition:
+        """One epoch, over and over. GPT-NeoX reads `group` samples at a time, and drops an incomplete last group."""
+        count = len(self.members.sources)
+        if self.rules.pack_impl != "packed":
+            return self._new([0] * count, self.epoch_weights(), None)
+        # An order for one sample spans one epoch.
+        requested = [int(source.token_count > self.rules.seq_length) for source in self.members.sources]
+        lengths = zip(self._orders(requested), self.members.weights, strict=True)
+        length = sum(max(order.first_length - 1, 1) for order, weight in lengths if weight)
+        return self._new(requested, self.members.weights, length // group * group or length, replay=True)
+
+    def epoch_weights(self) -> list[float]:
+        """Under `train_epochs`, whole documents are each seen once per epoch, unless the config weighs them."""
+        if self.rules.pack_impl == "packed" or self.members.weights_chosen:
+            return self.members.weights
+        return normalise([order.epoch_length for order in self._orders([0] * len(self.members.sources))])
+
+    def resumed(self, stored: DataPosition, weights: list[float], samples: int, allow_change: bool) -> DataPosition:
+        """Every source goes on from where it stood. `samples` is how many the run has left."""
+        records = list(stored.sources)
+        numbers = {record.key: number for number, record in enumerate(records)}
+        for key, source in zip(self._keys(), self.members.sources, strict=True):
+            if key not in numbers:
+                numbers[key] = len(records)
+                records.append(SourceRecord(key, source.name, 0))
+            records[numbers[key]] = replace(records[numbers[key]], name=source.name)
+        members = tuple(numbers[key] for key in self._keys())
+        before = stored.mixes[-1]
+        if members == before.members and all(map(math.isclose, weights, before.weights)):
+            return replace(stored, sources=tuple(records))
+        gone = [stored.sources[number].name for number in sorted(set(before.members) - set(members))]
+        new = [record.name for record in records[len(stored.sources) :]]
+        _announce_change(gone, new, allow_change, self._changed_settings(stored))
+        consumed = (*stored.consumed, *[0] * len(new))
+        mix = Mix(stored.samples_consumed, members, tuple(weights), consumed, _blend_period(samples))
+        earlier = tuple(earlier for earlier in stored.mixes if earlier.start < mix.start)
+        return replace(stored, sources=tuple(records), consumed=consumed, mixes=(*earlier, mix))
+
+    def orders(self, plan: DataPosition) -> list[Order]:
+        return self._orders([plan.sources[member].requested for member in plan.mixes[-1].members])
+
+    def settings(self) -> dict[str, Any]:
+        rules = self.rules
+        chopped = rules.allow_chopped or rules.pack_impl == "packed"
+        return {
+            "seq_length": rules.seq_length,
+            "seed": rules.seed,
+            "pack_impl": rules.pack_impl,
+            "allow_chopped": chopped,
+        }
+
+    def _changed_settings(self, stored: DataPosition) -> list[str]:
+        pairs = ((key, stored.settings.get(key), value) for key, value in self.settings().items())
+        return [f"{key} was {old} and is now {new}" for key, old, new in pairs if old != new]
+
+    def _orders(self, requested: list[int]) -> list[Order]:
+        pairs = zip(self.members.sources, requested, strict=True)
+        return [build_order(source, self.rules, count, self.cache) for source, count in pairs]
+
+    def _keys(self) -> list[str]:
+        # A dataset that is listed twice is two sources.
+        seen: Counter[str] = Counter()
+        keys = []
+        for fingerprint in (source.fingerprint for source in self.members.sources):
+            keys.append(digest(fingerprint, seen[fingerprint], *self.settings().values()))
+            seen[fingerprint] += 1
+        return keys
+
+    def _new(
+        self, requested: list[int], weights: list[float], period: int | None, replay: bool = False
+    ) -> DataPosition:
+        names = [source.name for source in self.members.sources]
+        records = tuple(map(SourceRecord, self._keys(), names, requested))
+        mix = Mix(0, tuple(range(len(names))), tuple(weights), (0,) * len(names), period, replay)
+        return DataPosition(0, self.settings(), records, mixes=(mix,))
+
+
+def _blend_period(samples: int) -> int | None:
+    return BLEND_PERIOD if samples > EXACT_DRAWS else None
+
+
+def _announce_change(gone: list[str], new: list[str], allow_change: bool, changed_settings: list[str]) -> None:
+    if not (gone and new):
+        changes = [f"{label} {_some(names)}" for label, names in (("without", gone), ("with the new", new)) if names]
+        notice(f"the blend has changed{''.join(f', {text}' for text in changes)}. Each source goes on where it stood.")
+        return
+    if changed_settings:
+        cause = ", ".join(changed_settings)
+    elif same_name := [name for name in new if name in gone]:
+        cause = f"the content of {_some(same_name)}, its labels or its split is different"
+    else:
+        cause = f"it read {_some(gone)}, and the config has {_some(new)}, with other content or another split"
+    if not allow_change:
+        raise UserError(
+            f"The training data is not what the checkpoint was trained on: {cause}.\n"
+            "Restore the data and its settings, choose a new `save` folder, or set allow_data_change: true."
+        )
+    notice(f"the training data has changed ({cause}). What has changed is read from its beginning.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

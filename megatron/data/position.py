@@ -1,0 +1,83 @@
+"""Where a run stands in its training data, as checkpoints store it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from megatron.messages import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SourceRecord:
+    key: str
+    """Stands for the source's content and for every setting that decides its samples."""
+    name: str
+    requested: int
+    """The sample count that its first order was built for. 0 if it has had fresh epochs from the start."""
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The blend from one sample on. It has an entry for each source that the run had met by then."""
+
+    start: int
+    members: tuple[int, ...]
+    """The sources that the config listed, in its order, as positions in `DataPosition.sources`."""
+    weights: tuple[float, ...]
+    """One for each member."""
+    consumed: tuple[int, ...]
+    """Samples that each source had given before `start`."""
+    period: int | None = None
+    """The pattern of sources starts again after this many samples."""
+    replay: bool = False
+    """The samples start again too, as under GPT-NeoX's `train_epochs`."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The global batch from one step on."""
+
+    steps_done: int
+    start: int
+    global_batch: int
+
+
+@dataclass(frozen=True)
+class DataPosition:
+    """With `samples_consumed` alone, the run is taken to have used the present config from its start."""
+
+    samples_consumed: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The keys that decide the samples, kept to name what has changed."""
+    sources: tuple[SourceRecord, ...] = ()
+    consumed: tuple[int, ...] = ()
+    """Samples that each source has given."""
+    mixes: tuple[Mix, ...] = ()
+    paces: tuple[Pace, ...] = ()
+
+    def step_samples(self, step: int) -> range:
+        """The positions that step number `step` reads. The first step is 1."""
+        pace = next((pace for pace in reversed(self.paces) if pace.steps_done < step), self.paces[0])
+        start = pace.start + (step - 1 - pace.steps_done) * pace.global_batch
+        return range(start, start + pace.global_batch)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataPosition":
+        values = dict(stored)
+        if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise UserError(f"The checkpoint's data position has format version {version}. Upgrade Deepy to read it.")
+        try:
+            return _ADAPTER.validate_python(values)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"The checkpoint's data position is damaged at `{where}`. Use another step.") from None
+
+
+_ADAPTER = TypeAdapter(DataPosition)

@@ -1,0 +1,91 @@
+"""Turns excerpts of documents into what the model is given. This is the one place where labels are shifted."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.data.indexed import IndexedDataset
+from megatron.data.order import Row
+from megatron.data.sources import IGNORED_LABEL, Source
+from megatron.messages import UserError
+
+
+@dataclass(frozen=True)
+class SampleRules:
+    seq_length: int
+    vocab_size: int
+    document_masking: bool
+    masked_input_id: int | None
+    """Positions with this input token do not count: the end-of-document id under `eod_mask_loss`."""
+
+
+class Sample(NamedTuple):
+    """One row of a Batch."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    loss_weights: np.ndarray
+    positions: np.ndarray | None
+    segment_ids: np.ndarray | None
+    sample_id: int
+    source_id: int
+    counts: dict[str, int]
+
+
+def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, source_id: int) -> Sample:
+    width = rules.seq_length
+    lengths = [excerpt.length for excerpt in row.excerpts]
+    filled = sum(lengths)
+    tokens = _gather(source.tokens, row, width + 1)
+    _check_ids(source.tokens, row, tokens, rules.vocab_size)
+    labels, counted = tokens[1:].copy(), np.arange(1, width + 1) < filled
+    if source.labels is not None:
+        given = _gather(source.labels, row, width + 1)
+        labelled = given != IGNORED_LABEL
+        given = np.where(labelled, given, tokens)
+        _check_ids(source.labels, row, given, rules.vocab_size)
+        labels, counted = given[1:], counted & labelled[1:]
+    if rules.masked_input_id is not None:
+        counted &= tokens[:-1] != rules.masked_input_id
+    positions = segment_ids = None
+    if rules.document_masking:
+        segments = np.repeat(np.arange(len(lengths) + 1, dtype=np.int32), [*lengths, width + 1 - filled])
+        counted &= segments[:-1] == segments[1:]
+        segment_ids = segments[:-1]
+        positions = np.arange(width) - np.cumsum([0, *lengths])[segment_ids]
+    real = min(filled, width)
+    # A document that starts at the last token is counted by the sample that has that token as an input.
+    begun = sum(excerpt.offset == 0 for excerpt in row.excerpts) - (
+        row.following is None and row.excerpts[-1][1:] == (0, 1)
+    )
+    counts = {"padded": width - real, "masked": real - int(counted.sum()), "cut": row.cut, "documents": begun}
+    weights = counted.astype(np.float32)
+    return Sample(
+        tokens[:-1], labels, weights, positions, segment_ids, sample_id, source_id, {"tokens": width, **counts}
+    )
+
+
+def _gather(dataset: IndexedDataset, row: Row, length: int) -> np.ndarray:
+    values, filled = np.zeros(length, np.int64), 0
+    for excerpt in row.excerpts:
+        values[filled : filled + excerpt.length] = dataset.read(*excerpt)
+        filled += excerpt.length
+    if row.following is not None and filled < length:
+        values[filled] = dataset.read(row.following, 0, 1)[0]
+    return values
+
+
+def _check_ids(dataset: IndexedDataset, row: Row, values: np.ndarray, vocab_size: int) -> None:
+    if values.min() < 0 or values.max() >= vocab_size:
+        place = int(((values < 0) | (values >= vocab_size)).argmax())
+        number = int(np.cumsum([excerpt.length for excerpt in row.excerpts]).searchsorted(place, "right"))
+        document = row.excerpts[number].document if number < len(row.excerpts) else row.following
+        raise beyond_vocabulary(f"Document {document} of {dataset.prefix}", int(values[place]), vocab_size)
+
+
+def beyond_vocabulary(where: str, value: int, vocab_size: int) -> UserError:
+    return UserError(
+        f"{where} holds token id {value}, but the vocabulary has ids 0 to {vocab_size - 1}.\n"
+        "Set tokenizer_type and vocab_file to the tokenizer that made the dataset, or preprocess it again."
+    )

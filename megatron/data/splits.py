@@ -1,0 +1,136 @@
+"""From the config to the training, validation and test streams."""
+
+import math
+from dataclasses import dataclass, replace
+
+from megatron.config.data import DataConfig
+from megatron.config.paths import cache_dir
+from megatron.config.training import TrainingConfig
+from megatron.data.checks import check_datasets, check_split, report_repeats
+from megatron.data.index_cache import IndexCache
+from megatron.data.order import OrderRules
+from megatron.data.planning import Planner
+from megatron.data.position import DataPosition, Pace
+from megatron.data.samples import SampleRules
+from megatron.data.sources import open_sources, split_ranges
+from megatron.data.stream import Split
+from megatron.messages import UserError
+from megatron.tokenizer import Tokenizer
+
+__all__ = ["DataPosition", "Split", "Splits", "build_splits", "split_ranges"]
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Split
+    valid: Split | None
+    test: Split | None
+    train_iters: int
+
+
+def build_splits(
+    config: DataConfig,
+    training: TrainingConfig,
+    global_batch: int,
+    tokenizer: Tokenizer,
+    vocab_rows: int,
+    *,
+    position: DataPosition | None = None,
+    start_step: int = 0,
+    allow_change: bool = False,
+) -> Splits:
+    """Open, check and index the data. A resumed run gives its stored `position` and the steps that it has done."""
+    if config.seq_length is None or not (training.train_iters or training.train_epochs):
+        raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
+    root = cache_dir(config.data_cache_dir)
+    cache = IndexCache(root)
+    members = open_sources(config, tokenizer, root, cache)
+    vocab_size = min(vocab_rows, tokenizer.vocab_size)
+    check_datasets([source for split in members.values() for source in split.sources], vocab_size, tokenizer.eod_id)
+    order_rules = OrderRules(config.seq_length, training.seed, config.pack_impl, config.allow_chopped)
+    masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
+    rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)
+    planners = {
+        name: Planner(split, order_rules, cache, blended=not config.data_path)
+        for name, split in members.items()
+        if _is_wanted(name, config, training) and check_split(name, split, config, order_rules, cache)
+    }
+    now = Pace(start_step, position.samples_consumed if position else 0, global_batch)
+    train, train_iters = _training_split(planners["train"], rules, training, now, position, allow_change)
+
+    def held_out(name: str, passes: int) -> Split | None:
+        if name not in planners:
+            return None
+        planner, samples = planners[name], passes * training.eval_iters * global_batch
+        plan = planner.for_samples(samples) if training.train_iters else planner.for_epochs(_group(training, now))
+        return _prepared(planner, plan, rules, samples)[0]
+
+    return Splits(train, held_out("valid", train_iters // training.eval_interval + 1), held_out("test", 1), train_iters)
+
+
+def _is_wanted(name: str, config: DataConfig, training: TrainingConfig) -> bool:
+    # Among very many documents, only a share of 0 gets none.
+    has_share = not config.data_path or bool(split_ranges(10**12, config.split)[name])
+    return name == "train" or (training.eval_iters > 0 and has_share)
+
+
+def _training_split(
+    planner: Planner,
+    rules: SampleRules,
+    training: TrainingConfig,
+    now: Pace,
+    stored: DataPosition | None,
+    allow_change: bool,
+) -> tuple[Split, int]:
+    if stored and stored.mixes:
+        weights = planner.members.weights if training.train_iters else planner.epoch_weights()
+        left = ((training.train_iters or 0) - now.steps_done) * now.global_batch
+        plan = planner.resumed(stored, weights, left, allow_change)
+    elif training.train_iters:
+        plan = planner.for_samples(training.train_iters * now.global_batch)
+    else:
+        plan = planner.for_epochs(_group(training, now))
+    paces = tuple(pace for pace in plan.paces if pace.steps_done < now.steps_done)
+    if not paces or paces[-1].global_batch != now.global_batch:
+        paces += (now,)
+    plan = replace(plan, samples_consumed=now.start, settings=planner.settings(), paces=paces)
+    train_iters = training.train_iters or _steps_for_epochs(planner, plan, training, now)
+    end = now.start + max(train_iters - now.steps_done, 0) * now.global_batch
+    split, samples = _prepared(planner, plan, rules, end)
+    epochs = [order.epochs_in(count) for count, order in zip(samples, split.orders, strict=True)]
+    report_repeats(split.source_names, samples, epochs, asked_epochs=training.train_epochs or 0)
+    return split, train_iters
+
+
+def _prepared(planner: Planner, plan: DataPosition, rules: SampleRules, end: int) -> tuple[Split, list[float]]:
+    """The split with its indexes built, and about how many samples each source gives before position `end`."""
+    mix, orders = plan.mixes[-1], planner.orders(plan)
+    shares = zip(mix.members, mix.weights, strict=True)
+    samples = [mix.consumed[member] + weight * (end - mix.start) for member, weight in shares]
+    for order, count in zip(orders, samples, strict=True):
+        order.prepare(0 if mix.replay else math.ceil(count))
+    return Split(planner.members.sources, orders, plan, rules), samples
+
+
+def _group(training: TrainingConfig, now: Pace) -> int:
+    """The samples of one forward pass over all ranks, as GPT-NeoX would have it for this config."""
+    steps = training.gradient_accumulation_steps or 1
+    return now.global_batch if now.global_batch % steps else now.global_batch // steps
+
+
+def _steps_for_epochs(planner: Planner, plan: DataPosition, training: TrainingConfig, now: Pace) -> int:
+    epochs, mix = training.train_epochs or 0, plan.mixes[-1]
+    if planner.rules.pack_impl == "packed":
+        length = (mix.period if mix.replay else planner.for_epochs(_group(training, now)).mixes[0].period) or 0
+        steps = (length * epochs - now.start) // now.global_batch
+    else:
+        length = sum(
+            order.epoch_length for order, weight in zip(planner.orders(plan), mix.weights, strict=True) if weight
+        )
+        steps = math.ceil((length * epochs - now.start) / now.global_batch)
+    if now.steps_done + steps < 1:
+        raise UserError(
+            f"train_epochs: {epochs} gives {length * epochs:,} samples, and one step needs {now.global_batch:,}.\n"
+            "Add data or epochs, or lower seq_length or the batch size."
+        )
+    return now.steps_done + steps
