@@ -1,0 +1,53 @@
+"""Starts the ranks of a job, or recognises that another launcher has started this process as one."""
+
+import os
+from collections.abc import Callable
+
+from megatron.config.parallel import LaunchConfig
+from megatron.messages import UserError
+from megatron.run.launch.failures import run_as_rank
+from megatron.run.launch.hosts import plan_hosts
+from megatron.run.launch.local import local_variables, python_command, supervise
+from megatron.run.launch.ranks import RankInfo, current_rank
+from megatron.run.launch.remote import launch_on_hosts
+
+__all__ = ["RankInfo", "current_rank", "launch", "planned_world_size", "run_as_rank"]
+
+
+def planned_world_size(config: LaunchConfig, fewest: int = 1) -> int:
+    """The number of ranks that launch() would start. `fewest` counts only where there is no GPU and no setting."""
+    return plan_hosts(config, fewest).world_size
+
+
+def launch(
+    command: str, argv: list[str], config: LaunchConfig, world_size: int, run_here: Callable[[RankInfo], int]
+) -> int:
+    """Run a command on every rank and return the job's exit status. A lone local rank runs in this process."""
+    plan = plan_hosts(config, world_size)
+    if plan.world_size != world_size:
+        raise UserError(
+            f"this job needs {world_size} ranks, but the launch settings give {plan.world_size}.\n"
+            "Change `num_gpus`, `num_nodes`, `include`, `exclude` or the hostfile."
+        )
+    if plan.remote:
+        return launch_on_hosts("megatron.run", [command, *argv], config, plan)
+    variables = local_variables(config, plan)
+    if world_size > 1:
+        return supervise(python_command("megatron.run", [command, *argv]), world_size, variables)
+    return _run_in_process(run_here, variables)
+
+
+def _run_in_process(run_here: Callable[[RankInfo], int], shared: dict[str, str]) -> int:
+    info = RankInfo(rank=0, local_rank=0, world_size=1, local_world_size=1)
+    variables = {**shared, **info.variables()}
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        return run_here(info)
+    finally:
+        # Otherwise a later command in this process would take itself for a rank.
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

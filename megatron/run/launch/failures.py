@@ -1,0 +1,113 @@
+"""Ends a failed rank at once, in such a way that the job shows its first error, and only that."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from megatron.messages import UserError
+from megatron.run.launch.ranks import RankInfo
+
+# Set by Deepy's launchers, which show the error themselves: a folder for reports, or REPORT_ON_STDOUT.
+REPORT_VARIABLE = "DEEPY_REPORT_TO"
+REPORT_ON_STDOUT = "-"
+MESSAGE_MARK = "@@deepy@@"
+
+_TEARDOWN_SECONDS = 60.0
+_TURN_SECONDS = 1.0
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|remote process exited|Connection was likely closed|"
+    r"gloo.*(Broken pipe|Read error)|failed to recv, got 0 bytes",
+    re.IGNORECASE,
+)
+_ending = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    message: str
+    time: float
+    consequence: bool = False
+    """It only follows from another rank's end."""
+
+
+def first_failure(failures: Iterable[Failure]) -> Failure:
+    return min(failures, key=lambda failure: (failure.consequence, failure.time))
+
+
+def read_failures(folder: Path) -> list[Failure]:
+    return [Failure(**json.loads(path.read_text())) for path in folder.glob("*.json")]
+
+
+def run_as_rank(info: RankInfo, body: Callable[[RankInfo], int]) -> int:
+    """Run a rank's work. If it fails and other ranks exist, this process ends here."""
+    if info.world_size == 1:
+        return body(info)
+    try:
+        status = body(info)
+    except KeyboardInterrupt:
+        _exit(130)
+    except UserError as error:
+        fail(info, str(error))
+    except Exception as error:
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            time.sleep(2 * _TURN_SECONDS)  # the watchdog can say which rank is gone
+            cause = str(error).strip().splitlines()[0][:300]
+            fail(info, f"rank {info.rank} lost contact with another rank: {cause}", consequence=True)
+        fail(info, f"rank {info.rank} failed.\n{traceback.format_exc().rstrip()}")
+    # The work is done and saved, so a process group that will not shut down must not hold the allocation.
+    timer = threading.Timer(_TEARDOWN_SECONDS, _exit, [status or 0])
+    timer.daemon = True
+    timer.start()
+    return status
+
+
+def fail(info: RankInfo, message: str, *, consequence: bool = False) -> NoReturn:
+    """Report a failure and end the process, from any thread. Teardown is skipped: it would wait for other ranks."""
+    _ending.acquire()
+    try:
+        if not _report(Failure(info.rank, message, time.time(), consequence)):
+            # Other launchers end all ranks when one exits. Ranks take turns, so the first to speak is the only one.
+            if info.rank > 0:
+                time.sleep(_TURN_SECONDS * (2 + min(info.local_rank, 8)))
+            print(f"error: {message}", file=sys.stderr, flush=True)
+    finally:
+        _exit(1)
+
+
+def send_message(**fields: object) -> None:
+    """Writes a line for the launcher on another host, which reads this rank's output."""
+    os.write(1, f"{MESSAGE_MARK}{json.dumps(fields)}\n".encode())
+
+
+def _report(failure: Failure) -> bool:
+    target = os.environ.get(REPORT_VARIABLE)
+    try:
+        if target == REPORT_ON_STDOUT:
+            send_message(failure=asdict(failure))
+        elif target:
+            draft = Path(target, f"{failure.rank}.draft")
+            draft.write_text(json.dumps(asdict(failure)))
+            draft.rename(draft.with_suffix(".json"))
+    except OSError:
+        return False
+    return bool(target)
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    with contextlib.suppress(OSError):
+        if os.isatty(1):
+            os.write(1, b"\x1b[?25h")  # the progress bar hides the cursor
+    os._exit(status)

@@ -1,0 +1,113 @@
+"""Starts and supervises the ranks of a job on one machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from megatron.config.parallel import LaunchConfig
+from megatron.messages import UserError, notice
+from megatron.run.launch import hosts, slurm
+from megatron.run.launch.children import POLL_SECONDS, Children, queued_signals
+from megatron.run.launch.failures import REPORT_VARIABLE, Failure, first_failure, read_failures
+from megatron.run.launch.ranks import RankInfo
+from megatron.run.launch.signals import STOP_SIGNALS
+
+PACKAGE_PARENT = Path(__file__).resolve().parents[3]
+# Time for interrupted ranks to close their logs. A rank inside a collective does not react, and is killed.
+_CLOSING_SECONDS = 3.0
+
+
+def python_command(module: str, argv: Sequence[str]) -> list[str]:
+    # -P: the working directory may be a GPT-NeoX checkout, with a `megatron` of its own.
+    return [sys.executable, "-P", "-m", module, *argv]
+
+
+def local_variables(config: LaunchConfig, plan: hosts.HostPlan) -> dict[str, str]:
+    """What all ranks of a job on this machine have in their environment."""
+    if len(allocated := slurm.allocated_hosts()) > 1:
+        notice(f"Slurm allocated {len(allocated)} nodes, but this job uses one. Start it with srun to use them all.")
+    variables = {"MASTER_ADDR": config.master_addr or "127.0.0.1", "MASTER_PORT": str(_port(config.master_port))}
+    (slots,) = plan.slots.values()
+    if slots != list(range(len(slots))) and hosts.gpu_count():
+        # Slots count among the GPUs that this process may use, so a scheduler's choice holds.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[s] if visible else str(s) for s in slots)
+    return variables
+
+
+def threads_per_rank(ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks)
+
+
+def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, str]) -> int:
+    """Run `command` once per rank until all have finished or one has failed. Returns the job's exit status."""
+    shared = {"OMP_NUM_THREADS": str(threads_per_rank(world_size)), **os.environ, **variables}
+    if Path(sysconfig.get_path("purelib")).resolve() != PACKAGE_PARENT:
+        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), shared.get("PYTHONPATH")]))
+    with queued_signals() as received, tempfile.TemporaryDirectory(prefix="deepy-") as reports, Children() as ranks:
+        for rank in range(world_size):
+            own = RankInfo(rank, rank, world_size, world_size).variables()
+            stdin = subprocess.DEVNULL if rank else None
+            ranks.start(command, env={**shared, **own, REPORT_VARIABLE: reports}, stdin=stdin)
+        status, message = _watch(ranks, received, Path(reports))
+        ranks.signal_leaders(signal.SIGINT)
+        ranks.wait(_CLOSING_SECONDS)
+    if status and sys.stdout.isatty():
+        print("\x1b[?25h", flush=True)  # a killed rank's progress bar leaves the cursor hidden
+    if message:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    return status
+
+
+def _watch(ranks: Children, received: list[int], reports: Path) -> tuple[int, str | None]:
+    forwarded: set[int] = set()
+    while True:
+        while received:
+            number = received.pop(0)
+            if number in STOP_SIGNALS:
+                forwarded.add(number)
+                ranks.signal_leaders(number)
+            elif number == signal.SIGTSTP:
+                ranks.signal_groups(signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                ranks.signal_groups(signal.SIGCONT)
+            else:
+                return 128 + number, None
+        codes = [process.poll() for process in ranks.processes]
+        if stopped := [number for number in forwarded if -number in codes]:
+            return 128 + stopped[0], None  # the signal came while there was nothing to save
+        if any(codes):
+            return _explain(codes, read_failures(reports))
+        if None not in codes:
+            return 0, None
+        time.sleep(POLL_SECONDS)
+
+
+def _explain(codes: Sequence[int | None], failures: list[Failure]) -> tuple[int, str]:
+    reported = {failure.rank for failure in failures}
+    unexplained = [(rank, code) for rank, code in enumerate(codes) if code and rank not in reported]
+    if not unexplained or not all(failure.consequence for failure in failures):
+        return 1, first_failure(failures).message
+    rank, code = unexplained[0]
+    if code > 0:
+        return code, f"rank {rank} exited with status {code}."
+    hint = " If nobody sent that, the machine ran out of memory." if -code == signal.SIGKILL else ""
+    return 128 - code, f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def _port(wanted: int | None) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted or 0))
+        except (OSError, OverflowError) as error:
+            raise UserError(f"`master_port` {wanted} cannot be used: {error}. Remove it to get a free port.") from None
+        return int(probe.getsockname()[1])

@@ -1,0 +1,119 @@
+"""Builds the call of DeepSpeed's runner for a job on several hosts.
+
+The runner pastes the working directory and the arguments into a remote shell command unquoted. So it runs in the root
+folder, and both travel in one encoded argument.
+"""
+
+import base64
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.config.parallel import LaunchConfig
+from megatron.messages import UserError, notice
+from megatron.run.launch.hosts import HostPlan
+from megatron.run.launch.ranks import DEFAULT_PORT
+
+_ENTRY = str(Path(__file__).resolve().with_name("entry.py"))
+_PROGRAMS = {
+    "pdsh": ("pdsh", "ssh"),
+    "openmpi": ("mpirun", "ompi_info"),
+    "mvapich": ("mpirun", "mpiname"),
+    "slurm": ("srun", "sinfo"),
+}
+# These travel in argv, so they are listed by name: none may be a secret.
+_FORWARDED = ("DEEPY_CACHE", "HF_HOME", "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "WANDB_MODE")
+_SECRETS = ("WANDB_API_KEY", "HF_TOKEN")
+
+
+def runner_command(module: str, argv: Sequence[str], config: LaunchConfig, plan: HostPlan, scratch: Path) -> list[str]:
+    _check(config, plan)
+    hostfile = scratch / "hostfile"
+    hostfile.write_text("".join(f"{host} slots={max(slots) + 1}\n" for host, slots in plan.slots.items()))
+    address, port = _master_address(config, next(iter(plan.slots))), config.master_port or DEFAULT_PORT
+    variables = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
+    # Slurm orders the nodes itself, so its tasks work out the address and a port from its variables.
+    if config.launcher != "slurm" or config.master_addr:
+        variables["MASTER_ADDR"] = address
+    if config.launcher != "slurm" or config.master_port:
+        variables["MASTER_PORT"] = str(port)
+    job = {"folder": os.getcwd(), "module": module, "argv": argv, "variables": variables, "world_size": plan.world_size}
+    options = [f"--hostfile={hostfile}", f"--launcher={config.launcher}", f"--master_addr={address}"]
+    options += [f"--master_port={port}", "--force_multi", "--no_ssh_check", "--no_local_rank", "--quiet"]
+    encoded = base64.urlsafe_b64encode(json.dumps(job).encode()).decode()
+    return [sys.executable, "-m", "deepspeed.launcher.runner", *options, *_placement(config, plan), _ENTRY, encoded]
+
+
+def runner_environment(config: LaunchConfig, scratch: Path) -> dict[str, str]:
+    """The runner puts the lines of `.deepspeed_env` into argv, where every user of a host can read them."""
+    name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
+    files = [path for path in (Path.home() / name, Path(name)) if path.is_file()]
+    lines = [line.strip() for path in files for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    pairs = [line.removeprefix("export ").partition("=") for line in lines if "=" in line and line[0] != "#"]
+    exports = {key.strip(): value for key, _, value in pairs}
+    for secret in _SECRETS:
+        listed = exports.pop(secret, None) is not None
+        if listed or (secret in os.environ and config.launcher != "slurm"):
+            notice(f"{secret} is not sent to the hosts, where `ps` would show it. Log in on them instead.")
+    (scratch / "exports").write_text("".join(f"{key}={value}\n" for key, value in exports.items()))
+    environment = {**os.environ, "DS_ENV_FILE": str(scratch / "exports")}
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return environment
+
+
+def ssh(host: str, *words: str) -> subprocess.CompletedProcess[str]:
+    command = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", host, *words]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+
+
+def _check(config: LaunchConfig, plan: HostPlan) -> None:
+    for program in _PROGRAMS[config.launcher]:
+        if not shutil.which(program):
+            raise UserError(
+                f"`launcher: {config.launcher}` needs the program {program}, which is not on PATH.\n"
+                "Install it, choose another `launcher`, or start train.py under torchrun or srun."
+            )
+    if config.launcher == "pdsh":
+        for path in (sys.executable, _ENTRY):
+            if shlex.quote(path) != path or "%" in path:
+                raise UserError(f"pdsh cannot start {path!r}. Install Deepy under a path of plain letters and digits.")
+        return
+    if any(slots != list(range(len(slots))) for slots in plan.slots.values()):
+        raise UserError(f"`launcher: {config.launcher}` cannot pick single GPUs. Name whole hosts, or use pdsh.")
+    if config.launcher != "openmpi" and len({len(slots) for slots in plan.slots.values()}) > 1:
+        raise UserError(f"`launcher: {config.launcher}` needs as many slots on each host. Set `num_gpus`, or use pdsh.")
+
+
+def _master_address(config: LaunchConfig, first_host: str) -> str:
+    own_name = first_host.rpartition("@")[2]
+    if config.launcher == "slurm" or config.no_ssh_check:
+        address = config.master_addr or own_name
+    else:
+        # A hostfile may name ssh aliases, which the other hosts cannot resolve.
+        answer = ssh(first_host, "hostname", "-I")
+        if answer.returncode == 255:
+            raise UserError(
+                f"ssh cannot log in to {first_host} without a password: {answer.stderr.strip()}\n"
+                "Set up a key for it, or start train.py under torchrun or srun, which need no ssh."
+            )
+        last_line = answer.stdout.strip().rpartition("\n")[2] if answer.returncode == 0 else ""
+        address = config.master_addr or next(iter(last_line.split()), own_name)
+    if shlex.quote(address) != address:
+        raise UserError(f"{address!r} is not a host's name or address. Set `master_addr` to that of the first host.")
+    return address
+
+
+def _placement(config: LaunchConfig, plan: HostPlan) -> list[str]:
+    gaps = any(slots != list(range(len(slots))) for slots in plan.slots.values())
+    include = "--include=" + "@".join(f"{host}:{','.join(map(str, slots))}" for host, slots in plan.slots.items())
+    if config.launcher != "slurm":
+        return [include] if gaps else []
+    words = [f"--ntasks-per-node={plan.world_size // len(plan.slots)}", "--kill-on-bad-exit=1"]
+    words += [f"--{key}={value}" for key, value in (("comment", config.comment), ("account", config.account)) if value]
+    return [include, f"--launcher_args={shlex.join(words)}"]

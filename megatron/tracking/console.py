@@ -1,0 +1,100 @@
+"""Progress for people: a bar on a terminal, plain lines in a log."""
+
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
+
+_FIELDS = {
+    "train/loss": "loss {:.4f}",
+    "train/lr": "lr {:.2e}",
+    "train/grad_norm": "grad norm {:.3g}",
+    "train/loss_scale": "loss scale {:.0f}",
+    "train/tokens_per_second": "{:,.0f} tokens/s",
+    "train/mfu": "MFU {:.1%}",
+    "valid/loss": "validation loss {:.4f}",
+    "test/loss": "test loss {:.4f}",
+}
+_ON_THE_BAR = ("train/loss", "train/tokens_per_second", "train/mfu")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PACE_STEPS = 2000
+
+
+class Pace:
+    """Time left at the pace of recent steps. The first step, which compiles and warms up, does not count."""
+
+    def __init__(self, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._total_steps = total_steps
+        self._clock = clock
+        self._marks: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
+
+    def advance(self, step: int) -> None:
+        self._marks.append((step, self._clock()))
+
+    def time_left(self) -> str:
+        if not self._marks or self._marks[-1][0] <= self._marks[0][0]:
+            return ""
+        (first, began), (last, now) = self._marks[0], self._marks[-1]
+        minutes, seconds = divmod(round(max(self._total_steps - last, 0) * (now - began) / (last - first)), 60)
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours // 24}d {hours % 24}h left" if hours >= 48 else f"{hours}:{minutes:02}:{seconds:02} left"
+
+
+class ConsoleDisplay:
+    def __init__(self, start_step: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._pace = Pace(total_steps)
+        self._bar: Progress | None = None
+        console = Console(markup=False, highlight=False, emoji=False)
+        if sys.stdout.isatty() and console.is_interactive:
+            self._bar = Progress(
+                MofNCompleteColumn(),
+                BarColumn(bar_width=None),
+                TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+                TextColumn("{task.fields[left]}"),
+                console=console,
+                refresh_per_second=2,
+                transient=True,
+                expand=True,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._task = self._bar.add_task("", total=total_steps, completed=start_step, left="")
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        self._pace.advance(step)
+        if self._bar:
+            self._bar.update(self._task, completed=step, left=self._pace.time_left())
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        shown = {name: form.format(values[name]) for name, form in _FIELDS.items() if name in values}
+        parts = list(shown.values())
+        if skipped := values.get("train/skipped_steps"):
+            parts.append(f"{skipped:.0f} skipped")
+        if "train/loss" in values:
+            if self._bar:
+                self._bar.update(self._task, description="  ".join(shown[n] for n in _ON_THE_BAR if n in shown))
+            elif left := self._pace.time_left():
+                parts.append(left)
+        if shown:
+            self.say(" | ".join([f"step {step}/{self._total_steps}", *parts]))
+
+    def say(self, text: str) -> None:
+        # A model's sample can hold escape sequences, and characters that the log's encoding lacks.
+        encoding = sys.stdout.encoding or "utf-8"
+        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        if self._bar:
+            self._bar.console.print(text, soft_wrap=True)
+        else:
+            print(text, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

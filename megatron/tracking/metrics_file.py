@@ -1,0 +1,94 @@
+"""metrics.jsonl: one JSON object per record, only ever appended to.
+
+Every record names its run. The first one after each start also has `format` and `start_step`, which tells readers
+that the run's earlier records past that step are superseded.
+"""
+
+import codecs
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron.messages import UserError
+
+FILE_NAME = "metrics.jsonl"
+FORMAT = 1
+_NOT_METRICS = ("step", "run", "time", "format", "start_step")
+
+Curves = dict[str, dict[int, float]]
+"""Values by metric and step. NaN stands for a value that was not finite."""
+
+
+class MetricsWriter:
+    def __init__(self, folder: Path, run_id: str, start_step: int) -> None:
+        self._path = folder / FILE_NAME
+        self._run_id = run_id
+        self._opening = {"format": FORMAT, "start_step": start_step}
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        record = {"step": step, **finite, "run": self._run_id, "time": round(time.time(), 3), **self._opening}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * torn + json.dumps(record, allow_nan=False).encode() + b"\n")
+        self._opening = {}
+
+
+@dataclass
+class Metrics:
+    runs: dict[str, Curves] = field(default_factory=dict)
+    unreadable_lines: list[int] = field(default_factory=list)
+
+
+def read_metrics(path: Path) -> Metrics:
+    """The curves of each run in a file, as they stand after all restarts."""
+    metrics = Metrics()
+    for number, line in enumerate(_lines(path), 1):
+        if not line.strip():
+            continue
+        if (record := _parse(line)) is None:
+            metrics.unreadable_lines.append(number)
+            continue
+        if record.get("format", FORMAT) != FORMAT:
+            raise UserError(f"{path}:{number} has format {record['format']!r}. Upgrade Deepy to read it.")
+        curves = metrics.runs.setdefault(str(record.get("run", "")), {})
+        if isinstance(start := record.get("start_step"), int):
+            curves.update(until(curves, start))
+        for name, value in record.items():
+            if name not in _NOT_METRICS and (value is None or isinstance(value, int | float)):
+                curves.setdefault(name, {})[record["step"]] = math.nan if value is None else value
+    return metrics
+
+
+def until(curves: Curves, last_step: int) -> Curves:
+    return {name: {s: value for s, value in curve.items() if s <= last_step} for name, curve in curves.items()}
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+            yield from text
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    step = record.get("step")
+    if isinstance(step, float) and step.is_integer():
+        step = int(step)
+    return {**record, "step": step} if isinstance(step, int) else None

@@ -1,0 +1,121 @@
+"""The one object through which a run reports, to the console, metrics.jsonl, TensorBoard and W&B."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.config.training import LoggingConfig
+from megatron.tracking.alerts import Alerts
+from megatron.tracking.console import ConsoleDisplay
+from megatron.tracking.histogram import Histogram
+from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
+from megatron.tracking.tensorboard_log import TensorBoardLog
+from megatron.tracking.wandb_log import WandbLog
+
+__all__ = ["Histogram", "Reporter"]
+
+
+class Reporter:
+    """A context manager for rank 0. No method raises: a tracker's failure is one warning, and it is tried again."""
+
+    def __init__(
+        self,
+        config: LoggingConfig,
+        *,
+        log_dir: Path | None,
+        run_id: str,
+        start_step: int,
+        total_steps: int,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._config = config
+        self._log_dir = log_dir
+        self._run_id = re.sub(r"[^\w.-]", "_", run_id)  # it names a folder and a W&B run
+        self._start_step = start_step
+        self._total_steps = total_steps
+        self._settings = settings
+        self._alerts = Alerts(on_gpu=torch.cuda.is_available())
+        self._metrics = MetricsWriter(log_dir, run_id, start_step) if log_dir else None
+        self._boards: dict[str, TensorBoardLog | WandbLog] = {}
+        self._failed: set[str] = set()
+
+    def __enter__(self) -> "Reporter":
+        chosen = self._config.tensorboard_dir
+        if folder := Path(chosen) if chosen else self._log_dir and self._log_dir / "tensorboard":
+            with self._guard("TensorBoard"):
+                self._boards["TensorBoard"] = TensorBoardLog(folder / self._run_id, self._start_step)
+        if self._config.use_wandb:
+            with self._guard("W&B"):
+                self._boards["W&B"] = WandbLog(self._config, self._log_dir, self._run_id, self._settings)
+        self._console = ConsoleDisplay(self._start_step, self._total_steps)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with self._guard("the console"):
+            self._console.close()
+        for name, board in self._boards.items():
+            with self._guard(name):
+                if isinstance(board, WandbLog):
+                    board.close(failed=kind is not None)
+                else:
+                    board.close()
+
+    def advance(self, step: int) -> None:
+        """Move the progress bar and the time left. Cheap enough for every step."""
+        with self._guard("the console"):
+            self._console.advance(step)
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        values = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
+        if self._metrics:
+            with self._guard(FILE_NAME):
+                self._metrics.record(step, values)
+        for name, board in self._boards.items():
+            with self._guard(name):
+                board.record(step, values)
+        with self._guard("the console"):
+            self._console.record(step, values)
+            for warning in self._alerts.check(step, values):
+                self._console.say(f"warning: {warning}")
+
+    def say(self, text: str) -> None:
+        """Print a line above the progress bar."""
+        with self._guard("the console"):
+            self._console.say(text)
+
+    def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        for name, board in self._boards.items():
+            with self._guard(f"recording histograms in {name}"):
+                board.histograms(step, histograms)
+
+    def text(self, step: int, name: str, text: str) -> None:
+        for board_name, board in self._boards.items():
+            with self._guard(f"recording text in {board_name}"):
+                board.text(step, name, text)
+
+    def graph(self, model: torch.nn.Module, tokens: torch.Tensor) -> None:
+        """Trace `model(tokens)` for TensorBoard. The model must not need other ranks."""
+        if isinstance(board := self._boards.get("TensorBoard"), TensorBoardLog):
+            with self._guard("recording the model's graph"):
+                board.graph(model, tokens)
+
+    def embeddings(self, step: int, matrix: torch.Tensor, labels: Sequence[str]) -> None:
+        if isinstance(board := self._boards.get("TensorBoard"), TensorBoardLog):
+            with self._guard("recording the embeddings"):
+                board.embeddings(step, matrix, labels)
+
+    @contextlib.contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                self._failed.add(name)
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
+                with contextlib.suppress(OSError, ValueError):
+                    print(f"warning: {name} failed, and training goes on: {cause}", file=sys.stderr, flush=True)
