@@ -1,0 +1,90 @@
+"""Reads a Deepy checkpoint, whatever layout wrote it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron.checkpoint.manifest import (
+    MANIFEST,
+    TOKENIZER_FOLDER,
+    Piece,
+    damaged,
+    describe_file,
+    read_manifest,
+    tensor_file,
+)
+from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.config.model import ModelConfig
+from megatron.tokenizer import Tokenizer, load_tokenizer
+
+
+class DeepyCheckpoint:
+    """A StoredModel. No file is used before its checksum has been checked."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.source = str(folder)
+        self.manifest = read_manifest(folder)
+        self.settings: Mapping[str, Any] = self.manifest.config
+        self.progress: Progress | None = self.manifest.progress
+        self.config = ModelConfig.model_validate(
+            {key: value for key, value in self.settings.items() if key in ModelConfig.model_fields}
+        )
+        self.verified: set[str] = set()
+
+    def has(self, name: str, kind: str = WEIGHTS) -> bool:
+        return name in self.manifest.tensors and kind in self.manifest.tensors[name].kinds
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        entry = self.manifest.tensors[name]
+        if sum(piece.count for piece in entry.pieces) != math.prod(entry.shape):
+            raise damaged(self.folder, MANIFEST, f"does not cover all of {name}")
+        slices: dict[int, list[Piece]] = {}
+        for piece in sorted(entry.pieces, key=lambda piece: (piece.start, piece.offset)):
+            slices.setdefault(piece.start, []).append(piece)
+        dim = entry.pieces[0].dim
+        if dim is None:
+            return self._join(name, kind, slices[0]).view(entry.shape)
+        full = torch.empty(entry.shape)
+        for start, pieces in slices.items():
+            target = full.narrow(dim, start, pieces[0].stop - start)
+            target.copy_(self._join(name, kind, pieces).view(target.shape))
+        return full
+
+    def tokenizer(self) -> Tokenizer | None:
+        files = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER_FOLDER}/")]
+        self.verify(files)
+        return load_tokenizer(self.folder / TOKENIZER_FOLDER) if files else None
+
+    def verify(self, files: Iterable[str] | None = None) -> None:
+        """Check these files, by default all, against the manifest."""
+        for name in self.manifest.files if files is None else files:
+            if name in self.verified:
+                continue
+            expected = self.manifest.files.get(name)
+            if expected is None or not (self.folder / name).is_file():
+                raise damaged(self.folder, name, "is missing")
+            found = describe_file(self.folder / name)
+            if found.bytes != expected.bytes:
+                raise damaged(self.folder, name, f"has {found.bytes} bytes instead of {expected.bytes}")
+            if found.sha256 != expected.sha256:
+                raise damaged(self.folder, name, "does not match its checksum")
+            self.verified.add(name)
+
+    def _join(self, name: str, kind: str, pieces: list[Piece]) -> Tensor:
+        parts = [self._read_piece(name, tensor_file(kind, piece.rank)) for piece in pieces]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _read_piece(self, name: str, file: str) -> Tensor:
+        self.verify([file])
+        # Opened anew each time, so that the pages of tensors read earlier do not stay mapped.
+        try:
+            with safe_open(self.folder / file, framework="pt") as tensors:
+                return tensors.get_tensor(name).flatten()
+        except SafetensorError as error:
+            raise damaged(self.folder, file, f"cannot be read ({error})") from None

@@ -1,0 +1,76 @@
+"""What every kind of stored model offers, whoever wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
+from megatron.messages import UserError
+from megatron.model import LanguageModel
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shard import ShardSpec
+from megatron.tokenizer import Tokenizer
+
+WEIGHTS = "weights"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come."""
+
+    step: int
+    samples_consumed: int
+    global_batch: int
+    optimizer_steps: int
+    """Updates that were applied, which Adam's bias correction counts."""
+    skipped_steps: int = 0
+    data_position: Mapping[str, Any] | None = None
+    loss_scaler: Mapping[str, float] | None = None
+
+
+class StoredModel(Protocol):
+    """Tensors are whole, under the canonical names and layouts of LanguageModel, and are read one at a time."""
+
+    source: str
+    """The folder or hub id, for messages."""
+    config: ModelConfig
+    """With `padded_vocab_size` filled in."""
+    settings: Mapping[str, Any]
+    """The flat config keys of the run that wrote it. Empty for a Hugging Face model."""
+    progress: Progress | None
+    """None for a Hugging Face model."""
+
+    def has(self, name: str, kind: str = WEIGHTS) -> bool:
+        """`kind` is WEIGHTS or an optimizer state: `exp_avg`, `exp_avg_sq` or `momentum_buffer`."""
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        """On the CPU, in the stored type. Weights are the fp32 masters where those exist."""
+
+    def tokenizer(self) -> Tokenizer | None:
+        """None where the model names none, or its files are gone."""
+
+
+def read_shard(stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS) -> Tensor:
+    if not stored.has(name, kind):
+        raise UserError(f"{stored.source} has no {kind} for {name}, which this model needs.")
+    full = stored.read(name, kind)
+    if full.shape != spec.shape:
+        raise UserError(f"{stored.source}: {name} has shape {tuple(full.shape)}, and this model needs {spec.shape}.")
+    return spec.slice(full)
+
+
+def load_model(
+    stored: StoredModel,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    config: ModelConfig | None = None,
+    compute: ComputeConfig | None = None,
+    mesh: Mesh | None = None,
+) -> LanguageModel:
+    """A model ready for inference. `config` may change what leaves shapes alone, such as rotary scaling."""
+    model = LanguageModel(config or stored.config, compute, mesh)
+    return model.materialize(lambda name, spec: read_shard(stored, name, spec), device, dtype).eval()

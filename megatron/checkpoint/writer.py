@@ -1,0 +1,203 @@
+"""Writes a Deepy checkpoint. Each rank writes what it owns, and the folder appears only once it is whole."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron.checkpoint.folders import LATEST, saved_steps, step_folder
+from megatron.checkpoint.manifest import (
+    MANIFEST,
+    TOKENIZER_FOLDER,
+    FileEntry,
+    Manifest,
+    Piece,
+    TensorEntry,
+    describe_file,
+    tensor_file,
+)
+from megatron.checkpoint.stored import Progress
+from megatron.messages import UserError
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.shard import ShardSpec
+from megatron.tokenizer import Tokenizer
+
+_UNFINISHED = ".unfinished-"
+
+
+class SaveError(UserError):
+    """Raised on all ranks alike. Earlier checkpoints are untouched."""
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The flat range of this rank's slice of a parameter that this rank owns, with its optimizer state."""
+
+    name: str
+    spec: ShardSpec
+    offset: int
+    tensors: Mapping[str, Tensor]
+    """By kind, each flat and of equal length."""
+
+    @property
+    def count(self) -> int:
+        return next(iter(self.tensors.values())).numel()
+
+    def snapshot(self) -> "Fragment":
+        """A copy on the host, which later steps leave alone."""
+        return replace(self, tensors={kind: tensor.to("cpu", copy=True) for kind, tensor in self.tensors.items()})
+
+
+@dataclass(frozen=True)
+class RunDescription:
+    """What every checkpoint of a run holds beside its tensors."""
+
+    settings: Mapping[str, Any]
+    tokenizer: Tokenizer | None = None
+    config_files: Mapping[str, str] = field(default_factory=dict)
+
+
+def save_checkpoint(
+    run: Path,
+    fragments: Sequence[Fragment],
+    progress: Progress,
+    description: RunDescription,
+    ranks: HostGroup,
+    keep_last: int | None = None,
+) -> Path:
+    """Every rank must call this. `run` must be on a file system that they share."""
+    final = step_folder(run, progress.step)
+    staging = run / f"{_UNFINISHED}{final.name}"
+
+    def together(action: Any, first_rank_only: bool = False) -> list[Any]:
+        result: dict[str, Any] = {}
+        try:
+            if ranks.rank == 0 or not first_rank_only:
+                result["value"] = action()
+        except (OSError, SafetensorError) as error:
+            result["error"] = f"{error} (rank {ranks.rank})"
+        results = ranks.gather(result)
+        if errors := [result["error"] for result in results if "error" in result]:
+            if ranks.rank == 0:
+                shutil.rmtree(staging, ignore_errors=True)
+            raise SaveError(f"could not save {final}: {errors[0]}. Earlier checkpoints are untouched.")
+        return [result.get("value") for result in results]
+
+    together(lambda: _prepare(run, staging), first_rank_only=True)
+    parts = together(lambda: _write_fragments(staging, fragments, ranks.rank))
+    together(lambda: _publish(staging, final, _describe(staging, parts, progress, description)), first_rank_only=True)
+    if ranks.rank == 0 and keep_last:
+        _prune(run, progress.step, keep_last)
+    return final
+
+
+def _prepare(run: Path, staging: Path) -> None:
+    for leftover in run.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    staging.mkdir(parents=True)
+
+
+def _write_fragments(staging: Path, fragments: Sequence[Fragment], rank: int) -> dict[str, Any]:
+    if not staging.is_dir():
+        raise OSError(f"{staging} is not visible here; `save` must be on a file system that all nodes share")
+    files = {}
+    for kind in sorted({kind for fragment in fragments for kind in fragment.tensors}):
+        path = staging / tensor_file(kind, rank)
+        save_file({part.name: _storable(part, kind) for part in fragments if kind in part.tensors}, path)
+        # safetensors writes through a private temporary file, which teammates could not read.
+        path.chmod(staging.stat().st_mode & 0o666)
+        files[path.name] = _seal(path).model_dump()
+    tensors = {}
+    for fragment in fragments:
+        spec = fragment.spec
+        piece = Piece(
+            rank=rank, dim=spec.dim, start=spec.start, stop=spec.stop, offset=fragment.offset, count=fragment.count
+        )
+        entry = TensorEntry(shape=spec.shape, kinds=tuple(sorted(fragment.tensors)), pieces=[piece])
+        tensors[fragment.name] = entry.model_dump(mode="json")
+    return {"files": files, "tensors": tensors}
+
+
+def _storable(fragment: Fragment, kind: str) -> Tensor:
+    # Through numpy, because safetensors refuses tensors that are views of one buffer, as ZeRO's all are.
+    flat = torch.from_numpy(fragment.tensors[kind].detach().float().cpu().contiguous().numpy())
+    return flat.view(fragment.spec.local_shape) if fragment.count == fragment.spec.local_size else flat
+
+
+def _describe(staging: Path, parts: list[dict[str, Any]], progress: Progress, run: RunDescription) -> Manifest:
+    files = {name: FileEntry(**entry) for part in parts for name, entry in part["files"].items()}
+    tensors: dict[str, TensorEntry] = {}
+    for part in parts:
+        for name, content in part["tensors"].items():
+            entry = TensorEntry.model_validate(content)
+            if tensors.setdefault(name, entry) is not entry:
+                tensors[name].pieces.extend(entry.pieces)
+    for name, entry in tensors.items():
+        if sum(piece.count for piece in entry.pieces) != torch.Size(entry.shape).numel():
+            raise RuntimeError(f"the ranks' pieces of {name} do not add up to the tensor")
+    if run.tokenizer is not None:
+        (staging / TOKENIZER_FOLDER).mkdir()
+        run.tokenizer.save(staging / TOKENIZER_FOLDER)
+    for number, (name, text) in enumerate(run.config_files.items()):
+        (staging / "configs").mkdir(exist_ok=True)
+        (staging / "configs" / f"{number}-{Path(name).name}").write_text(text, encoding="utf-8")
+    for path in sorted(staging.glob("*/**/*")):
+        if path.is_file():
+            files[path.relative_to(staging).as_posix()] = _seal(path)
+    return Manifest(progress=progress, config=dict(run.settings), tensors=tensors, files=files)
+
+
+def _publish(staging: Path, final: Path, manifest: Manifest) -> None:
+    text = manifest.to_json()
+    (staging / MANIFEST).write_text(text)
+    for path in [staging / MANIFEST, *(path for path in staging.iterdir() if path.is_dir()), staging]:
+        _sync(path)
+    # Written first, so that nothing after this point needs space on the disk.
+    pointer = final.parent / f".{LATEST}.new"
+    pointer.write_text(final.name)
+    _sync(pointer)
+    if final.exists():
+        _set_aside(final, identical=(final / MANIFEST).is_file() and (final / MANIFEST).read_bytes() == text.encode())
+    staging.rename(final)
+    _sync(final.parent)
+    pointer.replace(final.parent / LATEST)
+    _sync(final.parent)
+
+
+def _set_aside(folder: Path, identical: bool) -> None:
+    """A run that went back to an earlier step meets its old checkpoints again. They are kept under another name."""
+    if identical:
+        folder.rename(folder.with_name(f"{_UNFINISHED}copy-{folder.name}"))
+        return
+    names = (folder.with_name(f"{folder.name}.replaced{number}") for number in count(1))
+    folder.rename(next(name for name in names if not name.exists()))
+
+
+def _prune(run: Path, step: int, keep_last: int) -> None:
+    """Only Deepy's own checkpoints, and none from after `step`."""
+    own = [old for old in saved_steps(run) if old <= step and (step_folder(run, old) / MANIFEST).is_file()]
+    for old in own[:-keep_last]:
+        # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+        doomed = step_folder(run, old).rename(run / f"{_UNFINISHED}pruned-{old}")
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _seal(path: Path) -> FileEntry:
+    _sync(path)
+    return describe_file(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,55 @@
+"""Masked attention on a GPU, through FlexAttention, which skips the blocks that a mask hides."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+BLOCK = 128
+
+
+def block_mask_of(first_visible: Tensor) -> BlockMask:
+    """Work out the blocks from each query's first key. torch's own builder would look at every query-key pair."""
+    rows, length = first_visible.shape
+    count = -(-length // BLOCK)
+    # The kernel asks about the queries that pad the last block, too.
+    padded = torch.cat([first_visible, first_visible[:, -1:].expand(-1, count * BLOCK - length)], 1).int()
+    earliest, latest = padded.view(rows, 1, count, BLOCK).aminmax(dim=-1, keepdim=True)
+    key_block = torch.arange(count, device=padded.device)
+    query_block = key_block.view(-1, 1)
+    touched = (key_block <= query_block) & ((key_block + 1) * BLOCK > earliest)
+    whole = (key_block < query_block) & (key_block * BLOCK >= latest)
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= padded[row % rows, query])
+
+    return BlockMask.from_kv_blocks(
+        *_listed(touched & ~whole), *_listed(whole), BLOCK_SIZE=BLOCK, mask_mod=visible, seq_lengths=(length, length)
+    )
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slopes: Tensor | None) -> Tensor:
+    def alibi(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        assert slopes is not None
+        return score + slopes[head] * (key_index - query_index)
+
+    # Uncompiled, FlexAttention holds the square of scores.
+    kernel = flex_attention if torch.compiler.is_compiling() or not query.is_cuda else _compiled()
+    result = kernel(
+        query, key, value, None if slopes is None else alibi, block_mask, enable_gqa=key.shape[1] != query.shape[1]
+    )
+    assert isinstance(result, Tensor)
+    return result
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """How many key blocks each query block has, and their numbers first in each row."""
+    marks = blocks.int()
+    return marks.sum(-1, dtype=torch.int32), marks.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,0 +1,144 @@
+"""The head's product and the cross-entropy, a chunk of tokens at a time, so that all logits never exist at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.kernels.cross_entropy import CrossEntropyKernel, kernel_for
+
+# Logits per chunk. A GPU wants large products. A CPU wants a chunk that malloc can reuse.
+CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**22}
+FEWEST_CHUNK_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    z_loss: float = 0.0
+    chunk_tokens: int | None = None
+    vocab_start: int = 0
+    """The id of this rank's first row of the head."""
+    vocab_group: dist.ProcessGroup | None = None
+    """The ranks that hold the other rows, if any do."""
+
+
+def plain_head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
+    logits = F.linear(hidden, weight, bias).float()
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    penalised = losses + options.z_loss * logits.logsumexp(-1).square() if options.z_loss else losses
+    return (penalised * loss_weights).sum(), losses.detach()
+
+
+def fused_head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    """As `plain_head_loss`. With a sharded vocabulary, the gradient of `hidden` is this rank's part of a sum."""
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+        return _FusedHeadLoss.apply(hidden, weight, bias, labels, loss_weights, options)
+    objective, losses, _ = _sweep(hidden, weight, bias, labels, loss_weights, options, differentiate=False)
+    return objective, losses
+
+
+class _FusedHeadLoss(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand, which saves computing them again.
+
+    fp16 cannot: its gradients underflow until the loss scale is known, so it sweeps again in the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        loss_weights: Tensor,
+        options: LossOptions,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.options, ctx.dtype = options, weight.dtype
+        early = weight.dtype != torch.float16
+        objective, losses, gradients = _sweep(hidden, weight, bias, labels, loss_weights, options, early)
+        ctx.save_for_backward(*(gradients if early else (hidden, weight, bias, labels, loss_weights)))
+        ctx.mark_non_differentiable(losses)
+        return objective, losses
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.dtype == torch.float16:
+            hidden, weight, bias, labels, loss_weights = ctx.saved_tensors
+            scaled = _sweep(hidden, weight, bias, labels, loss_weights * grads[0], ctx.options, True)[2]
+        else:
+            scaled = [None if gradient is None else gradient.mul_(grads[0]) for gradient in ctx.saved_tensors]
+        return *(None if gradient is None else gradient.to(ctx.dtype) for gradient in scaled), None, None, None
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    loss_weights: Tensor,
+    options: LossOptions,
+    differentiate: bool,
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    kernel = kernel_for(hidden.device)
+    tokens = len(hidden)
+    losses, log_partition = hidden.new_empty(2, tokens, dtype=torch.float32).unbind()
+    gradients: list[Tensor | None] = []
+    if differentiate:
+        grad_hidden = hidden.new_empty(hidden.shape)
+        grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
+        grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
+        gradients = [grad_hidden, grad_weight, grad_bias]
+    size = options.chunk_tokens or _default_chunk(weight, options)
+    for start in range(0, tokens, size):
+        rows = slice(start, start + size)
+        logits = F.linear(hidden[rows], weight, bias)
+        weights = loss_weights[rows] if differentiate else None
+        losses[rows], log_partition[rows] = _chunk_loss(kernel, logits, labels[rows], weights, options)
+        if differentiate:
+            torch.mm(logits, weight, out=grad_hidden[rows])
+            if logits.dtype == torch.float32:
+                grad_weight.addmm_(logits.T, hidden[rows])
+            else:
+                grad_weight.add_(logits.T @ hidden[rows])
+            if grad_bias is not None:
+                grad_bias.add_(logits.sum(0, dtype=torch.float32))
+        del logits
+    objective = ((losses + options.z_loss * log_partition.square()) * loss_weights).sum()
+    return objective, losses, gradients
+
+
+def _chunk_loss(
+    kernel: CrossEntropyKernel, logits: Tensor, labels: Tensor, weights: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss and log-partition. Given `weights`, `logits` is left holding its own gradient."""
+    columns = labels - options.vocab_start
+    if options.vocab_group is None:
+        target = logits.gather(1, columns.unsqueeze(1)).squeeze(1).float()
+        log_partition = kernel(logits, columns, weights, None, options.z_loss)
+        return log_partition - target, log_partition
+    held = (columns >= 0) & (columns < logits.shape[1])
+    target = torch.where(held, logits.gather(1, (columns * held).unsqueeze(1)).squeeze(1).float(), 0.0)
+    mine = torch.stack([kernel(logits, columns, None, None, 0.0), target])
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(options.vocab_group))]
+    dist.all_gather(parts, mine, group=options.vocab_group)
+    partial_sums, targets = torch.stack(parts, 1)
+    log_partition = partial_sums.logsumexp(0)
+    if weights is not None:
+        kernel(logits, columns, weights, log_partition, options.z_loss)
+    return log_partition - targets.sum(0), log_partition
+
+
+def _default_chunk(weight: Tensor, options: LossOptions) -> int:
+    if options.vocab_group is not None:
+        # Shards may differ by a row, and all ranks must cut alike.
+        return 4096
+    tokens = CHUNK_LOGITS.get(weight.device.type, CHUNK_LOGITS["cpu"]) // len(weight)
+    return max(FEWEST_CHUNK_TOKENS, 1 << max(tokens.bit_length() - 1, 0))

@@ -1,0 +1,50 @@
+"""The output head, with the loss."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
+from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
+from megatron.parallel.collectives import enter_tensor_region
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shard import ShardedModule, ShardSpec
+
+
+class Head(ShardedModule):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh, self.compute, self.rows = mesh, compute, config.vocab_rows
+        self.declare("weight", ShardSpec.split((self.rows, config.hidden_size), "embedding", 0, mesh.tensor))
+        self.declare("bias", ShardSpec.split((self.rows,), "bias", 0, mesh.tensor) if config.use_bias_in_head else None)
+
+    def forward(
+        self, hidden: Tensor, labels: Tensor | None = None, loss_weights: Tensor | None = None, z_loss: float = 0.0
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Logits, or with labels the loss. Both go through this one call, where ZeRO-3 gathers the weight."""
+        hidden = enter_tensor_region(hidden, self.mesh)
+        if labels is None or loss_weights is None:
+            return self._logits(hidden)
+        sharded = self.mesh.tensor.size > 1
+        # The plain form needs the whole vocabulary, so a sharded head takes all its tokens as one chunk instead.
+        options = LossOptions(
+            z_loss=z_loss,
+            chunk_tokens=self.compute.loss_chunk_tokens if self.compute.fused_loss else labels.numel(),
+            vocab_start=self.shard_specs["weight"].start,
+            vocab_group=self.mesh.tensor.group if sharded else None,
+        )
+        head_loss = fused_head_loss if self.compute.fused_loss or sharded else plain_head_loss
+        objective, losses = head_loss(
+            hidden.flatten(0, -2), self.weight, self.bias, labels.flatten(), loss_weights.flatten(), options
+        )
+        return objective, losses.view_as(labels)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight, self.bias)
+        if self.mesh.tensor.size == 1:
+            return logits
+        spec = self.shard_specs["weight"]
+        return self.mesh.tensor.sum_(F.pad(logits.detach(), (spec.start, self.rows - spec.stop)))

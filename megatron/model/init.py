@@ -1,0 +1,37 @@
+"""Initial weights. Each full tensor is seeded from its name, so every layout starts from the same model."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.parallel.randomness import derive_seed
+from megatron.parallel.shard import ShardSpec
+
+
+def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
+    """This rank's slice of a parameter, in fp32."""
+    if spec.role in ("bias", "gain"):
+        return torch.full(spec.local_shape, float(spec.role == "gain"))
+    method = config.output_layer_init_method if spec.role == "output_projection" else config.init_method
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    full = torch.empty(spec.shape)
+    layers, hidden, std = config.num_layers, config.hidden_size, config.init_method_std
+    if method == "xavier_uniform":
+        nn.init.xavier_uniform_(full, generator=generator)
+    elif method == "xavier_normal":
+        nn.init.xavier_normal_(full, generator=generator)
+    elif method in ("orthogonal", "scaled_orthogonal"):
+        gain = math.sqrt(2 / layers) if method == "scaled_orthogonal" else 1.0
+        nn.init.orthogonal_(full, generator=generator).mul_(gain)
+    else:
+        deviations = {
+            "normal": std,
+            "scaled_normal": std / math.sqrt(2 * layers),
+            "single_residual_scaled_normal": std / math.sqrt(layers),
+            "small_init": math.sqrt(2 / (5 * hidden)),
+            "wang_init": 2 / (layers * math.sqrt(hidden)),
+        }
+        full.normal_(0, deviations[method], generator=generator)
+    return spec.slice(full)

@@ -1,0 +1,177 @@
+"""The one model. Families are settings, not classes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
+from megatron.config.stages import stage_layers
+from megatron.kernels.attention import choose_backend, plan_attention
+from megatron.model.attention import SequenceContext
+from megatron.model.block import Block, residual_dropout
+from megatron.model.head import Head
+from megatron.model.init import initial_tensor
+from megatron.model.kv_cache import KVCache
+from megatron.model.norms import Norm
+from megatron.model.positions import LearnedPositions, Rotary, alibi_slopes
+from megatron.model.recompute import run_layers
+from megatron.parallel.collectives import leave_tensor_region
+from megatron.parallel.layers import VocabEmbedding, sequence_axis
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shard import ShardedModule, ShardSpec
+
+TensorSource = Callable[[str, ShardSpec], Tensor]
+"""Gives this rank's slice of the parameter with that canonical name."""
+
+
+class LanguageModel(nn.Module):
+    """This rank's part of the model. It has no storage until `materialize` or `initialize` is called.
+
+    Parameter names are canonical: a pipeline stage keeps its blocks' numbers, and a tied head is `embed.weight`.
+    """
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig | None = None, mesh: Mesh | None = None) -> None:
+        super().__init__()
+        self.config, self.compute, self.mesh = config, compute or ComputeConfig(), mesh or Mesh.single()
+        first, last, axis = self.mesh.pipe.is_first, self.mesh.pipe.is_last, sequence_axis(self.mesh)
+        layers = stage_layers(config, self.mesh.pipe.size)[self.mesh.pipe.rank]
+        self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh) if first else None
+        self.positions = LearnedPositions(config, axis) if first and config.pos_emb == "learned" else None
+        self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
+        self.final_norm = Norm(config, config.hidden_size, axis) if last else None
+        self.head = Head(config, self.compute, self.mesh) if last else None
+        self.rotary = Rotary(config) if config.rotary_width else None
+        self.slopes = None
+        if config.pos_emb == "alibi":
+            self.slopes = self.mesh.context.share(
+                self.mesh.tensor.share(alibi_slopes(config.num_attention_heads), 0), 0
+            )
+
+    def shard_specs(self) -> dict[str, ShardSpec]:
+        return {name: module.shard_specs[attribute] for name, module, attribute in self._declarations()}
+
+    def canonical_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: getattr(module, attribute) for name, module, attribute in self._declarations()}
+
+    def materialize(
+        self,
+        source: TensorSource,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        on_created: Callable[[nn.Parameter], None] | None = None,
+    ) -> "LanguageModel":
+        """Fill the parameters one at a time. `on_created` lets ZeRO-3 shard each before the next exists."""
+        created: dict[str, nn.Parameter] = {}
+        for name, module, attribute in self._declarations():
+            if name not in created:
+                spec = module.shard_specs[attribute]
+                values = source(name, spec)
+                if values.shape != spec.local_shape:
+                    raise ValueError(f"{name} has shape {tuple(values.shape)}, not {spec.local_shape}")
+                created[name] = nn.Parameter(torch.empty(values.shape, device=device, dtype=dtype).copy_(values))
+                if on_created is not None:
+                    on_created(created[name])
+            setattr(module, attribute, created[name])
+        return self
+
+    def initialize(
+        self, seed: int, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "LanguageModel":
+        return self.materialize(partial(initial_tensor, self.config, seed), device, dtype)
+
+    def compile_blocks(self, backend: str = "inductor") -> None:
+        for block in self.blocks.values():
+            assert isinstance(block, Block)
+            block.compile_for_training(backend)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.logits(self.hidden_states(tokens))
+
+    def hidden_states(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        cache: KVCache | None = None,
+        incoming: Tensor | None = None,
+    ) -> Tensor:
+        """The final norm's output for [batch, sequence] tokens, or the residual stream on an earlier pipeline stage.
+
+        Whole sequences go in, and this rank's share of them comes out. Tokens attend only within their run of equal
+        `segment_ids`. `incoming` is the previous stage's output.
+        """
+        index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + (cache.length if cache else 0)
+        if positions is None:
+            positions = index if cache is None or cache.padding is None else (index - cache.padding[:, None]).relu()
+        positions = self.mesh.context.share(positions, 1)
+        hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
+        context = self._context(hidden, index, positions, segment_ids, cache)
+        hidden = run_layers([partial(block, context=context) for block in self.blocks.values()], hidden, self.compute)
+        if cache is not None:
+            cache.length += tokens.shape[1]
+        return hidden if self.final_norm is None else self.final_norm(hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over the padded vocabulary."""
+        assert self.head is not None
+        return self.head(hidden)
+
+    def loss(self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The weighted sum to differentiate, and each token's cross-entropy, over this context rank's tokens."""
+        assert self.head is not None
+        share = self.mesh.context.share
+        return self.head(hidden, share(labels, -1), share(loss_weights, -1), z_loss)
+
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
+        masked = masked or self.slopes is not None
+        dropout = self.config.attention_dropout if self.training else 0.0
+        return choose_backend(self.compute.attention_backend, device, dtype, self.config.head_width, masked, dropout)
+
+    def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
+        aliases = {} if self.config.no_weight_tying else {"head.weight": "embed.weight"}
+        return [
+            (aliases.get(f"{path}.{attribute}", f"{path}.{attribute}"), module, attribute)
+            for path, module in self.named_modules()
+            if isinstance(module, ShardedModule)
+            for attribute in module.shard_specs
+        ]
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        assert self.embed is not None
+        hidden = leave_tensor_region(self.embed(tokens), self.mesh)
+        if self.positions is not None:
+            hidden = hidden + self.positions(positions)
+        return residual_dropout(hidden, self.config.hidden_dropout if self.training else 0.0, self.mesh)
+
+    def _context(
+        self, hidden: Tensor, index: Tensor, positions: Tensor, segment_ids: Tensor | None, cache: KVCache | None
+    ) -> SequenceContext:
+        first_visible = _first_visible(index, segment_ids, self.config.sliding_window_width, cache)
+        if cache is not None and (cache.length > 0 or first_visible is not None or self.slopes is not None):
+            # The causal kernels put the first query at the first key, and shapes change with every token.
+            backend = "tiled"
+        else:
+            backend = self.attention_backend(hidden.device, hidden.dtype, masked=first_visible is not None)
+        if self.slopes is not None:
+            self.slopes = self.slopes.to(hidden.device)
+        plan = plan_attention(backend, index.shape[1], first_visible, self.slopes)
+        return SequenceContext(plan, self.rotary.tables(positions) if self.rotary else None, cache)
+
+
+def _first_visible(
+    index: Tensor, segment_ids: Tensor | None, window: int | None, cache: KVCache | None
+) -> Tensor | None:
+    """The earliest key that each query may see, or None where that is always the first."""
+    limits = []
+    if segment_ids is not None:
+        opens_segment = segment_ids != segment_ids.roll(1, 1)
+        limits.append((index * opens_segment).cummax(1).values)
+    if window is not None and window < index.shape[1] + (cache.length if cache else 0):
+        limits.append((index - window + 1).clamp(min=0))
+    if cache is not None and cache.padding is not None:
+        # A padding token sees itself, so that no row of scores is empty.
+        limits.append(torch.minimum(cache.padding.unsqueeze(1), index))
+    return torch.stack(torch.broadcast_tensors(*limits)).amax(0) if limits else None

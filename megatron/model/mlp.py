@@ -1,0 +1,43 @@
+"""The feed-forward half of a block."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
+from megatron.parallel.mesh import Mesh
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "softsign": F.softsign,
+    "swish": F.silu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "geglu": F.gelu,
+    "reglu": F.relu,
+    "swiglu": F.silu,
+    "glu": torch.sigmoid,
+    "bilinear": torch.positive,
+}
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, mesh: Mesh, kernel: LinearKernel) -> None:
+        super().__init__()
+        hidden, width, bias = config.hidden_size, config.mlp_width, config.use_bias_in_mlp
+        self.gate = ColumnLinear(hidden, width, bias, mesh, kernel) if config.gated else None
+        self.up = ColumnLinear(hidden, width, bias, mesh, kernel)
+        self.down = RowLinear(width, hidden, bias, mesh, kernel)
+        tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
+        self.activation = partial(F.gelu, approximate="tanh") if tanh_gelu else ACTIVATIONS[config.activation]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """This tensor rank's partial sum, without `down`'s bias."""
+        if self.gate is None:
+            return self.down(self.activation(self.up(hidden)))
+        return self.down(self.activation(self.gate(hidden)) * self.up(hidden))

@@ -1,0 +1,43 @@
+"""Activation checkpointing: storing less for the backward pass, and computing it again there."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from megatron.config.compute import ComputeConfig
+from megatron.kernels.offload import HostOffload
+
+Layer = Callable[[Tensor], Tensor]
+
+
+def run_layers(layers: Sequence[Layer], hidden: Tensor, compute: ComputeConfig) -> Tensor:
+    """Selective recomputation happens inside each block, where the compiler sees it. Full recomputation is here."""
+    if not (compute.checkpoint_activations and compute.recompute_granularity == "full" and torch.is_grad_enabled()):
+        return _chain(layers, hidden)
+    offload = HostOffload()
+    for start in range(0, len(layers), compute.checkpoint_num_layers):
+        stretch = partial(_chain, layers[start : start + compute.checkpoint_num_layers])
+        with offload.hooks() if compute.checkpoint_in_cpu else nullcontext():
+            hidden = checkpoint(stretch, hidden, use_reentrant=False)
+    offload.finish()
+    return hidden
+
+
+def _chain(layers: Sequence[Layer], hidden: Tensor) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden)
+    return hidden
+
+
+def _attention_only(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    name = operator.name() if hasattr(operator, "name") else ""
+    keep = "scaled_dot_product" in name or name == "flex_attention"
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+keep_attention = partial(create_selective_checkpoint_contexts, _attention_only)

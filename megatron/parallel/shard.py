@@ -1,0 +1,55 @@
+"""One declaration per parameter: its full shape, this rank's slice of it, and what it is for."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from megatron.parallel.mesh import Axis
+
+Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain"]
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """Drives initialisation, weight decay, saving, loading and DeepSpeed's gradient norm."""
+
+    shape: tuple[int, ...]
+    role: Role
+    dim: int | None = None
+    """The dimension that tensor ranks split. None where each holds the whole tensor."""
+    start: int = 0
+    stop: int = 0
+
+    @classmethod
+    def split(cls, shape: tuple[int, ...], role: Role, dim: int, axis: Axis) -> "ShardSpec":
+        return cls(shape, role) if axis.size == 1 else cls(shape, role, dim, *axis.bounds(shape[dim]))
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(self.stop - self.start if dim == self.dim else size for dim, size in enumerate(self.shape))
+
+    @property
+    def local_size(self) -> int:
+        return math.prod(self.local_shape)
+
+    def slice(self, full: Tensor) -> Tensor:
+        return full if self.dim is None else full.narrow(self.dim, self.start, self.stop - self.start)
+
+
+class ShardedModule(nn.Module):
+    """A module whose parameters are declared by ShardSpec. They start on the meta device, with no storage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shard_specs: dict[str, ShardSpec] = {}
+
+    def declare(self, name: str, spec: ShardSpec | None) -> None:
+        """Add a parameter, or an attribute that is None where the model has no such parameter."""
+        if spec is None:
+            self.register_parameter(name, None)
+            return
+        self.shard_specs[name] = spec
+        self.register_parameter(name, nn.Parameter(torch.empty(spec.local_shape, device="meta")))
