@@ -47,7 +47,7 @@ def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> N
 
 def _check_mlp(model: ModelConfig, report: Report) -> None:
     _at_most_one(model, WIDTH_KEYS, report)
-    if not math.isfinite((model.expansion_factor or 1) * model.hidden_size) or model.mlp_width < 1:
+    if model.mlp_width < 1:
         key = changed(model, *WIDTH_KEYS, "hidden_size")[0]
         report.refuse(key, f"`{key}` {getattr(model, key)} gives the MLP no usable width. Set `ffn_hidden_size`.")
     elif model.ffn_hidden_size and model.ffn_hidden_size % model.mlp_multiple_of:

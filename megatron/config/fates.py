@@ -240,7 +240,7 @@ REFUSED_LAYER_KINDS = {
 }
 
 # The entries of `deepspeed_extra_args` that cannot change a result, with the type of each.
-OBSERVING_DEEPSPEED_KEYS = {
+OBSERVING_DEEPSPEED_KEYS: dict[str, Any] = {
     **dict.fromkeys(("comms_logger", "flops_profiler", "csv_monitor", "tensorboard"), dict),
     **dict.fromkeys(("wall_clock_breakdown", "memory_breakdown", "dump_state"), bool),
     "steps_per_print": int,

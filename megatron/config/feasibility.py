@@ -72,3 +72,6 @@ def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: 
     if not compute.checkpoint_activations:
         for key in changed(compute, "checkpoint_in_cpu", "recompute_granularity", "checkpoint_num_layers"):
             report.ignore(key, "`checkpoint_activations` is off")
+    elif compute.recompute_granularity == "selective":
+        for key in changed(compute, "checkpoint_in_cpu", "checkpoint_num_layers"):
+            report.ignore(key, "only for `recompute_granularity: full`")

@@ -124,7 +124,7 @@ def _apply_override(key: str, value: Any, values: dict[str, Any], origins: dict[
         if not isinstance(block[parent], dict):
             raise UserError(f"--set {key}: `{name}` is not a block of keys. Set it as a whole.")
         block = block[parent]
-    for stale in [name for name in origins if name == key or name.startswith(f"{key}.")]:
+    for stale in [name for name in origins if name.startswith(f"{key}.")]:
         del origins[stale]
     if value is None:
         block.pop(last, None)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.config import consistency, feasibility
+from megatron.config import consistency, fates, feasibility
 from megatron.config.compute import ComputeConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.inference import EvaluationConfig, GenerationConfig
@@ -62,10 +62,14 @@ def build_config(
     for key in values:
         if key not in KEYS:
             refuse_unknown(key, KEYS, report)
+    for key in sorted(settings.unset - fates.other_keys()):
+        if "." not in key and key not in KEYS and key not in settings.origins:
+            refuse_unknown(key, KEYS, report)
     values = overlay(values, inherited, settings.unset)
     values = {key: _locate(value) if key.endswith(_PATH_ENDINGS) else value for key, value in values.items()}
+    earlier_problems = len(report.problems)
     sections = {name: validate(section, values, report) for name, section in SECTIONS.items()}
-    if None in sections.values():
+    if None in sections.values() or len(report.problems) > earlier_problems:
         report.raise_problems()
     config = RunConfig.model_validate(sections)
     config = config.model_copy(

@@ -1,6 +1,5 @@
 """Turns flat values into a section, and pydantic's complaints into sentences."""
 
-import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -24,8 +23,7 @@ _EXPECTED = {
     "dict": "a block of keys in braces",
     "model": "a block of keys in braces",
 }
-_LARGEST_INTEGER = 2**63 - 1
-_STRAY_UNDERSCORE = re.compile(r"(?<!\d)_|_(?!\d)")
+_LARGEST_NUMBER = 2**63 - 1
 
 
 def validate(section: type[SectionT], values: Mapping[str, Any], report: Report) -> SectionT | None:
@@ -92,10 +90,8 @@ def _conform(value: Any, annotation: Any, key: str, report: Report) -> Any:
         return value if bool in kinds or str in kinds else show(value)
     if isinstance(value, int) and str in kinds:
         return str(value)
-    if isinstance(value, int | float) and int in kinds and abs(value) > _LARGEST_INTEGER:
-        return float("inf")
-    if isinstance(value, str) and (int in kinds or float in kinds) and _STRAY_UNDERSCORE.search(value):
-        report.refuse(key, f"`{key}` must be a number, not {show(value)}.")  # pydantic reads 1e_8 as 1e8
+    if isinstance(value, int | float | str) and (int in kinds or float in kinds):
+        _check_number(value, key, report)
     if value == "" and str in kinds and type(None) in kinds:
         return None
     for item in (get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple):
@@ -104,6 +100,17 @@ def _conform(value: Any, annotation: Any, key: str, report: Report) -> Any:
         if isinstance(value, str) and item is str:
             return [value]
     return value
+
+
+def _check_number(value: float | str, key: str, report: Report) -> None:
+    try:
+        number = float(value) if isinstance(value, str) else value
+    except ValueError:
+        if "_" in str(value):  # pydantic would take the typo 1e_8 for 1e8; it refuses other text itself
+            report.refuse(key, f"`{key}` must be a number, not {show(value)}.")
+        return
+    if _LARGEST_NUMBER < abs(number):
+        report.refuse(key, f"`{key}` is too large: {show(value)}.")
 
 
 def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:

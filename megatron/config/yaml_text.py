@@ -67,19 +67,20 @@ def _plain_space(match: re.Match[str]) -> str:
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
-    lines = text.split("\n")
-    number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    lines = text.rstrip().split("\n")
+    mark = error.problem_mark
     problem = error.problem or ""
     if "stream end" in problem or "end of stream" in problem:
-        number = error.context_mark.line if error.context_mark else number
-        remedy = "A bracket or quote opened here is never closed."
+        mark = error.context_mark or mark
+        remedy = "A bracket or quote opened here or above is never closed."
     elif "expected ','" in problem:
         remedy = "Look for a missing comma, quote or bracket here or on the line above. Comments start with #."
     elif "escape" in problem:
         remedy = "Put text with backslashes in single quotes."
     else:
         remedy = "Check the indentation and punctuation here and on the line above."
-    quoted = lines[min(number, len(lines) - 1)].strip()[:100]
+    number = min(mark.line if mark else 0, len(lines) - 1)
+    quoted = lines[number].strip()[:100]
     return f"{name}:{number + 1}: this is not valid YAML ({problem}):\n    {quoted}\n  {remedy}"
 
 
@@ -153,10 +154,10 @@ class _Builder:
         return value
 
     def _leaf(self, event: Any) -> Any:
-        if re.search("[\0\ud800-\udfff]", event.value):
-            self._fail("the text holds a character that cannot be stored. Check its backslashes.")
         if event.style or (event.tag or "").endswith(":str"):
-            return event.value
+            if "\0" in event.value:
+                self._fail("`\\0` stands for a null character. Put text with backslashes in single quotes.")
+            return event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji as pairs
         self._check_unquoted(event)
         return _scalar(event.value.removesuffix(","))  # a comma left over from JSON
 

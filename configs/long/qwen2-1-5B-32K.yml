@@ -1,0 +1,37 @@
+# Continues Qwen2-1.5B at 32,768 tokens, laid out for one GPU.
+# Join it with a file of your own that names the data, `save`, the model in `load`, and `finetune: true`.
+
+num_layers: 28
+hidden_size: 1536
+num_attention_heads: 12
+num_kv_heads: 2
+ffn_hidden_size: 8960
+padded_vocab_size: 151936
+activation: swiglu
+norm: rmsnorm
+rms_norm_epsilon: 1.0e-6
+no_weight_tying: false
+use_bias_in_attn_output: false
+use_bias_in_mlp: false
+pos_emb: rotary
+rotary_emb_base: 1000000
+seq_length: 32768
+max_position_embeddings: 32768
+
+optimizer: {type: Adam, params: {lr: 2.0e-5, betas: [0.9, 0.95], eps: 1.0e-8}}
+min_lr: 2.0e-6
+lr_decay_style: cosine
+warmup: 0.05
+weight_decay: 0.1
+train_iters: 1000
+train_batch_size: 128
+train_micro_batch_size_per_gpu: 1
+precision: bfloat16
+
+checkpoint_activations: true
+
+eval_interval: 100
+eval_iters: 1
+eval_position_buckets: 8
+log_interval: 1
+checkpoint_factor: 100
