@@ -50,8 +50,8 @@ def _check_labels(source: Source, vocab_size: int) -> None:
         raise beyond_vocabulary(labels.prefix, source.label_survey.largest, vocab_size)
     given = equal = 0
     for token_window, label_window in zip(windows(tokens), windows(labels), strict=True):
-        given += np.count_nonzero(label_window != IGNORED_LABEL)
-        equal += np.count_nonzero(label_window == token_window)
+        given += int((label_window != IGNORED_LABEL).sum())
+        equal += int((label_window == token_window).sum())
     if 2 * equal < given:
         raise UserError(f"{problem}: a label must be its own token's id, not shifted, or -100.\n{_LABEL_REMEDY}")
 
@@ -90,7 +90,8 @@ def _check_training_size(members: Members, config: DataConfig, rules: OrderRules
     tokens = sum(source.token_count for source in drawn)
     if rules.pack_impl == "packed" and 0 < tokens <= rules.seq_length:
         raise UserError(
-            f"The training data ({drawn[0].name}) has {tokens:,} tokens, and one sample needs {rules.seq_length + 1:,}.\n"
+            f"The training data ({drawn[0].name}) has {tokens:,} tokens, "
+            f"and one sample needs {rules.seq_length + 1:,}.\n"
             f"Add data, lower seq_length{', or give training more of `split`' if config.data_path else ''}."
         )
     for source in drawn:
@@ -107,7 +108,7 @@ def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
     if count == 1:
         return (
             f"{source.name} is one document, and `split` deals out whole documents. Divide the text with "
-            "`deepy preprocess --text-split blank-line` (or `line`), or with the key text_split if data_path is raw text."
+            "`deepy preprocess --text-split blank-line` (or `line`), or for raw text with the key text_split."
         )
     return f'split "{config.split}" gives it none of the {count:,} documents of {source.name}. Give it a larger share.'
 

@@ -2,18 +2,20 @@
 
 import fcntl
 import hashlib
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from megatron.messages import notice
+from megatron.data.indexed import _map as map_file
+from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 1
-MAPPED_BYTES = 1 << 25
+ALIGNMENT = 8
+HEADER_BYTES = 256
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -53,7 +55,7 @@ class IndexCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 for array in (np.array([len(arrays)]), *arrays):
-                    file.write(bytes(-file.tell() % 8))
+                    file.write(bytes(-file.tell() % ALIGNMENT))
                     np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
                 file.flush()
                 os.fsync(file.fileno())
@@ -86,19 +88,23 @@ def _lock(path: Path) -> Iterator[None]:
 
 def _read(path: Path) -> Arrays | None:
     try:
-        with path.open("rb") as file:
-            return tuple(_read_array(file) for _ in range(int(_read_array(file)[0])))
-    except (OSError, ValueError, EOFError, IndexError):
+        content = map_file(str(path))
+        count, end = _array_at(content, 0)
+        arrays = []
+        for _ in range(int(count[0])):
+            array, end = _array_at(content, end)
+            arrays.append(array)
+    except (UserError, ValueError, EOFError, IndexError):
         return None
+    return tuple(arrays)
 
 
-def _read_array(file: BinaryIO) -> np.ndarray:
-    file.seek(-file.tell() % 8, os.SEEK_CUR)
-    np.lib.format.read_magic(file)
-    (length,), _, dtype = np.lib.format.read_array_header_1_0(file)
-    start, size = file.tell(), length * dtype.itemsize
-    if size < MAPPED_BYTES:
-        return np.frombuffer(file.read(size), dtype, length)
-    array = np.asarray(np.memmap(file, dtype, "r", start, length))
-    file.seek(start + size)
-    return array
+def _array_at(content: np.ndarray, offset: int) -> tuple[np.ndarray, int]:
+    """The next record, and where it ends."""
+    offset += -offset % ALIGNMENT
+    header = io.BytesIO(content[offset : offset + HEADER_BYTES].tobytes())
+    np.lib.format.read_magic(header)
+    (length,), _, dtype = np.lib.format.read_array_header_1_0(header)
+    start = offset + header.tell()
+    array = np.frombuffer(content, dtype, length, start)
+    return array, start + array.nbytes

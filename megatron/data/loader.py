@@ -121,6 +121,9 @@ class StepLoader(Iterator[StepData]):
         self._steps = iter(())
         self._stop_workers()
 
+    def __del__(self) -> None:
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 

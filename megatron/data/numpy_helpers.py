@@ -45,7 +45,7 @@ def pack_rows(sizes: np.ndarray, documents: np.ndarray, capacity: int, filled: i
 
 
 def blend_draws(weights: np.ndarray, used: np.ndarray, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The member and that member's sample number for `count` draws, given the samples `used` in `start` earlier ones."""
+    """The member and its sample number for `count` draws, given the samples `used` in `start` earlier ones."""
     used = used.copy()
     sources, indexes = np.empty(count, np.int32), np.empty(count, np.int64)
     for draw in range(count):

@@ -81,7 +81,8 @@ class PackedOrder:
         key = scramble(self._rules.seed, epoch)
         # Each epoch cuts the ring of documents at other places.
         start = scramble(key) + permute(place, self.epoch_length, key) * width
-        return self._excerpts(*self._ring, start % self._source.token_count)
+        documents, offsets = self._ring
+        return self._excerpts(documents, offsets, start % self._source.token_count)
 
     def _excerpts(self, documents: np.ndarray, offsets: np.ndarray, start: int) -> Row:
         position = int(offsets.searchsorted(start, "right")) - 1

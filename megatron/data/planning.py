@@ -70,9 +70,9 @@ class Planner:
         if members == before.members and all(map(math.isclose, weights, before.weights)):
             return replace(stored, sources=tuple(records))
         gone = [stored.sources[number].name for number in sorted(set(before.members) - set(members))]
-        new = [record.name for record in records[len(stored.sources) :]]
+        new = [records[number].name for number in sorted(set(members) - set(before.members))]
         _announce_change(gone, new, allow_change, self._changed_settings(stored))
-        consumed = (*stored.consumed, *[0] * len(new))
+        consumed = (*stored.consumed, *[0] * (len(records) - len(stored.sources)))
         mix = Mix(stored.samples_consumed, members, tuple(weights), consumed, _blend_period(samples))
         earlier = tuple(earlier for earlier in stored.mixes if earlier.start < mix.start)
         return replace(stored, sources=tuple(records), consumed=consumed, mixes=(*earlier, mix))
@@ -136,7 +136,7 @@ def _announce_change(gone: list[str], new: list[str], allow_change: bool, change
             f"The training data is not what the checkpoint was trained on: {cause}.\n"
             "Restore the data and its settings, choose a new `save` folder, or set allow_data_change: true."
         )
-    notice(f"the training data has changed ({cause}). What has changed is read from its beginning.")
+    notice(f"the training data has changed ({cause}). Data that is new to the run is read from its beginning.")
 
 
 def _some(names: list[str]) -> str:

@@ -35,11 +35,10 @@ class Sample(NamedTuple):
 
 def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, source_id: int) -> Sample:
     width = rules.seq_length
-    lengths = [excerpt.length for excerpt in row.excerpts]
-    filled = sum(lengths)
+    starts = np.cumsum([0, *(excerpt.length for excerpt in row.excerpts)])
     tokens = _gather(source.tokens, row, width + 1)
     _check_ids(source.tokens, row, tokens, rules.vocab_size)
-    labels, counted = tokens[1:].copy(), np.arange(1, width + 1) < filled
+    labels, counted = tokens[1:], np.arange(1, width + 1) < starts[-1]
     if source.labels is not None:
         given = _gather(source.labels, row, width + 1)
         labelled = given != IGNORED_LABEL
@@ -50,20 +49,20 @@ def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, s
         counted &= tokens[:-1] != rules.masked_input_id
     positions = segment_ids = None
     if rules.document_masking:
-        segments = np.repeat(np.arange(len(lengths) + 1, dtype=np.int32), [*lengths, width + 1 - filled])
+        # The padding is one more segment.
+        segments = np.repeat(np.arange(len(starts), dtype=np.int32), np.diff(starts, append=width + 1))
         counted &= segments[:-1] == segments[1:]
         segment_ids = segments[:-1]
-        positions = np.arange(width) - np.cumsum([0, *lengths])[segment_ids]
-    real = min(filled, width)
-    # A document that starts at the last token is counted by the sample that has that token as an input.
-    begun = sum(excerpt.offset == 0 for excerpt in row.excerpts) - (
-        row.following is None and row.excerpts[-1][1:] == (0, 1)
-    )
-    counts = {"padded": width - real, "masked": real - int(counted.sum()), "cut": row.cut, "documents": begun}
-    weights = counted.astype(np.float32)
-    return Sample(
-        tokens[:-1], labels, weights, positions, segment_ids, sample_id, source_id, {"tokens": width, **counts}
-    )
+        positions = np.arange(width) - starts[segment_ids]
+    real = min(int(starts[-1]), width)
+    counts = {
+        "tokens": width,
+        "padded": width - real,
+        "masked": real - int(counted.sum()),
+        "cut": row.cut,
+        "documents": sum(e.offset == 0 and at < width for e, at in zip(row.excerpts, starts.tolist(), strict=False)),
+    }
+    return Sample(tokens[:-1], labels, counted.astype(np.float32), positions, segment_ids, sample_id, source_id, counts)
 
 
 def _gather(dataset: IndexedDataset, row: Row, length: int) -> np.ndarray:

@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     """Where a sample comes from."""
 
     source_id: int
-    index: int
+    number: int
     """How many samples that source gave before it."""
     row: Row
 

@@ -76,7 +76,7 @@ def test_every_case(reference, case):
         if (folder / f"{name}_dataset_index.npy").exists():
             origins = [split.origin(position) for position in range(expected["length"])]
             assert [o.source_id for o in origins] == np.load(folder / f"{name}_dataset_index.npy").tolist()
-            assert [o.index for o in origins] == np.load(folder / f"{name}_dataset_sample_index.npy").tolist()
+            assert [o.number for o in origins] == np.load(folder / f"{name}_dataset_sample_index.npy").tolist()
 
 
 @pytest.mark.parametrize("case", ["blend", "blend_by_documents", "unpacked"])
