@@ -1,11 +1,13 @@
 """GPT-NeoX's `.bin/.idx` datasets: token ids end to end, and an index of the documents' lengths and offsets."""
 
 import ctypes
+import glob
 import mmap
 import os
 import struct
 import uuid
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -24,6 +26,22 @@ _REMEDY = "Copy both files again, or rebuild them with `deepy preprocess`."
 
 def dataset_exists(prefix: str | Path) -> bool:
     return os.path.isfile(f"{prefix}.idx") and os.path.isfile(f"{prefix}.bin")
+
+
+def find_datasets(names: Sequence[str]) -> list[str]:
+    """The prefixes that the user means by prefixes, `.bin` or `.idx` files, globs and folders."""
+    prefixes: list[str] = []
+    previous = ""
+    for name in names:
+        prefix = name.removesuffix(".bin").removesuffix(".idx")
+        if (previous, name) == (f"{prefix}.bin", f"{prefix}.idx"):  # a shell's glob names both files of a dataset
+            continue
+        previous = name
+        pattern = os.path.join(glob.escape(name), "*") if os.path.isdir(name) else prefix
+        # Either file counts, so that half a dataset is reported and not passed over.
+        files = [] if dataset_exists(prefix) else [*glob.glob(f"{pattern}.bin"), *glob.glob(f"{pattern}.idx")]
+        prefixes += sorted({file[:-4] for file in files}) or [prefix]
+    return prefixes
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

@@ -1,23 +1,74 @@
 """Tokenises raw text once, for configs whose data paths name it."""
 
+import fcntl
 import hashlib
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from megatron.data.indexed import IndexedWriter, dataset_exists, token_dtype
-from megatron.data.text.readers import read_records
+from megatron.data.indexed import dataset_exists
+from megatron.data.text.documents import DocumentEncoder
+from megatron.data.text.inputs import format_by_name
+from megatron.data.text.pipeline import Progress, write_datasets
+from megatron.data.text.readers import Reader, ReadOptions
+from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
+
+_RULES_VERSION = 1  # raise it when the same file would give other tokens
+_DATASET = "data_text_document"
 
 
 def tokenize_cached(path: str, tokenizer: Tokenizer, *, text_split: str, cache_dir: Path) -> str:
-    import fcntl
+    """The prefix of a dataset of the documents at `path`, each followed by the end-of-document token."""
+    reader = Reader([path], ReadOptions(text_split=text_split, other_fields=False))
+    if not all(map(os.path.isfile, reader.files)):
+        raise UserError(f"A data path must name files, and {path} does not. Make a dataset with `deepy preprocess`.")
+    try:
+        folder = cache_dir / "text" / _key(reader.files, f"{_RULES_VERSION} {text_split} {tokenizer.fingerprint()}")
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    if dataset_exists(folder / _DATASET):
+        return str(folder / _DATASET)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{folder}.lock", "a") as lock:
+            # The lock only saves work. Where the file system has none, every rank tokenises and the first one wins.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not dataset_exists(folder / _DATASET):
+                print(f"Tokenising {path} into {folder}", file=sys.stderr, flush=True)
+                _build(reader, tokenizer, folder)
+    except OSError as error:
+        raise UserError(f"The cache {cache_dir} cannot be written: {error}\nSet data_cache_dir to another.") from None
+    if len(reader.whole_text_files) == 1:
+        notice(f"{path} is one document. To divide it, set text_split to line or blank-line.")
+    return str(folder / _DATASET)
 
-    key = hashlib.sha256(Path(path).read_bytes() + f"0 {text_split} {tokenizer.fingerprint()}".encode()).hexdigest()
-    prefix = str(cache_dir / "text" / key[:32])
-    Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{prefix}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not dataset_exists(prefix):
-            with IndexedWriter(prefix, token_dtype(tokenizer.vocab_size)) as writer:
-                for record in read_records(path, text_split=text_split):
-                    writer.add([*tokenizer.encode(record.fields["text"]), tokenizer.eod_id])
-    return prefix
+
+def _key(files: Sequence[str], rules: str) -> str:
+    key = hashlib.sha256(rules.encode())
+    for file in files:
+        with open(file, "rb") as content:
+            key.update(f" {format_by_name(file)} ".encode() + hashlib.file_digest(content, "sha256").digest())
+    return key.hexdigest()[:32]
+
+
+def _build(reader: Reader, tokenizer: Tokenizer, folder: Path) -> None:
+    draft = Path(f"{folder}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        write_datasets(reader, DocumentEncoder(tokenizer, ["text"], True), str(draft / "data"), Progress(reader))
+        folder.mkdir(exist_ok=True)
+        for suffix in (".bin", ".idx"):  # a rank that races this one writes the same bytes
+            os.replace(draft / f"{_DATASET}{suffix}", folder / f"{_DATASET}{suffix}")
+    except UserError as error:
+        if " --" not in str(error):
+            raise
+        raise UserError(
+            f"{error}\nThe flags are those of `deepy preprocess`, whose output can be a data path."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,94 @@
+"""Tables of delimited text, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TextIO
+
+from megatron.data.text import records
+from megatron.data.text.inputs import undecodable
+from megatron.data.text.records import BadRecord, Record, fold, is_unicode, too_long
+from megatron.messages import UserError, notice
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # lines
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+    names: list[str]
+
+
+def read_rows(stream: TextIO, start: str, file: str, wanted: Sequence[str], usual: str) -> Iterator[Record | BadRecord]:
+    """`usual` is the delimiter of the file's extension. The header is the first line that names a wanted field."""
+    if not start.strip():
+        return
+    header = _find_header(start, file, wanted, usual)
+    for _ in range(header.line):
+        stream.readline()
+    csv.field_size_limit(records.MAX_RECORD_CHARACTERS)
+    rows = csv.reader(stream, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    while True:
+        line = header.line + rows.line_num + 1
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(file, line) from None
+            raise UserError(
+                f"{file}, line {line}: the quotes of this row do not pair up ({error}).\n"
+                'Put a cell that has quotes in it between quotes, and double those inside: "He said ""no""".'
+            ) from None
+        if cells is None:
+            return
+        # Joined files repeat their header.
+        if "".join(cells).strip(" \t\x1a") and [cell.strip(" \ufeff") for cell in cells] != header.names:
+            yield _record(cells, header, file, line)
+
+
+def _record(cells: list[str], header: _Header, file: str, line: int) -> Record | BadRecord:
+    if not all(map(is_unicode, cells)):
+        return undecodable(file, line)
+    named = max(i for i, name in enumerate(header.names, 1) if name)
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        return BadRecord(
+            f"{file}, line {line}: the row has {len(cells)} cells, and the header names {named}.\n"
+            f"A cell with {header.delimiter!r} or a line break in it must be between quotes."
+        )
+    return Record({name: cell for name, cell in zip(header.names, cells, strict=False) if name}, file, line)
+
+
+def _find_header(start: str, file: str, wanted: Sequence[str], usual: str) -> _Header:
+    lines = list(enumerate(start.split("\n")[:_HEADER_WITHIN], 1))
+    delimiters = usual + _DELIMITERS
+    if declared := re.fullmatch(r'"?sep=(.)"?', lines[0][1], re.IGNORECASE):  # Excel's hint
+        delimiters, lines = declared[1], lines[1:]
+    candidates = [
+        max((_parse_header(number, line, d) for d in delimiters), key=lambda header: len(header.names))
+        for number, line in lines
+        if line.strip(_DELIMITERS + ' "')
+    ]
+    if not candidates:
+        raise UserError(f"{file} has no header in its first {_HEADER_WITHIN} lines. Name the columns in line 1.")
+    folded = set(map(fold, wanted))
+    header = next((header for header in candidates if folded & set(map(fold, header.names))), candidates[0])
+    if not is_unicode("".join(header.names)):
+        raise UserError(str(undecodable(file, header.line)))
+    if header is not candidates[0]:
+        notice(f"{file}: the header is taken from line {header.line}, and the lines above it are left out.")
+    for name in header.names:
+        if fold(name) in folded and header.names.count(name) > 1:
+            raise UserError(f"{file}, line {header.line}: two columns are named {name!r}. Rename one of them.")
+    if not any(header.names):
+        raise UserError(f"{file}, line {header.line}: the header names no column.")
+    return header
+
+
+def _parse_header(number: int, line: str, delimiter: str) -> _Header:
+    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    padded = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    return _Header(number, delimiter, padded, [name.strip() for name in names])

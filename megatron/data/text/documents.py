@@ -1,0 +1,51 @@
+"""Records to documents for pretraining."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from megatron.data.indexed import token_dtype
+from megatron.data.text.pipeline import Encoded
+from megatron.data.text.readers import Chunk
+from megatron.data.text.records import BadRecord, Record
+from megatron.messages import UserError
+from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.bulk import MAX_UNCUT_CHARACTERS, BulkEncoder, TooLongError
+
+
+class DocumentEncoder:
+    """Makes one dataset of each key. Empty documents are left out."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, keys: Sequence[str], append_eod: bool, clean: Callable[[str], str] = str
+    ) -> None:
+        self._tokenizer, self._keys, self._append_eod, self._clean = tokenizer, keys, append_eod, clean
+        self._dtype = token_dtype(tokenizer.vocab_size)
+        self.outputs = {f"_{key}_document": self._dtype for key in keys}
+
+    @cached_property
+    def _bulk(self) -> BulkEncoder:
+        return BulkEncoder(self._tokenizer)  # on first use, so in the worker
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        encoded = Encoded()
+        rows: list[tuple[Record, list[str]]] = []
+        for record in chunk:
+            try:
+                if isinstance(record, BadRecord):
+                    raise record
+                rows.append((record, [self._clean(record.text(key)) for key in self._keys]))
+            except BadRecord as bad:
+                encoded.bad.append(bad)
+        for column in range(len(self._keys)):
+            kept = [(record, texts[column]) for record, texts in rows if texts[column]]
+            encoded.counts["empty"] += len(rows) - len(kept)
+            try:
+                tokens, sizes = self._bulk.encode([text for _, text in kept], self._append_eod)
+            except TooLongError as error:
+                problem = (
+                    f"this tokenizer cannot take more than {MAX_UNCUT_CHARACTERS:,} characters in one piece.\n"
+                    "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
+                )
+                raise UserError(str(kept[error.position][0].bad(problem))) from None
+            encoded.datasets.append((tokens.astype(self._dtype), sizes))
+        return encoded

@@ -1,0 +1,50 @@
+"""Examples to GPT-NeoX's pairs of token and label datasets."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from megatron.data.text.examples import IGNORED, Example, ExampleEncoder
+from megatron.data.text.pipeline import Encoded
+from megatron.data.text.readers import Chunk
+from megatron.data.text.records import BadRecord
+
+
+class LabelledEncoder:
+    """Makes a token dataset and a label dataset for each key."""
+
+    def __init__(self, encoders: Mapping[str, ExampleEncoder], token_dtype: np.dtype) -> None:
+        self._encoders = encoders
+        self.outputs: dict[str, np.dtype] = {}
+        for key in encoders:
+            self.outputs |= {f"_{key}_document": token_dtype, f"_{key}_label_document": np.dtype("<i4")}
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        encoded = Encoded()
+        by_key: list[list[Example]] = [[] for _ in self._encoders]
+        for record in chunk:
+            try:
+                if isinstance(record, BadRecord):
+                    raise record
+                found = [encoder.encode(record) for encoder in self._encoders.values()]
+            except BadRecord as bad:
+                encoded.bad.append(bad)
+                continue
+            if not all(found):  # the keys' datasets stay aligned
+                encoded.counts["empty"] += 1
+                continue
+            for examples, more in zip(by_key, found, strict=True):
+                examples += more
+        for examples in by_key:
+            sizes = np.array([len(example.tokens) for example in examples], np.int64)
+            tokens = np.concatenate([np.empty(0, np.int32), *(example.tokens for example in examples)])
+            labels = np.concatenate([np.empty(0, np.int32), *(example.labels for example in examples)])
+            encoded.datasets += [(tokens, sizes), (labels, sizes)]
+            encoded.counts.update(
+                counted=int((labels != IGNORED).sum()),
+                prompts_cut=sum(example.prompt_cut > 0 for example in examples),
+                prompt_tokens_cut=sum(example.prompt_cut for example in examples),
+                responses_cut=sum(example.response_cut > 0 for example in examples),
+                response_tokens_cut=sum(example.response_cut for example in examples),
+            )
+        return encoded

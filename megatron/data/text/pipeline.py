@@ -1,0 +1,153 @@
+"""Runs an encoder over a reader's chunks on several processes, and writes the results in order."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Protocol
+
+import numpy as np
+
+from megatron.data.indexed import IndexedWriter
+from megatron.data.text.readers import Chunk, Reader
+from megatron.data.text.records import BadRecord
+from megatron.messages import UserError, notice
+
+_BAD_RECORDS_SHOWN = 5
+
+
+@dataclass
+class Encoded:
+    """What became of one chunk."""
+
+    datasets: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # ids and lengths, for each output
+    counts: Counter[str] = field(default_factory=Counter)
+    bad: list[BadRecord] = field(default_factory=list)
+
+
+class ChunkEncoder(Protocol):
+    outputs: Mapping[str, np.dtype]  # how each dataset's name ends, and its element type
+
+    def __call__(self, chunk: Chunk) -> Encoded: ...
+
+
+@dataclass(frozen=True)
+class Written:
+    datasets: list[IndexedWriter]
+    counts: Counter[str]
+
+
+class Progress:
+    """One line that is rewritten on a terminal, and a line every ten seconds in a log."""
+
+    def __init__(self, reader: Reader, expected_documents: int | None = None, interval: int = 1) -> None:
+        self._reader, self._expected, self._interval = reader, expected_documents, interval
+        self._terminal = sys.stderr.isatty()
+        self._started = self._shown_at = time.monotonic()
+        self._shown_documents = 0
+
+    def update(self, documents: int, tokens: int) -> None:
+        now = time.monotonic()
+        if now - self._shown_at < (0.2 if self._terminal else 10) or documents - self._shown_documents < self._interval:
+            return
+        self._shown_at, self._shown_documents, elapsed = now, documents, now - self._started
+        line = f"{documents:,} documents, {tokens:,} tokens, {tokens / elapsed:,.0f} tokens/s"
+        if share := min(1, documents / self._expected) if self._expected else self._reader.share_read():
+            line += f", {share:.0%}, {elapsed * (1 - share) / share:,.0f} s left"
+        print(f"\r{line}\x1b[K" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._terminal and self._shown_documents:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def write_datasets(
+    reader: Reader, encoder: ChunkEncoder, prefix: str, progress: Progress, *, workers: int = 1, skip_bad: bool = False
+) -> Written:
+    """Either all of the encoder's datasets appear, or what was there before stays."""
+    counts: Counter[str] = Counter()
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(closing(progress))
+            writers = [stack.enter_context(IndexedWriter(prefix + end, t)) for end, t in encoder.outputs.items()]
+            for encoded in stack.enter_context(closing(_in_order(encoder, reader.chunks(), workers))):
+                skip_or_raise(encoded.bad, counts, skip_bad)
+                counts.update(encoded.counts)
+                for writer, (tokens, sizes) in zip(writers, encoded.datasets, strict=True):
+                    writer.add_many(tokens, sizes)
+                progress.update(writers[0].document_count, writers[0].token_count)
+            for writer in writers:
+                if not writer.document_count:
+                    raise UserError(
+                        f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "
+                        f"{writer.prefix}: {counts['empty']:,} records are empty and {counts['bad']:,} are bad."
+                    )
+                writer.finish()
+    except OSError as error:
+        raise UserError(f"{prefix} cannot be written: {error}\nChoose another place, or make room there.") from None
+    except (MemoryError, BrokenProcessPool):
+        raise UserError(
+            "Tokenising stopped, most likely for want of memory, and nothing was written.\n"
+            "Use fewer --workers, or divide the longest documents, as with --text-split."
+        ) from None
+    return Written(writers, counts)
+
+
+def skip_or_raise(bad: list[BadRecord], counts: Counter[str], skip: bool) -> None:
+    for record in bad:
+        if not skip:
+            raise UserError(f"{record}\nTo leave such records out, add --skip-bad-records.")
+        counts["bad"] += 1
+        if counts["bad"] <= _BAD_RECORDS_SHOWN:
+            notice(f"skipped {record}")
+
+
+def _in_order(encoder: ChunkEncoder, chunks: Iterator[Chunk], workers: int) -> Generator[Encoded, None, None]:
+    first = list(islice(chunks, workers))
+    workers, chunks = len(first), chain(iter(first), chunks)
+    del first
+    if workers <= 1:
+        yield from map(encoder, chunks)
+        return
+    # Forked workers inherit the tokenizer instead of loading it again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    running: deque[Future[Encoded]] = deque()
+    try:
+        for chunk in chunks:
+            running.append(pool.submit(_encode, chunk))
+            if len(running) > 3 * workers:  # reading runs only this far ahead, which keeps memory flat
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_worker_encoder: Callable[[Chunk], Encoded]
+
+
+def _start_worker(encoder: ChunkEncoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
+
+
+def _encode(chunk: Chunk) -> Encoded:
+    return _worker_encoder(chunk)

@@ -1,0 +1,99 @@
+"""One row of a user's file, and the way to its fields."""
+
+import importlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from megatron.messages import UserError
+
+MAX_RECORD_CHARACTERS = 1 << 30
+CHUNK_CHARACTERS = 1 << 20  # the unit of work that goes to a worker
+
+
+class BadRecord(UserError):
+    """A fault in one record, after which the file can be read on."""
+
+
+@dataclass(slots=True)
+class Record:
+    fields: dict[str, Any]
+    file: str
+    line: int  # from 1; in a table, the row
+    unit: str = "line"
+
+    def bad(self, problem: str) -> BadRecord:
+        return BadRecord(f"{self.file}, {self.unit} {self.line}: {problem}")
+
+    def key(self, name: str) -> str | None:
+        """The record's own spelling of a field's name, whatever its letter case."""
+        if name in self.fields:
+            return name
+        matches = [key for key in self.fields if fold(key) == fold(name)]
+        if len(matches) > 1:
+            raise self.bad(f"the fields {_listed(matches)} could each be {name!r}. Give the name exactly.")
+        return matches[0] if matches else None
+
+    def value(self, name: str) -> Any:
+        key = self.key(name)
+        if key is None:
+            raise self.bad(f"there is no field {name!r}, only {_listed(self.fields)}.\n{_advice(self.fields)}")
+        return self.fields[key]
+
+    def text(self, name: str) -> str:
+        """A field as text. A list of strings is joined with blank lines, and a missing value is empty."""
+        value = self.value(name)
+        if isinstance(value, list) and all(isinstance(part, str) for part in value):
+            value = "\n\n".join(value)
+        elif isinstance(value, bytes):
+            value = value.decode(errors="surrogateescape")
+        elif value is None:
+            value = ""
+        elif not isinstance(value, str):
+            raise self.bad(f"the field {name!r} holds {ascii(value)[:60]}, not text.\n{_advice(self.fields)}")
+        if not is_unicode(value):
+            raise self.bad(f"the field {name!r} is not valid Unicode: it holds a stray byte or half a surrogate pair.")
+        return value
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def too_long(file: str, line: int) -> UserError:
+    return UserError(
+        f"{file}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters.\n"
+        "Divide it. A text file is divided by --text-split line or --text-split blank-line."
+    )
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f'{purpose} needs an extra. In the clone, run: pip install ".[{extra}]"') from None
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "an empty record"
+
+
+def _advice(fields: Mapping[str, Any]) -> str:
+    names = {fold(key): key for key in fields}
+    for name in ("messages", "conversation", "conversations"):
+        if name in names:
+            return f"For chats, use --messages-field {names[name]}."
+    if "instruction" in names:
+        return "For instruction records, use --instructions."
+    for prompt, response in (("prompt", "response"), ("prompt", "completion"), ("question", "answer")):
+        if prompt in names and response in names:
+            return f"For prompts and responses, use --prompt-field {names[prompt]} --response-field {names[response]}."
+    return "Name the field of the text with --jsonl-keys, or those of a pair with --prompt-field and --response-field."

@@ -1,0 +1,144 @@
+"""`deepy preprocess`: text, or prompts and responses, to `.bin/.idx` datasets."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from typing import get_args
+
+from megatron.config.data import TokenizerConfig, TokenizerType
+from megatron.data.indexed import IndexedDataset, token_dtype
+from megatron.data.text.documents import DocumentEncoder
+from megatron.data.text.examples import ExampleEncoder, ExampleFormat, add_example_arguments, example_format
+from megatron.data.text.labelled import LabelledEncoder
+from megatron.data.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
+from megatron.data.text.readers import Reader, add_reader_arguments, read_options
+from megatron.data.text.records import import_extra
+from megatron.messages import UserError, notice
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+_MOST_DEFAULT_WORKERS = 8
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="deepy preprocess", description="Tokenise files into .bin/.idx datasets.")
+    add_common_arguments(parser)
+    parser.add_argument("--jsonl-keys", nargs="+", metavar="KEY", help="one dataset of each field (default: text)")
+    parser.add_argument("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    group = parser.add_argument_group("tokenizer")
+    group.add_argument(
+        "--tokenizer-type",
+        choices=get_args(TokenizerType),
+        help="default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer",
+    )
+    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a folder or a hub id")
+    group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
+    add_example_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    form = example_format(arguments)
+    if form is not None and arguments.jsonl_keys:
+        raise UserError("--jsonl-keys is for plain documents. Leave it out with fine-tuning data.")
+    tokenizer = build_tokenizer(
+        TokenizerConfig(
+            tokenizer_type=arguments.tokenizer_type or ("GPT2BPETokenizer" if arguments.merge_file else "HFTokenizer"),
+            vocab_file=arguments.vocab_file,
+            merge_file=arguments.merge_file,
+        )
+    )
+    if form is None:
+        _write_documents(arguments, tokenizer)
+    else:
+        write_examples(arguments, tokenizer, {form.messages_field or "text": form})
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        help="files, folders or globs, separated by commas or spaces; - for standard input; hf:NAME[:CONFIG[:SPLIT]]",
+    )
+    parser.add_argument("--output-prefix", required=True, help="writes PREFIX_KEY_document.bin and .idx")
+    parser.add_argument("--ftfy", action="store_true", help="repair garbled text with ftfy first")
+    parser.add_argument("--dataset-impl", choices=("mmap", "lazy", "cached"), default="mmap", help="mmap is written")
+    parser.add_argument("--workers", type=_positive, help=f"default: one per core, up to {_MOST_DEFAULT_WORKERS}")
+    parser.add_argument("--num-docs", type=_positive, help="the number of documents, if known, for the progress line")
+    parser.add_argument("--log-interval", type=_positive, default=1, help="fewest documents between progress lines")
+    add_reader_arguments(parser)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _write_documents(arguments: argparse.Namespace, tokenizer: Tokenizer) -> None:
+    keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
+    reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
+    written = _write(arguments, reader, DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments)))
+    for dataset in written.datasets:
+        print(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
+    _print_left_out(written, "empty documents")
+    if reader.whole_text_files and not arguments.text_split:
+        subject = "each text file" if len(reader.whole_text_files) > 1 else reader.whole_text_files[0]
+        notice(f"{subject} became one document. To divide it, add --text-split line or --text-split blank-line.")
+    if not arguments.append_eod:
+        notice("the documents have no separators, so a model cannot tell where one ends. --append-eod adds them.")
+
+
+def write_examples(arguments: argparse.Namespace, tokenizer: Tokenizer, forms: Mapping[str, ExampleFormat]) -> None:
+    """Write a token dataset and a label dataset under each key of `forms`, and sum them up."""
+    encoders = {key: ExampleEncoder(tokenizer, form, _cleaner(arguments)) for key, form in forms.items()}
+    reader = Reader(arguments.input, read_options(arguments, [name for form in forms.values() for name in form.fields]))
+    written = _write(arguments, reader, LabelledEncoder(encoders, token_dtype(tokenizer.vocab_size)))
+    counts, token_datasets = written.counts, written.datasets[::2]
+    for tokens, labels in zip(token_datasets, written.datasets[1::2], strict=True):
+        longest = IndexedDataset(tokens.prefix).sizes.max()
+        print(
+            f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}"
+        )
+        print(f"{labels.prefix}: their labels")
+    templated = all(encoder.uses_chat_template for encoder in encoders.values())
+    share = counts["counted"] / sum(dataset.token_count for dataset in token_datasets)
+    print(f"Layout: {'the chat template' if templated else 'prompt, line break, response, end-of-document token'}")
+    print(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
+    if arguments.max_length:
+        print(
+            f"Cut to {arguments.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
+            f"{counts['prompt_tokens_cut']:,} tokens, {counts['responses_cut']:,} responses by "
+            f"{counts['response_tokens_cut']:,} tokens"
+        )
+    _print_left_out(written, f"records without a response from {arguments.generation_role!r}")
+
+
+def _cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
+    return import_extra("ftfy", "data", "--ftfy").fix_text if arguments.ftfy else str
+
+
+def _write(arguments: argparse.Namespace, reader: Reader, encoder: ChunkEncoder) -> Written:
+    if arguments.dataset_impl != "mmap":
+        notice(f"--dataset-impl {arguments.dataset_impl} is ignored: the same tokens are written in the mmap format.")
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # A scheduler's SIGTERM unwinds like Ctrl-C, which removes the unfinished files.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        return write_datasets(
+            reader,
+            encoder,
+            os.path.expanduser(arguments.output_prefix),
+            Progress(reader, arguments.num_docs, arguments.log_interval),
+            workers=arguments.workers or min(cores, _MOST_DEFAULT_WORKERS),
+            skip_bad=arguments.skip_bad_records,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _print_left_out(written: Written, empty: str) -> None:
+    for count, what in ((written.counts["empty"], empty), (written.counts["bad"], "bad records")):
+        if count:
+            print(f"Left out: {count:,} {what}")

@@ -1,0 +1,38 @@
+"""`deepy preprocess --messages-field`, under the flags of GPT-NeoX's preprocess_data_with_chat_template.py."""
+
+import argparse
+
+from megatron.data.text.examples import ExampleFormat, add_labelling_arguments
+from megatron.messages import UserError
+from megatron.run.commands.preprocess import add_common_arguments, write_examples
+from megatron.tokenizer.pretrained import from_pretrained
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description="Tokenise chats into token and label datasets.")
+    add_common_arguments(parser)
+    group = parser.add_argument_group("chats")
+    group.add_argument("--tokenizer-path", required=True, help="the folder or hub id of a tokenizer with a template")
+    group.add_argument(
+        "--jsonl-keys", nargs="+", default=["conversation"], metavar="KEY", help="fields that hold lists of messages"
+    )
+    group.add_argument("--no-mask", action="store_true", help="count every token in the loss")
+    add_labelling_arguments(group)
+    for flag in ("--for-rm", "--binary-reward"):
+        group.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    group.add_argument("--reward-key", help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+
+    if arguments.for_rm or arguments.binary_reward or arguments.reward_key:
+        raise UserError("--for-rm, --reward-key and --binary-reward are for preference training, which Deepy lacks.")
+    forms = {
+        key: ExampleFormat(
+            messages_field=key,
+            generation_role=arguments.generation_role,
+            only_last=arguments.only_last,
+            mask_prompts=not arguments.no_mask,
+            max_length=arguments.max_length,
+        )
+        for key in arguments.jsonl_keys
+    }
+    write_examples(arguments, from_pretrained(arguments.tokenizer_path), forms)

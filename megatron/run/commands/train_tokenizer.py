@@ -1,0 +1,75 @@
+"""`deepy train-tokenizer`: a byte-level BPE tokenizer from the user's own text."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import models, pre_tokenizers, trainers
+
+from megatron.data.text.pipeline import skip_or_raise
+from megatron.data.text.readers import Reader, add_reader_arguments, read_options
+from megatron.data.text.records import BadRecord
+from megatron.messages import UserError, notice
+from megatron.tokenizer.bulk import cut_between_words
+from megatron.tokenizer.pretrained import byte_level
+from megatron.tokenizer.protocol import END_OF_TEXT
+
+_LARGEST_VOCABULARY = 1 << 24
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="deepy train-tokenizer", description="Train a byte-level BPE tokenizer.")
+    parser.add_argument("--input", required=True, nargs="+", action="extend", help="as for `deepy preprocess`")
+    parser.add_argument("--output", required=True, type=Path, help="a .json file, or a folder for tokenizer.json")
+    parser.add_argument("--vocab-size", type=int, default=32768, help=f"with {END_OF_TEXT} (default: %(default)s)")
+    parser.add_argument("--jsonl-keys", nargs="+", default=["text"], metavar="KEY", help="the fields to learn from")
+    add_reader_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if not len(alphabet) < arguments.vocab_size <= _LARGEST_VOCABULARY:
+        raise UserError(f"--vocab-size must be from 257 (every byte, and {END_OF_TEXT}) to {_LARGEST_VOCABULARY:,}.")
+    output = arguments.output if arguments.output.suffix.lower() == ".json" else arguments.output / "tokenizer.json"
+    reader = Reader(arguments.input, read_options(arguments, arguments.jsonl_keys, other_fields=False))
+    if output.resolve() in [Path(file).resolve() for file in reader.files]:
+        raise UserError(f"{output} is one of the inputs. Choose another --output.")
+    trainer = trainers.BpeTrainer(
+        vocab_size=arguments.vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=alphabet,
+        show_progress=sys.stderr.isatty(),
+    )
+    tokenizer = byte_level(models.BPE())
+    counts: Counter[str] = Counter()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tokenizer.train_from_iterator(_pieces(reader, arguments, counts), trainer)
+        if not counts["characters"]:
+            raise UserError(f"There is no text in {', '.join(reader.files[:3])}.")
+        output.write_text(tokenizer.to_str() + "\n", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{output} cannot be written: {error}") from None
+    if tokenizer.get_vocab_size() < arguments.vocab_size:
+        notice(f"the text has too few different words for {arguments.vocab_size:,} tokens.")
+    print(f"{output}: {tokenizer.get_vocab_size():,} tokens, learnt from {counts['characters']:,} characters")
+    if counts["bad"]:
+        print(f"Left out: {counts['bad']:,} bad records")
+    print(f"Use it with --tokenizer-type HFTokenizer --vocab-file {output}")
+
+
+def _pieces(reader: Reader, arguments: argparse.Namespace, counts: Counter[str]) -> Iterator[str]:
+    for chunk in reader.chunks():
+        for record in chunk:
+            try:
+                if isinstance(record, BadRecord):
+                    raise record
+                texts = [record.text(key) for key in arguments.jsonl_keys]
+            except BadRecord as bad:
+                skip_or_raise([bad], counts, arguments.skip_bad_records)
+                continue
+            for text in texts:
+                counts["characters"] += len(text)
+                for document in text.split(END_OF_TEXT):  # its letters would otherwise be learnt as words
+                    yield from cut_between_words(document)
