@@ -4,15 +4,16 @@ import numpy as np
 
 from megatron.config.data import DataConfig
 from megatron.data.index_cache import IndexCache
+from megatron.data.indexed import IndexedDataset
 from megatron.data.order import OrderRules, usable_documents
 from megatron.data.samples import beyond_vocabulary
 from megatron.data.sources import IGNORED_LABEL, Members, Source
-from megatron.data.survey import windows
+from megatron.data.survey import last_tokens, windows
 from megatron.messages import UserError, notice
 
 MANY_EPOCHS = 4
 LISTED_SOURCES = 10
-SEPARATOR_PROBES = 64
+SEPARATOR_PROBES = 16
 _LABEL_REMEDY = "Use the label dataset that `deepy preprocess` wrote together with these tokens."
 _SPLIT_TITLES = {"valid": "validation", "test": "test"}
 
@@ -24,7 +25,10 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int) -> None:
         _, smallest, largest = source.token_survey
         if smallest < 0 or largest >= vocab_size:
             raise beyond_vocabulary(source.name, smallest if smallest < 0 else largest, vocab_size)
-        _check_labels(source, vocab_size)
+        if source.labels is not None and source.label_survey:
+            check_labels_line_up(source.tokens, source.labels)
+            if source.label_survey.largest >= vocab_size:
+                raise beyond_vocabulary(source.labels.prefix, source.label_survey.largest, vocab_size)
     # Fine-tuning examples end as their template says.
     bare = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
     if bare:
@@ -35,19 +39,14 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int) -> None:
         )
 
 
-def _check_labels(source: Source, vocab_size: int) -> None:
-    tokens, labels = source.tokens, source.labels
-    if labels is None or source.label_survey is None:
-        return
-    problem = f"The labels in {labels.prefix} do not line up with {source.name}"
+def check_labels_line_up(tokens: IndexedDataset, labels: IndexedDataset) -> None:
+    problem = f"The labels in {labels.prefix} do not line up with {tokens.prefix}"
     if len(labels) != len(tokens):
         raise UserError(f"{problem}: they have {len(labels):,} documents, not {len(tokens):,}.\n{_LABEL_REMEDY}")
     if (unequal := labels.sizes != tokens.sizes).any():
         at = int(unequal.argmax())
         counts = f"{labels.sizes[at]:,} labels for {tokens.sizes[at]:,} tokens"
         raise UserError(f"{problem}: document {at:,} has {counts}.\n{_LABEL_REMEDY}")
-    if source.label_survey.largest >= vocab_size:
-        raise beyond_vocabulary(labels.prefix, source.label_survey.largest, vocab_size)
     given = equal = 0
     for token_window, label_window in zip(windows(tokens), windows(labels), strict=True):
         given += int((label_window != IGNORED_LABEL).sum())
@@ -57,12 +56,8 @@ def _check_labels(source: Source, vocab_size: int) -> None:
 
 
 def _has_separators(source: Source, eod_id: int) -> bool:
-    dataset = source.tokens
-    probes = [
-        number for number in range(0, len(dataset), len(dataset) // SEPARATOR_PROBES + 1) if dataset.sizes[number]
-    ]
-    ended = sum(dataset.read(number, dataset.sizes[number] - 1, 1)[0] == eod_id for number in probes)
-    return 2 * ended >= len(probes)
+    endings = last_tokens(source.tokens, SEPARATOR_PROBES)
+    return 2 * int((endings == eod_id).sum()) >= len(endings)
 
 
 def check_split(name: str, members: Members, config: DataConfig, rules: OrderRules, cache: IndexCache) -> bool:
@@ -145,4 +140,14 @@ def report_repeats(names: list[str], samples: list[float], epochs: list[float], 
         notice(
             f"warning: {names[many[0]]} will repeat {epochs[many[0]]:,.1f} times{more}, "
             f"so the model may learn it by heart. {remedy}."
+        )
+
+
+def report_unread_ends(names: list[str], epochs: list[float]) -> None:
+    """GPT-NeoX's `unpacked` order shuffles only as many documents as the run needs, which matters in a sorted file."""
+    if partly_read := [(share, name) for share, name in zip(epochs, names, strict=True) if 0 < share < 0.99]:
+        share, name = min(partly_read)
+        notice(
+            f"`unpacked` takes documents from the start of a dataset, so this run sees only the first {share:.1%} of "
+            f"{name}. To draw on all of it, use train_epochs or pack_until_overflow, or shuffle the input."
         )

@@ -134,7 +134,8 @@ def _announce_change(gone: list[str], new: list[str], allow_change: bool, change
     if not allow_change:
         raise UserError(
             f"The training data is not what the checkpoint was trained on: {cause}.\n"
-            "Restore the data and its settings, choose a new `save` folder, or set allow_data_change: true."
+            "Restore the data and its settings, or set allow_data_change: true to go on with it as it is now.\n"
+            "To start a new run from these weights, use a new `save` folder with `load` and finetune: true."
         )
     notice(f"the training data has changed ({cause}). Data that is new to the run is read from its beginning.")
 

@@ -45,6 +45,10 @@ class Pace:
     start: int
     global_batch: int
 
+    def samples(self, step: int) -> range:
+        start = self.start + (step - 1 - self.steps_done) * self.global_batch
+        return range(start, start + self.global_batch)
+
 
 @dataclass(frozen=True)
 class DataPosition:
@@ -61,9 +65,7 @@ class DataPosition:
 
     def step_samples(self, step: int) -> range:
         """The positions that step number `step` reads. The first step is 1."""
-        pace = next((pace for pace in reversed(self.paces) if pace.steps_done < step), self.paces[0])
-        start = pace.start + (step - 1 - pace.steps_done) * pace.global_batch
-        return range(start, start + pace.global_batch)
+        return next(pace for pace in reversed(self.paces) if pace.steps_done < step).samples(step)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
-from megatron.data.checks import check_datasets, check_split, report_repeats
+from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
 from megatron.data.index_cache import IndexCache
 from megatron.data.order import OrderRules
 from megatron.data.planning import Planner
@@ -86,12 +86,14 @@ def _training_split(
         weights = planner.members.weights if training.train_iters else planner.epoch_weights()
         left = ((training.train_iters or 0) - now.steps_done) * now.global_batch
         plan = planner.resumed(stored, weights, left, allow_change)
-    elif training.train_iters:
-        plan = planner.for_samples(training.train_iters * now.global_batch)
     else:
-        plan = planner.for_epochs(_group(training, now))
+        # A bare count of samples tells the batch size that the order was built for.
+        first = Pace(0, 0, now.start // max(now.steps_done, 1) or now.global_batch)
+        planned = (training.train_iters or 0) * first.global_batch
+        plan = planner.for_samples(planned) if planned else planner.for_epochs(_group(training, first))
+        plan = replace(plan, paces=(first,))
     paces = tuple(pace for pace in plan.paces if pace.steps_done < now.steps_done)
-    if not paces or paces[-1].global_batch != now.global_batch:
+    if not paces or paces[-1].samples(now.steps_done + 1) != now.samples(now.steps_done + 1):
         paces += (now,)
     plan = replace(plan, samples_consumed=now.start, settings=planner.settings(), paces=paces)
     train_iters = training.train_iters or _steps_for_epochs(planner, plan, training, now)
@@ -99,6 +101,8 @@ def _training_split(
     split, samples = _prepared(planner, plan, rules, end)
     epochs = [order.epochs_in(count) for count, order in zip(samples, split.orders, strict=True)]
     report_repeats(split.source_names, samples, epochs, asked_epochs=training.train_epochs or 0)
+    if planner.rules.pack_impl == "unpacked" and training.train_iters:
+        report_unread_ends(split.source_names, epochs)
     return split, train_iters
 
 

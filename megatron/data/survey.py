@@ -65,6 +65,13 @@ def windows(dataset: IndexedDataset) -> Iterator[np.ndarray]:
     return _read(dataset, [last * number // (WINDOWS - 1) for number in range(WINDOWS)], WINDOW_TOKENS)
 
 
+def last_tokens(dataset: IndexedDataset, documents: int) -> np.ndarray:
+    """The token that ends each of the first so many documents, empty ones aside."""
+    sizes = dataset.sizes[:documents]
+    ends = np.cumsum(sizes[sizes > 0], dtype=np.int64)
+    return np.array(list(_read(dataset, (ends - 1).tolist(), 1))).ravel()
+
+
 def _read(dataset: IndexedDataset, starts: range | list[int], length: int) -> Iterator[np.ndarray]:
     # Read, not mapped: pages of a mapping would stay in the process's resident memory.
     width = dataset.dtype.itemsize

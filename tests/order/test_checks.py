@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sample_data import IdTokenizer, make_splits, numbered_dataset, whole_items, write_dataset
 
 from megatron.messages import UserError
@@ -130,3 +132,25 @@ def test_nothing_is_written_beside_the_data_and_each_node_builds_the_same_index(
         assert sorted(os.listdir(Path(path).parent)) == ["d.bin", "d.idx"]
         assert list((node / "cache").rglob("*.v1"))
     np.testing.assert_array_equal(*items)
+
+
+def test_a_short_unpacked_run_says_that_it_reads_only_the_start(keys, capsys):
+    train = make_splits(pack_impl="unpacked", **keys).train
+    assert {train.origin(position).row.excerpts[0].document for position in range(4)} == {0, 1, 2, 3}
+    assert "only the first 40.0%" in capsys.readouterr().err
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 241), st.integers(1, 255), st.sampled_from(["packed", "pack_until_overflow", "unpacked"]))
+def test_a_damaged_index_is_refused_or_gives_the_same_samples(keys, tmp_path, place, flip, pack_impl):
+    content = bytearray(Path(keys["data_path"] + ".idx").read_bytes())
+    content[place] ^= flip
+    (tmp_path / "damaged.idx").write_bytes(content)
+    (tmp_path / "damaged.bin").write_bytes(Path(keys["data_path"] + ".bin").read_bytes())
+    try:
+        train = make_splits(**keys | {"data_path": str(tmp_path / "damaged"), "pack_impl": pack_impl}).train
+    except UserError as error:
+        assert "damaged." in str(error)
+    else:
+        expected = whole_items(make_splits(pack_impl=pack_impl, **keys).train, range(8))
+        np.testing.assert_array_equal(whole_items(train, range(8)), expected)

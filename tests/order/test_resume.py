@@ -121,7 +121,7 @@ def test_epochs_hold_under_a_new_global_batch(paths):
 
 def test_a_bare_sample_count_continues_the_order_of_the_config(paths):
     keys = {"train_data_paths": paths, "train_iters": 30}
-    resumed = make_splits(position=DataPosition(samples_consumed=40), start_step=10, **keys).train
+    resumed = make_splits(12, position=DataPosition(samples_consumed=40), start_step=10, **keys).train
     unbroken = make_splits(**keys).train
     np.testing.assert_array_equal(whole_items(resumed, range(40, 120)), whole_items(unbroken, range(40, 120)))
     assert resumed.position_after(80).consumed == unbroken.position_after(80).consumed

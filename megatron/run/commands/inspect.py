@@ -1,0 +1,147 @@
+"""`deepy inspect`: describes a dataset, a checkpoint or the batch of a step."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import get_args
+
+from megatron.config.data import TokenizerConfig, TokenizerType
+from megatron.data.indexed import IndexedDataset
+from megatron.data.sources import dataset_prefix
+from megatron.messages import UserError
+from megatron.run.arguments import add_config_arguments, settings_from
+from megatron.run.inspection.dataset import dataset_lines, describe_dataset
+from megatron.run.inspection.excerpts import Report
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+USAGE = """deepy inspect DATASET [--labels DATASET] [--document N] [tokenizer options]
+       deepy inspect MODEL
+       deepy inspect (RUN | CONFIG...) --step N [--world-size N]"""
+DATASET_OPTIONS = ("labels", "document", "tokenizer_type", "vocab_file", "merge_file", "model")
+CONFIG_OPTIONS = ("conf_dir", "overrides", "hostfile")
+
+Printer = Callable[[Report], Iterator[str]]
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    if not args.configs:
+        parser.error("name a dataset, a model, a run's folder or config files")
+    report, lines = _inspect(args)
+    try:
+        print(json.dumps(report) if args.json else "\n".join(lines(report)), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 1 if report.get("problems") else 0
+
+
+def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
+    name = os.path.expanduser(args.configs[0])
+    if args.step and _is_dataset(name):
+        raise UserError("--step does not go with a dataset. Name a run's folder or config files.")
+    is_config = name.endswith((".yml", ".yaml")) or (args.step and not Path(name).is_dir())
+    if is_config or args.step:
+        _refuse(args, DATASET_OPTIONS, "the batch of a step")
+        return _step(args, name, bool(is_config))
+    if len(args.configs) > 1:
+        raise UserError("Inspect one dataset or model at a time. For config files, add --step N.")
+    if _is_model(name):
+        _refuse(args, (*DATASET_OPTIONS, *CONFIG_OPTIONS, "world_size", "samples"), "a model")
+        from megatron.checkpoint import open_model
+        from megatron.run.inspection.checkpoint import checkpoint_lines, describe_checkpoint
+
+        return describe_checkpoint(open_model(name)), checkpoint_lines
+    _refuse(args, (*CONFIG_OPTIONS, "world_size"), "a dataset")
+    dataset, labels = _open_dataset(name), _open_dataset(args.labels) if args.labels else None
+    count = 3 if args.samples is None else args.samples
+    return describe_dataset(dataset, labels, _tokenizer(args), count, args.document or ()), dataset_lines
+
+
+def _step(args: argparse.Namespace, name: str, is_config: bool) -> tuple[Report, Printer]:
+    # Imported late, so that a dataset is inspected without torch.
+    from megatron.checkpoint import open_model
+    from megatron.run.inspection.history import step_of_config, step_of_run
+    from megatron.run.inspection.step import step_lines
+
+    if is_config:
+        return step_of_config(settings_from(args), args.step or 1, args.world_size, args.samples), step_lines
+    if len(args.configs) > 1:
+        raise UserError("With --step, name either one run's folder or config files.")
+    _refuse(args, CONFIG_OPTIONS, "a run's folder")
+    return step_of_run(open_model(name), args.step, args.world_size, args.samples), step_lines
+
+
+def _is_dataset(name: str) -> bool:
+    return name.endswith((".bin", ".idx")) or any(os.path.exists(f"{name}.{ending}") for ending in ("bin", "idx"))
+
+
+def _is_model(name: str) -> bool:
+    """A folder without datasets, or what can only be a hub id."""
+    path = Path(name)
+    if _is_dataset(name):
+        return False
+    if path.exists():
+        return path.is_dir() and (any(path.glob("global_step*")) or not any(path.glob("*.idx")))
+    return len(path.parts) == 2 and not path.parent.exists() and not name.endswith("_document")
+
+
+def _open_dataset(name: str) -> IndexedDataset:
+    prefix = dataset_prefix(name)
+    if prefix is None:
+        raise UserError(f"{name} is not a .bin/.idx dataset. To make one of raw text, use `deepy preprocess`.")
+    return IndexedDataset(prefix)
+
+
+def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
+    keys = {key: value for key in TokenizerConfig.model_fields if (value := getattr(args, key))}
+    if not args.model:
+        return build_tokenizer(TokenizerConfig(**keys)) if keys else None
+    _refuse(args, tuple(keys), "--model, which brings its own tokenizer")
+    from megatron.checkpoint import open_model
+
+    tokenizer = open_model(args.model).tokenizer()
+    if tokenizer is None:
+        raise UserError(f"{args.model} has no tokenizer. Use --tokenizer-type and --vocab-file in its place.")
+    return tokenizer
+
+
+def _refuse(args: argparse.Namespace, options: tuple[str, ...], subject: str) -> None:
+    for option in options:
+        if getattr(args, option) not in (None, []):
+            flag = "set" if option == "overrides" else option.replace("_", "-")
+            raise UserError(f"--{flag} does not go with {subject}. Leave it out.")
+
+
+def _at_least(smallest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < smallest:
+            raise argparse.ArgumentTypeError(f"must be at least {smallest}")
+        return int(text)
+
+    return whole_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Describe a dataset or a model, or print the exact batch of a training step."
+    parser = argparse.ArgumentParser(prog="deepy inspect", usage=USAGE, description=description)
+    add_config_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--samples", type=_at_least(0), metavar="N", help="how many to show; default: 3 documents, or all of a step"
+    )
+    step = parser.add_argument_group("the batch of a step")
+    step.add_argument("--step", type=_at_least(1), metavar="N", help="the step as the log numbers it, from 1")
+    step.add_argument("--world-size", type=_at_least(1), metavar="N", help="the run's number of ranks")
+    dataset = parser.add_argument_group("a dataset")
+    dataset.add_argument("--labels", metavar="DATASET", help="its label dataset, to show what counts in the loss")
+    dataset.add_argument("--document", type=int, action="append", metavar="N", help="show this one whole; repeatable")
+    dataset.add_argument("--tokenizer-type", choices=get_args(TokenizerType), help="as in `deepy preprocess`")
+    dataset.add_argument("--vocab-file", metavar="FILE", help="as in `deepy preprocess`")
+    dataset.add_argument("--merge-file", metavar="FILE", help="as in `deepy preprocess`")
+    dataset.add_argument("--model", help="decode with this model's tokenizer")
+    return parser

@@ -1,0 +1,108 @@
+"""Works out what a run read, or will read, at a given step."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from megatron.checkpoint import Progress, StoredModel, open_model
+from megatron.checkpoint.folders import saved_steps, step_folder
+from megatron.config.batch import fewest_ranks, plan_batch
+from megatron.config.data import TokenizerConfig
+from megatron.config.loading import Settings
+from megatron.config.root import RunConfig, build_config, check_trainable
+from megatron.data.splits import DataPosition, build_splits
+from megatron.messages import UserError, notice
+from megatron.run.inspection.excerpts import Report
+from megatron.run.inspection.step import describe_step
+from megatron.run.launch import planned_world_size
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+
+def step_of_run(latest: StoredModel, step: int, world_size: int | None, limit: int | None) -> Report:
+    """The config is the one that the run had at that step, as far as its checkpoints tell."""
+    if latest.progress is None:
+        raise UserError(f"{latest.source} keeps no record of its training. Give --step a run's folder or a config.")
+    stored = _first_to_record(latest, step)
+    config, _ = build_config(stored.settings)
+    tokenizer = stored.tokenizer() or build_tokenizer(config.tokenizer)
+    return _step(config, tokenizer, stored.progress, step, world_size or _keys_world_size(config), limit)
+
+
+def step_of_config(settings: Settings, step: int, world_size: int | None, limit: int | None) -> Report:
+    """As `deepy train` would go about it: from `save`, or else from `load`, or else from the beginning."""
+    save, load, iteration = (settings.values.get(key) for key in ("save", "load", "iteration"))
+    own = bool(save and saved_steps(Path(str(save)).expanduser()))
+    name = save if own else load if load != save else None
+    stored = open_model(str(name), iteration) if name else None
+    config, _ = build_config(settings, stored.config.model_dump(mode="json") if stored else None)
+    progress = stored.progress if stored and (own or not config.checkpoint.finetune) else None
+    world_size = world_size or planned_world_size(config.launch, fewest_ranks(config.training, config.parallel))
+    if stored and progress and progress.data_position and step <= progress.step:
+        return step_of_run(stored, step, world_size, limit)
+    names_tokenizer = any(key in settings.values for key in TokenizerConfig.model_fields)
+    tokenizer = (stored.tokenizer() if stored and not names_tokenizer else None) or build_tokenizer(config.tokenizer)
+    return _step(config, tokenizer, progress, step, world_size, limit)
+
+
+def _step(
+    config: RunConfig, tokenizer: Tokenizer, progress: Progress | None, step: int, world_size: int, limit: int | None
+) -> Report:
+    check_trainable(config)
+    training = config.training
+    plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
+    splits = build_splits(
+        config.data,
+        training,
+        plan.global_batch,
+        tokenizer,
+        config.model.with_vocabulary(tokenizer.vocab_size, config.parallel.model_parallel_size).vocab_rows,
+        position=_position(progress) if progress else None,
+        start_step=progress.step if progress else 0,
+        allow_change=config.checkpoint.allow_data_change,
+    )
+    if step > splits.train_iters:
+        raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
+    if any(step == skip if isinstance(skip, int) else skip[0] <= step <= skip[1] for skip in training.skip_steps):
+        notice(f"step {step} is in skip_steps, so this batch makes no update.")
+    positions = splits.train.plan.step_samples(step)
+    if len(positions) != plan.global_batch:
+        # The batch size has changed since that step.
+        ranks = config.parallel.ranks_per_replica if len(positions) % plan.data_parallel else world_size
+        plan = plan_batch(
+            training.model_copy(update={"train_batch_size": None}), config.parallel, ranks, len(positions)
+        )
+    return describe_step(splits.train, step, positions, plan, tokenizer, limit)
+
+
+def _keys_world_size(config: RunConfig) -> int:
+    """Checkpoints do not record their ranks, and the machine that inspects one may have other devices."""
+    nodes = max(config.launch.num_nodes, 1)
+    return config.launch.num_gpus * nodes if config.launch.num_gpus else fewest_ranks(config.training, config.parallel)
+
+
+def _position(progress: Progress) -> DataPosition:
+    stored = progress.data_position
+    return DataPosition.from_json(stored) if stored else DataPosition(progress.samples_consumed)
+
+
+def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
+    """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
+    assert latest.progress
+    run, history = Path(latest.source).parent, _position(latest.progress)
+    for number in saved_steps(run):
+        if step <= number < latest.progress.step:
+            try:
+                stored = open_model(step_folder(run, number))
+            except UserError:
+                continue
+            if stored.progress and _leads_to(_position(stored.progress), number, history):
+                return stored
+    return latest
+
+
+def _leads_to(earlier: DataPosition, steps_done: int, later: DataPosition) -> bool:
+    def past(position: DataPosition) -> tuple[list, list]:
+        mixes = [mix for mix in position.mixes if mix.start < earlier.samples_consumed]
+        return mixes, [pace for pace in position.paces if pace.steps_done < steps_done]
+
+    same_sources = all(replace(a, name=b.name) == b for a, b in zip(earlier.sources, later.sources, strict=False))
+    return same_sources and past(earlier) == past(later)
