@@ -55,14 +55,12 @@ class Alerts:
         losses = [value for _, value in earlier]
         usual = statistics.median(losses[-_SPIKE_HISTORY:])
         # Second differences measure the noise and leave out a steady fall.
-        noise = statistics.median(
-            abs(a - 2 * b + c) / 2 for a, b, c in zip(losses, losses[1:], losses[2:], strict=False)
-        )
+        noise = statistics.median(abs(losses[i - 2] - 2 * losses[i - 1] + losses[i]) / 2 for i in range(2, len(losses)))
         if loss - usual <= max(_SPIKE_RISE * usual, _SPIKE_DEVIATIONS * noise, 0.05):
             return None
         return (
-            f"the loss jumped from about {usual:.3f} to {loss:.3f} between steps {earlier[-1][0]} and {step}. If it does "
-            "not come back, resume from an earlier checkpoint (`iteration`) with `skip_steps` or a lower learning rate."
+            f"the loss jumped from about {usual:.3f} to {loss:.3f} between steps {earlier[-1][0]} and {step}. "
+            "If it stays up, resume from an earlier checkpoint (`iteration`) with `skip_steps` or a lower `lr`."
         )
 
     def _overfitting(self, step: int, loss: float) -> str | None:

@@ -21,7 +21,7 @@ __all__ = ["Histogram", "Reporter"]
 
 
 class Reporter:
-    """A context manager for rank 0. No method raises: a tracker's failure is one warning, and it is tried again."""
+    """A context manager for rank 0. No method raises: a tracker's failure is one warning."""
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ def flops_per_token(model: ModelConfig, seq_length: int) -> float:
 
 
 def peak_flops(device: torch.device, precision: str, configured_tflops: float | None) -> float | None:
-    """One rank's peak in FLOP/s, or None for a GPU that is not known. On a CPU it is measured, with this rank's threads."""
+    """One rank's peak in FLOP/s, or None for an unknown GPU. On a CPU it is measured, with this rank's threads."""
     if configured_tflops:
         return configured_tflops * 1e12
     if device.type == "cpu":

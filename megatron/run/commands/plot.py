@@ -1,0 +1,76 @@
+"""`deepy plot`: draws the curves of one or several runs."""
+
+import argparse
+import fnmatch
+import importlib.util
+from pathlib import Path
+
+from megatron.messages import UserError, notice
+from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
+
+_USUAL_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
+_MOST_PANELS = 60
+
+
+def main(argv: list[str]) -> None:
+    arguments = _parser().parse_args(argv)
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError('`deepy plot` needs matplotlib. Run `pip install ".[plot]"` in a clone of Deepy.')
+    output: Path = arguments.output
+    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--output is {output}. Give a file name that ends in .png, .svg or .pdf.")
+    runs = {label: curves for path in arguments.runs for label, curves in _read_runs(path).items()}
+    metrics = _choose_metrics(runs, arguments.metrics)
+    from megatron.tracking.plot import save_plot
+
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        save_plot(runs, metrics, output, arguments.log_y)
+    except OSError as error:
+        raise UserError(f"{output} cannot be written: {error.strerror}. Choose another --output.") from None
+    for label, curves in runs.items():
+        last = {name: max(curves[name].items()) for name in metrics if name in curves}
+        print(label, *(f"  {name} {value:.6g} at step {step}" for name, (step, value) in last.items()), sep="\n")
+    print(f"wrote {output}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="deepy plot", description="Draw the curves of one or several runs.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=f"a run's log_dir, or its {FILE_NAME}")
+    parser.add_argument("-o", "--output", type=Path, default=Path("curves.png"), help="default: curves.png")
+    parser.add_argument(
+        "--metrics", nargs="+", metavar="NAME", help="names or patterns such as 'valid/*'; default: the main six"
+    )
+    parser.add_argument("--log-y", action="store_true", help="use a logarithmic vertical axis")
+    return parser
+
+
+def _read_runs(given: Path) -> dict[str, Curves]:
+    path = given / FILE_NAME if given.is_dir() else given
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a run's `log_dir`, which by default is its `save` folder.")
+    metrics = read_metrics(path)
+    runs = {run: {name: c for name, c in curves.items() if c} for run, curves in metrics.runs.items()}
+    runs = {run: curves for run, curves in runs.items() if curves}
+    if not runs:
+        raise UserError(
+            f"{path} holds no records. Each line should be a JSON object with a whole `step` and numbers.\n"
+            "A run writes its first one after `log_interval` steps."
+        )
+    if unreadable := metrics.unreadable_lines:
+        more = f" and {len(unreadable) - 1} more lines" if len(unreadable) > 1 else ""
+        notice(f"left out {path}:{unreadable[0]}{more}: not a whole record, as when a run is killed while writing.")
+    label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
+    return {f"{label} ({run})" if len(runs) > 1 else label: curves for run, curves in runs.items()}
+
+
+def _choose_metrics(runs: dict[str, Curves], patterns: list[str] | None) -> list[str]:
+    recorded = list(dict.fromkeys(name for curves in runs.values() for name in curves))
+    chosen = [] if patterns else [name for name in _USUAL_METRICS if name in recorded] or recorded
+    for pattern in patterns or ():
+        if not (matches := [name for name in recorded if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
+            raise UserError(f"no run has a metric {pattern!r}. They have: {', '.join(recorded[:_MOST_PANELS])}.")
+        chosen += [name for name in matches if name not in chosen]
+    if len(chosen) > _MOST_PANELS:
+        raise UserError(f"that makes {len(chosen)} panels, and {_MOST_PANELS} fit. Choose fewer with --metrics.")
+    return chosen

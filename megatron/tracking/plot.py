@@ -1,0 +1,78 @@
+"""Draws the curves of runs, one panel per metric and one colour per run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.typing import LineStyleType
+
+from megatron.tracking.metrics_file import Curves
+
+_COLUMNS = 3
+_MOST_MARKERS = 40
+_LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
+
+
+def save_plot(runs: Mapping[str, Curves], metrics: Sequence[str], path: Path, log_y: bool = False) -> None:
+    # Names are the user's text: a dollar sign does not begin a formula.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        draw(runs, metrics, log_y).savefig(path, dpi=130, format=path.suffix[1:].lower())
+
+
+def draw(runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False) -> Figure:
+    columns = 2 if len(metrics) == 4 else min(len(metrics), _COLUMNS)
+    rows = math.ceil(len(metrics) / columns)
+    figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.3 * math.ceil(len(runs) / columns)))
+    figure.set_layout_engine("constrained")
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(metrics))]
+    for panel, metric in zip(panels, metrics, strict=True):
+        for index, curves in enumerate(runs.values()):
+            _draw_curve(panel, curves.get(metric, {}), index)
+        _label(panel, metric, log_y)
+    for panel in panels[1:]:
+        panel.sharex(panels[0])
+    panels[0].set_xlim(_step_range(runs, metrics))
+    keys = [Line2D([], [], color=_colour(index), linestyle=_line_style(index)) for index in range(len(runs))]
+    figure.legend(keys, list(runs), loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def _draw_curve(panel: Axes, curve: Mapping[int, float], index: int) -> None:
+    steps = sorted(curve)
+    marker = "o" if len(steps) <= _MOST_MARKERS else ""
+    values = [curve[step] for step in steps]
+    panel.plot(steps, values, color=_colour(index), linestyle=_line_style(index), lw=1.2, marker=marker, markersize=3)
+    # A gap in a long curve is too narrow to see, so values that were not finite get a cross at the top.
+    if broken := [step for step in steps if not math.isfinite(curve[step])]:
+        panel.scatter(broken, [0.97] * len(broken), marker="x", c=_colour(index), transform=panel.get_xaxis_transform())
+
+
+def _label(panel: Axes, metric: str, log_y: bool) -> None:
+    panel.set(title=metric, xlabel="step")
+    panel.grid(alpha=0.3)
+    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if log_y and panel.dataLim.ymax > 0:
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("{x:g}" if panel.dataLim.ymax < 20 * panel.dataLim.minposy else "")
+    elif metric.endswith(("_share", "/mfu")):
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _step_range(runs: Mapping[str, Curves], metrics: Sequence[str]) -> tuple[float, float]:
+    steps = [step for curves in runs.values() for metric in metrics for step in curves.get(metric, ())]
+    margin = max(0.03 * (max(steps) - min(steps)), 0.5)
+    return min(steps) - margin, max(steps) + margin
+
+
+def _colour(index: int) -> str:
+    return f"C{index % 10}"
+
+
+def _line_style(index: int) -> LineStyleType:
+    return _LINE_STYLES[index // 10 % len(_LINE_STYLES)]
