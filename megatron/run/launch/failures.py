@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import NoReturn
 
 from megatron.messages import UserError
 from megatron.run.launch.ranks import RankInfo
+from megatron.run.launch.signals import handling
 
 # Set by Deepy's launchers, which show the error themselves: a folder for reports, or REPORT_ON_STDOUT.
 REPORT_VARIABLE = "DEEPY_REPORT_TO"
@@ -56,19 +58,25 @@ def run_as_rank(info: RankInfo, body: Callable[[RankInfo], int]) -> int:
         status = body(info)
     except KeyboardInterrupt:
         _exit(130)
-    except UserError as error:
-        fail(info, str(error))
     except Exception as error:
-        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-            time.sleep(2 * _TURN_SECONDS)  # the watchdog can say which rank is gone
-            cause = str(error).strip().splitlines()[0][:300]
-            fail(info, f"rank {info.rank} lost contact with another rank: {cause}", consequence=True)
-        fail(info, f"rank {info.rank} failed.\n{traceback.format_exc().rstrip()}")
+        # The supervisor interrupts all ranks once one has ended, which must not cut this report short.
+        with handling([signal.SIGINT], lambda number, frame: None):
+            _fail_from(info, error)
     # The work is done and saved, so a process group that will not shut down must not hold the allocation.
     timer = threading.Timer(_TEARDOWN_SECONDS, _exit, [status or 0])
     timer.daemon = True
     timer.start()
     return status
+
+
+def _fail_from(info: RankInfo, error: Exception) -> NoReturn:
+    if isinstance(error, UserError):
+        fail(info, str(error))
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        time.sleep(2 * _TURN_SECONDS)  # the watchdog can say which rank is gone
+        cause = str(error).strip().splitlines()[0][:300]
+        fail(info, f"rank {info.rank} lost contact with another rank: {cause}", consequence=True)
+    fail(info, f"rank {info.rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 def fail(info: RankInfo, message: str, *, consequence: bool = False) -> NoReturn:

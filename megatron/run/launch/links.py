@@ -63,9 +63,8 @@ class Link:
 def connect(info: RankInfo, store: "Store") -> dict[int, Link]:
     """All ranks call this together. Rank 0 gets a link to each rank that can reach it, and those get one to rank 0."""
     host = os.environ.get("MASTER_ADDR", "127.0.0.1")
-    # A store may outlive a restart, and a process may run several watchdogs.
-    key = f"{_KEY}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    key += f"/{store.add(f'{key}/uses/{info.rank}', 1)}"
+    use = store.add(f"{_KEY}/uses/{info.rank}", 1)  # a process may run one watchdog after another
+    key = f"{_KEY}/{use}"
     if info.rank == 0:
         return _gather(host, info.world_size, store, key)
     port, token = store.get(key).decode().split()

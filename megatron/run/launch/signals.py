@@ -1,7 +1,6 @@
 """Turns the signals with which schedulers announce a job's end into a request to save and exit."""
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
-    """While entered, SIGTERM and SIGUSR1 only set `requested`. Enter it before the loader's workers start."""
+    """While entered, SIGTERM and SIGUSR1 only set `requested`."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -38,28 +37,3 @@ def handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], 
     finally:
         for number, before in previous.items():
             signal.signal(number, signal.SIG_DFL if before is None else before)
-
-
-def _shield_forked_worker() -> None:
-    """Slurm and torchrun send SIGTERM to loader workers too, and a worker's death would fail the rank before it saves.
-
-    So a child forked under a StopRequest obeys SIGTERM only from its parent. torch installs its own handler in each
-    worker, which is why the signal is blocked and awaited, not handled.
-    """
-    if not isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest):
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def obey_parent() -> None:
-        while os.getppid() == parent:
-            sent = signal.sigtimedwait([signal.SIGTERM], 0.5)
-            if sent and sent.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=obey_parent, daemon=True).start()
-
-
-if hasattr(signal, "sigtimedwait"):
-    os.register_at_fork(after_in_child=_shield_forked_worker)

@@ -91,8 +91,8 @@ class Watchdog:
                 return
             peer.status = Status(**message)
         if peer.link.broken:
-            message = f"rank {rank} ended unexpectedly, at {peer.status.what}. Its own output may say why."
-            self._end(message, consequence=True)
+            verdict = f"rank {rank} ended unexpectedly, at {peer.status.what}. Its own output may say why."
+            self._end(verdict, consequence=True)
         if peer.unanswered < _MOST_UNANSWERED:
             peer.unanswered += 1
             peer.link.send(**asdict(own))

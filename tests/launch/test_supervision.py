@@ -1,0 +1,231 @@
+"""The launchers and the watchdog, on real processes that stand in for training ranks."""
+
+import json
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from jobs import PDSH, SSH, free_port, jobs  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def start(jobs, *arguments, variables=None, **settings):
+    return jobs.start("-m", "stand_in_job", jobs.folder, json.dumps(settings), *arguments, **(variables or {}))
+
+
+def start_local(jobs, **settings):
+    return start(jobs, launch={"num_gpus": 3}, **settings)
+
+
+def start_bare(jobs, **settings):
+    """Three ranks with no launcher to end them, as on three nodes."""
+    shared = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1"}
+    return [start(jobs, variables={"RANK": rank, **shared}, **settings) for rank in range(3)]
+
+
+def ready(jobs, count=3):
+    files = [jobs.folder / f"ready{rank}" for rank in range(count)]
+    jobs.wait_until(lambda: all(file.exists() for file in files))
+    return [json.loads(file.read_text()) for file in files]
+
+
+def order(jobs, rank, action):
+    (jobs.folder / f"do{rank}").write_text(action)
+
+
+def saved(jobs):
+    return [file.read_text() for file in jobs.folder.glob("saved?")]
+
+
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 4), (signal.SIGUSR1, 0)])
+def test_a_stop_signal_gives_all_ranks_time_to_save(jobs, monkeypatch, number, seconds):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    supervisor = start_local(jobs, saving_seconds=seconds, lingering_seconds=0.7, worker=True)
+    environments = [facts["environment"] for facts in ready(jobs)]
+    assert [(e["RANK"], e["LOCAL_RANK"], e["WORLD_SIZE"]) for e in environments] == [(r, r, "3") for r in "012"]
+    assert {e["OMP_NUM_THREADS"] for e in environments} == {str(max(1, len(os.sched_getaffinity(0)) // 3))}
+    supervisor.send_signal(number)
+    assert jobs.finish(supervisor) == [0]
+    assert len(saved(jobs)) == 3
+    assert jobs.output() == ""
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 129), (signal.SIGKILL, -9)])
+def test_no_rank_outlives_the_supervisor(jobs, number, status):
+    supervisor = start_local(jobs, worker=True)
+    os.kill(ready(jobs)[1]["pid"], signal.SIGSTOP)
+    supervisor.send_signal(number)
+    assert jobs.finish(supervisor, seconds=30) == [status]
+    assert jobs.output() == ""
+
+
+def test_a_suspended_job_goes_on_without_a_timeout(jobs):
+    supervisor = start_local(jobs, timeout=4)
+    ranks = [psutil.Process(facts["pid"]) for facts in ready(jobs)]
+    supervisor.send_signal(signal.SIGTSTP)
+    jobs.wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+    time.sleep(5)
+    supervisor.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    supervisor.terminate()
+    assert jobs.finish(supervisor) == [0]
+    assert len(saved(jobs)) == 3
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "message"),
+    [
+        ("raise", 1, "error: rank 2 failed.\nTraceback"),
+        ("exit", 7, "error: rank 2 exited with status 7."),
+        ("kill", 137, "error: rank 2 was ended by signal 9"),
+    ],
+)
+def test_the_supervisor_shows_the_cause_and_not_its_consequences(jobs, action, status, message):
+    supervisor = start_local(jobs, worker=True)
+    pid = ready(jobs)[2]["pid"]
+    os.kill(pid, signal.SIGKILL) if action == "kill" else order(jobs, 2, action)
+    order(jobs, 0, "lose contact")
+    assert jobs.finish(supervisor, seconds=30) == [status]
+    assert jobs.output().startswith(message)
+    assert jobs.output().count("error:") == 1
+
+
+def test_a_mistake_that_all_ranks_find_is_shown_once(jobs):
+    for rank in range(3):
+        order(jobs, rank, "mistake")
+    assert jobs.finish(start_local(jobs)) == [1]
+    assert jobs.output() == "error: data.bin is missing\n"
+
+
+def test_a_hang_names_the_rank_and_its_line(jobs):
+    supervisor = start_local(jobs, timeout=4)
+    ready(jobs)
+    order(jobs, 1, "hang")
+    assert jobs.finish(supervisor, seconds=60) == [1]
+    lines = jobs.output().splitlines()
+    assert lines[0] == "error: no progress for 4 seconds: rank 1 fell behind."
+    assert "rank 1: at step" in lines[1]
+    assert "in misbehave (tests/stand_in_job.py:" in lines[1]
+
+
+@pytest.mark.parametrize("frozen", [0, 2])
+def test_the_other_nodes_name_a_frozen_rank(jobs, frozen):
+    ranks = start_bare(jobs, timeout=4)
+    ready(jobs)
+    victim = ranks.pop(frozen)
+    victim.send_signal(signal.SIGSTOP)
+    assert [rank.wait(60) for rank in ranks] == [1, 1]
+    assert all(f"rank {frozen} went silent" in jobs.output(rank) for rank in ranks)
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_the_other_nodes_stop_when_a_rank_dies(jobs, dead):
+    ranks = start_bare(jobs)
+    ready(jobs)
+    ranks.pop(dead).kill()
+    assert jobs.finish(*ranks, seconds=60) == [1, 1]
+    assert all(jobs.output(rank).startswith(f"error: rank {dead} ended unexpectedly") for rank in ranks)
+
+
+def test_under_torchrun_a_shared_mistake_is_shown_once(jobs):
+    for rank in range(3):
+        order(jobs, rank, "mistake")
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    assert jobs.finish(jobs.start(*torchrun, "-m", "stand_in_job", jobs.folder, "{}")) == [1]
+    assert jobs.output().count("data.bin is missing") == 1
+
+
+def start_on_hosts(jobs, *arguments, cwd=None, **variables):
+    (jobs.folder / "hosts").write_text("alpha slots=3\nbeta slots=1\nspare slots=8\n")
+    launch = {"hostfile": str(jobs.folder / "hosts"), "exclude": "alpha:1@spare"}
+    path = jobs.stand_in_programs(ssh=SSH, pdsh=PDSH)
+    return start(jobs, *arguments, variables={"PATH": path, "cwd": cwd, **variables}, launch=launch)
+
+
+def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
+    folder = jobs.folder / "my runs; $(touch broken)"
+    folder.mkdir()
+    (folder / ".deepspeed_env").write_text("# site\nSITE_SETTING=on\n\nWANDB_API_KEY=hush1\n")
+    arguments = ["--set", "save='a b' \"c\" $HOME `id` %n;\n\\ é", ""]
+    launcher = start_on_hosts(jobs, *arguments, cwd=folder, WANDB_API_KEY="hush2")
+    ranks = ready(jobs)
+    assert all(facts["argv"] == arguments and facts["folder"] == str(folder) for facts in ranks)
+    environments = [facts["environment"] for facts in ranks]
+    assert [e["CUDA_VISIBLE_DEVICES"] for e in environments] == ["0,2", "0,2", "0"]
+    assert [(e["LOCAL_WORLD_SIZE"], e["SITE_SETTING"]) for e in environments] == [("2", "on"), ("2", "on"), ("1", "on")]
+    assert "hush" not in str([process.cmdline() for process in jobs.alive()]) + str(environments)
+    time.sleep(0.5)
+    launcher.terminate()
+    assert jobs.finish(launcher) == [0]
+    assert len(saved(jobs)) == 3
+    assert jobs.output().splitlines() == [
+        "note: WANDB_API_KEY is not sent to the hosts, where `ps` would show it. Log in on them instead."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "message"),
+    [
+        ("raise", 1, "ZeroDivisionError: a bug on rank 2"),
+        pytest.param("kill rank", 1, "a process on beta was ended by signal 9", marks=pytest.mark.extended),
+        pytest.param("interrupt", 130, "", marks=pytest.mark.extended),
+        pytest.param("kill launcher", -9, "", marks=pytest.mark.extended),
+    ],
+)
+def test_pdsh_leaves_no_rank_behind(jobs, action, status, message):
+    launcher = start_on_hosts(jobs)
+    pid = ready(jobs)[2]["pid"]
+    {
+        "raise": lambda: order(jobs, 2, "raise"),
+        "kill rank": lambda: os.kill(pid, signal.SIGKILL),
+        "interrupt": lambda: launcher.send_signal(signal.SIGINT),
+        "kill launcher": launcher.kill,
+    }[action]()
+    assert jobs.finish(launcher, seconds=60) == [status]
+    assert message in jobs.output()
+    assert jobs.output().count("error:") == bool(message)
+
+
+# Both read the options that DeepSpeed gives them, start the tasks here, and pass SIGUSR1 on.
+TASK_STARTER = """
+import json, os, signal, subprocess, sys
+words = sys.argv[1:]
+json.dump(words, open(os.path.join(os.path.dirname(__file__), "arguments.json"), "w"))
+count = words[words.index("-n") + 1]
+slurm = {"SLURM_NTASKS": count, "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+def variables(rank):
+    if __file__.endswith("srun"):
+        return {**slurm, "SLURM_PROCID": rank, "SLURM_NODEID": rank, "SLURM_LOCALID": "0"}
+    return {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": count}
+signal.signal(signal.SIGUSR1, lambda number, _: [task.send_signal(number) for task in tasks])
+tasks = [subprocess.Popen(words[-4:], env={**os.environ, **variables(str(rank))}) for rank in range(int(count))]
+sys.exit(max(task.wait() for task in tasks))
+"""
+
+
+@pytest.mark.parametrize("launcher", ["slurm", pytest.param("openmpi", marks=pytest.mark.extended)])
+def test_deepspeeds_other_runners(jobs, launcher):
+    (jobs.folder / "hosts").write_text("alpha slots=4\nbeta slots=4\nspare slots=4\n")
+    path = jobs.stand_in_programs(ssh=SSH, srun=TASK_STARTER, sinfo="", mpirun=TASK_STARTER, ompi_info="")
+    launch = {"hostfile": "hosts", "launcher": launcher, "num_nodes": 2, "num_gpus": 1, "comment": "it's a run"}
+    process = start(jobs, variables={"PATH": path}, launch=launch)
+    assert [(f["environment"]["RANK"], f["environment"]["MASTER_ADDR"]) for f in ready(jobs, 2)] == [
+        ("0", "127.0.0.1"),
+        ("1", "127.0.0.1"),
+    ]
+    time.sleep(0.5)
+    process.terminate()
+    assert jobs.finish(process) == [0]
+    assert len(saved(jobs)) == 2
+    if launcher == "slurm":
+        words = set(json.loads((jobs.folder / "bin" / "arguments.json").read_text()))
+        assert {"alpha,beta", "--ntasks-per-node=1", "--comment=it's a run", "--kill-on-bad-exit=1"} <= words
