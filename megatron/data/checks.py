@@ -120,9 +120,14 @@ def _report_long_documents(members: Members, rules: OrderRules, left_out: int) -
     total = sum(len(source.documents) for source in members.sources)
     if left_out:
         notice(f"{left_out:,} of {total:,} training documents are left out, each being {_unusable(rules)}.")
-    long = sum(int((source.sizes > rules.seq_length + 1).sum()) for source in members.sources)
+    excess = [np.maximum(source.sizes - (rules.seq_length + 1), 0) for source in members.sources]
+    long = sum(int(np.count_nonzero(tokens)) for tokens in excess)
     if long and rules.allow_chopped:
-        notice(f"{long:,} of {total:,} training documents are longer than a sample, and their ends are never read.")
+        share = sum(int(tokens.sum()) for tokens in excess) / sum(source.token_count for source in members.sources)
+        notice(
+            f"{long:,} of {total:,} training documents are longer than a sample and are cut, "
+            f"so {share:.1%} of the tokens are never read. A larger seq_length or pack_impl: packed would read them."
+        )
 
 
 def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:

@@ -116,6 +116,8 @@ def test_long_documents_are_left_out_on_request(tmp_path, pack_impl, capsys):
     train = make_splits(data_path=path, split="1", train_iters=9, pack_impl=pack_impl, allow_chopped=False).train
     assert set(documents_of(train, range(80))) == set(range(11)) - {7}
     assert "1 of 11 training documents are left out" in capsys.readouterr().err
+    make_splits(data_path=path, split="1", train_iters=9, pack_impl=pack_impl)
+    assert f"are cut, so {5 / sum(SIZES):.1%} of the tokens are never read" in capsys.readouterr().err
 
 
 def test_unpacked_passes_over_documents_with_nothing_to_learn(tmp_path, monkeypatch):

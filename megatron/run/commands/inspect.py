@@ -100,7 +100,8 @@ def _open_dataset(name: str) -> IndexedDataset:
 def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
     keys = {key: value for key in TokenizerConfig.model_fields if (value := getattr(args, key))}
     if not args.model:
-        return build_tokenizer(TokenizerConfig(**keys)) if keys else None
+        usual = {"tokenizer_type": "GPT2BPETokenizer" if args.merge_file else "HFTokenizer"}
+        return build_tokenizer(TokenizerConfig.model_validate(usual | keys)) if keys else None
     _refuse(args, tuple(keys), "--model, which brings its own tokenizer")
     from megatron.checkpoint import open_model
 

@@ -105,7 +105,7 @@ def _findings(report: Report, tokenizer: Tokenizer | None) -> Report:
     elif ending and not report["labels"] and not _separates(ending, tokenizer):
         notes.append("documents do not end in an end-of-document token. Preprocess with --append-eod to add one")
     if not tokenizer:
-        notes.append("to see text and check the ids, add --tokenizer-type and --vocab-file, or --model")
+        notes.append("to see text and check the ids, add the tokenizer flags of `deepy preprocess`, or --model")
     return {"problems": problems, "notes": notes}
 
 
