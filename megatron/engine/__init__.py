@@ -1,1 +1,9 @@
 """One optimizer step, on DeepSpeed."""
+
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    # Read when DeepSpeed is imported. It would otherwise warn, or pick a device that this torch cannot use.
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""`torch_cross_entropy` as one Triton kernel. Triton reads annotations, so the kernel's arguments carry only its own."""
+"""`torch_cross_entropy` as one Triton kernel. Triton reads annotations, so its arguments carry only Triton's."""
 
 import torch
 import triton

@@ -13,7 +13,7 @@ class KVCache:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append [batch, heads, new, width], and return all so far. The model advances `length` after its last layer."""
+        """Append [batch, heads, new, width], and return all so far. The model advances `length` afterwards."""
         if layer not in self._layers:
             shape = (*key.shape[:2], self.capacity, key.shape[3])
             self._layers[layer] = key.new_empty(shape), value.new_empty(shape)

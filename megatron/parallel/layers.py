@@ -1,4 +1,4 @@
-"""Matrices split over the tensor ranks. The caller enters and leaves the tensor region, so that branches can share both."""
+"""Matrices split over the tensor ranks. The caller enters and leaves the tensor region, so branches can share that."""
 
 from collections.abc import Callable
 

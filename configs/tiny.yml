@@ -1,0 +1,34 @@
+# A small Llama-style model on three Jane Austen novels. It trains in about a minute on two CPU cores.
+num_layers: 3
+hidden_size: 128
+num_attention_heads: 4
+ffn_hidden_size: 352
+activation: swiglu
+norm: rmsnorm
+rms_norm_epsilon: 1.0e-5
+pos_emb: rotary
+use_bias_in_attn_linear: false
+use_bias_in_mlp: false
+seq_length: 128
+max_position_embeddings: 128
+
+data_path: preset:sample/austen.txt
+text_split: blank-line
+split: 94, 5, 1
+tokenizer_type: HFTokenizer
+vocab_file: preset:sample/tokenizer.json
+num_workers: 1
+
+optimizer: {type: Adam, params: {lr: 3.0e-3, betas: [0.9, 0.95]}}
+lr_decay_style: cosine
+warmup: 0.05
+min_lr: 3.0e-4
+train_iters: 600
+train_micro_batch_size_per_gpu: 16
+
+log_interval: 25
+eval_at_start: true
+eval_interval: 125
+eval_iters: 4
+save: runs/tiny
+checkpoint_factor: 200

@@ -1,0 +1,59 @@
+"""The config that DeepSpeed is given. It accepts misspelt top-level keys in silence, so none come from the user."""
+
+from typing import Any
+
+from megatron.config.batch import BatchPlan
+from megatron.config.compute import ComputeConfig
+from megatron.config.parallel import ParallelConfig
+
+DEFAULT_BUCKET = 200_000_000
+
+
+def deepspeed_config(
+    compute: ComputeConfig, parallel: ParallelConfig, plan: BatchPlan, clipping: float, parameters: int
+) -> dict[str, Any]:
+    """`parameters` is the number that this rank's stage and tensor slice holds."""
+    config: dict[str, Any] = {
+        **(parallel.deepspeed_extra_args or {}),
+        "train_micro_batch_size_per_gpu": plan.micro_batch,
+        "gradient_accumulation_steps": plan.accumulation,
+        "gradient_clipping": clipping,
+        "zero_optimization": _zero(compute, parallel, parameters),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # The throughput timer would wait for the device around every micro-step.
+        "timers": {"throughput": {"enabled": False}},
+        # Stages hand over exactly what they computed, which under sequence parallelism is a share already.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
+    }
+    if compute.precision == "bfloat16":
+        config["bf16"] = {"enabled": True, "immediate_grad_update": True}
+    elif compute.precision == "fp16":
+        config["fp16"] = {**compute.fp16.model_dump(), "enabled": True}
+    # A pipeline looks for fp16 tied gradients in `.grad`, and would silently skip those moved to an fp32 buffer.
+    if compute.precision == "bfloat16" or (compute.precision == "fp16" and parallel.stages == 1):
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    config["communication_data_type"] = parallel.communication_data_type or "fp32"
+    return config
+
+
+def _zero(compute: ComputeConfig, parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
+    settings = parallel.zero_optimization
+    zero = settings.model_dump(exclude_none=True, exclude={"offload_optimizer", "offload_param"})
+    zero["stage"] = settings.effective_stage
+    for name, offload in (("offload_optimizer", settings.offload_optimizer), ("offload_param", settings.offload_param)):
+        if offload.device != "none":
+            zero[name] = offload.model_dump()
+    # Buckets are allocated whole, so one larger than the model is wasted memory.
+    for name in ("reduce_bucket_size", "allgather_bucket_size"):
+        size = min(zero.get(name, DEFAULT_BUCKET), parameters)
+        zero[name] = size + size % 2
+    if parallel.stages > 1:
+        # Overlap would reduce a tied embedding's gradient before the two stages have added theirs up.
+        zero["overlap_comm"] = False
+    elif settings.effective_stage == 2:
+        zero.setdefault("overlap_comm", True)
+    if settings.effective_stage == 3:
+        # The compiler cannot trace DeepSpeed's replacement for F.linear.
+        zero["memory_efficient_linear"] = not compute.compile
+    return zero

@@ -1,0 +1,140 @@
+"""A model under training. The loop never needs to know how it is sharded."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from deepspeed.utils import set_z3_leaf_modules
+from torch import Tensor
+
+from megatron.checkpoint.stored import Progress
+from megatron.config.batch import BatchPlan
+from megatron.config.optimizer import OptimizerConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.data.batch import Batch
+from megatron.engine import zero_internals
+from megatron.engine.deepspeed_config import deepspeed_config
+from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
+from megatron.engine.muon import MuonAdamW
+from megatron.engine.objective import LossObserver, Objective
+from megatron.engine.optimizers import build_optimizer
+from megatron.engine.state import ShardedState
+from megatron.model.block import Block
+from megatron.model.language_model import LanguageModel, TensorSource
+
+DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss_part: Tensor
+    """Summed over all ranks, this is the step's mean loss. It stays on the device until someone asks."""
+    grad_norm: Tensor | float
+    """Before clipping."""
+    applied: bool
+    """False on all ranks if the gradient was not finite on any."""
+
+
+class Engine:
+    def __init__(
+        self,
+        model: LanguageModel,
+        weights: TensorSource,
+        optimizer: OptimizerConfig,
+        parallel: ParallelConfig,
+        plan: BatchPlan,
+        device: torch.device,
+    ) -> None:
+        """`model` has no storage yet. It is filled from `weights` before ZeRO takes its master copy."""
+        self.model, self.mesh, self.device = model, model.mesh, device
+        self.optimizer_steps = 0
+        specs, zero = model.shard_specs(), parallel.zero_optimization
+        size = sum(spec.local_size for spec in specs.values())
+        config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, size)
+        zero_internals.adopt_process_group(device)
+        self._materialize(weights, config)
+        if model.compute.compile:
+            model.compile_blocks()
+        # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
+        apex_fits = device.type == "cuda" and zero.effective_stage < 3 and zero.offload_optimizer.device == "none"
+        self.optimizer = build_optimizer(model, optimizer, apex_fits)
+        self._objective = Objective(model, optimizer.z_loss)
+        driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
+        self._driver = driver(self._objective, self.optimizer, config)
+        self._zero = self._driver.engine.optimizer
+        zero_internals.restore_loss_scaler(self._zero, None)
+        self.state = ShardedState(self._zero, model)
+        if isinstance(self.optimizer, MuonAdamW):
+            self.optimizer.attach(specs, self.state.partitions, self.mesh.stage, device)
+
+    def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
+        """One update from this rank's micro-batches. The loss is the mean over all counted tokens of all ranks."""
+        batches = [batch.to(self.device) for batch in batches]
+        counted = torch.stack([batch.loss_weights.sum(dtype=torch.float64) for batch in batches]).sum()
+        per_token = 1 / self.mesh.data.sum_(counted).clamp(min=1)
+        loss_sum = torch.zeros((), dtype=torch.float64, device=self.device)
+
+        def add_loss(batch: Batch, losses: Tensor) -> None:
+            if self.mesh.tensor.is_first:
+                loss_sum.add_((losses * self.mesh.context.share(batch.loss_weights, 1)).sum())
+
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._objective.expect(batches, (per_token * self._driver.gradient_divisor).float(), add_loss)
+        self._driver.train(len(batches))
+        applied = not zero_internals.step_was_skipped(self._zero)
+        self.optimizer_steps += applied
+        norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
+        return StepResult(loss_sum * per_token, norm, applied)
+
+    def eval_step(self, batches: Sequence[Batch], observer: LossObserver) -> None:
+        self._objective.expect([batch.to(self.device) for batch in batches], 1.0, observer)
+        self._driver.evaluate(len(batches))
+
+    def rehearse(self, batches: Sequence[Batch]) -> None:
+        """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
+        scaler = self.loss_scaler
+        self._objective.expect([batch.to(self.device) for batch in batches], math.nan, lambda *_: None)
+        self._driver.train(len(batches))
+        if not zero_internals.step_was_skipped(self._zero):
+            raise RuntimeError("DeepSpeed applied a gradient that is not finite")
+        zero_internals.restore_loss_scaler(self._zero, scaler)
+
+    @property
+    def loss_scaler(self) -> dict[str, float] | None:
+        return zero_internals.loss_scaler_state(self._zero)
+
+    def continue_from(self, progress: Progress) -> None:
+        self.optimizer_steps = progress.optimizer_steps
+        self.state.set_optimizer_steps(progress.optimizer_steps)
+        zero_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
+
+    @contextmanager
+    def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Show each element of the clipped gradient once, on the rank that owns it, just before the update."""
+        unseen = [part for part in self.state.partitions if self.state.is_original(part)]
+
+        def before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            updated = {flat for group in optimizer.param_groups for flat in group["params"]}
+            for part in [part for part in unseen if part.flat in updated and part.flat.grad is not None]:
+                assert part.flat.grad is not None
+                observer(part.name, part.within(part.flat.grad))
+                unseen.remove(part)
+
+        with self.optimizer.register_step_pre_hook(before_update):
+            yield
+
+    def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:
+        dtype, sharder = DTYPES[self.model.compute.precision], None
+        if config["zero_optimization"]["stage"] == 3:
+            sharder = zero_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
+            # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
+            set_z3_leaf_modules(self.model, [Block])
+        self.model.materialize(weights, self.device, dtype, sharder)
+        specs = self.model.shard_specs()
+        for name, parameter in self.model.canonical_parameters().items():
+            # Unmarked, only tensor rank 0's slice would count in the gradient norm.
+            parameter.tensor_model_parallel = specs[name].dim is not None  # type: ignore[attr-defined]

@@ -1,0 +1,61 @@
+"""Master weights and optimizer state, out of ZeRO and into it, under canonical names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.stored import WEIGHTS, StoredModel, read_shard
+from megatron.checkpoint.writer import Fragment
+from megatron.engine import zero_internals
+from megatron.engine.optimizers import state_kinds
+from megatron.engine.partition import Partition
+from megatron.model import LanguageModel
+
+
+class ShardedState:
+    def __init__(self, zero: Any, model: LanguageModel) -> None:
+        self._zero, self._mesh = zero, model.mesh
+        self.partitions = zero_internals.partitions_of(
+            zero, model.canonical_parameters(), model.shard_specs(), model.mesh.replicas.rank
+        )
+        # Made now and not at the first step, so that there is something to load into and to save at step 0.
+        self._kinds: dict[Tensor, tuple[str, ...]] = {}
+        for flat, group in zero_internals.flat_buffers(zero):
+            self._kinds[flat] = state_kinds(group)
+            zero.optimizer.state[flat] = {kind: torch.zeros_like(flat) for kind in self._kinds[flat]}
+        self.set_optimizer_steps(0)
+
+    def is_original(self, part: Partition) -> bool:
+        """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
+        return (part.spec.dim is not None or self._mesh.tensor.is_first) and (
+            part.name != "embed.weight" or self._mesh.pipe.is_first
+        )
+
+    def fragments(self, with_optimizer: bool = True) -> list[Fragment]:
+        """Views of the live state. Over all ranks they hold each element once."""
+        return [
+            Fragment(part.name, part.spec, part.offset, self._views(part, with_optimizer))
+            for part in self.partitions
+            if self.is_original(part)
+        ]
+
+    def can_load_optimizer(self, stored: StoredModel) -> bool:
+        return all(stored.has(part.name, kind) for part in self.partitions for kind in self._kinds[part.flat])
+
+    def load(self, stored: StoredModel, with_optimizer: bool) -> None:
+        """The model has the weights already, but ZeRO made its masters from them after they were rounded."""
+        for part in self.partitions:
+            for kind, view in self._views(part, with_optimizer).items():
+                view.copy_(part.of(read_shard(stored, part.name, part.spec, kind)))
+
+    def set_optimizer_steps(self, steps: int) -> None:
+        for flat, group in zero_internals.flat_buffers(self._zero):
+            if "exp_avg" in self._kinds[flat]:
+                self._zero.optimizer.state[flat]["step"] = torch.tensor(float(steps), device=flat.device)
+                group["step"] = steps  # apex counts here
+
+    def _views(self, part: Partition, with_optimizer: bool) -> dict[str, Tensor]:
+        state = self._zero.optimizer.state[part.flat]
+        kinds = self._kinds[part.flat] if with_optimizer else ()
+        return {WEIGHTS: part.within(part.flat), **{kind: part.within(state[kind]) for kind in kinds}}

@@ -1,0 +1,48 @@
+"""`deepy train`: validates, starts the ranks, and is what each rank runs."""
+
+import argparse
+from functools import partial
+
+from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.loading import Settings
+from megatron.config.root import check_trainable
+from megatron.run.arguments import add_config_arguments, settings_from
+from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.run.resolve import ResolvedRun, resolve_run
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="deepy train", description="Train a model. Running the same command again resumes it."
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
+    arguments = parser.parse_intermixed_args(argv)
+    if not arguments.configs and not arguments.overrides:
+        parser.error("name at least one config file or preset, such as tiny.yml")
+    if (rank := current_rank()) is not None:
+        return run_as_rank(rank, lambda rank: _train(*_resolve(settings_from(arguments)), rank))
+    settings, run = _resolve(settings_from(arguments))
+    world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
+    _plan(run, world_size)
+    return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
+
+
+def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
+    run = resolve_run(settings)
+    check_trainable(run.config)
+    return settings, run
+
+
+def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
+    kept = run.progress.global_batch if run.progress else None
+    return plan_batch(run.config.training, run.config.parallel, world_size, kept)
+
+
+def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
+    plan = _plan(run, rank.world_size)
+    # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
+    from megatron.run.trainer.wiring import train_on_rank
+
+    train_on_rank(settings, run, plan, rank)
+    return 0

@@ -1,0 +1,123 @@
+"""What a run records on request: histograms, the weights' norm, samples, the graph and the embeddings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.stored import WEIGHTS
+from megatron.config.training import LoggingConfig
+from megatron.engine.engine import Engine
+from megatron.messages import notice
+from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
+from megatron.tokenizer import Tokenizer
+from megatron.tracking.reporter import Histogram, Reporter
+
+# The same edges on every rank, so that their counts add up: 1e-12 to 1e4 in steps of a third, in both signs.
+_MAGNITUDES = torch.logspace(-12, 4, 129)
+_EDGES = torch.cat([-_MAGNITUDES.flip(0), _MAGNITUDES])
+_CHUNK = 2**24
+SAMPLE_TOKENS = 64
+MOST_EMBEDDINGS = 10_000
+
+
+class Insight:
+    """All ranks make the same calls. Only rank 0 has a reporter."""
+
+    def __init__(
+        self, config: LoggingConfig, engine: Engine, tokenizer: Tokenizer, ranks: HostGroup, reporter: Reporter | None
+    ) -> None:
+        self._config, self._engine, self._tokenizer = config, engine, tokenizer
+        self._ranks, self._reporter = ranks, reporter
+        model = engine.model
+        whole = engine.mesh.world.size == engine.mesh.data.size and all(p.numel() for p in model.parameters())
+        self._whole_model: LanguageModel | None = model if whole else None
+        asked = [key for key in ("log_sample_prompts", "log_model_graph", "log_embeddings") if getattr(config, key)]
+        if asked and not whole:
+            notice(f"ignored, because no rank holds the whole model in this layout: {', '.join(asked)}.")
+
+    @contextmanager
+    def histograms(self, step: int) -> Iterator[None]:
+        """Wraps a training step."""
+        interval = self._config.log_histograms_interval
+        if not interval or step % interval:
+            yield
+            return
+        parts: list[tuple[str, list[float]]] = []
+        with self._engine.watching_gradients(
+            lambda name, values: parts.extend(_summaries(f"gradients/{name}", values))
+        ):
+            yield
+        for fragment in self._engine.state.fragments(with_optimizer=False):
+            parts.extend(_summaries(f"weights/{fragment.name}", fragment.tensors[WEIGHTS]))
+        by_name: dict[str, list[list[float]]] = {}
+        for name, summary in (part for rank_parts in self._ranks.gather(parts) for part in rank_parts):
+            by_name.setdefault(name, []).append(summary)
+        if self._reporter:
+            self._reporter.histograms(step, {name: _histogram(rows) for name, rows in by_name.items()})
+
+    def parameter_norm(self) -> dict[str, float]:
+        if not self._config.log_param_norm:
+            return {}
+        squares = torch.zeros((), dtype=torch.float64, device=self._engine.device)
+        for fragment in self._engine.state.fragments(with_optimizer=False):
+            squares += fragment.tensors[WEIGHTS].square().sum().to(squares.device)
+        return {"train/param_norm": self._engine.mesh.world.sum_(squares).sqrt().item()}
+
+    def samples(self, step: int) -> None:
+        if not (self._config.log_sample_prompts and self._reporter and self._whole_model):
+            return
+        from megatron.infer.generation import generate_tokens
+
+        tokenizer, prompts = self._tokenizer, self._config.log_sample_prompts
+        limit = self._whole_model.config.max_position_embeddings
+        new = min(SAMPLE_TOKENS, limit // 2)
+        encoded = [tokenizer.encode(prompt)[new - limit :] or [tokenizer.eod_id] for prompt in prompts]
+        continuations = generate_tokens(
+            self._whole_model.eval(),
+            encoded,
+            max_new_tokens=new,
+            eod_id=tokenizer.eod_id,
+            vocab_size=tokenizer.vocab_size,
+        )
+        for number, (prompt, tokens) in enumerate(zip(prompts, continuations, strict=True)):
+            self._reporter.text(step, f"samples/{number}", prompt + tokenizer.decode(tokens))
+
+    def graph(self) -> None:
+        if self._config.log_model_graph and self._reporter and self._whole_model:
+            length = min(8, self._whole_model.config.max_position_embeddings)
+            with torch.no_grad():
+                tokens = torch.zeros(1, length, dtype=torch.int64, device=self._engine.device)
+                self._reporter.graph(self._whole_model.eval(), tokens)
+
+    def embeddings(self, step: int) -> None:
+        if self._config.log_embeddings and self._reporter and self._whole_model:
+            count = min(self._tokenizer.vocab_size, MOST_EMBEDDINGS)
+            matrix = self._whole_model.canonical_parameters()["embed.weight"][:count].detach().float().cpu()
+            self._reporter.embeddings(step, matrix, [self._tokenizer.decode([token]) for token in range(count)])
+
+
+def _summaries(name: str, values: Tensor) -> Iterator[tuple[str, list[float]]]:
+    """Minimum, maximum, sum and sum of squares, then the counts."""
+    inner_edges = _EDGES[1:-1].to(values.device)
+    for chunk in values.split(_CHUNK):
+        counts = torch.bucketize(chunk, inner_edges).bincount(minlength=len(_EDGES) - 1)
+        moments = torch.stack([chunk.min(), chunk.max(), chunk.sum(), chunk.square().sum()])
+        yield name, [*moments.tolist(), *counts.tolist()]
+
+
+def _histogram(summaries: list[list[float]]) -> Histogram:
+    table = torch.tensor(summaries, dtype=torch.float64)
+    total, squares, *counts = table[:, 2:].sum(0).tolist()
+    used = [index for index, count in enumerate(counts) if count]
+    return Histogram(
+        edges=_EDGES[used[0] : used[-1] + 2].tolist(),
+        counts=counts[used[0] : used[-1] + 1],
+        min=table[:, 0].min().item(),
+        max=table[:, 1].max().item(),
+        sum=total,
+        sum_squares=squares,
+        n=int(sum(counts)),
+    )

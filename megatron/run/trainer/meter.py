@@ -1,0 +1,88 @@
+"""Adds up what the steps between two records measured."""
+
+import math
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from megatron.engine.engine import StepResult
+from megatron.parallel.mesh import Mesh
+
+_COUNTS = ("tokens", "padded", "masked", "cut", "documents")
+
+
+class Meter:
+    def __init__(self, mesh: Mesh, device: torch.device, flops_per_token: float, peak_flops: float | None) -> None:
+        self._mesh, self._device = mesh, device
+        self._peak_tokens_per_second = peak_flops * mesh.world.size / flops_per_token if peak_flops else None
+        self._reset()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent in here, such as validating and saving, does not count against the speed."""
+        start = self._now()
+        yield
+        self._started += self._now() - start
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._data_wait += time.perf_counter() - start
+
+    def add(self, result: StepResult, counts: Mapping[str, float]) -> None:
+        self._counts.update(counts)
+        if result.applied:
+            self._applied += 1
+            self._loss += result.loss_part
+            self._grad_norm = result.grad_norm
+
+    def take(self) -> dict[str, float]:
+        """The figures since the last call. All ranks call it together."""
+        counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
+        tokens, padded, masked, cut, documents = self._mesh.data.sum_(counts).tolist()
+        loss = self._mesh.world.sum_(self._loss).item()
+        seconds = self._now() - self._started
+        worst = torch.tensor([self._data_wait / seconds, _peak_memory(self._device) / 2**30], device=self._device)
+        data_wait, memory = self._mesh.world.max_(worst).tolist()
+        values = {}
+        if tokens:
+            values = {
+                "train/loss": loss / self._applied if self._applied else math.nan,
+                "train/grad_norm": float(self._grad_norm),
+                "train/tokens_per_second": tokens / seconds,
+                "train/peak_memory_gib": memory,
+                "train/data_wait_share": data_wait,
+                "data/padded_share": padded / tokens,
+                "data/masked_share": masked / tokens,
+                "data/cut_share": cut / (tokens - padded + cut) if cut else 0.0,
+            }
+            if self._peak_tokens_per_second:
+                values["train/mfu"] = tokens / seconds / self._peak_tokens_per_second
+            if documents:
+                values["data/mean_document_length"] = (tokens - padded) / documents
+        self._reset()
+        return values
+
+    def _reset(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._loss = torch.zeros((), dtype=torch.float64, device=self._device)
+        self._grad_norm: torch.Tensor | float = math.inf
+        self._applied, self._data_wait = 0, 0.0
+        self._started = time.perf_counter()
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

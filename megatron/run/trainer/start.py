@@ -1,0 +1,94 @@
+"""Brings the engine to the state that the run starts from, and says what will run."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import StoredModel, read_shard
+from megatron.config.batch import BatchPlan
+from megatron.config.root import RunConfig
+from megatron.data.batch import Batch
+from megatron.engine.engine import DTYPES, Engine
+from megatron.engine.optimizers import describe_optimizer
+from megatron.kernels.cross_entropy import kernel_for, torch_cross_entropy
+from megatron.messages import notice
+from megatron.model import LanguageModel
+from megatron.model.init import initial_tensor
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Mesh
+from megatron.run.resolve import ResolvedRun
+
+# Below this length, and without document masking, step 1 is quick and is itself the worst case.
+REHEARSAL_LENGTH = 8192
+
+
+def start_engine(
+    config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
+) -> Engine:
+    model = LanguageModel(config.model, config.compute, mesh)
+    if run.stored is None:
+        weights = partial(initial_tensor, config.model, config.training.seed)
+        return Engine(model, weights, config.optimizer, config.parallel, plan, device)
+    _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
+    engine = Engine(model, partial(read_shard, run.stored), config.optimizer, config.parallel, plan, device)
+    with_optimizer = run.progress is not None and not config.checkpoint.no_load_optim
+    if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
+        notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
+        with_optimizer = False
+    engine.state.load(run.stored, with_optimizer)
+    if with_optimizer and run.progress is not None:
+        engine.continue_from(run.progress)
+    return engine
+
+
+def rehearse_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bool:
+    """Try a step in which every sample is one document of full length, so that no later batch needs more memory."""
+    length = config.data.seq_length or 0
+    if length < REHEARSAL_LENGTH and not config.data.document_masking:
+        return False
+    tokens = torch.zeros(plan.micro_batch, length, dtype=torch.int64)
+    batch = Batch(tokens, tokens, torch.ones(tokens.shape), None, None, tokens[:, 0], tokens[:, 0])
+    if config.data.document_masking:
+        batch = replace(batch, positions=torch.arange(length).repeat(plan.micro_batch, 1), segment_ids=tokens.int())
+    engine.rehearse([batch] * plan.accumulation)
+    engine.eval_step([batch], lambda *_: None)
+    return True
+
+
+def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str]:
+    compute, mesh, device = config.compute, engine.mesh, engine.device
+    size = sum(math.prod(spec.shape) for spec in LanguageModel(config.model).shard_specs().values())
+    axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
+    layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
+    layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
+    window = config.model.sliding_window_width
+    masked = config.data.document_masking or (window is not None and window < (config.data.seq_length or 0))
+    loss = "plain head and loss"
+    if compute.fused_loss:
+        loss = f"fused head and loss ({'torch' if kernel_for(device) is torch_cross_entropy else 'Triton'})"
+    path = [
+        compute.precision + " with FP8 products" * compute.fp8,
+        "compiled blocks" if compute.compile else "eager blocks",
+        f"{engine.model.train().attention_backend(device, DTYPES[compute.precision], masked)} attention",
+        loss,
+        describe_optimizer(engine.optimizer),
+    ]
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return [
+        f"model: {size:,} parameters, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
+        f"batch: {plan.global_batch} samples of {config.data.seq_length} tokens = micro-batch {plan.micro_batch} x "
+        f"accumulation {plan.accumulation} x {plan.data_parallel} data-parallel",
+        f"path: {', '.join(path)}",
+    ]
+
+
+def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
+    """Each file is checked by one rank, instead of by every rank that reads it."""
+    if isinstance(stored, DeepyCheckpoint):
+        files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
+        stored.verify(files[ranks.rank :: ranks.size])
+        ranks.any(False)
+        stored.verified.update(files)

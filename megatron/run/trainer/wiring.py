@@ -1,0 +1,164 @@
+"""Builds one rank's trainer from the config, and runs it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from megatron.checkpoint.writer import RunDescription
+from megatron.config.batch import BatchPlan
+from megatron.config.loading import Settings
+from megatron.config.root import RunConfig
+from megatron.data.loader import step_loader
+from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.messages import UserError, notice
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Mesh
+from megatron.run.launch import RankInfo
+from megatron.run.launch.signals import StopRequest
+from megatron.run.launch.watchdog import Watchdog
+from megatron.run.resolve import ResolvedRun
+from megatron.run.save_folder import claimed, new_identity, read_identity, write_identity
+from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
+from megatron.run.trainer.insight import Insight
+from megatron.run.trainer.loop import Trainer
+from megatron.run.trainer.meter import Meter
+from megatron.run.trainer.out_of_memory import explaining_out_of_memory
+from megatron.run.trainer.profiler import StepProfiler
+from megatron.run.trainer.saver import Saver
+from megatron.run.trainer.start import describe_run, rehearse_worst_case, start_engine
+from megatron.tracking.reporter import Reporter
+from megatron.tracking.throughput import flops_per_token, peak_flops
+
+
+def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo) -> None:
+    for text in run.notices:
+        notice(text)
+    device = claim_device(rank)
+    config = fit_to_device(run.config, settings, device)
+    with ExitStack() as stack:
+        if not config.checkpoint.save:
+            notice("`save` is not set, so this run keeps no checkpoint.")
+        elif rank.rank == 0:
+            stack.enter_context(claimed(Path(config.checkpoint.save)))
+        # Before the ranks join, because tokenising can take longer than any timeout between them.
+        splits = _build_splits(config, run, plan)
+        if run.progress and run.stored and run.progress.step >= splits.train_iters:
+            notice(
+                f"nothing is left to train: {run.stored.source} is at step {run.progress.step} of "
+                f"{splits.train_iters}. To go on, raise `train_iters`; to start over from its weights, give it as "
+                "`load` with `finetune: true` and a new `save`."
+            )
+            return
+        stack.enter_context(explaining_out_of_memory(config.compute, config.parallel, plan))
+        trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, device)
+        loader = step_loader(
+            splits.train,
+            trainer.samples_consumed,
+            plan,
+            trainer.engine.mesh.data.rank,
+            num_workers=config.data.num_workers,
+            pin_memory=device.type == "cuda",
+        )
+        trainer.run(stack.enter_context(loader))
+        trainer.profiler.finish()
+        # Rank 0 holds the store and the watchdog's links, so it must not leave first.
+        trainer.ranks.any(False)
+
+
+def _build_splits(config: RunConfig, run: ResolvedRun, plan: BatchPlan) -> Splits:
+    assert run.tokenizer is not None
+    position = None
+    if run.progress is not None:
+        stored = run.progress.data_position
+        position = DataPosition.from_json(stored) if stored else DataPosition(run.progress.samples_consumed)
+    return build_splits(
+        config.data,
+        config.training,
+        plan.global_batch,
+        run.tokenizer,
+        config.model.vocab_rows,
+        position=position,
+        start_step=run.progress.step if run.progress else 0,
+        allow_change=config.checkpoint.allow_data_change,
+    )
+
+
+def _build_trainer(
+    stack: ExitStack,
+    settings: Settings,
+    config: RunConfig,
+    run: ResolvedRun,
+    plan: BatchPlan,
+    splits: Splits,
+    rank: RankInfo,
+    device: torch.device,
+) -> Trainer:
+    assert run.tokenizer is not None and config.data.seq_length is not None
+    patience = timedelta(minutes=config.parallel.hang_timeout_minutes)
+    # The watchdog must speak first: it can name the rank, and a collective's timeout cannot.
+    timeout = max(2 * patience, timedelta(minutes=30))
+    stop = stack.enter_context(StopRequest())
+    store = join_process_group(rank, config.parallel.distributed_backend, timeout)
+    mesh, ranks = Mesh.create(config.parallel, timeout), HostGroup(timeout)
+    step = run.progress.step if run.progress else 0
+    if len(set(ranks.gather(step))) > 1:
+        raise UserError("the ranks see different checkpoints. `save` and `load` must be on a shared file system.")
+    watchdog = stack.enter_context(Watchdog(rank, patience.total_seconds(), store))
+    engine = start_engine(config, run, plan, mesh, ranks, device)
+    log_dir = Path(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
+    reporter = stack.enter_context(_reporter(config, run, log_dir, splits)) if rank.rank == 0 else None
+    say: Callable[[str], None] = reporter.say if reporter else lambda text: None
+    for line in describe_run(config, engine, plan):
+        say(line)
+    if run.stored:
+        say(f"{'resuming' if run.progress else 'starting'} from {run.stored.source}")
+    watchdog.beat("the worst-case batch")
+    if rehearse_worst_case(config, engine, plan):
+        say("the worst-case batch fits in memory")
+    description = RunDescription(config.to_flat(), run.tokenizer, settings.files)
+    saver = Saver(config.checkpoint, engine.state, description, HostGroup(timeout), say)
+    if ranks.size == 1:
+        # With other ranks, a failure must not wait for a save that they may never finish.
+        stack.callback(saver.wait)
+    peak = peak_flops(device, config.compute.precision, config.logging.peak_theoretical_tflops)
+    return Trainer(
+        config=config,
+        plan=plan,
+        splits=splits,
+        engine=engine,
+        saver=saver,
+        insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),
+        profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
+        meter=Meter(mesh, device, flops_per_token(config.model, config.data.seq_length), peak),
+        reporter=reporter,
+        ranks=ranks,
+        stop=stop,
+        say=say,
+        beat=watchdog.beat,
+        step=step,
+        samples_consumed=run.progress.samples_consumed if run.progress else 0,
+        skipped_steps=run.progress.skipped_steps if run.progress else 0,
+    )
+
+
+def _reporter(config: RunConfig, run: ResolvedRun, log_dir: Path | None, splits: Splits) -> Reporter:
+    save = Path(config.checkpoint.save) if config.checkpoint.save else None
+    identity = read_identity(save) if save else None
+    if identity is None or not run.resuming:
+        fresh = new_identity(None if run.resuming else config.checkpoint.iteration)
+        # An attempt that died before its first save was still this run.
+        identity = replace(fresh, id=identity.id) if identity else fresh
+        if save:
+            write_identity(save, identity)
+    return Reporter(
+        config.logging,
+        log_dir=log_dir,
+        run_id=identity.id,
+        start_step=run.progress.step if run.progress else 0,
+        total_steps=splits.train_iters,
+        settings=config.to_flat(),
+    )

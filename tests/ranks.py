@@ -1,0 +1,24 @@
+"""Runs several training jobs in one launch of the ranks, since starting them costs more than a tiny job does."""
+
+import os
+import sys
+
+from megatron.config.parallel import LaunchConfig
+from megatron.run.launch.hosts import plan_hosts
+from megatron.run.launch.local import local_variables, supervise
+
+
+def train_in_turn(ranks, configs):
+    config = LaunchConfig(num_gpus=ranks)
+    variables = local_variables(config, plan_hosts(config, ranks))
+    assert supervise([sys.executable, __file__, *map(str, configs)], ranks, variables) == 0
+
+
+if __name__ == "__main__":
+    from megatron.run.cli import main
+
+    for path in sys.argv[1:]:
+        if os.environ["RANK"] == "0":
+            print(f"--- {path}", flush=True)
+        if status := main(["train", path]):
+            sys.exit(status)
