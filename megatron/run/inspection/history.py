@@ -6,7 +6,6 @@ from pathlib import Path
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.config.batch import fewest_ranks, plan_batch
-from megatron.config.data import TokenizerConfig
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig, build_config, check_trainable
 from megatron.data.splits import DataPosition, build_splits
@@ -14,6 +13,7 @@ from megatron.messages import UserError, notice
 from megatron.run.inspection.excerpts import Report
 from megatron.run.inspection.step import describe_step
 from megatron.run.launch import planned_world_size
+from megatron.run.resolve import resolve_run
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 
@@ -29,18 +29,13 @@ def step_of_run(latest: StoredModel, step: int, world_size: int | None, limit: i
 
 def step_of_config(settings: Settings, step: int, world_size: int | None, limit: int | None) -> Report:
     """As `deepy train` would go about it: from `save`, or else from `load`, or else from the beginning."""
-    save, load, iteration = (settings.values.get(key) for key in ("save", "load", "iteration"))
-    own = bool(save and saved_steps(Path(str(save)).expanduser()))
-    name = save if own else load if load != save else None
-    stored = open_model(str(name), iteration) if name else None
-    config, _ = build_config(settings, stored.config.model_dump(mode="json") if stored else None)
-    progress = stored.progress if stored and (own or not config.checkpoint.finetune) else None
+    run = resolve_run(settings)
+    assert run.tokenizer
+    config, progress = run.config, run.progress
     world_size = world_size or planned_world_size(config.launch, fewest_ranks(config.training, config.parallel))
-    if stored and progress and progress.data_position and step <= progress.step:
-        return step_of_run(stored, step, world_size, limit)
-    names_tokenizer = any(key in settings.values for key in TokenizerConfig.model_fields)
-    tokenizer = (stored.tokenizer() if stored and not names_tokenizer else None) or build_tokenizer(config.tokenizer)
-    return _step(config, tokenizer, progress, step, world_size, limit)
+    if run.stored and progress and progress.data_position and step <= progress.step:
+        return step_of_run(run.stored, step, world_size, limit)
+    return _step(config, run.tokenizer, progress, step, world_size, limit)
 
 
 def _step(
