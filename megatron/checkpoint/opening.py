@@ -1,18 +1,69 @@
 """Turns whatever names a model into a StoredModel."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from megatron.checkpoint.folders import find_step_folder
+from megatron.checkpoint.huggingface.files import CONFIG
+from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.manifest import MANIFEST
+from megatron.checkpoint.neox.files import is_neox_folder
+from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
 from megatron.messages import UserError
 
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
 
-def open_model(name: str | Path, iteration: int | None = None) -> StoredModel:
-    """`name` is a Deepy or GPT-NeoX run folder, one step's folder of either, or a Hugging Face folder or hub id."""
+
+def open_model(
+    name: str | Path,
+    iteration: int | None = None,
+    *,
+    fallback: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> StoredModel:
+    """`name` is a Deepy or GPT-NeoX run folder, one step's folder of either, or a Hugging Face folder or hub id.
+
+    The flat config keys in `fallback` describe a GPT-NeoX checkpoint that has no configs/ folder, and those in
+    `overrides` correct one that has. Other models need neither.
+    """
     path = Path(name).expanduser()
+    try:
+        stored = _open(str(name), path, iteration, fallback or {}, overrides or {})
+    except OSError as error:
+        raise UserError(f"{error.filename or name} cannot be read: {error.strerror}.") from None
+    if iteration is not None and (stored.progress is None or stored.progress.step != iteration):
+        holds = f"step {stored.progress.step}" if stored.progress else "one model, without steps"
+        raise UserError(f"step {iteration} was asked for, and {stored.source} holds {holds}. Remove `iteration`.")
+    return stored
+
+
+def _open(
+    name: str, path: Path, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> StoredModel:
+    if not path.exists():
+        if _could_be_hub_id(name):
+            return HuggingFaceModel(name, on_hub=True)
+        start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
+        raise UserError(f"the model {name} does not exist.{start} Name {_KINDS}.")
+    if not path.is_dir():
+        raise UserError(f"{name} is a file. Name {_KINDS}.")
     folder = find_step_folder(path, iteration) or path
     if (folder / MANIFEST).is_file() or any(folder.glob("weights-*.safetensors")):
         return DeepyCheckpoint(folder)
-    raise UserError(f"{name} is not a checkpoint.")
+    if is_neox_folder(folder):
+        return NeoXCheckpoint(folder, fallback, overrides)
+    if (folder / CONFIG).is_file():
+        return HuggingFaceModel(str(folder))
+    raise UserError(f"{folder} holds no model: no global_step folder, {MANIFEST} or {CONFIG}. Name {_KINDS}.")
+
+
+def _could_be_hub_id(name: str) -> bool:
+    """Not so a path into a folder that is here, nor a name that only a run would have."""
+    owner, slash, _ = name.partition("/")
+    local = (slash and Path(owner).is_dir()) or re.search(r"global_step\d+$|^checkpoints?(/|$)", name)
+    return bool(_HUB_ID.fullmatch(name)) and not local

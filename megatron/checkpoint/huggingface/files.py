@@ -1,0 +1,104 @@
+"""The files of a Hugging Face model, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron.checkpoint.pickles import PickledFiles
+from megatron.messages import UserError
+
+CONFIG = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX = f"{WEIGHTS_FILE}.index.json"
+_WEIGHT_FILES = (WEIGHTS_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class Repository:
+    """A folder, or a hub id whose files are downloaded when they are first asked for."""
+
+    def __init__(self, name: str, on_hub: bool) -> None:
+        self.name, self.on_hub = name, on_hub
+
+    def find(self, file: str) -> Path | None:
+        if not self.on_hub:
+            return Path(self.name, file) if Path(self.name, file).is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            # Offline, a file that is not in the cache may be one that the model never had.
+            if isinstance(error, EntryNotFoundError | LocalEntryNotFoundError) and file != CONFIG:
+                return None
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise UserError(
+                f"{self.name} is not a folder in {Path.cwd()}, and the Hugging Face hub did not give its {file}: "
+                f"{reason}\nCheck the name. For a gated model run `hf auth login`; without a network, give a folder."
+            ) from None
+
+    def require(self, file: str) -> Path:
+        if (path := self.find(file)) is None:
+            raise UserError(f"{self.name} lacks {file}. Copy or download the model again.")
+        return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}. Copy or download it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no JSON object. Copy or download it again.")
+    return content
+
+
+class WeightFiles:
+    """Knows which file holds each tensor, and reads one tensor at a time."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._pickles = PickledFiles()
+        self.places: dict[str, Path] = {}
+        for path in _weight_paths(repository):
+            for name in self._names(path):
+                if self.places.setdefault(name, path) != path:
+                    raise UserError(f"{name} is in both {self.places[name]} and {path}. Download the model again.")
+
+    def read(self, name: str) -> Tensor:
+        path = self.places[name]
+        if path.suffix != ".safetensors":
+            return self._pickles.copy(self._pickles.load(path)[name])
+        # Opened anew each time, so that the pages of tensors read earlier do not stay mapped.
+        with _open(path) as file:
+            return file.get_tensor(name)
+
+    def _names(self, path: Path) -> list[str]:
+        if path.suffix != ".safetensors":
+            return [name for name, value in self._pickles.load(path).items() if isinstance(value, Tensor)]
+        with _open(path) as file:
+            return list(file.keys())
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from None
+
+
+def _weight_paths(repository: Repository) -> list[Path]:
+    path = next(filter(None, map(repository.find, _WEIGHT_FILES)), None)
+    if path is None:
+        offline = ", or they could not be downloaded" if repository.on_hub else ""
+        raise UserError(f"{repository.name} has no weights{offline}. Deepy looks for {', '.join(_WEIGHT_FILES)}.")
+    if path.suffix != ".json":
+        return [path]
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise UserError(f"{path} has no `weight_map` from tensors to files. Copy or download it again.")
+    if outside := [file for file in places.values() if Path(file).name != file]:
+        raise UserError(f"{path} names {outside[0]!r}, which is not in its folder.")
+    return [repository.require(file) for file in sorted(set(places.values()))]

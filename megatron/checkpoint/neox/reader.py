@@ -1,0 +1,150 @@
+"""A GPT-NeoX checkpoint as a StoredModel."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.layouts import declared_tensors
+from megatron.checkpoint.neox.files import ModelFiles
+from megatron.checkpoint.neox.settings import build_leniently, saved_settings
+from megatron.checkpoint.neox.tensors import find_key, merge
+from megatron.checkpoint.neox.zero import ZeroState, optimizer_files
+from megatron.checkpoint.pickles import PickledFiles
+from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.config.model import ModelConfig
+from megatron.messages import UserError, notice
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+_GATED_FORMS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
+
+
+class NeoXCheckpoint:
+    def __init__(self, folder: Path, fallback: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+        """`fallback` stands in for a missing configs/ folder. `overrides` win over both."""
+        self.folder, self.source = folder, str(folder)
+        settings = saved_settings(folder, fallback, overrides)
+        self._files = ModelFiles(folder, PickledFiles())
+        self._run = build_leniently(settings, self._files.recorded, folder)
+        if self._run.model.use_qk_layernorm:
+            raise UserError(
+                f"{self.folder} uses `use_qk_layernorm`. GPT-NeoX's norm is not Deepy's, which works on each head "
+                "with separate gains for queries and keys, so these weights cannot be loaded."
+            )
+        self.config = self._with_stored_sizes(self._run.model)
+        self.settings: Mapping[str, Any] = self._run.to_flat() | self.config.model_dump(mode="json")
+        self._specs = declared_tensors(self.config)
+        self._keys = {name: find_key(name, self.config, self._files.shapes) for name in self._specs}
+        self._check_tensors()
+        self._explain_differences()
+        self.progress = self._progress()
+
+    def has(self, name: str, kind: str = WEIGHTS) -> bool:
+        return name in self._keys and (kind == WEIGHTS or (self._zero is not None and kind in self._zero.kinds))
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        key, zero = self._keys[name], self._zero
+        ranks = range(self._files.tensor_ranks)
+        shards = [zero.shard(key, rank, kind) if zero else self._files.shard(key, rank) for rank in ranks]
+        return merge(name, key, shards, self.config, kind == WEIGHTS)
+
+    def tokenizer(self) -> Tokenizer | None:
+        config = self._run.tokenizer
+        needs = {"GPT2BPETokenizer": ("vocab_file", "merge_file"), "HFTokenizer": ("vocab_file",)}
+        needs["SPMTokenizer"] = needs["HFTokenizer"]
+        paths = {key: self._locate(getattr(config, key)) for key in needs.get(config.tokenizer_type, ())}
+        return None if None in paths.values() else build_tokenizer(config.model_copy(update=paths))
+
+    def _locate(self, file: str | None) -> str | None:
+        """A relative path starts where the run was launched. A relative `save` tells where that was."""
+        if file is None:
+            return None
+        run, save = self.folder.absolute().parent, Path(self._run.checkpoint.save or "").parts
+        launched_in = [run.parents[len(save) - 1]] if 0 < len(save) < len(run.parts) else []
+        starts = [*(start for start in launched_in if run.parts[-len(save) :] == save), Path()]
+        return next((str(start / file) for start in starts if (start / file).exists()), None)
+
+    def _with_stored_sizes(self, config: ModelConfig) -> ModelConfig:
+        """GPT-NeoX's rules for the vocabulary and the MLP changed over time, so the tensors decide."""
+        shapes, ranks = self._files.shapes, self._files.tensor_ranks
+        embedding, down = (find_key(name, config, shapes) for name in ("embed.weight", "blocks.0.mlp.down.weight"))
+        if missing := [key for key in (embedding, down) if len(shapes.get(key, ())) != 2]:
+            raise UserError(f"{self.folder} has no matrix {missing[0]}. Is a layer_*-model_states.pt file missing?")
+        update: dict[str, Any] = {"padded_vocab_size": shapes[embedding][0] * ranks}
+        if ".mlp.w2." in down:  # the former `mlp_type: llama`
+            if not config.gated and (config.activation not in _GATED_FORMS or config.bias_gelu_fusion):
+                raise UserError(
+                    f"{self.folder} has a gated MLP with `activation: {config.activation}`. Deepy has none."
+                )
+            update["activation"] = _GATED_FORMS.get(config.activation, config.activation)
+            update["use_bias_in_mlp"] = down.replace(".weight", ".bias") in shapes
+        config = config.model_copy(update=update)
+        if config.mlp_width == shapes[down][1] * ranks:
+            return config
+        rule = {"intermediate_size": None, "expansion_factor": None, "mlp_multiple_of": 1}
+        return config.model_copy(update={**rule, "ffn_hidden_size": shapes[down][1] * ranks})
+
+    def _check_tensors(self) -> None:
+        config, shapes, ranks = self.config, self._files.shapes, self._files.tensor_ranks
+        unused = ["rotary_emb.", "_extra_state"] + ["post_attention_layernorm."] * config.gpt_j_tied
+        stored = {key for key in shapes if not any(part in key for part in unused)}
+        problems = [f"lacks {key}" for key in self._keys.values() if key not in shapes]
+        problems += [f"also holds {key}" for key in sorted(stored - set(self._keys.values()))]
+        for name, key in self._keys.items():
+            if key in shapes and not self._merges_to_size(name, key):
+                problems.append(f"has {key} in {ranks} shard(s) of shape {shapes[key]}, for {self._specs[name].shape}")
+        if problems:
+            more = f" ({len(problems) - 3} more differences)" if len(problems) > 3 else ""
+            raise UserError(
+                f"{self.folder} is not the model that its config describes: it {'; '.join(problems[:3])}{more}.\n"
+                "Check that no file is missing, and that the config is the one it was trained with."
+            )
+
+    def _merges_to_size(self, name: str, key: str) -> bool:
+        shards = [torch.empty(self._files.shapes[key], device="meta")] * self._files.tensor_ranks
+        try:
+            return merge(name, key, shards, self.config, weights=False).shape == self._specs[name].shape
+        except (RuntimeError, IndexError):
+            return False
+
+    def _explain_differences(self) -> None:
+        if self.config.gpt_j_residual and not self.config.use_bias_in_mlp:
+            notice(
+                f"{self.folder} has `gpt_j_residual` without MLP biases, for which GPT-NeoX leaves attention out of "
+                "each block's sum. Deepy adds it, so the logits will differ from those that the model was trained on"
+            )
+        if width := self.config.sliding_window_width:
+            notice(
+                f"`sliding_window_width: {width}` shows a token {width} tokens here, itself included. "
+                f"GPT-NeoX's flash attention showed it {width + 1}: set that to get the same logits"
+            )
+
+    @cached_property
+    def _zero(self) -> ZeroState | None:
+        if not (files := optimizer_files(self.folder)):
+            return None
+        try:
+            return ZeroState(self._files, files, set(self._keys.values()))
+        except UserError as error:
+            notice(f"only the weights of {self.folder} are used, not its optimizer files: {error}")
+            return None
+
+    def _progress(self) -> Progress | None:
+        state, zero = self._files.state, self._zero
+        step = state.get("iteration", state.get("global_steps"))
+        if not isinstance(step, int):
+            return None
+        counted = state.get("global_samples", 0) // (state.get("global_steps") or 1)
+        batch = (state.get("ds_config") or {}).get("train_batch_size") or counted or self._run.training.train_batch_size
+        skipped = state.get("skipped_steps", 0)
+        return Progress(
+            step=step,
+            samples_consumed=step * (batch or 0),
+            global_batch=batch or 0,
+            optimizer_steps=step - skipped if zero is None or zero.steps is None else zero.steps,
+            skipped_steps=skipped,
+            loss_scaler=zero.loss_scaler if zero else None,
+        )

@@ -1,0 +1,78 @@
+"""The settings of a GPT-NeoX checkpoint, from the YAML files that were saved with it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatron.config import fates
+from megatron.config.inheritance import overlay
+from megatron.config.loading import Settings, read_settings
+from megatron.config.model import ModelConfig
+from megatron.config.report import show
+from megatron.config.root import KEYS, RunConfig, build_config
+from megatron.messages import UserError, notice
+
+# Beside the model's own keys, those for features that Deepy lacks and that change what the weights compute.
+_ARCHITECTURE_KEYS = {
+    *ModelConfig.model_fields,
+    "attention_config",
+    "moe_num_experts",
+    "num_unique_layers",
+    "opt_pos_emb_offset",
+    "soft_prompt_tuning",
+    "use_mup",
+}
+# Keys of earlier GPT-NeoX versions. What they decide shows in the tensors, or is no part of the model.
+_RETIRED_KEYS = {"mlp_type", "llama_mlp_multiple_of", "save_interval", "gas", "attention_type", "wandb_run_name"}
+_RECORDED_KEYS = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+
+
+def saved_settings(folder: Path, fallback: Mapping[str, Any], overrides: Mapping[str, Any]) -> Settings:
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    paths = [path for path in sorted(folder.glob("configs/*")) if path.suffix in (".yml", ".yaml", ".json")]
+    for path in paths:
+        file = read_settings([str(path)])
+        for key in file.values.keys() & values.keys() & _ARCHITECTURE_KEYS - overrides.keys():
+            if file.values[key] != values[key]:
+                raise UserError(f"{origins[key]} and {file.origins[key]} disagree on `{key}`. Remove the wrong one.")
+        values |= file.values
+        origins |= file.origins
+    if not (paths or "num_layers" in fallback or overrides):
+        raise UserError(
+            f"{folder} is a GPT-NeoX checkpoint without a configs/ folder, so its architecture is unknown.\n"
+            f"Name the YAML file that it was trained with (for export, --config_file), or copy it to {folder}/configs/."
+        )
+    origins = {key: origin for key, origin in origins.items() if key not in overrides}
+    return Settings(overlay(overrides, values if paths else fallback, frozenset()), origins, {})
+
+
+def build_leniently(settings: Settings, recorded: Mapping[str, Any], folder: Path) -> RunConfig:
+    """Strict about the architecture. Any other key that Deepy refuses is left out, since the weights do not care.
+
+    `recorded` holds the few arguments that GPT-NeoX wrote into the checkpoint itself.
+    """
+    values = {key: recorded[key] for key in (*_RECORDED_KEYS, "tokenizer_type") if key in recorded} | settings.values
+    kept = {key: value for key, value in values.items() if key in _ARCHITECTURE_KEYS}
+    try:
+        config, _ = build_config(Settings(kept, settings.origins, {}))
+    except UserError as error:
+        raise UserError(f"the model in {folder} cannot be loaded: {error}") from None
+    for key in _RECORDED_KEYS:
+        if recorded.get(key) not in (None, getattr(config.model, key)):
+            raise UserError(
+                f"{folder} was saved with `{key}: {show(recorded[key])}`, and its config says {show(values[key])}. "
+                "Use the config that it was trained with."
+            )
+    with suppress(UserError):
+        return build_config(values)[0]
+    if unknown := values.keys() - KEYS.keys() - fates.other_keys() - _RETIRED_KEYS:
+        notice(f"{folder} has keys that Deepy does not know, and takes to be no part of the model: {sorted(unknown)}")
+    # Twice, because a key may be valid only together with a later one.
+    for key in 2 * list(values):
+        if key not in kept:
+            with suppress(UserError):
+                config, _ = build_config({**kept, key: values[key]})
+                kept[key] = values[key]
+    return config
