@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 from megatron.config.parallel import LaunchConfig
 from megatron.run.launch.hosts import plan_hosts
@@ -22,3 +23,6 @@ if __name__ == "__main__":
             print(f"--- {path}", flush=True)
         if status := main(["train", path]):
             sys.exit(status)
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.cancel()  # it would end a rank that outlives its job

@@ -45,21 +45,27 @@ class MeshAsMpu:
 
 
 class FlatDriver:
+    """`gradient_divisor` is what DeepSpeed divides the summed gradients by, which the loss must make up for."""
+
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = objective.model.mesh
-        self.engine = deepspeed.initialize(model=objective, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh))[0]
+        with _quiet():
+            self.engine = deepspeed.initialize(
+                model=objective, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh)
+            )[0]
         self.lean = None
         if LeanGradients.applies(self.engine.optimizer) and config["communication_data_type"] == "fp32":
             bucket = min(OVERLAP_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
             self.lean = LeanGradients(self.engine, mesh.replicas, mesh.tensor, bucket)
-        self.gradient_divisor = 1 if self.lean else mesh.replicas.size
+        self.gradient_divisor = config["gradient_accumulation_steps"] * (1 if self.lean else mesh.replicas.size)
 
     def train(self, micro_batches: int) -> None:
         self.engine.train()
         for number in range(1, micro_batches + 1):
             if self.lean:
                 self.lean.last_pass = number == micro_batches
-            self.engine.backward(self.engine(), scale_wrt_gas=False)
+            # Not scale_wrt_gas=False: under bfloat16, DeepSpeed divides the gradient all the same.
+            self.engine.backward(self.engine())
             if self.lean and self.lean.last_pass:
                 self.lean.finish()
             self.engine.step()
@@ -75,9 +81,11 @@ class PipelineDriver:
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = objective.model.mesh
         topology = PipeModelDataParallelTopology(mesh.pipe.size, mesh.tensor.size, mesh.replicas.size)
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints its layer table
+        # With gradients on, its broadcast of the tied weight would leave a node in the autograd graph.
+        with _quiet(), torch.no_grad():
             module = PipelineModule(_layers(objective), topology=topology, partition_method="uniform")
-        self.engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        with _quiet():
+            self.engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self.gradient_divisor = mesh.replicas.size * config["gradient_accumulation_steps"]
         # The schedule insists on loading inputs and labels, but Objective has its own.
         self._placeholders = repeat((torch.zeros(1), torch.zeros(1)))
@@ -107,3 +115,8 @@ def _layers(objective: Objective) -> list[Any]:
         tied = not model.config.no_weight_tying and stage in (0, model.mesh.pipe.size - 1)
         layers += [TiedLayerSpec("embed", _TiedWeight, objective) if tied else nn.Identity(), objective]
     return layers
+
+
+def _quiet() -> contextlib.AbstractContextManager[Any]:
+    """DeepSpeed prints layer tables and memory reports as it starts, whatever its log level."""
+    return contextlib.redirect_stdout(io.StringIO())
