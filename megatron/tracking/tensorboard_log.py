@@ -14,8 +14,8 @@ from megatron.tracking.histogram import Histogram
 
 class TensorBoardLog:
     def __init__(self, folder: Path, start_step: int) -> None:
-        # purge_step hides what an earlier attempt wrote past the checkpoint.
-        self._writer = SummaryWriter(str(folder), purge_step=start_step + 1, max_queue=1000)
+        # purge_step hides what an earlier attempt wrote past the checkpoint. Step 0's records are written again.
+        self._writer = SummaryWriter(str(folder), purge_step=start_step + 1 if start_step else 0, max_queue=1000)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
