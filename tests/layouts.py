@@ -1,0 +1,104 @@
+"""Models, parallel layouts, and the comparison of a layout's run with one process's."""
+
+import numpy as np
+import torch
+from ranks import train_in_turn
+from runs import AUSTEN, metric, tensors, train, write_config
+
+from megatron.data.indexed import IndexedWriter
+
+# Adam turns a gradient of rounding noise into a full-sized update. With a large epsilon, weights can be compared.
+OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-4}}
+COMMON = {
+    "optimizer": OPTIMIZER,
+    "train_iters": 4,
+    "gradient_clipping": 0.3,
+    "padded_vocab_size": 515,
+    "eval_position_buckets": 2,
+    "log_param_norm": True,
+}
+MODELS = {
+    "pythia": {"gpt_j_residual": True, "rotary_pct": 0.5, "no_weight_tying": True, "z_loss": 0.01, "num_layers": 3},
+    "llama": {
+        "num_attention_heads": 8,
+        "num_kv_heads": 2,
+        "activation": "swiglu",
+        "ffn_hidden_size": 45,
+        "norm": "rmsnorm",
+        "use_qk_layernorm": True,
+        "document_masking": True,
+        "pack_impl": "pack_until_overflow",
+    },
+    "gpt2": {"pos_emb": "learned", "use_bias_in_head": True, "eod_mask_loss": True},
+    "alibi": {"pos_emb": "alibi", "gpt_j_residual": True, "gpt_j_tied": True, "sliding_window_width": 11},
+    "muon": {"optimizer": {**OPTIMIZER, "type": "Muon"}, "ffn_hidden_size": 45},
+}
+OFFLOAD = {"device": "cpu"}
+LAYOUTS = {
+    "dp": {},
+    "tp2": {"model_parallel_size": 2},
+    "sp": {"sequence_parallel": True},
+    "pp2": {"pipe_parallel_size": 2},
+    "pp3": {"pipe_parallel_size": 3},
+    "cp2": {"context_parallel_size": 2},
+    "cp4": {"context_parallel_size": 4},
+    "zero2": {"zero_optimization": {"stage": 2}},
+    "zero3": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}},
+    "offload1": {"zero_optimization": {"stage": 1, "cpu_offload": True}},
+    "offload2": {"zero_optimization": {"stage": 2, "offload_optimizer": OFFLOAD}},
+    "offload3": {"zero_optimization": {"stage": 3, "offload_optimizer": OFFLOAD, "offload_param": OFFLOAD}},
+    "overlap": {"zero_optimization": {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 5000}},
+    "recompute": {"checkpoint_activations": True, "checkpoint_in_cpu": True, "mlp_tile_tokens": 24},
+    "selective": {"checkpoint_activations": True, "recompute_granularity": "selective"},
+    "bf16": {"precision": "bfloat16"},
+    "fp16": {"precision": "fp16", "fp16_on_cpu": True, "fp16": {"initial_scale_power": 10}},
+}
+# Loss, gradient norm relative to its size, and weights. docs/scaling.md states the same bounds.
+BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5), "bf16": (1e-2, 2e-2, 2e-2), "fp16": (2e-3, 1e-2, 1e-2)}
+
+
+def write_unevenly_masked_data(folder):
+    """Short documents, of which anything from nothing to everything counts in the loss."""
+    generator = np.random.default_rng(0)
+    text = np.frombuffer(AUSTEN.read_bytes()[:20_000], np.uint8).astype(np.int32)
+    with IndexedWriter(folder / "tokens", np.int32) as tokens, IndexedWriter(folder / "labels", np.int32) as labels:
+        for start in range(0, len(text), 50):
+            document = np.append(text[start : start + generator.integers(3, 30)], 0)
+            tokens.add(document)
+            labels.add(np.where(np.arange(len(document)) < generator.integers(len(document) + 1), -100, document))
+    return {"data_path": folder / "tokens", "label_data_path": folder / "labels", "text_split": None}
+
+
+class Matrix:
+    """A case is a model and its layouts joined by dashes, such as llama-tp2-sp."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.data = write_unevenly_masked_data(folder)
+
+    def keys(self, case):
+        model, *layouts = case.split("-")
+        keys = {**COMMON, **self.data, **MODELS[model]}
+        for layout in layouts:
+            keys |= LAYOUTS[layout]
+        return keys
+
+    def config(self, ranks, case):
+        return write_config(self.folder / f"{ranks}-{case}", **self.keys(case))
+
+    def run(self, ranks, cases):
+        train_in_turn(ranks, [self.config(ranks, case) for case in cases])
+
+    def reference(self, model):
+        folder = self.folder / model
+        return folder if folder.exists() else train(folder, fused_loss=False, **self.keys(model))
+
+    def check(self, ranks, case):
+        folder, reference = self.folder / f"{ranks}-{case}", self.reference(case.split("-")[0])
+        loss, norm, weight = BOUNDS[next((name for name in BOUNDS if name in case), "fp32")]
+        assert min(metric(reference, "train/grad_norm").values()) > COMMON["gradient_clipping"]
+        for name in ("train/loss", "valid/loss", "valid/loss_by_position/16-31", "test/loss"):
+            torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=loss, rtol=0)
+        for name in ("train/grad_norm", "train/param_norm"):
+            torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=0, rtol=norm)
+        torch.testing.assert_close(tensors(folder), tensors(reference), atol=weight, rtol=0)

@@ -1,0 +1,183 @@
+"""Each fast operation against its plain twin. Those that need a GPU run on it when there is one."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron.kernels import flex
+from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
+from megatron.kernels.fp8 import fp8_linear, require_fp8
+from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
+from megatron.kernels.offload import HostOffload
+from megatron.messages import UserError
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def random(*shape, device="cpu", dtype=torch.float32):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(device, dtype).requires_grad_()
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+def test_fused_loss_matches_the_plain_one(device, dtype, bound):
+    inputs = [random(*shape, device=device, dtype=dtype) for shape in [(37, 16), (301, 16), (301,)]]
+    labels = torch.arange(37, device=device) * 8
+    weights = (labels % 3 > 0).float()
+    results = []
+    for head_loss, cast in [(fused_head_loss, dtype), (plain_head_loss, torch.float32)]:
+        objective, losses = head_loss(
+            *(x.to(cast) for x in inputs), labels, weights, LossOptions(0.01, chunk_tokens=10)
+        )
+        results.append([objective, losses, *torch.autograd.grad(objective * 0.37, inputs)])
+    assert max(map(relative_error, *results)) < bound
+
+
+TRITON_CHECK = """
+import torch
+from megatron.kernels.cross_entropy import torch_cross_entropy
+from megatron.kernels.triton_cross_entropy import triton_cross_entropy
+
+torch.manual_seed(0)
+columns, weights = torch.tensor([0, 9000, 17, -4, 9001]), torch.tensor([1.0, 0.5, 0.0, 1.0, 1.0])
+for dtype in (torch.float32, torch.float16):
+    for mode in [(None, None), (weights, None), (weights, torch.full((5,), 20.0))]:
+        ours = (3 * torch.randn(5, 9001)).to(dtype)
+        twin = ours.clone()
+        torch.testing.assert_close(
+            triton_cross_entropy(ours, columns, *mode, 0.01), torch_cross_entropy(twin, columns, *mode, 0.01)
+        )
+        torch.testing.assert_close(ours, twin)
+"""
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+def test_the_triton_kernel_matches_its_twin_in_the_interpreter():
+    # The interpreter must be chosen before Triton is imported.
+    subprocess.run([sys.executable, "-c", TRITON_CHECK], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_the_triton_kernel_compiles_for_gpus(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from megatron.kernels.triton_cross_entropy import row_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"COMPUTE_PARTITION": True, "WRITE_GRADIENT": True, "BLOCK": 8192}
+    types = ["*bf16" if capability >= 80 else "*fp16", "*i64", "*fp32", "*fp32", "i32", "fp32", *["constexpr"] * 3]
+    source = triton.compiler.ASTSource(row_kernel, dict(zip(row_kernel.arg_names, types, strict=True)), constants)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    assert triton.compile(source, target, {"num_warps": 16}).asm["cubin"]
+
+
+def first_visible_of(lengths, window=None):
+    starts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
+    return torch.maximum(starts, torch.arange(len(starts)) - (window or len(starts)) + 1)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=5), st.none() | st.integers(1, 500))
+def test_the_block_mask_lists_exactly_the_blocks_with_visible_keys(lengths, window):
+    first = torch.stack([first_visible_of(lengths, window), first_visible_of(lengths[::-1])])
+    mask, length = flex.block_mask_of(first), sum(lengths)
+    index = torch.arange(length)
+    visible = (index <= index[:, None]) & (index >= first[:, :, None])
+    for row in range(2):
+        for block, queries in enumerate(visible[row].split(flex.BLOCK)):
+            tiles = queries.split(flex.BLOCK, 1)
+            partial = mask.kv_indices[row, 0, block, : mask.kv_num_blocks[row, 0, block]].tolist()
+            whole = mask.full_kv_indices[row, 0, block, : mask.full_kv_num_blocks[row, 0, block]].tolist()
+            assert sorted(partial + whole) == [number for number, tile in enumerate(tiles) if tile.any()]
+            assert all(tiles[number].all() for number in whole)
+        assert torch.equal(mask.mask_mod(torch.tensor(row), 0, index[:, None], index), visible[row])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_matches_plain_attention():
+    query, key, value = random(2, 4, 150, 16), random(2, 2, 150, 16), random(2, 2, 150, 16).flip(2)
+    first, slopes = first_visible_of([20, 130], 100).unsqueeze(0), torch.tensor([0.5, 0.1, 0.02, 0.0])
+    result = attend(*(part.detach() for part in (query, key, value)), plan_attention("flex", 150, first, slopes))
+    torch.testing.assert_close(result, plain_attention(query, key, value, AttentionPlan("plain", first, slopes)))
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient", "flex", "tiled"])
+def test_gpu_attention_matches_plain_attention(backend):
+    inputs = [random(2, heads, 1100, 64, device="cuda", dtype=torch.float16) for heads in (4, 2, 2)]
+    first = slopes = None
+    if backend in ("flex", "tiled"):
+        first = torch.stack([first_visible_of([300, 800]), first_visible_of([1100], 200)]).cuda()
+        slopes = torch.tensor([0.5, 0.1, 0.02, 0.0], device="cuda")
+    results = []
+    for name in (backend, "plain"):
+        mixed = attend(*inputs, plan_attention(name, 1100, first, slopes))
+        results.append([mixed, *torch.autograd.grad(mixed.float().square().sum(), inputs)])
+    assert max(map(relative_error, *results)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "masked", "dropout", "expected"),
+    [
+        ((9, 0), torch.bfloat16, False, 0, "cudnn"),
+        ((8, 0), torch.bfloat16, False, 0.1, "flash"),
+        ((8, 0), torch.float32, False, 0, "efficient"),
+        ((7, 5), torch.float16, False, 0, "efficient"),
+        ((9, 0), torch.bfloat16, True, 0, "flex"),
+        ((9, 0), torch.bfloat16, True, 0.1, "tiled"),
+        ((7, 5), torch.float16, True, 0, "tiled"),
+    ],
+)
+def test_each_gpu_gets_a_kernel_that_honours_the_mask(capability, dtype, masked, dropout, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert choose_backend("auto", torch.device("cuda"), dtype, 64, masked, dropout) == expected
+    if masked:
+        with pytest.raises(UserError, match="attention_backend: flash"):
+            choose_backend("flash", torch.device("cuda"), dtype, 64, masked, dropout)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp8_products_stay_near_the_plain_ones(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    inputs = [random(*shape, device=device, dtype=torch.bfloat16) for shape in [(2, 16, 64), (48, 64), (48,)]]
+    results = []
+    for linear in (fp8_linear, F.linear):
+        outputs = linear(*inputs)
+        # Far below e5m2's smallest value, so only a scaled cast keeps it.
+        results.append([outputs, *torch.autograd.grad(outputs, inputs, 1e-8 * random(2, 16, 48).to(outputs))])
+    errors = list(map(relative_error, *results))
+    assert 0.005 < errors[0] < 0.05
+    assert max(errors) < 0.08
+
+
+def test_fp8_is_refused_without_the_hardware():
+    with pytest.raises(UserError, match=r"8\.9 or later.*a CPU"):
+        require_fp8(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_offloaded_inputs_leave_the_device_and_come_back(device):
+    start = random(256, 256, device=device)
+    offload, hidden, inputs = HostOffload(), start * 1, []
+    for _ in range(4):
+        inputs.append(torch.multiprocessing.reductions.StorageWeakRef(hidden.untyped_storage()))
+        with offload.hooks():
+            hidden = torch.utils.checkpoint.checkpoint(torch.sin, hidden, use_reentrant=False)
+    offload.finish()
+    assert all(reference.expired() for reference in inputs)
+    expected = torch.autograd.grad(start.sin().sin().sin().sin().sum(), start)
+    torch.testing.assert_close(torch.autograd.grad(hidden.sum(), start), expected)
