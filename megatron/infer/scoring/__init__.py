@@ -1,0 +1,1 @@
+"""A loss and an embedding for every sample of a dataset."""

@@ -1,0 +1,164 @@
+"""A folder of scores: Parquet files that each appear whole or not at all, and a description of what they score."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+from pyarrow import parquet
+from pydantic import BaseModel, ValidationError
+
+from megatron.infer.scoring.columns import Column
+from megatron.messages import UserError
+
+# Parquet readers pass over names that start with an underscore or a dot, so the folder reads as one table.
+MANIFEST = "_scores.json"
+FORMAT = "deepy-scores"
+VERSION = 1
+OWN_COLUMNS = {
+    "id": pa.int64(),
+    "source": pa.string(),
+    "split": pa.string(),
+    "text": pa.string(),
+    "token_count": pa.int32(),
+    "counted_tokens": pa.int32(),
+    "cut_tokens": pa.int64(),
+    "loss": pa.float32(),
+    "record": pa.int64(),
+    "file": pa.string(),
+    "line": pa.int64(),
+}
+EMBEDDING = "embedding"
+
+
+class InputEntry(BaseModel):
+    name: str
+    tokens: str | None = None
+    """The absolute prefix, if the input is a `.bin/.idx` dataset."""
+    labels: str | None = None
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    model: str
+    inputs: list[InputEntry]
+    fingerprints: dict[str, str]
+    """Of `model` (weights and architecture), `input` (records), and `tokens` (ids and labels)."""
+    options: dict[str, Any]
+    """All else that decides the rows."""
+    columns: list[Column]
+    part_samples: list[int]
+    """The rows of each file."""
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """Why the rows of `other` cannot join these."""
+        found = []
+        if self.fingerprints["model"] != other.fingerprints["model"]:
+            found.append(f"another model ({self.model})")
+        if (self.fingerprints["input"], self.part_samples) != (other.fingerprints["input"], other.part_samples):
+            found.append(f"another input ({', '.join(entry.name for entry in self.inputs[:3])}, as it was then)")
+        elif self.fingerprints["tokens"] != other.fingerprints["tokens"]:
+            found.append("other tokens or labels for the same input")
+        changed = [key for key, value in self.options.items() if other.options.get(key) != value]
+        return found or [f"another {key} ({str(self.options[key])[:80]})" for key in changed]
+
+
+def part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:06d}.parquet"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name only once it is whole and on the disk."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error}\nChoose another place, or make room there.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_part(folder: Path, number: int, table: pa.Table) -> None:
+    with replacing(part_path(folder, number)) as file:
+        parquet.write_table(table, file, compression="zstd", use_dictionary=["source", "split", "file"])
+
+
+def begin_or_resume(folder: Path, manifest: Manifest) -> list[int]:
+    """Returns the parts that are still to be scored."""
+    if (folder / MANIFEST).exists():
+        if differences := read_manifest(folder).differences(manifest):
+            raise UserError(f"{folder} holds scores from {' and '.join(differences)}.\nChoose another --output.")
+        for draft in folder.glob(".*.partial"):
+            draft.unlink(missing_ok=True)
+        return missing_parts(folder, manifest)
+    if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise UserError(f"{folder} holds something other than scores. Give --output a new or empty folder.")
+    with replacing(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest.model_dump(), indent=1).encode())
+    return list(range(len(manifest.part_samples)))
+
+
+def missing_parts(folder: Path, manifest: Manifest) -> list[int]:
+    def rows(number: int) -> int | None:
+        try:
+            return parquet.read_metadata(part_path(folder, number)).num_rows
+        except (OSError, pa.ArrowException):
+            return None
+
+    return [number for number, samples in enumerate(manifest.part_samples) if rows(number) != samples]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise UserError(f"{folder} is not a folder of scores: it has no {MANIFEST}. Make one with `deepy score`.")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] == FORMAT and content["version"] > VERSION:
+            raise UserError(f"{folder} has score format {content['version']}, and this Deepy reads {VERSION}. Upgrade.")
+        manifest = Manifest.model_validate(content)
+        if manifest.format == FORMAT and manifest.fingerprints.keys() >= {"model", "input", "tokens"}:
+            return manifest
+    except (OSError, ValueError, TypeError, KeyError, ValidationError):
+        pass
+    raise UserError(f"{path} is damaged. Restore it, or run `deepy score` again into another folder.")
+
+
+class ScoreFolder:
+    """The result of a finished `deepy score`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = read_manifest(path)
+        self.samples = sum(self.manifest.part_samples)
+        if missing := missing_parts(path, self.manifest):
+            raise UserError(
+                f"{path} is not complete: {len(missing):,} of its {len(self.manifest.part_samples):,} files are "
+                f"missing or damaged, such as {part_path(path, missing[0]).name}.\n"
+                "Run the same `deepy score` command again, and it will write only those."
+            )
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """One file at a time, in order of id."""
+        for number in range(len(self.manifest.part_samples)):
+            path = part_path(self.path, number)
+            try:
+                table = parquet.ParquetFile(path).read(columns, use_threads=False)
+                yield table if columns is None else table.select(columns)
+            except (OSError, KeyError, pa.ArrowException) as error:
+                raise UserError(f"{path} is damaged: {error}\nDelete it, and run `deepy score` again.") from None
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        return pa.concat_tables(self.tables(columns))

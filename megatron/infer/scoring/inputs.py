@@ -1,0 +1,174 @@
+"""Raw files and `.bin/.idx` datasets as parts: runs of samples that do not depend on the number of ranks."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from megatron.data.indexed import IndexedDataset
+from megatron.data.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
+from megatron.data.text.readers import Reader, ReadOptions
+from megatron.data.text.records import BadRecord, Record
+from megatron.messages import UserError
+from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.bulk import MAX_UNCUT_CHARACTERS, BulkEncoder, TooLongError
+
+# These decide which samples share a file, so they are part of the score format.
+_FEWEST_RECORDS, _MOST_RECORDS, _GROWTH = 128, 8192, 64
+_PART_CHARACTERS, _PART_TOKENS = 1 << 24, 1 << 22
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: np.ndarray
+    labels: np.ndarray | None = None
+    """Unshifted: the token's id, or IGNORED. None if every token counts."""
+    text: str | None = None
+    """None if only the tokens are known."""
+    cut: int = 0
+    record: Record | None = None
+
+    @property
+    def is_document(self) -> bool:
+        """Whether a dataset made of the same input holds it. `deepy preprocess` leaves out empty records."""
+        return self.record is None or len(self.tokens) > 0
+
+    def within(self, length: int) -> "Sample":
+        """A document loses its end. An example loses prompt first."""
+        if len(self.tokens) <= length:
+            return self
+        tokens, labels = self.tokens[:length], None if self.labels is None else self.labels[:length]
+        if self.labels is not None and (self.labels != IGNORED).any():
+            example = cut_to_length(Example(self.tokens, self.labels, "", ""), length)
+            tokens, labels = example.tokens, example.labels
+        return Sample(tokens, labels, self.text, self.cut + len(self.tokens) - len(tokens), self.record)
+
+
+Part = Iterable[Sequence[Sample] | BadRecord]
+"""For each record its samples, of which there is at least one. Nothing is tokenised until it is iterated."""
+
+
+class Input(Protocol):
+    name: str
+
+    def parts(self) -> Iterator[Part]: ...
+
+
+def part_records(start: int) -> int:
+    """Parts grow along the input, so that a small one is shared out evenly and a large one makes few files."""
+    return min(max(start // _GROWTH, _FEWEST_RECORDS), _MOST_RECORDS)
+
+
+def digest_tokens(documents: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for tokens in documents:
+        digest.update(len(tokens).to_bytes(8, "little") + tokens.astype("<i4").tobytes())
+    return digest.hexdigest()[:32]
+
+
+class DatasetInput:
+    def __init__(self, prefix: str, label_prefix: str | None) -> None:
+        self.name = prefix
+        self.tokens = IndexedDataset(prefix)
+        self.labels = IndexedDataset(label_prefix) if label_prefix else None
+        if self.labels is not None and not np.array_equal(self.tokens.sizes, self.labels.sizes):
+            raise UserError(
+                f"{label_prefix} does not hold one label for each token of {prefix}.\n"
+                "Give --labels the label dataset that `deepy preprocess` wrote with it."
+            )
+
+    def parts(self) -> Iterator[Part]:
+        start = 0
+        while start < len(self.tokens):
+            ends = np.cumsum(self.tokens.sizes[start : start + part_records(start)], dtype=np.int64)
+            stop = start + min(int(ends.searchsorted(_PART_TOKENS)) + 1, len(ends))
+            yield map(self._samples, range(start, stop))
+            start = stop
+
+    def _samples(self, document: int) -> list[Sample]:
+        return [Sample(self.tokens[document], None if self.labels is None else self.labels[document])]
+
+
+@dataclass
+class RecordEncoder:
+    """Gives a record the tokens and labels that `deepy preprocess` gives it."""
+
+    tokenizer: Tokenizer
+    examples: ExampleEncoder | None = None
+    text_field: str = "text"
+    append_eod: bool = True
+
+    @cached_property
+    def _bulk(self) -> BulkEncoder:
+        return BulkEncoder(self.tokenizer)
+
+    def __call__(self, record: Record | BadRecord) -> list[Sample] | BadRecord:
+        if isinstance(record, BadRecord):
+            return record
+        try:
+            samples = self._document(record) if self.examples is None else self._examples(self.examples, record)
+        except BadRecord as bad:
+            return bad
+        return samples or [Sample(_NO_TOKENS, text="", record=record)]
+
+    def _document(self, record: Record) -> list[Sample]:
+        if not (text := record.text(self.text_field)):
+            return []
+        try:
+            tokens, _ = self._bulk.encode([text], self.append_eod)
+        except TooLongError:
+            raise record.bad(
+                f"this tokenizer cannot take more than {MAX_UNCUT_CHARACTERS:,} characters in one piece.\n"
+                "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
+            ) from None
+        return [Sample(tokens, text=text, record=record)]
+
+    @staticmethod
+    def _examples(encoder: ExampleEncoder, record: Record) -> list[Sample]:
+        return [
+            Sample(e.tokens, e.labels, f"{e.prompt}\n\n{e.response}", e.prompt_cut + e.response_cut, record)
+            for e in encoder.encode(record)
+        ]
+
+
+@dataclass
+class RawInput:
+    name: str
+    options: ReadOptions
+    encode: RecordEncoder
+    reader: Reader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reader = Reader([self.name], self.options)
+        for file in self.reader.files:
+            if file == "-" or (os.path.exists(file) and not os.path.isfile(file)):
+                raise UserError(f"The input is read twice, so {file} cannot be a pipe. Save it to a file first.")
+
+    def parts(self) -> Iterator[Part]:
+        pending: list[Record | BadRecord] = []
+        start = characters = 0
+        for chunk in self.reader.chunks():
+            for record in chunk:
+                pending.append(record)
+                characters += _characters(record.fields) if isinstance(record, Record) else 0
+                if len(pending) >= part_records(start) or characters >= _PART_CHARACTERS:
+                    yield map(self.encode, pending)
+                    pending, start, characters = [], start + len(pending), 0
+        if pending:
+            yield map(self.encode, pending)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1
+
+
+def numbered_parts(inputs: Sequence[Input]) -> Iterator[tuple[int, tuple[int, Part]]]:
+    """Each part's number, with the number of its input."""
+    return enumerate((number, part) for number, given in enumerate(inputs) for part in given.parts())

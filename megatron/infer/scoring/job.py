@@ -1,0 +1,155 @@
+"""Scores the parts that a folder lacks, shared out over the ranks."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from megatron.data.text.records import BadRecord
+from megatron.infer.scoring import folder
+from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
+from megatron.infer.scoring.columns import Column, plan_columns
+from megatron.infer.scoring.forward import Scorer, Scores
+from megatron.infer.scoring.inputs import DatasetInput, Input, Part, RawInput, Sample, numbered_parts
+from megatron.infer.scoring.progress import ProgressLine
+from megatron.infer.scoring.splits import UNUSED, Span, split_of
+from megatron.messages import UserError
+from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
+from megatron.tokenizer import Tokenizer
+
+
+@dataclass
+class ScoringJob:
+    model_name: str
+    scorer: Scorer
+    tokenizer: Tokenizer | None
+    inputs: Sequence[Input]
+    parts: Sequence[PartFacts]
+    spans: Sequence[Span]
+    max_length: int
+
+    def run(self, output: Path, group: HostGroup) -> None:
+        missing = group.gather(folder.begin_or_resume(output, self._manifest()) if group.rank == 0 else None)[0]
+        if group.rank == 0 and len(missing) < len(self.parts):
+            left = sum(self.parts[number].samples for number in missing)
+            print(f"Resuming {output}: {left:,} samples are left", file=sys.stderr, flush=True)
+        mine = set(missing[group.rank :: group.size])
+        total, my_total = (sum(self.parts[number].tokens for number in numbers) for numbers in (missing, mine))
+        # Ranks do not talk while they work, so the first takes its own pace for everyone's.
+        weight = total / max(my_total, 1) if group.rank == 0 else 0
+        with closing(ProgressLine("Scoring", total, "tokens")) as progress:
+            for number, (_, part) in numbered_parts(self.inputs) if mine else ():
+                if number in mine:
+                    rows, samples = self._read(number, part)
+                    scores = self.scorer.score(samples, lambda tokens: progress.advance(weight * tokens))
+                    folder.write_part(output, number, self._table(rows, scores))
+        group.any(True)  # waits for the others
+        if group.rank == 0 and folder.missing_parts(output, folder.read_manifest(output)):
+            raise UserError(
+                f"{output} lacks files that other ranks wrote. --output must be a folder that all hosts share."
+            )
+
+    @cached_property
+    def _columns(self) -> list[Column]:
+        records = sum(part.records - part.bad for part in self.parts)
+        encoders = [given.encode for given in self.inputs if isinstance(given, RawInput)]
+        plain = all(encoder.examples is None and encoder.text_field == "text" for encoder in encoders)
+        taken = [*folder.OWN_COLUMNS, folder.EMBEDDING]
+        return plan_columns(all_fields(self.parts), records, taken, ["source", "text"] if plain else ["source"])
+
+    @cached_property
+    def _starts(self) -> list[tuple[int, ...]]:
+        """Each part's first id, record and document. A bad record keeps its id, so that ids stay positions."""
+        counts = [(part.samples + part.bad, part.records, part.documents) for part in self.parts]
+        return list(zip(*(accumulate(column, initial=0) for column in zip(*counts, strict=True)), strict=True))
+
+    def _manifest(self) -> folder.Manifest:
+        model = self.scorer.model
+        return folder.Manifest(
+            model=self.model_name,
+            inputs=[_describe_input(given) for given in self.inputs],
+            fingerprints={
+                "model": _fingerprint_model(model),
+                "input": fingerprint([part.record_digest for part in self.parts]),
+                "tokens": fingerprint([part.token_digest + part.label_digest for part in self.parts]),
+            },
+            options={
+                "precision": str(next(model.parameters()).dtype).removeprefix("torch."),
+                "pooling": self.scorer.pooling,
+                "max_length": self.max_length,
+                "eod_mask_loss": self.scorer.masked_input_id is not None,
+                "split": [list(span) for span in self.spans],
+                "set of file names": fingerprint([name for given in self.inputs for name in _file_names(given)]),
+            },
+            columns=self._columns,
+            part_samples=[part.samples for part in self.parts],
+        )
+
+    def _read(self, number: int, part: Part) -> tuple[list[dict[str, Any]], list[Sample]]:
+        known, entries = self.parts[number], list(part)
+        name = self.inputs[known.input].name
+        describe_part(entries, found := PartFacts(number, known.input), self.max_length)
+        if found.record_digest != known.record_digest:
+            raise UserError(f"{name} changed while it was being scored. Score it again into another folder.")
+        rows, samples = [], []
+        next_id, first_record, document = self._starts[number]
+        for record, entry in enumerate(entries, first_record):
+            if isinstance(entry, BadRecord):
+                next_id += 1
+                continue
+            for sample in entry:
+                split = split_of(self.spans, document) if sample.is_document else UNUSED
+                samples.append(sample.within(self.max_length))
+                rows.append({"id": next_id, "record": record, "split": split, **self._describe(samples[-1], name)})
+                next_id, document = next_id + 1, document + sample.is_document
+        return rows, samples
+
+    def _describe(self, sample: Sample, input_name: str) -> dict[str, Any]:
+        record = sample.record
+        row: dict[str, Any] = {"token_count": len(sample.tokens), "cut_tokens": sample.cut}
+        if record is None:
+            text = "" if self.tokenizer is None else self.tokenizer.decode(sample.tokens.tolist())
+            return row | {"text": text, "source": os.path.basename(input_name), "file": input_name}
+        file = record.file.encode(errors="replace").decode()
+        own = {column.name: column.stored(record.fields) for column in self._columns}
+        source = record.fields.get("source")
+        source = source.encode(errors="replace").decode() if isinstance(source, str) else os.path.basename(file)
+        return own | row | {"text": sample.text, "source": source, "file": file, "line": record.line}
+
+    def _table(self, rows: list[dict[str, Any]], scores: Scores) -> pa.Table:
+        for row, counted, loss in zip(rows, scores.counted.tolist(), scores.losses.tolist(), strict=True):
+            row |= {"counted_tokens": counted, "loss": loss if counted else None}
+        schema = pa.schema(folder.OWN_COLUMNS | {column.name: column.type for column in self._columns})
+        embeddings = pa.FixedSizeListArray.from_arrays(scores.embeddings.ravel(), scores.embeddings.shape[1])
+        return pa.Table.from_pylist(rows, schema).append_column(folder.EMBEDDING, embeddings)
+
+
+def _describe_input(given: Input) -> folder.InputEntry:
+    if not isinstance(given, DatasetInput):
+        return folder.InputEntry(name=given.name)
+    labels = None if given.labels is None else os.path.abspath(given.labels.prefix)
+    return folder.InputEntry(name=given.name, tokens=os.path.abspath(given.name), labels=labels)
+
+
+def _file_names(given: Input) -> list[str]:
+    """They become the `source` column."""
+    return [
+        ascii(os.path.basename(file)) for file in (given.reader.files if isinstance(given, RawInput) else [given.name])
+    ]
+
+
+def _fingerprint_model(model: LanguageModel) -> str:
+    digest = hashlib.sha256(model.config.model_dump_json(exclude_defaults=True).encode())
+    for _, parameter in sorted(model.canonical_parameters().items()):
+        digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,70 @@
+"""From the names that the user gave to inputs, read as the model's run read them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from megatron.data.indexed import dataset_exists, find_datasets
+from megatron.data.sources import dataset_prefix
+from megatron.data.text.inputs import HUB_PREFIX, find_inputs
+from megatron.data.text.readers import ReadOptions
+from megatron.infer.scoring.inputs import DatasetInput, RawInput, RecordEncoder
+from megatron.infer.scoring.splits import TrainingRun
+from megatron.messages import UserError, notice
+
+_TOKENS_END, _LABELS_END = "_document", "_label_document"
+
+
+def names_datasets(names: Sequence[str]) -> bool:
+    """Whether the inputs are `.bin/.idx` datasets, as opposed to raw files."""
+    kinds = {_is_dataset(name) for name in names}
+    if len(kinds) > 1:
+        raise UserError("--input mixes raw files with .bin/.idx datasets. Score each kind into a folder of its own.")
+    return kinds.pop()
+
+
+def _is_dataset(name: str) -> bool:
+    if name == "-" or name.startswith(HUB_PREFIX) or ("," in name and not dataset_exists(name)):
+        return False
+    # A name that is not there at all is taken for a file if it has an extension, for the sake of the message.
+    prefix = dataset_prefix(name)
+    return prefix is not None and (
+        any(map(dataset_exists, find_datasets([prefix]))) or os.path.splitext(name)[1] in ("", ".bin", ".idx")
+    )
+
+
+def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: TrainingRun) -> list[DatasetInput]:
+    prefixes = find_datasets(names)
+    # A folder or a glob also finds the label datasets.
+    prefixes = [p for p in prefixes if not (p.endswith(_LABELS_END) and _tokens_of(p) in prefixes)]
+    if labels is None:
+        return [DatasetInput(prefix, _find_labels(prefix, run)) for prefix in prefixes]
+    if list(labels) == ["none"]:
+        return [DatasetInput(prefix, None) for prefix in prefixes]
+    if len(label_prefixes := find_datasets(labels)) != len(prefixes):
+        raise UserError(f"--labels names {len(label_prefixes)} datasets and --input {len(prefixes)}. Give one each.")
+    return [DatasetInput(*pair) for pair in zip(prefixes, label_prefixes, strict=True)]
+
+
+def _tokens_of(label_prefix: str) -> str:
+    return label_prefix.removesuffix(_LABELS_END) + _TOKENS_END
+
+
+def _find_labels(prefix: str, run: TrainingRun) -> str | None:
+    """Those that the run used, or else those that `deepy preprocess` put beside the tokens."""
+    for dataset in run.datasets():
+        if os.path.realpath(dataset_prefix(dataset.path) or dataset.path) == os.path.realpath(prefix):
+            found = dataset.label_path and dataset_prefix(dataset.label_path)
+            break
+    else:
+        beside = prefix.removesuffix(_TOKENS_END) + _LABELS_END
+        found = beside if dataset_exists(beside) else None
+    if found:
+        notice(f"only the tokens that {found} labels count in the loss. To count all, add --labels none.")
+    return found
+
+
+def open_raw(names: Sequence[str], options: ReadOptions, encoder: RecordEncoder, run: TrainingRun) -> list[RawInput]:
+    if options.text_split is None and run.reads_raw(find_inputs(names)):
+        options = replace(options, text_split=run.config.text_split)
+    return [RawInput(name, options, encoder) for name in names]

@@ -1,0 +1,164 @@
+"""Which split each sample belongs to: by a flag, or by finding the input among the datasets of the model's run."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from megatron.config.data import DataConfig
+from megatron.config.paths import cache_dir
+from megatron.data.index_cache import IndexCache, digest
+from megatron.data.indexed import IndexedDataset, dataset_exists
+from megatron.data.sources import SPLIT_NAMES, Source, dataset_prefix, split_ranges
+from megatron.data.survey import survey
+from megatron.data.text.cache import tokenize_cached
+from megatron.data.text.inputs import find_inputs
+from megatron.infer.scoring.census import PartFacts
+from megatron.infer.scoring.inputs import digest_tokens
+from megatron.messages import UserError, notice
+from megatron.tokenizer import Tokenizer
+
+UNKNOWN = "unknown"
+UNUSED = "unused"
+
+Span = tuple[int, int, str]
+"""A range of documents, counted over all inputs, and its split. Where spans overlap, the first holds."""
+
+
+@dataclass(frozen=True)
+class RunDataset:
+    path: str
+    label_path: str | None
+    split: str | None
+    """None if the key `split` divides it."""
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """What a checkpoint says of its data."""
+
+    config: DataConfig
+    position: Mapping[str, Any] | None
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], position: Mapping[str, Any] | None) -> "TrainingRun":
+        keys = {key: value for key, value in settings.items() if key in DataConfig.model_fields and value is not None}
+        return cls(DataConfig.model_validate(keys), position)
+
+    def datasets(self) -> list[RunDataset]:
+        if self.config.data_path:
+            return [RunDataset(self.config.data_path, self.config.label_data_path, None)]
+        return [
+            RunDataset(path, labels[number] if number < len(labels) else None, split)
+            for split in SPLIT_NAMES
+            for labels in [getattr(self.config, f"{split}_label_data_paths") or ()]
+            for number, path in enumerate(getattr(self.config, f"{split}_data_paths") or ())
+        ]
+
+    def reads_raw(self, files: Sequence[str]) -> list[str]:
+        """The run's data paths that name raw files, all of them among these."""
+        known = set(map(os.path.realpath, files))
+        raw = [dataset.path for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
+        return [path for path in raw if set(map(os.path.realpath, find_inputs([path]))) <= known]
+
+    def was_trained_on(self, dataset: RunDataset, tokens: IndexedDataset, documents: range) -> bool:
+        """False if the checkpoint's record of its training data shows that the files have changed since."""
+        if not self.position or not self.position.get("sources"):
+            return True
+        label_prefix = dataset.label_path and dataset_prefix(dataset.label_path)
+        if dataset.label_path and not (label_prefix and dataset_exists(label_prefix)):
+            return False
+        labels = IndexedDataset(label_prefix) if label_prefix else None
+        cache = IndexCache(cache_dir(self.config.data_cache_dir))
+        label_survey = None if labels is None else survey(labels, cache, scan_all=False)
+        source = Source(dataset.path, tokens, labels, documents, survey(tokens, cache, scan_all=False), label_survey)
+        key = digest(source.fingerprint, 0, *self.position["settings"].values())
+        return any(record["key"] == key for record in self.position["sources"])
+
+
+def split_of(spans: Sequence[Span], document: int) -> str:
+    return next((name for start, stop, name in spans if start <= document < stop), UNKNOWN)
+
+
+def spans_from_flag(values: Sequence[str], parts: Sequence[PartFacts], input_count: int) -> list[Span]:
+    bounds = _input_bounds(parts, input_count)
+    if not set(values) & set(SPLIT_NAMES):
+        try:
+            ranges = split_ranges(bounds[-1], ",".join(value.strip(", ") for value in values))
+        except UserError:
+            raise UserError(
+                f"--split {' '.join(values)}: give shares such as 969,30,1, or train, valid or test for each input."
+            ) from None
+        return [(documents.start, documents.stop, name) for name, documents in ranges.items()]
+    if len(values) not in (1, input_count) or not set(values) <= set(SPLIT_NAMES):
+        raise UserError(f"--split {' '.join(values)}: give train, valid or test for each of the {input_count} inputs.")
+    return [(bounds[number], bounds[number + 1], values[number % len(values)]) for number in range(input_count)]
+
+
+def spans_from_run(
+    run: TrainingRun,
+    parts: Sequence[PartFacts],
+    names: Sequence[str],
+    files: Sequence[str],
+    tokenizer: Tokenizer | None,
+) -> list[Span]:
+    """Inputs are recognised by their tokens, so a raw file finds the dataset that was made of it."""
+    spans: list[Span] = []
+    bounds = _input_bounds(parts, len(names))
+    raw = run.reads_raw(files)
+    for dataset in run.datasets():
+        prefix = dataset_prefix(dataset.path)
+        if dataset.path in raw and tokenizer is not None:
+            root = cache_dir(run.config.data_cache_dir)
+            prefix = tokenize_cached(dataset.path, tokenizer, text_split=run.config.text_split, cache_dir=root)
+        if prefix is None or not dataset_exists(prefix):
+            continue
+        tokens = IndexedDataset(prefix)
+        whole = {dataset.split or "": range(len(tokens))}
+        ranges = whole if dataset.split else split_ranges(len(tokens), run.config.split)
+        for start in _places(tokens, parts, bounds):
+            if "train" in ranges and not run.was_trained_on(dataset, tokens, ranges["train"]):
+                notice(f"{dataset.path} is not what it was when the model was trained on it.")
+                break
+            spans += [(start + documents.start, start + documents.stop, name) for name, documents in ranges.items()]
+    unknown = [n for n, at, end in zip(names, bounds, bounds[1:], strict=False) if at < end and _is_unknown(spans, at)]
+    if unknown:
+        notice(f"the split of {', '.join(unknown[:3])} is recorded as {UNKNOWN}: {_why_unknown(run)} --split sets it.")
+    return spans
+
+
+def _is_unknown(spans: Sequence[Span], document: int) -> bool:
+    return split_of(spans, document) == UNKNOWN
+
+
+def _why_unknown(run: TrainingRun) -> str:
+    paths = [dataset.path for dataset in run.datasets()]
+    if not paths:
+        return "the model does not say what it was trained on."
+    absent = [path for path in paths if (prefix := dataset_prefix(path)) and not dataset_exists(prefix)]
+    if absent:
+        return f"the run's data {', '.join(absent[:3])} is not to be found from this folder."
+    return (
+        f"its tokens are not those of the run's data ({', '.join(paths[:3])}). "
+        "If that was made of this input, give the flags that `deepy preprocess` had. Otherwise"
+    )
+
+
+def _input_bounds(parts: Sequence[PartFacts], input_count: int) -> list[int]:
+    counts = [0] * input_count
+    for part in parts:
+        counts[part.input] += part.documents
+    return [0, *accumulate(counts)]
+
+
+def _places(dataset: IndexedDataset, parts: Sequence[PartFacts], bounds: list[int]) -> Iterator[int]:
+    """The first document of each run of whole inputs that has exactly the dataset's tokens."""
+    starts = list(accumulate((part.documents for part in parts), initial=0))
+    for first in sorted(set(bounds) & {bound - len(dataset) for bound in bounds}):
+        inside = [(at - first, part) for at, part in zip(starts, parts, strict=False) if 0 <= at - first < len(dataset)]
+        if all(
+            part.token_digest == digest_tokens(map(dataset.__getitem__, range(at, at + part.documents)))
+            for at, part in inside
+        ):
+            yield first

@@ -1,0 +1,73 @@
+"""`deepy score`: a loss and an embedding for every sample of a dataset."""
+
+import argparse
+import os
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from megatron.config.compute import Precision
+from megatron.config.data import TokenizerType
+from megatron.config.parallel import LaunchConfig
+from megatron.data.text.examples import add_example_arguments
+from megatron.data.text.readers import add_reader_arguments
+from megatron.data.text.records import import_extra
+from megatron.run.commands.preprocess import _positive as positive
+from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    import_extra("pyarrow", "score", "deepy score")
+    arguments.input = [os.path.expanduser(name) for name in arguments.input]
+
+    def run_here(info: RankInfo) -> int:
+        from megatron.run.scoring import score_as_rank  # a launcher has no use for torch
+
+        return run_as_rank(info, partial(score_as_rank, arguments))
+
+    config = LaunchConfig(num_gpus=arguments.num_gpus)
+    if (info := current_rank(config)) is not None:
+        return run_here(info)
+    return launch("score", argv, config, planned_world_size(config), run_here)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="deepy score", description="Write a loss and an embedding for every sample of a dataset to Parquet."
+    )
+    parser.add_argument("--model", required=True, help="a run folder, one step's folder, or a Hugging Face model")
+    parser.add_argument(
+        "--input", required=True, nargs="+", action="extend", help="raw files, folders or globs, or .bin/.idx prefixes"
+    )
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="unfinished scores in it are resumed")
+    parser.add_argument("--pooling", choices=("last", "mean"), default="last", help="of the tokens (default: last)")
+    parser.add_argument(
+        "--split",
+        nargs="+",
+        help="shares such as 969,30,1, or train, valid or test for each input (default: as in the model's run)",
+    )
+    parser.add_argument(
+        "--labels",
+        nargs="+",
+        metavar="PREFIX",
+        help="of each .bin/.idx input, or none (default: those that go with it)",
+    )
+    group = parser.add_argument_group("running")
+    group.add_argument("--num-gpus", type=positive, metavar="N", help="ranks, on CPU too (default: every GPU)")
+    group.add_argument("--batch-size", type=positive, metavar="N", help="samples (default: by their length)")
+    group.add_argument("--precision", choices=get_args(Precision), default="fp32", help="default: fp32")
+    group = parser.add_argument_group("plain documents")
+    group.add_argument("--jsonl-keys", metavar="KEY", help="the field of the text (default: text)")
+    group.add_argument(
+        "--append-eod",
+        action=argparse.BooleanOptionalAction,
+        help="end each document with the end-of-document token, as training does (default: yes)",
+    )
+    group = parser.add_argument_group("tokenizer (default: the model's own)")
+    group.add_argument("--tokenizer-type", choices=get_args(TokenizerType))
+    group.add_argument("--vocab-file")
+    group.add_argument("--merge-file")
+    add_reader_arguments(parser)
+    add_example_arguments(parser)
+    return parser

@@ -1,0 +1,114 @@
+"""One rank of `deepy score`."""
+
+import argparse
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron.checkpoint import StoredModel, load_model, open_model
+from megatron.config.data import TokenizerConfig
+from megatron.data.text.examples import ExampleEncoder, example_format
+from megatron.data.text.readers import read_options
+from megatron.infer.scoring.census import take_census
+from megatron.infer.scoring.folder import ScoreFolder
+from megatron.infer.scoring.forward import Scorer
+from megatron.infer.scoring.inputs import Input, RawInput, RecordEncoder
+from megatron.infer.scoring.job import ScoringJob
+from megatron.infer.scoring.opening import names_datasets, open_datasets, open_raw
+from megatron.infer.scoring.splits import TrainingRun, spans_from_flag, spans_from_run
+from megatron.infer.scoring.summary import summarise
+from megatron.messages import UserError, notice
+from megatron.parallel.host_group import HostGroup
+from megatron.run.launch import RankInfo
+from megatron.run.trainer.device import claim_device
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+# A rank that has done its share waits for the slowest. One that dies is noticed at once.
+_PATIENCE = timedelta(days=7)
+_DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+_RAW_FLAGS = ("prompt_field", "instructions", "messages_field", "jsonl_keys", "text_split", "encoding", "format")
+
+
+def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
+    if info.world_size > 1:
+        dist.init_process_group("gloo")
+    group = HostGroup(_PATIENCE)
+    output = arguments.output.expanduser()
+    try:
+        job = _prepare(arguments, group, claim_device(info))
+        job.run(output, group)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The GPU is out of memory. Lower --batch-size, which keeps what has been scored, "
+            "or start afresh with --precision bfloat16 or a lower --max-length."
+        ) from None
+    if info.rank == 0:
+        print(summarise(ScoreFolder(output), sum(part.bad for part in job.parts)), flush=True)
+    if info.world_size > 1:
+        dist.destroy_process_group()
+    return 0
+
+
+def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.device) -> ScoringJob:
+    stored = open_model(arguments.model)
+    run = TrainingRun.from_settings(stored.settings, stored.progress and stored.progress.data_position)
+    tokenizer = _tokenizer(arguments, stored)
+    max_length = _max_length(arguments.max_length, stored.config.max_position_embeddings)
+    inputs = _inputs(arguments, tokenizer, run)
+    parts = take_census(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
+    readers = [given.reader for given in inputs if isinstance(given, RawInput)]
+    if not arguments.text_split and len(whole := [file for r in readers for file in r.whole_text_files]) == 1:
+        notice(f"{whole[0]} is one sample. To divide it, add --text-split line or --text-split blank-line.")
+    spans = []
+    if arguments.split:
+        spans = spans_from_flag(arguments.split, parts, len(inputs))
+    elif group.rank == 0:
+        files = [file for reader in readers for file in reader.files]
+        spans = spans_from_run(run, parts, [given.name for given in inputs], files, tokenizer)
+    masked_id = tokenizer.eod_id if tokenizer is not None and run.config.eod_mask_loss else None
+    model = load_model(stored, device, _DTYPES[arguments.precision])
+    scorer = Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
+    return ScoringJob(stored.source, scorer, tokenizer, inputs, parts, group.gather(spans)[0], max_length)
+
+
+def _tokenizer(arguments: argparse.Namespace, stored: StoredModel) -> Tokenizer | None:
+    if not (arguments.tokenizer_type or arguments.vocab_file or arguments.merge_file):
+        return stored.tokenizer()
+    kind = arguments.tokenizer_type or ("GPT2BPETokenizer" if arguments.merge_file else "HFTokenizer")
+    return build_tokenizer(
+        TokenizerConfig(tokenizer_type=kind, vocab_file=arguments.vocab_file, merge_file=arguments.merge_file)
+    )
+
+
+def _max_length(asked: int | None, context: int) -> int:
+    if asked is not None and asked < 2:
+        raise UserError(f"--max-length {asked} leaves no token to predict. Give at least 2.")
+    if asked is not None and asked > context:
+        notice(f"samples are cut to the model's context of {context:,} tokens, which is less than --max-length.")
+    return min(asked or context, context)
+
+
+def _inputs(arguments: argparse.Namespace, tokenizer: Tokenizer | None, run: TrainingRun) -> Sequence[Input]:
+    # Unlike in `deepy preprocess`, --max-length also cuts plain documents.
+    has_examples = arguments.prompt_field or arguments.instructions or arguments.messages_field
+    form = example_format(arguments if has_examples else argparse.Namespace(**vars(arguments) | {"max_length": None}))
+    if names_datasets(arguments.input):
+        given = [name for name in _RAW_FLAGS if getattr(arguments, name)]
+        if given or arguments.append_eod is not None:
+            flag = (given or ["append_eod"])[0].replace("_", "-")
+            raise UserError(f"--{flag} is for raw files, and a .bin/.idx dataset is scored as it is. Leave it out.")
+        if tokenizer is None:
+            notice(f"{arguments.model} has no tokenizer, so the `text` column is empty. --vocab-file names one.")
+        return open_datasets(arguments.input, arguments.labels, run)
+    if tokenizer is None:
+        raise UserError(f"{arguments.model} has no tokenizer, and raw text needs one. Name it with --vocab-file.")
+    if arguments.labels:
+        raise UserError("--labels is for .bin/.idx inputs. With raw files, use --prompt-field and --response-field.")
+    if form is not None and (arguments.jsonl_keys or arguments.append_eod is False):
+        raise UserError("--jsonl-keys and --no-append-eod are for plain documents. Leave them out with responses.")
+    examples = None if form is None else ExampleEncoder(tokenizer, form)
+    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", arguments.append_eod is not False)
+    options = read_options(arguments, [encoder.text_field] if form is None else form.fields)
+    return open_raw(arguments.input, options, encoder, run)
