@@ -37,7 +37,7 @@ class TooLongError(ValueError):
     """A document has a stretch that the tokenizer would have to take whole, and that memory may not hold."""
 
     def __init__(self, position: int) -> None:
-        super().__init__(position)
+        super().__init__(f"this tokenizer cannot take more than {MAX_UNCUT_CHARACTERS:,} characters in one piece.")
         self.position = position
 
 

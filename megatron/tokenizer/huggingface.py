@@ -25,8 +25,9 @@ class HuggingFaceTokenizer:
         self.backend = backend
         self.special_tokens = dict(special_tokens)
         self.chat_template = chat_template
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        self.eod_id: int = backend.token_to_id(special_tokens["eos_token"])
+        vocabulary: dict[str, int] = backend.get_vocab()
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.eod_id = vocabulary[special_tokens["eos_token"]]
 
     def with_padding_token(self, token: str) -> "HuggingFaceTokenizer":
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())

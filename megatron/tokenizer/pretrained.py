@@ -20,10 +20,11 @@ def from_pretrained(name: str) -> HuggingFaceTokenizer:
     path = Path(name).expanduser()
     if path.is_file():
         settings = _settings(path.parent) if path.name == "tokenizer.json" else {}
-        backend = _read_backend(path)
-        if backend.token_to_id(END_OF_TEXT) is not None:  # GPT-NeoX's rule for a file
-            settings["eos_token"] = END_OF_TEXT
-        return _assemble(name, backend, settings)
+        tokenizer = _assemble(name, _read_backend(path), settings)
+        if tokenizer.backend.token_to_id(END_OF_TEXT) in (None, tokenizer.eod_id):
+            return tokenizer
+        # GPT-NeoX's rule for a file. The chat template beside it was written for the other end token.
+        return HuggingFaceTokenizer(tokenizer.backend, {**tokenizer.special_tokens, "eos_token": END_OF_TEXT})
     folder = path if path.is_dir() else _download(name)
     if (folder / "tokenizer.json").is_file():
         return _assemble(name, _read_backend(folder / "tokenizer.json"), _settings(folder))
@@ -65,10 +66,14 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
 def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".model", ".txt")):
         raise UserError(f"The tokenizer {name} does not exist. Relative paths start at {Path.cwd()}.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
+
+    class Silent(utils.tqdm):  # the files are small, and usually cached
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "disable": True})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"], tqdm_class=Silent))
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(

@@ -19,19 +19,28 @@ _HEADER_WITHIN = 20  # lines
 class _Header:
     line: int
     delimiter: str
-    padded: bool  # a space follows each delimiter
     names: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def read_rows(stream: TextIO, start: str, file: str, wanted: Sequence[str], usual: str) -> Iterator[Record | BadRecord]:
     """`usual` is the delimiter of the file's extension. The header is the first line that names a wanted field."""
     if not start.strip():
         return
+    csv.field_size_limit(records.MAX_RECORD_CHARACTERS)
     header = _find_header(start, file, wanted, usual)
     for _ in range(header.line):
         stream.readline()
-    csv.field_size_limit(records.MAX_RECORD_CHARACTERS)
-    rows = csv.reader(stream, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    rows = csv.reader(
+        stream,
+        delimiter=header.delimiter,
+        skipinitialspace=_is_padded(start, header),
+        quoting=csv.QUOTE_NONE if _has_literal_quotes(start, header) else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     while True:
         line = header.line + rows.line_num + 1
         try:
@@ -48,6 +57,24 @@ def read_rows(stream: TextIO, start: str, file: str, wanted: Sequence[str], usua
         # Joined files repeat their header.
         if "".join(cells).strip(" \t\x1a") and [cell.strip(" \ufeff") for cell in cells] != header.names:
             yield _record(cells, header, file, line)
+
+
+def _is_padded(start: str, header: _Header) -> bool:
+    """Whether a space follows the delimiter as a matter of layout, in the header and in the first row alike."""
+    lines = [line for line in start.split("\n")[header.line - 1 :] if line.strip()][:2]
+    return all(line.partition(header.delimiter)[2].startswith(" ") for line in lines)
+
+
+def _has_literal_quotes(start: str, header: _Header) -> bool:
+    """Many tab-separated files know no quoting: each line is a row, and a cell may begin with a quotation."""
+    lines = [line for line in start.split("\n")[header.line : -1] if line]
+    if header.delimiter != "\t" or any(line.count("\t") != len(header.names) - 1 for line in lines):
+        return False
+    try:
+        list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)  # the other error is only that `start` ends inside a cell
+    return False
 
 
 def _record(cells: list[str], header: _Header, file: str, line: int) -> Record | BadRecord:
@@ -76,6 +103,8 @@ def _find_header(start: str, file: str, wanted: Sequence[str], usual: str) -> _H
         raise UserError(f"{file} has no header in its first {_HEADER_WITHIN} lines. Name the columns in line 1.")
     folded = set(map(fold, wanted))
     header = next((header for header in candidates if folded & set(map(fold, header.names))), candidates[0])
+    if any(above.width >= max(2, header.width) for above in candidates if above.line < header.line):
+        header = candidates[0]  # those are no titles, so the name stood in a cell of the data
     if not is_unicode("".join(header.names)):
         raise UserError(str(undecodable(file, header.line)))
     if header is not candidates[0]:
@@ -90,5 +119,4 @@ def _find_header(start: str, file: str, wanted: Sequence[str], usual: str) -> _H
 
 def _parse_header(number: int, line: str, delimiter: str) -> _Header:
     names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    padded = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-    return _Header(number, delimiter, padded, [name.strip() for name in names])
+    return _Header(number, delimiter, [name.strip() for name in names])

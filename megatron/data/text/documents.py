@@ -9,7 +9,7 @@ from megatron.data.text.readers import Chunk
 from megatron.data.text.records import BadRecord, Record
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.bulk import MAX_UNCUT_CHARACTERS, BulkEncoder, TooLongError
+from megatron.tokenizer.bulk import BulkEncoder, TooLongError
 
 
 class DocumentEncoder:
@@ -42,10 +42,7 @@ class DocumentEncoder:
             try:
                 tokens, sizes = self._bulk.encode([text for _, text in kept], self._append_eod)
             except TooLongError as error:
-                problem = (
-                    f"this tokenizer cannot take more than {MAX_UNCUT_CHARACTERS:,} characters in one piece.\n"
-                    "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
-                )
-                raise UserError(str(kept[error.position][0].bad(problem))) from None
+                remedy = "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
+                raise UserError(str(kept[error.position][0].bad(f"{error}\n{remedy}"))) from None
             encoded.datasets.append((tokens.astype(self._dtype), sizes))
         return encoded

@@ -106,7 +106,7 @@ class ExampleEncoder:
         return self._chat is not None
 
     def encode(self, record: Record) -> list[Example]:
-        """Usually one example. None if the response is empty, and several if the record has several instances."""
+        """Usually one example; no example for an empty response, and one for each of several instances."""
         examples = []
         for messages in self._conversations(record):
             turns = [
@@ -153,9 +153,13 @@ class ExampleEncoder:
         tokens, counted = self._chat.encode(record, messages, turns)
         if not counted.any():
             raise record.bad("the chat template writes nothing for the response.")
-        if eod in tokens[np.flatnonzero(counted)[-1] :]:
+        last = np.flatnonzero(counted)[-1]
+        if eod in tokens[last:]:
             return tokens, counted
-        return np.append(tokens, np.int32(eod)), np.append(counted, turns[-1] == len(messages) - 1)
+        tokens, counted = np.append(tokens, np.int32(eod)), np.append(counted, False)
+        if turns[-1] == len(messages) - 1:  # to stop, the model must also write what lies before that token
+            counted[last:] = True
+        return tokens, counted
 
     def _plain_pair(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
         """Each is tokenised alone, because in generation the prompt will be."""

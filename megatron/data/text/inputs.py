@@ -41,7 +41,7 @@ _BYTE_ORDER_MARKS = {
 }
 
 # An undecodable byte becomes a character that no valid text has, so that the record around it can be named.
-codecs.register_error("deepy-mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+codecs.register_error("deepy-mark", lambda error: ("\udc80", error.end))
 
 
 def find_inputs(names: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing
@@ -35,7 +35,7 @@ class Encoded:
 
 
 class ChunkEncoder(Protocol):
-    outputs: Mapping[str, np.dtype]  # how each dataset's name ends, and its element type
+    outputs: dict[str, np.dtype]  # how each dataset's name ends, and its element type
 
     def __call__(self, chunk: Chunk) -> Encoded: ...
 

@@ -59,7 +59,8 @@ def read_records(
 class Reader:
     def __init__(self, names: Sequence[str], options: ReadOptions) -> None:
         self.files = inputs.find_inputs(names)
-        self.whole_text_files: list[str] = []  # those met so far that became one record each
+        self.text_files: list[str] = []  # those met so far
+        self.whole_text_files: list[str] = []  # those of them that became one record each
         self._options = options
         self._sizes = [os.path.getsize(file) if os.path.isfile(file) else None for file in self.files]
         self._total_bytes = 0 if None in self._sizes else sum(size or 0 for size in self._sizes)
@@ -133,6 +134,7 @@ class Reader:
         else:
             bare_gzip = kind is None and name.lower().endswith(".gz")
             split = options.text_split or (text_files.RAW_LINES if bare_gzip else "file")
+            self.text_files.append(name)
             if split == "file":
                 self.whole_text_files.append(name)
             yield from text_files.read_text(text, name, split)

@@ -86,6 +86,8 @@ def _write_documents(arguments: argparse.Namespace, tokenizer: Tokenizer) -> Non
     if reader.whole_text_files and not arguments.text_split:
         subject = "each text file" if len(reader.whole_text_files) > 1 else reader.whole_text_files[0]
         notice(f"{subject} became one document. To divide it, add --text-split line or --text-split blank-line.")
+    if arguments.text_split and not reader.text_files:
+        notice("--text-split is ignored: it divides only plain text files, and there are none.")
     if not arguments.append_eod:
         notice("the documents have no separators, so a model cannot tell where one ends. --append-eod adds them.")
 
