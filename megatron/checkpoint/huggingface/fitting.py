@@ -88,7 +88,7 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
 
 def _traits(config: ModelConfig) -> dict[str, Any]:
     """All that decides the function, by config key. Sizes that every family stores are left out."""
-    traits = {
+    traits: dict[str, Any] = {
         "norm": config.norm,
         "activation": activation_of(config),
         "pos_emb": config.pos_emb,

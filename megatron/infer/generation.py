@@ -1,0 +1,90 @@
+"""Continues prompts, a batch at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron.messages import UserError
+from megatron.model import KVCache, LanguageModel
+
+
+@torch.no_grad()
+def generate_tokens(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    eod_id: int,
+    vocab_size: int,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 0.0,
+    generator: torch.Generator | None = None,
+    recompute: bool = False,
+    should_stop: Callable[[list[int]], bool] | None = None,
+) -> list[list[int]]:
+    """Each prompt's new tokens, all below `vocab_size`.
+
+    A row ends before `eod_id`, at `max_new_tokens`, where it fills the model's context, or once `should_stop` says
+    so of its new tokens. With `recompute`, nothing is cached from one token to the next.
+    """
+    context = model.config.max_position_embeddings
+    if not all(0 < len(prompt) <= context for prompt in prompts):
+        raise ValueError(f"a prompt must have 1 to {context} tokens")
+    budgets = [min(max_new_tokens, context - len(prompt)) for prompt in prompts]
+    results: list[list[int]] = [[] for _ in prompts]
+    running = {row for row, budget in enumerate(budgets) if budget > 0}
+    if not running:
+        return results
+    device, longest = next(model.parameters()).device, max(map(len, prompts))
+    tokens = torch.tensor([[eod_id] * (longest - len(prompt)) + list(prompt) for prompt in prompts], device=device)
+    padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
+    cache = None
+    while running:
+        if cache is None or recompute:
+            cache = KVCache(longest + max(budgets), padding if padding.any() else None)
+        index = torch.arange(cache.length, tokens.shape[1], device=device)
+        # Rows that have ended ride along, and must not run off a table of learned positions.
+        positions = (index - padding[:, None]).clamp(0, context - 1)
+        hidden = model.hidden_states(tokens[:, cache.length :], positions, cache=cache)
+        logits = model.logits(hidden[:, -1:])[:, 0, :vocab_size]
+        chosen = choose_tokens(logits, temperature, top_k, top_p, generator)
+        tokens = torch.cat([tokens, chosen[:, None]], 1)
+        for row, token in enumerate(chosen.tolist()):
+            if row in running and token != eod_id:
+                results[row].append(token)
+                if len(results[row]) < budgets[row] and not (should_stop and should_stop(results[row])):
+                    continue
+            running.discard(row)
+    return results
+
+
+def choose_tokens(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator | None
+) -> Tensor:
+    """One token for each row of [batch, vocabulary]. With all three settings at 0 it is the likeliest."""
+    require_finite(logits)
+    if not (temperature or top_k or top_p):
+        return logits.argmax(-1)
+    # In fp64 and from the maximum down, so that no temperature is small enough to overflow.
+    scores = (logits.double() - logits.amax(-1, keepdim=True)) / (temperature or 1.0)
+    if 0 < top_k < scores.shape[-1]:
+        best, tokens = scores.topk(top_k)
+        scores = torch.full_like(scores, -math.inf).scatter(-1, tokens, best)
+    weights = scores.softmax(-1)
+    if 0 < top_p < 1:
+        ranked, order = weights.sort(descending=True)
+        likelier = ranked.cumsum(-1) - ranked
+        weights = weights.scatter(-1, order, ranked * (likelier < top_p))
+    weights = weights if generator is None else weights.to(generator.device)
+    return torch.multinomial(weights, 1, generator=generator)[:, 0].to(logits.device)
+
+
+def require_finite(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise UserError(
+            "the model's logits are not finite. If it runs in fp16, add --set precision=bf16 or fp32. "
+            "Otherwise its weights are damaged: try an earlier step."
+        )

@@ -1,0 +1,147 @@
+"""A Deepy model as lm-evaluation-harness sees one. It answers as the harness's `hf` backend would for its export."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerFast
+
+from megatron.infer.generation import generate_tokens
+from megatron.infer.likelihood import score_continuations
+from megatron.messages import UserError, notice
+from megatron.model import LanguageModel
+from megatron.tokenizer import Tokenizer
+
+_DEFAULT_NEW_TOKENS = 256
+_GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+_NEUTRAL_GENERATION_VALUES = {"num_beams": 1, "repetition_penalty": 1.0, "min_p": 0.0}
+
+
+class HarnessModel(TemplateLM):
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.model, self.batch_size = model, batch_size
+        self.max_length = model.config.max_position_embeddings
+        self.vocab_size, self.eod_id = tokenizer.vocab_size, tokenizer.eod_id
+        self.generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+        # The harness speaks of special tokens and chat templates in the terms of transformers.
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_huggingface(Path(folder))
+            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self._fingerprint = tokenizer.fingerprint()
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.eod_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eod_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._fingerprint
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise UserError("the model's tokenizer has no chat template. Leave out --apply_chat_template.")
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        # A context of white space alone has moved into the continuation.
+        pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        self._report_cut(sum(len(context) + len(answer) > self.max_length + 1 for context, answer in pairs), len(pairs))
+        return self._score(pairs)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        windows = [
+            (number, make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
+            )
+        ]
+        totals = [0.0] * len(requests)
+        for (number, _pair), (score, _greedy) in zip(windows, self._score([pair for _, pair in windows]), strict=True):
+            totals[number] += score
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        alike = defaultdict(list)
+        for number, request in enumerate(requests):
+            alike[json.dumps(request.args[1], sort_keys=True)].append(number)
+        texts: dict[int, str] = {}
+        with tqdm(total=len(requests), desc="Generating", disable=None) as progress:
+            for numbers in alike.values():
+                options = self._generation_options(requests[numbers[0]].args[1])
+                room = self.max_length - options["max_gen_toks"]
+                prompts = {n: self.tok_encode(requests[n].args[0]) or [self.prefix_token_id] for n in numbers}
+                self._report_cut(sum(len(prompt) > room for prompt in prompts.values()), len(prompts))
+                numbers.sort(key=lambda number: -len(prompts[number]))
+                for start in range(0, len(numbers), self.batch_size):
+                    batch = numbers[start : start + self.batch_size]
+                    texts.update(zip(batch, self._generate([prompts[n][-room:] for n in batch], options), strict=True))
+                    progress.update(len(batch))
+        return [texts[number] for number in range(len(requests))]
+
+    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        with tqdm(total=len(pairs), desc="Scoring", disable=None) as progress:
+            return score_continuations(self.model, pairs, self.batch_size, progress.update)
+
+    def _generation_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = dict(normalize_gen_kwargs(given, _DEFAULT_NEW_TOKENS))
+        for key in options.keys() - _GENERATION_KEYS:
+            if options[key] not in (None, _NEUTRAL_GENERATION_VALUES.get(key)):
+                raise UserError(f"a task's `generation_kwargs` has `{key}`, which Deepy lacks. Evaluate an export.")
+        if options["max_gen_toks"] >= self.max_length:
+            raise UserError(
+                f"a task generates up to {options['max_gen_toks']} tokens, which leaves no room for its prompt in the "
+                f"model's context of {self.max_length}. Lower `max_gen_toks` in the task's `generation_kwargs`."
+            )
+        return options
+
+    def _generate(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[str]:
+        stops = [stop for stop in options["until"] if stop]
+
+        def should_stop(tokens: list[int]) -> bool:
+            text = self.tokenizer.decode(tokens)
+            return any(stop in text for stop in stops)
+
+        sampling = options if options["do_sample"] else {}
+        continuations = generate_tokens(
+            self.model,
+            prompts,
+            max_new_tokens=options["max_gen_toks"],
+            eod_id=self.eod_id,
+            vocab_size=self.vocab_size,
+            temperature=sampling.get("temperature") or 0.0,
+            top_k=sampling.get("top_k") or 0,
+            top_p=sampling.get("top_p") or 0.0,
+            generator=self.generator,
+            should_stop=should_stop,
+        )
+        texts = (self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in continuations)
+        return [postprocess_generated_text(text, stops, None) for text in texts]
+
+    def _report_cut(self, cut: int, total: int) -> None:
+        if cut:
+            notice(f"{cut} of {total} prompts lose their start, to fit the model's context of {self.max_length} tokens")

@@ -1,0 +1,56 @@
+"""The log-probability of continuations, given their contexts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron.infer.generation import require_finite
+from megatron.messages import UserError
+from megatron.model import LanguageModel
+
+_LOGIT_ROWS = 1024
+
+
+@torch.no_grad()
+def score_continuations(
+    model: LanguageModel,
+    pairs: Sequence[tuple[list[int], list[int]]],
+    batch_size: int,
+    on_scored: Callable[[int], object] = lambda count: None,
+) -> list[tuple[float, bool]]:
+    """For each (context, continuation): the log-probability, and whether greedy decoding would give it.
+
+    A context that does not fit loses its start. The softmax takes in the padding rows, as it does in training.
+    """
+    limit, device = model.config.max_position_embeddings, next(model.parameters()).device
+    # The choices of a question share one forward pass where they differ in their last token only.
+    sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for number, (context, continuation) in enumerate(pairs):
+        if len(continuation) > limit:
+            raise UserError(f"an answer of {len(continuation)} tokens does not fit the model's context of {limit}.")
+        if continuation:
+            sharing[tuple((context + continuation)[-limit - 1 : -1])].append(number)
+    results = [(0.0, True)] * len(pairs)
+    # Longest first, so that there is little padding, and a lack of memory shows at once.
+    inputs = sorted(sharing, key=len, reverse=True)
+    for start in range(0, len(inputs), batch_size):
+        batch = inputs[start : start + batch_size]
+        tokens = torch.tensor([[*row, *[0] * (len(batch[0]) - len(row))] for row in batch], device=device)
+        for row, hidden in zip(batch, model.hidden_states(tokens), strict=True):
+            for number in sharing[row]:
+                targets = torch.tensor(pairs[number][1], device=device)
+                results[number] = _score(model, hidden[len(row) - len(targets) : len(row)], targets)
+            on_scored(len(sharing[row]))
+    return results
+
+
+def _score(model: LanguageModel, hidden: Tensor, targets: Tensor) -> tuple[float, bool]:
+    total, greedy = 0.0, True
+    for states, wanted in zip(hidden.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
+        logits = model.logits(states[None])[0].float()
+        require_finite(logits)
+        total += logits.log_softmax(-1).gather(-1, wanted[:, None]).double().sum().item()
+        greedy = greedy and torch.equal(logits.argmax(-1), wanted)
+    return total, greedy

@@ -1,0 +1,107 @@
+"""Text in, text out: where prompts come from, and the record of each sample."""
+
+import codecs
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megatron.config.inference import GenerationConfig
+from megatron.infer.generation import generate_tokens
+from megatron.messages import UserError
+from megatron.model import LanguageModel
+from megatron.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One line of the output file. The fields are GPT-NeoX's."""
+
+    context: str
+    text: str
+    length: int
+    finished: bool
+    """Whether the model ended the text itself."""
+    message: str | None
+    duration_seconds: float
+
+
+class Sampler:
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, config: GenerationConfig, seed: int) -> None:
+        self.model, self.tokenizer, self.config = model, tokenizer, config
+        self.context = model.config.max_position_embeddings
+        self.generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+
+    def encode(self, prompt: str, label: str = "the prompt") -> list[int]:
+        """An empty prompt starts where a document would."""
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise UserError(f"{label} is not valid UTF-8.") from None
+        tokens = self.tokenizer.encode(prompt) or [self.tokenizer.eod_id]
+        if len(tokens) >= self.context:
+            raise UserError(f"{label} has {len(tokens)} tokens, which fill the context of {self.context}. Shorten it.")
+        return tokens
+
+    def complete(self, prompts: Sequence[str]) -> list[Sample]:
+        config, started = self.config, time.monotonic()
+        encoded = [self.encode(prompt) for prompt in prompts]
+        continuations = generate_tokens(
+            self.model,
+            encoded,
+            max_new_tokens=config.maximum_tokens,
+            eod_id=self.tokenizer.eod_id,
+            vocab_size=self.tokenizer.vocab_size,
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            generator=self.generator,
+            recompute=config.recompute,
+        )
+        seconds = time.monotonic() - started
+        return [self._sample(*row, seconds) for row in zip(prompts, encoded, continuations, strict=True)]
+
+    def _sample(self, prompt: str, given: list[int], new: list[int], seconds: float) -> Sample:
+        # Decoded together, because SentencePiece drops the space before a first word.
+        start, whole = self.tokenizer.decode(given), self.tokenizer.decode(given + new)
+        text = whole.removeprefix(start) if prompt and whole.startswith(start) else self.tokenizer.decode(new)
+        short = len(new) < self.config.maximum_tokens
+        full = short and len(given) + len(new) >= self.context
+        message = (
+            f"a sample ended early, where it filled the model's context of {self.context} tokens" if full else None
+        )
+        return Sample(prompt, text, len(new), short and not full, message, seconds)
+
+
+def read_prompts(path: Path, prompt_end: str) -> list[str]:
+    """The file cut at each `prompt_end`. As in GPT-NeoX, prompts lose the white space around them."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"`sample_input_file` {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{path} holds NUL characters, so it is not UTF-8 text. Save the file as UTF-8.")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    prompts = [part.strip() for part in (text.split(prompt_end) if prompt_end else [text]) if part.strip()]
+    if not prompts:
+        raise UserError(f"{path} holds no prompt. Write one per line, or set `text_gen_type: unconditional`.")
+    return prompts
+
+
+def typed_prompts(lines: Iterable[str], prompt_end: str) -> Iterator[str]:
+    """Each prompt as soon as its `prompt_end` has been typed. Spaces count here, and empty prompts are passed over."""
+    pending = ""
+    for line in lines:
+        pending += line
+        *complete, pending = pending.split(prompt_end) if prompt_end else [pending]
+        yield from (prompt for prompt in complete if prompt.strip())
+        if complete and not pending.strip():
+            pending = ""
+    if pending.strip():
+        yield pending.removesuffix("\n")

@@ -1,0 +1,104 @@
+"""`deepy eval`: run lm-evaluation-harness on a model, with no export."""
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron.data.text.records import import_extra
+from megatron.messages import UserError
+from megatron.run.inference import add_model_arguments, explaining_memory, is_spare_rank, open_job
+
+
+def main(argv: list[str]) -> None:
+    args = _parser().parse_intermixed_args(argv)
+    if is_spare_rank():
+        return
+    harness = import_extra("lm_eval", "eval", "deepy eval")
+    _check_numbers(args)
+    job = open_job(args)
+    config = job.config.evaluation
+    names = [name for given in args.eval_tasks or config.eval_tasks or () for name in given.split(",") if name]
+    if not names:
+        raise UserError("no task is named. Add --eval_tasks, as in --eval_tasks lambada_openai piqa.")
+    output = _results_path(args.output, args.eval_results_prefix or config.eval_results_prefix)
+
+    from megatron.infer.harness import HarnessModel
+    from megatron.infer.tasks import load_tasks
+
+    manager, tasks = load_tasks(names, [os.path.expanduser(folder) for folder in args.include_path])
+    with explaining_memory(), _explaining_tasks():
+        results = harness.simple_evaluate(
+            model=HarnessModel(job.load(), job.tokenizer, job.batch_size, job.config.training.seed),
+            tasks=tasks,
+            task_manager=manager,
+            num_fewshot=args.num_fewshot,
+            batch_size=job.batch_size,
+            limit=args.limit,
+            log_samples=args.log_samples,
+            apply_chat_template=args.apply_chat_template,
+        )
+    results["config"]["model"] = job.stored.source
+    _report(results, output)
+
+
+@contextmanager
+def _explaining_tasks() -> Iterator[None]:
+    """The harness refuses with these, for example where a task has fewer examples than --num_fewshot."""
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        raise UserError(f"lm-evaluation-harness stopped: {error}\nCheck --num_fewshot and the task's file.") from None
+
+
+def _check_numbers(args: argparse.Namespace) -> None:
+    if args.limit is not None and not 0 < args.limit < float("inf"):
+        raise UserError(f"--limit must be a number of examples, or a share below 1, not {args.limit:g}.")
+    if (args.num_fewshot or 0) < 0:
+        raise UserError(f"--num_fewshot must be at least 0, not {args.num_fewshot}.")
+
+
+def _results_path(named: str | None, prefix: str) -> Path:
+    """Checked before the evaluation, which may take hours."""
+    name = f"eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}.json"
+    path = Path(named or (f"{prefix}_{name}" if prefix else name)).expanduser()
+    path = path / name if path.is_dir() else path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"the results cannot go to {path}: {error.strerror}. Choose another --output.") from None
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"the results cannot go to {path}, which is read-only. Choose another --output.")
+    return path
+
+
+def _report(results: dict[str, Any], output: Path) -> None:
+    from lm_eval.utils import handle_non_serializable, make_table
+
+    print(make_table(results))
+    if results.get("groups"):
+        print(make_table(results, "groups"))
+    try:
+        output.write_text(json.dumps(results, indent=2, default=handle_non_serializable) + "\n")
+    except OSError as error:
+        raise UserError(f"the results above cannot be written to {output}: {error.strerror}.") from None
+    print(f"wrote {output}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="deepy eval", description="Run lm-evaluation-harness on a model.")
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--eval_tasks", "--tasks", nargs="+", action="extend", metavar="TASK", help="tasks, groups or YAML files")
+    add("--include_path", "--include-path", action="append", default=[], metavar="DIR", help="a folder of more tasks")
+    add("--num_fewshot", "--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
+    add("--limit", type=float, metavar="N", help="score only this many examples of each task, or this share")
+    add("--apply_chat_template", "--apply-chat-template", action="store_true", help="put prompts into chat form")
+    add("--log_samples", "--log-samples", action="store_true", help="keep each example's responses in the results")
+    add("--output", metavar="FILE", help="the results file (default: eval_results_<time>.json)")
+    add("--eval_results_prefix", metavar="TEXT", help="the start of that default name")
+    return parser

@@ -1,0 +1,105 @@
+"""`deepy generate`: sample text from a model."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from megatron.config.inference import GenerationConfig
+from megatron.infer.prompts import Sample, Sampler, read_prompts, typed_prompts
+from megatron.messages import UserError, notice
+from megatron.run.inference import add_model_arguments, explaining_memory, is_spare_rank, open_job
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="deepy generate",
+        description="Sample text from a model. Sampling is set by config keys, as in --set temperature=0.8.",
+    )
+    add_model_arguments(parser)
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="continue this text; repeatable")
+    args = parser.parse_intermixed_args(argv)
+    if is_spare_rank():
+        return
+    job = open_job(args)
+    config = job.config.generation
+    prompts = args.prompt or _configured_prompts(config)
+    keeps_samples = "sample_output_file" in job.given_keys or not (args.prompt or prompts is None)
+    output = _output_path(config) if keeps_samples else None
+    with explaining_memory():
+        sampler = Sampler(job.load(), job.tokenizer, config, job.config.training.seed)
+        _report(_interactive(sampler) if prompts is None else _batched(sampler, prompts, job.batch_size), output)
+
+
+def _configured_prompts(config: GenerationConfig) -> list[str] | None:
+    """None where they will be typed."""
+    kind = config.text_gen_type or ("input-file" if config.sample_input_file else "unconditional")
+    if kind == "interactive":
+        return None
+    if kind == "unconditional":
+        if config.num_samples > 1 and not (config.temperature or config.top_k or config.top_p):
+            notice("at `temperature: 0` all samples are the same. Add --set temperature=1.")
+        return [""] * config.num_samples
+    if config.sample_input_file is None:
+        raise UserError("`text_gen_type: input-file` needs `sample_input_file`, the file of prompts.")
+    return read_prompts(Path(config.sample_input_file), config.prompt_end)
+
+
+def _output_path(config: GenerationConfig) -> Path:
+    path = Path(config.sample_output_file)
+    if config.sample_input_file and path.resolve() == Path(config.sample_input_file).resolve():
+        raise UserError(f"`sample_output_file` {path} is also `sample_input_file`. Choose another.")
+    if path.is_dir():
+        raise UserError(f"`sample_output_file` {path} is a folder. Name a file.")
+    return path
+
+
+def _batched(sampler: Sampler, prompts: list[str], batch_size: int) -> Iterator[Sample]:
+    for number, prompt in enumerate(prompts, 1):
+        sampler.encode(prompt, f"prompt {number}")
+    for start in range(0, len(prompts), batch_size):
+        yield from sampler.complete(prompts[start : start + batch_size])
+
+
+def _interactive(sampler: Sampler) -> Iterator[Sample]:
+    for prompt in typed_prompts(_typed_lines(), sampler.config.prompt_end):
+        try:
+            sampler.encode(prompt)
+        except UserError as error:
+            notice(str(error))
+        else:
+            yield from sampler.complete([prompt])
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("prompt> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line
+
+
+def _report(samples: Iterable[Sample], output: Path | None) -> None:
+    """The file is opened at the first sample, so that a mistake before it leaves an earlier file alone."""
+    file, messages, count = None, set(), 0
+    with ExitStack() as stack:
+        for count, sample in enumerate(samples, 1):
+            print(f"{'-' * 40}\n" * (count > 1) + sample.context + sample.text, flush=True)
+            if sample.message and sample.message not in messages:
+                messages.add(sample.message)
+                notice(sample.message)
+            if output is None:
+                continue
+            try:
+                if file is None:
+                    output.parent.mkdir(parents=True, exist_ok=True)
+                    file = stack.enter_context(output.open("wb", buffering=0))
+                file.write(json.dumps(asdict(sample)).encode() + b"\n")
+            except OSError as error:
+                raise UserError(f"`sample_output_file` {output} cannot be written: {error.strerror}.") from None
+    if file is not None:
+        notice(f"wrote {count} sample{'s' * (count > 1)} to {output}")

@@ -1,0 +1,98 @@
+"""What `deepy generate` and `deepy eval` share: finding the model, and putting it on one device."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from megatron.checkpoint import StoredModel, load_model
+from megatron.config.compute import ComputeConfig
+from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
+from megatron.config.parallel import LaunchConfig, ParallelConfig
+from megatron.config.root import RunConfig
+from megatron.messages import UserError, notice
+from megatron.model import LanguageModel
+from megatron.run.arguments import add_config_arguments, settings_from
+from megatron.run.launch import current_rank
+from megatron.run.resolve import resolve_run
+from megatron.tokenizer import Tokenizer
+
+_DEFAULT_BATCH_SIZE = 8
+_DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+_SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
+_TRAINING_KEYS = {
+    key for section in (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig) for key in section.model_fields
+}
+
+
+@dataclass(frozen=True)
+class InferenceJob:
+    config: RunConfig
+    given_keys: frozenset[str]
+    stored: StoredModel
+    tokenizer: Tokenizer
+    batch_size: int
+
+    def load(self) -> LanguageModel:
+        device, precision = "cuda" if torch.cuda.is_available() else "cpu", self.config.compute.precision
+        if device == "cpu" and precision == "fp16" and not self.config.compute.fp16_on_cpu:
+            notice("there is no GPU, so this runs on the CPU, with fp32 in place of fp16.")
+            precision = "fp32"
+        compute = ComputeConfig(attention_backend=self.config.compute.attention_backend)
+        return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--model", help="a run, a checkpoint or a Hugging Face model, in place of `save` and `load`")
+    parser.add_argument(
+        "--batch_size",
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"sequences at a time (default: train_micro_batch_size_per_gpu, or else {_DEFAULT_BATCH_SIZE})",
+    )
+
+
+def is_spare_rank() -> bool:
+    """True in all but the first of the processes that torchrun or srun started."""
+    rank = current_rank()
+    return rank is not None and rank.rank > 0
+
+
+def open_job(args: argparse.Namespace) -> InferenceJob:
+    if args.batch_size is not None and args.batch_size < 1:
+        raise UserError(f"--batch_size must be at least 1, not {args.batch_size}.")
+    settings = settings_from(args)
+    given = settings.values
+    if splits := [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]:
+        notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}.")
+    values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
+    values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
+    if args.model:
+        values |= {"save": None, "load": args.model}
+    folder = values.get("save") or values.get("load")
+    if not folder:
+        raise UserError("no model is named. Add --model, or a config file with `save` or `load`.")
+    run = resolve_run(replace(settings, values=values), need_tokenizer=False)
+    if run.stored is None:
+        raise UserError(f"{folder} has no checkpoint yet. Train first, or name another model with --model.")
+    if run.tokenizer is None:
+        raise UserError(
+            f"there is no tokenizer for {run.stored.source}: {run.notices[-1]}\n"
+            "Name one, as in --set tokenizer_type=HFTokenizer --set vocab_file=tokenizer.json"
+        )
+    for text in run.notices:
+        notice(text)
+    batch_size = args.batch_size or run.config.training.train_micro_batch_size_per_gpu or _DEFAULT_BATCH_SIZE
+    return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, batch_size)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError("the GPU is out of memory. Lower --batch_size, or add --set precision=bf16.") from None
