@@ -37,3 +37,4 @@ eval_iters: 1
 eval_position_buckets: 8
 log_interval: 1
 checkpoint_factor: 100
+checkpoint_in_background: false  # it would hold a second copy of the optimizer state on the host

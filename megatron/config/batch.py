@@ -20,7 +20,7 @@ def plan_batch(
     training: TrainingConfig, parallel: ParallelConfig, world_size: int, keep_global_batch: int | None = None
 ) -> BatchPlan:
     """`keep_global_batch` is a resumed run's. It holds unless `train_batch_size` is given, and the rest adapts."""
-    replicas = _count_replicas(parallel, world_size)
+    replicas = count_replicas(parallel, world_size)
     total = training.train_batch_size or keep_global_batch
     micro, accumulation = training.train_micro_batch_size_per_gpu, training.gradient_accumulation_steps
     if total is None:
@@ -54,7 +54,7 @@ def fewest_ranks(training: TrainingConfig, parallel: ParallelConfig) -> int:
     return parallel.ranks_per_replica * max(replicas, 1)
 
 
-def _count_replicas(parallel: ParallelConfig, world_size: int) -> int:
+def count_replicas(parallel: ParallelConfig, world_size: int) -> int:
     needed = parallel.ranks_per_replica
     if world_size < 1 or world_size % needed:
         keys = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size")

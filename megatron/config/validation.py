@@ -109,7 +109,7 @@ def _check_number(value: float | str, key: str, report: Report) -> None:
         if "_" in str(value):  # pydantic would take the typo 1e_8 for 1e8; it refuses other text itself
             report.refuse(key, f"`{key}` must be a number, not {show(value)}.")
         return
-    if _LARGEST_NUMBER < abs(number):
+    if abs(number) > _LARGEST_NUMBER:
         report.refuse(key, f"`{key}` is too large: {show(value)}.")
 
 

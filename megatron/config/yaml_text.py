@@ -75,6 +75,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         remedy = "A bracket or quote opened here or above is never closed."
     elif "expected ','" in problem:
         remedy = "Look for a missing comma, quote or bracket here or on the line above. Comments start with #."
+    elif "'`'" in problem:
+        remedy = "Remove the backticks, which belong to the page that this was copied from."
     elif "escape" in problem:
         remedy = "Put text with backslashes in single quotes."
     else:

@@ -113,6 +113,7 @@ def test_text_that_looks_like_something_else_is_kept(write):
         (BLOCK + "    eps: 1.0e_8\n", ["a.yml:10", "must be a number"]),
         (BLOCK + "    epss: 1\n", ["a.yml:10", "Did you mean `eps`"]),
         (BLOCK + "hiden_dropout: 0.1\n", ["a.yml:10", "Did you mean `hidden_dropout`"]),
+        (f"```yaml\n{BLOCK}```\n", ["a.yml:1", "backticks"]),
         ("num_layers = 2\n", ["a.yml:1", "key: value"]),
         ("a: " + "[" * 5000, ["a.yml:1", "nested more than 16"]),
         ("a: &a [*a]\n", ["a.yml:1", "no anchor"]),

@@ -1,0 +1,153 @@
+"""Searches for settings under which a run fits its GPUs, with the same model and the same batch."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.config import feasibility
+from megatron.config.batch import BatchPlan
+from megatron.config.compute import ComputeConfig
+from megatron.config.memory import MemoryEstimate, Workload, estimate_memory
+from megatron.config.parallel import ParallelConfig
+from megatron.config.report import Report
+
+GPUS_PER_NODE = 8  # tensor parallelism is not proposed across nodes
+_TILE_TOKENS = 8192
+_MOST_DOUBLINGS = 10
+
+# The costs here and in _slowdown rank the candidates. They are rules of thumb, not predictions of speed.
+_ZERO_CHOICES = {  # stage, optimizer offloaded, weights offloaded
+    (1, False, False): 0.0,
+    (2, False, False): 0.08,
+    (3, False, False): 0.2,
+    (2, True, False): 0.7,
+    (3, True, False): 0.9,
+    (3, True, True): 1.4,
+}
+_RECOMPUTE_CHOICES = {  # recomputed, MLP tiled, checkpoints offloaded; from the fastest to the leanest
+    (False, False, False): 0.0,
+    (True, False, False): 0.3,
+    (True, True, False): 0.4,
+    (True, True, True): 0.5,
+}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    world_size: int
+    changes: dict[str, Any]
+    """Values for `--set`, by dotted key."""
+    memory: MemoryEstimate
+
+
+def propose_layout(given: Workload, gpu_bytes: float) -> Proposal | None:
+    """The layout that fits and should run fastest, on as many ranks as given, or else on twice as many, and so on."""
+    world_size = given.batch.data_parallel * given.parallel.ranks_per_replica
+    for ranks in (world_size * 2**doublings for doublings in range(_MOST_DOUBLINGS + 1)):
+        found = [
+            best for parallel in _layouts(given, ranks) if (best := _fastest_fitting(given, parallel, ranks, gpu_bytes))
+        ]
+        if found:
+            chosen = min(found, key=lambda workload: _slowdown(given, workload))
+            return Proposal(ranks, _changes(given, chosen), estimate_memory(chosen))
+    return None
+
+
+def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
+    model = given.model
+    sizes = itertools.product(
+        feasibility.divisors(model.kv_heads, GPUS_PER_NODE),
+        feasibility.divisors(ranks, model.num_layers),
+        feasibility.divisors(model.num_attention_heads),
+    )
+    for tensor, stages, context in sizes:
+        replicas, left_over = divmod(ranks, tensor * stages * context)
+        if left_over or given.batch.global_batch % replicas:
+            continue
+        for stage, *offloaded in _ZERO_CHOICES:
+            zero = given.parallel.zero_optimization
+            offloads = {
+                name: getattr(zero, name).model_copy(update={"device": "cpu" if on_host else "none"})
+                for name, on_host in zip(("offload_optimizer", "offload_param"), offloaded, strict=True)
+            }
+            update = {
+                "model_parallel_size": tensor,
+                "sequence_parallel": tensor > 1 and given.seq_length % (tensor * context) == 0,
+                "pipe_parallel_size": stages,
+                "context_parallel_size": context,
+                "zero_optimization": zero.model_copy(update={"stage": stage, **offloads}),
+            }
+            parallel, report = given.parallel.model_copy(update=update), Report()
+            feasibility.check_split(model, parallel, given.seq_length, report)
+            feasibility.check_zero(parallel, given.optimizer, report)
+            if not report.problems:
+                yield parallel
+
+
+def _fastest_fitting(given: Workload, parallel: ParallelConfig, ranks: int, gpu_bytes: float) -> Workload | None:
+    replicas = ranks // parallel.ranks_per_replica
+    share = given.batch.global_batch // replicas
+
+    def variant(micro: int, recompute: tuple[bool, bool, bool]) -> Workload:
+        batch = BatchPlan(given.batch.global_batch, micro, share // micro, replicas)
+        compute = _with_recomputation(given.compute, *recompute)
+        return Workload(
+            given.model, compute, parallel, given.optimizer, batch, given.seq_length, given.saves_in_background
+        )
+
+    if not estimate_memory(variant(1, (True, True, True))).fits(gpu_bytes):
+        return None
+    choices = itertools.product(feasibility.divisors(share, given.batch.micro_batch), _RECOMPUTE_CHOICES)
+    ranked = sorted(itertools.starmap(variant, choices), key=lambda workload: _slowdown(given, workload))
+    return next(workload for workload in ranked if estimate_memory(workload).fits(gpu_bytes))
+
+
+def _with_recomputation(compute: ComputeConfig, recomputed: bool, tiled: bool, offloaded: bool) -> ComputeConfig:
+    update = {
+        "checkpoint_activations": recomputed,
+        "checkpoint_num_layers": 1,
+        "recompute_granularity": "full",
+        "checkpoint_in_cpu": offloaded,
+        "mlp_tile_tokens": (compute.mlp_tile_tokens or _TILE_TOKENS) if tiled else None,
+        "fused_loss": True,
+        "attention_backend": "auto" if compute.attention_backend == "plain" else compute.attention_backend,
+    }
+    return compute.model_copy(update=update)
+
+
+def _slowdown(given: Workload, candidate: Workload) -> float:
+    parallel, compute, zero = candidate.parallel, candidate.compute, candidate.parallel.zero_optimization
+    return (
+        _ZERO_CHOICES[zero.stage, zero.offload_optimizer.device == "cpu", zero.offload_param.device == "cpu"]
+        + _RECOMPUTE_CHOICES[compute.checkpoint_activations, bool(compute.mlp_tile_tokens), compute.checkpoint_in_cpu]
+        + 0.07 * math.log2(parallel.model_parallel_size)
+        + 0.06 * math.log2(parallel.context_parallel_size)
+        + 0.06 * math.log2(parallel.stages)
+        + (parallel.stages - 1) / candidate.batch.accumulation  # the pipeline's bubble
+        + 0.02 * math.log2(given.batch.micro_batch / candidate.batch.micro_batch)
+    )
+
+
+def _changes(given: Workload, chosen: Workload) -> dict[str, Any]:
+    before, after = _layout_keys(given), _layout_keys(chosen)
+    changes = {key: value for key, value in after.items() if value != before[key]}
+    if chosen.batch != given.batch:
+        changes["train_micro_batch_size_per_gpu"] = chosen.batch.micro_batch
+        changes["gradient_accumulation_steps"] = chosen.batch.accumulation
+    return changes
+
+
+def _layout_keys(workload: Workload) -> dict[str, Any]:
+    parallel, zero = workload.parallel, workload.parallel.zero_optimization
+    return {
+        "model_parallel_size": parallel.model_parallel_size,
+        "sequence_parallel": parallel.sequence_parallel,
+        "pipe_parallel_size": parallel.stages,
+        "context_parallel_size": parallel.context_parallel_size,
+        "zero_optimization.stage": zero.effective_stage,
+        "zero_optimization.offload_optimizer.device": zero.offload_optimizer.device,
+        "zero_optimization.offload_param.device": zero.offload_param.device,
+        **workload.compute.model_dump(),
+    }

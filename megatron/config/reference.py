@@ -1,0 +1,93 @@
+"""Writes docs/keys.md from the sections and the tables of fates."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megatron.config import fates
+from megatron.config.root import SECTIONS
+from megatron.config.section import Section
+from megatron.config.validation import alternatives, nested_section
+
+_INTRODUCTION = """\
+# Config keys
+
+<!-- Written by `python tools/write_key_reference.py`. Edit the docstrings in megatron/config instead. -->
+
+[Configuration](configuration.md) says how files are written and joined. A dotted name is a key inside a block.
+Each key of GPT-NeoX is either in a section below, [another name](#other-names) for one, [ignored](#ignored-keys) or
+[refused](#refused-keys).
+"""
+_TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", tuple: "list", dict: "block"}
+
+
+def key_reference() -> str:
+    lines = [_INTRODUCTION]
+    for section in SECTIONS.values():
+        lines += _table(str(section.__doc__), "", ("key", "values", "default", "meaning"), _field_rows(section, ""))
+    lines += _table("Other names", "", ("as written", "meaning"), _alias_rows())
+    lines += _table(
+        "Ignored keys",
+        "These leave the mathematics as it is. One that is not at its default is named in a notice.",
+        ("why", "keys"),
+        ((reason, _names(keys)) for reason, keys in fates.IGNORED.items()),
+    )
+    lines += _table(
+        "Refused keys",
+        "These pass at their default, and a block passes with `enabled: false`.",
+        ("feature", "keys"),
+        _refused_rows(),
+    )
+    return "\n".join(lines)
+
+
+def _table(title: str, preface: str, header: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> list[str]:
+    body = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in (header, *rows)]
+    return [f"## {title}", "", *([preface, ""] if preface else []), body[0], "|---" * len(header) + "|", *body[1:], ""]
+
+
+def _names(keys: Any) -> str:
+    return ", ".join(f"`{key}`" for key in keys)
+
+
+def _field_rows(section: type[Section], prefix: str) -> Iterator[tuple[str, ...]]:
+    for name, field in section.model_fields.items():
+        meaning, block = " ".join((field.description or "").split()), nested_section(field.annotation)
+        if block:
+            yield f"`{prefix}{name}`", "block", "", meaning
+            yield from _field_rows(block, f"{prefix}{name}.")
+        else:
+            yield f"`{prefix}{name}`", _values(field.annotation), _default(field), meaning
+
+
+def _values(annotation: Any) -> str:
+    kind = next(alternatives(annotation))
+    return _names(get_args(kind)) if get_origin(kind) is Literal else _TYPE_NAMES[get_origin(kind) or kind]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default is None else f"`{json.dumps(field.default)}`"
+
+
+def _alias_rows() -> Iterator[tuple[str, ...]]:
+    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in fates.RENAMED.items())
+    yield from ((f"`{key}: true`", f"`{target}: {value}`") for key, (target, value) in fates.SWITCHES.items())
+    for key, words in fates.VALUE_ALIASES.items():
+        yield from ((f"`{key}: {word}`", f"`{key}: {meaning}`") for word, meaning in words.items())
+    yield from ((f"`{key}`", meaning) for key, meaning in fates.TRANSLATED.items())
+
+
+def _refused_rows() -> Iterator[tuple[str, ...]]:
+    features = {feature: list(keys) for feature, keys in fates.REFUSED.items()}
+    for key, words in (fates.REFUSED_VALUES | {"attention_config": fates.REFUSED_LAYER_KINDS}).items():
+        for word, feature in words.items():
+            features.setdefault(feature, []).append(f"{key}: {word}")
+    yield from ((feature, _names(keys)) for feature, keys in features.items())
+    yield (
+        "DeepSpeed settings that change results",
+        f"in `deepspeed_extra_args`, all but {_names(fates.OBSERVING_DEEPSPEED_KEYS)}",
+    )

@@ -1,0 +1,117 @@
+"""What `deepy check` finds out about a config, as plain data."""
+
+import glob
+import os
+from dataclasses import asdict, replace
+from typing import Any
+
+from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
+from megatron.config.data import DataConfig
+from megatron.config.layouts import propose_layout
+from megatron.config.loading import Settings
+from megatron.config.memory import GIB, MemoryEstimate, Workload, estimate_memory
+from megatron.config.model import ModelConfig
+from megatron.config.parameters import non_embedding_parameters, total_parameters
+from megatron.config.root import RunConfig, build_config, missing_for_training
+from megatron.data.indexed import dataset_exists
+from megatron.messages import UserError
+from megatron.run.launch.hosts import plan_hosts
+from megatron.run.resolve import ResolvedRun, resolve_run
+
+_USUAL_VOCABULARY = {"SPMTokenizer": 32000}
+_GPT2_VOCABULARY = 50257
+_MOST_PATHS_NAMED = 3
+
+
+def resolve_for_planning(settings: Settings) -> ResolvedRun:
+    """As training resolves it, but a model that is not on this machine is fetched only if the config needs it."""
+    load = settings.values.get("load")
+    elsewhere = isinstance(load, str) and not os.path.exists(os.path.expanduser(load))
+    if not elsewhere or load == settings.values.get("save") or _depends_on_loaded_model(settings.values):
+        return resolve_run(settings, need_tokenizer=False)
+    values = {key: value for key, value in settings.values.items() if key not in ("load", "iteration")}
+    run = resolve_run(replace(settings, values=values), need_tokenizer=False)
+    config = run.config.model_copy(update={"checkpoint": build_config(settings)[0].checkpoint})
+    note = f"`load`: {load} is not on this machine, so it was not compared with the config"
+    return replace(run, config=config, notices=[*run.notices, note])
+
+
+def _depends_on_loaded_model(values: dict[str, Any]) -> bool:
+    scaling = values.get("rope_scaling")
+    if isinstance(scaling, dict) and "original_max_position_embeddings" not in scaling:
+        return True
+    return any(field.is_required() and key not in values for key, field in ModelConfig.model_fields.items())
+
+
+def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list[str]) -> dict[str, Any]:
+    """Adds to `notes` what is not in place for training."""
+    config, training = run.config, run.config.training
+    if missing := missing_for_training(config):
+        notes.append(f"training also needs {'; '.join(missing)}")
+    _note_missing_data(config.data, notes)
+    model = config.model
+    if model.padded_vocab_size is None:
+        size = _USUAL_VOCABULARY.get(config.tokenizer.tokenizer_type, _GPT2_VOCABULARY)
+        notes.append(f"without the tokenizer, the counts assume {size:,} tokens")
+        model = model.with_vocabulary(size, config.parallel.model_parallel_size)
+    count_replicas(config.parallel, world_size)
+    kept = run.progress.global_batch if run.progress else None
+    sized = kept or training.train_batch_size or training.train_micro_batch_size_per_gpu
+    batch = plan_batch(training, config.parallel, world_size, kept) if sized else None
+    found: dict[str, Any] = {
+        "config": config.to_flat(),
+        "parameters": total_parameters(model),
+        "non_embedding_parameters": non_embedding_parameters(model),
+        "vocabulary_rows": model.vocab_rows,
+        "mlp_width": model.mlp_width,
+        "world_size": world_size,
+        "batch": asdict(batch) if batch else None,
+        **dict.fromkeys(("memory_gib", "fits", "proposal")),
+    }
+    if batch and config.data.seq_length:
+        found |= _memory(workload_of(config, model, batch, config.data.seq_length), gpu_gib)
+    elif gpu_gib:
+        raise UserError("--gpu-memory needs `seq_length` and `train_micro_batch_size_per_gpu`. Add them with --set.")
+    return found
+
+
+def default_world_size(config: RunConfig, settings: Settings, notes: list[str]) -> int:
+    """The ranks that the config speaks of, or else the fewest that it can run on."""
+    launch, fewest = config.launch, fewest_ranks(config.training, config.parallel)
+    if launch.hostfile and os.path.exists(launch.hostfile):
+        return plan_hosts(launch, fewest).world_size
+    if launch.hostfile:
+        notes.append(f"the hostfile {launch.hostfile} is not there")
+    if launch.num_gpus:
+        return launch.num_gpus * max(launch.num_nodes, 1)
+    stated = settings.values.get("global_num_gpus")
+    return stated if type(stated) is int and stated > 0 else fewest
+
+
+def workload_of(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_length: int) -> Workload:
+    background = config.checkpoint.checkpoint_in_background and config.checkpoint.save is not None
+    return Workload(model, config.compute, config.parallel, config.optimizer, batch, seq_length, background)
+
+
+def _memory(workload: Workload, gpu_gib: float | None) -> dict[str, Any]:
+    estimate = estimate_memory(workload)
+    found: dict[str, Any] = {"memory_gib": _in_gib(estimate)}
+    if gpu_gib:
+        found["fits"] = estimate.fits(gpu_gib * GIB)
+        if not found["fits"] and (proposal := propose_layout(workload, gpu_gib * GIB)):
+            memory = _in_gib(proposal.memory)
+            found["proposal"] = {"world_size": proposal.world_size, "set": proposal.changes, "memory_gib": memory}
+    return found
+
+
+def _in_gib(estimate: MemoryEstimate) -> dict[str, float]:
+    return {name: size / GIB for name, size in (asdict(estimate) | {"device": estimate.device}).items()}
+
+
+def _note_missing_data(data: DataConfig, notes: list[str]) -> None:
+    for key, value in data:
+        paths = [value] if key.endswith("data_path") and value else value if key.endswith("data_paths") else None
+        absent = [path for path in paths or () if not (dataset_exists(path) or os.path.exists(path) or glob.glob(path))]
+        if absent:
+            more = f" and {len(absent) - _MOST_PATHS_NAMED} more" if len(absent) > _MOST_PATHS_NAMED else ""
+            notes.append(f"`{key}`: no dataset or file at {', '.join(absent[:_MOST_PATHS_NAMED])}{more}")
