@@ -1,13 +1,21 @@
 """Small random models of `transformers`, the oracle for everything that is read, written or generated."""
 
 import json
+from datetime import timedelta
 
 import torch
 from safetensors.torch import load_file
 
+from megatron.checkpoint import Progress
+from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
+from megatron.config.root import build_config
+from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import main
+from megatron.tokenizer.pretrained import from_pretrained
 
 ROWS = 96
+SIZES = {"num_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "max_position_embeddings": 64}
 _GPT = {"n_layer": 2, "n_embd": 48, "n_head": 4, "n_positions": 64}
 _OTHERS = {"num_hidden_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "intermediate_size": 80}
 
@@ -65,3 +73,39 @@ def assert_same_tensors(found, expected):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def word_tokenizer(folder, size=ROWS, with_bos=False):
+    """Writes a tokenizer whose token i is the word `w<i>`, but for the end of text (3) and `<s>` (1)."""
+    import tokenizers
+
+    words = [{3: "<|endoftext|>", 1: "<s>"}.get(number, f"w{number}") for number in range(size)]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["<|endoftext|>", "<s>"])
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    if with_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+        settings["bos_token"] = "<s>"
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def native_checkpoint(run, tokenizer_folder=None, step=1, **keys):
+    """Saves a Deepy checkpoint of a random model, and returns the model."""
+    config, _ = build_config({**SIZES, "padded_vocab_size": ROWS, **keys})
+    generator = torch.Generator().manual_seed(step)
+    model = LanguageModel(config.model).materialize(
+        lambda name, spec: torch.empty(spec.shape).normal_(float(spec.role == "gain"), 0.2, generator=generator)
+    )
+    specs = model.shard_specs()
+    fragments = [
+        Fragment(name, specs[name], 0, {"weights": parameter.detach().flatten()})
+        for name, parameter in model.canonical_parameters().items()
+    ]
+    tokenizer = from_pretrained(str(tokenizer_folder)) if tokenizer_folder else None
+    description = RunDescription(config.to_flat(), tokenizer)
+    save_checkpoint(run, fragments, Progress(step, step, 1, step), description, HostGroup(timedelta(minutes=1)))
+    return model.eval()

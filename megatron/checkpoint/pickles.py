@@ -75,8 +75,9 @@ def _load(path: Path) -> dict[str, Any]:
                 f"{path} holds a Python object of type {found[1]}. Unpickling it could run code, so it is refused.\n"
                 "If you trust the file, load it with torch.load and save it again without that object."
             ) from None
-        reason = error.strerror if isinstance(error, OSError) else "it is cut short, damaged or not from torch.save"
-        raise UserError(f"{path} cannot be read: {reason}. Copy or download it again.") from None
+        if isinstance(error, PermissionError):
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{path} is cut short, damaged or not from torch.save. Copy or download it again.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, where a dictionary of tensors is expected.")
     return content

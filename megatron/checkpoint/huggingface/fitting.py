@@ -3,6 +3,7 @@
 A family fits if its config.json, read back, describes the same model. So nothing can be dropped on the way unseen.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,6 @@ from megatron.checkpoint.huggingface.families import FAMILIES, LLAMA, Family
 from megatron.checkpoint.layouts import declared_tensors, group_qkv, split_qkv
 from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.config.model import ModelConfig
-from megatron.config.report import show
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 
@@ -71,18 +71,22 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
     uneven = config.hidden_size % config.num_attention_heads
     if uneven and (family is LLAMA or "head_dim" not in family.keys):
         return Fit(family, config, [], ["a `hidden_size` that `num_attention_heads` does not divide"])
+    # Without positions to turn, the share means nothing, and might not even be valid for a rotary family.
+    written = (
+        config if config.pos_emb == "rotary" else config.model_copy(update={"pos_emb": "rotary", "rotary_pct": 1.0})
+    )
     try:
-        _, fitted = read_config(write_config(family, config), family.architecture)
-    except UserError:  # such as whole heads of an odd width, which cannot be turned
-        return Fit(family, config, [], [f"these positions on heads of width {config.head_width}"])
+        _, fitted = read_config(write_config(family, written), family.architecture)
+    except UserError:  # whole heads of an odd width cannot be turned
+        return Fit(family, config, [], [f"`pos_emb: {config.pos_emb}`", f"`head_dim: {config.head_width}`"])
     ours, theirs = _traits(config), _traits(fitted)
     additions, obstacles = [], []
     for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
         if addition := _addition(key, ours[key], theirs[key]):
             additions.append(addition)
         else:
-            value = scaling_of(config) if key == "rope_scaling" else getattr(config, key)
-            obstacles.append(f"`{key}: {show(ours[key] if value is None else value)}`")
+            value = getattr(config, key) if key in ("activation", "rotary_pct") else ours[key]
+            obstacles.append(f"`{key}: {value if isinstance(value, str) else json.dumps(value)}`")
     return Fit(family, fitted, additions, obstacles)
 
 
