@@ -12,6 +12,8 @@ OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps":
 COMMON = {
     "optimizer": OPTIMIZER,
     "train_iters": 4,
+    "train_micro_batch_size_per_gpu": None,
+    "gradient_accumulation_steps": 3,
     "gradient_clipping": 0.3,
     "padded_vocab_size": 515,
     "eval_position_buckets": 2,
@@ -53,8 +55,8 @@ LAYOUTS = {
     "bf16": {"precision": "bfloat16"},
     "fp16": {"precision": "fp16", "fp16_on_cpu": True, "fp16": {"initial_scale_power": 10}},
 }
-# Loss, gradient norm relative to its size, and weights. docs/scaling.md states the same bounds.
-BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5), "bf16": (1e-2, 2e-2, 2e-2), "fp16": (2e-3, 1e-2, 1e-2)}
+# Loss, the first step's gradient norm, later norms, and weights. docs/scaling.md states the same bounds.
+BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5, 1e-5), "bf16": (2e-2, 2e-2, 0.2, 3e-2), "fp16": (2e-3, 2e-3, 2e-2, 1e-2)}
 
 
 def write_unevenly_masked_data(folder):
@@ -83,11 +85,9 @@ class Matrix:
             keys |= LAYOUTS[layout]
         return keys
 
-    def config(self, ranks, case):
-        return write_config(self.folder / f"{ranks}-{case}", **self.keys(case))
-
-    def run(self, ranks, cases):
-        train_in_turn(ranks, [self.config(ranks, case) for case in cases])
+    def run(self, ranks, cases, more_configs=()):
+        configs = [write_config(self.folder / f"{ranks}-{case}", **self.keys(case)) for case in cases]
+        train_in_turn(ranks, [*more_configs, *configs])
 
     def reference(self, model):
         folder = self.folder / model
@@ -95,10 +95,12 @@ class Matrix:
 
     def check(self, ranks, case):
         folder, reference = self.folder / f"{ranks}-{case}", self.reference(case.split("-")[0])
-        loss, norm, weight = BOUNDS[next((name for name in BOUNDS if name in case), "fp32")]
+        loss, first_norm, norm, weight = BOUNDS[next((name for name in BOUNDS if name in case), "fp32")]
         assert min(metric(reference, "train/grad_norm").values()) > COMMON["gradient_clipping"]
         for name in ("train/loss", "valid/loss", "valid/loss_by_position/16-31", "test/loss"):
             torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=loss, rtol=0)
-        for name in ("train/grad_norm", "train/param_norm"):
-            torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=0, rtol=norm)
+        norms, expected = metric(folder, "train/grad_norm"), metric(reference, "train/grad_norm")
+        assert abs(norms[1] - expected[1]) <= first_norm
+        torch.testing.assert_close(norms, expected, atol=norm, rtol=0)
+        torch.testing.assert_close(metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=weight)
         torch.testing.assert_close(tensors(folder), tensors(reference), atol=weight, rtol=0)

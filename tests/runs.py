@@ -1,11 +1,15 @@
 """A tiny training config, and ways to run it and read what it left."""
 
 import json
+import math
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from megatron.checkpoint import open_model
 from megatron.model import LanguageModel
@@ -51,8 +55,45 @@ def write_config(folder, **keys):
 
 def train(folder, **keys):
     """Train in this process, or through the launcher if `num_gpus` asks for more ranks."""
-    assert main(["train", str(write_config(folder, **keys))]) == 0
+    assert train_status(folder, **keys) == 0
     return Path(folder)
+
+
+def train_status(folder, **keys):
+    try:
+        return main(["train", str(write_config(folder, **keys))])
+    finally:
+        release_process_groups()
+
+
+def release_process_groups():
+    """Each job makes groups of its own, whose threads would pile up in a process that runs many."""
+    if dist.is_initialized():
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+
+
+@contextmanager
+def poisoning(steps):
+    """Makes one element of this rank's gradient NaN at these steps."""
+    from megatron.run.trainer.loop import Trainer
+
+    train_step = Trainer._train_step
+
+    def poison(gradient):
+        gradient = gradient.clone()
+        gradient.view(-1)[0] = math.nan
+        return gradient
+
+    def poisoned_step(trainer, loader):
+        if trainer.step not in steps:
+            return train_step(trainer, loader)
+        with next(trainer.engine.model.blocks.parameters()).register_hook(poison):
+            return train_step(trainer, loader)
+
+    with mock.patch.object(Trainer, "_train_step", poisoned_step):
+        yield
 
 
 def deepy(*arguments, **options):

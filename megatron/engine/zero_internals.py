@@ -10,7 +10,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime import bf16_optimizer
 from torch import Tensor, nn
 
 from megatron.engine.partition import Partition
@@ -27,6 +27,8 @@ def adopt_process_group(device: torch.device) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed\.|torch\.distributed\.")
     # Set before its first use, this also spares the probe for compilers.
     deepspeed.ops.__compatible_ops__ = {}
+    # Each of these reports runs a full garbage collection, whatever the log level.
+    bf16_optimizer.see_memory_usage = lambda *_, **__: None
     if device.type == "cpu":
         # torch computes in fp16 on any CPU, but DeepSpeed allows it only on those that are fast at it.
         get_accelerator().is_fp16_supported = lambda: True
@@ -105,7 +107,7 @@ class LeanGradients:
 
     @staticmethod
     def applies(zero: Any) -> bool:
-        return isinstance(zero, BF16_Optimizer)
+        return isinstance(zero, bf16_optimizer.BF16_Optimizer)
 
     def __init__(self, engine: Any, replicas: Axis, tensor: Axis, bucket_size: int) -> None:
         self.last_pass = False

@@ -80,7 +80,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropo
     # The choice is made inside the compiled region, so that it is part of the compiler's cache key.
     with sdpa_kernel(FUSED_BACKENDS[plan.backend], set_priority=True):
         return F.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=key.shape[1] != query.shape[1]
+            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=_grouped(key, query)
         )
 
 
@@ -124,7 +124,7 @@ def _attend_tile(
     if query.is_cuda:
         # The GPU kernel that takes a mask does not take grouped heads.
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=key.shape[1] != query.shape[1])
+    return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=_grouped(key, query))
 
 
 def _score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | None, slopes: Tensor | None) -> Tensor:
@@ -136,6 +136,10 @@ def _score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor |
         visible = visible & (keys >= first_visible[:, None, :, None])
     penalty = 0.0 if slopes is None else slopes.view(1, -1, 1, 1) * (keys - queries)
     return torch.where(visible, penalty, -math.inf)
+
+
+def _grouped(key: Tensor, query: Tensor) -> bool:
+    return bool(key.shape[1] != query.shape[1])  # sizes are tensors while TensorBoard traces the graph
 
 
 def _repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:

@@ -1,0 +1,113 @@
+"""What `deepy train` says and records."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from runs import AUSTEN, deepy, metric, tensors, train, train_status, write_config
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron.data.indexed import IndexedWriter
+from megatron.engine.engine import Engine
+
+SMALL = {"train_batch_size": 2, "train_iters": 3}
+
+
+def dataset(prefix, highest=200):
+    with IndexedWriter(prefix, np.uint16) as writer:
+        for _ in range(40):
+            writer.add([*range(2, 60), highest, 0])
+    return {"data_path": prefix, "text_split": None}
+
+
+def test_a_bad_key_ends_the_launch_before_any_rank_starts(tmp_path):
+    config = write_config(tmp_path / "run", num_gpus=2, gradient_cliping=1.0, use_mup=True)
+    (tmp_path / "more.yml").write_text("# comment\nhidden-size: 64\n")
+    misspelt, twice = deepy("train.py", config), deepy("train.py", config, tmp_path / "more.yml")
+    for result, words in [(misspelt, ["gradient_cliping", "gradient_clipping", "use_mup"]), (twice, ["more.yml:2"])]:
+        assert result.returncode == 1
+        assert all(word in result.stderr for word in words)
+        assert "Traceback" not in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_bad_data_gets_a_clear_error_before_training(tmp_path, capsys):
+    truncated = dataset(tmp_path / "cut")
+    (tmp_path / "cut.bin").write_bytes((tmp_path / "cut.bin").read_bytes()[:-100])
+    for keys, words in [
+        ({"data_path": tmp_path / "absent"}, "absent"),
+        (truncated, "cut.bin"),
+        (dataset(tmp_path / "wide", highest=777), "777"),
+        ({"load": tmp_path / "nowhere"}, "nowhere"),
+        ({"fp8": True, "precision": "bfloat16"}, "compute capability 8.9"),
+    ]:
+        assert train_status(tmp_path / "run", **SMALL, **keys) == 1
+        output = capsys.readouterr()
+        assert words in output.err.partition("error:")[2]
+        assert "step" not in output.out
+
+
+def test_a_gpu_config_runs_on_the_cpu_and_says_what_changed(tmp_path, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    keys = {"distributed_backend": "nccl", "fp16": {"enabled": True}, "scaled_upper_triang_masked_softmax_fusion": True}
+    train(tmp_path / "run", **SMALL, **keys)
+    output = capsys.readouterr()
+    assert "gloo in place of nccl and fp32 in place of fp16" in output.err
+    assert "scaled_upper_triang_masked_softmax_fusion" in output.err
+    assert "path: fp32, eager blocks, flash attention, fused head and loss (torch), torch's fused AdamW" in output.out
+
+
+def test_the_bf16_block_alone_trains_in_bfloat16(tmp_path, capsys):
+    run = train(tmp_path / "run", **SMALL, bf16={"enabled": True})
+    assert "path: bfloat16" in capsys.readouterr().out
+    assert metric(run, "train/loss")[3] < metric(run, "train/loss")[1]
+
+
+def test_running_out_of_memory_names_what_would_help(tmp_path, capsys):
+    keys = {**SMALL, "checkpoint_activations": True, "document_masking": True}
+    with mock.patch.object(Engine, "rehearse", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
+        assert train_status(tmp_path / "run", **keys) == 1
+    output = capsys.readouterr()
+    assert all(key in output.err for key in ("out of GPU memory", "mlp_tile_tokens", "checkpoint_in_cpu", "offload"))
+    assert "checkpoint_activations" not in output.err
+    assert "step 1" not in output.out
+
+
+def test_everything_that_can_be_recorded_is(tmp_path, capsys):
+    (tmp_path / "a.txt").write_bytes(AUSTEN.read_bytes()[:9000])
+    (tmp_path / "b.txt").write_text("0123456789\n\n" * 300)
+    paths = [str(tmp_path / "a.txt"), str(tmp_path / "b.txt")]
+    keys = {"data_path": None, "split": None, "train_data_paths": paths, "valid_data_paths": paths, "eval_iters": 2}
+    keys |= {"log_histograms_interval": 3, "log_sample_prompts": ["It is"], "log_model_graph": True}
+    keys |= {"log_embeddings": True, "log_param_norm": True, "eval_position_buckets": 4}
+    keys |= {"profile": True, "profile_step_start": 2, "profile_step_stop": 2}
+    run = train(tmp_path / "run", **SMALL, **keys)
+    output = capsys.readouterr()
+    assert "failed" not in output.err
+    assert "Self CPU" in output.out
+    assert json.loads((run / "profile-from-step-2.json").read_text())["traceEvents"]
+
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    sources = [value for name, value in last.items() if name.startswith("valid/loss/")]
+    positions = [value for name, value in last.items() if name.startswith("valid/loss_by_position/")]
+    assert (len(set(sources)), len(set(positions))) == (2, 4)
+    assert [np.mean(sources), np.mean(positions)] == pytest.approx([last["valid/loss"]] * 2)
+    weights = tensors(run)
+    norm = torch.cat([value.flatten() for value in weights.values()]).norm().item()
+    assert metric(run, "train/param_norm")[3] == pytest.approx(norm, rel=1e-5)
+    assert metric(run, "train/tokens")[3] == 3 * 2 * 32
+
+    (folder,) = (run / "tensorboard").iterdir()
+    events = EventAccumulator(str(folder)).Reload()
+    tags = events.Tags()
+    assert {"train/loss", "train/mfu", "train/peak_memory_gib", "data/padded_share"} <= set(tags["scalars"])
+    assert tags["graph"]
+    assert any("samples/0" in tag for tag in tags["tensors"])
+    assert (folder / "projector_config.pbtxt").exists()
+    embedding = events.Histograms("weights/embed.weight")[0].histogram_value
+    assert (embedding.num, embedding.max) == (512 * 32, pytest.approx(weights["embed.weight"].max().item()))
+    squares = [events.Histograms(f"gradients/{name}")[0].histogram_value.sum_squares for name in weights]
+    assert sum(squares) ** 0.5 == pytest.approx(min(metric(run, "train/grad_norm")[3], 0.5), rel=1e-4)
