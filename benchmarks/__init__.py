@@ -1,0 +1,1 @@
+"""Run each from the root of a checkout, as `python -m benchmarks.<name>`."""

@@ -1,0 +1,166 @@
+"""Times the real `deepy train` loop beside the tuned `transformers` + DeepSpeed baseline, on one GPU or on the CPU.
+
+    python -m benchmarks.train [CASE ...] [--peers VARIANT ...] [--set key=value ...]
+
+Each side runs in a process of its own. A rate is the median over windows of steps, after the first window, which
+holds the compilation. The peer's figure is that of its fastest variant.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from benchmarks.harness import ROOT, RunFailed, random_data, train
+from megatron.config.loading import read_settings
+from megatron.config.root import build_config
+
+COMPILED = ("compiled", "compiled+cudnn", "compiled+cudnn+fp32-sum")
+LIGER = ("liger", "liger+cudnn")
+RECOMPUTE = {"checkpoint_activations": True, "mlp_tile_tokens": 16384}
+OFFLOAD = {
+    **RECOMPUTE,
+    "checkpoint_in_cpu": True,
+    "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    preset: str
+    length: int
+    micro_batch: int
+    accumulation: int
+    peers: tuple[str, ...]
+    keys: dict[str, Any] = field(default_factory=dict)
+    windows: int = 4
+    window_steps: int = 3
+
+
+CASES = {
+    "cpu": Case("pythia/14M", 512, 4, 2, ("eager", "compiled"), {"precision": "fp32"}, windows=6),
+    "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=10),
+    "1.4b": Case("pythia/1-4B", 2048, 8, 4, COMPILED),
+    "1.4b-fp8": Case("pythia/1-4B", 2048, 8, 4, COMPILED, {"fp8": True}),
+    "qwen2-1.5b": Case("qwen2/1-5B", 4096, 2, 8, COMPILED + LIGER),
+    "qwen2-1.5b-128k": Case("qwen2/1-5B", 131072, 1, 1, LIGER, RECOMPUTE, 3, 1),
+    "qwen2-1.5b-128k-offload": Case("qwen2/1-5B", 131072, 1, 1, (), OFFLOAD, 2, 1),
+    "qwen2-7b-32k": Case("qwen2/7B", 32768, 1, 1, (), OFFLOAD, 2, 1),
+}
+
+
+def deepy_keys(case: Case) -> dict[str, Any]:
+    return {
+        "seq_length": case.length,
+        "max_position_embeddings": case.length,
+        "train_batch_size": None,
+        "train_micro_batch_size_per_gpu": case.micro_batch,
+        "gradient_accumulation_steps": case.accumulation,
+        "train_iters": case.windows * case.window_steps,
+        "log_interval": case.window_steps,
+        "checkpoint_factor": None,
+        "model_parallel_size": 1,
+        "pipe_parallel_size": 1,
+        "zero_optimization": {"stage": 1},
+        "checkpoint_activations": False,
+        "num_gpus": 1,
+        **case.keys,
+    }
+
+
+def time_deepy(case: Case) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        data = random_data(Path(folder), case.length, 4 * case.micro_batch * case.accumulation)
+        run = train(Path(folder), {**deepy_keys(case), **data}, case.preset)
+    print("  " + next(line for line in run.output.splitlines() if line.startswith("path:")))
+    print("".join(f"  {line}\n" for line in run.output.splitlines() if case.keys.get("profile")), end="")
+    rates = list(run.curve("train/tokens_per_second").values())
+    return statistics.median(rates[1:]), run.last("train/peak_memory_gib")
+
+
+def time_peer(case: Case, variant: str) -> tuple[float, float]:
+    config = build_config({**read_settings([case.preset]).values, **deepy_keys(case)})[0]
+    model = config.model
+    shape = {
+        "model_type": "qwen2" if model.gated else "gpt_neox",
+        "vocab_size": model.vocab_rows,
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.mlp_width,
+        "num_hidden_layers": model.num_layers,
+        "num_attention_heads": model.num_attention_heads,
+        "num_key_value_heads": model.kv_heads,
+        "max_position_embeddings": case.length,
+        "tie_word_embeddings": not model.no_weight_tying,
+    }
+    job = {name: getattr(case, name) for name in ("length", "micro_batch", "accumulation", "windows", "window_steps")}
+    job |= {"config": shape, "variant": variant, "recompute": config.compute.checkpoint_activations}
+    job["bfloat16"] = config.compute.precision == "bfloat16"
+    # A cache per variant: Inductor's would hand one the graph built for another's attention kernel.
+    with tempfile.TemporaryDirectory() as cache:
+        result = subprocess.run(
+            [sys.executable, "-m", "benchmarks.transformers_baseline", json.dumps(job)],
+            capture_output=True,
+            text=True,
+            cwd=ROOT,
+            env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache},
+        )
+    if result.returncode:
+        raise RunFailed(result.stderr[-300:])
+    measured = json.loads(result.stdout.splitlines()[-1])
+    return statistics.median(measured["rates"][1:]), measured["peak_gib"]
+
+
+def compare(name: str, case: Case) -> None:
+    print(f"{name}: {case.preset}, {case.length} tokens x micro-batch {case.micro_batch} x {case.accumulation}")
+    rate, memory = time_deepy(case)
+    print(f"  {'deepy':<40}{rate:>10,.0f} tokens/s {memory:>7.2f} GiB", flush=True)
+    peers = []
+    for variant in case.peers:
+        try:
+            if "liger" in variant and importlib.util.find_spec("liger_kernel") is None:
+                raise RunFailed("liger-kernel is not installed")
+            peers.append(time_peer(case, variant))
+            print(
+                f"  {'transformers, ' + variant:<40}{peers[-1][0]:>10,.0f} tokens/s {peers[-1][1]:>7.2f} GiB",
+                flush=True,
+            )
+        except RunFailed as error:
+            print(f"  transformers, {variant}: not measured: {str(error).strip().splitlines()[-1]}")
+    if peers:
+        print(
+            f"  against the fastest peer: {rate / max(peers)[0]:.2f}x the speed, {memory / max(peers)[1]:.2f}x the memory"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default 160m, or cpu")
+    parser.add_argument("--peers", nargs="*", metavar="VARIANT", help="time only these variants of the peer")
+    parser.add_argument("--length", type=int, help="another sequence length")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a key for Deepy's side")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    gpu = torch.cuda.is_available()
+    print(
+        f"{torch.cuda.get_device_name() if gpu else f'CPU, {torch.get_num_threads()} threads'}, torch {torch.__version__}"
+    )
+    keys = {key: yaml.safe_load(value) for key, _, value in (item.partition("=") for item in arguments.set)}
+    for name in arguments.cases or ["160m" if gpu else "cpu"]:
+        case = CASES[name]
+        peers = case.peers if arguments.peers is None else tuple(arguments.peers)
+        compare(name, replace(case, peers=peers, length=arguments.length or case.length, keys={**case.keys, **keys}))
+
+
+if __name__ == "__main__":
+    main()

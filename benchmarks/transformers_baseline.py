@@ -1,0 +1,91 @@
+"""The peer of benchmarks/train.py: a `transformers` model under DeepSpeed ZeRO-1, with every setting that helps it.
+
+It is spared a data loader and logging. It takes one JSON argument and prints one JSON line.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from contextlib import nullcontext
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.harness import RANDOM_IDS
+
+
+def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), labels.flatten())
+
+
+class Loss(nn.Module):
+    def __init__(self, job: dict[str, Any], device: torch.device) -> None:
+        super().__init__()
+        self.liger = "liger" in job["variant"]
+        config = transformers.AutoConfig.for_model(**job["config"], use_cache=False)
+        with device:
+            self.model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+        if self.liger:
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+            _apply_liger_kernel_to_instance(self.model)
+        if job["recompute"]:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.head_loss = torch.compile(head_loss) if "compiled" in job["variant"] else head_loss
+        if "compiled" in job["variant"]:
+            for layer in self.model.base_model.layers:
+                layer.compile()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.liger:
+            return self.model(input_ids=tokens, labels=tokens).loss
+        hidden = self.model.base_model(input_ids=tokens).last_hidden_state
+        return self.head_loss(hidden, self.model.get_output_embeddings().weight, tokens.roll(-1, 1))
+
+
+def measure(job: dict[str, Any]) -> dict[str, Any]:
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda:0" if gpu else "cpu")
+    os.environ["LOCAL_RANK"] = "0"
+    deepspeed.ops.__compatible_ops__ = {}
+    dist.init_process_group("nccl" if gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    model = Loss(job, device).train()
+    config = {
+        "train_micro_batch_size_per_gpu": job["micro_batch"],
+        "gradient_accumulation_steps": job["accumulation"],
+        "gradient_clipping": 1.0,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": min(500_000_000, model.model.num_parameters())},
+        "bf16": {"enabled": job["bfloat16"], "check_grad_overflow": False, "immediate_grad_update": True},
+        "timers": {"throughput": {"enabled": False}},
+    }
+    if "fp32-sum" in job["variant"]:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    tokens = torch.randint(RANDOM_IDS, (job["accumulation"], job["micro_batch"], job["length"]), device=device)
+    rates = []
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if "cudnn" in job["variant"] else nullcontext():
+        for _ in range(job["windows"]):
+            start = time.perf_counter()
+            for _ in range(job["window_steps"]):
+                for batch in tokens:
+                    engine.backward(engine(batch))
+                    engine.step()
+            if gpu:
+                torch.cuda.synchronize()
+            rates.append(job["window_steps"] * tokens.numel() / (time.perf_counter() - start))
+    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    dist.destroy_process_group()
+    return {"rates": rates, "peak_gib": peak / 2**30}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(json.loads(sys.argv[1]))))
