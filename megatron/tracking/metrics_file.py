@@ -59,15 +59,15 @@ def read_metrics(path: Path) -> Metrics:
         if record.get("format", FORMAT) != FORMAT:
             raise UserError(f"{path}:{number} has format {record['format']!r}. Upgrade Deepy to read it.")
         curves = metrics.runs.setdefault(str(record.get("run", "")), {})
-        if isinstance(start := record.get("start_step"), int):
-            curves.update(until(curves, start))
+        if isinstance(start := record.get("start_step"), int | float):
+            curves.update(_until(curves, start))
         for name, value in record.items():
             if name not in _NOT_METRICS and (value is None or isinstance(value, int | float)):
                 curves.setdefault(name, {})[record["step"]] = math.nan if value is None else value
     return metrics
 
 
-def until(curves: Curves, last_step: int) -> Curves:
+def _until(curves: Curves, last_step: float) -> Curves:
     return {name: {s: value for s, value in curve.items() if s <= last_step} for name, curve in curves.items()}
 
 

@@ -175,8 +175,8 @@ def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
 @pytest.mark.parametrize(
     ("action", "status", "message"),
     [
-        ("raise", 1, "ZeroDivisionError: a bug on rank 2"),
-        pytest.param("kill rank", 1, "a process on beta was ended by signal 9", marks=pytest.mark.extended),
+        ("kill rank", 1, "a process on beta was ended by signal 9"),
+        pytest.param("raise", 1, "ZeroDivisionError: a bug on rank 2", marks=pytest.mark.extended),
         pytest.param("interrupt", 130, "", marks=pytest.mark.extended),
         pytest.param("kill launcher", -9, "", marks=pytest.mark.extended),
     ],
@@ -228,4 +228,4 @@ def test_deepspeeds_other_runners(jobs, launcher):
     assert len(saved(jobs)) == 2
     if launcher == "slurm":
         words = set(json.loads((jobs.folder / "bin" / "arguments.json").read_text()))
-        assert {"alpha,beta", "--ntasks-per-node=1", "--comment=it's a run", "--kill-on-bad-exit=1"} <= words
+        assert {"alpha,beta", "--ntasks-per-node=1", "--comment=it's a run", "--gpus-per-node=1"} <= words

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
 from megatron.messages import UserError, notice
+from megatron.run.launch import slurm
 from megatron.run.launch.hosts import HostPlan
 from megatron.run.launch.ranks import DEFAULT_PORT
 
@@ -114,6 +115,9 @@ def _placement(config: LaunchConfig, plan: HostPlan) -> list[str]:
     include = "--include=" + "@".join(f"{host}:{','.join(map(str, slots))}" for host, slots in plan.slots.items())
     if config.launcher != "slurm":
         return [include] if gaps else []
-    words = [f"--ntasks-per-node={plan.world_size // len(plan.slots)}", "--kill-on-bad-exit=1"]
+    per_node = plan.world_size // len(plan.slots)
+    words = [f"--ntasks-per-node={per_node}", "--kill-on-bad-exit=1"]
+    if not slurm.allocated_hosts():  # srun then makes the allocation, which has no GPUs unless it asks
+        words.append(f"--gpus-per-node={per_node}")
     words += [f"--{key}={value}" for key, value in (("comment", config.comment), ("account", config.account)) if value]
     return [include, f"--launcher_args={shlex.join(words)}"]

@@ -91,7 +91,7 @@ class Watchdog:
                 return
             peer.status = Status(**message)
         if peer.link.broken:
-            verdict = f"rank {rank} ended unexpectedly, at {peer.status.what}. Its own output may say why."
+            verdict = f"rank {rank} ended unexpectedly, at {peer.status.what}, or its node is cut off. See its output."
             self._end(verdict, consequence=True)
         if peer.unanswered < _MOST_UNANSWERED:
             peer.unanswered += 1

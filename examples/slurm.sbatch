@@ -1,0 +1,19 @@
+#!/bin/bash
+# Trains on several nodes under Slurm, with no ssh and no hostfile. With Deepy's environment active:
+#     sbatch examples/slurm.sbatch model.yml data.yml
+# `save` must be on a file system that all nodes share. Submitting the job again resumes it.
+#SBATCH --job-name=deepy
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --open-mode=append
+# Ten minutes before the time limit, the ranks are asked to save and exit.
+#SBATCH --signal=USR1@600
+
+set -euo pipefail
+export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
+
+# One task per GPU. Without --kill-on-bad-exit, srun would go on waiting for a frozen rank.
+exec srun --kill-on-bad-exit=1 --cpus-per-task="$OMP_NUM_THREADS" deepy train "$@"
