@@ -68,7 +68,7 @@ def _plain_space(match: re.Match[str]) -> str:
 
 def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     lines = text.rstrip().split("\n")
-    mark = error.problem_mark
+    mark: Any = error.problem_mark
     problem = error.problem or ""
     if "stream end" in problem or "end of stream" in problem:
         mark = error.context_mark or mark

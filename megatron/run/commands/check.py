@@ -84,8 +84,8 @@ def _compact(value: Any) -> str:
 
 
 def _wrapped(label: str, text: str) -> list[str]:
-    indents = {"initial_indent": f"{label:<12}", "subsequent_indent": " " * 12}
-    return textwrap.TextWrapper(120, break_long_words=False, break_on_hyphens=False, **indents).wrap(text)
+    first, rest = f"{label:<12}", " " * 12
+    return textwrap.TextWrapper(120, first, rest, break_long_words=False, break_on_hyphens=False).wrap(text)
 
 
 def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
