@@ -68,7 +68,7 @@ def _plain_space(match: re.Match[str]) -> str:
 
 def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     lines = text.rstrip().split("\n")
-    mark: Any = error.problem_mark
+    mark = error.problem_mark
     problem = error.problem or ""
     if "stream end" in problem or "end of stream" in problem:
         mark = error.context_mark or mark
@@ -81,7 +81,7 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         remedy = "Put text with backslashes in single quotes."
     else:
         remedy = "Check the indentation and punctuation here and on the line above."
-    number = min(mark.line if mark else 0, len(lines) - 1)
+    number = min(getattr(mark, "line", 0), len(lines) - 1)
     quoted = lines[number].strip()[:100]
     return f"{name}:{number + 1}: this is not valid YAML ({problem}):\n    {quoted}\n  {remedy}"
 
