@@ -81,7 +81,7 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         remedy = "Put text with backslashes in single quotes."
     else:
         remedy = "Check the indentation and punctuation here and on the line above."
-    number = min(getattr(mark, "line", 0), len(lines) - 1)
+    number = min(mark.line if mark else 0, len(lines) - 1)
     quoted = lines[number].strip()[:100]
     return f"{name}:{number + 1}: this is not valid YAML ({problem}):\n    {quoted}\n  {remedy}"
 
@@ -108,9 +108,10 @@ class _Builder:
         found = None
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
+                start = event.start_mark.line + 1 if event.start_mark else self.line
                 value = self._value(self._next(), "", 0)
                 if found is not None and value is not None:
-                    self.line = event.start_mark.line + 1
+                    self.line = start
                     self._fail("a second document starts here. Remove the `---`, or use two files.")
                 found = value if found is None else found
         return found
