@@ -33,7 +33,7 @@ MODELS = {
     },
     "gpt2": {"pos_emb": "learned", "use_bias_in_head": True, "eod_mask_loss": True},
     "alibi": {"pos_emb": "alibi", "gpt_j_residual": True, "gpt_j_tied": True, "sliding_window_width": 11},
-    "muon": {"optimizer": {**OPTIMIZER, "type": "Muon"}, "ffn_hidden_size": 45},
+    "muon": {"optimizer": {**OPTIMIZER, "type": "Muon"}, "ffn_hidden_size": 45, "num_layers": 3},
 }
 OFFLOAD = {"device": "cpu"}
 LAYOUTS = {
@@ -102,5 +102,7 @@ class Matrix:
         norms, expected = metric(folder, "train/grad_norm"), metric(reference, "train/grad_norm")
         assert abs(norms[1] - expected[1]) <= first_norm
         torch.testing.assert_close(norms, expected, atol=norm, rtol=0)
-        torch.testing.assert_close(metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=weight)
+        torch.testing.assert_close(
+            metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=weight
+        )
         torch.testing.assert_close(tensors(folder), tensors(reference), atol=weight, rtol=0)

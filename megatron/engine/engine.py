@@ -61,7 +61,7 @@ class Engine:
         # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
         apex_fits = device.type == "cuda" and zero.effective_stage < 3 and zero.offload_optimizer.device == "none"
         self.optimizer = build_optimizer(model, optimizer, apex_fits)
-        self._objective = Objective(model, optimizer.z_loss)
+        self._objective = Objective(model, optimizer.z_loss, self.optimizer)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         self._driver = driver(self._objective, self.optimizer, config)
         self._zero = self._driver.engine.optimizer

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from megatron.data.batch import Batch
 from megatron.model import LanguageModel
@@ -15,8 +16,11 @@ LossObserver = Callable[[Batch, Tensor], None]
 class Objective(nn.Module):
     """Every stage reads the batches for itself and takes them in order, so only hidden states cross between stages."""
 
-    def __init__(self, model: LanguageModel, z_loss: float) -> None:
+    def __init__(self, model: LanguageModel, z_loss: float, optimizer: Optimizer) -> None:
         super().__init__()
+        # DeepSpeed wants every optimized parameter in the module, also those that only fill an empty group.
+        own = set(model.parameters())
+        self.fillers = nn.ParameterList(p for group in optimizer.param_groups for p in group["params"] if p not in own)
         self.model, self.z_loss = model, z_loss
         self._queue: deque[Batch] = deque()
 

@@ -7,6 +7,7 @@ import torch
 from megatron.config.optimizer import OptimizerConfig
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
+from megatron.parallel.shard import ShardSpec
 
 
 def build_optimizer(model: LanguageModel, config: OptimizerConfig, apex_fits: bool) -> torch.optim.Optimizer:
@@ -41,12 +42,15 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
 
 
 def _parameter_groups(model: LanguageModel, config: OptimizerConfig) -> list[dict[str, Any]]:
-    specs = model.shard_specs()
-    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
-    for name, parameter in model.canonical_parameters().items():
-        decays = specs[name].role not in ("bias", "gain")
-        muon = config.optimizer.type == "muon" and specs[name].role.endswith("projection")
-        group = {"params": [], "weight_decay": config.weight_decay if decays else 0.0, "muon": muon}
-        groups.setdefault((decays, muon), group)["params"].append(parameter)
-    # ZeRO reduces each group's norm over all stages, so every stage needs the same groups in the same order.
-    return [groups[key] for key in sorted(groups, reverse=True)]
+    def treatment(spec: ShardSpec) -> tuple[bool, bool]:
+        return spec.role not in ("bias", "gain"), config.optimizer.type == "muon" and spec.role.endswith("projection")
+
+    specs, parameters = model.shard_specs(), model.canonical_parameters()
+    groups = []
+    # ZeRO reduces each group's norm over all stages, so a stage needs even the groups that it has nothing for.
+    for decays, muon in sorted(set(map(treatment, LanguageModel(model.config).shard_specs().values())), reverse=True):
+        members = [parameters[name] for name, spec in specs.items() if treatment(spec) == (decays, muon)]
+        if not members:
+            members = [torch.nn.Parameter(next(model.parameters()).new_zeros(2 * model.mesh.replicas.size))]
+        groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})
+    return groups

@@ -33,7 +33,7 @@ ON_FOUR = [
     "muon-tp2",
     "llama-tp2-pp2-bf16",
 ]
-ON_THREE = ["llama-pp3"]
+ON_THREE = ["muon-pp3"]
 
 MOVED = {"optimizer": OPTIMIZER, "num_kv_heads": 2, "train_iters": 8, "exit_interval": 2, "eval_interval": 3}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, **LAYOUTS["tp2"], **LAYOUTS["sp"]}

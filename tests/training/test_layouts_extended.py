@@ -15,6 +15,7 @@ CASES = {
         *(f"llama-{layout}-{precision}" for layout in HALF for precision in ("bf16", "fp16")),
         *(f"muon-{layout}" for layout in ("tp2", "pp2", "zero2", "offload2", "bf16")),
     ],
+    3: ["pythia-pp3", "muon-pp3-bf16", "muon-pp3-fp16"],
     4: [*(f"{model}-{layout}" for model in MODELS for layout in FOUR), "muon-tp2-pp2", "llama-tp2-bf16"],
     8: ["pythia-tp2-pp2", "llama-tp2-sp-pp2", "gpt2-tp2-pp2-cp2", "llama-tp2-cp2-zero3", "llama-tp2-pp2-bf16"],
 }
