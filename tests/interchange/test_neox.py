@@ -104,6 +104,8 @@ def test_key_names_of_earlier_versions(copy_of):
 
 def test_keys_that_only_training_refuses_do_not_matter(copy_of, capsys):
     run = copy_of("neox_pp2", optimizer={"type": "OneBitAdam"}, s3_path="s3://bucket", my_fork_s_key=1, warmup=0.25)
+    [config] = run.glob("global_step30/configs/*")
+    config.write_text('{"rotary_pct": 0.5, ' + config.read_text()[1:])  # the later of two equal keys wins
     stored = open_model(run)
     assert gap(load_model(stored), run) < 2e-5
     assert build_config(stored.settings)[0].schedule.warmup == 0.25

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from megatron.config import fates
 from megatron.config.inheritance import overlay
 from megatron.config.loading import Settings, read_settings
@@ -15,7 +17,7 @@ from megatron.messages import UserError, notice
 
 # Beside the model's own keys, those for features that Deepy lacks and that change what the weights compute.
 _ARCHITECTURE_KEYS = {
-    *ModelConfig.model_fields,
+    *(key for key in ModelConfig.model_fields if "init_method" not in key and "dropout" not in key),
     "attention_config",
     "moe_num_experts",
     "num_unique_layers",
@@ -33,7 +35,7 @@ def saved_settings(folder: Path, fallback: Mapping[str, Any], overrides: Mapping
     origins: dict[str, str] = {}
     paths = [path for path in sorted(folder.glob("configs/*")) if path.suffix in (".yml", ".yaml", ".json")]
     for path in paths:
-        file = read_settings([str(path)])
+        file = _read_saved_file(path)
         for key in file.values.keys() & values.keys() & _ARCHITECTURE_KEYS - overrides.keys():
             if file.values[key] != values[key]:
                 raise UserError(f"{origins[key]} and {file.origins[key]} disagree on `{key}`. Remove the wrong one.")
@@ -46,6 +48,20 @@ def saved_settings(folder: Path, fallback: Mapping[str, Any], overrides: Mapping
         )
     origins = {key: origin for key, origin in origins.items() if key not in overrides}
     return Settings(overlay(overrides, values if paths else fallback, frozenset()), origins, {})
+
+
+def _read_saved_file(path: Path) -> Settings:
+    """GPT-NeoX lets the last of two equal keys win, and this file is the record of a run that it accepted."""
+    try:
+        return read_settings([str(path)])
+    except UserError as error:
+        try:
+            values = {key.replace("-", "_"): value for key, value in yaml.safe_load(path.read_bytes()).items()}
+        except (yaml.YAMLError, OSError, AttributeError, ValueError, RecursionError):
+            raise error from None
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(path.read_bytes())):
+            raise  # aliases can expand without bound, which only the first reader guards against
+        return Settings(values, dict.fromkeys(values, str(path)), {})
 
 
 def build_leniently(settings: Settings, recorded: Mapping[str, Any], folder: Path) -> RunConfig:
