@@ -31,7 +31,7 @@ RECOMPUTE = {"checkpoint_activations": True, "mlp_tile_tokens": 16384}
 OFFLOAD = {
     **RECOMPUTE,
     "checkpoint_in_cpu": True,
-    "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+    "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}},
 }
 
 

@@ -30,7 +30,7 @@ precision: bfloat16
 
 checkpoint_activations: true
 mlp_tile_tokens: 8192
-zero_optimization: {stage: 2, offload_optimizer: {device: cpu}}
+zero_optimization: {stage: 2, offload_optimizer: {device: cpu, pin_memory: false}}  # pinning rounds sizes up
 
 eval_interval: 100
 eval_iters: 1

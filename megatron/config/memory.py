@@ -15,6 +15,8 @@ from megatron.config.stages import stage_layers
 GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
 
+OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
+
 # In elements. The first is megatron.engine's default, and the others are DeepSpeed's.
 _REDUCE_BUCKET = 200_000_000
 _PIPELINE_BUCKET = 500_000_000
@@ -101,8 +103,10 @@ def _estimate_stage(workload: Workload, stage: int, blocks: int) -> MemoryEstima
 def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]:
     """Bytes on the GPU and on the host."""
     zero, size = workload.parallel.zero_optimization, element_bytes(workload.compute)
-    if zero.stage < 3:  # offload copies the updated share back through a buffer
-        return held * size, share * size * (zero.offload_optimizer.device == "cpu")
+    if zero.stage < 3:  # offload copies the updated share back through a buffer, a group at a time
+        muon = workload.optimizer.optimizer.type == "muon"
+        group = held if muon else min(held, OFFLOAD_GROUP + _largest_unit(workload))
+        return held * size, share * group / held * size * (zero.offload_optimizer.device == "cpu")
     limit = _MAX_LIVE_PARAMETERS if zero.stage3_max_live_parameters is None else zero.stage3_max_live_parameters
     gathered = min(held, max(limit, _largest_unit(workload)))
     if zero.offload_param.device == "cpu":

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
+from megatron.config.memory import OFFLOAD_GROUP
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
 from megatron.data.batch import Batch
@@ -59,12 +60,16 @@ class Engine:
         if model.compute.compile:
             model.compile_blocks()
         # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
-        apex_fits = device.type == "cuda" and zero.effective_stage < 3 and zero.offload_optimizer.device == "none"
-        self.optimizer = build_optimizer(model, optimizer, apex_fits)
+        offloaded = zero.offload_optimizer.device == "cpu"
+        apex_fits = device.type == "cuda" and zero.stage < 3 and not offloaded
+        staged = offloaded and zero.stage < 3
+        self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
         self._objective = Objective(model, optimizer.z_loss, self.optimizer)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         self._driver = driver(self._objective, self.optimizer, config)
         self._zero = self._driver.engine.optimizer
+        if staged:
+            zero_internals.share_staging_buffer(self._zero)
         zero_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, model)
         if isinstance(self.optimizer, MuonAdamW):

@@ -1,5 +1,6 @@
 """Builds the optimizer that ZeRO wraps. It only ever sees flat fp32 partitions."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
 
 
-def build_optimizer(model: LanguageModel, config: OptimizerConfig, apex_fits: bool) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: LanguageModel, config: OptimizerConfig, apex_fits: bool, group_limit: int | None = None
+) -> torch.optim.Optimizer:
+    """With `group_limit`, parameter groups are cut to about that many weights."""
     kind, numbers = config.optimizer.type, config.optimizer.params
-    groups = _parameter_groups(model, config)
+    groups = _parameter_groups(model, config, group_limit)
     adam: dict[str, Any] = {"lr": numbers.lr, "betas": numbers.betas, "eps": numbers.eps}
     if kind == "sgd":
         return torch.optim.SGD(groups, lr=numbers.lr, momentum=numbers.momentum or 0.0)
@@ -41,7 +45,7 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
     return names.get(type(optimizer).__name__, type(optimizer).__name__)
 
 
-def _parameter_groups(model: LanguageModel, config: OptimizerConfig) -> list[dict[str, Any]]:
+def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int | None) -> list[dict[str, Any]]:
     def treatment(spec: ShardSpec) -> tuple[bool, bool]:
         return spec.role not in ("bias", "gain"), config.optimizer.type == "muon" and spec.role.endswith("projection")
 
@@ -49,8 +53,15 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig) -> list[dic
     groups = []
     # ZeRO reduces each group's norm over all stages, so a stage needs even the groups that it has nothing for.
     for decays, muon in sorted(set(map(treatment, LanguageModel(model.config).shard_specs().values())), reverse=True):
-        members = [parameters[name] for name, spec in specs.items() if treatment(spec) == (decays, muon)]
-        if not members:
-            members = [torch.nn.Parameter(next(model.parameters()).new_zeros(2 * model.mesh.replicas.size))]
-        groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})
+        runs: list[list[torch.nn.Parameter]] = [[]]
+        size = 0.0
+        for name in (name for name, spec in specs.items() if treatment(spec) == (decays, muon)):
+            if limit and not muon and size >= limit:
+                runs, size = [*runs, []], 0
+            runs[-1].append(parameters[name])
+            # From the full shape, so that tensor ranks with uneven slices cut alike.
+            size += math.prod(specs[name].shape) / model.mesh.tensor.size
+        for members in runs:
+            members = members or [torch.nn.Parameter(next(model.parameters()).new_zeros(2 * model.mesh.replicas.size))]
+            groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})
     return groups

@@ -78,6 +78,18 @@ def flat_buffers(zero: Any) -> list[tuple[Tensor, dict[str, Any]]]:
     return [(flat, group) for group in groups for flat in group["params"]]
 
 
+def share_staging_buffer(zero: Any) -> None:
+    """Offload sends each group's new weights back through a host buffer of its own. One can serve them in turn.
+
+    It is not pinned, so a copy has left it by the time that the next group's is written.
+    """
+    buffers = zero.param_buffer_of_bit16_for_cpu_offload_groups
+    shared = torch.empty(max(map(len, buffers)), dtype=buffers[0].dtype)
+    buffers[:] = [shared[: len(buffer)] for buffer in buffers]
+    if torch.cuda.is_available() and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()  # torch would keep the pinned ones for reuse
+
+
 def loss_scaler_state(zero: Any) -> dict[str, float] | None:
     """None unless the scale adapts."""
     scaler = getattr(zero, "loss_scaler", None)

@@ -142,6 +142,17 @@ def test_clipped_updates_match_torchs_optimizers(build, kind, bound):
         assert (masters(engine)[name] - expected).norm() <= bound * (expected - start[name]).norm() + 1e-6, name
 
 
+def test_offload_in_many_groups_through_one_buffer_gives_the_same_weights(build, monkeypatch):
+    monkeypatch.setattr("megatron.engine.engine.OFFLOAD_GROUP", 2000)
+    zero, optimizer = {"stage": 2, "cpu_offload": True}, {"type": "Adam", "params": {"eps": 1e-4}}
+    offloaded, plain = build(zero_optimization=zero, optimizer=optimizer)[0], build(optimizer=optimizer)[0]
+    assert len(offloaded.optimizer.param_groups) > 4
+    for engine in (offloaded, plain):
+        for seed in range(2):
+            engine.train_step([rows(seed=seed)], 0.01)
+    torch.testing.assert_close(offloaded.model.canonical_parameters(), plain.model.canonical_parameters())
+
+
 @pytest.mark.parametrize("keys", [{}, {"precision": "bfloat16"}, {"precision": "fp16"}], ids=str)
 def test_a_rehearsal_changes_nothing(build, keys):
     keys = {**keys, "fp16": {"initial_scale_power": 8, "hysteresis": 1}}
