@@ -124,8 +124,19 @@ def test_a_signal_leaves_no_file_and_no_worker(stop, tmp_path):
             process.stdin.write((json.dumps({"text": "word " * 1000}) + "\n").encode() * 200)
         process.stdin.flush()
         os.killpg(process.pid, stop)
-        _, errors = process.communicate(timeout=60)  # a surviving worker would hold the pipe open
+        try:
+            _, errors = process.communicate(timeout=60)  # a surviving worker would hold the pipe open
+        finally:
+            process.kill()
     assert (process.returncode, errors, os.listdir(tmp_path)) == (128 + stop, b"", [])
+
+
+def test_a_killed_worker_is_reported(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(records, "CHUNK_CHARACTERS", 1)
+    monkeypatch.setattr(bulk.BulkEncoder, "encode", lambda *_: multiprocessing.parent_process() and os._exit(9))
+    assert preprocess(write_jsonl(tmp_path / "a.jsonl", ["a"] * 9), tmp_path / "out", "--workers", 2) == 1
+    assert "want of memory" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["a.jsonl"]
 
 
 def test_a_document_too_long_for_its_tokenizer_is_named(tmp_path, monkeypatch, capsys):

@@ -45,7 +45,7 @@ CLEAN = {
     "comma.json": json.dumps(ROWS)[:-1] + ",]",
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "a.csv": table(),
-    "semicolons.csv": table(";", ("ID", " Text ")),
+    "semicolons.csv": table(";", ("ID", "Text ")),
     "hint.csv": "sep=|\n" + table("|"),
     "title.csv": "Export of Monday,\n\n" + table() + ",\nid,text\n",
     "a.tsv": table("\t"),
@@ -113,7 +113,7 @@ def test_text_splits(tmp_path):
 
 def test_lists_padded_cells_and_literal_quotes(tmp_path):
     assert read(tmp_path / "a.jsonl", '{"text": ["a", "b"]}\n{"text": null}') == ["a\n\nb", ""]
-    assert read(tmp_path / "a.csv", 'id, text\n1, "a, b"\n2, c\n') == ["a, b", "c"]
+    assert read(tmp_path / "a.csv", 'id, text\n0,"a"\n1, "a, b"\n2, c\n') == ["a", "a, b", "c"]
     assert read(tmp_path / "a.tsv", 'id\ttext\n1\t"No," he said.\n2\t"Yes"\n') == ['"No," he said.', '"Yes"']
 
 

@@ -19,6 +19,7 @@ _HEADER_WITHIN = 20  # lines
 class _Header:
     line: int
     delimiter: str
+    padded: bool  # a space follows each delimiter, so in the rows too it is layout
     names: list[str]
 
     @property
@@ -37,7 +38,7 @@ def read_rows(stream: TextIO, start: str, file: str, wanted: Sequence[str], usua
     rows = csv.reader(
         stream,
         delimiter=header.delimiter,
-        skipinitialspace=_is_padded(start, header),
+        skipinitialspace=header.padded,
         quoting=csv.QUOTE_NONE if _has_literal_quotes(start, header) else csv.QUOTE_MINIMAL,
         strict=True,
     )
@@ -57,12 +58,6 @@ def read_rows(stream: TextIO, start: str, file: str, wanted: Sequence[str], usua
         # Joined files repeat their header.
         if "".join(cells).strip(" \t\x1a") and [cell.strip(" \ufeff") for cell in cells] != header.names:
             yield _record(cells, header, file, line)
-
-
-def _is_padded(start: str, header: _Header) -> bool:
-    """Whether a space follows the delimiter as a matter of layout, in the header and in the first row alike."""
-    lines = [line for line in start.split("\n")[header.line - 1 :] if line.strip()][:2]
-    return all(line.partition(header.delimiter)[2].startswith(" ") for line in lines)
 
 
 def _has_literal_quotes(start: str, header: _Header) -> bool:
@@ -119,4 +114,5 @@ def _find_header(start: str, file: str, wanted: Sequence[str], usual: str) -> _H
 
 def _parse_header(number: int, line: str, delimiter: str) -> _Header:
     names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return _Header(number, delimiter, [name.strip() for name in names])
+    padded = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    return _Header(number, delimiter, padded, [name.strip() for name in names])

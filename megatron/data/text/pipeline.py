@@ -1,18 +1,10 @@
 """Runs an encoder over a reader's chunks on several processes, and writes the results in order."""
 
-import multiprocessing
-import os
-import signal
 import sys
-import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import chain, islice
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +12,7 @@ import numpy as np
 from megatron.data.indexed import IndexedWriter
 from megatron.data.text.readers import Chunk, Reader
 from megatron.data.text.records import BadRecord
+from megatron.data.text.workers import WorkerDiedError, map_in_order
 from megatron.messages import UserError, notice
 
 _BAD_RECORDS_SHOWN = 5
@@ -79,7 +72,7 @@ def write_datasets(
         with ExitStack() as stack:
             stack.enter_context(closing(progress))
             writers = [stack.enter_context(IndexedWriter(prefix + end, t)) for end, t in encoder.outputs.items()]
-            for encoded in stack.enter_context(closing(_in_order(encoder, reader.chunks(), workers))):
+            for encoded in stack.enter_context(closing(map_in_order(encoder, reader.chunks(), workers))):
                 skip_or_raise(encoded.bad, counts, skip_bad)
                 counts.update(encoded.counts)
                 for writer, (tokens, sizes) in zip(writers, encoded.datasets, strict=True):
@@ -94,7 +87,7 @@ def write_datasets(
                 writer.finish()
     except OSError as error:
         raise UserError(f"{prefix} cannot be written: {error}\nChoose another place, or make room there.") from None
-    except (MemoryError, BrokenProcessPool):
+    except (MemoryError, WorkerDiedError):
         raise UserError(
             "Tokenising stopped, most likely for want of memory, and nothing was written.\n"
             "Use fewer --workers, or divide the longest documents, as with --text-split."
@@ -109,45 +102,3 @@ def skip_or_raise(bad: list[BadRecord], counts: Counter[str], skip: bool) -> Non
         counts["bad"] += 1
         if counts["bad"] <= _BAD_RECORDS_SHOWN:
             notice(f"skipped {record}")
-
-
-def _in_order(encoder: ChunkEncoder, chunks: Iterator[Chunk], workers: int) -> Generator[Encoded, None, None]:
-    first = list(islice(chunks, workers))
-    workers, chunks = len(first), chain(iter(first), chunks)
-    del first
-    if workers <= 1:
-        yield from map(encoder, chunks)
-        return
-    # Forked workers inherit the tokenizer instead of loading it again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
-    running: deque[Future[Encoded]] = deque()
-    try:
-        for chunk in chunks:
-            running.append(pool.submit(_encode, chunk))
-            if len(running) > 3 * workers:  # reading runs only this far ahead, which keeps memory flat
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_worker_encoder: Callable[[Chunk], Encoded]
-
-
-def _start_worker(encoder: ChunkEncoder) -> None:
-    global _worker_encoder
-    _worker_encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)
-
-
-def _encode(chunk: Chunk) -> Encoded:
-    return _worker_encoder(chunk)
