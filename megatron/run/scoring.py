@@ -53,7 +53,7 @@ def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
 
 def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.device) -> ScoringJob:
     stored = open_model(arguments.model)
-    run = TrainingRun.from_settings(stored.settings, stored.progress and stored.progress.data_position)
+    run = TrainingRun.from_settings(stored.settings, stored.progress.data_position if stored.progress else None)
     tokenizer = _tokenizer(arguments, stored)
     max_length = _max_length(arguments.max_length, stored.config.max_position_embeddings)
     inputs = _inputs(arguments, tokenizer, run)
@@ -76,9 +76,12 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
 def _tokenizer(arguments: argparse.Namespace, stored: StoredModel) -> Tokenizer | None:
     if not (arguments.tokenizer_type or arguments.vocab_file or arguments.merge_file):
         return stored.tokenizer()
-    kind = arguments.tokenizer_type or ("GPT2BPETokenizer" if arguments.merge_file else "HFTokenizer")
     return build_tokenizer(
-        TokenizerConfig(tokenizer_type=kind, vocab_file=arguments.vocab_file, merge_file=arguments.merge_file)
+        TokenizerConfig(
+            tokenizer_type=arguments.tokenizer_type or ("GPT2BPETokenizer" if arguments.merge_file else "HFTokenizer"),
+            vocab_file=arguments.vocab_file,
+            merge_file=arguments.merge_file,
+        )
     )
 
 

@@ -1,0 +1,1 @@
+"""Scores as a map, a picture and a report."""

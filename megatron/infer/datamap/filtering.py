@@ -1,0 +1,76 @@
+"""Writes chosen samples back out in the form that they came in."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from megatron.data.indexed import IndexedWriter, dataset_exists
+from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
+from megatron.infer.scoring.columns import to_json
+from megatron.infer.scoring.folder import ScoreFolder, replacing
+from megatron.infer.scoring.inputs import DatasetInput, numbered_parts
+from megatron.messages import UserError
+
+_TOKENS_END, _LABELS_END = "_document", "_label_document"
+
+
+def check_destination(scores: ScoreFolder, path: Path) -> None:
+    """Nothing is overwritten, least of all the input."""
+    raw = scores.manifest.inputs[0].tokens is None
+    if raw and path.suffix != ".jsonl":
+        raise UserError(f"--filtered {path}: records are written as JSON Lines, so give a name that ends in .jsonl.")
+    if path.exists() if raw else dataset_exists(path) or dataset_exists(_label_prefix(path)):
+        raise UserError(f"--filtered {path} exists. Choose another name, or delete it first.")
+
+
+def write_filtered(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
+    """`keep` has an entry for each row of the scores. Returns a line that says what was written."""
+    if scores.manifest.inputs[0].tokens is None:
+        return _write_records(scores, keep, path)
+    try:
+        return _write_datasets(scores, keep, path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error}\nChoose another place, or make room there.") from None
+
+
+def _write_records(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
+    """A record that made several samples stays only if all of them do."""
+    records = scores.read(["record"])["record"].to_numpy()
+    wanted = ~np.isin(records, records[~keep]) & (np.diff(records, prepend=-1) > 0)
+    columns, start = scores.manifest.columns, 0
+    with replacing(path) as file:
+        for table in scores.tables([column.name for column in columns]):
+            for row in table.filter(wanted[start : start + len(table)]).to_pylist():
+                present = [column for column in columns if row[column.name] is not None or not column.optional]
+                file.write(f"{to_json({c.field: c.restored(row[c.name]) for c in present})}\n".encode())
+            start += len(table)
+    return f"{path}: {wanted.sum():,} of {len(np.unique(records)):,} records"
+
+
+def _label_prefix(path: Path) -> str:
+    return str(path).removesuffix(_TOKENS_END) + _LABELS_END
+
+
+def _write_datasets(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
+    """Documents are copied whole from the input, whatever was cut off them for scoring."""
+    inputs = [DatasetInput(entry.tokens or "", entry.labels) for entry in scores.manifest.inputs]
+    labelled = any(given.labels is not None for given in inputs)
+    digests, start = [], 0
+    with ExitStack() as stack:
+        tokens = stack.enter_context(IndexedWriter(path, np.result_type(*(given.tokens.dtype for given in inputs))))
+        labels = stack.enter_context(IndexedWriter(_label_prefix(path), "<i4")) if labelled else None
+        for number, (_, part) in numbered_parts(inputs):
+            samples = describe_part(part, facts := PartFacts(number, 0), 0)
+            digests.append(facts.token_digest + facts.label_digest)
+            for position in np.flatnonzero(keep[start : start + len(samples)]):
+                tokens.add((sample := samples[position]).tokens)
+                if labels is not None:
+                    labels.add(sample.tokens if sample.labels is None else sample.labels)
+            start += len(samples)
+        if fingerprint(digests) != scores.manifest.fingerprints["tokens"]:
+            names = ", ".join(os.path.basename(given.name) for given in inputs[:3])
+            raise UserError(f"{names} has changed since it was scored, so nothing was written. Score it again.")
+    beside = f", and their labels in {_label_prefix(path)}" if labelled else ""
+    return f"{path}: {keep.sum():,} of {len(keep):,} documents{beside}"

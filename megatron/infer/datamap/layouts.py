@@ -1,0 +1,77 @@
+"""Makes a map's layouts, and keeps them so that a cluster's name means the same in the next command."""
+
+import hashlib
+import json
+import sys
+import zipfile
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from megatron.infer.datamap.clusters import Layout, rank_clusters
+from megatron.infer.datamap.geometry import default_cluster_count, find_clusters, project, reduce_dimensions
+from megatron.infer.datamap.samples import Samples
+from megatron.infer.datamap.sentences import DEFAULT_MODEL, embed_sentences
+from megatron.infer.scoring.folder import replacing
+from megatron.messages import UserError
+
+_RULES_VERSION = 1  # raise it when kept layouts must be made again
+_POOLED = {"last": "at the last token", "mean": "averaged over the tokens"}
+
+
+class MapFolder:
+    def __init__(self, path: Path, samples: Samples) -> None:
+        self._kept, self._samples = path / "layouts", samples
+        if path.is_file() or (not self._kept.is_dir() and any(not p.name.startswith(".") for p in path.glob("*"))):
+            raise UserError(f"{path} holds something other than a map. Give --output a new or empty folder.")
+        manifest = samples.scores.manifest
+        shown = hashlib.sha256(samples.shown.tobytes()).hexdigest()
+        self._key = json.dumps([_RULES_VERSION, manifest.fingerprints, manifest.options, shown])
+
+    def layouts(self, choice: str | None, sentence_model: str | None, clusters: int | None) -> list[Layout]:
+        if sentence_model and choice == "model":
+            raise UserError("--sentence-model is for --layout sentence or both. Leave out one of the two flags.")
+        if clusters is not None and clusters > len(self._samples):
+            raise UserError(f"--clusters {clusters} is more than the {len(self._samples):,} samples. Give fewer.")
+        kept = {kind: self._read(kind) for kind in ("model", "sentence")}
+        choice = choice or ("both" if sentence_model or kept["sentence"] else "model")
+        pooling = self._samples.scores.manifest.options["pooling"]
+        layouts = []
+        if choice != "sentence":
+            description = f"the scored model's last layer, {_POOLED[pooling]}"
+            layouts.append(self._layout("model", description, self._samples.embeddings, kept["model"], clusters))
+        if choice != "model":
+            name = sentence_model or str(kept["sentence"].get("description", DEFAULT_MODEL))
+            embed = cache(partial(embed_sentences, self._samples, name))
+            layouts.append(self._layout("sentence", name, embed, kept["sentence"], clusters))
+        return layouts
+
+    def _layout(
+        self,
+        kind: str,
+        description: str,
+        embed: Callable[[], Iterable[np.ndarray]],
+        kept: dict[str, np.ndarray],
+        clusters: int | None,
+    ) -> Layout:
+        if str(kept.get("description")) != description:
+            vectors = reduce_dimensions(embed, len(self._samples))
+            print(f"Laying out {len(vectors):,} samples by {description}", file=sys.stderr, flush=True)
+            kept = {"points": project(vectors), "count": np.array(0)}
+        count = clusters or int(kept["count"]) or default_cluster_count(len(self._samples))
+        if count != kept["count"]:
+            kept |= {"count": np.array(count), "numbers": find_clusters(kept["points"], count)}
+            kept |= {"key": np.array(self._key), "description": np.array(description)}
+            with replacing(self._kept / f"{kind}.npz") as file:
+                np.savez(file, allow_pickle=False, **kept)
+        ranked = rank_clusters(kind, self._samples, kept["points"], kept["numbers"])
+        return Layout(kind, description, kept["points"], ranked)
+
+    def _read(self, kind: str) -> dict[str, np.ndarray]:
+        try:
+            with np.load(self._kept / f"{kind}.npz", allow_pickle=False) as kept:
+                return dict(kept) if str(kept["key"]) == self._key else {}
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return {}

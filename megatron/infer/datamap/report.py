@@ -1,0 +1,164 @@
+"""A short report in Markdown: clusters by loss and, against a baseline, what changed."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from megatron.infer.datamap.clusters import Cluster, Layout
+from megatron.infer.datamap.samples import Samples
+
+_RANKED, _DESCRIBED, _CHANGED = 30, 5, 5
+_EXAMPLE_CHARACTERS = 320
+_FEWEST_OF_A_SPLIT = 3
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~!$#:@]")
+
+
+class Report:
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+        self.loss, self.change = samples.column("loss"), samples.change
+        self.counted = samples.column("counted_tokens").astype(np.float64)
+        self.source, self.split = samples.column("source"), samples.column("split")
+
+    def markdown(self, layouts: Sequence[Layout]) -> str:
+        blocks = ["# Data map", self._introduction()]
+        for layout in layouts:
+            blocks += self._ranking(layout)
+            if self.change is not None:
+                blocks += self._comparison(layout, self.change)
+        if self.change is not None:
+            blocks += self._changed_samples(self.change)
+        for title, values in (("Split", self.split), ("Source", self.source)):
+            blocks += [f"## Loss by {title.lower()}", self._by_value(title, values)]
+        return "\n\n".join(blocks) + "\n"
+
+    def _introduction(self) -> str:
+        scores, baseline = self.samples.scores, self.samples.baseline
+        inputs = ", ".join(entry.name for entry in scores.manifest.inputs[:3])
+        lines = [
+            f"{len(self.samples):,} samples of {_text(inputs)}, scored by {_text(scores.manifest.model)}.",
+            f"A group's loss is the mean over its counted tokens. Over all it is {self._mean(self.loss):.3f}.",
+        ]
+        if baseline is not None:
+            lines.append(
+                f"A change is the loss less that under {_text(baseline.manifest.model)}, ± its standard error."
+            )
+        if hidden := scores.samples - len(self.samples):
+            lines.append(f"{hidden:,} more samples have no finite loss.")
+        return "\n".join(lines)
+
+    def _ranking(self, layout: Layout) -> Iterator[str]:
+        yield f"## Clusters by loss: {layout.kind} layout"
+        shown = f" These are the first {_RANKED}." if len(layout.clusters) > _RANKED else ""
+        yield f"{len(layout.clusters)} clusters of {_text(layout.description)}.{shown}"
+        rows = [
+            (
+                cluster.name,
+                f"{cluster.loss:.3f}",
+                f"{len(cluster.members):,}",
+                f"{np.median(self.counted[cluster.members]):,.0f}",
+                self._main_source(cluster),
+                ", ".join(cluster.keywords),
+            )
+            for cluster in layout.clusters[:_RANKED]
+        ]
+        yield _table(("Cluster", "Loss", "Samples", "Median counted tokens", "Main source", "Keywords"), rows)
+        for cluster in layout.clusters[:_DESCRIBED]:
+            worst = cluster.members[self.loss[cluster.members].argmax()]
+            yield f"### {cluster.label()}"
+            yield "The most central samples, and the one with the highest loss:"
+            yield self._examples(dict.fromkeys([*cluster.members[:2], worst]))
+
+    def _comparison(self, layout: Layout, change: np.ndarray) -> Iterator[str]:
+        by_change = sorted(layout.clusters, key=lambda cluster: self._mean(change, cluster.members))
+        for title, verb, clusters in (
+            ("Learned", "fell", [cluster for cluster in by_change if self._mean(change, cluster.members) < 0]),
+            ("Forgotten", "rose", [cluster for cluster in by_change[::-1] if self._mean(change, cluster.members) > 0]),
+        ):
+            yield f"## {title}: {layout.kind} layout"
+            yield f"The loss {verb} in {len(clusters)} of {len(layout.clusters)} clusters."
+            rows = [(c.label(6), self._change(c.members), f"{len(c.members):,}") for c in clusters[:_CHANGED]]
+            if rows:
+                yield _table(("Cluster", "Change", "Samples"), rows)
+        yield f"## Training loss fell while validation loss rose: {layout.kind} layout"
+        yield from self._overfitted(layout, change)
+
+    def _overfitted(self, layout: Layout, change: np.ndarray) -> Iterator[str]:
+        judged = []
+        for cluster in layout.clusters:
+            train, valid = (cluster.members[self.split[cluster.members] == name] for name in ("train", "valid"))
+            if min(len(train), len(valid)) >= _FEWEST_OF_A_SPLIT:
+                judged.append((cluster, train, valid))
+        if not judged:
+            yield (
+                f"This cannot be judged: no cluster has {_FEWEST_OF_A_SPLIT} samples each of `train` and `valid`. "
+                "Score both splits into one folder."
+            )
+            return
+        found = [entry for entry in judged if self._mean(change, entry[1]) < 0 < self._mean(change, entry[2])]
+        found.sort(key=lambda entry: -self._mean(change, entry[2]))
+        yield f"In {len(found)} of the {len(judged)} clusters that have {_FEWEST_OF_A_SPLIT} samples of each split."
+        rows = [
+            (c.label(6), self._change(t), f"{len(t):,}", self._change(v), f"{len(v):,}") for c, t, v in found[:_RANKED]
+        ]
+        if rows:
+            yield _table(("Cluster", "Training change", "Samples", "Validation change", "Samples"), rows)
+
+    def _changed_samples(self, change: np.ndarray) -> Iterator[str]:
+        for verb, gain in (("fell", -change), ("rose", change)):
+            if most := [position for position in np.argsort(-gain)[:_CHANGED] if gain[position] > 0]:
+                yield f"## Samples whose loss {verb} most"
+                yield self._examples(most)
+
+    def _by_value(self, title: str, values: np.ndarray) -> str:
+        names, numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
+        rows = []
+        for number in np.argsort(-counts, kind="stable")[:_RANKED]:
+            members = np.flatnonzero(numbers == number)
+            changes = [] if self.change is None else [self._change(members)]
+            rows.append(
+                (_text(names[number]), f"{self._mean(self.loss, members):.3f}", f"{counts[number]:,}", *changes)
+            )
+        return _table((title, "Loss", "Samples", *["Change"] * (self.change is not None)), rows)
+
+    def _mean(self, values: np.ndarray, members: np.ndarray | slice = slice(None)) -> float:
+        return float(np.average(values[members], weights=self.counted[members]))
+
+    def _change(self, members: np.ndarray) -> str:
+        assert self.change is not None
+        mean, count = self._mean(self.change, members), len(members)
+        if count == 1:
+            return f"{mean:+.3f}"
+        deviations = (self.change[members] - mean) * self.counted[members] / self.counted[members].sum()
+        return f"{mean:+.3f} ± {np.sqrt(deviations @ deviations * count / (count - 1)):.3f}"
+
+    def _main_source(self, cluster: Cluster) -> str:
+        names, counts = np.unique(self.source[cluster.members], return_counts=True)
+        return f"{_text(names[counts.argmax()])} ({counts.max() / counts.sum():.0%})"
+
+    def _examples(self, positions: Iterable[int]) -> str:
+        """Indented, so that Markdown shows the text as it is."""
+        lines = []
+        for position in map(int, positions):
+            text = _one_line(self.samples.table["text"][position].as_py())
+            half = _EXAMPLE_CHARACTERS // 2
+            text = f"{text[:half]} […] {text[-half:]}" if len(text) > _EXAMPLE_CHARACTERS else text
+            change = "" if self.change is None else f", change {self.change[position]:+.2f}"
+            facts = f"id {self.samples.table['id'][position].as_py()}, loss {self.loss[position]:.2f}{change}"
+            lines.append(f"    {facts}: {text}")
+        return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(" " if unicodedata.category(c) == "Cc" else c for c in text).split())
+
+
+def _text(text: str) -> str:
+    """The user's words, safe from Markdown."""
+    return _MARKUP.sub(r"\\\g<0>", _one_line(text)[:200])
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -1,0 +1,63 @@
+"""`deepy map`: scores as an interactive map, a picture, a report and a filtered dataset."""
+
+import argparse
+from pathlib import Path
+
+from megatron.data.text.records import import_extra
+from megatron.messages import UserError
+from megatron.run.commands.preprocess import _positive as positive
+
+_LIBRARIES = ("pyarrow", "embedding_atlas", "matplotlib", "sklearn")
+
+
+def main(argv: list[str]) -> None:
+    arguments = _parser().parse_args(argv)
+    chooses = arguments.keep_clusters or arguments.drop_clusters or {arguments.min_loss, arguments.max_loss} != {None}
+    if bool(chooses) != bool(arguments.filtered):
+        raise UserError(
+            "--filtered PATH goes with --keep-clusters, --drop-clusters, --min-loss or --max-loss. Give both."
+        )
+    if arguments.public and not arguments.upload_nomic:
+        raise UserError("--public is for --upload-nomic. Without that, nothing leaves this machine.")
+    if arguments.port is not None and not arguments.serve:
+        raise UserError("--port is for --serve. Add that.")
+    for library in _LIBRARIES:
+        import_extra(library, "map", "deepy map")
+    from megatron.run.mapping import make_map
+
+    make_map(arguments)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="deepy map", description="Turn scores into an interactive map, a PNG and a report of clusters by loss."
+    )
+    parser.add_argument("scores", type=_path, metavar="SCORES", help="a folder that `deepy score` wrote")
+    parser.add_argument("--output", type=_path, metavar="DIR", help="default: SCORES-map")
+    parser.add_argument("--baseline", type=_path, metavar="SCORES", help="an earlier model's scores of the same input")
+    parser.add_argument("--serve", action="store_true", help="then serve the map on 127.0.0.1 until Ctrl-C")
+    parser.add_argument("--port", type=int, help="default: 5055; 0 takes any free one")
+    group = parser.add_argument_group("layout (what is not given stays as it is in DIR)")
+    group.add_argument(
+        "--layout",
+        choices=("model", "sentence", "both"),
+        help="by the scored model's embeddings (default), by a general sentence embedding, or both",
+    )
+    group.add_argument("--sentence-model", metavar="NAME", help="a sentence-transformers folder or hub id")
+    group.add_argument("--clusters", type=positive, metavar="N", help="default: by the number of samples")
+    group = parser.add_argument_group("filtered dataset")
+    group.add_argument("--filtered", type=_path, metavar="PATH", help="a .jsonl file, or a prefix if the input was one")
+    group.add_argument("--keep-clusters", nargs="+", metavar="NAME", help="only these, such as M1 S4")
+    group.add_argument("--drop-clusters", nargs="+", metavar="NAME", help="all but these")
+    group.add_argument("--min-loss", type=float, metavar="X")
+    group.add_argument("--max-loss", type=float, metavar="X")
+    group = parser.add_argument_group("Nomic Atlas")
+    group.add_argument(
+        "--upload-nomic", metavar="NAME", help="upload texts, losses and embeddings as a private dataset"
+    )
+    group.add_argument("--public", action="store_true", help="let anyone see the upload")
+    return parser
