@@ -1,6 +1,8 @@
 """What `deepy generate` and `deepy eval` share: finding the model, and putting it on one device."""
 
 import argparse
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -65,6 +67,8 @@ def is_spare_rank() -> bool:
 def open_job(args: argparse.Namespace) -> InferenceJob:
     if args.batch_size is not None and args.batch_size < 1:
         raise UserError(f"--batch_size must be at least 1, not {args.batch_size}.")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # samples and tables hold characters that a locale may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
     settings = settings_from(args)
     given = settings.values
     if splits := [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]:

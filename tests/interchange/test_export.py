@@ -13,12 +13,14 @@ from hf_models import (
     load_strictly,
     logit_gap,
     native_checkpoint,
+    random_model,
     some_tokens,
     tensors_in,
     word_tokenizer,
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import train
 
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.families import FAMILIES
@@ -145,6 +147,27 @@ def test_padding_rows_are_kept_and_never_sampled(tmp_path):
     assert max(map(max, generate_tokens(ours, prompts.tolist(), eod_id=3, vocab_size=1001, **options))) < 1001
 
 
+def test_padding_rows_survive_import_and_another_tensor_split(tmp_path):
+    original = random_model("llama", vocab_size=1152, num_attention_heads=8, num_key_value_heads=2)
+    original.save_pretrained(word_tokenizer(tmp_path / "original", 1001))
+    (tmp_path / "text.txt").write_text(" ".join(f"w{number}" for number in range(4, 1001)))
+    inherited = dict.fromkeys([*SIZES, "pos_emb", "tokenizer_type"])
+    data = {
+        "data_path": tmp_path / "text.txt",
+        "split": "1",
+        "eval_iters": 0,
+        "train_iters": 2,
+        "extra_save_iters": [0],
+    }
+    run = train(tmp_path / "run", load=tmp_path / "original", model_parallel_size=2, num_gpus=2, **inherited, **data)
+    assert_same_tensors(
+        tensors_in(export(run, tmp_path / "start", "--iteration", 0)), tensors_in(tmp_path / "original")
+    )
+    trained, tokens = load_strictly(export(run, tmp_path / "end")), some_tokens(rows=1001)
+    assert logit_gap(load_model(open_model(run)), trained, tokens) < 1e-4 < logit_gap(original, trained, tokens)
+    assert trained.generation_config.suppress_tokens == list(range(1001, 1152))
+
+
 def test_an_export_replaces_only_an_earlier_export(tmp_path, refused):
     native_checkpoint(tmp_path / "run", word_tokenizer(tmp_path / "words"))
     out = export(tmp_path / "run", tmp_path / "out", "--max_shard_size", "50KB")
@@ -157,6 +180,8 @@ def test_an_export_replaces_only_an_earlier_export(tmp_path, refused):
     before = {path: path.read_bytes() for path in (tmp_path / "tuned").iterdir()}
     assert "config.json" in refused("export", "--model", tmp_path / "run", "--output_dir", tmp_path / "tuned")
     assert {path: path.read_bytes() for path in (tmp_path / "tuned").iterdir()} == before
+    more = ["--tokenizer", word_tokenizer(tmp_path / "more", 200)]
+    assert "200 tokens" in refused("export", "--model", tmp_path / "run", "--output_dir", out, *more)
     assert "being read" in refused("export", "--model", out, "--output_dir", out)
     assert "is a file" in refused("export", "--model", out, "--output_dir", out / "README.md")
 

@@ -127,6 +127,13 @@ def test_gpt_neox_s_own_config_files(shared, run):
     assert all(sample["finished"] != (sample["length"] == 31) for sample in found)
 
 
+def test_a_terminal_without_unicode(run, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(["generate", "--model", "run", "--prompt", "café"]) == 0
+    assert terminal.buffer.getvalue().startswith(b"caf\\xe9 w")
+
+
 def test_mistakes(run, refused):
     (run / "latin.txt").write_bytes(b"w5\ncaf\xe9\n")
     (run / "long.txt").write_text("w5\n" + "w6 " * 64)

@@ -142,7 +142,7 @@ def test_published_models(name, hub_folder, tmp_path):
     with torch.no_grad():
         expected = theirs(tokens).logits
         # Pythia's logits lie near 1,000, where fp32 itself is coarser than 1e-4.
-        assert (ours(tokens) - expected).abs().max() < 1e-4 + 2e-5 * expected.abs().max()
+        assert (ours(tokens) - expected).abs().max() < 1e-4 + 1e-5 * expected.abs().max()
     options = {"eod_id": tokenizer.eod_id, "vocab_size": tokenizer.vocab_size, "max_new_tokens": 8}
     greedy = theirs.generate(tokens, do_sample=False, max_new_tokens=8)[:, tokens.shape[1] :]
     assert generate_tokens(ours, tokens.tolist(), **options) == greedy.tolist()

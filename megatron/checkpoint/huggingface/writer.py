@@ -40,6 +40,11 @@ class ExportOptions:
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
     """Returns a few words on what was written."""
+    if tokenizer is not None and options.save_tokenizer and tokenizer.vocab_size > stored.config.vocab_rows:
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {stored.config.vocab_rows} "
+            "embedding rows. Name the right one with --tokenizer, or add --no_save_tokenizer."
+        )
     own_family = stored.family if isinstance(stored, HuggingFaceModel) else None
     fit = choose_fit(stored.config, stored.source, options.family or own_family)
     if fit.additions:
@@ -102,8 +107,6 @@ def _generation_settings(
     generation: dict[str, Any] = {}
     rows = stored.config.vocab_rows
     if tokenizer is not None:
-        if tokenizer.vocab_size > rows:
-            raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {rows}.")
         ids |= {"bos_token_id": [*tokenizer.encode(""), tokenizer.eod_id][0], "eos_token_id": tokenizer.eod_id}
     if isinstance(stored, HuggingFaceModel):
         ids |= {key: stored.config_json[key] for key in _TOKEN_IDS if stored.config_json.get(key) is not None}

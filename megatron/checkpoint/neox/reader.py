@@ -138,12 +138,13 @@ class NeoXCheckpoint:
         if not isinstance(step, int):
             return None
         counted = state.get("global_samples", 0) // (state.get("global_steps") or 1)
-        batch = (state.get("ds_config") or {}).get("train_batch_size") or counted or self._run.training.train_batch_size
+        given = state["ds_config"].get("train_batch_size") if isinstance(state.get("ds_config"), dict) else None
+        batch = given or counted or self._run.training.train_batch_size or 0
         skipped = state.get("skipped_steps", 0)
         return Progress(
             step=step,
-            samples_consumed=step * (batch or 0),
-            global_batch=batch or 0,
+            samples_consumed=step * batch,
+            global_batch=batch,
             optimizer_steps=step - skipped if zero is None or zero.steps is None else zero.steps,
             skipped_steps=skipped,
             loss_scaler=zero.loss_scaler if zero else None,

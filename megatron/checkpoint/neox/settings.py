@@ -44,7 +44,7 @@ def saved_settings(folder: Path, fallback: Mapping[str, Any], overrides: Mapping
     if not (paths or "num_layers" in fallback or overrides):
         raise UserError(
             f"{folder} is a GPT-NeoX checkpoint without a configs/ folder, so its architecture is unknown.\n"
-            f"Name the YAML file that it was trained with (for export, --config_file), or copy it to {folder}/configs/."
+            f"Copy the YAML files that it was trained with to {folder}/configs/, or give export a --config_file."
         )
     origins = {key: origin for key, origin in origins.items() if key not in overrides}
     return Settings(overlay(overrides, values if paths else fallback, frozenset()), origins, {})
