@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.data.indexed import _map as map_file
+from megatron.data.indexed import map_file
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 1

@@ -55,7 +55,7 @@ class IndexedDataset:
         self.prefix = str(prefix)
         if not dataset_exists(prefix):
             raise UserError(_explain_missing(self.prefix))
-        index, data = _map(f"{prefix}.idx"), _map(f"{prefix}.bin")
+        index, data = map_file(f"{prefix}.idx"), map_file(f"{prefix}.bin")
         self.dtype, count = _read_header(f"{prefix}.idx", index)
         offsets_start = _HEADER.size + 4 * count
         # The file leaves its arrays unaligned, which compiled code cannot take, so the lengths are copied.
@@ -140,7 +140,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def _map(path: str) -> np.ndarray:
+def map_file(path: str) -> np.ndarray:
     """A file's bytes, read-only. Python's own mmap keeps a descriptor open, and a blend has thousands of files."""
     try:
         with open(path, "rb") as file:

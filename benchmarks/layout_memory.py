@@ -1,0 +1,72 @@
+"""Peak resident memory of the fullest CPU rank under each layout, beside what `deepy check` predicts.
+
+    python -m benchmarks.layout_memory
+
+Each layout loads one and the same checkpoint, takes two steps and saves, so the peak covers all three. The peak with a
+tiny model, which is Python and its libraries, is taken off.
+"""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import random_data, train
+from megatron.config.batch import plan_batch
+from megatron.config.memory import GIB, estimate_memory
+from megatron.config.root import build_config
+from megatron.run.planning import workload_of
+
+MODEL = {
+    "num_layers": 8,
+    "hidden_size": 768,
+    "num_attention_heads": 4,
+    "padded_vocab_size": 512,
+    "seq_length": 8,
+    "max_position_embeddings": 8,
+    "train_micro_batch_size_per_gpu": 1,
+    "train_batch_size": 4,
+    "num_workers": 0,
+    "checkpoint_in_background": False,
+    "peak_theoretical_tflops": 1,
+}
+# The defaults are sized for models far larger than this one.
+BUCKET = {"reduce_bucket_size": 2_500_000}
+STAGE3 = {"stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "one process": {"num_gpus": 1},
+    "data x4, ZeRO-1": {"num_gpus": 4},
+    "data x4, ZeRO-2": {"num_gpus": 4, "zero_optimization": {"stage": 2, **BUCKET}},
+    "data x4, ZeRO-3": {"num_gpus": 4, "zero_optimization": {"stage": 3, **BUCKET, **STAGE3}},
+    "tensor x2": {"num_gpus": 2, "model_parallel_size": 2},
+    "tensor x2, pipeline x2": {"num_gpus": 4, "model_parallel_size": 2, "pipe_parallel_size": 2},
+}
+
+
+def predicted_gib(keys: dict[str, Any]) -> float:
+    config = build_config(keys)[0]
+    plan = plan_batch(config.training, config.parallel, keys["num_gpus"])
+    estimate = estimate_memory(workload_of(config, config.model, plan, keys["seq_length"]))
+    return (estimate.device + estimate.host) / GIB
+
+
+def main() -> None:
+    # glibc then returns freed tensors at once, so that resident memory is the memory in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    print("| layout | predicted, GiB | loading and training | with saving |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        common = {**MODEL, **random_data(folder, 100, 20), "zero_optimization": BUCKET}
+        train(folder / "start", {**common, "train_iters": 1, "save": folder / "start"})
+        libraries = train(folder / "tiny", {**common, "hidden_size": 8, "train_iters": 2}).peak_resident_gib
+        for title, layout in LAYOUTS.items():
+            keys = {**common, **layout, "train_iters": 3, "load": folder / "start", "save": folder / "run"}
+            run = train(folder / "run", keys)
+            peaks = [run.last("train/peak_memory_gib") - libraries, run.peak_resident_gib - libraries]
+            print(f"| {title} | {predicted_gib(keys):.2f} | {peaks[0]:.2f} | {peaks[1]:.2f} |", flush=True)
+            shutil.rmtree(folder / "run")
+
+
+if __name__ == "__main__":
+    main()
