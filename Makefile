@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet -c requirements/constraints.txt
 SOURCES := pyproject.toml setup.py megatron/data/helpers.cpp $(wildcard requirements/*.txt)
+TESTED_EXTRAS := dev,data,datasets,eval,map,plot,score,tiktoken,wandb
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: quickstart install lint test test-extended
@@ -33,5 +34,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: $(SOURCES) | $(BIN)/python
-	$(PIP_INSTALL) --editable ".[dev]"
+	$(PIP_INSTALL) --editable ".[$(TESTED_EXTRAS)]"
 	touch $@ .venv/.installed

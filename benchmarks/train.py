@@ -137,9 +137,8 @@ def compare(name: str, case: Case) -> None:
         except RunFailed as error:
             print(f"  transformers, {variant}: not measured: {str(error).strip().splitlines()[-1]}")
     if peers:
-        print(
-            f"  against the fastest peer: {rate / max(peers)[0]:.2f}x the speed, {memory / max(peers)[1]:.2f}x the memory"
-        )
+        peer_rate, peer_memory = max(peers)
+        print(f"  against the fastest peer: {rate / peer_rate:.2f}x the speed, {memory / peer_memory:.2f}x the memory")
 
 
 def main() -> None:
@@ -152,9 +151,8 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     gpu = torch.cuda.is_available()
-    print(
-        f"{torch.cuda.get_device_name() if gpu else f'CPU, {torch.get_num_threads()} threads'}, torch {torch.__version__}"
-    )
+    hardware = torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{hardware}, torch {torch.__version__}")
     keys = {key: yaml.safe_load(value) for key, _, value in (item.partition("=") for item in arguments.set)}
     for name in arguments.cases or ["160m" if gpu else "cpu"]:
         case = CASES[name]

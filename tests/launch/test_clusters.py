@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 
+import psutil
 import pytest
 from jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
 from runs import AUSTEN, assert_same_run, metric, train, write_config
@@ -101,9 +102,10 @@ def train_until_step_2(jobs, nodes, start, **keys):
 @pytest.mark.parametrize("start", [torchrun_agents, slurm_tasks, hostfile_launcher])
 def test_sigterm_on_one_node_saves_on_all(jobs, nodes, start):
     save, processes = train_until_step_2(jobs, nodes, start)
-    processes[-1].terminate()
-    statuses = jobs.finish(*processes)
-    assert statuses[0] == 0, jobs.output()  # a torchrun agent that was signalled reports failure regardless
+    # A signalled torchrun agent reports failure whatever its ranks do, so there the signal goes to the rank.
+    target = psutil.Process(processes[-1].pid)
+    (target.children()[0] if start is torchrun_agents else target).terminate()
+    assert set(jobs.finish(*processes)) == {0}, jobs.output()
     assert (save / "latest").read_text() == f"global_step{max(metric(save, 'train/loss'))}"
 
 
@@ -111,8 +113,8 @@ def test_sigterm_on_one_node_saves_on_all(jobs, nodes, start):
 @pytest.mark.parametrize(
     ("victim", "number", "message"),
     [
-        (0, signal.SIGKILL, "error: rank 0 ended unexpectedly, at step"),
-        (1, signal.SIGKILL, "error: rank 1 ended unexpectedly, at step"),
+        (0, signal.SIGKILL, "error: rank 0 ended unexpectedly"),
+        (1, signal.SIGKILL, "error: rank 1 ended unexpectedly"),
         (0, signal.SIGSTOP, "rank 0 went silent"),
         (1, signal.SIGSTOP, "rank 1 went silent"),
     ],

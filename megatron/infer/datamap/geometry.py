@@ -1,7 +1,6 @@
 """From embeddings to points on a plane, and to clusters."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -10,13 +9,14 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
+from threadpoolctl import threadpool_info
 
 from megatron.data.text.records import import_extra
 
 _DIMENSIONS = 50
 _FITTED_ON = 20_000
 _NEIGHBOURS = 15
-_WORTH_THREADS = 10_000
+_LARGE = 10_000
 
 
 def reduce_dimensions(blocks: Callable[[], Iterable[np.ndarray]], count: int) -> np.ndarray:
@@ -30,17 +30,18 @@ def reduce_dimensions(blocks: Callable[[], Iterable[np.ndarray]], count: int) ->
 
 
 def project(vectors: np.ndarray) -> np.ndarray:
-    """t-SNE, with the few neighbours and the lasting exaggeration that make it draw as UMAP does."""
+    """t-SNE over a graph of few neighbours."""
     tsne = import_extra("openTSNE", "map", "deepy map")
     # Copies of a sample would have only each other for neighbours, and no distance to go by.
     distinct, original = np.unique(vectors, axis=0, return_inverse=True)
     if len(distinct) <= 3:
         return np.eye(3, 2, dtype=np.float32)[original.ravel()]
-    jobs = 1 if len(distinct) < _WORTH_THREADS else int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or -1)
-    neighbours = tsne.affinity.Uniform(
-        distinct, k_neighbors=min(_NEIGHBOURS, len(distinct) // 3), n_jobs=jobs, random_state=0
-    )
-    points = tsne.TSNE(n_iter=350, exaggeration=1.5, n_jobs=jobs, random_state=0).fit(distinct, affinities=neighbours)
+    large = len(distinct) >= _LARGE
+    jobs = max(pool["num_threads"] for pool in threadpool_info()) if large else 1
+    neighbours = tsne.affinity.Uniform(distinct, min(_NEIGHBOURS, len(distinct) // 3), n_jobs=jobs, random_state=0)
+    # Without lasting exaggeration a large map fills a disc, with no gaps between its clusters.
+    layout = tsne.TSNE(n_iter=350, exaggeration=1.5 if large else 1, n_jobs=jobs, random_state=0)
+    points = layout.fit(distinct, affinities=neighbours)
     return np.asarray(points, np.float32)[original.ravel()]
 
 

@@ -36,7 +36,9 @@ class MapFolder:
         if clusters is not None and clusters > len(self._samples):
             raise UserError(f"--clusters {clusters} is more than the {len(self._samples):,} samples. Give fewer.")
         kept = {kind: self._read(kind) for kind in ("model", "sentence")}
-        choice = choice or ("both" if sentence_model or kept["sentence"] else "model")
+        if choice is None and kept["sentence"]:
+            choice = "both" if kept["model"] else "sentence"
+        choice = choice or ("both" if sentence_model else "model")
         pooling = self._samples.scores.manifest.options["pooling"]
         layouts = []
         if choice != "sentence":

@@ -22,11 +22,11 @@ _CHANGE_COLOURS = LinearSegmentedColormap.from_list("change", ["#2166ac", "#d9d9
 def draw_picture(samples: Samples, layouts: Sequence[Layout], path: Path) -> None:
     """A column for each layout: by loss, and under it by change."""
     loss, change = samples.column("loss"), samples.change
-    low, high = np.quantile(loss, [0.02, 0.98])
+    low, high = np.quantile(loss, [0.05, 0.95])
     rows: list[tuple[str, np.ndarray, dict[str, Any]]]
     rows = [("loss", loss, {"cmap": "viridis", "vmin": low, "vmax": high})]
     if change is not None:
-        limit = np.quantile(abs(change), 0.98) or 1.0
+        limit = np.quantile(abs(change), 0.95) or 1.0
         rows.append(("change in loss", change, {"cmap": _CHANGE_COLOURS, "vmin": -limit, "vmax": limit}))
     figure = Figure((_PANEL_INCHES[0] * len(layouts), _PANEL_INCHES[1] * len(rows)), layout="constrained")
     grid = figure.subplots(len(rows), len(layouts), squeeze=False)

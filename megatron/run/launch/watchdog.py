@@ -91,7 +91,9 @@ class Watchdog:
                 return
             peer.status = Status(**message)
         if peer.link.broken:
-            verdict = f"rank {rank} ended unexpectedly, at {peer.status.what}, or its node is cut off. See its output."
+            verdict = (
+                f"rank {rank} ended unexpectedly, or its node is cut off. It was last heard at {peer.status.what}."
+            )
             self._end(verdict, consequence=True)
         if peer.unanswered < _MOST_UNANSWERED:
             peer.unanswered += 1

@@ -1,0 +1,263 @@
+"""`deepy map` on the kept scores of format 1: three topics of twenty samples, and an empty sample."""
+
+import json
+import re
+import shutil
+import sys
+import threading
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+from browser import page  # noqa: F401
+from sample_data import write_dataset
+from scored import read_scores, save_model, score, write_records
+
+from megatron.data.indexed import IndexedDataset
+from megatron.run.cli import main
+
+for library in ("embedding_atlas", "openTSNE", "matplotlib"):
+    pytest.importorskip(library)
+pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "scores_v1"
+LOSSES = {"garden": 2.0, "music": 3.0, "travel": 1.0}
+MARKUP = '<script>window.ran=1</script><img src=x onerror="window.ran=1"> zebra'
+
+
+def with_losses(folder, loss_of):
+    """The kept scores, with `loss_of(source, split)` for each loss. A validation sample weighs double."""
+    shutil.copytree(FIXTURE, folder)
+    table = parquet.read_table(FIXTURE)
+    rows = table.select(["source", "split", "loss"]).to_pylist()
+    losses = pa.array([row["loss"] and loss_of(row["source"], row["split"]) for row in rows], pa.float32())
+    table = table.set_column(table.column_names.index("loss"), "loss", losses)
+    counted = pa.array([10 if row["split"] == "train" else 20 for row in rows], pa.int32())
+    table = table.set_column(table.column_names.index("counted_tokens"), "counted_tokens", counted)
+    parquet.write_table(table, folder / "part-000000.parquet")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scores(tmp_path_factory):
+    """Mapped once, into the default folder."""
+    folder = with_losses(tmp_path_factory.mktemp("map") / "scores", lambda source, split: LOSSES[source])
+    assert main(["map", str(folder), "--clusters", "3"]) == 0
+    return folder
+
+
+def run_map(*arguments):
+    return main(["map", *map(str, arguments)])
+
+
+def map_of(scores):
+    return Path(f"{scores}-map")
+
+
+def section(folder, title):
+    """The rows of the first table under a heading, or else its text."""
+    text = (folder / "report.md").read_text().partition(f"## {title}")[2].partition("\n#")[0]
+    return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|")][2:] or text
+
+
+@contextmanager
+def served(site):
+    from megatron.infer.datamap.server import open_server
+
+    with open_server(site, 0) as server:
+        assert server.server_address[0] == "127.0.0.1"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
+
+
+def test_the_report_ranks_topics_by_loss_and_names_them(scores):
+    from PIL import Image
+
+    rows = section(map_of(scores), "Clusters by loss")
+    assert [(row[0], row[1], row[2], row[4]) for row in rows] == [
+        ("M1", "3.000", "20", "music (100%)"),
+        ("M2", "2.000", "20", "garden (100%)"),
+        ("M3", "1.000", "20", "travel (100%)"),
+    ]
+    assert set(rows[0][5].split(", ")) == {"pianoforte", "concert", "singing", "harp", "duet", "melody"}
+    report = (map_of(scores) / "report.md").read_text()
+    assert "1 more samples have no finite loss" in report
+    assert all(line.startswith("    ") for line in report.splitlines() if "<" in line)
+    colours = np.array(Image.open(map_of(scores) / "map.png").convert("RGB"))[:, :850].reshape(-1, 3)
+    for end_of_the_scale in ([68, 1, 84], [253, 231, 37]):
+        assert (abs(colours - end_of_the_scale) < 3).all(1).sum() > 20
+
+
+def test_two_checkpoints_show_what_was_learned_forgotten_and_memorised(scores, tmp_path):
+    change = {"garden": (-1.0, -1.0), "travel": (0.25, 0.25), "music": (-2.0, 0.5)}
+    before = with_losses(tmp_path / "before", lambda source, split: LOSSES[source] - change[source][split == "valid"])
+
+    assert run_map(scores, "--baseline", before, "--output", tmp_path / "map", "--clusters", 3) == 0
+
+    def names_and_figures(title):
+        return [(row[0][:2], *row[1:]) for row in section(tmp_path / "map", title)]
+
+    # Music: (14 * -2 + 2 * 6 * 0.5) / 26.
+    assert names_and_figures("Learned") == [("M2", "-1.000 ± 0.000", "20"), ("M1", "-0.846 ± 0.311", "20")]
+    assert names_and_figures("Forgotten") == [("M3", "+0.250 ± 0.000", "20")]
+    assert names_and_figures("Training loss fell") == [("M1", "-2.000 ± 0.000", "14", "+0.500 ± 0.000", "6")]
+    shown = parquet.read_table(tmp_path / "map/site/data/dataset.parquet").to_pylist()
+    assert all(row["loss_change"] == change[row["source"]][row["split"] == "valid"] for row in shown)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sources"),
+    [
+        (["--drop-clusters", "M1"], {"garden", "travel"}),
+        (["--keep-clusters", "m1,M2", "--max-loss", 2.5], {"garden"}),
+        (["--min-loss", 2], {"garden", "music"}),
+    ],
+)
+def test_a_filtered_dataset_has_the_records_as_they_came(scores, tmp_path, flags, sources):
+    assert run_map(scores, "--filtered", tmp_path / "kept.jsonl", *flags) == 0
+
+    lines = (tmp_path / "kept.jsonl").read_text().splitlines()
+    rows = parquet.read_table(FIXTURE).to_pylist()
+    assert list(map(json.loads, lines)) == [
+        {name: row[name] for name in ("text", "source", "stars")}
+        | ({"tags": [row["source"][0]]} if row["id"] != 1 else {})
+        for row in rows
+        if row["source"] in sources and row["text"]
+    ]
+    assert '"stars": 1,' in "".join(lines)
+
+
+def test_datasets_and_records_of_several_samples_are_filtered_whole(tmp_path, capsys):
+    save_model(tmp_path / "model")
+    draw = np.random.default_rng(0)
+    documents = [draw.integers(1, 99, size) for size in draw.integers(4, 90, 140)]
+    labels = [np.r_[-100, -100, tokens[2:]] for tokens in documents]
+    prefix = write_dataset(tmp_path / "d_document", documents)
+    write_dataset(tmp_path / "d_label_document", labels)
+    losses = np.array(score(tmp_path / "model", prefix, tmp_path / "s")["loss"])
+    limit = np.median(losses)
+
+    assert run_map(tmp_path / "s", "--filtered", tmp_path / "kept_document", "--max-loss", limit) == 0
+    for name, given in (("kept_document", documents), ("kept_label_document", labels)):
+        kept = IndexedDataset(tmp_path / name)
+        assert [kept[n].tolist() for n in range(len(kept))] == [
+            given[n].tolist() for n in np.flatnonzero(losses <= limit)
+        ]
+    write_dataset(prefix, [tokens[::-1] for tokens in documents])
+    assert run_map(tmp_path / "s", "--filtered", tmp_path / "again", "--max-loss", limit) == 1
+    assert "has changed since it was scored" in capsys.readouterr().err
+    assert not list(tmp_path.glob("again*"))
+
+    tasks = [{"instruction": f"Say {n}.", "instances": [{"output": "Yes"}, {"output": f"No {n}"}]} for n in range(4)]
+    found = score(tmp_path / "model", write_records(tmp_path / "t.jsonl", tasks), tmp_path / "t", "--instructions")
+    worst = int(np.argmax(found["loss"]))
+    assert (
+        run_map(tmp_path / "t", "--filtered", tmp_path / "kept.jsonl", "--max-loss", found["loss"][worst] - 1e-4) == 0
+    )
+    del tasks[worst // 2]
+    assert list(map(json.loads, (tmp_path / "kept.jsonl").read_text().splitlines())) == tasks
+
+
+def test_an_upload_happens_only_when_asked_and_is_private(scores, monkeypatch, capsys):
+    calls = []
+
+    def map_data(data, embeddings, identifier, id_field, is_public=True):
+        calls.append(SimpleNamespace(**locals()))
+        if identifier == "taken":
+            raise Exception("Cannot use map_data to update an existing dataset.")
+        return SimpleNamespace(identifier=f"team/{identifier}")
+
+    monkeypatch.setitem(sys.modules, "nomic", ModuleType("nomic"))
+    monkeypatch.setitem(sys.modules, "nomic.atlas", SimpleNamespace(map_data=map_data))
+
+    assert (run_map(scores), calls) == (0, [])
+    assert run_map(scores, "--upload-nomic", "mine") == run_map(scores, "--upload-nomic", "ours", "--public") == 0
+    assert [(call.identifier, call.is_public) for call in calls] == [("mine", False), ("ours", True)]
+    assert calls[0].data[calls[0].id_field].to_pylist() == [str(number) for number in range(60)]
+    assert np.array_equal(calls[0].embeddings, read_scores(FIXTURE)["embedding"][:60])
+    assert "private dataset team/mine" in capsys.readouterr().out
+    assert run_map(scores, "--upload-nomic", "taken") == 1
+    assert "existing dataset" in capsys.readouterr().err
+
+
+def test_mistakes_name_their_remedy(scores, tmp_path, capsys):
+    def edited(name, old, new):
+        manifest = shutil.copytree(FIXTURE, tmp_path / name) / "_scores.json"
+        manifest.write_text(manifest.read_text().replace(old, new))
+        return manifest.parent
+
+    unfinished = shutil.copytree(FIXTURE, tmp_path / "unfinished", ignore=shutil.ignore_patterns("*.parquet"))
+    taken = write_records(tmp_path / "taken.jsonl", [{"text": "mine"}])
+    for arguments, words in [
+        ([tmp_path], "not a folder of scores"),
+        ([unfinished], "Run the same `deepy score` command again"),
+        ([edited("newer", '"version": 1', '"version": 2')], "score format 2"),
+        ([edited("broken", '"columns"', "")], "is damaged"),
+        ([scores, "--baseline", edited("input", '"input": "', '"input": "0')], "different inputs"),
+        ([scores, "--baseline", edited("tokens", '"tokens": "', '"tokens": "0')], "different tokens"),
+        ([scores, "--output", tmp_path], "something other than a map"),
+        ([scores, "--output", scores / "map"], "among the scores"),
+        ([scores, "--max-loss", 2], "Give both"),
+        ([scores, "--public"], "--upload-nomic"),
+        ([scores, "--clusters", 61], "Give fewer"),
+        ([scores, "--filtered", taken, "--max-loss", 2], "exists"),
+        ([scores, "--filtered", tmp_path / "new.jsonl", "--max-loss", 0.5], "from 1.000 to 3.000"),
+        ([scores, "--filtered", tmp_path / "new.jsonl", "--drop-clusters", "M4"], "M1 to M3"),
+    ]:
+        assert run_map(*arguments) == 1
+        assert words in capsys.readouterr().err
+    assert taken.read_text() == '{"text": "mine"}\n'
+
+
+def test_the_server_answers_only_to_this_machines_names(scores):
+    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    with served(map_of(scores) / "site") as address:
+        assert json.load(fetch(f"{address}data/metadata.json"))["isStatic"]
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            fetch(urllib.request.Request(f"{address}data/metadata.json", headers={"Host": "elsewhere.invalid"}))
+
+
+def test_a_browser_without_a_network_shows_points_searches_and_reads(scores, page):  # noqa: F811
+    with served(map_of(scores) / "site") as address:
+        page.goto(address)
+        page.get_by_text("60 points", exact=True).wait_for()
+        page.locator("svg").get_by_text("M1 ").first.wait_for()
+
+        # The topic with the highest loss is drawn in red. A click on one of its points shows that sample.
+        x, y = next(filter(None, (page.evaluate(FIND_A_RED_POINT) for _ in range(100))))
+        page.mouse.click(x, y)
+        card = page.locator("div", has=page.get_by_text("cut_tokens", exact=True)).filter(has_text="loss_percentile")
+        shown = card.filter(has=page.get_by_text("text", exact=True)).last.inner_text()
+        row = parquet.read_table(scores).to_pylist()[int(re.search(r"\bid\s*(\d+)", shown)[1])]
+        assert row["source"] == "music" and row["text"] in shown
+
+        page.get_by_role("button", name="Search").click()
+        page.get_by_role("searchbox").fill("zebra")
+        page.get_by_text("1 result").wait_for()
+        assert MARKUP in page.locator("div", has=page.locator("mark")).last.inner_text()
+        assert page.evaluate("window.ran") is None
+    assert (page.outside_requests, page.script_errors) == ([], [])
+
+
+FIND_A_RED_POINT = """async () => {
+    const canvas = document.querySelector("canvas"), box = canvas.getBoundingClientRect();
+    const image = new Image();
+    image.src = canvas.toDataURL();
+    await image.decode();
+    const copy = new OffscreenCanvas(image.width, image.height).getContext("2d");
+    copy.drawImage(image, 0, 0);
+    const pixels = copy.getImageData(0, 0, image.width, image.height).data;
+    for (let at = 0; at < pixels.length; at += 4) {
+        if (pixels[at] > pixels[at + 1] + 60 && pixels[at] > pixels[at + 2] + 60) {
+            const scale = box.width / image.width;
+            return [box.x + scale * ((at / 4) % image.width), box.y + scale * (at / 4 / image.width) + 2];
+        }
+    }
+}"""
