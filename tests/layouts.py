@@ -5,7 +5,9 @@ import torch
 from ranks import train_in_turn
 from runs import AUSTEN, metric, tensors, train, write_config
 
+from megatron.checkpoint import open_model
 from megatron.data.indexed import IndexedWriter
+from megatron.model import LanguageModel
 
 # Adam turns a gradient of rounding noise into a full-sized update. With a large epsilon, weights can be compared.
 OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-4}}
@@ -18,6 +20,7 @@ COMMON = {
     "padded_vocab_size": 515,
     "eval_position_buckets": 2,
     "log_param_norm": True,
+    "extra_save_iters": [0, 1],
 }
 MODELS = {
     "pythia": {"gpt_j_residual": True, "rotary_pct": 0.5, "no_weight_tying": True, "z_loss": 0.01, "num_layers": 3},
@@ -52,11 +55,15 @@ LAYOUTS = {
     "overlap": {"zero_optimization": {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 5000}},
     "recompute": {"checkpoint_activations": True, "checkpoint_in_cpu": True, "mlp_tile_tokens": 24},
     "selective": {"checkpoint_activations": True, "recompute_granularity": "selective"},
+    "compiled": {"compile": True},
     "bf16": {"precision": "bfloat16"},
     "fp16": {"precision": "fp16", "fp16_on_cpu": True, "fp16": {"initial_scale_power": 10}},
 }
-# Loss, the first step's gradient norm, later norms, and weights. docs/scaling.md states the same bounds.
-BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5, 1e-5), "bf16": (2e-2, 2e-2, 0.2, 3e-2), "fp16": (2e-3, 2e-3, 2e-2, 1e-2)}
+# Loss, the first step's gradient norm, later norms, and each tensor's first gradient as a share of its own norm.
+# docs/scaling.md states the same bounds.
+BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5, 1e-4), "bf16": (2e-2, 2e-2, 0.2, 5e-2), "fp16": (2e-3, 2e-3, 2e-2, 1e-2)}
+# In 16 bits, the distance from the reference's final weights as a share of how far training moved those.
+WEIGHT_SHARES = {"bf16": 0.1, "fp16": 0.02}
 
 
 def write_unevenly_masked_data(folder):
@@ -95,7 +102,8 @@ class Matrix:
 
     def check(self, ranks, case):
         folder, reference = self.folder / f"{ranks}-{case}", self.reference(case.split("-")[0])
-        loss, first_norm, norm, weight = BOUNDS[next((name for name in BOUNDS if name in case), "fp32")]
+        precision = next((name for name in BOUNDS if name in case), "fp32")
+        loss, first_norm, norm, gradient = BOUNDS[precision]
         assert min(metric(reference, "train/grad_norm").values()) > COMMON["gradient_clipping"]
         for name in ("train/loss", "valid/loss", "valid/loss_by_position/16-31", "test/loss"):
             torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=loss, rtol=0)
@@ -103,6 +111,27 @@ class Matrix:
         assert abs(norms[1] - expected[1]) <= first_norm
         torch.testing.assert_close(norms, expected, atol=norm, rtol=0)
         torch.testing.assert_close(
-            metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=weight
+            metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=loss
         )
-        torch.testing.assert_close(tensors(folder), tensors(reference), atol=weight, rtol=0)
+        ours, theirs = first_gradients(folder), first_gradients(reference)
+        floor = 1e-3 * flat(theirs).norm()  # some gradients are zero but for rounding
+        for name, value in theirs.items():
+            assert (ours[name] - value).norm() <= gradient * max(value.norm(), floor), name
+        if precision == "fp32":
+            torch.testing.assert_close(tensors(folder), tensors(reference), atol=1e-5, rtol=0)
+        else:
+            start, end = flat(tensors(reference, iteration=0)), flat(tensors(reference))
+            assert (flat(tensors(folder)) - end).norm() <= WEIGHT_SHARES[precision] * (end - start).norm()
+
+
+def first_gradients(folder):
+    """After one step, the optimizer's momentum is a fixed multiple of the clipped gradient."""
+    stored = open_model(folder, 1)
+    return {
+        name: stored.read(name, "exp_avg" if stored.has(name, "exp_avg") else "momentum_buffer")
+        for name in LanguageModel(stored.config).shard_specs()
+    }
+
+
+def flat(named):
+    return torch.cat([tensor.flatten() for tensor in named.values()])

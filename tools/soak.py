@@ -104,7 +104,7 @@ def kill(attempt: Attempt, way: str, moment: str, step: int, generator: random.R
     ranks, everything = attempt.ranks(), [attempt.launcher, *attempt.launcher.children(recursive=True)]
     if moment == "a save":
         attempt.wait_until(attempt.is_saving, pause=0.001)
-    time.sleep(generator.uniform(0, 0.05))
+    time.sleep(generator.uniform(0, 0.005 if moment == "a save" else 0.05))
     victims = {"SIGKILL to a rank": [generator.choice(ranks)], "SIGKILL to everything": everything}
     for victim in victims.get(way, [attempt.launcher]):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -105,7 +105,7 @@ def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]
     zero, size = workload.parallel.zero_optimization, element_bytes(workload.compute)
     if zero.stage < 3:  # offload copies the updated share back through a buffer, a group at a time
         muon = workload.optimizer.optimizer.type == "muon"
-        group = held if muon else min(held, OFFLOAD_GROUP + _largest_unit(workload))
+        group = held if muon else min(held, max(OFFLOAD_GROUP, _largest_unit(workload)))
         return held * size, share * group / held * size * (zero.offload_optimizer.device == "cpu")
     limit = _MAX_LIVE_PARAMETERS if zero.stage3_max_live_parameters is None else zero.stage3_max_live_parameters
     gathered = min(held, max(limit, _largest_unit(workload)))

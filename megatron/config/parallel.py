@@ -11,7 +11,7 @@ class Offload(Section):
     device: Literal["none", "cpu"] = "none"
     """`cpu` keeps it in host memory."""
     pin_memory: bool = True
-    """Pin that memory."""
+    """Pin that memory. Copies are then faster, but each buffer is rounded up to a power of two."""
 
 
 class ZeroConfig(Section):

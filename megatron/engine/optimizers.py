@@ -14,7 +14,7 @@ from megatron.parallel.shard import ShardSpec
 def build_optimizer(
     model: LanguageModel, config: OptimizerConfig, apex_fits: bool, group_limit: int | None = None
 ) -> torch.optim.Optimizer:
-    """With `group_limit`, parameter groups are cut to about that many weights."""
+    """With `group_limit`, parameter groups are cut to at most that many weights, or to one tensor."""
     kind, numbers = config.optimizer.type, config.optimizer.params
     groups = _parameter_groups(model, config, group_limit)
     adam: dict[str, Any] = {"lr": numbers.lr, "betas": numbers.betas, "eps": numbers.eps}
@@ -56,11 +56,13 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
         runs: list[list[torch.nn.Parameter]] = [[]]
         size = 0.0
         for name in (name for name, spec in specs.items() if treatment(spec) == (decays, muon)):
-            if limit and not muon and size >= limit:
+            # From the full shape, so that tensor ranks with uneven slices cut alike.
+            count = math.prod(specs[name].shape) / model.mesh.tensor.size
+            # Cut before the limit, because pinning rounds a buffer up to a power of two.
+            if limit and not muon and size and size + count > limit:
                 runs, size = [*runs, []], 0
             runs[-1].append(parameters[name])
-            # From the full shape, so that tensor ranks with uneven slices cut alike.
-            size += math.prod(specs[name].shape) / model.mesh.tensor.size
+            size += count
         for members in runs:
             members = members or [torch.nn.Parameter(next(model.parameters()).new_zeros(2 * model.mesh.replicas.size))]
             groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})

@@ -35,7 +35,13 @@ class AttentionPlan:
 
 
 def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, head_width: int, masked: bool, dropout: float
+    requested: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_width: int,
+    masked: bool,
+    dropout: float,
+    fixed_shapes: bool = True,
 ) -> str:
     """The kernel for this device. `masked` means anything beyond the causal rule, ALiBi included."""
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
@@ -50,7 +56,9 @@ def choose_backend(
         "plain": True,
     }
     if requested == "auto":
-        order = ["cudnn"] * (generation >= 9) + ["flash", "efficient", "flex", "tiled"]
+        # cuDNN and FlexAttention build a kernel for each shape that they meet.
+        order = ["cudnn"] * (generation >= 9 and fixed_shapes) + ["flash", "efficient"]
+        order += ["flex"] * fixed_shapes + ["tiled"]
         return next(name for name in order if usable[name])
     if not usable[requested]:
         raise UserError(
@@ -121,10 +129,12 @@ def _attend_tile(
     dropout: float,
 ) -> Tensor:
     bias = _score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes).to(query.dtype)
-    if query.is_cuda:
-        # The GPU kernel that takes a mask does not take grouped heads.
+    if not query.is_cuda:
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=_grouped(key, query))
+    # Not cuDNN, because every tile has another shape. This kernel does not take grouped heads.
+    with sdpa_kernel(FUSED_BACKENDS["efficient"]):
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=_grouped(key, query))
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout)
 
 
 def _score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | None, slopes: Tensor | None) -> Tensor:

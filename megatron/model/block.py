@@ -1,6 +1,7 @@
 """One block: a mixer and a feed-forward, each around the residual stream."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,12 @@ from megatron.parallel.collectives import enter_tensor_region, leave_tensor_regi
 from megatron.parallel.layers import RowLinear, plain_linear, sequence_axis
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import own_stream
+
+# Start each collective early and wait for it late, so that the weight gradients are computed while it runs.
+OVERLAP_OPTIONS: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 
 
 def residual_dropout(hidden: Tensor, probability: float, mesh: Mesh) -> Tensor:
@@ -48,8 +55,9 @@ class Block(nn.Module):
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
         whole = not self.tile_tokens
+        options = OVERLAP_OPTIONS if backend == "inductor" and self.mesh.tensor.size > 1 else None
         for name in ["_recomputing"] if whole else ["_attention_branch", "_mlp_input", "_mlp"]:
-            self._compiled[name] = torch.compile(getattr(Block, name), backend=backend, dynamic=False)
+            self._compiled[name] = torch.compile(getattr(Block, name), backend=backend, dynamic=False, options=options)
 
     def forward(self, hidden: Tensor, context: SequenceContext) -> Tensor:
         return self._call("_recomputing", hidden, context)

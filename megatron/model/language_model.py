@@ -128,7 +128,8 @@ class LanguageModel(nn.Module):
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
         masked = masked or self.slopes is not None
         dropout = self.config.attention_dropout if self.training else 0.0
-        return choose_backend(self.compute.attention_backend, device, dtype, self.config.head_width, masked, dropout)
+        requested, width = self.compute.attention_backend, self.config.head_width
+        return choose_backend(requested, device, dtype, width, masked, dropout, fixed_shapes=self.training)
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
         aliases = {} if self.config.no_weight_tying else {"head.weight": "embed.weight"}

@@ -93,3 +93,8 @@ class Mesh:
             world=axis(0, 1, 2, 3),
             sequence_parallel=config.sequence_parallel and config.model_parallel_size > 1,
         )
+
+
+def data_rank_of(rank: int, config: ParallelConfig, data_parallel: int) -> int:
+    """What `Mesh.create` will give as `data.rank`, for use before the ranks have met."""
+    return rank // (config.model_parallel_size * config.context_parallel_size) % data_parallel

@@ -49,7 +49,8 @@ def assert_planted_group_leads(model, records, folder, *flags):
     for kind in ("model", "sentence") if flags else ("model",):
         name = f"{kind[0].upper()}1 "
         first = {row["id"] for row in rows if row[f"{kind}_cluster"].startswith(name)}
-        assert len(first & planted) >= 0.75 * len(first | planted)
+        assert len(first & planted) >= 0.8 * len(planted)
+        assert len(first & planted) > len(first) / 2
         assert re.search(rf"\| --- \|\n\| {name}\|.*planted.*\bold\b", report)
 
 

@@ -144,6 +144,8 @@ def test_gpu_attention_matches_plain_attention(backend):
 def test_each_gpu_gets_a_kernel_that_honours_the_mask(capability, dtype, masked, dropout, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_backend("auto", torch.device("cuda"), dtype, 64, masked, dropout) == expected
+    for_any_shape = {"cudnn": "flash", "flex": "tiled"}.get(expected, expected)
+    assert choose_backend("auto", torch.device("cuda"), dtype, 64, masked, dropout, False) == for_any_shape
     if masked:
         with pytest.raises(UserError, match="attention_backend: flash"):
             choose_backend("flash", torch.device("cuda"), dtype, 64, masked, dropout)

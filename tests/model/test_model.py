@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
+from megatron.config.stages import stage_layers
 from megatron.kernels import attention
 from megatron.model import KVCache, LanguageModel
 from megatron.model.positions import Rotary, alibi_slopes
@@ -276,9 +277,37 @@ def test_each_init_method_has_its_spread_on_its_own_matrices(method, deviation):
     outputs = (
         LanguageModel(ModelConfig(**{**keys, "output_layer_init_method": method})).initialize(0).canonical_parameters()
     )
-    for name in ("embed.weight", "head.weight", "blocks.1.mlp.up.weight", "blocks.1.mlp.down.weight"):
-        chosen, other = (outputs, inputs) if "down" in name else (inputs, outputs)
+    names = ["embed.weight", "head.weight", "blocks.1.mlp.up.weight", "blocks.1.mlp.down.weight"]
+    if not any(word in method for word in ("xavier", "orthogonal")):  # their spread depends on the shape
+        names += ["blocks.1.attention.qkv.weight", "blocks.1.attention.out.weight"]
+    for name in names:
+        chosen, other = (outputs, inputs) if "down" in name or ".out." in name else (inputs, outputs)
         assert chosen[name].std().item() == pytest.approx(deviation, rel=0.02)
         assert other[name].std().item() == pytest.approx(0.05, rel=0.02)
     assert not torch.equal(inputs["blocks.0.mlp.up.weight"], inputs["blocks.1.mlp.up.weight"])
     assert F.l1_loss(inputs["final_norm.weight"], torch.ones(96)) == 0 == inputs["blocks.0.mlp.up.bias"].abs().sum()
+
+
+def test_the_last_stage_has_fewer_blocks_because_it_runs_the_head():
+    # The head of 384 x 32 weights is as much work as one block.
+    config = ModelConfig(**{**SMALL, "num_layers": 7, "hidden_size": 32, "padded_vocab_size": 384})
+    assert stage_layers(config, 4) == [range(2), range(2, 4), range(4, 6), range(6, 7)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("masked", [False, True])
+def test_gpu_memory_holds_no_square_and_not_all_logits(masked):
+    def step(length, **compute):
+        keys = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "pos_emb": "rotary"}
+        config = ModelConfig(**keys, padded_vocab_size=2**17, max_position_embeddings=length)
+        model = LanguageModel(config, ComputeConfig(**compute)).initialize(0, "cuda", torch.float16)
+        tokens = torch.arange(length, device="cuda")[None]
+        torch.cuda.reset_peak_memory_stats()
+        hidden = model.hidden_states(tokens, segment_ids=tokens // (length // 2) if masked else None)
+        loss = model.loss(hidden, tokens.roll(1), torch.full_like(tokens, 1 / length, dtype=torch.float32))[0]
+        loss.backward()
+        return loss.item(), torch.cuda.max_memory_allocated()
+
+    (loss, short), (_, long) = step(2**13), step(2**16)
+    assert long - short < 2**30  # at 65,536 tokens, all logits take 16 GiB and one head's scores 8
+    assert loss == pytest.approx(step(2**13, fused_loss=False, attention_backend="plain")[0], abs=1e-3)

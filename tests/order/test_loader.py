@@ -46,7 +46,8 @@ def test_a_step_holds_the_same_samples_under_any_layout_and_leaves_the_global_ge
     with step_loader(train, 5, ONE_RANK, 0, num_workers=2, pin_memory=True) as loader:
         whole = list(itertools.islice(loader, 5))
     ranks = [step_loader(train, 5, BatchPlan(12, 2, 2, 3), rank, num_workers=0, pin_memory=False) for rank in range(3)]
-    for number, (step, *shares) in enumerate(zip(whole, *ranks, strict=False)):
+    for number in range(5):
+        step, shares = whole[number], [next(rank) for rank in ranks]
         assert [row[0] for row in rows(step)] == list(range(5 + 12 * number, 17 + 12 * number))
         assert sorted(row for share in shares for row in rows(share)) == rows(step)
         assert step.counts == {key: sum(share.counts[key] for share in shares) for key in step.counts}

@@ -109,7 +109,8 @@ def test_which_rank_reads_what(reference, ranks, file):
     train = splits_of(reference / "trajectory", 4).train
     for rank in range(ranks):
         with step_loader(train, 0, BatchPlan(4, 2, 2 // ranks, ranks), rank, num_workers=0, pin_memory=False) as steps:
-            for wanted, step in zip(expected[rank], steps, strict=False):
+            for wanted in expected[rank]:
+                step = next(steps)
                 np.testing.assert_array_equal([batch.tokens.numpy() for batch in step.batches], wanted[..., :-1])
                 np.testing.assert_array_equal([batch.labels.numpy() for batch in step.batches], wanted[..., 1:])
                 assert all(batch.loss_weights.all() for batch in step.batches)

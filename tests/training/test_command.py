@@ -6,13 +6,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from runs import AUSTEN, deepy, metric, tensors, train, train_status, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megatron.checkpoint import load_model, open_model
 from megatron.data.indexed import IndexedWriter
 from megatron.engine.engine import Engine
 
 SMALL = {"train_batch_size": 2, "train_iters": 3}
+MASKED = {"seq_length": 16, "document_masking": True}
 
 
 def dataset(prefix, highest=200):
@@ -111,3 +114,33 @@ def test_everything_that_can_be_recorded_is(tmp_path, capsys):
     assert (embedding.num, embedding.max) == (512 * 32, pytest.approx(weights["embed.weight"].max().item()))
     squares = [events.Histograms(f"gradients/{name}")[0].histogram_value.sum_squares for name in weights]
     assert sum(squares) ** 0.5 == pytest.approx(min(metric(run, "train/grad_norm")[3], 0.5), rel=1e-4)
+
+
+def test_a_long_run_first_tries_a_step_of_full_length_documents(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron.run.trainer.start.REHEARSAL_LENGTH", 32)
+    for name, keys, rehearsals in [("short", {"seq_length": 16}, 0), ("long", {}, 1), ("packed", MASKED, 1)]:
+        with mock.patch.object(Engine, "rehearse", autospec=True, side_effect=Engine.rehearse) as rehearse:
+            train(tmp_path / name, **SMALL, **keys)
+        assert rehearse.call_count == rehearsals
+    (batch,) = rehearse.call_args.args[1]
+    assert batch.positions.tolist() == [list(range(16))] * 2
+    assert batch.segment_ids.unique().numel() == 1
+    assert batch.loss_weights.all()
+
+
+def test_the_data_figures_and_the_loss_by_position_have_the_right_values(tmp_path):
+    document = torch.arange(1, 26)
+    with IndexedWriter(tmp_path / "ids", np.int32) as ids, IndexedWriter(tmp_path / "labels", np.int32) as labels:
+        for _ in range(60):
+            ids.add(document.tolist())
+            labels.add([-100] * 5 + document[5:].tolist())
+    keys = {"data_path": tmp_path / "ids", "label_data_path": tmp_path / "labels", "text_split": None}
+    run = train(tmp_path / "run", **SMALL, **keys, pack_impl="unpacked", eval_position_buckets=2)
+    # Of 32 positions, 24 predict a token, and the first 4 of those predict a masked one.
+    expected = {"padded_share": 8 / 32, "masked_share": 4 / 32, "cut_share": 0, "mean_document_length": 24}
+    assert {name: metric(run, f"data/{name}")[3] for name in expected} == expected
+    flops = 6 * (2 * 12 * 32 * 32 + 32 * 512) + 6 * 2 * 32 * 32
+    assert metric(run, "train/mfu")[3] == pytest.approx(metric(run, "train/tokens_per_second")[3] * flops / 0.1e12)
+    losses = F.cross_entropy(load_model(open_model(run))(document[None, :-1])[0], document[1:], reduction="none")
+    for name, positions in [("0-15", slice(4, 16)), ("16-31", slice(16, 24))]:
+        assert metric(run, f"valid/loss_by_position/{name}")[3] == pytest.approx(losses[positions].mean().item())

@@ -1,5 +1,7 @@
 """Every layout gives one process's answer, and continues any other's checkpoint."""
 
+import re
+
 import pytest
 import torch
 from layouts import LAYOUTS, OPTIMIZER, Matrix
@@ -22,6 +24,7 @@ ON_TWO = [
     "gpt2-offload3",
     "muon-dp",
     "llama-bf16",
+    "llama-zero3-recompute-bf16",
     "llama-pp2-fp16",
 ]
 ON_FOUR = [
@@ -38,6 +41,8 @@ ON_THREE = ["muon-pp3"]
 MOVED = {"optimizer": OPTIMIZER, "num_kv_heads": 2, "train_iters": 8, "exit_interval": 2, "eval_interval": 3}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, **LAYOUTS["tp2"], **LAYOUTS["sp"]}
 POISONED = {"optimizer": OPTIMIZER, "train_iters": 15, "skip_steps": [[11, 13]], "train_batch_size": 4}
+POISONED_LAYOUTS = ["tp2", "pp2", "zero3", "bf16"]
+POISONED_ONCE = {**POISONED, "train_iters": 8, "eval_iters": 0}
 START = {"train_iters": 1, "extra_save_iters": [0], "eval_iters": 0}
 
 
@@ -63,6 +68,7 @@ def matrix(tmp_path_factory):
         write_config(folder / "dropout", **DROPOUT),
         *[write_config(folder / "dropout-resumed", **DROPOUT, checkpoint_activations=True, exit_interval=3)] * 2,
         *[write_config(folder / "poisoned", **POISONED, exit_interval=12)] * 2,
+        *[write_config(folder / f"poisoned-{name}", **POISONED_ONCE, **LAYOUTS[name]) for name in POISONED_LAYOUTS],
     ]
     matrix.run(2, ON_TWO, jobs)
     return matrix
@@ -106,9 +112,10 @@ def test_every_layout_starts_from_the_same_weights(matrix, tmp_path):
     assert not torch.equal(*alone["blocks.0.mlp.up.weight"].chunk(2))
 
 
-def test_all_ranks_skip_a_step_that_is_not_finite_on_one(matrix, tmp_path):
+def test_all_ranks_skip_a_step_that_is_not_finite_on_one(matrix, tmp_path, capsys):
     with poisoning([7]):
         alone = train(tmp_path / "alone", **POISONED)
+    assert re.findall(r"step (\d+) is skipped", capsys.readouterr().out) == ["7", "11", "12", "13"]
     two = matrix.folder / "poisoned"
     skipped = metric(two, "train/skipped_steps")
     assert [skipped[step] for step in (6, 7, 10, 12, 15)] == [0, 1, 1, 3, 4]
@@ -117,3 +124,15 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(matrix, tmp_path):
     assert not {11, 12, 13} & set(losses)
     assert losses[15] == pytest.approx(metric(alone, "train/loss")[15], abs=1e-5)
     torch.testing.assert_close(tensors(two), tensors(alone), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("layout", POISONED_LAYOUTS)
+def test_every_layout_skips_such_a_step_together(matrix, tmp_path, layout):
+    run = matrix.folder / f"poisoned-{layout}"
+    skipped = metric(run, "train/skipped_steps")
+    assert [skipped[step] for step in (6, 7, 8)] == [0, 1, 1]
+    assert all(weight.isfinite().all() for weight in tensors(run).values())
+    if layout != "bf16":
+        with poisoning([7]):
+            alone = train(tmp_path / "alone", **POISONED_ONCE)
+        torch.testing.assert_close(tensors(run), tensors(alone), atol=1e-5, rtol=0)

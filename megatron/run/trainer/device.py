@@ -23,9 +23,10 @@ def claim_device(rank: RankInfo) -> torch.device:
     visible = torch.cuda.device_count()
     if rank.local_rank >= visible > 1:
         raise UserError(f"this node runs {rank.local_world_size} ranks but has {visible} GPUs. Start one rank per GPU.")
-    # Slurm can give each task a GPU of its own, which is then number 0. DeepSpeed reads the variable.
+    # Slurm can give each task a GPU of its own, which is then number 0. DeepSpeed reads the variables.
     device = torch.device("cuda", rank.local_rank % visible)
-    os.environ["LOCAL_RANK"] = str(device.index)
+    for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
+        os.environ[name] = str(device.index)
     torch.cuda.set_device(device)
     return device
 
@@ -62,6 +63,8 @@ def join_process_group(rank: RankInfo, backend: str, timeout: timedelta) -> dist
         store = dist.HashStore() if rank.world_size == 1 else None
         dist.init_process_group(backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout)
         if backend == "nccl":
+            # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
+            dist.distributed_c10d.default_pg_nccl_timeout = timeout
             atexit.register(dist.destroy_process_group)
     return dist.distributed_c10d._get_default_store()
 

@@ -16,7 +16,7 @@ from megatron.data.loader import step_loader
 from megatron.data.splits import DataPosition, Splits, build_splits
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh
+from megatron.parallel.mesh import Mesh, data_rank_of
 from megatron.run.launch import RankInfo
 from megatron.run.launch.signals import StopRequest
 from megatron.run.launch.watchdog import Watchdog
@@ -54,16 +54,18 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
             )
             return
         stack.enter_context(explaining_out_of_memory(config.compute, config.parallel, plan))
-        trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, device)
+        # Before the engine: a forked worker would keep a copy of every page that the first update changes.
         loader = step_loader(
             splits.train,
-            trainer.samples_consumed,
+            run.progress.samples_consumed if run.progress else 0,
             plan,
-            trainer.engine.mesh.data.rank,
+            data_rank_of(rank.rank, config.parallel, plan.data_parallel),
             num_workers=config.data.num_workers,
             pin_memory=device.type == "cuda",
         )
-        trainer.run(stack.enter_context(loader))
+        stack.enter_context(loader)
+        trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, device)
+        trainer.run(loader)
         trainer.profiler.finish()
         # Rank 0 holds the store and the watchdog's links, so it must not leave first.
         trainer.ranks.any(False)
