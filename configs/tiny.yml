@@ -1,5 +1,5 @@
-# A small Llama-style model on three Jane Austen novels. It trains in about a minute on two CPU cores.
-num_layers: 3
+# A small Llama-style model on three Jane Austen novels. It trains in a minute or two on a CPU.
+num_layers: 2
 hidden_size: 128
 num_attention_heads: 4
 ffn_hidden_size: 352
@@ -9,6 +9,8 @@ rms_norm_epsilon: 1.0e-5
 pos_emb: rotary
 use_bias_in_attn_linear: false
 use_bias_in_mlp: false
+no_weight_tying: true
+init_method: small_init
 seq_length: 128
 max_position_embeddings: 128
 
@@ -20,15 +22,15 @@ vocab_file: preset:sample/tokenizer.json
 num_workers: 1
 
 optimizer: {type: Adam, params: {lr: 3.0e-3, betas: [0.9, 0.95]}}
-lr_decay_style: cosine
+lr_decay_style: wsd
 warmup: 0.05
 min_lr: 3.0e-4
 train_iters: 600
-train_micro_batch_size_per_gpu: 16
+train_micro_batch_size_per_gpu: 4
 
-log_interval: 25
+log_interval: 50
 eval_at_start: true
-eval_interval: 125
-eval_iters: 4
+eval_interval: 250
+eval_iters: 16
 save: runs/tiny
 checkpoint_factor: 200

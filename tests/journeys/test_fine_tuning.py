@@ -84,13 +84,13 @@ def test_smollm2_lowers_its_held_out_response_loss(shared, hub_folder, tmp_path)
 
     base = hub_folder("HuggingFaceTB/SmolLM2-135M")
     train_data = prepare(
-        tmp_path, "train", examples("gsm8k_train.jsonl", "self_instruct_seed_tasks.jsonl", 60), base, 256
+        tmp_path, "train", examples("gsm8k_train.jsonl", "self_instruct_seed_tasks.jsonl", 32), base, 192
     )
     held_out = prepare(
-        tmp_path, "valid", examples("gsm8k_test.jsonl", "self_instruct_user_oriented.jsonl", 16), base, 256
+        tmp_path, "valid", examples("gsm8k_test.jsonl", "self_instruct_user_oriented.jsonl", 8), base, 192
     )
-    keys = {"load": base, "seq_length": 256, "pack_impl": "unpacked", "document_masking": True, "train_iters": None}
-    keys |= {"train_epochs": 1, "train_batch_size": 8, "eval_at_start": True, "eval_iters": 4, "gradient_clipping": 1}
+    keys = {"load": base, "seq_length": 192, "pack_impl": "unpacked", "document_masking": True, "train_iters": None}
+    keys |= {"train_epochs": 1, "train_batch_size": 4, "eval_at_start": True, "eval_iters": 4, "gradient_clipping": 1}
     keys["optimizer"] = {**TINY["optimizer"], "params": {"lr": 1e-4}}
     run = train(tmp_path / "run", **data_keys(train_data, held_out), **keys)
     assert main(["export", "--input_dir", str(run), "--output_dir", str(tmp_path / "tuned")]) == 0

@@ -1,4 +1,4 @@
-"""The quick start, from a wheel, outside the checkout, with no compiler and a read-only package."""
+"""The quick start, from a wheel, outside the checkout, with no compiler and no write to the package."""
 
 import os
 import re
@@ -52,14 +52,18 @@ def test_the_tiny_preset_learns_english(site, tmp_path):
     where = "from megatron.config.paths import presets_dir; from megatron.data import helpers as h; "
     assert run("-c", where + "print(presets_dir(), h.__file__)").count(str(site)) == 2
     before = files_under(site)
-    output = run(site / "bin" / "deepy", "train", "tiny.yml", "--set", "train_iters=300")
+    deepy = site / "bin" / "deepy"
+    (tmp_path / "mine.txt").write_text("A document.\n" * 100)
+    flags = ["--text-split", "line", "--tokenizer-type", "CharLevelTokenizer", "--append-eod"]
+    assert "100 documents" in run(deepy, "preprocess", "--input", "mine.txt", "--output-prefix", "mine", *flags)
+    output = run(deepy, "train", "tiny.yml", "--set", "train_iters=250")
     assert "numpy" not in output
     assert files_under(site) == before
     assert not list(tmp_path.rglob("*.so"))
     losses = metric(tmp_path / "runs" / "tiny", "valid/loss")
-    assert losses[300] < losses[0] * 2 / 3
+    assert losses[250] < losses[0] * 2 / 3
 
-    run(site / "bin" / "deepy", "export", "--input_dir", "runs/tiny", "--output_dir", "exported")
+    run(deepy, "export", "--input_dir", "runs/tiny", "--output_dir", "exported")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     prompt = tokenizer("Elizabeth was", return_tensors="pt")

@@ -86,7 +86,7 @@ def test_workers_keep_the_order_and_the_line_numbers(workers, tmp_path, monkeypa
     (tmp_path / "a.jsonl").write_text("\n".join([*lines[:99], "{broken", *lines[99:], "[]"]))
     flags = ["--vocab-file", SAMPLE_TOKENIZER, "--append-eod", "--workers", workers]
     assert preprocess(tmp_path / "a.jsonl", tmp_path / "out", *flags) == 1
-    assert "a.jsonl, line 100" in capsys.readouterr().err
+    assert "a.jsonl, line 100" in (error := capsys.readouterr().err) and "--skip-bad-records" in error
     assert os.listdir(tmp_path) == ["a.jsonl"]
     assert preprocess(tmp_path / "a.jsonl", tmp_path / "out", *flags, "--skip-bad-records") == 0
     assert "2 bad records" in capsys.readouterr().out
@@ -160,8 +160,8 @@ def test_a_huge_document_is_whole_under_a_memory_cap(tmp_path):
     assert np.array_equal(dataset[1][:-1], np.tile(expected, repeats))
 
 
-@pytest.mark.parametrize("megabytes", [5, pytest.param(50, marks=pytest.mark.extended)])
-def test_memory_is_flat(megabytes, tmp_path):
+@pytest.mark.parametrize(("megabytes", "workers"), [(5, 1), (5, 4), pytest.param(50, 4, marks=pytest.mark.extended)])
+def test_memory_is_flat(megabytes, workers, tmp_path):
     pytest.importorskip("gigatoken")
     text = SAMPLE_TEXT.read_text()
     megabyte = "".join(json.dumps({"text": text[i : i + 960]}) + "\n" for i in range(0, 960_000, 960))
@@ -169,7 +169,7 @@ def test_memory_is_flat(megabytes, tmp_path):
     for size in (megabytes, 10 * megabytes):
         with open(tmp_path / "a.jsonl", "w") as file:
             file.writelines([megabyte] * size)
-        peaks.append(peak_memory(tmp_path / "a.jsonl", tmp_path / "out", "--workers", "2"))
+        peaks.append(peak_memory(tmp_path / "a.jsonl", tmp_path / "out", "--workers", str(workers)))
     assert peaks[1] - peaks[0] < 25e6
 
 

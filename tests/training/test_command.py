@@ -136,8 +136,8 @@ def test_the_data_figures_and_the_loss_by_position_have_the_right_values(tmp_pat
             labels.add([-100] * 5 + document[5:].tolist())
     keys = {"data_path": tmp_path / "ids", "label_data_path": tmp_path / "labels", "text_split": None}
     run = train(tmp_path / "run", **SMALL, **keys, pack_impl="unpacked", eval_position_buckets=2)
-    # Of 32 positions, 24 predict a token, and the first 4 of those predict a masked one.
-    expected = {"padded_share": 8 / 32, "masked_share": 4 / 32, "cut_share": 0, "mean_document_length": 24}
+    # Of 32 positions, 25 hold a token. The first 4 of those predict a masked token, and the last nothing.
+    expected = {"padded_share": 7 / 32, "masked_share": 5 / 32, "cut_share": 0, "mean_document_length": 25}
     assert {name: metric(run, f"data/{name}")[3] for name in expected} == expected
     flops = 6 * (2 * 12 * 32 * 32 + 32 * 512) + 6 * 2 * 32 * 32
     assert metric(run, "train/mfu")[3] == pytest.approx(metric(run, "train/tokens_per_second")[3] * flops / 0.1e12)
