@@ -34,5 +34,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: $(SOURCES) | $(BIN)/python
-	$(PIP_INSTALL) --editable ".[$(TESTED_EXTRAS)]"
+	$(PIP_INSTALL) --no-compile --editable ".[$(TESTED_EXTRAS)]"
 	touch $@ .venv/.installed

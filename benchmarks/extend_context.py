@@ -1,6 +1,6 @@
 """Extends a real model to four times its length with YaRN, and prints its loss by position before and after.
 
-    python -m benchmarks.extend_context [--model EleutherAI/pythia-70m] [--steps 8]
+    python -m benchmarks.extend_context [--model EleutherAI/pythia-70m] [--steps 6]
 
 It trains on two of the shipped novels and validates on the third. All rows read the same samples.
 """
@@ -26,7 +26,7 @@ def row(title: str, run: Run, step: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     arguments = parser.parse_args()
     length = FACTOR * open_model(arguments.model).config.max_position_embeddings
     text = (ROOT / "configs" / "sample" / "austen.txt").read_text(encoding="utf-8")

@@ -36,7 +36,9 @@ def flex(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slope
         return score + slopes[head] * (key_index - query_index)
 
     # Uncompiled, FlexAttention holds the square of scores.
-    kernel = flex_attention if torch.compiler.is_compiling() or not query.is_cuda else _compiled()
+    kernel: Callable[..., object] = flex_attention
+    if query.is_cuda and not torch.compiler.is_compiling():
+        kernel = _compiled()
     result = kernel(
         query, key, value, None if slopes is None else alibi, block_mask, enable_gqa=key.shape[1] != query.shape[1]
     )

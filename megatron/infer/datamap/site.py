@@ -81,7 +81,7 @@ def write_site(table: pa.Table, layouts: Sequence[Layout], folder: Path) -> None
 
 def _initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, Any]:
     compared = "loss_change" in columns
-    shared = {name: _histogram(name) for name in ("loss", "loss_change") if name in columns}
+    shared: dict[str, Any] = {name: _histogram(name) for name in ("loss", "loss_change") if name in columns}
     shared |= {name: _counts(name) for name in ("outcome", "source", "split") if name in columns}
     shared["counted_tokens"] = _histogram("counted_tokens")
     charts: dict[str, Any] = {}

@@ -17,6 +17,9 @@ _COUNTS = ("tokens", "padded", "masked", "cut", "documents")
 
 
 class Meter:
+    _applied: int
+    _grad_norm: torch.Tensor | float
+
     def __init__(self, mesh: Mesh, device: torch.device, flops_per_token: float, peak_flops: float | None) -> None:
         self._mesh, self._device = mesh, device
         self._peak_tokens_per_second = peak_flops * mesh.world.size / flops_per_token if peak_flops else None
@@ -72,7 +75,7 @@ class Meter:
     def _reset(self) -> None:
         self._counts: Counter[str] = Counter()
         self._loss = torch.zeros((), dtype=torch.float64, device=self._device)
-        self._grad_norm: torch.Tensor | float = math.inf
+        self._grad_norm = math.inf
         self._applied, self._data_wait = 0, 0.0
         self._started = time.perf_counter()
 
