@@ -66,6 +66,10 @@ BOUNDS = {"fp32": (1e-5, 1e-5, 1e-5, 1e-4), "bf16": (2e-2, 2e-2, 0.2, 5e-2), "fp
 WEIGHT_SHARES = {"bf16": 0.1, "fp16": 0.02}
 
 
+def layout_keys(names):
+    return {key: value for name in filter(None, names.split("-")) for key, value in LAYOUTS[name].items()}
+
+
 def write_unevenly_masked_data(folder):
     """Short documents, of which anything from nothing to everything counts in the loss."""
     generator = np.random.default_rng(0)
@@ -86,11 +90,8 @@ class Matrix:
         self.data = write_unevenly_masked_data(folder)
 
     def keys(self, case):
-        model, *layouts = case.split("-")
-        keys = {**COMMON, **self.data, **MODELS[model]}
-        for layout in layouts:
-            keys |= LAYOUTS[layout]
-        return keys
+        model, _, layouts = case.partition("-")
+        return {**COMMON, **self.data, **MODELS[model], **layout_keys(layouts)}
 
     def run(self, ranks, cases, more_configs=()):
         configs = [write_config(self.folder / f"{ranks}-{case}", **self.keys(case)) for case in cases]

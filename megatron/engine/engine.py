@@ -70,6 +70,8 @@ class Engine:
         self._zero = self._driver.engine.optimizer
         if staged:
             zero_internals.share_staging_buffer(self._zero)
+        if self.mesh.tensor.size > 1:
+            zero_internals.check_replicated_gradients(self._zero)
         zero_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, model)
         if isinstance(self.optimizer, MuonAdamW):

@@ -109,6 +109,29 @@ def step_was_skipped(zero: Any) -> bool:
     return bool(zero.overflow)
 
 
+def check_replicated_gradients(zero: Any) -> None:
+    """The norm reveals a bad step, but it leaves out the copies of a weight that tensor ranks above 0 hold."""
+    if isinstance(zero, bf16_optimizer.BF16_Optimizer):
+        copies = [gradient for parameter, gradient in _bf16_gradients(zero) if not parameter.tensor_model_parallel]
+        usual = zero.get_grads_for_norm
+
+        def with_copies(for_clipping: bool = False) -> Any:
+            if for_clipping:
+                return usual(True)
+            return [*usual()[0], 0 * nn.utils.get_total_norm(copies)], {}
+
+        zero.get_grads_for_norm = with_copies if copies else usual
+    elif hasattr(zero, "check_grad_overflow"):
+        zero.check_grad_overflow = True
+    else:
+        zero._overflow_check_and_loss_scale_update = lambda update_scale: zero.check_overflow()
+
+
+def _bf16_gradients(zero: Any) -> list[tuple[Any, Tensor]]:
+    groups = zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True)
+    return [pair for group in groups for pair in zip(*group, strict=True)]
+
+
 class LeanGradients:
     """Shortens BF16_Optimizer's way from a bf16 gradient to the update, with the same result.
 
@@ -137,9 +160,7 @@ class LeanGradients:
         # Tensor rank 0 counts the replicated parameters for all.
         counted = [part for flat in zero.fp32_groups_gradients_flat for part in flat.split(_NORM_CHUNK)]
         if not tensor.is_first:
-            groups = zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True)
-            pairs = (pair for group in groups for pair in zip(*group, strict=True))
-            counted = [gradient for parameter, gradient in pairs if parameter.tensor_model_parallel]
+            counted = [gradient for parameter, gradient in _bf16_gradients(zero) if parameter.tensor_model_parallel]
         own = zero.fp32_groups_gradient_flat_partition
         zero.get_grads_for_norm = lambda for_clipping=False: own if for_clipping else (counted, {})
 

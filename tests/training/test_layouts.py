@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from layouts import LAYOUTS, OPTIMIZER, Matrix
+from layouts import LAYOUTS, OPTIMIZER, Matrix, layout_keys
 from runs import assert_same_run, metric, poisoning, tensors, train, write_config
 from safetensors.torch import load_file
 
@@ -41,7 +41,7 @@ ON_THREE = ["muon-pp3"]
 MOVED = {"optimizer": OPTIMIZER, "num_kv_heads": 2, "train_iters": 8, "exit_interval": 2, "eval_interval": 3}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, **LAYOUTS["tp2"], **LAYOUTS["sp"]}
 POISONED = {"optimizer": OPTIMIZER, "train_iters": 15, "skip_steps": [[11, 13]], "train_batch_size": 4}
-POISONED_LAYOUTS = ["tp2", "pp2", "zero3", "bf16"]
+POISONED_LAYOUTS = ["tp2", "pp2", "zero3", "bf16", "tp2-zero3", "tp2-bf16"]
 POISONED_ONCE = {**POISONED, "train_iters": 8, "eval_iters": 0}
 START = {"train_iters": 1, "extra_save_iters": [0], "eval_iters": 0}
 
@@ -68,7 +68,7 @@ def matrix(tmp_path_factory):
         write_config(folder / "dropout", **DROPOUT),
         *[write_config(folder / "dropout-resumed", **DROPOUT, checkpoint_activations=True, exit_interval=3)] * 2,
         *[write_config(folder / "poisoned", **POISONED, exit_interval=12)] * 2,
-        *[write_config(folder / f"poisoned-{name}", **POISONED_ONCE, **LAYOUTS[name]) for name in POISONED_LAYOUTS],
+        *[write_config(folder / f"poisoned-{name}", **POISONED_ONCE, **layout_keys(name)) for name in POISONED_LAYOUTS],
     ]
     matrix.run(2, ON_TWO, jobs)
     return matrix
@@ -132,7 +132,7 @@ def test_every_layout_skips_such_a_step_together(matrix, tmp_path, layout):
     skipped = metric(run, "train/skipped_steps")
     assert [skipped[step] for step in (6, 7, 8)] == [0, 1, 1]
     assert all(weight.isfinite().all() for weight in tensors(run).values())
-    if layout != "bf16":
+    if "bf16" not in layout:
         with poisoning([7]):
             alone = train(tmp_path / "alone", **POISONED_ONCE)
         torch.testing.assert_close(tensors(run), tensors(alone), atol=1e-5, rtol=0)
