@@ -21,7 +21,8 @@ def build_optimizer(
     if kind == "sgd":
         return torch.optim.SGD(groups, lr=numbers.lr, momentum=numbers.momentum or 0.0)
     if kind == "muon":
-        dtype = torch.bfloat16 if model.compute.precision == "bfloat16" else torch.float32
+        half = model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda
+        dtype = torch.bfloat16 if half else torch.float32
         return MuonAdamW(groups, 0.95 if numbers.momentum is None else numbers.momentum, dtype, **adam)
     if kind == "fusedadam" and apex_fits:
         try:

@@ -46,6 +46,8 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
     if compute.precision == "fp16" and not compute.fp16_on_cpu:
         changes.append("fp32 in place of fp16")
         compute = compute.model_copy(update={"precision": "fp32"})
+    if compute.precision == "bfloat16" and not _cpu_has_bfloat16():
+        notice("this CPU has no instructions for bfloat16. `--set precision=fp32` is many times faster on it.")
     if changes:
         notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(changes)}.")
     return config.model_copy(
@@ -67,6 +69,10 @@ def join_process_group(rank: RankInfo, backend: str, timeout: timedelta) -> dist
             dist.distributed_c10d.default_pg_nccl_timeout = timeout
             atexit.register(dist.destroy_process_group)
     return dist.distributed_c10d._get_default_store()
+
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _can_compile(compute: ComputeConfig) -> bool:
