@@ -48,7 +48,7 @@ class Case:
 
 
 CASES = {
-    "cpu": Case("pythia/14M", 512, 4, 2, ("eager", "compiled"), {"precision": "fp32"}, windows=6),
+    "cpu": Case("pythia/14M", 512, 4, 2, ("eager", "compiled"), {"precision": "fp32"}),
     "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=10),
     "1.4b": Case("pythia/1-4B", 2048, 8, 4, COMPILED),
     "1.4b-fp8": Case("pythia/1-4B", 2048, 8, 4, COMPILED, {"fp8": True}),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.cross_entropy import CrossEntropyKernel, kernel_for
+from megatron.kernels.linear import linear
 
 # Logits per chunk. A GPU wants large products. A CPU wants a chunk that malloc can reuse.
 CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**22}
@@ -99,7 +100,7 @@ def _sweep(
     size = options.chunk_tokens or _default_chunk(weight, options)
     for start in range(0, tokens, size):
         rows = slice(start, start + size)
-        logits = F.linear(hidden[rows], weight, bias)
+        logits = linear(hidden[rows], weight, bias)
         weights = loss_weights[rows] if differentiate else None
         losses[rows], log_partition[rows] = _chunk_loss(kernel, logits, labels[rows], weights, options)
         if differentiate:

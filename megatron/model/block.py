@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.kernels.fp8 import fp8_linear
+from megatron.kernels.linear import linear
 from megatron.model.attention import Attention, SequenceContext
 from megatron.model.mlp import MLP
 from megatron.model.norms import Norm
 from megatron.model.recompute import keep_attention
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
-from megatron.parallel.layers import RowLinear, plain_linear, sequence_axis
+from megatron.parallel.layers import RowLinear, sequence_axis
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import own_stream
 
@@ -43,7 +44,7 @@ class Block(nn.Module):
         self.mesh, self.dropout, self.side_by_side = mesh, config.hidden_dropout, config.gpt_j_residual
         self.tile_tokens = compute.mlp_tile_tokens
         self.selective = compute.checkpoint_activations and compute.recompute_granularity == "selective"
-        kernel = fp8_linear if compute.fp8 else plain_linear
+        kernel = fp8_linear if compute.fp8 else linear
         one_norm = config.gpt_j_residual and config.gpt_j_tied
         self.attention_norm = Norm(config, config.hidden_size, sequence_axis(mesh))
         self.attention = Attention(config, layer, mesh, kernel)

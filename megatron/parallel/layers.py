@@ -12,11 +12,6 @@ from megatron.parallel.shard import ShardedModule, ShardSpec
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Looked up at each call, because ZeRO-3 replaces F.linear with one that lets go of gathered weights.
-    return F.linear(inputs, weight, bias)
-
-
 def sequence_axis(mesh: Mesh) -> Axis:
     """The ranks that see different tokens of the residual stream while holding the same norms and biases."""
     return mesh.tensor if mesh.sequence_parallel else Axis()
@@ -28,7 +23,7 @@ class ColumnLinear(ShardedModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel = plain_linear) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
         super().__init__()
         self.kernel = kernel
         self.declare("weight", ShardSpec.split((outputs, inputs), "input_projection", 0, mesh.tensor))
@@ -44,7 +39,7 @@ class RowLinear(ShardedModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel = plain_linear) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
         super().__init__()
         self.kernel = kernel
         self.bias_axis = sequence_axis(mesh)

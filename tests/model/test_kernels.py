@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import flex
+from megatron.kernels import flex, linear
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
 from megatron.kernels.fp8 import fp8_linear, require_fp8
 from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
@@ -157,8 +157,8 @@ def test_fp8_products_stay_near_the_plain_ones(device):
         pytest.skip("this GPU has no FP8")
     inputs = [random(*shape, device=device, dtype=torch.bfloat16) for shape in [(2, 16, 64), (48, 64), (48,)]]
     results = []
-    for linear in (fp8_linear, F.linear):
-        outputs = linear(*inputs)
+    for product in (fp8_linear, F.linear):
+        outputs = product(*inputs)
         # Far below e5m2's smallest value, so only a scaled cast keeps it.
         results.append([outputs, *torch.autograd.grad(outputs, inputs, 1e-8 * random(2, 16, 48).to(outputs))])
     errors = list(map(relative_error, *results))
@@ -183,3 +183,15 @@ def test_offloaded_inputs_leave_the_device_and_come_back(device):
     assert all(reference.expired() for reference in inputs)
     expected = torch.autograd.grad(start.sin().sin().sin().sin().sum(), start)
     torch.testing.assert_close(torch.autograd.grad(hidden.sum(), start), expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_onednn_gives_the_plain_product_and_only_where_no_gradient_is_needed(with_bias, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
+    arguments = random(50, 2, 24).transpose(0, 1), random(45, 24), random(45) if with_bias else None
+    expected = F.linear(*arguments)
+    assert linear.linear(*arguments).requires_grad
+    monkeypatch.delattr(F, "linear")
+    with torch.no_grad():
+        torch.testing.assert_close(linear.linear(*arguments), expected)

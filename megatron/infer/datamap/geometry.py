@@ -38,7 +38,10 @@ def project(vectors: np.ndarray) -> np.ndarray:
         return np.eye(3, 2, dtype=np.float32)[original.ravel()]
     large = len(distinct) >= _LARGE
     jobs = max(pool["num_threads"] for pool in threadpool_info()) if large else 1
-    neighbours = tsne.affinity.Uniform(distinct, min(_NEIGHBOURS, len(distinct) // 3), n_jobs=jobs, random_state=0)
+    # Left to choose, openTSNE imports pynndescent, which compiles for up to a minute and is then not used.
+    search = tsne.nearest_neighbors.Annoy if large else tsne.nearest_neighbors.Sklearn
+    index = search(distinct, min(_NEIGHBOURS, len(distinct) // 3), n_jobs=jobs, random_state=0)
+    neighbours = tsne.affinity.Uniform(knn_index=index)
     # Without lasting exaggeration a large map fills a disc, with no gaps between its clusters.
     layout = tsne.TSNE(n_iter=350, exaggeration=1.5 if large else 1, n_jobs=jobs, random_state=0)
     points = layout.fit(distinct, affinities=neighbours)
