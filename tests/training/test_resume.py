@@ -190,3 +190,14 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     train(run, **keys, data_path=fixture / "text.txt")
     expected = json.loads((fixture / "losses.json").read_text())
     assert metric(run, "train/loss") == pytest.approx({int(step): loss for step, loss in expected.items()}, abs=1e-5)
+
+
+def test_a_longer_run_with_other_weights_goes_on_in_each_source(tmp_path):
+    paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for number, path in enumerate(paths):
+        path.write_bytes(AUSTEN.read_bytes()[9000 * number : 9000 * (number + 1)])
+    keys = {"data_path": None, "split": None, "train_data_paths": paths, "train_batch_size": 6}
+    run = train(tmp_path / "run", **keys, train_iters=2, train_data_weights=[1, 1])
+    train(run, **keys, train_iters=5, train_data_weights=[2, 1])
+    position = json.loads((run / "global_step5" / "manifest.json").read_text())["progress"]["data_position"]
+    assert position["consumed"] == [6 + 12, 6 + 6]
