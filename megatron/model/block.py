@@ -54,6 +54,9 @@ class Block(nn.Module):
 
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
+        if self.side_by_side and self.attention.out.bias is not None and self.mlp.down.bias is not None:
+            # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
+            self.mlp.down.bias.register_hook(torch.clone)
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
         whole = not self.tile_tokens
         options = OVERLAP_OPTIONS if backend == "inductor" and self.mesh.tensor.size > 1 else None
