@@ -1,5 +1,6 @@
 """Builds one rank's trainer from the config, and runs it."""
 
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,13 +13,13 @@ from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
-from megatron.data.loader import step_loader
+from megatron.data.loader import StepLoader, step_loader
 from megatron.data.splits import DataPosition, Splits, build_splits
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
 from megatron.run.launch import RankInfo
-from megatron.run.launch.signals import StopRequest
+from megatron.run.launch.signals import StopRequest, handling
 from megatron.run.launch.watchdog import Watchdog
 from megatron.run.resolve import ResolvedRun
 from megatron.run.save_folder import claimed, new_identity, read_identity, write_identity
@@ -63,12 +64,18 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
             num_workers=config.data.num_workers,
             pin_memory=device.type == "cuda",
         )
-        stack.enter_context(loader)
+        stack.callback(_close_loader, loader)
         trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, device)
         trainer.run(loader)
         trainer.profiler.finish()
         # Rank 0 holds the store and the watchdog's links, so it must not leave first.
         trainer.ranks.any(False)
+
+
+def _close_loader(loader: StepLoader) -> None:
+    # The workers are joined in a destructor, where the supervisor's interrupt would only print a traceback.
+    with handling([signal.SIGINT], lambda number, frame: None):
+        loader.close()
 
 
 def _build_splits(config: RunConfig, run: ResolvedRun, plan: BatchPlan) -> Splits:
