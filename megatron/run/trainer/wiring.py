@@ -19,7 +19,7 @@ from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
 from megatron.run.launch import RankInfo
-from megatron.run.launch.signals import StopRequest, handling
+from megatron.run.launch.signals import STOP_SIGNALS, StopRequest, handling
 from megatron.run.launch.watchdog import Watchdog
 from megatron.run.resolve import ResolvedRun
 from megatron.run.save_folder import claimed, new_identity, read_identity, write_identity
@@ -74,7 +74,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
 
 def _close_loader(loader: StepLoader) -> None:
     # The workers are joined in a destructor, where the supervisor's interrupt would only print a traceback.
-    with handling([signal.SIGINT], lambda number, frame: None):
+    with handling([signal.SIGINT, *STOP_SIGNALS], lambda number, frame: None):
         loader.close()
 
 
