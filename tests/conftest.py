@@ -13,6 +13,20 @@ settings.load_profile("quick")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_configure(config):
+    # The other tests start more ranks than most machines have GPUs, and their bounds are those of a CPU.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU, and runs only under `make test-gpu`")
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))

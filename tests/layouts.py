@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from ranks import train_in_turn
+from ranks import FAULTS, fast_paths_of, train_in_turn
 from runs import AUSTEN, metric, tensors, train, write_config
 
 from megatron.checkpoint import open_model
@@ -56,6 +56,8 @@ LAYOUTS = {
     "recompute": {"checkpoint_activations": True, "checkpoint_in_cpu": True, "mlp_tile_tokens": 24},
     "selective": {"checkpoint_activations": True, "recompute_granularity": "selective"},
     "compiled": {"compile": True},
+    "wrong": {},  # these two plant a fault in the last rank
+    "failing": {},
     "bf16": {"precision": "bfloat16"},
     "fp16": {"precision": "fp16", "fp16_on_cpu": True, "fp16": {"initial_scale_power": 10}},
 }
@@ -105,6 +107,13 @@ class Matrix:
         folder, reference = self.folder / f"{ranks}-{case}", self.reference(case.split("-")[0])
         precision = next((name for name in BOUNDS if name in case), "fp32")
         loss, first_norm, norm, gradient = BOUNDS[precision]
+        # A fallback would hide a fault in a fast path, so none may happen unless a fault was planted.
+        problems = fast_paths_of(f"{folder}.yml")
+        assert problems == fast_paths_of(f"{folder}.yml", ranks - 1)
+        assert ("compiled blocks" in problems) == ("compiled" in case)
+        if any(word in case for word in FAULTS):
+            assert problems.pop("fast products").startswith(f"on rank {ranks - 1} ")
+        assert not any(problems.values())
         assert min(metric(reference, "train/grad_norm").values()) > COMMON["gradient_clipping"]
         for name in ("train/loss", "valid/loss", "valid/loss_by_position/16-31", "test/loss"):
             torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=loss, rtol=0)

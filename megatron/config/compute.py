@@ -33,10 +33,18 @@ class ComputeConfig(Section):
     """Loss scaling under fp16."""
     fp16_on_cpu: bool = False
     """Keep fp16 on a CPU, where it is slow, to rehearse loss scaling. Otherwise a CPU runs it as fp32."""
+    tf32: bool = False
+    """Under fp32, let a GPU round the factors of matrix products to TF32's 10 bits, which is several times faster."""
     fp8: bool = False
     """Run the blocks' matrix products in FP8. Needs bfloat16 and a GPU of compute capability 8.9 or later."""
     compile: bool | None = None
     """Compile each block. By default on with a GPU and off without."""
+    verify_fast_paths: bool = True
+    """Before the first step, compare each fast path with its plain twin, and do without any that fails."""
+    fast_products: bool = True
+    """Add each weight's gradient to its sum inside the product, and on a CPU use the faster library for products."""
+    fused_kernels: bool | None = None
+    """Use Deepy's Triton kernels for rotary positions, GELU and the loss. By default on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
     """The attention kernel. `plain` is the reference, and holds a square of scores."""
     fused_loss: bool = True

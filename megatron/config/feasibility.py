@@ -11,6 +11,7 @@ from megatron.config.report import Report
 
 _CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
 _LARGEST_SIZE_OFFERED = 1024
+FP8_ALIGNMENT = 16
 
 
 def divisors(number: int, limit: int = _LARGEST_SIZE_OFFERED) -> list[int]:
@@ -53,13 +54,35 @@ def check_zero(parallel: ParallelConfig, optimizer: OptimizerConfig, report: Rep
     if "offload_param" in offloaded and zero.stage < 3:
         key = "zero_optimization.offload_param"
         report.refuse(f"{key}.device", f"`{key}` needs `{stage_key}` 3. Use that, or offload only the optimizer.")
+    for name in ("reduce_scatter", "contiguous_gradients", "allgather_partitions"):
+        if zero.is_lean and getattr(zero, name) is False:
+            report.ignore(f"zero_optimization.{name}", "always on at stages 1 and 2 without offload")
     if optimizer.optimizer.type == "muon" and zero.stage == 3:
         report.refuse(stage_key, f"Muon does not work with `{stage_key}` 3. Use stage 1 or 2, or Adam.")
 
 
-def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: bool, report: Report) -> None:
-    if compute.fp8 and compute.precision != "bfloat16":
+def check_fp8(
+    compute: ComputeConfig, model: ModelConfig, parallel: ParallelConfig, seq_length: int | None, report: Report
+) -> None:
+    if not compute.fp8:
+        return
+    if compute.precision != "bfloat16":
         report.refuse("fp8", f"`fp8` needs `precision: bfloat16`, not {compute.precision}.")
+    sizes = {
+        "`hidden_size`": model.hidden_size,
+        "the MLP's width per tensor rank": model.mlp_width / parallel.model_parallel_size,
+        "`head_dim`": model.head_width,
+        "`seq_length` per context rank": (seq_length or 0) / parallel.context_parallel_size,
+        "`mlp_tile_tokens`": compute.mlp_tile_tokens or 0,
+    }
+    if odd := [f"{name} is {size:g}" for name, size in sizes.items() if size % FP8_ALIGNMENT]:
+        text = f"`fp8` needs sizes that are multiples of {FP8_ALIGNMENT}, but {' and '.join(odd)}."
+        report.refuse("fp8", f"{text} Change that, or set `fp8: false`.")
+
+
+def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: bool, report: Report) -> None:
+    if compute.tf32 and compute.precision != "fp32":
+        report.ignore("tf32", "only for `precision: fp32`")
     masks = {
         "`document_masking`": document_masking,
         "`sliding_window_width`": model.sliding_window_width,

@@ -16,6 +16,7 @@ GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
 
 OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
+MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
 
 # In elements. The first is megatron.engine's default, and the others are DeepSpeed's.
 _REDUCE_BUCKET = 200_000_000

@@ -32,9 +32,9 @@ class ZeroConfig(Section):
     allgather_partitions: bool | None = None
     """Spread updated weights by all-gather."""
     reduce_bucket_size: Count | None = None
-    """Elements per gradient reduction."""
+    """The most elements per gradient reduction."""
     allgather_bucket_size: Count | None = None
-    """Elements per all-gather."""
+    """The most elements per all-gather."""
     sub_group_size: Count | None = None
     """Stage 3: elements updated at a time."""
     stage3_prefetch_bucket_size: Step | None = None
@@ -49,6 +49,19 @@ class ZeroConfig(Section):
     @property
     def effective_stage(self) -> int:
         return max(self.stage, 1)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether Deepy's own optimizer does the sharding. DeepSpeed's do it at stage 3 and under offload."""
+        return self.stage < 3 and self.offload_optimizer.device == "none"
+
+    def keeps_whole_gradients(self, replicas: int) -> bool:
+        return self.effective_stage == 1 or replicas == 1
+
+    def bucket_elements(self, replicas: int) -> int:
+        """For the lean optimizer: small enough to overlap with the backward pass, yet a large message for each rank."""
+        limits = self.reduce_bucket_size, self.allgather_bucket_size, max(25, replicas) * 10**6
+        return min(limit for limit in limits if limit)
 
 
 class ParallelConfig(Section):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def cache_dir(configured: str | None) -> Path:
+def cache_dir(configured: str | None = None) -> Path:
     """Where indexes and tokenised text go. The folder may not exist yet."""
     return Path(os.path.expanduser(configured or os.environ.get("DEEPY_CACHE") or "~/.cache/deepy"))
 

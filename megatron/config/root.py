@@ -108,6 +108,7 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_launch(config.launch, report)
     feasibility.check_split(config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_zero(config.parallel, config.optimizer, report)
+    feasibility.check_fp8(config.compute, config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_compute(config.compute, config.model, config.data.document_masking, report)
 
 

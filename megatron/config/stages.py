@@ -7,7 +7,7 @@ def stage_layers(model: ModelConfig, stages: int) -> list[range]:
     """Balance matrix-product work. The last stage also runs the head, which counts as its worth in blocks."""
     attention = 2 * (model.num_attention_heads + model.kv_heads) * model.head_width
     head = model.vocab_rows / (attention + (3 if model.gated else 2) * model.mlp_width)
-    counts = [1] * stages
+    counts = [min(model.num_layers, 1)] * stages
     for _ in range(model.num_layers - stages):
         # Ties go to later stages, which keep fewer micro-batches in flight.
         lightest = min(reversed(range(stages)), key=lambda stage: counts[stage] + head * (stage == stages - 1))

@@ -17,27 +17,31 @@ def deepspeed_config(
         **(parallel.deepspeed_extra_args or {}),
         "train_micro_batch_size_per_gpu": plan.micro_batch,
         "gradient_accumulation_steps": plan.accumulation,
-        "gradient_clipping": clipping,
-        "zero_optimization": _zero(compute, parallel, parameters),
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,
         # The throughput timer would wait for the device around every micro-step.
         "timers": {"throughput": {"enabled": False}},
         # Stages hand over exactly what they computed, which under sequence parallelism is a share already.
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
+        "gradient_clipping": 0.0,
     }
+    if parallel.zero_optimization.is_lean:
+        # DeepSpeed then only runs the schedule, and is told of neither the precision nor ZeRO.
+        return config
     if compute.precision == "bfloat16":
         config["bf16"] = {"enabled": True, "immediate_grad_update": True}
     elif compute.precision == "fp16":
         config["fp16"] = {**compute.fp16.model_dump(), "enabled": True}
-    # A pipeline looks for fp16 tied gradients in `.grad`, and would silently skip those moved to an fp32 buffer.
-    if compute.precision == "bfloat16" or (compute.precision == "fp16" and parallel.stages == 1):
+    if compute.precision != "fp32":
         config["data_types"] = {"grad_accum_dtype": "fp32"}
-    config["communication_data_type"] = parallel.communication_data_type or "fp32"
-    return config
+    return config | {
+        "gradient_clipping": clipping,
+        "zero_optimization": _zero(parallel, parameters),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "communication_data_type": parallel.communication_data_type or "fp32",
+    }
 
 
-def _zero(compute: ComputeConfig, parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
+def _zero(parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
     settings = parallel.zero_optimization
     zero = settings.model_dump(exclude_none=True, exclude={"offload_optimizer", "offload_param"})
     zero["stage"] = settings.effective_stage
@@ -48,12 +52,9 @@ def _zero(compute: ComputeConfig, parallel: ParallelConfig, parameters: int) -> 
     for name in ("reduce_bucket_size", "allgather_bucket_size"):
         size = min(zero.get(name, DEFAULT_BUCKET), parameters)
         zero[name] = size + size % 2
-    if parallel.stages > 1:
-        # Overlap would reduce a tied embedding's gradient before the two stages have added theirs up.
-        zero["overlap_comm"] = False
-    elif settings.effective_stage == 2:
+    if settings.effective_stage == 2:
         zero.setdefault("overlap_comm", True)
     if settings.effective_stage == 3:
-        # The compiler cannot trace DeepSpeed's replacement for F.linear.
-        zero["memory_efficient_linear"] = not compute.compile
+        # It would replace F.linear for the whole process, with code that the compiler cannot trace.
+        zero["memory_efficient_linear"] = False
     return zero

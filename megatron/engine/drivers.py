@@ -8,15 +8,11 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.pipe import PipelineModule, TiedLayerSpec
+from deepspeed.pipe import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
-from torch import nn
 
 from megatron.engine.objective import Objective
-from megatron.engine.zero_internals import LeanGradients
 from megatron.parallel.mesh import Mesh
-
-OVERLAP_BUCKET = 25_000_000
 
 
 class MeshAsMpu:
@@ -45,29 +41,17 @@ class MeshAsMpu:
 
 
 class FlatDriver:
-    """`gradient_divisor` is what DeepSpeed divides the summed gradients by, which the loss must make up for."""
-
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = objective.model.mesh
         with _quiet():
             self.engine = deepspeed.initialize(
                 model=objective, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh)
             )[0]
-        self.lean = None
-        if LeanGradients.applies(self.engine.optimizer) and config["communication_data_type"] == "fp32":
-            bucket = min(OVERLAP_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
-            self.lean = LeanGradients(self.engine, mesh.replicas, mesh.tensor, bucket)
-        self.gradient_divisor = config["gradient_accumulation_steps"] * (1 if self.lean else mesh.replicas.size)
 
     def train(self, micro_batches: int) -> None:
         self.engine.train()
-        for number in range(1, micro_batches + 1):
-            if self.lean:
-                self.lean.last_pass = number == micro_batches
-            # Not scale_wrt_gas=False: under bfloat16, DeepSpeed divides the gradient all the same.
+        for _ in range(micro_batches):
             self.engine.backward(self.engine())
-            if self.lean and self.lean.last_pass:
-                self.lean.finish()
             self.engine.step()
 
     def evaluate(self, micro_batches: int) -> None:
@@ -81,12 +65,10 @@ class PipelineDriver:
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = objective.model.mesh
         topology = PipeModelDataParallelTopology(mesh.pipe.size, mesh.tensor.size, mesh.replicas.size)
-        # With gradients on, its broadcast of the tied weight would leave a node in the autograd graph.
-        with _quiet(), torch.no_grad():
-            module = PipelineModule(_layers(objective), topology=topology, partition_method="uniform")
         with _quiet():
+            # One layer per stage, so that a uniform cut gives each rank its own.
+            module = PipelineModule([objective] * mesh.pipe.size, topology=topology, partition_method="uniform")
             self.engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-        self.gradient_divisor = mesh.replicas.size * config["gradient_accumulation_steps"]
         # The schedule insists on loading inputs and labels, but Objective has its own.
         self._placeholders = repeat((torch.zeros(1), torch.zeros(1)))
 
@@ -95,26 +77,6 @@ class PipelineDriver:
 
     def evaluate(self, micro_batches: int) -> None:
         self.engine.eval_batch(self._placeholders, bcast_loss=False, num_micro_batches=micro_batches)
-
-
-class _TiedWeight(nn.Module):
-    """Passes its input on. It only shows DeepSpeed which weight two stages share."""
-
-    def __init__(self, objective: Objective) -> None:
-        super().__init__()
-        self.weight = objective.model.canonical_parameters()["embed.weight"]
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return inputs
-
-
-def _layers(objective: Objective) -> list[Any]:
-    """Two layers per stage, so that a uniform cut gives each rank its own: the tie, if it has one, and the model."""
-    model, layers = objective.model, []
-    for stage in range(model.mesh.pipe.size):
-        tied = not model.config.no_weight_tying and stage in (0, model.mesh.pipe.size - 1)
-        layers += [TiedLayerSpec("embed", _TiedWeight, objective) if tied else nn.Identity(), objective]
-    return layers
 
 
 def _quiet() -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from megatron.data.batch import Batch
 from megatron.engine import zero_internals
 from megatron.engine.deepspeed_config import deepspeed_config
 from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
+from megatron.engine.lean import LeanOptimizer
 from megatron.engine.muon import MuonAdamW
 from megatron.engine.objective import LossObserver, Objective
 from megatron.engine.optimizers import build_optimizer
+from megatron.engine.partition import Partition
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
@@ -64,16 +66,20 @@ class Engine:
         apex_fits = device.type == "cuda" and zero.stage < 3 and not offloaded
         staged = offloaded and zero.stage < 3
         self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
-        self._objective = Objective(model, optimizer.z_loss, self.optimizer)
+        self._lean, self._holds_whole_weights = zero.is_lean, zero.stage < 3
+        divisor = plan.accumulation * (1 if self._lean else self.mesh.replicas.size)
+        self._objective = Objective(model, optimizer.z_loss, divisor, final=self._lean)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
-        self._driver = driver(self._objective, self.optimizer, config)
+        if self._lean:
+            lean = LeanOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
+            self._driver, partitions = driver(self._objective, lean, config), lean.partitions
+            zero_internals.leave_gradients_alone(self._driver.engine)
+        else:
+            self._driver = driver(self._objective, self.optimizer, config)
+            partitions = self._adapt_deepspeeds_zero(staged)
         self._zero = self._driver.engine.optimizer
-        if staged:
-            zero_internals.share_staging_buffer(self._zero)
-        if self.mesh.tensor.size > 1:
-            zero_internals.check_replicated_gradients(self._zero)
         zero_internals.restore_loss_scaler(self._zero, None)
-        self.state = ShardedState(self._zero, model)
+        self.state = ShardedState(self._zero, partitions, model)
         if isinstance(self.optimizer, MuonAdamW):
             self.optimizer.attach(specs, self.state.partitions, self.mesh.stage, device)
 
@@ -90,8 +96,9 @@ class Engine:
 
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        self._objective.expect(batches, (per_token * self._driver.gradient_divisor).float(), add_loss)
-        self._driver.train(len(batches))
+        loss_scale = self._zero.loss_scaler.cur_scale if self._lean else 1.0  # DeepSpeed applies its own
+        self._objective.expect(batches, (per_token * loss_scale).float(), add_loss)
+        self._train(len(batches))
         applied = not zero_internals.step_was_skipped(self._zero)
         self.optimizer_steps += applied
         norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
@@ -105,7 +112,7 @@ class Engine:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
         scaler = self.loss_scaler
         self._objective.expect([batch.to(self.device) for batch in batches], math.nan, lambda *_: None)
-        self._driver.train(len(batches))
+        self._train(len(batches))
         if not zero_internals.step_was_skipped(self._zero):
             raise RuntimeError("DeepSpeed applied a gradient that is not finite")
         zero_internals.restore_loss_scaler(self._zero, scaler)
@@ -122,7 +129,7 @@ class Engine:
     @contextmanager
     def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
         """Show each element of the clipped gradient once, on the rank that owns it, just before the update."""
-        unseen = [part for part in self.state.partitions if self.state.is_original(part)]
+        unseen = list(self.state.originals)
 
         def before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             updated = {flat for group in optimizer.param_groups for flat in group["params"]}
@@ -134,14 +141,32 @@ class Engine:
         with self.optimizer.register_step_pre_hook(before_update):
             yield
 
+    def _train(self, micro_batches: int) -> None:
+        with self.model.casting_once() if self._holds_whole_weights else nullcontext():
+            self._driver.train(micro_batches)
+
     def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:
         dtype, sharder = DTYPES[self.model.compute.precision], None
-        if config["zero_optimization"]["stage"] == 3:
+        if config.get("zero_optimization", {}).get("stage") == 3:
             sharder = zero_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
             # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
             set_z3_leaf_modules(self.model, [Block])
         self.model.materialize(weights, self.device, dtype, sharder)
         specs = self.model.shard_specs()
         for name, parameter in self.model.canonical_parameters().items():
-            # Unmarked, only tensor rank 0's slice would count in the gradient norm.
+            # Unmarked, only tensor rank 0's slice would count in DeepSpeed's gradient norm.
             parameter.tensor_model_parallel = specs[name].dim is not None  # type: ignore[attr-defined]
+
+    def _adapt_deepspeeds_zero(self, staged: bool) -> list[Partition]:
+        zero, parameters, specs = (
+            self._driver.engine.optimizer,
+            self.model.canonical_parameters(),
+            self.model.shard_specs(),
+        )
+        if staged:
+            zero_internals.share_staging_buffer(zero)
+        if self.mesh.tensor.size > 1:
+            zero_internals.check_replicated_gradients(zero)
+        for name in (name for name, spec in specs.items() if spec.partial_gradient):
+            parameters[name].register_hook(lambda gradient: self.mesh.tensor.sum_(gradient.clone()))
+        return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)

@@ -1,17 +1,20 @@
 """Muon for the blocks' matrices and AdamW for the rest, on ZeRO's flat partitions.
 
 It runs after ZeRO has reduced and clipped the gradient. Momentum is sharded like any optimizer state. Only the
-orthogonalisation needs a whole matrix, so only matrices that lie on several ranks are put together.
+orthogonalisation needs whole matrices, and it takes those of one shape together.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron.config.memory import MUON_BATCH
 from megatron.engine.partition import Partition
+from megatron.engine.scattered import ScatteredMatrices
 from megatron.parallel.mesh import Axis
 from megatron.parallel.shard import ShardSpec
 
@@ -21,15 +24,16 @@ ITERATIONS = 5
 ADAMW_RMS = 0.2
 
 
-def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push all singular values towards 1, keeping the singular vectors."""
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push all singular values of [count, rows, columns] towards 1, keeping the singular vectors."""
     linear, cubic, quintic = NEWTON_SCHULZ
-    tall = matrix.shape[0] > matrix.shape[1]
-    wide = ((matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)).to(dtype)
+    tall = matrices.shape[1] > matrices.shape[2]
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    wide = ((matrices.mT if tall else matrices) / norms).to(dtype)
     for _ in range(ITERATIONS):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide.T if tall else wide
+        gram = wide @ wide.mT
+        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    return wide.mT if tall else wide
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -42,11 +46,10 @@ class MuonAdamW(torch.optim.AdamW):
     def attach(
         self, specs: Mapping[str, ShardSpec], partitions: Sequence[Partition], stage: Axis, device: torch.device
     ) -> None:
-        self.stage, self.device = stage, device
+        self.device, self.ranks = device, stage.size
         self.matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
         self.held = {part.name: part for part in partitions if part.name in self.matrices}
-        holders = stage.sum_(torch.tensor([int(name in self.held) for name in self.matrices], device=device))
-        self.scattered = {name for name, count in zip(self.matrices, holders.tolist(), strict=True) if count > 1}
+        self.scattered = ScatteredMatrices(self.matrices, self.held, stage, device)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -61,23 +64,30 @@ class MuonAdamW(torch.optim.AdamW):
             self.param_groups = groups
 
     def _muon_step(self, group: dict[str, Any]) -> None:
-        (flat,) = group["params"]
-        momentum = self.state[flat]["momentum_buffer"].lerp_(flat.grad, 1 - self.momentum)
-        flat.mul_(1 - group["lr"] * group["weight_decay"])
+        """The gradient's own memory holds first the Nesterov direction, and then the update."""
+        flats = group["params"]
+        directions, momenta = [flat.grad for flat in flats], [self.state[flat]["momentum_buffer"] for flat in flats]
+        torch._foreach_lerp_(momenta, directions, 1 - self.momentum)
+        torch._foreach_lerp_(directions, momenta, self.momentum)
+        pieces = {name: part.within(part.flat.grad) for name, part in self.held.items() if part.flat.grad is not None}
         # Scattered matrices first: nobody then waits in a collective for a rank that is busy with its own.
-        for name in sorted(self.matrices, key=lambda name: name not in self.scattered):
-            part, spec = self.held.get(name), self.matrices[name]
-            nesterov = None if part is None else part.within(flat.grad).lerp(part.within(momentum), self.momentum)
-            whole = self._assemble(spec, part, nesterov) if name in self.scattered else nesterov
-            if part is not None and whole is not None:
-                update = orthogonalise(whole.to(self.device).view(spec.shape), self.dtype)
-                size = group["lr"] * ADAMW_RMS * math.sqrt(max(spec.shape))
-                part.within(flat).sub_(part.of(spec.slice(update)).to(flat.device), alpha=size)
+        for names in self._batches(self.scattered.names, self.ranks):
+            self.scattered.transform(names, pieces, self._updates)
+        for names in self._batches([name for name in self.held if name not in self.scattered.names], 1):
+            wholes = [pieces[name].view(self.matrices[name].shape) for name in names]
+            torch._foreach_copy_(wholes, self._updates(torch.stack(wholes).to(self.device)).unbind())
+        torch._foreach_mul_(flats, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(flats, directions, alpha=-group["lr"])
 
-    def _assemble(self, spec: ShardSpec, part: Partition | None, values: Tensor | None) -> Tensor:
-        whole = torch.zeros(spec.shape, device=self.device)
-        if part is not None and values is not None:
-            local = torch.zeros(spec.local_shape, device=self.device)
-            part.of(local).copy_(values)
-            spec.slice(whole).copy_(local)
-        return self.stage.sum_(whole)
+    def _updates(self, directions: Tensor) -> Tensor:
+        size = ADAMW_RMS * math.sqrt(max(directions.shape[1:]))
+        return directions.copy_(orthogonalise(directions, self.dtype)).mul_(size)
+
+    def _batches(self, names: Sequence[str], ranks: int) -> Iterator[list[str]]:
+        """Matrices of one shape, as many as that number of ranks should hold at once."""
+        by_shape = defaultdict(list)
+        for name in names:
+            by_shape[self.matrices[name].shape].append(name)
+        for shape, alike in by_shape.items():
+            count = ranks * max(MUON_BATCH // math.prod(shape), 1)
+            yield from (alike[start : start + count] for start in range(0, len(alike), count))

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from megatron.data.batch import Batch
 from megatron.model import LanguageModel
@@ -16,12 +15,10 @@ LossObserver = Callable[[Batch, Tensor], None]
 class Objective(nn.Module):
     """Every stage reads the batches for itself and takes them in order, so only hidden states cross between stages."""
 
-    def __init__(self, model: LanguageModel, z_loss: float, optimizer: Optimizer) -> None:
+    def __init__(self, model: LanguageModel, z_loss: float, gradient_divisor: int, final: bool) -> None:
+        """DeepSpeed divides gradients by `gradient_divisor`, which is made up for. `final`: and does nothing else."""
         super().__init__()
-        # DeepSpeed wants every optimized parameter in the module, also those that only fill an empty group.
-        own = set(model.parameters())
-        self.fillers = nn.ParameterList(p for group in optimizer.param_groups for p in group["params"] if p not in own)
-        self.model, self.z_loss = model, z_loss
+        self.model, self.z_loss, self.gradient_divisor, self.final = model, z_loss, gradient_divisor, final
         self._queue: deque[Batch] = deque()
 
     def expect(self, batches: Sequence[Batch], scale: Tensor | float, observer: LossObserver) -> None:
@@ -34,6 +31,7 @@ class Objective(nn.Module):
         )
         if not pipe.is_last:
             return hidden.contiguous()
-        objective, losses = self.model.loss(hidden, batch.labels, batch.loss_weights, self.z_loss)
+        weights = batch.loss_weights * self._scale
+        objective, losses = self.model.loss(hidden, batch.labels, weights, self.z_loss, self.final)
         self._observer(batch, losses)
-        return objective * self._scale
+        return objective * self.gradient_divisor

@@ -52,8 +52,7 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
 
     specs, parameters = model.shard_specs(), model.canonical_parameters()
     groups = []
-    # ZeRO reduces each group's norm over all stages, so a stage needs even the groups that it has nothing for.
-    for decays, muon in sorted(set(map(treatment, LanguageModel(model.config).shard_specs().values())), reverse=True):
+    for decays, muon in sorted(set(map(treatment, specs.values())), reverse=True):
         runs: list[list[torch.nn.Parameter]] = [[]]
         size = 0.0
         for name in (name for name, spec in specs.items() if treatment(spec) == (decays, muon)):
@@ -65,6 +64,5 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
             runs[-1].append(parameters[name])
             size += count
         for members in runs:
-            members = members or [torch.nn.Parameter(next(model.parameters()).new_zeros(2 * model.mesh.replicas.size))]
             groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})
     return groups

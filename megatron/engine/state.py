@@ -14,11 +14,9 @@ from megatron.model import LanguageModel
 
 
 class ShardedState:
-    def __init__(self, zero: Any, model: LanguageModel) -> None:
-        self._zero, self._mesh = zero, model.mesh
-        self.partitions = zero_internals.partitions_of(
-            zero, model.canonical_parameters(), model.shard_specs(), model.mesh.replicas.rank
-        )
+    def __init__(self, zero: Any, partitions: list[Partition], model: LanguageModel) -> None:
+        self._zero, self.partitions = zero, partitions
+        self.originals = [part for part in partitions if model.holds_original(part.name, part.spec)]
         # Made now and not at the first step, so that there is something to load into and to save at step 0.
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
         for flat, group in zero_internals.flat_buffers(zero):
@@ -26,18 +24,10 @@ class ShardedState:
             zero.optimizer.state[flat] = {kind: torch.zeros_like(flat) for kind in self._kinds[flat]}
         self.set_optimizer_steps(0)
 
-    def is_original(self, part: Partition) -> bool:
-        """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
-        return (part.spec.dim is not None or self._mesh.tensor.is_first) and (
-            part.name != "embed.weight" or self._mesh.pipe.is_first
-        )
-
     def fragments(self, with_optimizer: bool = True) -> list[Fragment]:
         """Views of the live state. Over all ranks they hold each element once."""
         return [
-            Fragment(part.name, part.spec, part.offset, self._views(part, with_optimizer))
-            for part in self.partitions
-            if self.is_original(part)
+            Fragment(part.name, part.spec, part.offset, self._views(part, with_optimizer)) for part in self.originals
         ]
 
     def can_load_optimizer(self, stored: StoredModel) -> bool:

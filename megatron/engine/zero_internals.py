@@ -3,22 +3,20 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from torch import Tensor, nn
 
+from megatron.config.compute import ComputeConfig
 from megatron.engine.partition import Partition
-from megatron.parallel.mesh import Axis
 from megatron.parallel.shard import ShardSpec
 
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-_NORM_CHUNK = 2**25
 
 
 def adopt_process_group(device: torch.device) -> None:
@@ -27,8 +25,6 @@ def adopt_process_group(device: torch.device) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed\.|torch\.distributed\.")
     # Set before its first use, this also spares the probe for compilers.
     deepspeed.ops.__compatible_ops__ = {}
-    # Each of these reports runs a full garbage collection, whatever the log level.
-    bf16_optimizer.see_memory_usage = lambda *_, **__: None
     if device.type == "cpu":
         # torch computes in fp16 on any CPU, but DeepSpeed allows it only on those that are fast at it.
         get_accelerator().is_fp16_supported = lambda: True
@@ -90,6 +86,19 @@ def share_staging_buffer(zero: Any) -> None:
         torch._C._host_emptyCache()  # torch would keep the pinned ones for reuse
 
 
+def new_loss_scaler(compute: ComputeConfig) -> Any:
+    scaling = compute.fp16
+    if compute.precision != "fp16" or scaling.loss_scale:
+        return LossScaler(scaling.loss_scale if compute.precision == "fp16" else 1.0)
+    return DynamicLossScaler(
+        init_scale=2**scaling.initial_scale_power,
+        scale_window=scaling.loss_scale_window,
+        min_scale=scaling.min_loss_scale,
+        delayed_shift=scaling.hysteresis,
+        consecutive_hysteresis=False,
+    )
+
+
 def loss_scaler_state(zero: Any) -> dict[str, float] | None:
     """None unless the scale adapts."""
     scaler = getattr(zero, "loss_scaler", None)
@@ -111,84 +120,12 @@ def step_was_skipped(zero: Any) -> bool:
 
 def check_replicated_gradients(zero: Any) -> None:
     """The norm reveals a bad step, but it leaves out the copies of a weight that tensor ranks above 0 hold."""
-    if isinstance(zero, bf16_optimizer.BF16_Optimizer):
-        copies = [gradient for parameter, gradient in _bf16_gradients(zero) if not parameter.tensor_model_parallel]
-        usual = zero.get_grads_for_norm
-
-        def with_copies(for_clipping: bool = False) -> Any:
-            if for_clipping:
-                return usual(True)
-            return [*usual()[0], 0 * nn.utils.get_total_norm(copies)], {}
-
-        zero.get_grads_for_norm = with_copies if copies else usual
-    elif hasattr(zero, "check_grad_overflow"):
+    if hasattr(zero, "check_grad_overflow"):
         zero.check_grad_overflow = True
     else:
         zero._overflow_check_and_loss_scale_update = lambda update_scale: zero.check_overflow()
 
 
-def _bf16_gradients(zero: Any) -> list[tuple[Any, Tensor]]:
-    groups = zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True)
-    return [pair for group in groups for pair in zip(*group, strict=True)]
-
-
-class LeanGradients:
-    """Shortens BF16_Optimizer's way from a bf16 gradient to the update, with the same result.
-
-    A gradient is added to the fp32 buffer in one pass. In a step's last backward pass, each finished stretch of that
-    buffer is summed over the replicas in place, while the backward pass goes on. Norm and clipping run on whole
-    buffers instead of parameter by parameter.
-    """
-
-    @staticmethod
-    def applies(zero: Any) -> bool:
-        return isinstance(zero, bf16_optimizer.BF16_Optimizer)
-
-    def __init__(self, engine: Any, replicas: Axis, tensor: Axis, bucket_size: int) -> None:
-        self.last_pass = False
-        self._replicas = replicas
-        self._reductions: list[Any] = []
-        self._buckets: list[Tensor] = []
-        self._members: list[int] = []
-        zero = engine.optimizer
-        engine.enable_backward_allreduce = False
-        for hook in zero._grad_acc_hooks:
-            hook.remove()
-        for group, flat in zip(zero.bf16_groups, zero.fp32_groups_gradients_flat, strict=True):
-            self._watch(group, flat, bucket_size)
-        self._waiting = list(self._members)
-        # Tensor rank 0 counts the replicated parameters for all.
-        counted = [part for flat in zero.fp32_groups_gradients_flat for part in flat.split(_NORM_CHUNK)]
-        if not tensor.is_first:
-            counted = [gradient for parameter, gradient in _bf16_gradients(zero) if parameter.tensor_model_parallel]
-        own = zero.fp32_groups_gradient_flat_partition
-        zero.get_grads_for_norm = lambda for_clipping=False: own if for_clipping else (counted, {})
-
-    def finish(self) -> None:
-        """Call after the last backward pass of a step."""
-        if self._replicas.size > 1 and any(self._waiting):
-            raise RuntimeError("a parameter got no gradient, so the replicas' gradients were not all summed")
-        for reduction in self._reductions:
-            reduction.wait()
-        self._reductions, self._waiting = [], list(self._members)
-
-    def _watch(self, parameters: list[nn.Parameter], flat: Tensor, bucket_size: int) -> None:
-        bucket_start = end = members = 0
-        for parameter in parameters:
-            total = flat[end : end + parameter.numel()].view_as(parameter)
-            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, total, len(self._buckets)))
-            end, members = end + parameter.numel(), members + 1
-            if end - bucket_start >= bucket_size or parameter is parameters[-1]:
-                self._buckets.append(flat[bucket_start:end])
-                self._members.append(members)
-                bucket_start, members = end, 0
-
-    def _accumulate(self, total: Tensor, bucket: int, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        total.add_(parameter.grad)
-        parameter.grad = None
-        if self.last_pass and self._replicas.size > 1:
-            self._waiting[bucket] -= 1
-            if self._waiting[bucket] == 0:
-                reduction = dist.all_reduce(self._buckets[bucket], group=self._replicas.group, async_op=True)
-                self._reductions.append(reduction)
+def leave_gradients_alone(engine: Any) -> None:
+    """For an optimizer that reduces them itself."""
+    engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False

@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
-from torch.utils.checkpoint import checkpoint
 
+from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.flex import block_mask_of, flex
+from megatron.kernels.masks import is_grouped, repeat_heads, score_bias
+from megatron.kernels.tiled_attention import first_keys_of, tiled_attention
 from megatron.messages import UserError
 
-QUERY_TILE = 512
+# Each kernel, and those that stand in for it in inference, where a shape may come that it does not take.
 FUSED_BACKENDS = {
     "cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
     "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
@@ -32,6 +33,28 @@ class AttentionPlan:
     slopes: Tensor | None = None
     """[heads]: ALiBi's penalty per step of distance."""
     block_mask: BlockMask | None = None
+    first_keys: Tensor | None = None
+
+
+def usable_backends(
+    device: torch.device, dtype: torch.dtype, head_width: int, masked: bool, dropout: float
+) -> list[str]:
+    """The kernels that can run here, the fastest first. `masked` means anything beyond the causal rule, ALiBi too."""
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    half_on_ampere = generation >= 8 and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
+    usable = {
+        "cudnn": half_on_ampere and not masked,
+        # On a CPU, dropout sends torch to a kernel that holds the square of scores.
+        "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
+        "efficient": generation >= (8 if dtype == torch.bfloat16 else 1) and not masked and head_width % 8 == 0,
+        "flex": generation >= 8 and dropout == 0 and 16 <= head_width <= 256,
+        "tiled": True,
+        "plain": True,
+    }
+    names = [name for name, can in usable.items() if can]
+    if usable["cudnn"] and generation < 9:  # before Hopper, FlashAttention is the faster
+        names[:2] = "flash", "cudnn"
+    return names
 
 
 def choose_backend(
@@ -43,24 +66,11 @@ def choose_backend(
     dropout: float,
     fixed_shapes: bool = True,
 ) -> str:
-    """The kernel for this device. `masked` means anything beyond the causal rule, ALiBi included."""
-    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    half_on_ampere = generation >= 8 and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
-    usable = {
-        "cudnn": half_on_ampere and not masked,
-        # On a CPU, dropout sends torch to a kernel that holds the square of scores.
-        "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
-        "efficient": generation > 0 and not masked and head_width % 8 == 0,
-        "flex": generation >= 8 and dropout == 0 and 16 <= head_width <= 256,
-        "tiled": True,
-        "plain": True,
-    }
+    usable = usable_backends(device, dtype, head_width, masked, dropout)
     if requested == "auto":
         # cuDNN and FlexAttention build a kernel for each shape that they meet.
-        order = ["cudnn"] * (generation >= 9 and fixed_shapes) + ["flash", "efficient"]
-        order += ["flex"] * fixed_shapes + ["tiled"]
-        return next(name for name in order if usable[name])
-    if not usable[requested]:
+        return next(name for name in usable if fixed_shapes or name not in ("cudnn", "flex"))
+    if requested not in usable:
         raise UserError(
             f"attention_backend: {requested} cannot run this model's attention on {device.type} in {dtype}. "
             "Leave the key out, and a kernel that can is chosen."
@@ -69,6 +79,8 @@ def choose_backend(
 
 
 def plan_attention(backend: str, length: int, first_visible: Tensor | None, slopes: Tensor | None) -> AttentionPlan:
+    if backend == "tiled":
+        return AttentionPlan(backend, first_visible, slopes, first_keys=first_keys_of(first_visible))
     if backend != "flex":
         return AttentionPlan(backend, first_visible, slopes)
     if first_visible is None:
@@ -76,82 +88,33 @@ def plan_attention(backend: str, length: int, first_visible: Tensor | None, slop
     return AttentionPlan(backend, first_visible, slopes, block_mask_of(first_visible))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
+) -> Tensor:
+    """torch's fused kernels take no `seed` for their dropout, but draw from the device's generator."""
     if plan.backend == "plain":
-        return plain_attention(query, key, value, plan, dropout)
+        return plain_attention(query, key, value, plan, dropout, seed)
     if plan.backend == "tiled":
-        return tiled_attention(query, key, value, plan, dropout)
+        return tiled_attention(query, key, value, plan.first_visible, plan.first_keys, plan.slopes, dropout, seed)
     if plan.block_mask is not None:
         return flex(query, key, value, plan.block_mask, plan.slopes)
     if plan.backend == "efficient":
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
+    # Training runs the kernel that it names, or fails.
+    kernels = FUSED_BACKENDS[plan.backend][: 1 if query.requires_grad else None]
     # The choice is made inside the compiled region, so that it is part of the compiler's cache key.
-    with sdpa_kernel(FUSED_BACKENDS[plan.backend], set_priority=True):
+    with sdpa_kernel(kernels, set_priority=True):
         return F.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=_grouped(key, query)
+            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=is_grouped(key, query)
         )
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0) -> Tensor:
-    """The definition, with the whole square of scores."""
-    scores = query.float() @ _repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
-    scores = scores + _score_bias(query, 0, key.shape[2], plan.first_visible, plan.slopes)
-    return F.dropout(scores.softmax(-1), dropout).to(value.dtype) @ _repeat_heads(value, query)
-
-
-@torch.compiler.disable
-def tiled_attention(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0) -> Tensor:
-    """Any mask on any device, in memory linear in length: a tile of queries against only the keys that it can see."""
-    queries = query.shape[2]
-    starts = range(0, queries, QUERY_TILE)
-    first_keys = [0] * len(starts)
-    if plan.first_visible is not None and len(starts) > 1:
-        first_keys = plan.first_visible[:, ::QUERY_TILE].amin(0).tolist()
-    # One mask is cheap to keep for the backward pass. All of them together would be the square again.
-    recompute = len(starts) > 1 and torch.is_grad_enabled()
-    run = partial(checkpoint, _attend_tile, use_reentrant=False) if recompute else _attend_tile
-    tiles = []
-    for start, first_key, tile in zip(starts, first_keys, query.split(QUERY_TILE, 2), strict=True):
-        stop = start + tile.shape[2]
-        keys = slice(first_key, key.shape[2] - queries + stop)
-        first_visible = None if plan.first_visible is None else plan.first_visible[:, start:stop]
-        tiles.append(run(tile, key[:, :, keys], value[:, :, keys], first_key, first_visible, plan.slopes, dropout))
-    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, 2)
-
-
-def _attend_tile(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    first_key: int,
-    first_visible: Tensor | None,
-    slopes: Tensor | None,
-    dropout: float,
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
-    bias = _score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes).to(query.dtype)
-    if not query.is_cuda:
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=_grouped(key, query))
-    # Not cuDNN, because every tile has another shape. This kernel does not take grouped heads.
-    with sdpa_kernel(FUSED_BACKENDS["efficient"]):
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout)
-
-
-def _score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | None, slopes: Tensor | None) -> Tensor:
-    """[batch or 1, heads or 1, queries, keys]: 0 or ALiBi's penalty where a key is visible, and -inf elsewhere."""
-    keys = torch.arange(first_key, end, device=query.device)
-    queries = torch.arange(end - query.shape[2], end, device=query.device).view(1, 1, -1, 1)
-    visible = keys <= queries
-    if first_visible is not None:
-        visible = visible & (keys >= first_visible[:, None, :, None])
-    penalty = 0.0 if slopes is None else slopes.view(1, -1, 1, 1) * (keys - queries)
-    return torch.where(visible, penalty, -math.inf)
-
-
-def _grouped(key: Tensor, query: Tensor) -> bool:
-    return bool(key.shape[1] != query.shape[1])  # sizes are tensors while TensorBoard traces the graph
-
-
-def _repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
-    group = query.shape[1] // tensor.shape[1]
-    return tensor if group == 1 else tensor.repeat_interleave(group, 1)
+    """The definition, with the whole square of scores."""
+    scores = query.float() @ repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
+    shares = (scores + score_bias(query, 0, key.shape[2], plan.first_visible, plan.slopes)).softmax(-1)
+    if seed is not None:
+        shares = seeded_dropout(shares, dropout, seed)
+    return shares.to(value.dtype) @ repeat_heads(value, query)

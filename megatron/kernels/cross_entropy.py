@@ -37,27 +37,26 @@ def torch_cross_entropy(
     return log_partition
 
 
-@cache
-def kernel_for(device: torch.device) -> CrossEntropyKernel:
-    """The Triton kernel on a GPU where it builds and agrees with its twin, and otherwise the twin."""
-    if device.type != "cuda":
-        return torch_cross_entropy
-    try:
+def kernel_for(device: torch.device, fused_kernels: bool | None) -> CrossEntropyKernel:
+    """Training settles `fused_kernels` in its start-up check. Where nobody has, a GPU tries the kernel out here."""
+    if fused_kernels or (fused_kernels is None and device.type == "cuda" and _triton_works(device)):
         from megatron.kernels.triton_cross_entropy import triton_cross_entropy
 
-        _check_against_twin(triton_cross_entropy, device)
-    except Exception as error:
-        notice(f"the Triton loss kernel does not work here, so torch's operations stand in: {error}")
-        return torch_cross_entropy
-    return triton_cross_entropy
+        return triton_cross_entropy
+    return torch_cross_entropy
 
 
-def _check_against_twin(kernel: CrossEntropyKernel, device: torch.device) -> None:
+@cache
+def _triton_works(device: torch.device) -> bool:
     logits = torch.randn(4, 9001, generator=torch.Generator().manual_seed(0)).to(device)
     columns = torch.tensor([0, 9000, 17, -1], device=device)
     weights = torch.tensor([1.0, 1.0, 0.0, 1.0], device=device)
-    expected = logits.clone()
-    torch.testing.assert_close(
-        kernel(logits, columns, weights, None, 1e-3), torch_cross_entropy(expected, columns, weights, None, 1e-3)
-    )
-    torch.testing.assert_close(logits, expected)
+    try:
+        for mode in (None, weights):
+            ours, twin = logits.clone(), logits.clone()
+            partition = kernel_for(device, True)(ours, columns, mode, None, 1e-3)
+            torch.testing.assert_close((partition, ours), (torch_cross_entropy(twin, columns, mode, None, 1e-3), twin))
+    except Exception as error:
+        notice(f"the Triton loss kernel does not work here, so torch's operations stand in: {error}")
+        return False
+    return True

@@ -8,22 +8,32 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels.cross_entropy import CrossEntropyKernel, kernel_for
-from megatron.kernels.linear import linear
+from megatron.kernels.cross_entropy import CrossEntropyKernel, torch_cross_entropy
+from megatron.kernels.linear import gradient_sum
+from megatron.kernels.products import add_product, plain_add_product, plain_product, product
 
-# Logits per chunk. A GPU wants large products. A CPU wants a chunk that malloc can reuse.
-CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**22}
+# Logits per chunk. Each chunk reads the head's weight twice and rewrites its gradient, so it must not be small.
+CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**25}
 FEWEST_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class LossOptions:
     z_loss: float = 0.0
-    chunk_tokens: int | None = None
+    chunk_tokens: int = FEWEST_CHUNK_TOKENS
     vocab_start: int = 0
     """The id of this rank's first row of the head."""
     vocab_group: dist.ProcessGroup | None = None
     """The ranks that hold the other rows, if any do."""
+    kernel: CrossEntropyKernel = torch_cross_entropy
+    fast_products: bool = True
+    final: bool = False
+    """The result will be differentiated once, with no factor on it, so gradients need not wait to be scaled."""
+
+
+def default_chunk_tokens(rows: int, device: torch.device) -> int:
+    tokens = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // rows
+    return max(FEWEST_CHUNK_TOKENS, 1 << max(tokens.bit_length() - 1, 0))
 
 
 def plain_head_loss(
@@ -49,7 +59,7 @@ def fused_head_loss(
 class _FusedHeadLoss(torch.autograd.Function):
     """Takes the gradients while each chunk's logits are at hand, which saves computing them again.
 
-    fp16 cannot: its gradients underflow until the loss scale is known, so it sweeps again in the backward pass.
+    fp16's gradients underflow without the loss scale. If that is still to come, it sweeps again in the backward pass.
     """
 
     @staticmethod
@@ -63,15 +73,17 @@ class _FusedHeadLoss(torch.autograd.Function):
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.dtype = options, weight.dtype
-        early = weight.dtype != torch.float16
-        objective, losses, gradients = _sweep(hidden, weight, bias, labels, loss_weights, options, early)
-        ctx.save_for_backward(*(gradients if early else (hidden, weight, bias, labels, loss_weights)))
+        ctx.early = options.final or weight.dtype != torch.float16
+        objective, losses, gradients = _sweep(hidden, weight, bias, labels, loss_weights, options, ctx.early)
+        ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, labels, loss_weights)))
         ctx.mark_non_differentiable(losses)
         return objective, losses
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.dtype == torch.float16:
+        if ctx.options.final:
+            scaled = ctx.saved_tensors
+        elif not ctx.early:
             hidden, weight, bias, labels, loss_weights = ctx.saved_tensors
             scaled = _sweep(hidden, weight, bias, labels, loss_weights * grads[0], ctx.options, True)[2]
         else:
@@ -88,27 +100,24 @@ def _sweep(
     options: LossOptions,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    kernel = kernel_for(hidden.device)
+    multiply, add = (product, add_product) if options.fast_products else (plain_product, plain_add_product)
     tokens = len(hidden)
     losses, log_partition = hidden.new_empty(2, tokens, dtype=torch.float32).unbind()
     gradients: list[Tensor | None] = []
     if differentiate:
         grad_hidden = hidden.new_empty(hidden.shape)
-        grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
+        total = gradient_sum(weight) if options.final and options.fast_products else None
+        grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if total is None else total
         grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
-        gradients = [grad_hidden, grad_weight, grad_bias]
-    size = options.chunk_tokens or _default_chunk(weight, options)
-    for start in range(0, tokens, size):
-        rows = slice(start, start + size)
-        logits = linear(hidden[rows], weight, bias)
+        gradients = [grad_hidden, grad_weight if total is None else None, grad_bias]
+    for start in range(0, tokens, options.chunk_tokens):
+        rows = slice(start, start + options.chunk_tokens)
+        logits = multiply(hidden[rows], weight.T, bias)
         weights = loss_weights[rows] if differentiate else None
-        losses[rows], log_partition[rows] = _chunk_loss(kernel, logits, labels[rows], weights, options)
+        losses[rows], log_partition[rows] = _chunk_loss(logits, labels[rows], weights, options)
         if differentiate:
-            torch.mm(logits, weight, out=grad_hidden[rows])
-            if logits.dtype == torch.float32:
-                grad_weight.addmm_(logits.T, hidden[rows])
-            else:
-                grad_weight.add_(logits.T @ hidden[rows])
+            multiply(logits, weight, out=grad_hidden[rows])
+            add(grad_weight, logits.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
         del logits
@@ -116,11 +125,9 @@ def _sweep(
     return objective, losses, gradients
 
 
-def _chunk_loss(
-    kernel: CrossEntropyKernel, logits: Tensor, labels: Tensor, weights: Tensor | None, options: LossOptions
-) -> tuple[Tensor, Tensor]:
+def _chunk_loss(logits: Tensor, labels: Tensor, weights: Tensor | None, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Each token's loss and log-partition. Given `weights`, `logits` is left holding its own gradient."""
-    columns = labels - options.vocab_start
+    kernel, columns = options.kernel, labels - options.vocab_start
     if options.vocab_group is None:
         target = logits.gather(1, columns.unsqueeze(1)).squeeze(1).float()
         log_partition = kernel(logits, columns, weights, None, options.z_loss)
@@ -135,11 +142,3 @@ def _chunk_loss(
     if weights is not None:
         kernel(logits, columns, weights, log_partition, options.z_loss)
     return log_partition - targets.sum(0), log_partition
-
-
-def _default_chunk(weight: Tensor, options: LossOptions) -> int:
-    if options.vocab_group is not None:
-        # Shards may differ by a row, and all ranks must cut alike.
-        return 4096
-    tokens = CHUNK_LOGITS.get(weight.device.type, CHUNK_LOGITS["cpu"]) // len(weight)
-    return max(FEWEST_CHUNK_TOKENS, 1 << max(tokens.bit_length() - 1, 0))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""`torch_cross_entropy` as one Triton kernel. Triton reads annotations, so its arguments carry only Triton's."""
+"""`torch_cross_entropy` in Triton. Triton reads annotations, so the kernels' arguments carry only Triton's."""
 
 import torch
 import triton
@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 LARGEST_BLOCK = 8192
+# The most of a row that fits in registers. In 16 bits it covers GPT-2's and Pythia's vocabulary.
+RESIDENT_BYTES = 102_400
 
 
 @triton.jit
@@ -47,6 +49,64 @@ def row_kernel(
             tl.store(logits + offsets, gradient.to(logits.dtype.element_ty), offsets < width)
 
 
+@triton.jit
+def resident_row_kernel(
+    logits,
+    columns,
+    weights,
+    log_partitions,
+    z_loss,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+):
+    """Reads a row once and keeps it, in three pieces because a block's size must be a power of two."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * WIDTH
+    column = tl.load(columns + row)
+    held = (column >= 0) & (column < WIDTH)
+    target = tl.load(logits + column, held, 0.0).to(tl.float32)
+    first, second = _piece(logits, 0, FIRST, WIDTH), _piece(logits, FIRST, SECOND, WIDTH)
+    third = _piece(logits, FIRST + SECOND, THIRD, WIDTH)
+    peak = tl.maximum(tl.maximum(tl.max(first), tl.max(second)), tl.max(third))
+    first, second, third = tl.exp(first - peak), tl.exp(second - peak), tl.exp(third - peak)
+    total = tl.sum(first) + tl.sum(second) + tl.sum(third)
+    log_partition = peak + tl.log(total)
+    tl.store(log_partitions + row, log_partition)
+    weight = tl.load(weights + row)
+    scale = weight * (1 + 2 * z_loss * log_partition) / total
+    _store_piece(logits, first * scale, 0, FIRST, WIDTH)
+    _store_piece(logits, second * scale, FIRST, SECOND, WIDTH)
+    _store_piece(logits, third * scale, FIRST + SECOND, THIRD, WIDTH)
+    # The label's own gradient goes over what another thread has just stored there.
+    tl.debug_barrier()
+    tl.store(logits + column, (tl.exp(target - peak) * scale - weight).to(logits.dtype.element_ty), held)
+
+
+@triton.jit
+def _piece(logits, START: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    offsets = START + tl.arange(0, SIZE)
+    if START + SIZE <= WIDTH:
+        values = tl.load(logits + offsets)
+    else:
+        values = tl.load(logits + offsets, offsets < WIDTH, other=float("-inf"))
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _store_piece(logits, gradient, START: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    offsets = START + tl.arange(0, SIZE)
+    tl.store(logits + offsets, gradient.to(logits.dtype.element_ty), offsets < WIDTH)
+
+
+def pieces_of(width: int) -> tuple[int, int, int]:
+    """Three powers of two that cover `width` with little to spare."""
+    first = 1 << (width.bit_length() - 1)
+    second = 1 << (max(width - first, 1).bit_length() - 1)
+    return first, second, triton.next_power_of_2(max(width - first - second, 1))
+
+
 def triton_cross_entropy(
     logits: Tensor, columns: Tensor, weights: Tensor | None, log_partition: Tensor | None, z_loss: float
 ) -> Tensor:
@@ -54,6 +114,13 @@ def triton_cross_entropy(
         raise ValueError("the kernel overwrites its input, which must be contiguous")
     rows, width = logits.shape
     result = logits.new_empty(rows, dtype=torch.float32) if log_partition is None else log_partition.contiguous()
+    pieces = pieces_of(width)
+    # Only rows that start at a multiple of 16 elements are read in wide loads, without which the kernel spills.
+    fits = sum(pieces) * logits.element_size() <= RESIDENT_BYTES and width % 16 == 0
+    if fits and weights is not None and log_partition is None:
+        per_row = columns.contiguous(), weights.contiguous(), result
+        resident_row_kernel[(rows,)](logits, *per_row, float(z_loss), width, *pieces, num_warps=16)
+        return result
     row_kernel[(rows,)](
         logits,
         columns.contiguous(),

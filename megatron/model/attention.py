@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan, attend
+from megatron.kernels.fused import rotated_heads
+from megatron.kernels.rotary import rotate, split_heads
 from megatron.model.kv_cache import KVCache
 from megatron.model.norms import Norm
-from megatron.model.positions import rotate
 from megatron.parallel.collectives import exchange
 from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.randomness import own_stream
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class SequenceContext:
 class Attention(nn.Module):
     """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
 
-    def __init__(self, config: ModelConfig, layer: int, mesh: Mesh, kernel: LinearKernel) -> None:
+    def __init__(self, config: ModelConfig, layer: int, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
         super().__init__()
         self.layer, self.mesh, self.dropout = layer, mesh, config.attention_dropout
         self.width = config.head_width
@@ -38,30 +38,35 @@ class Attention(nn.Module):
         self.out = RowLinear(
             config.num_attention_heads * self.width, config.hidden_size, config.attention_output_bias, mesh, kernel
         )
-        self.query_norm = Norm(config, self.width, mesh.tensor) if config.use_qk_layernorm else None
-        self.key_norm = Norm(config, self.width, mesh.tensor) if config.use_qk_layernorm else None
+        self.query_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
+        self.key_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
+        self.fused = fused_kernels and not config.use_qk_layernorm
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
         self.kv_copies = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
 
-    def forward(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        """This tensor rank's partial sum, without `out`'s bias."""
-        grouped = self.qkv(hidden).unflatten(-1, (-1, self.group + 2, self.width))
-        query, key, value = (part.flatten(2, 3) for part in grouped.split([self.group, 1, 1], 3))
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if context.rotary is not None:
-            query, key = rotate(query, *context.rotary), rotate(key, *context.rotary)
+    def forward(
+        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """This tensor rank's partial sum, added to `onto`, without `out`'s bias."""
+        query, key, value = self._heads(hidden, context.rotary)
         if self.kv_copies > 1:
             key, value = key.repeat_interleave(self.kv_copies, 2), value.repeat_interleave(self.kv_copies, 2)
         query, key, value = (exchange(part, self.mesh.context, 2, 1).transpose(1, 2) for part in (query, key, value))
         if context.cache is not None:
             key, value = context.cache.extend(self.layer, key, value)
-        mixed = self._attend(query, key, value, context.plan).transpose(1, 2)
-        return self.out(exchange(mixed, self.mesh.context, 1, 2).flatten(2))
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        if dropout and self.mesh.tensor.size > 1:
-            with own_stream(self.mesh.tensor, query.device):
-                return attend(query, key, value, plan, dropout)
-        return attend(query, key, value, plan, dropout)
+        mixed = attend(query, key, value, context.plan, dropout, dropout_seed if dropout else None).transpose(1, 2)
+        return self.out(exchange(mixed, self.mesh.context, 1, 2).flatten(2), onto)
+
+    def _heads(self, hidden: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Query, key and value, as [batch, sequence, heads, width]."""
+        groups = (-1, self.group + 2, self.width)
+        if self.fused and self.training and rotary is not None:
+            return rotated_heads(self.qkv(hidden, detach_bias=True).unflatten(-1, groups), self.qkv.bias, *rotary)
+        query, key, value = split_heads(self.qkv(hidden).unflatten(-1, groups))
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if rotary is None:
+            return query, key, value
+        # As a view, the value would keep the unturned queries and keys alive until the backward pass.
+        return rotate(query, *rotary), rotate(key, *rotary), value.contiguous()

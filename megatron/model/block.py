@@ -1,56 +1,56 @@
 """One block: a mixer and a feed-forward, each around the residual stream."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
+from megatron.kernels.dropout import dropout, seeded
 from megatron.kernels.fp8 import fp8_linear
-from megatron.kernels.linear import linear
+from megatron.kernels.linear import linear, plain_linear
 from megatron.model.attention import Attention, SequenceContext
 from megatron.model.mlp import MLP
 from megatron.model.norms import Norm
-from megatron.model.recompute import keep_attention
+from megatron.model.recompute import keep_attention, recomputes_inside_blocks
+from megatron.model.tiling import in_tiles
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
-from megatron.parallel.layers import RowLinear, sequence_axis
+from megatron.parallel.layers import RowLinear
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.randomness import own_stream
+from megatron.parallel.randomness import DropoutSeeds
 
 # Start each collective early and wait for it late, so that the weight gradients are computed while it runs.
 OVERLAP_OPTIONS: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
 }
-
-
-def residual_dropout(hidden: Tensor, probability: float, mesh: Mesh) -> Tensor:
-    """Tensor ranks drop alike where they hold the same tokens, and differently where they hold their own."""
-    if probability == 0:
-        return hidden
-    if mesh.sequence_parallel:
-        with own_stream(mesh.tensor, hidden.device):
-            return F.dropout(hidden, probability)
-    return F.dropout(hidden, probability)
+# Work a LayerNorm's output out again for its cast to FP8, rather than write it in 16 bits first.
+FP8_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.dropout, self.side_by_side = mesh, config.hidden_dropout, config.gpt_j_residual
-        self.tile_tokens = compute.mlp_tile_tokens
-        self.selective = compute.checkpoint_activations and compute.recompute_granularity == "selective"
-        kernel = fp8_linear if compute.fp8 else linear
+        self.tile_tokens, self.fp8 = compute.mlp_tile_tokens, compute.fp8
+        self.recomputes = recomputes_inside_blocks(config, compute)
+        self.selective = compute.recompute_granularity == "selective"
+        kernel = fp8_linear if compute.fp8 else linear if compute.fast_products else plain_linear
         one_norm = config.gpt_j_residual and config.gpt_j_tied
-        self.attention_norm = Norm(config, config.hidden_size, sequence_axis(mesh))
-        self.attention = Attention(config, layer, mesh, kernel)
-        self.mlp_norm = None if one_norm else Norm(config, config.hidden_size, sequence_axis(mesh))
-        self.mlp = MLP(config, mesh, kernel)
-        self._compiled: dict[str, Callable[..., Tensor]] = {}
+        # Two norms of one input come after a single entry to the tensor region, which saves a collective each way.
+        self.enters_first = config.gpt_j_residual and not one_norm
+        partial_gradient = mesh.tensor.size > 1 if self.enters_first else mesh.sequence_parallel
+        self.attention_norm = Norm(config, config.hidden_size, partial_gradient)
+        self.attention = Attention(config, layer, mesh, kernel, bool(compute.fused_kernels))
+        self.mlp_norm = None if one_norm else Norm(config, config.hidden_size, partial_gradient)
+        # Under FP8, Inductor does better with GELU, because it takes the largest value in the same pass.
+        self.mlp = MLP(config, mesh, kernel, bool(compute.fused_kernels) and not compute.fp8)
+        self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
@@ -58,56 +58,74 @@ class Block(nn.Module):
             # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
             self.mlp.down.bias.register_hook(torch.clone)
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
-        whole = not self.tile_tokens
-        options = OVERLAP_OPTIONS if backend == "inductor" and self.mesh.tensor.size > 1 else None
-        for name in ["_recomputing"] if whole else ["_attention_branch", "_mlp_input", "_mlp"]:
-            self._compiled[name] = torch.compile(getattr(Block, name), backend=backend, dynamic=False, options=options)
+        names = ["_before_mlp", "_mlp"] if self.tile_tokens else ["_recomputing"]
+        options = (OVERLAP_OPTIONS if self.mesh.tensor.size > 1 else {}) | (FP8_OPTIONS if self.fp8 else {})
+        for name in names:
+            self._compiled[name] = torch.compile(
+                getattr(Block, name),
+                backend=backend,
+                fullgraph=True,
+                dynamic=False,
+                options=options if backend == "inductor" else None,
+            )
 
     def forward(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        return self._call("_recomputing", hidden, context)
+        seeds = DropoutSeeds.draw(self.mesh) if self.training and (self.dropout or self.attention.dropout) else None
+        with seeded(seeds.attention, hidden.device) if seeds and self.attention.dropout else nullcontext():
+            return self._call("_recomputing", hidden, context, seeds)
 
-    def _call(self, name: str, *arguments: object) -> Tensor:
+    def _call(self, name: str, *arguments: object) -> Any:
         if name in self._compiled and self.training and torch.is_grad_enabled():
             return self._compiled[name](self, *arguments)
         return getattr(self, name)(*arguments)
 
-    def _recomputing(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        if self.selective and torch.is_grad_enabled():
-            return checkpoint(self._compute, hidden, context, use_reentrant=False, context_fn=keep_attention)
-        return self._compute(hidden, context)
+    def _recomputing(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
+        if not (self.recomputes and torch.is_grad_enabled()):
+            return self._compute(hidden, context, seeds)
+        if self.selective:
+            return checkpoint(self._compute, hidden, context, seeds, use_reentrant=False, context_fn=keep_attention)
+        return checkpoint(self._compute, hidden, context, seeds, use_reentrant=False)
 
-    def _compute(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        normed, mixed = self._call("_attention_branch", hidden, context)
-        if not self.side_by_side:
-            hidden = hidden + self._join(mixed, self.attention.out)
-        fed = self._feed_forward(normed if self.mlp_norm is None else self._call("_mlp_input", hidden))
-        if not self.side_by_side:
-            return hidden + self._join(fed, self.mlp.down)
-        if self.dropout and self.training:
-            return hidden + self._join(mixed, self.attention.out) + self._join(fed, self.mlp.down)
-        return hidden + self._join(mixed + fed, self.attention.out, self.mlp.down)
+    def _compute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
+        if self.mesh.tensor.size == 1 and not (self.side_by_side or self.dropout or self.tile_tokens):
+            return self._compute_onto_stream(hidden, context, seeds)
+        stream, normed, mixed = self._call("_before_mlp", hidden, context, seeds)
+        if self.tile_tokens:
+            fed = in_tiles(partial(self._call, "_mlp"), self.mlp.inner_parameters(), normed, self.tile_tokens)
+            fed = fed if mixed is None else fed + mixed
+        else:
+            fed = self.mlp(normed, mixed)
+        projections = [self.mlp.down] if mixed is None else [self.attention.out, self.mlp.down]
+        return (hidden if stream is None else stream) + self._join(fed, projections, seeds.fed if seeds else None)
 
-    def _attention_branch(self, hidden: Tensor, context: SequenceContext) -> tuple[Tensor, Tensor]:
-        normed = enter_tensor_region(self.attention_norm(hidden), self.mesh)
-        return normed, self.attention(normed, context)
-
-    def _mlp_input(self, hidden: Tensor) -> Tensor:
+    def _compute_onto_stream(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
+        """Where nothing comes between a branch's last product and the residual stream, the product adds to it."""
         assert self.mlp_norm is not None
-        return enter_tensor_region(self.mlp_norm(hidden), self.mesh)
+        seed = seeds.attention if seeds else None
+        stream = self.attention(self.attention_norm(hidden), context, seed, self.attention.out.add_bias(hidden))
+        return self.mlp(self.mlp_norm(stream), self.mlp.down.add_bias(stream))
+
+    def _before_mlp(
+        self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None
+    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        """The residual stream if attention has joined it, the MLP's input, and attention's partial sum if not."""
+        enter = partial(enter_tensor_region, mesh=self.mesh)
+        entered = enter(hidden) if self.enters_first else None
+        normed = enter(self.attention_norm(hidden)) if entered is None else self.attention_norm(entered)
+        mixed, stream = self.attention(normed, context, seeds.attention if seeds else None), None
+        # Side by side, the two branches share one reduction, unless each has a dropout mask of its own.
+        if not self.side_by_side or (seeds and self.dropout):
+            stream = hidden + self._join(mixed, [self.attention.out], seeds.mixed if seeds else None)
+        if self.mlp_norm is not None:
+            normed = enter(self.mlp_norm(stream)) if entered is None else self.mlp_norm(entered)
+        return stream, normed, mixed if stream is None else None
 
     def _mlp(self, normed: Tensor) -> Tensor:
         return self.mlp(normed)
 
-    def _feed_forward(self, normed: Tensor) -> Tensor:
-        if not self.tile_tokens:
-            return self.mlp(normed)
-        tiles = normed.flatten(0, 1).split(self.tile_tokens)
-        fed = [checkpoint(self._call, "_mlp", tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles]
-        return torch.cat(fed).unflatten(0, normed.shape[:2])
-
-    def _join(self, partial: Tensor, *projections: RowLinear) -> Tensor:
+    def _join(self, partial_sum: Tensor, projections: list[RowLinear], seed: Tensor | None) -> Tensor:
         """One reduction over the tensor ranks, then the biases of the projections that were summed."""
-        branch = leave_tensor_region(partial, self.mesh)
+        branch = leave_tensor_region(partial_sum, self.mesh)
         for projection in projections:
             branch = projection.add_bias(branch)
-        return residual_dropout(branch, self.dropout if self.training else 0.0, self.mesh)
+        return branch if seed is None or not self.dropout else dropout(branch, self.dropout, seed)

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
+from megatron.kernels.cross_entropy import kernel_for
+from megatron.kernels.head_loss import LossOptions, default_chunk_tokens, fused_head_loss, plain_head_loss
 from megatron.parallel.collectives import enter_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
@@ -22,19 +23,31 @@ class Head(ShardedModule):
         self.declare("bias", ShardSpec.split((self.rows,), "bias", 0, mesh.tensor) if config.use_bias_in_head else None)
 
     def forward(
-        self, hidden: Tensor, labels: Tensor | None = None, loss_weights: Tensor | None = None, z_loss: float = 0.0
+        self,
+        hidden: Tensor,
+        labels: Tensor | None = None,
+        loss_weights: Tensor | None = None,
+        z_loss: float = 0.0,
+        final: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Logits, or with labels the loss. Both go through this one call, where ZeRO-3 gathers the weight."""
         hidden = enter_tensor_region(hidden, self.mesh)
         if labels is None or loss_weights is None:
             return self._logits(hidden)
         sharded = self.mesh.tensor.size > 1
+        # From the whole vocabulary, since shards may differ by a row and all ranks must cut alike.
+        chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(
+            self.rows // self.mesh.tensor.size, hidden.device
+        )
         # The plain form needs the whole vocabulary, so a sharded head takes all its tokens as one chunk instead.
         options = LossOptions(
             z_loss=z_loss,
-            chunk_tokens=self.compute.loss_chunk_tokens if self.compute.fused_loss else labels.numel(),
+            chunk_tokens=chunk if self.compute.fused_loss else labels.numel(),
             vocab_start=self.shard_specs["weight"].start,
             vocab_group=self.mesh.tensor.group if sharded else None,
+            kernel=kernel_for(hidden.device, self.compute.fused_kernels),
+            fast_products=self.compute.fast_products,
+            final=final,
         )
         head_loss = fused_head_loss if self.compute.fused_loss or sharded else plain_head_loss
         objective, losses = head_loss(

@@ -1,17 +1,22 @@
 """The one model. Families are settings, not classes."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.config.stages import stage_layers
 from megatron.kernels.attention import choose_backend, plan_attention
+from megatron.kernels.dropout import dropout
+from megatron.kernels.fp8 import cast_once
+from megatron.kernels.linear import lookup
 from megatron.model.attention import SequenceContext
-from megatron.model.block import Block, residual_dropout
+from megatron.model.block import Block
 from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
@@ -19,8 +24,9 @@ from megatron.model.norms import Norm
 from megatron.model.positions import LearnedPositions, Rotary, alibi_slopes
 from megatron.model.recompute import run_layers
 from megatron.parallel.collectives import leave_tensor_region
-from megatron.parallel.layers import VocabEmbedding, sequence_axis
+from megatron.parallel.layers import VocabEmbedding
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.randomness import DropoutSeeds
 from megatron.parallel.shard import ShardedModule, ShardSpec
 
 TensorSource = Callable[[str, ShardSpec], Tensor]
@@ -36,12 +42,13 @@ class LanguageModel(nn.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig | None = None, mesh: Mesh | None = None) -> None:
         super().__init__()
         self.config, self.compute, self.mesh = config, compute or ComputeConfig(), mesh or Mesh.single()
-        first, last, axis = self.mesh.pipe.is_first, self.mesh.pipe.is_last, sequence_axis(self.mesh)
+        first, last = self.mesh.pipe.is_first, self.mesh.pipe.is_last
         layers = stage_layers(config, self.mesh.pipe.size)[self.mesh.pipe.rank]
-        self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh) if first else None
-        self.positions = LearnedPositions(config, axis) if first and config.pos_emb == "learned" else None
+        rows_of = lookup if self.compute.fast_products else F.embedding
+        self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, rows_of) if first else None
+        self.positions = LearnedPositions(config, self.mesh) if first and config.pos_emb == "learned" else None
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
-        self.final_norm = Norm(config, config.hidden_size, axis) if last else None
+        self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
         self.head = Head(config, self.compute, self.mesh) if last else None
         self.rotary = Rotary(config) if config.rotary_width else None
         self.slopes = None
@@ -55,6 +62,11 @@ class LanguageModel(nn.Module):
 
     def canonical_parameters(self) -> dict[str, nn.Parameter]:
         return {name: getattr(module, attribute) for name, module, attribute in self._declarations()}
+
+    def holds_original(self, name: str, spec: ShardSpec) -> bool:
+        """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
+        mesh = self.mesh
+        return (spec.dim is not None or mesh.tensor.is_first) and (name != "embed.weight" or mesh.pipe.is_first)
 
     def materialize(
         self,
@@ -87,6 +99,14 @@ class LanguageModel(nn.Module):
             assert isinstance(block, Block)
             block.compile_for_training(backend)
 
+    def casting_once(self) -> AbstractContextManager[None]:
+        """Around passes between which no weight changes. Under FP8 they then share one cast of the weights."""
+        if not self.compute.fp8:
+            return nullcontext()
+        specs, parameters = self.shard_specs(), self.canonical_parameters()
+        matrices = [parameters[name] for name, spec in specs.items() if spec.role.endswith("projection")]
+        return cast_once(matrices, bool(self.compute.compile))
+
     def forward(self, tokens: Tensor) -> Tensor:
         return self.logits(self.hidden_states(tokens))
 
@@ -109,7 +129,8 @@ class LanguageModel(nn.Module):
         positions = self.mesh.context.share(positions, 1)
         hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
         context = self._context(hidden, index, positions, segment_ids, cache)
-        hidden = run_layers([partial(block, context=context) for block in self.blocks.values()], hidden, self.compute)
+        layers = [partial(block, context=context) for block in self.blocks.values()]
+        hidden = run_layers(layers, hidden, self.config, self.compute)
         if cache is not None:
             cache.length += tokens.shape[1]
         return hidden if self.final_norm is None else self.final_norm(hidden)
@@ -119,17 +140,22 @@ class LanguageModel(nn.Module):
         assert self.head is not None
         return self.head(hidden)
 
-    def loss(self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The weighted sum to differentiate, and each token's cross-entropy, over this context rank's tokens."""
+    def loss(
+        self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0, final: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum to differentiate, and each token's cross-entropy, over this context rank's tokens.
+
+        `final` promises that the sum will be differentiated once, as it is, with no factor on it.
+        """
         assert self.head is not None
         share = self.mesh.context.share
-        return self.head(hidden, share(labels, -1), share(loss_weights, -1), z_loss)
+        return self.head(hidden, share(labels, -1), share(loss_weights, -1), z_loss, final)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
         masked = masked or self.slopes is not None
-        dropout = self.config.attention_dropout if self.training else 0.0
-        requested, width = self.compute.attention_backend, self.config.head_width
-        return choose_backend(requested, device, dtype, width, masked, dropout, fixed_shapes=self.training)
+        dropped = self.config.attention_dropout if self.training else 0.0
+        requested = "plain" if torch.jit.is_tracing() else self.compute.attention_backend
+        return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training)
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
         aliases = {} if self.config.no_weight_tying else {"head.weight": "embed.weight"}
@@ -145,13 +171,16 @@ class LanguageModel(nn.Module):
         hidden = leave_tensor_region(self.embed(tokens), self.mesh)
         if self.positions is not None:
             hidden = hidden + self.positions(positions)
-        return residual_dropout(hidden, self.config.hidden_dropout if self.training else 0.0, self.mesh)
+        if self.training and self.config.hidden_dropout:
+            hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
+        return hidden
 
     def _context(
         self, hidden: Tensor, index: Tensor, positions: Tensor, segment_ids: Tensor | None, cache: KVCache | None
     ) -> SequenceContext:
         first_visible = _first_visible(index, segment_ids, self.config.sliding_window_width, cache)
-        if cache is not None and (cache.length > 0 or first_visible is not None or self.slopes is not None):
+        masks = first_visible is not None or self.slopes is not None or self.compute.attention_backend == "flex"
+        if cache is not None and (cache.length > 0 or masks):
             # The causal kernels put the first query at the first key, and shapes change with every token.
             backend = "tiled"
         else:

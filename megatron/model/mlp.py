@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
+from megatron.kernels import fused
 from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
 from megatron.parallel.mesh import Mesh
 
@@ -27,17 +28,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, mesh: Mesh, kernel: LinearKernel) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
         super().__init__()
         hidden, width, bias = config.hidden_size, config.mlp_width, config.use_bias_in_mlp
         self.gate = ColumnLinear(hidden, width, bias, mesh, kernel) if config.gated else None
         self.up = ColumnLinear(hidden, width, bias, mesh, kernel)
         self.down = RowLinear(width, hidden, bias, mesh, kernel)
-        tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
-        self.activation = partial(F.gelu, approximate="tanh") if tanh_gelu else ACTIVATIONS[config.activation]
+        self.tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
+        self.activation = partial(F.gelu, approximate="tanh") if self.tanh_gelu else ACTIVATIONS[config.activation]
+        self.fused = fused_kernels and config.activation == "gelu"
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        """This tensor rank's partial sum, without `down`'s bias."""
-        if self.gate is None:
-            return self.down(self.activation(self.up(hidden)))
-        return self.down(self.activation(self.gate(hidden)) * self.up(hidden))
+    def inner_parameters(self) -> list[nn.Parameter]:
+        """Those that `forward` uses."""
+        return [parameter for parameter in self.parameters() if parameter is not self.down.bias]
+
+    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+        """This tensor rank's partial sum, added to `onto`, without `down`'s bias."""
+        if self.gate is not None:
+            inner = self.activation(self.gate(hidden)) * self.up(hidden)
+        elif self.fused and self.training and self.up.bias is not None:
+            inner = fused.gelu(self.up(hidden, detach_bias=True), self.up.bias, self.tanh_gelu)
+        else:
+            inner = self.activation(self.up(hidden))
+        return self.down(inner, onto)

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig, RopeScaling
-from megatron.parallel.collectives import sum_gradient
-from megatron.parallel.mesh import Axis
+from megatron.parallel.mesh import Axis, Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
@@ -40,14 +39,6 @@ class Rotary:
         return angles.cos() * self.gain, angles.sin() * self.gain
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the first channels of [batch, sequence, heads, width]. Channel i pairs with channel i + pairs."""
-    pairs = cos.shape[-1]
-    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], -1)
-    turned = [(first * cos - second * sin).to(heads.dtype), (second * cos + first * sin).to(heads.dtype)]
-    return torch.cat([*turned, rest] if rest.shape[-1] else turned, -1)
-
-
 def _yarn_ramp(scaling: RopeScaling, width: int, base: float, original: int) -> Tensor:
     """Rises from 0, at the last channel that is left alone, to 1, at the first that is stretched in full."""
     low, high = (
@@ -70,10 +61,11 @@ def alibi_slopes(heads: int) -> Tensor:
 class LearnedPositions(ShardedModule):
     weight: nn.Parameter
 
-    def __init__(self, config: ModelConfig, input_axis: Axis) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.input_axis = input_axis
-        self.declare("weight", ShardSpec((config.max_position_embeddings, config.hidden_size), "embedding"))
+        self.sequence_axis = mesh.tensor if mesh.sequence_parallel else Axis()
+        shape = config.max_position_embeddings, config.hidden_size
+        self.declare("weight", ShardSpec(shape, "embedding", partial_gradient=mesh.sequence_parallel))
 
     def forward(self, positions: Tensor) -> Tensor:
-        return F.embedding(self.input_axis.share(positions, 1), sum_gradient(self.weight, self.input_axis))
+        return F.embedding(self.sequence_axis.share(positions, 1), self.weight)

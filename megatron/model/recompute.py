@@ -10,14 +10,23 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
 from megatron.kernels.offload import HostOffload
 
 Layer = Callable[[Tensor], Tensor]
 
 
-def run_layers(layers: Sequence[Layer], hidden: Tensor, compute: ComputeConfig) -> Tensor:
-    """Selective recomputation happens inside each block, where the compiler sees it. Full recomputation is here."""
-    if not (compute.checkpoint_activations and compute.recompute_granularity == "full" and torch.is_grad_enabled()):
+def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:
+    """There a compiler sees the recomputation, and leaves out what no gradient needs, such as the last product."""
+    if not compute.checkpoint_activations or compute.recompute_granularity == "selective":
+        return compute.checkpoint_activations
+    outside = compute.checkpoint_num_layers > 1 or compute.checkpoint_in_cpu or compute.mlp_tile_tokens
+    # The attention kernels draw their dropout from the device's generator, which only the outer form replays.
+    return not (outside or config.attention_dropout)
+
+
+def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, compute: ComputeConfig) -> Tensor:
+    if not (compute.checkpoint_activations and torch.is_grad_enabled()) or recomputes_inside_blocks(config, compute):
         return _chain(layers, hidden)
     offload = HostOffload()
     for start in range(0, len(layers), compute.checkpoint_num_layers):
@@ -36,7 +45,7 @@ def _chain(layers: Sequence[Layer], hidden: Tensor) -> Tensor:
 
 def _attention_only(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = operator.name() if hasattr(operator, "name") else ""
-    keep = "scaled_dot_product" in name or name == "flex_attention"
+    keep = "scaled_dot_product" in name or name in ("flex_attention", "deepy::tiled_attention")
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

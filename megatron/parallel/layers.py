@@ -2,19 +2,12 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.parallel.collectives import sum_gradient
-from megatron.parallel.mesh import Axis, Mesh
+from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
 
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-
-def sequence_axis(mesh: Mesh) -> Axis:
-    """The ranks that see different tokens of the residual stream while holding the same norms and biases."""
-    return mesh.tensor if mesh.sequence_parallel else Axis()
 
 
 class ColumnLinear(ShardedModule):
@@ -29,8 +22,11 @@ class ColumnLinear(ShardedModule):
         self.declare("weight", ShardSpec.split((outputs, inputs), "input_projection", 0, mesh.tensor))
         self.declare("bias", ShardSpec.split((outputs,), "bias", 0, mesh.tensor) if bias else None)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.kernel(inputs, self.weight, self.bias)
+    def forward(self, inputs: Tensor, detach_bias: bool = False) -> Tensor:
+        """`detach_bias` is for a caller whose next kernel gives the bias its gradient."""
+        return self.kernel(
+            inputs, self.weight, self.bias.detach() if detach_bias and self.bias is not None else self.bias
+        )
 
 
 class RowLinear(ShardedModule):
@@ -42,15 +38,15 @@ class RowLinear(ShardedModule):
     def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
         super().__init__()
         self.kernel = kernel
-        self.bias_axis = sequence_axis(mesh)
         self.declare("weight", ShardSpec.split((outputs, inputs), "output_projection", 1, mesh.tensor))
-        self.declare("bias", ShardSpec((outputs,), "bias") if bias else None)
+        self.declare("bias", ShardSpec((outputs,), "bias", partial_gradient=mesh.sequence_parallel) if bias else None)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.kernel(inputs, self.weight, None)
+    def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
+        """`onto` is another partial sum, which the product adds to."""
+        return self.kernel(inputs, self.weight, onto)
 
     def add_bias(self, reduced: Tensor) -> Tensor:
-        return reduced if self.bias is None else reduced + sum_gradient(self.bias, self.bias_axis)
+        return reduced if self.bias is None else reduced + self.bias
 
 
 class VocabEmbedding(ShardedModule):
@@ -58,13 +54,14 @@ class VocabEmbedding(ShardedModule):
 
     weight: nn.Parameter
 
-    def __init__(self, rows: int, width: int, mesh: Mesh) -> None:
+    def __init__(self, rows: int, width: int, mesh: Mesh, lookup: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
+        self.lookup = lookup
         self.declare("weight", ShardSpec.split((rows, width), "embedding", 0, mesh.tensor))
 
     def forward(self, tokens: Tensor) -> Tensor:
         spec = self.shard_specs["weight"]
         if spec.dim is None:
-            return F.embedding(tokens, self.weight)
+            return self.lookup(tokens, self.weight)
         held = (tokens >= spec.start) & (tokens < spec.stop)
-        return F.embedding((tokens - spec.start) * held, self.weight) * held.unsqueeze(-1)
+        return self.lookup((tokens - spec.start) * held, self.weight) * held.unsqueeze(-1)

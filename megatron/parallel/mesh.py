@@ -59,6 +59,8 @@ class Mesh:
     """Data and context together: the ranks that hold the same weights, and over which ZeRO shards."""
     stage: Axis = Axis()
     """All ranks of this pipeline stage."""
+    ends: Axis = Axis()
+    """The first and the last stage, which both hold a tied embedding. A stage between them is alone."""
     world: Axis = Axis()
     sequence_parallel: bool = False
 
@@ -74,14 +76,14 @@ class Mesh:
         )
         made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
-        def axis(*dims: int) -> Axis:
-            rows = ranks.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
+        def axis(*dims: int, among: Tensor = ranks) -> Axis:
+            rows = among.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
             groups = [tuple(row) for row in rows.reshape(-1, rows.shape[-1]).tolist()]
             for members in groups:
                 if members not in made:
                     made[members] = dist.new_group(list(members), timeout=timeout)
-            mine = next(members for members in groups if dist.get_rank() in members)
-            return Axis(len(mine), mine.index(dist.get_rank()), made[mine])
+            mine = next((members for members in groups if dist.get_rank() in members), None)
+            return Axis() if mine is None else Axis(len(mine), mine.index(dist.get_rank()), made[mine])
 
         return cls(
             tensor=axis(3),
@@ -90,6 +92,7 @@ class Mesh:
             pipe=axis(0),
             replicas=axis(1, 2),
             stage=axis(1, 2, 3),
+            ends=axis(0, among=ranks[sorted({0, config.stages - 1})]),
             world=axis(0, 1, 2, 3),
             sequence_parallel=config.sequence_parallel and config.model_parallel_size > 1,
         )

@@ -1,12 +1,12 @@
 """Dropout's random streams. They follow from the seed and the step, so a checkpoint needs no generator state."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from megatron.parallel.mesh import Axis, Mesh
+from megatron.parallel.mesh import Mesh
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -18,11 +18,21 @@ def seed_step(seed: int, step: int, mesh: Mesh) -> None:
     torch.manual_seed(derive_seed(seed, step, mesh.replicas.rank, mesh.pipe.rank))
 
 
-@contextmanager
-def own_stream(axis: Axis, device: torch.device) -> Iterator[None]:
-    """A stream that differs along `axis`. It is seeded from the shared one, so recomputation replays it."""
-    seed = derive_seed(int(torch.randint(2**62, ())), axis.rank)
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(seed)
-        yield
+@dataclass(frozen=True)
+class DropoutSeeds:
+    """For one pass through one block. They are tensors on the host, so that compiled code takes them as inputs."""
+
+    attention: Tensor
+    mixed: Tensor
+    fed: Tensor
+
+    @classmethod
+    def draw(cls, mesh: Mesh) -> "DropoutSeeds":
+        """Tensor ranks drop alike where they hold the same values, and differently where they hold their own.
+
+        The seeds come from the shared stream, so recomputation replays them.
+        """
+        shared = int(torch.randint(2**62, ()))
+        tokens = mesh.tensor.rank if mesh.sequence_parallel else 0
+        owners = (mesh.tensor.rank, tokens, tokens)
+        return cls(*(torch.tensor([derive_seed(shared, use, owner)]) for use, owner in enumerate(owners)))

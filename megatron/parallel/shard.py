@@ -14,7 +14,7 @@ Role = Literal["embedding", "input_projection", "output_projection", "bias", "ga
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Drives initialisation, weight decay, saving, loading and DeepSpeed's gradient norm."""
+    """Drives initialisation, weight decay, saving, loading and the gradient's sum and norm."""
 
     shape: tuple[int, ...]
     role: Role
@@ -22,6 +22,8 @@ class ShardSpec:
     """The dimension that tensor ranks split. None where each holds the whole tensor."""
     start: int = 0
     stop: int = 0
+    partial_gradient: bool = False
+    """Tensor ranks hold the same tensor but feed it different inputs, so the engine must add up their gradients."""
 
     @classmethod
     def split(cls, shape: tuple[int, ...], role: Role, dim: int, axis: Axis) -> "ShardSpec":

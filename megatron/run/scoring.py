@@ -22,6 +22,7 @@ from megatron.infer.scoring.summary import summarise
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.run.launch import RankInfo
+from megatron.run.trainer.capabilities import faster_precision
 from megatron.run.trainer.device import claim_device
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
@@ -68,6 +69,8 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         files = [file for reader in readers for file in reader.files]
         spans = spans_from_run(run, parts, [given.name for given in inputs], files, tokenizer)
     masked_id = tokenizer.eod_id if tokenizer is not None and run.config.eod_mask_loss else None
+    if faster := faster_precision(arguments.precision, device):
+        notice(f"{faster.reason} Try --precision {faster.name}.")
     model = load_model(stored, device, _DTYPES[arguments.precision])
     scorer = Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
     return ScoringJob(stored.source, scorer, tokenizer, inputs, parts, group.gather(spans)[0], max_length)

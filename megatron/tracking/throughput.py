@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -36,6 +37,8 @@ _PEAK_TFLOPS = {
 }
 _MEASURING_SECONDS = 0.2
 
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
 
 def flops_per_token(model: ModelConfig, seq_length: int) -> float:
     """Forward and backward: 6 per weight in a matrix product, plus causal attention. Recomputation is not counted."""
@@ -49,12 +52,14 @@ def flops_per_token(model: ModelConfig, seq_length: int) -> float:
     return 6 * weights + 12 * model.num_layers * query_width * mean_keys
 
 
-def peak_flops(device: torch.device, precision: str, configured_tflops: float | None) -> float | None:
-    """One rank's peak in FLOP/s, or None for an unknown GPU. On a CPU it is measured, with this rank's threads."""
+def peak_flops(
+    device: torch.device, precision: str, configured_tflops: float | None, product: Product = torch.matmul
+) -> float | None:
+    """One rank's peak in FLOP/s, or None for an unknown GPU. On a CPU, `product` is timed with this rank's threads."""
     if configured_tflops:
         return configured_tflops * 1e12
     if device.type == "cpu":
-        return _measure_cpu(precision)
+        return _measure_cpu(precision, product)
     return gpu_peak_flops(torch.cuda.get_device_name(device), precision) if device.type == "cuda" else None
 
 
@@ -64,11 +69,11 @@ def gpu_peak_flops(name: str, precision: str) -> float | None:
         return None
     for known, (half, single) in _PEAK_TFLOPS.items():
         if words >= set(known.split()):
-            return (single if precision == "fp32" else half) * 1e12
+            return {"fp32": single, "tf32": half / 2}.get(precision, half) * 1e12
     return None
 
 
-def _measure_cpu(precision: str) -> float:
+def _measure_cpu(precision: str, product: Product) -> float:
     """The best rate of square matrix products. They grow only while they are quick: 16-bit ones can be very slow."""
     dtype = {"bfloat16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     size, best = 128, 0.0
@@ -78,7 +83,7 @@ def _measure_cpu(precision: str) -> float:
         seconds = math.inf
         for _ in range(3):
             start = time.perf_counter()
-            torch.nn.functional.linear(matrix, matrix)
+            product(matrix, matrix.T)
             seconds = min(seconds, time.perf_counter() - start)
         best = max(best, 2 * size**3 / seconds)
         if seconds < _MEASURING_SECONDS / 100:

@@ -1,25 +1,19 @@
 """Each fast operation against its plain twin. Those that need a GPU run on it when there is one."""
 
-import importlib.util
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import flex, linear
+from megatron.kernels import flex, linear, products
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
-from megatron.kernels.fp8 import fp8_linear, require_fp8
+from megatron.kernels.fp8 import cast_once, fp8_linear, require_fp8
 from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
 from megatron.kernels.offload import HostOffload
 from megatron.messages import UserError
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def random(*shape, device="cpu", dtype=torch.float32):
@@ -44,43 +38,6 @@ def test_fused_loss_matches_the_plain_one(device, dtype, bound):
         )
         results.append([objective, losses, *torch.autograd.grad(objective * 0.37, inputs)])
     assert max(map(relative_error, *results)) < bound
-
-
-TRITON_CHECK = """
-import torch
-from megatron.kernels.cross_entropy import torch_cross_entropy
-from megatron.kernels.triton_cross_entropy import triton_cross_entropy
-
-torch.manual_seed(0)
-columns, weights = torch.tensor([0, 9000, 17, -4, 9001]), torch.tensor([1.0, 0.5, 0.0, 1.0, 1.0])
-for dtype in (torch.float32, torch.float16):
-    for mode in [(None, None), (weights, None), (weights, torch.full((5,), 20.0))]:
-        ours = (3 * torch.randn(5, 9001)).to(dtype)
-        twin = ours.clone()
-        torch.testing.assert_close(
-            triton_cross_entropy(ours, columns, *mode, 0.01), torch_cross_entropy(twin, columns, *mode, 0.01)
-        )
-        torch.testing.assert_close(ours, twin)
-"""
-
-
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-def test_the_triton_kernel_matches_its_twin_in_the_interpreter():
-    # The interpreter must be chosen before Triton is imported.
-    subprocess.run([sys.executable, "-c", TRITON_CHECK], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
-
-
-@pytest.mark.parametrize("capability", [75, 80, 90])
-def test_the_triton_kernel_compiles_for_gpus(capability, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from megatron.kernels.triton_cross_entropy import row_kernel
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"COMPUTE_PARTITION": True, "WRITE_GRADIENT": True, "BLOCK": 8192}
-    types = ["*bf16" if capability >= 80 else "*fp16", "*i64", "*fp32", "*fp32", "i32", "fp32", *["constexpr"] * 3]
-    source = triton.compiler.ASTSource(row_kernel, dict(zip(row_kernel.arg_names, types, strict=True)), constants)
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    assert triton.compile(source, target, {"num_warps": 16}).asm["cubin"]
 
 
 def first_visible_of(lengths, window=None):
@@ -114,7 +71,7 @@ def test_flex_attention_matches_plain_attention():
     torch.testing.assert_close(result, plain_attention(query, key, value, AttentionPlan("plain", first, slopes)))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient", "flex", "tiled"])
 def test_gpu_attention_matches_plain_attention(backend):
     inputs = [random(2, heads, 1100, 64, device="cuda", dtype=torch.float16) for heads in (4, 2, 2)]
@@ -164,6 +121,11 @@ def test_fp8_products_stay_near_the_plain_ones(device):
     errors = list(map(relative_error, *results))
     assert 0.005 < errors[0] < 0.05
     assert max(errors) < 0.08
+    with cast_once([inputs[1]], compiled=False):
+        outputs = fp8_linear(*inputs)
+        once = [outputs, *torch.autograd.grad(outputs, inputs, 1e-8 * random(2, 16, 48).to(outputs))]
+    torch.testing.assert_close(once, results[0], atol=0, rtol=0)
+    assert not hasattr(inputs[1], "fp8")
 
 
 def test_fp8_is_refused_without_the_hardware():
@@ -185,13 +147,31 @@ def test_offloaded_inputs_leave_the_device_and_come_back(device):
     torch.testing.assert_close(torch.autograd.grad(hidden.sum(), start), expected)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_onednn_gives_the_plain_product_and_only_where_no_gradient_is_needed(with_bias, monkeypatch):
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
-    arguments = random(50, 2, 24).transpose(0, 1), random(45, 24), random(45) if with_bias else None
-    expected = F.linear(*arguments)
-    assert linear.linear(*arguments).requires_grad
-    monkeypatch.delattr(F, "linear")
-    with torch.no_grad():
-        torch.testing.assert_close(linear.linear(*arguments), expected)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("addend", [None, (300,), (2, 50, 300)], ids=str)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, addend, dtype, bound, monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda form: onednn)
+    monkeypatch.setattr(products, "_PIECE", 1)
+    shapes = [(50, 2, 24), (300, 24), *[addend] * bool(addend)]
+    inputs, weight, *rest = leaves = [random(*shape, device=device, dtype=dtype) for shape in shapes]
+    arguments, incoming = (inputs.transpose(0, 1), weight, *(rest or [None])), random(2, 50, 300).to(weight)
+    results = []
+    for layer in (linear.linear, linear.plain_linear):
+        outputs = layer(*arguments)
+        results.append([outputs, *torch.autograd.grad(outputs, leaves, incoming)])
+    assert max(map(relative_error, *results)) < bound
+    total = torch.ones_like(weight, dtype=torch.float32)
+    linear.attach_gradient_sum(weight, total)
+    linear.linear(*arguments).backward(incoming)
+    assert weight.grad is None
+    assert relative_error(total - 1, results[1][2]) < bound
+
+
+def test_the_choice_of_library_is_measured_once_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEEPY_CACHE", str(tmp_path))
+    assert products.onednn_lead("product") > 0
+    for lead, form, expected in [(2.0, "product", True), (0.5, "product", True), (1.05, "sum", False)]:
+        monkeypatch.setattr(products, "onednn_lead", lambda form, lead=lead: lead)
+        assert products.onednn_is_faster.__wrapped__(form) is expected

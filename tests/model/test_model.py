@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.config.stages import stage_layers
-from megatron.kernels import attention
+from megatron.kernels import tiled_attention
 from megatron.model import KVCache, LanguageModel
 from megatron.model.positions import Rotary, alibi_slopes
 
@@ -111,7 +111,7 @@ def definition(config, weights, tokens):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_TILE", 4)
+    monkeypatch.setattr(tiled_attention, "QUERY_TILE", 4)
 
 
 @pytest.mark.parametrize("keys", VARIANTS, ids=str)
@@ -189,6 +189,7 @@ def test_recomputation_replays_attention_dropout(small_tiles):
         torch.testing.assert_close(loss_and_gradients(model, random_tokens()), expected, atol=1e-6, rtol=0)
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize(
     "compute", [{}, {**RECOMPUTE, "recompute_granularity": "selective"}, MEMORY_SAVERS[-1]], ids=str
 )
@@ -209,11 +210,11 @@ def test_compiled_blocks_match_and_compile_once(compute):
     with torch.no_grad():
         model.eval()(tokens[:, :7])
     loss_and_gradients(model.train(), tokens)
-    assert len(graphs) == (3 if "mlp_tile_tokens" in compute else 1)
+    assert len(graphs) == (2 if "mlp_tile_tokens" in compute else 1)
 
 
 def test_no_tensor_is_a_square_of_the_sequence_or_holds_all_logits(monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_TILE", 16)
+    monkeypatch.setattr(tiled_attention, "QUERY_TILE", 16)
     length, largest, saved = 512, [], []
 
     class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
@@ -294,7 +295,7 @@ def test_the_last_stage_has_fewer_blocks_because_it_runs_the_head():
     assert stage_layers(config, 4) == [range(2), range(2, 4), range(4, 6), range(6, 7)]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("masked", [False, True])
 def test_gpu_memory_holds_no_square_and_not_all_logits(masked):
     def step(length, **compute):

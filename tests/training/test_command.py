@@ -53,14 +53,13 @@ def test_bad_data_gets_a_clear_error_before_training(tmp_path, capsys):
 
 
 def test_a_gpu_config_runs_on_the_cpu_and_says_what_changed(tmp_path, capsys):
-    if torch.cuda.is_available():
-        pytest.skip("needs a machine without a GPU")
     keys = {"distributed_backend": "nccl", "fp16": {"enabled": True}, "scaled_upper_triang_masked_softmax_fusion": True}
     train(tmp_path / "run", **SMALL, **keys)
     output = capsys.readouterr()
     assert "gloo in place of nccl and fp32 in place of fp16" in output.err
     assert "scaled_upper_triang_masked_softmax_fusion" in output.err
-    assert "path: fp32, eager blocks, flash attention, fused head and loss (torch), torch's fused AdamW" in output.out
+    path = "path: fp32, eager blocks, flash attention, fused head and loss, torch's fused AdamW"
+    assert path in output.out.replace("oneDNN products, ", "")
 
 
 def test_the_bf16_block_alone_trains_in_bfloat16(tmp_path, capsys):

@@ -28,7 +28,6 @@ KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddi
 def build(monkeypatch):
     rank = RankInfo(rank=0, local_rank=0, world_size=1, local_world_size=1)
     monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setattr(F, "linear", F.linear)  # ZeRO-3 replaces it for good
     join_process_group(rank, "gloo", timedelta(minutes=5))
 
     def engine_and_twin(accumulation=1, **keys):

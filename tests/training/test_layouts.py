@@ -15,8 +15,10 @@ pytestmark = pytest.mark.xdist_group("layouts")
 ON_TWO = [
     "pythia-dp",
     "llama-tp2",
+    "gpt2-tp2-failing",
     "gpt2-tp2-sp",
     "llama-pp2",
+    "gpt2-dp-wrong",
     "alibi-cp2",
     "llama-zero2",
     "llama-zero3-recompute",

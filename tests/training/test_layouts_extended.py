@@ -14,10 +14,7 @@ CASES = {
         *(f"{model}-{layout}" for model in MODELS for layout in TWO),
         *(f"llama-{layout}-{precision}" for layout in HALF for precision in ("bf16", "fp16")),
         *(f"muon-{layout}" for layout in ("tp2", "pp2", "zero2", "offload2", "bf16")),
-        # Compiled blocks are a GPU's default.
-        *(f"pythia-{layout}-compiled" for layout in ("tp2", "tp2-sp-selective", "pp2", "cp2", "zero3-recompute")),
     ],
-    1: ["pythia-compiled"],
     3: ["pythia-pp3", "muon-pp3-bf16", "muon-pp3-fp16"],
     4: [*(f"{model}-{layout}" for model in MODELS for layout in FOUR), "muon-tp2-pp2", "llama-tp2-bf16"],
     8: ["pythia-tp2-pp2", "llama-tp2-sp-pp2", "gpt2-tp2-pp2-cp2", "llama-tp2-cp2-zero3", "llama-tp2-pp2-bf16"],

@@ -1,9 +1,7 @@
 """This rank's device, what the config must become on it, and the process group."""
 
 import atexit
-import importlib.util
 import os
-import shutil
 from datetime import timedelta
 
 import torch
@@ -12,9 +10,10 @@ import torch.distributed as dist
 from megatron.config.compute import ComputeConfig
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
-from megatron.kernels.fp8 import ALIGNMENT, require_fp8
+from megatron.kernels.fp8 import require_fp8
 from megatron.messages import UserError, notice
 from megatron.run.launch import RankInfo
+from megatron.run.trainer.capabilities import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 
 
 def claim_device(rank: RankInfo) -> torch.device:
@@ -32,69 +31,77 @@ def claim_device(rank: RankInfo) -> torch.device:
 
 
 def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
-    """Settle `compile`, change what a CPU cannot do and say so, and refuse what this GPU cannot do."""
+    """Settle the keys whose default depends on the device, change or refuse what it cannot do, and say so."""
     compute, parallel = config.compute, config.parallel
     if compute.fp8:
-        _check_fp8(config, device)
+        require_fp8(device)
     if device.type == "cuda":
-        if compute.precision == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0):
-            raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Set `precision: fp16`.")
-        return config.model_copy(update={"compute": compute.model_copy(update={"compile": _can_compile(compute)})})
-    changes = []
-    if settings.values.get("distributed_backend") == "nccl":
-        changes.append("gloo in place of nccl")
-    if compute.precision == "fp16" and not compute.fp16_on_cpu:
-        changes.append("fp32 in place of fp16")
-        compute = compute.model_copy(update={"precision": "fp32"})
-    if compute.precision == "bfloat16" and not _cpu_has_bfloat16():
-        notice("this CPU has no instructions for bfloat16. `--set precision=fp32` is many times faster on it.")
-    if changes:
-        notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(changes)}.")
-    return config.model_copy(
-        update={
-            "compute": compute.model_copy(update={"compile": bool(compute.compile)}),
-            "parallel": parallel.model_copy(update={"distributed_backend": "gloo"}),
-        }
-    )
+        compute = _fit_to_gpu(compute, device)
+        torch.backends.cuda.matmul.allow_tf32 = compute.tf32
+    else:
+        compute = _fit_to_cpu(compute, names_nccl=settings.values.get("distributed_backend") == "nccl")
+        parallel = parallel.model_copy(update={"distributed_backend": "gloo"})
+    faster = faster_precision(compute.precision, device)
+    if faster and not compute.tf32:
+        keeping = " `tf32: true` also helps, and keeps fp32 weights." * has_tf32(device)
+        notice(f"{faster.reason} Try `precision: {faster.name}`.{keeping}")
+    return config.model_copy(update={"compute": compute, "parallel": parallel})
 
 
 def join_process_group(rank: RankInfo, backend: str, timeout: timedelta) -> dist.Store:
     """A group that exists already is used, so that a process can run several jobs in turn."""
-    if not dist.is_initialized():
-        # A lone rank needs no port.
-        store = dist.HashStore() if rank.world_size == 1 else None
-        dist.init_process_group(backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout)
-        if backend == "nccl":
-            # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
-            dist.distributed_c10d.default_pg_nccl_timeout = timeout
-            atexit.register(dist.destroy_process_group)
-    return dist.distributed_c10d._get_default_store()
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    # Ranks that each see one GPU may have been given one each, or all the same one.
+    may_share = backend == "nccl" and rank.local_world_size > torch.cuda.device_count()
+    device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" and not may_share else None
+    # A lone rank needs no port.
+    store: dist.Store | None = dist.HashStore() if rank.world_size == 1 else None
+    dist.init_process_group(
+        backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout, device_id=device
+    )
+    if backend == "nccl":
+        # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
+        dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        atexit.register(dist.destroy_process_group)
+    store = dist.distributed_c10d._get_default_store()
+    if may_share:
+        refuse_shared_gpu(rank, store)
+    return store
 
 
-def _cpu_has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:
+    attempt, gpu = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), torch.cuda.get_device_properties().uuid
+    owner = int(store.compare_set(f"deepy/gpu/{attempt}/{gpu}", "", str(rank.rank)))
+    if owner != rank.rank:
+        raise UserError(f"ranks {owner} and {rank.rank} were given the same GPU. Start one rank per GPU.")
 
 
-def _can_compile(compute: ComputeConfig) -> bool:
-    if compute.compile is not None:
-        return compute.compile
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if importlib.util.find_spec("triton") and compiler:
-        return True
-    notice("blocks run uncompiled, which is slower: compiling them needs Triton, and a C compiler on PATH.")
-    return False
+def _fit_to_gpu(compute: ComputeConfig, device: torch.device) -> ComputeConfig:
+    name = torch.cuda.get_device_name(device)
+    if compute.precision == "bfloat16" and not has_bfloat16(device):
+        raise UserError(f"{name} has no bfloat16. Set `precision: fp16`.")
+    if compute.tf32 and not has_tf32(device):
+        notice(f"`tf32` is ignored, because {name} does not have it.")
+    can_build = can_build_gpu_kernels()
+    unset = [key for key in ("compile", "fused_kernels") if getattr(compute, key) is None]
+    if unset and not can_build:
+        notice("this runs without compiled kernels, which is slower. They need Triton, and a C compiler on PATH.")
+    tf32 = compute.tf32 and compute.precision == "fp32" and has_tf32(device)
+    return compute.model_copy(update={**dict.fromkeys(unset, can_build), "tf32": tf32})
 
 
-def _check_fp8(config: RunConfig, device: torch.device) -> None:
-    require_fp8(device)
-    model, parallel = config.model, config.parallel
-    tokens = (config.data.seq_length or 0) // parallel.context_parallel_size
-    sizes = {
-        "hidden_size": model.hidden_size,
-        "the MLP's width per tensor rank": model.mlp_width / parallel.model_parallel_size,
-        "head_dim": model.head_width,
-        "seq_length per context rank": tokens,
-        "mlp_tile_tokens": config.compute.mlp_tile_tokens or 0,
+def _fit_to_cpu(compute: ComputeConfig, names_nccl: bool) -> ComputeConfig:
+    as_fp32 = compute.precision == "fp16" and not compute.fp16_on_cpu
+    changes = {
+        "gloo in place of nccl": names_nccl,
+        "fp32 in place of fp16": as_fp32,
+        "no TF32": compute.tf32,
+        "no Triton kernels": compute.fused_kernels,
     }
-    if odd := [f"{name} is {size:g}" for name, size in sizes.items() if size % ALIGNMENT]:
-        raise UserError(f"fp8 needs sizes that are multiples of {ALIGNMENT}, but {' and '.join(odd)}.")
+    if made := [change for change, applies in changes.items() if applies]:
+        notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(made)}.")
+    precision = "fp32" if as_fp32 else compute.precision
+    return compute.model_copy(
+        update={"precision": precision, "compile": bool(compute.compile), "tf32": False, "fused_kernels": False}
+    )

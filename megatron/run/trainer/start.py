@@ -13,13 +13,14 @@ from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
-from megatron.kernels.cross_entropy import kernel_for, torch_cross_entropy
+from megatron.kernels.products import describe_products
 from megatron.messages import notice
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.run.resolve import ResolvedRun
+from megatron.run.trainer.fast_paths import verify_fast_paths
 
 # Below this length, and without document masking, step 1 is quick and is itself the worst case.
 REHEARSAL_LENGTH = 8192
@@ -28,7 +29,14 @@ REHEARSAL_LENGTH = 8192
 def start_engine(
     config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> Engine:
-    model = LanguageModel(config.model, config.compute, mesh)
+    compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
+    for finding in findings:
+        if finding.problem:
+            notice(str(finding))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    model = LanguageModel(config.model, compute, mesh)
     if run.stored is None:
         weights = partial(initial_tensor, config.model, config.training.seed)
         return Engine(model, weights, config.optimizer, config.parallel, plan, device)
@@ -59,30 +67,33 @@ def rehearse_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> b
 
 
 def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str]:
-    compute, mesh, device = config.compute, engine.mesh, engine.device
+    mesh, device = engine.mesh, engine.device
     size = sum(math.prod(spec.shape) for spec in LanguageModel(config.model).shard_specs().values())
     axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
     layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
     layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
-    window = config.model.sliding_window_width
-    masked = config.data.document_masking or (window is not None and window < (config.data.seq_length or 0))
-    loss = "plain head and loss"
-    if compute.fused_loss:
-        loss = f"fused head and loss ({'torch' if kernel_for(device) is torch_cross_entropy else 'Triton'})"
-    path = [
-        compute.precision + " with FP8 products" * compute.fp8,
-        "compiled blocks" if compute.compile else "eager blocks",
-        f"{engine.model.train().attention_backend(device, DTYPES[compute.precision], masked)} attention",
-        loss,
-        describe_optimizer(engine.optimizer),
-    ]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return [
         f"model: {size:,} parameters, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
         f"batch: {plan.global_batch} samples of {config.data.seq_length} tokens = micro-batch {plan.micro_batch} x "
         f"accumulation {plan.accumulation} x {plan.data_parallel} data-parallel",
-        f"path: {', '.join(path)}",
+        f"path: {describe_path(engine)}",
     ]
+
+
+def describe_path(engine: Engine) -> str:
+    """From the engine's own settings, which are what passed the start-up check."""
+    compute = engine.model.compute
+    parts = [
+        compute.precision + " with FP8 products" * compute.fp8 + " with TF32 products" * compute.tf32,
+        "compiled blocks" if compute.compile else "eager blocks",
+        f"{compute.attention_backend} attention",
+        f"{'fused' if compute.fused_loss else 'plain'} head and loss",
+        "Triton kernels" if compute.fused_kernels else "",
+        describe_products(engine.device, DTYPES[compute.precision]) if compute.fast_products else "plain products",
+        describe_optimizer(engine.optimizer),
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:

@@ -15,6 +15,7 @@ from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepLoader, step_loader
 from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.kernels.products import product
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
@@ -133,7 +134,8 @@ def _build_trainer(
     if ranks.size == 1:
         # With other ranks, a failure must not wait for a save that they may never finish.
         stack.callback(saver.wait)
-    peak = peak_flops(device, config.compute.precision, config.logging.peak_theoretical_tflops)
+    precision = "tf32" if config.compute.tf32 else config.compute.precision
+    peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
     return Trainer(
         config=config,
         plan=plan,

@@ -1,0 +1,31 @@
+"""Dropout that follows from a seed alone, so that it is the same eager, compiled and recomputed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def dropout(values: Tensor, probability: float, seed: Tensor) -> Tensor:
+    return values * _kept(seed, values.shape, probability, values.device) / (1 - probability)
+
+
+@contextmanager
+def seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
+    """For kernels that draw from the device's own generator. It is as before afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else []):
+        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(int(seed))
+        yield
+
+
+@torch.library.custom_op("deepy::kept", mutates_args=())
+def _kept(seed: Tensor, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(int(seed))
+    return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - probability, generator=generator)
+
+
+@_kept.register_fake
+def _(seed: Tensor, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=torch.bool, device=device)

@@ -1,0 +1,135 @@
+# mypy: allow-untyped-defs
+"""Rotary positions on the output of the qkv product: [batch, sequence, KV heads, queries + key + value, width].
+
+Triton reads annotations, so the kernels' arguments carry only Triton's.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE = 4096
+TOKENS_PER_SUM = 256
+
+
+@triton.jit
+def turn_kernel(
+    grouped,
+    cos,
+    sin,
+    tokens,
+    table_rows,
+    HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    turning: tl.constexpr = HEADS * (SLOTS - 1)
+    index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = index // turning, index % turning
+    pair = tl.arange(0, COLUMNS)[None, :]
+    inside = (token < tokens) & (pair < PAIRS)
+    place = grouped + (token * HEADS * SLOTS + head + head // (SLOTS - 1)) * WIDTH + pair
+    angle = token % table_rows * PAIRS + pair
+    cosine, sine = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
+    first, second = tl.load(place, inside).to(tl.float32), tl.load(place + PAIRS, inside).to(tl.float32)
+    tl.store(place, (first * cosine - second * sine).to(grouped.dtype.element_ty), inside)
+    tl.store(place + PAIRS, (second * cosine + first * sine).to(grouped.dtype.element_ty), inside)
+
+
+@triton.jit
+def regroup_kernel(
+    query,
+    key,
+    value,
+    cos,
+    sin,
+    grouped,
+    sums,
+    tokens,
+    table_rows,
+    HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
+    JOIN: tl.constexpr,
+):
+    """Copies heads out of `grouped` and turns them, or with JOIN turns their gradients back into it and sums them."""
+    # Neighbouring programs take the heads of the same tokens, which lie side by side and share their angles.
+    span, head = tl.program_id(0).to(tl.int64) // (HEADS * SLOTS), tl.program_id(0) % (HEADS * SLOTS)
+    group, slot = head // SLOTS, head % SLOTS
+    if slot < SLOTS - 2:
+        part, part_heads, part_head = query, HEADS * (SLOTS - 2), group * (SLOTS - 2) + slot
+    elif slot == SLOTS - 2:
+        part, part_heads, part_head = key, HEADS, group
+    else:
+        part, part_heads, part_head = value, HEADS, group
+    channel = tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, SPAN, ROWS):
+        token = span * SPAN + start + tl.arange(0, ROWS)[:, None]
+        inside = (token < tokens) & (channel < WIDTH)
+        turned = inside & (channel < tl.where(slot < SLOTS - 1, 2 * PAIRS, 0))
+        apart = part + (token * part_heads + part_head) * WIDTH
+        together = grouped + (token * HEADS * SLOTS + head) * WIDTH
+        source, target = (apart, together) if JOIN else (together, apart)
+        angle = token % table_rows * PAIRS + channel % PAIRS
+        own = tl.load(source + channel, inside, 0.0).to(tl.float32)
+        partner = tl.load(source + (channel + PAIRS) % (2 * PAIRS), turned, 0.0).to(tl.float32)
+        sine = tl.load(sin + angle, turned, 0.0) * (1 if JOIN else -1)
+        result = own * tl.load(cos + angle, turned, 1.0) + partner * tl.where(channel < PAIRS, sine, -sine)
+        tl.store(target + channel, result.to(grouped.dtype.element_ty), inside)
+        total += result
+    if JOIN:
+        place = sums + (span * HEADS * SLOTS + head) * WIDTH + channel
+        tl.store(place, tl.sum(total, 0, keep_dims=True), channel < WIDTH)
+
+
+def turn_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Turn queries and keys in place. Channels that do not turn are not even read."""
+    if not grouped.is_contiguous():
+        raise ValueError("the kernel overwrites its input, which must be contiguous")
+    batch, length, heads, slots, width = grouped.shape
+    pairs = cos.shape[-1]
+    columns = triton.next_power_of_2(pairs)
+    rows = max(TILE // 4 // columns, 1)
+    turn_kernel[(triton.cdiv(batch * length * heads * (slots - 1), rows),)](
+        grouped,
+        *(cos.contiguous(), sin.contiguous(), batch * length, cos.numel() // pairs),
+        *(heads, slots, width, pairs, rows, columns),
+    )
+
+
+def split_turned(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies of query, key and value, as [batch, sequence, heads, width], with the first two turned."""
+    batch, length, heads, slots, width = grouped.shape
+    query, key, value = (grouped.new_empty(batch, length, heads * count, width) for count in (slots - 2, 1, 1))
+    _regroup((query, key, value), cos, sin, grouped.contiguous(), None)
+    return query, key, value
+
+
+def join_gradients(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn the gradients of [batch, sequence, heads, width] back and group them. Also give their sum over tokens."""
+    batch, length, heads, width = key.shape
+    grouped = key.new_empty(batch, length, heads, query.shape[2] // heads + 2, width)
+    sums = key.new_empty(triton.cdiv(batch * length, TOKENS_PER_SUM), grouped.shape[2:].numel(), dtype=torch.float32)
+    _regroup((query.contiguous(), key.contiguous(), value.contiguous()), cos, sin, grouped, sums)
+    return grouped, sums.sum(0)
+
+
+def _regroup(parts: tuple[Tensor, ...], cos: Tensor, sin: Tensor, grouped: Tensor, sums: Tensor | None) -> None:
+    batch, length, heads, slots, width = grouped.shape
+    pairs, columns = cos.shape[-1], triton.next_power_of_2(width)
+    rows = min(max(TILE // 2 // columns, 1), TOKENS_PER_SUM)
+    span = rows if sums is None else TOKENS_PER_SUM
+    regroup_kernel[(triton.cdiv(batch * length, span) * heads * slots,)](
+        *(*parts, cos.contiguous(), sin.contiguous(), grouped, sums, batch * length, cos.numel() // pairs),
+        *(heads, slots, width, pairs, rows, columns, span, sums is not None),
+        num_warps=8,
+    )

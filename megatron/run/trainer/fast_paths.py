@@ -1,0 +1,193 @@
+"""The start-up check: each fast path must match its plain twin, on this device and layout, or no rank uses it.
+
+It starts with everything plain and turns the paths on one at a time, so a fault is laid to the path that has it.
+"""
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.feasibility import FP8_ALIGNMENT
+from megatron.config.root import RunConfig
+from megatron.engine.engine import DTYPES
+from megatron.kernels.attention import choose_backend, usable_backends
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Axis, Mesh
+from megatron.run.trainer.probe import Probe, Results, largest_difference
+
+# The largest error that rounding explains, as a share of a tensor's size. docs/doctor.md states the same.
+TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}
+# The plain twins hold a square of scores, and all logits. Both lengths exceed a tile of `tiled` attention.
+BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
+HEAD_TOKENS, SMALL_VOCABULARY = 128, 256
+PLAIN = {
+    "attention_backend": "plain",
+    "fused_loss": False,
+    "fast_products": False,
+    "fused_kernels": False,
+    "fp8": False,
+    "compile": False,
+}
+NAMES = {
+    "fused_loss": "fused head and loss",
+    "fast_products": "fast products",
+    "fused_kernels": "Triton kernels",
+    "fp8": "FP8 products",
+    "compile": "compiled blocks",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The same on all ranks."""
+
+    path: str
+    setting: str
+    """The key and value that leave this path out."""
+    difference: float
+    """From the plain twin, on the rank where it is largest. Infinite if the path did not run."""
+    problem: str | None
+
+    def __str__(self) -> str:
+        return f"this run does without {self.path}, which {self.problem}. `{self.setting}` skips the attempt."
+
+
+def verify_fast_paths(
+    config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device
+) -> tuple[ComputeConfig, list[Finding]]:
+    """`config.compute` with only the paths that passed, and what each showed. Every rank must call this."""
+    wanted, backends = config.compute, attention_backends(config, device)
+    if wanted.compile:
+        torch.compiler.reset()  # the graphs of this process's earlier runs would count against torch's limit
+    if not wanted.verify_fast_paths:
+        return wanted.model_copy(update={"attention_backend": backends[0]}), []
+    ladder = _Ladder(config, micro_batch, mesh, ranks, device)
+    for backend, following in pairwise(backends):
+        if ladder.climb("attention_backend", backend, following):
+            break
+    for key in NAMES:
+        if getattr(wanted, key):
+            ladder.climb(key, True, False)
+    return ladder.compute, ladder.findings
+
+
+def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
+    """The kernel that this run asks for, then those to fall back on, down to `plain`."""
+    model, window = config.model, config.model.sliding_window_width or math.inf
+    masked = config.data.document_masking or model.pos_emb == "alibi" or window < (config.data.seq_length or 0)
+    needs = device, DTYPES[config.compute.precision], model.head_width, masked, model.attention_dropout
+    first = choose_backend(config.compute.attention_backend, *needs)
+    return [first] if first == "plain" else [first, *(name for name in usable_backends(*needs) if name != first)]
+
+
+class _Ladder:
+    def __init__(self, config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device) -> None:
+        self.compute, self.ranks = config.compute.model_copy(update=PLAIN), ranks
+        self.findings: list[Finding] = []
+        self._whole, self._block, self._head = _probes(config, micro_batch, mesh, device)
+        self._expected: dict[int, Results] = {}
+
+    def climb(self, key: str, value: Any, otherwise: Any) -> bool:
+        """Turn a path on if it passes on every rank."""
+        candidate = self.compute.model_copy(update={key: value})
+        difference, problem = math.inf, self._agreed(partial(self._try_alone, key, candidate))[1]
+        if problem is None:
+            # The twins run outside the attempt: what fails in them is no fast path's fault.
+            twins = [(probe, self._twin(probe)) for probe in self._probes_of(key)]
+            difference, problem = self._agreed(partial(self._compare, twins, candidate))
+        setting = f"{key}: {str(otherwise).lower()}"
+        self.findings.append(Finding(NAMES.get(key, f"{value} attention"), setting, difference, problem))
+        if problem is None:
+            self.compute = candidate
+        return problem is None
+
+    def _probes_of(self, key: str) -> list[Probe]:
+        both = [self._block, self._head]
+        chosen = {"compile": [self._whole], "fused_loss": [self._head], "fast_products": both, "fused_kernels": both}
+        return chosen.get(key, [self._block])
+
+    def _twin(self, probe: Probe) -> Results:
+        if probe is self._whole:
+            # Plain attention would not fit at the real size. Eager blocks, whose kernels have passed, are the twin.
+            self._expected.clear()
+            return probe.run(self.compute)
+        if id(probe) not in self._expected:
+            self._expected[id(probe)] = probe.run(self.compute.model_copy(update=PLAIN))
+        return self._expected[id(probe)]
+
+    def _compare(self, twins: Sequence[tuple[Probe, Results]], candidate: ComputeConfig) -> tuple[float, str | None]:
+        difference, name = max(largest_difference(probe.run(candidate), expected) for probe, expected in twins)
+        tolerance = _tolerance(candidate, self._block.model.activation)
+        if difference <= tolerance:
+            return difference, None
+        return difference, f"got {name} wrong by {difference:.1%}, where rounding explains {tolerance:.1%}"
+
+    def _try_alone(self, key: str, candidate: ComputeConfig) -> tuple[float, None]:
+        """A rank that cannot run a path at all must say so before the others wait for it in a collective."""
+        block, device = self._block, self._block.device
+        shared = block.mesh.tensor.size * block.mesh.context.size > 1
+        dropout = self._whole.model.attention_dropout if key == "attention_backend" else 0.0
+        if shared and key == "compile":
+            torch.compile(lambda values: 2 * values + 1, dynamic=False)(torch.zeros(64, device=device))
+        elif shared or dropout:  # the kernels' own dropout cannot be compared, but it must run
+            width = block.model.head_width
+            sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 1, "num_kv_heads": 1}
+            model = block.model.model_copy(update={**sizes, "head_dim": width, "attention_dropout": dropout})
+            replace(block, model=model, mesh=Mesh.single()).run(candidate)
+        return 0.0, None
+
+    def _agreed(self, attempt: Callable[[], tuple[float, str | None]]) -> tuple[float, str | None]:
+        """The worst rank's difference and problem."""
+        try:
+            outcome = attempt()
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise
+            cause = getattr(error, "inner_exception", error)  # torch's compiler wraps the one that says why
+            text = textwrap.shorten(str(cause).strip().split("\n\n")[0], 400).rstrip(".")
+            outcome = math.inf, f"failed with {type(cause).__name__}: {text}"
+        outcomes = self.ranks.gather(outcome)
+        rank = max(range(len(outcomes)), key=lambda rank: outcomes[rank][0])
+        difference, problem = outcomes[rank]
+        return difference, problem and f"on rank {rank} " * (len(outcomes) > 1) + problem
+
+
+def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
+    """One block at the size of a real micro-batch, one at a size that suits the plain twins, and the head alone."""
+    model, length = config.model, config.data.seq_length or 0
+    whole = Probe(
+        model=model.model_copy(update={"num_layers": 1, "padded_vocab_size": SMALL_VOCABULARY}),
+        samples=micro_batch,
+        length=length,
+        mesh=replace(mesh, pipe=Axis(), ends=Axis()),
+        device=device,
+        dtype=DTYPES[config.compute.precision],
+        has_documents=config.data.document_masking,
+        zero=config.parallel.zero_optimization,
+        z_loss=config.optimizer.z_loss,
+    )
+    unit = FP8_ALIGNMENT * mesh.tensor.size * mesh.context.size
+    short, shortest = (
+        min(length, max(tokens // unit, 1) * unit) for tokens in (BLOCK_TOKENS[device.type], HEAD_TOKENS)
+    )
+    window = model.sliding_window_width
+    small = {
+        "attention_dropout": 0.0,
+        "sliding_window_width": max(window * short // length, 2) if window and window < length else None,
+    }
+    block = replace(whole, model=whole.model.model_copy(update=small), samples=1 + (short < 512), length=short)
+    head = replace(whole, model=model.model_copy(update={"num_layers": 0}), samples=1, length=shortest)
+    return whole, block, head
+
+
+def _tolerance(compute: ComputeConfig, activation: str) -> float:
+    usual = TOLERANCES["fp8" if compute.fp8 else "tf32" if compute.tf32 else compute.precision]
+    # Rounding moves a few values across ReLU's corner, and each of those changes its gradient wholly.
+    return max(usual, math.sqrt(usual)) if activation in ("relu", "reglu") else usual

@@ -1,0 +1,98 @@
+"""A cut-down model with random weights, on which two ways of computing can be compared."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
+from megatron.config.parallel import ZeroConfig
+from megatron.engine.engine import DTYPES
+from megatron.kernels.linear import attach_gradient_sum, gradient_sum
+from megatron.model import LanguageModel
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.randomness import derive_seed
+
+Results = dict[str, Tensor]
+"""The final hidden states, the losses, and each parameter's gradient."""
+
+
+@dataclass
+class Probe:
+    model: ModelConfig
+    samples: int
+    length: int
+    mesh: Mesh
+    device: torch.device
+    dtype: torch.dtype
+    has_documents: bool
+    zero: ZeroConfig
+    """It decides how the engine hands weights to a block and takes their gradients, and so the compiled graph."""
+    z_loss: float
+
+    def run(self, compute: ComputeConfig) -> Results:
+        """One forward and one backward pass. Every call sees the same weights, tokens and dropout."""
+        model = LanguageModel(self.model, compute, self.mesh)
+        model.materialize(lambda name, _: self._weights[name], self.device, DTYPES[compute.precision])
+        parameters = model.canonical_parameters()
+        if self.zero.is_lean and self.zero.keeps_whole_gradients(self.mesh.replicas.size):
+            for parameter in parameters.values():
+                attach_gradient_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
+        if compute.compile:
+            model.compile_blocks()
+        casting = model.casting_once() if self.zero.stage < 3 else nullcontext()
+        with casting, torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(0)
+            tokens, labels = torch.randint(self.model.vocab_rows, (2, self.samples, self.length)).to(self.device)
+            # Small enough that no sum overflows in fp16, and large enough that no token's gradient vanishes.
+            weights = torch.rand(tokens.shape).to(self.device) * tokens.numel() ** -0.25
+            hidden = model.hidden_states(tokens, *self._documents())
+            objective, losses = model.loss(hidden, labels, weights, self.z_loss, final=self.zero.is_lean)
+            objective.backward()
+        gradients = {f"the gradient of {name}": _whole_gradient(value) for name, value in parameters.items()}
+        return {"the output": hidden.detach(), "the loss": losses, **gradients}
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
+        weights = {}
+        for name, spec in LanguageModel(self.model, mesh=self.mesh).shard_specs().items():
+            generator = torch.Generator(self.device).manual_seed(derive_seed(name, spec.start))
+            values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
+            spread = math.sqrt(3 / spec.shape[1]) if len(spec.shape) > 1 else 0.2
+            weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
+        return weights
+
+    def _documents(self) -> tuple[Tensor | None, Tensor | None]:
+        """Positions and segment ids: each sample holds a short document and a long one, cut at a place of its own."""
+        if not self.has_documents:
+            return None, None
+        index = torch.arange(self.length, device=self.device)
+        cuts = self.length // 3 // torch.arange(1, self.samples + 1, device=self.device).unsqueeze(1)
+        return torch.where(index < cuts, index, index - cuts), (index >= cuts).int()
+
+
+def largest_difference(results: Results, expected: Results) -> tuple[float, str]:
+    """The largest error as a share of its tensor's size, and that tensor's name. A NaN counts as infinite."""
+    # A single number, such as ScaleNorm's gain, can cancel to almost nothing by chance.
+    names = [name for name, value in expected.items() if value.numel() > 1]
+    sizes = torch.stack([_root_mean_square(expected[name]) for name in names])
+    errors = torch.stack([_root_mean_square(results[name].float() - expected[name]) for name in names])
+    # Some gradients are zero but for rounding, so none is held to a size far below the usual one.
+    shares = (errors / sizes.maximum(sizes.median() / 4)).nan_to_num(math.inf, math.inf)
+    return max(zip(shares.tolist(), names, strict=True))
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values, dtype=torch.float32) / math.sqrt(values.numel())
+
+
+def _whole_gradient(parameter: Tensor) -> Tensor:
+    total = gradient_sum(parameter)
+    if total is None:
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return total if parameter.grad is None else total.add_(parameter.grad)

@@ -1,0 +1,132 @@
+"""The start-up check catches a wrong or broken fast path, and passes a sound one."""
+
+import math
+import re
+from functools import partial
+from unittest import mock
+
+import planted
+import pytest
+import torch
+from layouts import OPTIMIZER
+from runs import TINY, assert_same_run, train
+
+from megatron.checkpoint import open_model
+from megatron.config.root import build_config
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Mesh
+from megatron.run.trainer import capabilities, device
+from megatron.run.trainer.fast_paths import verify_fast_paths
+
+SHORT = {"optimizer": OPTIMIZER, "train_iters": 2, "train_batch_size": 2}
+CPU = torch.device("cpu")
+
+
+def verify(**keys):
+    config, _ = build_config(TINY | {"padded_vocab_size": 300, "compile": False, "fused_kernels": False} | keys)
+    return verify_fast_paths(config, 2, Mesh.single(), HostGroup(), CPU)
+
+
+def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_path, capsys):
+    sound = train(tmp_path / "sound", **SHORT)
+    assert "does without" not in capsys.readouterr().err
+    with planted.wrong_weight_gradient():
+        caught = train(tmp_path / "caught", **SHORT)
+        output = capsys.readouterr()
+        unchecked = train(tmp_path / "unchecked", **SHORT, verify_fast_paths=False)
+    assert re.search(
+        r"does without fast products, which got the gradient of blocks\.0\.\S+ wrong by 20\.0%", output.err
+    )
+    assert re.search(r"^path: .*plain products", output.out, re.MULTILINE)
+    assert_same_run(caught, sound, 1e-5)
+    with pytest.raises(AssertionError):
+        assert_same_run(unchecked, sound, 1e-5)
+    # On another machine the path may work, so the checkpoint keeps what was asked for.
+    assert open_model(caught).settings["fast_products"] is True
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("fault", "keys", "result", "words"),
+    [
+        (partial(planted.wrong_key_gradient, "flash"), {}, {"attention_backend": "tiled"}, "qkv"),
+        (partial(planted.wrong_key_gradient, "flash", "tiled"), {}, {"attention_backend": "plain"}, "qkv"),
+        (partial(planted.wrong_key_gradient, "flash", factor=math.nan), {}, {"attention_backend": "tiled"}, "inf%"),
+        (planted.wrong_loss_gradient, {}, {"fused_loss": False}, "wrong by"),
+        (planted.wrong_weight_gradient, {}, {"fast_products": False}, "wrong by"),
+        (planted.failing_products, {}, {"fast_products": False}, "RuntimeError: no kernel image is available"),
+        (planted.zero_gradients_when_compiled, {"compile": True}, {"compile": False}, "wrong by 100.0%"),
+        (planted.failing_compiler, {"compile": True}, {"compile": False}, "Python.h"),
+    ],
+    ids=["flash", "all attention", "NaN", "loss", "products", "no products", "compiled", "no compiler"],
+)
+def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision):
+    with fault():
+        compute, findings = verify(precision=precision, **keys)
+    sound = {"attention_backend": "flash", "fused_loss": True, "fast_products": True, "compile": False}
+    assert compute.model_dump(include=set(sound)) == sound | result
+    assert words in next(finding.problem for finding in findings if finding.problem)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bfloat16", "fp16"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {
+            "activation": "relu",
+            "norm": "scalenorm",
+            "pos_emb": "alibi",
+            "hidden_dropout": 0.1,
+            "attention_dropout": 0.1,
+        },
+        {"pos_emb": "learned", "use_qk_layernorm": True, "document_masking": True, "use_bias_in_head": True},
+        {"activation": "swiglu", "num_kv_heads": 1, "seq_length": 700, "max_position_embeddings": 700}
+        | {"sliding_window_width": 650, "checkpoint_activations": True, "mlp_tile_tokens": 256},
+    ],
+    ids=["relu", "qk-norm", "long"],
+)
+def test_sound_paths_pass(keys, precision):
+    _, findings = verify(precision=precision, **keys)
+    assert [finding.problem for finding in findings] == [None] * 3
+
+
+def test_fp8_passes_with_the_error_of_its_format_and_draws_no_random_numbers():
+    state = torch.get_rng_state()
+    compute, findings = verify(precision="bfloat16", fp8=True, hidden_size=64)
+    assert compute.fp8
+    assert 0.03 < findings[-1].difference < 0.2
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_running_out_of_memory_is_not_blamed_on_a_path():
+    with mock.patch("megatron.kernels.linear.product", side_effect=MemoryError), pytest.raises(MemoryError):
+        verify()
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "faster"),
+    [((9, 0), "fp32", "bfloat16"), ((7, 5), "fp32", "fp16"), ((6, 1), "fp32", None), ((9, 0), "fp16", None)],
+)
+def test_a_gpu_is_told_of_a_faster_precision(capability, precision, faster, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert getattr(capabilities.faster_precision(precision, torch.device("cuda")), "name", None) == faster
+
+
+@pytest.mark.parametrize(("flag", "slow", "fast"), [("amx_bf16", "fp32", "bfloat16"), ("avx512_f", "bfloat16", "fp32")])
+def test_so_is_a_cpu(flag, slow, fast, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {flag: True})
+    assert capabilities.faster_precision(slow, CPU).name == fast
+    assert capabilities.faster_precision(fast, CPU) is None
+
+
+def test_two_ranks_are_refused_one_gpu(monkeypatch):
+    store = torch.distributed.HashStore()
+
+    def claim(rank, uuid):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: mock.Mock(uuid=uuid))
+        device.refuse_shared_gpu(device.RankInfo(rank, rank, 3, 3), store)
+
+    claim(0, "a")
+    claim(1, "b")
+    with pytest.raises(device.UserError, match="ranks 1 and 2 were given the same GPU"):
+        claim(2, "b")
