@@ -4,8 +4,14 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet -c requirements/constraints.
 SOURCES := pyproject.toml setup.py megatron/data/helpers.cpp $(wildcard requirements/*.txt)
 TESTED_EXTRAS := dev,data,datasets,eval,map,plot,score,tiktoken,wandb
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# CUDA builds of torch, each in a folder of its own. First on PYTHONPATH, one replaces .venv's torch.
+OLDEST_TORCH_VERSION := 2.11.0
+OLDEST_TORCH := build/torch-$(OLDEST_TORCH_VERSION)
+NEWEST_TORCH := build/torch-newest
+PIP_INSTALL_INTO := $(BIN)/python -m pip install --quiet --no-warn-conflicts --upgrade --target
+first_on_path = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: quickstart install lint test test-extended
+.PHONY: quickstart install lint test test-extended test-gpu test-oldest-torch test-newest-torch rehearse rehearsal-tools
 
 quickstart: install
 	$(BIN)/python deepy.py train.py --conf_dir configs tiny.yml
@@ -26,6 +32,27 @@ test: .venv/.installed-dev
 test-extended: .venv/.installed-dev
 	$(PYTEST) -m extended
 
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest -m gpu
+
+test-oldest-torch: .venv/.installed-dev $(OLDEST_TORCH)/.installed
+	$(call first_on_path,$(OLDEST_TORCH)) $(PYTEST) -m compiled
+
+# From empty, because pip leaves the previous release's metadata in a target folder.
+test-newest-torch: .venv/.installed-dev
+	rm -rf $(NEWEST_TORCH)
+	$(PIP_INSTALL_INTO) $(NEWEST_TORCH) torch
+	$(call first_on_path,$(NEWEST_TORCH)) $(PYTEST) -m compiled
+
+# For example: make rehearse ARGS=--detail CASES="pythia/160M gradient_accumulation_steps=1"
+rehearse: rehearsal-tools .venv/.installed $(OLDEST_TORCH)/.installed
+	@$(call first_on_path,$(OLDEST_TORCH)) $(BIN)/python -m benchmarks.rehearsal $(ARGS) $(CASES)
+
+# Checked before torch's 4 GB are fetched.
+rehearsal-tools:
+	@for tool in gcc nm; do command -v $$tool >/dev/null || \
+		{ echo "error: a rehearsal needs $$tool on PATH. Install gcc and binutils." >&2; exit 1; }; done
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -36,3 +63,7 @@ $(BIN)/python:
 .venv/.installed-dev: $(SOURCES) | $(BIN)/python
 	$(PIP_INSTALL) --no-compile --editable ".[$(TESTED_EXTRAS)]"
 	touch $@ .venv/.installed
+
+$(OLDEST_TORCH)/.installed: | $(BIN)/python
+	$(PIP_INSTALL_INTO) $(OLDEST_TORCH) torch==$(OLDEST_TORCH_VERSION)
+	touch $@

@@ -1,0 +1,173 @@
+"""Counts a step's FLOPs and bytes by kind of kernel.
+
+Set `torch._inductor.config.benchmark_kernel` before compiling: each of Inductor's kernels then carries its bytes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import JITFunction
+
+from benchmarks.rehearsal.estimate import Estimate
+
+KernelArguments = Mapping[str, Any]
+
+# Where a product's left factor stands among its arguments. The right one follows it.
+LEFT_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "_addmm_activation": 1, "baddbmm": 1, "baddbmm_": 1}
+MOVE_NOTHING = (
+    "empty",
+    "new_empty",
+    "_local_scalar",
+    "record_stream",
+    "_unsafe_view",
+    "_reinterpret",
+    "set_",
+    "_record",
+    "is_pinned",
+)
+
+
+class Tally(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._work: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # blocks stay compiled, and their calls to cuBLAS and cuDNN are still seen
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "deepy" or _is_composite(op):
+            # Enter the operator's own kernel with this mode back on, to count what it calls.
+            backend = DispatchKey.CUDA if _device_tensors((args, kwargs)) else DispatchKey.CPU
+            with self:
+                return op.redispatch(DispatchKeySet(backend), *args, **kwargs)
+        result = op(*args, **kwargs)
+        self._add_operator(op, args, result)
+        return result
+
+    def estimate(self) -> Estimate:
+        return Estimate({kind: dict(rows) for kind, rows in self._work.items()})
+
+    def add_generated_kernel(self, inductor_meta: Mapping[str, Any]) -> None:
+        name = inductor_meta["kernel_name"].replace("triton_", "").replace("fused_", "")
+        self._work["pointwise"][name] += inductor_meta.get("kernel_num_gb", 0) * 1e9
+
+    def add_written_kernel(self, name: str, arguments: KernelArguments) -> None:
+        kind, moved_bytes = WRITTEN_KERNELS.get(name, ("pointwise", _device_bytes))
+        self._work[kind][name] += moved_bytes(arguments)
+
+    def _add_operator(self, op: OpOverload, args: Sequence[Any], result: Any) -> None:
+        name = op.__name__.split(".")[0]
+        if name in LEFT_FACTOR:
+            self._work["products"][name] += _product_flops(*args[LEFT_FACTOR[name] :][:2])
+        elif name.startswith("_scaled_mm"):
+            self._work["fp8 products"][name] += _product_flops(*args[:2])
+        elif "scaled_dot_product" in name:
+            # Causal, so half the square: two products forward, and four backward.
+            query, products = (args[1], 4) if "backward" in name else (args[0], 2)
+            self._work["attention"][name] += products * query.numel() * query.shape[2]
+        elif op.namespace == "aten" and not op.is_view and not name.startswith(MOVE_NOTHING):
+            self._work["other"][name] += _operator_bytes(name, args, result)
+
+
+@contextmanager
+def tallying() -> Iterator[Tally]:
+    tally, run_by_inductor, run_directly = Tally(), CachingAutotuner.run, JITFunction.run
+
+    def count_inductor_launch(kernel: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
+        if kernel.custom_kernel:
+            # Hand-written, and traced into a graph. Inductor does not know its bytes.
+            tally.add_written_kernel(kernel.fn.__name__, _named(kernel.fn, args, kernel.triton_meta["constants"]))
+        else:
+            tally.add_generated_kernel(kernel.inductor_meta)
+        return run_by_inductor(kernel, *args, **kwargs)
+
+    def count_direct_launch(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
+        tally.add_written_kernel(kernel.__name__, _named(kernel, args, kwargs))
+        return run_directly(kernel, *args, **kwargs)
+
+    with (
+        mock.patch.object(CachingAutotuner, "run", count_inductor_launch),
+        mock.patch.object(JITFunction, "run", count_direct_launch),
+        tally,
+    ):
+        yield tally
+
+
+def _is_composite(op: OpOverload) -> bool:
+    """Autograd takes `matmul`, `contiguous` and their like apart. Inside a custom operator they arrive whole."""
+    if op.namespace != "aten" or op.has_kernel_for_dispatch_key(DispatchKey.CUDA):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CompositeImplicitAutograd)
+
+
+def _product_flops(left: Tensor, right: Tensor) -> int:
+    return 2 * left.numel() * right.shape[-1]
+
+
+def _operator_bytes(name: str, args: Sequence[Any], result: Any) -> int:
+    if name in ("gather", "embedding", "index_select"):
+        return 2 * _device_bytes(result)
+    if name == "index_put_":
+        return 3 * _device_bytes(args[2])  # only the rows that are named
+    if name in ("zero_", "fill_", "new_zeros", "zeros_like"):
+        return _device_bytes(result)
+    if name == "_fused_adamw_":
+        return 7 * _device_bytes(args[0])  # reads weight, gradient and two moments, and writes all but the gradient
+    return _device_bytes(args[1:] if name == "copy_" else args) + _device_bytes(result)
+
+
+def _device_tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_cuda]
+
+
+def _device_bytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in _device_tensors(tree))
+
+
+def _named(kernel: JITFunction, args: Sequence[Any], kwargs: KernelArguments) -> KernelArguments:
+    """In the order of the kernel's parameters."""
+    given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+    return {parameter.name: given.get(parameter.name, parameter.default) for parameter in kernel.params}
+
+
+def _logits_bytes(arguments: KernelArguments) -> int:
+    return next(iter(arguments.values())).nbytes
+
+
+def _row_bytes(arguments: KernelArguments) -> int:
+    writes = int(arguments["WRITE_GRADIENT"])
+    reads = 1 if arguments["BLOCK"] >= arguments["width"] else int(arguments["COMPUTE_PARTITION"]) + writes
+    return (reads + writes) * _logits_bytes(arguments)
+
+
+def _resident_row_bytes(arguments: KernelArguments) -> int:
+    return 2 * _logits_bytes(arguments)
+
+
+def _turn_bytes(arguments: KernelArguments) -> int:
+    # The last slot of each head is the value, which does not turn.
+    turning = arguments["tokens"] * arguments["HEADS"] * (arguments["SLOTS"] - 1) * 2 * arguments["PAIRS"]
+    return 2 * turning * arguments["grouped"].element_size() + arguments["cos"].nbytes + arguments["sin"].nbytes
+
+
+# Any other hand-written kernel is "pointwise", and moves each of its tensor arguments once.
+WRITTEN_KERNELS: dict[str, tuple[str, Callable[[KernelArguments], int]]] = {
+    "row_kernel": ("loss", _row_bytes),
+    "resident_row_kernel": ("loss", _resident_row_bytes),
+    "turn_kernel": ("pointwise", _turn_bytes),
+}

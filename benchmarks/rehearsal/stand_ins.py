@@ -1,0 +1,47 @@
+"""Replaces the few parts of a run that need real values or other ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from megatron.engine.engine import Engine
+from megatron.parallel.host_group import HostGroup
+from megatron.run.trainer import start, wiring
+
+# By name, because megatron.engine must be the first to import DeepSpeed.
+ZERO3_RANK_COMPARISON = "deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"
+
+
+@contextmanager
+def standing_in(ranks: int) -> Iterator[None]:
+    """With several ranks, this process is rank 0, and NCCL reaches nobody."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(start, "initial_tensor", _unfilled_tensor))
+        # Both read a value back from the device, and would get zero.
+        stack.enter_context(mock.patch.object(Engine, "rehearse", _do_nothing))
+        stack.enter_context(mock.patch(ZERO3_RANK_COMPARISON, _do_nothing))
+        if ranks > 1:
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+            device = torch.device("cuda", 0)
+            dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks, device_id=device)
+            stack.callback(dist.destroy_process_group)
+            stack.enter_context(mock.patch.object(HostGroup, "__init__", _be_alone))
+            stack.enter_context(mock.patch.object(wiring, "Watchdog", mock.MagicMock()))
+        yield
+
+
+def _unfilled_tensor(config: Any, seed: int, name: str, spec: Any) -> torch.Tensor:
+    return torch.empty(spec.local_shape, device="cuda")
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _be_alone(group: HostGroup, *args: Any, **kwargs: Any) -> None:
+    group.size, group.rank = 1, 0
