@@ -55,6 +55,7 @@ LAYOUTS = {
     "overlap": {"zero_optimization": {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 5000}},
     "recompute": {"checkpoint_activations": True, "checkpoint_in_cpu": True, "mlp_tile_tokens": 24},
     "selective": {"checkpoint_activations": True, "recompute_granularity": "selective"},
+    "unfused": {"fused_loss": False},
     "compiled": {"compile": True},
     "wrong": {},  # these two plant a fault in the last rank
     "failing": {},

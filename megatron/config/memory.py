@@ -58,7 +58,7 @@ def estimate_memory(workload: Workload) -> MemoryEstimate:
     stages = _blocks_per_stage(workload.model, workload.parallel.stages)
     # Of stages in the middle with equally many blocks, the earliest has the most micro-batches in flight.
     distinct = {0, len(stages) - 1, *(stages.index(blocks, 1) for blocks in set(stages[1:]))}
-    return max((_estimate_stage(workload, stage, stages[stage]) for stage in distinct), key=lambda found: found.device)
+    return max((estimate_stage(workload, stage) for stage in distinct), key=lambda found: found.device)
 
 
 @lru_cache(maxsize=64)
@@ -76,8 +76,9 @@ class _Gradients:
     on_host: float = 0
 
 
-def _estimate_stage(workload: Workload, stage: int, blocks: int) -> MemoryEstimate:
+def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     model, parallel, batch = workload.model, workload.parallel, workload.batch
+    blocks = _blocks_per_stage(model, parallel.stages)[stage]
     zero, last = parallel.zero_optimization, stage == parallel.stages - 1
     held = stage_parameters(model, blocks, stage == 0, last, parallel.model_parallel_size)
     share = held / (batch.data_parallel * parallel.context_parallel_size)

@@ -41,9 +41,20 @@ def plain_head_loss(
 ) -> tuple[Tensor, Tensor]:
     """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
     logits = F.linear(hidden, weight, bias).float()
-    losses = F.cross_entropy(logits, labels, reduction="none")
-    penalised = losses + options.z_loss * logits.logsumexp(-1).square() if options.z_loss else losses
-    return (penalised * loss_weights).sum(), losses.detach()
+    if options.vocab_group is None:
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        log_partition = logits.logsumexp(-1) if options.z_loss else torch.zeros_like(losses)
+    else:
+        # The other ranks' parts of the partition and of the label's logit are constants to this one.
+        columns = torch.arange(logits.shape[1], device=logits.device) + options.vocab_start
+        mine = torch.stack([logits.logsumexp(-1), (logits * (columns == labels.unsqueeze(1))).sum(-1)])
+        parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(options.vocab_group))]
+        dist.all_gather(parts, mine.detach(), group=options.vocab_group)
+        parts[dist.get_rank(options.vocab_group)] = mine
+        partial_sums, targets = torch.stack(parts, 1)
+        log_partition = partial_sums.logsumexp(0)
+        losses = log_partition - targets.sum(0)
+    return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
 
 
 def fused_head_loss(

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
@@ -17,7 +16,7 @@ from megatron.kernels.linear import linear, plain_linear
 from megatron.model.attention import Attention, SequenceContext
 from megatron.model.mlp import MLP
 from megatron.model.norms import Norm
-from megatron.model.recompute import keep_attention, recomputes_inside_blocks
+from megatron.model.recompute import recomputed, recomputes_inside_blocks
 from megatron.model.tiling import in_tiles
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.layers import RowLinear
@@ -82,9 +81,7 @@ class Block(nn.Module):
     def _recomputing(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         if not (self.recomputes and torch.is_grad_enabled()):
             return self._compute(hidden, context, seeds)
-        if self.selective:
-            return checkpoint(self._compute, hidden, context, seeds, use_reentrant=False, context_fn=keep_attention)
-        return checkpoint(self._compute, hidden, context, seeds, use_reentrant=False)
+        return recomputed(self._compute, self.selective, hidden, context, seeds)
 
     def _compute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         if self.mesh.tensor.size == 1 and not (self.side_by_side or self.dropout or self.tile_tokens):

@@ -39,17 +39,16 @@ class Head(ShardedModule):
         chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(
             self.rows // self.mesh.tensor.size, hidden.device
         )
-        # The plain form needs the whole vocabulary, so a sharded head takes all its tokens as one chunk instead.
         options = LossOptions(
             z_loss=z_loss,
-            chunk_tokens=chunk if self.compute.fused_loss else labels.numel(),
+            chunk_tokens=chunk,
             vocab_start=self.shard_specs["weight"].start,
             vocab_group=self.mesh.tensor.group if sharded else None,
             kernel=kernel_for(hidden.device, self.compute.fused_kernels),
             fast_products=self.compute.fast_products,
             final=final,
         )
-        head_loss = fused_head_loss if self.compute.fused_loss or sharded else plain_head_loss
+        head_loss = fused_head_loss if self.compute.fused_loss else plain_head_loss
         objective, losses = head_loss(
             hidden.flatten(0, -2), self.weight, self.bias, labels.flatten(), loss_weights.flatten(), options
         )

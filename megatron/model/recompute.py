@@ -25,6 +25,16 @@ def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> boo
     return not (outside or config.attention_dropout)
 
 
+def recomputed(function: Callable[..., Tensor], keep_attention: bool, *arguments: object) -> Tensor:
+    """`function`'s result, for whose backward pass only the arguments are stored, and perhaps attention's result."""
+    if keep_attention:
+        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keeping_attention)
+    if torch.compiler.is_compiling():
+        # Without a policy, the compiler overlooks the operations inside an autograd.Function, and stores their results.
+        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keeping_nothing)
+    return checkpoint(function, *arguments, use_reentrant=False)
+
+
 def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, compute: ComputeConfig) -> Tensor:
     if not (compute.checkpoint_activations and torch.is_grad_enabled()) or recomputes_inside_blocks(config, compute):
         return _chain(layers, hidden)
@@ -49,4 +59,9 @@ def _attention_only(context: Any, operator: Any, *args: Any, **kwargs: Any) -> C
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-keep_attention = partial(create_selective_checkpoint_contexts, _attention_only)
+def _nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_keeping_attention = partial(create_selective_checkpoint_contexts, _attention_only)
+_keeping_nothing = partial(create_selective_checkpoint_contexts, _nothing)

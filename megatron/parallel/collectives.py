@@ -58,7 +58,7 @@ def _gathered(tensor: Tensor, axis: Axis) -> Tensor:
 
 def _scattered(tensor: Tensor, axis: Axis) -> Tensor:
     parts = tensor.unflatten(1, (axis.size, -1)).movedim(1, 0).contiguous()
-    mine = torch.empty_like(parts[0])
+    mine = parts.new_empty(parts.shape[1:])
     reduce_scatter(mine, parts.flatten(0, 1), group=axis.group)
     return mine
 

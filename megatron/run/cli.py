@@ -14,6 +14,7 @@ COMMANDS = {
     "merge": "join .bin/.idx datasets",
     "count": "count the documents and tokens of datasets",
     "check": "validate configs and print what they resolve to",
+    "doctor": "check that this machine or allocation trains rightly, and how fast",
     "train": "train a model, or resume training it",
     "generate": "sample text from a model",
     "eval": "run lm-evaluation-harness on a model",

@@ -213,6 +213,26 @@ def test_compiled_blocks_match_and_compile_once(compute):
     assert len(graphs) == (2 if "mlp_tile_tokens" in compute else 1)
 
 
+@pytest.mark.compiled
+@pytest.mark.parametrize(("granularity", "hidden_states"), [("full", 1), ("selective", 2.25)])
+def test_a_compiled_block_stores_no_more_than_its_recomputation_allows(granularity, hidden_states):
+    torch._dynamo.reset()
+    keys = {"pos_emb": "none", "activation": "swiglu", "num_layers": 1}
+    model, saved = build(keys, **RECOMPUTE, recompute_granularity=granularity), {}
+    model.compile_blocks("aot_eager_decomp_partition")
+    model.final_norm = None
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden = model.hidden_states(torch.zeros(8, 64, dtype=torch.long))
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    assert sum(saved.values()) == pytest.approx(hidden_states * hidden.nbytes, rel=0.2)
+
+
 def test_no_tensor_is_a_square_of_the_sequence_or_holds_all_logits(monkeypatch):
     monkeypatch.setattr(tiled_attention, "QUERY_TILE", 16)
     length, largest, saved = 512, [], []

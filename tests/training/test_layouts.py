@@ -31,7 +31,7 @@ ON_TWO = [
 ]
 ON_FOUR = [
     "pythia-tp2-sp-pp2",
-    "pythia-tp2",
+    "pythia-tp2-unfused",
     "gpt2-pp2",
     "llama-cp4",
     "llama-tp2-sp-cp2-offload2",

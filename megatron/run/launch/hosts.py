@@ -45,8 +45,12 @@ def plan_hosts(config: LaunchConfig, fewest: int = 1) -> HostPlan:
     return HostPlan(slots, remote)
 
 
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _GPU_DRIVER_FILES))
+
+
 def gpu_count() -> int:
-    if not any(map(os.path.exists, _GPU_DRIVER_FILES)):
+    if not has_gpu_driver():
         return 0  # without the seconds that importing torch takes
     import torch
 

@@ -55,8 +55,9 @@ class Finding:
     """From the plain twin, on the rank where it is largest. Infinite if the path did not run."""
     problem: str | None
 
-    def __str__(self) -> str:
-        return f"this run does without {self.path}, which {self.problem}. `{self.setting}` skips the attempt."
+    @property
+    def remedy(self) -> str:
+        return f"Another release of torch may mend that, and `{self.setting}` skips the attempt."
 
 
 def verify_fast_paths(
@@ -75,7 +76,12 @@ def verify_fast_paths(
     for key in NAMES:
         if getattr(wanted, key):
             ladder.climb(key, True, False)
-    return ladder.compute, ladder.findings
+    compute, findings = ladder.compute, ladder.findings
+    del ladder
+    if device.type == "cuda":  # the probes' memory is no part of the run's
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    return compute, findings
 
 
 def attention_backends(config: RunConfig, device: torch.device) -> list[str]:

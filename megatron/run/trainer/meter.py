@@ -10,8 +10,11 @@ from contextlib import contextmanager
 
 import torch
 
+from megatron.config.root import RunConfig
 from megatron.engine.engine import StepResult
+from megatron.kernels.products import product
 from megatron.parallel.mesh import Mesh
+from megatron.tracking.throughput import flops_per_token, peak_flops
 
 _COUNTS = ("tokens", "padded", "masked", "cut", "documents")
 
@@ -83,6 +86,12 @@ class Meter:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def build_meter(config: RunConfig, mesh: Mesh, device: torch.device) -> Meter:
+    precision = "tf32" if config.compute.tf32 else config.compute.precision
+    peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
+    return Meter(mesh, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -36,6 +36,8 @@ class Probe:
 
     def run(self, compute: ComputeConfig) -> Results:
         """One forward and one backward pass. Every call sees the same weights, tokens and dropout."""
+        if not self.model.num_layers:  # the head alone has few tokens, which must still make more than one chunk
+            compute = compute.model_copy(update={"loss_chunk_tokens": -(-self.length * 5 // 8)})
         model = LanguageModel(self.model, compute, self.mesh)
         model.materialize(lambda name, _: self._weights[name], self.device, DTYPES[compute.precision])
         parameters = model.canonical_parameters()

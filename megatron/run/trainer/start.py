@@ -32,10 +32,7 @@ def start_engine(
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:
-            notice(str(finding))
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
+            notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
     model = LanguageModel(config.model, compute, mesh)
     if run.stored is None:
         weights = partial(initial_tensor, config.model, config.training.seed)

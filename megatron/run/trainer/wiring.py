@@ -15,7 +15,6 @@ from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepLoader, step_loader
 from megatron.data.splits import DataPosition, Splits, build_splits
-from megatron.kernels.products import product
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
@@ -27,13 +26,12 @@ from megatron.run.save_folder import claimed, new_identity, read_identity, write
 from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
 from megatron.run.trainer.insight import Insight
 from megatron.run.trainer.loop import Trainer
-from megatron.run.trainer.meter import Meter
+from megatron.run.trainer.meter import build_meter
 from megatron.run.trainer.out_of_memory import explaining_out_of_memory
 from megatron.run.trainer.profiler import StepProfiler
 from megatron.run.trainer.saver import Saver
 from megatron.run.trainer.start import describe_run, rehearse_worst_case, start_engine
 from megatron.tracking.reporter import Reporter
-from megatron.tracking.throughput import flops_per_token, peak_flops
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo) -> None:
@@ -134,8 +132,6 @@ def _build_trainer(
     if ranks.size == 1:
         # With other ranks, a failure must not wait for a save that they may never finish.
         stack.callback(saver.wait)
-    precision = "tf32" if config.compute.tf32 else config.compute.precision
-    peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
     return Trainer(
         config=config,
         plan=plan,
@@ -144,7 +140,7 @@ def _build_trainer(
         saver=saver,
         insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
-        meter=Meter(mesh, device, flops_per_token(config.model, config.data.seq_length), peak),
+        meter=build_meter(config, mesh, device),
         reporter=reporter,
         ranks=ranks,
         stop=stop,

@@ -1,0 +1,36 @@
+"""`deepy doctor`: validates, starts the ranks, and is what each rank runs."""
+
+import argparse
+from functools import partial
+
+from megatron.config.batch import count_replicas
+from megatron.config.loading import Settings
+from megatron.run.arguments import add_config_arguments, settings_from
+from megatron.run.doctor.patient import patient_config
+from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="deepy doctor",
+        description="Check that this machine trains rightly, and how fast. With a config, check that model and layout. "
+        "`--set num_gpus=N` starts N ranks. No data is read, and nothing is saved.",
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
+    arguments = parser.parse_intermixed_args(argv)
+    if (rank := current_rank()) is not None:
+        return run_as_rank(rank, lambda rank: _examine(settings_from(arguments), rank))
+    settings = settings_from(arguments)
+    config, _ = patient_config(settings)
+    world_size = planned_world_size(config.launch, config.parallel.ranks_per_replica)
+    count_replicas(config.parallel, world_size)
+    return launch("doctor", argv, config.launch, world_size, partial(_examine, settings))
+
+
+def _examine(settings: Settings, rank: RankInfo) -> int:
+    # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
+    from megatron.run.doctor.examination import examine
+
+    examine(settings, rank)
+    return 0

@@ -1,0 +1,1 @@
+"""`deepy doctor`: finds out whether a machine or an allocation trains rightly, and how fast."""

@@ -1,0 +1,42 @@
+"""What the doctor says: each part's lines as they come, so that a hang shows its place, and a verdict at the end."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from megatron.messages import UserError
+
+
+@dataclass
+class Verdict:
+    """Every rank keeps the same one, and only the first speaks. Each entry names a cause and a remedy."""
+
+    speaks: bool
+    faults: list[str] = field(default_factory=list)
+    """Training would be wrong or impossible."""
+    warnings: list[str] = field(default_factory=list)
+    """Training would be right, but slower than it could be."""
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            print(text, flush=True)
+
+    def show(self, heading: str, lines: Iterable[str]) -> None:
+        self.say("\n  ".join([heading, *lines]))
+
+    def pronounce(self) -> None:
+        if self.faults:
+            lines = [*self.faults, *(f"Also: {warning}" for warning in self.warnings)]
+            raise UserError("\n  ".join(["verdict: do not train here yet.", *lines]))
+        but = ", but could be faster" * bool(self.warnings)
+        self.show(f"verdict: training works here{but}.", self.warnings)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """Such as "rank 3" or "ranks 0-7, 16"."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return f"rank{'s' * (len(ranks) > 1)} " + ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in runs)
