@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.harness import random_data, train
 from megatron.config.batch import plan_batch
-from megatron.config.memory import GIB, estimate_memory
+from megatron.config.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
 from megatron.config.root import build_config
 from megatron.run.planning import workload_of
 
@@ -48,7 +48,7 @@ def predicted_gib(keys: dict[str, Any]) -> float:
     config = build_config(keys)[0]
     plan = plan_batch(config.training, config.parallel, keys["num_gpus"])
     estimate = estimate_memory(workload_of(config, config.model, plan, keys["seq_length"]))
-    return (estimate.device + estimate.host) / GIB
+    return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / GIB
 
 
 def main() -> None:

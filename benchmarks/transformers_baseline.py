@@ -1,6 +1,7 @@
-"""The peer of benchmarks/train.py: a `transformers` model under DeepSpeed ZeRO-1, with every setting that helps it.
+"""The peer of benchmarks/train.py: a `transformers` model with every setting that helps it.
 
-It is spared a data loader and logging. It takes one JSON argument and prints one JSON line.
+It runs under DeepSpeed ZeRO-1, or as `no-engine` in a bare loop with autocast. It is spared a data loader and logging.
+It takes one JSON argument and prints one JSON line.
 """
 
 import json
@@ -8,10 +9,10 @@ import os
 import resource
 import sys
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -51,13 +52,14 @@ class Loss(nn.Module):
         return self.head_loss(hidden, self.model.get_output_embeddings().weight, tokens.roll(-1, 1))
 
 
-def measure(job: dict[str, Any]) -> dict[str, Any]:
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda:0" if gpu else "cpu")
+def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Callable[[Tensor], None]:
+    import deepspeed  # here, so that the bare loop does not pay for its memory
+
     os.environ["LOCAL_RANK"] = "0"
     deepspeed.ops.__compatible_ops__ = {}
-    dist.init_process_group("nccl" if gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model = Loss(job, device).train()
+    dist.init_process_group(
+        "nccl" if torch.cuda.is_available() else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
     config = {
         "train_micro_batch_size_per_gpu": job["micro_batch"],
         "gradient_accumulation_steps": job["accumulation"],
@@ -68,22 +70,48 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     }
     if "fp32-sum" in job["variant"]:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), fused=True)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def step(batches: Tensor) -> None:
+        for batch in batches:
+            engine.backward(engine(batch))
+            engine.step()
+
+    return step
+
+
+def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Callable[[Tensor], None]:
+    def step(batches: Tensor) -> None:
+        for batch in batches:
+            with torch.autocast(batch.device.type, torch.bfloat16, enabled=job["bfloat16"]):
+                loss = model(batch) / len(batches)
+            loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(job: dict[str, Any]) -> dict[str, Any]:
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda:0" if gpu else "cpu")
+    model = Loss(job, device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), fused=True)
+    step = (bare_step if "no-engine" in job["variant"] else deepspeed_step)(job, model, optimizer)
     tokens = torch.randint(RANDOM_IDS, (job["accumulation"], job["micro_batch"], job["length"]), device=device)
     rates = []
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if "cudnn" in job["variant"] else nullcontext():
         for _ in range(job["windows"]):
             start = time.perf_counter()
             for _ in range(job["window_steps"]):
-                for batch in tokens:
-                    engine.backward(engine(batch))
-                    engine.step()
+                step(tokens)
             if gpu:
                 torch.cuda.synchronize()
             rates.append(job["window_steps"] * tokens.numel() / (time.perf_counter() - start))
     peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
     return {"rates": rates, "peak_gib": peak / 2**30}
 
 

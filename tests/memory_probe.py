@@ -61,7 +61,7 @@ def estimate_over_peak(keys):
     from live_tensors import LiveTensors
 
     from megatron.config.batch import plan_batch
-    from megatron.config.memory import estimate_memory
+    from megatron.config.memory import CUBLAS_WORKSPACES, estimate_memory
     from megatron.config.root import build_config
     from megatron.data.batch import Batch
     from megatron.engine.engine import Engine
@@ -83,7 +83,7 @@ def estimate_over_peak(keys):
         live.peak = 0
         engine.train_step(batches, 1e-4)
     estimate = estimate_memory(workload_of(config, config.model, plan, length))
-    return (estimate.device + estimate.host) / model.mesh.world.max_(torch.tensor(live.peak)).item()
+    return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / model.mesh.world.max_(torch.tensor(live.peak)).item()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Replaces the few parts of a run that need real values or other ranks."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from megatron.engine import scattered
 from megatron.engine.engine import Engine
 from megatron.parallel.host_group import HostGroup
 from megatron.run.trainer import start, wiring
@@ -26,17 +28,31 @@ def standing_in(ranks: int) -> Iterator[None]:
         stack.enter_context(mock.patch.object(Engine, "rehearse", _do_nothing))
         stack.enter_context(mock.patch(ZERO3_RANK_COMPARISON, _do_nothing))
         if ranks > 1:
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+            os.environ.update(
+                RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(torch.cuda.device_count())
+            )
+            os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # or torch would wait for a second root
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
             device = torch.device("cuda", 0)
             dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks, device_id=device)
             stack.callback(dist.destroy_process_group)
             stack.enter_context(mock.patch.object(HostGroup, "__init__", _be_alone))
             stack.enter_context(mock.patch.object(wiring, "Watchdog", mock.MagicMock()))
+            stack.enter_context(mock.patch.object(scattered, "_pieces_by_rank", _shared_with_rank_1))
         yield
 
 
 def _unfilled_tensor(config: Any, seed: int, name: str, spec: Any) -> torch.Tensor:
     return torch.empty(spec.local_shape, device="cuda")
+
+
+def _shared_with_rank_1(specs: Any, held: Any, *args: Any) -> dict[str, dict[int, Any]]:
+    """For Muon: of each matrix that this rank holds in part, rank 1 holds a like piece."""
+    pieces: dict[str, dict[int, Any]] = {name: {} for name in specs}
+    for name, part in held.items():
+        holders = [0] if part.count == math.prod(part.spec.shape) else [0, 1]
+        pieces[name] = dict.fromkeys(holders, scattered._Piece(part.spec, part.offset, part.count))
+    return pieces
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

@@ -22,6 +22,7 @@ from megatron.run import cli
 
 # Step 1 compiles. The tally has a step of its own, so that it cannot disturb the counts.
 TALLIED_STEP, COUNTED_STEP = 2, 3
+GPUS_PER_NODE = 8
 SHORT_RUN = {
     "train_iters": COUNTED_STEP,
     "train_batch_size": "null",
@@ -131,7 +132,7 @@ def main() -> int:
     parser.add_argument("result", type=Path, help="the file to write. The run's own files go beside it")
     parser.add_argument("--estimate", action="store_true")
     args = parser.parse_args()
-    watcher = StepWatcher(NullDriver(GPUS[args.gpu], args.ranks), args.estimate)
+    watcher = StepWatcher(NullDriver(GPUS[args.gpu], min(args.ranks, GPUS_PER_NODE)), args.estimate)
     if status := train(args.case, args.ranks, watcher, args.result.parent):
         return status
     if watcher.steps < COUNTED_STEP:

@@ -8,8 +8,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
 
 FP32 = 4
-_CHUNK_LOGITS = 2**29  # these three are megatron.kernels' sizes on a GPU
-_SHARDED_CHUNK_TOKENS = 4096
+_CHUNK_LOGITS = 2**29  # these two are megatron.kernels' sizes on a GPU
 _QUERY_TILE = 512
 
 
@@ -41,21 +40,20 @@ class Activations:
         """The most that the backward pass of a block adds: what is recomputed, and gradients on their way."""
         recomputed = min(self.compute.checkpoint_num_layers, blocks) if self._recomputes_stretches else 1
         prefetched = self._residual * (self.on_host(blocks) > 0)
-        # The MLP's backward pass comes first, and frees what the MLP stored before attention's starts.
-        gradients = max(self._mlp_gradients, self._attention_gradients - self._mlp_stored)
+        # The MLP's backward pass comes first, and frees what it stored, its input too, before attention's starts.
+        gradients = max(self._mlp_gradients, self._attention_gradients - self._mlp_stored - self._whole)
         return recomputed * self._block * self.compute.checkpoint_activations + prefetched + gradients + 2 * self._whole
 
-    def head(self) -> float:
-        """The final norm, the logits that exist at once, and the head's gradient."""
-        tensor, size = self.parallel.model_parallel_size, element_bytes(self.compute)
-        rows = math.ceil(self.model.vocab_rows / tensor)
+    def head(self, makes_gradient: bool = True) -> float:
+        """The final norm, the logits that exist at once, and the head's gradient unless it goes straight to its sum."""
+        size, rows = element_bytes(self.compute), math.ceil(self.model.vocab_rows / self.parallel.model_parallel_size)
         states = self._residual + 2 * self._whole
-        if not self.compute.fused_loss and tensor == 1:
+        if not self.compute.fused_loss:
             return states + 3 * FP32 * self._tokens * rows
-        usual = _SHARDED_CHUNK_TOKENS if tensor > 1 else max(128, 2 ** int(math.log2(_CHUNK_LOGITS / rows)))
-        chunk = (self.compute.loss_chunk_tokens or usual) if self.compute.fused_loss else self._tokens
-        gradient = rows * self.model.hidden_size * (FP32 + size * (size < FP32))
-        return states + min(chunk, self._tokens) * rows * size + gradient
+        chunk = self.compute.loss_chunk_tokens or max(128, 2 ** int(math.log2(_CHUNK_LOGITS / rows)))
+        weights = rows * self.model.hidden_size * makes_gradient
+        # The gradient is summed in fp32, and rounded once the logits are gone.
+        return states + weights * FP32 + size * max(min(chunk, self._tokens) * rows, weights * (size < FP32))
 
     @property
     def _recomputes_stretches(self) -> bool:
@@ -103,8 +101,10 @@ class Activations:
         model, queries, keys = self.model, self.model.num_attention_heads, self.model.kv_heads
         if self.parallel.context_parallel_size > 1:  # the exchanged q, k and v, and the output on both sides
             heads = 3 * queries + 2 * self._exchanged_kv_heads + (queries + 2 * keys) * model.use_qk_layernorm
-        else:  # v is a view of the whole projection; q and k are copies once they are turned or normalised
-            heads = 2 * queries + 2 * keys + (queries + keys) * (model.pos_emb == "rotary" or model.use_qk_layernorm)
+        else:  # q, k, v and the output. Their source stays too if it is normalised, or if only q is copied out of it
+            copies_only_queries = model.pos_emb != "rotary" and keys < queries
+            source = queries + 2 * keys if model.use_qk_layernorm else queries * copies_only_queries
+            heads = 2 * queries + 2 * keys + source
         if self.compute.attention_backend != "plain":
             return self._heads(heads)
         per_score = FP32 + 2 * (element_bytes(self.compute) < FP32)

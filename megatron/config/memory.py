@@ -17,10 +17,10 @@ USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's
 
 OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
+CUBLAS_WORKSPACES = 2**26  # bytes: torch keeps one for the forward pass's thread, and one for the backward's
 
 # In elements. The first is megatron.engine's default, and the others are DeepSpeed's.
 _REDUCE_BUCKET = 200_000_000
-_PIPELINE_BUCKET = 500_000_000
 _SUB_GROUP = 1_000_000_000
 _MAX_LIVE_PARAMETERS = 1_000_000_000
 
@@ -68,11 +68,11 @@ def _blocks_per_stage(model: ModelConfig, stages: int) -> list[int]:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """Bytes on the GPU throughout a step, beside that in the backward pass or in the update, and on the host."""
+    """Bytes on the GPU throughout a step; beside that, while a block's are reduced or at the end; and on the host."""
 
     kept: float
-    in_backward: float = 0
-    in_update: float = 0
+    reducing: float = 0
+    at_end: float = 0
     on_host: float = 0
 
 
@@ -81,23 +81,35 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     blocks = _blocks_per_stage(model, parallel.stages)[stage]
     zero, last = parallel.zero_optimization, stage == parallel.stages - 1
     held = stage_parameters(model, blocks, stage == 0, last, parallel.model_parallel_size)
-    share = held / (batch.data_parallel * parallel.context_parallel_size)
+    replicas = batch.data_parallel * parallel.context_parallel_size
+    share = held / replicas
 
     sizes = Activations(model, workload.compute, parallel, batch.micro_batch, workload.seq_length)
     in_flight = min(parallel.stages - stage, batch.accumulation)
-    activations = in_flight * sizes.stored(blocks) + max(sizes.working(blocks), sizes.head() * last)
+    stored = in_flight * sizes.stored(blocks)
+    in_place = zero.is_lean and zero.keeps_whole_gradients(replicas)
+    head, working = sizes.head(makes_gradient=not in_place) * last, sizes.working(blocks)
+    activations = stored + max(working, head)
 
+    in_blocks = blocks * block_parameters(model, parallel.model_parallel_size)
     weights, host_weights = _weights(workload, held, share)
-    gradients = (_stage3_gradients if zero.stage == 3 else _stage1_and_2_gradients)(workload, held, share)
-    state = share * _optimizer_bytes(workload, blocks * block_parameters(model, parallel.model_parallel_size) / held)
+    if workload.compute.fp8 and zero.stage < 3:
+        weights += 2 * in_blocks  # a step's cast, by rows and by columns
+    method = _lean_gradients if zero.is_lean else _stage3_gradients if zero.stage == 3 else _offloaded_gradients
+    gradients = method(workload, held, share)
+    # The head, a block's backward pass and the end of the step come one after another, so only the largest counts.
+    waiting = 0 if in_place else _waiting(workload)
+    passing = max(stored + head, stored + waiting + max(working, gradients.reducing), gradients.at_end)
+    state = share * _optimizer_bytes(workload, in_blocks / held)
     offloaded = zero.offload_optimizer.device == "cpu"
     host = host_weights + gradients.on_host + state * (offloaded + workload.saves_in_background)
+    # In fp32, the lean optimizer's master copy is the weights themselves.
+    shared = share * FP32 * (zero.is_lean and workload.compute.precision == "fp32")
     return MemoryEstimate(
         weights=weights,
-        # The update runs when the activations are gone, so it counts only by what it exceeds them.
-        gradients=gradients.kept + max(gradients.in_backward, gradients.in_update - activations),
-        optimizer=0 if offloaded else state,
-        activations=activations,
+        gradients=gradients.kept + passing - activations,
+        optimizer=0 if offloaded else state - shared,
+        activations=activations + CUBLAS_WORKSPACES,
         host=host + in_flight * sizes.on_host(blocks),
     )
 
@@ -116,10 +128,17 @@ def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]
     return (share + gathered * (share < held)) * size, 0
 
 
+def _block(workload: Workload) -> int:
+    return block_parameters(workload.model, workload.parallel.model_parallel_size)
+
+
+def _embedding(workload: Workload) -> float:
+    return workload.model.vocab_rows * workload.model.hidden_size / workload.parallel.model_parallel_size
+
+
 def _largest_unit(workload: Workload) -> float:
     """The elements of a block or of the embedding, whose gradients appear at once."""
-    model, tensor = workload.model, workload.parallel.model_parallel_size
-    return max(block_parameters(model, tensor), model.vocab_rows * model.hidden_size / tensor)
+    return max(_block(workload), _embedding(workload))
 
 
 def _optimizer_bytes(workload: Workload, share_in_blocks: float) -> float:
@@ -133,26 +152,45 @@ def _bucket(workload: Workload, held: int) -> int:
     return min(workload.parallel.zero_optimization.reduce_bucket_size or _REDUCE_BUCKET, held)
 
 
-def _stage1_and_2_gradients(workload: Workload, held: int, share: float) -> _Gradients:
-    zero, precision = workload.parallel.zero_optimization, workload.compute.precision
-    size, bucket, pipelined = element_bytes(workload.compute), _bucket(workload, held), workload.parallel.stages > 1
-    offloaded = zero.offload_optimizer.device == "cpu"
-    on_host = share * FP32 * offloaded
+def _waiting(workload: Workload) -> float:
+    """A block's fresh gradients, and a tied head's, which waits for the embedding's."""
+    tied = not workload.model.no_weight_tying
+    return (_block(workload) + _embedding(workload) * tied) * element_bytes(workload.compute)
+
+
+def _lean_gradients(workload: Workload, held: int, share: float) -> _Gradients:
+    parallel, model, replicas = workload.parallel, workload.model, round(held / share)
+    wire = FP32 if parallel.communication_data_type in (None, "fp32") else 2
+    muon = workload.optimizer.optimizer.type == "muon"
+    update = min(MUON_BATCH, share) * 4 * FP32 * muon
+    if parallel.zero_optimization.keeps_whole_gradients(replicas):
+        narrowed = held * wire * (wire < FP32 and replicas > 1)
+        return _Gradients(held * FP32, at_end=max(narrowed, update))
+    # One reduction is always under way, and the next begins before it ends. A bucket holds at least one tensor.
+    matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
+    bucket = min(max(parallel.zero_optimization.bucket_elements(replicas), matrix), held)
+    largest = max(bucket, _embedding(workload))
+    at_end = largest * element_bytes(workload.compute) + bucket * wire
+    return _Gradients(share * FP32 + largest * wire, bucket * wire, max(at_end, update))
+
+
+def _offloaded_gradients(workload: Workload, held: int, share: float) -> _Gradients:
+    """Stages 1 and 2."""
+    zero, size, bucket = workload.parallel.zero_optimization, element_bytes(workload.compute), _bucket(workload, held)
     if zero.stage == 2:
-        # Under offload too, half-precision gradients are summed in an fp32 share on the GPU.
-        kept = 0 if offloaded and size == FP32 else share * FP32
-        buffers = bucket * (size * (1 if zero.overlap_comm is False else 2) + size + FP32)
-        return _Gradients(kept, buffers, kept * (1 if size == FP32 else 0.5), on_host)
-    if precision == "bfloat16" and not offloaded:
-        return _Gradients(held * FP32, in_update=min(held, _PIPELINE_BUCKET) * FP32 * pipelined)
-    whole = size if precision == "fp16" and pipelined else FP32
-    buffers = bucket * whole * (2 if zero.overlap_comm and not pipelined else 1)
-    return _Gradients(held * whole, buffers, buffers + share * FP32, on_host)
+        # Half-precision gradients are summed in an fp32 share on the GPU.
+        kept = 0 if size == FP32 else share * FP32
+        buffers = bucket * size * (1 if zero.overlap_comm is False else 2)
+        reducing = max(bucket, _embedding(workload)) * (size + FP32)
+        return _Gradients(kept + buffers, bucket * FP32, max(reducing, kept / 2), share * FP32)
+    buffers = bucket * FP32 * (2 if zero.overlap_comm else 1)
+    return _Gradients(held * FP32 + buffers, 0, share * FP32, share * FP32)
 
 
 def _stage3_gradients(workload: Workload, held: int, share: float) -> _Gradients:
     zero, size, bucket = workload.parallel.zero_optimization, element_bytes(workload.compute), _bucket(workload, held)
-    reducing = max(bucket, _largest_unit(workload)) * (size + FP32)
+    at_end = max(bucket, _largest_unit(workload)) * (size + FP32)
     if zero.offload_optimizer.device == "cpu":  # the running sum, and the copy that the update reads
-        return _Gradients(bucket * FP32, reducing, on_host=2 * share * FP32)
-    return _Gradients((share + bucket) * FP32, reducing, min(share, zero.sub_group_size or _SUB_GROUP) * FP32)
+        return _Gradients(bucket * FP32, bucket * FP32, at_end, 2 * share * FP32)
+    update = min(share, zero.sub_group_size or _SUB_GROUP) * FP32
+    return _Gradients((share + bucket) * FP32, bucket * FP32, max(at_end, update))

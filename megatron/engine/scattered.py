@@ -31,18 +31,7 @@ class ScatteredMatrices:
         self, specs: Mapping[str, ShardSpec], held: Mapping[str, Partition], stage: Axis, device: torch.device
     ) -> None:
         self._stage, self._device = stage, device
-        table = torch.zeros(len(specs), stage.size, 4, dtype=torch.int64)
-        for row, name in zip(table, specs, strict=True):
-            if part := held.get(name):
-                row[stage.rank] = torch.tensor([part.spec.start, part.spec.stop, part.offset, part.count])
-        self._pieces = {
-            name: {
-                rank: _Piece(replace(spec, start=start, stop=stop), offset, count)
-                for rank, (start, stop, offset, count) in enumerate(row)
-                if count
-            }
-            for (name, spec), row in zip(specs.items(), stage.sum_(table.to(device)).tolist(), strict=True)
-        }
+        self._pieces = _pieces_by_rank(specs, held, stage, device)
         self.names = [name for name in specs if len(self._pieces[name]) > 1]
 
     def transform(
@@ -83,3 +72,20 @@ class ScatteredMatrices:
         for (name, spec), local in slices.items():
             local.copy_(spec.slice(results[names.index(name)]))
         torch._foreach_copy_(values, places)
+
+
+def _pieces_by_rank(
+    specs: Mapping[str, ShardSpec], held: Mapping[str, Partition], stage: Axis, device: torch.device
+) -> dict[str, dict[int, _Piece]]:
+    table = torch.zeros(len(specs), stage.size, 4, dtype=torch.int64)
+    for row, name in zip(table, specs, strict=True):
+        if part := held.get(name):
+            row[stage.rank] = torch.tensor([part.spec.start, part.spec.stop, part.offset, part.count])
+    return {
+        name: {
+            rank: _Piece(replace(spec, start=start, stop=stop), offset, count)
+            for rank, (start, stop, offset, count) in enumerate(row)
+            if count
+        }
+        for (name, spec), row in zip(specs.items(), stage.sum_(table.to(device)).tolist(), strict=True)
+    }
