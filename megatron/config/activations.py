@@ -128,9 +128,7 @@ class Activations:
 
     @property
     def _mlp_tensors(self) -> int:
-        if not self.model.gated:
-            return 2
-        return 4 if self.compute.compile is False else 3  # the compiler recomputes the gate's activation
+        return 2 + self.model.gated
 
     @property
     def _mlp_stored(self) -> float:

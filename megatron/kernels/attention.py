@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
+from megatron.kernels.cpu_attention import causal_in_tiles, gains_from_tiles
 from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.flex import block_mask_of, flex
 from megatron.kernels.masks import is_grouped, repeat_heads, score_bias
@@ -98,6 +99,8 @@ def attend(
         return tiled_attention(query, key, value, plan.first_visible, plan.first_keys, plan.slopes, dropout, seed)
     if plan.block_mask is not None:
         return flex(query, key, value, plan.block_mask, plan.slopes)
+    if plan.backend == "flash" and gains_from_tiles(query):
+        return causal_in_tiles(query, key, value)
     if plan.backend == "efficient":
         key, value = repeat_heads(key, query), repeat_heads(value, query)
     # Training runs the kernel that it names, or fails.

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.messages import notice
 
 CrossEntropyKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
+_CACHED_LOGITS = 2**21
 
 
 def torch_cross_entropy(
@@ -37,13 +38,24 @@ def torch_cross_entropy(
     return log_partition
 
 
+def _in_cached_pieces(
+    logits: Tensor, columns: Tensor, weights: Tensor | None, log_partition: Tensor | None, z_loss: float
+) -> Tensor:
+    """`torch_cross_entropy` goes over its rows five times, so a CPU gives it only as many as stay in its cache."""
+    count, results = max(_CACHED_LOGITS // logits.shape[1], 1), []
+    for rows in (slice(start, start + count) for start in range(0, len(logits), count)):
+        own_weights, given = (None if part is None else part[rows] for part in (weights, log_partition))
+        results.append(torch_cross_entropy(logits[rows], columns[rows], own_weights, given, z_loss))
+    return torch.cat(results)
+
+
 def kernel_for(device: torch.device, fused_kernels: bool | None) -> CrossEntropyKernel:
     """Training settles `fused_kernels` in its start-up check. Where nobody has, a GPU tries the kernel out here."""
     if fused_kernels or (fused_kernels is None and device.type == "cuda" and _triton_works(device)):
         from megatron.kernels.triton_cross_entropy import triton_cross_entropy
 
         return triton_cross_entropy
-    return torch_cross_entropy
+    return _in_cached_pieces if device.type == "cpu" else torch_cross_entropy
 
 
 @cache

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megatron.config.model import ModelConfig
 from megatron.kernels import fused
@@ -45,9 +46,18 @@ class MLP(nn.Module):
     def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
         """This tensor rank's partial sum, added to `onto`, without `down`'s bias."""
         if self.gate is not None:
-            inner = self.activation(self.gate(hidden)) * self.up(hidden)
+            inner = self._gated(self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:
             inner = fused.gelu(self.up(hidden, detach_bias=True), self.up.bias, self.tanh_gelu)
         else:
             inner = self.activation(self.up(hidden))
         return self.down(inner, onto)
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        def product(gate: Tensor, up: Tensor) -> Tensor:
+            return self.activation(gate) * up
+
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
+            return product(gate, up)
+        # The activation is cheaper to work out again than to store, as the compiler finds too.
+        return checkpoint(product, gate, up, use_reentrant=False, preserve_rng_state=False)

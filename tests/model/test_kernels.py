@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import flex, linear, products
+from megatron.kernels import cross_entropy, flex, linear, products
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
 from megatron.kernels.fp8 import cast_once, fp8_linear, require_fp8
 from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
@@ -27,15 +27,15 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
-def test_fused_loss_matches_the_plain_one(device, dtype, bound):
+def test_fused_loss_matches_the_plain_one(device, dtype, bound, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 1000)
+    options = LossOptions(0.01, chunk_tokens=10, kernel=cross_entropy.kernel_for(torch.device(device), None))
     inputs = [random(*shape, device=device, dtype=dtype) for shape in [(37, 16), (301, 16), (301,)]]
     labels = torch.arange(37, device=device) * 8
     weights = (labels % 3 > 0).float()
     results = []
     for head_loss, cast in [(fused_head_loss, dtype), (plain_head_loss, torch.float32)]:
-        objective, losses = head_loss(
-            *(x.to(cast) for x in inputs), labels, weights, LossOptions(0.01, chunk_tokens=10)
-        )
+        objective, losses = head_loss(*(x.to(cast) for x in inputs), labels, weights, options)
         results.append([objective, losses, *torch.autograd.grad(objective * 0.37, inputs)])
     assert max(map(relative_error, *results)) < bound
 
@@ -69,6 +69,18 @@ def test_flex_attention_matches_plain_attention():
     first, slopes = first_visible_of([20, 130], 100).unsqueeze(0), torch.tensor([0.5, 0.1, 0.02, 0.0])
     result = attend(*(part.detach() for part in (query, key, value)), plan_attention("flex", 150, first, slopes))
     torch.testing.assert_close(result, plain_attention(query, key, value, AttentionPlan("plain", first, slopes)))
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_cpu_attention_in_tiles_matches_plain_attention(dtype, bound):
+    inputs = [random(2, 384, heads, 16, dtype=dtype).transpose(1, 2) for heads in (4, 2)]
+    inputs.append(inputs[1].flip(2))
+    results = []
+    for name in ("flash", "plain"):
+        mixed = attend(*inputs, AttentionPlan(name))
+        results.append([mixed, *torch.autograd.grad(mixed, inputs, random(2, 4, 384, 16).to(dtype))])
+    assert "CausalInTiles" in results[0][0].grad_fn.name()
+    assert max(map(relative_error, *results)) < bound
 
 
 @pytest.mark.gpu

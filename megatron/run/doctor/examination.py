@@ -20,6 +20,7 @@ from megatron.run.doctor.short_run import examine_short_run
 from megatron.run.doctor.verdict import Verdict
 from megatron.run.launch import RankInfo
 from megatron.run.launch.watchdog import Watchdog
+from megatron.run.trainer.allocator import keeping_freed_memory
 from megatron.run.trainer.capabilities import has_bfloat16
 from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
 from megatron.run.trainer.fast_paths import verify_fast_paths
@@ -61,6 +62,8 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
             watchdog.beat("the check of the fast paths")
             compute = _examine_fast_paths(config, plan.micro_batch, mesh, ranks, device, verdict)
             watchdog.beat("the short run")
+            if device.type == "cpu":
+                stack.enter_context(keeping_freed_memory())
             examine_short_run(config, compute, plan, mesh, device, verdict)
         ranks.any(False)  # rank 0 holds the store, so it must not leave first
 

@@ -23,6 +23,7 @@ from megatron.run.launch.signals import STOP_SIGNALS, StopRequest, handling
 from megatron.run.launch.watchdog import Watchdog
 from megatron.run.resolve import ResolvedRun
 from megatron.run.save_folder import claimed, new_identity, read_identity, write_identity
+from megatron.run.trainer.allocator import keeping_freed_memory
 from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
 from megatron.run.trainer.insight import Insight
 from megatron.run.trainer.loop import Trainer
@@ -65,6 +66,8 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
         )
         stack.callback(_close_loader, loader)
         trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, device)
+        if device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
         trainer.run(loader)
         trainer.profiler.finish()
         # Rank 0 holds the store and the watchdog's links, so it must not leave first.
