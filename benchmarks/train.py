@@ -93,11 +93,12 @@ def deepy_keys(case: Case) -> dict[str, Any]:
     }
 
 
-def time_deepy(case: Case) -> tuple[float, float]:
+def time_deepy(case: Case, show_path: bool) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         data = random_data(Path(folder), case.length, 4 * case.micro_batch * case.accumulation)
         run = train(Path(folder), {**deepy_keys(case), **data}, case.preset)
-    print("  " + next(line for line in run.output.splitlines() if line.startswith("path:")))
+    if show_path:
+        print("  " + next(line for line in run.output.splitlines() if line.startswith("path:")))
     print("".join(f"  {line}\n" for line in run.output.splitlines() if case.keys.get("profile")), end="")
     rates = list(run.curve("train/tokens_per_second").values())
     return statistics.median(rates[1:]), run.last("train/peak_memory_gib")
@@ -147,7 +148,7 @@ def compare(name: str, case: Case, runs: int) -> None:
     theirs: dict[str, list[tuple[float, float]]] = {variant: [] for variant in case.peers}
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(runs):
-            ours.append(time_deepy(case))
+            ours.append(time_deepy(case, show_path=not ours))
             for variant in list(theirs):
                 try:
                     theirs[variant].append(time_peer(case, variant, Path(cache)))

@@ -12,8 +12,8 @@ from megatron.kernels.cross_entropy import CrossEntropyKernel, torch_cross_entro
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.products import add_product, plain_add_product, plain_product, product
 
-# Logits per chunk. Each chunk reads the head's weight twice and rewrites its gradient, so it must not be small.
-CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**25}
+# Each chunk reads the head's weight twice and rewrites its gradient, so it must not be small.
+GPU_CHUNK_LOGITS, CPU_CHUNK_BYTES = 2**29, 2**27
 FEWEST_CHUNK_TOKENS = 128
 
 
@@ -31,8 +31,8 @@ class LossOptions:
     """The result will be differentiated once, with no factor on it, so gradients need not wait to be scaled."""
 
 
-def default_chunk_tokens(rows: int, device: torch.device) -> int:
-    tokens = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // rows
+def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
+    tokens = (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size()) // rows
     return max(FEWEST_CHUNK_TOKENS, 1 << max(tokens.bit_length() - 1, 0))
 
 

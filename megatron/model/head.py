@@ -36,9 +36,7 @@ class Head(ShardedModule):
             return self._logits(hidden)
         sharded = self.mesh.tensor.size > 1
         # From the whole vocabulary, since shards may differ by a row and all ranks must cut alike.
-        chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(
-            self.rows // self.mesh.tensor.size, hidden.device
-        )
+        chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(self.rows // self.mesh.tensor.size, hidden)
         options = LossOptions(
             z_loss=z_loss,
             chunk_tokens=chunk,

@@ -8,6 +8,7 @@ from megatron.config.loading import Settings
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.doctor.patient import patient_config
 from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.run.trainer.allocator import align_tensors_to_pages
 
 
 def main(argv: list[str]) -> int:
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> int:
     add_config_arguments(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
     arguments = parser.parse_intermixed_args(argv)
+    align_tensors_to_pages()
     if (rank := current_rank()) is not None:
         return run_as_rank(rank, lambda rank: _examine(settings_from(arguments), rank))
     settings = settings_from(arguments)

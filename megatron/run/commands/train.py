@@ -9,6 +9,7 @@ from megatron.config.root import check_trainable
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.resolve import ResolvedRun, resolve_run
+from megatron.run.trainer.allocator import align_tensors_to_pages
 
 
 def main(argv: list[str]) -> int:
@@ -20,6 +21,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.configs and not arguments.overrides:
         parser.error("name at least one config file or preset, such as tiny.yml")
+    align_tensors_to_pages()
     if (rank := current_rank()) is not None:
         return run_as_rank(rank, lambda rank: _train(*_resolve(settings_from(arguments)), rank))
     settings, run = _resolve(settings_from(arguments))

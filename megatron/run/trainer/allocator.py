@@ -1,15 +1,27 @@
-"""Keeps a CPU run from giving its activations' memory back to the system after every step."""
+"""How a CPU run gets its tensors' memory. This module does not import torch."""
 
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from megatron.run.launch.hosts import has_gpu_driver
 
 # From glibc's malloc.h, with the values that it would come to by itself.
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_MAX: 65536}
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+
+
+def align_tensors_to_pages() -> None:
+    """Packed end to end, equal tensors collide in the cache, and a step between them can take five times as long.
+
+    torch reads this variable once, when it first allocates. It asks for huge pages too, and warns if there are none.
+    """
+    if "torch" not in sys.modules and not has_gpu_driver() and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager
