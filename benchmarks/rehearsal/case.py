@@ -1,6 +1,7 @@
 """Rehearses one case, in a process of its own: torch keeps memory, so only a process's first peak is right."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,7 @@ class Rehearsal:
 
 
 REHEARSAL_JSON = TypeAdapter(Rehearsal)
+OF_THE_SETUP = re.compile(r"@/random|`save` is not set")
 
 
 def rehearse(
@@ -70,7 +72,8 @@ def rehearse(
             raise RunFailed(f"{process.stdout[-4000:].strip()}\n(exit status {process.returncode})")
         counted = REHEARSAL_JSON.validate_json(result.read_bytes())
     output = process.stdout.replace(folder, "@")
-    return replace(counted, path="; ".join(_lines_after("path: ", output)), notes=_lines_after("note: ", output))
+    notes = tuple(note for note in _lines_after("note: ", output) if not OF_THE_SETUP.search(note))
+    return replace(counted, path="; ".join(_lines_after("path: ", output)), notes=notes)
 
 
 def _lines_after(label: str, output: str) -> tuple[str, ...]:

@@ -80,7 +80,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        for (case, ranks), peak in zip(cases, pool.map(lambda pair: peak_gib(*pair, folder), cases), strict=True):
+        for (case, ranks), peak in zip(cases, pool.map(lambda it: peak_gib(it[0], it[1], folder), cases), strict=True):
             estimate, (preset, stage, *_) = estimated_gib(case, ranks), case.split()
             missed += not abs(estimate / peak - 1) <= TOLERANCE
             print(

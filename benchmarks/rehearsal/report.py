@@ -9,7 +9,7 @@ from benchmarks.rehearsal.estimate import COUNTED_IN_FLOPS, RATES, Estimate
 from benchmarks.rehearsal.spills import Spill
 
 LARGEST_ROWS = 12
-CAVEAT = "All times are estimates for an H200, from counted FLOPs and bytes. Nothing was measured."
+CAVEAT = "All times are estimates at an H200's rates, from counted FLOPs and bytes. Nothing was measured."
 
 
 def describe(rehearsal: Rehearsal, detail: bool) -> Iterator[str]:
@@ -47,7 +47,7 @@ def table(rehearsals: Sequence[Rehearsal]) -> Iterator[str]:
 
 
 def describe_spills(spills: Sequence[Spill]) -> Iterator[str]:
-    yield "Kernels that spill in every candidate:" if spills else "No kernel spills in every candidate."
+    yield "Kernels that spill registers, however they are tuned:" if spills else "No kernel has to spill registers."
     for spill in spills:
         yield f"  {spill.kernel} (sm_{spill.capability}): {spill.spilled_bytes} bytes at {spill.registers} registers"
 

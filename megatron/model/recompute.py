@@ -1,5 +1,6 @@
 """Activation checkpointing: storing less for the backward pass, and computing it again there."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,6 +15,8 @@ from megatron.config.model import ModelConfig
 from megatron.kernels.offload import HostOffload
 
 Layer = Callable[[Tensor], Tensor]
+# torch warns of in-place operations under any compiled policy. A block's are on copies of its own, which is safe.
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
 
 
 def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:

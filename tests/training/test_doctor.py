@@ -60,6 +60,19 @@ def test_a_model_that_does_not_learn_is_a_fault(doctor):
     assert (status, "The loss did not fall" in output) == (1, True)
 
 
+def test_a_run_that_turns_to_nan_is_a_fault(doctor):
+    update, steps = LeanOptimizer._update, iter(range(9))
+
+    def spoil_the_third(optimizer, scale):
+        update(optimizer, scale)
+        if next(steps) == 2:
+            optimizer.param_groups[0]["params"][-1].fill_(torch.nan)
+
+    with mock.patch.object(LeanOptimizer, "_update", spoil_the_third):
+        status, output = doctor()
+    assert (status, "not finite" in output) == (1, True)
+
+
 def test_a_config_that_the_device_cannot_run_is_a_fault(doctor):
     status, output = doctor(fp8=True, precision="bfloat16", head_dim=16)
     assert status == 1

@@ -65,7 +65,9 @@ def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision)
         compute, findings = verify(precision=precision, **keys)
     sound = {"attention_backend": "flash", "fused_loss": True, "fast_products": True, "compile": False}
     assert compute.model_dump(include=set(sound)) == sound | result
-    assert words in next(finding.problem for finding in findings if finding.problem)
+    failed = next(finding for finding in findings if finding.problem)
+    assert words in failed.problem
+    assert ("gcc" in failed.remedy) == (words == "Python.h")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bfloat16", "fp16"])

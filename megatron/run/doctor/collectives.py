@@ -15,6 +15,7 @@ from megatron.run.doctor.verdict import Verdict, name_ranks
 
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**23}
 REPEATS = 3
+_MARKS = 61  # senders take turns with these, so that sums stay exact in fp32 up to 90,000 ranks
 # In bytes a second. Ranks that are slower than this are most likely talking over plain TCP.
 SLOW_BETWEEN_GPUS = 2e9
 
@@ -43,10 +44,10 @@ def examine_collectives(mesh: Mesh, device: torch.device, ranks: HostGroup, verd
 def _examine_group(label: str, axis: Axis, device: torch.device, ranks: HostGroup, verdict: Verdict) -> None:
     width = MESSAGE_BYTES[device.type] // 4 // axis.size
     # Small whole numbers, whose sums are exact, and which differ by sender, by part and by place.
-    pattern = torch.arange(width, device=device) % 251 + 256.0 * (torch.arange(axis.size, device=device)[:, None] % 16)
+    pattern = torch.arange(width, device=device) % 13 + 16.0 * (torch.arange(axis.size, device=device)[:, None] % 7)
     lines, rates = [], []
     for trial in _trials(axis, pattern):
-        right = torch.equal(trial.run(pattern + axis.rank), trial.expected())
+        right = torch.equal(trial.run(pattern + axis.rank % _MARKS), trial.expected())
         outcomes = ranks.gather([right, _seconds(trial, pattern)])
         rates.append(trial.traffic * pattern.nbytes / max(seconds for _, seconds in outcomes))
         wrong = [rank for rank, (right, _) in enumerate(outcomes) if not right]
@@ -66,7 +67,7 @@ def _examine_group(label: str, axis: Axis, device: torch.device, ranks: HostGrou
 
 def _trials(axis: Axis, pattern: Tensor) -> list[_Trial]:
     size, rank, group = axis.size, axis.rank, axis.group
-    senders, others = torch.arange(size, device=pattern.device)[:, None], (size - 1) / size
+    senders, others = torch.arange(size, device=pattern.device)[:, None] % _MARKS, (size - 1) / size
 
     def scattered(message: Tensor) -> Tensor:
         reduce_scatter(mine := torch.empty_like(message[0]), message.flatten(), group=group)
@@ -96,8 +97,8 @@ def _trials(axis: Axis, pattern: Tensor) -> list[_Trial]:
         _Trial("reduce-scatter", scattered, lambda: pattern[rank] * size + senders.sum(), others),
         _Trial("all-gather", gathered, lambda: pattern[0] + senders, others),
         _Trial("all-to-all", exchanged, lambda: pattern[rank] + senders, others),
-        _Trial("broadcast", broadcast, lambda: pattern + (size - 1), 1.0),
-        _Trial("send and receive", passed_on, lambda: pattern + (rank - 1) % size, 1.0),
+        _Trial("broadcast", broadcast, lambda: pattern + senders[-1], 1.0),
+        _Trial("send and receive", passed_on, lambda: pattern + senders[rank - 1], 1.0),
     ]
 
 

@@ -21,7 +21,7 @@ from megatron.run.doctor.verdict import Verdict
 from megatron.run.launch import RankInfo
 from megatron.run.launch.watchdog import Watchdog
 from megatron.run.trainer.allocator import keeping_freed_memory
-from megatron.run.trainer.capabilities import has_bfloat16
+from megatron.run.trainer.capabilities import faster_precision, has_bfloat16
 from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
 from megatron.run.trainer.fast_paths import verify_fast_paths
 from megatron.run.trainer.out_of_memory import explaining_out_of_memory
@@ -49,6 +49,10 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
     for text in notices:
         notice(text)
     config = fit_to_device(config, settings, device)
+    # fp32 is a fair choice on a CPU, and the notice is enough there.
+    usual = device.type == "cpu" and config.compute.precision == "fp32"
+    if (faster := faster_precision(config.compute.precision, device)) and not (usual or config.compute.tf32):
+        verdict.warnings.append(f"`precision: {faster.name}` would be faster: {faster.reason}")
     plan, patience = short_plan(config, rank.world_size), timedelta(minutes=config.parallel.hang_timeout_minutes)
     store = join_process_group(rank, config.parallel.distributed_backend, 2 * patience)
     mesh, ranks = Mesh.create(config.parallel, 2 * patience), HostGroup(2 * patience)

@@ -6,6 +6,7 @@ from typing import Any
 from megatron.config.batch import BatchPlan, count_replicas
 from megatron.config.compute import Precision
 from megatron.config.loading import Settings
+from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
 from megatron.run.planning import resolve_for_planning
 
@@ -21,7 +22,8 @@ def patient_config(settings: Settings, gpu_precision: Precision | None = None) -
     """`gpu_precision` is the fastest that the GPU has, and None on a CPU. The list holds notices."""
     given = settings.values
     defaults: dict[str, Any] = {"hang_timeout_minutes": _PATIENCE_MINUTES}
-    own_model = "num_layers" not in given and "load" not in given
+    shape = {key for key, field in ModelConfig.model_fields.items() if field.is_required()}
+    own_model = not shape <= given.keys() and "load" not in given
     if own_model:
         defaults |= _COMMON | (_ON_GPU if gpu_precision else _ON_CPU)
         defaults["seq_length"] = given.get("seq_length", defaults.get("seq_length", _USUAL_LENGTH))
@@ -35,8 +37,11 @@ def patient_config(settings: Settings, gpu_precision: Precision | None = None) -
         "model": model.with_vocabulary(_USUAL_VOCABULARY, run.config.parallel.model_parallel_size),
         "data": data.model_copy(update={"seq_length": length}),
     }
-    # The built-in model has no tokenizer, and needs none.
-    return run.config.model_copy(update=sections), [] if own_model else run.notices
+    # The last notice would ask for a tokenizer, which the doctor needs only for its size.
+    notices = run.notices[: -1 if run.tokenizer is None else None]
+    if model.padded_vocab_size is None:
+        notices.append(f"without the tokenizer, the vocabulary is taken to have {_USUAL_VOCABULARY:,} tokens.")
+    return run.config.model_copy(update=sections), notices
 
 
 def short_plan(config: RunConfig, world_size: int) -> BatchPlan:

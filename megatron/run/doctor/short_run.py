@@ -51,14 +51,16 @@ def examine_short_run(
     records = [step() for _ in range(TIMED_STEPS)]
     usual = sorted(records, key=lambda record: record["train/tokens_per_second"])[TIMED_STEPS // 2]
     start, losses = first["train/loss"], [record["train/loss"] for record in records]
-    lowest = min((loss for loss in losses if math.isfinite(loss)), default=math.nan)
+    # In fp16, a step that overflows is skipped, and that is no fault.
+    finite = [loss for loss in losses if math.isfinite(loss) or compute.precision != "fp16"]
+    end = finite[-1] if finite and all(map(math.isfinite, finite)) else math.nan
     mfu = f", MFU {usual['train/mfu']:.1%}" if "train/mfu" in usual else ""
     memory = records[-1]["train/peak_memory_gib"]
     verdict.say(f"  speed: {usual['train/tokens_per_second']:,.0f} tokens/s{mfu}, peak memory {memory:.1f} GiB")
-    verdict.say(f"  loss: from {start:.3f} to {lowest:.3f}")
-    if not lowest < start:
+    verdict.say(f"  loss: from {start:.3f} to {end:.3f}")
+    if not end < start:
         verdict.faults.append(
-            f"The loss {'did not fall' if math.isfinite(start + lowest) else 'or its gradient was not finite'} on a "
+            f"The loss {'did not fall' if math.isfinite(start + end) else 'or its gradient was not finite'} on a "
             "batch that is easy to learn. Try `precision: fp32`, then one rank alone, then another release of torch."
         )
 

@@ -4,7 +4,10 @@ It starts with everything plain and turns the paths on one at a time, so a fault
 """
 
 import math
+import re
+import sys
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +30,7 @@ TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8":
 # The plain twins hold a square of scores, and all logits. Both lengths exceed a tile of `tiled` attention.
 BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
 HEAD_TOKENS, SMALL_VOCABULARY = 128, 256
+_PATIENCE_SECONDS = 120
 PLAIN = {
     "attention_backend": "plain",
     "fused_loss": False,
@@ -57,7 +61,9 @@ class Finding:
 
     @property
     def remedy(self) -> str:
-        return f"Another release of torch may mend that, and `{self.setting}` skips the attempt."
+        lacks_compiler = re.search(r"C(\+\+)? compiler|Python\.h", self.problem or "")
+        cure = "Installing gcc, g++ and Python's headers" if lacks_compiler else "Another release of torch"
+        return f"{cure} may mend that, and `{self.setting}` skips the attempt."
 
 
 def verify_fast_paths(
@@ -159,7 +165,15 @@ class _Ladder:
             cause = getattr(error, "inner_exception", error)  # torch's compiler wraps the one that says why
             text = textwrap.shorten(str(cause).strip().split("\n\n")[0], 400).rstrip(".")
             outcome = math.inf, f"failed with {type(cause).__name__}: {text}"
-        outcomes = self.ranks.gather(outcome)
+        # A path that fails between two collectives, on some ranks only, leaves the others waiting in the second.
+        text = f"rank {self.ranks.rank}: a fast path {outcome[1]}. The other ranks seem to be waiting for this one."
+        reminder = threading.Timer(_PATIENCE_SECONDS, print, [text], {"file": sys.stderr, "flush": True})
+        if outcome[1]:
+            reminder.start()
+        try:
+            outcomes = self.ranks.gather(outcome)
+        finally:
+            reminder.cancel()
         rank = max(range(len(outcomes)), key=lambda rank: outcomes[rank][0])
         difference, problem = outcomes[rank]
         return difference, problem and f"on rank {rank} " * (len(outcomes) > 1) + problem
