@@ -107,8 +107,8 @@ ALIASES = [
     ("loss_scale_window", 50.0, "fp16.loss_scale_window", 50),
     ("min_scale", 2, "fp16.min_loss_scale", 2),
     ("zero_stage", 2, "zero_optimization.stage", 2),
-    ("zero_reduce_scatter", False, "zero_optimization.reduce_scatter", False),
-    ("zero_contiguous_gradients", False, "zero_optimization.contiguous_gradients", False),
+    ("zero_reduce_scatter", True, "zero_optimization.reduce_scatter", True),
+    ("zero_contiguous_gradients", True, "zero_optimization.contiguous_gradients", True),
     ("zero_reduce_bucket_size", 5e8, "zero_optimization.reduce_bucket_size", 500_000_000),
     ("zero_allgather_bucket_size", 9, "zero_optimization.allgather_bucket_size", 9),
     ("comms_logger", {"enabled": True}, "deepspeed_extra_args.comms_logger.enabled", True),
@@ -125,6 +125,13 @@ def test_an_alias_sets_its_key(alias, value, key, expected):
     config, notices = build(**nest(alias, value))
     assert config == build(**nest(key, expected))[0] != build()[0]
     assert notices == []
+
+
+@pytest.mark.parametrize("key", ["reduce_scatter", "contiguous_gradients", "allgather_partitions"])
+def test_a_switch_of_deepspeeds_zero_is_named_where_it_has_no_effect(key):
+    (notice,) = build(zero_optimization={"stage": 2, key: False})[1]
+    assert notice.startswith("ignored") and key in notice
+    assert build(zero_optimization={"stage": 2, "cpu_offload": True, key: False})[1] == []
 
 
 def test_aliases_inside_blocks():

@@ -44,7 +44,8 @@ def test_bad_data_gets_a_clear_error_before_training(tmp_path, capsys):
         (truncated, "cut.bin"),
         (dataset(tmp_path / "wide", highest=777), "777"),
         ({"load": tmp_path / "nowhere"}, "nowhere"),
-        ({"fp8": True, "precision": "bfloat16"}, "compute capability 8.9"),
+        ({"fp8": True, "precision": "bfloat16"}, "multiples of 16, but `head_dim` is 8"),
+        ({"fp8": True, "precision": "bfloat16", "head_dim": 16}, "compute capability 8.9"),
     ]:
         assert train_status(tmp_path / "run", **SMALL, **keys) == 1
         output = capsys.readouterr()

@@ -22,6 +22,8 @@ TIMED_STEPS = 5
 # fp16 skips steps until its loss scale has come down.
 MOST_SKIPPED_STEPS = 40
 _FEW_IDS = 64
+# The meter has no figures if even the count of tokens comes back from the device as zero.
+_FROM_A_DEAD_DEVICE = {"train/loss": math.nan, "train/tokens_per_second": 0.0, "train/peak_memory_gib": 0.0}
 
 
 def examine_short_run(
@@ -43,7 +45,7 @@ def examine_short_run(
         meter.add(
             engine.train_step([batch] * plan.accumulation, rate), {"tokens": batch.tokens.numel() * plan.accumulation}
         )
-        return meter.take()
+        return meter.take() or _FROM_A_DEAD_DEVICE
 
     first, attempts = step(), MOST_SKIPPED_STEPS * (compute.precision == "fp16")
     while attempts and math.isnan(first["train/loss"]):
