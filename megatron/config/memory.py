@@ -161,13 +161,14 @@ def _waiting(workload: Workload) -> float:
 def _lean_gradients(workload: Workload, held: int, share: float) -> _Gradients:
     parallel, model, replicas = workload.parallel, workload.model, round(held / share)
     wire = FP32 if parallel.communication_data_type in (None, "fp32") else 2
-    muon = workload.optimizer.optimizer.type == "muon"
-    update = min(MUON_BATCH, share) * 4 * FP32 * muon
+    matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
+    # Muon holds about four copies of a batch of matrices, which all have one shape.
+    alike = share * (1 + model.gated) * matrix / _block(workload)
+    update = min(MUON_BATCH, alike) * 4 * FP32 * (workload.optimizer.optimizer.type == "muon")
     if parallel.zero_optimization.keeps_whole_gradients(replicas):
         narrowed = held * wire * (wire < FP32 and replicas > 1)
         return _Gradients(held * FP32, at_end=max(narrowed, update))
     # One reduction is always under way, and the next begins before it ends. A bucket holds at least one tensor.
-    matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
     bucket = min(max(parallel.zero_optimization.bucket_elements(replicas), matrix), held)
     largest = max(bucket, _embedding(workload))
     at_end = largest * element_bytes(workload.compute) + bucket * wire

@@ -111,8 +111,8 @@ class LeanOptimizer(torch.optim.Optimizer):
             due.start_reduction()
             if not self._overlaps:
                 due.finish_reduction()
-            elif not self._keeps_whole and len(self._buckets) > 1:
-                # Each reduction holds a buffer of its own, so only two are under way.
+            elif (not self._keeps_whole or member.is_cpu) and len(self._buckets) > 1:
+                # Each reduction holds a buffer of its own here, or in gloo, so only two are under way.
                 self._buckets[(self._started - 1) % len(self._buckets)].finish_reduction()
             self._arrived[due], self._started = 0, self._started + 1
 
