@@ -16,7 +16,8 @@ from megatron.config.paths import cache_dir
 FEWEST_ROWS = 64
 # A product that cannot be summed in place is made in pieces of this many elements, which stay in a CPU's cache.
 _PIECE = 2**20
-_CLEAR_LEAD = 1.1
+# Far above the noise of a timing, so that where the two libraries tie, every machine makes the same choice.
+_CLEAR_LEAD = 1.35
 
 
 def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -89,7 +90,7 @@ def onednn_lead(form: str) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        rounds = [(_seconds(usual), _seconds(onednn)) for _ in range(5)]
+        rounds = [(_seconds(usual), _seconds(onednn)) for _ in range(9)]
     finally:
         torch.set_num_threads(threads)
     usual_seconds, onednn_seconds = map(min, zip(*rounds, strict=True))
@@ -97,9 +98,10 @@ def onednn_lead(form: str) -> float:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    """This thread's own time, which other work on the machine hardly changes."""
+    start = time.thread_time()
     work()
-    return time.perf_counter() - start
+    return max(time.thread_time() - start, 1e-6)
 
 
 def _suits_onednn(left: Tensor) -> bool:
