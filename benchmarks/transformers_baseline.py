@@ -1,26 +1,19 @@
 """The peer of benchmarks/train.py: a `transformers` model with every setting that helps it.
 
 It runs under DeepSpeed ZeRO-1, or as `no-engine` in a bare loop with autocast. It is spared a data loader and logging.
-It takes one JSON argument and prints one JSON line.
 """
 
-import json
 import os
-import resource
-import sys
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
-from benchmarks.harness import RANDOM_IDS
+from benchmarks.peer import Step, join_alone, time_steps
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -31,9 +24,9 @@ class Loss(nn.Module):
     def __init__(self, job: dict[str, Any], device: torch.device) -> None:
         super().__init__()
         self.liger = "liger" in job["variant"]
-        config = transformers.AutoConfig.for_model(**job["config"], use_cache=False)
+        config = AutoConfig.for_model(**job["config"], use_cache=False)
         with device:
-            self.model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+            self.model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
         if self.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -52,14 +45,12 @@ class Loss(nn.Module):
         return self.head_loss(hidden, self.model.get_output_embeddings().weight, tokens.roll(-1, 1))
 
 
-def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Callable[[Tensor], None]:
+def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Step:
     import deepspeed  # here, so that the bare loop does not pay for its memory
 
     os.environ["LOCAL_RANK"] = "0"
     deepspeed.ops.__compatible_ops__ = {}
-    dist.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo", store=dist.HashStore(), rank=0, world_size=1
-    )
+    join_alone()
     config = {
         "train_micro_batch_size_per_gpu": job["micro_batch"],
         "gradient_accumulation_steps": job["accumulation"],
@@ -80,7 +71,7 @@ def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Opti
     return step
 
 
-def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Callable[[Tensor], None]:
+def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Step:
     def step(batches: Tensor) -> None:
         for batch in batches:
             with torch.autocast(batch.device.type, torch.bfloat16, enabled=job["bfloat16"]):
@@ -93,27 +84,19 @@ def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer
     return step
 
 
-def measure(job: dict[str, Any]) -> dict[str, Any]:
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda:0" if gpu else "cpu")
+def build(job: dict[str, Any], device: torch.device) -> Step:
+    # No sample is packed, and to find that out it would wait for the device in every forward pass.
+    masking_utils.find_packed_sequence_indices = lambda positions: None
     model = Loss(job, device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), fused=True)
     step = (bare_step if "no-engine" in job["variant"] else deepspeed_step)(job, model, optimizer)
-    tokens = torch.randint(RANDOM_IDS, (job["accumulation"], job["micro_batch"], job["length"]), device=device)
-    rates = []
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if "cudnn" in job["variant"] else nullcontext():
-        for _ in range(job["windows"]):
-            start = time.perf_counter()
-            for _ in range(job["window_steps"]):
-                step(tokens)
-            if gpu:
-                torch.cuda.synchronize()
-            rates.append(job["window_steps"] * tokens.numel() / (time.perf_counter() - start))
-    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return {"rates": rates, "peak_gib": peak / 2**30}
+
+    def step_with_chosen_attention(batches: Tensor) -> None:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if "cudnn" in job["variant"] else nullcontext():
+            step(batches)
+
+    return step_with_chosen_attention
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.loads(sys.argv[1]))))
+    time_steps(build)

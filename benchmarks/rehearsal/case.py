@@ -45,7 +45,13 @@ OF_THE_SETUP = re.compile(r"@/random|`save` is not set")
 
 
 def rehearse(
-    case: str, gpu: str = "h100", ranks: int = 1, *, estimate: bool = True, kernel_cache: Path | None = None
+    case: str,
+    gpu: str = "h100",
+    ranks: int = 1,
+    *,
+    estimate: bool = True,
+    kernel_cache: Path | None = None,
+    seconds: float | None = None,
 ) -> Rehearsal:
     """`case` is a preset followed by KEY=VALUE words, in which @ stands for a temporary folder.
 
@@ -60,14 +66,18 @@ def rehearse(
             "TRITON_CACHE_DIR": str(cache / "triton"),
             "COLUMNS": "10000",  # the run must not wrap the lines that are read here
         }
-        process = subprocess.run(
-            command + ["--estimate"] * estimate,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+        try:
+            process = subprocess.run(
+                command + ["--estimate"] * estimate,
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise RunFailed("out of time") from None
         if process.returncode or not result.exists():
             raise RunFailed(f"{process.stdout[-4000:].strip()}\n(exit status {process.returncode})")
         counted = REHEARSAL_JSON.validate_json(result.read_bytes())

@@ -14,6 +14,7 @@ from megatron.engine import scattered
 from megatron.engine.engine import Engine
 from megatron.parallel.host_group import HostGroup
 from megatron.run.trainer import start, wiring
+from megatron.run.trainer.meter import Meter
 
 # By name, because megatron.engine must be the first to import DeepSpeed.
 ZERO3_RANK_COMPARISON = "deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"
@@ -24,7 +25,10 @@ def standing_in(ranks: int) -> Iterator[None]:
     """With several ranks, this process is rank 0, and NCCL reaches nobody."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(start, "initial_tensor", _unfilled_tensor))
-        # Both read a value back from the device, and would get zero.
+        # torch builds this kernel at run time, which the null driver cannot.
+        stack.enter_context(mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor))
+        # These read a value back from the device, and would get zero.
+        stack.enter_context(mock.patch.object(Meter, "take", _memory_alone))
         stack.enter_context(mock.patch.object(Engine, "rehearse", _do_nothing))
         stack.enter_context(mock.patch(ZERO3_RANK_COMPARISON, _do_nothing))
         if ranks > 1:
@@ -45,6 +49,11 @@ def standing_in(ranks: int) -> Iterator[None]:
 
 def _unfilled_tensor(config: Any, seed: int, name: str, spec: Any) -> torch.Tensor:
     return torch.empty(spec.local_shape, device="cuda")
+
+
+def _memory_alone(meter: Meter) -> dict[str, float]:
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    return {"train/loss": 1.0, "train/tokens_per_second": 1.0, "train/peak_memory_gib": peak}
 
 
 def _shared_with_rank_1(specs: Any, held: Any, *args: Any) -> dict[str, dict[int, Any]]:

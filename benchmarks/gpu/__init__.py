@@ -1,0 +1,1 @@
+"""Checks and measures Deepy on one GPU, and writes one file of results."""
