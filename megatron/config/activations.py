@@ -28,17 +28,16 @@ class Activations:
         """What stays on the device from the forward pass to the backward pass."""
         if not self.compute.checkpoint_activations:
             return blocks * self._block
-        if self.compute.recompute_granularity == "selective":
-            return blocks * (self._residual + self._heads(self.model.num_attention_heads))
-        return self._stretches(blocks) * self._residual - self.on_host(blocks)
+        kept = blocks * self._heads(self.model.num_attention_heads) * self._selective
+        return self._stretches(blocks) * self._residual - self.on_host(blocks) + kept
 
     def on_host(self, blocks: int) -> float:
-        offloaded = self._recomputes_stretches and self.compute.checkpoint_in_cpu
+        offloaded = self.compute.checkpoint_activations and self.compute.checkpoint_in_cpu
         return self._stretches(blocks) * self._residual * offloaded
 
     def working(self, blocks: int) -> float:
         """The most that the backward pass of a block adds: what is recomputed, and gradients on their way."""
-        recomputed = min(self.compute.checkpoint_num_layers, blocks) if self._recomputes_stretches else 1
+        recomputed = min(self._stretch, blocks)
         prefetched = self._residual * (self.on_host(blocks) > 0)
         # The MLP's backward pass comes first, and frees what it stored, its input too, before attention's starts.
         gradients = max(self._mlp_gradients, self._attention_gradients - self._mlp_stored - self._whole)
@@ -56,11 +55,15 @@ class Activations:
         return states + weights * FP32 + size * max(min(chunk, self._tokens) * rows, weights * (size < FP32))
 
     @property
-    def _recomputes_stretches(self) -> bool:
-        return self.compute.checkpoint_activations and self.compute.recompute_granularity == "full"
+    def _selective(self) -> bool:
+        return self.compute.recompute_granularity == "selective"
+
+    @property
+    def _stretch(self) -> int:
+        return 1 if self._selective else self.compute.checkpoint_num_layers
 
     def _stretches(self, blocks: int) -> int:
-        return math.ceil(blocks / self.compute.checkpoint_num_layers)
+        return math.ceil(blocks / self._stretch)
 
     @property
     def _tokens(self) -> float:

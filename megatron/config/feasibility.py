@@ -97,5 +97,5 @@ def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: 
         for key in changed(compute, "checkpoint_in_cpu", "recompute_granularity", "checkpoint_num_layers"):
             report.ignore(key, "`checkpoint_activations` is off")
     elif compute.recompute_granularity == "selective":
-        for key in changed(compute, "checkpoint_in_cpu", "checkpoint_num_layers"):
+        for key in changed(compute, "checkpoint_num_layers"):
             report.ignore(key, "only for `recompute_granularity: full`")

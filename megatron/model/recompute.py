@@ -21,9 +21,11 @@ logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "cont
 
 def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:
     """There a compiler sees the recomputation, and leaves out what no gradient needs, such as the last product."""
-    if not compute.checkpoint_activations or compute.recompute_granularity == "selective":
-        return compute.checkpoint_activations
-    outside = compute.checkpoint_num_layers > 1 or compute.checkpoint_in_cpu or compute.mlp_tile_tokens
+    if not compute.checkpoint_activations or compute.checkpoint_in_cpu:
+        return False
+    if compute.recompute_granularity == "selective":
+        return True
+    outside = compute.checkpoint_num_layers > 1 or compute.mlp_tile_tokens
     # The attention kernels draw their dropout from the device's generator, which only the outer form replays.
     return not (outside or config.attention_dropout)
 
@@ -41,11 +43,11 @@ def recomputed(function: Callable[..., Tensor], keep_attention: bool, *arguments
 def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, compute: ComputeConfig) -> Tensor:
     if not (compute.checkpoint_activations and torch.is_grad_enabled()) or recomputes_inside_blocks(config, compute):
         return _chain(layers, hidden)
-    offload = HostOffload()
-    for start in range(0, len(layers), compute.checkpoint_num_layers):
-        stretch = partial(_chain, layers[start : start + compute.checkpoint_num_layers])
+    offload, selective = HostOffload(), compute.recompute_granularity == "selective"
+    count = 1 if selective else compute.checkpoint_num_layers
+    for start in range(0, len(layers), count):
         with offload.hooks() if compute.checkpoint_in_cpu else nullcontext():
-            hidden = checkpoint(stretch, hidden, use_reentrant=False)
+            hidden = recomputed(partial(_chain, layers[start : start + count]), selective, hidden)
     offload.finish()
     return hidden
 

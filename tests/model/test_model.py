@@ -166,6 +166,7 @@ MEMORY_SAVERS = [
     {**RECOMPUTE, "checkpoint_num_layers": 2},
     {**RECOMPUTE, "recompute_granularity": "selective"},
     {**RECOMPUTE, "recompute_granularity": "selective", "mlp_tile_tokens": 5},
+    {**RECOMPUTE, "recompute_granularity": "selective", "checkpoint_in_cpu": True},
     {**RECOMPUTE, "checkpoint_in_cpu": True, "mlp_tile_tokens": 5},
 ]
 
