@@ -1,6 +1,9 @@
 """Initial weights. Each full tensor is seeded from its name, so every layout starts from the same model."""
 
 import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +11,23 @@ from torch import Tensor, nn
 from megatron.config.model import ModelConfig
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardSpec
+
+_MOST_THREADS = 8  # each holds a whole tensor in fp32
+
+
+def drawn_ahead(
+    draw: Callable[[str, ShardSpec], Tensor], specs: Mapping[str, ShardSpec]
+) -> Callable[[str, ShardSpec], Tensor]:
+    """`draw`, with the next few of `specs` under way in threads. One thread takes most of a minute for 7B weights."""
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    pool, matrices = ThreadPoolExecutor(threads), (item for item in specs.items() if len(item[1].shape) > 1)
+    started: dict[str, Future[Tensor]] = {}
+
+    def take(name: str, spec: ShardSpec) -> Tensor:
+        started.update((item[0], pool.submit(draw, *item)) for item in islice(matrices, threads - len(started)))
+        return started.pop(name).result() if name in started else draw(name, spec)
+
+    return take
 
 
 def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:

@@ -16,7 +16,7 @@ from megatron.engine.optimizers import describe_optimizer
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
 from megatron.model import LanguageModel
-from megatron.model.init import initial_tensor
+from megatron.model.init import drawn_ahead, initial_tensor
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.run.resolve import ResolvedRun
@@ -35,7 +35,7 @@ def start_engine(
             notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
     model = LanguageModel(config.model, compute, mesh)
     if run.stored is None:
-        weights = partial(initial_tensor, config.model, config.training.seed)
+        weights = drawn_ahead(partial(initial_tensor, config.model, config.training.seed), model.shard_specs())
         return Engine(model, weights, config.optimizer, config.parallel, plan, device)
     _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
     engine = Engine(model, partial(read_shard, run.stored), config.optimizer, config.parallel, plan, device)
