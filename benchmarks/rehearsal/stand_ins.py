@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from megatron.engine import scattered
 from megatron.engine.engine import Engine
+from megatron.model import language_model
 from megatron.parallel.host_group import HostGroup
-from megatron.run.trainer import start, wiring
+from megatron.run.trainer import wiring
 from megatron.run.trainer.meter import Meter
 
 # By name, because megatron.engine must be the first to import DeepSpeed.
@@ -24,7 +25,7 @@ ZERO3_RANK_COMPARISON = "deepspeed.runtime.zero.partitioned_param_coordinator.as
 def standing_in(ranks: int) -> Iterator[None]:
     """With several ranks, this process is rank 0, and NCCL reaches nobody."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(start, "initial_tensor", _unfilled_tensor))
+        stack.enter_context(mock.patch.object(language_model, "initial_tensor", _unfilled_tensor))
         # torch builds this kernel at run time, which the null driver cannot.
         stack.enter_context(mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor))
         # These read a value back from the device, and would get zero.

@@ -3,6 +3,7 @@
 import math
 import re
 
+from megatron.config.custom import is_import_string
 from megatron.config.data import DataConfig
 from megatron.config.habits import comma_advice, cuts_a_number
 from megatron.config.inference import GenerationConfig
@@ -46,6 +47,10 @@ def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> N
     if model.gpt_j_tied and not model.gpt_j_residual:
         report.ignore("gpt_j_tied", "needs `gpt_j_residual`")
     _check_mlp(model, report)
+    for key in ("attention_config", "mlp_config"):
+        if model.num_layers % (length := len(getattr(model, key))):
+            text = f"`{key}` repeats every {length} blocks, which does not divide `num_layers` {model.num_layers}."
+            report.refuse(key, f"{text} List a kind for each block.")
 
 
 def _check_mlp(model: ModelConfig, report: Report) -> None:
@@ -148,6 +153,18 @@ def check_training(
         report.refuse(key, f"`{key}` must be a whole number of steps, not {factor:g}.")
     if logging.profile and logging.profile_step_start > logging.profile_step_stop:
         report.refuse("profile_step_start", "`profile_step_start` must not come after `profile_step_stop`.")
+
+
+def check_objective(optimizer: OptimizerConfig, report: Report) -> None:
+    if optimizer.train_impl == "normal":
+        return
+    if not is_import_string(optimizer.train_impl):
+        text = (
+            f"`train_impl` must be normal, or your own class as package.module:Class, not {show(optimizer.train_impl)}."
+        )
+        report.refuse("train_impl", text)
+    elif optimizer.z_loss:
+        report.refuse("z_loss", f"`z_loss` is no part of {optimizer.train_impl}. Remove the key.")
 
 
 def check_optimizer(optimizer: OptimizerConfig, schedule: ScheduleConfig, report: Report) -> None:

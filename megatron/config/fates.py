@@ -60,8 +60,6 @@ SWITCHES: dict[str, tuple[str, Any]] = {
 TRANSLATED = {
     "bf16": "`{enabled: true}` means `precision: bfloat16`.",
     "data_types": "`grad_accum_dtype: fp32` is what Deepy always does. Other formats are ignored with a notice.",
-    "attention_config": "`global` and `flash` both mean full attention, with the kernel from `attention_backend`. "
-    "Other kinds are refused.",
 }
 
 VALUE_ALIASES = {
@@ -145,6 +143,7 @@ IGNORED: dict[str, dict[str, Any]] = {
 
 EXPERTS = "mixture of experts (MoE)"
 SPARSE_ATTENTION = "sparse attention"
+PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
 MAMBA = "Mamba"
 RWKV = "RWKV"
 GMLP = "gMLP"
@@ -187,7 +186,7 @@ REFUSED: dict[str, dict[str, Any]] = {
         "base_shapes_file": None,
         "mup_width_scale": 2,
     },
-    "preference training (DPO, KTO, reward models, REINFORCE)": {
+    PREFERENCES: {
         **{
             key: None
             for split in ("train", "valid", "test")
@@ -200,7 +199,6 @@ REFUSED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("dpo_fp32", "kto_fp32", "fp32_reinforce"), True),
         **dict.fromkeys(("dpo_beta", "kto_beta", "kl_div_beta"), 0.1),
         **dict.fromkeys(("kto_desirable_weight", "kto_undesirable_weight"), 1.0),
-        "train_impl": "normal",
         "dataset_impl": "gpt2",
         "kl_impl": "mse",
         "precompute_model_name": None,
@@ -229,6 +227,7 @@ REFUSED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 REFUSED_VALUES = {
+    "train_impl": dict.fromkeys(("dpo", "rm", "kto", "reinforce"), PREFERENCES),
     "pos_emb": {
         "sinusoidal": SINUSOIDAL_POSITIONS,
         "rpe": T5_POSITIONS,

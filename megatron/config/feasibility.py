@@ -4,6 +4,7 @@ import math
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.consistency import changed
+from megatron.config.custom import is_import_string
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
@@ -40,6 +41,17 @@ def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | 
     if parallel.stages > model.num_layers:
         text = f"`pipe_parallel_size` {parallel.stages} is more than `num_layers`."
         report.refuse("pipe_parallel_size", f"{text} Use at most {model.num_layers} stages.")
+
+
+def check_custom_code(model: ModelConfig, parallel: ParallelConfig, compute: ComputeConfig, report: Report) -> None:
+    if not (names := " and ".join(model.custom_code)):
+        return
+    for key in changed(parallel, "model_parallel_size", "context_parallel_size"):
+        report.refuse(key, f"`{key}` cannot split {names}. Set it to 1, and use ZeRO or `pipe_parallel_size`.")
+    if compute.mlp_tile_tokens and any(map(is_import_string, model.mlp_config)):
+        text = "`mlp_tile_tokens` works only with Deepy's own MLP."
+        report.refuse("mlp_tile_tokens", f"{text} Remove it; `checkpoint_activations` works.")
+    report.remark(f"MFU, `deepy check`'s counts and the memory estimate take {names} for Deepy's attention or MLP")
 
 
 def check_zero(parallel: ParallelConfig, optimizer: OptimizerConfig, report: Report) -> None:

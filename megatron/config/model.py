@@ -3,6 +3,10 @@
 import math
 from typing import Literal
 
+from pydantic import JsonValue
+
+from megatron.config.custom import is_import_string
+from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
 InitMethod = Literal[
@@ -58,6 +62,15 @@ class ModelConfig(Section):
     """Width of one head. By default `hidden_size / num_attention_heads`."""
     max_position_embeddings: Count
     """The longest sequence that the model takes."""
+    attention_config: tuple[str, ...] = ("global",)
+    """Each block's mixer, as a list that repeats, or as GPT-NeoX's `[[[kind, ...], repeats], ...]`. `global` and
+    `flash` both mean attention, and `package.module:Class` is [a class of your own](extending.md)."""
+    mixer_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for your own mixer."""
+    mlp_config: tuple[str, ...] = (MLP,)
+    """Each block's feed-forward, written as `attention_config` is: `mlp`, or `package.module:Class`."""
+    mlp_options: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Keyword arguments for your own feed-forward."""
     ffn_hidden_size: Count | None = None
     """The MLP's width, taken literally. This is what Hugging Face calls `intermediate_size`."""
     intermediate_size: Count | None = None
@@ -118,6 +131,29 @@ class ModelConfig(Section):
     """Dropout on the embedding and on each residual branch."""
     attention_dropout: NonNegative = 0.0
     """Dropout on attention probabilities."""
+
+    def __hash__(self) -> int:
+        return hash((self.num_layers, self.hidden_size))  # the options are not hashable
+
+    def layer(self, number: int) -> LayerSpec:
+        kind, feed_forward = (kinds[number % len(kinds)] for kinds in (self.attention_config, self.mlp_config))
+        mixer = MIXER_KINDS.get(kind, kind)
+        return LayerSpec(mixer, feed_forward, self.sliding_window_width if mixer == ATTENTION else None)
+
+    @property
+    def layers(self) -> list[LayerSpec]:
+        return [self.layer(number) for number in range(self.num_layers)]
+
+    def one_block_of_each_kind(self) -> "ModelConfig":
+        numbers = {spec: number for number, spec in enumerate(self.layers)}.values()
+        lists = {"attention_config": self.attention_config, "mlp_config": self.mlp_config}
+        picked = {key: tuple(kinds[number % len(kinds)] for number in numbers) for key, kinds in lists.items()}
+        return self.model_copy(update={"num_layers": len(numbers), **picked})
+
+    @property
+    def custom_code(self) -> list[str]:
+        """The import strings that building this model would follow."""
+        return sorted(filter(is_import_string, {*self.attention_config, *self.mlp_config}))
 
     @property
     def kv_heads(self) -> int:

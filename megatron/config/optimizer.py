@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import JsonValue
+
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
 
@@ -36,6 +38,11 @@ class OptimizerConfig(Section):
     """Decay of everything but norms and biases."""
     gradient_clipping: NonNegative = 1.0
     """The largest global gradient norm. 0 turns clipping off."""
+    train_impl: str = "normal"
+    """What training minimises: `normal` is the next token's cross-entropy, and `package.module:Class` is
+    [an objective of your own](extending.md)."""
+    objective_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for your own objective."""
     z_loss: NonNegative = 0.0
     """Weight of the squared log-partition penalty. Reported losses leave the penalty out."""
 

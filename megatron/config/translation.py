@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron.config import fates, retired
 from megatron.config.compute import LossScaling
+from megatron.config.layer_lists import read_layer_lists
 from megatron.config.report import COMMAND_LINE, Report, show
 from megatron.config.spelling import did_you_mean
 
@@ -32,7 +33,7 @@ def translate(values: Values, unset: frozenset[str], report: Report) -> None:
     _translate_words(values, report)
     _settle_precision(values, report)
     _read_data_types(values, report)
-    _read_attention_config(values, report)
+    read_layer_lists(values, report)
     _check_deepspeed_extras(values, report)
     _drop_overridden_alternatives(values, report)
     if _get(values, "rope_scaling") == {"rope_type": "default"}:
@@ -183,23 +184,6 @@ def _read_data_types(values: Values, report: Report) -> None:
     data_types = _take_block(values, "data_types", {"grad_accum_dtype"}, report)
     if data_types.get("grad_accum_dtype") not in (None, "fp32"):
         report.ignore("data_types.grad_accum_dtype", fates.FULL_PRECISION)
-
-
-def _read_attention_config(values: Values, report: Report) -> None:
-    key = "attention_config"
-    pending, kinds = [values.pop(key, None)], set()
-    while pending:  # [[[kind, ...], repeats], ...], or one kind per layer
-        item = pending.pop()
-        if isinstance(item, list):
-            pending.extend(item)
-        elif item not in (None, "all") and not isinstance(item, int):
-            kinds.add(str(item))
-    for feature in sorted({fates.REFUSED_LAYER_KINDS[kind] for kind in kinds & fates.REFUSED_LAYER_KINDS.keys()}):
-        report.unsupported(key, feature)
-    for kind in sorted(kinds - {"global", "flash", *fates.REFUSED_LAYER_KINDS}):
-        report.refuse(key, f"`{key}` names the unknown kind {show(kind)}. Use global or flash.")
-    if "flash" in kinds:
-        report.ignore(key, fates.KERNELS)
 
 
 def _check_deepspeed_extras(values: Values, report: Report) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from megatron.config import fates, retired
+from megatron.config.custom import is_import_string
 from megatron.config.keys import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, own_name
 from megatron.config.report import Report
 
@@ -65,6 +66,9 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield model.norm != "rmsnorm", "rms_norm_epsilon", norm
     yield model.norm != "scalenorm", "scalenorm_epsilon", norm
     yield model.activation != "gelu", "bias_gelu_fusion", f"`activation` is {model.activation}"
+    for options, kinds in (("mixer_options", "attention_config"), ("mlp_options", "mlp_config")):
+        yield not any(map(is_import_string, getattr(model, kinds))), options, f"`{kinds}` names no class"
+    yield not is_import_string(config.optimizer.train_impl), "objective_options", "`train_impl` names no class"
     methods = {model.init_method, model.output_layer_init_method}
     yield not methods & _METHODS_WITH_STD, "init_method_std", f"not used by {' or '.join(sorted(methods))}"
     yield kind != "GPT2BPETokenizer", "merge_file", f"not used by {kind}"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 
-from megatron.engine.objective import Objective
+from megatron.engine.stage import Stage
 from megatron.parallel.mesh import Mesh
 
 
@@ -41,12 +41,10 @@ class MeshAsMpu:
 
 
 class FlatDriver:
-    def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
-        mesh = objective.model.mesh
+    def __init__(self, stage: Stage, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
+        mesh = stage.model.mesh
         with _quiet():
-            self.engine = deepspeed.initialize(
-                model=objective, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh)
-            )[0]
+            self.engine = deepspeed.initialize(model=stage, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh))[0]
 
     def train(self, micro_batches: int) -> None:
         self.engine.train()
@@ -62,14 +60,14 @@ class FlatDriver:
 
 
 class PipelineDriver:
-    def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
-        mesh = objective.model.mesh
+    def __init__(self, stage: Stage, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
+        mesh = stage.model.mesh
         topology = PipeModelDataParallelTopology(mesh.pipe.size, mesh.tensor.size, mesh.replicas.size)
         with _quiet():
             # One layer per stage, so that a uniform cut gives each rank its own.
-            module = PipelineModule([objective] * mesh.pipe.size, topology=topology, partition_method="uniform")
+            module = PipelineModule([stage] * mesh.pipe.size, topology=topology, partition_method="uniform")
             self.engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-        # The schedule insists on loading inputs and labels, but Objective has its own.
+        # The schedule insists on loading inputs and labels, but Stage has its own.
         self._placeholders = repeat((torch.zeros(1), torch.zeros(1)))
 
     def train(self, micro_batches: int) -> None:

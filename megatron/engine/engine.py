@@ -21,26 +21,33 @@ from megatron.engine.deepspeed_config import deepspeed_config
 from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
 from megatron.engine.lean import LeanOptimizer
 from megatron.engine.muon import MuonAdamW
-from megatron.engine.objective import LossObserver, Objective
+from megatron.engine.objectives import LOSS, Sums, build_objective
 from megatron.engine.optimizers import build_optimizer
 from megatron.engine.partition import Partition
+from megatron.engine.stage import Stage
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+LossObserver = Callable[[Batch, Tensor], None]
+"""Called on the last stage with a micro-batch and the cross-entropy of this context rank's tokens."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    loss_part: Tensor
-    """Summed over all ranks, this is the step's mean loss. It stays on the device until someone asks."""
+    parts: Sums
+    """Summed over all ranks, these are the step's means. They stay on the device until someone asks."""
     counted: Tensor
-    """The step's counted tokens. Without any, it has no loss."""
+    """The step's counted tokens, or whatever its objective counts. Without any, it has no loss."""
     grad_norm: Tensor | float
     """Before clipping."""
     applied: bool
     """False on all ranks if the gradient was not finite on any."""
+
+    @property
+    def loss_part(self) -> Tensor:
+        return self.parts[LOSS]
 
 
 class Engine:
@@ -70,14 +77,14 @@ class Engine:
         self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
         self._lean, self._holds_whole_weights = zero.is_lean, zero.stage < 3
         divisor = plan.accumulation * (1 if self._lean else self.mesh.replicas.size)
-        self._objective = Objective(model, optimizer.z_loss, divisor, final=self._lean)
+        self._stage, self._objective = Stage(model, divisor), build_objective(optimizer, device, final=self._lean)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
             lean = LeanOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
-            self._driver, partitions = driver(self._objective, lean, config), lean.partitions
+            self._driver, partitions = driver(self._stage, lean, config), lean.partitions
             zero_internals.leave_gradients_alone(self._driver.engine)
         else:
-            self._driver = driver(self._objective, self.optimizer, config)
+            self._driver = driver(self._stage, self.optimizer, config)
             partitions = self._adapt_deepspeeds_zero(staged)
         self._zero = self._driver.engine.optimizer
         zero_internals.restore_loss_scaler(self._zero, None)
@@ -86,35 +93,33 @@ class Engine:
             self.optimizer.attach(specs, self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
-        """One update from this rank's micro-batches. The loss is the mean over all counted tokens of all ranks."""
+        """One update from this rank's micro-batches. The loss is a mean over all ranks."""
         batches = [batch.to(self.device) for batch in batches]
-        counted = torch.stack([batch.loss_weights.sum(dtype=torch.float64) for batch in batches]).sum()
-        per_token = 1 / self.mesh.data.sum_(counted).clamp(min=1)
-        loss_sum = torch.zeros((), dtype=torch.float64, device=self.device)
-
-        def add_loss(batch: Batch, losses: Tensor) -> None:
-            if self.mesh.tensor.is_first:
-                loss_sum.add_((losses * self.mesh.context.share(batch.loss_weights, 1)).sum())
-
+        counted = torch.stack([self._objective.count(batch) for batch in batches]).sum()
+        # A step with nothing to count has a sum of zero, which any divisor leaves alone.
+        share = 1 / self.mesh.data.sum_(counted).where(counted > 0, 1)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         loss_scale = self._zero.loss_scaler.cur_scale if self._lean else 1.0  # DeepSpeed applies its own
-        self._objective.expect(batches, (per_token * loss_scale).float(), add_loss)
-        self._train(len(batches))
+        sums = self._train(batches, (share * loss_scale).float())
         applied = not zero_internals.step_was_skipped(self._zero)
         self.optimizer_steps += applied
         norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
-        return StepResult(loss_sum * per_token, counted, norm, applied)
+        return StepResult({name: total * share for name, total in sums.items()}, counted, norm, applied)
 
     def eval_step(self, batches: Sequence[Batch], observer: LossObserver) -> None:
-        self._objective.expect([batch.to(self.device) for batch in batches], 1.0, observer)
+        def finish(hidden: Tensor, batch: Batch) -> Tensor:
+            total, losses = self.model.loss(hidden, batch.labels, batch.loss_weights)
+            observer(batch, losses)
+            return total
+
+        self._stage.expect([batch.to(self.device) for batch in batches], finish)
         self._driver.evaluate(len(batches))
 
     def rehearse(self, batches: Sequence[Batch]) -> None:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
         scaler = self.loss_scaler
-        self._objective.expect([batch.to(self.device) for batch in batches], math.nan, lambda *_: None)
-        self._train(len(batches))
+        self._train([batch.to(self.device) for batch in batches], torch.full((), math.nan, device=self.device))
         if not zero_internals.step_was_skipped(self._zero):
             raise RuntimeError("DeepSpeed applied a gradient that is not finite")
         zero_internals.restore_loss_scaler(self._zero, scaler)
@@ -143,9 +148,19 @@ class Engine:
         with self.optimizer.register_step_pre_hook(before_update):
             yield
 
-    def _train(self, micro_batches: int) -> None:
+    def _train(self, batches: Sequence[Batch], scale: Tensor) -> Sums:
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        sums = {LOSS: zero}
+
+        def finish(hidden: Tensor, batch: Batch) -> Tensor:
+            total, more = self._objective(self.model, hidden, batch, scale)
+            sums.update({name: sums.get(name, zero) + value for name, value in more.items()})
+            return total
+
+        self._stage.expect(batches, finish)
         with self.model.casting_once() if self._holds_whole_weights else nullcontext():
-            self._driver.train(micro_batches)
+            self._driver.train(len(batches))
+        return sums
 
     def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:
         dtype, sharder = DTYPES[self.model.compute.precision], None

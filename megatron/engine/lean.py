@@ -5,6 +5,7 @@ works on whole buckets, lets products add to the fp32 sums, and waits for the de
 """
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from megatron.config.parallel import ParallelConfig
 from megatron.engine.buckets import Bucket
 from megatron.engine.zero_internals import new_loss_scaler
+from megatron.messages import UserError
 from megatron.model import LanguageModel
 
 WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -65,7 +67,15 @@ class LeanOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         if self._started != self._reductions_per_step:
-            raise RuntimeError("a parameter got no gradient, so the replicas' gradients were not all summed")
+            idle = next(
+                bucket
+                for bucket in self._buckets
+                if self._arrived[bucket] < len(bucket.members) * self._passes_per_reduction
+            )
+            raise UserError(
+                f"a weight got no gradient, among {textwrap.shorten(', '.join(idle.members), 200)}. Your own layers "
+                "and objective must use every weight in every micro-batch."
+            )
         self._started = 0
         for bucket in self._buckets:
             bucket.finish_reduction()

@@ -1,6 +1,6 @@
 """The head's product and the cross-entropy, a chunk of tokens at a time, so that all logits never exist at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,7 +40,17 @@ def plain_head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
     """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
-    logits = F.linear(hidden, weight, bias).float()
+    losses, log_partition = _plain_losses(F.linear(hidden, weight, bias).float(), labels, options)
+    return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
+
+
+def plain_log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+) -> Tensor:
+    return -_plain_losses(F.linear(hidden, weight, bias).float(), labels, options)[0]
+
+
+def _plain_losses(logits: Tensor, labels: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
     if options.vocab_group is None:
         losses = F.cross_entropy(logits, labels, reduction="none")
         log_partition = logits.logsumexp(-1) if options.z_loss else torch.zeros_like(losses)
@@ -54,7 +64,7 @@ def plain_head_loss(
         partial_sums, targets = torch.stack(parts, 1)
         log_partition = partial_sums.logsumexp(0)
         losses = log_partition - targets.sum(0)
-    return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
+    return losses, log_partition
 
 
 def fused_head_loss(
@@ -65,6 +75,30 @@ def fused_head_loss(
         return _FusedHeadLoss.apply(hidden, weight, bias, labels, loss_weights, options)
     objective, losses, _ = _sweep(hidden, weight, bias, labels, loss_weights, options, differentiate=False)
     return objective, losses
+
+
+def fused_log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+) -> Tensor:
+    return _FusedLogProbs.apply(hidden, weight, bias, labels, options)
+
+
+class _FusedLogProbs(torch.autograd.Function):
+    """Each token's weight in the loss is known only in the backward pass, which therefore computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.options = replace(options, final=True)
+        return -_sweep(hidden, weight, bias, labels, hidden.new_zeros(()), options, differentiate=False)[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels = ctx.saved_tensors
+        gradients = _sweep(hidden, weight, bias, labels, -grads[0], ctx.options, differentiate=True)[2]
+        return *(None if gradient is None else gradient.to(weight.dtype) for gradient in gradients), None, None
 
 
 class _FusedHeadLoss(torch.autograd.Function):

@@ -1,31 +1,21 @@
-"""Self-attention: the mixer of a block."""
+"""Self-attention: the usual mixer of a block."""
 
 import math
-from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron.config.model import ModelConfig
-from megatron.kernels.attention import AttentionPlan, attend
+from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
 from megatron.kernels.rotary import rotate, split_heads
-from megatron.model.kv_cache import KVCache
+from megatron.model.branch import Mixer, SequenceContext
 from megatron.model.norms import Norm
 from megatron.parallel.collectives import exchange
 from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
 from megatron.parallel.mesh import Mesh
 
 
-@dataclass(frozen=True)
-class SequenceContext:
-    """What every block needs to know about the sequences of one forward pass."""
-
-    plan: AttentionPlan
-    rotary: tuple[Tensor, Tensor] | None = None
-    cache: KVCache | None = None
-
-
-class Attention(nn.Module):
+class Attention(Mixer):
     """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
 
     def __init__(self, config: ModelConfig, layer: int, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
@@ -44,10 +34,14 @@ class Attention(nn.Module):
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
         self.kv_copies = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
 
+    @property
+    def output_bias(self) -> Tensor | None:
+        return self.out.bias
+
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        """This tensor rank's partial sum, added to `onto`, without `out`'s bias."""
+        assert context.plan is not None
         query, key, value = self._heads(hidden, context.rotary)
         if self.kv_copies > 1:
             key, value = key.repeat_interleave(self.kv_copies, 2), value.repeat_interleave(self.kv_copies, 2)

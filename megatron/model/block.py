@@ -13,13 +13,15 @@ from megatron.config.model import ModelConfig
 from megatron.kernels.dropout import dropout, seeded
 from megatron.kernels.fp8 import fp8_linear
 from megatron.kernels.linear import linear, plain_linear
-from megatron.model.attention import Attention, SequenceContext
+from megatron.model.attention import Attention
+from megatron.model.branch import Branch, FeedForward, Mixer, SequenceContext
+from megatron.model.custom import CustomFeedForward, CustomMixer
 from megatron.model.mlp import MLP
 from megatron.model.norms import Norm
 from megatron.model.recompute import recomputed, recomputes_inside_blocks
 from megatron.model.tiling import in_tiles
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
-from megatron.parallel.layers import RowLinear
+from megatron.parallel.layers import LinearKernel
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
 
@@ -30,12 +32,17 @@ OVERLAP_OPTIONS: dict[str, Any] = {
 }
 # Work a LayerNorm's output out again for its cast to FP8, rather than write it in 16 bits first.
 FP8_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
+MIXERS: dict[str, Callable[[ModelConfig, int, Mesh, LinearKernel, bool], Mixer]] = {"attention": Attention}
+FEED_FORWARDS: dict[str, Callable[[ModelConfig, Mesh, LinearKernel, bool], FeedForward]] = {"mlp": MLP}
 
 
 class Block(nn.Module):
+    """`attention` holds any mixer, and `mlp` any feed-forward: these are names in every checkpoint."""
+
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.dropout, self.side_by_side = mesh, config.hidden_dropout, config.gpt_j_residual
+        self.spec = spec = config.layer(layer)
         self.tile_tokens, self.fp8 = compute.mlp_tile_tokens, compute.fp8
         self.recomputes = recomputes_inside_blocks(config, compute)
         self.selective = compute.recompute_granularity == "selective"
@@ -45,17 +52,23 @@ class Block(nn.Module):
         self.enters_first = config.gpt_j_residual and not one_norm
         partial_gradient = mesh.tensor.size > 1 if self.enters_first else mesh.sequence_parallel
         self.attention_norm = Norm(config, config.hidden_size, partial_gradient)
-        self.attention = Attention(config, layer, mesh, kernel, bool(compute.fused_kernels))
+        mixer, feed_forward = MIXERS.get(spec.mixer), FEED_FORWARDS.get(spec.feed_forward)
+        fused = bool(compute.fused_kernels)
+        self.attention = mixer(config, layer, mesh, kernel, fused) if mixer else CustomMixer(spec.mixer, config, layer)
         self.mlp_norm = None if one_norm else Norm(config, config.hidden_size, partial_gradient)
         # Under FP8, Inductor does better with GELU, because it takes the largest value in the same pass.
-        self.mlp = MLP(config, mesh, kernel, bool(compute.fused_kernels) and not compute.fp8)
+        self.mlp = (
+            feed_forward(config, mesh, kernel, fused and not compute.fp8)
+            if feed_forward
+            else CustomFeedForward(spec.feed_forward, config, layer)
+        )
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
-        if self.side_by_side and self.attention.out.bias is not None and self.mlp.down.bias is not None:
+        if self.side_by_side and self.attention.output_bias is not None and self.mlp.output_bias is not None:
             # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
-            self.mlp.down.bias.register_hook(torch.clone)
+            self.mlp.output_bias.register_hook(torch.clone)
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
         names = ["_before_mlp", "_mlp"] if self.tile_tokens else ["_recomputing"]
         options = (OVERLAP_OPTIONS if self.mesh.tensor.size > 1 else {}) | (FP8_OPTIONS if self.fp8 else {})
@@ -92,15 +105,15 @@ class Block(nn.Module):
             fed = fed if mixed is None else fed + mixed
         else:
             fed = self.mlp(normed, mixed)
-        projections = [self.mlp.down] if mixed is None else [self.attention.out, self.mlp.down]
-        return (hidden if stream is None else stream) + self._join(fed, projections, seeds.fed if seeds else None)
+        branches: list[Branch] = [self.mlp] if mixed is None else [self.attention, self.mlp]
+        return (hidden if stream is None else stream) + self._join(fed, branches, seeds.fed if seeds else None)
 
     def _compute_onto_stream(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         """Where nothing comes between a branch's last product and the residual stream, the product adds to it."""
         assert self.mlp_norm is not None
         seed = seeds.attention if seeds else None
-        stream = self.attention(self.attention_norm(hidden), context, seed, self.attention.out.add_bias(hidden))
-        return self.mlp(self.mlp_norm(stream), self.mlp.down.add_bias(stream))
+        stream = self.attention(self.attention_norm(hidden), context, seed, self.attention.add_bias(hidden))
+        return self.mlp(self.mlp_norm(stream), self.mlp.add_bias(stream))
 
     def _before_mlp(
         self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None
@@ -112,7 +125,7 @@ class Block(nn.Module):
         mixed, stream = self.attention(normed, context, seeds.attention if seeds else None), None
         # Side by side, the two branches share one reduction, unless each has a dropout mask of its own.
         if not self.side_by_side or (seeds and self.dropout):
-            stream = hidden + self._join(mixed, [self.attention.out], seeds.mixed if seeds else None)
+            stream = hidden + self._join(mixed, [self.attention], seeds.mixed if seeds else None)
         if self.mlp_norm is not None:
             normed = enter(self.mlp_norm(stream)) if entered is None else self.mlp_norm(entered)
         return stream, normed, mixed if stream is None else None
@@ -120,9 +133,9 @@ class Block(nn.Module):
     def _mlp(self, normed: Tensor) -> Tensor:
         return self.mlp(normed)
 
-    def _join(self, partial_sum: Tensor, projections: list[RowLinear], seed: Tensor | None) -> Tensor:
-        """One reduction over the tensor ranks, then the biases of the projections that were summed."""
-        branch = leave_tensor_region(partial_sum, self.mesh)
-        for projection in projections:
-            branch = projection.add_bias(branch)
-        return branch if seed is None or not self.dropout else dropout(branch, self.dropout, seed)
+    def _join(self, partial_sum: Tensor, branches: list[Branch], seed: Tensor | None) -> Tensor:
+        """One reduction over the tensor ranks, then the biases of the branches that were summed."""
+        total = leave_tensor_region(partial_sum, self.mesh)
+        for branch in branches:
+            total = branch.add_bias(total)
+        return total if seed is None or not self.dropout else dropout(total, self.dropout, seed)

@@ -6,8 +6,15 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.kernels.cross_entropy import kernel_for
-from megatron.kernels.head_loss import LossOptions, default_chunk_tokens, fused_head_loss, plain_head_loss
-from megatron.parallel.collectives import enter_tensor_region
+from megatron.kernels.head_loss import (
+    LossOptions,
+    default_chunk_tokens,
+    fused_head_loss,
+    fused_log_probs,
+    plain_head_loss,
+    plain_log_probs,
+)
+from megatron.parallel.collectives import enter_tensor_region, join_shares
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
 
@@ -30,10 +37,13 @@ class Head(ShardedModule):
         z_loss: float = 0.0,
         final: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Logits, or with labels the loss. Both go through this one call, where ZeRO-3 gathers the weight."""
+        """Logits; with labels, their log-probabilities; with weights too, the loss.
+
+        All go through this one call, where ZeRO-3 gathers the weight.
+        """
         hidden = enter_tensor_region(hidden, self.mesh)
-        if labels is None or loss_weights is None:
-            return self._logits(hidden)
+        if labels is None:
+            return join_shares(F.linear(hidden, self.weight, self.bias), self.mesh.tensor, -1, self.rows)
         sharded = self.mesh.tensor.size > 1
         # From the whole vocabulary, since shards may differ by a row and all ranks must cut alike.
         chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(self.rows // self.mesh.tensor.size, hidden)
@@ -46,15 +56,10 @@ class Head(ShardedModule):
             fast_products=self.compute.fast_products,
             final=final,
         )
+        arguments = hidden.flatten(0, -2), self.weight, self.bias, labels.flatten()
+        if loss_weights is None:
+            log_probs = fused_log_probs if self.compute.fused_loss else plain_log_probs
+            return log_probs(*arguments, options).view_as(labels)
         head_loss = fused_head_loss if self.compute.fused_loss else plain_head_loss
-        objective, losses = head_loss(
-            hidden.flatten(0, -2), self.weight, self.bias, labels.flatten(), loss_weights.flatten(), options
-        )
+        objective, losses = head_loss(*arguments, loss_weights.flatten(), options)
         return objective, losses.view_as(labels)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight, self.bias)
-        if self.mesh.tensor.size == 1:
-            return logits
-        spec = self.shard_specs["weight"]
-        return self.mesh.tensor.sum_(F.pad(logits.detach(), (spec.start, self.rows - spec.stop)))

@@ -10,17 +10,15 @@ class KVCache:
         self.capacity = capacity
         self.padding = padding
         self.length = 0
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[int, list[Tensor]] = {}
 
-    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append [batch, heads, new, width], and return all so far. The model advances `length` afterwards."""
+    def extend(self, layer: int, *parts: Tensor) -> list[Tensor]:
+        """Append each [batch, heads, new, width], and return all so far. The model advances `length` afterwards."""
         if layer not in self._layers:
-            shape = (*key.shape[:2], self.capacity, key.shape[3])
-            self._layers[layer] = key.new_empty(shape), value.new_empty(shape)
-        keys, values = self._layers[layer]
-        end = self.length + key.shape[2]
+            self._layers[layer] = [part.new_empty(*part.shape[:2], self.capacity, part.shape[3]) for part in parts]
+        end = self.length + parts[0].shape[2]
         if end > self.capacity:
             raise ValueError(f"{end} tokens do not fit a cache of {self.capacity}")
-        keys[:, :, self.length : end] = key
-        values[:, :, self.length : end] = value
-        return keys[:, :, :end], values[:, :, :end]
+        for held, part in zip(self._layers[layer], parts, strict=True):
+            held[:, :, self.length : end] = part
+        return [held[:, :, :end] for held in self._layers[layer]]

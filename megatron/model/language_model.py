@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.stages import stage_layers
 from megatron.kernels.attention import choose_backend, plan_attention
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
-from megatron.model.attention import SequenceContext
 from megatron.model.block import Block
+from megatron.model.branch import SequenceContext
 from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
@@ -24,7 +26,7 @@ from megatron.model.norms import Norm
 from megatron.model.positions import LearnedPositions, Rotary, alibi_slopes
 from megatron.model.recompute import run_layers
 from megatron.parallel.collectives import leave_tensor_region
-from megatron.parallel.layers import VocabEmbedding
+from megatron.parallel.layers import ColumnLinear, RowLinear, VocabEmbedding
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
 from megatron.parallel.shard import ShardedModule, ShardSpec
@@ -57,11 +59,15 @@ class LanguageModel(nn.Module):
                 self.mesh.tensor.share(alibi_slopes(config.num_attention_heads), 0), 0
             )
 
+    @cached_property
+    def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
+        return {name: (module, attribute) for name, module, attribute in self._declarations()}
+
     def shard_specs(self) -> dict[str, ShardSpec]:
         return {name: module.shard_specs[attribute] for name, module, attribute in self._declarations()}
 
     def canonical_parameters(self) -> dict[str, nn.Parameter]:
-        return {name: getattr(module, attribute) for name, module, attribute in self._declarations()}
+        return {name: module.get_parameter(attribute) for name, module, attribute in self._declarations()}
 
     def holds_original(self, name: str, spec: ShardSpec) -> bool:
         """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
@@ -86,25 +92,37 @@ class LanguageModel(nn.Module):
                 created[name] = nn.Parameter(torch.empty(values.shape, device=device, dtype=dtype).copy_(values))
                 if on_created is not None:
                     on_created(created[name])
-            setattr(module, attribute, created[name])
+            module.assign(attribute, created[name])
+        for buffer in self.buffers():  # only users' own modules have any
+            buffer.data = buffer.to(device)
         return self
 
     def initialize(
         self, seed: int, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> "LanguageModel":
-        return self.materialize(partial(initial_tensor, self.config, seed), device, dtype)
+        return self.materialize(self.initial_weights(seed), device, dtype)
+
+    def initial_weights(self, seed: int) -> TensorSource:
+        def draw(name: str, spec: ShardSpec) -> Tensor:
+            own = self.own_initial_value(name, seed)
+            return initial_tensor(self.config, seed, name, spec) if own is None else spec.slice(own)
+
+        return draw
+
+    def own_initial_value(self, name: str, seed: int) -> Tensor | None:
+        """The whole tensor, where its module rather than its role decides how it starts."""
+        module, attribute = self._owners[name]
+        return module.initial_value(attribute, seed)
 
     def compile_blocks(self, backend: str = "inductor") -> None:
-        for block in self.blocks.values():
-            assert isinstance(block, Block)
+        for block in self._blocks:
             block.compile_for_training(backend)
 
     def casting_once(self) -> AbstractContextManager[None]:
         """Around passes between which no weight changes. Under FP8 they then share one cast of the weights."""
         if not self.compute.fp8:
             return nullcontext()
-        specs, parameters = self.shard_specs(), self.canonical_parameters()
-        matrices = [parameters[name] for name, spec in specs.items() if spec.role.endswith("projection")]
+        matrices = [module.weight for module in self.modules() if isinstance(module, ColumnLinear | RowLinear)]
         return cast_once(matrices, bool(self.compute.compile))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -128,8 +146,9 @@ class LanguageModel(nn.Module):
             positions = index if cache is None or cache.padding is None else (index - cache.padding[:, None]).relu()
         positions = self.mesh.context.share(positions, 1)
         hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
-        context = self._context(hidden, index, positions, segment_ids, cache)
-        layers = [partial(block, context=context) for block in self.blocks.values()]
+        specs = dict.fromkeys(block.spec for block in self._blocks)
+        contexts = {spec: self._context(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
+        layers = [partial(block, context=contexts[block.spec]) for block in self._blocks]
         hidden = run_layers(layers, hidden, self.config, self.compute)
         if cache is not None:
             cache.length += tokens.shape[1]
@@ -151,11 +170,20 @@ class LanguageModel(nn.Module):
         share = self.mesh.context.share
         return self.head(hidden, share(labels, -1), share(loss_weights, -1), z_loss, final)
 
+    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Each label's differentiable log-probability, over this context rank's tokens."""
+        assert self.head is not None
+        return self.head(hidden, self.mesh.context.share(labels, -1))
+
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
         masked = masked or self.slopes is not None
         dropped = self.config.attention_dropout if self.training else 0.0
         requested = "plain" if torch.jit.is_tracing() else self.compute.attention_backend
         return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training)
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks.values()))
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
         aliases = {} if self.config.no_weight_tying else {"head.weight": "embed.weight"}
@@ -176,9 +204,18 @@ class LanguageModel(nn.Module):
         return hidden
 
     def _context(
-        self, hidden: Tensor, index: Tensor, positions: Tensor, segment_ids: Tensor | None, cache: KVCache | None
+        self,
+        spec: LayerSpec,
+        hidden: Tensor,
+        index: Tensor,
+        positions: Tensor,
+        segment_ids: Tensor | None,
+        cache: KVCache | None,
     ) -> SequenceContext:
-        first_visible = _first_visible(index, segment_ids, self.config.sliding_window_width, cache)
+        first_visible = _first_visible(index, segment_ids, spec.window, cache)
+        if spec.mixer != ATTENTION:
+            starts = torch.zeros_like(index) if first_visible is None else first_visible
+            return SequenceContext(cache=cache, starts=starts.expand(len(hidden), -1))
         masks = first_visible is not None or self.slopes is not None or self.compute.attention_backend == "flex"
         if cache is not None and (cache.length > 0 or masks):
             # The causal kernels put the first query at the first key, and shapes change with every token.

@@ -1,15 +1,16 @@
-"""The feed-forward half of a block."""
+"""The usual feed-forward of a block."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron.config.model import ModelConfig
 from megatron.kernels import fused
+from megatron.model.branch import FeedForward
 from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
 from megatron.parallel.mesh import Mesh
 
@@ -28,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class MLP(nn.Module):
+class MLP(FeedForward):
     def __init__(self, config: ModelConfig, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
         super().__init__()
         hidden, width, bias = config.hidden_size, config.mlp_width, config.use_bias_in_mlp
@@ -39,12 +40,11 @@ class MLP(nn.Module):
         self.activation = partial(F.gelu, approximate="tanh") if self.tanh_gelu else ACTIVATIONS[config.activation]
         self.fused = fused_kernels and config.activation == "gelu"
 
-    def inner_parameters(self) -> list[nn.Parameter]:
-        """Those that `forward` uses."""
-        return [parameter for parameter in self.parameters() if parameter is not self.down.bias]
+    @property
+    def output_bias(self) -> Tensor | None:
+        return self.down.bias
 
     def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
-        """This tensor rank's partial sum, added to `onto`, without `down`'s bias."""
         if self.gate is not None:
             inner = self._gated(self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.parallel.mesh import Axis, Mesh
@@ -29,6 +30,15 @@ def leave_tensor_region(partial_sum: Tensor, mesh: Mesh) -> Tensor:
     if mesh.sequence_parallel:
         return _communicate(partial_sum, mesh.tensor, _scattered, _gathered)
     return _communicate(partial_sum, mesh.tensor, _summed, _unchanged)
+
+
+def join_shares(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+    """All of `dim` on every rank, for a computation that all of them then repeat."""
+    if axis.size == 1:
+        return share
+    start, stop = axis.bounds(length)
+    padded = F.pad(share.movedim(dim, -1), (start, length - stop))
+    return _communicate(padded, axis, _summed, _unchanged).movedim(-1, dim)
 
 
 def exchange(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:

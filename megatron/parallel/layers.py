@@ -30,7 +30,7 @@ class ColumnLinear(ShardedModule):
 
 
 class RowLinear(ShardedModule):
-    """Each tensor rank takes a slice of the inputs and gives a partial sum. `add_bias` follows the reduction."""
+    """Each tensor rank takes a slice of the inputs and gives a partial sum, to whose reduction `bias` belongs."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -44,9 +44,6 @@ class RowLinear(ShardedModule):
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
         """`onto` is another partial sum, which the product adds to."""
         return self.kernel(inputs, self.weight, onto)
-
-    def add_bias(self, reduced: Tensor) -> Tensor:
-        return reduced if self.bias is None else reduced + self.bias
 
 
 class VocabEmbedding(ShardedModule):

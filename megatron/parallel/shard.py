@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megatron.parallel.mesh import Axis
 
-Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain"]
+Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain", "other"]
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,20 @@ class ShardedModule(nn.Module):
         self.shard_specs: dict[str, ShardSpec] = {}
 
     def declare(self, name: str, spec: ShardSpec | None) -> None:
-        """Add a parameter, or an attribute that is None where the model has no such parameter."""
+        """Add a parameter, or an attribute that is None where the model has no such parameter.
+
+        A dotted name is that of a parameter inside a plain module.
+        """
         if spec is None:
             self.register_parameter(name, None)
             return
         self.shard_specs[name] = spec
-        self.register_parameter(name, nn.Parameter(torch.empty(spec.local_shape, device="meta")))
+        self.assign(name, nn.Parameter(torch.empty(spec.local_shape, device="meta")))
+
+    def assign(self, name: str, parameter: nn.Parameter) -> None:
+        path, _, attribute = name.rpartition(".")
+        setattr(self.get_submodule(path), attribute, parameter)
+
+    def initial_value(self, attribute: str, seed: int) -> Tensor | None:
+        """The whole tensor, for a parameter that does not start as its role says."""
+        return None

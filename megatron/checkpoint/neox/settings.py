@@ -19,7 +19,6 @@ from megatron.messages import UserError, notice
 _ARCHITECTURE_KEYS = {
     *(key for key in ModelConfig.model_fields if "init_method" not in key and "dropout" not in key),
     "apply_residual_connection_post_layernorm",
-    "attention_config",
     "geglu",
     "moe_num_experts",
     "num_experts",

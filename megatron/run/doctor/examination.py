@@ -70,7 +70,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
             watchdog.beat("the short run")
             if device.type == "cpu":
                 stack.enter_context(keeping_freed_memory())
-            examine_short_run(config, compute, plan, mesh, device, verdict)
+            examine_short_run(config, compute, plan, mesh, ranks, device, verdict)
         ranks.any(False)  # rank 0 holds the store, so it must not leave first
 
 

@@ -1,7 +1,6 @@
 """A few steps of the real engine on one batch of random tokens, which the model must begin to learn."""
 
 import math
-from functools import partial
 
 import torch
 
@@ -11,10 +10,11 @@ from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.model import LanguageModel
-from megatron.model.init import initial_tensor
+from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import seed_step
 from megatron.run.doctor.verdict import Verdict
+from megatron.run.trainer.custom_checks import check_custom_layers
 from megatron.run.trainer.meter import build_meter
 from megatron.run.trainer.start import describe_run
 
@@ -27,15 +27,20 @@ _FROM_A_DEAD_DEVICE = {"train/loss": math.nan, "train/tokens_per_second": 0.0, "
 
 
 def examine_short_run(
-    config: RunConfig, compute: ComputeConfig, plan: BatchPlan, mesh: Mesh, device: torch.device, verdict: Verdict
+    config: RunConfig,
+    compute: ComputeConfig,
+    plan: BatchPlan,
+    mesh: Mesh,
+    ranks: HostGroup,
+    device: torch.device,
+    verdict: Verdict,
 ) -> None:
     """`compute` is what passed the check of the fast paths."""
-    weights = partial(initial_tensor, config.model, config.training.seed)
-    engine = Engine(
-        LanguageModel(config.model, compute, mesh), weights, config.optimizer, config.parallel, plan, device
-    )
+    check_custom_layers(config.model, device)
+    model = LanguageModel(config.model, compute, mesh)
+    engine = Engine(model, model.initial_weights(config.training.seed), config.optimizer, config.parallel, plan, device)
     verdict.show("short run", describe_run(config, engine, plan))
-    meter, batch = build_meter(config, mesh, device), _random_batch(config, plan.micro_batch, mesh.data.rank)
+    meter, batch = build_meter(config, mesh, ranks, device), _random_batch(config, plan.micro_batch, mesh.data.rank)
     choice = config.optimizer.optimizer
     # There is no warm-up, and an adaptive optimizer's first steps are as large as its rate.
     rate = choice.params.lr if choice.type == "sgd" else 0.1 / config.model.hidden_size

@@ -181,10 +181,10 @@ class _Ladder:
 
 
 def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
-    """One block at the size of a real micro-batch, one at a size that suits the plain twins, and the head alone."""
+    """A block of each kind at a real micro-batch's size, the same at one that suits the plain twins, and the head."""
     model, length = config.model, config.data.seq_length or 0
     whole = Probe(
-        model=model.model_copy(update={"num_layers": 1, "padded_vocab_size": SMALL_VOCABULARY}),
+        model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),
         samples=micro_batch,
         length=length,
         mesh=replace(mesh, pipe=Axis(), ends=Axis()),

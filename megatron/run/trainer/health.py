@@ -16,8 +16,9 @@ DIVERGED_FACTOR = 2
 class Health:
     """All ranks make the same calls."""
 
-    def __init__(self, engine: Engine, diverged: bool) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, diverged: bool, predicts_tokens: bool) -> None:
+        """Unless the run `predicts_tokens`, its cross-entropy may rightly grow, and need only stay finite."""
+        self._engine, self._factor = engine, DIVERGED_FACTOR if predicts_tokens else math.inf
         self.diverged = diverged
         self._loss: float | None = None
         self._batch: Batch | None = None
@@ -45,7 +46,7 @@ class Health:
         loss_sum, counted, first_loss = mesh.world.sum_(totals).tolist()
         guess = math.log(self._engine.model.config.vocab_rows)
         self._loss = loss = loss_sum / max(counted, 1)
-        self.diverged = not math.isfinite(loss) or loss > DIVERGED_FACTOR * max(guess, first_loss)
+        self.diverged = not math.isfinite(loss) or loss > self._factor * max(guess, first_loss)
 
     def describe(self, step: int) -> str:
         evidence = "" if self._loss is None else f": their loss is {self._loss:.4g}"

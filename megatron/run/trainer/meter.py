@@ -13,7 +13,9 @@ import torch
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
+from megatron.engine.objectives import LOSS, Sums
 from megatron.kernels.products import product
+from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.tracking.throughput import flops_per_token, peak_flops
 
@@ -24,8 +26,10 @@ class Meter:
     _applied: int
     _grad_norm: torch.Tensor | float
 
-    def __init__(self, mesh: Mesh, device: torch.device, flops_per_token: float, peak_flops: float | None) -> None:
-        self._mesh, self._device = mesh, device
+    def __init__(
+        self, mesh: Mesh, ranks: HostGroup, device: torch.device, flops_per_token: float, peak_flops: float | None
+    ) -> None:
+        self._mesh, self._ranks, self._device = mesh, ranks, device
         self._peak_tokens_per_second = peak_flops * mesh.world.size / flops_per_token if peak_flops else None
         self._reset()
 
@@ -51,21 +55,24 @@ class Meter:
         if result.applied:
             self._applied += 1
             self._steps_with_loss += result.counted > 0
-            self._loss += result.loss_part
+            self._parts.update({name: self._parts.get(name, 0) + part for name, part in result.parts.items()})
             self._grad_norm = result.grad_norm
 
     def take(self) -> dict[str, float]:
         """The figures since the last call. All ranks call it together."""
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
         tokens, padded, masked, cut, documents = self._mesh.data.sum_(counts).tolist()
-        loss, steps = self._mesh.world.sum_(self._loss).item(), self._steps_with_loss.item()
+        sums: Counter[str] = Counter({LOSS: 0})
+        for parts in self._ranks.gather({name: part.item() for name, part in self._parts.items()}):
+            sums.update(parts)
+        steps = self._steps_with_loss.item()
         seconds = self._now() - self._started
         worst = torch.tensor([self._data_wait / seconds, _peak_memory(self._device) / 2**30], device=self._device)
         data_wait, memory = self._mesh.world.max_(worst).tolist()
         values = {}
         if tokens:
             values = {
-                "train/loss": loss / steps if steps else math.nan,
+                **{name: total / steps if steps else math.nan for name, total in sums.items()},
                 "train/grad_norm": float(self._grad_norm),
                 "train/tokens_per_second": tokens / seconds,
                 "train/peak_memory_gib": memory,
@@ -75,7 +82,7 @@ class Meter:
                 "data/cut_share": cut / (tokens - padded + cut) if cut else 0.0,
             }
             if self._applied and not steps:
-                del values["train/loss"]  # every label was masked, so there was none
+                values = {name: value for name, value in values.items() if name not in sums}  # all labels were masked
             if self._peak_tokens_per_second:
                 values["train/mfu"] = tokens / seconds / self._peak_tokens_per_second
             if documents:
@@ -85,8 +92,8 @@ class Meter:
 
     def _reset(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._loss = torch.zeros((), dtype=torch.float64, device=self._device)
-        self._steps_with_loss = torch.zeros_like(self._loss)
+        self._parts: Sums = {}
+        self._steps_with_loss = torch.zeros((), dtype=torch.float64, device=self._device)
         self._grad_norm = math.inf
         self._applied, self._data_wait = 0, 0.0
         self._started = time.perf_counter()
@@ -97,10 +104,10 @@ class Meter:
         return time.perf_counter()
 
 
-def build_meter(config: RunConfig, mesh: Mesh, device: torch.device) -> Meter:
+def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> Meter:
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
-    return Meter(mesh, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
+    return Meter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -61,8 +61,11 @@ class Probe:
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
         """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
-        weights = {}
-        for name, spec in LanguageModel(self.model, mesh=self.mesh).shard_specs().items():
+        weights, model = {}, LanguageModel(self.model, mesh=self.mesh)
+        for name, spec in model.shard_specs().items():
+            if (own := model.own_initial_value(name, seed=0)) is not None:  # other values may make no sense for it
+                weights[name] = spec.slice(own).to(self.device, self.dtype)
+                continue
             generator = torch.Generator(self.device).manual_seed(derive_seed(name, spec.start))
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
             spread = math.sqrt(3 / spec.shape[1]) if len(spec.shape) > 1 else 0.2

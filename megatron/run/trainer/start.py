@@ -16,10 +16,11 @@ from megatron.engine.optimizers import describe_optimizer
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
 from megatron.model import LanguageModel
-from megatron.model.init import drawn_ahead, initial_tensor
+from megatron.model.init import drawn_ahead
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.run.resolve import ResolvedRun
+from megatron.run.trainer.custom_checks import check_custom_layers
 from megatron.run.trainer.fast_paths import verify_fast_paths
 
 # Below this length, and without document masking, step 1 is quick and is itself the worst case.
@@ -29,13 +30,14 @@ REHEARSAL_LENGTH = 8192
 def start_engine(
     config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> Engine:
+    check_custom_layers(config.model, device)
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:
             notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
     model = LanguageModel(config.model, compute, mesh)
     if run.stored is None:
-        weights = drawn_ahead(partial(initial_tensor, config.model, config.training.seed), model.shard_specs())
+        weights = drawn_ahead(model.initial_weights(config.training.seed), model.shard_specs())
         return Engine(model, weights, config.optimizer, config.parallel, plan, device)
     _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
     engine = Engine(model, partial(read_shard, run.stored), config.optimizer, config.parallel, plan, device)

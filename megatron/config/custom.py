@@ -1,0 +1,49 @@
+"""Users' own classes, which a config names as `package.module:Class`."""
+
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from megatron.messages import UserError
+
+_IMPORT_STRING = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+def is_import_string(name: str) -> bool:
+    return _IMPORT_STRING.fullmatch(name) is not None
+
+
+def construct(name: str, arguments: Mapping[str, Any], options: Mapping[str, Any], options_key: str) -> Any:
+    """An error inside the user's own code keeps its traceback."""
+    named = _imported(name)
+    try:
+        inspect.signature(named).bind(*arguments.values(), **options)
+    except TypeError as error:
+        call = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
+        raise UserError(f"{name}({call}) cannot be called: {error}. Change the class, or `{options_key}`.") from None
+    return named(*arguments.values(), **options)
+
+
+def _imported(name: str) -> Any:
+    module_name, _, attribute = name.partition(":")
+    sys.path.append(folder := os.getcwd())  # last, so that a file there cannot stand in for an installed package
+    try:
+        module = pkgutil.resolve_name(f"{module_name}:")
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(
+            f"{name} cannot be imported: there is no module {error.name}. Put it in {folder}, install it, or add its "
+            "folder to PYTHONPATH."
+        ) from None
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError:
+        place = getattr(module, "__file__", module_name)
+        raise UserError(f"{name} cannot be imported: {place} has no {attribute}.") from None

@@ -1,0 +1,88 @@
+"""What training minimises. A step's loss is a sum over all micro-batches and ranks, divided by their whole count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.custom import construct
+from megatron.config.optimizer import OptimizerConfig
+from megatron.data.batch import Batch
+from megatron.messages import UserError
+from megatron.model import LanguageModel
+from megatron.model.outputs import Outputs
+
+LOSS = "train/loss"
+Sums = dict[str, Tensor]
+"""By metric name, this rank's part of sums over all ranks. They are reported divided by the count."""
+
+
+class Objective(Protocol):
+    def count(self, batch: Batch) -> Tensor:
+        """How many terms the micro-batch adds to the sum: tokens, say, or pairs."""
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
+        """The micro-batch's sum times `scale`, and what to report, with the unscaled sum under LOSS."""
+
+
+def build_objective(config: OptimizerConfig, device: torch.device, final: bool) -> Objective:
+    """`final` promises that the result will be differentiated as it is, with no factor on it."""
+    if config.train_impl == "normal":
+        return NextToken(config.z_loss, final)
+    return CustomObjective(config.train_impl, config.objective_options, device)
+
+
+@dataclass(frozen=True)
+class NextToken:
+    z_loss: float
+    final: bool
+
+    def count(self, batch: Batch) -> Tensor:
+        return counted_tokens(batch)
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
+        total, losses = model.loss(hidden, batch.labels, batch.loss_weights * scale, self.z_loss, self.final)
+        if not model.mesh.tensor.is_first:
+            return total, {}
+        return total, {LOSS: (losses * model.mesh.context.share(batch.loss_weights, 1)).sum()}
+
+
+class CustomObjective:
+    """A user's class. It sees whole sequences, so all tensor and context ranks compute the same sum."""
+
+    def __init__(self, name: str, options: Mapping[str, Any], device: torch.device) -> None:
+        self._name = name
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # every rank must have the same one
+            self._own = construct(name, {}, options, "objective_options")
+        if not callable(self._own):
+            raise UserError(f"{name} needs the method `__call__(self, outputs, batch)`.")
+        if isinstance(self._own, nn.Module):
+            if trained := [path for path, value in self._own.named_parameters() if value.requires_grad]:
+                raise UserError(f"in {name}, `{trained[0]}` would never be trained. Call `requires_grad_(False)`.")
+            self._own.to(device)
+
+    def count(self, batch: Batch) -> Tensor:
+        count = getattr(self._own, "count", counted_tokens)(batch)
+        return self._number("its count", count, batch).double()
+
+    def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
+        result = self._own(Outputs(model, hidden), batch)
+        total, more = result if isinstance(result, tuple) else (result, {})
+        if not self._number("its loss", total, batch).requires_grad:
+            raise UserError(f"the loss of {self._name} has no gradient. Compute it from `outputs`, without detaching.")
+        sums = {f"objective/{name}": self._number(f"`{name}`", value, batch) for name, value in more.items()}
+        reports = model.mesh.tensor.is_first and model.mesh.context.is_first
+        return total * scale, {name: value.detach() for name, value in {LOSS: total, **sums}.items() if reports}
+
+    def _number(self, what: str, value: Any, batch: Batch) -> Tensor:
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.dim() == 0):
+            return torch.as_tensor(value, device=batch.tokens.device)
+        found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
+        raise UserError(f"{self._name} must give {what} as one number, the sum over the batch, and gave {found}.")
+
+
+def counted_tokens(batch: Batch) -> Tensor:
+    return batch.loss_weights.sum(dtype=torch.float64)

@@ -1,0 +1,54 @@
+"""The two slots of a block. Each holds a branch, whose result the block adds to the residual stream."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from megatron.kernels.attention import AttentionPlan
+from megatron.model.kv_cache import KVCache
+from megatron.parallel.shard import ShardedModule
+
+
+@dataclass(frozen=True)
+class SequenceContext:
+    """What a block needs to know about the sequences of one forward pass."""
+
+    plan: AttentionPlan | None = None
+    rotary: tuple[Tensor, Tensor] | None = None
+    cache: KVCache | None = None
+    starts: Tensor | None = None
+    """[batch, sequence]: where each token's document starts. For mixers other than attention, which has `plan`."""
+
+
+class Branch(ShardedModule):
+    """`forward` gives this tensor rank's partial sum, added to `onto`. The block reduces it, and then adds the bias."""
+
+    @property
+    def output_bias(self) -> Tensor | None:
+        return None
+
+    def add_bias(self, reduced: Tensor) -> Tensor:
+        return reduced if self.output_bias is None else reduced + self.output_bias
+
+    def inner_parameters(self) -> list[nn.Parameter]:
+        """Those that `forward` uses."""
+        return [parameter for parameter in self.parameters() if parameter is not self.output_bias]
+
+
+class Mixer(Branch):
+    """Lets each token see earlier ones of its document."""
+
+    dropout = 0.0
+    """Above 0, `forward` gets a seed in training."""
+
+    def forward(
+        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        raise NotImplementedError
+
+
+class FeedForward(Branch):
+    """Works on each token alone."""
+
+    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,93 @@
+"""A user's plain torch module in one of a block's slots."""
+
+import threading
+from collections import Counter
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.custom import construct
+from megatron.config.model import ModelConfig
+from megatron.messages import UserError
+from megatron.model.branch import Branch, FeedForward, Mixer, SequenceContext
+from megatron.parallel.randomness import derive_seed
+from megatron.parallel.shard import Role, ShardSpec
+
+_GLOBAL_GENERATOR = threading.Lock()  # initial weights are drawn in threads, and a user's module takes no generator
+
+
+class CustomBranch(Branch):
+    """The module's parameters become declared ones, under `module.`, and start as its own `__init__` sets them."""
+
+    options_key: str
+
+    def __init__(self, name: str, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.name, self.layer = name, layer
+        options = getattr(config, self.options_key)
+        self._construct = partial(construct, name, {"config": config, "layer": layer}, options, self.options_key)
+        self._drawn: dict[tuple[str, int], Tensor] = {}
+        # Not the run's seed: a buffer is never stored, so it must come out the same wherever the model is loaded.
+        self.module = self.built(seed=0)
+        _refuse_what_cannot_be_stored(name, self.module)
+        for path, parameter in list(self.module.named_parameters("module")):
+            owner = self.get_submodule(path.rpartition(".")[0])
+            self.declare(path, ShardSpec(tuple(parameter.shape), _role(owner, parameter)))
+
+    def built(self, seed: int) -> nn.Module:
+        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, self.options_key, self.layer))
+            module = self._construct()
+        if not isinstance(module, nn.Module):
+            raise UserError(f"{self.name} must be a torch.nn.Module, and gave a {type(module).__name__}.")
+        return module
+
+    def initial_value(self, attribute: str, seed: int) -> Tensor:
+        if (value := self._drawn.pop((attribute, seed), None)) is None:
+            drawn = {(path, seed): value.detach() for path, value in self.built(seed).named_parameters("module")}
+            value = drawn.pop((attribute, seed))
+            self._drawn = drawn
+        return value.float()
+
+
+class CustomMixer(CustomBranch, Mixer):
+    options_key = "mixer_options"
+
+    def forward(
+        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        new, starts = hidden.shape[1], context.starts
+        assert starts is not None
+        if context.cache is not None:  # the module keeps no state, so it is given all of its inputs so far
+            inputs, starts = context.cache.extend(self.layer, hidden[:, None], starts[:, None, :, None])
+            hidden, starts = inputs[:, 0], starts[:, 0, :, 0]
+        mixed = self.module(hidden, starts)[:, -new:]
+        return mixed if onto is None else onto + mixed
+
+
+class CustomFeedForward(CustomBranch, FeedForward):
+    options_key = "mlp_options"
+
+    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+        return self.module(hidden) if onto is None else onto + self.module(hidden)
+
+
+def _role(owner: nn.Module, parameter: Tensor) -> Role:
+    if parameter.dim() < 2:
+        return "bias"
+    return "input_projection" if isinstance(owner, nn.Linear) else "other"
+
+
+def _refuse_what_cannot_be_stored(name: str, module: nn.Module) -> None:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    uses = Counter(parameters.values())
+    constant = "If it never changes, register it as a buffer with `persistent=False`."
+    problems = {
+        f"is state that a checkpoint would lose. {constant}": sorted(module.state_dict().keys() - parameters.keys()),
+        f"is frozen. {constant}": [path for path, value in parameters.items() if not value.requires_grad],
+        "has a second name. Keep one.": [path for path, value in parameters.items() if uses[value] > 1],
+    }
+    for problem, paths in problems.items():
+        if paths:
+            raise UserError(f"in {name}, `{paths[0]}` {problem}")
