@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from benchmarks.harness import REHEARSAL
 from benchmarks.rehearsal.null_driver import GPUS, NullDriver
-from megatron.run.launch.hosts import has_gpu_driver
+from megatron.launch.hosts import has_gpu_driver
 
 SLOW_IMPORTS = ("megatron.engine.engine", "torch._inductor.compile_fx")
 

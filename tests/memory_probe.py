@@ -8,8 +8,8 @@ import os
 import sys
 
 from megatron.config.parallel import LaunchConfig
-from megatron.run.launch.hosts import plan_hosts
-from megatron.run.launch.local import local_variables, supervise
+from megatron.launch.hosts import plan_hosts
+from megatron.launch.local import local_variables, supervise
 
 COMMON = {
     "num_attention_heads": 4,

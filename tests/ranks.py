@@ -12,9 +12,9 @@ import planted
 from runs import poisoning, release_process_groups
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch.hosts import plan_hosts
+from megatron.launch.local import local_variables, supervise
 from megatron.run.cli import main
-from megatron.run.launch.hosts import plan_hosts
-from megatron.run.launch.local import local_variables, supervise
 from megatron.run.trainer import start
 
 FAULTS = {"wrong": planted.wrong_weight_gradient, "failing": planted.failing_products}

@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import current_rank, run_as_rank
+from megatron.launch.hosts import plan_hosts
+from megatron.launch.local import local_variables, python_command, supervise
+from megatron.launch.remote import launch_on_hosts
+from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError
-from megatron.run.launch import current_rank, run_as_rank
-from megatron.run.launch.hosts import plan_hosts
-from megatron.run.launch.local import local_variables, python_command, supervise
-from megatron.run.launch.remote import launch_on_hosts
-from megatron.run.launch.watchdog import Watchdog
 from megatron.signals import StopRequest
 
 FOLDER, SETTINGS = Path(sys.argv[1]), json.loads(sys.argv[2])

@@ -22,8 +22,8 @@ from benchmarks.gpu import estimates
 from benchmarks.gpu.checks import run_checks
 from benchmarks.gpu.results import Results, describe_machine
 from benchmarks.harness import REHEARSAL
+from megatron.launch.hosts import gpu_count
 from megatron.messages import UserError
-from megatron.run.launch.hosts import gpu_count
 
 PART_SECONDS = 570
 SPEED = ["160m", "1.4b", "1.4b-fp8", "qwen2-1.5b", "llama-1b"]

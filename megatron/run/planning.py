@@ -14,8 +14,8 @@ from megatron.config.model import ModelConfig
 from megatron.config.parameters import non_embedding_parameters, total_parameters
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
+from megatron.launch.hosts import plan_hosts
 from megatron.messages import UserError
-from megatron.run.launch.hosts import plan_hosts
 from megatron.run.resolve import ResolvedRun, resolve_run
 
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}

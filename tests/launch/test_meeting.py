@@ -10,8 +10,8 @@ import pytest
 import torch.distributed as dist
 from jobs import free_port
 
+from megatron.launch import RankInfo, meeting
 from megatron.messages import UserError
-from megatron.run.launch import RankInfo, meeting
 
 
 def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from jobs import SSH, jobs  # noqa: F401
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import RankInfo, current_rank, hosts, launch, planned_world_size
+from megatron.launch.slurm import expand_hosts
+from megatron.launch.stall import Status, describe_stall
 from megatron.messages import UserError
-from megatron.run.launch import RankInfo, current_rank, hosts, launch, planned_world_size
-from megatron.run.launch.slurm import expand_hosts
-from megatron.run.launch.stall import Status, describe_stall
 
 STEP = {
     "SLURM_JOB_ID": "4321",

@@ -9,13 +9,13 @@ import torch
 from runs import deepy, release_process_groups, write_config
 
 from megatron.engine.lean import LeanOptimizer
+from megatron.launch import RankInfo
+from megatron.launch.stall import name_ranks
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.run.cli import main
 from megatron.run.doctor import collectives, machine
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.launch import RankInfo
-from megatron.run.launch.stall import name_ranks
 
 CPU = torch.device("cpu")
 

@@ -15,11 +15,11 @@ from megatron.config.root import build_config
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.engine.optimizers import build_optimizer, describe_optimizer
+from megatron.launch import RankInfo
+from megatron.launch.meeting import meet
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
-from megatron.run.launch import RankInfo
-from megatron.run.launch.meeting import meet
 from megatron.run.trainer.device import join_process_group
 
 KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddings": 63, "num_layers": 1}

@@ -6,8 +6,8 @@ from functools import partial
 from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
 from megatron.config.loading import Settings
 from megatron.config.root import check_trainable
+from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.resolve import ResolvedRun, resolve_run
 from megatron.run.trainer.allocator import align_tensors_to_pages
 

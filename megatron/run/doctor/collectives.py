@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.launch.stall import name_ranks
 from megatron.parallel.collectives import all_gather, reduce_scatter
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.launch.stall import name_ranks
 
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**23}
 REPEATS = 3

@@ -10,6 +10,9 @@ import torch.distributed as dist
 from megatron.config.compute import ComputeConfig, Precision
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
+from megatron.launch import RankInfo
+from megatron.launch.meeting import meet
+from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
@@ -18,9 +21,6 @@ from megatron.run.doctor.machine import examine_machines
 from megatron.run.doctor.patient import patient_config, short_plan
 from megatron.run.doctor.short_run import examine_short_run
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.launch import RankInfo
-from megatron.run.launch.meeting import meet
-from megatron.run.launch.watchdog import Watchdog
 from megatron.run.trainer.allocator import keeping_freed_memory
 from megatron.run.trainer.capabilities import faster_precision, has_bfloat16
 from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group

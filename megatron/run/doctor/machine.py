@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass
 import torch
 
 from megatron.kernels.products import product
+from megatron.launch import RankInfo
+from megatron.launch.hosts import has_gpu_driver
+from megatron.launch.local import threads_per_rank
+from megatron.launch.stall import name_ranks
 from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import installed_version
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.launch import RankInfo
-from megatron.run.launch.hosts import has_gpu_driver
-from megatron.run.launch.local import threads_per_rank
-from megatron.run.launch.stall import name_ranks
 from megatron.run.trainer.capabilities import c_compiler, can_build_gpu_kernels, has_bfloat16
 
 # Ranks that differ in these may compute differently, or not understand each other.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from megatron.run.launch.hosts import has_gpu_driver
+from megatron.launch.hosts import has_gpu_driver
 
 # From glibc's malloc.h, with the values that it would come to by itself.
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4

@@ -16,12 +16,12 @@ from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
 from megatron.data.loader import step_loader
 from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.launch import RankInfo
+from megatron.launch.meeting import from_first_rank, meet
+from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
-from megatron.run.launch import RankInfo
-from megatron.run.launch.meeting import from_first_rank, meet
-from megatron.run.launch.watchdog import Watchdog
 from megatron.run.resolve import ResolvedRun
 from megatron.run.save_folder import (
     RunIdentity,

@@ -12,8 +12,8 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
+from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, notice
-from megatron.run.launch.ranks import RankInfo
 
 REMINDER_SECONDS = 30.0
 _POLL_SECONDS = 0.02

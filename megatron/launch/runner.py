@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import slurm
+from megatron.launch.hosts import HostPlan
+from megatron.launch.ranks import DEFAULT_PORT
+from megatron.launch.variables import divide_variables
 from megatron.messages import UserError
-from megatron.run.launch import slurm
-from megatron.run.launch.hosts import HostPlan
-from megatron.run.launch.ranks import DEFAULT_PORT
-from megatron.run.launch.variables import divide_variables
 
 _ENTRY = str(Path(__file__).resolve().with_name("entry.py"))
 _PROGRAMS = {

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch.failures import run_as_rank
+from megatron.launch.hosts import plan_hosts
+from megatron.launch.local import local_variables, python_command, supervise
+from megatron.launch.ranks import RankInfo, current_rank
+from megatron.launch.remote import launch_on_hosts
 from megatron.messages import UserError
-from megatron.run.launch.failures import run_as_rank
-from megatron.run.launch.hosts import plan_hosts
-from megatron.run.launch.local import local_variables, python_command, supervise
-from megatron.run.launch.ranks import RankInfo, current_rank
-from megatron.run.launch.remote import launch_on_hosts
 
 __all__ = ["RankInfo", "current_rank", "launch", "planned_world_size", "run_as_rank"]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import slurm
 from megatron.messages import UserError
-from megatron.run.launch import slurm
 
 # DeepSpeed, and so GPT-NeoX, uses this file when it exists and no other is named.
 DEFAULT_HOSTFILE = Path("/job/hostfile")

@@ -14,8 +14,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, describe_os_error, tell
-from megatron.run.launch.ranks import RankInfo
 from megatron.signals import handling
 
 # Set by Deepy's launchers, which show the error themselves: a folder for reports, or REPORT_ON_STDOUT.

@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import hosts, slurm
+from megatron.launch.children import POLL_SECONDS, Children, queued_signals
+from megatron.launch.failures import REPORT_VARIABLE, Failure, first_failure, read_failures, restore_cursor
+from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, notice, tell
-from megatron.run.launch import hosts, slurm
-from megatron.run.launch.children import POLL_SECONDS, Children, queued_signals
-from megatron.run.launch.failures import REPORT_VARIABLE, Failure, first_failure, read_failures, restore_cursor
-from megatron.run.launch.ranks import RankInfo
 from megatron.signals import STOP_SIGNALS, blocking
 
-PACKAGE_PARENT = Path(__file__).resolve().parents[3]
+PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 # Time for interrupted ranks to close their logs. A rank inside a collective does not react, and is killed.
 _CLOSING_SECONDS = 3.0
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch import slurm
 from megatron.messages import UserError
-from megatron.run.launch import slurm
 
 DEFAULT_PORT = 29500
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import psutil
 
 from megatron.config.parallel import LaunchConfig
+from megatron.launch.children import POLL_SECONDS, Children, queued_signals
+from megatron.launch.failures import MESSAGE_MARK, Failure, first_failure
+from megatron.launch.hosts import HostPlan
+from megatron.launch.runner import runner_command, ssh
 from megatron.messages import UserError, notice, say, tell
-from megatron.run.launch.children import POLL_SECONDS, Children, queued_signals
-from megatron.run.launch.failures import MESSAGE_MARK, Failure, first_failure
-from megatron.run.launch.hosts import HostPlan
-from megatron.run.launch.runner import runner_command, ssh
 from megatron.signals import STOP_SIGNALS
 
 # After a failure, the time for an earlier one's report to arrive from another host.

@@ -17,9 +17,9 @@ _ALIVE_SECONDS = 2.0
 
 
 def main(encoded: str) -> None:
-    from megatron.run.launch.failures import REPORT_ON_STDOUT, REPORT_VARIABLE
-    from megatron.run.launch.local import threads_per_rank
-    from megatron.run.launch.ranks import RankInfo, current_rank
+    from megatron.launch.failures import REPORT_ON_STDOUT, REPORT_VARIABLE
+    from megatron.launch.local import threads_per_rank
+    from megatron.launch.ranks import RankInfo, current_rank
 
     job = json.loads(base64.urlsafe_b64decode(encoded))
     try:
@@ -40,7 +40,7 @@ def main(encoded: str) -> None:
 
 def _stay_in_touch(rank: int) -> None:
     """ssh passes on no signals. So the launcher learns whom to signal, and the rank ends once nobody listens."""
-    from megatron.run.launch.failures import send_message
+    from megatron.launch.failures import send_message
 
     try:
         while True:
@@ -53,6 +53,6 @@ def _stay_in_touch(rank: int) -> None:
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    if Path(sysconfig.get_path("purelib")).resolve() != here.parents[2]:
-        sys.path.insert(0, str(here.parents[2]))
+    if Path(sysconfig.get_path("purelib")).resolve() != here.parents[1]:
+        sys.path.insert(0, str(here.parents[1]))
     main(sys.argv[1])

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from megatron.launch.failures import fail
+from megatron.launch.links import Link, connect
+from megatron.launch.ranks import RankInfo
+from megatron.launch.stall import Status, describe_stall
 from megatron.messages import notice
-from megatron.run.launch.failures import fail
-from megatron.run.launch.links import Link, connect
-from megatron.run.launch.ranks import RankInfo
-from megatron.run.launch.stall import Status, describe_stall
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -11,7 +11,7 @@ import secrets
 import socket
 from typing import TYPE_CHECKING, Any
 
-from megatron.run.launch.ranks import RankInfo
+from megatron.launch.ranks import RankInfo
 
 if TYPE_CHECKING:
     from torch.distributed import Store
