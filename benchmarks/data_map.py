@@ -29,8 +29,8 @@ def write_scores(name: str, folders: dict[Path, int], count: int, width: int) ->
     import pyarrow as pa
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    from megatron.data.text.readers import read_records
     from megatron.infer.scoring.folder import EMBEDDING, OWN_COLUMNS, InputEntry, Manifest, begin_or_resume, write_part
+    from megatron.text.readers import read_records
 
     records = list(islice(read_records([name]), count))
     if len(records) < count:

@@ -27,9 +27,9 @@ from transformers import AutoModelForCausalLM
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import megatron.run.scoring  # noqa: F401  (so that its import is not timed)
-from megatron.data.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat
-from megatron.data.text.readers import read_records
 from megatron.run.cli import run_command
+from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat
+from megatron.text.readers import read_records
 from megatron.tokenizer.pretrained import from_pretrained
 
 

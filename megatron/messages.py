@@ -1,10 +1,12 @@
 """Everything that Deepy prints goes through here, so that users' text stays text and a lost terminal ends no work."""
 
+import importlib
 import os
 import re
 import sys
 import time
 from contextlib import suppress
+from types import ModuleType
 from typing import TextIO
 
 # All control characters but the tab and line breaks.
@@ -84,3 +86,10 @@ def _write(stream: TextIO, text: str) -> None:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         raise
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f'{purpose} needs an extra. In the clone, run: pip install ".[{extra}]"') from None

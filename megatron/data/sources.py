@@ -14,8 +14,8 @@ from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.survey import Survey, blocks, file_versions, survey
-from megatron.data.text.cache import tokenize_cached
 from megatron.messages import UserError
+from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import Tokenizer
 
 SPLIT_NAMES = ("train", "valid", "test")

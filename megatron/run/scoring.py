@@ -9,8 +9,6 @@ import torch.distributed as dist
 
 from megatron.checkpoint import StoredModel, load_model, open_model
 from megatron.config.tokenizer_choice import tokenizer_config
-from megatron.data.text.examples import ExampleEncoder, example_format
-from megatron.data.text.readers import read_options
 from megatron.infer.scoring.census import take_census
 from megatron.infer.scoring.folder import ScoreFolder
 from megatron.infer.scoring.forward import Scorer
@@ -23,8 +21,10 @@ from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.messages import UserError, notice, say
 from megatron.parallel.host_group import HostGroup
+from megatron.run.text_arguments import example_format, read_options
 from megatron.run.trainer.capabilities import faster_precision
 from megatron.run.trainer.device import claim_device, join_process_group
+from megatron.text.examples import ExampleEncoder
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from text_tools import CHATML, SAMPLE_TOKENIZER, chat_tokenizer, counted_runs, documents, preprocess, texts, write_jsonl
 from transformers import AutoTokenizer
 
-from megatron.data.text.examples import Example, cut_to_length
 from megatron.run.cli import run_command
+from megatron.text.examples import Example, cut_to_length
 
 # Writes the last turn differently from earlier ones, as templates that drop old reasoning do.
 UNSTABLE = CHATML.replace(

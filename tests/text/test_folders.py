@@ -6,10 +6,10 @@ import os
 import pytest
 from text_tools import preprocess, texts, write_jsonl
 
-from megatron.data.text.inputs import find_inputs
-from megatron.data.text.readers import read_records
 from megatron.messages import UserError
 from megatron.run.cli import main
+from megatron.text.inputs import find_inputs
+from megatron.text.readers import read_records
 
 
 def read(*names):

@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 from text_tools import ROOT, SAMPLE_TOKENIZER, chat_tokenizer, documents, preprocess, texts, write_jsonl
 
-from megatron.data.text import records
 from megatron.run.cli import main
+from megatron.text import records
 from megatron.tokenizer import bulk
 
 

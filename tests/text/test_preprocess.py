@@ -14,9 +14,9 @@ import tokenizers
 from text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, documents, preprocess, texts, write_jsonl
 
 from megatron.data.indexed import IndexedDataset
-from megatron.data.text import records
-from megatron.data.text.cache import tokenize_cached
 from megatron.run.cli import main
+from megatron.text import records
+from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import bulk
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.pretrained import from_pretrained
@@ -224,9 +224,7 @@ def test_the_cache_never_replaces_a_file_that_another_node_may_have_mapped(lost,
     if lost:
         os.unlink(f"{prefix}.{lost}")
     with open(f"{prefix}.bin", "rb") as mapped:
-        monkeypatch.setattr(
-            "megatron.data.text.cache.dataset_exists", lambda _: False
-        )  # NFS remembers a failed look-up
+        monkeypatch.setattr("megatron.text.cache.dataset_exists", lambda _: False)  # NFS remembers a failed look-up
         assert tokenize_cached(str(source), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache") == prefix
         assert os.path.samestat(os.fstat(mapped.fileno()), os.stat(f"{prefix}.bin"))
     assert texts(prefix) == ["ab\0"] and not list(tmp_path.rglob("*partial*"))

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.data.text import json_files, records
-from megatron.data.text.readers import ReadOptions, read_records
 from megatron.messages import UserError
+from megatron.text import json_files, records
+from megatron.text.readers import ReadOptions, read_records
 
 TEXTS = ['"Café," she said; twice.', "two\nlines, 中文\u2028", " padded\t|"]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]

@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from megatron.data.text.readers import ReadOptions, read_records
-from megatron.data.text.records import Record
 from megatron.infer.datamap.clusters import Layout
 from megatron.infer.datamap.samples import Samples
 from megatron.messages import UserError, notice, say
+from megatron.text.readers import ReadOptions, read_records
+from megatron.text.records import Record
 
 _ID = re.compile(r"0|[1-9][0-9]{0,17}")  # no leading zero, or 1,000 would be the ids 1 and 0
 _LIST_OF_IDS = re.compile(r"[0-9,\s]+")

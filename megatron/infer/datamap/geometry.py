@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_info
 
-from megatron.data.text.records import import_extra
+from megatron.messages import import_extra
 
 _DIMENSIONS = 50
 _FITTED_ON = 20_000

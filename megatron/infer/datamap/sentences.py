@@ -4,10 +4,9 @@ from contextlib import closing
 
 import numpy as np
 
-from megatron.data.text.records import import_extra
 from megatron.infer.datamap.samples import Samples
 from megatron.infer.scoring.progress import ProgressLine
-from megatron.messages import UserError, notice, tell
+from megatron.messages import UserError, import_extra, notice, tell
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TOKENS = 128  # the length that the default model was trained at

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from megatron.data.text.records import import_extra
 from megatron.infer.datamap.samples import Samples
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
 
 _ACCESS = {True: "PUBLIC", False: "private"}
 

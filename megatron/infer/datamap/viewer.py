@@ -5,9 +5,8 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
-from megatron.data.text.records import import_extra
 from megatron.infer.scoring.folder import replacing
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
 
 VIEWER_VERSION = "0.22.0"
 _SCRIPT = "assets/index-Dpzt6n49.js"

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from megatron.data.text.examples import IGNORED
-from megatron.data.text.records import BadRecord
 from megatron.infer.scoring.columns import Kind, common_kind, kind_of, to_json
 from megatron.infer.scoring.inputs import Input, Part, Sample, digest_tokens, numbered_parts
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
+from megatron.text.examples import IGNORED
+from megatron.text.records import BadRecord
 
 _BAD_RECORDS_SHOWN = 5
 

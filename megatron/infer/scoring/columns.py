@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pyarrow as pa
 from pydantic import BaseModel
 
-from megatron.data.text.records import is_unicode
+from megatron.text.records import is_unicode
 
 Kind = Literal["null", "bool", "int", "float", "number", "text", "json"]
 """`number` mixes whole numbers with others. `json` is text that encodes lists, objects or values of mixed types."""

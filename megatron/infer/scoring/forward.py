@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.data.text.examples import IGNORED
 from megatron.infer.scoring.inputs import Sample
 from megatron.model import LanguageModel
+from megatron.text.examples import IGNORED
 
 Pooling = Literal["last", "mean"]
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from megatron.data.indexed import IndexedDataset
-from megatron.data.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
-from megatron.data.text.readers import Reader, ReadOptions
-from megatron.data.text.records import BadRecord, Record
 from megatron.messages import UserError
+from megatron.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
+from megatron.text.readers import Reader, ReadOptions
+from megatron.text.records import BadRecord, Record
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.bulk import MAX_UNCUT_BYTES, BulkEncoder, TooLongError
 

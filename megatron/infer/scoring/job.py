@@ -13,7 +13,6 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from megatron.data.text.records import BadRecord
 from megatron.infer.scoring import folder
 from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
 from megatron.infer.scoring.columns import Column, plan_columns, restore_record, to_json
@@ -24,6 +23,7 @@ from megatron.infer.scoring.splits import UNUSED, Span, split_of
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
+from megatron.text.records import BadRecord
 from megatron.tokenizer import Tokenizer
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.indexed import dataset_exists, find_datasets
 from megatron.data.sources import dataset_prefix
-from megatron.data.text.inputs import HUB_PREFIX, find_inputs
-from megatron.data.text.readers import ReadOptions
 from megatron.infer.scoring.inputs import DatasetInput, RawInput, RecordEncoder
 from megatron.infer.scoring.splits import TrainingRun
 from megatron.messages import UserError, notice
+from megatron.text.inputs import HUB_PREFIX, find_inputs
+from megatron.text.readers import ReadOptions
 
 
 def names_datasets(names: Sequence[str]) -> bool:

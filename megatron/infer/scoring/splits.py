@@ -12,11 +12,11 @@ from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.sources import SPLIT_NAMES, Source, dataset_prefix, split_ranges
 from megatron.data.survey import survey
-from megatron.data.text.cache import tokenize_cached
-from megatron.data.text.inputs import find_inputs
 from megatron.infer.scoring.census import PartFacts
 from megatron.infer.scoring.inputs import digest_tokens
 from megatron.messages import UserError, notice
+from megatron.text.cache import tokenize_cached
+from megatron.text.inputs import find_inputs
 from megatron.tokenizer import Tokenizer
 
 UNKNOWN = "unknown"

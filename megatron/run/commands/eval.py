@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.paths import local_path
-from megatron.data.text.records import import_extra
-from megatron.messages import UserError, say
+from megatron.messages import UserError, import_extra, say
 from megatron.run.arguments import Parser
 from megatron.run.inference import add_model_arguments, explaining_memory, is_spare_rank, open_job
 

@@ -4,8 +4,7 @@ import argparse
 from functools import partial
 
 from megatron.config.paths import local_path
-from megatron.data.text.records import import_extra
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
 

@@ -11,15 +11,15 @@ from megatron.config.paths import local_name
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
-from megatron.data.text.documents import DocumentEncoder
-from megatron.data.text.examples import ExampleEncoder, ExampleFormat, add_example_arguments, example_format
-from megatron.data.text.labelled import LabelledEncoder
-from megatron.data.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
-from megatron.data.text.readers import Reader, add_reader_arguments, read_options
-from megatron.data.text.records import import_extra
-from megatron.messages import UserError, notice, say
+from megatron.messages import UserError, import_extra, notice, say
 from megatron.run.arguments import Parser
+from megatron.run.text_arguments import add_example_arguments, add_reader_arguments, example_format, read_options
 from megatron.signals import unwinding_on_signals
+from megatron.text.documents import DocumentEncoder
+from megatron.text.examples import ExampleEncoder, ExampleFormat
+from megatron.text.labelled import LabelledEncoder
+from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
+from megatron.text.readers import Reader
 from megatron.tokenizer import build_tokenizer
 
 _MOST_DEFAULT_WORKERS = 8

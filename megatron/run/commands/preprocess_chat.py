@@ -3,10 +3,11 @@
 import argparse
 
 from megatron.config.data import TokenizerConfig
-from megatron.data.text.examples import ExampleFormat, add_labelling_arguments
 from megatron.messages import UserError
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import add_common_arguments, write_examples
+from megatron.run.text_arguments import add_labelling_arguments
+from megatron.text.examples import ExampleFormat
 
 
 def main(argv: list[str]) -> None:

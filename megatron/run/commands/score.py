@@ -9,12 +9,11 @@ from megatron.config.compute import Precision
 from megatron.config.data import TokenizerType
 from megatron.config.parallel import LaunchConfig
 from megatron.config.paths import local_path
-from megatron.data.text.examples import add_example_arguments
-from megatron.data.text.readers import add_reader_arguments
-from megatron.data.text.records import import_extra
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.messages import import_extra
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
+from megatron.run.text_arguments import add_example_arguments, add_reader_arguments
 
 
 def main(argv: list[str]) -> int:

@@ -13,13 +13,14 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from megatron.config.paths import local_path
-from megatron.data.text.pipeline import skip_or_raise
-from megatron.data.text.readers import Reader, add_reader_arguments, read_options
-from megatron.data.text.records import BadRecord
-from megatron.data.text.workers import WorkerDiedError, consume_apart
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
+from megatron.run.text_arguments import add_reader_arguments, read_options
 from megatron.signals import unwinding_on_signals
+from megatron.text.pipeline import skip_or_raise
+from megatron.text.readers import Reader
+from megatron.text.records import BadRecord
+from megatron.text.workers import WorkerDiedError, consume_apart
 from megatron.tokenizer.bulk import cut_between_words
 from megatron.tokenizer.pretrained import byte_level
 from megatron.tokenizer.protocol import END_OF_TEXT

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron.data.indexed import dataset_exists
-from megatron.data.text.documents import DocumentEncoder
-from megatron.data.text.inputs import format_by_name
-from megatron.data.text.pipeline import Progress, write_datasets
-from megatron.data.text.readers import Reader, ReadOptions
 from megatron.messages import UserError, notice, tell
+from megatron.text.documents import DocumentEncoder
+from megatron.text.inputs import format_by_name
+from megatron.text.pipeline import Progress, write_datasets
+from megatron.text.readers import Reader, ReadOptions
 from megatron.tokenizer import Tokenizer
 
 _RULES_VERSION = 2  # raise it when the same file would give other tokens

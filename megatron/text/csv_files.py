@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from megatron.data.text import records
-from megatron.data.text.records import BadRecord, Record, fold, is_unicode, too_long
-from megatron.data.text.streams import undecodable
 from megatron.messages import UserError, notice
+from megatron.text import records
+from megatron.text.records import BadRecord, Record, fold, is_unicode, too_long
+from megatron.text.streams import undecodable
 
 QUOTINGS = ("csv", "none")
 _DELIMITERS = ",;\t|"

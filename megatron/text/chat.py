@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import tokenizers
 
-from megatron.data.text.conversations import Conversation, Message
-from megatron.data.text.fidelity import Found, Laid
-from megatron.data.text.parts import Marked, Rendering
-from megatron.data.text.records import Record, is_unicode
-from megatron.data.text.templates import Template, TemplateError
+from megatron.text.conversations import Conversation, Message
+from megatron.text.fidelity import Found, Laid
+from megatron.text.parts import Marked, Rendering
+from megatron.text.records import Record, is_unicode
+from megatron.text.templates import Template, TemplateError
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 _WHOLE_HISTORY = 16  # messages. A later turn is tried with only its neighbours, or the time would be quadratic.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron.data.text.conversations import REASONING_KEYS, Conversation, Message
+from megatron.text.conversations import REASONING_KEYS, Conversation, Message
 
 _MARK = "9046172835509137"
 _MARKS = re.compile(rf"{_MARK}(\d{{8}})")

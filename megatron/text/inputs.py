@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.config.paths import local_name
-from megatron.data.text.folders import files_below, matches
-from megatron.data.text.streams import HEAD_BYTES, decompress, explaining_failures
 from megatron.messages import UserError, notice
+from megatron.text.folders import files_below, matches
+from megatron.text.streams import HEAD_BYTES, decompress, explaining_failures
 
 STANDARD_INPUT = "-"
 HUB_PREFIX = "hf:"

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from megatron.data.text.examples import IGNORED, Example, ExampleEncoder
-from megatron.data.text.pipeline import Encoded, Loss
-from megatron.data.text.readers import Chunk
-from megatron.data.text.records import BadRecord
+from megatron.text.examples import IGNORED, Example, ExampleEncoder
+from megatron.text.pipeline import Encoded, Loss
+from megatron.text.readers import Chunk
+from megatron.text.records import BadRecord
 
 
 class LabelledEncoder:

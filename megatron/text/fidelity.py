@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.data.text.parts import CALL, ESSENTIAL, Part, spellings
-from megatron.data.text.records import Record
+from megatron.text.parts import CALL, ESSENTIAL, Part, spellings
+from megatron.text.records import Record
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 

@@ -1,6 +1,5 @@
 """Reads records from whatever files the user has."""
 
-import argparse
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,9 +7,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from megatron.data.text import csv_files, inputs, json_files, records, streams, tables, text_files
-from megatron.data.text.records import BadRecord, Record
 from megatron.messages import UserError
+from megatron.text import csv_files, inputs, json_files, records, streams, tables, text_files
+from megatron.text.records import BadRecord, Record
 
 Chunk = Iterable[Record | BadRecord]  # about a megabyte of records; can be pickled
 
@@ -26,22 +25,6 @@ class ReadOptions:
     fields: tuple[str, ...] = ("text",)  # the fields that will be asked for; they mark a CSV's header
     other_fields: bool = True  # false allows a reader to leave out the rest
     quoting: str | None = None  # by default told from the file
-
-
-def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading")
-    group.add_argument(
-        "--text-split", choices=text_files.SPLITS, help="what makes one document in a text file (default: file)"
-    )
-    group.add_argument("--encoding", help="of files without a byte-order mark (default: utf-8)")
-    group.add_argument("--format", choices=inputs.FORMATS, help="default: by the extension, or else by the content")
-    group.add_argument("--quoting", choices=csv_files.QUOTINGS, help="none: quotes in a CSV or TSV are ordinary text")
-    group.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping at one")
-
-
-def read_options(arguments: argparse.Namespace, fields: Sequence[str], other_fields: bool = True) -> ReadOptions:
-    given = arguments.text_split, arguments.encoding, arguments.format
-    return ReadOptions(*given, tuple(fields), other_fields, arguments.quoting)
 
 
 def read_records(

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from megatron.data.text import records
-from megatron.data.text.records import BadRecord, Record, is_unicode, too_long
-from megatron.data.text.streams import undecodable
+from megatron.text import records
+from megatron.text.records import BadRecord, Record, is_unicode, too_long
+from megatron.text.streams import undecodable
 
 SPLITS = ("file", "line", "blank-line")
 RAW_LINES = "raw-line"  # GPT-NeoX's rule for a bare .gz: every line is a document, with its line end

@@ -1,9 +1,7 @@
 """One row of a user's file, and the way to its fields."""
 
-import importlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 from megatron.messages import UserError
@@ -104,13 +102,6 @@ def too_long(file: str, line: int) -> UserError:
         f"{file}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters.\n"
         "Divide it. A text file is divided by --text-split line or --text-split blank-line."
     )
-
-
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UserError(f'{purpose} needs an extra. In the clone, run: pip install ".[{extra}]"') from None
 
 
 def _listed(names: Iterable[str]) -> str:

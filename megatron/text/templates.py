@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from megatron.config.paths import local_path
-from megatron.data.text.conversations import Conversation, Message
 from megatron.messages import UserError, notice
+from megatron.text.conversations import Conversation, Message
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.pretrained import from_pretrained

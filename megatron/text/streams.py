@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TextIO
 
-from megatron.data.text.records import BadRecord, import_extra
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
+from megatron.text.records import BadRecord
 
 HEAD_BYTES = 1 << 16
 _BYTE_ORDER_MARKS = {

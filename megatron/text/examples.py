@@ -1,13 +1,13 @@
 """Records to fine-tuning examples: tokens, and labels that count only the responses."""
 
-import argparse
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megatron.data.text.chat import ChatLayout
-from megatron.data.text.conversations import (
+from megatron.messages import UserError
+from megatron.text.chat import ChatLayout
+from megatron.text.conversations import (
     REASONING_KEYS,
     Conversation,
     Message,
@@ -15,11 +15,10 @@ from megatron.data.text.conversations import (
     read_instructions,
     read_pair,
 )
-from megatron.data.text.fidelity import FidelityCheck
-from megatron.data.text.plain import NAME_A_TEMPLATE, PlainLayout
-from megatron.data.text.records import Record, measure, utf8_length
-from megatron.data.text.templates import with_template
-from megatron.messages import UserError
+from megatron.text.fidelity import FidelityCheck
+from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
+from megatron.text.records import Record, measure, utf8_length
+from megatron.text.templates import with_template
 from megatron.tokenizer import Tokenizer, bulk
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
@@ -56,52 +55,6 @@ class Example:
     prompt_cut: int = 0  # tokens removed
     response_cut: int = 0
     losses: frozenset[str] = frozenset()  # how the tokens differ from the record, in words
-
-
-def add_example_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("fine-tuning data, in which only responses count in the loss")
-    shape = group.add_mutually_exclusive_group()
-    shape.add_argument("--prompt-field", metavar="NAME", help="the field of the prompt")
-    group.add_argument("--response-field", metavar="NAME", help="the field of its response")
-    shape.add_argument("--instructions", action="store_true", help="records have instruction, input and output")
-    shape.add_argument("--messages-field", metavar="NAME", help="the field of a list of chat messages")
-    group.add_argument("--no-chat-template", action="store_true", help="join prompt and response with a line break")
-    add_labelling_arguments(group)
-
-
-def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--chat-template", metavar="NAME", help="a Jinja file, or another model's folder or hub id")
-    group.add_argument("--max-length", type=int, metavar="N", help="cut examples to N tokens, prompts first")
-    group.add_argument("--only-last", action="store_true", help="count only the last response of a chat")
-    group.add_argument("--generation-role", default="assistant", help="whose messages count (default: assistant)")
-
-
-def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
-    """The format that the flags of `add_example_arguments` describe, or None for plain documents."""
-    if bool(arguments.prompt_field) != bool(arguments.response_field):
-        raise UserError("--prompt-field and --response-field go together. Give both.")
-    if arguments.messages_field and arguments.no_chat_template:
-        raise UserError("--messages-field needs the chat template. Leave out --no-chat-template.")
-    if arguments.chat_template and arguments.no_chat_template:
-        raise UserError("--chat-template and --no-chat-template contradict each other. Give one.")
-    chosen = ExampleFormat(
-        messages_field=arguments.messages_field,
-        prompt_field=arguments.prompt_field,
-        response_field=arguments.response_field,
-        chat_template=not arguments.no_chat_template,
-        generation_role=arguments.generation_role,
-        only_last=arguments.only_last,
-        max_length=arguments.max_length,
-        template_source=arguments.chat_template,
-    )
-    if arguments.messages_field or arguments.prompt_field or arguments.instructions:
-        return chosen
-    if chosen != ExampleFormat():
-        raise UserError(
-            "--max-length, --only-last, --generation-role and the chat template's flags are for fine-tuning data.\n"
-            "Add --prompt-field and --response-field, --instructions or --messages-field."
-        )
-    return None
 
 
 class ExampleEncoder:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatron.data.text.records import Record, fold, measure, too_deep
+from megatron.text.records import Record, fold, measure, too_deep
 
 Message = dict[str, Any]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
-from megatron.data.text.inputs import HUB_PREFIX
-from megatron.data.text.records import Record, fold, import_extra
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
+from megatron.text.inputs import HUB_PREFIX
+from megatron.text.records import Record, fold
 
 _ROWS_AT_ONCE = 256
 

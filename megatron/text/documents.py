@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from megatron.data.indexed import token_dtype
-from megatron.data.text.pipeline import Encoded
-from megatron.data.text.readers import Chunk
-from megatron.data.text.records import BadRecord, Record
 from megatron.messages import UserError
+from megatron.text.pipeline import Encoded
+from megatron.text.readers import Chunk
+from megatron.text.records import BadRecord, Record
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.bulk import BulkEncoder, TooLongError
 

@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from megatron.data.indexed import IndexedWriter
-from megatron.data.text.readers import Chunk, Reader, is_heavy
-from megatron.data.text.records import BadRecord
-from megatron.data.text.workers import WorkerDiedError, map_in_order
 from megatron.messages import StatusLine, UserError, notice
+from megatron.text.readers import Chunk, Reader, is_heavy
+from megatron.text.records import BadRecord
+from megatron.text.workers import WorkerDiedError, map_in_order
 
 _BAD_RECORDS_SHOWN = 5
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from megatron.data.text import records
-from megatron.data.text.records import BadRecord, Record, is_unicode, measure, too_deep, too_long
-from megatron.data.text.streams import undecodable
 from megatron.messages import UserError
+from megatron.text import records
+from megatron.text.records import BadRecord, Record, is_unicode, measure, too_deep, too_long
+from megatron.text.streams import undecodable
 
 _DECODER = json.JSONDecoder(strict=False)  # a literal tab in a string has one meaning only
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from megatron.data.text.conversations import Conversation
-from megatron.data.text.fidelity import Found, Laid
-from megatron.data.text.parts import TEXT, TOOLS, Part
-from megatron.data.text.records import Record, is_unicode
+from megatron.text.conversations import Conversation
+from megatron.text.fidelity import Found, Laid
+from megatron.text.parts import TEXT, TOOLS, Part
+from megatron.text.records import Record, is_unicode
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
