@@ -15,7 +15,7 @@ from megatron.config.parallel import LaunchConfig
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, supervise
 from megatron.run.cli import main
-from megatron.run.trainer import start
+from megatron.train import start
 
 FAULTS = {"wrong": planted.wrong_weight_gradient, "failing": planted.failing_products}
 

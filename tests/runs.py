@@ -77,7 +77,7 @@ def release_process_groups():
 @contextmanager
 def poisoning(steps):
     """Makes one element of this rank's gradient NaN at these steps."""
-    from megatron.run.trainer.loop import Trainer
+    from megatron.train.loop import Trainer
 
     train_step = Trainer._train_step
 

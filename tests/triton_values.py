@@ -13,7 +13,7 @@ from megatron.kernels import fused, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
 from megatron.kernels.rotary import rotate, split_heads
 from megatron.parallel.mesh import Mesh
-from megatron.run.trainer.probe import Probe, largest_difference
+from megatron.train.probe import Probe, largest_difference
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
 

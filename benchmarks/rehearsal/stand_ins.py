@@ -13,8 +13,8 @@ import torch.distributed as dist
 from megatron.engine import scattered
 from megatron.engine.engine import Engine
 from megatron.parallel.host_group import HostGroup
-from megatron.run.trainer import start, wiring
-from megatron.run.trainer.meter import Meter
+from megatron.train import start, wiring
+from megatron.train.meter import Meter
 
 # By name, because megatron.engine must be the first to import DeepSpeed.
 ZERO3_RANK_COMPARISON = "deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"

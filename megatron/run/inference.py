@@ -17,12 +17,12 @@ from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
 from megatron.config.root import RunConfig
 from megatron.infer.defaults import ModelDefaults
+from megatron.kernels.capabilities import has_tf32
 from megatron.launch import current_rank
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.resolve import resolve_run
-from megatron.run.trainer.capabilities import has_tf32
 from megatron.tokenizer import Tokenizer
 
 _DEFAULT_BATCH_SIZE = 8

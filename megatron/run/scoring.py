@@ -17,15 +17,15 @@ from megatron.infer.scoring.job import ScoringJob
 from megatron.infer.scoring.opening import names_datasets, open_datasets, open_raw
 from megatron.infer.scoring.splits import TrainingRun, spans_from_flag, spans_from_run
 from megatron.infer.scoring.summary import summarise
+from megatron.kernels.capabilities import faster_precision
 from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.messages import UserError, notice, say
 from megatron.parallel.host_group import HostGroup
 from megatron.run.text_arguments import example_format, read_options
-from megatron.run.trainer.capabilities import faster_precision
-from megatron.run.trainer.device import claim_device, join_process_group
 from megatron.text.examples import ExampleEncoder
 from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.train.device import claim_device, join_process_group
 
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.
 _PATIENCE = timedelta(days=7)

@@ -20,7 +20,7 @@ from megatron.launch.meeting import meet
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
-from megatron.run.trainer.device import join_process_group
+from megatron.train.device import join_process_group
 
 KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddings": 63, "num_layers": 1}
 

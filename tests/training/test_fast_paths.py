@@ -15,8 +15,8 @@ from megatron.checkpoint import open_model
 from megatron.config.root import build_config
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
-from megatron.run.trainer import capabilities, device
-from megatron.run.trainer.fast_paths import verify_fast_paths
+from megatron.train import capabilities, device
+from megatron.train.fast_paths import verify_fast_paths
 
 SHORT = {"optimizer": OPTIMIZER, "train_iters": 2, "train_batch_size": 2}
 CPU = torch.device("cpu")

@@ -18,8 +18,8 @@ from megatron.checkpoint import open_model, writer
 from megatron.checkpoint.folders import saved_steps
 from megatron.messages import UserError
 from megatron.run import save_folder
-from megatron.run.trainer import wiring
-from megatron.run.trainer.loop import Trainer
+from megatron.train import wiring
+from megatron.train.loop import Trainer
 
 KEYS = {"train_batch_size": 2, "train_iters": 4, "checkpoint_factor": 1}
 

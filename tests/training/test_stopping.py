@@ -13,7 +13,7 @@ from runs import AUSTEN, assert_same_run, metric, train, train_status
 from sample_data import write_dataset
 
 from megatron.checkpoint.folders import saved_steps
-from megatron.run.trainer.loop import Trainer
+from megatron.train.loop import Trainer
 
 KEYS = {"train_batch_size": 2, "train_iters": 40, "eval_interval": 20, "eval_iters": 3, "text_split": None}
 

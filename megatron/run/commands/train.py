@@ -9,7 +9,7 @@ from megatron.config.root import check_trainable
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.resolve import ResolvedRun, resolve_run
-from megatron.run.trainer.allocator import align_tensors_to_pages
+from megatron.train.allocator import align_tensors_to_pages
 
 
 def main(argv: list[str]) -> int:
@@ -42,7 +42,7 @@ def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
 def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
     _plan(run, rank.world_size)
     # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
-    from megatron.run.trainer.wiring import holding_save_folder, train_on_rank
+    from megatron.train.wiring import holding_save_folder, train_on_rank
 
     with holding_save_folder(run.config, rank) as store:
         if run.is_outdated:  # the run's last attempt was still saving

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.config.compute import ComputeConfig, Precision
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
+from megatron.kernels.capabilities import faster_precision, has_bfloat16
 from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.launch.watchdog import Watchdog
@@ -21,11 +22,10 @@ from megatron.run.doctor.machine import examine_machines
 from megatron.run.doctor.patient import patient_config, short_plan
 from megatron.run.doctor.short_run import examine_short_run
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.trainer.allocator import keeping_freed_memory
-from megatron.run.trainer.capabilities import faster_precision, has_bfloat16
-from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
-from megatron.run.trainer.fast_paths import verify_fast_paths
-from megatron.run.trainer.out_of_memory import explaining_out_of_memory
+from megatron.train.allocator import keeping_freed_memory
+from megatron.train.device import claim_device, fit_to_device, join_process_group
+from megatron.train.fast_paths import verify_fast_paths
+from megatron.train.out_of_memory import explaining_out_of_memory
 
 
 def examine(settings: Settings, rank: RankInfo) -> None:

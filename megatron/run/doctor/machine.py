@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from megatron.kernels.capabilities import c_compiler, can_build_gpu_kernels, has_bfloat16
 from megatron.kernels.products import product
 from megatron.launch import RankInfo
 from megatron.launch.hosts import has_gpu_driver
@@ -19,7 +20,6 @@ from megatron.launch.stall import name_ranks
 from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import installed_version
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.trainer.capabilities import c_compiler, can_build_gpu_kernels, has_bfloat16
 
 # Ranks that differ in these may compute differently, or not understand each other.
 _MUST_AGREE = ("Deepy", "torch", "DeepSpeed", "NCCL")

@@ -15,8 +15,8 @@ from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import seed_step
 from megatron.run.doctor.verdict import Verdict
-from megatron.run.trainer.meter import build_meter
-from megatron.run.trainer.start import describe_run
+from megatron.train.meter import build_meter
+from megatron.train.start import describe_run
 
 TIMED_STEPS = 5
 # fp16 skips steps until its loss scale has come down.

@@ -23,8 +23,8 @@ from megatron.kernels.attention import choose_backend, usable_backends
 from megatron.messages import tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
-from megatron.run.trainer.out_of_memory import is_out_of_memory
-from megatron.run.trainer.probe import Probe, Results, largest_difference
+from megatron.train.out_of_memory import is_out_of_memory
+from megatron.train.probe import Probe, Results, largest_difference
 
 # The largest error that rounding explains, as a share of a tensor's size. docs/doctor.md states the same.
 TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}

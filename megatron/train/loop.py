@@ -12,15 +12,15 @@ from megatron.engine.engine import Engine
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
-from megatron.run.trainer.health import Health
-from megatron.run.trainer.insight import Insight
-from megatron.run.trainer.meter import Meter
-from megatron.run.trainer.profiler import StepProfiler
-from megatron.run.trainer.rates import Rates
-from megatron.run.trainer.saver import Saver, is_save_step
-from megatron.run.trainer.validation import held_out_losses
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
+from megatron.train.health import Health
+from megatron.train.insight import Insight
+from megatron.train.meter import Meter
+from megatron.train.profiler import StepProfiler
+from megatron.train.rates import Rates
+from megatron.train.saver import Saver, is_save_step
+from megatron.train.validation import held_out_losses
 
 
 class Halt(Exception):

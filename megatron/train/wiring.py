@@ -31,19 +31,19 @@ from megatron.run.save_folder import (
     read_identity,
     write_identity,
 )
-from megatron.run.trainer.allocator import keeping_freed_memory
-from megatron.run.trainer.device import claim_device, fit_to_device, join_process_group
-from megatron.run.trainer.health import Health
-from megatron.run.trainer.insight import Insight
-from megatron.run.trainer.loop import Trainer
-from megatron.run.trainer.meter import build_meter
-from megatron.run.trainer.out_of_memory import explaining_out_of_memory
-from megatron.run.trainer.profiler import StepProfiler
-from megatron.run.trainer.rates import plan_rates
-from megatron.run.trainer.saver import Saver
-from megatron.run.trainer.start import describe_run, rehearse_worst_case, start_engine
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
+from megatron.train.allocator import keeping_freed_memory
+from megatron.train.device import claim_device, fit_to_device, join_process_group
+from megatron.train.health import Health
+from megatron.train.insight import Insight
+from megatron.train.loop import Trainer
+from megatron.train.meter import build_meter
+from megatron.train.out_of_memory import explaining_out_of_memory
+from megatron.train.profiler import StepProfiler
+from megatron.train.rates import plan_rates
+from megatron.train.saver import Saver
+from megatron.train.start import describe_run, rehearse_worst_case, start_engine
 
 
 @contextmanager
