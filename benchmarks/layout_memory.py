@@ -14,9 +14,9 @@ from typing import Any
 
 from benchmarks.harness import random_data, train
 from megatron.config.batch import plan_batch
-from megatron.config.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
 from megatron.config.root import build_config
-from megatron.run.planning import workload_of
+from megatron.plan.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
+from megatron.plan.summary import workload_of
 
 MODEL = {
     "num_layers": 8,

@@ -61,13 +61,13 @@ def estimate_over_peak(keys):
     from live_tensors import LiveTensors
 
     from megatron.config.batch import plan_batch
-    from megatron.config.memory import CUBLAS_WORKSPACES, estimate_memory
     from megatron.config.root import build_config
     from megatron.data.batch import Batch
     from megatron.engine.engine import Engine
     from megatron.model.language_model import LanguageModel
     from megatron.parallel.mesh import Mesh
-    from megatron.run.planning import workload_of
+    from megatron.plan.memory import CUBLAS_WORKSPACES, estimate_memory
+    from megatron.plan.summary import workload_of
 
     if not dist.is_initialized():
         dist.init_process_group("gloo")

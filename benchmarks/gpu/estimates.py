@@ -12,8 +12,8 @@ from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
 from benchmarks.sides import Timing
 from megatron.config.batch import plan_batch
-from megatron.config.memory import GIB, estimate_memory
-from megatron.run.planning import workload_of
+from megatron.plan.memory import GIB, estimate_memory
+from megatron.plan.summary import workload_of
 
 MEMORY_TOLERANCE = 0.1
 

@@ -17,10 +17,10 @@ from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
 from megatron.config.batch import plan_batch
 from megatron.config.loading import read_settings
-from megatron.config.memory import GIB, estimate_stage
 from megatron.config.paths import preset_names
 from megatron.config.root import build_config
-from megatron.run.planning import workload_of
+from megatron.plan.memory import GIB, estimate_stage
+from megatron.plan.summary import workload_of
 
 TOLERANCE = 0.1
 REPLICAS = 8

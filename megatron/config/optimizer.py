@@ -4,6 +4,8 @@ from typing import Literal
 
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
+MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
+
 
 class OptimizerParams(Section):
     """The optimizer's own numbers."""

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from megatron.config.section import Count, Positive, Section, Step
 
+OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
+
 
 class Offload(Section):
     """Where ZeRO keeps a kind of state."""

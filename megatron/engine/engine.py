@@ -12,9 +12,8 @@ from torch import Tensor
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
-from megatron.config.memory import OFFLOAD_GROUP
 from megatron.config.optimizer import OptimizerConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.data.batch import Batch
 from megatron.engine import zero_internals
 from megatron.engine.deepspeed_config import deepspeed_config

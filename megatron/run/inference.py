@@ -21,8 +21,8 @@ from megatron.kernels.capabilities import has_tf32
 from megatron.launch import current_rank
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
+from megatron.plan.resolve import resolve_run
 from megatron.run.arguments import add_config_arguments, settings_from
-from megatron.run.resolve import resolve_run
 from megatron.tokenizer import Tokenizer
 
 _DEFAULT_BATCH_SIZE = 8

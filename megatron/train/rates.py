@@ -8,7 +8,7 @@ from megatron.config.optimizer import ScheduleConfig
 from megatron.config.root import RunConfig
 from megatron.engine.schedule import decay_steps, learning_rate
 from megatron.messages import notice
-from megatron.run.continuation import SCHEDULE_KEYS, planned_steps, stored_peak
+from megatron.plan.continuation import SCHEDULE_KEYS, planned_steps, stored_peak
 
 
 @dataclass(frozen=True)

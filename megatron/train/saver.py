@@ -12,7 +12,7 @@ from megatron.checkpoint.writer import RunDescription, SaveError, save_checkpoin
 from megatron.config.training import CheckpointConfig
 from megatron.engine.state import ShardedState
 from megatron.parallel.host_group import HostGroup
-from megatron.run.save_folder import evaluation_marker
+from megatron.plan.save_folder import evaluation_marker
 
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:

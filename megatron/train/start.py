@@ -19,7 +19,7 @@ from megatron.model import LanguageModel
 from megatron.model.init import drawn_ahead, initial_tensor
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
-from megatron.run.resolve import ResolvedRun
+from megatron.plan.resolve import ResolvedRun
 from megatron.train.fast_paths import verify_fast_paths
 
 # Below this length, and without document masking, step 1 is quick and is itself the worst case.

@@ -22,8 +22,8 @@ from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
-from megatron.run.resolve import ResolvedRun
-from megatron.run.save_folder import (
+from megatron.plan.resolve import ResolvedRun
+from megatron.plan.save_folder import (
     RunIdentity,
     claimed,
     evaluation_marker,

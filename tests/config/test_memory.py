@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from live_tensors import LiveTensors
 
-from megatron.config.activations import Activations
 from megatron.config.parameters import stage_parameters, total_parameters
 from megatron.config.root import build_config
 from megatron.config.stages import stage_layers
 from megatron.model.language_model import LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
+from megatron.plan.activations import Activations
 from megatron.run.cli import main
 
 SMALL = {

@@ -17,7 +17,7 @@ from runs import assert_same_run, tensors, train, train_status
 from megatron.checkpoint import open_model, writer
 from megatron.checkpoint.folders import saved_steps
 from megatron.messages import UserError
-from megatron.run import save_folder
+from megatron.plan import save_folder
 from megatron.train import wiring
 from megatron.train.loop import Trainer
 
@@ -120,7 +120,7 @@ def test_a_later_format_is_refused(tmp_path, unbroken):
 
 
 def test_two_runs_cannot_write_into_one_folder(tmp_path, capsys):
-    hold = "import sys, pathlib; from megatron.run.save_folder import claimed\n"
+    hold = "import sys, pathlib; from megatron.plan.save_folder import claimed\n"
     hold += "with claimed(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
     command = [sys.executable, "-c", hold, str(tmp_path / "run")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:

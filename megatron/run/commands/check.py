@@ -8,11 +8,11 @@ from typing import Any
 
 from megatron.config.keys import SECTIONS, RunConfig
 from megatron.config.limits import MAX_RANKS
-from megatron.config.memory import USABLE_SHARE
 from megatron.config.paths import preset_names
 from megatron.messages import UserError, notice, say
+from megatron.plan.memory import USABLE_SHARE
+from megatron.plan.summary import default_world_size, resolve_for_planning, survey
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.planning import default_world_size, resolve_for_planning, survey
 
 JSON_FORMAT_VERSION = 1
 

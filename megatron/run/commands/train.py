@@ -7,8 +7,8 @@ from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
 from megatron.config.loading import Settings
 from megatron.config.root import check_trainable
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.resolve import ResolvedRun, resolve_run
 from megatron.train.allocator import align_tensors_to_pages
 
 

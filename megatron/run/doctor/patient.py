@@ -8,7 +8,7 @@ from megatron.config.compute import Precision
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
-from megatron.run.planning import model_with_vocabulary, resolve_for_planning
+from megatron.plan.summary import model_with_vocabulary, resolve_for_planning
 
 # It has every part for which there is a fast path. On a GPU it is Pythia-160M.
 _COMMON = {"pos_emb": "rotary", "rotary_pct": 0.25, "gpt_j_residual": True, "no_weight_tying": True}

@@ -11,9 +11,9 @@ from megatron.config.root import RunConfig, build_config, check_trainable
 from megatron.data.splits import DataPosition, build_splits
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
+from megatron.plan.resolve import resolve_run
 from megatron.run.inspection.excerpts import Report
 from megatron.run.inspection.step import describe_step
-from megatron.run.resolve import resolve_run
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 

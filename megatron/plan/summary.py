@@ -7,16 +7,16 @@ from typing import Any
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
 from megatron.config.data import DataConfig
-from megatron.config.layouts import propose_layout
 from megatron.config.loading import Settings
-from megatron.config.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.config.model import ModelConfig
 from megatron.config.parameters import non_embedding_parameters, total_parameters
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
 from megatron.messages import UserError
-from megatron.run.resolve import ResolvedRun, resolve_run
+from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
+from megatron.plan.resolve import ResolvedRun, resolve_run
+from megatron.plan.search import propose_layout
 
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
 _GPT2_VOCABULARY = 50257

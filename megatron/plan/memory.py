@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from megatron.config.activations import FP32, Activations, element_bytes
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.config.optimizer import OptimizerConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
+from megatron.config.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.config.parameters import block_parameters, stage_parameters
 from megatron.config.stages import stage_layers
+from megatron.plan.activations import FP32, Activations, element_bytes
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
 
-OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
-MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
 CUBLAS_WORKSPACES = 2**26  # bytes: torch keeps one for the forward pass's thread, and one for the backward's
 
 # In elements. The first is megatron.engine's default, and the others are DeepSpeed's.

@@ -10,9 +10,9 @@ from megatron.config import feasibility
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
 from megatron.config.limits import MAX_RANKS
-from megatron.config.memory import MemoryEstimate, Workload, estimate_memory
 from megatron.config.parallel import ParallelConfig
 from megatron.config.report import Report
+from megatron.plan.memory import MemoryEstimate, Workload, estimate_memory
 
 GPUS_PER_NODE = 8  # tensor parallelism is not proposed across nodes
 _TILE_TOKENS = 8192

@@ -13,10 +13,10 @@ from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
 from megatron.config.validation import validate
 from megatron.messages import UserError
-from megatron.run.architecture import check_same_architecture, inheritable_keys
-from megatron.run.continuation import describe_changes, is_restart, with_stored_schedule
-from megatron.run.save_folder import checkpoints_in, read_identity
-from megatron.run.vocabulary import choose_tokenizer, with_vocabulary
+from megatron.plan.architecture import check_same_architecture, inheritable_keys
+from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
+from megatron.plan.save_folder import checkpoints_in, read_identity
+from megatron.plan.vocabulary import choose_tokenizer, with_vocabulary
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
 
