@@ -17,7 +17,7 @@ def requirements(name: str) -> list[str]:
 setup(
     packages=[*find_packages(include=["megatron", "megatron.*"]), "megatron.presets"],
     package_dir={"megatron.presets": "configs"},
-    package_data={"megatron.presets": ["**/*"], "megatron.infer.datamap": ["*.js", "*.css"]},
+    package_data={"megatron.presets": ["**/*"], "megatron.datamap": ["*.js", "*.css"]},
     include_package_data=False,
     # Optional: without a compiler the install still succeeds, and the numpy twin stands in.
     ext_modules=[Pybind11Extension("megatron.data.helpers", ["megatron/data/helpers.cpp"], cxx_std=17, optional=True)],

@@ -4,19 +4,20 @@ import argparse
 import os
 import shlex
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
-from megatron.infer.datamap.baseline import Baseline, keep_baseline, kept_baseline, open_baseline
-from megatron.infer.datamap.choosing import choose
-from megatron.infer.datamap.filtering import check_destination, write_filtered
-from megatron.infer.datamap.layouts import MapFolder
-from megatron.infer.datamap.picture import draw_picture
-from megatron.infer.datamap.report import Report
-from megatron.infer.datamap.samples import read_samples
-from megatron.infer.datamap.server import open_server
-from megatron.infer.datamap.site import sample_table, write_site
-from megatron.infer.datamap.upload import upload_to_nomic
-from megatron.infer.datamap.viewer import viewer_files
+from megatron.datamap.baseline import Baseline, keep_baseline, kept_baseline, open_baseline
+from megatron.datamap.choosing import Conditions, choose
+from megatron.datamap.filtering import check_destination, write_filtered
+from megatron.datamap.layouts import MapFolder
+from megatron.datamap.picture import draw_picture
+from megatron.datamap.report import Report
+from megatron.datamap.samples import read_samples
+from megatron.datamap.server import open_server
+from megatron.datamap.site import sample_table, write_site
+from megatron.datamap.upload import upload_to_nomic
+from megatron.datamap.viewer import viewer_files
 from megatron.infer.scoring.folder import ScoreFolder, replacing
 from megatron.messages import UserError, say
 
@@ -49,7 +50,8 @@ def make_map(arguments: argparse.Namespace) -> None:
 
     # Only now, so that a mistake in a condition never leaves the report with other clusters than the kept ones.
     if arguments.filtered:
-        say(write_filtered(scores, choose(arguments, samples, layouts), arguments.filtered))
+        conditions = Conditions(**{field.name: getattr(arguments, field.name) for field in fields(Conditions)})
+        say(write_filtered(scores, choose(conditions, samples, layouts), arguments.filtered))
     if arguments.upload_nomic:
         say(upload_to_nomic(samples, table, arguments.upload_nomic, arguments.public))
     if arguments.serve:

@@ -57,7 +57,7 @@ def case(tmp_path_factory):
     flags = ["--prompt-field", "q", "--response-field", "a", "--skip-bad-records"]
     score(folder / "model", file, folder / "scores", *flags)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatron.infer.datamap.site._RECORD_FILE_BYTES", 1)
+        patch.setattr("megatron.datamap.site._RECORD_FILE_BYTES", 1)
         assert run_map(folder / "scores", "--clusters", 14) == 0
     return SimpleNamespace(scores=folder / "scores", map=map_of(folder / "scores"), records=records())
 

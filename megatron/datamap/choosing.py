@@ -1,15 +1,15 @@
 """Which samples go into a filtered dataset."""
 
-import argparse
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from megatron.infer.datamap.clusters import Layout
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.clusters import Layout
+from megatron.datamap.samples import Samples
 from megatron.messages import UserError, notice, say
 from megatron.text.readers import ReadOptions, read_records
 from megatron.text.records import Record
@@ -18,7 +18,19 @@ _ID = re.compile(r"0|[1-9][0-9]{0,17}")  # no leading zero, or 1,000 would be th
 _LIST_OF_IDS = re.compile(r"[0-9,\s]+")
 
 
-def choose(conditions: argparse.Namespace, samples: Samples, layouts: Sequence[Layout]) -> np.ndarray:
+@dataclass(frozen=True)
+class Conditions:
+    min_loss: float | None = None
+    max_loss: float | None = None
+    keep_clusters: Sequence[str] | None = None
+    drop_clusters: Sequence[str] | None = None
+    keep_outcomes: Sequence[str] | None = None
+    drop_outcomes: Sequence[str] | None = None
+    keep_ids: Sequence[str] | None = None
+    drop_ids: Sequence[str] | None = None
+
+
+def choose(conditions: Conditions, samples: Samples, layouts: Sequence[Layout]) -> np.ndarray:
     """For each row of the scores, whether it meets every condition. One without a loss meets none."""
     loss = samples.column("loss")
     chosen = np.ones(len(samples), bool)

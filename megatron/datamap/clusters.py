@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron.infer.datamap.keywords import cluster_keywords
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.keywords import cluster_keywords
+from megatron.datamap.samples import Samples
 
 _KEYWORD_CHARACTERS = 600
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.samples import Samples
 from megatron.messages import UserError, import_extra
 
 _ACCESS = {True: "PUBLIC", False: "private"}

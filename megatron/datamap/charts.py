@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megatron.infer.datamap.clusters import Layout
-from megatron.infer.datamap.viewer import VIEWER_VERSION
+from megatron.datamap.clusters import Layout
+from megatron.datamap.viewer import VIEWER_VERSION
 
 # The viewer has one list of labels for all tabs. So layouts lie far apart, and each tab looks at its own.
 BETWEEN_LAYOUTS = 1000.0

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron.infer.datamap.baseline import Baseline
+from megatron.datamap.baseline import Baseline
 from megatron.infer.scoring.folder import EMBEDDING, ScoreFolder
 from megatron.messages import UserError, notice
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from megatron.infer.datamap.clusters import Cluster, Layout
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.clusters import Cluster, Layout
+from megatron.datamap.samples import Samples
 
 _RANKED, _DESCRIBED, _CHANGED = 30, 5, 5
 _EXAMPLE_CHARACTERS = 320

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from megatron.infer.datamap.clusters import Layout
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.clusters import Layout
+from megatron.datamap.samples import Samples
 from megatron.infer.scoring.folder import replacing
 
 _LABELLED = 8

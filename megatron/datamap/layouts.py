@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.infer.datamap.clusters import Layout, rank_clusters
-from megatron.infer.datamap.geometry import default_cluster_count, find_clusters, project, reduce_dimensions
-from megatron.infer.datamap.samples import Samples
-from megatron.infer.datamap.sentences import DEFAULT_MODEL, embed_sentences
+from megatron.datamap.clusters import Layout, rank_clusters
+from megatron.datamap.geometry import default_cluster_count, find_clusters, project, reduce_dimensions
+from megatron.datamap.samples import Samples
+from megatron.datamap.sentences import DEFAULT_MODEL, embed_sentences
 from megatron.infer.scoring.folder import replacing
 from megatron.messages import UserError, tell
 

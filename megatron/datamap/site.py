@@ -11,10 +11,10 @@ import pyarrow as pa
 from pyarrow import parquet
 from scipy.stats import rankdata
 
-from megatron.infer.datamap.charts import BETWEEN_LAYOUTS, EXTENT, initial_state
-from megatron.infer.datamap.clusters import Layout
-from megatron.infer.datamap.samples import Samples
-from megatron.infer.datamap.viewer import write_viewer
+from megatron.datamap.charts import BETWEEN_LAYOUTS, EXTENT, initial_state
+from megatron.datamap.clusters import Layout
+from megatron.datamap.samples import Samples
+from megatron.datamap.viewer import write_viewer
 from megatron.infer.scoring.columns import free_name
 from megatron.infer.scoring.folder import replacing
 

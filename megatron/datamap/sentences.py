@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
-from megatron.infer.datamap.samples import Samples
+from megatron.datamap.samples import Samples
 from megatron.infer.scoring.progress import ProgressLine
 from megatron.messages import UserError, import_extra, notice, tell
 
