@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron.config import consistency, feasibility, retired
+from megatron.config.errors import validate
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
@@ -16,7 +17,6 @@ from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.config.translation import translate
 from megatron.config.unknown import KNOWN, refuse_unknown
 from megatron.config.unused import name_idle_keys
-from megatron.config.validation import validate
 from megatron.messages import UserError
 
 _PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")

@@ -10,7 +10,7 @@ from megatron.data.checks import check_datasets, check_split, report_repeats, re
 from megatron.data.held_out import HeldOutSet
 from megatron.data.index_cache import IndexCache
 from megatron.data.order import OrderRules
-from megatron.data.planning import Planner
+from megatron.data.order_plan import Planner
 from megatron.data.position import DataPosition, Pace
 from megatron.data.samples import SampleRules
 from megatron.data.sources import open_sources, split_ranges

@@ -11,7 +11,7 @@ from megatron.data.indexed import IndexedWriter, dataset_exists
 from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
 from megatron.infer.scoring.columns import restore_record
 from megatron.infer.scoring.folder import ScoreFolder, replacing
-from megatron.infer.scoring.inputs import DatasetInput, numbered_parts
+from megatron.infer.scoring.parts import DatasetInput, numbered_parts
 from megatron.messages import UserError, notice
 
 

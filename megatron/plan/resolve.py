@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.origin import Origin
+from megatron.config.errors import validate
 from megatron.config.loading import Settings
 from megatron.config.report import Report
 from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
-from megatron.config.validation import validate
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule

@@ -10,8 +10,8 @@ from pathlib import Path
 from megatron.datamap.baseline import Baseline, keep_baseline, kept_baseline, open_baseline
 from megatron.datamap.choosing import Conditions, choose
 from megatron.datamap.filtering import check_destination, write_filtered
-from megatron.datamap.layouts import MapFolder
 from megatron.datamap.picture import draw_picture
+from megatron.datamap.projections import MapFolder
 from megatron.datamap.report import Report
 from megatron.datamap.samples import read_samples
 from megatron.datamap.server import open_server

@@ -12,10 +12,10 @@ from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.scoring.census import take_census
 from megatron.infer.scoring.folder import ScoreFolder
 from megatron.infer.scoring.forward import Scorer
-from megatron.infer.scoring.inputs import Input, RawInput, RecordEncoder
 from megatron.infer.scoring.job import ScoringJob
+from megatron.infer.scoring.membership import TrainingRun, spans_from_flag, spans_from_run
 from megatron.infer.scoring.opening import names_datasets, open_datasets, open_raw
-from megatron.infer.scoring.splits import TrainingRun, spans_from_flag, spans_from_run
+from megatron.infer.scoring.parts import Input, RawInput, RecordEncoder
 from megatron.infer.scoring.summary import summarise
 from megatron.kernels.capabilities import faster_precision
 from megatron.launch import RankInfo

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from megatron.checkpoint import open_model
-from megatron.checkpoint.layouts import declared_tensors
 from megatron.checkpoint.pickles import PickledFiles
+from megatron.checkpoint.tensor_names import declared_tensors
 
 DATA_RANKS = 3
 SCALER = {"cur_scale": 512.0, "cur_iter": 30, "last_overflow_iter": 7, "cur_hysteresis": 1}

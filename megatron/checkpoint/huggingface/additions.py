@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.huggingface.fitting import Fit
-from megatron.checkpoint.layouts import declared_tensors, group_qkv, split_qkv
 from megatron.checkpoint.stored import StoredModel, read_shard
+from megatron.checkpoint.tensor_names import declared_tensors, group_qkv, split_qkv
 from megatron.parallel.shard import ShardSpec
 
 

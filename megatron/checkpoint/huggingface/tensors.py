@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.huggingface.families import Family
-from megatron.checkpoint.layouts import declared_tensors, group_qkv, parse_name, split_qkv
+from megatron.checkpoint.tensor_names import declared_tensors, group_qkv, parse_name, split_qkv
 from megatron.config.model import ModelConfig
 
 

@@ -19,8 +19,8 @@ from megatron.checkpoint.huggingface.fitting import Fit, usable_fits
 from megatron.checkpoint.huggingface.round_trip import find_difference
 from megatron.checkpoint.huggingface.shards import plan_shards, write_shard
 from megatron.checkpoint.huggingface.tensors import TensorMap
-from megatron.checkpoint.layouts import declared_tensors
 from megatron.checkpoint.stored import StoredModel
+from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.protocol import write_json

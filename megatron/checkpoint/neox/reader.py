@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.layouts import declared_tensors
 from megatron.checkpoint.neox.files import ModelFiles
 from megatron.checkpoint.neox.settings import build_leniently, saved_settings
 from megatron.checkpoint.neox.tensors import find_key, merge
 from megatron.checkpoint.neox.zero import ZeroState, optimizer_files
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.config.model import ModelConfig
 from megatron.config.retired import GATED_FORMS
 from megatron.messages import UserError, notice

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.layouts import group_qkv, parse_name
+from megatron.checkpoint.tensor_names import group_qkv, parse_name
 from megatron.config.model import ModelConfig
 
 # Today's name first, then those of earlier versions.

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from megatron.infer.scoring.columns import Kind, common_kind, kind_of, to_json
-from megatron.infer.scoring.inputs import Input, Part, Sample, digest_tokens, numbered_parts
+from megatron.infer.scoring.parts import Input, Part, Sample, digest_tokens, numbered_parts
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.text.examples import IGNORED

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.infer.scoring.inputs import Sample
+from megatron.infer.scoring.parts import Sample
 from megatron.model import LanguageModel
 from megatron.text.examples import IGNORED
 

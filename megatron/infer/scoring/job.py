@@ -17,9 +17,9 @@ from megatron.infer.scoring import folder
 from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
 from megatron.infer.scoring.columns import Column, plan_columns, restore_record, to_json
 from megatron.infer.scoring.forward import Scorer, Scores
-from megatron.infer.scoring.inputs import DatasetInput, Input, Part, RawInput, Sample, numbered_parts
+from megatron.infer.scoring.membership import UNUSED, Span, split_of
+from megatron.infer.scoring.parts import DatasetInput, Input, Part, RawInput, Sample, numbered_parts
 from megatron.infer.scoring.progress import ProgressLine
-from megatron.infer.scoring.splits import UNUSED, Span, split_of
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup

@@ -7,8 +7,8 @@ from dataclasses import replace
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.indexed import dataset_exists, find_datasets
 from megatron.data.sources import dataset_prefix
-from megatron.infer.scoring.inputs import DatasetInput, RawInput, RecordEncoder
-from megatron.infer.scoring.splits import TrainingRun
+from megatron.infer.scoring.membership import TrainingRun
+from megatron.infer.scoring.parts import DatasetInput, RawInput, RecordEncoder
 from megatron.messages import UserError, notice
 from megatron.text.inputs import HUB_PREFIX, find_inputs
 from megatron.text.readers import ReadOptions

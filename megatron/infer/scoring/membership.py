@@ -13,7 +13,7 @@ from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.sources import SPLIT_NAMES, Source, dataset_prefix, split_ranges
 from megatron.data.survey import survey
 from megatron.infer.scoring.census import PartFacts
-from megatron.infer.scoring.inputs import digest_tokens
+from megatron.infer.scoring.parts import digest_tokens
 from megatron.messages import UserError, notice
 from megatron.text.cache import tokenize_cached
 from megatron.text.inputs import find_inputs
