@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from live_tensors import LiveTensors
 
 from megatron.config.parameters import stage_parameters, total_parameters
 from megatron.config.root import build_config
@@ -18,6 +17,7 @@ from megatron.model.language_model import LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.plan.activations import Activations
 from megatron.run.cli import main
+from tests.support.live_tensors import LiveTensors
 
 SMALL = {
     "num_layers": 4,
@@ -120,8 +120,8 @@ def test_the_peak_of_a_forward_and_backward_pass(keys):
 
 @pytest.mark.parametrize(("ranks", "cases"), [(1, 3), pytest.param(2, 20, marks=pytest.mark.extended)])
 def test_the_peak_of_the_engines_step(ranks, cases):
-    script = Path(__file__).parents[1] / "memory_probe.py"
-    result = subprocess.run([sys.executable, script, str(ranks), str(cases)], capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.support.memory_probe", str(ranks), str(cases)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     assert len(records) == cases

@@ -8,13 +8,13 @@ import urllib.request
 
 import numpy as np
 import pytest
-from browser import page  # noqa: F401
-from mapped import FIXTURES, map_of, read_lines, run_map, section, served
-from sample_data import write_dataset
-from scored import read_scores, save_model, score, write_records
 
 from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
+from tests.support.browser import page  # noqa: F401
+from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section, served
+from tests.support.sample_data import write_dataset
+from tests.support.scored import read_scores, save_model, score, write_records
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)

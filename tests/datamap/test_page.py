@@ -10,9 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from browser import open_page
-from mapped import FIXTURES, map_of, read_lines, run_map, section
-from scored import paragraphs, save_model, score, write_records
+
+from tests.support.browser import open_page
+from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section
+from tests.support.scored import paragraphs, save_model, score, write_records
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)

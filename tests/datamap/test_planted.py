@@ -5,9 +5,9 @@ import random
 import re
 
 import pytest
-from scored import score, write_records
 
 from megatron.run.cli import main
+from tests.support.scored import score, write_records
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from mapped import FIXTURES, run_map
-from scored import read_scores
+
+from tests.support.mapped import FIXTURES, run_map
+from tests.support.scored import read_scores
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib", "nomic"):
     pytest.importorskip(library)

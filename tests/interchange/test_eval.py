@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hf_models import edit_json, export, native_checkpoint, random_model, word_tokenizer
-from text_tools import SAMPLE_TOKENIZER
 
 from megatron.run.cli import main
+from tests.support.hf_models import edit_json, export, native_checkpoint, random_model, word_tokenizer
+from tests.support.text_tools import SAMPLE_TOKENIZER
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the extra `eval`")
 

@@ -6,7 +6,17 @@ import os
 
 import pytest
 import torch
-from hf_models import (
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.huggingface.fitting import _traits
+from megatron.checkpoint.huggingface.shards import plan_shards
+from megatron.config.model import ModelConfig
+from megatron.config.root import build_config
+from megatron.infer.generation import generate_tokens
+from tests.support.hf_models import (
     SIZES,
     assert_same_tensors,
     export,
@@ -18,17 +28,7 @@ from hf_models import (
     tensors_in,
     word_tokenizer,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-from runs import train
-
-from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.checkpoint.huggingface.fitting import _traits
-from megatron.checkpoint.huggingface.shards import plan_shards
-from megatron.config.model import ModelConfig
-from megatron.config.root import build_config
-from megatron.infer.generation import generate_tokens
+from tests.support.runs import train
 
 PYTHIA = {"pos_emb": "rotary", "rotary_pct": 0.5, "gpt_j_residual": True, "no_weight_tying": True}
 NO_BIASES = {"use_bias_in_attn_linear": False, "use_bias_in_mlp": False}

@@ -3,9 +3,17 @@
 import copy
 
 import pytest
-from hf_models import assert_same_tensors, export, load_strictly, logit_gap, random_model, some_tokens, tensors_in
 
 from megatron.checkpoint import load_model, open_model
+from tests.support.hf_models import (
+    assert_same_tensors,
+    export,
+    load_strictly,
+    logit_gap,
+    random_model,
+    some_tokens,
+    tensors_in,
+)
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}

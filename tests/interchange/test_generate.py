@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hf_models import ROWS, export, load_strictly, logits_of, native_checkpoint, random_model, word_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +12,15 @@ from megatron.checkpoint import load_model, open_model
 from megatron.infer.generation import choose_tokens, generate_tokens
 from megatron.infer.prompts import typed_prompts
 from megatron.run.cli import main
+from tests.support.hf_models import (
+    ROWS,
+    export,
+    load_strictly,
+    logits_of,
+    native_checkpoint,
+    random_model,
+    word_tokenizer,
+)
 
 PROMPTS = [[5, 9, 33, 8, 70, 12, 41, 41, 6, 19, 27], [17], [44, 2, 90, 61]]
 

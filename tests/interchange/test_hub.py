@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from hf_models import assert_same_tensors, edit_json, export, random_model, tensors_in, word_tokenizer
 from huggingface_hub import constants, hf_hub_download, snapshot_download
-from mock_hub import NAME, serving
 
 from megatron.checkpoint import open_model
 from megatron.messages import UserError
 from megatron.tokenizer.pretrained import from_pretrained
+from tests.support.hf_models import assert_same_tensors, edit_json, export, random_model, tensors_in, word_tokenizer
+from tests.support.mock_hub import NAME, serving
 
 SHARD = "model-00002-of-00002.safetensors"
 

@@ -6,7 +6,14 @@ import shutil
 
 import pytest
 import torch
-from hf_models import (
+from safetensors.torch import save_file
+
+from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.infer.generation import generate_tokens
+from megatron.messages import UserError
+from tests.support.hf_models import (
     assert_same_tensors,
     edit_json,
     export,
@@ -16,13 +23,6 @@ from hf_models import (
     some_tokens,
     tensors_in,
 )
-from safetensors.torch import save_file
-
-from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.config_json import read_config
-from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.infer.generation import generate_tokens
-from megatron.messages import UserError
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from hf_models import export, load_strictly, logits_of, word_tokenizer
 
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.config.root import build_config
 from megatron.messages import UserError
+from tests.support.hf_models import export, load_strictly, logits_of, word_tokenizer
 
 MODELS = ["gpt2_tied_mp2", "llama", "llama_mp2", "neox_pp2", "pythia_mp2", "pythia_pp0", "pythia_pp1"]
 

@@ -8,7 +8,14 @@ import sys
 import pytest
 import sentencepiece
 import tokenizers
-from hf_models import (
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.huggingface.config_json import revise_config
+from megatron.config.model import RopeScaling
+from megatron.run.cli import main
+from megatron.tokenizer.pretrained import from_pretrained
+from tests.support.hf_models import (
     SIZES,
     edit_json,
     export,
@@ -19,15 +26,8 @@ from hf_models import (
     some_tokens,
     word_tokenizer,
 )
-from runs import ROOT, train, write_config
-from text_tools import SAMPLE_TEXT, SAMPLE_TOKENIZER
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-
-from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.config_json import revise_config
-from megatron.config.model import RopeScaling
-from megatron.run.cli import main
-from megatron.tokenizer.pretrained import from_pretrained
+from tests.support.runs import ROOT, train, write_config
+from tests.support.text_tools import SAMPLE_TEXT, SAMPLE_TOKENIZER
 
 GENERATION = {
     "bos_token_id": 1,

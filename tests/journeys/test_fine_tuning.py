@@ -5,12 +5,12 @@ from itertools import islice
 
 import pytest
 import torch
-from ranks import train_in_turn
-from runs import TINY, metric, train, write_config
-from text_tools import chat_tokenizer, preprocess, write_jsonl
 
 from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
+from tests.support.ranks import train_in_turn
+from tests.support.runs import TINY, metric, train, write_config
+from tests.support.text_tools import chat_tokenizer, preprocess, write_jsonl
 
 NO_ARCHITECTURE = dict.fromkeys(
     ["num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "pos_emb", "tokenizer_type"]

@@ -8,7 +8,8 @@ import sys
 import zipfile
 
 import pytest
-from runs import AUSTEN, ROOT, metric
+
+from tests.support.runs import AUSTEN, ROOT, metric
 
 PACKAGED = ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "megatron", "configs", "requirements"]
 

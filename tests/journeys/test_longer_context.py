@@ -1,10 +1,10 @@
 """A trained model is extended with one key, trained on, exported and sampled."""
 
 import torch
-from runs import train, train_status
 
 from megatron.checkpoint import load_model, open_model
 from megatron.run.cli import main
+from tests.support.runs import train, train_status
 
 
 def test_a_model_extended_with_yarn_is_the_same_in_transformers(tmp_path, capsys):

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import torch
-from runs import AUSTEN, ROOT, metric
 
 from megatron.checkpoint import load_model, open_model
+from tests.support.runs import AUSTEN, ROOT, metric
 
 PREPROCESS = (
     "--input wiki.txt --output-prefix ./work/mydataset --vocab ./work/vocab.json --merge-file ./work/merges.txt "

@@ -10,10 +10,10 @@ import sys
 from importlib.metadata import packages_distributions
 
 import pytest
-from runs import AUSTEN, ROOT, train, train_status, write_config
 
 from megatron.checkpoint.folders import saved_steps
 from megatron.run.cli import main
+from tests.support.runs import AUSTEN, ROOT, train, train_status, write_config
 
 ESCAPE = "\x1b]0;title\x07\x9b2J\r"
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

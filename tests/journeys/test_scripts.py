@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from runs import ROOT
+
+from tests.support.runs import ROOT
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import signal
 
 import psutil
 import pytest
-from jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
-from runs import AUSTEN, assert_same_run, metric, train, write_config
 
 from megatron.run.cli import main
+from tests.support.jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
+from tests.support.runs import AUSTEN, assert_same_run, metric, train, write_config
 
 # ruff: noqa: F811
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
-from jobs import free_port
 
 from megatron.launch import RankInfo, meeting
 from megatron.messages import UserError
+from tests.support.jobs import free_port
 
 
 def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():

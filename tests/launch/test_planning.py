@@ -6,13 +6,13 @@ import socket
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import SSH, jobs  # noqa: F401
 
 from megatron.config.parallel import LaunchConfig
 from megatron.launch import RankInfo, current_rank, hosts, launch, planned_world_size
 from megatron.launch.slurm import expand_hosts
 from megatron.launch.stall import Status, describe_stall
 from megatron.messages import UserError
+from tests.support.jobs import SSH, jobs  # noqa: F401
 
 STEP = {
     "SLURM_JOB_ID": "4321",

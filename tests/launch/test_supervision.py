@@ -7,7 +7,8 @@ import time
 
 import psutil
 import pytest
-from jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
+
+from tests.support.jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -15,7 +16,9 @@ NETWORK = {"NCCL_SOCKET_IFNAME": "^lo,docker0", "GLOO_SOCKET_IFNAME": "ib0,ib1",
 
 
 def start(jobs, *arguments, variables=None, **settings):
-    return jobs.start("-m", "stand_in_job", jobs.folder, json.dumps(settings), *arguments, **(variables or {}))
+    return jobs.start(
+        "-m", "tests.support.stand_in_job", jobs.folder, json.dumps(settings), *arguments, **(variables or {})
+    )
 
 
 def start_local(jobs, **settings):
@@ -110,7 +113,7 @@ def test_a_hang_names_the_rank_and_its_line(jobs):
     lines = jobs.output().splitlines()
     assert lines[0] == "error: no progress for 4 seconds: rank 1 fell behind."
     assert "rank 1: at step" in lines[1]
-    assert "in misbehave (tests/stand_in_job.py:" in lines[1]
+    assert "in misbehave (support/stand_in_job.py:" in lines[1]
 
 
 @pytest.mark.parametrize("frozen", [0, 2])
@@ -142,7 +145,7 @@ def test_under_torchrun_a_shared_mistake_is_shown_once(jobs):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    assert jobs.finish(jobs.start(*torchrun, "-m", "stand_in_job", jobs.folder, "{}")) == [1]
+    assert jobs.finish(jobs.start(*torchrun, "-m", "tests.support.stand_in_job", jobs.folder, "{}")) == [1]
     assert jobs.output().count("data.bin is missing") == 1
 
 
@@ -246,7 +249,7 @@ def test_deepspeeds_other_runners(jobs, launcher):
 # Like srun, this passes SIGUSR1 on, and answers SIGTERM by killing its task.
 SRUN = """
 import signal, subprocess, sys
-task = subprocess.Popen([sys.executable, "-m", "stand_in_job", *sys.argv[-2:]], start_new_session=True)
+task = subprocess.Popen([sys.executable, "-m", "tests.support.stand_in_job", *sys.argv[-2:]], start_new_session=True)
 signal.signal(signal.SIGUSR1, lambda number, _: task.send_signal(number))
 signal.signal(signal.SIGTERM, lambda *_: task.kill())
 sys.exit(task.wait() and 5)

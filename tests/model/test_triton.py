@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
 def check_values(*arguments, **variables):
     # A process of its own, because the interpreter must be chosen before Triton is imported.
-    script = Path(__file__).parents[1] / "triton_values.py"
+    script = Path(__file__).parents[1] / "support" / "triton_values.py"
     subprocess.run([sys.executable, script, *arguments], env=os.environ | variables, check=True)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_data import IdTokenizer, make_splits, numbered_dataset, whole_items, write_dataset
 
 from megatron.messages import UserError
 from megatron.tokenizer.bytes import ByteTokenizer
+from tests.support.sample_data import IdTokenizer, make_splits, numbered_dataset, whole_items, write_dataset
 
 DOCUMENTS = [[5, 6, 7, 8, 0]] * 10
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_data import make_splits, numbered_dataset, whole_items
 
 from megatron.data import numpy_helpers
 from megatron.data.blend import Blend, normalise
 from megatron.data.permutation import permute
 from megatron.data.splits import split_ranges
 from megatron.messages import UserError
+from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
 few = settings(max_examples=40)
 weight_lists = st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any).map(normalise)

@@ -6,9 +6,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from sample_data import make_splits, numbered_dataset, whole_items
 
 from megatron.data.index_cache import IndexCache
+from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
 ARRAYS = (np.arange(5, dtype=np.int32), np.arange(3000, dtype=np.int64), np.array([], np.uint32))
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from sample_data import write_dataset
 
 from megatron.checkpoint import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
@@ -21,6 +20,7 @@ from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import main
 from megatron.tokenizer.bytes import ByteTokenizer
+from tests.support.sample_data import write_dataset
 
 BYTES = ["--tokenizer-type", "CharLevelTokenizer"]
 CONFIG = {

@@ -7,12 +7,12 @@ import time
 import psutil
 import pytest
 import torch
-from sample_data import IdTokenizer, make_splits, numbered_dataset, write_dataset
 
 from megatron.config.batch import BatchPlan
 from megatron.data.forking import PARENT_SIGNALS
 from megatron.data.loader import step_loader
 from megatron.messages import UserError
+from tests.support.sample_data import IdTokenizer, make_splits, numbered_dataset, write_dataset
 
 ONE_RANK = BatchPlan(global_batch=12, micro_batch=3, accumulation=4, data_parallel=1)
 

@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 import yaml
-from sample_data import IdTokenizer, make_splits, whole_items
 
 from megatron.config.batch import BatchPlan
 from megatron.config.data import DataConfig
 from megatron.config.training import TrainingConfig
 from megatron.data.loader import step_loader
+from tests.support.sample_data import IdTokenizer, make_splits, whole_items
 
 CASES = [
     "blend",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sample_data import make_splits, numbered_dataset, whole_items
 
 from megatron.data.splits import DataPosition
 from megatron.messages import UserError
+from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
 SIZES = [3, 5, 2, 9, 4, 1, 6, 8, 3, 2, 7] * 4
 PACKINGS = ["packed", "pack_until_overflow", "unpacked"]

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from sample_data import IdTokenizer, make_splits, numbered_dataset, write_dataset
 
 from megatron.data.loader import collate
+from tests.support.sample_data import IdTokenizer, make_splits, numbered_dataset, write_dataset
 
 SIZES = [3, 5, 2, 9, 4, 1, 6, 14, 3, 2, 7]
 

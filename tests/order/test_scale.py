@@ -8,7 +8,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from sample_data import make_splits, numbered_dataset, whole_items
+
+from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
 FAR = [2**31 - 1, 2**31, 2**32 - 1, 2**32]
 

@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import ROOT, free_port, jobs  # noqa: F401
-from sample_data import write_dataset
-from scored import (
+from tokenizers import Tokenizer
+
+from megatron.data.indexed import IndexedDataset
+from megatron.infer.scoring.forward import batches_by_length
+from megatron.run.cli import main
+from tests.support.jobs import ROOT, free_port, jobs  # noqa: F401
+from tests.support.sample_data import write_dataset
+from tests.support.scored import (
     CONTEXT,
     assert_matches,
     one_at_a_time,
@@ -21,11 +26,6 @@ from scored import (
     score_arguments,
     write_records,
 )
-from tokenizers import Tokenizer
-
-from megatron.data.indexed import IndexedDataset
-from megatron.infer.scoring.forward import batches_by_length
-from megatron.run.cli import main
 
 pytest.importorskip("pyarrow")
 

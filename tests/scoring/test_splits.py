@@ -1,10 +1,10 @@
 """The split in the scores is the one that training used."""
 
 import pytest
-from runs import metric, train
-from scored import paragraphs, score, write_records
 
 from megatron.run.cli import main
+from tests.support.runs import metric, train
+from tests.support.scored import paragraphs, score, write_records
 
 pytest.importorskip("pyarrow")
 

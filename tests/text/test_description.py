@@ -6,9 +6,6 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from runs import train, train_status, write_config
-from sample_data import make_splits, write_dataset
-from text_tools import CHATML, ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, chat_tokenizer, preprocess, write_jsonl
 
 from megatron.checkpoint import open_model
 from megatron.data.description import read_description
@@ -18,6 +15,17 @@ from megatron.run.cli import main
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 from megatron.tokenizer.pretrained import from_pretrained
+from tests.support.runs import train, train_status, write_config
+from tests.support.sample_data import make_splits, write_dataset
+from tests.support.text_tools import (
+    CHATML,
+    ROOT,
+    SAMPLE_TEXT,
+    SAMPLE_TOKENIZER,
+    chat_tokenizer,
+    preprocess,
+    write_jsonl,
+)
 
 PAIRS = ["--prompt-field", "q", "--response-field", "a"]
 SHORT = {"train_iters": 1, "train_batch_size": 2, "eval_iters": 0, "split": "1"}

@@ -6,11 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from text_tools import CHATML, SAMPLE_TOKENIZER, chat_tokenizer, counted_runs, documents, preprocess, texts, write_jsonl
 from transformers import AutoTokenizer
 
 from megatron.run.cli import run_command
 from megatron.text.examples import Example, cut_to_length
+from tests.support.text_tools import (
+    CHATML,
+    SAMPLE_TOKENIZER,
+    chat_tokenizer,
+    counted_runs,
+    documents,
+    preprocess,
+    texts,
+    write_jsonl,
+)
 
 # Writes the last turn differently from earlier ones, as templates that drop old reasoning do.
 UNSTABLE = CHATML.replace(

@@ -4,12 +4,12 @@ import gzip
 import os
 
 import pytest
-from text_tools import preprocess, texts, write_jsonl
 
 from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.text.inputs import find_inputs
 from megatron.text.readers import read_records
+from tests.support.text_tools import preprocess, texts, write_jsonl
 
 
 def read(*names):

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text_tools import documents
 
 from megatron.data import indexed
 from megatron.data.indexed import IndexedDataset, IndexedWriter, token_dtype
 from megatron.messages import UserError
 from megatron.run.cli import main
+from tests.support.text_tools import documents
 
 
 def write(prefix, rows, dtype=np.uint16):

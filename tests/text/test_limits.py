@@ -10,11 +10,11 @@ import sys
 
 import pytest
 import tokenizers
-from text_tools import ROOT, SAMPLE_TOKENIZER, chat_tokenizer, documents, preprocess, texts, write_jsonl
 
 from megatron.run.cli import main
 from megatron.text import records
 from megatron.tokenizer import bulk
+from tests.support.text_tools import ROOT, SAMPLE_TOKENIZER, chat_tokenizer, documents, preprocess, texts, write_jsonl
 
 
 def capped(*arguments):

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, documents, preprocess, texts, write_jsonl
 
 from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
@@ -20,6 +19,7 @@ from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import bulk
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.pretrained import from_pretrained
+from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, documents, preprocess, texts, write_jsonl
 
 SCRIPT = ROOT / "tools/datasets/preprocess_data.py"
 # Runs a command, and prints the peak memory of its largest process in KiB.

@@ -6,7 +6,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from text_tools import CHATML, SAMPLE_TOKENIZER, chat_tokenizer, counted_runs, documents, preprocess, texts, write_jsonl
+
+from tests.support.text_tools import (
+    CHATML,
+    SAMPLE_TOKENIZER,
+    chat_tokenizer,
+    counted_runs,
+    documents,
+    preprocess,
+    texts,
+    write_jsonl,
+)
 
 # File in `trl`, end-of-document token, and the token that closes a turn.
 TEMPLATES = {

@@ -9,12 +9,12 @@ import pytest
 import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from text_tools import SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
 from megatron.tokenizer import bulk
 from megatron.tokenizer.bulk import BulkEncoder
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from tests.support.text_tools import SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 
 # Merges across the edges of words, without which a word cut in the wrong place would give the same ids.
 ACROSS_WORDS = [(a, b) for a in "ab1'.ĊĠ¡¢£ı" for b in "ab12'ĊĠàð"]

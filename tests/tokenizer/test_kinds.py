@@ -7,13 +7,13 @@ import pytest
 import sentencepiece
 import tokenizers
 from hypothesis import given, settings
-from text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 from transformers import AutoTokenizer, GPTNeoXConfig, LlamaConfig
 
 from megatron.config.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.tokenizer import build_tokenizer, load_tokenizer
+from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 
 PROSE = SAMPLE_TEXT.read_text()[:30_000]
 TEXTS = [

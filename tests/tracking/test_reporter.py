@@ -12,7 +12,6 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import pytest
 import torch
-from browser import page  # noqa: F401
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -20,6 +19,7 @@ from megatron.config.training import LoggingConfig
 from megatron.tracking.console import Pace
 from megatron.tracking.metrics_file import read_metrics
 from megatron.tracking.reporter import Histogram, Reporter
+from tests.support.browser import page  # noqa: F401
 
 
 def reporter(folder, run_id="one", start_step=0, **keys):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import AUSTEN, deepy, metric, tensors, train, train_status, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron.checkpoint import load_model, open_model
 from megatron.data.indexed import IndexedWriter
 from megatron.engine.engine import Engine
+from tests.support.runs import AUSTEN, deepy, metric, tensors, train, train_status, write_config
 
 SMALL = {"train_batch_size": 2, "train_iters": 3}
 MASKED = {"seq_length": 16, "document_masking": True}

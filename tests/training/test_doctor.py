@@ -3,10 +3,8 @@
 import re
 from unittest import mock
 
-import planted
 import pytest
 import torch
-from runs import deepy, release_process_groups, write_config
 
 from megatron.engine.lean import LeanOptimizer
 from megatron.launch import RankInfo
@@ -16,6 +14,8 @@ from megatron.parallel.mesh import Axis, Mesh
 from megatron.run.cli import main
 from megatron.run.doctor import collectives, machine
 from megatron.run.doctor.verdict import Verdict
+from tests.support import planted
+from tests.support.runs import deepy, release_process_groups, write_config
 
 CPU = torch.device("cpu")
 

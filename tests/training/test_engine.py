@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import TINY, release_process_groups
 
 from megatron.config.batch import BatchPlan
 from megatron.config.root import build_config
@@ -21,6 +20,7 @@ from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
 from megatron.train.device import join_process_group
+from tests.support.runs import TINY, release_process_groups
 
 KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddings": 63, "num_layers": 1}
 

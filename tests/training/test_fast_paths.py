@@ -5,11 +5,8 @@ import re
 from functools import partial
 from unittest import mock
 
-import planted
 import pytest
 import torch
-from layouts import OPTIMIZER
-from runs import TINY, assert_same_run, train
 
 from megatron.checkpoint import open_model
 from megatron.config.root import build_config
@@ -17,6 +14,9 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.train import capabilities, device
 from megatron.train.fast_paths import verify_fast_paths
+from tests.support import planted
+from tests.support.layouts import OPTIMIZER
+from tests.support.runs import TINY, assert_same_run, train
 
 SHORT = {"optimizer": OPTIMIZER, "train_iters": 2, "train_batch_size": 2}
 CPU = torch.device("cpu")

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from runs import metric, poisoning, tensors, train, train_status
 
 from megatron.checkpoint.folders import saved_steps
 from megatron.run.cli import main
+from tests.support.runs import metric, poisoning, tensors, train, train_status
 
 KEYS = {"train_batch_size": 2, "train_iters": 8, "checkpoint_factor": 1, "keep_last_n_checkpoints": 1}
 

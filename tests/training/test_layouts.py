@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
-from layouts import LAYOUTS, OPTIMIZER, Matrix, layout_keys
-from runs import assert_same_run, metric, poisoning, tensors, train, write_config
 from safetensors.torch import load_file
 
 from megatron.run.cli import main
+from tests.support.layouts import LAYOUTS, OPTIMIZER, Matrix, layout_keys
+from tests.support.runs import assert_same_run, metric, poisoning, tensors, train, write_config
 
 pytestmark = pytest.mark.xdist_group("layouts")
 

@@ -1,7 +1,8 @@
 """Compiled blocks, a GPU's default, in each layout. torch's releases differ most here."""
 
 import pytest
-from layouts import Matrix
+
+from tests.support.layouts import Matrix
 
 pytestmark = [pytest.mark.extended, pytest.mark.compiled, pytest.mark.xdist_group("layouts")]
 

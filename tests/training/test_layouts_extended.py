@@ -1,7 +1,8 @@
 """The fuller matrix, for `make test-extended`."""
 
 import pytest
-from layouts import Matrix
+
+from tests.support.layouts import Matrix
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("layouts")]
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from runs import metric, release_process_groups, tensors
 
 from megatron.config.optimizer import ScheduleConfig
 from megatron.engine.schedule import learning_rate
 from megatron.run.cli import main
+from tests.support.runs import metric, release_process_groups, tensors
 
 
 @pytest.mark.parametrize("start", [0, 10])

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import AUSTEN, metric, train
-from sample_data import write_dataset
 from transformers import AutoModelForCausalLM
 
 from megatron.run.cli import main
+from tests.support.runs import AUSTEN, metric, train
+from tests.support.sample_data import write_dataset
 
 FROZEN = {"optimizer": {"type": "Adam", "params": {"lr": 0}}, "finetune": True, "data_path": None, "split": None}
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import AUSTEN, assert_same_run, metric, poisoning, tensors, train, train_status
 
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
+from tests.support.runs import AUSTEN, assert_same_run, metric, poisoning, tensors, train, train_status
 
 SMALL = {"train_batch_size": 2, "train_iters": 4}
 

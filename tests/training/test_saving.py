@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-from runs import assert_same_run, tensors, train, train_status
 
 from megatron.checkpoint import open_model, writer
 from megatron.checkpoint.folders import saved_steps
@@ -20,6 +19,7 @@ from megatron.messages import UserError
 from megatron.plan import save_folder
 from megatron.train import wiring
 from megatron.train.loop import Trainer
+from tests.support.runs import assert_same_run, tensors, train, train_status
 
 KEYS = {"train_batch_size": 2, "train_iters": 4, "checkpoint_factor": 1}
 

@@ -9,11 +9,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from runs import AUSTEN, assert_same_run, metric, train, train_status
-from sample_data import write_dataset
 
 from megatron.checkpoint.folders import saved_steps
 from megatron.train.loop import Trainer
+from tests.support.runs import AUSTEN, assert_same_run, metric, train, train_status
+from tests.support.sample_data import write_dataset
 
 KEYS = {"train_batch_size": 2, "train_iters": 40, "eval_interval": 20, "eval_iters": 3, "text_split": None}
 

@@ -8,14 +8,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-import planted
-from runs import poisoning, release_process_groups
-
 from megatron.config.parallel import LaunchConfig
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, supervise
 from megatron.run.cli import main
 from megatron.train import start
+from tests.support import planted
+from tests.support.runs import poisoning, release_process_groups
 
 FAULTS = {"wrong": planted.wrong_weight_gradient, "failing": planted.failing_products}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PATIENCE_SECONDS = 240
 
 # Like ssh, these give the command a session of its own and pipes that close when the client is gone.
@@ -62,8 +62,7 @@ class Jobs:
         self._logs = {}
 
     def start(self, *command, cwd=None, **variables):
-        paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-        environment = {**os.environ, "PYTHONPATH": paths, "DEEPY_TEST_JOB": self._mark, **variables}
+        environment = {**os.environ, "PYTHONPATH": ROOT, "DEEPY_TEST_JOB": self._mark, **variables}
         log = self.folder / f"job{len(self._logs)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(

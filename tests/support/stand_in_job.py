@@ -1,4 +1,4 @@
-"""A job without torch, for the launcher's tests: `python -m stand_in_job FOLDER SETTINGS_JSON [ARGUMENT...]`.
+"""A job without torch, for the launcher's tests: `python -m tests.support.stand_in_job FOLDER SETTINGS_JSON [ARGUMENT...]`.
 
 Ranks step in lockstep until asked to stop. A file `FOLDER/do<rank>` makes that rank misbehave in the way it names.
 """
@@ -87,8 +87,10 @@ def main():
     config = LaunchConfig(**SETTINGS["launch"])
     plan = plan_hosts(config)
     if plan.remote:
-        return launch_on_hosts("stand_in_job", sys.argv[1:], config, plan)
-    return supervise(python_command("stand_in_job", sys.argv[1:]), plan.world_size, local_variables(config, plan))
+        return launch_on_hosts("tests.support.stand_in_job", sys.argv[1:], config, plan)
+    return supervise(
+        python_command("tests.support.stand_in_job", sys.argv[1:]), plan.world_size, local_variables(config, plan)
+    )
 
 
 if __name__ == "__main__":

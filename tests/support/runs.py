@@ -15,7 +15,7 @@ from megatron.checkpoint import open_model
 from megatron.model import LanguageModel
 from megatron.run.cli import main
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 AUSTEN = ROOT / "configs" / "sample" / "austen.txt"
 
 TINY = {

@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from ranks import FAULTS, fast_paths_of, train_in_turn
-from runs import AUSTEN, metric, tensors, train, write_config
 
 from megatron.checkpoint import open_model
 from megatron.data.indexed import IndexedWriter
 from megatron.model import LanguageModel
+from tests.support.ranks import FAULTS, fast_paths_of, train_in_turn
+from tests.support.runs import AUSTEN, metric, tensors, train, write_config
 
 # Adam turns a gradient of rounding noise into a full-sized update. With a large epsilon, weights can be compared.
 OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-4}}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron.run.cli import main
 
-FIXTURES = Path(__file__).resolve().parent / "fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
 
 def read_lines(path):

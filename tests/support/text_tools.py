@@ -11,7 +11,7 @@ from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SAMPLE_TEXT = ROOT / "configs/sample/austen.txt"
 SAMPLE_TOKENIZER = ROOT / "configs/sample/tokenizer.json"
 CHATML = (

@@ -58,7 +58,6 @@ CASES = [
 def estimate_over_peak(keys):
     import torch
     import torch.distributed as dist
-    from live_tensors import LiveTensors
 
     from megatron.config.batch import plan_batch
     from megatron.config.root import build_config
@@ -68,6 +67,7 @@ def estimate_over_peak(keys):
     from megatron.parallel.mesh import Mesh
     from megatron.plan.memory import CUBLAS_WORKSPACES, estimate_memory
     from megatron.plan.summary import workload_of
+    from tests.support.live_tensors import LiveTensors
 
     if not dist.is_initialized():
         dist.init_process_group("gloo")

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import torch
-from hf_models import random_model
-from runs import AUSTEN
 
 from megatron.run.cli import main
+from tests.support.hf_models import random_model
+from tests.support.runs import AUSTEN
 
 CONTEXT = 64
 

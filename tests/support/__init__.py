@@ -1,0 +1,1 @@
+"""What tests share, and the scripts that they start."""
