@@ -54,3 +54,16 @@ def hub_folder():
             pytest.skip(f"{name} cannot be downloaded: {error}")
 
     return download
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail, and returns its message."""
+    from megatron.run.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == 1
+        return capsys.readouterr().err.partition("error: ")[2]
+
+    return run

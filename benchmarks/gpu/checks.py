@@ -106,7 +106,8 @@ class _Checks:
         return Outcome(verdict == "verdict: training works here.", verdict, output)
 
     def _tests(self) -> Outcome:
-        arguments = ["-q", "-m", "gpu", "--numprocesses", 3, "--tb=short", ROOT / "tests/model"]
+        folders = [ROOT / "tests/kernels", ROOT / "tests/model"]
+        arguments = ["-q", "-m", "gpu", "--numprocesses", 3, "--tb=short", *folders]
         output = Job("pytest", arguments, SHARING | {"COLUMNS": "120"}).run(self._left())
         summary = output.strip().splitlines()[-1]
         return Outcome("passed" in summary, summary, output)
