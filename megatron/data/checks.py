@@ -4,11 +4,10 @@ import numpy as np
 
 from megatron.config.data import DataConfig
 from megatron.data.description import LABELS_END, TOKENS_END, read_description
-from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
-from megatron.data.order import OrderRules, usable_documents
+from megatron.data.members import IGNORED_LABEL, Members, Source
+from megatron.data.order import OrderRules
 from megatron.data.samples import beyond_vocabulary
-from megatron.data.sources import IGNORED_LABEL, Members, Source
 from megatron.data.survey import last_tokens, windows
 from megatron.messages import UserError, notice
 
@@ -95,24 +94,24 @@ def _has_separators(source: Source, eod_id: int) -> bool:
     return 2 * int((endings == eod_id).sum()) >= len(endings)
 
 
-def check_split(name: str, members: Members, config: DataConfig, rules: OrderRules, cache: IndexCache) -> bool:
-    """Whether the split has samples. Only `data_path` may leave a split without, and never the training split."""
+def check_split(name: str, members: Members, usable: list[int], config: DataConfig, rules: OrderRules) -> None:
+    """`usable` counts the documents of each source that give samples.
+
+    Only `data_path` may leave a split without any, and never the training split.
+    """
     if name == "train":
         _check_training_size(members, config, rules)
     left_out = 0
-    for source in members.sources:
-        usable = int(usable_documents(source, rules, cache).sum())
-        left_out += int(np.count_nonzero(source.sizes)) - usable
-        if usable:
+    for source, count in zip(members.sources, usable, strict=True):
+        left_out += int(np.count_nonzero(source.sizes)) - count
+        if count:
             continue
         problem = _why_empty(source, config, rules)
         if name == "train" or not config.data_path:
             raise UserError(f"{source.name} gives no {_SPLIT_TITLES.get(name, 'training')} samples: {problem}")
         notice(f"the {_SPLIT_TITLES[name]} split is empty, so there is no {_SPLIT_TITLES[name]} loss: {problem}")
-        return False
     if name == "train" and rules.pack_impl != "packed":
         _report_long_documents(members, rules, left_out)
-    return True
 
 
 def _check_training_size(members: Members, config: DataConfig, rules: OrderRules) -> None:

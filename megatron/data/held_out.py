@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from megatron.data.index_cache import IndexCache, digest
+from megatron.data.members import Members
 from megatron.data.order import OrderRules, Row, SinglePass, WholeOrder
 from megatron.data.samples import Sample, SampleRules, build_sample
-from megatron.data.sources import Members
 
 
 class HeldOutSet:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.data.index_cache import Arrays, IndexCache
+from megatron.data.members import Source
 from megatron.data.numpy_helpers import index_helpers
 from megatron.data.permutation import permute, scramble
-from megatron.data.sources import Source
 
 # A smaller index is built in about the time that writing it takes.
 CACHED_ENTRIES = 1 << 20

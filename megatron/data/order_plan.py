@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron.data.blend import normalise
 from megatron.data.index_cache import IndexCache, digest
+from megatron.data.members import Members
 from megatron.data.order import Order, OrderRules, build_order
 from megatron.data.position import DataPosition, Mix, SourceRecord
-from megatron.data.sources import Members
 from megatron.messages import UserError, notice
 
 # GPT-NeoX's index grows with the number of epochs. It is built when either limit holds.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.data.indexed import IndexedDataset
+from megatron.data.members import IGNORED_LABEL, Source
 from megatron.data.order import Row
-from megatron.data.sources import IGNORED_LABEL, Source
 from megatron.messages import UserError
 
 

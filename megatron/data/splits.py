@@ -1,6 +1,7 @@
-"""From the config to the training, validation and test streams."""
+"""From the config to the training, validation and test streams: locate, open, check, plan, index."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megatron.config.data import DataConfig
@@ -9,16 +10,17 @@ from megatron.config.training import TrainingConfig
 from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
 from megatron.data.held_out import HeldOutSet
 from megatron.data.index_cache import IndexCache
-from megatron.data.order import OrderRules
+from megatron.data.locating import locate, split_shares
+from megatron.data.order import OrderRules, usable_documents
 from megatron.data.order_plan import Planner
 from megatron.data.position import DataPosition, Pace
 from megatron.data.samples import SampleRules
-from megatron.data.sources import open_sources, split_ranges
+from megatron.data.sources import open_sources
 from megatron.data.stream import Split
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
 
-__all__ = ["DataPosition", "Split", "Splits", "build_splits", "split_ranges"]
+__all__ = ["DataPosition", "Split", "Splits", "build_splits"]
 
 
 @dataclass(frozen=True)
@@ -43,23 +45,30 @@ def build_splits(
     position: DataPosition | None = None,
     start_step: int = 0,
     allow_change: bool = False,
+    tokenize: Callable[[str], str] | None = None,
 ) -> Splits:
-    """Open, check and index the data. A resumed run gives its stored `position` and the steps that it has done."""
+    """A resumed run gives its stored `position` and the steps that it has done. `tokenize` is that of `locate`."""
     if config.seq_length is None or not (training.train_iters or training.train_epochs):
         raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
-    root = cache_dir(config.data_cache_dir)
-    cache = IndexCache(root)
-    members = open_sources(config, tokenizer, root, cache)
+    cache = IndexCache(cache_dir(config.data_cache_dir))
+    members = open_sources(config, locate(config, tokenize), cache)
     vocab_size = min(vocab_rows, tokenizer.vocab_size)
     sources = [source for split in members.values() for source in split.sources]
     check_datasets(sources, vocab_size, tokenizer.eod_id, position is not None)
     order_rules = OrderRules(config.seq_length, training.seed, config.pack_impl, config.allow_chopped)
     masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
     rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)
-    planners = {
-        name: Planner(split, order_rules, cache, blended=not config.data_path)
+    usable = {
+        name: [int(usable_documents(source, order_rules, cache).sum()) for source in split.sources]
         for name, split in members.items()
-        if _is_wanted(name, config, training) and check_split(name, split, config, order_rules, cache)
+        if _is_wanted(name, config, training)
+    }
+    for name, counts in usable.items():
+        check_split(name, members[name], counts, config, order_rules)
+    planners = {
+        name: Planner(members[name], order_rules, cache, blended=not config.data_path)
+        for name, counts in usable.items()
+        if all(counts)
     }
     now = Pace(start_step, position.samples_consumed if position else 0, global_batch)
     train, train_iters = _training_split(planners["train"], rules, training, now, position, allow_change)
@@ -77,8 +86,7 @@ def build_splits(
 
 
 def _is_wanted(name: str, config: DataConfig, training: TrainingConfig) -> bool:
-    # Among very many documents, only a share of 0 gets none.
-    has_share = not config.data_path or bool(split_ranges(10**12, config.split)[name])
+    has_share = not config.data_path or split_shares(config.split)[name] > 0
     return name == "train" or (training.eval_iters > 0 and has_share)
 
 

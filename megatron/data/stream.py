@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron.data.blend import Blend
+from megatron.data.members import Source
 from megatron.data.order import Order, Row
 from megatron.data.position import DataPosition
 from megatron.data.samples import Sample, SampleRules, build_sample
-from megatron.data.sources import Source
 from megatron.messages import UserError
 
 

@@ -8,7 +8,7 @@ from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
 from megatron.data.description import Description, Layout, read_description
-from megatron.data.sources import dataset_prefix
+from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer, build_tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer, completed

@@ -15,13 +15,14 @@ from megatron.config.batch import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
 from megatron.data.loader import step_loader
-from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.data.splits import Splits
 from megatron.launch import RankInfo
 from megatron.launch.meeting import from_first_rank, meet
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
+from megatron.plan.reading import splits_of_run
 from megatron.plan.resolve import ResolvedRun
 from megatron.plan.save_folder import (
     RunIdentity,
@@ -64,13 +65,14 @@ def holding_save_folder(config: RunConfig, rank: RankInfo) -> Iterator[dist.Stor
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
+    assert run.tokenizer is not None
     for text in run.notices:
         notice(text)
     device = claim_device(rank)
     config = fit_to_device(run.config, settings, device)
     with ExitStack() as stack:
         # Before the ranks join, because tokenising can take longer than any timeout between them.
-        splits = _build_splits(config, run, plan)
+        splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch)
         if run.progress and run.stored and _is_finished(run, run.progress.step, splits.train_iters):
             notice(
                 f"nothing is left to train: {run.stored.source} is at step {run.progress.step} of "
@@ -115,24 +117,6 @@ def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
 def _is_unevaluated(run: ResolvedRun) -> bool:
     save = run.config.checkpoint.save
     return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).exists())
-
-
-def _build_splits(config: RunConfig, run: ResolvedRun, plan: BatchPlan) -> Splits:
-    assert run.tokenizer is not None
-    position = None
-    if run.progress is not None:
-        stored = run.progress.data_position
-        position = DataPosition.from_json(stored) if stored else DataPosition(run.progress.samples_consumed)
-    return build_splits(
-        config.data,
-        config.training,
-        plan.global_batch,
-        run.tokenizer,
-        config.model.vocab_rows,
-        position=position,
-        start_step=run.progress.step if run.progress else 0,
-        allow_change=config.checkpoint.allow_data_change,
-    )
 
 
 def _build_trainer(

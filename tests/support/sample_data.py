@@ -1,13 +1,16 @@
 """Small datasets, and the streams that training would read from them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from megatron.config.data import DataConfig
+from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
 from megatron.data.indexed import IndexedWriter
 from megatron.data.splits import build_splits
+from megatron.text.cache import tokenize_cached
 
 
 @dataclass
@@ -35,7 +38,9 @@ def make_splits(global_batch=4, *, tokenizer=None, position=None, start_step=0, 
     data = DataConfig(**{key: value for key, value in keys.items() if key in DataConfig.model_fields})
     training = TrainingConfig(**{key: value for key, value in keys.items() if key not in DataConfig.model_fields})
     resume = {"position": position, "start_step": start_step, "allow_change": allow_change}
-    return build_splits(data, training, global_batch, tokenizer, tokenizer.vocab_size, **resume)
+    cache = cache_dir(data.data_cache_dir)
+    tokenize = partial(tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache)
+    return build_splits(data, training, global_batch, tokenizer, tokenizer.vocab_size, tokenize=tokenize, **resume)
 
 
 def whole_items(split, positions):

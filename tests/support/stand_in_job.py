@@ -1,4 +1,4 @@
-"""A job without torch, for the launcher's tests: `python -m tests.support.stand_in_job FOLDER SETTINGS_JSON [ARGUMENT...]`.
+"""A job without torch, for the launcher's tests. Its arguments are FOLDER SETTINGS_JSON [ARGUMENT...].
 
 Ranks step in lockstep until asked to stop. A file `FOLDER/do<rank>` makes that rank misbehave in the way it names.
 """

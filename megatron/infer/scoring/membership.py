@@ -10,7 +10,8 @@ from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import IndexedDataset, dataset_exists
-from megatron.data.sources import SPLIT_NAMES, Source, dataset_prefix, split_ranges
+from megatron.data.locating import SPLIT_NAMES, dataset_prefix, split_ranges
+from megatron.data.members import Source
 from megatron.data.survey import survey
 from megatron.infer.scoring.census import PartFacts
 from megatron.infer.scoring.parts import digest_tokens

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.indexed import dataset_exists, find_datasets
-from megatron.data.sources import dataset_prefix
+from megatron.data.locating import dataset_prefix
 from megatron.infer.scoring.membership import TrainingRun
 from megatron.infer.scoring.parts import DatasetInput, RawInput, RecordEncoder
 from megatron.messages import UserError, notice

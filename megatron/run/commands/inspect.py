@@ -10,7 +10,7 @@ from typing import get_args
 from megatron.config.data import TokenizerConfig, TokenizerType
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.indexed import IndexedDataset
-from megatron.data.sources import dataset_prefix
+from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError, say
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.inspection.dataset import dataset_lines, describe_dataset

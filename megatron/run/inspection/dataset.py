@@ -6,7 +6,8 @@ import numpy as np
 
 from megatron.data.checks import check_labels_line_up
 from megatron.data.indexed import IndexedDataset
-from megatron.data.sources import IGNORED_LABEL, SCANNED_TOKENS
+from megatron.data.members import IGNORED_LABEL
+from megatron.data.sources import SCANNED_TOKENS
 from megatron.data.survey import blocks, last_tokens, windows
 from megatron.messages import UserError
 from megatron.run.inspection.excerpts import Report, describe_runs, run_lines, run_texts, table

@@ -8,9 +8,10 @@ from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.config.batch import fewest_ranks, plan_batch
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig, build_config, check_trainable
-from megatron.data.splits import DataPosition, build_splits
+from megatron.data.splits import DataPosition
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
+from megatron.plan.reading import position_of, splits_of_run
 from megatron.plan.resolve import resolve_run
 from megatron.run.inspection.excerpts import Report
 from megatron.run.inspection.step import describe_step
@@ -44,16 +45,7 @@ def _step(
     check_trainable(config)
     training = config.training
     plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
-    splits = build_splits(
-        config.data,
-        training,
-        plan.global_batch,
-        tokenizer,
-        config.model.with_vocabulary(tokenizer.vocab_size, config.parallel.model_parallel_size).vocab_rows,
-        position=_position(progress) if progress else None,
-        start_step=progress.step if progress else 0,
-        allow_change=config.checkpoint.allow_data_change,
-    )
+    splits = splits_of_run(config, tokenizer, progress, plan.global_batch)
     if step > splits.train_iters:
         raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
     if any(step == skip if isinstance(skip, int) else skip[0] <= step <= skip[1] for skip in training.skip_steps):
@@ -74,22 +66,17 @@ def _keys_world_size(config: RunConfig) -> int:
     return config.launch.num_gpus * nodes if config.launch.num_gpus else fewest_ranks(config.training, config.parallel)
 
 
-def _position(progress: Progress) -> DataPosition:
-    stored = progress.data_position
-    return DataPosition.from_json(stored) if stored else DataPosition(progress.samples_consumed)
-
-
 def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
     """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
     assert latest.progress
-    run, history = Path(latest.source).parent, _position(latest.progress)
+    run, history = Path(latest.source).parent, position_of(latest.progress)
     for number in saved_steps(run):
         if step <= number < latest.progress.step:
             try:
                 stored = open_model(step_folder(run, number))
             except UserError:
                 continue
-            if stored.progress and _leads_to(_position(stored.progress), number, history):
+            if stored.progress and _leads_to(position_of(stored.progress), number, history):
                 return stored
     return latest
 

@@ -1,0 +1,85 @@
+"""Finds the datasets that the config's data keys name, and each split's part of them."""
+
+import glob
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from megatron.config.data import DataConfig
+from megatron.data.blend import normalise
+from megatron.data.indexed import dataset_exists
+from megatron.messages import UserError
+
+SPLIT_NAMES = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class Located:
+    paths: dict[str, list[tuple[str, str | None]]]
+    """Tokens and labels by split name, as the config gives them. A split without paths is left out."""
+    prefixes: dict[str, str]
+    """The `.bin/.idx` pair of each path."""
+
+
+def locate(config: DataConfig, tokenize: Callable[[str], str] | None = None) -> Located:
+    """`tokenize` makes a dataset of raw text, and returns its prefix. Without it, every path must name a dataset."""
+    listed = _listed_paths(config)
+    token_paths = {tokens for pairs in listed.values() for tokens, _ in pairs}
+    prefixes = {}
+    for path in dict.fromkeys(path for pairs in listed.values() for pair in pairs for path in pair if path):
+        prefixes[path] = dataset_prefix(path) or (tokenize(path) if tokenize and path in token_paths else path)
+    return Located(listed, prefixes)
+
+
+def split_shares(split: str) -> dict[str, float]:
+    """The shares of `train`, `valid` and `test` under a value of the key `split`. They add up to 1."""
+    try:
+        shares = [float(share) for share in re.split("[,/]", split)]
+    except ValueError:
+        shares = []
+    if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise UserError(f'split is {split!r}, but must be up to three shares that are not all 0, such as "969, 30, 1".')
+    return dict(zip(SPLIT_NAMES, normalise([*shares, 0, 0][:3]), strict=True))
+
+
+def split_ranges(document_count: int, split: str) -> dict[str, range]:
+    """The documents of each split."""
+    ends = list(accumulate(round(share * document_count) for share in split_shares(split).values()))
+    # Training absorbs the rounding error, as far as it has documents.
+    bounds = [0, *(max(end - ends[-1] + document_count, 0) for end in ends)]
+    return {name: range(bounds[number], bounds[number + 1]) for number, name in enumerate(SPLIT_NAMES)}
+
+
+def dataset_prefix(path: str) -> str | None:
+    """The prefix of the `.bin/.idx` pair that `path` means, or None if it names raw text."""
+    if dataset_exists(path):
+        return path
+    if path.endswith((".bin", ".idx")):
+        return path[: -len(".bin")]
+    if Path(path).is_dir():
+        return path if any(Path(path).glob("*.idx")) else None
+    is_raw = Path(path).exists() or any(not match.endswith((".bin", ".idx")) for match in glob.iglob(path))
+    return None if is_raw else path
+
+
+def _listed_paths(config: DataConfig) -> dict[str, list[tuple[str, str | None]]]:
+    if config.data_path:
+        return {name: [(config.data_path, config.label_data_path)] for name in SPLIT_NAMES}
+    if not config.train_data_paths:
+        raise UserError("The config names no training data. Set data_path, or train_data_paths.")
+    listed = {}
+    for name in SPLIT_NAMES:
+        if paths := getattr(config, f"{name}_data_paths"):
+            labels = one_per_path(config, name, "label_data_paths") or [None] * len(paths)
+            listed[name] = list(zip(paths, labels, strict=True))
+    return listed
+
+
+def one_per_path(config: DataConfig, name: str, suffix: str) -> tuple | None:
+    values, paths = getattr(config, f"{name}_{suffix}"), getattr(config, f"{name}_data_paths")
+    if values and len(values) != len(paths):
+        raise UserError(f"{name}_{suffix} has {len(values)} entries and {name}_data_paths {len(paths)}. Give one each.")
+    return values
