@@ -71,9 +71,7 @@ class Mesh:
     @classmethod
     def create(cls, config: ParallelConfig, timeout: timedelta | None = None) -> "Mesh":
         """Split the default process group. Every rank must call this."""
-        ranks = torch.arange(dist.get_world_size()).view(
-            config.stages, -1, config.context_parallel_size, config.model_parallel_size
-        )
+        ranks = _rank_grid(config, dist.get_world_size())
         made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
         def axis(*dims: int, among: Tensor = ranks) -> Axis:
@@ -100,4 +98,9 @@ class Mesh:
 
 def data_rank_of(rank: int, config: ParallelConfig, data_parallel: int) -> int:
     """What `Mesh.create` will give as `data.rank`, for use before the ranks have met."""
-    return rank // (config.model_parallel_size * config.context_parallel_size) % data_parallel
+    return int((_rank_grid(config, data_parallel * config.ranks_per_replica) == rank).nonzero()[0, 1])
+
+
+def _rank_grid(config: ParallelConfig, world_size: int) -> Tensor:
+    """The ranks, by their place along the pipeline, data, context and tensor axes."""
+    return torch.arange(world_size).view(config.stages, -1, config.context_parallel_size, config.model_parallel_size)

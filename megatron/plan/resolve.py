@@ -44,6 +44,10 @@ class ResolvedRun:
         return bool(self.seen)
 
     @property
+    def samples_consumed(self) -> int:
+        return self.progress.samples_consumed if self.progress else 0
+
+    @property
     def is_outdated(self) -> bool:
         return checkpoints_in(self.config.checkpoint.save) != self.seen
 

@@ -89,7 +89,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
         # Before the engine: a forked worker would keep a copy of every page that the first update changes.
         loader = step_loader(
             splits.train,
-            run.progress.samples_consumed if run.progress else 0,
+            run.samples_consumed,
             plan,
             data_rank_of(rank.rank, config.parallel, plan.data_parallel),
             num_workers=config.data.num_workers,
@@ -176,7 +176,7 @@ def _build_trainer(
         say=say,
         beat=watchdog.beat,
         step=step,
-        samples_consumed=run.progress.samples_consumed if run.progress else 0,
+        samples_consumed=run.samples_consumed,
         skipped_steps=run.progress.skipped_steps if run.progress else 0,
         unevaluated=_is_unevaluated(run),
     )
