@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from dataclasses import replace
 from typing import NoReturn
 
-from megatron.config.loading import Settings, read_settings
-from megatron.config.unused import ignored_by
+from megatron.config.loading import Settings
 from megatron.messages import say, tell
+from megatron.plan.settings import settings_for
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,7 +36,10 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=parser.prog.removeprefix("deepy "))
 
 
-def settings_from(args: argparse.Namespace) -> Settings:
+def overrides_from(args: argparse.Namespace) -> list[str]:
     hostfile = [f"hostfile={json.dumps(args.hostfile, ensure_ascii=False)}"] if args.hostfile else []
-    settings = read_settings(args.configs, args.conf_dir, [*args.overrides, *hostfile])
-    return replace(settings, notices=(*settings.notices, *ignored_by(args.command, settings.values)))
+    return [*args.overrides, *hostfile]
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    return settings_for(args.command, args.configs, overrides_from(args), args.conf_dir)

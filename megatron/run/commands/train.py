@@ -1,15 +1,9 @@
-"""`deepy train`: validates, starts the ranks, and is what each rank runs."""
+"""`deepy train`: train a model, or resume training it."""
 
 import argparse
-from functools import partial
 
-from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
-from megatron.config.loading import Settings
-from megatron.config.root import check_trainable
-from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
-from megatron.plan.resolve import ResolvedRun, resolve_run
-from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.train.allocator import align_tensors_to_pages
+from megatron.run.arguments import Parser, add_config_arguments, overrides_from
+from megatron.train.job import train
 
 
 def main(argv: list[str]) -> int:
@@ -19,33 +13,4 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.configs and not arguments.overrides:
         parser.error("name at least one config file or preset, such as tiny.yml")
-    align_tensors_to_pages()
-    if (rank := current_rank()) is not None:
-        return run_as_rank(rank, lambda rank: _train(*_resolve(settings_from(arguments)), rank))
-    settings, run = _resolve(settings_from(arguments))
-    world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
-    _plan(run, world_size)
-    return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
-
-
-def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
-    run = resolve_run(settings)
-    check_trainable(run.config)
-    return settings, run
-
-
-def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
-    kept = run.progress.global_batch if run.progress else None
-    return plan_batch(run.config.training, run.config.parallel, world_size, kept)
-
-
-def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
-    _plan(run, rank.world_size)
-    # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
-    from megatron.train.wiring import holding_save_folder, train_on_rank
-
-    with holding_save_folder(run.config, rank) as store:
-        if run.is_outdated:  # the run's last attempt was still saving
-            settings, run = _resolve(settings)
-        train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)
-    return 0
+    return train(arguments.configs, overrides_from(arguments), arguments.conf_dir)

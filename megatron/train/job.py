@@ -1,0 +1,53 @@
+"""A whole training job: validates, starts the ranks, and is what each rank runs. It starts without torch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.loading import Settings
+from megatron.config.root import check_trainable
+from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.plan.resolve import ResolvedRun, resolve_run
+from megatron.plan.settings import settings_for
+from megatron.train.allocator import align_tensors_to_pages
+
+
+def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str | None = None) -> int:
+    """Returns the job's exit status.
+
+    A lone local rank runs in this process, and its mistakes raise. Other ranks run `deepy train`, and their launcher
+    prints what went wrong.
+    """
+    read = partial(settings_for, "train", configs, overrides, conf_dir)
+    align_tensors_to_pages()
+    if (rank := current_rank()) is not None:
+        return run_as_rank(rank, lambda rank: _train(*_resolve(read()), rank))
+    settings, run = _resolve(read())
+    world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
+    _plan(run, world_size)
+    argv = [f"./{name}" if name.startswith("-") else name for name in configs]
+    argv += [f"--set={override}" for override in overrides] + ([f"--conf_dir={conf_dir}"] if conf_dir else [])
+    return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
+
+
+def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
+    run = resolve_run(settings)
+    check_trainable(run.config)
+    return settings, run
+
+
+def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
+    kept = run.progress.global_batch if run.progress else None
+    return plan_batch(run.config.training, run.config.parallel, world_size, kept)
+
+
+def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
+    _plan(run, rank.world_size)
+    # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
+    from megatron.train.wiring import holding_save_folder, train_on_rank
+
+    with holding_save_folder(run.config, rank) as store:
+        if run.is_outdated:  # the run's last attempt was still saving
+            settings, run = _resolve(settings)
+        train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)
+    return 0
