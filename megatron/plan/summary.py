@@ -3,7 +3,7 @@
 import glob
 import os
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
 from megatron.config.data import DataConfig
@@ -21,6 +21,21 @@ from megatron.plan.search import propose_layout
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
 _GPT2_VOCABULARY = 50257
 _MOST_PATHS_NAMED = 3
+
+
+class Checked(NamedTuple):
+    config: RunConfig
+    found: dict[str, Any]
+    """What `deepy check --json` prints."""
+    notes: list[str]
+
+
+def check(settings: Settings, world_size: int | None = None, gpu_gib: float | None = None) -> Checked:
+    """Needs no GPU, and starts and prints nothing."""
+    run = resolve_for_planning(settings)
+    notes = list(run.notices)
+    world_size = world_size or default_world_size(run.config, settings, notes)
+    return Checked(run.config, survey(run, world_size, gpu_gib, notes), notes)
 
 
 def resolve_for_planning(settings: Settings) -> ResolvedRun:

@@ -11,7 +11,7 @@ from megatron.config.limits import MAX_RANKS
 from megatron.config.paths import preset_names
 from megatron.messages import UserError, notice, say
 from megatron.plan.memory import USABLE_SHARE
-from megatron.plan.summary import default_world_size, resolve_for_planning, survey
+from megatron.plan.summary import check
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 
 JSON_FORMAT_VERSION = 1
@@ -24,11 +24,7 @@ def main(argv: list[str]) -> int:
         return 0
     if not args.configs and not args.overrides:
         raise UserError("name a config file or a preset. `deepy check --presets` lists the presets.")
-    settings = settings_from(args)
-    run = resolve_for_planning(settings)
-    config, notes = run.config, list(run.notices)
-    world_size = args.world_size or default_world_size(config, settings, notes)
-    found = survey(run, world_size, args.gpu_memory, notes)
+    config, found, notes = check(settings_from(args), args.world_size, args.gpu_memory)
     if args.json:
         say(json.dumps({"format_version": JSON_FORMAT_VERSION, **found, "notes": notes}, indent=2))
     else:
