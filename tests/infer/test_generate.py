@@ -227,7 +227,7 @@ def test_speed_keys_are_honoured_or_named(run, capsys, monkeypatch):
     samples("run.yml", "--set=fast_products=false", "--set=tf32=true", "--set=fused_kernels=true", "--set=compile=true")
     notes = capsys.readouterr().err
     assert "does not have it): tf32" in notes and "training): fused_kernels, compile" in notes
-    monkeypatch.setattr("megatron.run.inference.has_tf32", lambda device: True)
+    monkeypatch.setattr("megatron.infer.one_device.has_tf32", lambda device: True)
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=False))
     samples("run.yml", "--set=fast_products=false", "--set=tf32=true")
     assert torch.backends.cuda.matmul.allow_tf32

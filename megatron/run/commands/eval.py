@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.paths import local_path
+from megatron.infer.one_device import explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.run.arguments import Parser
-from megatron.run.inference import add_model_arguments, explaining_memory, is_spare_rank, open_job
+from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
 
 _LONGEST_MADE_PROMPT = 2**20
 
@@ -25,7 +26,7 @@ def main(argv: list[str]) -> None:
         return
     harness = import_extra("lm_eval", "eval", "deepy eval")
     _check_numbers(args)
-    job = open_job(args)
+    job = job_from(args)
     config = job.config.evaluation
     names = [name for given in args.eval_tasks or config.eval_tasks or () for name in given.split(",") if name]
     if not names:

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from megatron.config.inference import GenerationConfig
 from megatron.infer.defaults import SAMPLING_KEYS
+from megatron.infer.one_device import explaining_memory, generate, sampling_config
 from megatron.infer.prompts import LARGEST_INPUT, Sample, Sampler, read_prompts, typed_prompts
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
-from megatron.run.inference import InferenceJob, add_model_arguments, explaining_memory, is_spare_rank, open_job
-
-_LARGEST_BATCH = 2**16
+from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
 
 
 def main(argv: list[str]) -> None:
@@ -27,23 +26,13 @@ def main(argv: list[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     if is_spare_rank():
         return
-    job = open_job(args)
-    config = _with_model_defaults(job)
+    job = job_from(args)
+    config = sampling_config(job)
     prompts = args.prompt or _configured_prompts(config)
-    if min(job.batch_size, len(prompts or ())) > _LARGEST_BATCH:
-        raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
     keeps_samples = "sample_output_file" in job.given_keys or not (args.prompt or prompts is None)
     output = _output_path(config) if keeps_samples else None
     with explaining_memory():
-        sampler = Sampler(job.load(), job.tokenizer, config, job.defaults, job.config.training.seed)
-        _report(_interactive(sampler) if prompts is None else _batched(sampler, prompts, job.batch_size), output)
-
-
-def _with_model_defaults(job: InferenceJob) -> GenerationConfig:
-    if taken := job.defaults.beside(job.config.generation, job.given_keys):
-        pairs = ", ".join(f"{key}={value}" for key, value in taken.items())
-        notice(f"the model's generation config gives {pairs}. --set overrides each.")
-    return job.config.generation.model_copy(update=taken)
+        _report(_interactive(job.sampler(config)) if prompts is None else generate(job, config, prompts), output)
 
 
 def _configured_prompts(config: GenerationConfig) -> list[str] | None:
@@ -67,13 +56,6 @@ def _output_path(config: GenerationConfig) -> Path:
     if path.is_dir():
         raise UserError(f"`sample_output_file` {path} is a folder. Name a file.")
     return path
-
-
-def _batched(sampler: Sampler, prompts: list[str], batch_size: int) -> Iterator[Sample]:
-    for number, prompt in enumerate(prompts, 1):
-        sampler.encode(prompt, f"prompt {number}")
-    for start in range(0, len(prompts), batch_size):
-        yield from sampler.complete(prompts[start : start + batch_size])
 
 
 def _interactive(sampler: Sampler) -> Iterator[Sample]:

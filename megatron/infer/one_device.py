@@ -1,9 +1,6 @@
-"""What `deepy generate` and `deepy eval` share: finding the model, and putting it on one device."""
+"""Finds a model, puts it on one device, and generates from it."""
 
-import argparse
-import io
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,19 +10,21 @@ import torch
 from megatron.checkpoint import StoredModel, load_model
 from megatron.checkpoint.generation_config import generation_config
 from megatron.config.compute import ComputeConfig
+from megatron.config.inference import GenerationConfig
+from megatron.config.loading import Settings
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
 from megatron.config.root import RunConfig
 from megatron.infer.defaults import ModelDefaults
+from megatron.infer.prompts import Sample, Sampler
 from megatron.kernels.capabilities import has_tf32
-from megatron.launch import current_rank
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.plan.resolve import resolve_run
-from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.tokenizer import Tokenizer
 
-_DEFAULT_BATCH_SIZE = 8
+DEFAULT_BATCH_SIZE = 8
+_LARGEST_BATCH = 2**16
 _DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
 _TRAINING_PATHS = ("fused_kernels", "compile", "fp8")
@@ -58,38 +57,21 @@ class InferenceJob:
         compute = ComputeConfig(attention_backend=wanted.attention_backend, fast_products=wanted.fast_products)
         return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
 
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
-    parser.add_argument("--model", help="a run, a checkpoint or a Hugging Face model, in place of `save` and `load`")
-    parser.add_argument(
-        "--batch_size",
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"sequences at a time (default: train_micro_batch_size_per_gpu, or else {_DEFAULT_BATCH_SIZE})",
-    )
+    def sampler(self, config: GenerationConfig) -> Sampler:
+        return Sampler(self.load(), self.tokenizer, config, self.defaults, self.config.training.seed)
 
 
-def is_spare_rank() -> bool:
-    """True in all but the first of the processes that torchrun or srun started."""
-    rank = current_rank()
-    return rank is not None and rank.rank > 0
-
-
-def open_job(args: argparse.Namespace) -> InferenceJob:
-    if args.batch_size is not None and args.batch_size < 1:
-        raise UserError(f"--batch_size must be at least 1, not {args.batch_size}.")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # samples and tables hold characters that a locale may lack
-        sys.stdout.reconfigure(errors="backslashreplace")
-    settings = settings_from(args)
+def open_job(settings: Settings, model: str | None = None, batch_size: int | None = None) -> InferenceJob:
+    """`model` stands in for `save` and `load`. No weights are read yet."""
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
     given = settings.values
     if splits := [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]:
         notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}.")
     values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
     values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
-    if args.model:
-        values |= {"save": None, "load": args.model}
+    if model:
+        values |= {"save": None, "load": model}
     folder = values.get("save") or values.get("load")
     if not folder:
         raise UserError("no model is named. Add --model, or a config file with `save` or `load`.")
@@ -103,12 +85,32 @@ def open_job(args: argparse.Namespace) -> InferenceJob:
         )
     for text in run.notices:
         notice(text)
-    batch_size = args.batch_size or run.config.training.train_micro_batch_size_per_gpu or _DEFAULT_BATCH_SIZE
+    batch_size = batch_size or run.config.training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
     content = generation_config(run.stored, run.tokenizer)
     defaults = ModelDefaults.read(content, run.tokenizer.eod_id, run.stored.config.vocab_rows)
     if defaults.unused:
         notice(f"ignored (in the model's generation config): {', '.join(defaults.unused)}")
     return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, defaults, batch_size)
+
+
+def sampling_config(job: InferenceJob) -> GenerationConfig:
+    """The user's keys, with the model's own defaults for the rest."""
+    if taken := job.defaults.beside(job.config.generation, job.given_keys):
+        pairs = ", ".join(f"{key}={value}" for key, value in taken.items())
+        notice(f"the model's generation config gives {pairs}. --set overrides each.")
+    return job.config.generation.model_copy(update=taken)
+
+
+def generate(job: InferenceJob, config: GenerationConfig, prompts: list[str]) -> Iterator[Sample]:
+    """One sample for each prompt. All prompts are checked before the first is continued."""
+    if min(job.batch_size, len(prompts)) > _LARGEST_BATCH:
+        raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
+    with explaining_memory():
+        sampler = job.sampler(config)
+        for number, prompt in enumerate(prompts, 1):
+            sampler.encode(prompt, f"prompt {number}")
+        for start in range(0, len(prompts), job.batch_size):
+            yield from sampler.complete(prompts[start : start + job.batch_size])
 
 
 @contextmanager
