@@ -5,6 +5,7 @@ and `010` for eight, lets a repeated key win in silence, and expands aliases wit
 """
 
 import copy
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,16 +41,8 @@ class Size:
 
 
 def decode(data: bytes, name: str) -> str:
-    if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        encoding = "utf-32"
-    elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return re.sub(r"\r\r?\n|\r", "\n", data.decode(encoding))
+        return re.sub(r"\r\r?\n|\r", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

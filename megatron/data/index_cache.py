@@ -1,17 +1,17 @@
 """Keeps arrays that are slow to build, shared by the ranks of a node and by later runs."""
 
-import fcntl
 import hashlib
 import io
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from megatron.data.indexed import map_file
+from megatron.files import locked
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 2
@@ -43,7 +43,7 @@ class IndexCache:
         path = self.folder / f"{digest(*inputs)}.v{FORMAT_VERSION}"
         if found := _read(path):
             return found
-        with _lock(path):
+        with locked(path.with_suffix(".lock")):
             existed = os.path.exists(path)
             if found := _read(path):
                 return found
@@ -90,21 +90,6 @@ def _publish(partial: Path, path: Path) -> None:
 
 def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.array([zlib.crc32(np.ascontiguousarray(array).data) for array in arrays], np.int64)
-
-
-@contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Spare other processes the same work. Correctness rests on the link, so going without a lock is fine."""
-    descriptor = None
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def _read(path: Path) -> Arrays | None:

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 from pydantic import BaseModel
 
-from megatron.infer.scoring.folder import ScoreFolder, replacing
+from megatron.files import replacing
+from megatron.infer.scoring.folder import ScoreFolder
 from megatron.messages import UserError, notice
 
 _KEPT = Path("layouts", "baseline.parquet")

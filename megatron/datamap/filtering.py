@@ -8,9 +8,10 @@ import numpy as np
 
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.indexed import IndexedWriter, dataset_exists
+from megatron.files import replacing
 from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
 from megatron.infer.scoring.columns import restore_record
-from megatron.infer.scoring.folder import ScoreFolder, replacing
+from megatron.infer.scoring.folder import ScoreFolder
 from megatron.infer.scoring.parts import DatasetInput, numbered_parts
 from megatron.messages import UserError, notice
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
-from megatron.infer.scoring.folder import replacing
+from megatron.files import replacing
 
 _LABELLED = 8
 _PANEL_INCHES = (8, 7)

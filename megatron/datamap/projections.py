@@ -13,7 +13,7 @@ from megatron.datamap.clusters import Layout, rank_clusters
 from megatron.datamap.geometry import default_cluster_count, find_clusters, project, reduce_dimensions
 from megatron.datamap.samples import Samples
 from megatron.datamap.sentences import DEFAULT_MODEL, embed_sentences
-from megatron.infer.scoring.folder import replacing
+from megatron.files import replacing
 from megatron.messages import UserError, tell
 
 _RULES_VERSION = 1  # raise it when kept layouts must be made again

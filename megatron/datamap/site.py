@@ -15,8 +15,8 @@ from megatron.datamap.charts import BETWEEN_LAYOUTS, EXTENT, initial_state
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
 from megatron.datamap.viewer import write_viewer
+from megatron.files import replacing
 from megatron.infer.scoring.columns import free_name
-from megatron.infer.scoring.folder import replacing
 
 _RECORD_FILE_BYTES = 1 << 25  # the browser holds one such file at a time
 _HALVES = ("prompt", "response")

@@ -5,7 +5,7 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
-from megatron.infer.scoring.folder import replacing
+from megatron.files import replacing
 from megatron.messages import UserError, import_extra
 
 VIEWER_VERSION = "0.22.0"

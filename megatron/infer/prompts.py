@@ -1,6 +1,5 @@
 """Text in, text out: where prompts come from, and the record of each sample."""
 
-import codecs
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from megatron.config.inference import MOST_SAMPLES, GenerationConfig
+from megatron.files import decode_text
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.generation import generate_tokens
 from megatron.messages import UserError
@@ -97,7 +97,7 @@ def read_prompts(path: Path, prompt_end: str) -> list[str]:
             data = file.read(LARGEST_INPUT + 1)
         if len(data) > LARGEST_INPUT:
             raise UserError(f"`sample_input_file` {path} is larger than {LARGEST_INPUT >> 20} MiB. Split it.")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(data)
     except OSError as error:
         raise UserError(f"`sample_input_file` {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from megatron.files import replacing
 from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, describe_os_error, tell
 from megatron.signals import handling
@@ -115,10 +116,9 @@ def _report(failure: Failure) -> bool:
         if target == REPORT_ON_STDOUT:
             send_message(failure=asdict(failure))
         elif target:
-            draft = Path(target, f"{failure.rank}.draft")
-            draft.write_bytes(json.dumps(asdict(failure)).encode())
-            draft.rename(draft.with_suffix(".json"))
-    except OSError:
+            with replacing(Path(target, f"{failure.rank}.json")) as file:
+                file.write(json.dumps(asdict(failure)).encode())
+    except (OSError, UserError):
         return False
     return bool(target)
 

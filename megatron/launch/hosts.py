@@ -1,6 +1,5 @@
 """Decides which slots of which hosts a job uses."""
 
-import codecs
 import os
 import re
 import socket
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.files import decode_text
 from megatron.launch import slurm
 from megatron.messages import UserError
 
@@ -88,8 +88,7 @@ def _read_text(path: Path) -> str:
         ) from None
     if len(content) > _MOST_HOSTFILE_BYTES:
         raise UserError(f"{path} is over 4 MiB, too large for a hostfile. Check that `hostfile` names the right file.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return decode_text(content, errors="replace")
 
 
 def _listed_hosts(config: LaunchConfig) -> Slots | None:

@@ -16,6 +16,7 @@ from typing import TextIO
 
 import psutil
 
+from megatron.files import replacing
 from megatron.messages import UserError, notice
 
 RUN_FILE = "run.json"
@@ -47,9 +48,8 @@ def read_identity(save: Path) -> RunIdentity | None:
 
 
 def write_identity(save: Path, identity: RunIdentity) -> None:
-    draft = save / f".{RUN_FILE}.new"
-    draft.write_bytes(json.dumps(asdict(identity)).encode())
-    draft.replace(save / RUN_FILE)
+    with replacing(save / RUN_FILE) as file:
+        file.write(json.dumps(asdict(identity)).encode())
 
 
 def checkpoints_in(save: str | None) -> set[tuple[str, int]]:

@@ -1,6 +1,5 @@
 """Tokenises raw text once, for configs whose data paths name it."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron.data.indexed import dataset_exists
+from megatron.files import locked
 from megatron.messages import UserError, notice, tell
 from megatron.text.documents import DocumentEncoder
 from megatron.text.inputs import format_by_name
@@ -34,10 +34,7 @@ def tokenize_cached(path: str, tokenizer: Tokenizer, *, text_split: str, cache_d
         return str(folder / _DATASET)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{folder}.lock", "ab") as lock:
-            # The lock only saves work. Where the file system has none, every rank tokenises and the first one wins.
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(Path(f"{folder}.lock")):
             if not dataset_exists(folder / _DATASET):
                 tell(f"Tokenising {path} into {folder}")
                 _build(reader, tokenizer, folder)

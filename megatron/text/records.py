@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.files import text_length
 from megatron.messages import UserError
 
 MAX_RECORD_CHARACTERS = 1 << 30
@@ -78,19 +79,8 @@ def utf8_length(text: str) -> int:
 
 
 def measure(value: Any, length: Callable[[str], int] = len) -> int:
-    """The length of all the text in a value. Raises RecursionError if it is nested beyond the limit."""
-    total, level = 0, [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = []
-        for entry in level:
-            if isinstance(entry, str):
-                total += length(entry)
-            elif isinstance(entry, dict | list):
-                containers.append(entry.values() if isinstance(entry, dict) else entry)
-        if not containers:
-            return total
-        level = [entry for container in containers for entry in container]
-    raise RecursionError
+    """Raises RecursionError if the value is nested beyond the limit."""
+    return text_length(value, MAX_NESTING, length)
 
 
 def too_deep() -> str:

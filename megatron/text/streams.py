@@ -13,17 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TextIO
 
+from megatron.files import marked_encoding
 from megatron.messages import UserError, import_extra
 from megatron.text.records import BadRecord
 
 HEAD_BYTES = 1 << 16
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 # An undecodable byte becomes a character that no valid text has, so that the record around it can be named.
 codecs.register_error("deepy-mark", lambda error: ("\udc80", error.end))
@@ -98,7 +92,7 @@ def decompress(name: str, stream: BinaryIO) -> tuple[bytes, BinaryIO]:
 
 def decode(name: str, head: bytes, stream: BinaryIO, encoding: str | None) -> tuple[str, TextIO]:
     """The start of the text, and a stream of all of it, with every kind of line end turned into LF."""
-    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    marked = marked_encoding(head)
     codec = marked or encoding or "utf-8"
     try:
         start = head.decode(codec, "deepy-mark")

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from megatron.config.paths import local_path
+from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.text.conversations import Conversation, Message
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.pretrained import from_pretrained
-from megatron.tokenizer.protocol import read_json
 
 _CONTROL_TAG = re.compile(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|<\w+_of_turn>")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}

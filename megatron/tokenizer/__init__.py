@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from megatron.config.data import TokenizerConfig
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.pretrained import from_gpt2_files, from_pretrained
-from megatron.tokenizer.protocol import FORMAT_VERSION, MANIFEST, Tokenizer, read_json
+from megatron.tokenizer.protocol import FORMAT_VERSION, MANIFEST, Tokenizer
 from megatron.tokenizer.spm import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 

@@ -8,9 +8,10 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from megatron.config.paths import local_path
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, Extras, HuggingFaceTokenizer
-from megatron.tokenizer.protocol import END_OF_TEXT, read_json
+from megatron.tokenizer.protocol import END_OF_TEXT
 from megatron.tokenizer.repository import Repository
 from megatron.tokenizer.settings import applicable, read_settings
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from megatron.messages import UserError
-
 END_OF_TEXT = "<|endoftext|>"
 MANIFEST = "deepy_tokenizer.json"
 FORMAT_VERSION = 1
@@ -39,15 +37,3 @@ def write_manifest(folder: Path, kind: str) -> None:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"The tokenizer file {path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"The tokenizer file {path} is not valid JSON: {error}. Fetch or copy it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} is not a tokenizer file: it holds no JSON object.")
-    return content

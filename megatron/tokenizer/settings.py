@@ -5,8 +5,9 @@ from typing import Any
 
 import tokenizers
 
+from megatron.files import read_json
 from megatron.messages import UserError
-from megatron.tokenizer.protocol import END_OF_TEXT, read_json
+from megatron.tokenizer.protocol import END_OF_TEXT
 from megatron.tokenizer.repository import Repository
 
 _GPT2 = {"bos_token": END_OF_TEXT, "unk_token": END_OF_TEXT}

@@ -11,9 +11,10 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.huggingface import write_pretrained
-from megatron.tokenizer.protocol import END_OF_TEXT, read_json, write_json, write_manifest
+from megatron.tokenizer.protocol import END_OF_TEXT, write_json, write_manifest
 
 _FILE = "tiktoken.json"
 

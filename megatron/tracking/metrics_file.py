@@ -4,7 +4,6 @@ Every record names its run. The first one after each start also has `format` and
 that the run's earlier records past that step are superseded.
 """
 
-import codecs
 import json
 import math
 import os
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron.files import marked_encoding
 from megatron.messages import UserError
 
 FILE_NAME = "metrics.jsonl"
@@ -74,8 +74,8 @@ def _until(curves: Curves, last_step: float) -> Curves:
 def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+            encoding = marked_encoding(file.read(4)) or "utf-8"
+        with path.open(encoding=encoding, errors="replace") as text:
             yield from text
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None

@@ -11,11 +11,12 @@ import tokenizers
 from megatron.checkpoint.generation_config import TOKEN_IDS, generation_config
 from megatron.checkpoint.huggingface.config_json import read_config, revise_config, write_config
 from megatron.checkpoint.huggingface.families import Family
-from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, read_json
+from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import StoredModel
 from megatron.config.model import ModelConfig
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.protocol import write_json

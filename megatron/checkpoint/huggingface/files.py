@@ -1,6 +1,5 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron.checkpoint.pickles import PickledFiles
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.repository import Repository
 
@@ -16,27 +16,6 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX = f"{WEIGHTS_FILE}.index.json"
 _WEIGHT_FILES = (WEIGHTS_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_DEEPEST = 64
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as JSON: {error}. Copy or download it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no JSON object. Copy or download it again.")
-    if _nesting(content) > _DEEPEST:
-        raise UserError(f"{path} is nested more than {_DEEPEST} levels deep. Copy or download it again.")
-    return content
-
-
-def _nesting(content: Any) -> int:
-    depth, level = 0, [content]
-    while level := [value for value in level if isinstance(value, dict | list)]:
-        depth += 1
-        level = [item for value in level for item in (value.values() if isinstance(value, dict) else value)]
-    return depth
 
 
 class WeightFiles:

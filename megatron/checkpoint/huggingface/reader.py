@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.huggingface.config_json import read_config
-from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles, read_json
+from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
 from megatron.checkpoint.huggingface.tensors import TensorMap
 from megatron.checkpoint.origin import Origin, describe_origin
 from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.pretrained import from_repository

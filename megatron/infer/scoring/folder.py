@@ -1,17 +1,15 @@
 """A folder of scores: Parquet files that each appear whole or not at all, and a description of what they score."""
 
 import json
-import os
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import parquet
 from pydantic import BaseModel, ValidationError
 
+from megatron.files import replacing
 from megatron.infer.scoring.columns import Column
 from megatron.messages import UserError
 
@@ -77,24 +75,6 @@ class Manifest(BaseModel):
 
 def part_path(folder: Path, number: int) -> Path:
     return folder / f"part-{number:06d}.parquet"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name only once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error}\nChoose another place, or make room there.") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def write_part(folder: Path, number: int, table: pa.Table) -> None:
