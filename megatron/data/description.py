@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from megatron.config.data import TokenizerConfig
 from megatron.data.indexed import dataset_exists
-from megatron.messages import UserError
+from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.kinship import sample_vocabulary
+from megatron.tokenizer.kinship import compare_samples, sample_vocabulary
 
 TOKENS_END, LABELS_END = "_document", "_label_document"
 _HASHED_BYTES = 1 << 16  # at each end of the .bin
@@ -100,6 +100,23 @@ def read_description(prefix: str) -> Description | None:
         raise UserError(
             f"{path}, which describes {prefix}, {problem}.\nPreprocess again, or delete it to go without its checks."
         ) from None
+
+
+def joint_description(prefixes: list[str]) -> Description | None:
+    """That of the examples, if any input has some. Inputs that have none are taken to be like the others."""
+    described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
+    if not described:
+        return None
+    name = max(described, key=lambda prefix: described[prefix].layout is not None)
+    joint = described[name]
+    for prefix, description in described.items():
+        if example := compare_samples(joint.vocabulary, description.vocabulary):
+            raise UserError(
+                f"{name} and {prefix} come from different tokenizers: {example}.\nPreprocess both with the same one."
+            )
+        if description.layout not in (None, joint.layout):
+            notice(f"warning: {prefix} has another chat template or end token than {name}. A model keeps only one.")
+    return joint.model_copy(update={"needs_labels": all(found.needs_labels for found in described.values())})
 
 
 def _path(prefix: str) -> Path:

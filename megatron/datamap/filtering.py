@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.data.description import LABELS_END, TOKENS_END
+from megatron.data.description import LABELS_END, TOKENS_END, joint_description, write_description
 from megatron.data.indexed import IndexedWriter, dataset_exists
 from megatron.files import replacing
 from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
@@ -64,6 +64,7 @@ def _write_datasets(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
     """Documents are copied whole from the input, whatever was cut off them for scoring."""
     inputs = [DatasetInput(entry.tokens or "", entry.labels) for entry in scores.manifest.inputs]
     labelled = any(given.labels is not None for given in inputs)
+    description = joint_description([entry.tokens or "" for entry in scores.manifest.inputs])
     digests, start = [], 0
     with ExitStack() as stack:
         tokens = stack.enter_context(IndexedWriter(path, np.result_type(*(given.tokens.dtype for given in inputs))))
@@ -79,5 +80,6 @@ def _write_datasets(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
         if fingerprint(digests) != scores.manifest.fingerprints["tokens"]:
             names = ", ".join(os.path.basename(given.name) for given in inputs[:3])
             raise UserError(f"{names} has changed since it was scored, so nothing was written. Score it again.")
+    write_description(str(path), description)
     beside = f", and their labels in {_label_prefix(path)}" if labelled else ""
     return f"{path}: {keep.sum():,} of {len(keep):,} documents{beside}"

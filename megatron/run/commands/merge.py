@@ -3,12 +3,11 @@
 import os
 
 from megatron.config.paths import local_name
-from megatron.data.description import LABELS_END, Description, read_description, write_description
+from megatron.data.description import LABELS_END, joint_description, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, find_datasets
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
 from megatron.signals import unwinding_on_signals
-from megatron.tokenizer.kinship import compare_samples
 
 
 def main(argv: list[str]) -> None:
@@ -26,7 +25,7 @@ def main(argv: list[str]) -> None:
             "The inputs mix token datasets with label datasets. Merge each kind apart, in the same order:\n"
             "for example --input 'data/*_text_document', and then --input 'data/*_text_label_document'."
         )
-    dtype, description = IndexedDataset(prefixes[0]).dtype, _joint_description(prefixes)
+    dtype, description = IndexedDataset(prefixes[0]).dtype, joint_description(prefixes)
     try:
         with unwinding_on_signals(), IndexedWriter(output, dtype) as writer:
             for prefix in prefixes:
@@ -50,20 +49,3 @@ def without_links(prefixes: list[str]) -> list[str]:
     for link, name in links.items():
         notice(f"{link} is left out: it is the same dataset as {name}.")
     return [prefix for prefix in prefixes if prefix not in links]
-
-
-def _joint_description(prefixes: list[str]) -> Description | None:
-    """That of the examples, if any input has some. Inputs that have none are taken to be like the others."""
-    described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
-    if not described:
-        return None
-    name = max(described, key=lambda prefix: described[prefix].layout is not None)
-    joint = described[name]
-    for prefix, description in described.items():
-        if example := compare_samples(joint.vocabulary, description.vocabulary):
-            raise UserError(
-                f"{name} and {prefix} come from different tokenizers: {example}.\nPreprocess both with the same one."
-            )
-        if description.layout not in (None, joint.layout):
-            notice(f"warning: {prefix} has another chat template or end token than {name}. A model keeps only one.")
-    return joint.model_copy(update={"needs_labels": all(found.needs_labels for found in described.values())})
