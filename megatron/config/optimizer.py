@@ -6,6 +6,8 @@ from pydantic import JsonValue
 
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
+MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
+
 
 class OptimizerParams(Section):
     """The optimizer's own numbers."""

@@ -10,9 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from browser import open_page
-from mapped import FIXTURES, map_of, read_lines, run_map, section
-from scored import paragraphs, save_model, score, write_records
+
+from tests.support.browser import open_page
+from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section
+from tests.support.scored import paragraphs, save_model, score, write_records
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)
@@ -57,7 +58,7 @@ def case(tmp_path_factory):
     flags = ["--prompt-field", "q", "--response-field", "a", "--skip-bad-records"]
     score(folder / "model", file, folder / "scores", *flags)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatron.infer.datamap.site._RECORD_FILE_BYTES", 1)
+        patch.setattr("megatron.datamap.site._RECORD_FILE_BYTES", 1)
         assert run_map(folder / "scores", "--clusters", 14) == 0
     return SimpleNamespace(scores=folder / "scores", map=map_of(folder / "scores"), records=records())
 

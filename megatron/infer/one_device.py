@@ -1,0 +1,126 @@
+"""Finds a model, puts it on one device, and generates from it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from megatron.checkpoint import StoredModel, load_model
+from megatron.checkpoint.generation_config import generation_config
+from megatron.config.compute import ComputeConfig
+from megatron.config.inference import GenerationConfig
+from megatron.config.loading import Settings
+from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
+from megatron.config.parallel import LaunchConfig, ParallelConfig
+from megatron.config.root import RunConfig
+from megatron.infer.defaults import ModelDefaults
+from megatron.infer.prompts import Sample, Sampler
+from megatron.kernels.capabilities import has_tf32
+from megatron.messages import UserError, notice
+from megatron.model import LanguageModel
+from megatron.plan.resolve import resolve_run
+from megatron.tokenizer import Tokenizer
+
+DEFAULT_BATCH_SIZE = 8
+_LARGEST_BATCH = 2**16
+_DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+_SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
+_TRAINING_PATHS = ("fused_kernels", "compile", "fp8")
+_TRAINING_KEYS = {
+    key for section in (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig) for key in section.model_fields
+}
+
+
+@dataclass(frozen=True)
+class InferenceJob:
+    config: RunConfig
+    given_keys: frozenset[str]
+    stored: StoredModel
+    tokenizer: Tokenizer
+    defaults: ModelDefaults
+    batch_size: int
+
+    def load(self) -> LanguageModel:
+        wanted = self.config.compute
+        device, precision = torch.device("cuda" if torch.cuda.is_available() else "cpu"), wanted.precision
+        if device.type == "cpu" and precision == "fp16" and not wanted.fp16_on_cpu:
+            notice("there is no GPU, so this runs on the CPU, with fp32 in place of fp16.")
+            precision = "fp32"
+        if has_tf32(device):
+            torch.backends.cuda.matmul.allow_tf32 = wanted.tf32
+        elif wanted.tf32:
+            notice("ignored (this device does not have it): tf32")
+        if ignored := [key for key in _TRAINING_PATHS if getattr(wanted, key)]:
+            notice(f"ignored (only for training): {', '.join(ignored)}")
+        compute = ComputeConfig(attention_backend=wanted.attention_backend, fast_products=wanted.fast_products)
+        return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
+
+    def sampler(self, config: GenerationConfig) -> Sampler:
+        return Sampler(self.load(), self.tokenizer, config, self.defaults, self.config.training.seed)
+
+
+def open_job(settings: Settings, model: str | None = None, batch_size: int | None = None) -> InferenceJob:
+    """`model` stands in for `save` and `load`. No weights are read yet."""
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
+    given = settings.values
+    if splits := [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]:
+        notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}.")
+    values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
+    values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
+    if model:
+        values |= {"save": None, "load": model}
+    folder = values.get("save") or values.get("load")
+    if not folder:
+        raise UserError("no model is named. Add --model, or a config file with `save` or `load`.")
+    run = resolve_run(replace(settings, values=values), need_tokenizer=False, to_train=False)
+    if run.stored is None:
+        raise UserError(f"{folder} has no checkpoint yet. Train first, or name another model with --model.")
+    if run.tokenizer is None:
+        raise UserError(
+            f"there is no tokenizer for {run.stored.source}: {run.notices[-1]}\n"
+            "Name one, as in --set tokenizer_type=HFTokenizer --set vocab_file=tokenizer.json"
+        )
+    for text in run.notices:
+        notice(text)
+    batch_size = batch_size or run.config.training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
+    content = generation_config(run.stored, run.tokenizer)
+    defaults = ModelDefaults.read(content, run.tokenizer.eod_id, run.stored.config.vocab_rows)
+    if defaults.unused:
+        notice(f"ignored (in the model's generation config): {', '.join(defaults.unused)}")
+    return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, defaults, batch_size)
+
+
+def sampling_config(job: InferenceJob) -> GenerationConfig:
+    """The user's keys, with the model's own defaults for the rest."""
+    if taken := job.defaults.beside(job.config.generation, job.given_keys):
+        pairs = ", ".join(f"{key}={value}" for key, value in taken.items())
+        notice(f"the model's generation config gives {pairs}. --set overrides each.")
+    return job.config.generation.model_copy(update=taken)
+
+
+def generate(job: InferenceJob, config: GenerationConfig, prompts: list[str]) -> Iterator[Sample]:
+    """One sample for each prompt. All prompts are checked before the first is continued."""
+    if min(job.batch_size, len(prompts)) > _LARGEST_BATCH:
+        raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
+    with explaining_memory():
+        sampler = job.sampler(config)
+        for number, prompt in enumerate(prompts, 1):
+            sampler.encode(prompt, f"prompt {number}")
+        for start in range(0, len(prompts), job.batch_size):
+            yield from sampler.complete(prompts[start : start + job.batch_size])
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError("the GPU is out of memory. Lower --batch_size, or add --set precision=bf16.") from None
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for these.
+        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|overflow", str(error)):
+            raise
+        raise UserError("there is not enough memory. Lower --batch_size or `maximum_tokens`.") from None

@@ -1,0 +1,157 @@
+"""Works out what a config means, given what is already on disk: where the run starts, and with which model."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron.checkpoint.huggingface.forecast import export_notices
+from megatron.checkpoint.origin import Origin
+from megatron.config.errors import validate
+from megatron.config.loading import Settings
+from megatron.config.report import Report
+from megatron.config.root import RunConfig, build_config
+from megatron.config.training import CheckpointConfig
+from megatron.messages import UserError
+from megatron.plan.architecture import check_same_architecture, inheritable_keys
+from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
+from megatron.plan.save_folder import checkpoints_in, read_identity
+from megatron.plan.vocabulary import choose_tokenizer, with_vocabulary
+from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.huggingface import completed
+
+if TYPE_CHECKING:
+    from megatron.checkpoint import Progress, StoredModel
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    config: RunConfig
+    """With `padded_vocab_size` filled in, if there is a tokenizer or a stored model."""
+    stored: "StoredModel | None"
+    """Where the weights come from. None for a new model."""
+    seen: set[tuple[str, int]]
+    """What the run's own `save` held when that was chosen."""
+    progress: "Progress | None"
+    """Where training goes on from. None where it begins at step 0."""
+    tokenizer: Tokenizer | None
+    notices: list[str]
+    origin: Origin | None = None
+    """The Hugging Face model that the weights go back to."""
+
+    @property
+    def resuming(self) -> bool:
+        return bool(self.seen)
+
+    @property
+    def samples_consumed(self) -> int:
+        return self.progress.samples_consumed if self.progress else 0
+
+    @property
+    def is_outdated(self) -> bool:
+        return checkpoints_in(self.config.checkpoint.save) != self.seen
+
+
+def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool = True) -> ResolvedRun:
+    """Unless `need_tokenizer`, a tokenizer that cannot be built is a notice.
+
+    Unless `to_train`, nothing is said or done that concerns only training.
+    """
+    notices: list[str] = []
+    keys = _checkpoint_keys(settings)
+    seen = checkpoints_in(keys.save)
+    stored, resuming = _open_start(keys, bool(seen), notices), bool(seen)
+    if stored is not None and settings.values.get("padded_vocab_size") not in (None, stored.config.vocab_rows):
+        notices.append(f"`padded_vocab_size` is ignored: {stored.source} has {stored.config.vocab_rows} rows.")
+        settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
+    config, config_notices = build_config(settings, inheritable_keys(stored.config) if stored else None)
+    notices += config_notices
+    progress = None
+    if stored is not None:
+        notices += check_same_architecture(config.model, stored.config, stored.source, resuming)
+        progress = stored.progress if resuming or not config.checkpoint.finetune else None
+        if progress is not None and to_train:
+            config, stored = _going_on(config, stored, resuming, notices)
+            progress = stored.progress
+    try:
+        tokenizer = choose_tokenizer(settings, config, stored, resuming, notices, to_train)
+    except UserError as error:
+        if need_tokenizer:
+            raise
+        notices += [*(export_notices(config.model, None) if to_train else ()), str(error)]
+        return ResolvedRun(config, stored, seen, progress, None, notices)
+    model = with_vocabulary(config.model, tokenizer, config.parallel.model_parallel_size)
+    notices += export_notices(model, tokenizer) if to_train else []
+    origin = None
+    if stored is not None:
+        from megatron.checkpoint.opening import origin_of
+
+        tokenizer, origin = completed(tokenizer, stored.tokenizer()), origin_of(stored)
+        origin = origin.trained_as(model) if origin else None
+    config = config.model_copy(update={"model": model})
+    return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
+
+
+def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
+    """Read ahead of the rest, because the model that they name supplies the architecture."""
+    report = Report(settings.origins)
+    keys = {key: settings.values.get(key) for key in ("save", "load", "iteration")}
+    section = validate(CheckpointConfig, keys, report)
+    report.raise_problems()
+    assert isinstance(section, CheckpointConfig)
+    return section.model_copy(update={"save": section.save and os.path.expanduser(section.save)})
+
+
+def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "StoredModel | None":
+    save = Path(keys.save) if keys.save else None
+    loads_itself = save is not None and keys.load is not None and _same_path(keys.load, save)
+    if not resuming and (keys.load is None or loads_itself):
+        if keys.iteration:
+            raise UserError(f"`iteration` is {keys.iteration}, but neither `save` nor `load` has a checkpoint.")
+        return None
+    # Imported late, so that checking a new run's config needs no torch.
+    from megatron.checkpoint import open_model
+
+    if save is None or not resuming:
+        return open_model(str(keys.load), keys.iteration)
+    iteration, identity = keys.iteration, read_identity(save)
+    if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
+        notices.append(
+            f"`iteration` {iteration} is the step of `load` that this run began from, so it resumes as usual."
+        )
+        iteration = None
+    return open_model(save, iteration)
+
+
+def _same_path(name: str, folder: Path) -> bool:
+    return os.path.realpath(os.path.expanduser(name)) == os.path.realpath(folder)
+
+
+def _going_on(
+    config: RunConfig, stored: "StoredModel", resuming: bool, notices: list[str]
+) -> "tuple[RunConfig, StoredModel]":
+    """The config and the checkpoint with which training goes on, where `stored` is the one that the config names."""
+    if config.schedule.use_checkpoint_lr_scheduler:
+        config = with_stored_schedule(config, stored)
+    if resuming and stored.progress and stored.progress.step == config.checkpoint.iteration:
+        stored = _latest_if_restart(config, notices) or stored
+    notices += describe_changes(config, stored)
+    return config, stored
+
+
+def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | None":
+    from megatron.checkpoint import open_model
+
+    save, iteration = config.checkpoint.save, config.checkpoint.iteration
+    try:
+        latest = open_model(str(save))
+    except UserError:
+        return None  # a damaged one may be the very reason for going back
+    if not (latest.progress and latest.progress.step != iteration and is_restart(config, latest)):
+        return None
+    notices.append(
+        f"this run has already gone back to step {iteration} with these settings, so it resumes from step "
+        f"{latest.progress.step}. To go back again, change a setting, or write global_step{iteration} into "
+        f"{save}/latest."
+    )
+    return latest

@@ -1,0 +1,102 @@
+"""This rank's device, what the config must become on it, and the process group."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.loading import Settings
+from megatron.config.root import RunConfig
+from megatron.kernels.capabilities import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
+from megatron.kernels.fp8 import require_fp8
+from megatron.launch import RankInfo
+from megatron.messages import UserError, notice
+
+
+def claim_device(rank: RankInfo) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    if rank.local_rank >= visible > 1:
+        raise UserError(f"this node runs {rank.local_world_size} ranks but has {visible} GPUs. Start one rank per GPU.")
+    # Slurm can give each task a GPU of its own, which is then number 0. DeepSpeed reads the variables.
+    device = torch.device("cuda", rank.local_rank % visible)
+    for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
+        os.environ[name] = str(device.index)
+    torch.cuda.set_device(device)
+    return device
+
+
+def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
+    """Settle the keys whose default depends on the device, change or refuse what it cannot do, and say so."""
+    compute, parallel = config.compute, config.parallel
+    if compute.fp8:
+        require_fp8(device)
+    if device.type == "cuda":
+        compute = _fit_to_gpu(compute, device)
+        torch.backends.cuda.matmul.allow_tf32 = compute.tf32
+    else:
+        compute = _fit_to_cpu(compute, names_nccl=settings.values.get("distributed_backend") == "nccl")
+        parallel = parallel.model_copy(update={"distributed_backend": "gloo"})
+    faster = faster_precision(compute.precision, device)
+    if faster and not compute.tf32:
+        keeping = " `tf32: true` also helps, and keeps fp32 weights." * has_tf32(device)
+        notice(f"{faster.reason} Try `precision: {faster.name}`.{keeping}")
+    return config.model_copy(update={"compute": compute, "parallel": parallel})
+
+
+def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout: timedelta) -> None:
+    """A group that exists already is used, so that a process can run several jobs in turn."""
+    if dist.is_initialized():
+        return
+    # Ranks that each see one GPU may have been given one each, or all the same one.
+    may_share = backend == "nccl" and rank.local_world_size > torch.cuda.device_count()
+    device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" and not may_share else None
+    dist.init_process_group(
+        backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout, device_id=device
+    )
+    if backend == "nccl":
+        # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
+        dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        atexit.register(dist.destroy_process_group)
+    if may_share:
+        refuse_shared_gpu(rank, store)
+
+
+def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:
+    owner = int(store.compare_set(f"deepy/gpu/{torch.cuda.get_device_properties().uuid}", "", str(rank.rank)))
+    if owner != rank.rank:
+        raise UserError(f"ranks {owner} and {rank.rank} were given the same GPU. Start one rank per GPU.")
+
+
+def _fit_to_gpu(compute: ComputeConfig, device: torch.device) -> ComputeConfig:
+    name = torch.cuda.get_device_name(device)
+    if compute.precision == "bfloat16" and not has_bfloat16(device):
+        raise UserError(f"{name} has no bfloat16. Set `precision: fp16`.")
+    if compute.tf32 and not has_tf32(device):
+        notice(f"`tf32` is ignored, because {name} does not have it.")
+    can_build = can_build_gpu_kernels()
+    unset = [key for key in ("compile", "fused_kernels") if getattr(compute, key) is None]
+    if unset and not can_build:
+        notice("this runs without compiled kernels, which is slower. They need Triton, and a C compiler on PATH.")
+    tf32 = compute.tf32 and compute.precision == "fp32" and has_tf32(device)
+    return compute.model_copy(update={**dict.fromkeys(unset, can_build), "tf32": tf32})
+
+
+def _fit_to_cpu(compute: ComputeConfig, names_nccl: bool) -> ComputeConfig:
+    as_fp32 = compute.precision == "fp16" and not compute.fp16_on_cpu
+    changes = {
+        "gloo in place of nccl": names_nccl,
+        "fp32 in place of fp16": as_fp32,
+        "no TF32": compute.tf32,
+        "no Triton kernels": compute.fused_kernels,
+    }
+    if made := [change for change, applies in changes.items() if applies]:
+        notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(made)}.")
+    precision = "fp32" if as_fp32 else compute.precision
+    return compute.model_copy(
+        update={"precision": precision, "compile": bool(compute.compile), "tf32": False, "fused_kernels": False}
+    )

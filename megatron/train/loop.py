@@ -1,0 +1,214 @@
+"""The training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from megatron.checkpoint.stored import Progress
+from megatron.config.batch import BatchPlan
+from megatron.config.root import RunConfig
+from megatron.data.loader import StepData
+from megatron.data.splits import Splits
+from megatron.engine.engine import Engine
+from megatron.messages import UserError
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.randomness import seed_step
+from megatron.signals import StopRequest
+from megatron.tracking.reporter import Reporter
+from megatron.train.health import Health
+from megatron.train.insight import Insight
+from megatron.train.meter import Meter
+from megatron.train.profiler import StepProfiler
+from megatron.train.rates import Rates
+from megatron.train.saver import Saver, is_save_step
+from megatron.train.validation import held_out_losses
+
+
+class Halt(Exception):
+    """Raised on all ranks together, and never within an update. The run saves, and fails if there is a `problem`."""
+
+    def __init__(self, problem: str | None = None) -> None:
+        self.problem = problem
+
+
+@dataclass
+class Trainer:
+    """Every rank runs the same loop. Only rank 0 has a reporter."""
+
+    config: RunConfig
+    plan: BatchPlan
+    splits: Splits
+    rates: Rates
+    engine: Engine
+    health: Health
+    saver: Saver
+    meter: Meter
+    insight: Insight
+    profiler: StepProfiler
+    reporter: Reporter | None
+    ranks: HostGroup
+    stop: StopRequest
+    say: Callable[[str], None]
+    beat: Callable[[str], None]
+    step: int
+    samples_consumed: int
+    skipped_steps: int
+    unevaluated: bool
+    """Whether this step's validation or test is still to come."""
+    nonfinite_streak: int = 0
+    _recorded_step: int = field(init=False)
+
+    def run(self, loader: Iterator[StepData]) -> None:
+        first_step, last_step = self.step, self.splits.train_iters
+        self._recorded_step = first_step
+        try:
+            self._train(self.meter.timing(loader))
+        except Halt as halt:
+            self._record_training()
+            if self.step > first_step:
+                self._save(last=True)
+            self.saver.wait()
+            if halt.problem:
+                raise UserError(f"{halt.problem}\n{self.saver.whereabouts(self.step)}") from None
+            self.say(f"stopped after step {self.step} of {last_step}; the same command goes on from there")
+
+    def _train(self, loader: Iterator[StepData]) -> None:
+        training, last_step = self.config.training, self.splits.train_iters
+        if self.step == 0:
+            self.unevaluated = training.eval_at_start
+            with self.meter.paused():
+                self.insight.graph()
+            if is_save_step(self.config.checkpoint, 0):
+                self._save()
+        self._evaluate()
+        while self.step < last_step:
+            data = self._fetch(loader, f"step {self.step + 1}")
+            self.step += 1
+            self._train_step(data)
+            last = self.step == last_step
+            self.unevaluated = last or self.step % training.eval_interval == 0
+            if last or self.step % self.config.logging.log_interval == 0:
+                self._record_training()
+            if self.nonfinite_streak >= training.max_nonfinite_steps:
+                raise Halt(
+                    f"the gradient was not finite in {self.nonfinite_streak} steps in a row, up to step {self.step}. "
+                    "None of them changed the weights.\nLook at their batches with `deepy inspect`, or go back to an "
+                    "earlier checkpoint with `iteration`, and set `skip_steps` or a lower learning rate."
+                )
+            if last or self.saver.is_due(self.step, self.ranks):
+                self._save(last)
+            self._evaluate()
+            if training.exit_interval and self.step % training.exit_interval == 0 and not last:
+                raise Halt
+
+    def _fetch(self, loader: Iterator[StepData], what: str) -> StepData:
+        """The next batches, unless some rank is asked to stop or cannot read its own."""
+        self.beat(what)
+        data = problem = None
+        try:
+            data = next(loader)
+        except UserError as error:
+            problem = str(error)
+        if self.ranks.any(self.stop.requested or data is None)[0] or data is None:
+            raise Halt(next(filter(None, self.ranks.gather(problem)), None))
+        return data
+
+    def _train_step(self, data: StepData) -> None:
+        self.samples_consumed += self.plan.global_batch
+        if _is_listed(self.step, self.config.training.skip_steps):
+            self.skipped_steps += 1
+            self.say(f"step {self.step} is skipped, as skip_steps asks")
+            return
+        seed_step(self.config.training.seed, self.step, self.engine.mesh)
+        with self.profiler.step(self.step), self.insight.histograms(self.step):
+            result = self.engine.train_step(data.batches, self.rates.at(self.step))
+        self.meter.add(result, data.counts)
+        self.health.note(data.batches, result)
+        if self.reporter:
+            self.reporter.advance(self.step)
+        if result.applied:
+            self.nonfinite_streak = 0
+        else:
+            self._count_nonfinite_step()
+
+    def _count_nonfinite_step(self) -> None:
+        self.skipped_steps += 1
+        scaler = self.engine.loss_scaler
+        if scaler and scaler["cur_scale"] > self.config.compute.fp16.min_loss_scale:
+            self.say(f"step {self.step} overflowed and is skipped; the loss scale is {scaler['cur_scale']:g}")
+        else:
+            self.say(f"warning: step {self.step} is skipped, because its gradient is not finite")
+            self.nonfinite_streak += 1
+
+    def _record_training(self) -> None:
+        if self._recorded_step == self.step:
+            return
+        self._recorded_step = self.step
+        values = self.meter.take() | self.insight.parameter_norm()
+        values["train/lr"] = self.rates.at(self.step)
+        values["train/tokens"] = self.samples_consumed * self.splits.train.rules.seq_length
+        values["train/skipped_steps"] = self.skipped_steps
+        if scaler := self.engine.loss_scaler:
+            values["train/loss_scale"] = scaler["cur_scale"]
+        self._record(values)
+
+    def _evaluate(self) -> None:
+        if not self.unevaluated:
+            return
+        training, last = self.config.training, self.step == self.splits.train_iters
+        if last:
+            self._fail_if_diverged()  # a run that was started again comes straight here
+        number, rest = divmod(self.step, training.eval_interval)
+        with self.meter.paused():
+            self._record_held_out("valid", number if rest else max(number - 1, 0))
+            if last and not rest and training.eval_moving_window:
+                self._record_held_out("valid", number)  # GPT-NeoX closes with one more, whatever came before
+            self.insight.samples(self.step)
+            if last:
+                self._record_held_out("test", 0)
+                self.insight.embeddings(self.step)
+        self.unevaluated = False
+        self.saver.mark_evaluation(self.step, due=False)
+
+    def _record_held_out(self, name: str, number: int) -> None:
+        if (split := getattr(self.splits, name)) is not None:
+            training = self.config.training
+            self._record(held_out_losses(self.engine, split, name, number, self.plan, training, self._fetch))
+
+    def _record(self, values: Mapping[str, float]) -> None:
+        if self.reporter and values:
+            self.reporter.record(self.step, values)
+
+    def _save(self, last: bool = False) -> None:
+        self.beat(f"saving step {self.step}")
+        with self.meter.paused():
+            self.health.examine()
+            self.saver.mark_evaluation(self.step, due=self.unevaluated)
+            # Weights that pass for sound in a streak may still be its cause, so no earlier checkpoint makes way.
+            self.saver.save(self._progress(), last, prune=self.health.diverged or not self.nonfinite_streak)
+        if last:
+            self._fail_if_diverged()
+        elif self.health.diverged:
+            self.say(f"warning: {self.health.describe(self.step)} The last sound checkpoint is kept.")
+
+    def _fail_if_diverged(self) -> None:
+        if self.health.diverged:
+            raise UserError(f"{self.health.describe(self.step)}\n{self.saver.way_back(self.step)}")
+
+    def _progress(self) -> Progress:
+        return Progress(
+            step=self.step,
+            samples_consumed=self.samples_consumed,
+            global_batch=self.plan.global_batch,
+            optimizer_steps=self.engine.optimizer_steps,
+            skipped_steps=self.skipped_steps,
+            data_position=self.splits.train.position_after(self.samples_consumed).to_json(),
+            loss_scaler=self.engine.loss_scaler,
+            train_iters=self.splits.train_iters,
+            warmup=self.rates.schedule.warmup,
+            validation=self.splits.validation_fingerprint,
+            diverged=self.health.diverged,
+        )
+
+
+def _is_listed(step: int, steps: tuple[int | tuple[int, int], ...]) -> bool:
+    return any(step == entry if isinstance(entry, int) else entry[0] <= step <= entry[1] for entry in steps)

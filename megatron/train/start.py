@@ -1,0 +1,104 @@
+"""Brings the engine to the state that the run starts from, and says what will run."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import StoredModel, read_shard
+from megatron.config.batch import BatchPlan
+from megatron.config.root import RunConfig
+from megatron.data.batch import Batch
+from megatron.engine.engine import DTYPES, Engine
+from megatron.engine.optimizers import describe_optimizer
+from megatron.kernels.products import describe_products
+from megatron.messages import notice
+from megatron.model import LanguageModel
+from megatron.model.init import drawn_ahead
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Mesh
+from megatron.plan.resolve import ResolvedRun
+from megatron.train.custom_checks import check_custom_layers
+from megatron.train.fast_paths import verify_fast_paths
+
+# Below this length, and without document masking, step 1 is quick and is itself the worst case.
+REHEARSAL_LENGTH = 8192
+
+
+def start_engine(
+    config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
+) -> Engine:
+    check_custom_layers(config.model, device)
+    compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
+    for finding in findings:
+        if finding.problem:
+            notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
+    model = LanguageModel(config.model, compute, mesh)
+    if run.stored is None:
+        weights = drawn_ahead(model.initial_weights(config.training.seed), model.shard_specs())
+        return Engine(model, weights, config.optimizer, config.parallel, plan, device)
+    _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
+    engine = Engine(model, partial(read_shard, run.stored), config.optimizer, config.parallel, plan, device)
+    with_optimizer = run.progress is not None and not config.checkpoint.no_load_optim
+    if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
+        notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
+        with_optimizer = False
+    engine.state.load(run.stored, with_optimizer)
+    if with_optimizer and run.progress is not None:
+        engine.continue_from(run.progress)
+    return engine
+
+
+def rehearse_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bool:
+    """Try a step in which every sample is one document of full length, so that no later batch needs more memory."""
+    length = config.data.seq_length or 0
+    if length < REHEARSAL_LENGTH and not config.data.document_masking:
+        return False
+    tokens = torch.zeros(plan.micro_batch, length, dtype=torch.int64)
+    batch = Batch(tokens, tokens, torch.ones(tokens.shape), None, None, tokens[:, 0], tokens[:, 0])
+    if config.data.document_masking:
+        batch = replace(batch, positions=torch.arange(length).repeat(plan.micro_batch, 1), segment_ids=tokens.int())
+    engine.rehearse([batch] * plan.accumulation)
+    engine.eval_step([batch], lambda *_: None)
+    return True
+
+
+def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str]:
+    mesh, device = engine.mesh, engine.device
+    size = sum(math.prod(spec.shape) for spec in LanguageModel(config.model).shard_specs().values())
+    axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
+    layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
+    layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return [
+        f"model: {size:,} parameters, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
+        f"batch: {plan.global_batch} samples of {config.data.seq_length} tokens = micro-batch {plan.micro_batch} x "
+        f"accumulation {plan.accumulation} x {plan.data_parallel} data-parallel",
+        f"path: {describe_path(engine)}",
+    ]
+
+
+def describe_path(engine: Engine) -> str:
+    """From the engine's own settings, which are what passed the start-up check."""
+    compute = engine.model.compute
+    parts = [
+        compute.precision + " with FP8 products" * compute.fp8 + " with TF32 products" * compute.tf32,
+        "compiled blocks" if compute.compile else "eager blocks",
+        f"{compute.attention_backend} attention",
+        f"{'fused' if compute.fused_loss else 'plain'} head and loss",
+        "Triton kernels" if compute.fused_kernels else "",
+        describe_products(engine.device, DTYPES[compute.precision]) if compute.fast_products else "plain products",
+        describe_optimizer(engine.optimizer),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
+    """Each file is checked by one rank, instead of by every rank that reads it."""
+    if isinstance(stored, DeepyCheckpoint):
+        files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
+        stored.verify(files[ranks.rank :: ranks.size])
+        ranks.any(False)
+        stored.verified.update(files)
