@@ -4,9 +4,7 @@ from typing import Any
 
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
-from megatron.config.parallel import ParallelConfig
-
-DEFAULT_BUCKET = 200_000_000
+from megatron.config.parallel import DEEPSPEED_BUCKET, ParallelConfig
 
 
 def deepspeed_config(
@@ -50,7 +48,7 @@ def _zero(parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
             zero[name] = offload.model_dump()
     # Buckets are allocated whole, so one larger than the model is wasted memory.
     for name in ("reduce_bucket_size", "allgather_bucket_size"):
-        size = min(zero.get(name, DEFAULT_BUCKET), parameters)
+        size = min(zero.get(name, DEEPSPEED_BUCKET), parameters)
         zero[name] = size + size % 2
     if settings.effective_stage == 2:
         zero.setdefault("overlap_comm", True)

@@ -8,13 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.config.compute import CPU_CHUNK_BYTES, FEWEST_CHUNK_TOKENS, GPU_CHUNK_LOGITS, chunk_tokens
 from megatron.kernels.cross_entropy import CrossEntropyKernel, torch_cross_entropy
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.products import add_product, plain_add_product, plain_product, product
-
-# Each chunk reads the head's weight twice and rewrites its gradient, so it must not be small.
-GPU_CHUNK_LOGITS, CPU_CHUNK_BYTES = 2**29, 2**27
-FEWEST_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,7 @@ class LossOptions:
 
 
 def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
-    tokens = (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size()) // rows
-    return max(FEWEST_CHUNK_TOKENS, 1 << max(tokens.bit_length() - 1, 0))
+    return chunk_tokens(GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size(), rows)
 
 
 def plain_head_loss(

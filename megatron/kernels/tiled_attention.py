@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatron.config.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
 from megatron.kernels.masks import is_grouped, repeat_heads, score_bias
-
-QUERY_TILE = 512
 
 
 def first_keys_of(first_visible: Tensor | None) -> Tensor | None:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.cost import stage_layers
 from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
-from megatron.config.stages import stage_layers
 from megatron.kernels.attention import choose_backend, plan_attention
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once

@@ -1,24 +1,24 @@
 """Estimates the memory of the fullest rank of a training run on GPUs. docs/planning.md gives the method."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
 from megatron.config.batch import BatchPlan
+from megatron.config.block_cost import FP32, MicroBatch, element_bytes
 from megatron.config.compute import ComputeConfig
+from megatron.config.cost import Blocks, block_parameters, stage_layers, stage_parameters
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
-from megatron.config.parallel import OFFLOAD_GROUP, ParallelConfig
-from megatron.config.parameters import block_parameters, stage_parameters
-from megatron.config.stages import stage_layers
-from megatron.plan.activations import FP32, Activations, element_bytes
+from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
+from megatron.plan.activations import Activations
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
 
 CUBLAS_WORKSPACES = 2**26  # bytes: torch keeps one for the forward pass's thread, and one for the backward's
 
-# In elements. The first is megatron.engine's default, and the others are DeepSpeed's.
-_REDUCE_BUCKET = 200_000_000
+# DeepSpeed's defaults, in elements.
 _SUB_GROUP = 1_000_000_000
 _MAX_LIVE_PARAMETERS = 1_000_000_000
 
@@ -54,14 +54,15 @@ class MemoryEstimate:
 
 def estimate_memory(workload: Workload) -> MemoryEstimate:
     stages = _blocks_per_stage(workload.model, workload.parallel.stages)
-    # Of stages in the middle with equally many blocks, the earliest has the most micro-batches in flight.
-    distinct = {0, len(stages) - 1, *(stages.index(blocks, 1) for blocks in set(stages[1:]))}
+    # Of stages in the middle with the same blocks, the earliest has the most micro-batches in flight.
+    middle = {frozenset(stages[stage].items()): stage for stage in reversed(range(1, len(stages)))}
+    distinct = {0, len(stages) - 1, *middle.values()}
     return max((estimate_stage(workload, stage) for stage in distinct), key=lambda found: found.device)
 
 
 @lru_cache(maxsize=64)
-def _blocks_per_stage(model: ModelConfig, stages: int) -> list[int]:
-    return [len(layers) for layers in stage_layers(model, stages)]
+def _blocks_per_stage(model: ModelConfig, stages: int) -> list[Blocks]:
+    return [Counter(map(model.layer, layers)) for layers in stage_layers(model, stages)]
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,14 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     replicas = batch.data_parallel * parallel.context_parallel_size
     share = held / replicas
 
-    sizes = Activations(model, workload.compute, parallel, batch.micro_batch, workload.seq_length)
+    sizes = Activations(MicroBatch(model, workload.compute, parallel, batch.micro_batch, workload.seq_length), blocks)
     in_flight = min(parallel.stages - stage, batch.accumulation)
-    stored = in_flight * sizes.stored(blocks)
+    stored = in_flight * sizes.stored()
     in_place = zero.is_lean and zero.keeps_whole_gradients(replicas)
-    head, working = sizes.head(makes_gradient=not in_place) * last, sizes.working(blocks)
+    head, working = sizes.head(makes_gradient=not in_place) * last, sizes.working()
     activations = stored + max(working, head)
 
-    in_blocks = blocks * block_parameters(model, parallel.model_parallel_size)
+    in_blocks = block_parameters(model, blocks, parallel.model_parallel_size)
     weights, host_weights = _weights(workload, held, share)
     if workload.compute.fp8 and zero.stage < 3:
         weights += 2 * in_blocks  # a step's cast, by rows and by columns
@@ -108,7 +109,7 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
         gradients=gradients.kept + passing - activations,
         optimizer=0 if offloaded else state - shared,
         activations=activations + CUBLAS_WORKSPACES,
-        host=host + in_flight * sizes.on_host(blocks),
+        host=host + in_flight * sizes.on_host(),
     )
 
 
@@ -127,7 +128,9 @@ def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]
 
 
 def _block(workload: Workload) -> int:
-    return block_parameters(workload.model, workload.parallel.model_parallel_size)
+    """The weights of the largest."""
+    model, tensor = workload.model, workload.parallel.model_parallel_size
+    return max(block_parameters(model, {spec: 1}, tensor) for spec in _blocks_per_stage(model, 1)[0])
 
 
 def _embedding(workload: Workload) -> float:
@@ -147,7 +150,7 @@ def _optimizer_bytes(workload: Workload, share_in_blocks: float) -> float:
 
 
 def _bucket(workload: Workload, held: int) -> int:
-    return min(workload.parallel.zero_optimization.reduce_bucket_size or _REDUCE_BUCKET, held)
+    return min(workload.parallel.zero_optimization.reduce_bucket_size or DEEPSPEED_BUCKET, held)
 
 
 def _waiting(workload: Workload) -> float:

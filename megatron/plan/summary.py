@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
+from megatron.config.cost import non_embedding_parameters, total_parameters
 from megatron.config.data import DataConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
-from megatron.config.parameters import non_embedding_parameters, total_parameters
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts

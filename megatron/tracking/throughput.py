@@ -1,12 +1,10 @@
-"""The two halves of model FLOPs utilisation (MFU): what a token costs, and what a device can do."""
+"""What a device can do, which model FLOPs utilisation (MFU) is measured against."""
 
 import math
 import time
 from collections.abc import Callable
 
 import torch
-
-from megatron.config.model import ModelConfig
 
 # The makers' dense peaks in TFLOP/s: (16-bit products with fp32 accumulation, fp32 without TF32).
 # The first entry whose words are all in the device's name counts.
@@ -38,18 +36,6 @@ _PEAK_TFLOPS = {
 _MEASURING_SECONDS = 0.2
 
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-def flops_per_token(model: ModelConfig, seq_length: int) -> float:
-    """Forward and backward: 6 per weight in a matrix product, plus causal attention. Recomputation is not counted."""
-    query_width = model.num_attention_heads * model.head_width
-    attention = 2 * model.hidden_size * (query_width + model.kv_heads * model.head_width)
-    mlp = (3 if model.gated else 2) * model.hidden_size * model.mlp_width
-    weights = model.num_layers * (attention + mlp) + model.hidden_size * model.vocab_rows
-    # A window cuts the corner off the causal triangle. Without one, a token sees half of the sequence on average.
-    window = min(model.sliding_window_width or seq_length, seq_length)
-    mean_keys = window - window**2 / (2 * seq_length)
-    return 6 * weights + 12 * model.num_layers * query_width * mean_keys
 
 
 def peak_flops(

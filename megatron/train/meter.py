@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
+from megatron.config.cost import flops_per_token
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
@@ -17,7 +18,7 @@ from megatron.engine.objectives import LOSS, Sums
 from megatron.kernels.products import product
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
-from megatron.tracking.throughput import flops_per_token, peak_flops
+from megatron.tracking.throughput import peak_flops
 
 _COUNTS = ("tokens", "padded", "masked", "cut", "documents")
 

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from megatron.config import retired
+from megatron.config.cost import total_parameters
 from megatron.config.keys import KEYS
 from megatron.config.loading import read_settings
-from megatron.config.parameters import total_parameters
 from megatron.config.root import build_config
 from megatron.config.spelling import did_you_mean
 from megatron.config.unknown import KNOWN

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config.parameters import stage_parameters, total_parameters
+from megatron.config.block_cost import MicroBatch
+from megatron.config.cost import stage_layers, stage_parameters, total_parameters
 from megatron.config.root import build_config
-from megatron.config.stages import stage_layers
 from megatron.model.language_model import LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.plan.activations import Activations
@@ -55,13 +56,14 @@ def test_the_formula_counts_what_the_model_declares(keys):
     for stage, layers in enumerate(stage_layers(model, 3)):
         shard = LanguageModel(model, mesh=Mesh(tensor=Axis(2, 1), pipe=Axis(3, stage)))
         held = sum(spec.local_size for spec in shard.shard_specs().values())
-        assert stage_parameters(model, len(layers), stage == 0, stage == 2, tensor=2) == held
+        assert stage_parameters(model, Counter(map(model.layer, layers)), stage == 0, stage == 2, tensor=2) == held
 
 
 def model_and_estimate(keys):
     config, _ = build_config(SMALL | keys)
     model = LanguageModel(config.model, config.compute).initialize(0)
-    return model, Activations(config.model, config.compute, config.parallel, micro_batch=4, seq_length=128)
+    batch = MicroBatch(config.model, config.compute, config.parallel, samples=4, seq_length=128)
+    return model, Activations(batch, Counter(config.model.layers))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_bytes_saved_for_the_backward_pass(keys):
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     tolerance = 0.1 if "attention_backend" in keys else 0.03
-    assert estimate.stored(4) == pytest.approx(sum(storage.nbytes() for storage in saved.values()), rel=tolerance)
+    assert estimate.stored() == pytest.approx(sum(storage.nbytes() for storage in saved.values()), rel=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_the_peak_of_a_forward_and_backward_pass(keys):
         parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     with LiveTensors(existing=model.parameters()) as live:
         model.loss(model.hidden_states(tokens), tokens, torch.ones(4, 128))[0].backward()
-    assert estimate.stored(4) + max(estimate.working(4), estimate.head()) == pytest.approx(live.peak, rel=0.15)
+    assert estimate.stored() + max(estimate.working(), estimate.head()) == pytest.approx(live.peak, rel=0.15)
 
 
 @pytest.mark.parametrize(("ranks", "cases"), [(1, 3), pytest.param(2, 20, marks=pytest.mark.extended)])
