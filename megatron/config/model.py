@@ -1,7 +1,7 @@
 """The architecture."""
 
 import math
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
@@ -18,6 +18,17 @@ InitMethod = Literal[
 ]
 Activation = Literal["gelu", "relu", "softsign", "swish", "mish", "silu", "geglu", "reglu", "swiglu", "bilinear", "glu"]
 GATED_ACTIVATIONS = ("geglu", "reglu", "swiglu", "bilinear", "glu")
+# Marks a field of ModelConfig that has no bearing on what the trained weights compute.
+TRAINING_ONLY = "training only"
+
+_EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"}
+_YARN_KEYS = {"beta_fast", "beta_slow", "attention_factor", "truncate"}
+_LLAMA3_KEYS = {"low_freq_factor", "high_freq_factor"}
+_UNUSED_BY_METHOD = {
+    "linear": {"original_max_position_embeddings", *_YARN_KEYS, *_LLAMA3_KEYS},
+    "yarn": _LLAMA3_KEYS,
+    "llama3": _YARN_KEYS,
+}
 
 
 class RopeScaling(Section):
@@ -108,15 +119,15 @@ class ModelConfig(Section):
     """A new model's vocabulary is padded to a multiple of this times `model_parallel_size`."""
     padded_vocab_size: Count | None = None
     """Rows of the embedding. By default the loaded model's, or else the padded size of the tokenizer."""
-    init_method: InitMethod = "normal"
+    init_method: Annotated[InitMethod, TRAINING_ONLY] = "normal"
     """Initialisation of the embeddings, the head and the blocks' input projections."""
-    output_layer_init_method: InitMethod = "scaled_normal"
+    output_layer_init_method: Annotated[InitMethod, TRAINING_ONLY] = "scaled_normal"
     """Initialisation of the blocks' output projections."""
-    init_method_std: Positive = 0.02
+    init_method_std: Annotated[Positive, TRAINING_ONLY] = 0.02
     """The standard deviation that the `normal` methods start from."""
-    hidden_dropout: NonNegative = 0.0
+    hidden_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """Dropout on the embedding and on each residual branch."""
-    attention_dropout: NonNegative = 0.0
+    attention_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """Dropout on attention probabilities."""
 
     @property
@@ -145,8 +156,11 @@ class ModelConfig(Section):
 
     @property
     def norm_epsilon(self) -> float:
-        special = {"rmsnorm": self.rms_norm_epsilon, "scalenorm": self.scalenorm_epsilon}
-        return special.get(self.norm, self.layernorm_epsilon)
+        return float(getattr(self, self._epsilon_key))
+
+    @property
+    def _epsilon_key(self) -> str:
+        return _EPSILON_KEYS.get(self.norm, "layernorm_epsilon")
 
     @property
     def attention_output_bias(self) -> bool:
@@ -157,6 +171,50 @@ class ModelConfig(Section):
         if self.padded_vocab_size is None:
             raise ValueError("padded_vocab_size is not known yet")
         return self.padded_vocab_size
+
+    @classmethod
+    def training_only_keys(cls) -> set[str]:
+        return {key for key, field in cls.model_fields.items() if TRAINING_ONLY in field.metadata}
+
+    def meaning(self) -> dict[str, Any]:
+        """All that decides the function computed, by config key, so that two spellings of one model compare equal.
+
+        Every field is here as it stands, unless it is marked training-only, is spelt out below, or is idle. A key that
+        only one of two models has is idle in the other because of a key that both have.
+        """
+        rotary = self.pos_emb == "rotary"
+        spelt_out = {
+            "num_kv_heads": self.kv_heads,
+            "head_dim": self.head_width,
+            "ffn_hidden_size": self.mlp_width,
+            "activation": "silu" if self.activation == "swish" else self.activation,
+            "use_bias_in_attn_output": self.attention_output_bias,
+            "rotary_pct": self.rotary_width / self.head_width if self.head_width else 0.0,
+            "rope_scaling": self._stretch(),
+        }
+        in_use = {
+            **dict.fromkeys(("intermediate_size", "expansion_factor", "mlp_multiple_of"), False),  # in the MLP's width
+            **{key: key == self._epsilon_key for key in ("layernorm_epsilon", *_EPSILON_KEYS.values())},
+            **dict.fromkeys(("rotary_pct", "rotary_emb_base", "rope_scaling"), rotary),
+            "max_position_embeddings": self.pos_emb == "learned",
+            "bias_gelu_fusion": self.activation == "gelu",
+            "gpt_j_tied": self.gpt_j_residual,
+            "make_vocab_size_divisible_by": self.padded_vocab_size is None,
+        }
+        values = self.model_dump(mode="json", exclude=self.training_only_keys()) | spelt_out
+        return {key: value for key, value in values.items() if in_use.get(key, True)}
+
+    def _stretch(self) -> dict[str, Any] | None:
+        if (scaling := self.rope_scaling) is None:
+            return None
+        original = scaling.original_max_position_embeddings or self.max_position_embeddings
+        scaling = scaling.model_copy(update={"original_max_position_embeddings": original})
+        return scaling.model_dump(exclude=_UNUSED_BY_METHOD[scaling.rope_type], exclude_defaults=True)
+
+    def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
+        """This model's value and the other's, for each key in which their meanings differ."""
+        ours, theirs = self.meaning(), other.meaning()
+        return {key: (ours[key], theirs[key]) for key in ours if key in theirs and ours[key] != theirs[key]}
 
     def with_vocabulary(self, tokenizer_size: int, tensor_parallel_size: int = 1) -> "ModelConfig":
         """Fill in `padded_vocab_size` unless it is known already."""

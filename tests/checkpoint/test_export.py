@@ -10,11 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.checkpoint.huggingface.fitting import _traits
 from megatron.checkpoint.huggingface.shards import plan_shards
-from megatron.config.model import ModelConfig
-from megatron.config.root import build_config
 from megatron.infer.generation import generate_tokens
 from tests.support.hf_models import (
     SIZES,
@@ -86,15 +82,6 @@ def test_what_no_family_expresses_is_refused_by_name(key, tmp_path, refused):
     native_checkpoint(tmp_path / "run", **INEXPRESSIBLE[key])
     assert f"`{key}: " in refused("export", "--input_dir", tmp_path / "run", "--output_dir", tmp_path / "out")
     assert os.listdir(tmp_path) == ["run"]
-
-
-def test_no_model_key_escapes_the_comparison():
-    """A new key must be given a place in `fitting`, or an export could drop it unseen."""
-    compared = {key for _, keys in SAME_TENSORS.values() for key in _traits(build_config(SIZES | keys)[0].model)}
-    stored = {key for family in FAMILIES.values() for key in family.keys} | {"no_weight_tying", "bias_gelu_fusion"}
-    spent = {"intermediate_size", "expansion_factor", "mlp_multiple_of", "make_vocab_size_divisible_by"}
-    unused = {"init_method", "output_layer_init_method", "init_method_std", "scalenorm_epsilon"}
-    assert ModelConfig.model_fields.keys() == compared | stored | spent | unused
 
 
 def test_architecture_flag_is_obeyed_or_refused(tmp_path, refused):

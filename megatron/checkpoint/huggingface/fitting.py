@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.checkpoint.huggingface.config_json import activation_of, read_config, scaling_of, write_config
+from megatron.checkpoint.huggingface.config_json import read_config, write_config
 from megatron.checkpoint.huggingface.families import FAMILIES, LLAMA, Family
 from megatron.config.model import ModelConfig
 from megatron.messages import UserError
@@ -41,11 +41,7 @@ def usable_fits(
 
 
 def same_function(first: ModelConfig, second: ModelConfig) -> bool:
-    def meaning(config: ModelConfig) -> tuple[Any, ...]:
-        sizes = (config.num_layers, config.hidden_size, config.num_attention_heads, config.mlp_width, config.vocab_rows)
-        return _traits(config), sizes, config.max_position_embeddings, config.norm_epsilon, config.no_weight_tying
-
-    return meaning(first) == meaning(second)
+    return not first.differences(second) and first.max_position_embeddings == second.max_position_embeddings
 
 
 def _fit(family: Family, config: ModelConfig) -> Fit:
@@ -60,42 +56,14 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
         _, fitted = read_config(write_config(family, written), family.architecture)
     except UserError:  # whole heads of an odd width cannot be turned
         return Fit(family, config, [], [f"`pos_emb: {config.pos_emb}`", f"`head_dim: {config.head_width}`"])
-    ours, theirs = _traits(config), _traits(fitted)
     additions, obstacles = [], []
-    for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
-        if addition := _addition(key, ours[key], theirs[key]):
+    for key, (ours, theirs) in config.differences(fitted).items():
+        if addition := _addition(key, ours, theirs):
             additions.append(addition)
         else:
-            value = getattr(config, key) if key in ("activation", "rotary_pct") else ours[key]
+            value = getattr(config, key) if key in ("activation", "rotary_pct") else ours
             obstacles.append(f"`{key}: {value if isinstance(value, str) else json.dumps(value)}`")
     return Fit(family, fitted, additions, obstacles)
-
-
-def _traits(config: ModelConfig) -> dict[str, Any]:
-    """All that decides the function, by config key. Sizes that every family stores are left out."""
-    traits: dict[str, Any] = {
-        "norm": config.norm,
-        "activation": activation_of(config),
-        "pos_emb": config.pos_emb,
-        "gpt_j_residual": config.gpt_j_residual,
-        "num_kv_heads": config.kv_heads,
-        "head_dim": config.head_width,
-        "sliding_window_width": config.sliding_window_width,
-        "use_qk_layernorm": config.use_qk_layernorm,
-        "use_bias_in_attn_linear": config.use_bias_in_attn_linear,
-        "use_bias_in_attn_output": config.attention_output_bias,
-        "use_bias_in_mlp": config.use_bias_in_mlp,
-        "use_bias_in_head": config.use_bias_in_head,
-    }
-    if config.gpt_j_residual:
-        traits["gpt_j_tied"] = config.gpt_j_tied
-    if config.pos_emb == "rotary":
-        traits |= {
-            "rotary_pct": config.rotary_width / config.head_width,
-            "rotary_emb_base": config.rotary_emb_base,
-            "rope_scaling": scaling_of(config),
-        }
-    return traits
 
 
 def _addition(key: str, ours: Any, theirs: Any) -> str | None:

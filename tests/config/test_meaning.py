@@ -1,0 +1,65 @@
+"""No model key can change unseen on a resume, or be dropped by an export."""
+
+import pytest
+
+from megatron.checkpoint.huggingface.fitting import usable_fits
+from megatron.config.model import ModelConfig, RopeScaling
+from megatron.messages import UserError
+from megatron.plan.architecture import check_same_architecture, inheritable_keys
+
+SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 16}
+# Between them, they put every key to use.
+MODELS = [
+    SIZES,
+    {**SIZES, "pos_emb": "rotary", "norm": "rmsnorm", "gpt_j_residual": True},
+    {**SIZES, "norm": "scalenorm"},
+]
+YARN = {"rope_type": "yarn", "factor": 2}
+OTHER_VALUES = [True, False, 3, 0.5, "relu", "alibi", "layernorm", "small_init", YARN]
+
+
+def variants(section, values, key):
+    for value in OTHER_VALUES:
+        try:
+            yield section.model_validate({**values, key: value})
+        except ValueError:
+            continue
+
+
+@pytest.mark.parametrize("key", ModelConfig.model_fields)
+def test_each_field_changes_the_meaning_or_is_marked_training_only(key):
+    changes = [ModelConfig(**keys).differences(other) for keys in MODELS for other in variants(ModelConfig, keys, key)]
+    assert changes, "OTHER_VALUES has nothing that this key takes"
+    assert any(changes) != (key in ModelConfig.training_only_keys())
+
+
+@pytest.mark.parametrize("key", [key for key in RopeScaling.model_fields if key != "rope_type"])
+def test_each_field_of_rope_scaling_changes_the_meaning(key):
+    def model(scaling):
+        return ModelConfig(**MODELS[1], rope_scaling=scaling)
+
+    methods = [YARN, {**YARN, "rope_type": "llama3"}]
+    assert any(model(keys).differences(model(other)) for keys in methods for other in variants(RopeScaling, keys, key))
+
+
+def test_two_spellings_of_one_model_mean_the_same():
+    short = ModelConfig(**SIZES, activation="swish")
+    long = {"num_kv_heads": 4, "head_dim": 8, "ffn_hidden_size": 128, "use_bias_in_attn_output": True}
+    idle = {"rotary_emb_base": 5, "rms_norm_epsilon": 0.1, "gpt_j_tied": True, "hidden_dropout": 0.1}
+    assert short.meaning() == ModelConfig(**SIZES, **long, **idle, activation="silu").meaning()
+
+
+class Extended(ModelConfig):
+    logit_cap: float | None = None
+
+
+def test_a_new_key_is_checked_on_resume_and_on_export(monkeypatch):
+    monkeypatch.setattr("megatron.checkpoint.huggingface.config_json.ModelConfig", Extended)
+    plain, capped = (Extended(**SIZES, padded_vocab_size=64, logit_cap=cap) for cap in (None, 30))
+    assert inheritable_keys(capped)["logit_cap"] == 30
+    assert check_same_architecture(capped, capped, "run", resuming=True) == []
+    with pytest.raises(UserError, match=r"logit_cap is 30\.0 there and None here"):
+        check_same_architecture(plain, capped, "run", resuming=True)
+    assert usable_fits(plain, "run")
+    with pytest.raises(UserError, match=r"cannot express `logit_cap: 30\.0`"):
+        usable_fits(capped, "run")
