@@ -50,6 +50,8 @@ class Manifest(BaseModel):
     tensors: dict[str, TensorEntry]
     files: dict[str, FileEntry]
     origin: Origin | None = None
+    needs: tuple[str, ...] = ()
+    """The model keys that are not at their default. A release that lacks one would compute another function."""
 
     def to_json(self) -> str:
         content = self.model_dump(mode="json")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from megatron.checkpoint.manifest import (
 )
 from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.config.model import ModelConfig
+from megatron.config.report import show
+from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -33,9 +36,7 @@ class DeepyCheckpoint:
         self.manifest = read_manifest(folder)
         self.settings: Mapping[str, Any] = self.manifest.config
         self.progress: Progress | None = self.manifest.progress
-        self.config = ModelConfig.model_validate(
-            {key: value for key, value in self.settings.items() if key in ModelConfig.model_fields}
-        )
+        self.config = self._model_config()
         self.verified: set[str] = set()
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
@@ -80,6 +81,17 @@ class DeepyCheckpoint:
             if found.sha256 != expected.sha256:
                 raise damaged(self.folder, name, "does not match its checksum")
             self.verified.add(name)
+
+    def _model_config(self) -> ModelConfig:
+        known = ModelConfig.model_fields
+        lacking = [key for key in self.manifest.needs if key not in known]
+        if not lacking:
+            try:
+                return ModelConfig.model_validate({key: self.settings[key] for key in known if key in self.settings})
+            except ValidationError as error:
+                lacking = list(dict.fromkeys(str(problem["loc"][0]) for problem in error.errors()))
+        named = ", ".join(f"`{key}: {show(self.settings.get(key))}`" for key in lacking)
+        raise UserError(f"the model in {self.folder} needs {named}, which this Deepy does not have. Upgrade Deepy.")
 
     def _join(self, name: str, kind: str, pieces: list[Piece]) -> Tensor:
         parts = [self._read_piece(name, tensor_file(kind, piece.rank)) for piece in pieces]

@@ -28,6 +28,7 @@ from megatron.checkpoint.manifest import (
 )
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import Progress
+from megatron.config.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shard import ShardSpec
@@ -155,7 +156,19 @@ def _describe(staging: Path, parts: list[dict[str, Any]], progress: Progress, ru
     for path in sorted(staging.glob("*/**/*")):
         if path.is_file():
             files[path.relative_to(staging).as_posix()] = _seal(path)
-    return Manifest(progress=progress, config=dict(run.settings), tensors=tensors, files=files, origin=run.origin)
+    return Manifest(
+        progress=progress,
+        config=dict(run.settings),
+        tensors=tensors,
+        files=files,
+        origin=run.origin,
+        needs=_needed_keys(run.settings),
+    )
+
+
+def _needed_keys(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    fields, idle = ModelConfig.model_fields, ModelConfig.training_only_keys()
+    return tuple(key for key in fields if key in settings and key not in idle and settings[key] != fields[key].default)
 
 
 def _publish(staging: Path, final: Path, manifest: Manifest) -> None:
