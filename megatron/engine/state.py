@@ -21,7 +21,9 @@ class ShardedState:
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
         for flat, group in zero_internals.flat_buffers(zero):
             self._kinds[flat] = state_kinds(group)
-            zero.optimizer.state[flat] = {kind: torch.zeros_like(flat) for kind in self._kinds[flat]}
+            state = zero_internals.optimizer_state(zero, flat)
+            state.clear()
+            state.update({kind: torch.zeros_like(flat) for kind in self._kinds[flat]})
         self.set_optimizer_steps(0)
 
     def fragments(self, with_optimizer: bool = True) -> list[Fragment]:
@@ -42,10 +44,11 @@ class ShardedState:
     def set_optimizer_steps(self, steps: int) -> None:
         for flat, group in zero_internals.flat_buffers(self._zero):
             if "exp_avg" in self._kinds[flat]:
-                self._zero.optimizer.state[flat]["step"] = torch.tensor(float(steps), device=flat.device)
+                state = zero_internals.optimizer_state(self._zero, flat)
+                state["step"] = torch.tensor(float(steps), device=flat.device)
                 group["step"] = steps  # apex counts here
 
     def _views(self, part: Partition, with_optimizer: bool) -> dict[str, Tensor]:
-        state = self._zero.optimizer.state[part.flat]
+        state = zero_internals.optimizer_state(self._zero, part.flat)
         kinds = self._kinds[part.flat] if with_optimizer else ()
         return {WEIGHTS: part.within(part.flat), **{kind: part.within(state[kind]) for kind in kinds}}

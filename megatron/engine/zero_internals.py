@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private API. requirements/base.txt pins the minor version that this was written for."""
+"""Every use of DeepSpeed's private API. requirements/base.txt pins the version that this was written for."""
 
 import logging
 import warnings
@@ -14,20 +14,39 @@ from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
 from megatron.engine.partition import Partition
+from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 
+DEEPSPEED_VERSION = "0.20.3"
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def check_version() -> None:
+    if deepspeed.__version__.partition("+")[0] != DEEPSPEED_VERSION:
+        raise UserError(
+            f"Deepy needs DeepSpeed {DEEPSPEED_VERSION}, and {deepspeed.__version__} is installed. "
+            f"Run: pip install deepspeed=={DEEPSPEED_VERSION}"
+        )
+
+
+def patch(owner: Any, name: str, value: Any) -> None:
+    """A plain assignment would pass unnoticed after DeepSpeed had renamed the attribute."""
+    if not hasattr(owner, name):
+        raise AttributeError(f"DeepSpeed's {getattr(owner, '__name__', type(owner).__name__)} has no `{name}`")
+    setattr(owner, name, value)
 
 
 def adopt_process_group(device: torch.device) -> None:
     """Let DeepSpeed use torch's process group, and compile nothing."""
+    check_version()
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed\.|torch\.distributed\.")
-    # Set before its first use, this also spares the probe for compilers.
-    deepspeed.ops.__compatible_ops__ = {}
+    # First, because looking the table up would otherwise probe for compilers.
+    patch(deepspeed.ops, "_probe_compatible_ops", dict)
+    patch(deepspeed.ops, "__compatible_ops__", {})
     if device.type == "cpu":
         # torch computes in fp16 on any CPU, but DeepSpeed allows it only on those that are fast at it.
-        get_accelerator().is_fp16_supported = lambda: True
+        patch(get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
@@ -74,6 +93,11 @@ def flat_buffers(zero: Any) -> list[tuple[Tensor, dict[str, Any]]]:
     return [(flat, group) for group in groups for flat in group["params"]]
 
 
+def optimizer_state(zero: Any, flat: Tensor) -> dict[str, Tensor]:
+    """The inner optimizer's live state for one of `flat_buffers`. It is empty until something is put in."""
+    return zero.optimizer.state[flat]
+
+
 def share_staging_buffer(zero: Any) -> None:
     """Offload sends each group's new weights back through a host buffer of its own. One can serve them in turn.
 
@@ -109,9 +133,9 @@ def restore_loss_scaler(zero: Any, state: Mapping[str, float] | None) -> None:
     if loss_scaler_state(zero) is None:
         return
     # The training loop ends a streak of overflows itself, and saves first.
-    zero.loss_scaler.raise_error_at_min_scale = False
+    patch(zero.loss_scaler, "raise_error_at_min_scale", False)
     for name in set(state or ()) & set(_SCALER_FIELDS):
-        setattr(zero.loss_scaler, name, (state or {})[name])
+        patch(zero.loss_scaler, name, (state or {})[name])
 
 
 def step_was_skipped(zero: Any) -> bool:
@@ -121,11 +145,13 @@ def step_was_skipped(zero: Any) -> bool:
 def check_replicated_gradients(zero: Any) -> None:
     """The norm reveals a bad step, but it leaves out the copies of a weight that tensor ranks above 0 hold."""
     if hasattr(zero, "check_grad_overflow"):
-        zero.check_grad_overflow = True
+        patch(zero, "check_grad_overflow", True)
     else:
-        zero._overflow_check_and_loss_scale_update = lambda update_scale: zero.check_overflow()
+        patch(zero, "_overflow_check_and_loss_scale_update", lambda update_scale: zero.check_overflow())
 
 
 def leave_gradients_alone(engine: Any) -> None:
     """For an optimizer that reduces them itself."""
-    engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
+    patch(engine, "enable_backward_allreduce", False)
+    if isinstance(engine, deepspeed.PipelineEngine):
+        patch(engine, "pipeline_enable_backward_allreduce", False)

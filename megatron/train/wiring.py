@@ -16,6 +16,7 @@ from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
+from megatron.engine.zero_internals import check_version
 from megatron.launch import RankInfo
 from megatron.launch.meeting import from_first_rank, meet
 from megatron.launch.watchdog import Watchdog
@@ -66,6 +67,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo) -> Iterator[dist.Stor
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
     assert run.tokenizer is not None
+    check_version()
     for text in run.notices:
         notice(text)
     device = claim_device(rank)
