@@ -37,8 +37,16 @@ def shared():
     """The folder of reference material beside the checkout."""
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not (folder / "neox").is_dir():
-        pytest.skip("the reference material in ../shared is absent")
+        # GitHub's runners have only the clone.
+        required = os.environ.get("CI") and not os.environ.get("GITHUB_ACTIONS")
+        (pytest.fail if required else pytest.skip)("the reference material in ../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def neox_reference():
+    """Files that GPT-NeoX itself wrote."""
+    return Path(__file__).resolve().parent / "fixtures" / "neox"
 
 
 @pytest.fixture(scope="session")

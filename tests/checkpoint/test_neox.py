@@ -24,8 +24,8 @@ MODELS = ["gpt2_tied_mp2", "llama", "llama_mp2", "neox_pp2", "pythia_mp2", "pyth
 
 
 @pytest.fixture
-def references(shared):
-    return shared / "neox" / "reference" / "checkpoints"
+def references(neox_reference):
+    return neox_reference / "checkpoints"
 
 
 @pytest.fixture
@@ -159,9 +159,9 @@ def test_missing_damaged_and_foreign_files(copy_of):
             load_model(open_model(run))
 
 
-def test_optimizer_state_of_the_reference_run(shared):
+def test_optimizer_state_of_the_reference_run(neox_reference):
     """The reference's flat buffers, cut by `param_shapes` and not by the addresses that the reader follows."""
-    folder = shared / "neox/reference/trajectory/checkpoints/global_step10"
+    folder = neox_reference / "trajectory/checkpoints/global_step10"
     stored, files = open_model(folder.parent, 10), PickledFiles()
     state = files.load(folder / "zero_pp_rank_0_mp_rank_00_optim_states.pt")["optimizer_state_dict"]
     shapes = files.load(folder / "mp_rank_00_model_states.pt")["param_shapes"]

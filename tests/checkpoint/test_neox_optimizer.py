@@ -75,8 +75,8 @@ def partition(group, rank, make):
 
 
 @pytest.mark.parametrize("name", ["gpt2_tied_mp2", "llama_mp2", "neox_pp2", "pythia_mp2"])
-def test_masters_and_moments_of_many_ranks(name, shared, tmp_path, deepspeed_object, capsys):
-    source, folder = shared / "neox/reference/checkpoints" / name / "global_step30", tmp_path / "global_step30"
+def test_masters_and_moments_of_many_ranks(name, neox_reference, tmp_path, deepspeed_object, capsys):
+    source, folder = neox_reference / "checkpoints" / name / "global_step30", tmp_path / "global_step30"
     shutil.copytree(source, folder)
     folder.chmod(0o755)
     write_zero_files(folder, deepspeed_object)

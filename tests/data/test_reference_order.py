@@ -23,11 +23,13 @@ CASES = [
     "train_epochs",
     "unpacked",
 ]
+FROM_WIKIPEDIA = {"blend", "blend_by_documents", "multi_epoch", "split_rounding"}  # so not among the fixtures
 
 
 @pytest.fixture
-def reference(shared, monkeypatch):
-    folder = shared / "neox" / "reference"
+def reference(request, neox_reference, monkeypatch):
+    case = request.node.callspec.params.get("case") if hasattr(request.node, "callspec") else None
+    folder = request.getfixturevalue("shared") / "neox" / "reference" if case in FROM_WIKIPEDIA else neox_reference
     monkeypatch.chdir(folder)
     return folder
 

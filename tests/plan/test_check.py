@@ -153,8 +153,8 @@ def test_the_resolved_config_is_a_config(check, tmp_path):
     assert check(tmp_path / "resolved.json") == found
 
 
-def test_a_loaded_model_supplies_the_architecture(check, shared):
-    load = f"load={shared / 'neox/reference/checkpoints/pythia_pp1'}"
+def test_a_loaded_model_supplies_the_architecture(check, neox_reference):
+    load = f"load={neox_reference / 'checkpoints/pythia_pp1'}"
     found = check("--set", load, "--set", "seq_length=4096", "--set", "rope_scaling={type: yarn, factor: 4}")
     assert found["config"]["max_position_embeddings"] == 4096
     assert found["config"]["rope_scaling"]["original_max_position_embeddings"] < 4096

@@ -12,8 +12,8 @@ from tests.support.runs import metric, release_process_groups, tensors
 
 
 @pytest.mark.parametrize("start", [0, 10])
-def test_training_follows_the_reference(shared, tmp_path, monkeypatch, start):
-    monkeypatch.chdir(shared / "neox" / "reference")
+def test_training_follows_the_reference(neox_reference, tmp_path, monkeypatch, start):
+    monkeypatch.chdir(neox_reference)
     keys = [f"save={tmp_path}", "load=trajectory/checkpoints", f"iteration={start}", "eval_moving_window=true"]
     assert main(["train", "trajectory/config.yml", *(f"--set={key}" for key in keys)]) == 0
     release_process_groups()
@@ -31,8 +31,8 @@ def test_training_follows_the_reference(shared, tmp_path, monkeypatch, start):
         torch.testing.assert_close(ours, expected[name], atol=5e-3 if "qkv.bias" in name else 1e-4, rtol=0)
 
 
-def test_schedules_match_the_reference_but_for_its_defects(shared):
-    cases = json.loads((shared / "neox" / "reference" / "lr_schedules.json").read_text())["cases"]
+def test_schedules_match_the_reference_but_for_its_defects(neox_reference):
+    cases = json.loads((neox_reference / "lr_schedules.json").read_text())["cases"]
     assert len(cases) == 12
     for case in cases:
         keys = dict(case["config"])
