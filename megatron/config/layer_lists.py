@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron.config import fates
 from megatron.config.custom import is_import_string
-from megatron.config.layers import FEED_FORWARD_KINDS, MIXER_KINDS
+from megatron.config.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
 from megatron.config.limits import LARGEST
 from megatron.config.report import Report, show
 
@@ -23,7 +23,7 @@ def read_layer_lists(values: dict[str, Any], report: Report) -> None:
         if len(kinds) > _MOST:
             report.refuse(key, f"`{key}` lists more than {_MOST:,} blocks.")
         elif kinds and _are_known(kinds, key, known, report):
-            values[key] = _shortest_pattern(kinds)
+            values[key] = shortest_pattern(kinds)
 
 
 def _kinds(value: Any) -> list[str]:
@@ -46,8 +46,3 @@ def _are_known(kinds: list[str], key: str, known: Collection[str], report: Repor
             text = f"`{key}` names the unknown kind {show(kind)}."
             report.refuse(key, f"{text} Use {', '.join(known)}, or your own class as package.module:Class.")
     return not unknown
-
-
-def _shortest_pattern(kinds: list[str]) -> list[str]:
-    lengths = (length for length in range(1, len(kinds)) if len(kinds) % length == 0)
-    return kinds[: next((length for length in lengths if kinds[length:] == kinds[:-length]), len(kinds))]

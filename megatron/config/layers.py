@@ -1,11 +1,12 @@
 """What sets one block apart from another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-ATTENTION, MLP = "attention", "mlp"
+ATTENTION, MLP, NONE = "attention", "mlp", "none"
 MIXER_KINDS = {"global": ATTENTION}
 """The words of `attention_config`, and the mixer that each stands for."""
-FEED_FORWARD_KINDS = (MLP,)
+FEED_FORWARD_KINDS = ("auto", MLP, NONE)
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,9 @@ class LayerSpec:
     """A mixer of Deepy's, or an import string."""
     feed_forward: str
     window: int | None
+
+
+def shortest_pattern(kinds: Sequence[str]) -> list[str]:
+    """What, repeated, gives `kinds`."""
+    lengths = (length for length in range(1, len(kinds)) if len(kinds) % length == 0)
+    return list(kinds[: next((length for length in lengths if kinds[length:] == kinds[:-length]), len(kinds))])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import JsonValue
 
 from megatron.config.custom import is_import_string
-from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec
+from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, shortest_pattern
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
 InitMethod = Literal[
@@ -78,8 +78,9 @@ class ModelConfig(Section):
     `flash` both mean attention, and `package.module:Class` is [a class of your own](extending.md)."""
     mixer_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for your own mixer."""
-    mlp_config: tuple[str, ...] = (MLP,)
-    """Each block's feed-forward, written as `attention_config` is: `mlp`, or `package.module:Class`."""
+    mlp_config: tuple[str, ...] = ("auto",)
+    """Each block's feed-forward, written as `attention_config` is: `mlp`, `none` or `package.module:Class`. `auto` is
+    the one that goes with the block's mixer."""
     mlp_options: dict[str, JsonValue] = {}  # noqa: RUF012
     """Keyword arguments for your own feed-forward."""
     ffn_hidden_size: Count | None = None
@@ -149,6 +150,7 @@ class ModelConfig(Section):
     def layer(self, number: int) -> LayerSpec:
         kind, feed_forward = (kinds[number % len(kinds)] for kinds in (self.attention_config, self.mlp_config))
         mixer = MIXER_KINDS.get(kind, kind)
+        feed_forward = MLP if feed_forward == "auto" else feed_forward
         return LayerSpec(mixer, feed_forward, self.sliding_window_width if mixer == ATTENTION else None)
 
     @property
@@ -157,9 +159,10 @@ class ModelConfig(Section):
 
     def one_block_of_each_kind(self) -> "ModelConfig":
         numbers = {spec: number for number, spec in enumerate(self.layers)}.values()
-        lists = {"attention_config": self.attention_config, "mlp_config": self.mlp_config}
-        picked = {key: tuple(kinds[number % len(kinds)] for number in numbers) for key, kinds in lists.items()}
-        return self.model_copy(update={"num_layers": len(numbers), **picked})
+        mixers = tuple(self.attention_config[number % len(self.attention_config)] for number in numbers)
+        feed_forwards = tuple(self.layer(number).feed_forward for number in numbers)
+        lists = {"attention_config": mixers, "mlp_config": feed_forwards}
+        return self.model_copy(update={"num_layers": len(numbers), **lists})
 
     @property
     def custom_code(self) -> list[str]:
@@ -227,6 +230,8 @@ class ModelConfig(Section):
             "use_bias_in_attn_output": self.attention_output_bias,
             "rotary_pct": self.rotary_width / self.head_width if self.head_width else 0.0,
             "rope_scaling": self._stretch(),
+            "attention_config": shortest_pattern(self.attention_config),
+            "mlp_config": shortest_pattern([layer.feed_forward for layer in self.layers]),
         }
         in_use = {
             **dict.fromkeys(("intermediate_size", "expansion_factor", "mlp_multiple_of"), False),  # in the MLP's width
@@ -235,6 +240,8 @@ class ModelConfig(Section):
             "max_position_embeddings": self.pos_emb == "learned",
             "bias_gelu_fusion": self.activation == "gelu",
             "gpt_j_tied": self.gpt_j_residual,
+            "mixer_options": any(map(is_import_string, self.attention_config)),
+            "mlp_options": any(map(is_import_string, self.mlp_config)),
             "make_vocab_size_divisible_by": self.padded_vocab_size is None,
         }
         values = self.model_dump(mode="json", exclude=self.training_only_keys()) | spelt_out

@@ -4,22 +4,24 @@ import math
 
 from torch import Tensor
 
+from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
 from megatron.kernels.rotary import rotate, split_heads
-from megatron.model.branch import Mixer, SequenceContext
+from megatron.model.branch import Mixer, SequenceContext, linear_kernel
 from megatron.model.norms import Norm
 from megatron.parallel.collectives import exchange
-from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
+from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
 
 
 class Attention(Mixer):
     """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
 
-    def __init__(self, config: ModelConfig, layer: int, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
+        kernel = linear_kernel(compute)
         self.layer, self.mesh, self.dropout = layer, mesh, config.attention_dropout
         self.width = config.head_width
         self.group = config.num_attention_heads // config.kv_heads
@@ -30,7 +32,7 @@ class Attention(Mixer):
         )
         self.query_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
         self.key_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
-        self.fused = fused_kernels and not config.use_qk_layernorm
+        self.fused = bool(compute.fused_kernels) and not config.use_qk_layernorm
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
         self.kv_copies = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
 

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from megatron.config.compute import ComputeConfig
 from megatron.kernels.attention import AttentionPlan
+from megatron.kernels.fp8 import fp8_linear
+from megatron.kernels.linear import linear, plain_linear
 from megatron.model.kv_cache import KVCache
+from megatron.parallel.layers import LinearKernel
 from megatron.parallel.shard import ShardedModule
 
 
@@ -21,7 +25,10 @@ class SequenceContext:
 
 
 class Branch(ShardedModule):
-    """`forward` gives this tensor rank's partial sum, added to `onto`. The block reduces it, and then adds the bias."""
+    """`forward` gives this tensor rank's partial sum, added to `onto`. The block reduces it, and then adds the bias.
+
+    One of Deepy's own is built from (config, compute, layer, mesh).
+    """
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -48,7 +55,14 @@ class Mixer(Branch):
 
 
 class FeedForward(Branch):
-    """Works on each token alone."""
+    """Works on each token's channels."""
 
-    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+    tiles = False
+    """Whether `mlp_tile_tokens` may run it on [tokens, hidden size], with an empty context."""
+
+    def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         raise NotImplementedError
+
+
+def linear_kernel(compute: ComputeConfig) -> LinearKernel:
+    return fp8_linear if compute.fp8 else linear if compute.fast_products else plain_linear

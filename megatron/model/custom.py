@@ -69,7 +69,7 @@ class CustomMixer(CustomBranch, Mixer):
 class CustomFeedForward(CustomBranch, FeedForward):
     options_key = "mlp_options"
 
-    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         return self.module(hidden) if onto is None else onto + self.module(hidden)
 
 

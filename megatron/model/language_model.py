@@ -11,19 +11,17 @@ from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.cost import stage_layers
-from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
-from megatron.kernels.attention import choose_backend, plan_attention
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
 from megatron.model.block import Block
-from megatron.model.branch import SequenceContext
+from megatron.model.contexts import Contexts
 from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
 from megatron.model.norms import Norm
-from megatron.model.positions import LearnedPositions, Rotary, alibi_slopes
+from megatron.model.positions import LearnedPositions
 from megatron.model.recompute import run_layers
 from megatron.parallel.collectives import leave_tensor_region
 from megatron.parallel.layers import ColumnLinear, RowLinear, VocabEmbedding
@@ -52,12 +50,7 @@ class LanguageModel(nn.Module):
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
         self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
         self.head = Head(config, self.compute, self.mesh) if last else None
-        self.rotary = Rotary(config) if config.rotary_width else None
-        self.slopes = None
-        if config.pos_emb == "alibi":
-            self.slopes = self.mesh.context.share(
-                self.mesh.tensor.share(alibi_slopes(config.num_attention_heads), 0), 0
-            )
+        self.contexts = Contexts(config, self.compute, self.mesh)
 
     @cached_property
     def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
@@ -147,7 +140,7 @@ class LanguageModel(nn.Module):
         positions = self.mesh.context.share(positions, 1)
         hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
         specs = dict.fromkeys(block.spec for block in self._blocks)
-        contexts = {spec: self._context(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
+        contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
         layers = [partial(block, context=contexts[block.spec]) for block in self._blocks]
         hidden = run_layers(layers, hidden, self.config, self.compute)
         if cache is not None:
@@ -175,12 +168,6 @@ class LanguageModel(nn.Module):
         assert self.head is not None
         return self.head(hidden, self.mesh.context.share(labels, -1))
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
-        masked = masked or self.slopes is not None
-        dropped = self.config.attention_dropout if self.training else 0.0
-        requested = "plain" if torch.jit.is_tracing() else self.compute.attention_backend
-        return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training)
-
     @property
     def _blocks(self) -> list[Block]:
         return cast(list[Block], list(self.blocks.values()))
@@ -202,43 +189,3 @@ class LanguageModel(nn.Module):
         if self.training and self.config.hidden_dropout:
             hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
         return hidden
-
-    def _context(
-        self,
-        spec: LayerSpec,
-        hidden: Tensor,
-        index: Tensor,
-        positions: Tensor,
-        segment_ids: Tensor | None,
-        cache: KVCache | None,
-    ) -> SequenceContext:
-        first_visible = _first_visible(index, segment_ids, spec.window, cache)
-        if spec.mixer != ATTENTION:
-            starts = torch.zeros_like(index) if first_visible is None else first_visible
-            return SequenceContext(cache=cache, starts=starts.expand(len(hidden), -1))
-        masks = first_visible is not None or self.slopes is not None or self.compute.attention_backend == "flex"
-        if cache is not None and (cache.length > 0 or masks):
-            # The causal kernels put the first query at the first key, and shapes change with every token.
-            backend = "tiled"
-        else:
-            backend = self.attention_backend(hidden.device, hidden.dtype, masked=first_visible is not None)
-        if self.slopes is not None:
-            self.slopes = self.slopes.to(hidden.device)
-        plan = plan_attention(backend, index.shape[1], first_visible, self.slopes)
-        return SequenceContext(plan, self.rotary.tables(positions) if self.rotary else None, cache)
-
-
-def _first_visible(
-    index: Tensor, segment_ids: Tensor | None, window: int | None, cache: KVCache | None
-) -> Tensor | None:
-    """The earliest key that each query may see, or None where that is always the first."""
-    limits = []
-    if segment_ids is not None:
-        opens_segment = segment_ids != segment_ids.roll(1, 1)
-        limits.append((index * opens_segment).cummax(1).values)
-    if window is not None and window < index.shape[1] + (cache.length if cache else 0):
-        limits.append((index - window + 1).clamp(min=0))
-    if cache is not None and cache.padding is not None:
-        # A padding token sees itself, so that no row of scores is empty.
-        limits.append(torch.minimum(cache.padding.unsqueeze(1), index))
-    return torch.stack(torch.broadcast_tensors(*limits)).amax(0) if limits else None

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.kernels import fused
-from megatron.model.branch import FeedForward
-from megatron.parallel.layers import ColumnLinear, LinearKernel, RowLinear
+from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
+from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,21 +31,25 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class MLP(FeedForward):
-    def __init__(self, config: ModelConfig, mesh: Mesh, kernel: LinearKernel, fused_kernels: bool) -> None:
+    tiles = True
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
+        kernel = linear_kernel(compute)
         hidden, width, bias = config.hidden_size, config.mlp_width, config.use_bias_in_mlp
         self.gate = ColumnLinear(hidden, width, bias, mesh, kernel) if config.gated else None
         self.up = ColumnLinear(hidden, width, bias, mesh, kernel)
         self.down = RowLinear(width, hidden, bias, mesh, kernel)
         self.tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
         self.activation = partial(F.gelu, approximate="tanh") if self.tanh_gelu else ACTIVATIONS[config.activation]
-        self.fused = fused_kernels and config.activation == "gelu"
+        # Under FP8, Inductor does better with GELU, because it takes the largest value in the same pass.
+        self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
 
     @property
     def output_bias(self) -> Tensor | None:
         return self.down.bias
 
-    def forward(self, hidden: Tensor, onto: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         if self.gate is not None:
             inner = self._gated(self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:

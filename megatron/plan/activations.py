@@ -2,9 +2,10 @@
 
 import math
 
-from megatron.config.block_cost import FP32, MicroBatch, block_cost, element_bytes
 from megatron.config.compute import GPU_CHUNK_LOGITS, chunk_tokens
 from megatron.config.cost import Blocks
+from megatron.config.cost.block import block_cost
+from megatron.config.cost.terms import FP32, MicroBatch, element_bytes
 
 
 class Activations:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from megatron.config.batch import BatchPlan
-from megatron.config.block_cost import FP32, MicroBatch, element_bytes
 from megatron.config.compute import ComputeConfig
 from megatron.config.cost import Blocks, block_parameters, stage_layers, stage_parameters
+from megatron.config.cost.terms import FP32, MicroBatch, element_bytes
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
 from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig

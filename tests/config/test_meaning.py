@@ -12,10 +12,10 @@ SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_posi
 MODELS = [
     SIZES,
     {**SIZES, "pos_emb": "rotary", "norm": "rmsnorm", "gpt_j_residual": True},
-    {**SIZES, "norm": "scalenorm"},
+    {**SIZES, "norm": "scalenorm", "attention_config": ["mine:Mixer"], "mlp_config": ["mine:FeedForward"]},
 ]
 YARN = {"rope_type": "yarn", "factor": 2}
-OTHER_VALUES = [True, False, 3, 0.5, "relu", "alibi", "layernorm", "small_init", YARN]
+OTHER_VALUES = [True, False, 3, 0.5, "relu", "alibi", "layernorm", "small_init", YARN, ["mine:Other"]]
 
 
 def variants(section, values, key):

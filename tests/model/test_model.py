@@ -262,7 +262,7 @@ def test_no_tensor_is_a_square_of_the_sequence_or_holds_all_logits(monkeypatch):
 def test_rotary_tables_stay_exact_in_a_bfloat16_model():
     config = ModelConfig(**{**SMALL, "pos_emb": "rotary", "head_dim": 64})
     positions = torch.tensor([[256, 257, 1857, 32767]])
-    cos, sin = LanguageModel(config).initialize(0).bfloat16().rotary.tables(positions)
+    cos, sin = LanguageModel(config).initialize(0).bfloat16().contexts.rotary.tables(positions)
     angles = positions.double().view(1, 4, 1, 1) * 10000 ** (-torch.arange(32).double() / 32)
     torch.testing.assert_close(
         torch.stack([cos, sin]).double(), torch.stack([angles.cos(), angles.sin()]), atol=1e-2, rtol=0

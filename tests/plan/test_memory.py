@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config.block_cost import MicroBatch
 from megatron.config.cost import stage_layers, stage_parameters, total_parameters
+from megatron.config.cost.terms import MicroBatch
 from megatron.config.root import build_config
 from megatron.model.language_model import LanguageModel
 from megatron.parallel.mesh import Axis, Mesh

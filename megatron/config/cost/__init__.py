@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from megatron.config.block_cost import MicroBatch, block_cost, norm_parameters
+from megatron.config.cost.block import block_cost
+from megatron.config.cost.terms import MicroBatch, norm_parameters
 from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig

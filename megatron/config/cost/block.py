@@ -1,0 +1,30 @@
+"""What a block costs: its two branches, and the norms and dropout around them."""
+
+from collections.abc import Callable
+
+from megatron.config.cost.dense import attention_cost, mlp_cost
+from megatron.config.cost.terms import Cost, MicroBatch, element_bytes, norm_parameters
+from megatron.config.layers import ATTENTION, MLP, NONE, LayerSpec
+
+_CostOf = Callable[[LayerSpec, MicroBatch], Cost]
+MIXERS: dict[str, _CostOf] = {ATTENTION: attention_cost}
+FEED_FORWARDS: dict[str, _CostOf] = {MLP: mlp_cost, NONE: lambda *_: Cost()}
+
+
+def block_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    """A user's own class counts as the attention or MLP that it stands in for."""
+    model = batch.model
+    mixer, feed_forward = MIXERS.get(spec.mixer, attention_cost), FEED_FORWARDS.get(spec.feed_forward, mlp_cost)
+    mixing, feeding = mixer(spec, batch), feed_forward(spec, batch)
+    branches = 1 if spec.feed_forward == NONE else 2
+    norms = 1 if model.gpt_j_residual and model.gpt_j_tied else branches
+    norm_inputs = (1 if model.gpt_j_residual else branches) * batch.residual
+    dropout_masks = branches * batch.residual / element_bytes(batch.compute) * (model.hidden_dropout > 0)
+    return Cost(
+        parameters=mixing.parameters + feeding.parameters + norms * norm_parameters(model, model.hidden_size),
+        flops=mixing.flops + feeding.flops,
+        stored=mixing.stored + feeding.stored + norm_inputs + norms * batch.whole + dropout_masks,
+        kept=mixing.kept + feeding.kept,
+        # The feed-forward's backward pass comes first, and frees what it stored, its input too.
+        gradients=max(feeding.gradients, mixing.gradients - feeding.stored - batch.whole),
+    )

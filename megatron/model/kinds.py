@@ -1,0 +1,26 @@
+"""The mixers and feed-forwards that a LayerSpec can name."""
+
+from collections.abc import Callable
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.layers import ATTENTION, MLP, NONE
+from megatron.config.model import ModelConfig
+from megatron.model import mlp
+from megatron.model.attention import Attention
+from megatron.model.branch import FeedForward, Mixer
+from megatron.model.custom import CustomFeedForward, CustomMixer
+from megatron.parallel.mesh import Mesh
+
+MIXERS: dict[str, Callable[[ModelConfig, ComputeConfig, int, Mesh], Mixer]] = {ATTENTION: Attention}
+FEED_FORWARDS: dict[str, Callable[[ModelConfig, ComputeConfig, int, Mesh], FeedForward]] = {MLP: mlp.MLP}
+
+
+def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:
+    kind = config.layer(layer).mixer
+    return MIXERS[kind](config, compute, layer, mesh) if kind in MIXERS else CustomMixer(kind, config, layer)
+
+
+def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
+    if (kind := config.layer(layer).feed_forward) in FEED_FORWARDS:
+        return FEED_FORWARDS[kind](config, compute, layer, mesh)
+    return None if kind == NONE else CustomFeedForward(kind, config, layer)
