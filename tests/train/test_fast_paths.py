@@ -10,9 +10,10 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.config.root import build_config
+from megatron.kernels import capabilities
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
-from megatron.train import capabilities, device
+from megatron.train import device
 from megatron.train.fast_paths import verify_fast_paths
 from tests.support import planted
 from tests.support.layouts import OPTIMIZER
