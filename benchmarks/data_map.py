@@ -1,6 +1,6 @@
 """Time and peak memory of `deepy map`, at some number of samples and at a tenth of it.
 
-    python benchmarks/data_map.py --input corpus.jsonl [--samples 100000] [--layout both]
+    python -m benchmarks.data_map --input corpus.jsonl [--samples 100000] [--layout both]
 
 The texts are real. So that no GPU is needed, the scores stand in for a model's: an embedding is a random projection of
 the text's TF-IDF vector, and a loss is the mean rarity of its words. Neither changes what the map has to compute.
@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
 
 PART = 2000
 

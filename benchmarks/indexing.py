@@ -1,6 +1,6 @@
 """Time and peak memory from a dataset on disk to its first samples, with the C++ helpers and with their numpy twin.
 
-    python benchmarks/indexing.py [--documents 10000000] [--shards 2000]
+    python -m benchmarks.indexing [--documents 10000000] [--shards 2000]
 
 Each row runs in a process of its own. The token files are sparse, so they take next to no disk.
 """
@@ -18,8 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from megatron.config.data import DataConfig
 from megatron.config.training import TrainingConfig

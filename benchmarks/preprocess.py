@@ -1,6 +1,6 @@
 """Times `deepy preprocess` beside a plain `tokenizers.encode_batch` script, and checks that both write the same bytes.
 
-    python benchmarks/preprocess.py --input corpus.jsonl --tokenizer tokenizer.json
+    python -m benchmarks.preprocess --input corpus.jsonl --tokenizer tokenizer.json
 
 Each is a whole process on all available cores. Memory is the peak sum over its processes, on a tenth of the input and
 on all of it. Use real text that does not repeat: tokenizers cache the words that they have met.
@@ -21,7 +21,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,15 @@ def main() -> None:
         write_tenth(arguments.input, tenth)
         deepy = [sys.executable, str(ROOT / "deepy.py"), "preprocess", "--vocab-file", arguments.tokenizer]
         deepy += ["--append-eod", "--workers", str(cores), "--output-prefix", f"{folder}/deepy"]
-        plain = [sys.executable, __file__, "--tokenizer", arguments.tokenizer, "--plain-prefix", f"{folder}/plain"]
+        plain = [
+            sys.executable,
+            "-m",
+            "benchmarks.preprocess",
+            "--tokenizer",
+            arguments.tokenizer,
+            "--plain-prefix",
+            f"{folder}/plain",
+        ]
         print(f"{cores} cores\n{'':<14}{'MB':>8}{'seconds':>10}{'CPU s':>10}{'peak MB':>10}")
         costs = []
         runs = (("deepy", deepy, tenth), ("deepy", deepy, arguments.input), ("encode_batch", plain, arguments.input))

@@ -1,6 +1,6 @@
 """`deepy score` against a padded `transformers` loop, on the same prompts and responses.
 
-    python benchmarks/score.py --input gsm8k_test.jsonl --prompt-field question --response-field answer
+    python -m benchmarks.score --input gsm8k_test.jsonl --prompt-field question --response-field answer
 
 Each side is timed from loading the model to its last loss, in fp32. The loop pads each batch to its longest sample.
 The last row gives it Deepy's main advantage by sorting the samples first.
@@ -23,8 +23,6 @@ import torch.nn.functional as F
 from pyarrow import parquet
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import megatron.run.scoring  # noqa: F401  (so that its import is not timed)
 from megatron.run.cli import run_command

@@ -76,6 +76,7 @@ SPELLINGS = {
     "whole floats": BLOCK.replace("128", "1.28e2"),
     "letter case": BLOCK.replace("true", "YES").replace("Adam", "AdamW"),
     "Python's None": BLOCK + "save: None\nnum_kv_heads: None\n",
+    "a reused anchor": BLOCK.replace(": 2\n", ": &size 2\n").replace("64", "&size 64"),
     "merge keys": BLOCK.replace("lr: 0.0001", "<<: &shared {lr: 5}\n    lr: 0.0001"),
 }
 

@@ -67,9 +67,15 @@ def test_zstandard(tmp_path):
     zstd = pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
     frame = zstd.compress(JSONL.encode())
     assert read(tmp_path / "a.jsonl.zst", frame + frame) == TEXTS * 2
+    skippable = b"\x50\x2a\x4d\x18" + (4).to_bytes(4, "little") + b"size"  # pzstd begins with one
+    assert read(tmp_path / "a.jsonl.zst", skippable + frame) == TEXTS
     for damaged in (frame[:-5], frame[:4] + b"\xff" * 20):
         with pytest.raises(UserError, match=r"a\.jsonl\.zst cannot be read"):
             read(tmp_path / "a.jsonl.zst", damaged)
+
+
+def test_text_that_begins_like_bzip2_is_text(tmp_path):
+    assert read(tmp_path / "a.txt", "BZh is how bzip2 begins.") == ["BZh is how bzip2 begins."]
 
 
 def test_parquet_and_arrow(tmp_path):
