@@ -1,6 +1,6 @@
 """The commands, flags and config keys of a checkout.
 
-For a release's fixture, run this in its checkout: `PYTHONPATH=. python PATH/TO/surface.py > surface.json`.
+To make a release's fixture, run `python -m tests.support.surface` in its checkout.
 """
 
 import argparse
