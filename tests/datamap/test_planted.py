@@ -38,8 +38,8 @@ def planted_pairs(shared, sound, planted, longest):
     return draw.sample(records, len(records))
 
 
-def assert_planted_group_leads(model, records, folder, share, *flags):
-    """More than `share` of the planted samples are in the first cluster, and more than `share` of it is planted."""
+def assert_planted_group_leads(model, records, folder, *flags):
+    """Over three quarters of the planted samples are in the first cluster, and over three quarters of it is planted."""
     file = write_records(folder / "pairs.jsonl", records)
     score(model, file, folder / "scores", "--prompt-field", "prompt", "--response-field", "response")
     assert main(["map", str(folder / "scores"), "--output", str(folder / "map"), *map(str, flags)]) == 0
@@ -50,13 +50,13 @@ def assert_planted_group_leads(model, records, folder, share, *flags):
     for kind in ("model", "sentence") if flags else ("model",):
         name = f"{kind[0].upper()}1 "
         first = {row["id"] for row in rows if row[f"{kind}_cluster"].startswith(name)}
-        assert len(first & planted) > share * max(len(first), len(planted))
+        assert len(first & planted) > 0.75 * max(len(first), len(planted))
         assert re.search(rf"\| --- \|\n\| {name}\|.*planted.*\bold\b", report)
 
 
 def test_a_small_model_finds_them(shared, hub_folder, tmp_path):
-    model = hub_folder("EleutherAI/pythia-14m")
-    assert_planted_group_leads(model, planted_pairs(shared, 70, 16, longest=330), tmp_path, 0.5)
+    model = hub_folder("EleutherAI/pythia-70m")
+    assert_planted_group_leads(model, planted_pairs(shared, 70, 16, longest=330), tmp_path)
 
 
 @pytest.mark.extended
@@ -65,4 +65,4 @@ def test_smollm2_finds_them_in_both_layouts(shared, hub_folder, tmp_path):
     model, sentence_model = hub_folder("HuggingFaceTB/SmolLM2-135M"), "sentence-transformers/all-MiniLM-L6-v2"
     hub_folder(sentence_model)
     records = planted_pairs(shared, 100, 20, longest=330)
-    assert_planted_group_leads(model, records, tmp_path, 0.75, "--sentence-model", sentence_model)
+    assert_planted_group_leads(model, records, tmp_path, "--sentence-model", sentence_model)
