@@ -1,1 +1,1 @@
-"""From files of text to training batches."""
+"""From token datasets to training batches."""

@@ -1,1 +1,1 @@
-"""Using a trained model: generation, evaluation, scoring and the data map."""
+"""Using a trained model: generation, evaluation and scoring."""

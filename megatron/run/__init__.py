@@ -1,1 +1,1 @@
-"""Commands, the launcher and the training loop."""
+"""The commands."""

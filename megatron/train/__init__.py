@@ -1,1 +1,1 @@
-"""The training loop and its wiring."""
+"""A training job: its start, the wiring of a rank, and the loop."""
