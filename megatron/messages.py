@@ -16,6 +16,9 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 class UserError(Exception):
     """A mistake that the user can fix. Shown without a traceback, so it names the cause and the remedy."""
 
+    status = 1
+    """The command's exit status."""
+
 
 def describe_os_error(error: OSError) -> str:
     """A full disk, a refused write or an impossible name is no fault of Deepy's, and gets no traceback either."""

@@ -5,19 +5,30 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from megatron.messages import UserError
 
 _IMPORT_STRING = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
+# Importing runs code, so the way in is shut until the user has named a class, or vouched for a checkpoint that does.
+_allowed: set[str] = set()
+
 
 def is_import_string(name: str) -> bool:
     return _IMPORT_STRING.fullmatch(name) is not None
 
 
-def construct(name: str, arguments: Mapping[str, Any], options: Mapping[str, Any], options_key: str) -> Any:
+def allow(names: Iterable[str]) -> None:
+    """For the rest of this process, as an import is."""
+    _allowed.update(names)
+
+
+def constructor(
+    name: str, arguments: Mapping[str, Any], options: Mapping[str, Any], options_key: str
+) -> Callable[[], Any]:
     """An error inside the user's own code keeps its traceback."""
     named = _imported(name)
     try:
@@ -25,10 +36,15 @@ def construct(name: str, arguments: Mapping[str, Any], options: Mapping[str, Any
     except TypeError as error:
         call = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
         raise UserError(f"{name}({call}) cannot be called: {error}. Change the class, or `{options_key}`.") from None
-    return named(*arguments.values(), **options)
+    return partial(named, *arguments.values(), **options)
 
 
 def _imported(name: str) -> Any:
+    if name not in _allowed:
+        raise UserError(
+            f"this model needs the class {name}, and importing that runs its code. If you trust whoever wrote the "
+            "checkpoint, set `trust_code: true` (for `deepy score`, add --trust-code)."
+        )
     module_name, _, attribute = name.partition(":")
     sys.path.append(folder := os.getcwd())  # last, so that a file there cannot stand in for an installed package
     try:
@@ -45,5 +61,9 @@ def _imported(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except AttributeError:
+        if module_name == "__main__":
+            raise UserError(
+                f"{name} was defined in a script or notebook, which this process is not. Move it to a file of its own."
+            ) from None
         place = getattr(module, "__file__", module_name)
         raise UserError(f"{name} cannot be imported: {place} has no {attribute}.") from None

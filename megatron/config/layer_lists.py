@@ -16,7 +16,7 @@ _MOST = LARGEST["num_layers"]
 def read_layer_lists(values: dict[str, Any], report: Report) -> None:
     """Changes `values` in place."""
     for key, known in (("attention_config", MIXER_KINDS), ("mlp_config", FEED_FORWARD_KINDS)):
-        kinds = _kinds(values.pop(key, None))
+        kinds = listed_kinds(values.pop(key, None))
         if key == "attention_config" and "flash" in kinds:
             report.ignore(key, fates.KERNELS)
             kinds = ["global" if kind == "flash" else kind for kind in kinds]
@@ -26,14 +26,16 @@ def read_layer_lists(values: dict[str, Any], report: Report) -> None:
             values[key] = shortest_pattern(kinds)
 
 
-def _kinds(value: Any) -> list[str]:
+def listed_kinds(value: Any) -> list[str]:
     """Of a kind, a list of kinds, or GPT-NeoX's `[[kind, ...], repeats]`. It stops just past the most blocks."""
     if not isinstance(value, list):
         return [] if value is None else [str(value)]
     if len(value) == 2 and (value[1] == "all" or isinstance(value[1], int)):
-        parts: Iterable[list[str]] = repeat(_kinds(value[0]), 1 if value[1] == "all" else min(value[1], _MOST + 1))
+        parts: Iterable[list[str]] = repeat(
+            listed_kinds(value[0]), 1 if value[1] == "all" else min(value[1], _MOST + 1)
+        )
     else:
-        parts = map(_kinds, value)
+        parts = map(listed_kinds, value)
     return list(islice(chain.from_iterable(parts), _MOST + 1))
 
 

@@ -47,6 +47,8 @@ class CheckpointConfig(Section):
     """The model to start from while `save` is empty: a Deepy or GPT-NeoX folder, a Hugging Face folder or hub id."""
     finetune: bool = False
     """Take only the weights from `load`, and start at step 0."""
+    trust_code: bool = False
+    """Import [the classes](extending.md) that only the checkpoint names. This runs their code."""
     iteration: Step | None = None
     """Load this step in place of the latest. Nothing is deleted, and a restart does not go back again."""
     checkpoint_factor: Positive | None = None

@@ -17,7 +17,7 @@ def _keys_of(sections: str) -> set[str]:
 
 _INITIAL_WEIGHTS = {"init_method", "output_layer_init_method", "init_method_std"}
 _METHODS_WITH_STD = {"normal", "scaled_normal", "single_residual_scaled_normal"}
-_FINDING_A_MODEL = {*_keys_of("model tokenizer"), "save", "load", "iteration", "seq_length", "seed"}
+_FINDING_A_MODEL = {*_keys_of("model tokenizer"), "save", "load", "iteration", "trust_code", "seq_length", "seed"}
 _RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "attention_dropout"}) | {
     *("precision", "fp16", "fp16_on_cpu", "tf32", "attention_backend", "fast_products"),
     *("fused_kernels", "compile", "fp8"),  # named when the model is loaded

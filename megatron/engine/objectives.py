@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from megatron.config.custom import construct
+from megatron.config.custom import constructor
 from megatron.config.optimizer import OptimizerConfig
 from megatron.data.batch import Batch
 from megatron.messages import UserError
@@ -56,7 +56,7 @@ class CustomObjective:
         self._name = name
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every rank must have the same one
-            self._own = construct(name, {}, options, "objective_options")
+            self._own = constructor(name, {}, options, "objective_options")()
         if not callable(self._own):
             raise UserError(f"{name} needs the method `__call__(self, outputs, batch)`.")
         if isinstance(self._own, nn.Module):

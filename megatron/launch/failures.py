@@ -34,6 +34,14 @@ _LOST_PEER = re.compile(
 _ending = threading.Lock()
 
 
+class JobFailed(UserError):
+    """What the launcher learnt from the rank that failed first."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 @dataclass(frozen=True)
 class Failure:
     rank: int

@@ -14,9 +14,9 @@ from pathlib import Path
 from megatron.config.parallel import LaunchConfig
 from megatron.launch import hosts, slurm
 from megatron.launch.children import POLL_SECONDS, Children, queued_signals
-from megatron.launch.failures import REPORT_VARIABLE, Failure, first_failure, read_failures, restore_cursor
+from megatron.launch.failures import REPORT_VARIABLE, Failure, JobFailed, first_failure, read_failures, restore_cursor
 from megatron.launch.ranks import RankInfo
-from megatron.messages import UserError, notice, tell
+from megatron.messages import UserError, notice
 from megatron.signals import STOP_SIGNALS, blocking
 
 PACKAGE_PARENT = Path(__file__).resolve().parents[2]
@@ -48,7 +48,7 @@ def threads_per_rank(ranks: int) -> int:
 
 
 def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, str]) -> int:
-    """Run `command` once per rank until all have finished or one has failed. Returns the job's exit status."""
+    """Run `command` once per rank until one fails, which raises. Returns 0, or the status for a signal."""
     shared = {"OMP_NUM_THREADS": str(threads_per_rank(world_size)), **os.environ, **variables}
     if Path(sysconfig.get_path("purelib")).resolve() != PACKAGE_PARENT:
         shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), shared.get("PYTHONPATH")]))
@@ -65,7 +65,7 @@ def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, s
     if status:
         restore_cursor()
     if message:
-        tell(f"error: {message}")
+        raise JobFailed(message, status)
     return status
 
 

@@ -16,10 +16,10 @@ import psutil
 
 from megatron.config.parallel import LaunchConfig
 from megatron.launch.children import POLL_SECONDS, Children, queued_signals
-from megatron.launch.failures import MESSAGE_MARK, Failure, first_failure
+from megatron.launch.failures import MESSAGE_MARK, Failure, JobFailed, first_failure
 from megatron.launch.hosts import HostPlan
 from megatron.launch.runner import runner_command, ssh
-from megatron.messages import UserError, notice, say, tell
+from megatron.messages import UserError, notice, say
 from megatron.signals import STOP_SIGNALS
 
 # After a failure, the time for an earlier one's report to arrive from another host.
@@ -102,8 +102,7 @@ def launch_on_hosts(module: str, argv: Sequence[str], config: LaunchConfig, plan
     if not output.failures and runner.returncode == 0:
         return 0
     message = first_failure(output.failures).message if output.failures else f"{config.launcher} failed: see above."
-    tell(f"error: {message}")
-    return 1
+    raise JobFailed(message)
 
 
 def _watch(

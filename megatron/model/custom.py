@@ -2,12 +2,11 @@
 
 import threading
 from collections import Counter
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from megatron.config.custom import construct
+from megatron.config.custom import constructor
 from megatron.config.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model.branch import Branch, FeedForward, Mixer, SequenceContext
@@ -26,7 +25,7 @@ class CustomBranch(Branch):
         super().__init__()
         self.name, self.layer = name, layer
         options = getattr(config, self.options_key)
-        self._construct = partial(construct, name, {"config": config, "layer": layer}, options, self.options_key)
+        self._construct = constructor(name, {"config": config, "layer": layer}, options, self.options_key)
         self._drawn: dict[tuple[str, int], Tensor] = {}
         # Not the run's seed: a buffer is never stored, so it must come out the same wherever the model is loaded.
         self.module = self.built(seed=0)

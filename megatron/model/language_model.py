@@ -1,6 +1,6 @@
 """The one model. Families are settings, not classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import cast
@@ -118,8 +118,12 @@ class LanguageModel(nn.Module):
         matrices = [module.weight for module in self.modules() if isinstance(module, ColumnLinear | RowLinear)]
         return cast_once(matrices, bool(self.compute.compile))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.logits(self.hidden_states(tokens))
+    def forward(self, tokens: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        """The logits that follow each id of one sequence, or of a batch of them."""
+        assert self.embed is not None
+        ids = torch.as_tensor(tokens, dtype=torch.int64, device=self.embed.weight.device)
+        logits = self.logits(self.hidden_states(ids.unsqueeze(0) if ids.dim() == 1 else ids))
+        return logits[0] if ids.dim() == 1 else logits
 
     def hidden_states(
         self,

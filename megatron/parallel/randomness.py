@@ -1,6 +1,8 @@
 """Dropout's random streams. They follow from the seed and the step, so a checkpoint needs no generator state."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +18,17 @@ def derive_seed(*parts: int | str) -> int:
 def seed_step(seed: int, step: int, mesh: Mesh) -> None:
     """Start the stream that tensor ranks share. It differs between replicas and between stages."""
     torch.manual_seed(derive_seed(seed, step, mesh.replicas.rank, mesh.pipe.rank))
+
+
+@contextmanager
+def keeping_torch_state() -> Iterator[None]:
+    """Puts back what Deepy sets for the whole process: the generators, and whether products use TF32."""
+    tf32 = torch.backends.cuda.matmul.allow_tf32
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.origin import Origin
+from megatron.config.custom import allow
 from megatron.config.errors import validate
+from megatron.config.layer_lists import listed_kinds
 from megatron.config.loading import Settings
 from megatron.config.report import Report
 from megatron.config.root import RunConfig, build_config
@@ -66,6 +68,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
     config, config_notices = build_config(settings, inheritable_keys(stored.config) if stored else None)
     notices += config_notices
+    _allow_code(config, settings)
     progress = None
     if stored is not None:
         notices += check_same_architecture(config.model, stored.config, stored.source, resuming)
@@ -90,6 +93,12 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         origin = origin.trained_as(model) if origin else None
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
+
+
+def _allow_code(config: RunConfig, settings: Settings) -> None:
+    """The model's classes may be the loaded checkpoint's. The objective is always the user's own."""
+    written = (kind for key in ("attention_config", "mlp_config") for kind in listed_kinds(settings.values.get(key)))
+    allow([config.optimizer.train_impl, *(config.model.custom_code if config.checkpoint.trust_code else written)])
 
 
 def _checkpoint_keys(settings: Settings) -> CheckpointConfig:

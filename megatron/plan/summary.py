@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
 from megatron.config.cost import non_embedding_parameters, total_parameters
+from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
@@ -18,6 +19,7 @@ from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.search import propose_layout
 
+JSON_FORMAT_VERSION = 1
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
 _GPT2_VOCABULARY = 50257
 _MOST_PATHS_NAMED = 3
@@ -26,8 +28,10 @@ _MOST_PATHS_NAMED = 3
 class Checked(NamedTuple):
     config: RunConfig
     found: dict[str, Any]
-    """What `deepy check --json` prints."""
     notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": JSON_FORMAT_VERSION, **self.found, "notes": self.notes}
 
 
 def check(settings: Settings, world_size: int | None = None, gpu_gib: float | None = None) -> Checked:
@@ -69,10 +73,11 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
     kept = run.progress.global_batch if run.progress else None
     sized = kept or training.train_batch_size or training.train_micro_batch_size_per_gpu
     batch = plan_batch(training, config.parallel, world_size, kept) if sized else None
+    correction = _try_custom_code(config, model)
     found: dict[str, Any] = {
         "config": config.to_flat(),
-        "parameters": total_parameters(model),
-        "non_embedding_parameters": non_embedding_parameters(model),
+        "parameters": total_parameters(model) + correction,
+        "non_embedding_parameters": non_embedding_parameters(model) + correction,
         "vocabulary_rows": model.vocab_rows,
         "mlp_width": model.mlp_width,
         "world_size": world_size,
@@ -84,6 +89,17 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
     elif gpu_gib:
         raise UserError("--gpu-memory needs `seq_length` and `train_micro_batch_size_per_gpu`. Add them with --set.")
     return found
+
+
+def _try_custom_code(config: RunConfig, model: ModelConfig) -> int:
+    """Finds a misspelt class or option. Returns how many more weights the model has than its cost counts."""
+    if is_import_string(objective := config.optimizer.train_impl):
+        constructor(objective, {}, config.optimizer.objective_options, "objective_options")
+    if not model.custom_code:
+        return 0
+    from megatron.model import LanguageModel
+
+    return sum(spec.local_size for spec in LanguageModel(model).shard_specs().values()) - total_parameters(model)
 
 
 def model_with_vocabulary(config: RunConfig, notes: list[str]) -> ModelConfig:

@@ -54,6 +54,7 @@ def _guarded(action: Callable[[], int | None]) -> int:
             return action() or 0
     except UserError as error:
         tell(f"error: {error}")
+        return error.status
     except OSError as error:
         tell(f"error: {describe_os_error(error)}")
     except MemoryError:

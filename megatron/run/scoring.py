@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.checkpoint import StoredModel, load_model, open_model
+from megatron.config.custom import allow
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.scoring.census import take_census
 from megatron.infer.scoring.folder import ScoreFolder
@@ -65,6 +66,8 @@ def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
 
 def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.device) -> ScoringJob:
     stored = open_model(arguments.model)
+    if arguments.trust_code:
+        allow(stored.config.custom_code)
     run = TrainingRun.from_settings(stored.settings, stored.progress.data_position if stored.progress else None)
     tokenizer = _tokenizer(arguments, stored)
     max_length = _max_length(arguments.max_length, stored.config.max_position_embeddings)

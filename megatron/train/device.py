@@ -2,6 +2,8 @@
 
 import atexit
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -14,6 +16,7 @@ from megatron.kernels.capabilities import can_build_gpu_kernels, faster_precisio
 from megatron.kernels.fp8 import require_fp8
 from megatron.launch import RankInfo
 from megatron.messages import UserError, notice
+from megatron.parallel.randomness import keeping_torch_state
 
 
 def claim_device(rank: RankInfo) -> torch.device:
@@ -61,9 +64,26 @@ def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout:
     if backend == "nccl":
         # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
         dist.distributed_c10d.default_pg_nccl_timeout = timeout
-        atexit.register(dist.destroy_process_group)
+        if rank.world_size > 1:
+            atexit.register(dist.destroy_process_group)
     if may_share:
         refuse_shared_gpu(rank, store)
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """For a lone rank, whose process may be a user's script or notebook."""
+    groups = dist.distributed_c10d._world.pg_map
+    before, had_default = set(groups), dist.is_initialized()
+    try:
+        with keeping_torch_state():
+            yield
+    finally:
+        if had_default:
+            for group in set(groups) - before:
+                dist.destroy_process_group(group)
+        elif dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:

@@ -1,6 +1,7 @@
 """A whole training job: validates, starts the ranks, and is what each rank runs. It starts without torch."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
@@ -13,11 +14,7 @@ from megatron.train.allocator import align_tensors_to_pages
 
 
 def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str | None = None) -> int:
-    """Returns the job's exit status.
-
-    A lone local rank runs in this process, and its mistakes raise. Other ranks run `deepy train`, and their launcher
-    prints what went wrong.
-    """
+    """Returns 0, or the status for a signal. A lone local rank runs in this process, and others run `deepy train`."""
     read = partial(settings_for, "train", configs, overrides, conf_dir)
     align_tensors_to_pages()
     if (rank := current_rank()) is not None:
@@ -44,9 +41,10 @@ def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
 def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
     _plan(run, rank.world_size)
     # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
+    from megatron.train.device import leaving_no_trace
     from megatron.train.wiring import holding_save_folder, train_on_rank
 
-    with holding_save_folder(run.config, rank) as store:
+    with leaving_no_trace() if rank.world_size == 1 else nullcontext(), holding_save_folder(run.config, rank) as store:
         if run.is_outdated:  # the run's last attempt was still saving
             settings, run = _resolve(settings)
         train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)

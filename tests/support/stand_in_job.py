@@ -17,7 +17,7 @@ from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise
 from megatron.launch.remote import launch_on_hosts
 from megatron.launch.watchdog import Watchdog
-from megatron.messages import UserError
+from megatron.messages import UserError, tell
 from megatron.signals import StopRequest
 
 FOLDER, SETTINGS = Path(sys.argv[1]), json.loads(sys.argv[2])
@@ -94,4 +94,8 @@ def main():
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    try:
+        raise SystemExit(main())
+    except UserError as error:
+        tell(f"error: {error}")
+        raise SystemExit(error.status) from None

@@ -27,6 +27,8 @@ def usable_fits(
     config: ModelConfig, source: str, wanted: Family | None = None, preferred: Family | None = None
 ) -> list[Fit]:
     """At least one, and the best first: that of the `preferred` family, and then by the fewest additions."""
+    if config.custom_code:
+        raise UserError(f"{source} has layers of your own ({config.custom_code[0]}), which `transformers` lacks.")
     fits = [_fit(family, config) for family in ([wanted] if wanted else FAMILIES.values())]
     fits.sort(key=lambda fit: (len(fit.obstacles), fit.family is not preferred, len(fit.additions)))
     if not fits[0].obstacles:

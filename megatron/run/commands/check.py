@@ -14,8 +14,6 @@ from megatron.plan.memory import USABLE_SHARE
 from megatron.plan.summary import check
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 
-JSON_FORMAT_VERSION = 1
-
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
@@ -24,9 +22,9 @@ def main(argv: list[str]) -> int:
         return 0
     if not args.configs and not args.overrides:
         raise UserError("name a config file or a preset. `deepy check --presets` lists the presets.")
-    config, found, notes = check(settings_from(args), args.world_size, args.gpu_memory)
+    config, found, notes = checked = check(settings_from(args), args.world_size, args.gpu_memory)
     if args.json:
-        say(json.dumps({"format_version": JSON_FORMAT_VERSION, **found, "notes": notes}, indent=2))
+        say(json.dumps(checked.as_json(), indent=2))
     else:
         say("\n".join([*_settings(config), "", *_summary(config, found), *_verdict(found, args.gpu_memory)]))
         for note in notes:

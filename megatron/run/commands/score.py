@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument("--num-gpus", type=positive, metavar="N", help="ranks, on CPU too (default: every GPU)")
     group.add_argument("--batch-size", type=positive, metavar="N", help="samples (default: by their length)")
     group.add_argument("--precision", choices=get_args(Precision), default="fp32", help="default: fp32")
+    group.add_argument("--trust-code", action="store_true", help="import the classes that the checkpoint names")
     group = parser.add_argument_group("plain documents")
     group.add_argument("--jsonl-keys", metavar="KEY", help="the field of the text (default: text)")
     group.add_argument(

@@ -13,6 +13,7 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import read_shard
 from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
+from megatron.parallel.shard import ShardSpec
 from megatron.run.inspection.excerpts import Report, table
 
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
@@ -34,7 +35,10 @@ def describe_checkpoint(stored: StoredModel) -> Report:
     if isinstance(stored, DeepyCheckpoint):
         stored.verify()
         files = {"checked": len(stored.manifest.files), "bytes": sum(f.bytes for f in stored.manifest.files.values())}
-    specs = LanguageModel(stored.config).shard_specs()
+    if isinstance(stored, DeepyCheckpoint) and stored.config.custom_code:  # building it would import that code
+        specs = {name: ShardSpec(entry.shape, "other") for name, entry in stored.manifest.tensors.items()}
+    else:
+        specs = LanguageModel(stored.config).shard_specs()
     tensors = [_tensor(name, read_shard(stored, name, spec)) for name, spec in specs.items()]
     progress = asdict(stored.progress) if stored.progress else None
     position = progress.pop("data_position") if progress else None

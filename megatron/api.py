@@ -1,0 +1,147 @@
+"""Deepy from a script or a notebook. docs/python.md describes these names, which are all that is public.
+
+Imports are late, so that `check` needs no torch, and `train` can prepare its allocator.
+"""
+
+import gc
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from megatron.config.limits import MAX_RANKS
+from megatron.config.loading import Settings
+from megatron.config.paths import local_path
+from megatron.messages import UserError
+from megatron.plan.settings import settings_for
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from megatron.tokenizer import Tokenizer
+
+__all__ = ["UserError", "check", "export", "generate", "load", "train"]
+
+_Name = str | os.PathLike[str]
+
+
+def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
+    """Train, or resume, as `deepy train` does. Returns the run's metrics by name and step."""
+    from megatron.launch import current_rank
+    from megatron.train import job
+
+    if (rank := current_rank()) is not None and rank.world_size > 1:
+        raise UserError("`api.train` starts its own ranks. Under torchrun or srun, run `deepy train` or train.py.")
+    names, overrides = _config_names(configs), _overrides(keys)
+    values = settings_for("train", names, overrides).values
+    status = job.train(names, overrides)
+    gc.collect()  # the engine's parts refer to each other, and would keep their memory
+    if status:
+        raise KeyboardInterrupt  # any other failure has raised
+    return _curves(values.get("log_dir") or values.get("save"))
+
+
+def check(
+    *configs: _Name, world_size: int | None = None, gpu_memory: float | None = None, **keys: Any
+) -> dict[str, Any]:
+    """What `deepy check --json` prints. `gpu_memory` is in GiB."""
+    from megatron.plan import summary
+
+    if world_size is not None and not (isinstance(world_size, int) and 1 <= world_size <= MAX_RANKS):
+        raise UserError(f"`world_size` must be a whole number from 1 to {MAX_RANKS}, not {world_size!r}.")
+    if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < float("inf")):
+        raise UserError(f"`gpu_memory` must be a number of GiB, such as 80, not {gpu_memory!r}.")
+    return summary.check(_settings("check", configs, keys), world_size, gpu_memory).as_json()
+
+
+def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
+    """Any model as a plain torch module in evaluation mode, for which `model(ids)` gives logits."""
+    from megatron.infer.one_device import open_job
+    from megatron.parallel.randomness import keeping_torch_state
+
+    # The fast products have no second derivative, and torch's transforms cannot see through them.
+    job = open_job(_settings("generate", (), {"fast_products": False, **keys}), os.fspath(name))
+    with keeping_torch_state():
+        return job.load(), job.tokenizer
+
+
+@overload
+def generate(name: _Name, prompts: str, **keys: Any) -> str: ...
+@overload
+def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
+def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
+    """The text that continues the prompt, or each of the prompts."""
+    from megatron.infer import one_device
+    from megatron.parallel.randomness import keeping_torch_state
+
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError("a prompt must be text. To go on from token ids, use `load`.")
+    if files := sorted(keys.keys() & {"text_gen_type", "sample_input_file", "sample_output_file", "num_samples"}):
+        raise UserError(
+            f"`{files[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
+        )
+    job = one_device.open_job(_settings("generate", (), keys), os.fspath(name))
+    with keeping_torch_state():
+        samples = one_device.generate(job, one_device.sampling_config(job), texts)
+        continuations = [sample.text for sample in samples]
+    return continuations[0] if isinstance(prompts, str) else continuations
+
+
+def export(
+    name: _Name,
+    output_dir: _Name,
+    *,
+    iteration: int | None = None,
+    precision: Literal["fp32", "bf16", "fp16"] | None = None,
+) -> Path:
+    """Write any model in Hugging Face's format, as `deepy export` does. Returns the folder."""
+    from megatron.checkpoint import exporting
+    from megatron.checkpoint.huggingface.writer import PRECISIONS, ExportOptions
+
+    if precision is not None and precision not in PRECISIONS:
+        raise UserError(f"`precision` must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    options = ExportOptions(dtype=PRECISIONS[precision] if precision else None)
+    exporting.export(os.fspath(name), os.fspath(output_dir), options, iteration)
+    return local_path(os.fspath(output_dir))
+
+
+def _settings(command: str, configs: Sequence[_Name], keys: Mapping[str, Any]) -> Settings:
+    return settings_for(command, _config_names(configs), _overrides(keys))
+
+
+def _config_names(configs: Sequence[_Name]) -> list[str]:
+    for name in configs:
+        if not isinstance(name, str | os.PathLike):
+            raise UserError(f"a config is a file or a preset, not a {type(name).__name__}. Pass a dict as **keys.")
+    return [os.fspath(name) for name in configs]
+
+
+def _overrides(keys: Mapping[str, Any]) -> list[str]:
+    """Ranks are other processes, so every value travels as the text of a `--set`."""
+    overrides = []
+    for key, value in keys.items():
+        try:
+            overrides.append(f"{key}={json.dumps(value, default=_plain)}")
+        except TypeError as error:
+            raise UserError(f"`{key}` cannot be a config's value: {error}.") from None
+    return overrides
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
+    if hasattr(value, "tolist"):  # numpy's and torch's numbers
+        return value.tolist()
+    raise TypeError(f"it holds an instance of {type(value).__name__}. Pass numbers, text, lists, dicts or a class")
+
+
+def _curves(log_dir: object) -> dict[str, dict[int, float]]:
+    from megatron.tracking.metrics_file import FILE_NAME, read_metrics
+
+    if not log_dir or not (path := local_path(str(log_dir)) / FILE_NAME).exists():
+        return {}
+    return next(reversed(read_metrics(path).runs.values()), {})
