@@ -11,7 +11,7 @@ NEWEST_TORCH := build/torch-newest
 PIP_INSTALL_INTO := $(BIN)/python -m pip install --quiet --no-warn-conflicts --upgrade --target
 first_on_path = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: quickstart install lint test test-extended test-gpu test-oldest-torch test-newest-torch rehearse rehearsal-tools
+.PHONY: quickstart install lint test test-extended test-gpu test-oldest-torch test-newest-torch rehearse rehearsal-tools lock
 
 quickstart: install
 	$(BIN)/python deepy.py train.py --conf_dir configs tiny.yml
@@ -52,6 +52,12 @@ rehearse: rehearsal-tools .venv/.installed $(OLDEST_TORCH)/.installed
 rehearsal-tools:
 	@for tool in gcc nm; do command -v $$tool >/dev/null || \
 		{ echo "error: a rehearsal needs $$tool on PATH. Install gcc and binutils." >&2; exit 1; }; done
+
+# Triton is left out, because each CUDA build of torch names its own.
+lock:
+	rm -rf build/lock && $(PYTHON) -m venv build/lock
+	build/lock/bin/python -m pip install --quiet --no-compile $$(grep ^torch== requirements/constraints.txt) ".[$(TESTED_EXTRAS)]"
+	build/lock/bin/python -m pip freeze | grep -v -E '^(deepy|triton|nvidia-|cuda-|setuptools)' | sed 's/+.*//' > requirements/constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

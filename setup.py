@@ -6,7 +6,7 @@ from pybind11.setup_helpers import Pybind11Extension
 from setuptools import find_packages, setup
 
 LISTS = Path("requirements")
-NOT_EXTRAS = {"base", "constraints"}
+NOT_EXTRAS = {"base", "benchmarks", "constraints"}
 
 
 def requirements(name: str) -> list[str]:

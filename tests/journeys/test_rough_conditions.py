@@ -109,7 +109,9 @@ def test_every_import_is_declared():
     def normal(name):
         return re.sub(r"[-_.]", "-", name).lower()
 
-    files = [path for path in (ROOT / "requirements").glob("*.txt") if path.stem != "dev"]
+    files = [
+        path for path in (ROOT / "requirements").glob("*.txt") if path.stem not in ("dev", "benchmarks", "constraints")
+    ]
     declared = {normal(name) for path in files for name in re.findall(r"^[\w.-]+", path.read_text(), re.MULTILINE)}
     nodes = [node for path in (ROOT / "megatron").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
