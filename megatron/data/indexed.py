@@ -21,6 +21,7 @@ from megatron.messages import UserError
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, element type, entries, length of the boundary table
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+_FLOAT_DTYPES = {6: np.dtype("<f4"), 7: np.dtype("<f8")}
 _BLOCK = 1 << 18  # index entries handled at a time
 _REMEDY = "Copy both files again, or rebuild them with `deepy preprocess`."
 
@@ -52,12 +53,13 @@ def token_dtype(vocab_size: int) -> np.dtype:
 class IndexedDataset:
     """The documents of `<prefix>.bin`. Opening checks the whole index, and keeps no file descriptor."""
 
-    def __init__(self, prefix: str | Path) -> None:
+    def __init__(self, prefix: str | Path, allow_floats: bool = False) -> None:
+        """Rewards and log-probabilities are kept as datasets too, and may be floats."""
         self.prefix = str(prefix)
         if not dataset_exists(prefix):
             raise UserError(_explain_missing(self.prefix))
         index, data = map_file(f"{prefix}.idx"), map_file(f"{prefix}.bin")
-        self.dtype, count = _read_header(f"{prefix}.idx", index)
+        self.dtype, count = _read_header(f"{prefix}.idx", index, allow_floats)
         offsets_start = _HEADER.size + 4 * count
         # The file leaves its arrays unaligned, which compiled code cannot take, so the lengths are copied.
         self.sizes: np.ndarray = index[_HEADER.size : offsets_start].view("<i4").copy()
@@ -87,8 +89,8 @@ class IndexedDataset:
         for file in self._files:
             file.check()
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return type(self), (self.prefix,)
+    def __reduce__(self) -> tuple[type, tuple[str, bool]]:
+        return type(self), (self.prefix, self.dtype.kind == "f")
 
     def _check_entries(self) -> int:
         """Every document must start where the one before it ends. Returns the number of tokens."""
@@ -120,7 +122,8 @@ def _explain_missing(prefix: str) -> str:
     return f"{problem}\nMake it with `deepy preprocess`. Relative paths start at {Path.cwd()}."
 
 
-def _read_header(path: str, index: np.ndarray) -> tuple[np.dtype, int]:
+def _read_header(path: str, index: np.ndarray, allow_floats: bool) -> tuple[np.dtype, int]:
+    dtypes = _DTYPES | _FLOAT_DTYPES if allow_floats else _DTYPES
     head = index[: _HEADER.size].tobytes()
     if head.startswith(b"TNTIDX"):
         raise UserError(f"{path} is in the `lazy` or `cached` format. Rebuild it with `deepy preprocess`.")
@@ -131,13 +134,13 @@ def _read_header(path: str, index: np.ndarray) -> tuple[np.dtype, int]:
     _, version, code, count, boundaries = _HEADER.unpack(head)
     if version != 1:
         raise UserError(f"{path} has format version {version}, and only version 1 is known.\n{_REMEDY}")
-    if code not in _DTYPES:
+    if code not in dtypes:
         raise UserError(f"{path} has element type {code}, which is not a type of token ids.\n{_REMEDY}")
     expected = _HEADER.size + 12 * count + 8 * boundaries
     if len(index) != expected:
         problem = "truncated" if len(index) < expected else "damaged"
         raise UserError(f"{path} is {problem}: it has {len(index):,} bytes, not {expected:,}.\n{_REMEDY}")
-    return _DTYPES[code], count
+    return dtypes[code], count
 
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -171,7 +174,7 @@ class IndexedWriter:
         self.dtype = np.dtype(dtype)
         self.document_count = 0
         self.token_count = 0
-        self._code = {dtype: code for code, dtype in _DTYPES.items()}[self.dtype]
+        self._code = {dtype: code for code, dtype in (_DTYPES | _FLOAT_DTYPES).items()}[self.dtype]
         self._partial = f"{prefix}.{uuid.uuid4().hex[:8]}.partial"
         self._finished = False
 
@@ -233,7 +236,7 @@ class IndexedWriter:
 
 
 def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    limits = np.iinfo(dtype)
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     if values.size and values.dtype != dtype and (values.min() < limits.min or values.max() > limits.max):
         raise ValueError(f"values from {values.min()} to {values.max()} do not fit {dtype}")
     return np.ascontiguousarray(values, dtype)
