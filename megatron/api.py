@@ -6,7 +6,10 @@ Imports are late, so that `check` needs no torch, and `train` can prepare its al
 import gc
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -24,8 +27,21 @@ if TYPE_CHECKING:
 __all__ = ["UserError", "check", "export", "generate", "load", "train"]
 
 _Name = str | os.PathLike[str]
+_OTHER_LIBRARIES_KEYS = {
+    "device": "Deepy takes a GPU if there is one. Move a loaded model with `model.to(device)`.",
+    "max_new_tokens": "Deepy calls it `maximum_tokens`.",
+}
 
 
+@contextmanager
+def _speaking_of_keywords() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(re.sub(r"(?m)^( *)--set: ", r"\1", str(error))) from None
+
+
+@_speaking_of_keywords()
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
     """Train, or resume, as `deepy train` does. Returns the run's metrics by name and step."""
     from megatron.launch import current_rank
@@ -33,15 +49,18 @@ def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
 
     if (rank := current_rank()) is not None and rank.world_size > 1:
         raise UserError("`api.train` starts its own ranks. Under torchrun or srun, run `deepy train` or train.py.")
-    names, overrides = _config_names(configs), _overrides(keys)
-    values = settings_for("train", names, overrides).values
-    status = job.train(names, overrides)
-    gc.collect()  # the engine's parts refer to each other, and would keep their memory
-    if status:
-        raise KeyboardInterrupt  # any other failure has raised
-    return _curves(values.get("log_dir") or values.get("save"))
+    values = _settings("train", configs, keys).values
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (log_dir := values.get("log_dir") or values.get("save")):
+            log_dir = keys["log_dir"] = scratch
+        status = job.train(_config_names(configs), _overrides(keys))
+        gc.collect()  # the engine's parts refer to each other, and would keep their memory
+        if status:
+            raise KeyboardInterrupt  # any other failure has raised
+        return _curves(log_dir)
 
 
+@_speaking_of_keywords()
 def check(
     *configs: _Name, world_size: int | None = None, gpu_memory: float | None = None, **keys: Any
 ) -> dict[str, Any]:
@@ -55,13 +74,14 @@ def check(
     return summary.check(_settings("check", configs, keys), world_size, gpu_memory).as_json()
 
 
+@_speaking_of_keywords()
 def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
     """Any model as a plain torch module in evaluation mode, for which `model(ids)` gives logits."""
     from megatron.infer.one_device import open_job
     from megatron.parallel.randomness import keeping_torch_state
 
     # The fast products have no second derivative, and torch's transforms cannot see through them.
-    job = open_job(_settings("generate", (), {"fast_products": False, **keys}), os.fspath(name))
+    job = open_job(_settings("generate", (), {"fast_products": False, **keys}), _model_name(name))
     with keeping_torch_state():
         return job.load(), job.tokenizer
 
@@ -70,6 +90,7 @@ def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
 def generate(name: _Name, prompts: str, **keys: Any) -> str: ...
 @overload
 def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
+@_speaking_of_keywords()
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
     """The text that continues the prompt, or each of the prompts."""
     from megatron.infer import one_device
@@ -82,7 +103,7 @@ def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | li
         raise UserError(
             f"`{files[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
         )
-    job = one_device.open_job(_settings("generate", (), keys), os.fspath(name))
+    job = one_device.open_job(_settings("generate", (), keys), _model_name(name))
     with keeping_torch_state():
         samples = one_device.generate(job, one_device.sampling_config(job), texts)
         continuations = [sample.text for sample in samples]
@@ -102,13 +123,21 @@ def export(
 
     if precision is not None and precision not in PRECISIONS:
         raise UserError(f"`precision` must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    if iteration is not None and not isinstance(iteration, int):
+        raise UserError(f"`iteration` must be a step's number, not {iteration!r}.")
     options = ExportOptions(dtype=PRECISIONS[precision] if precision else None)
-    exporting.export(os.fspath(name), os.fspath(output_dir), options, iteration)
+    exporting.export(_model_name(name), os.fspath(output_dir), options, iteration)
     return local_path(os.fspath(output_dir))
 
 
 def _settings(command: str, configs: Sequence[_Name], keys: Mapping[str, Any]) -> Settings:
     return settings_for(command, _config_names(configs), _overrides(keys))
+
+
+def _model_name(name: object) -> str:
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(f"name the model by its folder or hub id, and not by a {type(name).__name__}.")
+    return os.fspath(name)
 
 
 def _config_names(configs: Sequence[_Name]) -> list[str]:
@@ -122,6 +151,8 @@ def _overrides(keys: Mapping[str, Any]) -> list[str]:
     """Ranks are other processes, so every value travels as the text of a `--set`."""
     overrides = []
     for key, value in keys.items():
+        if key in _OTHER_LIBRARIES_KEYS:
+            raise UserError(f"`{key}` is not a key. {_OTHER_LIBRARIES_KEYS[key]}")
         try:
             overrides.append(f"{key}={json.dumps(value, default=_plain)}")
         except TypeError as error:
@@ -133,6 +164,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type):
+        if "<locals>" in value.__qualname__:
+            raise TypeError(f"{value.__name__} is defined inside a function. Move it to the top of its file")
         return f"{value.__module__}:{value.__qualname__}"
     if hasattr(value, "tolist"):  # numpy's and torch's numbers
         return value.tolist()
@@ -142,6 +175,6 @@ def _plain(value: Any) -> Any:
 def _curves(log_dir: object) -> dict[str, dict[int, float]]:
     from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
-    if not log_dir or not (path := local_path(str(log_dir)) / FILE_NAME).exists():
+    if not (path := local_path(str(log_dir)) / FILE_NAME).exists():
         return {}
     return next(reversed(read_metrics(path).runs.values()), {})

@@ -30,7 +30,8 @@ def export(
     if config_files and not isinstance(stored, NeoXCheckpoint):
         notice(f"--config_file is ignored, because {stored.source} holds its whole config")
     folder = local_path(output)
-    if folder.resolve() == Path(stored.source).resolve():
+    source = Path(stored.source).resolve()
+    if folder.resolve() in (source, source.parent if stored.progress else source):
         raise UserError(f"{folder} is the model that is being read. Choose another --output_dir.")
     summary = export_model(stored, _tokenizer(stored, tokenizer), folder, options)
     _note_forgotten_origin(stored)

@@ -59,23 +59,31 @@ class CustomObjective:
             self._own = constructor(name, {}, options, "objective_options")()
         if not callable(self._own):
             raise UserError(f"{name} needs the method `__call__(self, outputs, batch)`.")
-        if isinstance(self._own, nn.Module):
-            if trained := [path for path, value in self._own.named_parameters() if value.requires_grad]:
-                raise UserError(f"in {name}, `{trained[0]}` would never be trained. Call `requires_grad_(False)`.")
-            self._own.to(device)
+        parts = [self._own, *getattr(self._own, "__dict__", {}).values()]
+        modules = [part for part in parts if isinstance(part, nn.Module)]
+        weights = [part for part in parts if isinstance(part, Tensor)] + list(nn.ModuleList(modules).parameters())
+        if any(weight.requires_grad for weight in weights):
+            raise UserError(
+                f"{name} has weights, and an objective's are never trained or saved. If they are meant to stay as "
+                "they are, call `requires_grad_(False)`."
+            )
+        nn.ModuleList(modules).to(device)
 
     def count(self, batch: Batch) -> Tensor:
-        count = getattr(self._own, "count", counted_tokens)(batch)
-        return self._number("its count", count, batch).double()
+        count = own if callable(own := getattr(self._own, "count", None)) else counted_tokens
+        return self._number("its count", count(batch), batch).double()
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
-        result = self._own(Outputs(model, hidden), batch)
+        total, sums = self.sums(Outputs(model, hidden), batch)
+        reports = model.mesh.tensor.is_first and model.mesh.context.is_first
+        return total * scale, {name: value.detach() for name, value in {LOSS: total, **sums}.items() if reports}
+
+    def sums(self, outputs: object, batch: Batch) -> tuple[Tensor, Sums]:
+        result = self._own(outputs, batch)
         total, more = result if isinstance(result, tuple) else (result, {})
         if not self._number("its loss", total, batch).requires_grad:
             raise UserError(f"the loss of {self._name} has no gradient. Compute it from `outputs`, without detaching.")
-        sums = {f"objective/{name}": self._number(f"`{name}`", value, batch) for name, value in more.items()}
-        reports = model.mesh.tensor.is_first and model.mesh.context.is_first
-        return total * scale, {name: value.detach() for name, value in {LOSS: total, **sums}.items() if reports}
+        return total, {f"objective/{name}": self._number(f"`{name}`", value, batch) for name, value in more.items()}
 
     def _number(self, what: str, value: Any, batch: Batch) -> Tensor:
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.dim() == 0):

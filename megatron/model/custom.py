@@ -61,8 +61,18 @@ class CustomMixer(CustomBranch, Mixer):
         if context.cache is not None:  # the module keeps no state, so it is given all of its inputs so far
             inputs, starts = context.cache.extend(self.layer, hidden[:, None], starts[:, None, :, None])
             hidden, starts = inputs[:, 0], starts[:, 0, :, 0]
-        mixed = self.module(hidden, starts)[:, -new:]
+        mixed = (self.module(hidden, starts) if self.training else self._by_document(hidden, starts))[:, -new:]
         return mixed if onto is None else onto + mixed
+
+    def _by_document(self, hidden: Tensor, starts: Tensor) -> Tensor:
+        """A module that trains without document masking may ignore `starts`, and must still not see padding."""
+        if not starts.any():
+            return self.module(hidden, starts)
+        rows = []
+        for row, own in zip(hidden, starts, strict=True):
+            documents = row[None].split(own.unique_consecutive(return_counts=True)[1].tolist(), 1)
+            rows.append(torch.cat([self.module(part, own.new_zeros(part.shape[:2])) for part in documents], 1))
+        return torch.cat(rows)
 
 
 class CustomFeedForward(CustomBranch, FeedForward):
@@ -81,7 +91,7 @@ def _role(owner: nn.Module, parameter: Tensor) -> Role:
 def _refuse_what_cannot_be_stored(name: str, module: nn.Module) -> None:
     parameters = dict(module.named_parameters(remove_duplicate=False))
     uses = Counter(parameters.values())
-    constant = "If it never changes, register it as a buffer with `persistent=False`."
+    constant = "Only a constant can stay, as a buffer with `persistent=False`."
     problems = {
         f"is state that a checkpoint would lose. {constant}": sorted(module.state_dict().keys() - parameters.keys()),
         f"is frozen. {constant}": [path for path, value in parameters.items() if not value.requires_grad],

@@ -76,7 +76,7 @@ def leaving_no_trace() -> Iterator[None]:
     groups = dist.distributed_c10d._world.pg_map
     before, had_default = set(groups), dist.is_initialized()
     try:
-        with keeping_torch_state():
+        with keeping_torch_state(), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         if had_default:

@@ -22,6 +22,7 @@ from megatron.parallel.mesh import Mesh
 from megatron.plan.resolve import ResolvedRun
 from megatron.train.custom_checks import check_custom_layers
 from megatron.train.fast_paths import verify_fast_paths
+from megatron.train.objective_checks import check_custom_objective
 
 # Below this length, and without document masking, step 1 is quick and is itself the worst case.
 REHEARSAL_LENGTH = 8192
@@ -30,7 +31,8 @@ REHEARSAL_LENGTH = 8192
 def start_engine(
     config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> Engine:
-    check_custom_layers(config.model, device)
+    check_custom_layers(config, device)
+    check_custom_objective(config, device)
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:

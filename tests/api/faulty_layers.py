@@ -48,6 +48,48 @@ class RunningState(Mixer):
         self.register_buffer("mean", torch.zeros(1))
 
 
+class WrapsRound(Mixer):
+    def mix(self, hidden):
+        return hidden.roll(1, 1)
+
+
+class SeesAheadInValidation(Mixer):
+    def mix(self, hidden):
+        return hidden if self.training else hidden.flip(1)
+
+
+class HiddenState(Mixer):
+    passes = 0
+
+    def mix(self, hidden):
+        self.passes += self.training
+        return hidden * (1 + self.passes)
+
+
+class AlwaysDrops(Mixer):
+    def mix(self, hidden):
+        return torch.dropout(hidden, 0.3, train=True)
+
+
+class UnlistedWeight(Mixer):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.more = [nn.Linear(config.hidden_size, config.hidden_size)]
+
+    def mix(self, hidden):
+        return self.more[0](hidden)
+
+
+class Mean:
+    def __call__(self, outputs, batch):
+        return -outputs.log_probs(batch.labels).mean()
+
+
+class ShiftsAgain:
+    def __call__(self, outputs, batch):
+        return -outputs.log_probs(batch.labels[:, 1:]).sum()
+
+
 class PerToken:
     def __call__(self, outputs, batch):
         return -outputs.log_probs(batch.labels)

@@ -76,6 +76,8 @@ def test_check_returns_what_the_command_prints(capsys):
 def test_no_process_group_or_seed_is_left_behind(tmp_path):
     before, had_group = global_state(), dist.is_initialized()
     api.train(**TINY | {"train_iters": 1}, save=tmp_path / "run", hidden_dropout=0.1)
+    with torch.no_grad():
+        assert list(api.train(**TINY | {"train_iters": 1})["train/loss"]) == [1]
     api.load(tmp_path / "run")
     api.generate(tmp_path / "run", "It", temperature=1, maximum_tokens=2)
     with pytest.raises(api.UserError, match="diverged"):
@@ -87,7 +89,8 @@ def test_no_process_group_or_seed_is_left_behind(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: api.train("tiny", num_layer=2), "num_layers"),
+        (lambda: api.train("tiny", num_layer=2), "^`num_layer`.*num_layers"),
+        (lambda: api.generate(torch.nn.Identity(), "It"), "by its folder"),
         (lambda: api.train({"num_layers": 2}), r"Pass a dict as \*\*keys"),
         (lambda: api.train("tiny", train_impl=object()), "`train_impl` cannot be a config's value"),
         (lambda: api.check("tiny", world_size=0), "`world_size`"),

@@ -8,7 +8,6 @@ import torch
 from examples.focal_loss import FocalLoss
 from megatron import api
 from megatron.config import custom
-from megatron.data.batch import Batch
 from megatron.run.cli import main
 from tests.support.layouts import OPTIMIZER, layout_keys
 from tests.support.ranks import train_in_turn
@@ -59,7 +58,7 @@ def test_a_step_is_that_of_plain_torch_on_the_same_loss(tmp_path, monkeypatch):
     keys = {**sgd, "train_iters": 1, "lr_decay_style": "constant", "extra_save_iters": [0], "document_masking": False}
     run = train(tmp_path / "run", **ALL_THREE | keys)
     model, _ = api.load(run, iteration=0)
-    assert all(isinstance(batch, Batch) for batch in batches)
+    del batches[:-6]  # those of the check before training
     tokens, labels = (torch.cat([getattr(batch, name) for batch in batches]) for name in ("tokens", "labels"))
     log_probs = model(tokens).log_softmax(-1).gather(-1, labels.unsqueeze(-1))
     loss = -((1 - log_probs.exp()) ** 3 * log_probs).mean()
@@ -102,7 +101,15 @@ def test_code_that_only_a_checkpoint_names_is_imported_only_if_allowed(alone, tm
     ("keys", "message"),
     [
         ({"attention_config": FAULTY + "SeesAhead"}, "later tokens"),
-        ({"attention_config": FAULTY + "CrossesDocuments"}, "earlier documents"),
+        ({"attention_config": FAULTY + "CrossesDocuments", "document_masking": True}, "earlier documents"),
+        ({"attention_config": FAULTY + "WrapsRound"}, "later tokens"),
+        ({"attention_config": FAULTY + "SeesAheadInValidation"}, "outside training"),
+        ({"mlp_config": FAULTY + "HiddenState"}, "state that changes in training"),
+        ({"mlp_config": FAULTY + "AlwaysDrops"}, "changes from call to call"),
+        ({"mlp_config": FAULTY + "UnlistedWeight"}, "nn.ModuleList"),
+        ({"mlp_config": "examples.gated_convolution:GatedConvolution"}, "`forward(self, hidden)`"),
+        ({"train_impl": FAULTY + "Mean"}, "Return the sum"),
+        ({"train_impl": FAULTY + "ShiftsAgain"}, "shifted already"),
         ({"mlp_config": FAULTY + "CrossesDocuments"}, "only a mixer may"),
         ({"attention_config": FAULTY + "MixesSamples"}, "other samples"),
         ({"attention_config": FAULTY + "WrongShape"}, "its input's shape"),
@@ -119,6 +126,13 @@ def test_code_that_only_a_checkpoint_names_is_imported_only_if_allowed(alone, tm
 def test_a_mistake_in_a_class_is_named_before_any_update(keys, message, tmp_path, refused):
     assert message in refused("train", write_config(tmp_path / "run", **keys))
     assert not list(tmp_path.glob("run/global_step*"))
+
+
+def test_a_mixer_that_knows_no_documents_never_sees_padding(tmp_path):
+    run = train(tmp_path / "run", attention_config=FAULTY + "CrossesDocuments")
+    model, ids = api.load(run)[0], torch.tensor([[9, 9, 5, 6, 7]])
+    behind_padding = model.hidden_states(ids, segment_ids=torch.tensor([[0, 0, 1, 1, 1]]))[:, 2:]
+    torch.testing.assert_close(behind_padding, model.hidden_states(ids[:, 2:]))
 
 
 def test_a_resume_with_other_options_is_refused(alone, refused):

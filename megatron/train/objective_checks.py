@@ -1,0 +1,67 @@
+"""Tries a user's own objective on made-up outputs. One that gives a mean would train on in silence, and wrongly."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from megatron.config.custom import is_import_string
+from megatron.config.root import RunConfig
+from megatron.data.batch import Batch
+from megatron.engine.objectives import CustomObjective
+from megatron.messages import UserError, notice
+
+
+def check_custom_objective(config: RunConfig, device: torch.device) -> None:
+    name, length = config.optimizer.train_impl, config.data.seq_length or 1
+    if not is_import_string(name):
+        return
+    objective, ids = CustomObjective(name, config.optimizer.objective_options, device), torch.arange(2)
+    tokens, labels = torch.randint(config.model.vocab_rows, (2, 2, length), generator=torch.Generator().manual_seed(0))
+    documents = (torch.arange(length).repeat(2, 1), 0 * tokens.int()) if config.data.document_masking else (None, None)
+    batch = Batch(tokens, labels, torch.ones(2, length), *documents, ids, 0 * ids).to(device)
+
+    def total(*rows: int) -> float:
+        tensors = {field.name: getattr(batch, field.name) for field in fields(batch)}
+        part = replace(batch, **{key: value[list(rows)] for key, value in tensors.items() if value is not None})
+        outputs = _MadeUpOutputs(rows, length, config.model.hidden_size, config.model.vocab_rows, device)
+        return objective.sums(outputs, part)[0].item()
+
+    together, apart = total(0, 1), total(0) + total(1)
+    if apart and math.isclose(2 * together, apart, rel_tol=0.05):
+        raise UserError(
+            f"{name} gives a mean over its micro-batch. Return the sum: Deepy divides by the count of the whole step."
+        )
+    if not math.isclose(together, apart, rel_tol=1e-3):
+        notice(f"warning: {name} is not a plain sum over samples, so its result depends on the micro-batch size")
+
+
+@dataclass(frozen=True)
+class _MadeUpOutputs:
+    """A row's values do not depend on the other rows."""
+
+    rows: tuple[int, ...]
+    length: int
+    hidden_size: int
+    vocabulary: int
+    device: torch.device
+
+    def log_probs(self, labels: Tensor) -> Tensor:
+        if labels.shape != (len(self.rows), self.length) or labels.min() < 0:
+            raise UserError(
+                "`outputs.log_probs` takes a token id for every position, such as `batch.labels`. Those are shifted "
+                "already, and `batch.loss_weights` takes the place of -100."
+            )
+        return -self._random().abs()
+
+    def logits(self) -> Tensor:
+        return self._random(self.vocabulary)
+
+    def hidden_states(self) -> Tensor:
+        return self._random(self.hidden_size)
+
+    def _random(self, *width: int) -> Tensor:
+        generators = (torch.Generator(self.device).manual_seed(row) for row in self.rows)
+        rows = [torch.randn(self.length, *width, generator=generator, device=self.device) for generator in generators]
+        return torch.stack(rows).requires_grad_()
