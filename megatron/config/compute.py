@@ -55,6 +55,8 @@ class ComputeConfig(Section):
     """Use Deepy's Triton kernels for rotary positions, GELU and the loss. By default on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
     """The attention kernel. `plain` is the reference, and holds a square of scores."""
+    chunked_recurrence: bool = True
+    """Run recurrent mixers a chunk of tokens at a time. Token by token is the reference, and far slower."""
     fused_loss: bool = True
     """Compute head and loss in chunks, never holding all logits."""
     loss_chunk_tokens: Count | None = None

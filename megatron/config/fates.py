@@ -82,6 +82,7 @@ IGNORED: dict[str, dict[str, Any]] = {
             layernorm_fusion rmsnorm_fusion use_flashattn_swiglu apply_query_key_layer_scaling attention_softmax_in_fp32
             use_cpu_initialization rotary_save_freqs_buffer onnx_safe partition_activations synchronize_each_layer
             contiguous_checkpointing prescale_gradients sparse_gradients mmap_warmup fp16.auto_cast"""),
+        **_off("mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion"),
         **_absent("fused_kernels_build_path activation_checkpointing"),
         **_under("optimizer.params", _absent("torch_adam fused foreach")),
         **_under("zero_optimization", _absent("""
@@ -144,8 +145,6 @@ IGNORED: dict[str, dict[str, Any]] = {
 EXPERTS = "mixture of experts (MoE)"
 SPARSE_ATTENTION = "sparse attention"
 PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
-MAMBA = "Mamba"
-RWKV = "RWKV"
 GMLP = "gMLP"
 SINUSOIDAL_POSITIONS = "sinusoidal positions (`learned`, `rotary`, `alibi` and `none` work)"
 T5_POSITIONS = "T5's relative positions (`rpe`)"
@@ -166,15 +165,8 @@ REFUSED: dict[str, dict[str, Any]] = {
         "moe_lbl_in_fp32": False,
         "moe_jitter_eps": None,
     },
-    MAMBA: {
-        **_off("mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion"),
-        "mamba_use_bias_in_linears": False,
-        "mamba_selective_fp32_params": True,
-        "mamba_use_bias_in_conv": True,
-    },
-    RWKV: _absent("dim_att head_size ffn_dim"),
     GMLP: {"gmlp_attn_dim": 64},
-    SPARSE_ATTENTION: _absent("sparsity_config sparse_attention"),
+    SPARSE_ATTENTION: _absent("sparse_attention"),
     T5_POSITIONS: {"rpe_num_buckets": 32, "rpe_max_distance": 128},
     "OPT's offset positions": {"opt_pos_emb_offset": 0},
     "sharing weights between layers": {"num_unique_layers": None, "param_sharing_style": "grouped"},
@@ -241,10 +233,8 @@ REFUSED_VALUES = {
 }
 
 REFUSED_LAYER_KINDS = {
-    "mamba": MAMBA,
-    "rwkv": RWKV,
     **dict.fromkeys(("gmlp", "amlp"), GMLP),
-    **dict.fromkeys(("local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"), SPARSE_ATTENTION),
+    **dict.fromkeys(("sparse_fixed", "sparse_variable", "bigbird", "bslongformer"), SPARSE_ATTENTION),
 }
 
 # The entries of `deepspeed_extra_args` that cannot change a result, with the type of each.

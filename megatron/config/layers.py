@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron.config.recurrent import RECURRENT_MIXERS
+
 ATTENTION, MLP, NONE = "attention", "mlp", "none"
-MIXER_KINDS = {"global": ATTENTION}
+MIXER_KINDS = {"global": ATTENTION, **{mixer: mixer for mixer in RECURRENT_MIXERS}}
 """The words of `attention_config`, and the mixer that each stands for."""
-FEED_FORWARD_KINDS = ("auto", MLP, NONE)
+FEED_FORWARD_KINDS = ("auto", MLP, "moe", "channel_mix", NONE)
 
 
 @dataclass(frozen=True)

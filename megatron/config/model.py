@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import JsonValue
 
 from megatron.config.custom import is_import_string
+from megatron.config.experts import ExpertKeys, expert_meaning
 from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, shortest_pattern
-from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
+from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys, recurrent_meaning
+from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Section
 
 InitMethod = Literal[
     "normal",
@@ -22,8 +24,6 @@ InitMethod = Literal[
 ]
 Activation = Literal["gelu", "relu", "softsign", "swish", "mish", "silu", "geglu", "reglu", "swiglu", "bilinear", "glu"]
 GATED_ACTIVATIONS = ("geglu", "reglu", "swiglu", "bilinear", "glu")
-# Marks a field of ModelConfig that has no bearing on what the trained weights compute.
-TRAINING_ONLY = "training only"
 
 _EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"}
 _YARN_KEYS = {"beta_fast", "beta_slow", "attention_factor", "truncate"}
@@ -58,7 +58,7 @@ class RopeScaling(Section):
     """`llama3`: wavelengths below the original length divided by this are left alone."""
 
 
-class ModelConfig(Section):
+class ModelConfig(RecurrentKeys, ExpertKeys):
     """Model"""
 
     num_layers: Count
@@ -150,7 +150,10 @@ class ModelConfig(Section):
     def layer(self, number: int) -> LayerSpec:
         kind, feed_forward = (kinds[number % len(kinds)] for kinds in (self.attention_config, self.mlp_config))
         mixer = MIXER_KINDS.get(kind, kind)
-        feed_forward = MLP if feed_forward == "auto" else feed_forward
+        if feed_forward == "auto":
+            feed_forward = RECURRENT_MIXERS.get(mixer, "auto")
+        if feed_forward == "auto":
+            feed_forward = "moe" if self.has_experts(number) else MLP
         return LayerSpec(mixer, feed_forward, self.sliding_window_width if mixer == ATTENTION else None)
 
     @property
@@ -244,6 +247,8 @@ class ModelConfig(Section):
             "mlp_options": any(map(is_import_string, self.mlp_config)),
             "make_vocab_size_divisible_by": self.padded_vocab_size is None,
         }
+        for spelt, used in (expert_meaning(self), recurrent_meaning(self)):
+            spelt_out, in_use = spelt_out | spelt, in_use | used
         values = self.model_dump(mode="json", exclude=self.training_only_keys()) | spelt_out
         return {key: value for key, value in values.items() if in_use.get(key, True)}
 

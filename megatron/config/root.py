@@ -7,10 +7,12 @@ from typing import Any
 
 from megatron.config import consistency, feasibility, retired
 from megatron.config.errors import validate
+from megatron.config.expert_checks import check_experts
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.paths import local_name, presets_dir
+from megatron.config.recurrent_checks import check_recurrent
 from megatron.config.report import Report, show
 from megatron.config.section import Section
 from megatron.config.tokenizer_choice import tokenizer_config
@@ -98,6 +100,8 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_launch(config.launch, report)
     feasibility.check_split(config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_custom_code(config.model, config.parallel, config.compute, report)
+    check_experts(config, report)
+    check_recurrent(config, report)
     feasibility.check_zero(config.parallel, config.optimizer, report)
     feasibility.check_fp8(config.compute, config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_compute(config.compute, config.model, config.data.document_masking, report)

@@ -9,6 +9,8 @@ Step = Annotated[int, Field(ge=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+# Marks a field of ModelConfig that has no bearing on what the trained weights compute.
+TRAINING_ONLY = "training only"
 
 
 class Section(BaseModel):

@@ -1,16 +1,23 @@
 """The two slots of a block. Each holds a branch, whose result the block adds to the residual stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan
 from megatron.kernels.fp8 import fp8_linear
 from megatron.kernels.linear import linear, plain_linear
 from megatron.model.kv_cache import KVCache
 from megatron.parallel.layers import LinearKernel
+from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule
+
+_Built = TypeVar("_Built")
+Builder = Callable[[ModelConfig, ComputeConfig, int, Mesh], _Built]
 
 
 @dataclass(frozen=True)

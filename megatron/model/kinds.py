@@ -1,18 +1,16 @@
 """The mixers and feed-forwards that a LayerSpec can name."""
 
-from collections.abc import Callable
-
 from megatron.config.compute import ComputeConfig
 from megatron.config.layers import ATTENTION, MLP, NONE
 from megatron.config.model import ModelConfig
-from megatron.model import mlp
+from megatron.model import experts, mlp, recurrent
 from megatron.model.attention import Attention
-from megatron.model.branch import FeedForward, Mixer
+from megatron.model.branch import Builder, FeedForward, Mixer
 from megatron.model.custom import CustomFeedForward, CustomMixer
 from megatron.parallel.mesh import Mesh
 
-MIXERS: dict[str, Callable[[ModelConfig, ComputeConfig, int, Mesh], Mixer]] = {ATTENTION: Attention}
-FEED_FORWARDS: dict[str, Callable[[ModelConfig, ComputeConfig, int, Mesh], FeedForward]] = {MLP: mlp.MLP}
+MIXERS: dict[str, Builder[Mixer]] = {ATTENTION: Attention, **recurrent.MIXERS}
+FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MLP: mlp.MLP, **experts.FEED_FORWARDS, **recurrent.FEED_FORWARDS}
 
 
 def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:

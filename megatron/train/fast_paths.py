@@ -17,12 +17,13 @@ import torch
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.feasibility import FP8_ALIGNMENT
+from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
-from megatron.kernels.attention import choose_backend, usable_backends
 from megatron.messages import tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
+from megatron.train.attention_choice import attention_backends
 from megatron.train.out_of_memory import is_out_of_memory
 from megatron.train.probe import Probe, Results, largest_difference
 
@@ -34,6 +35,7 @@ HEAD_TOKENS, SMALL_VOCABULARY = 128, 256
 _PATIENCE_SECONDS = 120
 PLAIN = {
     "attention_backend": "plain",
+    "chunked_recurrence": False,
     "fused_loss": False,
     "fast_products": False,
     "fused_kernels": False,
@@ -41,6 +43,7 @@ PLAIN = {
     "compile": False,
 }
 NAMES = {
+    "chunked_recurrence": "recurrence in chunks",
     "fused_loss": "fused head and loss",
     "fast_products": "fast products",
     "fused_kernels": "Triton kernels",
@@ -80,8 +83,9 @@ def verify_fast_paths(
     for backend, following in pairwise(backends):
         if ladder.climb("attention_backend", backend, following):
             break
+    recurs = any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers)
     for key in NAMES:
-        if getattr(wanted, key):
+        if getattr(wanted, key) and (recurs or key != "chunked_recurrence"):
             ladder.climb(key, True, False)
     compute, findings = ladder.compute, ladder.findings
     del ladder
@@ -89,15 +93,6 @@ def verify_fast_paths(
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     return compute, findings
-
-
-def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
-    """The kernel that this run asks for, then those to fall back on, down to `plain`."""
-    model, window = config.model, config.model.sliding_window_width or math.inf
-    masked = config.data.document_masking or model.pos_emb == "alibi" or window < (config.data.seq_length or 0)
-    needs = device, DTYPES[config.compute.precision], model.head_width, masked, model.attention_dropout
-    first = choose_backend(config.compute.attention_backend, *needs)
-    return [first] if first == "plain" else [first, *(name for name in usable_backends(*needs) if name != first)]
 
 
 class _Ladder:

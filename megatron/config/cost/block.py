@@ -1,14 +1,17 @@
 """What a block costs: its two branches, and the norms and dropout around them."""
 
-from collections.abc import Callable
-
+from megatron.config.cost import experts, recurrent
 from megatron.config.cost.dense import attention_cost, mlp_cost
-from megatron.config.cost.terms import Cost, MicroBatch, element_bytes, norm_parameters
+from megatron.config.cost.terms import Cost, CostOf, MicroBatch, element_bytes, norm_parameters
 from megatron.config.layers import ATTENTION, MLP, NONE, LayerSpec
 
-_CostOf = Callable[[LayerSpec, MicroBatch], Cost]
-MIXERS: dict[str, _CostOf] = {ATTENTION: attention_cost}
-FEED_FORWARDS: dict[str, _CostOf] = {MLP: mlp_cost, NONE: lambda *_: Cost()}
+MIXERS: dict[str, CostOf] = {ATTENTION: attention_cost, **recurrent.MIXERS}
+FEED_FORWARDS: dict[str, CostOf] = {
+    MLP: mlp_cost,
+    NONE: lambda *_: Cost(),
+    **experts.FEED_FORWARDS,
+    **recurrent.FEED_FORWARDS,
+}
 
 
 def block_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:

@@ -1,8 +1,10 @@
 """The terms in which a mixer or feed-forward states what it costs one tensor rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
 
@@ -57,6 +59,9 @@ class Cost:
     """Those of them that selective recomputation keeps."""
     gradients: float = 0
     """The most bytes that the backward pass adds."""
+
+
+CostOf = Callable[[LayerSpec, MicroBatch], Cost]
 
 
 def norm_parameters(model: ModelConfig, width: int) -> int:

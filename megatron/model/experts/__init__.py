@@ -1,0 +1,5 @@
+"""The mixture of experts."""
+
+from megatron.model.branch import Builder, FeedForward
+
+FEED_FORWARDS: dict[str, Builder[FeedForward]] = {}
