@@ -9,17 +9,13 @@ from megatron.config.habits import comma_advice, cuts_a_number
 from megatron.config.inference import GenerationConfig
 from megatron.config.inheritance import WIDTH_KEYS
 from megatron.config.limits import SMALLEST_LOG_FACTOR
-from megatron.config.model import ModelConfig, RopeScaling
+from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig
 from megatron.config.report import Report, show
+from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
 from megatron.config.section import Section
 from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
-
-_ROPE_KEYS = {
-    "yarn": ("beta_fast", "beta_slow", "attention_factor", "truncate"),
-    "llama3": ("low_freq_factor", "high_freq_factor"),
-}
 
 
 def changed(section: Section, *keys: str) -> list[str]:
@@ -83,18 +79,27 @@ def _check_positions(model: ModelConfig, seq_length: int | None, report: Report)
         text = f"`rotary_pct` {model.rotary_pct:g} turns {model.rotary_width} of a head's {model.head_width} channels."
         report.refuse("rotary_pct", f"{text} Channels turn in pairs, so make that an even number above 0.")
     elif model.rope_scaling:
-        _check_rope_scaling(model.rope_scaling, report)
+        _check_rope_scaling(model.rope_scaling, model.rotary_width // 2, report)
 
 
-def _check_rope_scaling(scaling: RopeScaling, report: Report) -> None:
+def _check_rope_scaling(scaling: RopeScaling, pairs: int, report: Report) -> None:
     if scaling.factor < 1:
         report.refuse("rope_scaling.factor", f"`rope_scaling.factor` must be at least 1, not {scaling.factor:g}.")
     for low, high in (("beta_slow", "beta_fast"), ("low_freq_factor", "high_freq_factor")):
         if getattr(scaling, low) >= getattr(scaling, high):
             report.refuse("rope_scaling", f"`rope_scaling.{low}` must be below `rope_scaling.{high}`.")
-    for method, keys in _ROPE_KEYS.items():
-        for key in changed(scaling, *keys) if method != scaling.rope_type else ():
-            report.ignore(f"rope_scaling.{key}", f"only for {method}")
+    tuning = (key for key in RopeScaling.model_fields if key not in ("rope_type", "original_max_position_embeddings"))
+    for key in changed(scaling, *tuning):
+        if scaling.rope_type not in (methods := [name for name, keys in KEYS_BY_METHOD.items() if key in keys]):
+            report.ignore(f"rope_scaling.{key}", f"only for {' and '.join(methods)}")
+    if scaling.rope_type != "longrope":
+        return
+    if scaling.original_max_position_embeddings == 1:
+        report.refuse("rope_scaling", "`longrope` needs an `original_max_position_embeddings` above 1.")
+    for key in ("short_factor", "long_factor"):
+        if (count := len(getattr(scaling, key) or ())) != pairs:
+            text = f"`rope_scaling.{key}` has {count} numbers, and `longrope` needs {pairs}:"
+            report.refuse("rope_scaling", f"{text} one for each pair of channels that turn.")
 
 
 def check_data(data: DataConfig, report: Report) -> None:

@@ -46,6 +46,7 @@ RENAMED = {
     "flops_profiler": Alias("deepspeed_extra_args.flops_profiler"),
     "rope_scaling.type": Alias("rope_scaling.rope_type"),
     "rope_scaling.rope_theta": Alias("rotary_emb_base"),
+    "sparsity_config.num_sliding_window_blocks": Alias("sparsity_config.num_local_blocks"),
 }
 
 # A switch that, when on, stands for one value of another key.
@@ -143,11 +144,9 @@ IGNORED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 EXPERTS = "mixture of experts (MoE)"
-SPARSE_ATTENTION = "sparse attention"
+SPARSE_ATTENTION = "sparse attention other than `local`"
 PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
 GMLP = "gMLP"
-SINUSOIDAL_POSITIONS = "sinusoidal positions (`learned`, `rotary`, `alibi` and `none` work)"
-T5_POSITIONS = "T5's relative positions (`rpe`)"
 NVME = "offload to NVMe (`device: cpu` works)"
 PARTIAL_OFFLOAD = "partial offload"
 AUTOTUNING = "DeepSpeed's autotuning (`deepy check --gpu-memory` proposes a layout)"
@@ -166,8 +165,12 @@ REFUSED: dict[str, dict[str, Any]] = {
         "moe_jitter_eps": None,
     },
     GMLP: {"gmlp_attn_dim": 64},
-    SPARSE_ATTENTION: _absent("sparse_attention"),
-    T5_POSITIONS: {"rpe_num_buckets": 32, "rpe_max_distance": 128},
+    SPARSE_ATTENTION: {
+        "sparse_attention": None,
+        **_under("sparsity_config", _absent("""
+            different_layout_per_head num_global_blocks num_different_global_patterns num_random_blocks
+            local_window_blocks global_block_indices global_block_end_indices""")),
+    },
     "OPT's offset positions": {"opt_pos_emb_offset": 0},
     "sharing weights between layers": {"num_unique_layers": None, "param_sharing_style": "grouped"},
     "soft prompts": {"soft_prompt_tuning": None},
@@ -220,10 +223,6 @@ REFUSED: dict[str, dict[str, Any]] = {
 
 REFUSED_VALUES = {
     "train_impl": dict.fromkeys(("dpo", "rm", "kto", "reinforce"), PREFERENCES),
-    "pos_emb": {
-        "sinusoidal": SINUSOIDAL_POSITIONS,
-        "rpe": T5_POSITIONS,
-    },
     "optimizer.type": {
         name: f"the optimizer {name} (Adam, SGD and Muon work)"
         for name in ("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion")

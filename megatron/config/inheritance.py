@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.config.model import ModelConfig, RopeScaling
+from megatron.config.model import ModelConfig
 from megatron.config.report import Report
+from megatron.config.rope import RopeScaling
 
 WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size", "expansion_factor")
 _ORIGINAL = "rope_scaling.original_max_position_embeddings"

@@ -1,15 +1,18 @@
 """The architecture."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import JsonValue
 
 from megatron.config.custom import is_import_string
 from megatron.config.experts import ExpertKeys, expert_meaning
-from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, shortest_pattern
+from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, repeating, shortest_pattern
 from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys, recurrent_meaning
-from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Section
+from megatron.config.rope import RopeScaling
+from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive
+from megatron.config.variants import SparsityConfig, VariantKeys, variant_meaning
 
 InitMethod = Literal[
     "normal",
@@ -22,43 +25,15 @@ InitMethod = Literal[
     "orthogonal",
     "scaled_orthogonal",
 ]
-Activation = Literal["gelu", "relu", "softsign", "swish", "mish", "silu", "geglu", "reglu", "swiglu", "bilinear", "glu"]
-GATED_ACTIVATIONS = ("geglu", "reglu", "swiglu", "bilinear", "glu")
+Activation = Literal[
+    "gelu", "relu", "softsign", "swish", "mish", "silu", "geglu", "geglu_tanh", "reglu", "swiglu", "bilinear", "glu"
+]
+GATED_ACTIVATIONS = ("geglu", "geglu_tanh", "reglu", "swiglu", "bilinear", "glu")
 
 _EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"}
-_YARN_KEYS = {"beta_fast", "beta_slow", "attention_factor", "truncate"}
-_LLAMA3_KEYS = {"low_freq_factor", "high_freq_factor"}
-_UNUSED_BY_METHOD = {
-    "linear": {"original_max_position_embeddings", *_YARN_KEYS, *_LLAMA3_KEYS},
-    "yarn": _LLAMA3_KEYS,
-    "llama3": _YARN_KEYS,
-}
 
 
-class RopeScaling(Section):
-    """Stretches rotary positions. Names and meanings are those of `transformers`."""
-
-    rope_type: Literal["linear", "yarn", "llama3"]
-    """The method."""
-    factor: Positive
-    """How many times longer than the original length the context becomes, also if the model is stretched already."""
-    original_max_position_embeddings: Count | None = None
-    """The length before stretching, for `yarn` and `llama3`. By default the loaded model's, before any stretch."""
-    beta_fast: Positive = 32.0
-    """`yarn`: channels that turn more often than this over the original length are left alone."""
-    beta_slow: Positive = 1.0
-    """`yarn`: channels that turn less often than this are stretched in full."""
-    attention_factor: Positive | None = None
-    """`yarn`: multiplies cosine and sine. By default 0.1 ln(factor) + 1."""
-    truncate: bool = True
-    """`yarn`: round the two boundary channels outwards."""
-    low_freq_factor: Positive = 1.0
-    """`llama3`: wavelengths above the original length divided by this are stretched in full."""
-    high_freq_factor: Positive = 4.0
-    """`llama3`: wavelengths below the original length divided by this are left alone."""
-
-
-class ModelConfig(RecurrentKeys, ExpertKeys):
+class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
     """Model"""
 
     num_layers: Count
@@ -75,12 +50,13 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
     """The longest sequence that the model takes."""
     attention_config: tuple[str, ...] = ("global",)
     """Each block's mixer, as a list that repeats, or as GPT-NeoX's `[[[kind, ...], repeats], ...]`. `global` and
-    `flash` both mean attention, and `package.module:Class` is [a class of your own](extending.md)."""
+    `flash` both mean attention, and `local` is attention within `sparsity_config`. `mamba`, `gated_delta_net` and
+    `rwkv` are [recurrent](recurrent.md), and `package.module:Class` is [a class of your own](extending.md)."""
     mixer_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for your own mixer."""
     mlp_config: tuple[str, ...] = ("auto",)
-    """Each block's feed-forward, written as `attention_config` is: `mlp`, `none` or `package.module:Class`. `auto` is
-    the one that goes with the block's mixer."""
+    """Each block's feed-forward, written as `attention_config` is: `mlp`, `moe`, RWKV's `channel_mix`, `none` or
+    `package.module:Class`. `auto` is the one that goes with the block's mixer and the keys of experts."""
     mlp_options: dict[str, JsonValue] = {}  # noqa: RUF012
     """Keyword arguments for your own feed-forward."""
     ffn_hidden_size: Count | None = None
@@ -92,7 +68,7 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
     mlp_multiple_of: Count = 1
     """Round the width from `intermediate_size` up to a multiple of this."""
     activation: Activation = "gelu"
-    """The MLP's activation. `geglu`, `reglu`, `swiglu`, `bilinear` and `glu` are gated."""
+    """The MLP's activation. `geglu` and those after it are gated. `geglu_tanh` has GELU's tanh approximation."""
     bias_gelu_fusion: bool = False
     """Makes `gelu` the tanh approximation, as it does in GPT-NeoX."""
     norm: Literal["layernorm", "rmsnorm", "non_parametric_layernorm", "scalenorm"] = "layernorm"
@@ -105,8 +81,8 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
     """Epsilon of ScaleNorm."""
     use_qk_layernorm: bool = False
     """Normalise each query and key head before the rotary turn."""
-    pos_emb: Literal["learned", "rotary", "alibi", "none"] = "learned"
-    """How positions enter."""
+    pos_emb: Literal["learned", "rotary", "alibi", "sinusoidal", "rpe", "none"] = "learned"
+    """How positions enter. `rpe` is T5's learned score for each range of distances."""
     rotary_pct: Fraction = 1.0
     """The share of each head's channels that is turned."""
     rotary_emb_base: Positive = 10000.0
@@ -148,13 +124,28 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
         return hash((self.num_layers, self.hidden_size))  # the options are not hashable
 
     def layer(self, number: int) -> LayerSpec:
-        kind, feed_forward = (kinds[number % len(kinds)] for kinds in (self.attention_config, self.mlp_config))
+        kind, feed_forward = repeating(self.attention_config, number), repeating(self.mlp_config, number)
         mixer = MIXER_KINDS.get(kind, kind)
         if feed_forward == "auto":
             feed_forward = RECURRENT_MIXERS.get(mixer, "auto")
         if feed_forward == "auto":
             feed_forward = "moe" if self.has_experts(number) else MLP
-        return LayerSpec(mixer, feed_forward, self.sliding_window_width if mixer == ATTENTION else None)
+        if mixer != ATTENTION:
+            return LayerSpec(mixer, feed_forward, None)
+        spec = LayerSpec(mixer, feed_forward, None, rotary="usual" if self.turns(number) else "none")
+        if kind == "local":
+            sparsity = self.sparsity_config or SparsityConfig()
+            return replace(spec, window=sparsity.window, window_step=sparsity.block)
+        if not self.slides(number):
+            return spec
+        own_base = self.sliding_rotary_emb_base and self.turns(number)
+        return replace(spec, window=self.sliding_window_width, rotary="sliding" if own_base else spec.rotary)
+
+    def slides(self, number: int) -> bool:
+        return repeating(self.sliding_window_layers or (True,), number)
+
+    def turns(self, number: int) -> bool:
+        return self.pos_emb == "rotary" and repeating(self.rotary_layers or (True,), number)
 
     @property
     def layers(self) -> list[LayerSpec]:
@@ -162,9 +153,12 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
 
     def one_block_of_each_kind(self) -> "ModelConfig":
         numbers = {spec: number for number, spec in enumerate(self.layers)}.values()
-        mixers = tuple(self.attention_config[number % len(self.attention_config)] for number in numbers)
-        feed_forwards = tuple(self.layer(number).feed_forward for number in numbers)
-        lists = {"attention_config": mixers, "mlp_config": feed_forwards}
+        lists = {
+            "attention_config": tuple(repeating(self.attention_config, number) for number in numbers),
+            "mlp_config": tuple(self.layer(number).feed_forward for number in numbers),
+            "sliding_window_layers": tuple(map(self.slides, numbers)),
+            "rotary_layers": tuple(map(self.turns, numbers)),
+        }
         return self.model_copy(update={"num_layers": len(numbers), **lists})
 
     @property
@@ -183,6 +177,34 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
     @property
     def rotary_width(self) -> int:
         return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+
+    @property
+    def value_width(self) -> int:
+        return (self.latent_kv_rank and self.latent_value_head_dim) or self.head_width
+
+    @property
+    def query_gain(self) -> float:
+        """What turns the kernels' own scale of the scores into `attention_scale`."""
+        gain = self.attention_scale * math.sqrt(self.head_width) if self.attention_scale else 1.0
+        return 1.0 if math.isclose(gain, 1, rel_tol=1e-6) else gain
+
+    @property
+    def alters_scores(self) -> bool:
+        """Whether attention does more to its scores than scale and mask them."""
+        return self.pos_emb in ("alibi", "rpe") or self.attention_softcap is not None
+
+    @property
+    def relative_position_weights(self) -> int:
+        used = self.pos_emb == "rpe" and any(layer.mixer == ATTENTION for layer in self.layers)
+        return self.rpe_num_buckets * self.num_attention_heads * used
+
+    @property
+    def rotary_switch(self) -> int | None:
+        """The length beyond which all of a sequence is turned at other frequencies, its first tokens too."""
+        scaling = self.rope_scaling
+        if scaling is None or scaling.rope_type != "longrope":
+            return None
+        return scaling.original_max_position_embeddings or self.max_position_embeddings
 
     @property
     def gated(self) -> bool:
@@ -232,7 +254,7 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
             "activation": "silu" if self.activation == "swish" else self.activation,
             "use_bias_in_attn_output": self.attention_output_bias,
             "rotary_pct": self.rotary_width / self.head_width if self.head_width else 0.0,
-            "rope_scaling": self._stretch(),
+            "rope_scaling": self.rope_scaling and self.rope_scaling.in_use(self.max_position_embeddings),
             "attention_config": shortest_pattern(self.attention_config),
             "mlp_config": shortest_pattern([layer.feed_forward for layer in self.layers]),
         }
@@ -247,17 +269,10 @@ class ModelConfig(RecurrentKeys, ExpertKeys):
             "mlp_options": any(map(is_import_string, self.mlp_config)),
             "make_vocab_size_divisible_by": self.padded_vocab_size is None,
         }
-        for spelt, used in (expert_meaning(self), recurrent_meaning(self)):
+        for spelt, used in (variant_meaning(self), expert_meaning(self), recurrent_meaning(self)):
             spelt_out, in_use = spelt_out | spelt, in_use | used
         values = self.model_dump(mode="json", exclude=self.training_only_keys()) | spelt_out
         return {key: value for key, value in values.items() if in_use.get(key, True)}
-
-    def _stretch(self) -> dict[str, Any] | None:
-        if (scaling := self.rope_scaling) is None:
-            return None
-        original = scaling.original_max_position_embeddings or self.max_position_embeddings
-        scaling = scaling.model_copy(update={"original_max_position_embeddings": original})
-        return scaling.model_dump(exclude=_UNUSED_BY_METHOD[scaling.rope_type], exclude_defaults=True)
 
     def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
         """This model's value and the other's, for each key in which their meanings differ."""

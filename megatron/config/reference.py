@@ -56,7 +56,8 @@ def _names(keys: Any) -> str:
 
 
 def _field_rows(section: type[Section], prefix: str) -> Iterator[tuple[str, ...]]:
-    for name, field in section.model_fields.items():
+    # A section's own keys come before those of its parts.
+    for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] not in section.__annotations__):
         meaning, block = " ".join((field.description or "").split()), nested_section(field.annotation)
         if block:
             yield f"`{prefix}{name}`", "block", "", meaning

@@ -23,6 +23,7 @@ RENAMED = {
 
 SWITCHES: dict[str, tuple[str, Any]] = {
     "greedy": ("top_k", 1),
+    "sinusoidal_pos_emb": ("pos_emb", "sinusoidal"),
     "cpu_optimizer": ("zero_optimization.offload_optimizer.device", "cpu"),
 }
 
@@ -46,7 +47,6 @@ IGNORED: dict[str, dict[str, Any]] = {
 REFUSED: dict[str, dict[str, Any]] = {
     fates.EXPERTS: {"num_experts": 1},
     fates.SPARSE_ATTENTION: {"sparsity": "none"},
-    fates.SINUSOIDAL_POSITIONS: {"sinusoidal_pos_emb": False},
     "BERT's order of norm and residual": {"apply_residual_connection_post_layernorm": False},
     "optimizers other than AdamW, SGD and Muon": dict.fromkeys(
         ("onebitadam", "cpu_torch_adam", "sm3", "no_adamw"), False
@@ -122,10 +122,10 @@ def _with_llama_mlp(model: ModelConfig, old: RetiredConfig, report: Report) -> M
 
 
 def data_meant(data: DataConfig, model: ModelConfig, old: RetiredConfig, report: Report) -> DataConfig:
-    """Only learned positions read the position ids. The other kinds depend on distances, which a restart keeps."""
-    if model.pos_emb == "learned" and old.reset_attention_mask != old.reset_position_ids:
+    """Only added positions read the position ids. The other kinds depend on distances, which a restart keeps."""
+    if model.pos_emb in ("learned", "sinusoidal") and old.reset_attention_mask != old.reset_position_ids:
         key = "reset_attention_mask" if old.reset_attention_mask else "reset_position_ids"
-        text = f"`{key}` alone cannot be honoured: Deepy masks attention and restarts learned positions only together."
+        text = f"`{key}` alone cannot be honoured: Deepy masks attention and restarts positions only together."
         report.refuse(key, f"{text} `document_masking: true` does both, which is another model.")
     elif old.reset_attention_mask:
         if "document_masking" in data.model_fields_set and not data.document_masking:

@@ -19,6 +19,7 @@ from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.config.translation import translate
 from megatron.config.unknown import KNOWN, refuse_unknown
 from megatron.config.unused import name_idle_keys
+from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 
 _PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
@@ -92,6 +93,8 @@ def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: R
 
 def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_model(config.model, config.data.seq_length, report)
+    check_variants(config.model, report)
+    check_variants_in_run(config, report)
     consistency.check_data(config.data, report)
     consistency.check_training(config.training, config.checkpoint, config.logging, report)
     consistency.check_optimizer(config.optimizer, config.schedule, report)

@@ -1,7 +1,6 @@
 """Causal attention. Tensors are [batch, heads, sequence, width], and the queries are the last positions of the keys."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from megatron.kernels.cpu_attention import causal_in_tiles, gains_from_tiles
 from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.flex import block_mask_of, flex
-from megatron.kernels.masks import is_grouped, repeat_heads, score_bias
+from megatron.kernels.masks import attention_shares, is_grouped, repeat_heads, score_bias
 from megatron.kernels.tiled_attention import first_keys_of, tiled_attention
 from megatron.messages import UserError
 
@@ -33,14 +32,21 @@ class AttentionPlan:
     """[batch or 1, queries]: the earliest key of each query. Windows, documents and padding all come down to this."""
     slopes: Tensor | None = None
     """[heads]: ALiBi's penalty per step of distance."""
+    by_distance: Tensor | None = None
+    """[heads, distances]: learned additions to the scores. The last stands for all greater distances."""
+    cap: float | None = None
+    """A score s becomes cap * tanh(s / cap), before anything is added to it."""
     block_mask: BlockMask | None = None
     first_keys: Tensor | None = None
 
 
 def usable_backends(
-    device: torch.device, dtype: torch.dtype, head_width: int, masked: bool, dropout: float
+    device: torch.device, dtype: torch.dtype, head_width: int, masked: bool, dropout: float, learned_bias: bool = False
 ) -> list[str]:
-    """The kernels that can run here, the fastest first. `masked` means anything beyond the causal rule, ALiBi too."""
+    """The kernels that can run here, the fastest first.
+
+    `masked` means anything beyond the causal rule: ALiBi, a cap and a `learned_bias` too.
+    """
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     half_on_ampere = generation >= 8 and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
     usable = {
@@ -48,7 +54,7 @@ def usable_backends(
         # On a CPU, dropout sends torch to a kernel that holds the square of scores.
         "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
         "efficient": generation >= (8 if dtype == torch.bfloat16 else 1) and not masked and head_width % 8 == 0,
-        "flex": generation >= 8 and dropout == 0 and 16 <= head_width <= 256,
+        "flex": generation >= 8 and dropout == 0 and 16 <= head_width <= 256 and not learned_bias,
         "tiled": True,
         "plain": True,
     }
@@ -66,8 +72,9 @@ def choose_backend(
     masked: bool,
     dropout: float,
     fixed_shapes: bool = True,
+    learned_bias: bool = False,
 ) -> str:
-    usable = usable_backends(device, dtype, head_width, masked, dropout)
+    usable = usable_backends(device, dtype, head_width, masked, dropout, learned_bias)
     if requested == "auto":
         # cuDNN and FlexAttention build a kernel for each shape that they meet.
         return next(name for name in usable if fixed_shapes or name not in ("cudnn", "flex"))
@@ -79,14 +86,20 @@ def choose_backend(
     return requested
 
 
-def plan_attention(backend: str, length: int, first_visible: Tensor | None, slopes: Tensor | None) -> AttentionPlan:
+def plan_attention(
+    backend: str,
+    first_visible: Tensor | None,
+    slopes: Tensor | None = None,
+    by_distance: Tensor | None = None,
+    cap: float | None = None,
+) -> AttentionPlan:
+    plan = AttentionPlan(backend, first_visible, slopes, by_distance, cap)
     if backend == "tiled":
-        return AttentionPlan(backend, first_visible, slopes, first_keys=first_keys_of(first_visible))
+        return replace(plan, first_keys=first_keys_of(first_visible))
     if backend != "flex":
-        return AttentionPlan(backend, first_visible, slopes)
-    if first_visible is None:
-        first_visible = torch.zeros(1, length, dtype=torch.int64, device="cuda" if slopes is None else slopes.device)
-    return AttentionPlan(backend, first_visible, slopes, block_mask_of(first_visible))
+        return plan
+    assert first_visible is not None
+    return replace(plan, block_mask=block_mask_of(first_visible))
 
 
 def attend(
@@ -96,9 +109,10 @@ def attend(
     if plan.backend == "plain":
         return plain_attention(query, key, value, plan, dropout, seed)
     if plan.backend == "tiled":
-        return tiled_attention(query, key, value, plan.first_visible, plan.first_keys, plan.slopes, dropout, seed)
+        mask = plan.first_visible, plan.first_keys, plan.slopes
+        return tiled_attention(query, key, value, plan.by_distance, *mask, plan.cap, dropout, seed)
     if plan.block_mask is not None:
-        return flex(query, key, value, plan.block_mask, plan.slopes)
+        return flex(query, key, value, plan.block_mask, plan.slopes, plan.cap)
     if plan.backend == "flash" and gains_from_tiles(query):
         return causal_in_tiles(query, key, value)
     if plan.backend == "efficient":
@@ -116,8 +130,8 @@ def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
     """The definition, with the whole square of scores."""
-    scores = query.float() @ repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
-    shares = (scores + score_bias(query, 0, key.shape[2], plan.first_visible, plan.slopes)).softmax(-1)
+    bias = score_bias(query, 0, key.shape[2], plan.first_visible, plan.slopes)
+    shares = attention_shares(query, key, bias, plan.by_distance, plan.cap)
     if seed is not None:
         shares = seeded_dropout(shares, dropout, seed)
     return shares.to(value.dtype) @ repeat_heads(value, query)

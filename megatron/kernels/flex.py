@@ -30,18 +30,20 @@ def block_mask_of(first_visible: Tensor) -> BlockMask:
     )
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slopes: Tensor | None) -> Tensor:
-    def alibi(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
-        assert slopes is not None
-        return score + slopes[head] * (key_index - query_index)
+def flex(
+    query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slopes: Tensor | None, cap: float | None
+) -> Tensor:
+    def altered(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        if cap is not None:
+            score = (score / cap).tanh() * cap
+        return score if slopes is None else score + slopes[head] * (key_index - query_index)
 
     # Uncompiled, FlexAttention holds the square of scores.
     kernel: Callable[..., object] = flex_attention
     if query.is_cuda and not torch.compiler.is_compiling():
         kernel = _compiled()
-    result = kernel(
-        query, key, value, None if slopes is None else alibi, block_mask, enable_gqa=key.shape[1] != query.shape[1]
-    )
+    score_mod = None if slopes is None and cap is None else altered
+    result = kernel(query, key, value, score_mod, block_mask, enable_gqa=key.shape[1] != query.shape[1])
     assert isinstance(result, Tensor)
     return result
 

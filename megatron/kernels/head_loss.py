@@ -17,6 +17,8 @@ from megatron.kernels.products import add_product, plain_add_product, plain_prod
 @dataclass(frozen=True)
 class LossOptions:
     z_loss: float = 0.0
+    cap: float | None = None
+    """A logit z becomes cap * tanh(z / cap)."""
     chunk_tokens: int = FEWEST_CHUNK_TOKENS
     vocab_start: int = 0
     """The id of this rank's first row of the head."""
@@ -32,18 +34,23 @@ def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
     return chunk_tokens(GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size(), rows)
 
 
+def plain_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
+    logits = F.linear(hidden, weight, bias)
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
 def plain_head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
     """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
-    losses, log_partition = _plain_losses(F.linear(hidden, weight, bias).float(), labels, options)
+    losses, log_partition = _plain_losses(plain_logits(hidden, weight, bias, options.cap).float(), labels, options)
     return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
 
 
 def plain_log_probs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
 ) -> Tensor:
-    return -_plain_losses(F.linear(hidden, weight, bias).float(), labels, options)[0]
+    return -_plain_losses(plain_logits(hidden, weight, bias, options.cap).float(), labels, options)[0]
 
 
 def _plain_losses(logits: Tensor, labels: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
@@ -153,15 +160,20 @@ def _sweep(
         gradients = [grad_hidden, grad_weight if total is None else None, grad_bias]
     for start in range(0, tokens, options.chunk_tokens):
         rows = slice(start, start + options.chunk_tokens)
-        logits = multiply(hidden[rows], weight.T, bias)
+        logits, squashed = multiply(hidden[rows], weight.T, bias), None
+        if options.cap is not None:
+            squashed = logits.div_(options.cap).tanh_()
+            logits = squashed * options.cap
         weights = loss_weights[rows] if differentiate else None
         losses[rows], log_partition[rows] = _chunk_loss(logits, labels[rows], weights, options)
         if differentiate:
+            if squashed is not None:
+                torch.ops.aten.tanh_backward.grad_input(logits, squashed, grad_input=logits)
             multiply(logits, weight, out=grad_hidden[rows])
             add(grad_weight, logits.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
-        del logits
+        del logits, squashed
     objective = ((losses + options.z_loss * log_partition.square()) * loss_weights).sum()
     return objective, losses, gradients
 

@@ -1,4 +1,4 @@
-"""What each query may see, in the forms that the attention kernels take."""
+"""What each query may see and what its scores become, in the forms that the attention kernels take."""
 
 import math
 
@@ -15,6 +15,18 @@ def score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | 
         visible = visible & (keys >= first_visible[:, None, :, None])
     penalty = 0.0 if slopes is None else slopes.view(1, -1, 1, 1) * (keys - queries)
     return torch.where(visible, penalty, -math.inf)
+
+
+def attention_shares(query: Tensor, key: Tensor, bias: Tensor, by_distance: Tensor | None, cap: float | None) -> Tensor:
+    """[batch, heads, queries, keys] in fp32, from every score. The queries are the last positions of the keys."""
+    scores = query.float() @ repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
+    if cap is not None:
+        scores = (scores / cap).tanh() * cap
+    if by_distance is not None:
+        places = torch.arange(key.shape[2], device=key.device)
+        distances = (places[-query.shape[2] :, None] - places).clamp(0, by_distance.shape[1] - 1)
+        scores = scores + by_distance.index_select(1, distances.flatten()).unflatten(1, distances.shape)
+    return (scores + bias).softmax(-1)
 
 
 def is_grouped(key: Tensor, query: Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.config.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
-from megatron.kernels.masks import is_grouped, repeat_heads, score_bias
+from megatron.kernels.masks import attention_shares, is_grouped, repeat_heads, score_bias
 
 
 def first_keys_of(first_visible: Tensor | None) -> Tensor | None:
@@ -29,16 +29,19 @@ def tiled_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    by_distance: Tensor | None,
     first_visible: Tensor | None,
     first_keys: Tensor | None,
     slopes: Tensor | None,
+    cap: float | None,
     dropout: float,
     seed: Tensor | None,
 ) -> Tensor:
-    if query.shape[2] <= QUERY_TILE and not dropout:
+    keeps_scores = query.requires_grad and (by_distance is not None or cap is not None)
+    if query.shape[2] <= QUERY_TILE and not (dropout or keeps_scores):
         # One mask is cheap to keep for the backward pass. All of them together would be the square again.
-        return _attend_tile(0, first_visible, slopes, 0.0, query, key, value)
-    return _forward(query, key, value, first_visible, first_keys, slopes, dropout, seed)
+        return _attend_tile(0, first_visible, slopes, cap, 0.0, query, key, value, by_distance)
+    return _forward(query, key, value, by_distance, first_visible, first_keys, slopes, cap, dropout, seed)
 
 
 @torch.library.custom_op("deepy::tiled_attention", mutates_args=())
@@ -46,16 +49,18 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    by_distance: Tensor | None,
     first_visible: Tensor | None,
     first_keys: Tensor | None,
     slopes: Tensor | None,
+    cap: float | None,
     dropout: float,
     seed: Tensor | None,
 ) -> Tensor:
     mixed = _by_token(query)
     with _drawing_from(seed, query.device):
-        for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, dropout):
-            mixed[:, :, queries] = attend(query[:, :, queries], key[:, :, keys], value[:, :, keys])
+        for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, cap, dropout):
+            mixed[:, :, queries] = attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], by_distance)
     return mixed
 
 
@@ -65,39 +70,51 @@ def _backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    by_distance: Tensor | None,
     first_visible: Tensor | None,
     first_keys: Tensor | None,
     slopes: Tensor | None,
+    cap: float | None,
     dropout: float,
     seed: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     of_query, of_key, of_value = _by_token(query), _by_token(key).zero_(), _by_token(value).zero_()
+    of_table = _zeros_like_table(by_distance, query)
     # An operator's body runs with autograd shut out, which `enable_grad` alone does not undo.
     autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
     # What a tile saves is gone again at once, and is nothing for a caller's hooks.
     unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with _drawing_from(seed, query.device), autograd, unseen, torch.enable_grad():
-        for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, dropout):
+        for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, cap, dropout):
             parts = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            leaves = [part.detach().requires_grad_() for part in parts]
+            leaves = [part.detach().requires_grad_() for part in (*parts, by_distance) if part is not None]
             gradients = torch.autograd.grad(attend(*leaves), leaves, incoming[:, :, queries])
             of_query[:, :, queries] = gradients[0]
             of_key[:, :, keys].add_(gradients[1])
             of_value[:, :, keys].add_(gradients[2])
-    return of_query, of_key, of_value
+            if by_distance is not None:
+                of_table += gradients[3]
+    return of_query, of_key, of_value, of_table
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.mask = inputs[3:]
+    ctx.save_for_backward(*inputs[:4])
+    ctx.mask = inputs[4:]
+
+
+def _gradients(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    *of_heads, of_table = _backward(incoming, *ctx.saved_tensors, *ctx.mask)
+    return *of_heads, of_table if ctx.needs_input_grad[3] else None, *[None] * len(ctx.mask)
+
+
+def _zeros_like_table(by_distance: Tensor | None, query: Tensor) -> Tensor:
+    """An operator cannot return None."""
+    return query.new_zeros(0) if by_distance is None else by_distance.new_zeros(by_distance.shape)
 
 
 _forward.register_fake(lambda query, *_: _by_token(query))
-_backward.register_fake(lambda incoming, *inputs: tuple(map(_by_token, inputs[:3])))
-_forward.register_autograd(
-    lambda ctx, incoming: (*_backward(incoming, *ctx.saved_tensors, *ctx.mask), *[None] * len(ctx.mask)),
-    setup_context=_keep_inputs,
-)
+_backward.register_fake(lambda incoming, *inputs: (*map(_by_token, inputs[:3]), _zeros_like_table(inputs[3], incoming)))
+_forward.register_autograd(_gradients, setup_context=_keep_inputs)
 
 
 def _tiles(
@@ -106,6 +123,7 @@ def _tiles(
     first_visible: Tensor | None,
     first_keys: Tensor | None,
     slopes: Tensor | None,
+    cap: float | None,
     dropout: float,
 ) -> Iterator[tuple[slice, slice, Callable[..., Tensor]]]:
     """Each tile's queries and keys, and the attention between them."""
@@ -115,19 +133,25 @@ def _tiles(
         first_key = 0 if first_keys is None else int(first_keys[number])
         visible = None if first_visible is None else first_visible[:, queries]
         keys = slice(first_key, key.shape[2] - length + queries.stop)
-        yield queries, keys, partial(_attend_tile, first_key, visible, slopes, dropout)
+        yield queries, keys, partial(_attend_tile, first_key, visible, slopes, cap, dropout)
 
 
 def _attend_tile(
     first_key: int,
     first_visible: Tensor | None,
     slopes: Tensor | None,
+    cap: float | None,
     dropout: float,
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    by_distance: Tensor | None = None,
 ) -> Tensor:
-    bias = score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes).to(query.dtype)
+    bias = score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes)
+    if by_distance is not None or cap is not None:  # torch's kernels have no cap, and not all differentiate a bias
+        shares = F.dropout(attention_shares(query, key, bias, by_distance, cap), dropout)
+        return shares.to(value.dtype) @ repeat_heads(value, query)
+    bias = bias.to(query.dtype)
     if not query.is_cuda:
         return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=is_grouped(key, query))
     # Not cuDNN, because every tile has another shape. This kernel does not take grouped heads.

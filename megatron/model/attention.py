@@ -10,29 +10,21 @@ from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
 from megatron.kernels.rotary import rotate, split_heads
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel
-from megatron.model.norms import Norm
+from megatron.model.norms import Norm, NormAcrossHeads
 from megatron.parallel.collectives import exchange
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
 
 
-class Attention(Mixer):
-    """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
+class AttendingMixer(Mixer):
+    """What comes after queries, keys and values, however those are made."""
 
-    def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
+    out: RowLinear
+
+    def __init__(self, config: ModelConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        kernel = linear_kernel(compute)
         self.layer, self.mesh, self.dropout = layer, mesh, config.attention_dropout
-        self.width = config.head_width
-        self.group = config.num_attention_heads // config.kv_heads
-        rows = config.kv_heads * (self.group + 2) * self.width
-        self.qkv = ColumnLinear(config.hidden_size, rows, config.use_bias_in_attn_linear, mesh, kernel)
-        self.out = RowLinear(
-            config.num_attention_heads * self.width, config.hidden_size, config.attention_output_bias, mesh, kernel
-        )
-        self.query_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
-        self.key_norm = Norm(config, self.width, mesh.tensor.size > 1) if config.use_qk_layernorm else None
-        self.fused = bool(compute.fused_kernels) and not config.use_qk_layernorm
+        self.width, self.query_gain = config.head_width, config.query_gain
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
         self.kv_copies = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
 
@@ -40,19 +32,40 @@ class Attention(Mixer):
     def output_bias(self) -> Tensor | None:
         return self.out.bias
 
-    def forward(
-        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
-    ) -> Tensor:
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, context: SequenceContext, seed: Tensor | None) -> Tensor:
+        """All are [batch, sequence, heads, width]."""
         assert context.plan is not None
-        query, key, value = self._heads(hidden, context.rotary)
+        if self.query_gain != 1:
+            query = query * self.query_gain
         if self.kv_copies > 1:
             key, value = key.repeat_interleave(self.kv_copies, 2), value.repeat_interleave(self.kv_copies, 2)
         query, key, value = (exchange(part, self.mesh.context, 2, 1).transpose(1, 2) for part in (query, key, value))
         if context.cache is not None:
             key, value = context.cache.extend(self.layer, key, value)
         dropout = self.dropout if self.training else 0.0
-        mixed = attend(query, key, value, context.plan, dropout, dropout_seed if dropout else None).transpose(1, 2)
-        return self.out(exchange(mixed, self.mesh.context, 1, 2).flatten(2), onto)
+        mixed = attend(query, key, value, context.plan, dropout, seed if dropout else None).transpose(1, 2)
+        return exchange(mixed, self.mesh.context, 1, 2)
+
+
+class Attention(AttendingMixer):
+    """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
+        super().__init__(config, layer, mesh)
+        kernel, hidden, heads = linear_kernel(compute), config.hidden_size, config.num_attention_heads
+        self.group, self.clip, bias = heads // config.kv_heads, config.clip_qkv, config.use_bias_in_attn_linear
+        self.qkv = ColumnLinear(hidden, config.kv_heads * (self.group + 2) * self.width, bias, mesh, kernel)
+        gated = config.attention_output_gate
+        self.gate = ColumnLinear(hidden, heads * self.width, bias, mesh, kernel) if gated else None
+        self.out = RowLinear(heads * self.width, hidden, config.attention_output_bias, mesh, kernel)
+        self.query_norm, self.key_norm = (_head_norm(config, count, mesh) for count in (heads, config.kv_heads))
+        self.fused = bool(compute.fused_kernels) and not (config.use_qk_layernorm or self.clip)
+
+    def forward(
+        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        mixed = self.mix(*self._heads(hidden, context.rotary), context, dropout_seed).flatten(2)
+        return self.out(mixed if self.gate is None else mixed * self.gate(hidden).sigmoid(), onto)
 
     def _heads(self, hidden: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
         """Query, key and value, as [batch, sequence, heads, width]."""
@@ -62,7 +75,17 @@ class Attention(Mixer):
         query, key, value = split_heads(self.qkv(hidden).unflatten(-1, groups))
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
+        if self.clip:
+            query, key, value = (part.clamp(-self.clip, self.clip) for part in (query, key, value))
         if rotary is None:
             return query, key, value
         # As a view, the value would keep the unturned queries and keys alive until the backward pass.
         return rotate(query, *rotary), rotate(key, *rotary), value.contiguous()
+
+
+def _head_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:
+    if not config.use_qk_layernorm:
+        return None
+    if config.qk_norm_across_heads:
+        return NormAcrossHeads(config, heads, mesh)
+    return Norm(config, config.head_width, mesh.tensor.size > 1)

@@ -44,10 +44,15 @@ class Block(nn.Module):
         # Two norms of one input come after a single entry to the tensor region, which saves a collective each way.
         self.enters_first = self.side_by_side and not one_norm
         partial_gradient = mesh.tensor.size > 1 if self.enters_first else mesh.sequence_parallel
-        self.attention_norm = Norm(config, config.hidden_size, partial_gradient)
+        norm = partial(Norm, config, config.hidden_size, partial_gradient)
+        before, after = config.norm_placement != "after", config.norm_placement != "before"
+        self.attention_norm = norm() if before else nn.Identity()
         self.attention = build_mixer(config, compute, layer, mesh)
-        self.mlp_norm = None if one_norm else Norm(config, config.hidden_size, partial_gradient)
+        self.attention_post_norm = norm() if after else None
+        self.mlp_norm = None if one_norm else norm() if before else nn.Identity()
         self.mlp = mlp
+        self.mlp_post_norm = norm() if after and mlp is not None else None
+        self.adds_onto_stream = mesh.tensor.size == 1 and not (self.side_by_side or after)
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
@@ -84,7 +89,7 @@ class Block(nn.Module):
         return recomputed(self._compute, self.selective, hidden, context, seeds)
 
     def _compute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
-        if self.mesh.tensor.size == 1 and not (self.side_by_side or self.dropout or self.tile_tokens):
+        if self.adds_onto_stream and not (self.dropout or self.tile_tokens):
             return self._compute_onto_stream(hidden, context, seeds)
         stream, normed, mixed = self._call("_before_mlp", hidden, context, seeds)
         if self.mlp is None:
@@ -95,7 +100,8 @@ class Block(nn.Module):
         else:
             fed = self.mlp(normed, context, mixed)
         branches: list[Branch] = [self.mlp] if mixed is None else [self.attention, self.mlp]
-        return (hidden if stream is None else stream) + self._join(fed, branches, seeds.fed if seeds else None)
+        joined = self._join(fed, branches, self.mlp_post_norm, seeds.fed if seeds else None)
+        return (hidden if stream is None else stream) + joined
 
     def _compute_onto_stream(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         """Where nothing comes between a branch's last product and the residual stream, the product adds to it."""
@@ -115,7 +121,9 @@ class Block(nn.Module):
         mixed, stream = self.attention(normed, context, seeds.attention if seeds else None), None
         # Side by side, the two branches share one reduction, unless each has a dropout mask of its own.
         if not self.side_by_side or (seeds and self.dropout):
-            stream = hidden + self._join(mixed, [self.attention], seeds.mixed if seeds else None)
+            stream = hidden + self._join(
+                mixed, [self.attention], self.attention_post_norm, seeds.mixed if seeds else None
+            )
         if self.mlp_norm is not None:
             normed = enter(self.mlp_norm(stream)) if entered is None else self.mlp_norm(entered)
         return stream, normed, mixed if stream is None else None
@@ -124,9 +132,11 @@ class Block(nn.Module):
         assert self.mlp is not None
         return self.mlp(normed, SequenceContext())
 
-    def _join(self, partial_sum: Tensor, branches: list[Branch], seed: Tensor | None) -> Tensor:
+    def _join(self, partial_sum: Tensor, branches: list[Branch], norm: Norm | None, seed: Tensor | None) -> Tensor:
         """One reduction over the tensor ranks, then the biases of the branches that were summed."""
         total = leave_tensor_region(partial_sum, self.mesh)
         for branch in branches:
             total = branch.add_bias(total)
+        if norm is not None:
+            total = norm(total)
         return total if seed is None or not self.dropout else dropout(total, self.dropout, seed)

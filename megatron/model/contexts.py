@@ -9,7 +9,7 @@ from megatron.config.model import ModelConfig
 from megatron.kernels.attention import choose_backend, plan_attention
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
-from megatron.model.positions import Rotary, alibi_slopes
+from megatron.model.positions import RelativePositions, Rotary, alibi_slopes
 from megatron.parallel.mesh import Mesh
 
 
@@ -18,6 +18,8 @@ class Contexts(nn.Module):
         super().__init__()
         self.config, self.compute = config, compute
         self.rotary = Rotary(config) if config.rotary_width else None
+        self.sliding_rotary = Rotary(config, sliding=True) if config.sliding_rotary_emb_base else None
+        self.relative = RelativePositions(config, mesh) if config.relative_position_weights else None
         self.slopes = None
         if config.pos_emb == "alibi":
             self.slopes = mesh.context.share(mesh.tensor.share(alibi_slopes(config.num_attention_heads), 0), 0)
@@ -31,38 +33,42 @@ class Contexts(nn.Module):
         segment_ids: Tensor | None,
         cache: KVCache | None,
     ) -> SequenceContext:
-        first_visible = _first_visible(index, segment_ids, spec.window, cache)
+        starts = _document_starts(index, segment_ids, cache)
         if spec.mixer != ATTENTION:
-            starts = torch.zeros_like(index) if first_visible is None else first_visible
+            starts = torch.zeros_like(index) if starts is None else starts
             return SequenceContext(cache=cache, starts=starts.expand(len(hidden), -1))
-        masks = first_visible is not None or self.slopes is not None or self.compute.attention_backend == "flex"
-        if cache is not None and (cache.length > 0 or masks):
+        first_visible, places = starts, index if starts is None else index - starts
+        if spec.window is not None and spec.window < index.shape[1] + (cache.length if cache else 0):
+            passed = ((places // spec.window_step + 1) * spec.window_step - spec.window).clamp(min=0)
+            first_visible = passed if starts is None else starts + passed
+        masked = first_visible is not None or self.config.alters_scores
+        if cache is not None and (cache.length > 0 or masked or self.compute.attention_backend == "flex"):
             # The causal kernels put the first query at the first key, and shapes change with every token.
             backend = "tiled"
         else:
-            backend = self.attention_backend(hidden.device, hidden.dtype, masked=first_visible is not None)
+            backend = self.attention_backend(hidden.device, hidden.dtype, masked)
         if self.slopes is not None:
             self.slopes = self.slopes.to(hidden.device)
-        plan = plan_attention(backend, index.shape[1], first_visible, self.slopes)
-        return SequenceContext(plan, self.rotary.tables(positions) if self.rotary else None, cache)
+        if backend == "flex" and first_visible is None:
+            first_visible = torch.zeros_like(index)
+        by_distance = None if self.relative is None else self.relative()
+        plan = plan_attention(backend, first_visible, self.slopes, by_distance, self.config.attention_softcap)
+        rotary = {"usual": self.rotary, "sliding": self.sliding_rotary, "none": None}[spec.rotary]
+        return SequenceContext(plan, rotary.tables(positions, places) if rotary else None, cache)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
-        masked = masked or self.slopes is not None
+        masked, learned = masked or self.config.alters_scores, self.relative is not None
         dropped = self.config.attention_dropout if self.training else 0.0
         requested = "plain" if torch.jit.is_tracing() else self.compute.attention_backend
-        return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training)
+        return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training, learned)
 
 
-def _first_visible(
-    index: Tensor, segment_ids: Tensor | None, window: int | None, cache: KVCache | None
-) -> Tensor | None:
-    """The earliest key that each query may see, or None where that is always the first."""
+def _document_starts(index: Tensor, segment_ids: Tensor | None, cache: KVCache | None) -> Tensor | None:
+    """Where each token's document starts, or None where that is always at the first token."""
     limits = []
     if segment_ids is not None:
         opens_segment = segment_ids != segment_ids.roll(1, 1)
         limits.append((index * opens_segment).cummax(1).values)
-    if window is not None and window < index.shape[1] + (cache.length if cache else 0):
-        limits.append((index - window + 1).clamp(min=0))
     if cache is not None and cache.padding is not None:
         # A padding token sees itself, so that no row of scores is empty.
         limits.append(torch.minimum(cache.padding.unsqueeze(1), index))

@@ -1,6 +1,5 @@
 """The output head, with the loss."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
@@ -13,6 +12,7 @@ from megatron.kernels.head_loss import (
     fused_log_probs,
     plain_head_loss,
     plain_log_probs,
+    plain_logits,
 )
 from megatron.parallel.collectives import enter_tensor_region, join_shares
 from megatron.parallel.mesh import Mesh
@@ -26,6 +26,7 @@ class Head(ShardedModule):
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.compute, self.rows = mesh, compute, config.vocab_rows
+        self.cap = config.logit_softcap
         self.declare("weight", ShardSpec.split((self.rows, config.hidden_size), "embedding", 0, mesh.tensor))
         self.declare("bias", ShardSpec.split((self.rows,), "bias", 0, mesh.tensor) if config.use_bias_in_head else None)
 
@@ -43,12 +44,14 @@ class Head(ShardedModule):
         """
         hidden = enter_tensor_region(hidden, self.mesh)
         if labels is None:
-            return join_shares(F.linear(hidden, self.weight, self.bias), self.mesh.tensor, -1, self.rows)
+            logits = plain_logits(hidden, self.weight, self.bias, self.cap)
+            return join_shares(logits, self.mesh.tensor, -1, self.rows)
         sharded = self.mesh.tensor.size > 1
         # From the whole vocabulary, since shards may differ by a row and all ranks must cut alike.
         chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(self.rows // self.mesh.tensor.size, hidden)
         options = LossOptions(
             z_loss=z_loss,
+            cap=self.cap,
             chunk_tokens=chunk,
             vocab_start=self.shard_specs["weight"].start,
             vocab_group=self.mesh.tensor.group if sharded else None,

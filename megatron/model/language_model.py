@@ -21,7 +21,7 @@ from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
 from megatron.model.norms import Norm
-from megatron.model.positions import LearnedPositions
+from megatron.model.positions import added_positions
 from megatron.model.recompute import run_layers
 from megatron.parallel.collectives import leave_tensor_region
 from megatron.parallel.layers import ColumnLinear, RowLinear, VocabEmbedding
@@ -46,11 +46,11 @@ class LanguageModel(nn.Module):
         layers = stage_layers(config, self.mesh.pipe.size)[self.mesh.pipe.rank]
         rows_of = lookup if self.compute.fast_products else F.embedding
         self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, rows_of) if first else None
-        self.positions = LearnedPositions(config, self.mesh) if first and config.pos_emb == "learned" else None
+        self.positions = added_positions(config, self.mesh) if first else None
+        self.contexts = Contexts(config, self.compute, self.mesh)
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
         self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
         self.head = Head(config, self.compute, self.mesh) if last else None
-        self.contexts = Contexts(config, self.compute, self.mesh)
 
     @cached_property
     def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
@@ -188,8 +188,10 @@ class LanguageModel(nn.Module):
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         assert self.embed is not None
         hidden = leave_tensor_region(self.embed(tokens), self.mesh)
+        if self.config.scale_embeddings:  # Gemma was trained with the factor rounded to the model's format
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)
         if self.positions is not None:
-            hidden = hidden + self.positions(positions)
+            hidden = hidden + self.positions(positions).to(hidden.dtype)
         if self.training and self.config.hidden_dropout:
             hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
         return hidden

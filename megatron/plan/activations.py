@@ -41,5 +41,6 @@ class Activations:
             return states + 3 * FP32 * batch.tokens * rows
         chunk = self._compute.loss_chunk_tokens or chunk_tokens(GPU_CHUNK_LOGITS, rows)
         weights = rows * batch.model.hidden_size * makes_gradient
+        logits = min(chunk, batch.tokens) * rows * (2 if batch.model.logit_softcap else 1)  # a cap keeps its tanh
         # The gradient is summed in fp32, and rounded once the logits are gone.
-        return states + weights * FP32 + size * max(min(chunk, batch.tokens) * rows, weights * (size < FP32))
+        return states + weights * FP32 + size * max(logits, weights * (size < FP32))

@@ -6,7 +6,7 @@ from megatron.config.model import ModelConfig
 from megatron.messages import UserError
 
 # Changing these on purpose is how a model's context is extended.
-_CONTEXT_KEYS = ("rope_scaling", "rotary_emb_base", "sliding_window_width")
+_CONTEXT_KEYS = ("rope_scaling", "rotary_emb_base", "sliding_window_width", "sliding_rotary_emb_base")
 
 
 def inheritable_keys(stored: ModelConfig) -> dict[str, Any]:

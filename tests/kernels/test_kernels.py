@@ -67,8 +67,9 @@ def test_the_block_mask_lists_exactly_the_blocks_with_visible_keys(lengths, wind
 def test_flex_attention_matches_plain_attention():
     query, key, value = random(2, 4, 150, 16), random(2, 2, 150, 16), random(2, 2, 150, 16).flip(2)
     first, slopes = first_visible_of([20, 130], 100).unsqueeze(0), torch.tensor([0.5, 0.1, 0.02, 0.0])
-    result = attend(*(part.detach() for part in (query, key, value)), plan_attention("flex", 150, first, slopes))
-    torch.testing.assert_close(result, plain_attention(query, key, value, AttentionPlan("plain", first, slopes)))
+    for changes in ({"slopes": slopes}, {"cap": 0.7}, {"slopes": slopes, "cap": 0.7}):
+        result = attend(*(part.detach() for part in (query, key, value)), plan_attention("flex", first, **changes))
+        torch.testing.assert_close(result, plain_attention(query, key, value, AttentionPlan("plain", first, **changes)))
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
@@ -93,7 +94,7 @@ def test_gpu_attention_matches_plain_attention(backend):
         slopes = torch.tensor([0.5, 0.1, 0.02, 0.0], device="cuda")
     results = []
     for name in (backend, "plain"):
-        mixed = attend(*inputs, plan_attention(name, 1100, first, slopes))
+        mixed = attend(*inputs, plan_attention(name, first, slopes))
         results.append([mixed, *torch.autograd.grad(mixed.float().square().sum(), inputs)])
     assert max(map(relative_error, *results)) < 1e-2
 

@@ -1,5 +1,6 @@
 """The model against a second implementation, written from the definitions with no shared code."""
 
+import itertools
 import math
 
 import pytest
@@ -31,6 +32,16 @@ VARIANTS = [
     {"use_qk_layernorm": True, "activation": "geglu", "bias_gelu_fusion": True},
     *({"activation": name} for name in ("reglu", "swiglu", "bilinear", "glu", "silu")),
 ]
+RMS = {"norm": "rmsnorm", "use_qk_layernorm": True}
+# Those that no family of `transformers` has, or has together.
+NEWER_VARIANTS = [
+    {"pos_emb": "sinusoidal", "scale_embeddings": True, "norm_placement": "both", "logit_softcap": 2.0},
+    {"pos_emb": "rpe", "rpe_num_buckets": 6, "rpe_max_distance": 11, "num_kv_heads": 2, "attention_softcap": 1.5},
+    {"attention_config": ["local", "global"], "sparsity_config": {"block": 3, "num_local_blocks": 5}, "clip_qkv": 1.0},
+    {"pos_emb": "alibi", "attention_softcap": 1.0, "attention_scale": 0.3, "attention_output_gate": True},
+    {**RMS, "qk_norm_across_heads": True, "zero_centered_gains": True, "norm_placement": "after"},
+]
+VARIANTS += NEWER_VARIANTS
 ACTIVATIONS = {
     "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     "tanh_gelu": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
@@ -66,12 +77,15 @@ def definition(config, weights, tokens):
     def linear(name, x):
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
 
+    def capped(x, cap):
+        return cap * torch.tanh(x / cap) if cap else x
+
     def norm(name, x):
         if config.norm == "scalenorm":
             return x / x.norm(dim=-1, keepdim=True) * weights[f"{name}.weight"]
         x = x if config.norm == "rmsnorm" else x - x.mean(-1, keepdim=True)
         x = x / (x.square().mean(-1, keepdim=True) + config.norm_epsilon).sqrt()
-        return x * weights.get(f"{name}.weight", 1) + weights.get(f"{name}.bias", 0)
+        return x * (weights.get(f"{name}.weight", 1) + config.zero_centered_gains) + weights.get(f"{name}.bias", 0)
 
     def turn(x):
         half = config.rotary_width // 2
@@ -79,20 +93,34 @@ def definition(config, weights, tokens):
         turned = torch.complex(x[:, :half], x[:, half : 2 * half]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[:, 2 * half :]], 1)
 
-    def attend(name, x):
+    def attend(name, x, kind):
         group = config.num_attention_heads // config.kv_heads
         rows = linear(f"{name}.qkv", x).view(len(x), config.kv_heads, group + 2, -1)
-        heads = []
+        queries, keys, heads = rows[:, :, :-2].flatten(1, 2), rows[:, :, -2], []
+        if config.use_qk_layernorm:
+            first = 1 if config.qk_norm_across_heads else 2
+            queries = norm(f"{name}.query_norm", queries.flatten(first)).view(queries.shape)
+            keys = norm(f"{name}.key_norm", keys.flatten(first)).view(keys.shape)
         for head in range(config.num_attention_heads):
-            query, key, value = (rows[:, head // group, place] for place in (head % group, -2, -1))
-            if config.use_qk_layernorm:
-                query, key = norm(f"{name}.query_norm", query), norm(f"{name}.key_norm", key)
-            scores = turn(query) @ turn(key).T / math.sqrt(query.shape[1])
+            parts, clip = (queries[:, head], keys[:, head // group], rows[:, head // group, -1]), config.clip_qkv
+            query, key, value = (part.clamp(-clip, clip) if clip else part for part in parts)
+            scores = turn(query) @ turn(key).T * (config.attention_scale or query.shape[1] ** -0.5)
+            scores = capped(scores, config.attention_softcap)
+            if config.pos_emb == "rpe":
+                from transformers.models.t5.modeling_t5 import T5Attention
+
+                sizes = config.rpe_num_buckets, config.rpe_max_distance
+                buckets = T5Attention._relative_position_bucket(-distance, False, *sizes)
+                scores = scores + weights["contexts.relative.weight"][buckets, head] * math.sqrt(query.shape[1])
             if config.pos_emb == "alibi":
                 scores = scores - [1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8][head] * distance
             hidden = (distance < 0) | (distance >= (config.sliding_window_width or len(x)))
+            if kind == "local":
+                blocks = index // config.sparsity_config.block
+                hidden |= blocks[:, None] - blocks > config.sparsity_config.num_local_blocks // 2
             heads.append(scores.masked_fill(hidden, -math.inf).softmax(1) @ value)
-        return linear(f"{name}.out", torch.cat(heads, 1))
+        gate = linear(f"{name}.gate", x).sigmoid() if config.attention_output_gate else 1
+        return linear(f"{name}.out", torch.cat(heads, 1) * gate)
 
     def feed(name, x):
         tanh = config.activation == "gelu" and config.bias_gelu_fusion
@@ -100,13 +128,24 @@ def definition(config, weights, tokens):
         up = linear(f"{name}.up", x)
         return linear(f"{name}.down", up * act(linear(f"{name}.gate", x)) if config.gated else act(up))
 
-    x = weights["embed.weight"][tokens] + (weights["positions.weight"][index] if config.pos_emb == "learned" else 0)
-    for block in (f"blocks.{layer}" for layer in range(config.num_layers)):
-        after = x + attend(f"{block}.attention", norm(f"{block}.attention_norm", x))
-        second_norm = f"{block}.attention_norm" if config.gpt_j_tied else f"{block}.mlp_norm"
-        x = after + feed(f"{block}.mlp", norm(second_norm, x if config.gpt_j_residual else after))
+    def before(name, x):
+        return x if config.norm_placement == "after" else norm(f"{name}_norm", x)
+
+    def after(name, x):
+        return x if config.norm_placement == "before" else norm(f"{name}_post_norm", x)
+
+    x = weights["embed.weight"][tokens] * (math.sqrt(config.hidden_size) if config.scale_embeddings else 1)
+    x = x + (weights["positions.weight"][index] if config.pos_emb == "learned" else 0)
+    if config.pos_emb == "sinusoidal":
+        angles = index[:, None] / 10000 ** (torch.arange(0, config.hidden_size, 2).double() / config.hidden_size)
+        x = x + torch.cat([angles.sin(), angles.cos()], 1)
+    for layer, kind in zip(range(config.num_layers), itertools.cycle(config.attention_config)):
+        attention, mlp = f"blocks.{layer}.attention", f"blocks.{layer}.mlp"
+        mixed = x + after(attention, attend(attention, before(attention, x), kind))
+        normed = before(attention if config.gpt_j_tied else mlp, x if config.gpt_j_residual else mixed)
+        x = mixed + after(mlp, feed(mlp, normed))
     head = weights["head.weight" if config.no_weight_tying else "embed.weight"]
-    return norm("final_norm", x) @ head.T + weights.get("head.bias", 0)
+    return capped(norm("final_norm", x) @ head.T + weights.get("head.bias", 0), config.logit_softcap)
 
 
 @pytest.fixture
@@ -123,7 +162,7 @@ def test_logits_follow_the_definition_on_every_attention_path(keys, small_tiles)
         torch.testing.assert_close(model(tokens).double(), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("keys", VARIANTS[:7], ids=str)
+@pytest.mark.parametrize("keys", VARIANTS[:7] + NEWER_VARIANTS, ids=str)
 @torch.no_grad()
 def test_a_padded_cache_gives_the_logits_of_whole_sequences(keys, small_tiles):
     model, tokens = build(keys), random_tokens()
@@ -135,7 +174,7 @@ def test_a_padded_cache_gives_the_logits_of_whole_sequences(keys, small_tiles):
 
 
 @pytest.mark.parametrize("backend", ["auto", "tiled", "plain"])
-@pytest.mark.parametrize("keys", [VARIANTS[0], VARIANTS[3], VARIANTS[6]], ids=str)
+@pytest.mark.parametrize("keys", [VARIANTS[0], VARIANTS[3], VARIANTS[6], *NEWER_VARIANTS[:3]], ids=str)
 def test_a_packed_document_moves_no_logit_of_another(keys, backend, small_tiles):
     model, tokens = build(keys, attention_backend=backend), random_tokens(1)
     segments = torch.tensor([[0] * 7 + [1] * 12])
@@ -179,6 +218,19 @@ def test_saving_memory_leaves_loss_and_gradients_alone(compute, masked, small_ti
     torch.testing.assert_close(
         loss_and_gradients(build(keys, **compute), random_tokens(), masked), plain, atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize("keys", NEWER_VARIANTS, ids=str)
+def test_the_newer_variants_gradients_follow_the_definition(keys, small_tiles):
+    tokens, plain = random_tokens(), build(keys)
+    weights, counted = plain.canonical_parameters(), (tokens % 5 > 0).float()
+    logits = torch.stack([definition(plain.config, weights, row) for row in tokens])
+    losses = F.cross_entropy(logits.mT, tokens.roll(1), reduction="none") + 0.01 * logits.logsumexp(-1) ** 2
+    loss = (losses * counted).sum() / counted.sum()
+    loss.backward()
+    expected = {"loss": loss.float(), **{name: value.grad for name, value in weights.items()}}
+    for compute in ({"fused_loss": False, "attention_backend": "plain"}, *MEMORY_SAVERS[::5], MEMORY_SAVERS[-1]):
+        torch.testing.assert_close(loss_and_gradients(build(keys, **compute), tokens), expected, atol=2e-5, rtol=0)
 
 
 def test_recomputation_replays_attention_dropout(small_tiles):

@@ -7,8 +7,9 @@ from typing import Any
 from megatron.checkpoint.huggingface.families import FAMILIES, GPT_2, GPT_J, QWEN2, Family
 from megatron.config import consistency
 from megatron.config.errors import validate
-from megatron.config.model import ModelConfig, RopeScaling
+from megatron.config.model import ModelConfig
 from megatron.config.report import Report, show
+from megatron.config.rope import RopeScaling
 from megatron.messages import UserError
 
 Content = Mapping[str, Any]

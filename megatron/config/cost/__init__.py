@@ -30,7 +30,7 @@ def stage_parameters(model: ModelConfig, blocks: Blocks, first: bool, last: bool
     count = block_parameters(model, blocks, tensor)
     if first:
         positions = model.max_position_embeddings if model.pos_emb == "learned" else 0
-        count += (rows + positions) * model.hidden_size
+        count += (rows + positions) * model.hidden_size + model.relative_position_weights // tensor
     if last:
         count += norm_parameters(model, model.hidden_size) + rows * model.use_bias_in_head
         count += rows * model.hidden_size * (model.no_weight_tying or not first)

@@ -22,11 +22,14 @@ def block_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     branches = 1 if spec.feed_forward == NONE else 2
     norms = 1 if model.gpt_j_residual and model.gpt_j_tied else branches
     norm_inputs = (1 if model.gpt_j_residual else branches) * batch.residual
+    normed = norms * batch.whole
+    if model.norm_placement == "both":  # after a branch alone, a norm stores as much as it would before it
+        norms, norm_inputs = 2 * norms, 2 * norm_inputs
     dropout_masks = branches * batch.residual / element_bytes(batch.compute) * (model.hidden_dropout > 0)
     return Cost(
         parameters=mixing.parameters + feeding.parameters + norms * norm_parameters(model, model.hidden_size),
         flops=mixing.flops + feeding.flops,
-        stored=mixing.stored + feeding.stored + norm_inputs + norms * batch.whole + dropout_masks,
+        stored=mixing.stored + feeding.stored + norm_inputs + normed + dropout_masks,
         kept=mixing.kept + feeding.kept,
         # The feed-forward's backward pass comes first, and frees what it stored, its input too.
         gradients=max(feeding.gradients, mixing.gradients - feeding.stored - batch.whole),
