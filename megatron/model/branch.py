@@ -29,6 +29,8 @@ class SequenceContext:
     cache: KVCache | None = None
     starts: Tensor | None = None
     """[batch, sequence]: where each token's document starts. For mixers other than attention, which has `plan`."""
+    restarts: bool = True
+    """False promises that `starts` is all zeros."""
 
 
 class Branch(ShardedModule):

@@ -1,4 +1,4 @@
-"""Keys and values of the tokens seen so far, for generation."""
+"""What generation keeps of the tokens seen so far: keys and values, and the states of recurrent mixers."""
 
 from torch import Tensor
 
@@ -10,6 +10,8 @@ class KVCache:
         self.capacity = capacity
         self.padding = padding
         self.length = 0
+        self.states: dict[tuple[int, str], Tensor] = {}
+        """By layer and name. Their sizes do not depend on the number of tokens."""
         self._layers: dict[int, list[Tensor]] = {}
 
     def extend(self, layer: int, *parts: Tensor) -> list[Tensor]:

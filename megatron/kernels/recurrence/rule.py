@@ -1,0 +1,76 @@
+"""What a recurrence must provide, and the tools that all of them use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Tensors = Sequence[Tensor]
+# What a decay has shrunk by more than this is dropped. It is far below rounding, and denormal numbers slow a CPU down.
+_NEGLIGIBLE = 1e-18
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A recurrence over sequences that are each [batch, tokens, ...]. The output has the first sequence's shape.
+
+    The state and the weights are fp32, and the functions compute in fp32. They change none of their arguments.
+    """
+
+    step: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
+    """The plain twin: (state, one token of each sequence, weights) gives the output and the next state."""
+    forward: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
+    """The same for a span of tokens."""
+    backward: Callable[[Tensor, Tensors, Tensors, Tensor, Tensor], tuple[Tensor, Tensors, Tensors]]
+    """`forward`'s arguments and the gradients of its results give the gradients of its arguments."""
+    state_shape: Callable[[Tensors], tuple[int, ...]]
+    chunk: int
+    numbers_per_token: Callable[[Tensors], float]
+    """In the largest temporary tensor, for the whole batch."""
+
+
+def scan_(decays: Tensor, values: Tensor) -> None:
+    """`values[i] += decays[i] * values[i - 1]` for i = 1, 2, ..., by pairs, in a logarithmic number of steps.
+
+    Decays are only multiplied, so none is too strong.
+    """
+    if (paired := len(values) // 2 * 2) == 0:
+        return
+    values[1::2].addcmul_(decays[1::2], values[:paired:2])
+    if paired > 2:
+        scan_(decays[1::2] * decays[:paired:2], values[1::2])
+    values[2::2].addcmul_(decays[2::2], values[1:-1:2])
+
+
+def scan_back_(decays: Tensor, values: Tensor) -> None:
+    """The transpose of `scan_`: `values[i - 1] += decays[i] * values[i]`, from the end."""
+    if (paired := len(values) // 2 * 2) == 0:
+        return
+    values[1:-1:2].addcmul_(decays[2::2], values[2::2])
+    if paired > 2:
+        scan_back_(decays[1::2] * decays[:paired:2], values[1::2])
+    values[:paired:2].addcmul_(decays[1::2], values[1::2])
+
+
+def flushed_(decays: Tensor) -> Tensor:
+    return F.threshold_(decays, _NEGLIGIBLE, 0.0)
+
+
+def into_chunks(sequence: Tensor, size: int, fill: float = 0.0) -> Tensor:
+    """An fp32 copy of [batch, tokens, ..., width] as [chunks, batch, ..., size, width], with the last chunk filled."""
+    if missing := -sequence.shape[1] % size:
+        sequence = F.pad(sequence, (0, 0) * (sequence.dim() - 2) + (0, missing), value=fill)
+    chunks = sequence.unflatten(1, (-1, size)).movedim((1, 2), (0, -2))
+    return chunks.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def out_of_chunks(chunks: Tensor, tokens: int) -> Tensor:
+    return chunks.movedim((0, -2), (1, 2)).flatten(1, 2)[:, :tokens]
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
+    """`total += alpha * left @ right` for a contiguous `total`, with the same leading dimensions in all three."""
+    total.view(-1, *total.shape[-2:]).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=alpha)
+    return total

@@ -1,0 +1,69 @@
+"""The gated delta net (Yang et al., arXiv 2412.06464), as Qwen3.5 has it. Tensor ranks divide the key heads."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
+from megatron.config.recurrent import delta_sizes
+from megatron.model.branch import Mixer, SequenceContext, linear_kernel
+from megatron.model.recurrent.history import Recurrence, depths_of
+from megatron.model.recurrent.parts import Convolution, Weights, initial_step_bias, uniform, unstored
+from megatron.parallel.layers import ColumnLinear, RowLinear
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shard import ShardSpec
+
+_RATE_RANGE = (0.01, 16.0)
+
+
+class GatedDeltaNet(Mixer):
+    """The channels of `qkv` and `conv` are grouped by key head (its query, its key, its values)."""
+
+    A_log: nn.Parameter
+    dt_bias: nn.Parameter
+
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.sizes, self.layer, self.epsilon = delta_sizes(config), layer, config.norm_epsilon
+        sizes, kernel, hidden = self.sizes, linear_kernel(compute), config.hidden_size
+        self.group = sizes.value_heads // sizes.key_heads
+        self.qkv = ColumnLinear(hidden, sizes.channels, False, mesh, kernel)
+        self.conv = Convolution(sizes.channels, sizes.kernel, False, compute, layer, mesh)
+        self.gate = ColumnLinear(hidden, sizes.values, False, mesh, kernel)
+        self.strength = Weights(ShardSpec.split((sizes.value_heads, hidden), "other", 0, mesh.tensor))
+        self.decay = Weights(ShardSpec.split((sizes.value_heads, hidden), "other", 0, mesh.tensor))
+        for name in ("A_log", "dt_bias"):  # the role has no weight decay
+            self.declare(name, ShardSpec.split((sizes.value_heads,), "bias", 0, mesh.tensor))
+        self.norm = Weights(ShardSpec((sizes.value_width,), "gain", partial_gradient=mesh.tensor.size > 1))
+        self.out = RowLinear(sizes.values, hidden, False, mesh, kernel)
+        self.recurrence = Recurrence("delta_rule", compute, layer)
+
+    def initial_value(self, attribute: str, seed: int) -> Tensor:
+        if attribute == "dt_bias":
+            return initial_step_bias(self.sizes.value_heads, seed, self.layer)
+        return uniform((self.sizes.value_heads,), *_RATE_RANGE, seed, self.layer, "A_log").log()
+
+    def forward(
+        self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        widths = [self.sizes.key_width, self.sizes.key_width, self.group * self.sizes.value_width]
+        queries, keys, values = self.conv(self.qkv(hidden), context).unflatten(2, (-1, sum(widths))).split(widths, -1)
+        strengths = F.linear(hidden, self.strength.weight).float().sigmoid()
+        log_decays = -self.A_log.float().exp() * F.softplus(F.linear(hidden, self.decay.weight).float() + self.dt_bias)
+        if (depths := depths_of(context)) is not None:
+            log_decays = log_decays.masked_fill(depths == 0, -math.inf)
+        sequences = (
+            values.unflatten(3, (self.group, -1)),
+            queries.unsqueeze(3),
+            keys.unsqueeze(3),
+            strengths.unflatten(2, (-1, self.group, 1)),
+            log_decays.unflatten(2, (-1, self.group, 1)),
+        )
+        mixed = self.recurrence(sequences, (), context)
+        gated = unstored(self._gated, mixed, self.norm.weight, self.gate(hidden).view_as(mixed))
+        return self.out(gated.flatten(2), onto)
+
+    def _gated(self, mixed: Tensor, gain: Tensor, gate: Tensor) -> Tensor:
+        return F.rms_norm(mixed, gain.shape, gain, self.epsilon) * F.silu(gate)
