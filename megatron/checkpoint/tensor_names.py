@@ -9,7 +9,7 @@ from megatron.config.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
 
-_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)")
+_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)")
 
 
 def declared_tensors(config: ModelConfig) -> dict[str, ShardSpec]:

@@ -10,7 +10,7 @@ import tokenizers
 
 from megatron.checkpoint.generation_config import TOKEN_IDS, generation_config
 from megatron.checkpoint.huggingface.config_json import read_config, revise_config, write_config
-from megatron.checkpoint.huggingface.families import Family
+from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin, ids_in

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.checkpoint.huggingface.config_json import read_config, write_config
-from megatron.checkpoint.huggingface.families import FAMILIES, LLAMA, Family
+from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
+from megatron.checkpoint.huggingface.family import Family
+from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
+from megatron.config.recurrent import RWKV
 from megatron.messages import UserError
 
 
@@ -21,16 +24,24 @@ class Fit:
     additions: list[str]
     """Tensors that the family needs and that leave the function as it is."""
     obstacles: list[str]
+    written: bool = True
+    """False where the family has no config.json that comes near."""
 
 
 def usable_fits(
     config: ModelConfig, source: str, wanted: Family | None = None, preferred: Family | None = None
 ) -> list[Fit]:
-    """At least one, and the best first: that of the `preferred` family, and then by the fewest additions."""
+    """At least one, and the best first: the `preferred` family, the widely read, and by the fewest additions."""
     if config.custom_code:
         raise UserError(f"{source} has layers of your own ({config.custom_code[0]}), which `transformers` lacks.")
-    fits = [_fit(family, config) for family in ([wanted] if wanted else FAMILIES.values())]
-    fits.sort(key=lambda fit: (len(fit.obstacles), fit.family is not preferred, len(fit.additions)))
+    if any(layer.mixer == RWKV for layer in config.layers):
+        raise UserError(f"{source} has `rwkv` layers of version 6, and `transformers` has only version 4.")
+
+    def distance(fit: Fit) -> tuple[int, ...]:
+        rank = fit.family is not preferred, fit.family not in WIDELY_READ
+        return not fit.written, len(fit.obstacles), *rank, len(fit.additions)
+
+    fits = sorted((_fit(family, config) for family in ([wanted] if wanted else FAMILIES.values())), key=distance)
     if not fits[0].obstacles:
         return [fit for fit in fits if not fit.obstacles]
     lines = [f"{fit.family.architecture} cannot express {', '.join(fit.obstacles)}." for fit in fits[:2]]
@@ -47,18 +58,20 @@ def same_function(first: ModelConfig, second: ModelConfig) -> bool:
 
 
 def _fit(family: Family, config: ModelConfig) -> Fit:
-    uneven = config.hidden_size % config.num_attention_heads
-    if uneven and (family is LLAMA or "head_dim" not in family.keys):
-        return Fit(family, config, [], ["a `hidden_size` that `num_attention_heads` does not divide"])
+    uneven = config.hidden_size % config.num_attention_heads and not family.uneven_heads
+    obstacles = ["a `hidden_size` that `num_attention_heads` does not divide"] if uneven else []
+    if "moe_num_experts" in family.keys and not expert_layers(config):
+        return Fit(family, config, [], ["a model without experts"], written=False)
     # Without positions to turn, the share means nothing, and might not even be valid for a rotary family.
     written = (
         config if config.pos_emb == "rotary" else config.model_copy(update={"pos_emb": "rotary", "rotary_pct": 1.0})
     )
     try:
         _, fitted = read_config(write_config(family, written), family.architecture)
-    except UserError:  # whole heads of an odd width cannot be turned
-        return Fit(family, config, [], [f"`pos_emb: {config.pos_emb}`", f"`head_dim: {config.head_width}`"])
-    additions, obstacles = [], []
+    except UserError as error:
+        cause = " ".join(str(error).replace(f"{family.architecture}: ", "").split()).rstrip(".")
+        return Fit(family, config, [], obstacles or [f"this model ({cause})"], written=False)
+    additions = []
     for key, (ours, theirs) in config.differences(fitted).items():
         if addition := _addition(key, ours, theirs):
             additions.append(addition)

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from megatron.checkpoint.huggingface.config_json import write_config
-from megatron.checkpoint.huggingface.families import QWEN2
+from megatron.checkpoint.huggingface.families.llama import QWEN2
 from megatron.checkpoint.huggingface.fitting import Fit, usable_fits
 from megatron.config.model import ModelConfig
 from megatron.messages import UserError

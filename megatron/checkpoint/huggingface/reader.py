@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.config_json import read_config, text_model_of
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
 from megatron.checkpoint.huggingface.tensors import TensorMap
 from megatron.checkpoint.origin import Origin, describe_origin
 from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.files import read_json
-from megatron.messages import UserError
+from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.pretrained import from_repository
 from megatron.tokenizer.repository import Repository
@@ -30,26 +31,25 @@ class HuggingFaceModel:
     def __init__(self, name: str, on_hub: bool = False) -> None:
         self.source = name
         self.repository = Repository(name, on_hub)
-        self.config_json = read_json(self.repository.require(CONFIG))
+        self.config_json = text_model_of(read_json(self.repository.require(CONFIG)))
         self.family, self.config = read_config(self.config_json, f"{name}/{CONFIG}")
         self.settings: Mapping[str, Any] = {}
         self.progress: Progress | None = None
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
-        return kind == WEIGHTS and name in self._map.specs
+        return kind == WEIGHTS and name in self._names
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
-        parts = []
-        for theirs, shape in self._map.shapes(name).items():
-            part = self._files.read(self._stored_names[theirs])
-            if part.shape != shape:
-                raise UserError(
-                    f"{self.source}: {theirs} has shape {tuple(part.shape)}, and {CONFIG} asks for {shape}."
-                )
-            if part.dtype not in _DTYPES:
-                raise UserError(f"{self.source}: {theirs} is of type {part.dtype}. Use the unquantised model.")
-            parts.append(part)
-        return self._map.inwards(name, parts)
+        link = self._map.link_of[name]
+        return link.inwards(name, (self._read_part(theirs, shape) for theirs, shape in link.shapes.items()))
+
+    def _read_part(self, theirs: str, shape: tuple[int, ...]) -> Tensor:
+        part = self._files.read(self._stored_names[theirs])
+        if part.shape != shape:
+            raise UserError(f"{self.source}: {theirs} has shape {tuple(part.shape)}, and {CONFIG} asks for {shape}.")
+        if part.dtype not in _DTYPES:
+            raise UserError(f"{self.source}: {theirs} is of type {part.dtype}. Use the unquantised model.")
+        return part
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -76,8 +76,13 @@ class HuggingFaceModel:
         return from_repository(self.repository)
 
     @cached_property
+    def _names(self) -> set[str]:
+        return set(declared_tensors(self.config))
+
+    @cached_property
     def _map(self) -> TensorMap:
-        return TensorMap(self.family, self.config)
+        stacked = any(name.endswith(".experts.down_proj") for name in self._files.places)
+        return TensorMap(self.family, self.config, self.config_json, stacked)
 
     @cached_property
     def _files(self) -> WeightFiles:
@@ -86,10 +91,17 @@ class HuggingFaceModel:
     @cached_property
     def _stored_names(self) -> dict[str, str]:
         """How the files spell each tensor that the model needs."""
-        stored = {self._usual_spelling(name): name for name in self._files.places if not _BUFFER.fullmatch(name)}
+        names = {name for name in self._files.places if not _BUFFER.fullmatch(name)}
+        pattern = self.family.unused and self.family.unused(self.config_json)
+        if unused := sorted(name for name in names if pattern and re.match(pattern, name)):
+            notice(
+                f"{len(unused)} tensors of {self.source}, such as {unused[0]}, take no part in predicting the next "
+                "token of a text. They are left out, and an export will lack them"
+            )
+        stored = {self._usual_spelling(name): name for name in sorted(names.difference(unused))}
         if not self.config.no_weight_tying:
             self._drop_tied_copy(stored)
-        needed = {theirs for name in self._map.specs for theirs in self._map.names(name)}
+        needed = {theirs for link in self._map.links for theirs in link.shapes}
         problems = [
             f"{what} {', '.join(sorted(names)[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             for what, names in (("lack", needed - stored.keys()), ("also hold", stored.keys() - needed))
@@ -104,13 +116,15 @@ class HuggingFaceModel:
 
     def _usual_spelling(self, name: str) -> str:
         """A model saved without its head has no prefix, and transformers 5 has a second name for GPT-NeoX's head."""
+        for other, usual in self.family.respellings.items():
+            name = name.replace(other, usual)
         module, _, rest = name.partition(".")
         if module in ("lm_head", self.family.modules["head"]):
             return f"{self.family.modules['head']}.{rest}"
         return self.family.base + name.removeprefix(self.family.base)
 
     def _drop_tied_copy(self, stored: dict[str, str]) -> None:
-        [embedding], [head] = self._map.names("embed.weight"), self._map.names("head.weight")
+        [embedding], head = self._map.link_of["embed.weight"].shapes, f"{self.family.modules['head']}.weight"
         if head not in stored:
             return
         copy = stored.pop(head)

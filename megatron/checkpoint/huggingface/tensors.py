@@ -1,60 +1,127 @@
-"""Renames and rearranges one tensor at a time, between Deepy's layout and a family's."""
+"""Renames and rearranges tensors between Deepy's layout and a family's, as few at a time as belong together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.families import Family
-from megatron.checkpoint.tensor_names import declared_tensors, group_qkv, parse_name, split_qkv
+from megatron.checkpoint.huggingface.family import Content, Family, Join
+from megatron.checkpoint.tensor_names import declared_tensors, parse_name
 from megatron.config.model import ModelConfig
+from megatron.parallel.shard import ShardSpec
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass
+class Link:
+    """Tensors of Deepy's and of a family's that hold the same numbers. This plain kind joins one to one."""
+
+    ours: dict[str, ShardSpec]
+    theirs: list[str]
+    transposed: bool = False
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        parts = self.outwards([torch.empty(spec.shape, device="meta") for spec in self.ours.values()])
+        return {name: tuple(part.shape) for name, part in zip(self.theirs, parts, strict=True)}
+
+    def outwards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self._turned(tensors[0])]
+
+    def inwards(self, name: str, parts: Iterable[Tensor]) -> Tensor:
+        [part] = parts
+        return self._turned(part).contiguous()
+
+    def _turned(self, tensor: Tensor) -> Tensor:
+        return tensor.t() if self.transposed else tensor
+
+
+@dataclass(kw_only=True)
+class _Rearranged(Link):
+    join: Join
+    config: ModelConfig
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        rest, step = next(iter(self.ours.values())).shape[1:], -1 if self.transposed else 1
+        return {name: (len(rows), *rest)[::step] for name, rows in zip(self.theirs, self._numbers()[1], strict=True)}
+
+    def outwards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        joined = tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+        return [self._turned(joined[torch.from_numpy(rows)]) for rows in self._numbers()[1]]
+
+    def inwards(self, name: str, parts: Iterable[Tensor]) -> Tensor:
+        ours, theirs = self._numbers()
+        places = np.concatenate(theirs).argsort()[ours[name]]
+        return torch.cat([self._turned(part) for part in parts])[torch.from_numpy(places)]
+
+    def _numbers(self) -> tuple[dict[str, np.ndarray], Sequence[np.ndarray]]:
+        ends = np.cumsum([spec.shape[0] for spec in self.ours.values()])
+        ours = dict(zip(self.ours, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        return ours, self.join.arrange(self.config, *ours.values())
+
+
+class _ByExpert(Link):
+    @cached_property
+    def shapes(self) -> Shapes:
+        return dict.fromkeys(self.theirs, next(iter(self.ours.values())).shape[1:])
+
+    def outwards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(tensors[0].unbind())
+
+    def inwards(self, name: str, parts: Iterable[Tensor]) -> Tensor:
+        return torch.stack(list(parts))
+
+
+class _StackedExperts(Link):
+    def outwards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.cat(list(tensors), 1)]
+
+    def inwards(self, name: str, parts: Iterable[Tensor]) -> Tensor:
+        [part] = parts
+        return part.chunk(len(self.ours), 1)[list(self.ours).index(name)].contiguous()
 
 
 class TensorMap:
-    """`name` is always Deepy's. One of its tensors is one or three of the family's."""
+    """`stacked_experts` is how `transformers` holds experts in memory. Its files usually have a tensor for each."""
 
-    def __init__(self, family: Family, config: ModelConfig) -> None:
-        self.family, self.config = family, config
-        self.specs = declared_tensors(config)
+    def __init__(self, family: Family, config: ModelConfig, content: Content, stacked_experts: bool = False) -> None:
+        self._family, self._config, self._stacked = family, config, stacked_experts
+        self._joins = {module: join for join in (*family.joins, *family.joins_of(content)) for module in join.ours}
+        self._specs = declared_tensors(config)
+        self.links: list[Link] = []
+        self.link_of: dict[str, Link] = {}
+        for name in self._specs:
+            if name not in self.link_of:
+                self.links.append(link := self._link(name))
+                self.link_of |= dict.fromkeys(link.ours, link)
 
-    def names(self, name: str) -> list[str]:
-        layer, module, kind = parse_name(name)
-        theirs = self.family.modules[module]
-        prefix = "" if module == "head" else self.family.base
-        prefix += "" if layer is None else f"{self.family.block}.{layer}."
-        return [f"{prefix}{part}.{kind}" for part in ([theirs] if isinstance(theirs, str) else theirs)]
+    def _link(self, name: str) -> Link:
+        family, (layer, module, kind) = self._family, parse_name(name)
+        prefix = "" if module == "head" else family.base
+        prefix += "" if layer is None else f"{family.block}.{layer}."
+        transposed, (slot, dot, rest) = family.transposed and layer is not None, module.partition(".")
+        if layer is not None:
+            spec = self._config.layer(layer)
+            module = {"attention": spec.mixer, "mlp": spec.feed_forward}.get(slot, slot) + dot + rest
 
-    def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        parts = self.outwards(name, torch.empty(self.specs[name].shape, device="meta"))
-        return {theirs: tuple(part.shape) for theirs, part in zip(self.names(name), parts, strict=True)}
+        def ours(*modules: str) -> dict[str, ShardSpec]:
+            names = (f"blocks.{layer}.{slot}.{other.partition('.')[2]}.{kind}" for other in modules)
+            return {other: self._specs[other] for other in names}
 
-    def outwards(self, name: str, tensor: Tensor) -> list[Tensor]:
-        parts = [tensor]
-        if self._regrouped(name):
-            query, key, value = split_qkv(tensor, self.config)
-            parts = [self._reorder_pairs(query, outwards=True), self._reorder_pairs(key, outwards=True), value]
-            parts = [torch.cat(parts)] if self.family.stacked_qkv else parts
-        return [self._transpose(name, part) for part in parts]
-
-    def inwards(self, name: str, parts: Sequence[Tensor]) -> Tensor:
-        parts = [self._transpose(name, part) for part in parts]
-        if not self._regrouped(name):
-            return parts[0].contiguous()
-        query, key, value = parts[0].chunk(3) if self.family.stacked_qkv else parts
-        query, key = self._reorder_pairs(query, outwards=False), self._reorder_pairs(key, outwards=False)
-        return group_qkv(query, key, value, self.config.kv_heads)
-
-    def _regrouped(self, name: str) -> bool:
-        return parse_name(name)[1] == "attention.qkv" and (self.family.stacked_qkv or len(self.names(name)) == 3)
-
-    def _transpose(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.t() if self.family.transposed and parse_name(name)[0] is not None else tensor
-
-    def _reorder_pairs(self, rows: Tensor, outwards: bool) -> Tensor:
-        """Reorder each head's channels into the other side's rotary pairs. Queries and keys alike, so scores stay."""
-        if not self.family.adjacent_rotary_pairs:
-            return rows
-        turned, width = self.config.rotary_width, self.config.head_width
-        halves = torch.tensor([*range(0, turned, 2), *range(1, turned, 2), *range(turned, width)])
-        order = halves.argsort() if outwards else halves
-        return rows.unflatten(0, (-1, width))[:, order].flatten(0, 1)
+        if join := self._joins.get(module):
+            names = [f"{prefix}{part}.{kind}" for part in join.theirs]
+            return _Rearranged(ours(*join.ours), names, transposed, join=join, config=self._config)
+        theirs = prefix + (family.modules.get(f"{module}.{kind}") or f"{family.modules[module]}.{kind}")
+        if "{}" not in theirs:
+            return Link({name: self._specs[name]}, [theirs], transposed)
+        if not self._stacked:
+            return _ByExpert(ours(module), [theirs.format(number) for number in range(self._specs[name].shape[0])])
+        experts = theirs.partition("{}")[0]
+        if module == "moe.experts.down":
+            return _StackedExperts(ours(module), [f"{experts}down_proj"])
+        return _StackedExperts(ours("moe.experts.gate", "moe.experts.up"), [f"{experts}gate_up_proj"])

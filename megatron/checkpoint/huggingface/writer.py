@@ -13,14 +13,16 @@ from torch import Tensor
 from megatron.checkpoint.huggingface.additions import FittedWeights
 from megatron.checkpoint.huggingface.description import Description
 from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
-from megatron.checkpoint.huggingface.families import FAMILIES, Family
-from megatron.checkpoint.huggingface.files import INDEX
+from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.huggingface.family import Family
+from megatron.checkpoint.huggingface.files import CONFIG, INDEX
 from megatron.checkpoint.huggingface.fitting import Fit, usable_fits
 from megatron.checkpoint.huggingface.round_trip import find_difference
 from megatron.checkpoint.huggingface.shards import plan_shards, write_shard
-from megatron.checkpoint.huggingface.tensors import TensorMap
+from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.stored import StoredModel
 from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.protocol import write_json
@@ -57,18 +59,20 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
             notice(
                 f"{fit.family.architecture} needs tensors that the model lacks. The logits stay the same: {additions}"
             )
-        weights, tensor_map = FittedWeights(stored, fit), TensorMap(fit.family, fit.config)
-        shapes = {theirs: shape for name in tensor_map.specs for theirs, shape in tensor_map.shapes(name).items()}
-        shards = plan_shards(shapes, dtype, options.max_shard_bytes)
+        tensor_map = TensorMap(fit.family, fit.config, read_json(staging / CONFIG))
+        shapes = {theirs: shape for link in tensor_map.links for theirs, shape in link.shapes.items()}
+        dtypes = {theirs: _dtype_of(link, dtype) for link in tensor_map.links for theirs in link.theirs}
+        shards = plan_shards(shapes, dtypes, options.max_shard_bytes)
         parameters = sum(map(math.prod, shapes.values()))
         if len(shards) > 1:
             places = {name: file for file, shard in shards.items() for name in shard}
-            write_json(staging / INDEX, {"metadata": {"total_size": parameters * dtype.itemsize}, "weight_map": places})
+            size = sum(math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
+            write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         files = sorted([*shards, *(path.name for path in staging.iterdir())])
         check_room(folder, files)
-        tensors = _converted(weights, tensor_map, dtype)
+        tensors = _converted(FittedWeights(stored, fit), tensor_map, dtype)
         for file, shard in shards.items():
-            write_shard(staging / file, shard, dtype, tensors, {FILE_LIST: json.dumps(files)})
+            write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST: json.dumps(files)})
     return f"{fit.family.architecture}, {parameters:,} parameters in {type_name}"
 
 
@@ -110,8 +114,13 @@ def _own_dtype(stored: StoredModel) -> torch.dtype:
 
 
 def _converted(weights: FittedWeights, tensor_map: TensorMap, dtype: torch.dtype) -> Iterator[Tensor]:
-    for name, spec in tensor_map.specs.items():
-        yield from tensor_map.outwards(name, _cast(name, weights.read(name, spec), dtype))
+    for link in tensor_map.links:
+        own = _dtype_of(link, dtype)
+        yield from link.outwards([_cast(name, weights.read(name, spec), own) for name, spec in link.ours.items()])
+
+
+def _dtype_of(link: Link, usual: torch.dtype) -> torch.dtype:
+    return torch.float32 if any(spec.keeps_fp32 for spec in link.ours.values()) else usual
 
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,170 @@
+"""The ways in which config.json states rotary positions."""
+
+import math
+from typing import Any
+
+from megatron.checkpoint.huggingface.family import Content, Rule, Unsupported
+from megatron.config.model import ModelConfig
+from megatron.config.rope import KEYS_BY_METHOD
+
+_ORIGINAL = "original_max_position_embeddings"
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def rotary(base_key: str = "rope_theta", share_key: str | None = None) -> Rule:
+    """One table for all layers. The keys are those of `transformers` 4; a family without `share_key` turns it all."""
+
+    def read(content: Content, config: ModelConfig) -> dict[str, Any]:
+        rope = _parameters(content)
+        if any(isinstance(value, dict) for value in rope.values()):
+            raise Unsupported("rope_parameters", rope, "In this family all layers must turn alike.")
+        values = {"rotary_emb_base": rope.get("rope_theta", content.get(base_key, config.rotary_emb_base))}
+        if share_key:
+            values["rotary_pct"] = rope.get("partial_rotary_factor", content.get(share_key, config.rotary_pct))
+        else:
+            _require_whole_heads(rope)
+        return values | {"rope_scaling": _scaling(rope, content.get(_ORIGINAL), config)}
+
+    def write(config: ModelConfig) -> dict[str, Any]:
+        if config.pos_emb != "rotary":
+            return {}
+        share = {share_key: config.rotary_pct} if share_key else {}
+        return {base_key: config.rotary_emb_base, **share, "rope_scaling": _written_scaling(config)}
+
+    return Rule(read, write)
+
+
+def rotary_by_layer_type(sliding_base: float, sliding_key: str | None = None) -> Rule:
+    """Layers with a window have a base of their own, and no scaling. It must follow the rule for windows."""
+
+    def read(content: Content, config: ModelConfig) -> dict[str, Any]:
+        tables = content.get("rope_parameters") or {}
+        if tables.keys() - _LAYER_TYPES:
+            raise Unsupported("rope_parameters", tables, f"This family takes one for {' and '.join(_LAYER_TYPES)}.")
+        full, sliding = (dict(tables.get(kind) or {}) for kind in _LAYER_TYPES)
+        full |= content.get("rope_scaling") or {}
+        if _method(sliding) != "default":
+            raise Unsupported("rope_parameters", sliding, "Only the layers without a window can be stretched.")
+        if full.get("truncate") is False:
+            raise Unsupported("truncate", False, "In this family, `transformers` itself overlooks it.")
+        _require_whole_heads(full)
+        _require_whole_heads(sliding)
+        base = sliding.get("rope_theta", content.get(sliding_key or "", sliding_base))
+        return {
+            "rotary_emb_base": full.get("rope_theta", content.get("rope_theta", config.rotary_emb_base)),
+            "sliding_rotary_emb_base": base if config.sliding_window_width else None,
+            "rope_scaling": _scaling(full, None, config),
+        }
+
+    def write(config: ModelConfig) -> dict[str, Any]:
+        base, scaling = config.sliding_rotary_emb_base or config.rotary_emb_base, _written_scaling(config)
+        content: dict[str, Any] = {"rope_theta": config.rotary_emb_base, "rope_scaling": scaling}
+        if sliding_key:
+            return content | {sliding_key: base}
+        usual = {"rope_type": "default"}
+        tables = {**(scaling or usual), "rope_theta": config.rotary_emb_base}, {**usual, "rope_theta": base}
+        return content | {"rope_parameters": dict(zip(_LAYER_TYPES, tables, strict=True))}
+
+    return Rule(read, write)
+
+
+def share_of(channels: int, width: int) -> float:
+    """`rotary_pct`. The model rounds the share's product down, which must not lose a channel."""
+    share = channels / width
+    return share if (share * width).is_integer() else math.nextafter(share, 1)
+
+
+def _read_gpt_j(content: Content, config: ModelConfig) -> dict[str, Any]:
+    channels = content.get("rotary_dim", 64)
+    return {"rotary_pct": share_of(config.head_width if channels is None else channels, config.head_width)}
+
+
+def _read_phi3(content: Content, config: ModelConfig) -> dict[str, Any]:
+    rope = _parameters(content)
+    if (method := _method(rope)) in ("su", "yarn"):  # earlier names
+        rope["rope_type"] = "longrope"
+    elif method not in ("default", "longrope"):
+        raise Unsupported("rope_type", method, "This family has only longrope.")
+    return PARTIAL_ROTARY.read({_ORIGINAL: 4096, **content, "rope_scaling": rope}, config)
+
+
+def _write_phi3(config: ModelConfig) -> dict[str, Any]:
+    content = PARTIAL_ROTARY.write(config)
+    if not config.rotary_switch:
+        return content | {"rope_scaling": None}
+    # transformers 4 takes the method and the two lists, and nothing else.
+    scaling = content["rope_scaling"]
+    scaling["type"], content[_ORIGINAL] = scaling.pop("rope_type"), scaling.pop(_ORIGINAL)
+    if scaling["factor"] == config.max_position_embeddings / content[_ORIGINAL]:
+        del scaling["factor"]
+    return content
+
+
+def _read_latent(content: Content, config: ModelConfig) -> dict[str, Any]:
+    if not config.latent_kv_rank:
+        raise Unsupported("kv_lora_rank", None)
+    turned, rope = content.get("qk_rope_head_dim", 64), _parameters(content)
+    width, values = content.get("qk_nope_head_dim", 128) + turned, ROTARY.read(content, config)
+    if values["rope_scaling"] and rope.get("mscale_all_dim"):
+        gain = _yarn_gain(values["rope_scaling"]["factor"], rope["mscale_all_dim"])
+        values["attention_scale"] = gain**2 / math.sqrt(width)
+    return values | {"head_dim": width, "rotary_pct": share_of(turned, width)}
+
+
+def _write_latent(config: ModelConfig) -> dict[str, Any]:
+    content = ROTARY.write(config)
+    if (scaling := content.get("rope_scaling")) and scaling["factor"] > 1 and config.query_gain != 1:
+        scaling["mscale_all_dim"] = (math.sqrt(config.query_gain) - 1) / (0.1 * math.log(scaling["factor"]))
+    widths = {"qk_rope_head_dim": config.rotary_width, "qk_nope_head_dim": config.head_width - config.rotary_width}
+    return content | widths
+
+
+def _parameters(content: Content) -> dict[str, Any]:
+    return dict(content.get("rope_scaling") or content.get("rope_parameters") or {})
+
+
+def _method(rope: Content) -> Any:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def _require_whole_heads(rope: Content) -> None:
+    if (share := rope.get("partial_rotary_factor", 1.0)) != 1.0:
+        raise Unsupported("partial_rotary_factor", share, "This family turns whole heads.")
+
+
+def _scaling(rope: Content, original: int | None, config: ModelConfig) -> dict[str, Any] | None:
+    if (method := _method(rope)) == "default":
+        return None
+    if method not in KEYS_BY_METHOD:
+        raise Unsupported("rope_type", method, f"It has {', '.join(KEYS_BY_METHOD)}.")
+    for key in ("short_mscale", "long_mscale"):
+        if rope.get(key):
+            raise Unsupported(key, rope[key])
+    scaling = {"rope_type": method} | {key: rope[key] for key in KEYS_BY_METHOD[method] if rope.get(key) is not None}
+    if method != "linear":
+        scaling[_ORIGINAL] = original or rope.get(_ORIGINAL) or config.max_position_embeddings
+    if method in ("yarn", "longrope"):
+        scaling.setdefault("factor", config.max_position_embeddings / scaling[_ORIGINAL])
+    if method == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (_yarn_gain(scaling["factor"], rope[key]) for key in ("mscale", "mscale_all_dim"))
+        scaling.setdefault("attention_factor", above / below)
+    return scaling
+
+
+def _yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(factor)
+
+
+def _written_scaling(config: ModelConfig) -> dict[str, Any] | None:
+    if (scaling := config.rope_scaling) is None:
+        return None
+    bounds = {"low_freq_factor", "high_freq_factor"} if scaling.rope_type == "llama3" else set()  # have no default
+    return scaling.in_use(config.max_position_embeddings) | scaling.model_dump(include=bounds)
+
+
+ROTARY = rotary()
+PARTIAL_ROTARY = rotary(share_key="partial_rotary_factor")
+GPT_J_ROTARY = Rule(_read_gpt_j, lambda config: {"rotary_dim": config.rotary_width})
+PHI3_ROTARY = Rule(_read_phi3, _write_phi3)
+LATENT_ROTARY = Rule(_read_latent, _write_latent)
+"""With the widths and the scale of latent attention, which config.json states along with it."""
