@@ -30,10 +30,12 @@ def plan_batch(
             raise UserError("the batch has no size. Set `train_micro_batch_size_per_gpu` or `train_batch_size`.")
         return BatchPlan(micro * (accumulation or 1) * replicas, micro, accumulation or 1, replicas)
     if total % replicas:
+        group = parallel.replicas_per_expert_group
+        fewer = [size for size in divisors(total, replicas) if size % group == 0]
+        advice = f"Run on {fewer[-1] * parallel.ranks_per_replica} ranks in all" if fewer else "Use fewer expert ranks"
         source = "`train_batch_size`" if training.train_batch_size else "the checkpoint's batch size"
         raise UserError(
-            f"{source} {total} cannot be shared among {replicas} data-parallel ranks. Run on "
-            f"{_largest_divisor(total, replicas) * parallel.ranks_per_replica} ranks in all, "
+            f"{source} {total} cannot be shared among {replicas} data-parallel ranks. {advice}, "
             f"or set `train_batch_size: {math.ceil(total / replicas) * replicas}`."
         )
     share = total // replicas
@@ -50,10 +52,10 @@ def plan_batch(
 
 
 def fewest_ranks(training: TrainingConfig, parallel: ParallelConfig) -> int:
-    """One replica of the model, unless the three batch keys together call for more."""
+    """One copy of the model with all its experts, unless the three batch keys together call for more."""
     per_replica = (training.train_micro_batch_size_per_gpu or 0) * (training.gradient_accumulation_steps or 0)
     replicas = (training.train_batch_size or 0) // per_replica if per_replica else 1
-    return parallel.ranks_per_replica * max(replicas, 1)
+    return parallel.ranks_per_replica * max(replicas, parallel.replicas_per_expert_group)
 
 
 def count_replicas(parallel: ParallelConfig, world_size: int) -> int:
@@ -69,6 +71,12 @@ def count_replicas(parallel: ParallelConfig, world_size: int) -> int:
         raise UserError(
             f"one copy of the model takes {needed} ranks ({factors}), but the run has {world_size}. "
             f"Run on a multiple of {needed} (`num_gpus` sets the ranks per node), or lower these sizes."
+        )
+    if world_size % (group := needed * parallel.replicas_per_expert_group):
+        raise UserError(
+            f"with `moe_expert_parallel_size` {parallel.moe_expert_parallel_size}, one copy of the experts takes "
+            f"{group} ranks, but the run has {world_size}. Run on a multiple of {group} (`num_gpus` sets the ranks "
+            "per node), or lower that size."
         )
     return world_size // needed
 

@@ -1,21 +1,98 @@
 """The keys of a mixture of experts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from megatron.config.section import Section
+from pydantic import Field
+
+from megatron.config.section import TRAINING_ONLY, Count, NonNegative, Positive, Section, Step
 
 if TYPE_CHECKING:
     from megatron.config.model import ModelConfig
+
+MOE = "moe"
 
 
 class ExpertKeys(Section):
     """A part of ModelConfig."""
 
+    moe_num_experts: Count = 1
+    """Above 1, the MLP is a [mixture](experts.md) of this many experts."""
+    moe_top_k: Count = 1
+    """The experts that each token goes to."""
+    moe_expert_interval: Count = 1
+    """Only one block in this many has experts."""
+    moe_first_layer: Step = 0
+    """The first block that has experts, counted from 0."""
+    moe_ffn_hidden_size: Count | None = None
+    """One expert's width. By default the MLP's."""
+    moe_use_bias: bool = False
+    """Biases in the experts that tokens are routed to."""
+    moe_shared_ffn_hidden_size: Step = 0
+    """The width of a shared expert, which every token goes to. With 0 there is none."""
+    moe_shared_expert_gate: bool = False
+    """Multiply the shared expert's output by a learned sigmoid gate."""
+    moe_router_type: Literal["sinkhorn", "topk"] = "sinkhorn"
+    """`topk` picks the highest scores. `sinkhorn` does so too, but in training first evens them out over each sample."""
+    moe_router_score: Literal["softmax", "sigmoid"] | None = None
+    """What turns the router's logits into scores. By default softmax, but sigmoid for `sinkhorn` with one choice."""
+    moe_renormalize: bool = False
+    """Divide the chosen experts' scores by their sum."""
+    moe_routed_scale: Positive = 1.0
+    """Multiplies the chosen experts' scores, after that."""
+    moe_num_groups: Count = 1
+    """Divide the experts into this many groups, which are ranked by the sum of their two best scores."""
+    moe_top_groups: Count = 1
+    """A token chooses only within this many of the best groups."""
+    moe_choice_bias: bool = False
+    """Balance by a bias, which is added to the scores only for choosing, and moves against each step's load."""
+    moe_bias_update_rate: Annotated[NonNegative, TRAINING_ONLY] = 0.001
+    """How far that bias moves in a step."""
+    moe_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
+    """The weight of each layer's balance loss, which is 1 under an even load."""
+    moe_z_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
+    """The weight of each layer's router z-loss, which keeps its logits small."""
+    moe_jitter_eps: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, TRAINING_ONLY] = None
+    """In training, multiply the router's input by uniform noise within this of 1."""
+
     def has_experts(self, layer: int) -> bool:
         """Where `mlp_config` leaves the choice open."""
-        return False
+        since_first = layer - self.moe_first_layer
+        return self.moe_num_experts > 1 and since_first >= 0 and since_first % self.moe_expert_interval == 0
+
+    @property
+    def router_score(self) -> str:
+        single_sinkhorn = self.moe_router_type == "sinkhorn" and self.moe_top_k == 1
+        return self.moe_router_score or ("sigmoid" if single_sinkhorn else "softmax")
+
+    @property
+    def limits_groups(self) -> bool:
+        return self.moe_top_groups < self.moe_num_groups
+
+
+def expert_layers(model: "ModelConfig") -> list[int]:
+    return [number for number, layer in enumerate(model.layers) if layer.feed_forward == MOE]
+
+
+def expert_width(model: "ModelConfig") -> int:
+    return model.moe_ffn_hidden_size or model.mlp_width
 
 
 def expert_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:
     """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    return {}, dict.fromkeys(ExpertKeys.model_fields, any(layer.feed_forward == "moe" for layer in model.layers))
+    sparse = len(expert_layers(model))
+    if not sparse:
+        return {}, dict.fromkeys(ExpertKeys.model_fields, False)
+    spelt_out = {
+        "moe_ffn_hidden_size": expert_width(model),
+        "moe_router_score": model.router_score,
+        "moe_num_groups": model.moe_num_groups if model.limits_groups else 1,
+    }
+    in_use = {
+        **dict.fromkeys(("moe_expert_interval", "moe_first_layer"), False),  # in `mlp_config`
+        "moe_router_type": False,  # but for the scores, it decides only how the router is trained
+        "moe_top_groups": model.limits_groups,
+        "moe_shared_expert_gate": model.moe_shared_ffn_hidden_size > 0,
+    }
+    if sparse == model.num_layers:
+        in_use |= dict.fromkeys(("ffn_hidden_size", "use_bias_in_mlp"), False)
+    return spelt_out, in_use

@@ -106,6 +106,7 @@ IGNORED: dict[str, dict[str, Any]] = {
         "te_fp8_margin": 0,
     },
     FULL_PRECISION: _off("use_bnb_optimizer fp16_lm_cross_entropy"),
+    "routers and their losses are always in 32 bits": {"moe_lbl_in_fp32": Harmless((False, True))},
     REPORTS: {
         **_off("""
             wall_clock_breakdown dump_state wandb_init_all_ranks log_grad_pct_zeros log_optimizer_states char_level_ppl
@@ -157,14 +158,6 @@ LOGITS = "returning logits from generation"
 DISPENSABLE = (NVME, PARTIAL_OFFLOAD, AUTOTUNING, S3_UPLOAD, LOGITS)
 
 REFUSED: dict[str, dict[str, Any]] = {
-    EXPERTS: {
-        "moe_num_experts": 1,
-        "moe_expert_interval": 1,
-        "moe_top_k": 1,
-        "moe_router_type": "sinkhorn",
-        "moe_lbl_in_fp32": False,
-        "moe_jitter_eps": None,
-    },
     GMLP: {"gmlp_attn_dim": 64},
     SPARSE_ATTENTION: _absent("sparse_attention"),
     T5_POSITIONS: {"rpe_num_buckets": 32, "rpe_max_distance": 128},

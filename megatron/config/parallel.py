@@ -1,5 +1,6 @@
 """How a run is spread over devices and started on them."""
 
+import math
 from typing import Any, Literal
 
 from megatron.config.section import Count, Positive, Section, Step
@@ -78,6 +79,8 @@ class ParallelConfig(Section):
     """Pipeline stages. 0 and 1 both mean no pipeline."""
     context_parallel_size: Count = 1
     """Ranks that share each sequence, exchanging heads for attention."""
+    moe_expert_parallel_size: Count = 1
+    """Data and context ranks that divide the [experts](experts.md) among them, and exchange tokens."""
     zero_optimization: ZeroConfig = ZeroConfig()
     """DeepSpeed's ZeRO."""
     communication_data_type: Literal["fp32", "bf16", "fp16"] | None = None
@@ -96,6 +99,11 @@ class ParallelConfig(Section):
     @property
     def ranks_per_replica(self) -> int:
         return self.model_parallel_size * self.stages * self.context_parallel_size
+
+    @property
+    def replicas_per_expert_group(self) -> int:
+        """The number of data-parallel ranks must be a multiple of this."""
+        return self.moe_expert_parallel_size // math.gcd(self.moe_expert_parallel_size, self.context_parallel_size)
 
 
 class LaunchConfig(Section):

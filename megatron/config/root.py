@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.config import consistency, feasibility, retired
 from megatron.config.errors import validate
-from megatron.config.expert_checks import check_experts
+from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
@@ -50,6 +50,7 @@ def build_config(
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
         "data": retired.data_meant(config.data, model, old, report),
+        "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
     }
     config = config.model_copy(update=meant)

@@ -34,6 +34,12 @@ def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -
     """This rank's slice of a parameter, in fp32."""
     if spec.role in ("bias", "gain"):
         return torch.full(spec.local_shape, float(spec.role == "gain"))
+    if spec.is_stack:  # each expert starts as a matrix of its own, and is drawn only where it is held
+        experts, matrix = spec.held_matrices()
+        stack = torch.empty(spec.local_shape)
+        for place, expert in zip(stack, experts, strict=True):
+            place.copy_(initial_tensor(config, seed, f"{name}.{expert}", matrix))
+        return stack
     method = config.output_layer_init_method if spec.role == "output_projection" else config.init_method
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     full = torch.empty(spec.shape)

@@ -1,6 +1,6 @@
 """The one model. Families are settings, not classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import cast
@@ -17,6 +17,7 @@ from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
 from megatron.model.block import Block
 from megatron.model.contexts import Contexts
+from megatron.model.experts.router import RoutedContext, Routing
 from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
@@ -82,8 +83,9 @@ class LanguageModel(nn.Module):
                 values = source(name, spec)
                 if values.shape != spec.local_shape:
                     raise ValueError(f"{name} has shape {tuple(values.shape)}, not {spec.local_shape}")
-                created[name] = nn.Parameter(torch.empty(values.shape, device=device, dtype=dtype).copy_(values))
-                if on_created is not None:
+                storage = torch.empty(values.shape, device=device, dtype=torch.float32 if spec.keeps_fp32 else dtype)
+                created[name] = nn.Parameter(storage.copy_(values), spec.trainable)
+                if on_created is not None and spec.trainable:
                     on_created(created[name])
             module.assign(attribute, created[name])
         for buffer in self.buffers():  # only users' own modules have any
@@ -132,11 +134,12 @@ class LanguageModel(nn.Module):
         segment_ids: Tensor | None = None,
         cache: KVCache | None = None,
         incoming: Tensor | None = None,
+        routing: Mapping[int, Routing] | None = None,
     ) -> Tensor:
         """The final norm's output for [batch, sequence] tokens, or the residual stream on an earlier pipeline stage.
 
         Whole sequences go in, and this rank's share of them comes out. Tokens attend only within their run of equal
-        `segment_ids`. `incoming` is the previous stage's output.
+        `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the experts' routers.
         """
         index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + (cache.length if cache else 0)
         if positions is None:
@@ -145,7 +148,12 @@ class LanguageModel(nn.Module):
         hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
         specs = dict.fromkeys(block.spec for block in self._blocks)
         contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
-        layers = [partial(block, context=contexts[block.spec]) for block in self._blocks]
+        layers = []
+        for number, block in zip(map(int, self.blocks), self._blocks, strict=True):
+            context = contexts[block.spec]
+            if routing and number in routing:
+                context = RoutedContext(**vars(context), routing=routing[number])
+            layers.append(partial(block, context=context))
         hidden = run_layers(layers, hidden, self.config, self.compute)
         if cache is not None:
             cache.length += tokens.shape[1]

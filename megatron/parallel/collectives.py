@@ -48,6 +48,11 @@ def exchange(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tenso
     )
 
 
+def exchange_rows(rows: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
+    """An uneven all-to-all. The lists hold the number of rows for each rank, and from each."""
+    return _communicate(rows, axis, partial(_rows_exchanged, sent, received), partial(_rows_exchanged, received, sent))
+
+
 def _communicate(tensor: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:
     return tensor if axis.size == 1 else _Collective.apply(tensor, axis, forward, backward)
 
@@ -78,6 +83,12 @@ def _exchanged(split_dim: int, join_dim: int, tensor: Tensor, axis: Axis) -> Ten
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=axis.group)
     return torch.cat(incoming.unbind(0), join_dim)
+
+
+def _rows_exchanged(sent: list[int], received: list[int], rows: Tensor, axis: Axis) -> Tensor:
+    incoming = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(incoming, rows.contiguous(), received, sent, group=axis.group)
+    return incoming
 
 
 class _Collective(torch.autograd.Function):

@@ -57,6 +57,10 @@ class Mesh:
     pipe: Axis = Axis()
     replicas: Axis = Axis()
     """Data and context together: the ranks that hold the same weights, and over which ZeRO shards."""
+    expert: Axis = Axis()
+    """Neighbouring replicas that divide the experts among them."""
+    expert_replicas: Axis = Axis()
+    """The replicas that hold the same experts."""
     stage: Axis = Axis()
     """All ranks of this pipeline stage."""
     ends: Axis = Axis()
@@ -72,6 +76,7 @@ class Mesh:
     def create(cls, config: ParallelConfig, timeout: timedelta | None = None) -> "Mesh":
         """Split the default process group. Every rank must call this."""
         ranks = _rank_grid(config, dist.get_world_size())
+        by_experts = ranks.view(config.stages, -1, config.moe_expert_parallel_size, config.model_parallel_size)
         made: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
         def axis(*dims: int, among: Tensor = ranks) -> Axis:
@@ -89,6 +94,8 @@ class Mesh:
             data=axis(1),
             pipe=axis(0),
             replicas=axis(1, 2),
+            expert=axis(2, among=by_experts) if config.moe_expert_parallel_size > 1 else Axis(),
+            expert_replicas=axis(1, among=by_experts),
             stage=axis(1, 2, 3),
             ends=axis(0, among=ranks[sorted({0, config.stages - 1})]),
             world=axis(0, 1, 2, 3),

@@ -1,13 +1,13 @@
 """One declaration per parameter: its full shape, this rank's slice of it, and what it is for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from megatron.parallel.mesh import Axis
+from megatron.parallel.mesh import Axis, Mesh
 
 Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain", "other"]
 
@@ -19,15 +19,42 @@ class ShardSpec:
     shape: tuple[int, ...]
     role: Role
     dim: int | None = None
-    """The dimension that tensor ranks split. None where each holds the whole tensor."""
+    """The dimension that is split. None where each rank holds the whole tensor."""
     start: int = 0
     stop: int = 0
     partial_gradient: bool = False
     """Tensor ranks hold the same tensor but feed it different inputs, so the engine must add up their gradients."""
+    axis: Literal["tensor", "expert"] = "tensor"
+    """Who splits `dim`: the tensor ranks, or the expert ranks too."""
+    trainable: bool = True
+    """Otherwise it has no gradient, master copy or optimizer state. It is still saved and loaded."""
+    keeps_fp32: bool = False
+    """In any precision. Only for a parameter that is not trainable."""
 
     @classmethod
     def split(cls, shape: tuple[int, ...], role: Role, dim: int, axis: Axis) -> "ShardSpec":
         return cls(shape, role) if axis.size == 1 else cls(shape, role, dim, *axis.bounds(shape[dim]))
+
+    @classmethod
+    def split_experts(cls, shape: tuple[int, ...], role: Role, mesh: Mesh) -> "ShardSpec":
+        """Each tensor rank has a run of the first dimension, which its expert ranks divide."""
+        holders = Axis(mesh.tensor.size * mesh.expert.size, mesh.tensor.rank * mesh.expert.size + mesh.expert.rank)
+        return cls(shape, role, 0, *holders.bounds(shape[0]), axis="expert")
+
+    def replicas(self, mesh: Mesh) -> Axis:
+        """The ranks that hold this slice, and over which its gradient is summed and its optimizer state sharded."""
+        return mesh.expert_replicas if self.axis == "expert" else mesh.replicas
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is one matrix for each expert."""
+        return len(self.shape) == 3 and self.role.endswith("projection")
+
+    def held_matrices(self) -> tuple[range, "ShardSpec"]:
+        """Of a stack: the experts in this slice, and the slice of each."""
+        if self.dim == 0:
+            return range(self.start, self.stop), ShardSpec(self.shape[1:], self.role)
+        return range(self.shape[0]), replace(self, shape=self.shape[1:], dim=self.dim and self.dim - 1)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -57,7 +84,7 @@ class ShardedModule(nn.Module):
             self.register_parameter(name, None)
             return
         self.shard_specs[name] = spec
-        self.assign(name, nn.Parameter(torch.empty(spec.local_shape, device="meta")))
+        self.assign(name, nn.Parameter(torch.empty(spec.local_shape, device="meta"), spec.trainable))
 
     def assign(self, name: str, parameter: nn.Parameter) -> None:
         path, _, attribute = name.rpartition(".")

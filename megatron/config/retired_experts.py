@@ -1,0 +1,68 @@
+"""The keys of the mixture of experts that GPT-NeoX had until May 2025."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from megatron.config.experts import ExpertKeys
+from megatron.config.fates import Alias
+from megatron.config.report import Report
+from megatron.config.section import NonNegative, Section
+
+RENAMED = {"num_experts": Alias("moe_num_experts", 1), "expert_interval": Alias("moe_expert_interval")}
+NO_EXPERTS = "only for a model with experts"
+_IDLE = {
+    "Deepy drops no token": ("moe_train_capacity_factor", "moe_eval_capacity_factor", "moe_min_capacity"),
+    "Deepy has one way to run experts": ("use_tutel", "create_moe_param_group", "enable_expert_tensor_parallelism"),
+    "only for `moe_type: deepspeed`": ("moe_use_residual",),
+}
+
+
+class RetiredExpertKeys(Section):
+    """A part of RetiredConfig."""
+
+    moe_type: Literal["megablocks", "deepspeed"] = "megablocks"
+    """With experts, `deepspeed` is refused."""
+    moe_glu: bool = False
+    """Gated experts. It needs a gated `activation`, which is enough by itself."""
+    moe_token_dropping: bool = False
+    """With experts, it is refused."""
+    moe_train_capacity_factor: NonNegative = 1.0
+    """Ignored, since no token is dropped."""
+    moe_eval_capacity_factor: NonNegative = 1.0
+    """Ignored likewise."""
+    moe_min_capacity: NonNegative = 4
+    """Ignored likewise."""
+    moe_use_residual: bool = True
+    """Ignored. It belongs to `moe_type: deepspeed`."""
+    use_tutel: bool = False
+    """Ignored."""
+    create_moe_param_group: bool = True
+    """Ignored."""
+    enable_expert_tensor_parallelism: bool = False
+    """Ignored. Tensor ranks always share the experts."""
+
+
+def check_retired_experts(
+    model: ExpertKeys, gated: bool, old: RetiredExpertKeys, given: Collection[str], report: Report
+) -> None:
+    changed = [key for key, field in RetiredExpertKeys.model_fields.items() if getattr(old, key) != field.default]
+    if model.moe_num_experts == 1:
+        for key in changed:
+            report.ignore(key, NO_EXPERTS)
+        return
+    for reason, keys in _IDLE.items():
+        for key in filter(changed.__contains__, keys):
+            report.ignore(key, reason)
+    if old.moe_type == "deepspeed":
+        text = "`moe_type: deepspeed` is a mixture that Deepy does not have. For the nearest one, replace it with"
+        report.refuse("moe_type", f"{text} `moe_router_type: topk` and `moe_loss_coeff: 0.01`.")
+    if old.moe_token_dropping:
+        report.refuse("moe_token_dropping", "`moe_token_dropping` cannot be honoured: Deepy drops no token. Remove it.")
+    if old.moe_glu and not gated:
+        report.refuse("moe_glu", "`moe_glu` needs a gated `activation`, such as swiglu, which gates every MLP.")
+    dated = sorted({*RENAMED, *RetiredExpertKeys.model_fields}.intersection(given))
+    if dated and not {"expert_interval", "moe_expert_interval"}.intersection(given):
+        report.remark(
+            f"`{dated[0]}` is from a GPT-NeoX that gave every second block experts. For that, set "
+            "`moe_expert_interval: 2`"
+        )
