@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import JsonValue
@@ -149,7 +150,7 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
 
     @property
     def layers(self) -> list[LayerSpec]:
-        return [self.layer(number) for number in range(self.num_layers)]
+        return list(_layers_of(self))
 
     def one_block_of_each_kind(self) -> "ModelConfig":
         numbers = {spec: number for number, spec in enumerate(self.layers)}.values()
@@ -284,3 +285,8 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
         multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
         rows = self.padded_vocab_size or math.ceil(tokenizer_size / multiple) * multiple
         return self.model_copy(update={"padded_vocab_size": rows})
+
+
+@lru_cache(maxsize=8)  # not on the instance, whose copies would inherit it
+def _layers_of(model: ModelConfig) -> tuple[LayerSpec, ...]:
+    return tuple(map(model.layer, range(model.num_layers)))

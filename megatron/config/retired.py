@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 from typing import Any, Literal
 
-from megatron.config import fates
+from megatron.config import fates, retired_experts
 from megatron.config.data import DataConfig
 from megatron.config.fates import Alias
 from megatron.config.model import ModelConfig
 from megatron.config.report import Report
-from megatron.config.section import Count, Section
+from megatron.config.section import Count
 
 RENAMED = {
     "save_interval": Alias("checkpoint_factor"),
@@ -19,6 +19,7 @@ RENAMED = {
     "adam_eps": Alias("optimizer.params.eps"),
     "momentum": Alias("optimizer.params.momentum", 0),
     "optimizer.params.max_grad_norm": Alias("gradient_clipping"),
+    **retired_experts.RENAMED,
 }
 
 SWITCHES: dict[str, tuple[str, Any]] = {
@@ -33,19 +34,9 @@ IGNORED: dict[str, dict[str, Any]] = {
     "GPUs are used in their visible order": {"detect_nvlink_pairs": False},
     fates.WORKED_OUT: {"save_iters": None},
     "samples go to `sample_output_file`": {"genfile": None},
-    "only for a model with experts": {
-        **dict.fromkeys(("use_tutel", "moe_glu", "moe_token_dropping", "enable_expert_tensor_parallelism"), False),
-        **dict.fromkeys(("create_moe_param_group", "moe_use_residual"), True),
-        **dict.fromkeys(("moe_expert_parallel_size", "moe_train_capacity_factor", "moe_eval_capacity_factor"), 1),
-        "expert_interval": 2,
-        "moe_loss_coeff": 0.1,
-        "moe_min_capacity": 4,
-        "moe_type": "megablocks",
-    },
 }
 
 REFUSED: dict[str, dict[str, Any]] = {
-    fates.EXPERTS: {"num_experts": 1},
     fates.SPARSE_ATTENTION: {"sparsity": "none"},
     "BERT's order of norm and residual": {"apply_residual_connection_post_layernorm": False},
     "optimizers other than AdamW, SGD and Muon": dict.fromkeys(
@@ -57,7 +48,7 @@ _OLD_DEFAULTS = {"hidden_dropout": 0.1, "attention_dropout": 0.1, "weight_decay"
 GATED_FORMS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
 
 
-class RetiredConfig(Section):
+class RetiredConfig(retired_experts.RetiredExpertKeys):
     """Keys of earlier GPT-NeoX versions"""
 
     mlp_type: Literal["regular", "llama"] | None = None
@@ -81,6 +72,9 @@ KEYS |= {key for table in (IGNORED, REFUSED) for keys in table.values() for key 
 
 def model_meant(model: ModelConfig, old: RetiredConfig, given: Collection[str], report: Report) -> ModelConfig:
     """`given` holds the keys as the user wrote them, since a retired one also tells the file's age."""
+    retired_experts.check_retired_experts(
+        model, model.gated or old.geglu or old.mlp_type == "llama", old, given, report
+    )
     if "save_interval" in given and (unsaid := [key for key in _OLD_DEFAULTS if key not in given]):
         then = ", ".join(f"`{key}: {_OLD_DEFAULTS[key]}`" for key in unsaid)
         report.remark(f"`save_interval` is from a GPT-NeoX whose defaults were {then}. Set those to train as it did")

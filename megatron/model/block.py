@@ -52,7 +52,8 @@ class Block(nn.Module):
         self.mlp_norm = None if one_norm else norm() if before else nn.Identity()
         self.mlp = mlp
         self.mlp_post_norm = norm() if after and mlp is not None else None
-        self.adds_onto_stream = mesh.tensor.size == 1 and not (self.side_by_side or after)
+        self.mlp_compiles = getattr(mlp, "compiles", True)
+        self.adds_onto_stream = mesh.tensor.size == 1 and self.mlp_compiles and not (self.side_by_side or after)
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
@@ -62,7 +63,9 @@ class Block(nn.Module):
             # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
             bias.register_hook(torch.clone)
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
-        names = ["_before_mlp", "_mlp"] if self.tile_tokens else ["_recomputing"]
+        names = (
+            ["_before_mlp", "_mlp"] if self.tile_tokens else ["_recomputing" if self.mlp_compiles else "_before_mlp"]
+        )
         options = (OVERLAP_OPTIONS if self.mesh.tensor.size > 1 else {}) | (FP8_OPTIONS if self.fp8 else {})
         for name in names:
             self._compiled[name] = torch.compile(

@@ -35,8 +35,8 @@ class Contexts(nn.Module):
     ) -> SequenceContext:
         starts = _document_starts(index, segment_ids, cache)
         if spec.mixer != ATTENTION:
-            starts = torch.zeros_like(index) if starts is None else starts
-            return SequenceContext(cache=cache, starts=starts.expand(len(hidden), -1))
+            by_row = (torch.zeros_like(index) if starts is None else starts).expand(len(hidden), -1)
+            return SequenceContext(cache=cache, starts=by_row, restarts=starts is not None)
         first_visible, places = starts, index if starts is None else index - starts
         if spec.window is not None and spec.window < index.shape[1] + (cache.length if cache else 0):
             passed = ((places // spec.window_step + 1) * spec.window_step - spec.window).clamp(min=0)

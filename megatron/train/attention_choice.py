@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron.config.layers import ATTENTION
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.attention import choose_backend, usable_backends
@@ -10,6 +11,8 @@ from megatron.kernels.attention import choose_backend, usable_backends
 def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
     """The kernel that this run asks for, then those to fall back on, down to `plain`."""
     model, length = config.model, config.data.seq_length or 0
+    if not any(layer.mixer == ATTENTION for layer in model.layers):
+        return ["plain"]
     windowed = any(layer.window and layer.window < length for layer in model.layers)
     masked, learned = config.data.document_masking or model.alters_scores or windowed, model.pos_emb == "rpe"
     needs = device, DTYPES[config.compute.precision], model.head_width, masked, model.attention_dropout

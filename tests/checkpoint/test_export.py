@@ -108,7 +108,7 @@ def test_precision_step_and_shards(tmp_path):
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=20), st.integers(1, 300))
 def test_shards_hold_each_tensor_once_and_keep_to_the_limit(sizes, limit):
     shapes = {f"t{number}": (size,) for number, size in enumerate(sizes)}
-    shards = plan_shards(shapes, torch.float32, limit).values()
+    shards = plan_shards(shapes, dict.fromkeys(shapes, torch.float32), limit).values()
     assert [name for shard in shards for name in shard] == list(shapes)
     assert all(len(shard) == 1 or 0 < 4 * sum(size for (size,) in shard.values()) <= limit for shard in shards)
 

@@ -18,6 +18,8 @@ ROWS = 96
 SIZES = {"num_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "max_position_embeddings": 64}
 _GPT = {"n_layer": 2, "n_embd": 48, "n_head": 4, "n_positions": 64}
 _OTHERS = {"num_hidden_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "intermediate_size": 80}
+# The other kernels leave out Gemma 2's cap on the scores.
+_EXACT = {"attn_implementation": "eager"}
 
 
 def random_model(model_type, **settings):
@@ -25,19 +27,23 @@ def random_model(model_type, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = _GPT if model_type in ("gpt2", "gptj") else {**_OTHERS, "max_position_embeddings": 64}
-    settings = {**sizes, "vocab_size": ROWS, "bos_token_id": 0, "eos_token_id": 0, **settings}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
+    sizes = {"num_hidden_layers": 2, "hidden_size": 48} if model_type == "mamba" else sizes
+    settings = {**sizes, "vocab_size": ROWS, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, **settings}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), **_EXACT).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     return model
 
 
 def load_strictly(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **_EXACT)
     assert not any(report.values()), report
     return model.eval()
 
