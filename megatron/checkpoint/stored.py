@@ -1,6 +1,6 @@
 """What every kind of stored model offers, whoever wrote it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,6 +38,8 @@ class Progress:
     """Stands for the samples that validation read."""
     diverged: bool = False
     """Whether these weights' loss is not finite, or far worse than guessing."""
+    expert_choices: Sequence[Sequence[int]] | None = None
+    """For each layer with experts, how often each was chosen in the last step. The next balance loss uses it."""
 
 
 class StoredModel(Protocol):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
+from megatron.config.experts import expert_layers
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.data.batch import Batch
@@ -26,6 +27,7 @@ from megatron.engine.partition import Partition
 from megatron.engine.stage import Stage
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
+from megatron.model.experts.balancer import Balancer, Routed
 from megatron.model.language_model import LanguageModel, TensorSource
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
@@ -43,6 +45,8 @@ class StepResult:
     """Before clipping."""
     applied: bool
     """False on all ranks if the gradient was not finite on any."""
+    routed: Routed | None = None
+    """Of a step that was applied, if the model has experts."""
 
     @property
     def loss_part(self) -> Tensor:
@@ -62,6 +66,7 @@ class Engine:
         """`model` has no storage yet. It is filled from `weights` before ZeRO takes its master copy."""
         self.model, self.mesh, self.device = model, model.mesh, device
         self.optimizer_steps = 0
+        self.balancer = Balancer(model, device) if expert_layers(model.config) else None
         specs, zero = model.shard_specs(), parallel.zero_optimization
         size = sum(spec.local_size for spec in specs.values())
         config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, size)
@@ -80,16 +85,18 @@ class Engine:
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
             lean = LeanOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
-            self._driver, partitions = driver(self._stage, lean, config), lean.partitions
+            with zero_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
+                self._driver, partitions = driver(self._stage, lean, config), lean.partitions
             zero_internals.leave_gradients_alone(self._driver.engine)
         else:
+            _hide_frozen_parameters(model)
             self._driver = driver(self._stage, self.optimizer, config)
             partitions = self._adapt_deepspeeds_zero(staged)
         self._zero = self._driver.engine.optimizer
         zero_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, partitions, model)
         if isinstance(self.optimizer, MuonAdamW):
-            self.optimizer.attach(specs, self.state.partitions, self.mesh.stage, device)
+            self.optimizer.attach(model.trainable_specs(), self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
@@ -99,12 +106,13 @@ class Engine:
         share = 1 / self.mesh.data.sum_(counted).where(counted > 0, 1)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        loss_scale = self._zero.loss_scaler.cur_scale if self._lean else 1.0  # DeepSpeed applies its own
+        loss_scale = zero_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
         sums = self._train(batches, (share * loss_scale).float())
         applied = not zero_internals.step_was_skipped(self._zero)
         self.optimizer_steps += applied
         norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
-        return StepResult({name: total * share for name, total in sums.items()}, counted, norm, applied)
+        routed = self.balancer.finish_step() if self.balancer and applied else None
+        return StepResult({name: total * share for name, total in sums.items()}, counted, norm, applied, routed)
 
     def eval_step(self, batches: Sequence[Batch], observer: LossObserver) -> None:
         def finish(hidden: Tensor, batch: Batch) -> Tensor:
@@ -131,6 +139,8 @@ class Engine:
         self.optimizer_steps = progress.optimizer_steps
         self.state.set_optimizer_steps(progress.optimizer_steps)
         zero_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
+        if self.balancer and progress.expert_choices:
+            self.balancer.continue_from(progress.expert_choices)
 
     @contextmanager
     def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
@@ -156,7 +166,12 @@ class Engine:
             sums.update({name: sums.get(name, zero) + value for name, value in more.items()})
             return total
 
-        self._stage.expect(batches, finish)
+        if self.balancer:
+            # The routers' losses get none of the factors that are put on the last stage's result.
+            averaged = 1 if self._lean else self.mesh.replicas.size
+            factor = zero_internals.loss_scale(self._zero) * averaged
+            self.balancer.start_step([batch.loss_weights for batch in batches], factor)
+        self._stage.expect(batches, finish, self.balancer.routing if self.balancer else None)
         with self.model.casting_once() if self._holds_whole_weights else nullcontext():
             self._driver.train(len(batches))
         return sums
@@ -174,11 +189,8 @@ class Engine:
             parameter.tensor_model_parallel = specs[name].dim is not None  # type: ignore[attr-defined]
 
     def _adapt_deepspeeds_zero(self, staged: bool) -> list[Partition]:
-        zero, parameters, specs = (
-            self._driver.engine.optimizer,
-            self.model.canonical_parameters(),
-            self.model.shard_specs(),
-        )
+        zero, specs = self._driver.engine.optimizer, self.model.trainable_specs()
+        parameters = {name: value for name, value in self.model.canonical_parameters().items() if name in specs}
         if staged:
             zero_internals.share_staging_buffer(zero)
         if self.mesh.tensor.size > 1:
@@ -186,3 +198,12 @@ class Engine:
         for name in (name for name, spec in specs.items() if spec.partial_gradient):
             parameters[name].register_hook(lambda gradient: self.mesh.tensor.sum_(gradient.clone()))
         return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
+
+
+def _hide_frozen_parameters(model: LanguageModel) -> None:
+    """DeepSpeed's own ZeRO would cast and shard them. As plain attributes, they stay whole and as they are."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                delattr(module, name)
+                vars(module)[name] = parameter

@@ -50,7 +50,10 @@ class LeanOptimizer(torch.optim.Optimizer):
         self._buckets = []
         for group in optimizer.param_groups:
             runs = self._cut(group["params"], zero.bucket_elements(replicas.size))
-            buckets = [Bucket(members, replicas, self._keeps_whole, wire) for members in runs]
+            buckets = []
+            for members in runs:
+                holders = self._specs[next(iter(members))].replicas(model.mesh)
+                buckets.append(Bucket(members, holders, zero.keeps_whole_gradients(holders.size), wire))
             group["params"] = [bucket.master for bucket in buckets]
             self._buckets += buckets
         # All replicas reduce in one order: that in which a backward pass completes the buckets.
@@ -95,7 +98,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         for name, parameter in self._model.canonical_parameters().items():
             if parameter in wanted:
                 spec = self._specs[name]
-                run = runs[spec.dim is None, spec.partial_gradient, self._is_tied(name)]
+                run = runs[spec.dim is None, spec.axis, spec.partial_gradient, self._is_tied(name)]
                 if run and sum(member.numel() for member in run.values()) + parameter.numel() > limit:
                     yield dict(run)
                     run.clear()

@@ -1,7 +1,7 @@
 """Muon for the blocks' matrices and AdamW for the rest, on ZeRO's flat partitions.
 
 It runs after ZeRO has reduced and clipped the gradient. Momentum is sharded like any optimizer state. Only the
-orthogonalisation needs whole matrices, and it takes those of one shape together.
+orthogonalisation needs whole matrices, and it takes those of one shape together. Each expert is a matrix.
 """
 
 import math
@@ -47,9 +47,12 @@ class MuonAdamW(torch.optim.AdamW):
         self, specs: Mapping[str, ShardSpec], partitions: Sequence[Partition], stage: Axis, device: torch.device
     ) -> None:
         self.device, self.ranks = device, stage.size
-        self.matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
-        self.held = {part.name: part for part in partitions if part.name in self.matrices}
-        self.scattered = ScatteredMatrices(self.matrices, self.held, stage, device)
+        matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
+        held = {part.name: part for part in partitions if part.name in matrices}
+        self.scattered = ScatteredMatrices(matrices, held, stage, device)
+        self.held = {matrix.name: matrix for part in held.values() for matrix in part.by_matrix()}
+        scattered = set(self.scattered.names)
+        self.whole = [name for name in self.held if name not in scattered]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -73,8 +76,8 @@ class MuonAdamW(torch.optim.AdamW):
         # Scattered matrices first: nobody then waits in a collective for a rank that is busy with its own.
         for names in self._batches(self.scattered.names, self.ranks):
             self.scattered.transform(names, pieces, self._updates)
-        for names in self._batches([name for name in self.held if name not in self.scattered.names], 1):
-            wholes = [pieces[name].view(self.matrices[name].shape) for name in names]
+        for names in self._batches(self.whole, 1):
+            wholes = [pieces[name].view(self.scattered.shapes[name]) for name in names]
             torch._foreach_copy_(wholes, self._updates(torch.stack(wholes).to(self.device)).unbind())
         torch._foreach_mul_(flats, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(flats, directions, alpha=-group["lr"])
@@ -87,7 +90,7 @@ class MuonAdamW(torch.optim.AdamW):
         """Matrices of one shape, as many as that number of ranks should hold at once."""
         by_shape = defaultdict(list)
         for name in names:
-            by_shape[self.matrices[name].shape].append(name)
+            by_shape[self.scattered.shapes[name]].append(name)
         for shape, alike in by_shape.items():
             count = ranks * max(MUON_BATCH // math.prod(shape), 1)
             yield from (alike[start : start + count] for start in range(0, len(alike), count))

@@ -50,7 +50,7 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
     def treatment(spec: ShardSpec) -> tuple[bool, bool]:
         return spec.role not in ("bias", "gain"), config.optimizer.type == "muon" and spec.role.endswith("projection")
 
-    specs, parameters = model.shard_specs(), model.canonical_parameters()
+    specs, parameters = model.trainable_specs(), model.canonical_parameters()
     groups = []
     for decays, muon in sorted(set(map(treatment, specs.values())), reverse=True):
         runs: list[list[torch.nn.Parameter]] = [[]]

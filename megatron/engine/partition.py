@@ -1,6 +1,7 @@
 """Where a parameter's elements lie in ZeRO's flat fp32 buffers."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -25,3 +26,22 @@ class Partition:
     def of(self, local: Tensor) -> Tensor:
         """These elements, out of this rank's whole slice."""
         return local.flatten()[self.offset : self.offset + self.count]
+
+    def by_matrix(self) -> Iterator["Partition"]:
+        """Itself, or for a stack its part of each expert's matrix."""
+        start = self.start
+        for name, spec, offset, count in matrix_ranges(self.name, self.spec, self.offset, self.count):
+            yield replace(self, name=name, spec=spec, offset=offset, count=count, start=start)
+            start += count
+
+
+def matrix_ranges(name: str, spec: ShardSpec, offset: int, count: int) -> Iterator[tuple[str, ShardSpec, int, int]]:
+    """Cuts a flat range of a stack's slice into the same for each expert that it reaches, named `name.expert`."""
+    if not spec.is_stack:
+        yield name, spec, offset, count
+        return
+    experts, matrix = spec.held_matrices()
+    size = matrix.local_size
+    for index in range(offset // size, -(-(offset + count) // size)):
+        low, high = max(offset - index * size, 0), min(offset + count - index * size, size)
+        yield f"{name}.{experts[index]}", matrix, low, high - low

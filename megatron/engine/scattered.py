@@ -1,5 +1,6 @@
 """Work on whole matrices whose elements lie on several ranks. One rank does it for each matrix."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.engine.partition import Partition
+from megatron.engine.partition import Partition, matrix_ranges
 from megatron.parallel.mesh import Axis
 from megatron.parallel.shard import ShardSpec
 
@@ -32,7 +33,9 @@ class ScatteredMatrices:
     ) -> None:
         self._stage, self._device = stage, device
         self._pieces = _pieces_by_rank(specs, held, stage, device)
-        self.names = [name for name in specs if len(self._pieces[name]) > 1]
+        self.shapes = {name: next(iter(pieces.values())).spec.shape for name, pieces in self._pieces.items()}
+        """Of all of the stage's matrices, with each expert's as one."""
+        self.names = [name for name, pieces in self._pieces.items() if len(pieces) > 1]
 
     def transform(
         self, names: Sequence[str], pieces: Mapping[str, Tensor], function: Callable[[Tensor], Tensor]
@@ -81,11 +84,10 @@ def _pieces_by_rank(
     for row, name in zip(table, specs, strict=True):
         if part := held.get(name):
             row[stage.rank] = torch.tensor([part.spec.start, part.spec.stop, part.offset, part.count])
-    return {
-        name: {
-            rank: _Piece(replace(spec, start=start, stop=stop), offset, count)
-            for rank, (start, stop, offset, count) in enumerate(row)
-            if count
-        }
-        for (name, spec), row in zip(specs.items(), stage.sum_(table.to(device)).tolist(), strict=True)
-    }
+    pieces: dict[str, dict[int, _Piece]] = defaultdict(dict)
+    for (name, spec), places in zip(specs.items(), stage.sum_(table.to(device)).tolist(), strict=True):
+        for rank, (start, stop, offset, count) in enumerate(places):
+            held_there = replace(spec, start=start, stop=stop), offset, count
+            for matrix, its_slice, first, length in matrix_ranges(name, *held_there) if count else ():
+                pieces[matrix][rank] = _Piece(its_slice, first, length)
+    return dict(pieces)

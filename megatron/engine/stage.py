@@ -1,15 +1,18 @@
 """The module that DeepSpeed runs: one micro-batch through this rank's part of the model."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from megatron.data.batch import Batch
 from megatron.model import LanguageModel
+from megatron.model.experts.router import Routing
 
 Finish = Callable[[Tensor, Batch], Tensor]
 """Called on the last stage with a micro-batch's final hidden states. Gives the number to differentiate."""
+Route = Callable[[Tensor], Mapping[int, Routing]]
+"""Called in training with a micro-batch's loss weights, if the model has experts."""
 
 
 class Stage(nn.Module):
@@ -21,12 +24,16 @@ class Stage(nn.Module):
         self.model, self.gradient_divisor = model, gradient_divisor
         self._queue: deque[Batch] = deque()
 
-    def expect(self, batches: Sequence[Batch], finish: Finish) -> None:
-        self._queue, self._finish = deque(batches), finish
+    def expect(self, batches: Sequence[Batch], finish: Finish, route: Route | None = None) -> None:
+        self._queue, self._finish, self._route = deque(batches), finish, route
 
     def forward(self, incoming: Tensor | None = None) -> Tensor:
         batch, pipe = self._queue.popleft(), self.model.mesh.pipe
         hidden = self.model.hidden_states(
-            batch.tokens, batch.positions, batch.segment_ids, incoming=None if pipe.is_first else incoming
+            batch.tokens,
+            batch.positions,
+            batch.segment_ids,
+            incoming=None if pipe.is_first else incoming,
+            routing=self._route(batch.loss_weights) if self._route else None,
         )
         return self._finish(hidden, batch) * self.gradient_divisor if pipe.is_last else hidden.contiguous()

@@ -17,6 +17,7 @@ class ShardedState:
     def __init__(self, zero: Any, partitions: list[Partition], model: LanguageModel) -> None:
         self._zero, self.partitions = zero, partitions
         self.originals = [part for part in partitions if model.holds_original(part.name, part.spec)]
+        self._frozen = _frozen_shares(model)
         # Made now and not at the first step, so that there is something to load into and to save at step 0.
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
         for flat, group in zero_internals.flat_buffers(zero):
@@ -28,9 +29,10 @@ class ShardedState:
 
     def fragments(self, with_optimizer: bool = True) -> list[Fragment]:
         """Views of the live state. Over all ranks they hold each element once."""
-        return [
+        trained = [
             Fragment(part.name, part.spec, part.offset, self._views(part, with_optimizer)) for part in self.originals
         ]
+        return trained + self._frozen
 
     def can_load_optimizer(self, stored: StoredModel) -> bool:
         return all(stored.has(part.name, kind) for part in self.partitions for kind in self._kinds[part.flat])
@@ -52,3 +54,13 @@ class ShardedState:
         state = zero_internals.optimizer_state(self._zero, part.flat)
         kinds = self._kinds[part.flat] if with_optimizer else ()
         return {WEIGHTS: part.within(part.flat), **{kind: part.within(state[kind]) for kind in kinds}}
+
+
+def _frozen_shares(model: LanguageModel) -> list[Fragment]:
+    """ZeRO knows nothing of parameters that are not trainable. Each replica saves a share of the model's own."""
+    shares, parameters = [], model.canonical_parameters()
+    for name, spec in model.shard_specs().items():
+        start, stop = spec.replicas(model.mesh).bounds(spec.local_size)
+        if not spec.trainable and start < stop and model.holds_original(name, spec):
+            shares.append(Fragment(name, spec, start, {WEIGHTS: parameters[name].detach().view(-1)[start:stop]}))
+    return shares

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -48,6 +49,17 @@ def adopt_process_group(device: torch.device) -> None:
         # torch computes in fp16 on any CPU, but DeepSpeed allows it only on those that are fast at it.
         patch(get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
+@contextmanager
+def leaving_weights_alone() -> Iterator[None]:
+    """As it starts, DeepSpeed gives all data ranks the first one's weights, which would overwrite their experts."""
+    broadcast = deepspeed.DeepSpeedEngine._broadcast_model
+    patch(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda engine: None)
+    try:
+        yield
+    finally:
+        patch(deepspeed.DeepSpeedEngine, "_broadcast_model", broadcast)
 
 
 def shard_as_created(config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
@@ -121,6 +133,11 @@ def new_loss_scaler(compute: ComputeConfig) -> Any:
         delayed_shift=scaling.hysteresis,
         consecutive_hysteresis=False,
     )
+
+
+def loss_scale(zero: Any) -> float:
+    scaler = getattr(zero, "loss_scaler", None)
+    return 1.0 if scaler is None else float(scaler.cur_scale)
 
 
 def loss_scaler_state(zero: Any) -> dict[str, float] | None:

@@ -60,6 +60,9 @@ class LanguageModel(nn.Module):
     def shard_specs(self) -> dict[str, ShardSpec]:
         return {name: module.shard_specs[attribute] for name, module, attribute in self._declarations()}
 
+    def trainable_specs(self) -> dict[str, ShardSpec]:
+        return {name: spec for name, spec in self.shard_specs().items() if spec.trainable}
+
     def canonical_parameters(self) -> dict[str, nn.Parameter]:
         return {name: module.get_parameter(attribute) for name, module, attribute in self._declarations()}
 

@@ -6,8 +6,10 @@ from functools import lru_cache
 
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
-from megatron.config.cost import Blocks, block_parameters, stage_layers, stage_parameters
+from megatron.config.cost import Blocks, block_parameters, expert_parameters, stage_layers, stage_parameters
+from megatron.config.cost.experts import routed_parameters
 from megatron.config.cost.terms import FP32, MicroBatch, element_bytes
+from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
 from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
@@ -79,9 +81,9 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     model, parallel, batch = workload.model, workload.parallel, workload.batch
     blocks = _blocks_per_stage(model, parallel.stages)[stage]
     zero, last = parallel.zero_optimization, stage == parallel.stages - 1
-    held = stage_parameters(model, blocks, stage == 0, last, parallel.model_parallel_size)
-    replicas = batch.data_parallel * parallel.context_parallel_size
-    share = held / replicas
+    split, replicas = _split(workload), _replicas(workload)
+    held, routed = stage_parameters(model, blocks, stage == 0, last, *split), expert_parameters(model, blocks, *split)
+    share = (held + routed * (parallel.moe_expert_parallel_size - 1)) / replicas  # fewer ranks share those
 
     sizes = Activations(MicroBatch(model, workload.compute, parallel, batch.micro_batch, workload.seq_length), blocks)
     in_flight = min(parallel.stages - stage, batch.accumulation)
@@ -90,10 +92,10 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     head, working = sizes.head(makes_gradient=not in_place) * last, sizes.working()
     activations = stored + max(working, head)
 
-    in_blocks = block_parameters(model, blocks, parallel.model_parallel_size)
+    in_blocks = block_parameters(model, blocks, *split)
     weights, host_weights = _weights(workload, held, share)
     if workload.compute.fp8 and zero.stage < 3:
-        weights += 2 * in_blocks  # a step's cast, by rows and by columns
+        weights += 2 * (in_blocks - routed)  # a step's cast, by rows and by columns
     method = _lean_gradients if zero.is_lean else _stage3_gradients if zero.stage == 3 else _offloaded_gradients
     gradients = method(workload, held, share)
     # The head, a block's backward pass and the end of the step come one after another, so only the largest counts.
@@ -113,6 +115,14 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     )
 
 
+def _split(workload: Workload) -> tuple[int, int]:
+    return workload.parallel.model_parallel_size, workload.parallel.moe_expert_parallel_size
+
+
+def _replicas(workload: Workload) -> int:
+    return workload.batch.data_parallel * workload.parallel.context_parallel_size
+
+
 def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]:
     """Bytes on the GPU and on the host."""
     zero, size = workload.parallel.zero_optimization, element_bytes(workload.compute)
@@ -129,8 +139,8 @@ def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]
 
 def _block(workload: Workload) -> int:
     """The weights of the largest."""
-    model, tensor = workload.model, workload.parallel.model_parallel_size
-    return max(block_parameters(model, {spec: 1}, tensor) for spec in _blocks_per_stage(model, 1)[0])
+    model, split = workload.model, _split(workload)
+    return max(block_parameters(model, {spec: 1}, *split) for spec in _blocks_per_stage(model, 1)[0])
 
 
 def _embedding(workload: Workload) -> float:
@@ -160,9 +170,11 @@ def _waiting(workload: Workload) -> float:
 
 
 def _lean_gradients(workload: Workload, held: int, share: float) -> _Gradients:
-    parallel, model, replicas = workload.parallel, workload.model, round(held / share)
+    parallel, model, replicas = workload.parallel, workload.model, _replicas(workload)
     wire = FP32 if parallel.communication_data_type in (None, "fp32") else 2
     matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
+    if expert_layers(model):
+        matrix = max(matrix, routed_parameters(model, *_split(workload)) / (2 + model.gated))  # a stack of them
     # Muon holds about four copies of a batch of matrices, which all have one shape.
     alike = share * (1 + model.gated) * matrix / _block(workload)
     update = min(MUON_BATCH, alike) * 4 * FP32 * (workload.optimizer.optimizer.type == "muon")

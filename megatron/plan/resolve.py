@@ -9,6 +9,7 @@ from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.origin import Origin
 from megatron.config.custom import allow
 from megatron.config.errors import validate
+from megatron.config.expert_checks import training_advice
 from megatron.config.layer_lists import listed_kinds
 from megatron.config.loading import Settings
 from megatron.config.report import Report
@@ -18,6 +19,7 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
 from megatron.plan.save_folder import checkpoints_in, read_identity
+from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
 from megatron.plan.vocabulary import choose_tokenizer, with_vocabulary
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
@@ -66,12 +68,15 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     if stored is not None and settings.values.get("padded_vocab_size") not in (None, stored.config.vocab_rows):
         notices.append(f"`padded_vocab_size` is ignored: {stored.source} has {stored.config.vocab_rows} rows.")
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
-    config, config_notices = build_config(settings, inheritable_keys(stored.config) if stored else None)
-    notices += config_notices
+    upcycling = upcycling_defaults(stored.config, settings.values) if stored and to_train and not resuming else {}
+    config, config_notices = build_config(settings, inheritable_keys(stored.config) | upcycling if stored else None)
+    notices += config_notices + (training_advice(config.model) if to_train else [])
     _allow_code(config, settings)
     progress = None
     if stored is not None:
-        notices += check_same_architecture(config.model, stored.config, stored.source, resuming)
+        wanted = without_experts(config.model) if upcycling else config.model
+        notices += check_same_architecture(wanted, stored.config, stored.source, resuming)
+        notices += [check_upcycling(config.model, stored.config, stored.source)] if upcycling else []
         progress = stored.progress if resuming or not config.checkpoint.finetune else None
         if progress is not None and to_train:
             config, stored = _going_on(config, stored, resuming, notices)
@@ -91,6 +96,10 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
 
         tokenizer, origin = completed(tokenizer, stored.tokenizer()), origin_of(stored)
         origin = origin.trained_as(model) if origin else None
+        if upcycling:
+            from megatron.checkpoint.upcycling import Upcycled
+
+            stored = Upcycled(stored, model, config.training.seed)
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
 

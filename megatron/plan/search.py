@@ -9,6 +9,8 @@ from typing import Any
 from megatron.config import feasibility
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
+from megatron.config.expert_checks import check_expert_split
+from megatron.config.experts import expert_layers
 from megatron.config.limits import MAX_RANKS
 from megatron.config.parallel import ParallelConfig
 from megatron.config.report import Report
@@ -65,10 +67,11 @@ def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
         feasibility.divisors(model.kv_heads, GPUS_PER_NODE),
         feasibility.divisors(ranks, min(model.num_layers, _MOST_STAGES)),
         feasibility.divisors(model.num_attention_heads, _MOST_CONTEXT_RANKS),
+        feasibility.divisors(math.gcd(ranks, model.moe_num_experts)) if expert_layers(model) else [1],
     )
-    for tensor, stages, context in sizes:
+    for tensor, stages, context, expert in sizes:
         replicas, left_over = divmod(ranks, tensor * stages * context)
-        if left_over or given.batch.global_batch % replicas:
+        if left_over or given.batch.global_batch % replicas or replicas * context % expert:
             continue
         for stage, *offloaded in _ZERO_CHOICES:
             zero = given.parallel.zero_optimization
@@ -81,11 +84,13 @@ def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
                 "sequence_parallel": tensor > 1 and given.seq_length % (tensor * context) == 0,
                 "pipe_parallel_size": stages,
                 "context_parallel_size": context,
+                "moe_expert_parallel_size": expert,
                 "zero_optimization": zero.model_copy(update={"stage": stage, **offloads}),
             }
             parallel, report = given.parallel.model_copy(update=update), Report()
             feasibility.check_split(model, parallel, given.seq_length, report)
             feasibility.check_zero(parallel, given.optimizer, report)
+            check_expert_split(model, parallel, report)
             if not report.problems:
                 yield parallel
 
@@ -129,6 +134,7 @@ def _slowdown(given: Workload, candidate: Workload) -> float:
         + 0.07 * math.log2(parallel.model_parallel_size)
         + 0.06 * math.log2(parallel.context_parallel_size)
         + 0.06 * math.log2(parallel.stages)
+        + 0.04 * math.log2(parallel.moe_expert_parallel_size)
         + (parallel.stages - 1) / candidate.batch.accumulation  # the pipeline's bubble
         + 0.02 * math.log2(given.batch.micro_batch / candidate.batch.micro_batch)
     )
@@ -150,6 +156,7 @@ def _layout_keys(workload: Workload) -> dict[str, Any]:
         "sequence_parallel": parallel.sequence_parallel,
         "pipe_parallel_size": parallel.stages,
         "context_parallel_size": parallel.context_parallel_size,
+        "moe_expert_parallel_size": parallel.moe_expert_parallel_size,
         "zero_optimization.stage": zero.effective_stage,
         "zero_optimization.offload_optimizer.device": zero.offload_optimizer.device,
         "zero_optimization.offload_param.device": zero.offload_param.device,

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
-from megatron.config.cost import non_embedding_parameters, total_parameters
+from megatron.config.cost import non_embedding_parameters, total_parameters, unchosen_parameters
 from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
 from megatron.config.loading import Settings
@@ -77,6 +77,7 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
     found: dict[str, Any] = {
         "config": config.to_flat(),
         "parameters": total_parameters(model) + correction,
+        "active_parameters": total_parameters(model) + correction - unchosen_parameters(model),
         "non_embedding_parameters": non_embedding_parameters(model) + correction,
         "vocabulary_rows": model.vocab_rows,
         "mlp_width": model.mlp_width,

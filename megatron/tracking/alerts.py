@@ -13,6 +13,9 @@ _OVERFIT_RISE = 0.01
 _STARVED_SHARE = 0.2
 _STARVED_RECORDS = 3
 _MASKED_SHARE = 0.9
+IDLE_LOAD = 0.1  # of an expert's even share
+_COLLAPSED_SHARE = 0.25
+_COLLAPSED_RECORDS = 3
 
 
 class Alerts:
@@ -24,6 +27,7 @@ class Alerts:
         self._losses_since_validation: list[float] = []
         self._validations: list[tuple[int, float, float]] = []
         self._waits: deque[float] = deque(maxlen=_STARVED_RECORDS)
+        self._idle_shares: deque[float] = deque(maxlen=_COLLAPSED_RECORDS)
         self._active: set[str] = set()
 
     def check(self, step: int, values: Mapping[str, float]) -> list[str]:
@@ -32,6 +36,7 @@ class Alerts:
             "valid/loss": self._overfitting,
             "train/data_wait_share": self._starvation,
             "data/masked_share": self._masking,
+            "experts/idle_share": self._collapse,
         }
         warnings = []
         for name, rule in rules.items():
@@ -94,4 +99,13 @@ class Alerts:
         return (
             f"{share:.0%} of the labels are masked, so few tokens teach the model anything. "
             "Look at a batch with `deepy inspect`, and check that `seq_length` does not cut the responses off."
+        )
+
+    def _collapse(self, step: int, share: float) -> str | None:
+        self._idle_shares.append(share)
+        if len(self._idle_shares) < _COLLAPSED_RECORDS or min(self._idle_shares) < _COLLAPSED_SHARE:
+            return None if max(self._idle_shares) < _COLLAPSED_SHARE / 2 else ""
+        return (
+            f"routing has collapsed: {share:.0%} of one layer's experts get under {IDLE_LOAD:.0%} of their share of "
+            "the tokens. Raise `moe_loss_coeff`, or `moe_bias_update_rate` if a bias balances them."
         )

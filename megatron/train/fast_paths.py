@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.experts import expert_layers
 from megatron.config.feasibility import FP8_ALIGNMENT
 from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
@@ -38,6 +39,7 @@ PLAIN = {
     "chunked_recurrence": False,
     "fused_loss": False,
     "fast_products": False,
+    "grouped_products": False,
     "fused_kernels": False,
     "fp8": False,
     "compile": False,
@@ -46,6 +48,7 @@ NAMES = {
     "chunked_recurrence": "recurrence in chunks",
     "fused_loss": "fused head and loss",
     "fast_products": "fast products",
+    "grouped_products": "grouped products",
     "fused_kernels": "Triton kernels",
     "fp8": "FP8 products",
     "compile": "compiled blocks",
@@ -83,9 +86,12 @@ def verify_fast_paths(
     for backend, following in pairwise(backends):
         if ladder.climb("attention_backend", backend, following):
             break
-    recurs = any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers)
+    in_use = {
+        "chunked_recurrence": any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers),
+        "grouped_products": bool(expert_layers(config.model)),
+    }
     for key in NAMES:
-        if getattr(wanted, key) and (recurs or key != "chunked_recurrence"):
+        if getattr(wanted, key) and in_use.get(key, True):
             ladder.climb(key, True, False)
     compute, findings = ladder.compute, ladder.findings
     del ladder
@@ -140,13 +146,14 @@ class _Ladder:
     def _try_alone(self, key: str, candidate: ComputeConfig) -> tuple[float, None]:
         """A rank that cannot run a path at all must say so before the others wait for it in a collective."""
         block, device = self._block, self._block.device
-        shared = block.mesh.tensor.size * block.mesh.context.size > 1
+        shared = block.mesh.tensor.size * block.mesh.context.size * block.mesh.expert.size > 1
         dropout = self._whole.model.attention_dropout if key == "attention_backend" else 0.0
         if shared and key == "compile":
             torch.compile(lambda values: 2 * values + 1, dynamic=False)(torch.zeros(64, device=device))
         elif shared or dropout:  # the kernels' own dropout cannot be compared, but it must run
             width = block.model.head_width
             sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 1, "num_kv_heads": 1}
+            sizes["moe_ffn_hidden_size"] = 64
             model = block.model.model_copy(update={**sizes, "head_dim": width, "attention_dropout": dropout})
             replace(block, model=model, mesh=Mesh.single()).run(candidate)
         return 0.0, None

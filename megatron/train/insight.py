@@ -31,8 +31,10 @@ class Insight:
     ) -> None:
         self._config, self._engine, self._tokenizer = config, engine, tokenizer
         self._ranks, self._reporter = ranks, reporter
-        model = engine.model
-        whole = engine.mesh.world.size == engine.mesh.data.size and all(p.numel() for p in model.parameters())
+        model, mesh = engine.model, engine.mesh
+        whole = (
+            mesh.world.size == mesh.data.size and mesh.expert.size == 1 and all(p.numel() for p in model.parameters())
+        )
         self._whole_model: LanguageModel | None = model if whole else None
         asked = [key for key in ("log_sample_prompts", "log_model_graph", "log_embeddings") if getattr(config, key)]
         if asked and not whole:
@@ -51,7 +53,7 @@ class Insight:
         ):
             yield
         for fragment in self._engine.state.fragments(with_optimizer=False):
-            parts.extend(_summaries(f"weights/{fragment.name}", fragment.tensors[WEIGHTS]))
+            parts.extend(_summaries(f"weights/{fragment.name}", fragment.tensors[WEIGHTS].float()))
         by_name: dict[str, list[list[float]]] = {}
         for name, summary in (part for rank_parts in self._ranks.gather(parts) for part in rank_parts):
             by_name.setdefault(name, []).append(summary)
@@ -63,7 +65,7 @@ class Insight:
             return {}
         squares = torch.zeros((), dtype=torch.float64, device=self._engine.device)
         for fragment in self._engine.state.fragments(with_optimizer=False):
-            squares += fragment.tensors[WEIGHTS].square().sum().to(squares.device)
+            squares += fragment.tensors[WEIGHTS].float().square().sum().to(squares.device)
         return {"train/param_norm": self._engine.mesh.world.sum_(squares).sqrt().item()}
 
     def samples(self, step: int) -> None:

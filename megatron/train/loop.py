@@ -14,6 +14,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
+from megatron.train.expert_load import ExpertLoad
 from megatron.train.health import Health
 from megatron.train.insight import Insight
 from megatron.train.meter import Meter
@@ -42,6 +43,7 @@ class Trainer:
     health: Health
     saver: Saver
     meter: Meter
+    expert_load: ExpertLoad
     insight: Insight
     profiler: StepProfiler
     reporter: Reporter | None
@@ -122,6 +124,8 @@ class Trainer:
         with self.profiler.step(self.step), self.insight.histograms(self.step):
             result = self.engine.train_step(data.batches, self.rates.at(self.step))
         self.meter.add(result, data.counts)
+        if result.routed:
+            self.expert_load.add(result.routed)
         self.health.note(data.batches, result)
         if self.reporter:
             self.reporter.advance(self.step)
@@ -143,7 +147,7 @@ class Trainer:
         if self._recorded_step == self.step:
             return
         self._recorded_step = self.step
-        values = self.meter.take() | self.insight.parameter_norm()
+        values = self.meter.take() | self.expert_load.take() | self.insight.parameter_norm()
         values["train/lr"] = self.rates.at(self.step)
         values["train/tokens"] = self.samples_consumed * self.splits.train.rules.seq_length
         values["train/skipped_steps"] = self.skipped_steps
@@ -162,6 +166,7 @@ class Trainer:
             self._record_held_out("valid", number if rest else max(number - 1, 0))
             if last and not rest and training.eval_moving_window:
                 self._record_held_out("valid", number)  # GPT-NeoX closes with one more, whatever came before
+            self._record(self.expert_load.of_each_expert())
             self.insight.samples(self.step)
             if last:
                 self._record_held_out("test", 0)
@@ -207,6 +212,7 @@ class Trainer:
             warmup=self.rates.schedule.warmup,
             validation=self.splits.validation_fingerprint,
             diverged=self.health.diverged,
+            expert_choices=self.engine.balancer.last_choices if self.engine.balancer else None,
         )
 
 

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ZeroConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.model import LanguageModel
+from megatron.model.experts.balancer import Balancer
+from megatron.model.experts.router import Routing
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import derive_seed
 
@@ -40,9 +43,10 @@ class Probe:
             compute = compute.model_copy(update={"loss_chunk_tokens": -(-self.length * 5 // 8)})
         model = LanguageModel(self.model, compute, self.mesh)
         model.materialize(lambda name, _: self._weights[name], self.device, DTYPES[compute.precision])
-        parameters = model.canonical_parameters()
-        if self.zero.is_lean and self.zero.keeps_whole_gradients(self.mesh.replicas.size):
-            for parameter in parameters.values():
+        specs = model.trainable_specs()
+        parameters = {name: value for name, value in model.canonical_parameters().items() if name in specs}
+        for name, parameter in parameters.items():
+            if self.zero.is_lean and self.zero.keeps_whole_gradients(specs[name].replicas(self.mesh).size):
                 attach_gradient_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
         if compute.compile:
             model.compile_blocks()
@@ -52,7 +56,7 @@ class Probe:
             tokens, labels = torch.randint(self.model.vocab_rows, (2, self.samples, self.length)).to(self.device)
             # Small enough that no sum overflows in fp16, and large enough that no token's gradient vanishes.
             weights = torch.rand(tokens.shape).to(self.device) * tokens.numel() ** -0.25
-            hidden = model.hidden_states(tokens, *self._documents())
+            hidden = model.hidden_states(tokens, *self._documents(), routing=self._routing(model, weights))
             objective, losses = model.loss(hidden, labels, weights, self.z_loss, final=self.zero.is_lean)
             objective.backward()
         gradients = {f"the gradient of {name}": _whole_gradient(value) for name, value in parameters.items()}
@@ -68,9 +72,19 @@ class Probe:
                 continue
             generator = torch.Generator(self.device).manual_seed(derive_seed(name, spec.start))
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
-            spread = math.sqrt(3 / spec.shape[1]) if len(spec.shape) > 1 else 0.2
+            spread = math.sqrt(3 / spec.shape[-1 if spec.is_stack else 1]) if len(spec.shape) > 1 else 0.2
             weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
         return weights
+
+    def _routing(self, model: LanguageModel, loss_weights: Tensor) -> dict[int, Routing] | None:
+        """With the choices fixed, since rounding would flip a few of them, and change those tokens wholly."""
+        if not expert_layers(self.model):
+            return None
+        balancer = Balancer(model, self.device)
+        balancer.start_step([loss_weights], factor=1.0)
+        nudge = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12
+        nudge[..., 0] = -1e12  # an expert without tokens is a case of its own for a grouped product
+        return balancer.routing(loss_weights, self.mesh.context.share(nudge, 1).contiguous().to(self.device))
 
     def _documents(self) -> tuple[Tensor | None, Tensor | None]:
         """Positions and segment ids: each sample holds a short document and a long one, cut at a place of its own."""

@@ -13,6 +13,7 @@ from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
+from megatron.kernels.grouped import runs_as_one_kernel
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
 from megatron.model import LanguageModel
@@ -69,6 +70,7 @@ def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str
     mesh, device = engine.mesh, engine.device
     size = sum(math.prod(spec.shape) for spec in LanguageModel(config.model).shard_specs().values())
     axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
+    axes["experts"] = mesh.expert
     layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
     layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -90,9 +92,17 @@ def describe_path(engine: Engine) -> str:
         f"{'fused' if compute.fused_loss else 'plain'} head and loss",
         "Triton kernels" if compute.fused_kernels else "",
         describe_products(engine.device, DTYPES[compute.precision]) if compute.fast_products else "plain products",
+        _describe_experts(engine) if engine.balancer else "",
         describe_optimizer(engine.optimizer),
     ]
     return ", ".join(filter(None, parts))
+
+
+def _describe_experts(engine: Engine) -> str:
+    model, compute = engine.model, engine.model.compute
+    sizes = [size for spec in model.shard_specs().values() if spec.is_stack for size in spec.local_shape[1:]]
+    as_one = engine.device.type == "cpu" or runs_as_one_kernel(engine.device, DTYPES[compute.precision], sizes)
+    return "grouped experts" if compute.grouped_products and as_one else "experts one by one"
 
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:

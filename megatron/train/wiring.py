@@ -37,6 +37,7 @@ from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
 from megatron.train.allocator import keeping_freed_memory
 from megatron.train.device import claim_device, fit_to_device, join_process_group
+from megatron.train.expert_load import ExpertLoad
 from megatron.train.health import Health
 from megatron.train.insight import Insight
 from megatron.train.loop import Trainer
@@ -172,6 +173,7 @@ def _build_trainer(
         insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
         meter=build_meter(config, mesh, ranks, device),
+        expert_load=ExpertLoad(config.model),
         reporter=reporter,
         ranks=ranks,
         stop=stop,

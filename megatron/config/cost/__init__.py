@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
 from megatron.config.cost.block import block_cost
+from megatron.config.cost.experts import routed_parameters
 from megatron.config.cost.terms import MicroBatch, norm_parameters
+from megatron.config.experts import MOE, expert_layers
 from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
@@ -24,10 +26,24 @@ def non_embedding_parameters(model: ModelConfig) -> int:
     return block_parameters(model, Counter(model.layers)) + norm_parameters(model, model.hidden_size)
 
 
-def stage_parameters(model: ModelConfig, blocks: Blocks, first: bool, last: bool, tensor: int = 1) -> int:
+def unchosen_parameters(model: ModelConfig) -> int:
+    """Those of the experts that one token does not go to."""
+    one_expert = routed_parameters(model) // model.moe_num_experts
+    return len(expert_layers(model)) * (model.moe_num_experts - model.moe_top_k) * one_expert
+
+
+def expert_parameters(model: ModelConfig, blocks: Blocks, tensor: int = 1, expert: int = 1) -> int:
+    """The routed experts' part of `block_parameters`."""
+    mixtures = sum(count for spec, count in blocks.items() if spec.feed_forward == MOE)
+    return mixtures * routed_parameters(model, tensor, expert)
+
+
+def stage_parameters(
+    model: ModelConfig, blocks: Blocks, first: bool, last: bool, tensor: int = 1, expert: int = 1
+) -> int:
     """What the fullest rank of a pipeline stage holds. A tied head on a stage of its own is a second copy."""
     rows = math.ceil(model.vocab_rows / tensor)
-    count = block_parameters(model, blocks, tensor)
+    count = block_parameters(model, blocks, tensor, expert)
     if first:
         positions = model.max_position_embeddings if model.pos_emb == "learned" else 0
         count += (rows + positions) * model.hidden_size + model.relative_position_weights // tensor
@@ -37,8 +53,8 @@ def stage_parameters(model: ModelConfig, blocks: Blocks, first: bool, last: bool
     return count
 
 
-def block_parameters(model: ModelConfig, blocks: Blocks, tensor: int = 1) -> int:
-    batch = MicroBatch(model, parallel=ParallelConfig(model_parallel_size=tensor))
+def block_parameters(model: ModelConfig, blocks: Blocks, tensor: int = 1, expert: int = 1) -> int:
+    batch = MicroBatch(model, parallel=ParallelConfig(model_parallel_size=tensor, moe_expert_parallel_size=expert))
     return sum(count * block_cost(spec, batch).parameters for spec, count in blocks.items())
 
 

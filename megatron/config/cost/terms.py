@@ -17,7 +17,7 @@ def element_bytes(compute: ComputeConfig) -> int:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch on one rank. Counts of weights depend only on the number of tensor ranks."""
+    """One micro-batch on one rank. Counts of weights depend only on the numbers of tensor and expert ranks."""
 
     model: ModelConfig
     compute: ComputeConfig = ComputeConfig()  # noqa: RUF009 (frozen)

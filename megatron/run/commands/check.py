@@ -6,6 +6,7 @@ import math
 import textwrap
 from typing import Any
 
+from megatron.config.experts import expert_layers, expert_width
 from megatron.config.keys import SECTIONS, RunConfig
 from megatron.config.limits import MAX_RANKS
 from megatron.config.paths import preset_names
@@ -90,6 +91,12 @@ def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
         f"{parallel.model_parallel_size} tensor x {parallel.stages} pipeline x {parallel.context_parallel_size} "
         f"context; ZeRO-{parallel.zero_optimization.effective_stage}",
     ]
+    if layers := expert_layers(model := config.model):
+        lines.append(
+            f"experts     {model.moe_top_k} of {model.moe_num_experts}, {expert_width(model):,} wide, in {len(layers)} "
+            f"blocks; {found['active_parameters']:,} parameters are active for a token; "
+            f"expert-parallel size {parallel.moe_expert_parallel_size}"
+        )
     if batch:
         lines.append(
             f"batch       {batch['global_batch']} samples = {batch['micro_batch']} per micro-batch x "

@@ -1,0 +1,95 @@
+"""Balances the experts over whole steps, so that the division of a step among ranks and passes changes nothing.
+
+The balance loss is the product of each expert's share of the choices and its mean probability. Only the probability has
+a gradient. The shares are those of the step before, which makes the loss a plain sum over tokens.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megatron.config.experts import expert_layers
+from megatron.model.experts.router import Router, Routing
+from megatron.model.language_model import LanguageModel
+
+
+class Routed(NamedTuple):
+    """Sums over all of a step's tokens but padding, for each layer with experts. They are the same on all ranks."""
+
+    choices: Tensor
+    """[layers, experts]."""
+    probabilities: Tensor
+    """[layers, experts]."""
+    z_loss: Tensor
+    """[layers]."""
+
+
+class Balancer:
+    """For a model with experts. All ranks make the same calls."""
+
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+        self._config, self._mesh, self._device = model.config, model.mesh, device
+        layers = expert_layers(model.config)
+        self._routers = {
+            layer: (row, cast(Router, model.get_submodule(f"blocks.{layer}.mlp.router")))
+            for row, layer in enumerate(layers)
+            if str(layer) in model.blocks
+        }
+        self._choices = torch.ones(len(layers), model.config.moe_num_experts, dtype=torch.float64, device=device)
+
+    @property
+    def last_choices(self) -> list[list[int]]:
+        """How often each expert was chosen in the last step that was applied."""
+        return self._choices.long().tolist()
+
+    def continue_from(self, choices: Sequence[Sequence[int]]) -> None:
+        self._choices.copy_(torch.tensor(choices))
+
+    def start_step(self, loss_weights: Sequence[Tensor], factor: float) -> None:
+        """`factor` is what the step's mean loss will have been multiplied by in its backward passes."""
+        tokens = self._mesh.data.sum_(
+            torch.stack([_counted(part).sum(dtype=torch.float64) for part in loss_weights]).sum()
+        )
+        # Every tensor rank works out the same losses, and their gradients are summed.
+        self._scale = (factor / self._mesh.tensor.size / tokens.clamp(min=1)).float()
+        loads = (self._choices / self._choices.sum(1, keepdim=True)).float()
+        self._loads = {layer: loads[row].clone() for layer, (row, _) in self._routers.items()}
+        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)
+        self._tallies = {layer: zeros.clone().requires_grad_() for layer in self._routers}
+
+    def routing(self, loss_weights: Tensor, nudge: Tensor | None = None) -> dict[int, Routing]:
+        """For one micro-batch's pass through this stage."""
+        counted, jitters = _counted(loss_weights), bool(self._config.moe_jitter_eps)
+        if nudge is None:
+            nudge = counted.new_zeros(*self._mesh.context.share(counted, 1).shape, self._config.moe_num_experts)
+        return {
+            # The seed is from the stream that tensor ranks share.
+            layer: Routing(counted, self._scale, self._loads[layer], tally, nudge, _seed() if jitters else None)
+            for layer, tally in self._tallies.items()
+        }
+
+    @torch.no_grad()
+    def finish_step(self) -> Routed:
+        """For a step that was applied."""
+        experts = self._config.moe_num_experts
+        sums = self._choices.new_zeros(len(self._choices), 2 * experts + 1)
+        for layer, (row, _) in self._routers.items() if self._mesh.tensor.is_first else ():
+            sums[row] = cast(Tensor, self._tallies[layer].grad)
+        choices, probabilities, z_loss = self._mesh.world.sum_(sums).split(experts, 1)
+        self._choices = choices.where(choices.any(), self._choices)  # a step may be all padding
+        if self._config.moe_choice_bias:
+            directions = (choices.sum(1, keepdim=True) - experts * choices).sign().float()
+            for row, router in self._routers.values():
+                cast(Tensor, router.bias).add_(directions[row], alpha=self._config.moe_bias_update_rate)
+        return Routed(choices, probabilities, z_loss.squeeze(1))
+
+
+def _counted(loss_weights: Tensor) -> Tensor:
+    """Prompts count. What follows a sample's last label is padding, or has as little bearing on the loss."""
+    return ((loss_weights != 0).flip(1).cumsum(1).flip(1) > 0).float()
+
+
+def _seed() -> Tensor:
+    return torch.randint(2**62, (1,))
