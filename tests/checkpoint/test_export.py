@@ -40,6 +40,8 @@ SAME_TENSORS = {
     "qkv-bias": ("qwen2", {**LLAMA, **YARN, "use_bias_in_attn_linear": True, "use_bias_in_attn_output": False}),
     "head-bias": ("gptj", {**PYTHIA, "gpt_j_tied": True, "use_bias_in_attn_linear": False, "use_bias_in_head": True}),
     "defaults": ("gpt2", {}),
+    "head-norms": ("qwen3", {**LLAMA, "use_qk_layernorm": True}),
+    "partial-rotary": ("phi3", {**LLAMA, "rotary_pct": 0.5}),
 }
 WITH_ADDITIONS = {
     "biases of zero": ("gpt_neox", {**PYTHIA, "use_bias_in_attn_linear": False, "use_bias_in_attn_output": True}),
@@ -50,10 +52,14 @@ WITH_ADDITIONS = {
 }
 INEXPRESSIBLE = {
     "pos_emb": {"pos_emb": "alibi"},
-    "use_qk_layernorm": {**LLAMA, "use_qk_layernorm": True},
+    "use_qk_layernorm": {**PYTHIA, "use_qk_layernorm": True},
+    "attention_config": {**LLAMA, "attention_config": ["local"]},
+    "attention_scale": {**LLAMA, "attention_scale": 0.3},
+    "logit_softcap": {**LLAMA, "logit_softcap": 3},
+    "clip_qkv": {**LLAMA, "clip_qkv": 3},
     "activation": {**PYTHIA, "activation": "softsign"},
     "norm": {**PYTHIA, "norm": "scalenorm"},
-    "rotary_pct": {**LLAMA, "rotary_pct": 0.5},
+    "rotary_pct": {**LLAMA, "rotary_pct": 0.5, "use_bias_in_mlp": True},
     "gpt_j_residual": {**LLAMA, "gpt_j_residual": True},
     "sliding_window_width": {**PYTHIA, "sliding_window_width": 5},
     "head_dim": {**PYTHIA, "head_dim": 8},
@@ -82,6 +88,11 @@ def test_what_no_family_expresses_is_refused_by_name(key, tmp_path, refused):
     native_checkpoint(tmp_path / "run", **INEXPRESSIBLE[key])
     assert f"`{key}: " in refused("export", "--input_dir", tmp_path / "run", "--output_dir", tmp_path / "out")
     assert os.listdir(tmp_path) == ["run"]
+
+
+def test_rwkv_is_refused_by_name(tmp_path, refused):
+    native_checkpoint(tmp_path / "run", attention_config=["rwkv"], pos_emb="none")
+    assert "`rwkv` layers" in refused("export", "--input_dir", tmp_path / "run", "--output_dir", tmp_path / "out")
 
 
 def test_architecture_flag_is_obeyed_or_refused(tmp_path, refused):

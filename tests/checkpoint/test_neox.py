@@ -117,8 +117,10 @@ def test_keys_that_only_training_refuses_do_not_matter(copy_of, capsys):
     [
         ({"use_qk_layernorm": True}, "use_qk_layernorm"),
         ({"use_mup": True}, "muP"),
-        ({"pos_emb": "sinusoidal"}, "sinusoidal"),
-        ({"attention_config": [[["global", "local"], 1]]}, "sparse attention"),
+        ({"pos_emb": "rpe"}, "has `pos_emb: rpe`"),
+        ({"attention_config": [[["global", "bigbird"], 1]]}, "sparse attention"),
+        ({"attention_config": [[["mamba"], 2]]}, "has `mamba` layers"),
+        ({"moe_num_experts": 4}, "has `moe` layers"),
         ({"num_attention_heads": 4}, "was saved with `num_attention_heads: 2`"),
         ({"no_weight_tying": False}, "also holds 6.final_linear.weight"),
         ({"pos_emb": "learned"}, "lacks 0.position_embeddings.weight"),

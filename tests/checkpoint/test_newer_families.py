@@ -8,8 +8,14 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
+from megatron.config.cost import total_parameters
+from megatron.config.loading import read_settings
+from megatron.config.root import build_config
 from megatron.infer.generation import generate_tokens
+from megatron.infer.likelihood import score_continuations
+from megatron.infer.scoring.forward import Sample, Scorer
 from megatron.model import KVCache
 from tests.support.family_cases import NEWER_CASES
 from tests.support.hf_models import (
@@ -96,3 +102,61 @@ def test_a_family_is_imported_trained_and_exported(family, tmp_path):
     trained = load_strictly(export(run, tmp_path / "trained"))
     assert type(trained) is type(original)
     assert logit_gap(load_model(open_model(run)), trained, tokens) < 1e-4 < 0.01 < logit_gap(original, trained, tokens)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_the_text_model_is_read_out_of_one_that_sees_images(family, tmp_path, capsys):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = random_model(family, **copy.deepcopy(NEWER_CASES[family][1])).config.to_dict()
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": 48}
+    config = AutoConfig.for_model(family.removesuffix("_text"), text_config=text, vision_config=vision)
+    config.text_config.final_logit_softcapping = None
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    for weight in whole.parameters():
+        weight.data.normal_(0, 0.2)
+    whole.save_pretrained(tmp_path / "whole")
+    assert logit_gap(load_strictly(export(tmp_path / "whole", tmp_path / "text")), whole, some_tokens()) < 1e-4
+    assert "are left out" in capsys.readouterr().err
+
+
+def test_deepseek_s_choice_bias_stays_in_fp32_and_its_extra_layer_is_left_out(tmp_path, capsys):
+    saved("deepseek_v3", tmp_path / "original")
+    tensors = tensors_in(tmp_path / "original")
+    save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(2)}, tmp_path / "original" / "model.safetensors")
+    out = export(tmp_path / "original", tmp_path / "out", "--precision", "bf16", "--max_shard_size", "30KB")
+    assert "model.layers.2.eh_proj.weight" in capsys.readouterr().err
+    expected = {name: tensor if "e_score" in name else tensor.bfloat16() for name, tensor in tensors.items()}
+    assert_same_tensors(tensors_in(out), expected)
+    load_strictly(out)
+
+
+def test_longrope_gives_a_short_text_the_same_scores_beside_a_long_one(tmp_path):
+    saved("phi3", tmp_path)
+    model, tokens = load_model(open_model(tmp_path)), some_tokens(18)[0]
+    pairs = [(tokens[:length].tolist(), [5]) for length in (18, 16)]
+    together, alone = ([score for score, _ in score_continuations(model, pairs, size)] for size in (2, 1))
+    assert together == pytest.approx(alone, abs=1e-5)
+    samples = [Sample(tokens[:length].numpy(), None) for length in (17, 16)]
+    together, alone = (Scorer(model, batch_size=size).score(samples).embeddings for size in (2, 1))
+    assert together == pytest.approx(alone, abs=1e-5)
+
+
+QWEN3_8B = {"num_hidden_layers": 36, "num_key_value_heads": 8, "intermediate_size": 12288, "rope_theta": 1e6}
+
+
+@pytest.mark.parametrize(
+    ("preset", "family", "settings", "count"),
+    [
+        ("qwen3/8B", "qwen3", QWEN3_8B, 8_190_735_360),
+        ("olmoe/1B-7B", "olmoe", {"intermediate_size": 1024}, 6_919_161_856),
+    ],
+)
+def test_a_preset_is_its_family_s_model(preset, family, settings, count):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ours, config = build_config(read_settings([preset]))[0].model, AutoConfig.for_model(family, **settings)
+    with torch.device("meta"):
+        assert total_parameters(ours) == AutoModelForCausalLM.from_config(config).num_parameters() == count
+    assert not ours.differences(read_config(config.to_dict(), family)[1])

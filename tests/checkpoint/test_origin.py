@@ -239,7 +239,6 @@ def test_stored_checkpoints_with_and_without_an_origin(tmp_path):
     ("keys", "pieces", "named"),
     [
         ({"pos_emb": "alibi"}, None, "`pos_emb: alibi`"),
-        ({**QWEN2, "sliding_window_width": 8}, None, "Qwen2Tokenizer"),
         ({}, {"model_type": "word"}, "only BPE and unigram"),
         ({}, {"user_defined_symbols": ["\n"]}, "user-defined symbol"),
     ],

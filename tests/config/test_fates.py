@@ -71,7 +71,7 @@ def test_each_choice_of_a_key_is_taken_or_refused_as_a_feature(neox_keys):
             else:
                 assert key not in KEYS or config.to_flat()[key] == choice.removeprefix("te_")
     assert refused == {
-        *("sinusoidal", "rpe", "onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion", "cached", "topk"),
+        *("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion", "cached", "topk"),
         *("pairwise", "online", "dpo", "rm", "kto", "reinforce", "abs", "kl", "full"),
     }
 
@@ -166,7 +166,7 @@ def test_aliases_inside_blocks():
         ({"zero_optimization": {"cpu_ofload": True}}, "Did you mean `cpu_offload`"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "NVMe"),
         ({"deepspeed_extra_args": {"gradient_clipping": 0}}, "deepspeed_extra_args.gradient_clipping"),
-        ({"attention_config": [[["global", "local"], "all"]]}, "sparse attention"),
+        ({"attention_config": [[["global", "bigbird"], "all"]]}, "sparse attention"),
         ({"attention_config": [[["flsh"], 2]]}, "flsh"),
         ({"gradient_cliping": 1.0, "use_mup": True}, "(?s)muP.*`use_mup`.*`gradient_cliping`"),
         ({"num_layers": True}, "`num_layers` must be a whole number"),

@@ -32,6 +32,19 @@ SMALL = {
 }
 GATED = {"activation": "swiglu", "ffn_hidden_size": 320, "num_kv_heads": 2}
 RECOMPUTED = GATED | {"checkpoint_activations": True}
+VARIANTS = {
+    "post norms": {"norm_placement": "both"},
+    "wide norms": {
+        "norm": "rmsnorm",
+        "norm_placement": "after",
+        "use_qk_layernorm": True,
+        "qk_norm_across_heads": True,
+    },
+    "gate": GATED | {"attention_output_gate": True},
+    "latent": {"latent_kv_rank": 24, "latent_query_rank": 40, "latent_value_head_dim": 12, "rotary_pct": 0.25},
+    "direct queries": {"latent_kv_rank": 24, "rotary_pct": 0.25, "use_bias_in_attn_linear": False},
+    "rpe": {"pos_emb": "rpe"},
+}
 SWITCHES = """use_qk_layernorm gpt_j_residual gpt_j_tied no_weight_tying use_bias_in_attn_linear use_bias_in_attn_output
     use_bias_in_mlp use_bias_in_head""".split()  # noqa: SIM905
 ARCHITECTURES = st.fixed_dictionaries(
@@ -59,6 +72,15 @@ def test_the_formula_counts_what_the_model_declares(keys):
         assert stage_parameters(model, Counter(map(model.layer, layers)), stage == 0, stage == 2, tensor=2) == held
 
 
+@pytest.mark.parametrize("keys", VARIANTS.values(), ids=VARIANTS)
+def test_the_formula_counts_the_variants(keys):
+    model = build_config(SMALL | keys)[0].model
+    for ranks in (1, 2):
+        specs = LanguageModel(model, mesh=Mesh(tensor=Axis(ranks, ranks - 1))).shard_specs()
+        held = sum(spec.local_size for spec in specs.values())
+        assert stage_parameters(model, Counter(model.layers), True, True, ranks) == held
+
+
 def model_and_estimate(keys):
     config, _ = build_config(SMALL | keys)
     model = LanguageModel(config.model, config.compute).initialize(0)
@@ -78,6 +100,7 @@ def model_and_estimate(keys):
         GATED | {"mlp_tile_tokens": 64},
         RECOMPUTED,
         RECOMPUTED | {"checkpoint_num_layers": 3},
+        *(VARIANTS[name] for name in ("post norms", "gate", "latent")),
     ],
     ids=str,
 )

@@ -15,10 +15,18 @@ from megatron.checkpoint.neox.zero import ZeroState, optimizer_files
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.config.layers import ATTENTION, MLP
 from megatron.config.model import ModelConfig
 from megatron.config.retired import GATED_FORMS
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer, build_tokenizer
+
+_BUFFERS = ("rotary_emb.", "position_embeddings.inv_freq", "sparse_attn.master_layout", "_extra_state")
+
+
+def _unread_features(config: ModelConfig) -> list[str]:
+    kinds = {kind for layer in config.layers for kind in (layer.mixer, layer.feed_forward)} - {ATTENTION, MLP}
+    return [*(f"`{kind}` layers" for kind in sorted(kinds)), *["`pos_emb: rpe`"] * (config.pos_emb == "rpe")]
 
 
 class NeoXCheckpoint:
@@ -32,6 +40,11 @@ class NeoXCheckpoint:
             raise UserError(
                 f"{self.folder} uses `use_qk_layernorm`. GPT-NeoX's norm is not Deepy's, which works on each head "
                 "with separate gains for queries and keys, so these weights cannot be loaded."
+            )
+        if unread := _unread_features(self._run.model):
+            raise UserError(
+                f"{self.folder} has {unread[0]}. Deepy trains such a model from the same config, but does not read "
+                "GPT-NeoX's weights of one."
             )
         self.config = self._with_stored_sizes(self._run.model)
         self.settings: Mapping[str, Any] = self._run.to_flat() | self.config.model_dump(mode="json")
@@ -88,7 +101,7 @@ class NeoXCheckpoint:
 
     def _check_tensors(self) -> None:
         config, shapes, ranks = self.config, self._files.shapes, self._files.tensor_ranks
-        unused = ["rotary_emb.", "_extra_state"] + ["post_attention_layernorm."] * config.gpt_j_tied
+        unused = [*_BUFFERS, *["post_attention_layernorm."] * config.gpt_j_tied]
         stored = {key for key in shapes if not any(part in key for part in unused)}
         problems = [f"lacks {key}" for key in self._keys.values() if key not in shapes]
         problems += [f"also holds {key}" for key in sorted(stored - set(self._keys.values()))]
