@@ -15,7 +15,8 @@ from megatron.config.loading import read_settings
 from megatron.config.root import build_config
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations
-from megatron.infer.scoring.forward import Sample, Scorer
+from megatron.infer.scoring.forward import Scorer
+from megatron.infer.scoring.parts import Sample
 from megatron.model import KVCache
 from tests.support.family_cases import NEWER_CASES
 from tests.support.hf_models import (
