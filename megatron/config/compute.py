@@ -9,26 +9,10 @@ QUERY_TILE = 512  # of `tiled` attention
 # Each chunk of the loss reads the head's weight twice and rewrites its gradient, so it must not be small.
 GPU_CHUNK_LOGITS, CPU_CHUNK_BYTES = 2**29, 2**27
 FEWEST_CHUNK_TOKENS = 128
-# The numbers in a recurrent mixer's largest temporary tensor. A GPU wants few launches, and a CPU its cache.
-GPU_SPAN_NUMBERS, CPU_SPAN_NUMBERS = 2**26, 2**18
-SCAN_CHUNK, DELTA_CHUNK, RWKV_CHUNK = 32, 64, 32
 
 
 def chunk_tokens(most_logits: int, vocabulary_rows: int) -> int:
     return max(FEWEST_CHUNK_TOKENS, 1 << max((most_logits // vocabulary_rows).bit_length() - 1, 0))
-
-
-def span_tokens(most_numbers: int, numbers_per_token: float, chunk: int) -> int:
-    return max(int(most_numbers / numbers_per_token) // chunk, 1) * chunk
-
-
-def delta_numbers(key_width: int, value_width: int) -> float:
-    """For one token and head: the widest of its vectors, its row of scores, and its share of a chunk's state."""
-    return max(key_width, value_width, DELTA_CHUNK, key_width * value_width / DELTA_CHUNK)
-
-
-def rwkv_numbers(width: int) -> float:
-    return max(width, RWKV_CHUNK, width * width / RWKV_CHUNK)
 
 
 class LossScaling(Section):

@@ -65,8 +65,9 @@ KEYS_OF = {
 }
 ATTENTION_KEYS = (
     *("num_kv_heads", "use_qk_layernorm", "sliding_window_width"),
-    *("use_bias_in_attn_linear", "use_bias_in_attn_output", "rotary_pct", "rotary_emb_base", "rope_scaling"),
+    *("use_bias_in_attn_linear", "use_bias_in_attn_output"),
 )
+POSITIONS_IN_ATTENTION = ("rotary", "alibi", "rpe")
 MLP_KEYS = ("activation", "bias_gelu_fusion", "use_bias_in_mlp", "mlp_multiple_of")
 
 
@@ -145,6 +146,10 @@ def lacks_mlp(model: "ModelConfig") -> bool:
     return not model.custom_code and kinds <= {"none", CHANNEL_MIX} and bool(kinds_in(model) & RECURRENT_MIXERS.keys())
 
 
+def lacks_feed_forward(model: "ModelConfig") -> bool:
+    return lacks_mlp(model) and CHANNEL_MIX not in kinds_in(model)
+
+
 def recurrent_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:
     """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
     mamba, delta, rwkv, kinds = mamba_sizes(model), delta_sizes(model), rwkv_sizes(model), kinds_in(model)
@@ -162,11 +167,11 @@ def recurrent_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, b
     }
     idle = [key for kind, keys in KEYS_OF.items() if kind not in kinds for key in keys]
     if lacks_attention(model):
-        idle += ["num_attention_heads", "head_dim", *ATTENTION_KEYS]
-        if model.pos_emb in ("rotary", "alibi"):
+        idle += ["num_attention_heads", "head_dim", "rotary_pct", "rotary_emb_base", "rope_scaling", *ATTENTION_KEYS]
+        if model.pos_emb in POSITIONS_IN_ATTENTION:
             spelt_out["pos_emb"] = "none"
     if lacks_mlp(model):
         idle += ["ffn_hidden_size", *MLP_KEYS]
-    if all(layer.feed_forward == "none" for layer in model.layers) and lacks_mlp(model):
+    if lacks_feed_forward(model):
         idle += ["gpt_j_residual", "gpt_j_tied"]
     return spelt_out, dict.fromkeys(idle, False)

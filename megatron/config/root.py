@@ -12,7 +12,7 @@ from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.paths import local_name, presets_dir
-from megatron.config.recurrent_checks import check_recurrent
+from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
 from megatron.config.section import Section
 from megatron.config.tokenizer_choice import tokenizer_config
@@ -55,6 +55,7 @@ def build_config(
     config = config.model_copy(update=meant)
     _cross_check(config, report)
     name_idle_keys(config, given, report)
+    explain_recurrent_keys(config, given, report)
     report.raise_problems()
     return config, [*settings.notices, *report.notices]
 

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.kernels.recurrence.rule import over_tokens
+
 
 def plain_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
     tokens, taps = inputs.shape[1], weight.shape[2]
@@ -41,12 +43,14 @@ class _Convolution(torch.autograd.Function):
         room = _sums(inputs, factors, bias, depths)
         of_sums = torch.ops.aten.silu_backward(grads[0].float(), room)
         of_inputs, of_factors = of_sums * factors[0], torch.zeros_like(factors)
-        of_bias = None if bias is None else of_sums.sum((0, 1))
-        of_factors[0] = torch.mul(of_sums, inputs, out=room).sum((0, 1))
+        of_bias = None if bias is None else over_tokens(of_sums)
+        of_factors[0] = over_tokens(torch.mul(of_sums, inputs, out=room))
         for lag in range(1, min(len(factors), inputs.shape[1])):
             later = of_sums[:, lag:] if depths is None else of_sums[:, lag:].mul_(depths[:, lag:] >= lag)
             of_inputs[:, :-lag].addcmul_(later, factors[lag])
-            of_factors[lag] = torch.mul(later, inputs[:, :-lag], out=room[:, lag:]).sum((0, 1))
+            torch.mul(later, inputs[:, :-lag], out=room[:, lag:])
+            room[:, lag - 1] = 0
+            of_factors[lag] = over_tokens(room)
         return of_inputs, of_factors.flip(0).T.unsqueeze(1), of_bias, None
 
 

@@ -13,10 +13,15 @@ import math
 import torch
 from torch import Tensor
 
-from megatron.config.compute import DELTA_CHUNK, delta_numbers
+from megatron.config.spans import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_numbers
 from megatron.kernels.recurrence.rule import Rule, Tensors, add_product_, flushed_, into_chunks, out_of_chunks
 
 _EPSILON = 1e-6
+
+
+def _chunk(tensor: Tensor) -> int:
+    """Longer chunks are more work, and fewer launches."""
+    return GPU_DELTA_CHUNK if tensor.is_cuda else CPU_DELTA_CHUNK
 
 
 def _inverse_length(vectors: Tensor) -> Tensor:
@@ -36,11 +41,12 @@ class _Span:
     """Each chunk's first state and its corrections. Tensors are [chunks, batch, key heads, group or 1, ...]."""
 
     def __init__(self, state: Tensor, sequences: Tensors) -> None:
-        values, queries, keys, self.strengths, log_decays = (into_chunks(part, DELTA_CHUNK) for part in sequences)
+        size = _chunk(state)
+        values, queries, keys, self.strengths, log_decays = (into_chunks(part, size) for part in sequences)
         self.query_scales, self.key_scales = _inverse_length(queries), _inverse_length(keys)
         self.queries = queries.mul_(self.query_scales / math.sqrt(keys.shape[-1]))
         self.keys = keys.mul_(self.key_scales)
-        identity = torch.eye(DELTA_CHUNK, device=state.device)
+        identity = torch.eye(size, device=state.device)
         self.earlier = torch.ones_like(identity).tril_(-1)
         # Running products, since differences of summed logarithms lose a weak decay that follows a strong one.
         decays = log_decays.exp_()
@@ -73,7 +79,7 @@ def _forward(state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tenso
 def _backward(
     state: Tensor, sequences: Tensors, weights: Tensors, of_outputs: Tensor, of_last: Tensor
 ) -> tuple[Tensor, Tensors, Tensors]:
-    span, of_outputs = _Span(state, sequences), into_chunks(of_outputs, DELTA_CHUNK)
+    span, of_outputs = _Span(state, sequences), into_chunks(of_outputs, _chunk(state))
     of_states, of_scaled_errors, of_values = _through_states(span, of_outputs, of_last)
     states, of_following = span.states[:-1], of_states[1:]
     of_scores, of_system = of_outputs @ span.corrections.mT, (of_scaled_errors @ span.corrections.mT).neg_()
@@ -134,7 +140,7 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 def _numbers_per_token(sequences: Tensors) -> float:
     *heads, key_width, value_width = _state_shape(sequences)
-    return math.prod(heads) * delta_numbers(key_width, value_width)
+    return math.prod(heads) * delta_numbers(key_width, value_width, _chunk(sequences[0]))
 
 
-DELTA_RULE = Rule(_step, _forward, _backward, _state_shape, DELTA_CHUNK, _numbers_per_token)
+DELTA_RULE = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

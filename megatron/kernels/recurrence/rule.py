@@ -20,15 +20,14 @@ class Rule:
     """
 
     step: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
-    """The plain twin: (state, one token of each sequence, weights) gives the output and the next state."""
+    """The definition: (state, one token of each sequence, weights) gives the output and the next state."""
     forward: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
     """The same for a span of tokens."""
     backward: Callable[[Tensor, Tensors, Tensors, Tensor, Tensor], tuple[Tensor, Tensors, Tensors]]
     """`forward`'s arguments and the gradients of its results give the gradients of its arguments."""
     state_shape: Callable[[Tensors], tuple[int, ...]]
-    chunk: int
     numbers_per_token: Callable[[Tensors], float]
-    """In the largest temporary tensor, for the whole batch."""
+    """What `backward` holds, for the whole batch."""
 
 
 def scan_(decays: Tensor, values: Tensor) -> None:
@@ -68,6 +67,12 @@ def into_chunks(sequence: Tensor, size: int, fill: float = 0.0) -> Tensor:
 
 def out_of_chunks(chunks: Tensor, tokens: int) -> Tensor:
     return chunks.movedim((0, -2), (1, 2)).flatten(1, 2)[:, :tokens]
+
+
+def over_tokens(terms: Tensor) -> Tensor:
+    """The sum over the first two dimensions. As a product, a CPU does it several times faster."""
+    rows = terms.flatten(0, 1).flatten(1)
+    return (rows.new_ones(len(rows)) @ rows).view(terms.shape[2:])
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.compute import SCAN_CHUNK
-from megatron.kernels.recurrence.rule import Rule, Tensors, scan_, scan_back_
+from megatron.config.spans import scan_numbers
+from megatron.kernels.recurrence.rule import Rule, Tensors, over_tokens, scan_, scan_back_
 
 _ENDLESS_STEP = 1e30
 
@@ -61,10 +61,10 @@ def _backward(
     of_first = of_exponents[0].clone()
     of_exponents[0] *= state
     of_exponents[1:] *= span.states[:-1]
-    of_rates = torch.mul(of_exponents, span.steps.unsqueeze(2), out=span.decays).sum((0, 1))
+    of_rates = over_tokens(torch.mul(of_exponents, span.steps.unsqueeze(2), out=span.decays))
     of_steps = of_exponents.mul_(weights[0]).sum(2).addcmul_(of_written, span.inputs).mul_(span.raw_steps.sigmoid_())
     of_sequences = of_written.mul_(span.steps), of_steps, of_writes, of_reads
-    return of_first, [gradient.transpose(0, 1) for gradient in of_sequences], (of_rates, of_steps.sum((0, 1)))
+    return of_first, [gradient.transpose(0, 1) for gradient in of_sequences], (of_rates, over_tokens(of_steps))
 
 
 def _tokens_first(sequence: Tensor) -> Tensor:
@@ -83,6 +83,9 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
     return len(sequences[0]), sequences[2].shape[2], sequences[0].shape[2]
 
 
-SELECTIVE_SCAN = Rule(
-    _step, _forward, _backward, _state_shape, SCAN_CHUNK, lambda sequences: math.prod(_state_shape(sequences))
-)
+def _numbers_per_token(sequences: Tensors) -> float:
+    batch, state_size, channels = _state_shape(sequences)
+    return batch * channels * scan_numbers(state_size)
+
+
+SELECTIVE_SCAN = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

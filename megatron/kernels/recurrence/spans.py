@@ -4,39 +4,31 @@ Only the state between spans is stored, and the backward pass works each span ou
 their own: a compiler would unroll them, and keep all spans alive.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron.config.compute import CPU_SPAN_NUMBERS, GPU_SPAN_NUMBERS, span_tokens
+from megatron.config.spans import CPU_SPAN_NUMBERS, GPU_SPAN_NUMBERS, PLAIN_SPAN, span_tokens
 from megatron.kernels.recurrence.delta_rule import DELTA_RULE
+from megatron.kernels.recurrence.plain import token_by_token
 from megatron.kernels.recurrence.rule import Tensors
 from megatron.kernels.recurrence.selective_scan import SELECTIVE_SCAN
 from megatron.kernels.recurrence.wkv import WKV
 
-RULES = {"selective_scan": SELECTIVE_SCAN, "delta_rule": DELTA_RULE, "wkv": WKV}
+_CHUNKED = {"selective_scan": SELECTIVE_SCAN, "delta_rule": DELTA_RULE, "wkv": WKV}
+RULES = _CHUNKED | {f"plain {name}": token_by_token(rule) for name, rule in _CHUNKED.items()}
 
 
-def by_token(name: str, sequences: Tensors, weights: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The plain twin: the outputs and the last state, with autograd's own backward pass."""
-    state, outputs = _empty_state(name, sequences) if state is None else state, []
-    for token in zip(*(sequence.float().unbind(1) for sequence in sequences), strict=True):
-        output, state = RULES[name].step(state, token, weights)
-        outputs.append(output)
-    return torch.stack(outputs, 1).to(sequences[0].dtype), state
-
-
-def by_span(name: str, sequences: Tensors, weights: Tensors, span: int | None) -> Tensor:
-    """The differentiable outputs, from an empty state."""
+def recur(name: str, sequences: Tensors, weights: Tensors, span: int | None = None) -> Tensor:
+    """The differentiable outputs of one of RULES, from an empty state."""
     return _forward(name, list(sequences), list(weights), span or 0)[0]
 
 
-def continued_by_span(
-    name: str, sequences: Tensors, weights: Tensors, span: int | None, state: Tensor | None
+def continue_from(
+    state: Tensor | None, name: str, sequences: Tensors, weights: Tensors, span: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the last state, where no gradient is wanted."""
+    """The outputs and the last state, for generation. Only a plain rule lets gradients through."""
     state, outputs = _empty_state(name, sequences) if state is None else state, _room_for(sequences[0])
     for tokens in _spans(name, sequences, span):
         outputs[:, tokens], state = RULES[name].forward(state, [part[:, tokens] for part in sequences], weights)
@@ -73,9 +65,9 @@ def _backward(
 
 
 def _spans(name: str, sequences: Tensors, span: int | None) -> list[slice]:
-    rule, most = RULES[name], GPU_SPAN_NUMBERS if sequences[0].is_cuda else CPU_SPAN_NUMBERS
-    span = span or span_tokens(most, rule.numbers_per_token(sequences), rule.chunk)
-    return [slice(number * span, (number + 1) * span) for number in range(math.ceil(sequences[0].shape[1] / span))]
+    most = GPU_SPAN_NUMBERS if sequences[0].is_cuda else CPU_SPAN_NUMBERS
+    span = span or (span_tokens(most, RULES[name].numbers_per_token(sequences)) if name in _CHUNKED else PLAIN_SPAN)
+    return [slice(start, start + span) for start in range(0, sequences[0].shape[1], span)]
 
 
 def _empty_state(name: str, sequences: Tensors) -> Tensor:
@@ -96,7 +88,7 @@ def _room_for_gradients(name: str, sequences: Tensors, weights: Tensors, *others
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.name, sequences, weights, ctx.span = inputs
+    ctx.rule, sequences, weights, ctx.span = inputs
     ctx.sequence_count = len(sequences)
     ctx.save_for_backward(output[1], *sequences, *weights)
     ctx.mark_non_differentiable(output[1])
@@ -106,7 +98,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, of_outputs: Tensor, of_states: None) -> tuple[Any, ...]:
     states, *saved = ctx.saved_tensors
     sequences, weights = saved[: ctx.sequence_count], saved[ctx.sequence_count :]
-    gradients = iter(_backward(ctx.name, sequences, weights, ctx.span, states, of_outputs))
+    gradients = iter(_backward(ctx.rule, sequences, weights, ctx.span, states, of_outputs))
     return None, [next(gradients) if part.is_floating_point() else None for part in sequences], list(gradients), None
 
 

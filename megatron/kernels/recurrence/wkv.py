@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron.config.compute import RWKV_CHUNK, rwkv_numbers
+from megatron.config.spans import WKV_CHUNK, wkv_numbers
 from megatron.kernels.recurrence.rule import (
     Rule,
     Tensors,
@@ -36,9 +36,9 @@ class _Span:
     """Each chunk's scores and its first state. Tensors are [chunks, batch, heads, ...]."""
 
     def __init__(self, state: Tensor, sequences: Tensors) -> None:
-        self.values, self.receptances, self.keys = (into_chunks(part, RWKV_CHUNK) for part in sequences[:3])
-        totals = into_chunks(sequences[3], RWKV_CHUNK, fill=1.0)
-        self.scores = state.new_zeros(*self.keys.shape[:-1], RWKV_CHUNK)
+        self.values, self.receptances, self.keys = (into_chunks(part, WKV_CHUNK) for part in sequences[:3])
+        totals = into_chunks(sequences[3], WKV_CHUNK, fill=1.0)
+        self.scores = state.new_zeros(*self.keys.shape[:-1], WKV_CHUNK)
         self.levels = []
         for half in _half_sizes():
             later, earlier = _halves(self.receptances, half)[1], _halves(self.keys, half)[0]
@@ -66,7 +66,7 @@ def _forward(state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tenso
 def _backward(
     state: Tensor, sequences: Tensors, weights: Tensors, of_outputs: Tensor, of_last: Tensor
 ) -> tuple[Tensor, Tensors, Tensors]:
-    span, of_outputs = _Span(state, sequences), into_chunks(of_outputs, RWKV_CHUNK)
+    span, of_outputs = _Span(state, sequences), into_chunks(of_outputs, WKV_CHUNK)
     of_states = torch.empty_like(span.states)
     torch.matmul(span.receptances.mT, of_outputs, out=of_states[:-1])
     of_states[-1] = of_last
@@ -74,11 +74,8 @@ def _backward(
     scan_back_(span.whole, of_following)
     of_first = of_states[0].addcmul(span.whole[0], of_following[0])
     of_values = add_product_(span.scores.mT @ of_outputs, span.keys, of_following)
-    of_scores, of_receptances, of_keys = (
-        of_outputs @ span.values.mT,
-        of_outputs @ states.mT,
-        span.values @ of_following.mT,
-    )
+    of_scores = of_outputs @ span.values.mT
+    of_receptances, of_keys = of_outputs @ states.mT, span.values @ of_following.mT
     of_totals = (of_following * states).sum(-1).unsqueeze(-2)
     for half, readers, writers, first, second in reversed(span.levels):
         of_later, of_earlier = _halves(of_receptances, half)[1], _halves(of_keys, half)[0]
@@ -95,7 +92,7 @@ def _backward(
 
 
 def _half_sizes() -> Iterator[int]:
-    return (1 << level for level in range(RWKV_CHUNK.bit_length() - 1))
+    return (1 << level for level in range(WKV_CHUNK.bit_length() - 1))
 
 
 def _halves(rows: Tensor, half: int) -> tuple[Tensor, ...]:
@@ -116,7 +113,7 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 def _numbers_per_token(sequences: Tensors) -> float:
     batch, heads, width, _ = _state_shape(sequences)
-    return batch * heads * rwkv_numbers(width)
+    return batch * heads * wkv_numbers(width)
 
 
-WKV = Rule(_step, _forward, _backward, _state_shape, RWKV_CHUNK, _numbers_per_token)
+WKV = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

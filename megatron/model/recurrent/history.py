@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron.config.compute import ComputeConfig
 from megatron.kernels.recurrence.rule import Tensors
-from megatron.kernels.recurrence.spans import by_span, by_token, continued_by_span
+from megatron.kernels.recurrence.spans import continue_from, recur
 from megatron.model.branch import SequenceContext
 
 
@@ -40,18 +40,13 @@ class Recurrence:
     """Runs one of `kernels.recurrence.spans.RULES` for a layer."""
 
     def __init__(self, rule: str, compute: ComputeConfig, layer: int) -> None:
-        self.rule, self.key = rule, (layer, "state")
-        self.chunked, self.span = compute.chunked_recurrence, compute.recurrence_span_tokens
+        self.plain, self.key, self.span = f"plain {rule}", (layer, "state"), compute.recurrence_span_tokens
+        self.rule = rule if compute.chunked_recurrence else self.plain
 
     def __call__(self, sequences: Tensors, weights: Tensors, context: SequenceContext) -> Tensor:
-        cache, chunked = context.cache, self.chunked and sequences[0].shape[1] > 1
-        if cache is None and chunked:
-            return by_span(self.rule, sequences, weights, self.span)
-        state = None if cache is None else cache.states.get(self.key)
-        if chunked and not torch.is_grad_enabled():
-            outputs, state = continued_by_span(self.rule, sequences, weights, self.span, state)
-        else:
-            outputs, state = by_token(self.rule, sequences, weights, state)
-        if cache is not None:
-            cache.states[self.key] = state
+        if context.cache is None:
+            return recur(self.rule, sequences, weights, self.span)
+        states = context.cache.states
+        rule = self.plain if sequences[0].shape[1] == 1 or torch.is_grad_enabled() else self.rule
+        outputs, states[self.key] = continue_from(states.get(self.key), rule, sequences, weights, self.span)
         return outputs
