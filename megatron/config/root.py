@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.config import consistency, feasibility, retired
 from megatron.config.errors import validate
-from megatron.config.expert_checks import check_experts
+from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
@@ -19,6 +19,7 @@ from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.config.translation import translate
 from megatron.config.unknown import KNOWN, refuse_unknown
 from megatron.config.unused import name_idle_keys
+from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 
 _PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
@@ -50,6 +51,7 @@ def build_config(
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
         "data": retired.data_meant(config.data, model, old, report),
+        "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
     }
     config = config.model_copy(update=meant)
@@ -93,6 +95,8 @@ def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: R
 
 def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_model(config.model, config.data.seq_length, report)
+    check_variants(config.model, report)
+    check_variants_in_run(config, report)
     consistency.check_data(config.data, report)
     consistency.check_training(config.training, config.checkpoint, config.logging, report)
     consistency.check_optimizer(config.optimizer, config.schedule, report)

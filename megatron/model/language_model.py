@@ -1,6 +1,6 @@
 """The one model. Families are settings, not classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import cast
@@ -17,11 +17,12 @@ from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
 from megatron.model.block import Block
 from megatron.model.contexts import Contexts
+from megatron.model.experts.router import RoutedContext, Routing
 from megatron.model.head import Head
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
 from megatron.model.norms import Norm
-from megatron.model.positions import LearnedPositions
+from megatron.model.positions import added_positions
 from megatron.model.recompute import run_layers
 from megatron.parallel.collectives import leave_tensor_region
 from megatron.parallel.layers import ColumnLinear, RowLinear, VocabEmbedding
@@ -46,11 +47,11 @@ class LanguageModel(nn.Module):
         layers = stage_layers(config, self.mesh.pipe.size)[self.mesh.pipe.rank]
         rows_of = lookup if self.compute.fast_products else F.embedding
         self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, rows_of) if first else None
-        self.positions = LearnedPositions(config, self.mesh) if first and config.pos_emb == "learned" else None
+        self.positions = added_positions(config, self.mesh) if first else None
+        self.contexts = Contexts(config, self.compute, self.mesh)
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
         self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
         self.head = Head(config, self.compute, self.mesh) if last else None
-        self.contexts = Contexts(config, self.compute, self.mesh)
 
     @cached_property
     def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
@@ -58,6 +59,9 @@ class LanguageModel(nn.Module):
 
     def shard_specs(self) -> dict[str, ShardSpec]:
         return {name: module.shard_specs[attribute] for name, module, attribute in self._declarations()}
+
+    def trainable_specs(self) -> dict[str, ShardSpec]:
+        return {name: spec for name, spec in self.shard_specs().items() if spec.trainable}
 
     def canonical_parameters(self) -> dict[str, nn.Parameter]:
         return {name: module.get_parameter(attribute) for name, module, attribute in self._declarations()}
@@ -82,8 +86,9 @@ class LanguageModel(nn.Module):
                 values = source(name, spec)
                 if values.shape != spec.local_shape:
                     raise ValueError(f"{name} has shape {tuple(values.shape)}, not {spec.local_shape}")
-                created[name] = nn.Parameter(torch.empty(values.shape, device=device, dtype=dtype).copy_(values))
-                if on_created is not None:
+                storage = torch.empty(values.shape, device=device, dtype=torch.float32 if spec.keeps_fp32 else dtype)
+                created[name] = nn.Parameter(storage.copy_(values), spec.trainable)
+                if on_created is not None and spec.trainable:
                     on_created(created[name])
             module.assign(attribute, created[name])
         for buffer in self.buffers():  # only users' own modules have any
@@ -132,11 +137,12 @@ class LanguageModel(nn.Module):
         segment_ids: Tensor | None = None,
         cache: KVCache | None = None,
         incoming: Tensor | None = None,
+        routing: Mapping[int, Routing] | None = None,
     ) -> Tensor:
         """The final norm's output for [batch, sequence] tokens, or the residual stream on an earlier pipeline stage.
 
         Whole sequences go in, and this rank's share of them comes out. Tokens attend only within their run of equal
-        `segment_ids`. `incoming` is the previous stage's output.
+        `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the experts' routers.
         """
         index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + (cache.length if cache else 0)
         if positions is None:
@@ -145,7 +151,12 @@ class LanguageModel(nn.Module):
         hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
         specs = dict.fromkeys(block.spec for block in self._blocks)
         contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
-        layers = [partial(block, context=contexts[block.spec]) for block in self._blocks]
+        layers = []
+        for number, block in zip(map(int, self.blocks), self._blocks, strict=True):
+            context = contexts[block.spec]
+            if routing and number in routing:
+                context = RoutedContext(**vars(context), routing=routing[number])
+            layers.append(partial(block, context=context))
         hidden = run_layers(layers, hidden, self.config, self.compute)
         if cache is not None:
             cache.length += tokens.shape[1]
@@ -188,8 +199,10 @@ class LanguageModel(nn.Module):
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         assert self.embed is not None
         hidden = leave_tensor_region(self.embed(tokens), self.mesh)
+        if self.config.scale_embeddings:  # Gemma was trained with the factor rounded to the model's format
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)
         if self.positions is not None:
-            hidden = hidden + self.positions(positions)
+            hidden = hidden + self.positions(positions).to(hidden.dtype)
         if self.training and self.config.hidden_dropout:
             hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
         return hidden
