@@ -51,6 +51,8 @@ class ComputeConfig(Section):
     """Before the first step, compare each fast path with its plain twin, and do without any that fails."""
     fast_products: bool = True
     """Add each weight's gradient to its sum inside the product, and on a CPU use the faster library for products."""
+    grouped_products: bool = True
+    """Run all experts of a layer in one grouped product. A loop over them is the reference, and waits for the GPU."""
     fused_kernels: bool | None = None
     """Use Deepy's Triton kernels for rotary positions, GELU and the loss. By default on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"

@@ -48,7 +48,9 @@ def generate_tokens(
     if len(banned) == vocab_size:
         raise UserError("the model's generation config bans every token. Take `suppress_tokens` out of it.")
     while running:
-        if cache is None or recompute:
+        # A row that has just outgrown `rotary_switch` turns its earlier tokens anew.
+        stale = any(len(prompt) + tokens.shape[1] - longest - 1 == model.config.rotary_switch for prompt in prompts)
+        if cache is None or recompute or stale:
             cache = KVCache(longest + max(budgets), padding if padding.any() else None)
         index = torch.arange(cache.length, tokens.shape[1], device=device)
         # Rows that have ended ride along, and must not run off a table of learned positions.

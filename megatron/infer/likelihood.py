@@ -1,7 +1,8 @@
 """The log-probability of continuations, given their contexts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -34,9 +35,7 @@ def score_continuations(
             sharing[tuple((context + continuation)[-limit - 1 : -1])].append(number)
     results = [(0.0, True)] * len(pairs)
     # Longest first, so that there is little padding, and a lack of memory shows at once.
-    inputs = sorted(sharing, key=len, reverse=True)
-    for start in range(0, len(inputs), batch_size):
-        batch = inputs[start : start + batch_size]
+    for batch in _batches(sorted(sharing, key=len, reverse=True), batch_size, model.config.rotary_switch):
         tokens = torch.tensor([[*row, *[0] * (len(batch[0]) - len(row))] for row in batch], device=device)
         for row, hidden in zip(batch, model.hidden_states(tokens), strict=True):
             for number in sharing[row]:
@@ -44,6 +43,13 @@ def score_continuations(
                 results[number] = _score(model, hidden[len(row) - len(targets) : len(row)], targets)
             on_scored(len(sharing[row]))
     return results
+
+
+def _batches(rows: list[tuple[int, ...]], size: int, switch: int | None) -> Iterator[list[tuple[int, ...]]]:
+    """Padding must not carry a row beyond `switch`, where its positions would turn otherwise."""
+    for _, group in groupby(rows, lambda row: len(row) > (switch or 0)):
+        alike = list(group)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _score(model: LanguageModel, hidden: Tensor, targets: Tensor) -> tuple[float, bool]:

@@ -68,6 +68,8 @@ class FeedForward(Branch):
 
     tiles = False
     """Whether `mlp_tile_tokens` may run it on [tokens, hidden size], with an empty context."""
+    compiles = True
+    """False if its shapes depend on the data. The rest of the block is then compiled without it."""
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         raise NotImplementedError

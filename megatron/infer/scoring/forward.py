@@ -28,8 +28,13 @@ class Scores:
     """Zeros for a sample without tokens."""
 
 
-def batches_by_length(lengths: np.ndarray, batch_tokens: int, batch_size: int | None) -> Iterator[list[int]]:
-    """Positions of the samples that have tokens. The longest come first, so a lack of memory shows at once."""
+def batches_by_length(
+    lengths: np.ndarray, batch_tokens: int, batch_size: int | None, switch: int | None = None
+) -> Iterator[list[int]]:
+    """Positions of the samples that have tokens. The longest come first, so a lack of memory shows at once.
+
+    No sample is padded beyond the length `switch`, where its rotary positions would turn otherwise.
+    """
     batch: list[int] = []
     for position in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
         if batch:
@@ -41,7 +46,7 @@ def batches_by_length(lengths: np.ndarray, batch_tokens: int, batch_size: int | 
                     lengths[position] < (1 - _TOLERATED_PADDING) * width and len(batch) * width > batch_tokens / 2
                 )
                 full = wasteful or (len(batch) + 1) * width > batch_tokens
-            if full:
+            if full or lengths[position] <= (switch or 0) < width:
                 yield batch
                 batch = []
         batch.append(position)
@@ -63,7 +68,8 @@ class Scorer:
         lengths = np.array([len(sample.tokens) for sample in samples], np.int64)
         counted, sums = np.zeros(len(samples), np.int32), np.zeros(len(samples))
         embeddings = np.zeros((len(samples), self.model.config.hidden_size), np.float32)
-        for batch in batches_by_length(lengths, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"]), self.batch_size):
+        batch_tokens = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"])
+        for batch in batches_by_length(lengths, batch_tokens, self.batch_size, self.model.config.rotary_switch):
             tokens, targets = self._pad([samples[position] for position in batch])
             counted[batch] = (targets != IGNORED).sum(1)
             on_device = (torch.from_numpy(array).to(device) for array in (tokens, targets, lengths[batch]))
