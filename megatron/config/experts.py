@@ -32,7 +32,7 @@ class ExpertKeys(Section):
     moe_shared_expert_gate: bool = False
     """Multiply the shared expert's output by a learned sigmoid gate."""
     moe_router_type: Literal["sinkhorn", "topk"] = "sinkhorn"
-    """`topk` picks the highest scores. `sinkhorn` does so too, but in training first evens them out over each sample."""
+    """`topk` picks the highest scores. In training, `sinkhorn` first evens them out over each sample."""
     moe_router_score: Literal["softmax", "sigmoid"] | None = None
     """What turns the router's logits into scores. By default softmax, but sigmoid for `sinkhorn` with one choice."""
     moe_renormalize: bool = False

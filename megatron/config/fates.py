@@ -144,7 +144,6 @@ IGNORED: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
-EXPERTS = "mixture of experts (MoE)"
 SPARSE_ATTENTION = "sparse attention other than `local`"
 PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
 GMLP = "gMLP"

@@ -5,6 +5,7 @@ import math
 from megatron.config.compute import ComputeConfig
 from megatron.config.consistency import changed
 from megatron.config.custom import is_import_string
+from megatron.config.layers import ATTENTION, MLP
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
@@ -26,11 +27,12 @@ def _offer(number: int) -> str:
 
 def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | None, report: Report) -> None:
     tensor, context, heads = parallel.model_parallel_size, parallel.context_parallel_size, model.num_attention_heads
-    if heads % tensor or model.kv_heads % tensor:
+    attends = any(layer.mixer == ATTENTION for layer in model.layers)
+    if attends and (heads % tensor or model.kv_heads % tensor):
         key, count = ("num_attention_heads", heads) if heads % tensor else ("num_kv_heads", model.kv_heads)
         text = f"`model_parallel_size` {tensor} does not divide `{key}` {count}."
         report.refuse("model_parallel_size", f"{text} {_offer(math.gcd(heads, model.kv_heads))}")
-    elif (heads // tensor) % context:
+    elif attends and (heads // tensor) % context:
         text = f"`context_parallel_size` {context} does not divide the {heads // tensor} heads of a tensor rank."
         report.refuse("context_parallel_size", f"{text} {_offer(heads // tensor)}")
     pieces = context * (tensor if parallel.sequence_parallel else 1)
@@ -81,10 +83,12 @@ def check_fp8(
         return
     if compute.precision != "bfloat16":
         report.refuse("fp8", f"`fp8` needs `precision: bfloat16`, not {compute.precision}.")
+    kinds = {kind for layer in model.layers for kind in (layer.mixer, layer.feed_forward)}
     sizes = {
         "`hidden_size`": model.hidden_size,
-        "the MLP's width per tensor rank": model.mlp_width / parallel.model_parallel_size,
-        "`head_dim`": model.head_width,
+        "the MLP's width per tensor rank": model.mlp_width / parallel.model_parallel_size * (MLP in kinds),
+        "the shared expert's width per tensor rank": model.moe_shared_ffn_hidden_size / parallel.model_parallel_size,
+        "`head_dim`": model.head_width * (ATTENTION in kinds),
         "`seq_length` per context rank": (seq_length or 0) / parallel.context_parallel_size,
         "`mlp_tile_tokens`": compute.mlp_tile_tokens or 0,
     }

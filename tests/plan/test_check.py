@@ -35,9 +35,9 @@ PUBLISHED = {
     "qwen2/1-5B": 1_543_714_304,
     "qwen2/7B": 7_615_616_512,
     "qwen2/72B": 72_706_203_648,
+    "qwen2/57B-A14B": 57_408_658_944,
 }
 REFUSED_NEOX_FILES = {
-    "125M-dmoe": "MoE",
     "gmlp_small": "gMLP",
     "sparse": "sparse attention",
     "mamba/": "Mamba",

@@ -22,6 +22,13 @@ COMMON = {
     "log_param_norm": True,
     "extra_save_iters": [0, 1],
 }
+TOP_K = {
+    "moe_num_experts": 8,
+    "moe_top_k": 3,
+    "moe_router_type": "topk",
+    "moe_ffn_hidden_size": 13,
+    "activation": "swiglu",
+}
 MODELS = {
     "pythia": {"gpt_j_residual": True, "rotary_pct": 0.5, "no_weight_tying": True, "z_loss": 0.01, "num_layers": 3},
     "llama": {
@@ -37,6 +44,32 @@ MODELS = {
     "gpt2": {"pos_emb": "learned", "use_bias_in_head": True, "eod_mask_loss": True},
     "alibi": {"pos_emb": "alibi", "gpt_j_residual": True, "gpt_j_tied": True, "sliding_window_width": 11},
     "muon": {"optimizer": {**OPTIMIZER, "type": "Muon"}, "ffn_hidden_size": 45, "num_layers": 3},
+    "qwenmoe": {
+        **TOP_K,
+        "moe_shared_ffn_hidden_size": 21,
+        "moe_shared_expert_gate": True,
+        "moe_loss_coeff": 0.5,
+        "moe_z_loss_coeff": 0.05,
+        "document_masking": True,
+        "pack_impl": "pack_until_overflow",
+    },
+    "deepseek": {
+        **TOP_K,
+        "num_layers": 3,
+        "moe_first_layer": 1,
+        "moe_router_score": "sigmoid",
+        "moe_renormalize": True,
+        "moe_routed_scale": 2.5,
+        "moe_num_groups": 4,
+        "moe_top_groups": 2,
+        "moe_choice_bias": True,
+        "moe_bias_update_rate": 0.02,
+        "moe_shared_ffn_hidden_size": 16,
+    },
+    "sinkhorn": {"moe_num_experts": 4, "moe_use_bias": True, "gpt_j_residual": True, "pack_impl": "unpacked"},
+    "moemuon": {**TOP_K, "moe_loss_coeff": 0.5, "optimizer": {**OPTIMIZER, "type": "Muon"}},
+    # All experts are chosen, so that no rounding in 16 bits can flip a choice.
+    "allchosen": {**TOP_K, "moe_num_experts": 4, "moe_top_k": 4, "moe_z_loss_coeff": 0.5, "moe_choice_bias": True},
 }
 OFFLOAD = {"device": "cpu"}
 LAYOUTS = {
@@ -47,6 +80,8 @@ LAYOUTS = {
     "pp3": {"pipe_parallel_size": 3},
     "cp2": {"context_parallel_size": 2},
     "cp4": {"context_parallel_size": 4},
+    "ep2": {"moe_expert_parallel_size": 2},
+    "ep4": {"moe_expert_parallel_size": 4},
     "zero2": {"zero_optimization": {"stage": 2}},
     "zero3": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}},
     "offload1": {"zero_optimization": {"stage": 1, "cpu_offload": True}},
@@ -140,7 +175,7 @@ def first_gradients(folder):
     stored = open_model(folder, 1)
     return {
         name: stored.read(name, "exp_avg" if stored.has(name, "exp_avg") else "momentum_buffer")
-        for name in LanguageModel(stored.config).shard_specs()
+        for name in LanguageModel(stored.config).trainable_specs()
     }
 
 
