@@ -12,6 +12,7 @@ from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig
+from megatron.config.recurrent import lacks_attention
 from megatron.config.report import Report, show
 from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
 from megatron.config.section import Section
@@ -30,7 +31,7 @@ def _at_most_one(section: Section, keys: tuple[str, ...], report: Report) -> Non
 
 def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> None:
     heads = model.num_attention_heads
-    if model.head_dim is None and model.hidden_size % heads:
+    if model.head_dim is None and model.hidden_size % heads and not lacks_attention(model):
         text = f"`hidden_size` {model.hidden_size} is not a multiple of `num_attention_heads` {heads}."
         report.refuse("num_attention_heads", f"{text} Change one, or set `head_dim`.")
     else:
