@@ -52,7 +52,7 @@ class Block(nn.Module):
         self.mlp_norm = None if one_norm else norm() if before else nn.Identity()
         self.mlp = mlp
         self.mlp_post_norm = norm() if after and mlp is not None else None
-        self.mlp_compiles = getattr(mlp, "compiles", True)
+        self.mlp_compiles = mlp is None or mlp.compiles
         self.adds_onto_stream = mesh.tensor.size == 1 and self.mlp_compiles and not (self.side_by_side or after)
         self._compiled: dict[str, Callable[..., Any]] = {}
 

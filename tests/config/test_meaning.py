@@ -14,9 +14,14 @@ MODELS = [
     SIZES,
     {**SIZES, "pos_emb": "rotary", "norm": "rmsnorm", "gpt_j_residual": True},
     {**SIZES, "norm": "scalenorm", "attention_config": ["mine:Mixer"], "mlp_config": ["mine:FeedForward"]},
+    {**SIZES, "pos_emb": "rpe", "use_qk_layernorm": True, "latent_kv_rank": 4, "attention_config": ["local"]},
+    {**SIZES, "pos_emb": "rotary", "sliding_window_width": 4},
+    {**SIZES, "num_layers": 3, "attention_config": ["mamba", "gated_delta_net", "rwkv"]},
+    {**SIZES, "moe_num_experts": 8, "moe_num_groups": 4, "moe_shared_ffn_hidden_size": 4},
 ]
 YARN = {"rope_type": "yarn", "factor": 2}
 OTHER_VALUES = [True, False, 3, 0.5, "relu", "alibi", "layernorm", "small_init", YARN, ["mine:Other"]]
+OTHER_VALUES += [[True, False], [2.0], {"block": 3}, "both", "topk", "softmax"]
 
 
 def variants(section, values, key):
@@ -39,7 +44,7 @@ def test_each_field_of_rope_scaling_changes_the_meaning(key):
     def model(scaling):
         return ModelConfig(**MODELS[1], rope_scaling=scaling)
 
-    methods = [YARN, {**YARN, "rope_type": "llama3"}]
+    methods = [YARN, {**YARN, "rope_type": "llama3"}, {**YARN, "rope_type": "longrope"}]
     assert any(model(keys).differences(model(other)) for keys in methods for other in variants(RopeScaling, keys, key))
 
 
