@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import JsonValue
 
 from megatron.config.custom import is_import_string
-from megatron.config.experts import ExpertKeys, expert_meaning
-from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, repeating, shortest_pattern
-from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys, recurrent_meaning
+from megatron.config.experts import ExpertKeys
+from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, repeating
+from megatron.config.meaning import meaning_of
+from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys
 from megatron.config.rope import RopeScaling
 from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive
-from megatron.config.variants import SparsityConfig, VariantKeys, variant_meaning
+from megatron.config.variants import SparsityConfig, VariantKeys
 
 InitMethod = Literal[
     "normal",
@@ -221,10 +222,10 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
 
     @property
     def norm_epsilon(self) -> float:
-        return float(getattr(self, self._epsilon_key))
+        return float(getattr(self, self.epsilon_key))
 
     @property
-    def _epsilon_key(self) -> str:
+    def epsilon_key(self) -> str:
         return _EPSILON_KEYS.get(self.norm, "layernorm_epsilon")
 
     @property
@@ -242,38 +243,8 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
         return {key for key, field in cls.model_fields.items() if TRAINING_ONLY in field.metadata}
 
     def meaning(self) -> dict[str, Any]:
-        """All that decides the function computed, by config key, so that two spellings of one model compare equal.
-
-        Every field is here as it stands, unless it is marked training-only, is spelt out below, or is idle. A key that
-        only one of two models has is idle in the other because of a key that both have.
-        """
-        rotary = self.pos_emb == "rotary"
-        spelt_out = {
-            "num_kv_heads": self.kv_heads,
-            "head_dim": self.head_width,
-            "ffn_hidden_size": self.mlp_width,
-            "activation": "silu" if self.activation == "swish" else self.activation,
-            "use_bias_in_attn_output": self.attention_output_bias,
-            "rotary_pct": self.rotary_width / self.head_width if self.head_width else 0.0,
-            "rope_scaling": self.rope_scaling and self.rope_scaling.in_use(self.max_position_embeddings),
-            "attention_config": shortest_pattern(self.attention_config),
-            "mlp_config": shortest_pattern([layer.feed_forward for layer in self.layers]),
-        }
-        in_use = {
-            **dict.fromkeys(("intermediate_size", "expansion_factor", "mlp_multiple_of"), False),  # in the MLP's width
-            **{key: key == self._epsilon_key for key in ("layernorm_epsilon", *_EPSILON_KEYS.values())},
-            **dict.fromkeys(("rotary_pct", "rotary_emb_base", "rope_scaling"), rotary),
-            "max_position_embeddings": self.pos_emb == "learned",
-            "bias_gelu_fusion": self.activation == "gelu",
-            "gpt_j_tied": self.gpt_j_residual,
-            "mixer_options": any(map(is_import_string, self.attention_config)),
-            "mlp_options": any(map(is_import_string, self.mlp_config)),
-            "make_vocab_size_divisible_by": self.padded_vocab_size is None,
-        }
-        for spelt, used in (variant_meaning(self), expert_meaning(self), recurrent_meaning(self)):
-            spelt_out, in_use = spelt_out | spelt, in_use | used
-        values = self.model_dump(mode="json", exclude=self.training_only_keys()) | spelt_out
-        return {key: value for key, value in values.items() if in_use.get(key, True)}
+        """All that decides the function computed, by config key, so that two spellings of a model compare equal."""
+        return meaning_of(self)
 
     def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
         """This model's value and the other's, for each key in which their meanings differ."""

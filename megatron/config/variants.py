@@ -1,12 +1,8 @@
 """The keys by which one family's attention, norms and logits depart from the plain transformer's."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
-from megatron.config.layers import ATTENTION, repeating, shortest_pattern
 from megatron.config.section import Count, Positive, Section
-
-if TYPE_CHECKING:
-    from megatron.config.model import ModelConfig
 
 
 class SparsityConfig(Section):
@@ -62,33 +58,3 @@ class VariantKeys(Section):
     """Multiply the embeddings by the square root of `hidden_size`."""
     logit_softcap: Positive | None = None
     """A logit z becomes cap x tanh(z / cap)."""
-
-
-def variant_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:
-    """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    rotary, latent = model.pos_emb == "rotary", model.latent_kv_rank is not None
-    attending = [number for number, layer in enumerate(model.layers) if layer.mixer == ATTENTION]
-    windowed = [number for number in attending if repeating(model.attention_config, number) == "global"]
-    sliding = [model.slides(number) for number in windowed]
-    own_base = model.sliding_rotary_emb_base if rotary and any(sliding) else None
-    if own_base == model.rotary_emb_base and not model.rope_scaling:
-        own_base = None
-    spelt_out = {
-        "sliding_window_width": model.sliding_window_width if any(sliding) else None,
-        "sliding_window_layers": shortest_pattern(sliding),
-        "sliding_rotary_emb_base": own_base,
-        "rotary_layers": shortest_pattern([model.turns(number) for number in attending]),
-        "sparsity_config": (model.sparsity_config or SparsityConfig()).model_dump(),
-        # Other formats give the scale as a formula, whose last digits must not make another model of it.
-        "attention_scale": None if model.query_gain == 1 else float(f"{model.attention_scale:.6g}"),
-        "latent_value_head_dim": model.value_width,
-    }
-    in_use = {
-        "sliding_window_layers": bool(spelt_out["sliding_window_width"] or own_base),
-        **dict.fromkeys(("sliding_rotary_emb_base", "rotary_layers"), rotary),
-        "sparsity_config": "local" in model.attention_config,
-        **dict.fromkeys(("rpe_num_buckets", "rpe_max_distance"), model.pos_emb == "rpe"),
-        "qk_norm_across_heads": model.use_qk_layernorm,
-        **dict.fromkeys(("latent_query_rank", "latent_value_head_dim"), latent),
-    }
-    return spelt_out, in_use

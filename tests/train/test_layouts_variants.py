@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.layouts import COMMON, Matrix, layout_keys
 
-RMS = {"norm": "rmsnorm", "use_qk_layernorm": True, "num_kv_heads": 2}
+# A norm after a branch whose result is almost zero makes gradients too large for the bounds, which are absolute.
+RMS = {"norm": "rmsnorm", "use_qk_layernorm": True, "num_kv_heads": 2, "init_method_std": 0.3}
 LONGROPE = {"rope_type": "longrope", "factor": 2, "short_factor": [1, 2], "long_factor": [3, 4]}
 MODELS = {
     "gemma": {
