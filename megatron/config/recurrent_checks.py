@@ -42,6 +42,10 @@ def _check_sizes(model: ModelConfig, kinds: set[str], report: Report) -> None:
     if DELTA_NET in kinds and delta.value_heads % delta.key_heads:
         text = f"`linear_num_value_heads` {delta.value_heads} is not a multiple of the {delta.key_heads} key heads."
         report.refuse("linear_num_value_heads", f"{text} Change it, or `linear_num_key_heads`.")
+    width_is_open = DELTA_NET in kinds and not (model.linear_key_head_dim or model.head_dim)
+    if width_is_open and model.hidden_size % model.num_attention_heads:
+        text = "`hidden_size` / `num_attention_heads` gives the gated delta net no whole width."
+        report.refuse("num_attention_heads", f"{text} Set `linear_key_head_dim`.")
     key = "head_size" if model.head_size else "num_attention_heads"
     if RWKV in kinds and rwkv.inner % getattr(model, key):
         text = f"`{key}` {getattr(model, key)} does not divide RWKV's width of {rwkv.inner}."
