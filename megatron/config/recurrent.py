@@ -65,7 +65,8 @@ KEYS_OF = {
 }
 ATTENTION_KEYS = (
     *("num_kv_heads", "use_qk_layernorm", "sliding_window_width"),
-    *("use_bias_in_attn_linear", "use_bias_in_attn_output"),
+    *("use_bias_in_attn_linear", "use_bias_in_attn_output", "attention_output_gate"),
+    *("clip_qkv", "attention_scale", "attention_softcap", "latent_kv_rank"),
 )
 POSITIONS_IN_ATTENTION = ("rotary", "alibi", "rpe")
 MLP_KEYS = ("activation", "bias_gelu_fusion", "use_bias_in_mlp", "mlp_multiple_of")

@@ -36,7 +36,7 @@ def mamba_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
         flops=6 * sizes.inner * (in_products + 2 * sizes.state),
         # Both sides of the convolution, the steps, the scan's output, the gate, and what it lets through.
         stored=batch.split(6 * sizes.inner) + _whole(batch, selected) + states,
-        gradients=max(batch.split(5 * sizes.inner), batch.split(sizes.inner) + scratch),
+        gradients=batch.split(sizes.inner) + max(_in_fp32(batch, 3 * sizes.inner), scratch),
     )
 
 

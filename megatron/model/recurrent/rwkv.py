@@ -98,7 +98,9 @@ class TimeMix(Mixer):
     def _gated(self, mixed: Tensor, *parts: Tensor) -> Tensor:
         """Adds what each token reads of itself, then normalises each head and applies the gate."""
         receptances, keys, values, bonus, gain, bias, gate = parts
-        mixed = mixed + self._heads(receptances * bonus * keys).sum(-1, keepdim=True) * self._heads(values)
+        # In fp32: this sum is all that a first token reads, and the norm magnifies its error where it is near 0.
+        own = self._heads(receptances * bonus.float() * keys).sum(-1, keepdim=True)
+        mixed = torch.addcmul(mixed, own.to(mixed.dtype), self._heads(values))
         normed = F.layer_norm(mixed, (self.sizes.head_width,), eps=_NORM_EPSILON).flatten(2)
         return torch.addcmul(bias, normed, gain) * F.silu(gate)
 
