@@ -25,7 +25,6 @@ MODELS = {
         **RMS,
         "qk_norm_across_heads": True,
         "norm_placement": "after",
-        "clip_qkv": 1.5,
         "attention_output_gate": True,
         "rotary_layers": [True, False],
     },
