@@ -135,7 +135,7 @@ def test_check_counts_active_weights_and_proposes_expert_ranks(capsys):
 
     found = check()
     assert found["fits"] and round(found["active_parameters"] / 1e9) == 14
-    unsplit = "--set=moe_expert_parallel_size=1"
-    changes = check(unsplit)["proposal"]["set"]
+    unsplit = "--set=moe_expert_parallel_size=1", "--set=num_kv_heads=1", "--gpu-memory=60"
+    changes = check(*unsplit)["proposal"]["set"]
     assert changes["moe_expert_parallel_size"] > 1
-    assert check(*(f"--set={key}={json.dumps(value)}" for key, value in changes.items()))["fits"]
+    assert check(*unsplit[1:], *(f"--set={key}={json.dumps(value)}" for key, value in changes.items()))["fits"]

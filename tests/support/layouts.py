@@ -4,10 +4,14 @@ import numpy as np
 import torch
 
 from megatron.checkpoint import open_model
+from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
+from megatron.config.root import build_config
 from megatron.data.indexed import IndexedWriter
 from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
 from tests.support.ranks import FAULTS, fast_paths_of, train_in_turn
-from tests.support.runs import AUSTEN, metric, tensors, train, write_config
+from tests.support.runs import AUSTEN, TINY, metric, tensors, train, write_config
 
 # Adam turns a gradient of rounding noise into a full-sized update. With a large epsilon, weights can be compared.
 OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-4}}
@@ -71,6 +75,7 @@ MODELS = {
     # All experts are chosen, so that no rounding in 16 bits can flip a choice.
     "allchosen": {**TOP_K, "moe_num_experts": 4, "moe_top_k": 4, "moe_z_loss_coeff": 0.5, "moe_choice_bias": True},
 }
+MODELS["starved"] = MODELS["deepseek"]  # it starts from `write_starving_weights`
 OFFLOAD = {"device": "cpu"}
 LAYOUTS = {
     "dp": {},
@@ -120,16 +125,29 @@ def write_unevenly_masked_data(folder):
     return {"data_path": folder / "tokens", "label_data_path": folder / "labels", "text_split": None}
 
 
+def write_starving_weights(folder):
+    """No token ever chooses the second half of these experts, so an expert rank gets none."""
+    config = build_config({**TINY, **MODELS["starved"], "padded_vocab_size": COMMON["padded_vocab_size"]})[0]
+    model = LanguageModel(config.model).initialize(0)
+    for layer in ("1", "2"):
+        model.blocks[layer].mlp.router.bias[4:] = -9
+    weights, specs = model.canonical_parameters(), model.shard_specs()
+    fragments = [Fragment(name, specs[name], 0, {WEIGHTS: value.flatten()}) for name, value in weights.items()]
+    save_checkpoint(folder, fragments, Progress(0, 0, 12, 0), RunDescription(config.to_flat()), HostGroup())
+    return {"load": folder, "finetune": True}
+
+
 class Matrix:
     """A case is a model and its layouts joined by dashes, such as llama-tp2-sp."""
 
     def __init__(self, folder):
         self.folder = folder
         self.data = write_unevenly_masked_data(folder)
+        self.starts = {"starved": write_starving_weights(folder / "starving")}
 
     def keys(self, case):
         model, _, layouts = case.partition("-")
-        return {**COMMON, **self.data, **MODELS[model], **layout_keys(layouts)}
+        return {**COMMON, **self.data, **MODELS[model], **self.starts.get(model, {}), **layout_keys(layouts)}
 
     def run(self, ranks, cases, more_configs=()):
         configs = [write_config(self.folder / f"{ranks}-{case}", **self.keys(case)) for case in cases]
@@ -159,6 +177,10 @@ class Matrix:
         torch.testing.assert_close(
             metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=loss
         )
+        for name in ("experts/max_load", "experts/balance_loss", "experts/z_loss", "expert_load/1/3"):
+            torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=0, rtol=loss)
+        if case.startswith("starved"):
+            assert [metric(folder, f"expert_load/2/{expert}")[4] for expert in range(4, 8)] == [0] * 4
         ours, theirs = first_gradients(folder), first_gradients(reference)
         floor = 1e-3 * flat(theirs).norm()  # some gradients are zero but for rounding
         for name, value in theirs.items():

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron.run.cli import main
-from tests.support.layouts import LAYOUTS, OPTIMIZER, Matrix, layout_keys
+from tests.support.layouts import LAYOUTS, MODELS, OPTIMIZER, Matrix, layout_keys
 from tests.support.runs import assert_same_run, metric, poisoning, tensors, train, write_config
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -28,6 +28,8 @@ ON_TWO = [
     "llama-bf16",
     "llama-zero3-recompute-bf16",
     "llama-pp2-fp16",
+    "starved-ep2",
+    "moemuon-tp2-sp",
 ]
 ON_FOUR = [
     "pythia-tp2-sp-pp2",
@@ -37,10 +39,13 @@ ON_FOUR = [
     "llama-tp2-sp-cp2-offload2",
     "muon-tp2",
     "llama-tp2-pp2-bf16",
+    "qwenmoe-ep2-zero2",
 ]
 ON_THREE = ["muon-pp3"]
 
 MOVED = {"optimizer": OPTIMIZER, "num_kv_heads": 2, "train_iters": 8, "exit_interval": 2, "eval_interval": 3}
+EXPERTS = {**MODELS["deepseek"], "moe_loss_coeff": 0.5, "optimizer": OPTIMIZER, "verify_fast_paths": False}
+EXPERTS |= {"train_iters": 3, "train_batch_size": 4, "train_micro_batch_size_per_gpu": None}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, **LAYOUTS["tp2"], **LAYOUTS["sp"]}
 POISONED = {"optimizer": OPTIMIZER, "train_iters": 15, "skip_steps": [[11, 13]], "train_batch_size": 4}
 POISONED_LAYOUTS = ["tp2", "pp2", "zero3", "bf16", "tp2-zero3", "tp2-bf16"]
@@ -59,12 +64,14 @@ def matrix(tmp_path_factory):
     matrix = Matrix(tmp_path_factory.mktemp("layouts"))
     folder, moved = matrix.folder, matrix.folder / "moved"
     first = job(moved, "first", **MOVED, **LAYOUTS["tp2"], **LAYOUTS["pp2"])
-    matrix.run(4, ON_FOUR, [first, write_config(folder / "start", **START, **LAYOUTS["tp2"])])
+    experts = job(folder / "experts", "first", **EXPERTS, **LAYOUTS["ep4"], exit_interval=1)
+    matrix.run(4, ON_FOUR, [first, experts, write_config(folder / "start", **START, **LAYOUTS["tp2"])])
     train(moved, **MOVED)
     matrix.run(3, ON_THREE, [job(moved, "third", **MOVED, **LAYOUTS["zero3"])])
     train(folder / "one-then-two", optimizer=OPTIMIZER, exit_interval=3)
     jobs = [
         job(moved, "last", **MOVED, **LAYOUTS["tp2"]),
+        job(folder / "experts", "second", **EXPERTS, **LAYOUTS["ep2"], exit_interval=1),
         write_config(folder / "one-then-two", optimizer=OPTIMIZER),
         write_config(folder / "two-then-one", optimizer=OPTIMIZER, exit_interval=3),
         write_config(folder / "dropout", **DROPOUT),
@@ -102,6 +109,10 @@ def test_one_rank_and_two_resume_each_other(matrix, tmp_path):
     unbroken = train(tmp_path / "unbroken", optimizer=OPTIMIZER)
     assert_same_run(matrix.folder / "one-then-two", unbroken, 1e-5)
     assert_same_run(train(matrix.folder / "two-then-one", optimizer=OPTIMIZER), unbroken, 1e-5)
+
+
+def test_experts_move_from_four_ranks_to_two_and_to_one(matrix, tmp_path):
+    assert_same_run(train(matrix.folder / "experts", **EXPERTS), train(tmp_path / "unbroken", **EXPERTS), 1e-5)
 
 
 def test_sharded_dropout_survives_recomputation_and_resuming(matrix):

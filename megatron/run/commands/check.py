@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.config.experts import expert_layers, expert_width
 from megatron.config.keys import SECTIONS, RunConfig
+from megatron.config.layers import MLP
 from megatron.config.limits import MAX_RANKS
 from megatron.config.paths import preset_names
 from megatron.messages import UserError, notice, say
@@ -84,9 +85,10 @@ def _wrapped(label: str, text: str) -> list[str]:
 
 def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
     parallel, batch, length = config.parallel, found["batch"], config.data.seq_length
+    has_mlp = any(layer.feed_forward == MLP for layer in config.model.layers)
     lines = [
         f"parameters  {found['parameters']:,} ({found['non_embedding_parameters']:,} outside embeddings and head); "
-        f"{found['vocabulary_rows']:,} vocabulary rows; MLP width {found['mlp_width']:,}",
+        f"{found['vocabulary_rows']:,} vocabulary rows" + f"; MLP width {found['mlp_width']:,}" * has_mlp,
         f"ranks       {found['world_size']} = {found['world_size'] // parallel.ranks_per_replica} data x "
         f"{parallel.model_parallel_size} tensor x {parallel.stages} pipeline x {parallel.context_parallel_size} "
         f"context; ZeRO-{parallel.zero_optimization.effective_stage}",
