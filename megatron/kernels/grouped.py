@@ -4,7 +4,7 @@ A row is one choice of one token, and rows are sorted by expert. `spread` takes 
 back, so each is the other's backward pass. Neither stores the copy of a token that a row stands for.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from torch import Tensor
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.products import plain_add_product
 
-GROUPED_ALIGNMENT = 8  # elements of bfloat16, in both of a matrix's sizes
+GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
+_ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
 
 
 class Routes(NamedTuple):
@@ -35,92 +36,107 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
     return Routes(order // choices.shape[1], places.view_as(choices), ends), order
 
 
-def spread(tokens: Tensor, routes: Routes, first: Tensor, second: Tensor | None = None) -> tuple[Tensor, ...]:
+def spread(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
     """For each stack [experts, width, hidden], every row's token times its expert's matrix: [rows, width]."""
     second_total = None if second is None else gradient_sum(second)
-    return _Spread.apply(tokens, *routes, first, second, gradient_sum(first), second_total)
+    return list(_Spread.apply(first, second, gradient_sum(first), second_total, tokens, *routes, triton))
 
 
-def collect(rows: Tensor, routes: Routes, stack: Tensor) -> Tensor:
+def collect(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor:
     """Every row times its expert's matrix of [experts, hidden, width], summed by token: [tokens, hidden]."""
-    return _Collect.apply(rows, *routes, stack, gradient_sum(stack))
+    return _Collect.apply(stack, gradient_sum(stack), rows, *routes, triton)
 
 
-def runs_as_one_kernel(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> bool:
-    """Elsewhere the experts take turns, for which the host must wait for their numbers of rows."""
-    aligned = all(size % GROUPED_ALIGNMENT == 0 for size in sizes)
-    return device.type == "cuda" and dtype == torch.bfloat16 and aligned and _has_kernel(device)
+def grouped_kernel(
+    device: torch.device, dtype: torch.dtype, sizes: Sequence[int], triton: bool
+) -> GroupedProduct | None:
+    """The kernel that serves all experts at once. Without one they take turns, and a GPU must be waited for."""
+    if device.type != "cuda":
+        return None
+    aligned = all(size % _ALIGNMENT == 0 for size in sizes)
+    if dtype == torch.bfloat16 and aligned and torch.cuda.get_device_capability(device)[0] in (9, 10):
+        return torch._grouped_mm
+    if triton:  # imported late, since a machine may lack it
+        from megatron.kernels.triton_grouped import grouped_mm
 
-
-def _has_kernel(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+        return grouped_mm
+    return None
 
 
 class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        tokens: Tensor,
-        sources: Tensor,
-        places: Tensor,
-        ends: Tensor,
         first: Tensor,
         second: Tensor | None,
         first_total: Tensor | None,
         second_total: Tensor | None,
+        tokens: Tensor,
+        sources: Tensor,
+        places: Tensor,
+        ends: Tensor,
+        triton: bool,
     ) -> tuple[Tensor, ...]:
         stacks = [first] if second is None else [first, second]
         ctx.save_for_backward(tokens, sources, places, ends, *stacks)
-        ctx.totals = [first_total, second_total][: len(stacks)]
-        return tuple(_to_rows(tokens, stacks, sources, ends, False))
+        ctx.totals, ctx.triton = (first_total, second_total), triton
+        return tuple(_to_rows(tokens, stacks, sources, ends, False, triton))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tokens, sources, places, ends, *stacks = ctx.saved_tensors
-        of_tokens = _to_tokens(list(grads), stacks, sources, places, ends, False)
+        of_tokens = _to_tokens(list(grads), stacks, sources, places, ends, False, ctx.triton)
         of_stacks: list[Tensor | None] = [None, None]
-        for index, (grad, stack, total) in enumerate(zip(grads, stacks, ctx.totals, strict=True)):
-            if ctx.needs_input_grad[4 + index]:
-                of_stacks[index] = _stack_gradient(stack, total, grad, tokens, sources, ends, False)
-        return of_tokens, None, None, None, *of_stacks, None, None
+        for index, stack in enumerate(stacks):
+            if ctx.needs_input_grad[index]:
+                arguments = grads[index], tokens, sources, ends, False, ctx.triton
+                of_stacks[index] = _stack_gradient(stack, ctx.totals[index], *arguments)
+        return *of_stacks, None, None, of_tokens, None, None, None, None
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, sources: Tensor, places: Tensor, ends: Tensor, stack: Tensor, total: Tensor | None
+        ctx: Any,
+        stack: Tensor,
+        total: Tensor | None,
+        rows: Tensor,
+        sources: Tensor,
+        places: Tensor,
+        ends: Tensor,
+        triton: bool,
     ) -> Tensor:
-        ctx.save_for_backward(rows, sources, ends, stack)
-        ctx.total = total
-        return _to_tokens([rows], [stack], sources, places, ends, True)
+        ctx.save_for_backward(stack, rows, sources, ends)
+        ctx.total, ctx.triton = total, triton
+        return _to_tokens([rows], [stack], sources, places, ends, True, triton)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, sources, ends, stack), grad, of_stack = ctx.saved_tensors, grads[0].contiguous(), None
-        if ctx.needs_input_grad[4]:
-            of_stack = _stack_gradient(stack, ctx.total, rows, grad, sources, ends, True)
-        return _to_rows(grad, [stack], sources, ends, True)[0], None, None, None, of_stack, None
+        (stack, rows, sources, ends), grad, of_stack = ctx.saved_tensors, grads[0].contiguous(), None
+        if ctx.needs_input_grad[0]:
+            of_stack = _stack_gradient(stack, ctx.total, rows, grad, sources, ends, True, ctx.triton)
+        return of_stack, None, _to_rows(grad, [stack], sources, ends, True, ctx.triton)[0], None, None, None, None
 
 
-def _stack_gradient(
-    stack: Tensor, total: Tensor | None, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool
-) -> Tensor | None:
+def _stack_gradient(stack: Tensor, total: Tensor | None, *arguments: Any) -> Tensor | None:
     """None where it has been added to the engine's sum."""
-    if total is not None:
-        _add_gradient(total, rows, tokens, sources, ends, down)
-        return None
-    return _new_gradient(stack, rows, tokens, sources, ends, down)
+    if total is None:
+        return _new_gradient(stack, *arguments)
+    _add_gradient(total, *arguments)
+    return None
 
 
 # With `down`, a stack is [experts, hidden, width]. Without, it is [experts, width, hidden].
 
 
 @torch.library.custom_op("deepy::to_rows", mutates_args=())
-def _to_rows(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool) -> list[Tensor]:
+def _to_rows(
+    tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> list[Tensor]:
     stacks = [stack if down else stack.mT for stack in stacks]
-    if _is_one_kernel(stacks[0], sources):
+    if kernel := _kernel_for(tokens, stacks[0], triton):
         copies = tokens.index_select(0, sources)
-        return [torch._grouped_mm(copies, stack, ends) for stack in stacks]
+        return [kernel(copies, stack, ends) for stack in stacks]
     results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
     for expert, span in _spans(ends):
         copies = tokens.index_select(0, sources[span])
@@ -130,19 +146,19 @@ def _to_rows(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor
 
 
 @_to_rows.register_fake
-def _(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool) -> list[Tensor]:
+def _(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool, triton: bool) -> list[Tensor]:
     return [tokens.new_empty(len(sources), stack.shape[2 if down else 1]) for stack in stacks]
 
 
 @torch.library.custom_op("deepy::to_tokens", mutates_args=())
 def _to_tokens(
-    rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool
+    rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool, triton: bool
 ) -> Tensor:
     (first, first_stack), *more = zip(rows, (stack.mT if down else stack for stack in stacks), strict=True)
-    if _is_one_kernel(first_stack, sources):
-        results = torch._grouped_mm(first.contiguous(), first_stack, ends)
+    if kernel := _kernel_for(first, first_stack, triton):
+        results = kernel(first.contiguous(), first_stack, ends)
         for part, stack in more:
-            results += torch._grouped_mm(part.contiguous(), stack, ends)
+            results += kernel(part.contiguous(), stack, ends)
         return F.embedding_bag(places, results, mode="sum")  # in a fixed order, as `index_add_` is not on a GPU
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
     for expert, span in _spans(ends):
@@ -154,14 +170,18 @@ def _to_tokens(
 
 
 @_to_tokens.register_fake
-def _(rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool) -> Tensor:
+def _(
+    rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool, triton: bool
+) -> Tensor:
     return rows[0].new_empty(len(places), stacks[0].shape[1 if down else 2])
 
 
 @torch.library.custom_op("deepy::add_stack_gradient", mutates_args=["total"])
-def _add_gradient(total: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool) -> None:
-    if runs_as_one_kernel(rows.device, rows.dtype, total.shape[1:]) and len(rows):
-        total += _grouped_gradient(rows, tokens, sources, ends, down)
+def _add_gradient(
+    total: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> None:
+    if _kernel_for(rows, total, triton):
+        total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
         return
     add = Tensor.addmm_ if total.dtype == rows.dtype else plain_add_product
     for expert, span in _spans(ends):
@@ -170,24 +190,22 @@ def _add_gradient(total: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, 
 
 
 @torch.library.custom_op("deepy::new_stack_gradient", mutates_args=())
-def _new_gradient(stack: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool) -> Tensor:
-    if _is_one_kernel(stack, sources):
-        return _grouped_gradient(rows, tokens, sources, ends, down)
-    gradient = torch.zeros_like(stack)
-    _add_gradient(gradient, rows, tokens, sources, ends, down)
+def _new_gradient(
+    stack: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> Tensor:
+    if kernel := _kernel_for(rows, stack, triton):
+        rows, copies = rows.contiguous(), tokens.index_select(0, sources)
+        return kernel(copies.T, rows, ends) if down else kernel(rows.T, copies, ends)
+    gradient = rows.new_zeros(stack.shape)
+    _add_gradient(gradient, rows, tokens, sources, ends, down, triton)
     return gradient
 
 
-_new_gradient.register_fake(lambda stack, *_: torch.empty_like(stack))
+_new_gradient.register_fake(lambda stack, rows, *_: rows.new_empty(stack.shape))
 
 
-def _grouped_gradient(rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool) -> Tensor:
-    rows, copies = rows.contiguous(), tokens.index_select(0, sources)
-    return torch._grouped_mm(copies.T, rows, ends) if down else torch._grouped_mm(rows.T, copies, ends)
-
-
-def _is_one_kernel(stack: Tensor, sources: Tensor) -> bool:
-    return runs_as_one_kernel(stack.device, stack.dtype, stack.shape[1:]) and len(sources) > 0
+def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct | None:
+    return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton) if len(inputs) else None
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -13,6 +13,7 @@ from megatron.config.expert_checks import check_expert_split
 from megatron.config.experts import expert_layers
 from megatron.config.limits import MAX_RANKS
 from megatron.config.parallel import ParallelConfig
+from megatron.config.recurrent_checks import check_recurrent_split
 from megatron.config.report import Report
 from megatron.plan.memory import MemoryEstimate, Workload, estimate_memory
 
@@ -91,6 +92,7 @@ def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
             feasibility.check_split(model, parallel, given.seq_length, report)
             feasibility.check_zero(parallel, given.optimizer, report)
             check_expert_split(model, parallel, report)
+            check_recurrent_split(model, parallel, report)
             if not report.problems:
                 yield parallel
 

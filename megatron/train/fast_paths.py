@@ -153,8 +153,8 @@ class _Ladder:
         elif shared or dropout:  # the kernels' own dropout cannot be compared, but it must run
             width = block.model.head_width
             sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 1, "num_kv_heads": 1}
-            sizes["moe_ffn_hidden_size"] = 64
-            model = block.model.model_copy(update={**sizes, "head_dim": width, "attention_dropout": dropout})
+            others = {"moe_ffn_hidden_size": 64, "dim_att": None, "head_size": None, "attention_dropout": dropout}
+            model = block.model.model_copy(update={**sizes, **others, "head_dim": width})
             replace(block, model=model, mesh=Mesh.single()).run(candidate)
         return 0.0, None
 

@@ -13,7 +13,7 @@ from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
-from megatron.kernels.grouped import runs_as_one_kernel
+from megatron.kernels.grouped import grouped_kernel
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
 from megatron.model import LanguageModel
@@ -101,8 +101,9 @@ def describe_path(engine: Engine) -> str:
 def _describe_experts(engine: Engine) -> str:
     model, compute = engine.model, engine.model.compute
     sizes = [size for spec in model.shard_specs().values() if spec.is_stack for size in spec.local_shape[1:]]
-    as_one = engine.device.type == "cpu" or runs_as_one_kernel(engine.device, DTYPES[compute.precision], sizes)
-    return "grouped experts" if compute.grouped_products and as_one else "experts one by one"
+    kernel = grouped_kernel(engine.device, DTYPES[compute.precision], sizes, bool(compute.fused_kernels))
+    grouped = compute.grouped_products and (kernel or engine.device.type == "cpu")
+    return "grouped experts" if grouped else "experts one by one"
 
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 triton = pytest.importorskip("triton")
 
-from megatron.kernels import triton_cross_entropy, triton_gelu, triton_rotary  # noqa: E402
+from megatron.kernels import triton_cross_entropy, triton_gelu, triton_grouped, triton_rotary  # noqa: E402
 
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
+POINTERS[torch.int32] = "*i32"
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
 
@@ -62,6 +63,9 @@ def launch_at_real_sizes(dtype):
     triton_rotary.turn_(empty(1, 512, 12, 3, 64), *quarter)
     triton_rotary.join_gradients(*[empty(1, 512, 12, 64)] * 3, *quarter)
     triton_rotary.split_turned(empty(1, 512, 2, 8, 128), *whole)
+    ends = empty(64, dtype=torch.int32)
+    triton_grouped.grouped_mm(empty(4096, 3584), empty(64, 2560, 3584).mT, ends)
+    triton_grouped.grouped_mm(empty(4096, 3584).T, empty(4096, 2560), ends)
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])
@@ -92,5 +96,5 @@ def test_every_kernel_builds_without_spilling(capability, tmp_path, monkeypatch)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.JITFunction, "run", build)
     launch_at_real_sizes(torch.bfloat16 if capability >= 80 else torch.float16)
-    modules = triton_cross_entropy, triton_gelu, triton_rotary
+    modules = triton_cross_entropy, triton_gelu, triton_grouped, triton_rotary
     assert built == {name: 0 for module in modules for name in vars(module) if name.endswith("_kernel")}

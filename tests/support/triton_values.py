@@ -12,6 +12,7 @@ from megatron.config.parallel import ZeroConfig
 from megatron.kernels import fused, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
 from megatron.kernels.rotary import rotate, split_heads
+from megatron.kernels.triton_grouped import grouped_mm
 from megatron.parallel.mesh import Mesh
 from megatron.train.probe import Probe, largest_difference
 
@@ -64,6 +65,19 @@ def check_gelu(tanh):
     assert_same(lambda *both: [fused.gelu(*both, tanh)], twin, 3 * random(2, 150, 140), random(140))
 
 
+def check_grouped():
+    """Sizes that no tile divides, and experts with no row, with one, and with more than a tile."""
+    counts = [0, 70, 1, 0, 64]
+    ends = torch.tensor(counts, device=DEVICE).cumsum(0).int()
+    rows, others = random(135, 21), random(135, 67)
+    for stack in (random(5, 21, 67), random(5, 67, 21).mT):
+        expected = torch.cat([part @ matrix for part, matrix in zip(rows.split(counts), stack, strict=True)])
+        torch.testing.assert_close(grouped_mm(rows, stack, ends), expected, atol=1e-4, rtol=1e-4)
+    pairs = zip(others.split(counts), rows.split(counts), strict=True)
+    expected = torch.stack([left.T @ right for left, right in pairs])
+    torch.testing.assert_close(grouped_mm(others.T, rows, ends), expected, atol=1e-4, rtol=1e-4)
+
+
 def check_model(keys, compute):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 16}
     model = ModelConfig(**sizes, **keys, pos_emb="rotary", padded_vocab_size=48)
@@ -81,6 +95,7 @@ if __name__ == "__main__":
             check_rotary(*shape)
         check_gelu(False)
         check_gelu(True)
+        check_grouped()
     else:
         for compute in ({}, {"checkpoint_activations": True}):
             check_model({"gpt_j_residual": True, "rotary_pct": 0.5}, compute)

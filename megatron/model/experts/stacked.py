@@ -47,7 +47,8 @@ class Experts(nn.Module):
         super().__init__()
         self.gate = Stack(config, False, mesh) if config.gated else None
         self.up, self.down = Stack(config, False, mesh), Stack(config, True, mesh)
-        self.count, self.grouped = self.up.shard_specs["weight"].local_shape[0], compute.grouped_products
+        self.count = self.up.shard_specs["weight"].local_shape[0]
+        self.grouped, self.triton = compute.grouped_products, bool(compute.fused_kernels)
         tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
         self.activation = partial(F.gelu, approximate="tanh") if tanh_gelu else ACTIVATIONS[config.activation]
         self.bias_holders = mesh.tensor.size if mesh.expert.size == 1 else 1
@@ -59,9 +60,8 @@ class Experts(nn.Module):
         fed = (self._together if grouped else self._one_by_one)(tokens, choices, scores)
         if self.down.bias is None:
             return fed
-        return fed + scores.new_zeros(len(tokens), self.count).scatter(1, choices, scores) @ (
-            self.down.bias / self.bias_holders
-        )
+        by_expert = scores.new_zeros(len(tokens), self.count).scatter(1, choices, scores)
+        return fed + by_expert @ self.down.bias / self.bias_holders
 
     @property
     def _inputs(self) -> list[Stack]:
@@ -69,7 +69,7 @@ class Experts(nn.Module):
 
     def _together(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
         routes, order = sort_by_expert(choices, self.count)
-        parts = list(spread(tokens, routes, *(stack.weight for stack in self._inputs)))
+        parts = spread(tokens, routes, self.triton, *(stack.weight for stack in self._inputs))
         for index, stack in enumerate(self._inputs):
             if stack.bias is not None:
                 parts[index] = parts[index] + F.embedding(choices.flatten()[order], stack.bias)
@@ -78,7 +78,7 @@ class Experts(nn.Module):
             inner = self._inner(*arguments)
         else:  # cheaper to work out again than to store, as the compiler finds too
             inner = checkpoint(self._inner, *arguments, use_reentrant=False, preserve_rng_state=False)
-        return collect(inner, routes, self.down.weight)
+        return collect(inner, routes, self.triton, self.down.weight)
 
     def _one_by_one(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
         sums = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
