@@ -7,6 +7,7 @@ ffn_hidden_size: 352
 activation: swiglu
 norm: rmsnorm
 rms_norm_epsilon: 1.0e-5
+zero_centered_gains: true  # as in Qwen3.5, to which it exports
 pos_emb: none
 use_bias_in_mlp: false
 no_weight_tying: true

@@ -54,7 +54,8 @@ class ComputeConfig(Section):
     grouped_products: bool = True
     """Run all experts of a layer in one grouped product. A loop over them is the reference, and waits for the GPU."""
     fused_kernels: bool | None = None
-    """Use Deepy's Triton kernels for rotary positions, GELU and the loss. By default on with a GPU."""
+    """Use Deepy's Triton kernels for rotary positions, GELU, the loss, and experts where torch has no grouped kernel.
+    By default on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
     """The attention kernel. `plain` is the reference, and holds a square of scores."""
     chunked_recurrence: bool = True

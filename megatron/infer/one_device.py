@@ -28,6 +28,10 @@ _LARGEST_BATCH = 2**16
 _DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
 _TRAINING_PATHS = ("fused_kernels", "compile", "fp8")
+_INFERENCE_PATHS = (
+    *("attention_backend", "fast_products", "grouped_products"),
+    *("chunked_recurrence", "recurrence_span_tokens"),
+)
 _TRAINING_KEYS = {
     key for section in (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig) for key in section.model_fields
 }
@@ -54,7 +58,7 @@ class InferenceJob:
             notice("ignored (this device does not have it): tf32")
         if ignored := [key for key in _TRAINING_PATHS if getattr(wanted, key)]:
             notice(f"ignored (only for training): {', '.join(ignored)}")
-        compute = ComputeConfig(attention_backend=wanted.attention_backend, fast_products=wanted.fast_products)
+        compute = ComputeConfig(**{key: getattr(wanted, key) for key in _INFERENCE_PATHS})
         return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
 
     def sampler(self, config: GenerationConfig) -> Sampler:

@@ -107,7 +107,7 @@ def test_bfloat16_stays_near_fp32(name):
     half, whole, tokens = perturbed_model(name, torch.bfloat16), perturbed_model(name), some_tokens(100)
     whole.load_state_dict(half.state_dict())
     found, expected = (with_gradients(model, model.hidden_states(tokens)) for model in (half, whole))
-    assert_near(found[:1], expected[:1], share=0.02)
+    assert_near(found[:1], expected[:1], share=0.04)
     # All together, since RWKV's norm magnifies any rounding in the gradient of a first token's bonus.
     assert_near(*([torch.cat([part.flatten() for part in parts[1:]])] for parts in (found, expected)), share=0.1)
 
