@@ -51,10 +51,17 @@ class ComputeConfig(Section):
     """Before the first step, compare each fast path with its plain twin, and do without any that fails."""
     fast_products: bool = True
     """Add each weight's gradient to its sum inside the product, and on a CPU use the faster library for products."""
+    grouped_products: bool = True
+    """Run all experts of a layer in one grouped product. A loop over them is the reference, and waits for the GPU."""
     fused_kernels: bool | None = None
-    """Use Deepy's Triton kernels for rotary positions, GELU and the loss. By default on with a GPU."""
+    """Use Deepy's Triton kernels for rotary positions, GELU, the loss, and experts where torch has no grouped kernel.
+    By default on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
     """The attention kernel. `plain` is the reference, and holds a square of scores."""
+    chunked_recurrence: bool = True
+    """Run recurrent mixers a chunk of tokens at a time. Token by token is the reference, and far slower."""
+    recurrence_span_tokens: Count | None = None
+    """Tokens whose chunks a recurrent mixer works on together. By default it follows from its sizes and the device."""
     fused_loss: bool = True
     """Compute head and loss in chunks, never holding all logits."""
     loss_chunk_tokens: Count | None = None

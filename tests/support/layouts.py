@@ -4,10 +4,14 @@ import numpy as np
 import torch
 
 from megatron.checkpoint import open_model
+from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
+from megatron.config.root import build_config
 from megatron.data.indexed import IndexedWriter
 from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
 from tests.support.ranks import FAULTS, fast_paths_of, train_in_turn
-from tests.support.runs import AUSTEN, metric, tensors, train, write_config
+from tests.support.runs import AUSTEN, TINY, metric, tensors, train, write_config
 
 # Adam turns a gradient of rounding noise into a full-sized update. With a large epsilon, weights can be compared.
 OPTIMIZER = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-4}}
@@ -21,6 +25,13 @@ COMMON = {
     "eval_position_buckets": 2,
     "log_param_norm": True,
     "extra_save_iters": [0, 1],
+}
+TOP_K = {
+    "moe_num_experts": 8,
+    "moe_top_k": 3,
+    "moe_router_type": "topk",
+    "moe_ffn_hidden_size": 13,
+    "activation": "swiglu",
 }
 MODELS = {
     "pythia": {"gpt_j_residual": True, "rotary_pct": 0.5, "no_weight_tying": True, "z_loss": 0.01, "num_layers": 3},
@@ -37,7 +48,34 @@ MODELS = {
     "gpt2": {"pos_emb": "learned", "use_bias_in_head": True, "eod_mask_loss": True},
     "alibi": {"pos_emb": "alibi", "gpt_j_residual": True, "gpt_j_tied": True, "sliding_window_width": 11},
     "muon": {"optimizer": {**OPTIMIZER, "type": "Muon"}, "ffn_hidden_size": 45, "num_layers": 3},
+    "qwenmoe": {
+        **TOP_K,
+        "moe_shared_ffn_hidden_size": 21,
+        "moe_shared_expert_gate": True,
+        "moe_loss_coeff": 0.5,
+        "moe_z_loss_coeff": 0.05,
+        "document_masking": True,
+        "pack_impl": "pack_until_overflow",
+    },
+    "deepseek": {
+        **TOP_K,
+        "num_layers": 3,
+        "moe_first_layer": 1,
+        "moe_router_score": "sigmoid",
+        "moe_renormalize": True,
+        "moe_routed_scale": 2.5,
+        "moe_num_groups": 4,
+        "moe_top_groups": 2,
+        "moe_choice_bias": True,
+        "moe_bias_update_rate": 0.02,
+        "moe_shared_ffn_hidden_size": 16,
+    },
+    "sinkhorn": {"moe_num_experts": 4, "moe_use_bias": True, "gpt_j_residual": True, "pack_impl": "unpacked"},
+    "moemuon": {**TOP_K, "moe_loss_coeff": 0.5, "optimizer": {**OPTIMIZER, "type": "Muon"}},
+    # All experts are chosen, so that no rounding in 16 bits can flip a choice.
+    "allchosen": {**TOP_K, "moe_num_experts": 4, "moe_top_k": 4, "moe_z_loss_coeff": 0.5, "moe_choice_bias": True},
 }
+MODELS["starved"] = MODELS["deepseek"]  # it starts from `write_starving_weights`
 OFFLOAD = {"device": "cpu"}
 LAYOUTS = {
     "dp": {},
@@ -47,6 +85,8 @@ LAYOUTS = {
     "pp3": {"pipe_parallel_size": 3},
     "cp2": {"context_parallel_size": 2},
     "cp4": {"context_parallel_size": 4},
+    "ep2": {"moe_expert_parallel_size": 2},
+    "ep4": {"moe_expert_parallel_size": 4},
     "zero2": {"zero_optimization": {"stage": 2}},
     "zero3": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}},
     "offload1": {"zero_optimization": {"stage": 1, "cpu_offload": True}},
@@ -85,16 +125,29 @@ def write_unevenly_masked_data(folder):
     return {"data_path": folder / "tokens", "label_data_path": folder / "labels", "text_split": None}
 
 
+def write_starving_weights(folder):
+    """No token ever chooses the second half of these experts, so an expert rank gets none."""
+    config = build_config({**TINY, **MODELS["starved"], "padded_vocab_size": COMMON["padded_vocab_size"]})[0]
+    model = LanguageModel(config.model).initialize(0)
+    for layer in ("1", "2"):
+        model.blocks[layer].mlp.router.bias[4:] = -9
+    weights, specs = model.canonical_parameters(), model.shard_specs()
+    fragments = [Fragment(name, specs[name], 0, {WEIGHTS: value.flatten()}) for name, value in weights.items()]
+    save_checkpoint(folder, fragments, Progress(0, 0, 12, 0), RunDescription(config.to_flat()), HostGroup())
+    return {"load": folder, "finetune": True}
+
+
 class Matrix:
     """A case is a model and its layouts joined by dashes, such as llama-tp2-sp."""
 
     def __init__(self, folder):
         self.folder = folder
         self.data = write_unevenly_masked_data(folder)
+        self.starts = {"starved": write_starving_weights(folder / "starving")}
 
     def keys(self, case):
         model, _, layouts = case.partition("-")
-        return {**COMMON, **self.data, **MODELS[model], **layout_keys(layouts)}
+        return {**COMMON, **self.data, **MODELS[model], **self.starts.get(model, {}), **layout_keys(layouts)}
 
     def run(self, ranks, cases, more_configs=()):
         configs = [write_config(self.folder / f"{ranks}-{case}", **self.keys(case)) for case in cases]
@@ -124,6 +177,10 @@ class Matrix:
         torch.testing.assert_close(
             metric(folder, "train/param_norm"), metric(reference, "train/param_norm"), atol=0, rtol=loss
         )
+        for name in ("experts/max_load", "experts/balance_loss", "experts/z_loss", "expert_load/1/3"):
+            torch.testing.assert_close(metric(folder, name), metric(reference, name), atol=0, rtol=loss)
+        if case.startswith("starved"):
+            assert [metric(folder, f"expert_load/2/{expert}")[4] for expert in range(4, 8)] == [0] * 4
         ours, theirs = first_gradients(folder), first_gradients(reference)
         floor = 1e-3 * flat(theirs).norm()  # some gradients are zero but for rounding
         for name, value in theirs.items():
@@ -140,7 +197,7 @@ def first_gradients(folder):
     stored = open_model(folder, 1)
     return {
         name: stored.read(name, "exp_avg" if stored.has(name, "exp_avg") else "momentum_buffer")
-        for name in LanguageModel(stored.config).shard_specs()
+        for name in LanguageModel(stored.config).trainable_specs()
     }
 
 

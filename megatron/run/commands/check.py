@@ -6,7 +6,9 @@ import math
 import textwrap
 from typing import Any
 
+from megatron.config.experts import expert_layers, expert_width
 from megatron.config.keys import SECTIONS, RunConfig
+from megatron.config.layers import MLP
 from megatron.config.limits import MAX_RANKS
 from megatron.config.paths import preset_names
 from megatron.messages import UserError, notice, say
@@ -83,13 +85,20 @@ def _wrapped(label: str, text: str) -> list[str]:
 
 def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
     parallel, batch, length = config.parallel, found["batch"], config.data.seq_length
+    has_mlp = any(layer.feed_forward == MLP for layer in config.model.layers)
     lines = [
         f"parameters  {found['parameters']:,} ({found['non_embedding_parameters']:,} outside embeddings and head); "
-        f"{found['vocabulary_rows']:,} vocabulary rows; MLP width {found['mlp_width']:,}",
+        f"{found['vocabulary_rows']:,} vocabulary rows" + f"; MLP width {found['mlp_width']:,}" * has_mlp,
         f"ranks       {found['world_size']} = {found['world_size'] // parallel.ranks_per_replica} data x "
         f"{parallel.model_parallel_size} tensor x {parallel.stages} pipeline x {parallel.context_parallel_size} "
         f"context; ZeRO-{parallel.zero_optimization.effective_stage}",
     ]
+    if layers := expert_layers(model := config.model):
+        lines.append(
+            f"experts     {model.moe_top_k} of {model.moe_num_experts}, {expert_width(model):,} wide, in {len(layers)} "
+            f"blocks; {found['active_parameters']:,} parameters are active for a token; "
+            f"expert-parallel size {parallel.moe_expert_parallel_size}"
+        )
     if batch:
         lines.append(
             f"batch       {batch['global_batch']} samples = {batch['micro_batch']} per micro-batch x "

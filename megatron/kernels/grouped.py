@@ -1,0 +1,214 @@
+"""Products between tokens and the stacked matrices of the experts that they chose.
+
+A row is one choice of one token, and rows are sorted by expert. `spread` takes tokens to rows and `collect` takes rows
+back, so each is the other's backward pass. Neither stores the copy of a token that a row stands for.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.kernels.linear import gradient_sum
+from megatron.kernels.products import plain_add_product
+
+GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
+_ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
+
+
+class Routes(NamedTuple):
+    sources: Tensor
+    """[rows]: each row's token."""
+    places: Tensor
+    """[tokens, choices]: each token's rows."""
+    ends: Tensor
+    """int32 [experts]: where each expert's rows end."""
+
+
+def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
+    """From [tokens, choices]. Also gives each row's place in the flattened `choices`."""
+    chosen, order = choices.flatten().sort(stable=True)
+    places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    ends = torch.searchsorted(chosen, torch.arange(experts, device=order.device), right=True, out_int32=True)
+    return Routes(order // choices.shape[1], places.view_as(choices), ends), order
+
+
+def spread(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
+    """For each stack [experts, width, hidden], every row's token times its expert's matrix: [rows, width]."""
+    second_total = None if second is None else gradient_sum(second)
+    return list(_Spread.apply(first, second, gradient_sum(first), second_total, tokens, *routes, triton))
+
+
+def collect(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor:
+    """Every row times its expert's matrix of [experts, hidden, width], summed by token: [tokens, hidden]."""
+    return _Collect.apply(stack, gradient_sum(stack), rows, *routes, triton)
+
+
+def grouped_kernel(
+    device: torch.device, dtype: torch.dtype, sizes: Sequence[int], triton: bool
+) -> GroupedProduct | None:
+    """The kernel that serves all experts at once. Without one they take turns, and a GPU must be waited for."""
+    if device.type != "cuda":
+        return None
+    aligned = all(size % _ALIGNMENT == 0 for size in sizes)
+    if dtype == torch.bfloat16 and aligned and torch.cuda.get_device_capability(device)[0] in (9, 10):
+        return torch._grouped_mm
+    if triton:  # imported late, since a machine may lack it
+        from megatron.kernels.triton_grouped import grouped_mm
+
+        return grouped_mm
+    return None
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        first: Tensor,
+        second: Tensor | None,
+        first_total: Tensor | None,
+        second_total: Tensor | None,
+        tokens: Tensor,
+        sources: Tensor,
+        places: Tensor,
+        ends: Tensor,
+        triton: bool,
+    ) -> tuple[Tensor, ...]:
+        stacks = [first] if second is None else [first, second]
+        ctx.save_for_backward(tokens, sources, places, ends, *stacks)
+        ctx.totals, ctx.triton = (first_total, second_total), triton
+        return tuple(_to_rows(tokens, stacks, sources, ends, False, triton))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, sources, places, ends, *stacks = ctx.saved_tensors
+        of_tokens = _to_tokens(list(grads), stacks, sources, places, ends, False, ctx.triton)
+        of_stacks: list[Tensor | None] = [None, None]
+        for index, stack in enumerate(stacks):
+            if ctx.needs_input_grad[index]:
+                arguments = grads[index], tokens, sources, ends, False, ctx.triton
+                of_stacks[index] = _stack_gradient(stack, ctx.totals[index], *arguments)
+        return *of_stacks, None, None, of_tokens, None, None, None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stack: Tensor,
+        total: Tensor | None,
+        rows: Tensor,
+        sources: Tensor,
+        places: Tensor,
+        ends: Tensor,
+        triton: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(stack, rows, sources, ends)
+        ctx.total, ctx.triton = total, triton
+        return _to_tokens([rows], [stack], sources, places, ends, True, triton)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (stack, rows, sources, ends), grad, of_stack = ctx.saved_tensors, grads[0].contiguous(), None
+        if ctx.needs_input_grad[0]:
+            of_stack = _stack_gradient(stack, ctx.total, rows, grad, sources, ends, True, ctx.triton)
+        return of_stack, None, _to_rows(grad, [stack], sources, ends, True, ctx.triton)[0], None, None, None, None
+
+
+def _stack_gradient(stack: Tensor, total: Tensor | None, *arguments: Any) -> Tensor | None:
+    """None where it has been added to the engine's sum."""
+    if total is None:
+        return _new_gradient(stack, *arguments)
+    _add_gradient(total, *arguments)
+    return None
+
+
+# With `down`, a stack is [experts, hidden, width]. Without, it is [experts, width, hidden].
+
+
+@torch.library.custom_op("deepy::to_rows", mutates_args=())
+def _to_rows(
+    tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> list[Tensor]:
+    stacks = [stack if down else stack.mT for stack in stacks]
+    if kernel := _kernel_for(tokens, stacks[0], triton):
+        copies = tokens.index_select(0, sources)
+        return [kernel(copies, stack, ends) for stack in stacks]
+    results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
+    for expert, span in _spans(ends):
+        copies = tokens.index_select(0, sources[span])
+        for stack, result in zip(stacks, results, strict=True):
+            torch.mm(copies, stack[expert], out=result[span])
+    return results
+
+
+@_to_rows.register_fake
+def _(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool, triton: bool) -> list[Tensor]:
+    return [tokens.new_empty(len(sources), stack.shape[2 if down else 1]) for stack in stacks]
+
+
+@torch.library.custom_op("deepy::to_tokens", mutates_args=())
+def _to_tokens(
+    rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool, triton: bool
+) -> Tensor:
+    (first, first_stack), *more = zip(rows, (stack.mT if down else stack for stack in stacks), strict=True)
+    if kernel := _kernel_for(first, first_stack, triton):
+        results = kernel(first.contiguous(), first_stack, ends)
+        for part, stack in more:
+            results += kernel(part.contiguous(), stack, ends)
+        return F.embedding_bag(places, results, mode="sum")  # in a fixed order, as `index_add_` is not on a GPU
+    sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
+    for expert, span in _spans(ends):
+        results = first[span] @ first_stack[expert]
+        for part, stack in more:
+            results.addmm_(part[span], stack[expert])
+        sums.index_add_(0, sources[span], results.to(sums.dtype))  # no token chooses an expert twice
+    return sums.to(first.dtype)
+
+
+@_to_tokens.register_fake
+def _(
+    rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool, triton: bool
+) -> Tensor:
+    return rows[0].new_empty(len(places), stacks[0].shape[1 if down else 2])
+
+
+@torch.library.custom_op("deepy::add_stack_gradient", mutates_args=["total"])
+def _add_gradient(
+    total: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> None:
+    if _kernel_for(rows, total, triton):
+        total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
+        return
+    add = Tensor.addmm_ if total.dtype == rows.dtype else plain_add_product
+    for expert, span in _spans(ends):
+        copies = tokens.index_select(0, sources[span])
+        add(total[expert], *((copies.T, rows[span]) if down else (rows[span].T, copies)))
+
+
+@torch.library.custom_op("deepy::new_stack_gradient", mutates_args=())
+def _new_gradient(
+    stack: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
+) -> Tensor:
+    if kernel := _kernel_for(rows, stack, triton):
+        rows, copies = rows.contiguous(), tokens.index_select(0, sources)
+        return kernel(copies.T, rows, ends) if down else kernel(rows.T, copies, ends)
+    gradient = rows.new_zeros(stack.shape)
+    _add_gradient(gradient, rows, tokens, sources, ends, down, triton)
+    return gradient
+
+
+_new_gradient.register_fake(lambda stack, rows, *_: rows.new_empty(stack.shape))
+
+
+def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct | None:
+    return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton) if len(inputs) else None
+
+
+def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert that has rows. On a CPU, one expert's copies of its tokens then stay in the cache."""
+    bounds = enumerate(pairwise([0, *ends.tolist()]))
+    return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if start < stop)
