@@ -46,6 +46,7 @@ RENAMED = {
     "flops_profiler": Alias("deepspeed_extra_args.flops_profiler"),
     "rope_scaling.type": Alias("rope_scaling.rope_type"),
     "rope_scaling.rope_theta": Alias("rotary_emb_base"),
+    "sparsity_config.num_sliding_window_blocks": Alias("sparsity_config.num_local_blocks"),
 }
 
 # A switch that, when on, stands for one value of another key.
@@ -82,6 +83,7 @@ IGNORED: dict[str, dict[str, Any]] = {
             layernorm_fusion rmsnorm_fusion use_flashattn_swiglu apply_query_key_layer_scaling attention_softmax_in_fp32
             use_cpu_initialization rotary_save_freqs_buffer onnx_safe partition_activations synchronize_each_layer
             contiguous_checkpointing prescale_gradients sparse_gradients mmap_warmup fp16.auto_cast"""),
+        **_off("mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion"),
         **_absent("fused_kernels_build_path activation_checkpointing"),
         **_under("optimizer.params", _absent("torch_adam fused foreach")),
         **_under("zero_optimization", _absent("""
@@ -105,6 +107,7 @@ IGNORED: dict[str, dict[str, Any]] = {
         "te_fp8_margin": 0,
     },
     FULL_PRECISION: _off("use_bnb_optimizer fp16_lm_cross_entropy"),
+    "routers and their losses are always in 32 bits": {"moe_lbl_in_fp32": Harmless((False, True))},
     REPORTS: {
         **_off("""
             wall_clock_breakdown dump_state wandb_init_all_ranks log_grad_pct_zeros log_optimizer_states char_level_ppl
@@ -142,13 +145,9 @@ IGNORED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 EXPERTS = "mixture of experts (MoE)"
-SPARSE_ATTENTION = "sparse attention"
+SPARSE_ATTENTION = "sparse attention other than `local`"
 PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
-MAMBA = "Mamba"
-RWKV = "RWKV"
 GMLP = "gMLP"
-SINUSOIDAL_POSITIONS = "sinusoidal positions (`learned`, `rotary`, `alibi` and `none` work)"
-T5_POSITIONS = "T5's relative positions (`rpe`)"
 NVME = "offload to NVMe (`device: cpu` works)"
 PARTIAL_OFFLOAD = "partial offload"
 AUTOTUNING = "DeepSpeed's autotuning (`deepy check --gpu-memory` proposes a layout)"
@@ -158,24 +157,13 @@ LOGITS = "returning logits from generation"
 DISPENSABLE = (NVME, PARTIAL_OFFLOAD, AUTOTUNING, S3_UPLOAD, LOGITS)
 
 REFUSED: dict[str, dict[str, Any]] = {
-    EXPERTS: {
-        "moe_num_experts": 1,
-        "moe_expert_interval": 1,
-        "moe_top_k": 1,
-        "moe_router_type": "sinkhorn",
-        "moe_lbl_in_fp32": False,
-        "moe_jitter_eps": None,
-    },
-    MAMBA: {
-        **_off("mamba_selective_scan_fusion mamba_causal_conv_fusion mamba_inner_func_fusion"),
-        "mamba_use_bias_in_linears": False,
-        "mamba_selective_fp32_params": True,
-        "mamba_use_bias_in_conv": True,
-    },
-    RWKV: _absent("dim_att head_size ffn_dim"),
     GMLP: {"gmlp_attn_dim": 64},
-    SPARSE_ATTENTION: _absent("sparsity_config sparse_attention"),
-    T5_POSITIONS: {"rpe_num_buckets": 32, "rpe_max_distance": 128},
+    SPARSE_ATTENTION: {
+        "sparse_attention": None,
+        **_under("sparsity_config", _absent("""
+            different_layout_per_head num_global_blocks num_different_global_patterns num_random_blocks
+            local_window_blocks global_block_indices global_block_end_indices""")),
+    },
     "OPT's offset positions": {"opt_pos_emb_offset": 0},
     "sharing weights between layers": {"num_unique_layers": None, "param_sharing_style": "grouped"},
     "soft prompts": {"soft_prompt_tuning": None},
@@ -228,10 +216,6 @@ REFUSED: dict[str, dict[str, Any]] = {
 
 REFUSED_VALUES = {
     "train_impl": dict.fromkeys(("dpo", "rm", "kto", "reinforce"), PREFERENCES),
-    "pos_emb": {
-        "sinusoidal": SINUSOIDAL_POSITIONS,
-        "rpe": T5_POSITIONS,
-    },
     "optimizer.type": {
         name: f"the optimizer {name} (Adam, SGD and Muon work)"
         for name in ("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion")
@@ -241,10 +225,8 @@ REFUSED_VALUES = {
 }
 
 REFUSED_LAYER_KINDS = {
-    "mamba": MAMBA,
-    "rwkv": RWKV,
     **dict.fromkeys(("gmlp", "amlp"), GMLP),
-    **dict.fromkeys(("local", "sparse_fixed", "sparse_variable", "bigbird", "bslongformer"), SPARSE_ATTENTION),
+    **dict.fromkeys(("sparse_fixed", "sparse_variable", "bigbird", "bslongformer"), SPARSE_ATTENTION),
 }
 
 # The entries of `deepspeed_extra_args` that cannot change a result, with the type of each.
