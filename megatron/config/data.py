@@ -2,11 +2,19 @@
 
 from typing import Literal
 
+from megatron.config.preferences import PreferenceDataKeys
 from megatron.config.section import Count, NonNegative, Section, Step
 
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
 ]
+TOKENS_END, LABELS_END = "_document", "_label_document"
+
+
+def path_key(split: str | None, kind: str) -> str:
+    """The key of a kind of dataset, such as `neg_label_data`: a split's list, or the one that `split` divides."""
+    side = "neg_" * kind.startswith("neg_")
+    return f"{side}{split}_{kind.removeprefix(side)}_paths" if split else f"{kind}_path"
 
 
 class TokenizerConfig(Section):
@@ -21,7 +29,7 @@ class TokenizerConfig(Section):
     """The merges file of `GPT2BPETokenizer`."""
 
 
-class DataConfig(Section):
+class DataConfig(PreferenceDataKeys):
     """Data"""
 
     seq_length: Count | None = None

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from megatron.config.preferences import PreferenceKeys
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
@@ -31,7 +32,7 @@ class OptimizerChoice(Section):
     """The optimizer's own numbers."""
 
 
-class OptimizerConfig(Section):
+class OptimizerConfig(PreferenceKeys):
     """Optimizer"""
 
     optimizer: OptimizerChoice = OptimizerChoice()
@@ -41,12 +42,12 @@ class OptimizerConfig(Section):
     gradient_clipping: NonNegative = 1.0
     """The largest global gradient norm. 0 turns clipping off."""
     train_impl: str = "normal"
-    """What training minimises: `normal` is the next token's cross-entropy, and `package.module:Class` is
-    [an objective of your own](extending.md)."""
+    """What training minimises: `normal` is the next token's cross-entropy. `dpo`, `kto` and `rm` train on
+    [preferences](preferences.md). `package.module:Class` is [an objective of your own](extending.md)."""
     objective_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for your own objective."""
     z_loss: NonNegative = 0.0
-    """Weight of the squared log-partition penalty. Reported losses leave the penalty out."""
+    """Weight of the squared log-partition, or of a reward model's squared scores. Reported losses leave it out."""
 
 
 class ScheduleConfig(Section):

@@ -7,7 +7,8 @@ from itertools import accumulate
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.members import Members
 from megatron.data.order import OrderRules, Row, SinglePass, WholeOrder
-from megatron.data.samples import Sample, SampleRules, build_sample
+from megatron.data.preferences import build_any_sample
+from megatron.data.samples import Sample, SampleRules
 
 
 class HeldOutSet:
@@ -40,7 +41,7 @@ class HeldOutSet:
 
     def __getitem__(self, position: int) -> Sample:
         if position >= len(self):
-            return build_sample(self.sources[0], Row([]), self.rules, position, 0)
+            return build_any_sample(self.sources[0], Row([]), self.rules, position, 0)
         source_id = bisect_right(self._starts, position) - 1
         row = self._orders[source_id].row(position - self._starts[source_id])
-        return build_sample(self.sources[source_id], row, self.rules, position, source_id)
+        return build_any_sample(self.sources[source_id], row, self.rules, position, source_id)

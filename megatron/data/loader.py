@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
@@ -18,6 +18,7 @@ from megatron.config.batch import BatchPlan
 from megatron.data.batch import Batch
 from megatron.data.forking import end_workers, fork_workers
 from megatron.data.held_out import HeldOutSet
+from megatron.data.preferences import with_mismatch
 from megatron.data.samples import Sample
 from megatron.data.stream import Split
 from megatron.messages import UserError, notice
@@ -36,8 +37,14 @@ def collate(samples: list[Sample]) -> Batch:
 
 
 def _stack(samples: list[Sample]) -> list[np.ndarray | None]:
-    columns = list(zip(*samples, strict=True))[: len(fields(Batch))]
-    return [None if column[0] is None else np.array(column) for column in columns]
+    """The fields of a Batch. Where samples have two rows, all first rows come first."""
+    columns = [
+        column for name, column in zip(Sample._fields, zip(*samples, strict=True), strict=True) if name != "counts"
+    ]
+    arrays = [None if column[0] is None else np.array(column) for column in columns]
+    if samples[0].tokens.ndim == 1:
+        return arrays
+    return [array if array is None or array.ndim == 1 else np.concatenate(array.swapaxes(0, 1)) for array in arrays]
 
 
 def _tensors(arrays: list) -> Batch:
@@ -62,9 +69,16 @@ class _Steps:
         size = self.plan.micro_batch
         first = self.start + step * self.plan.global_batch + self.data_rank * size
         starts = [first + number * size * self.plan.data_parallel for number in range(self.plan.accumulation)]
-        groups = [[self.split[position] for position in range(start, start + size)] for start in starts]
+        groups = [[self._sample(position) for position in range(start, start + size)] for start in starts]
         counts = {key: float(sum(s.counts[key] for group in groups for s in group)) for key in groups[0][0].counts}
         return _StepArrays([_stack(group) for group in groups], counts)
+
+    def _sample(self, position: int) -> Sample:
+        if (sample := self.split[position]).rewards is None:
+            return sample
+        # The one before it in the whole step, so that no layout changes which.
+        opens_step = (position - self.start) % self.plan.global_batch == 0
+        return with_mismatch(sample, self.split[position - 1 + opens_step * self.plan.global_batch])
 
 
 class StepLoader(Iterator[StepData]):

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
-from megatron.config.data import DataConfig
+from megatron.config.data import DataConfig, path_key
 from megatron.data.blend import normalise
 from megatron.data.indexed import dataset_exists
 from megatron.messages import UserError
@@ -16,10 +17,20 @@ from megatron.messages import UserError
 SPLIT_NAMES = ("train", "valid", "test")
 
 
+class Paths(NamedTuple):
+    """One source's datasets as the config gives them, by the kind of their key."""
+
+    data: str
+    label_data: str | None
+    neg_data: str | None
+    neg_label_data: str | None
+    reward_data: str | None
+
+
 @dataclass(frozen=True)
 class Located:
-    paths: dict[str, list[tuple[str, str | None]]]
-    """Tokens and labels by split name, as the config gives them. A split without paths is left out."""
+    paths: dict[str, list[Paths]]
+    """By split name. A split without paths is left out."""
     prefixes: dict[str, str]
     """The `.bin/.idx` pair of each path."""
 
@@ -27,10 +38,11 @@ class Located:
 def locate(config: DataConfig, tokenize: Callable[[str], str] | None = None) -> Located:
     """`tokenize` makes a dataset of raw text, and returns its prefix. Without it, every path must name a dataset."""
     listed = _listed_paths(config)
-    token_paths = {tokens for pairs in listed.values() for tokens, _ in pairs}
+    sources = [paths for split in listed.values() for paths in split]
+    may_be_raw = {paths.data for paths in sources if not (paths.neg_data or paths.reward_data)}
     prefixes = {}
-    for path in dict.fromkeys(path for pairs in listed.values() for pair in pairs for path in pair if path):
-        prefixes[path] = dataset_prefix(path) or (tokenize(path) if tokenize and path in token_paths else path)
+    for path in dict.fromkeys(path for paths in sources for path in paths if path):
+        prefixes[path] = dataset_prefix(path) or (tokenize(path) if tokenize and path in may_be_raw else path)
     return Located(listed, prefixes)
 
 
@@ -65,21 +77,22 @@ def dataset_prefix(path: str) -> str | None:
     return None if is_raw else path
 
 
-def _listed_paths(config: DataConfig) -> dict[str, list[tuple[str, str | None]]]:
+def _listed_paths(config: DataConfig) -> dict[str, list[Paths]]:
     if config.data_path:
-        return {name: [(config.data_path, config.label_data_path)] for name in SPLIT_NAMES}
+        paths = Paths(*(getattr(config, path_key(None, kind)) for kind in Paths._fields))
+        return {name: [paths] for name in SPLIT_NAMES}
     if not config.train_data_paths:
         raise UserError("The config names no training data. Set data_path, or train_data_paths.")
     listed = {}
     for name in SPLIT_NAMES:
-        if paths := getattr(config, f"{name}_data_paths"):
-            labels = one_per_path(config, name, "label_data_paths") or [None] * len(paths)
-            listed[name] = list(zip(paths, labels, strict=True))
+        if count := len(getattr(config, f"{name}_data_paths") or ()):
+            columns = (one_per_path(config, name, path_key(name, kind)) or [None] * count for kind in Paths._fields)
+            listed[name] = list(map(Paths, *columns))
     return listed
 
 
-def one_per_path(config: DataConfig, name: str, suffix: str) -> tuple | None:
-    values, paths = getattr(config, f"{name}_{suffix}"), getattr(config, f"{name}_data_paths")
+def one_per_path(config: DataConfig, name: str, key: str) -> tuple | None:
+    values, paths = getattr(config, key), getattr(config, f"{name}_data_paths")
     if values and len(values) != len(paths):
-        raise UserError(f"{name}_{suffix} has {len(values)} entries and {name}_data_paths {len(paths)}. Give one each.")
+        raise UserError(f"{key} has {len(values)} entries and {name}_data_paths {len(paths)}. Give one each.")
     return values

@@ -1,5 +1,6 @@
 """The opened documents that a split draws from."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +23,11 @@ class Source:
     documents: range
     token_survey: Survey
     label_survey: Survey | None
+    rejected: "Source | None" = None
+    """The other side of each pair."""
+    rewards: IndexedDataset | None = None
+    reference: IndexedDataset | None = None
+    """Precomputed log-probabilities."""
     token_count: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -34,13 +40,21 @@ class Source:
     @property
     def fingerprint(self) -> str:
         labels = self.label_survey and self.label_survey.fingerprint
-        return digest(self.token_survey.fingerprint, labels, self.documents.start, self.documents.stop)
+        more = [] if self.rejected is None else [self.rejected.fingerprint]
+        more += [] if self.rewards is None else [hashlib.sha256(np.packbits(self.rewards.tokens > 0).data).hexdigest()]
+        return digest(self.token_survey.fingerprint, labels, self.documents.start, self.documents.stop, *more)
 
     def fitting(self, capacity: int, allow_chopped: bool) -> np.ndarray:
         """For each document, whether a sample of whole documents can hold it."""
-        return (self.sizes > 0) & (allow_chopped | (self.sizes <= capacity))
+        fits = (self.sizes > 0) & (allow_chopped | (self.sizes <= capacity))
+        return fits if self.rejected is None else fits & self.rejected.fitting(capacity, allow_chopped)
 
     def labelled(self, capacity: int, cache: IndexCache) -> np.ndarray:
+        """As `has_label`, but of a pair, both sides must have one."""
+        found = self.has_label(capacity, cache)
+        return found if self.rejected is None else found & self.rejected.has_label(capacity, cache)
+
+    def has_label(self, capacity: int, cache: IndexCache) -> np.ndarray:
         """For each document, whether any of its first `capacity` tokens has a label."""
         labels = self.labels
         if labels is None:

@@ -21,7 +21,7 @@ class SampleRules:
 
 
 class Sample(NamedTuple):
-    """One row of a Batch."""
+    """One sample of a Batch."""
 
     tokens: np.ndarray
     labels: np.ndarray
@@ -31,6 +31,9 @@ class Sample(NamedTuple):
     sample_id: int
     source_id: int
     counts: dict[str, int]
+    lengths: np.ndarray | np.integer | None = None
+    rewards: np.floating | None = None
+    reference_log_probs: np.ndarray | np.floating | None = None
 
 
 def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, source_id: int) -> Sample:

@@ -1,10 +1,12 @@
 """Opens the datasets of each split, and weighs them."""
 
+from dataclasses import replace
+
 from megatron.config.data import DataConfig
 from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import IndexedDataset
-from megatron.data.locating import Located, one_per_path, split_ranges
+from megatron.data.indexed import IndexedDataset, dataset_exists
+from megatron.data.locating import Located, Paths, one_per_path, split_ranges
 from megatron.data.members import Members, Source
 from megatron.data.survey import survey
 from megatron.messages import UserError
@@ -15,19 +17,38 @@ SCANNED_TOKENS = 1 << 30
 
 def open_sources(config: DataConfig, located: Located, cache: IndexCache) -> dict[str, Members]:
     """By split name."""
-    datasets = {path: IndexedDataset(prefix) for path, prefix in located.prefixes.items()}
+    rewards = {paths.reward_data for split in located.paths.values() for paths in split}
+    datasets = {path: IndexedDataset(prefix, path in rewards) for path, prefix in located.prefixes.items()}
     scan_all = sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
-    surveys = {path: survey(dataset, cache, scan_all=scan_all) for path, dataset in datasets.items()}
+    surveys = {path: survey(datasets[path], cache, scan_all=scan_all) for path in datasets if path not in rewards}
 
-    def source(name: str, path: str, labels: str | None) -> Source:
+    def side(name: str, path: str, labels: str | None) -> Source:
         count = len(datasets[path])
         documents = split_ranges(count, config.split)[name] if config.data_path else range(count)
         label_dataset, label_survey = (datasets[labels], surveys[labels]) if labels else (None, None)
-        return Source(path, datasets[path], label_dataset, documents, surveys[path], label_survey)
+        reference = _reference(located.prefixes[path], config) if config.dataset_impl == "pairwise" else None
+        return Source(path, datasets[path], label_dataset, documents, surveys[path], label_survey, reference=reference)
+
+    def source(name: str, paths: Paths) -> Source:
+        first = side(name, paths.data, paths.label_data)
+        if paths.neg_data:
+            return replace(first, rejected=side(name, paths.neg_data, paths.neg_label_data))
+        return replace(first, rewards=datasets[paths.reward_data]) if paths.reward_data else first
 
     return {
-        name: _weigh(config, name, [source(name, *pair) for pair in pairs]) for name, pairs in located.paths.items()
+        name: _weigh(config, name, [source(name, paths) for paths in split]) for name, split in located.paths.items()
     }
+
+
+def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
+    if not config.precompute_model_name:
+        return None
+    if not dataset_exists(path := f"{prefix}_{config.precompute_model_name}"):
+        raise UserError(
+            f"There is no dataset {path}, which `precompute_model_name` names.\n"
+            "To write it, give this config to `deepy generate` with --set text_gen_type=precompute."
+        )
+    return IndexedDataset(path, allow_floats=True)
 
 
 def _weigh(config: DataConfig, name: str, sources: list[Source]) -> Members:
@@ -39,7 +60,7 @@ def _weigh(config: DataConfig, name: str, sources: list[Source]) -> Members:
     if config.weight_by_num_documents:
         counts = [len(source.documents) for source in sources]
         return Members(sources, weights_by_documents(counts, config.weighted_sampler_alpha), True)
-    weights = one_per_path(config, name, "data_weights")
+    weights = one_per_path(config, name, f"{name}_data_weights")
     if weights and not any(weights):
         raise UserError(f"{name}_data_weights are all 0. Give at least one dataset a weight.")
     return Members(sources, normalise(weights or [1.0] * len(sources)), bool(weights))

@@ -14,6 +14,7 @@ from megatron.data.locating import locate, split_shares
 from megatron.data.order import OrderRules, usable_documents
 from megatron.data.order_plan import Planner
 from megatron.data.position import DataPosition, Pace
+from megatron.data.preference_checks import check_preference_source
 from megatron.data.samples import SampleRules
 from megatron.data.sources import open_sources
 from megatron.data.stream import Split
@@ -54,7 +55,11 @@ def build_splits(
     members = open_sources(config, locate(config, tokenize), cache)
     vocab_size = min(vocab_rows, tokenizer.vocab_size)
     sources = [source for split in members.values() for source in split.sources]
-    check_datasets(sources, vocab_size, tokenizer.eod_id, position is not None)
+    rejected = [source.rejected for source in sources if source.rejected]
+    check_datasets(sources + rejected, vocab_size, tokenizer.eod_id, position is not None)
+    for source in sources:
+        if source.rejected or source.rewards is not None:
+            check_preference_source(source, cache)
     order_rules = OrderRules(config.seq_length, training.seed, config.pack_impl, config.allow_chopped)
     masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
     rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)

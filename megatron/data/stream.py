@@ -8,7 +8,8 @@ from megatron.data.blend import Blend
 from megatron.data.members import Source
 from megatron.data.order import Order, Row
 from megatron.data.position import DataPosition
-from megatron.data.samples import Sample, SampleRules, build_sample
+from megatron.data.preferences import build_any_sample
+from megatron.data.samples import Sample, SampleRules
 from megatron.messages import UserError
 
 
@@ -36,7 +37,7 @@ class Split:
 
     def __getitem__(self, position: int) -> Sample:
         source_id, _, row = self.origin(position)
-        return build_sample(self.sources[source_id], row, self.rules, position, source_id)
+        return build_any_sample(self.sources[source_id], row, self.rules, position, source_id)
 
     def origin(self, position: int) -> Origin:
         number, draw = self._place(position)

@@ -1,0 +1,84 @@
+"""Completes the data keys of a preference run, and refuses what such a run cannot work with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatron.config.data import LABELS_END, TOKENS_END, DataConfig, path_key
+from megatron.config.keys import RunConfig
+from megatron.config.preferences import PAIRWISE, PREFERENCES
+from megatron.config.report import Report
+
+CHOSEN_END, REJECTED_END, REWARDS_END = "_chosen_document", "_rejected_document", "_reward_document"
+# Each further dataset: the one that it is named after, that one's ending, and its own.
+_COMPANIONS = {
+    "label_data": ("data", TOKENS_END, LABELS_END),
+    "neg_data": ("data", CHOSEN_END, REJECTED_END),
+    "neg_label_data": ("neg_data", TOKENS_END, LABELS_END),
+    "reward_data": ("data", TOKENS_END, REWARDS_END),
+}
+_USED_BY = {"label_data": PREFERENCES, "neg_data": PAIRWISE, "neg_label_data": PAIRWISE, "reward_data": ("kto",)}
+
+
+def preference_data_meant(data: DataConfig, objective: str, given: Mapping[str, Any], report: Report) -> DataConfig:
+    """With every dataset named, so that one path to what `deepy preprocess` wrote is enough."""
+    values = data.model_dump()
+    if objective in PAIRWISE and data.data_path and not (data.neg_data_path or data.data_path.endswith(TOKENS_END)):
+        values["data_path"] += CHOSEN_END
+    for split in (None, "train", "valid", "test"):
+        for kind, objectives in _USED_BY.items():
+            key = path_key(split, kind)
+            if objective in objectives:
+                _complete(values, split, kind, objective, report)
+            elif values[key] and kind != "label_data":
+                report.refuse(key, f"`{key}` is only for `train_impl: {'` or `'.join(objectives)}`. Set that too.")
+    if data.dataset_impl == "pairwise" and objective not in PAIRWISE:
+        report.refuse("dataset_impl", "`dataset_impl: pairwise` needs `train_impl: dpo` or `rm`.")
+    if objective not in PREFERENCES:
+        return data
+    if given.get("pack_impl") not in (None, "unpacked"):
+        report.ignore("pack_impl", f"under `train_impl: {objective}`, each example is scored alone")
+    pairing = "pairwise" if objective in PAIRWISE else "gpt2"
+    return DataConfig(**values | {"dataset_impl": pairing, "pack_impl": "unpacked", "document_masking": False})
+
+
+def _complete(values: dict[str, Any], split: str | None, kind: str, objective: str, report: Report) -> None:
+    model, ending, own_ending = _COMPANIONS[kind]
+    key, model_key = path_key(split, kind), path_key(split, model)
+    own, paths = (([found] if split is None else found) if found else [] for found in (values[key], values[model_key]))
+    if own and len(own) != len(paths):
+        report.refuse(
+            key, f"`{key}` has {len(own)} entries for {len(paths)} of {report.cite(model_key)}. Give one each."
+        )
+    elif paths and not own:
+        if all(path.endswith(ending) for path in paths):
+            named = [path.removesuffix(ending) + own_ending for path in paths]
+            values[key] = named if split else named[0]
+        else:
+            text = f"`train_impl: {objective}` needs `{key}`."
+            report.refuse(model_key, f"{text} It can be left out only if `{model_key}` ends in {ending}.")
+
+
+def check_preferences(config: RunConfig, report: Report) -> None:
+    optimizer, objective = config.optimizer, config.optimizer.train_impl
+    if objective in ("dpo", "kto") and optimizer.z_loss:
+        report.refuse("z_loss", f"`z_loss` is no part of {objective}. Remove the key.")
+    if config.data.precompute_model_name and objective == "kto":
+        report.refuse(
+            "precompute_model_name",
+            "KTO also asks the reference about responses to other prompts, which cannot be precomputed. Remove "
+            "`precompute_model_name`. With `lora_rank`, the reference takes next to no memory.",
+        )
+    if config.data.precompute_model_name and objective == "dpo" and optimizer.dpo_reference_free:
+        report.refuse("dpo_reference_free", "`dpo_reference_free` and `precompute_model_name` exclude each other.")
+    if objective not in PREFERENCES:
+        return
+    if config.training.eval_position_buckets:
+        report.ignore("eval_position_buckets", f"under `train_impl: {objective}`, a loss belongs to a whole example")
+    if objective != "rm" and (config.model.hidden_dropout or config.model.attention_dropout):
+        report.remark("the reference runs without dropout, so dropout adds noise to every reward")
+
+
+def holds_reference(config: RunConfig) -> bool:
+    """Whether the run keeps the starting model beside the one that it trains."""
+    objective, without = config.optimizer.train_impl, config.optimizer.dpo_reference_free
+    return objective == "kto" or (objective == "dpo" and not (without or config.data.precompute_model_name))
