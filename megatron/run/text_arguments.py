@@ -1,7 +1,8 @@
 """The flags of the commands that read raw text or fine-tuning examples."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from megatron.messages import UserError
 from megatron.text import csv_files, inputs, text_files
@@ -36,6 +37,19 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
     add_labelling_arguments(group)
 
 
+def add_pair_arguments(parser: argparse.ArgumentParser) -> None:
+    """They go with those of `add_example_arguments`."""
+    group = parser.add_argument_group("preference pairs; without --prompt-field, the prompt is what both begin with")
+    group.add_argument("--chosen-field", metavar="NAME", help="the field of the better response")
+    group.add_argument("--rejected-field", metavar="NAME", help="the field of the worse one")
+
+
+def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-field") -> None:
+    group = parser.add_argument_group("rewards, for KTO")
+    group.add_argument(flag, dest="reward_field", metavar="NAME", help="the field of true, false or a number")
+    group.add_argument("--binary-reward", action="store_true", help="write +1 for a number above 0, and otherwise -1")
+
+
 def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--chat-template", metavar="NAME", help="a Jinja file, or another model's folder or hub id")
     group.add_argument("--max-length", type=int, metavar="N", help="cut examples to N tokens, prompts first")
@@ -45,27 +59,51 @@ def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
 
 def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
     """The format that the flags of `add_example_arguments` describe, or None for plain documents."""
-    if bool(arguments.prompt_field) != bool(arguments.response_field):
+    given = vars(arguments)  # not every command has the flags of pairs and rewards
+    if given.get("chosen_field") or given.get("rejected_field"):
+        _check_pair_flags(given)
+    elif bool(arguments.prompt_field) != bool(arguments.response_field):
         raise UserError("--prompt-field and --response-field go together. Give both.")
     if arguments.messages_field and arguments.no_chat_template:
         raise UserError("--messages-field needs the chat template. Leave out --no-chat-template.")
     if arguments.chat_template and arguments.no_chat_template:
         raise UserError("--chat-template and --no-chat-template contradict each other. Give one.")
-    chosen = ExampleFormat(
+    check_reward_flags(arguments)
+    form = ExampleFormat(
         messages_field=arguments.messages_field,
         prompt_field=arguments.prompt_field,
         response_field=arguments.response_field,
+        chosen_field=given.get("chosen_field"),
+        rejected_field=given.get("rejected_field"),
+        reward_field=given.get("reward_field"),
+        binary_reward=given.get("binary_reward", False),
         chat_template=not arguments.no_chat_template,
         generation_role=arguments.generation_role,
         only_last=arguments.only_last,
         max_length=arguments.max_length,
         template_source=arguments.chat_template,
     )
-    if arguments.messages_field or arguments.prompt_field or arguments.instructions:
-        return chosen
-    if chosen != ExampleFormat():
+    if arguments.messages_field or arguments.prompt_field or arguments.instructions or form.chosen_field:
+        return form
+    if form != ExampleFormat():
         raise UserError(
-            "--max-length, --only-last, --generation-role and the chat template's flags are for fine-tuning data.\n"
+            "--max-length, --only-last, --generation-role, --reward-field and the chat template's flags are for "
+            "fine-tuning data.\n"
             "Add --prompt-field and --response-field, --instructions or --messages-field."
         )
     return None
+
+
+def check_reward_flags(arguments: argparse.Namespace) -> None:
+    if vars(arguments).get("binary_reward") and not arguments.reward_field:
+        raise UserError("--binary-reward needs the field of the reward. Name it, or leave the flag out.")
+
+
+def _check_pair_flags(given: Mapping[str, Any]) -> None:
+    if not (given["chosen_field"] and given["rejected_field"]):
+        raise UserError("--chosen-field and --rejected-field go together. Give both.")
+    if given["chosen_field"] == given["rejected_field"]:
+        raise UserError("--chosen-field and --rejected-field name the same field. Give each its own.")
+    for name in ("response_field", "messages_field", "instructions", "reward_field", "only_last"):
+        if given.get(name):
+            raise UserError(f"--{name.replace('_', '-')} is not for preference pairs. Leave it out.")

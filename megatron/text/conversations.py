@@ -10,6 +10,7 @@ from megatron.text.records import Record, fold, measure, too_deep
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+FALSE_LABEL = "a response that 'label' marks as false is learnt like any other"
 _SHAREGPT_ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
@@ -38,17 +39,26 @@ def read_chat(record: Record, field: str) -> Conversation:
 
 def read_pair(record: Record, prompt_field: str, response_field: str, role: str) -> Conversation:
     """Each side is text or, as in TRL, a list of messages. Only the response's messages count."""
-
-    def side(field: str, role: str) -> list[Message]:
-        if _holds_messages(record, field):
-            return _messages(record, field, _given_messages(record, field))
-        return [{"role": role, "content": _answer(record, field)}]
-
-    prompt, response = side(prompt_field, "user"), side(response_field, role)
+    prompt, response = _side(record, prompt_field, "user"), _side(record, response_field, role)
     if response[: len(prompt)] == prompt:  # preference datasets give the whole conversation as the response
         response = response[len(prompt) :]
-    unread = [name for name in _CONTEXT_FIELDS if name not in (fold(prompt_field), fold(response_field))]
-    return _conversation(record, [*({**message, "weight": 0} for message in prompt), *response], unread)
+    messages = [*({**message, "weight": 0} for message in prompt), *response]
+    return _conversation(record, messages, _unread((prompt_field, response_field)))
+
+
+def read_side(record: Record, field: str, role: str, read: Iterable[str]) -> Conversation:
+    """One field of a preference record: messages, or a text from `role`. `read` names all the fields in use."""
+    return _conversation(record, _side(record, field, role), _unread(read))
+
+
+def _side(record: Record, field: str, role: str) -> list[Message]:
+    if _holds_messages(record, field):
+        return _messages(record, field, _given_messages(record, field))
+    return [{"role": role, "content": _answer(record, field)}]
+
+
+def _unread(read: Iterable[str]) -> list[str]:
+    return [name for name in _CONTEXT_FIELDS if name not in map(fold, read)]
 
 
 def read_instructions(record: Record, role: str) -> Iterator[Conversation]:
@@ -98,7 +108,7 @@ def _conversation(
         raise record.bad("the field 'chat_template_kwargs' must be an object.")
     losses = [f"the field {name!r} is dropped" for name in (*unread, *_MEDIA_FIELDS) if _has(record, name)]
     if record.key("label") and record.value("label") is False:  # TRL's unpaired preferences
-        losses.append("a response that 'label' marks as false is learnt like any other")
+        losses.append(FALSE_LABEL)
     return Conversation(messages, tools or None, variables, tuple(losses))
 
 
@@ -119,6 +129,8 @@ def _with_system(record: Record, messages: list[Message]) -> list[Message]:
 def _holds_messages(record: Record, field: str) -> bool:
     value = record.value(field)
     if isinstance(value, str) and record.is_from_csv:
+        if value.startswith(("[{'role': ", "[{'content': ", "[{'from': ")):  # as pandas writes them, and refused later
+            return True
         value = _parsed(record, value)
     is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
     return is_list and not {"role", "from"}.isdisjoint(map(str.lower, value[0]))

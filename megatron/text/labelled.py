@@ -1,32 +1,35 @@
-"""Examples to GPT-NeoX's pairs of token and label datasets."""
+"""Examples to GPT-NeoX's datasets of tokens, labels and rewards."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from megatron.text.examples import IGNORED, Example, ExampleEncoder
+from megatron.text.examples import IGNORED, Example
 from megatron.text.pipeline import Encoded, Loss
 from megatron.text.readers import Chunk
-from megatron.text.records import BadRecord
+from megatron.text.records import BadRecord, Record
+
+Encode = Callable[[Record], Sequence[list[Example]]]
 
 
 class LabelledEncoder:
-    """Makes a token dataset and a label dataset for each key."""
+    """Makes a token dataset and a label dataset for each key. `encode` gives a record's examples, key by key."""
 
-    def __init__(self, encoders: Mapping[str, ExampleEncoder], token_dtype: np.dtype) -> None:
-        self._encoders = encoders
+    def __init__(self, keys: Sequence[str], encode: Encode, token_dtype: np.dtype, rewards: bool = False) -> None:
+        self._keys, self._encode, self._rewards = keys, encode, rewards
         self.outputs: dict[str, np.dtype] = {}
-        for key in encoders:
+        for key in keys:
             self.outputs |= {f"_{key}_document": token_dtype, f"_{key}_label_document": np.dtype("<i4")}
+            self.outputs |= {f"_{key}_reward_document": np.dtype("<f4")} if rewards else {}
 
     def __call__(self, chunk: Chunk) -> Encoded:
         encoded = Encoded()
-        by_key: list[list[Example]] = [[] for _ in self._encoders]
+        by_key: list[list[Example]] = [[] for _ in self._keys]
         for record in chunk:
             try:
                 if isinstance(record, BadRecord):
                     raise record
-                found = [encoder.encode(record) for encoder in self._encoders.values()]
+                found = self._encode(record)
             except BadRecord as bad:
                 encoded.bad.append(bad)
                 continue
@@ -43,6 +46,10 @@ class LabelledEncoder:
             tokens = np.concatenate([np.empty(0, np.int32), *(example.tokens for example in examples)])
             labels = np.concatenate([np.empty(0, np.int32), *(example.labels for example in examples)])
             encoded.datasets += [(tokens, sizes), (labels, sizes)]
+            if self._rewards:
+                rewards = np.array([example.reward for example in examples], np.float32)
+                encoded.datasets.append((rewards, np.ones_like(sizes)))
+                encoded.counts.update(desirable=int((rewards > 0).sum()), undesirable=int((rewards < 0).sum()))
             encoded.counts.update(
                 counted=int((labels != IGNORED).sum()),
                 prompts_cut=sum(example.prompt_cut > 0 for example in examples),

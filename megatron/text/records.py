@@ -105,6 +105,9 @@ def _advice(fields: Mapping[str, Any], asked: str) -> str:
     for name in _CHAT_FIELDS:
         if name in names:
             return f"For chats, use --messages-field {names[name]}."
+    if "chosen" in names and "rejected" in names:
+        flags = f"--chosen-field {names['chosen']} --rejected-field {names['rejected']}"
+        return f"For preference pairs, use {flags}, and --prompt-field if the prompt has a field."
     if "instruction" in names:
         return "For instruction records, use --instructions."
     for prompt, response in (("prompt", "response"), ("prompt", "completion"), ("question", "answer")):

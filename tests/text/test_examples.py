@@ -100,7 +100,6 @@ def test_chats_through_the_gpt_neox_entry_point(tmp_path):
         assert run_command("preprocess_chat", [*flags, *more]) == 0
         assert documents(tmp_path / "out_conversation_document") == [ids, ids]
         assert counted_runs(tmp_path / "out_conversation", oracle.decode) == [expected, expected]
-    assert run_command("preprocess_chat", [*flags, "--for-rm"]) == 1
 
 
 def test_a_template_that_rewrites_turns_and_has_another_end_token(tmp_path):

@@ -1,4 +1,4 @@
-"""`deepy preprocess`: text, or prompts and responses, to `.bin/.idx` datasets."""
+"""`deepy preprocess`: text, prompts and responses, or preferences to `.bin/.idx` datasets."""
 
 import argparse
 import os
@@ -13,12 +13,20 @@ from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.messages import UserError, import_extra, notice, say
 from megatron.run.arguments import Parser
-from megatron.run.text_arguments import add_example_arguments, add_reader_arguments, example_format, read_options
+from megatron.run.text_arguments import (
+    add_example_arguments,
+    add_pair_arguments,
+    add_reader_arguments,
+    add_reward_arguments,
+    example_format,
+    read_options,
+)
 from megatron.signals import unwinding_on_signals
 from megatron.text.documents import DocumentEncoder
 from megatron.text.examples import ExampleEncoder, ExampleFormat
-from megatron.text.labelled import LabelledEncoder
+from megatron.text.labelled import Encode, LabelledEncoder
 from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
+from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
 from megatron.tokenizer import build_tokenizer
 
@@ -39,6 +47,8 @@ def main(argv: list[str]) -> None:
     group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a folder or a hub id")
     group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
     add_example_arguments(parser)
+    add_pair_arguments(parser)
+    add_reward_arguments(parser)
     arguments = parser.parse_args(argv)
 
     form = example_format(arguments)
@@ -47,6 +57,8 @@ def main(argv: list[str]) -> None:
     named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
     if form is None:
         _write_documents(arguments, named)
+    elif form.chosen_field:
+        _write_pairs(arguments, named, form)
     else:
         write_examples(arguments, named, {form.messages_field or "text": form})
 
@@ -93,22 +105,44 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
 
 
 def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms: Mapping[str, ExampleFormat]) -> None:
-    """Write a token dataset and a label dataset under each key of `forms`, and sum them up."""
+    """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
     tokenizer = build_tokenizer(named)
-    encoders = {key: ExampleEncoder(tokenizer, form, _cleaner(arguments)) for key, form in forms.items()}
-    reader = Reader(arguments.input, read_options(arguments, [name for form in forms.values() for name in form.fields]))
-    written = _write(arguments, reader, LabelledEncoder(encoders, token_dtype(tokenizer.vocab_size)))
-    counts, token_datasets = written.counts, written.datasets[::2]
-    for (key, encoder), tokens, labels in zip(encoders.items(), token_datasets, written.datasets[1::2], strict=True):
-        layout = Layout.of(encoder.tokenizer, encoder.uses_chat_template)
-        write_description(tokens.prefix, Description.of(named, tokenizer, layout, forms[key].mask_prompts))
+    encoders = [ExampleEncoder(tokenizer, form, _cleaner(arguments)) for form in forms.values()]
+    _write_labelled(arguments, named, forms, encoders[0], lambda record: [each.encode(record) for each in encoders])
+
+
+def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
+    encoder = PairEncoder(build_tokenizer(named), form, _cleaner(arguments))
+    forms = dict.fromkeys(("chosen", "rejected"), form)
+    _write_labelled(arguments, named, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
+
+
+def _write_labelled(
+    arguments: argparse.Namespace,
+    named: TokenizerConfig,
+    forms: Mapping[str, ExampleFormat],
+    encoder: ExampleEncoder | PairEncoder,
+    encode: Encode,
+) -> None:
+    form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
+    reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
+    labelled = LabelledEncoder(list(forms), encode, token_dtype(tokenizer.vocab_size), bool(form.reward_field))
+    written = _write(arguments, reader, labelled)
+    counts, per_key = written.counts, len(written.datasets) // len(forms)
+    token_datasets = written.datasets[::per_key]
+    for first in range(0, len(written.datasets), per_key):
+        tokens, *others = written.datasets[first : first + per_key]
+        layout = Layout.of(tokenizer, templated)
+        write_description(tokens.prefix, Description.of(named, tokenizer, layout, form.mask_prompts))
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
-        say(f"{labels.prefix}: their labels")
-    templated = all(encoder.uses_chat_template for encoder in encoders.values())
+        for dataset, holds in zip(others, ("labels", "rewards"), strict=False):
+            say(f"{dataset.prefix}: their {holds}")
     share = counts["counted"] / sum(dataset.token_count for dataset in token_datasets)
     say(f"Layout: {'the chat template' if templated else 'prompt, line break, response, end-of-document token'}")
     say(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
+    if form.reward_field:
+        _print_rewards(counts, sum(dataset.document_count for dataset in token_datasets))
     if arguments.max_length:
         say(
             f"Cut to {arguments.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
@@ -119,6 +153,15 @@ def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms:
     for kind, loss in sorted(written.losses.items()):
         remedy = " Another template is named with --chat-template." if "template" in kind else ""
         notice(f"warning: {kind} in {loss.records:,} of {counts['records']:,} records, first in {loss.first}.{remedy}")
+
+
+def _print_rewards(counts: Mapping[str, int], examples: int) -> None:
+    zeros = examples - counts["desirable"] - counts["undesirable"]
+    say(
+        f"Rewards: {counts['desirable']:,} above 0, {counts['undesirable']:,} below" + f", {zeros:,} at 0" * bool(zeros)
+    )
+    if zeros and not counts["undesirable"]:
+        notice("warning: no reward is below 0. If 0 marks a bad response, add --binary-reward.")
 
 
 def _cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:

@@ -1,12 +1,10 @@
 """`deepy preprocess --messages-field`, under the flags of GPT-NeoX's preprocess_data_with_chat_template.py."""
 
-import argparse
-
 from megatron.config.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import add_common_arguments, write_examples
-from megatron.run.text_arguments import add_labelling_arguments
+from megatron.run.text_arguments import add_labelling_arguments, add_reward_arguments, check_reward_flags
 from megatron.text.examples import ExampleFormat
 
 
@@ -20,16 +18,19 @@ def main(argv: list[str]) -> None:
     )
     group.add_argument("--no-mask", action="store_true", help="count every token in the loss")
     add_labelling_arguments(group)
-    for flag in ("--for-rm", "--binary-reward"):
-        group.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    group.add_argument("--reward-key", help=argparse.SUPPRESS)
+    group.add_argument("--for-rm", action="store_true", help="for a reward model: end with two end tokens, label one")
+    add_reward_arguments(parser, "--reward-key")
     arguments = parser.parse_args(argv)
 
-    if arguments.for_rm or arguments.binary_reward or arguments.reward_key:
-        raise UserError("--for-rm, --reward-key and --binary-reward are for preference training, which Deepy lacks.")
+    if arguments.for_rm and arguments.no_mask:
+        raise UserError("--for-rm labels one token, and --no-mask all of them. Give one of the two.")
+    check_reward_flags(arguments)
     forms = {
         key: ExampleFormat(
             messages_field=key,
+            reward_field=arguments.reward_field,
+            binary_reward=arguments.binary_reward,
+            for_reward_model=arguments.for_rm,
             generation_role=arguments.generation_role,
             only_last=arguments.only_last,
             mask_prompts=not arguments.no_mask,
