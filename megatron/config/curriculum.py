@@ -1,0 +1,74 @@
+"""The sequence-length curriculum: early steps train on the beginnings of their samples."""
+
+import math
+from typing import Literal
+
+from megatron.config.report import Report
+from megatron.config.section import Count, Positive, Section
+
+
+class CurriculumSchedule(Section):
+    """How the length grows."""
+
+    total_curriculum_step: Count | None = None
+    """The step at which the length reaches its largest."""
+    difficulty_step: Count = 8
+    """The length is rounded down to a multiple of this."""
+    root_degree: Positive = 2
+    """`fixed_root`: the length grows as this root of the step."""
+    difficulty: tuple[Count, ...] = ()
+    """`fixed_discrete`: the lengths."""
+    max_step: tuple[Count, ...] = ()
+    """`fixed_discrete`: the last step of each length but the last."""
+
+
+class Curriculum(Section):
+    """A sequence length that grows with the step."""
+
+    enabled: bool = False
+    """Turns it on."""
+    curriculum_type: Literal["seqlen"] = "seqlen"
+    """What grows."""
+    min_difficulty: Count = 64
+    """The first length."""
+    max_difficulty: Count | None = None
+    """The last length. By default `seq_length`."""
+    schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete"] = "fixed_linear"
+    """The shape of the growth."""
+    schedule_config: CurriculumSchedule = CurriculumSchedule()
+    """Its numbers."""
+
+    def length_at(self, step: int, seq_length: int) -> int:
+        """Steps count from 1."""
+        numbers, largest = self.schedule_config, min(self.max_difficulty or seq_length, seq_length)
+        if self.schedule_type == "fixed_discrete":
+            return min(numbers.difficulty[sum(step > last for last in numbers.max_step)], seq_length)
+        assert numbers.total_curriculum_step is not None
+        degree = numbers.root_degree if self.schedule_type == "fixed_root" else 1
+        grown = (step / numbers.total_curriculum_step) ** (1 / degree)
+        length = math.floor(grown * (largest - self.min_difficulty) + self.min_difficulty)
+        return min(max(length - length % numbers.difficulty_step, numbers.difficulty_step), largest)
+
+    def tokens_after(self, steps: int, seq_length: int) -> int:
+        """The sum of the first so many steps' lengths."""
+        numbers = self.schedule_config
+        growing = min(steps, max(numbers.total_curriculum_step or 0, *numbers.max_step, 0) + 1)
+        settled = (steps - growing) * self.length_at(steps or 1, seq_length)
+        return sum(self.length_at(step, seq_length) for step in range(1, growing + 1)) + settled
+
+
+def check_curriculum(curriculum: Curriculum, seq_length: int | None, multiple: int, report: Report) -> None:
+    """Every length must be a `multiple`, for the ranks that share a sequence and for FP8."""
+    numbers, key = curriculum.schedule_config, "curriculum_learning"
+    largest = curriculum.max_difficulty or seq_length or curriculum.min_difficulty
+    lengths: tuple[int, ...] = (numbers.difficulty_step, largest)
+    if curriculum.schedule_type == "fixed_discrete":
+        lengths = numbers.difficulty
+        if len(lengths) != len(numbers.max_step) + 1 or list(numbers.max_step) != sorted(numbers.max_step):
+            report.refuse(key, f"`{key}` needs one more `difficulty` than `max_step`, and the steps in rising order.")
+    elif numbers.total_curriculum_step is None:
+        report.refuse(key, f"`{key}` needs `schedule_config.total_curriculum_step`.")
+    elif curriculum.min_difficulty > min(largest, seq_length or largest):
+        report.refuse(key, f"`{key}.min_difficulty` must be at most `max_difficulty` and `seq_length`.")
+    if any(length % multiple for length in lengths):
+        report.refuse(key, f"in this layout and precision, the lengths of `{key}` must be multiples of {multiple}.")

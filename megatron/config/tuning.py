@@ -1,0 +1,44 @@
+"""The keys that train only part of a model: adapters, and frozen weights."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from megatron.config.section import TRAINING_ONLY, Count, Positive, Section
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class TuningKeys(Section):
+    """A part of ModelConfig."""
+
+    lora_rank: Count | None = None
+    """Freeze the model, and train [adapters](lora.md) of this rank on the blocks' matrices."""
+    lora_alpha: Positive | None = None
+    """An adapter's output is multiplied by this over `lora_rank`. By default twice the rank."""
+    lora_targets: Patterns = ("blocks",)
+    """The matrices that get an adapter, as [patterns](lora.md#patterns)."""
+    lora_dropout: Annotated[float, Field(ge=0, lt=1), TRAINING_ONLY] = 0.0
+    """Dropout on an adapter's input."""
+    freeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    """The weights that are not trained, as patterns."""
+    unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    """The weights that are trained in spite of `freeze` or `lora_rank`."""
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
+
+    @property
+    def trains_in_part(self) -> bool:
+        return bool(self.lora_rank or self.freeze)
+
+
+TRAINING_ALL = {key: field.default for key, field in TuningKeys.model_fields.items()}
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern stands for whole parts of a dotted name, so `blocks.1` does not match `blocks.10`."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)

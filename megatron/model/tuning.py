@@ -1,0 +1,65 @@
+"""Gives a model its adapters and freezes its weights, as the config's patterns say."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from torch import nn
+
+from megatron.config.model import ModelConfig
+from megatron.config.tuning import matches
+from megatron.messages import UserError
+from megatron.model.adapters import WHOLE, Adapter
+from megatron.model.attention import Attention
+from megatron.parallel.layers import ColumnLinear, RowLinear
+from megatron.parallel.mesh import Axis
+from megatron.parallel.shard import ShardedModule
+
+_QKV_PARTS = ("query", "key", "value")
+
+
+def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
+    for name, layer in _matrices(model).items():
+        owner, parts = name.rpartition(".")[0], {WHOLE: 1}
+        adapted = [WHOLE] * matches(name, config.lora_targets)
+        if name.endswith(".qkv") and isinstance(attention := model.get_submodule(owner), Attention):
+            named = [part for part in _QKV_PARTS if matches(f"{owner}.{part}", config.lora_targets)]
+            # As a whole where the family stores it so, or where a pattern asks for that.
+            asked = any(pattern.endswith("qkv") and matches(name, [pattern]) for pattern in config.lora_targets)
+            if named and not (adapted and (asked or not config.gated)):
+                sizes = (attention.group * attention.width, attention.width, attention.width)
+                parts, adapted = dict(zip(_QKV_PARTS, sizes, strict=True)), named
+        if adapted:
+            layer.adapter = Adapter(name, layer.shard_specs["weight"], parts, adapted, config, tensor)
+
+
+def freeze(declarations: Iterable[tuple[str, ShardedModule, str]], config: ModelConfig) -> None:
+    for name, module, attribute in declarations:
+        # Adapters and a reward model's score are new, so LoRA trains them.
+        old = not (isinstance(module, Adapter) or name == "score.weight")
+        frozen = (config.lora_rank and old) or matches(name, config.freeze)
+        if frozen and not (old and matches(name, config.unfreeze)):
+            module.declare(attribute, replace(module.shard_specs[attribute], trainable=False))
+
+
+def check_patterns(whole: nn.Module, weights: Collection[str], config: ModelConfig) -> None:
+    """Of a model that is not divided among pipeline stages."""
+    matrices = list(_matrices(whole))
+    matrices += [name.removesuffix("qkv") + part for name in matrices if name.endswith(".qkv") for part in _QKV_PARTS]
+    keys = {"lora_targets": matrices} if config.lora_rank else {}
+    for key, names in (keys | {"freeze": list(weights), "unfreeze": list(weights)}).items():
+        for pattern in getattr(config, key):
+            if not any(matches(name, [pattern]) for name in names):
+                what = "matrix that can have an adapter" if key in keys else "weight"
+                raise UserError(f"`{key}`: the pattern {pattern!r} matches no {what}.\n{_examples(names, config)}")
+
+
+def _examples(names: Iterable[str], config: ModelConfig) -> str:
+    modules = (name.removesuffix(".weight").removesuffix(".bias") for name in names if ".adapter." not in name)
+    shown = dict.fromkeys(name for name in modules if name.startswith("blocks.0.") or not name.startswith("blocks."))
+    tied = " The head is tied, so it is called embed." * ("embed" in shown and not config.no_weight_tying)
+    return f"The names are {', '.join(shown)}, and so on for each block.{tied}"
+
+
+def _matrices(model: nn.Module) -> dict[str, ColumnLinear | RowLinear]:
+    kinds = ColumnLinear | RowLinear
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds) and module.adaptable}
