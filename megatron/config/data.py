@@ -1,6 +1,8 @@
 """What is trained on."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from megatron.config.section import Count, NonNegative, Section, Step
 
@@ -16,9 +18,15 @@ class TokenizerConfig(Section):
     """The kind of tokenizer. With `vocab_file` and no `merge_file`, the default is `HFTokenizer`. With no tokenizer
     keys at all, a loaded model's own is used."""
     vocab_file: str | None = None
-    """The vocabulary file. For `HFTokenizer` also a folder or hub id; for `TiktokenTokenizer` an encoding's name."""
+    """The vocabulary file. For `HFTokenizer` also a folder, a hub id or a Deepy run; for `TiktokenTokenizer` an
+    encoding's name."""
     merge_file: str | None = None
     """The merges file of `GPT2BPETokenizer`."""
+    chat_template: str | None = None
+    """A chat template for the tokenizer: `default`, a Jinja file, or a model's folder or hub id. Training adds the
+    control tokens that are lacking."""
+    added_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
+    """Texts that each become one token. A loaded model gets new rows for them."""
 
 
 class DataConfig(Section):

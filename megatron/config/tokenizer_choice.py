@@ -2,6 +2,9 @@
 
 from megatron.config.data import TokenizerConfig, TokenizerType
 
+FILE_KEYS = ("tokenizer_type", "vocab_file", "merge_file")
+"""They name a tokenizer. The section's other keys add to one."""
+
 
 def tokenizer_config(kind: TokenizerType | None, vocab_file: str | None, merge_file: str | None) -> TokenizerConfig:
     implied: TokenizerType = "GPT2BPETokenizer" if merge_file else "HFTokenizer"

@@ -11,9 +11,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from megatron.config.data import TokenizerConfig
+from megatron.config.tokenizer_choice import FILE_KEYS
 from megatron.data.indexed import dataset_exists
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.additions import Token
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.kinship import compare_samples, sample_vocabulary
 
@@ -60,12 +62,14 @@ class Description(BaseModel):
     layout: Layout | None = None
     """None for plain documents."""
     needs_labels: bool = False
+    added_tokens: dict[int, Token] = {}
+    """Those that were added to the named tokenizer. A run adds them to its own."""
 
     @classmethod
     def of(
         cls, keys: TokenizerConfig, tokenizer: Tokenizer, layout: Layout | None = None, needs_labels: bool = False
     ) -> "Description":
-        named = {key: value for key, value in keys.model_dump().items() if value}
+        named = {key: value for key in FILE_KEYS if (value := getattr(keys, key))}
         return cls(
             tokenizer_keys=named, vocabulary=sample_vocabulary(tokenizer), layout=layout, needs_labels=needs_labels
         )
@@ -108,15 +112,18 @@ def joint_description(prefixes: list[str]) -> Description | None:
     if not described:
         return None
     name = max(described, key=lambda prefix: described[prefix].layout is not None)
-    joint = described[name]
+    joint, added = described[name], dict(described[name].added_tokens)
     for prefix, description in described.items():
-        if example := compare_samples(joint.vocabulary, description.vocabulary):
+        taken = (i for i, token in description.added_tokens.items() if added.setdefault(i, token).text != token.text)
+        clash = next((f"id {i} was added for two different tokens" for i in taken), None)
+        if example := clash or compare_samples(joint.vocabulary, description.vocabulary):
             raise UserError(
                 f"{name} and {prefix} come from different tokenizers: {example}.\nPreprocess both with the same one."
             )
         if description.layout not in (None, joint.layout):
             notice(f"warning: {prefix} has another chat template or end token than {name}. A model keeps only one.")
-    return joint.model_copy(update={"needs_labels": all(found.needs_labels for found in described.values())})
+    needs_labels = all(found.needs_labels for found in described.values())
+    return joint.model_copy(update={"needs_labels": needs_labels, "added_tokens": added})
 
 
 def _path(prefix: str) -> Path:

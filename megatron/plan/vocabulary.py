@@ -7,10 +7,12 @@ from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
+from megatron.config.tokenizer_choice import FILE_KEYS
 from megatron.data.description import Description, Layout, read_description
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import Tokenizer, base_tokenizer, extended
+from megatron.tokenizer.additions import PlaceTakenError, Token, grew_from, lacking, new_ids, spelt_out, with_tokens_at
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer, completed
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 
@@ -26,32 +28,42 @@ def choose_tokenizer(
     notices: list[str],
     to_train: bool,
 ) -> Tokenizer:
-    """The config's or else the model's own, with the end token and chat template of any fine-tuning data."""
+    """The config's or else the model's own, with the tokens, template and end token that keys and data add."""
     data = _described_datasets(config.data) if to_train else {}
     own = stored.tokenizer() if stored else None
+
+    def finished(base: Tokenizer) -> Tokenizer:
+        tokenizer = _with_tokens_of(data, base)  # first, because their ids are fixed
+        tokenizer = extended(tokenizer, config.tokenizer, add_tokens=to_train or stored is None)
+        if stored and resuming and to_train and not config.checkpoint.allow_data_change:
+            _refuse_new_tokens(own or base, tokenizer, stored.source)
+        notices.extend(_tokens_lacking_in(data, base, config.tokenizer))
+        return _fitted(tokenizer, data, notices, config.tokenizer.chat_template)
+
     if stored is None or own is None:
-        return _fitted(build_tokenizer(config.tokenizer), data, notices)
-    if not any(settings.values.get(key) for key in TokenizerConfig.model_fields):
-        return _fitted(own, data, notices)
+        return finished(base_tokenizer(config.tokenizer))
+    if not any(settings.values.get(key) for key in FILE_KEYS):
+        return finished(own)
     try:
-        named = build_tokenizer(config.tokenizer)
+        named = base_tokenizer(config.tokenizer)
     except UserError as error:
         if not resuming:
             raise
         notices.append(f"the checkpoint's tokenizer is used, because the config's cannot be: {error}")
-        return _fitted(own, data, notices)
-    if resuming and not config.checkpoint.allow_data_change and _differ_at_most_in_layout(named, own):
+        return finished(own)
+    unchanged = resuming and not config.checkpoint.allow_data_change
+    if (unchanged or new_ids(named, own)) and grew_from(own, named):
         if named.eod_id != own.eod_id and not any(description.layout for description in data.values()):
             notices.append(
                 f"the end token of {stored.source} is kept: id {own.eod_id}, not the config's {named.eod_id}."
             )
-        return _fitted(completed(own, named), data, notices)  # the run may have taken its layout from its data
-    fitted = _fitted(named, data, notices)
+        return finished(completed(own, named))  # the run may have taken its layout and some tokens from its data
+    difference = f"the config's tokenizer differs from that of {stored.source}"
+    if unchanged and own.fingerprint() != named.fingerprint():
+        raise UserError(f"{difference}. Restore it, choose a new `save`, or set `allow_data_change: true`.")
+    fitted = finished(named)
     if own.fingerprint() in (named.fingerprint(), fitted.fingerprint()):
         return fitted
-    difference = f"the config's tokenizer differs from that of {stored.source}"
-    if resuming and not config.checkpoint.allow_data_change:
-        raise UserError(f"{difference}. Restore it, choose a new `save`, or set `allow_data_change: true`.")
     if example := first_difference(sample_vocabulary(own), named):
         problem = f"the config's tokenizer is unrelated to that of {stored.source}: {example}"
         if not config.checkpoint.allow_data_change:
@@ -65,23 +77,51 @@ def choose_tokenizer(
     return fitted
 
 
-def _differ_at_most_in_layout(first: Tokenizer, second: Tokenizer) -> bool:
-    if not (isinstance(first, HuggingFaceTokenizer) and isinstance(second, HuggingFaceTokenizer)):
-        return False
-    return first.backend.to_str() == second.backend.to_str()
+def _refuse_new_tokens(own: Tokenizer, tokenizer: Tokenizer, source: str) -> None:
+    if ids := new_ids(own, tokenizer):
+        raise UserError(
+            f"the config or its data adds the token {tokenizer.decode(ids[:1])!r}, which {source} lacks.\n"
+            "Tune that model under a new `save`, with `load` and `finetune: true`, or set `allow_data_change: true`."
+        )
 
 
 def _described_datasets(config: DataConfig) -> dict[str, Description]:
-    """Training data first."""
-    lists = (config.train_data_paths, config.valid_data_paths, config.test_data_paths)
-    paths = [config.data_path] if config.data_path else [path for paths in lists for path in paths or ()]
+    """Training data first. Datasets of labels and rewards have no description."""
+    keys = [key for key in DataConfig.model_fields if key.endswith(("data_path", "data_paths"))]
+    given = filter(None, (getattr(config, key) for key in sorted(keys, key=lambda key: "train" not in key)))
+    paths = [path for value in given for path in ([value] if isinstance(value, str) else value)]
     return {path: found for path in paths if (found := read_description(dataset_prefix(path) or path))}
 
 
-def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[str]) -> Tokenizer:
+def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Tokenizer:
     for path, description in data.items():
         if example := first_difference(description.vocabulary, tokenizer):
             raise _made_with_another(path, description, example)
+    for path, description in sorted(data.items(), key=lambda entry: min(entry[1].added_tokens, default=0)):
+        if description.added_tokens or (description.layout and description.layout.templates):
+            try:
+                tokenizer = with_tokens_at(tokenizer, description.added_tokens)
+            except PlaceTakenError as error:
+                raise UserError(
+                    f"{path} was made with another tokenizer than the run's: {error} in the data, and cannot be in the "
+                    "run's.\nPreprocess all its data with the run's tokenizer, and with the same --chat-template and "
+                    "--added-tokens."
+                ) from None
+    return tokenizer
+
+
+def _tokens_lacking_in(data: dict[str, Description], base: Tokenizer, keys: TokenizerConfig) -> list[str]:
+    wanted = lacking(base, map(Token, keys.added_tokens))
+    return [
+        f"warning: {path} was made without the token {absent[0]!r}, so it cannot teach it. Give --added-tokens to "
+        "`deepy preprocess`."
+        for path, description in data.items()
+        if (absent := [token.text for token in wanted if token not in description.added_tokens.values()])
+    ][:1]
+
+
+def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[str], template: str | None) -> Tokenizer:
+    """With the layout of the data's examples, which wins over the config's `template`."""
     layouts = {path: description.layout for path, description in data.items() if description.layout}
     if not layouts:
         return tokenizer
@@ -93,12 +133,14 @@ def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[st
             "Preprocess both with the same tokenizer and template."
         )
     if not isinstance(tokenizer, HuggingFaceTokenizer):
-        if layout.templates or layout.end_id != tokenizer.eod_id:
-            raise _made_with_another(path, data[path], "the run's lacks its chat template or its end token")
+        if layout.end_id != tokenizer.eod_id:
+            raise _made_with_another(path, data[path], "the run's lacks its end token")
         return tokenizer
     for i, token in layout.control_tokens.items():
         if tokenizer.backend.token_to_id(token) != i:
             raise _made_with_another(path, data[path], f"id {i} is {token!r} in the data, and not in the run's")
+    if template and layout.templates.get("default", tokenizer.chat_template) != tokenizer.chat_template:
+        notices.append(f"`chat_template: {template}` is ignored, because {path} was written with another.")
     return _with_layout(tokenizer, layout, path, notices)
 
 
@@ -122,6 +164,24 @@ def _made_with_another(path: str, description: Description, example: str) -> Use
         f"{path} was made with another tokenizer than the run's: {example}.\n"
         f"Preprocess it with the run's, or give the config the data's: {description.tokenizer_name}."
     )
+
+
+def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig, notices: list[str]) -> "StoredModel":
+    """The model with a row for each of the tokenizer's new tokens, or itself if there is none."""
+    if not (ids := new_ids(stored.tokenizer() or base_tokenizer(keys), tokenizer)):
+        return stored
+    from megatron.checkpoint.growing import Grown
+
+    rows = before = stored.config.vocab_rows
+    if min(ids) > before:
+        return stored  # not even its own tokenizer fits, which is refused later
+    if tokenizer.vocab_size > rows:  # the same for any number of tensor ranks
+        unsized = stored.config.model_copy(update={"padded_vocab_size": None})
+        rows = unsized.with_vocabulary(tokenizer.vocab_size).vocab_rows
+    texts = spelt_out(tokenizer, ids)
+    growth = f" The embedding grows from {before:,} rows to {rows:,}." * (rows > before)
+    notices.append(f"tokens that are new to {stored.source} start at the mean of the others: {texts}.{growth}")
+    return Grown(stored, tokenizer, ids, rows)
 
 
 def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer, tensor_ranks: int) -> ModelConfig:

@@ -8,6 +8,7 @@ from megatron.messages import UserError
 from megatron.text import csv_files, inputs, text_files
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions
+from megatron.text.records import is_unicode
 
 
 def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,12 @@ def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
 def read_options(arguments: argparse.Namespace, fields: Sequence[str], other_fields: bool = True) -> ReadOptions:
     given = arguments.text_split, arguments.encoding, arguments.format
     return ReadOptions(*given, tuple(fields), other_fields, arguments.quoting)
+
+
+def token_text(text: str) -> str:
+    if not text.strip() or not is_unicode(text):
+        raise argparse.ArgumentTypeError(f"{text!a} cannot be a token: give UTF-8 text that is not blank")
+    return text
 
 
 def add_example_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +58,7 @@ def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-
 
 
 def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--chat-template", metavar="NAME", help="a Jinja file, or another model's folder or hub id")
+    group.add_argument("--chat-template", metavar="NAME", help="`default`, a Jinja file, or a model's folder or hub id")
     group.add_argument("--max-length", type=int, metavar="N", help="cut examples to N tokens, prompts first")
     group.add_argument("--only-last", action="store_true", help="count only the last response of a chat")
     group.add_argument("--generation-role", default="assistant", help="whose messages count (default: assistant)")

@@ -20,8 +20,8 @@ from megatron.text.fidelity import FidelityCheck
 from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
 from megatron.text.records import Record, measure, utf8_length
 from megatron.text.rewards import read_reward
-from megatron.text.templates import with_template
 from megatron.tokenizer import Tokenizer, bulk
+from megatron.tokenizer.chat_template import with_template
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 IGNORED = -100
@@ -68,7 +68,7 @@ class Example:
 class ExampleEncoder:
     def __init__(self, tokenizer: Tokenizer, form: ExampleFormat, clean: Callable[[str], str] = str) -> None:
         if form.template_source:
-            tokenizer = with_template(tokenizer, form.template_source)
+            tokenizer = with_template(tokenizer, form.template_source, add_tokens=False)
         self.tokenizer, self._form, self._clean = tokenizer, form, clean
         self._role = form.generation_role.lower()
         self._layout: ChatLayout | PlainLayout = PlainLayout(tokenizer)

@@ -9,7 +9,7 @@ from megatron.text.records import Record, is_unicode
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
-NAME_A_TEMPLATE = "Name one with --chat-template: a Jinja file, or the folder or hub id of an instruction-tuned model."
+NAME_A_TEMPLATE = "Add --chat-template default for the built-in one. The flag also takes a Jinja file or a model."
 
 
 class PlainLayout:

@@ -1,19 +1,12 @@
-"""A tokenizer's chat template, and the way to give it another."""
+"""Runs a tokenizer's chat template."""
 
 import json
-import re
-from collections.abc import Mapping
 from dataclasses import replace
 
-from megatron.config.paths import local_path
-from megatron.files import read_json
-from megatron.messages import UserError, notice
+from megatron.messages import UserError
 from megatron.text.conversations import Conversation, Message
-from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.pretrained import from_pretrained
 
-_CONTROL_TAG = re.compile(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|<\w+_of_turn>")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": _SCHEMA}}
 _CALL = {"id": "abcde1234", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
@@ -22,35 +15,6 @@ _PROBE: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant",
 
 class TemplateError(Exception):
     """The template refuses a conversation."""
-
-
-def with_template(tokenizer: Tokenizer, name: str) -> HuggingFaceTokenizer:
-    """`name` is a Jinja file, a JSON file with a `chat_template`, or a model's folder or hub id."""
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise UserError("--chat-template needs --tokenizer-type HFTokenizer, which can keep a template for the export.")
-    path = local_path(name)
-    if (path / "chat_template.jinja").is_file():
-        path /= "chat_template.jinja"
-    others: Mapping[str, str] = {}
-    try:
-        if path.is_file() and path.suffix.lower() == ".json":
-            template = read_json(path).get("chat_template")
-        elif path.is_file() or path.suffix.lower() in (".jinja", ".j2"):
-            template = path.read_text(encoding="utf-8-sig")
-        else:
-            lender = from_pretrained(name)
-            template, others = lender.chat_template, lender.extras.templates
-    except (OSError, UnicodeError, UserError) as error:
-        raise UserError(f"--chat-template {name} cannot be read: {error}") from None
-    if not isinstance(template, str) or "messages" not in template:
-        raise UserError(
-            f"--chat-template {name} holds no chat template.\n"
-            "Give a Jinja file that writes `messages`, or the folder or hub id of an instruction-tuned model."
-        )
-    if unknown := sorted({tag for tag in _CONTROL_TAG.findall(template) if tokenizer.backend.token_to_id(tag) is None}):
-        notice(f"the tokenizer has no token for {', '.join(unknown[:3])} of this template, so each is spelt in pieces.")
-    extras = replace(tokenizer.extras, templates=others)
-    return HuggingFaceTokenizer(tokenizer.backend, tokenizer.special_tokens, template, extras)
 
 
 class Template:

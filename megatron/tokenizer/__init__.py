@@ -3,19 +3,38 @@
 from pathlib import Path
 
 from megatron.config.data import TokenizerConfig
+from megatron.config.paths import local_path
 from megatron.files import read_json
-from megatron.messages import UserError
+from megatron.messages import UserError, notice
+from megatron.tokenizer.additions import Token, lacking, with_tokens
 from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.chat_template import with_template
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.pretrained import from_gpt2_files, from_pretrained
+from megatron.tokenizer.pretrained import from_gpt2_files, from_pretrained, saved_tokenizer
 from megatron.tokenizer.protocol import FORMAT_VERSION, MANIFEST, Tokenizer
 from megatron.tokenizer.spm import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 
-__all__ = ["Tokenizer", "build_tokenizer", "load_tokenizer"]
+__all__ = ["Tokenizer", "base_tokenizer", "build_tokenizer", "extended", "load_tokenizer"]
 
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    return extended(base_tokenizer(config), config)
+
+
+def extended(tokenizer: Tokenizer, config: TokenizerConfig, add_tokens: bool = True) -> Tokenizer:
+    """With the config's chat template and tokens. `add_tokens` is false for a model that cannot learn them."""
+    if config.chat_template:
+        tokenizer = with_template(tokenizer, config.chat_template, add_tokens)
+    if tokens := lacking(tokenizer, map(Token, config.added_tokens)):
+        if add_tokens:
+            return with_tokens(tokenizer, tokens)
+        notice(f"`added_tokens` is ignored: only training can add {tokens[0].text!r} to a model.")
+    return tokenizer
+
+
+def base_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    """As its files have it."""
     kind = config.tokenizer_type
     if kind == "CharLevelTokenizer":
         return ByteTokenizer()
@@ -27,7 +46,8 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
             "To use a model's own tokenizer, choose HFTokenizer and give its folder or hub id as the vocabulary file."
         )
     if kind == "HFTokenizer":
-        return from_pretrained(config.vocab_file)
+        saved = saved_tokenizer(local_path(config.vocab_file))
+        return load_tokenizer(saved) if saved else from_pretrained(config.vocab_file)
     if kind == "SPMTokenizer":
         return SentencePieceTokenizer(Path(config.vocab_file))
     if kind == "TiktokenTokenizer":

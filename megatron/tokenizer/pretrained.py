@@ -1,5 +1,6 @@
 """Finds and reads the files of a `tokenizers` tokenizer: one file, a model's folder, a hub id, or GPT-2's pair."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from megatron.config.paths import local_path
 from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, Extras, HuggingFaceTokenizer
-from megatron.tokenizer.protocol import END_OF_TEXT
+from megatron.tokenizer.protocol import END_OF_TEXT, MANIFEST
 from megatron.tokenizer.repository import Repository
 from megatron.tokenizer.settings import applicable, read_settings
 
@@ -38,6 +39,13 @@ def from_pretrained(name: str) -> HuggingFaceTokenizer:
     if found := from_repository(Repository(name, on_hub=not path.is_dir())):
         return found
     raise UserError(f"{name} holds no tokenizer: there is no tokenizer.json, vocab.json or tokenizer.model in it.")
+
+
+def saved_tokenizer(path: Path) -> Path | None:
+    """The folder of a Deepy tokenizer, if `path` is that, a checkpoint, or a run."""
+    latest = path / "latest"
+    step = path / latest.read_text("utf-8-sig", "replace").strip() if os.path.isfile(latest) else path
+    return next((folder for folder in (path, step / "tokenizer") if os.path.isfile(folder / MANIFEST)), None)
 
 
 def from_repository(files: Repository) -> HuggingFaceTokenizer | None:

@@ -341,8 +341,8 @@ def test_the_ways_to_name_a_template(tmp_path, capsys):
     for flags, status, message in (
         ([tmp_path / "base"], 1, "holds no chat template"),
         ([tmp_path / "absent.jinja"], 1, "absent.jinja cannot be read"),
-        ([tmp_path / "instruct", "--tokenizer-type", "CharLevelTokenizer"], 1, "needs --tokenizer-type HFTokenizer"),
-        ([tmp_path / "config.json", "--vocab-file", SAMPLE_TOKENIZER], 0, "no token for <|end|>, <|start|>"),
+        ([tmp_path / "instruct", "--tokenizer-type", "CharLevelTokenizer"], 0, "tokenizer: <|start|> <|end|>"),
+        ([tmp_path / "config.json", "--vocab-file", SAMPLE_TOKENIZER], 0, "Added to the tokenizer: <|start|> <|end|>"),
     ):
         assert run(tmp_path, base, [{"messages": TALK}], *CHATS, "--chat-template", *flags)[0] == status
-        assert message in capsys.readouterr().err
+        assert message in "".join(capsys.readouterr())

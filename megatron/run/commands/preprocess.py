@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
@@ -20,6 +21,7 @@ from megatron.run.text_arguments import (
     add_reward_arguments,
     example_format,
     read_options,
+    token_text,
 )
 from megatron.signals import unwinding_on_signals
 from megatron.text.documents import DocumentEncoder
@@ -28,7 +30,8 @@ from megatron.text.labelled import Encode, LabelledEncoder
 from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
 from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
-from megatron.tokenizer import build_tokenizer
+from megatron.tokenizer import Tokenizer, base_tokenizer, extended
+from megatron.tokenizer.additions import additions, as_huggingface, spelt_out
 
 _MOST_DEFAULT_WORKERS = 8
 
@@ -44,8 +47,9 @@ def main(argv: list[str]) -> None:
         choices=get_args(TokenizerType),
         help="default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer",
     )
-    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a folder or a hub id")
+    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a model or a run")
     group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
+    group.add_argument("--added-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help="new tokens")
     add_example_arguments(parser)
     add_pair_arguments(parser)
     add_reward_arguments(parser)
@@ -55,6 +59,7 @@ def main(argv: list[str]) -> None:
     if form is not None and arguments.jsonl_keys:
         raise UserError("--jsonl-keys is for plain documents. Leave it out with fine-tuning data.")
     named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
+    named = named.model_copy(update={"added_tokens": tuple(arguments.added_tokens)})
     if form is None:
         _write_documents(arguments, named)
     elif form.chosen_field:
@@ -86,13 +91,23 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, Description]:
+    """With all that the flags add, and the description of a dataset that it makes."""
+    base = base_tokenizer(named)
+    tokenizer = extended(base, named.model_copy(update={"chat_template": template}))
+    added = additions(as_huggingface(base), tokenizer) if tokenizer is not base else {}
+    if added:
+        say(f"Added to the tokenizer: {spelt_out(tokenizer, list(added))}")
+    return tokenizer, Description.of(named, tokenizer).model_copy(update={"added_tokens": added})
+
+
 def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> None:
-    tokenizer = build_tokenizer(named)
+    tokenizer, description = _tokenizer(named)
     keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
     reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
     written = _write(arguments, reader, DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments)))
     for dataset in written.datasets:
-        write_description(dataset.prefix, Description.of(named, tokenizer))
+        write_description(dataset.prefix, description)
         say(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
     _print_left_out(written, "empty documents")
     if reader.whole_text_files and not arguments.text_split:
@@ -106,20 +121,22 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
 
 def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms: Mapping[str, ExampleFormat]) -> None:
     """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
-    tokenizer = build_tokenizer(named)
+    tokenizer, description = _tokenizer(named, arguments.chat_template)
+    forms = {key: replace(form, template_source=None) for key, form in forms.items()}  # the tokenizer has it now
     encoders = [ExampleEncoder(tokenizer, form, _cleaner(arguments)) for form in forms.values()]
-    _write_labelled(arguments, named, forms, encoders[0], lambda record: [each.encode(record) for each in encoders])
+    _write_labelled(arguments, description, forms, encoders[0], lambda record: [e.encode(record) for e in encoders])
 
 
 def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
-    encoder = PairEncoder(build_tokenizer(named), form, _cleaner(arguments))
+    tokenizer, description = _tokenizer(named, arguments.chat_template)
+    encoder = PairEncoder(tokenizer, replace(form, template_source=None), _cleaner(arguments))
     forms = dict.fromkeys(("chosen", "rejected"), form)
-    _write_labelled(arguments, named, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
+    _write_labelled(arguments, description, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
 
 
 def _write_labelled(
     arguments: argparse.Namespace,
-    named: TokenizerConfig,
+    description: Description,
     forms: Mapping[str, ExampleFormat],
     encoder: ExampleEncoder | PairEncoder,
     encode: Encode,
@@ -130,10 +147,10 @@ def _write_labelled(
     written = _write(arguments, reader, labelled)
     counts, per_key = written.counts, len(written.datasets) // len(forms)
     token_datasets = written.datasets[::per_key]
+    of_examples = {"layout": Layout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
     for first in range(0, len(written.datasets), per_key):
         tokens, *others = written.datasets[first : first + per_key]
-        layout = Layout.of(tokenizer, templated)
-        write_description(tokens.prefix, Description.of(named, tokenizer, layout, form.mask_prompts))
+        write_description(tokens.prefix, description.model_copy(update=of_examples))
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
         for dataset, holds in zip(others, ("labels", "rewards"), strict=False):

@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, pairwise
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -15,17 +15,19 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
-from megatron.run.text_arguments import add_reader_arguments, read_options
+from megatron.run.text_arguments import add_reader_arguments, read_options, token_text
 from megatron.signals import unwinding_on_signals
 from megatron.text.pipeline import skip_or_raise
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord
 from megatron.text.workers import WorkerDiedError, consume_apart
+from megatron.tokenizer.additions import RESERVED
 from megatron.tokenizer.bulk import cut_between_words
 from megatron.tokenizer.pretrained import byte_level
 from megatron.tokenizer.protocol import END_OF_TEXT
 
 _LARGEST_VOCABULARY = 1 << 24
+_MOST_RESERVED = 1 << 16
 # The trainer takes time by the square of a word's length, so a longer run than this is learnt in pieces.
 _LONGEST_WORD = 1024
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGEST_WORD},}}")
@@ -35,7 +37,11 @@ def main(argv: list[str]) -> None:
     parser = Parser(prog="deepy train-tokenizer", description="Train a byte-level BPE tokenizer.")
     parser.add_argument("--input", required=True, nargs="+", action="extend", help="as for `deepy preprocess`")
     parser.add_argument("--output", required=True, type=local_path, help="a .json file, or a folder for tokenizer.json")
-    parser.add_argument("--vocab-size", type=int, default=32768, help=f"with {END_OF_TEXT} (default: %(default)s)")
+    parser.add_argument("--vocab-size", type=int, default=32768, help="all tokens together (default: %(default)s)")
+    parser.add_argument(
+        "--special-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help=f"beside {END_OF_TEXT}"
+    )
+    parser.add_argument("--reserved-tokens", type=int, default=0, metavar="N", help="ids for tokens that come later")
     parser.add_argument("--jsonl-keys", nargs="+", default=["text"], metavar="KEY", help="the fields to learn from")
     add_reader_arguments(parser)
     arguments = parser.parse_args(argv)
@@ -43,12 +49,13 @@ def main(argv: list[str]) -> None:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if not len(alphabet) < arguments.vocab_size <= _LARGEST_VOCABULARY:
         raise UserError(f"--vocab-size must be from 257 (every byte, and {END_OF_TEXT}) to {_LARGEST_VOCABULARY:,}.")
+    special = _special_tokens(arguments, arguments.vocab_size - len(alphabet) - 1)
     output = arguments.output if arguments.output.suffix.lower() == ".json" else arguments.output / "tokenizer.json"
     reader = Reader(arguments.input, read_options(arguments, arguments.jsonl_keys, other_fields=False))
     if output.resolve() in [Path(file).resolve() for file in reader.files]:
         raise UserError(f"{output} is one of the inputs. Choose another --output.")
     trainer = trainers.BpeTrainer(
-        vocab_size=arguments.vocab_size,
+        vocab_size=arguments.vocab_size - len(special),
         special_tokens=[END_OF_TEXT],
         initial_alphabet=alphabet,
         show_progress=sys.stderr.isatty(),
@@ -65,6 +72,7 @@ def main(argv: list[str]) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         with unwinding_on_signals():
             tokenizer = Tokenizer.from_str(consume_apart(train, _batches(reader, arguments, counts)))
+        tokenizer.add_special_tokens(special)
         if not counts["characters"]:
             raise UserError(f"There is no text in {', '.join(reader.files[:3])}.")
         draft.write_text(tokenizer.to_str() + "\n", encoding="utf-8")
@@ -87,7 +95,23 @@ def main(argv: list[str]) -> None:
     say(f"Use it with --tokenizer-type HFTokenizer --vocab-file {output}")
 
 
+def _special_tokens(arguments: argparse.Namespace, room: int) -> list[str]:
+    """They take the last ids, and the reserved ones the very last."""
+    named = [token for token in dict.fromkeys(arguments.special_tokens) if token != END_OF_TEXT]
+    if not 0 <= arguments.reserved_tokens <= _MOST_RESERVED:
+        raise UserError(f"--reserved-tokens must be from 0 to {_MOST_RESERVED:,}.")
+    if short := [token for token in named if token in pre_tokenizers.ByteLevel.alphabet()]:
+        raise UserError(f"{short[0]!r} stands for a byte, so it cannot be special. Give a text such as <|sep|>.")
+    reserved = (token for token in map(RESERVED.format, count()) if token not in named)
+    special = [*named, *islice(reserved, arguments.reserved_tokens)]
+    if len(special) > room:
+        raise UserError(f"--vocab-size has room for {room:,} special and reserved tokens, not {len(special):,}.")
+    return special
+
+
 def _batches(reader: Reader, arguments: argparse.Namespace, counts: Counter[str]) -> Iterator[list[str]]:
+    special = sorted({END_OF_TEXT, *arguments.special_tokens}, key=len, reverse=True)
+    separator = re.compile("|".join(map(re.escape, special)))
     for chunk in reader.chunks():
         batch: list[str] = []
         for record in chunk:
@@ -100,7 +124,7 @@ def _batches(reader: Reader, arguments: argparse.Namespace, counts: Counter[str]
                 continue
             for text in texts:
                 counts["characters"] += len(text)
-                for document in text.split(END_OF_TEXT):  # its letters would otherwise be learnt as words
+                for document in separator.split(text):  # their letters would otherwise be learnt as words
                     for piece in cut_between_words(document):
                         batch += _cut_long_runs(piece)
         yield batch
