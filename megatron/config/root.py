@@ -7,16 +7,19 @@ from typing import Any
 
 from megatron.config import consistency, feasibility, retired
 from megatron.config.errors import validate
+from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.paths import local_name, presets_dir
+from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
 from megatron.config.section import Section
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.config.translation import translate
 from megatron.config.unknown import KNOWN, refuse_unknown
 from megatron.config.unused import name_idle_keys
+from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 
 _PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
@@ -48,11 +51,13 @@ def build_config(
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
         "data": retired.data_meant(config.data, model, old, report),
+        "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
     }
     config = config.model_copy(update=meant)
     _cross_check(config, report)
     name_idle_keys(config, given, report)
+    explain_recurrent_keys(config, given, report)
     report.raise_problems()
     return config, [*settings.notices, *report.notices]
 
@@ -90,6 +95,8 @@ def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: R
 
 def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_model(config.model, config.data.seq_length, report)
+    check_variants(config.model, report)
+    check_variants_in_run(config, report)
     consistency.check_data(config.data, report)
     consistency.check_training(config.training, config.checkpoint, config.logging, report)
     consistency.check_optimizer(config.optimizer, config.schedule, report)
@@ -98,6 +105,8 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_launch(config.launch, report)
     feasibility.check_split(config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_custom_code(config.model, config.parallel, config.compute, report)
+    check_experts(config, report)
+    check_recurrent(config, report)
     feasibility.check_zero(config.parallel, config.optimizer, report)
     feasibility.check_fp8(config.compute, config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_compute(config.compute, config.model, config.data.document_masking, report)

@@ -1,16 +1,23 @@
 """The two slots of a block. Each holds a branch, whose result the block adds to the residual stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan
 from megatron.kernels.fp8 import fp8_linear
 from megatron.kernels.linear import linear, plain_linear
 from megatron.model.kv_cache import KVCache
 from megatron.parallel.layers import LinearKernel
+from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule
+
+_Built = TypeVar("_Built")
+Builder = Callable[[ModelConfig, ComputeConfig, int, Mesh], _Built]
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class SequenceContext:
     cache: KVCache | None = None
     starts: Tensor | None = None
     """[batch, sequence]: where each token's document starts. For mixers other than attention, which has `plan`."""
+    restarts: bool = True
+    """False promises that `starts` is all zeros."""
 
 
 class Branch(ShardedModule):
@@ -59,6 +68,8 @@ class FeedForward(Branch):
 
     tiles = False
     """Whether `mlp_tile_tokens` may run it on [tokens, hidden size], with an empty context."""
+    compiles = True
+    """False if its shapes depend on the data. The rest of the block is then compiled without it."""
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         raise NotImplementedError

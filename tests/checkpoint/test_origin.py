@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config_json import revise_config
-from megatron.config.model import RopeScaling
+from megatron.config.rope import RopeScaling
 from megatron.run.cli import main
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.hf_models import (
@@ -239,7 +239,6 @@ def test_stored_checkpoints_with_and_without_an_origin(tmp_path):
     ("keys", "pieces", "named"),
     [
         ({"pos_emb": "alibi"}, None, "`pos_emb: alibi`"),
-        ({**QWEN2, "sliding_window_width": 8}, None, "Qwen2Tokenizer"),
         ({}, {"model_type": "word"}, "only BPE and unigram"),
         ({}, {"user_defined_symbols": ["\n"]}, "user-defined symbol"),
     ],

@@ -1,8 +1,10 @@
 """The terms in which a mixer or feed-forward states what it costs one tensor rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
 
@@ -15,7 +17,7 @@ def element_bytes(compute: ComputeConfig) -> int:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch on one rank. Counts of weights depend only on the number of tensor ranks."""
+    """One micro-batch on one rank. Counts of weights depend only on the numbers of tensor and expert ranks."""
 
     model: ModelConfig
     compute: ComputeConfig = ComputeConfig()  # noqa: RUF009 (frozen)
@@ -57,6 +59,9 @@ class Cost:
     """Those of them that selective recomputation keeps."""
     gradients: float = 0
     """The most bytes that the backward pass adds."""
+
+
+CostOf = Callable[[LayerSpec, MicroBatch], Cost]
 
 
 def norm_parameters(model: ModelConfig, width: int) -> int:
