@@ -33,10 +33,10 @@ def printable(text: str, stream: TextIO) -> str:
     return _OBEYED.sub(lambda match: repr(match[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     """A command's result, on standard output."""
     try:
-        _write(sys.stdout, f"{printable(text, sys.stdout)}\n")
+        _write(sys.stdout, printable(text, sys.stdout) + end)
     except BrokenPipeError:
         pass  # the reader, such as `head`, has seen enough
     except OSError as error:

@@ -1,32 +1,11 @@
-"""Stored models seen with their adapters merged in, or with the new weights that tuning adds."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Stored models seen with their adapters merged in, with the new weights that tuning adds, or as before tuning."""
 
 from torch import Tensor
 
-from megatron.checkpoint.stored import WEIGHTS, StoredModel
+from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View
 from megatron.config.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.model.adapters import Adapter, adapters_of
-from megatron.tokenizer import Tokenizer
-
-
-class View:
-    """A StoredModel that reads another one as the model of `config`."""
-
-    def __init__(self, stored: StoredModel, config: ModelConfig) -> None:
-        self.stored, self.config, self.source, self.progress = stored, config, stored.source, stored.progress
-        self.settings: Mapping[str, Any] = stored.settings
-
-    def has(self, name: str, kind: str = WEIGHTS) -> bool:
-        return self.stored.has(name, kind)
-
-    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
-        return self.stored.read(name, kind)
-
-    def tokenizer(self) -> Tokenizer | None:
-        return self.stored.tokenizer()
 
 
 class _Merged(View):
@@ -48,7 +27,7 @@ class WithNewWeights(View):
 
     def __init__(self, stored: StoredModel, config: ModelConfig, seed: int) -> None:
         super().__init__(stored, config)
-        model = LanguageModel(config)
+        model = LanguageModel(self.config)
         self._draw = model.initial_weights(seed)
         is_new = {"score.weight"} if not stored.config.reward_head else set()
         self._new = {name: spec for name, spec in model.shard_specs().items() if ".adapter." in name or name in is_new}
@@ -60,13 +39,19 @@ class WithNewWeights(View):
         return self._draw(name, self._new[name]) if name in self._new else self.stored.read(name, kind)
 
 
+class AsReference(View):
+    """The model that a DPO or KTO run started as."""
+
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored, stored.config.without_adapters())
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        return self.stored.read(name, REFERENCE if self.stored.has(name, REFERENCE) else kind)
+
+
 def merged(stored: StoredModel) -> StoredModel:
     """The same function with no adapters."""
     return _Merged(stored) if stored.config.lora_rank else stored
-
-
-def underneath(stored: StoredModel) -> StoredModel:
-    return underneath(stored.stored) if isinstance(stored, View) else stored
 
 
 def read_factors(stored: StoredModel, adapter: Adapter) -> tuple[Tensor, Tensor]:

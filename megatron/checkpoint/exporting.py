@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.checkpoint import StoredModel, open_model
+from megatron.checkpoint.adapted import merged
+from megatron.checkpoint.huggingface.adapter_writer import export_adapter
 from megatron.checkpoint.huggingface.writer import ExportOptions, export_model
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
@@ -33,7 +35,8 @@ def export(
     source = Path(stored.source).resolve()
     if folder.resolve() in (source, source.parent if stored.progress else source):
         raise UserError(f"{folder} is the model that is being read. Choose another --output_dir.")
-    summary = export_model(stored, _tokenizer(stored, tokenizer), folder, options)
+    write, weights = (export_adapter, stored) if options.adapter else (export_model, merged(stored))
+    summary = write(weights, _tokenizer(stored, tokenizer), folder, options)
     _note_forgotten_origin(stored)
     return f"exported {stored.source} to {folder}: {summary}"
 

@@ -5,7 +5,7 @@ from typing import Any
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import ids_in
-from megatron.checkpoint.stored import StoredModel
+from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
@@ -36,13 +36,13 @@ def generation_config(stored: StoredModel, tokenizer: Tokenizer | None) -> dict[
 
 def _learned_ends(stored: StoredModel, tokenizer: Tokenizer) -> list[int]:
     """The tokens that ended documents and replies in training. A model that Deepy has not changed has learned none."""
-    if isinstance(stored, HuggingFaceModel) and stored.origin.eod_id == tokenizer.eod_id:
+    if isinstance(files := underneath(stored), HuggingFaceModel) and files.origin.eod_id == tokenizer.eod_id:
         return []
     on_labels = any(value for key, value in stored.settings.items() if "label_data_path" in key)
-    return list(dict.fromkeys([tokenizer.eod_id, *(_end_of_reply(tokenizer) if on_labels else ())]))
+    return list(dict.fromkeys([tokenizer.eod_id, *(end_of_reply(tokenizer) if on_labels else ())]))
 
 
-def _end_of_reply(tokenizer: Tokenizer) -> list[int]:
+def end_of_reply(tokenizer: Tokenizer) -> list[int]:
     """The special token that the chat template puts after a reply. In Gemma and Qwen's base models it is no `eos`."""
     if not isinstance(tokenizer, HuggingFaceTokenizer) or not tokenizer.chat_template:
         return []

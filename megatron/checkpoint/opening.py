@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.folders import find_step_folder, step_folder
-from megatron.checkpoint.huggingface.files import CONFIG
+from megatron.checkpoint.huggingface.adapter_reader import AdaptedModel, read_adapter_config
+from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.neox.files import is_neox_folder
@@ -14,9 +15,10 @@ from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.pruning import last_sound_step
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel
+from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.tokenizer.repository import Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
@@ -55,7 +57,7 @@ def _warn_of_divergence(folder: Path, step: int) -> None:
 
 def origin_of(stored: StoredModel) -> Origin | None:
     """The Hugging Face model that this one is, or was trained from."""
-    if isinstance(stored, HuggingFaceModel):
+    if isinstance(stored := underneath(stored), HuggingFaceModel):
         return stored.origin
     return stored.manifest.origin if isinstance(stored, DeepyCheckpoint) else None
 
@@ -65,7 +67,7 @@ def _open(
 ) -> StoredModel:
     if not path.exists():
         if _could_be_hub_id(name):
-            return HuggingFaceModel(name, on_hub=True)
+            return _of_hugging_face(Repository(name, on_hub=True))
         start = "" if path.is_absolute() else f" Relative paths start at {Path.cwd()}."
         raise UserError(f"the model {name} does not exist.{start} Name {_KINDS}.")
     if not path.is_dir():
@@ -75,9 +77,19 @@ def _open(
         return DeepyCheckpoint(folder)
     if is_neox_folder(folder):
         return NeoXCheckpoint(folder, fallback, overrides)
-    if (folder / CONFIG).is_file():
-        return HuggingFaceModel(str(folder))
+    if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
+        return _of_hugging_face(Repository(str(folder)))
     raise UserError(f"{folder} holds no model: no global_step folder, {MANIFEST} or {CONFIG}. Name {_KINDS}.")
+
+
+def _of_hugging_face(files: Repository) -> HuggingFaceModel:
+    if files.find(CONFIG) or not files.find(ADAPTER_CONFIG):
+        return HuggingFaceModel(files)
+    content = read_adapter_config(files)
+    base = content["base_model_name_or_path"]
+    if not (local_path(base).is_dir() or _could_be_hub_id(base)):
+        raise UserError(f"{files.name} is an adapter for {base}, which is not there. Correct that in {ADAPTER_CONFIG}.")
+    return AdaptedModel(files, content, Repository(base, on_hub=not local_path(base).is_dir()))
 
 
 def _could_be_hub_id(name: str) -> bool:

@@ -16,6 +16,7 @@ from megatron.parallel.shard import ShardSpec
 from megatron.tokenizer import Tokenizer
 
 WEIGHTS = "weights"
+REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,34 @@ class StoredModel(Protocol):
     """None for a Hugging Face model."""
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
-        """`kind` is WEIGHTS or an optimizer state: `exp_avg`, `exp_avg_sq` or `momentum_buffer`."""
+        """`kind` is WEIGHTS, REFERENCE or an optimizer state: `exp_avg`, `exp_avg_sq` or `momentum_buffer`."""
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         """On the CPU, in the stored type. Weights are the fp32 masters where those exist."""
 
     def tokenizer(self) -> Tokenizer | None:
         """None where the model names none, or its files are gone."""
+
+
+class View:
+    """A StoredModel that reads another one as the model of `config`."""
+
+    def __init__(self, stored: StoredModel, config: ModelConfig) -> None:
+        self.stored, self.config, self.source = stored, config, stored.source
+        self.settings, self.progress = stored.settings, stored.progress
+
+    def has(self, name: str, kind: str = WEIGHTS) -> bool:
+        return self.stored.has(name, kind)
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        return self.stored.read(name, kind)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self.stored.tokenizer()
+
+
+def underneath(stored: StoredModel) -> StoredModel:
+    return underneath(stored.stored) if isinstance(stored, View) else stored
 
 
 def read_shard(stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS) -> Tensor:

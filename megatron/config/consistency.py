@@ -12,6 +12,7 @@ from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig
+from megatron.config.preferences import PREFERENCES
 from megatron.config.recurrent import lacks_attention
 from megatron.config.report import Report, show
 from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
@@ -162,13 +163,11 @@ def check_training(
 
 
 def check_objective(optimizer: OptimizerConfig, report: Report) -> None:
-    if optimizer.train_impl == "normal":
+    if optimizer.train_impl in ("normal", *PREFERENCES):
         return
     if not is_import_string(optimizer.train_impl):
-        text = (
-            f"`train_impl` must be normal, or your own class as package.module:Class, not {show(optimizer.train_impl)}."
-        )
-        report.refuse("train_impl", text)
+        text = f"`train_impl` must be normal, {', '.join(PREFERENCES)}, or your own class as package.module:Class,"
+        report.refuse("train_impl", f"{text} not {show(optimizer.train_impl)}.")
     elif optimizer.z_loss:
         report.refuse("z_loss", f"`z_loss` is no part of {optimizer.train_impl}. Remove the key.")
 
@@ -179,7 +178,7 @@ def check_optimizer(optimizer: OptimizerConfig, schedule: ScheduleConfig, report
     kind, params = optimizer.optimizer.type, optimizer.optimizer.params
     if max(params.betas) >= 1:
         report.refuse("optimizer.params.betas", f"`optimizer.params.betas` must be below 1, not {list(params.betas)}.")
-    unused = {"sgd": ("betas", "eps"), "muon": ()}.get(kind, ("momentum",))
+    unused = {"sgd": ("betas", "eps"), "muon": (), "lion": ("eps", "momentum")}.get(kind, ("momentum",))
     for key in changed(params, *unused):
         report.ignore(f"optimizer.params.{key}", f"not used by {kind}")
     if schedule.warmup == 1:

@@ -3,7 +3,6 @@
 import math
 from typing import Literal
 
-from megatron.config.report import Report
 from megatron.config.section import Count, Positive, Section
 
 
@@ -49,26 +48,9 @@ class Curriculum(Section):
         length = math.floor(grown * (largest - self.min_difficulty) + self.min_difficulty)
         return min(max(length - length % numbers.difficulty_step, numbers.difficulty_step), largest)
 
-    def tokens_after(self, steps: int, seq_length: int) -> int:
-        """The sum of the first so many steps' lengths."""
+    def unread_after(self, steps: int, seq_length: int) -> int:
+        """How many positions of one sample a step the first so many steps have left out."""
         numbers = self.schedule_config
-        growing = min(steps, max(numbers.total_curriculum_step or 0, *numbers.max_step, 0) + 1)
-        settled = (steps - growing) * self.length_at(steps or 1, seq_length)
-        return sum(self.length_at(step, seq_length) for step in range(1, growing + 1)) + settled
-
-
-def check_curriculum(curriculum: Curriculum, seq_length: int | None, multiple: int, report: Report) -> None:
-    """Every length must be a `multiple`, for the ranks that share a sequence and for FP8."""
-    numbers, key = curriculum.schedule_config, "curriculum_learning"
-    largest = curriculum.max_difficulty or seq_length or curriculum.min_difficulty
-    lengths: tuple[int, ...] = (numbers.difficulty_step, largest)
-    if curriculum.schedule_type == "fixed_discrete":
-        lengths = numbers.difficulty
-        if len(lengths) != len(numbers.max_step) + 1 or list(numbers.max_step) != sorted(numbers.max_step):
-            report.refuse(key, f"`{key}` needs one more `difficulty` than `max_step`, and the steps in rising order.")
-    elif numbers.total_curriculum_step is None:
-        report.refuse(key, f"`{key}` needs `schedule_config.total_curriculum_step`.")
-    elif curriculum.min_difficulty > min(largest, seq_length or largest):
-        report.refuse(key, f"`{key}.min_difficulty` must be at most `max_difficulty` and `seq_length`.")
-    if any(length % multiple for length in lengths):
-        report.refuse(key, f"in this layout and precision, the lengths of `{key}` must be multiples of {multiple}.")
+        growing = min(steps, max(numbers.total_curriculum_step or 0, *numbers.max_step, 0))
+        settled = (steps - growing) * self.length_at(steps, seq_length)
+        return steps * seq_length - settled - sum(self.length_at(step, seq_length) for step in range(1, growing + 1))

@@ -4,12 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from megatron.config.curriculum import Curriculum
 from megatron.config.preferences import PreferenceDataKeys
 from megatron.config.section import Count, NonNegative, Section, Step
 
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
 ]
+SPLITS = ("train", "valid", "test")
+DATASET_KINDS = ("data", "label_data", "neg_data", "neg_label_data", "reward_data")
 TOKENS_END, LABELS_END = "_document", "_label_document"
 
 
@@ -80,6 +83,8 @@ class DataConfig(PreferenceDataKeys):
     """No attention across documents in a sample, and positions restart in each."""
     eod_mask_loss: bool = False
     """Positions whose input token is the end-of-document token do not count in the loss."""
+    curriculum_learning: Curriculum = Curriculum()
+    """Train the early steps on [the beginnings of their samples](training.md#a-growing-sequence-length)."""
     num_workers: Step = 2
     """Loader processes per rank."""
     data_cache_dir: str | None = None

@@ -47,6 +47,11 @@ RENAMED = {
     "rope_scaling.type": Alias("rope_scaling.rope_type"),
     "rope_scaling.rope_theta": Alias("rotary_emb_base"),
     "sparsity_config.num_sliding_window_blocks": Alias("sparsity_config.num_local_blocks"),
+    **{
+        f"pos_{split}_{kind}": Alias(f"{split}_{kind}")
+        for split in ("train", "valid", "test")
+        for kind in ("data_paths", "label_data_paths")
+    },
 }
 
 # A switch that, when on, stands for one value of another key.
@@ -108,6 +113,7 @@ IGNORED: dict[str, dict[str, Any]] = {
     },
     FULL_PRECISION: _off("use_bnb_optimizer fp16_lm_cross_entropy"),
     "routers and their losses are always in 32 bits": {"moe_lbl_in_fp32": Harmless((False, True))},
+    "log-probabilities are always in 32 bits": dict.fromkeys(("dpo_fp32", "kto_fp32"), True),
     REPORTS: {
         **_off("""
             wall_clock_breakdown dump_state wandb_init_all_ranks log_grad_pct_zeros log_optimizer_states char_level_ppl
@@ -133,6 +139,7 @@ IGNORED: dict[str, dict[str, Any]] = {
         **_absent("""
             world_size global_num_gpus rank local_rank user_script config_files git_hash dynamic_loss_scale
             do_train do_valid do_test"""),
+        "curriculum_seqlen": 0,
     },
     NO_EFFECT: {
         **_off("adlr_autoresume deepscale"),
@@ -145,7 +152,7 @@ IGNORED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 SPARSE_ATTENTION = "sparse attention other than `local`"
-PREFERENCES = "preference training (DPO, KTO, reward models, REINFORCE)"
+REINFORCE = "REINFORCE (DPO, KTO and reward models work)"
 GMLP = "gMLP"
 NVME = "offload to NVMe (`device: cpu` works)"
 PARTIAL_OFFLOAD = "partial offload"
@@ -173,28 +180,17 @@ REFUSED: dict[str, dict[str, Any]] = {
         "base_shapes_file": None,
         "mup_width_scale": 2,
     },
-    PREFERENCES: {
-        **{
-            key: None
-            for split in ("train", "valid", "test")
-            for key in (
-                f"{split}_reward_data_paths",
-                *(f"{side}_{split}_{kind}_paths" for side in ("pos", "neg") for kind in ("data", "label_data")),
-            )
-        },
-        **_off("dpo_reference_free reinforce_leave_one_out serve_model_weights"),
-        **dict.fromkeys(("dpo_fp32", "kto_fp32", "fp32_reinforce"), True),
-        **dict.fromkeys(("dpo_beta", "kto_beta", "kl_div_beta"), 0.1),
-        **dict.fromkeys(("kto_desirable_weight", "kto_undesirable_weight"), 1.0),
-        "dataset_impl": "gpt2",
+    REINFORCE: {
+        **_off("reinforce_leave_one_out serve_model_weights"),
+        "fp32_reinforce": True,
+        "kl_div_beta": 0.1,
         "kl_impl": "mse",
-        "precompute_model_name": None,
         "weight_server_port": 6000,
         "online_dataserver_ips": "localhost",
         "online_dataserver_ports": 10000,
     },
     "dataset formats other than `mmap`": {"data_impl": Harmless(("infer", "mmap"))},
-    "curriculum learning": {**_absent("curriculum_learning data_efficiency"), "curriculum_seqlen": 0},
+    "DeepSpeed's data efficiency (`curriculum_learning` works)": {"data_efficiency": None},
     "DeepSpeed's schedulers (`lr_decay_style` sets the schedule)": {"scheduler": None},
     "apex AMP (`precision` sets the number format)": {"amp": None},
     AUTOTUNING: _absent("autotuning autotuning_run"),
@@ -214,10 +210,11 @@ REFUSED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 REFUSED_VALUES = {
-    "train_impl": dict.fromkeys(("dpo", "rm", "kto", "reinforce"), PREFERENCES),
+    "train_impl": {"reinforce": REINFORCE},
+    "dataset_impl": {"online": REINFORCE},
     "optimizer.type": {
-        name: f"the optimizer {name} (Adam, SGD and Muon work)"
-        for name in ("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion")
+        name: f"the optimizer {name} (Adam, SGD, Muon and Lion work)"
+        for name in ("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd")
     },
     "zero_optimization.offload_optimizer.device": {"nvme": NVME},
     "zero_optimization.offload_param.device": {"nvme": NVME},

@@ -5,10 +5,12 @@ import math
 from megatron.config.compute import ComputeConfig
 from megatron.config.consistency import changed
 from megatron.config.custom import is_import_string
+from megatron.config.keys import RunConfig
 from megatron.config.layers import ATTENTION, MLP
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
+from megatron.config.preferences import PREFERENCES
 from megatron.config.report import Report
 
 _CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
@@ -35,7 +37,7 @@ def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | 
     elif attends and (heads // tensor) % context:
         text = f"`context_parallel_size` {context} does not divide the {heads // tensor} heads of a tensor rank."
         report.refuse("context_parallel_size", f"{text} {_offer(heads // tensor)}")
-    pieces = context * (tensor if parallel.sequence_parallel else 1)
+    pieces = _sequence_pieces(parallel)
     if seq_length and seq_length % pieces:
         keys = changed(parallel, "context_parallel_size", "sequence_parallel")
         text = f"`seq_length` {seq_length} cannot be cut into {pieces} equal pieces for `{'` and `'.join(keys)}`."
@@ -43,6 +45,42 @@ def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | 
     if parallel.stages > model.num_layers:
         text = f"`pipe_parallel_size` {parallel.stages} is more than `num_layers`."
         report.refuse("pipe_parallel_size", f"{text} Use at most {model.num_layers} stages.")
+
+
+def check_curriculum(config: RunConfig, report: Report) -> None:
+    curriculum, seq_length, key = config.data.curriculum_learning, config.data.seq_length, "curriculum_learning"
+    if not curriculum.enabled:
+        return
+    numbers, largest = curriculum.schedule_config, curriculum.max_difficulty or seq_length or curriculum.min_difficulty
+    lengths: tuple[int, ...] = (numbers.difficulty_step, largest)
+    if curriculum.schedule_type == "fixed_discrete":
+        lengths = numbers.difficulty
+        if len(lengths) != len(numbers.max_step) + 1 or list(numbers.max_step) != sorted(numbers.max_step):
+            report.refuse(key, f"`{key}` needs one more `difficulty` than `max_step`, and the steps in rising order.")
+    elif numbers.total_curriculum_step is None:
+        report.refuse(key, f"`{key}` needs `schedule_config.total_curriculum_step`.")
+    elif curriculum.min_difficulty > min(largest, seq_length or largest):
+        report.refuse(key, f"`{key}.min_difficulty` must be at most `max_difficulty` and `seq_length`.")
+    multiple = _sequence_pieces(config.parallel) * (FP8_ALIGNMENT if config.compute.fp8 else 1)
+    if any(length % multiple for length in lengths):
+        report.refuse(key, f"in this layout and precision, the lengths of `{key}` must be multiples of {multiple}.")
+    if config.optimizer.train_impl in PREFERENCES:
+        report.refuse(key, f"`{key}` would cut off the responses that `train_impl` compares. Remove it.")
+
+
+def _sequence_pieces(parallel: ParallelConfig) -> int:
+    return parallel.context_parallel_size * (parallel.model_parallel_size if parallel.sequence_parallel else 1)
+
+
+def check_adapters(config: RunConfig, report: Report) -> None:
+    model = config.model
+    if model.lora_rank and model.lora_dropout and config.compute.mlp_tile_tokens:
+        report.refuse("lora_dropout", "`lora_dropout` does not work with `mlp_tile_tokens`. Remove one.")
+    if model.lora_rank and model.moe_bias_update_rate:
+        text = "`moe_bias_update_rate` would change routers that `lora_rank` freezes."
+        report.refuse("moe_bias_update_rate", f"{text} Remove it.")
+    if model.trains_in_part and config.parallel.zero_optimization.stage == 3:
+        report.remark("ZeRO-3 divides only the trained weights. To divide the frozen ones, use `model_parallel_size`")
 
 
 def check_custom_code(model: ModelConfig, parallel: ParallelConfig, compute: ComputeConfig, report: Report) -> None:

@@ -12,8 +12,12 @@ MOST_SAMPLES = 10_000_000
 class GenerationConfig(Section):
     """Generation"""
 
-    text_gen_type: Literal["unconditional", "input-file", "interactive"] | None = None
-    """Where prompts come from."""
+    text_gen_type: Literal["unconditional", "input-file", "interactive", "precompute"] | None = None
+    """Where prompts come from. `precompute` writes [a reference's log-probabilities](preferences.md#the-reference)."""
+    apply_chat_template: bool = False
+    """Give each prompt to the model as a user's message, in its chat template."""
+    system_prompt: str | None = None
+    """The system message that comes before it."""
     temperature: NonNegative = 0.0
     """0 takes the likeliest token, unless `top_k`, `top_p` or `min_p` is set."""
     top_k: Step = 0

@@ -26,6 +26,7 @@ def meaning_of(model: "ModelConfig") -> dict[str, Any]:
         "use_bias_in_attn_output": model.attention_output_bias,
         "rotary_pct": model.rotary_width / model.head_width if model.head_width else 0.0,
         "rope_scaling": model.rope_scaling and model.rope_scaling.in_use(model.max_position_embeddings),
+        "lora_alpha": model.lora_scale * (model.lora_rank or 0),
         "attention_config": shortest_pattern(model.attention_config),
         "mlp_config": shortest_pattern([layer.feed_forward for layer in model.layers]),
     }
@@ -35,6 +36,8 @@ def meaning_of(model: "ModelConfig") -> dict[str, Any]:
         **dict.fromkeys(("rotary_pct", "rotary_emb_base", "rope_scaling"), rotary),
         "max_position_embeddings": model.pos_emb == "learned",
         "bias_gelu_fusion": model.activation == "gelu",
+        **dict.fromkeys(("lora_alpha", "lora_targets"), bool(model.lora_rank)),
+        **dict.fromkeys(("no_weight_tying", "use_bias_in_head"), not model.reward_head),
         "gpt_j_tied": model.gpt_j_residual,
         "mixer_options": any(map(is_import_string, model.attention_config)),
         "mlp_options": any(map(is_import_string, model.mlp_config)),

@@ -14,6 +14,7 @@ from megatron.config.meaning import meaning_of
 from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys
 from megatron.config.rope import RopeScaling
 from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive
+from megatron.config.tuning import TRAINING_ALL, TuningKeys
 from megatron.config.variants import SparsityConfig, VariantKeys
 
 InitMethod = Literal[
@@ -35,7 +36,7 @@ GATED_ACTIVATIONS = ("geglu", "geglu_tanh", "reglu", "swiglu", "bilinear", "glu"
 _EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"}
 
 
-class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
+class ModelConfig(TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """Model"""
 
     num_layers: Count
@@ -107,6 +108,8 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
     """Biases in the MLP."""
     use_bias_in_head: bool = False
     """A bias in the head, as in GPT-J."""
+    reward_head: bool = False
+    """One score for each token in place of the head. `train_impl: rm` sets this."""
     make_vocab_size_divisible_by: Count = 128
     """A new model's vocabulary is padded to a multiple of this times `model_parallel_size`."""
     padded_vocab_size: Count | None = None
@@ -162,6 +165,14 @@ class ModelConfig(RecurrentKeys, ExpertKeys, VariantKeys):
             "rotary_layers": tuple(map(self.turns, numbers)),
         }
         return self.model_copy(update={"num_layers": len(numbers), **lists})
+
+    def without_adapters(self) -> "ModelConfig":
+        """And with nothing frozen."""
+        return self.model_copy(update=TRAINING_ALL)
+
+    @property
+    def ties_head(self) -> bool:
+        return not (self.no_weight_tying or self.reward_head)
 
     @property
     def custom_code(self) -> list[str]:

@@ -16,7 +16,7 @@ class OptimizerParams(Section):
     lr: NonNegative = 1e-3
     """The peak learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """Adam's decay rates."""
+    """Adam's decay rates, or Lion's, whose default is `[0.9, 0.99]`."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     momentum: Fraction | None = None
@@ -26,7 +26,7 @@ class OptimizerParams(Section):
 class OptimizerChoice(Section):
     """An optimizer and its numbers."""
 
-    type: Literal["adam", "fusedadam", "sgd", "muon"] = "adam"
+    type: Literal["adam", "fusedadam", "sgd", "muon", "lion"] = "adam"
     """In any letter case. `Adam` is AdamW. `FusedAdam` is apex's where that is installed, and otherwise `Adam`."""
     params: OptimizerParams = OptimizerParams()
     """The optimizer's own numbers."""

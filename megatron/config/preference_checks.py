@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.config.data import LABELS_END, TOKENS_END, DataConfig, path_key
+from megatron.config.data import LABELS_END, SPLITS, TOKENS_END, DataConfig, path_key
 from megatron.config.keys import RunConfig
 from megatron.config.preferences import PAIRWISE, PREFERENCES
 from megatron.config.report import Report
@@ -24,7 +24,7 @@ def preference_data_meant(data: DataConfig, objective: str, given: Mapping[str, 
     values = data.model_dump()
     if objective in PAIRWISE and data.data_path and not (data.neg_data_path or data.data_path.endswith(TOKENS_END)):
         values["data_path"] += CHOSEN_END
-    for split in (None, "train", "valid", "test"):
+    for split in (None, *SPLITS):
         for kind, objectives in _USED_BY.items():
             key = path_key(split, kind)
             if objective in objectives:
@@ -38,7 +38,9 @@ def preference_data_meant(data: DataConfig, objective: str, given: Mapping[str, 
     if given.get("pack_impl") not in (None, "unpacked"):
         report.ignore("pack_impl", f"under `train_impl: {objective}`, each example is scored alone")
     pairing = "pairwise" if objective in PAIRWISE else "gpt2"
-    return DataConfig(**values | {"dataset_impl": pairing, "pack_impl": "unpacked", "document_masking": False})
+    return DataConfig.model_validate(
+        values | {"dataset_impl": pairing, "pack_impl": "unpacked", "document_masking": False}
+    )
 
 
 def _complete(values: dict[str, Any], split: str | None, kind: str, objective: str, report: Report) -> None:
@@ -70,12 +72,21 @@ def check_preferences(config: RunConfig, report: Report) -> None:
         )
     if config.data.precompute_model_name and objective == "dpo" and optimizer.dpo_reference_free:
         report.refuse("dpo_reference_free", "`dpo_reference_free` and `precompute_model_name` exclude each other.")
+    if config.data.precompute_model_name and config.model.rotary_switch:
+        text = "under `longrope`, a log-probability depends on the length of the batch that it is computed in."
+        report.refuse("precompute_model_name", f"{text} Remove `precompute_model_name`.")
     if objective not in PREFERENCES:
         return
+    if objective == "rm" and config.logging.log_sample_prompts:
+        report.refuse("log_sample_prompts", "a reward model writes no text. Remove `log_sample_prompts`.")
     if config.training.eval_position_buckets:
         report.ignore("eval_position_buckets", f"under `train_impl: {objective}`, a loss belongs to a whole example")
-    if objective != "rm" and (config.model.hidden_dropout or config.model.attention_dropout):
-        report.remark("the reference runs without dropout, so dropout adds noise to every reward")
+    if objective != "rm" and (config.model.hidden_dropout or config.model.attention_dropout or config.compute.fp8):
+        report.remark("the reference runs without dropout or FP8, so those add noise to every reward")
+    if config.data.eod_mask_loss:
+        report.refuse(
+            "eod_mask_loss", f"`eod_mask_loss` would hide parts of the responses from {objective}. Remove it."
+        )
 
 
 def holds_reference(config: RunConfig) -> bool:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from megatron.config.section import NonNegative, Positive, Section
 
+DEFAULT_BETA = 0.1
 PAIRWISE = ("dpo", "rm")
 PREFERENCES = (*PAIRWISE, "kto")
 """The values of `train_impl` under which a sample is one pair, or one example with a reward."""
@@ -12,11 +13,11 @@ PREFERENCES = (*PAIRWISE, "kto")
 class PreferenceKeys(Section):
     """A part of OptimizerConfig."""
 
-    dpo_beta: Positive = 0.1
+    dpo_beta: Positive = DEFAULT_BETA
     """How strongly DPO holds the model to its reference."""
     dpo_reference_free: bool = False
     """Take all of the reference's log-probabilities as 0."""
-    kto_beta: Positive = 0.1
+    kto_beta: Positive = DEFAULT_BETA
     """How strongly KTO holds the model to its reference."""
     kto_desirable_weight: NonNegative = 1.0
     """KTO's weight of an example whose reward is above 0."""

@@ -12,6 +12,7 @@ from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.paths import local_name, presets_dir
+from megatron.config.preference_checks import check_preferences, preference_data_meant
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
 from megatron.config.section import Section
@@ -48,9 +49,11 @@ def build_config(
     model, tokenizer = retired.model_meant(config.model, old, settings.values, report), config.tokenizer
     if tokenizer.vocab_file and "tokenizer_type" not in values:
         tokenizer = tokenizer_config(None, tokenizer.vocab_file, tokenizer.merge_file)
+    objective = config.optimizer.train_impl
+    model = model.model_copy(update={"reward_head": True}) if objective == "rm" else model
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
-        "data": retired.data_meant(config.data, model, old, report),
+        "data": preference_data_meant(retired.data_meant(config.data, model, old, report), objective, given, report),
         "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
     }
@@ -71,6 +74,7 @@ def missing_for_training(config: RunConfig) -> list[str]:
             training.train_micro_batch_size_per_gpu or training.train_batch_size
         ),
         "`data_path` or `train_data_paths`": data.data_path or data.train_data_paths,
+        "`train_impl: rm` for a reward model": not config.model.reward_head or config.optimizer.train_impl == "rm",
     }
     return [keys for keys, value in needs.items() if not value]
 
@@ -105,6 +109,9 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_launch(config.launch, report)
     feasibility.check_split(config.model, config.parallel, config.data.seq_length, report)
     feasibility.check_custom_code(config.model, config.parallel, config.compute, report)
+    feasibility.check_curriculum(config, report)
+    feasibility.check_adapters(config, report)
+    check_preferences(config, report)
     check_experts(config, report)
     check_recurrent(config, report)
     feasibility.check_zero(config.parallel, config.optimizer, report)

@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron.config import fates, retired
 from megatron.config.compute import LossScaling
+from megatron.config.data import DATASET_KINDS, SPLITS, path_key
 from megatron.config.layer_lists import read_layer_lists
 from megatron.config.report import COMMAND_LINE, Report, show
 from megatron.config.spelling import did_you_mean
@@ -16,11 +17,10 @@ _ALTERNATIVES = (
     (("lr_decay_iters",), ("lr_decay_fraction",)),
     (("ffn_hidden_size",), ("intermediate_size",), ("expansion_factor",)),
     (
-        ("data_path", "label_data_path"),
-        tuple(
-            f"{split}_{kind}"
-            for split in ("train", "valid", "test")
-            for kind in ("data_paths", "label_data_paths", "data_weights")
+        tuple(path_key(None, kind) for kind in DATASET_KINDS),
+        (
+            *(path_key(split, kind) for split in SPLITS for kind in DATASET_KINDS),
+            *map("{}_data_weights".format, SPLITS),
         ),
     ),
 )
@@ -36,6 +36,8 @@ def translate(values: Values, unset: frozenset[str], report: Report) -> None:
     read_layer_lists(values, report)
     _check_deepspeed_extras(values, report)
     _drop_overridden_alternatives(values, report)
+    if _get(values, "optimizer.type") == "lion" and _get(values, "optimizer.params.betas") is None:
+        _put(values, "optimizer.params.betas", [0.9, 0.99])
     if _get(values, "rope_scaling") == {"rope_type": "default"}:
         values["rope_scaling"] = None
     if isinstance(values.get("split"), list):

@@ -9,6 +9,7 @@ from megatron.config import fates, retired
 from megatron.config.custom import is_import_string
 from megatron.config.keys import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, own_name
 from megatron.config.report import Report
+from megatron.config.tuning import TRAINING_ALL
 
 
 def _keys_of(sections: str) -> set[str]:
@@ -18,14 +19,17 @@ def _keys_of(sections: str) -> set[str]:
 _INITIAL_WEIGHTS = {"init_method", "output_layer_init_method", "init_method_std"}
 _METHODS_WITH_STD = {"normal", "scaled_normal", "single_residual_scaled_normal"}
 _FINDING_A_MODEL = {*_keys_of("model tokenizer"), "save", "load", "iteration", "trust_code", "seq_length", "seed"}
-_RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "attention_dropout"}) | {
+_RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "attention_dropout", *TRAINING_ALL}) | {
     *("precision", "fp16", "fp16_on_cpu", "tf32", "attention_backend", "fast_products"),
     *("fused_kernels", "compile", "fp8"),  # named when the model is loaded
     "train_micro_batch_size_per_gpu",
 }
+_PROMPT_FILES = {"text_gen_type", "num_samples", "prompt_end", "sample_input_file", "sample_output_file"}
 _READ_BY = {
     "train": KEYS.keys() - _keys_of("generation evaluation"),
     "generate": _RUNNING_A_MODEL | _keys_of("generation"),
+    "chat": _RUNNING_A_MODEL | (_keys_of("generation") - _PROMPT_FILES),
+    "precompute": _RUNNING_A_MODEL | _keys_of("data") | {"text_gen_type", "train_impl"},
     "eval": _RUNNING_A_MODEL | _keys_of("evaluation"),
     "doctor": _FINDING_A_MODEL
     | _keys_of("optimizer compute parallel launch")
@@ -37,10 +41,11 @@ _READ_BY = {
 def ignored_by(command: str, values: Mapping[str, Any]) -> list[str]:
     """At most one notice. Any other command that reads a config describes what training would do with it."""
     command = command if command in _READ_BY else "train"
+    read = _READ_BY["precompute" if command == "generate" and values.get("text_gen_type") == "precompute" else command]
     switches, ignored = fates.SWITCHES | retired.SWITCHES, []
     for key, value in values.items():
         target = switches[key][0] if key in switches and value else own_name(key)
-        if target in DOTTED_KEYS and target.partition(".")[0] not in _READ_BY[command] and _is_set(target, value):
+        if target in DOTTED_KEYS and target.partition(".")[0] not in read and _is_set(target, value):
             ignored.append(key)
     return [f"ignored (not used by `deepy {command}`): {', '.join(ignored)}"] if ignored else []
 
@@ -69,6 +74,11 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     for options, kinds in (("mixer_options", "attention_config"), ("mlp_options", "mlp_config")):
         yield not any(map(is_import_string, getattr(model, kinds))), options, f"`{kinds}` names no class"
     yield not is_import_string(config.optimizer.train_impl), "objective_options", "`train_impl` names no class"
+    objective = config.optimizer.train_impl
+    yield objective != "dpo", "dpo_beta dpo_reference_free precompute_model_name", "only for `train_impl: dpo`"
+    yield objective != "kto", "kto_beta kto_desirable_weight kto_undesirable_weight", "only for `train_impl: kto`"
+    yield not model.lora_rank, "lora_alpha lora_targets lora_dropout", "`lora_rank` is not set"
+    yield not model.trains_in_part, "unfreeze", "nothing is frozen"
     methods = {model.init_method, model.output_layer_init_method}
     yield not methods & _METHODS_WITH_STD, "init_method_std", f"not used by {' or '.join(sorted(methods))}"
     yield kind != "GPT2BPETokenizer", "merge_file", f"not used by {kind}"
@@ -77,6 +87,8 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield data.data_path, "weight_by_num_documents", "`data_path` is one dataset"
     yield not data.weight_by_num_documents, "weighted_sampler_alpha", "`weight_by_num_documents` is off"
     yield data.pack_impl == "packed", "allow_chopped", "`pack_impl` is packed"
+    growth = " ".join(key for key in DOTTED_KEYS if key.startswith("curriculum_learning."))
+    yield not data.curriculum_learning.enabled, growth, "`curriculum_learning.enabled` is off"
     yield config.schedule.lr_decay_style != "wsd", "wsd_decay_fraction", "only for `lr_decay_style: wsd`"
     yield not config.training.eval_iters, "eval_at_start eval_position_buckets", "`eval_iters` is 0"
     yield not checkpoint.checkpoint_factor, "checkpoint_scale", "`checkpoint_factor` is not set"
@@ -94,4 +106,5 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     generation = config.generation
     prompts = generation.text_gen_type or ("input-file" if generation.sample_input_file else "unconditional")
     yield prompts != "input-file", "sample_input_file", f"`text_gen_type` is {prompts}"
+    yield not generation.apply_chat_template, "system_prompt", "`apply_chat_template` is off"
     yield prompts != "unconditional", "num_samples", f"`text_gen_type` is {prompts}"

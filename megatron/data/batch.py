@@ -43,6 +43,9 @@ class Batch:
     def pin_memory(self) -> "Batch":
         return self._map(Tensor.pin_memory)
 
+    def cut(self, length: int) -> "Batch":
+        return self._map(lambda tensor: tensor[:, :length].contiguous() if tensor.dim() == 2 else tensor)
+
     def half(self, number: int) -> "Batch":
         """Each sample's first row, or its second."""
         samples = len(self.sample_ids)
@@ -67,8 +70,8 @@ class Batch:
         return torch.arange(len(self.tokens), device=self.tokens.device) * self.tokens.shape[1] + self.lengths - 1
 
     def row_sums(self, values: Tensor) -> Tensor:
-        """Of a value for each token, over the tokens that count. In float64."""
-        totals = (values * self.loss_weights).flatten().cumsum(0, dtype=torch.float64)[self.row_ends()]
+        """Of a value for each token, which must be 0 in the padding. In float64."""
+        totals = values.flatten().cumsum(0, dtype=torch.float64)[self.row_ends()]
         return totals.diff(prepend=totals.new_zeros(1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":

@@ -9,12 +9,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron.config.data import DataConfig, path_key
+from megatron.config.data import SPLITS, DataConfig, path_key
 from megatron.data.blend import normalise
 from megatron.data.indexed import dataset_exists
 from megatron.messages import UserError
-
-SPLIT_NAMES = ("train", "valid", "test")
 
 
 class Paths(NamedTuple):
@@ -37,7 +35,7 @@ class Located:
 
 def locate(config: DataConfig, tokenize: Callable[[str], str] | None = None) -> Located:
     """`tokenize` makes a dataset of raw text, and returns its prefix. Without it, every path must name a dataset."""
-    listed = _listed_paths(config)
+    listed = listed_paths(config)
     sources = [paths for split in listed.values() for paths in split]
     may_be_raw = {paths.data for paths in sources if not (paths.neg_data or paths.reward_data)}
     prefixes = {}
@@ -54,7 +52,7 @@ def split_shares(split: str) -> dict[str, float]:
         shares = []
     if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
         raise UserError(f'split is {split!r}, but must be up to three shares that are not all 0, such as "969, 30, 1".')
-    return dict(zip(SPLIT_NAMES, normalise([*shares, 0, 0][:3]), strict=True))
+    return dict(zip(SPLITS, normalise([*shares, 0, 0][:3]), strict=True))
 
 
 def split_ranges(document_count: int, split: str) -> dict[str, range]:
@@ -62,7 +60,7 @@ def split_ranges(document_count: int, split: str) -> dict[str, range]:
     ends = list(accumulate(round(share * document_count) for share in split_shares(split).values()))
     # Training absorbs the rounding error, as far as it has documents.
     bounds = [0, *(max(end - ends[-1] + document_count, 0) for end in ends)]
-    return {name: range(bounds[number], bounds[number + 1]) for number, name in enumerate(SPLIT_NAMES)}
+    return {name: range(bounds[number], bounds[number + 1]) for number, name in enumerate(SPLITS)}
 
 
 def dataset_prefix(path: str) -> str | None:
@@ -77,14 +75,14 @@ def dataset_prefix(path: str) -> str | None:
     return None if is_raw else path
 
 
-def _listed_paths(config: DataConfig) -> dict[str, list[Paths]]:
+def listed_paths(config: DataConfig) -> dict[str, list[Paths]]:
     if config.data_path:
         paths = Paths(*(getattr(config, path_key(None, kind)) for kind in Paths._fields))
-        return {name: [paths] for name in SPLIT_NAMES}
+        return {name: [paths] for name in SPLITS}
     if not config.train_data_paths:
         raise UserError("The config names no training data. Set data_path, or train_data_paths.")
     listed = {}
-    for name in SPLIT_NAMES:
+    for name in SPLITS:
         if count := len(getattr(config, f"{name}_data_paths") or ()):
             columns = (one_per_path(config, name, path_key(name, kind)) or [None] * count for kind in Paths._fields)
             listed[name] = list(map(Paths, *columns))

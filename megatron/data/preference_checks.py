@@ -11,7 +11,7 @@ _REMEDY = "Use the datasets that one `deepy preprocess` wrote together."
 _ANY_LENGTH = 2**31
 
 
-def check_preference_source(source: Source, cache: IndexCache) -> None:
+def check_preference_source(source: Source, seq_length: int, cache: IndexCache) -> None:
     sides = [source] if source.rejected is None else [source, source.rejected]
     for other in (sides[-1].tokens, source.rewards):
         if other is not None and len(other) != len(source.tokens):
@@ -21,17 +21,18 @@ def check_preference_source(source: Source, cache: IndexCache) -> None:
         if not (answered := side.has_label(_ANY_LENGTH, cache)).all():
             first, more = side.documents[int(answered.argmin())], int((~answered).sum()) - 1
             raise UserError(
-                f"Document {first:,} of {side.name}{f', like {more:,} more,' * bool(more)} has no response: none of its "
-                "tokens has a label.\nTake such records out, and preprocess again."
+                f"Document {first:,} of {side.name}{f', like {more:,} more,' * bool(more)} has no response: none of "
+                "its tokens has a label.\nTake such records out, and preprocess again."
             )
         if side.reference is not None:
-            _check_reference(side.reference, side.tokens)
+            _check_reference(side.reference, side.tokens, seq_length)
     if source.rewards is not None:
         _check_rewards(source.rewards)
 
 
-def _check_reference(reference: IndexedDataset, tokens: IndexedDataset) -> None:
-    if len(reference) != len(tokens) or (reference.sizes < tokens.sizes - 1).any() or reference.dtype.kind != "f":
+def _check_reference(reference: IndexedDataset, tokens: IndexedDataset, seq_length: int) -> None:
+    needed = np.minimum(tokens.sizes - 1, seq_length)
+    if len(reference) != len(tokens) or (reference.sizes < needed).any() or reference.dtype.kind != "f":
         raise UserError(
             f"{reference.prefix} does not hold a log-probability for each token of {tokens.prefix}.\n"
             "Write it again, with `deepy generate` and `text_gen_type: precompute`."

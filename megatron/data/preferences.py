@@ -1,7 +1,7 @@
 """Samples for training on preferences. Each has two rows.
 
-A pair has its chosen side and its rejected side. An example with a reward has itself, and its prompt with the response of
-the sample before it, from which KTO estimates how far the model has drifted.
+A pair has its chosen side and its rejected side. An example with a reward has itself, and its prompt with the
+response of the sample before it, from which KTO estimates how far the model has drifted.
 """
 
 import numpy as np

@@ -15,11 +15,11 @@ from megatron.messages import UserError
 SCANNED_TOKENS = 1 << 30
 
 
-def open_sources(config: DataConfig, located: Located, cache: IndexCache) -> dict[str, Members]:
-    """By split name."""
+def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: bool = True) -> dict[str, Members]:
+    """By split name. Without `scan`, even small datasets are only sampled."""
     rewards = {paths.reward_data for split in located.paths.values() for paths in split}
     datasets = {path: IndexedDataset(prefix, path in rewards) for path, prefix in located.prefixes.items()}
-    scan_all = sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
+    scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
     surveys = {path: survey(datasets[path], cache, scan_all=scan_all) for path in datasets if path not in rewards}
 
     def side(name: str, path: str, labels: str | None) -> Source:

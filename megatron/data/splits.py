@@ -59,7 +59,7 @@ def build_splits(
     check_datasets(sources + rejected, vocab_size, tokenizer.eod_id, position is not None)
     for source in sources:
         if source.rejected or source.rewards is not None:
-            check_preference_source(source, cache)
+            check_preference_source(source, config.seq_length, cache)
     order_rules = OrderRules(config.seq_length, training.seed, config.pack_impl, config.allow_chopped)
     masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
     rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)

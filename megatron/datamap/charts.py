@@ -13,11 +13,12 @@ EXTENT = 10.0
 
 def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, Any]:
     compared = "loss_change" in columns
-    texts = ["prompt", "response"] if "response" in columns else ["text"]
+    texts: list[str] = [name for name in ("prompt", "response", "rejected_response") if name in columns] or ["text"]
+    measures = [name for name in ("loss", "margin", "loss_change") if name in columns]
     styles = {"id": {"renderer": "plain"}, "text": {"display": "hidden"}}
     styles |= {name: {"renderer": "plain", "display": "full"} for name in texts}
-    shared: dict[str, Any] = {name: _histogram(name) for name in ("loss", "loss_change") if name in columns}
-    shared |= {name: _counts(name) for name in ("outcome", "source", "split") if name in columns}
+    shared: dict[str, Any] = {name: _histogram(name) for name in measures}
+    shared |= {name: _counts(name) for name in ("preference", "outcome", "source", "split") if name in columns}
     shared["counted_tokens"] = _histogram("counted_tokens")
     charts: dict[str, Any] = {}
     states, tabs = {}, {}
@@ -34,7 +35,7 @@ def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, An
             "table": {
                 "type": "instances",
                 "title": "Samples",
-                "columns": ["id", "loss", *["loss_change"] * compared, *texts, cluster, "source", "split"],
+                "columns": ["id", *measures, *texts, cluster, "source", "split"],
                 "sort": [{"column": "loss", "direction": "descending"}],
             },
             "clusters": _cluster_losses(layout),

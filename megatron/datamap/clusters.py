@@ -44,7 +44,7 @@ class Layout:
 
 def rank_clusters(kind: str, samples: Samples, points: np.ndarray, numbers: np.ndarray) -> list[Cluster]:
     numbers = np.unique(numbers, return_inverse=True)[1]
-    counted = samples.column("counted_tokens")
+    counted = samples.weights
     losses = np.bincount(numbers, samples.column("loss") * counted) / np.bincount(numbers, counted)
     keywords = cluster_keywords(samples.texts(_KEYWORD_CHARACTERS), numbers)
     clusters = []

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron.config.preference_checks import CHOSEN_END, REJECTED_END
 from megatron.data.description import LABELS_END, TOKENS_END, joint_description, write_description
 from megatron.data.indexed import IndexedWriter, dataset_exists
 from megatron.files import replacing
 from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
 from megatron.infer.scoring.columns import restore_record
-from megatron.infer.scoring.folder import ScoreFolder
+from megatron.infer.scoring.folder import InputEntry, ScoreFolder
 from megatron.infer.scoring.parts import DatasetInput, numbered_parts
 from megatron.messages import UserError, notice
 
@@ -21,7 +22,8 @@ def check_destination(scores: ScoreFolder, path: Path) -> None:
     raw = scores.manifest.inputs[0].tokens is None
     if raw and path.suffix != ".jsonl":
         raise UserError(f"--filtered {path}: records are written as JSON Lines, so give a name that ends in .jsonl.")
-    if path.exists() if raw else dataset_exists(path) or dataset_exists(_label_prefix(path)):
+    datasets = [name for prefix in _prefixes(scores, path) for name in (prefix, _label_prefix(prefix))]
+    if path.exists() if raw else any(map(dataset_exists, datasets)):
         raise UserError(f"--filtered {path} exists. Choose another name, or delete it first.")
 
 
@@ -56,30 +58,42 @@ def _write_records(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
     return f"{path}: {wanted.sum():,} of {len(np.unique(records)):,} records"
 
 
-def _label_prefix(path: Path) -> str:
-    return str(path).removesuffix(TOKENS_END) + LABELS_END
+def _prefixes(scores: ScoreFolder, path: Path) -> list[str]:
+    stem = str(path).removesuffix(CHOSEN_END)
+    return [stem + CHOSEN_END, stem + REJECTED_END] if scores.manifest.has_pairs else [str(path)]
+
+
+def _label_prefix(prefix: str) -> str:
+    return prefix.removesuffix(TOKENS_END) + LABELS_END
 
 
 def _write_datasets(scores: ScoreFolder, keep: np.ndarray, path: Path) -> str:
     """Documents are copied whole from the input, whatever was cut off them for scoring."""
-    inputs = [DatasetInput(entry.tokens or "", entry.labels) for entry in scores.manifest.inputs]
+    inputs = list(map(_opened, scores.manifest.inputs))
     labelled = any(given.labels is not None for given in inputs)
     description = joint_description([entry.tokens or "" for entry in scores.manifest.inputs])
-    digests, start = [], 0
+    dtype = np.result_type(*(side.tokens.dtype for given in inputs for side in (given, given.rejected) if side))
+    prefixes, digests, start = _prefixes(scores, path), [], 0
     with ExitStack() as stack:
-        tokens = stack.enter_context(IndexedWriter(path, np.result_type(*(given.tokens.dtype for given in inputs))))
-        labels = stack.enter_context(IndexedWriter(_label_prefix(path), "<i4")) if labelled else None
+        tokens = [stack.enter_context(IndexedWriter(prefix, dtype)) for prefix in prefixes]
+        labels = [stack.enter_context(IndexedWriter(_label_prefix(prefix), "<i4")) for prefix in prefixes if labelled]
         for number, (_, part) in numbered_parts(inputs):
             samples = describe_part(part, facts := PartFacts(number, 0), 0)
             digests.append(facts.token_digest + facts.label_digest)
             for position in np.flatnonzero(keep[start : start + len(samples)]):
-                tokens.add((sample := samples[position]).tokens)
-                if labels is not None:
-                    labels.add(sample.tokens if sample.labels is None else sample.labels)
+                for at, side in enumerate(samples[position].sides):
+                    tokens[at].add(side.tokens)
+                    if labelled:
+                        labels[at].add(side.tokens if side.labels is None else side.labels)
             start += len(samples)
         if fingerprint(digests) != scores.manifest.fingerprints["tokens"]:
             names = ", ".join(os.path.basename(given.name) for given in inputs[:3])
             raise UserError(f"{names} has changed since it was scored, so nothing was written. Score it again.")
-    write_description(str(path), description)
-    beside = f", and their labels in {_label_prefix(path)}" if labelled else ""
-    return f"{path}: {keep.sum():,} of {len(keep):,} documents{beside}"
+    for prefix in prefixes:
+        write_description(prefix, description)
+    beside = f", and their labels in {_label_prefix(prefixes[0])}" if labelled else ""
+    return f"{prefixes[0]}: {keep.sum():,} of {len(keep):,} documents{beside}"
+
+
+def _opened(entry: InputEntry) -> DatasetInput:
+    return DatasetInput(entry.tokens or "", entry.labels, _opened(entry.rejected) if entry.rejected else None)

@@ -38,7 +38,7 @@ def draw_picture(samples: Samples, layouts: Sequence[Layout], path: Path) -> Non
             dots = axes.scatter(*layout.points[order].T, c=values[order], s=size, linewidths=0, **colours)
             axes.set_title(f"{layout.kind.capitalize()} layout, by {title}")
             axes.set_axis_off()
-            _label(axes, layout, values, samples.column("counted_tokens"))
+            _label(axes, layout, values, samples.weights)
         figure.colorbar(dots, ax=panels, label=title, shrink=0.6, extend="both")
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=130)

@@ -19,11 +19,13 @@ class Report:
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
         self.loss, self.change = samples.column("loss"), samples.change
-        self.counted = samples.column("counted_tokens").astype(np.float64)
+        self.counted, self.weights = samples.column("counted_tokens"), samples.weights
         self.source, self.split = samples.column("source"), samples.column("split")
 
     def markdown(self, layouts: Sequence[Layout]) -> str:
         blocks = ["# Data map", self._introduction()]
+        if self.samples.scores.manifest.has_pairs:
+            blocks += self._disagreements(layouts)
         for layout in layouts:
             blocks += self._ranking(layout)
             if self.change is not None:
@@ -37,15 +39,30 @@ class Report:
     def _introduction(self) -> str:
         scores, baseline = self.samples.scores, self.samples.baseline
         inputs = ", ".join(entry.name for entry in scores.manifest.inputs[:3])
+        unit = "pairs" if scores.manifest.has_pairs else "counted tokens"
         lines = [
             f"{len(self.samples):,} samples of {_text(inputs)}, scored by {_text(scores.manifest.model)}.",
-            f"A group's loss is the mean over its counted tokens. Over all it is {self._mean(self.loss):.3f}.",
+            f"A group's loss is the mean over its {unit}. Over all it is {self._mean(self.loss):.3f}.",
         ]
         if baseline is not None:
             lines.append(f"A change is the loss less that under {_text(baseline.origin.model)}, ± its standard error.")
         if hidden := scores.samples - len(self.samples):
             lines.append(f"{hidden:,} more samples have no finite loss.")
         return "\n".join(lines)
+
+    def _disagreements(self, layouts: Sequence[Layout]) -> Iterator[str]:
+        margin = self.samples.column("margin")
+        wrong = margin <= 0
+        yield "## Where the model disagrees with the labels"
+        yield f"It does not prefer the chosen response in {wrong.sum():,} of {len(wrong):,} pairs."
+        clusters = sorted((c for layout in layouts for c in layout.clusters), key=lambda c: -wrong[c.members].mean())
+        rows = [
+            (c.label(6), f"{wrong[c.members].mean():.0%}", f"{margin[c.members].mean():+.3f}", f"{len(c.members):,}")
+            for c in clusters[:_RANKED]
+        ]
+        yield _table(("Cluster", "Disagrees", "Margin", "Pairs"), rows)
+        yield "The pairs with the lowest margins:"
+        yield self._examples(np.argsort(margin)[:_CHANGED])
 
     def _ranking(self, layout: Layout) -> Iterator[str]:
         yield f"## Clusters by loss: {layout.kind} layout"
@@ -122,14 +139,14 @@ class Report:
         return _table((title, "Loss", "Samples", *["Change"] * (self.change is not None)), rows)
 
     def _mean(self, values: np.ndarray, members: np.ndarray | slice = slice(None)) -> float:
-        return float(np.average(values[members], weights=self.counted[members]))
+        return float(np.average(values[members], weights=self.weights[members]))
 
     def _change(self, members: np.ndarray) -> str:
         assert self.change is not None
         mean, count = self._mean(self.change, members), len(members)
         if count == 1:
             return f"{mean:+.3f}"
-        deviations = (self.change[members] - mean) * self.counted[members] / self.counted[members].sum()
+        deviations = (self.change[members] - mean) * self.weights[members] / self.weights[members].sum()
         return f"{mean:+.3f} ± {np.sqrt(deviations @ deviations * count / (count - 1)):.3f}"
 
     def _main_source(self, cluster: Cluster) -> str:
@@ -143,6 +160,8 @@ class Report:
             row = self.samples.table.slice(position, 1).to_pylist()[0]
             parts = [row["prompt"], row["response"]] if "response" in row else [row["text"]]
             text = " [response] ".join(_excerpt(part, _EXAMPLE_CHARACTERS // len(parts)) for part in parts)
+            if "rejected_response" in row:
+                text += f" [rejected] {_excerpt(row['rejected_response'], _EXAMPLE_CHARACTERS // 2)}"
             change = "" if self.change is None else f", change {self.change[position]:+.2f}"
             facts = f"id {row['id']}, loss {self.loss[position]:.2f}{change}"
             lines.append(f"    {facts}: {text}")

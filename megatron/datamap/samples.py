@@ -37,6 +37,13 @@ class Samples:
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()
 
+    @property
+    def weights(self) -> np.ndarray:
+        """In the mean loss of a group. A pair's loss is not one per token."""
+        return (
+            np.ones(len(self)) if self.scores.manifest.has_pairs else self.column("counted_tokens").astype(np.float64)
+        )
+
     @cached_property
     def baseline_loss(self) -> np.ndarray | None:
         return None if self.baseline is None else self.baseline.loss[self.shown]
@@ -78,6 +85,7 @@ def read_samples(scores: ScoreFolder, baseline: Baseline | None = None) -> Sampl
     share = min(max(_CHARACTERS // max(scores.samples, 1), _FEWEST_CHARACTERS), _MOST_CHARACTERS)
     columns = ["id", "source", "split", "text", "token_count", "counted_tokens", "cut_tokens", "loss"]
     columns += ["response_start"] * _has_responses(scores)
+    columns += ["margin", "rejected_response"] * scores.manifest.has_pairs
     table = pa.concat_tables(_shorten(part, share) for part in scores.tables(columns))
     shown = np.isfinite(table["loss"].to_numpy())
     if baseline is not None:
@@ -109,6 +117,8 @@ def _shorten(table: pa.Table, characters: int) -> pa.Table:
         pairs = list(zip(whole, table["response_start"].fill_null(0).to_pylist(), strict=True))
         texts["prompt"] = [_start(text[:start].removesuffix("\n\n"), characters) for text, start in pairs]
         texts["response"] = [_start(text[start:], characters) for text, start in pairs]
+    if "rejected_response" in table.column_names:
+        texts["rejected_response"] = [_start(text, characters) for text in table["rejected_response"].to_pylist()]
     columns = {name: table[name] for name in table.column_names if name != "response_start"}
     columns |= {name: pa.array(values, pa.large_string()) for name, values in texts.items()}
     return pa.table(columns | {"shortened": pc.greater(pc.utf8_length(table["text"]), characters)})

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from megatron.datamap.samples import Samples
-from megatron.infer.scoring.progress import ProgressLine
+from megatron.infer.progress import ProgressLine
 from megatron.messages import UserError, import_extra, notice, tell
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

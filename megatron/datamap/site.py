@@ -19,7 +19,7 @@ from megatron.files import replacing
 from megatron.infer.scoring.columns import free_name
 
 _RECORD_FILE_BYTES = 1 << 25  # the browser holds one such file at a time
-_HALVES = ("prompt", "response")
+_PARTS = ("prompt", "response", "rejected_response")
 # Red for the first, and no grey, which stands for all the values past the tenth.
 _COLOURS = [
     "#d62728",
@@ -40,6 +40,9 @@ def sample_table(samples: Samples, layouts: Sequence[Layout]) -> pa.Table:
     columns = {name: samples.table[name] for name in ("id", "loss")}
     # The viewer bins colours by equal widths, which a few outliers would stretch.
     columns["loss_percentile"] = (100 * (rankdata(samples.column("loss")) - 0.5) / len(samples)).astype(np.float32)
+    if samples.scores.manifest.has_pairs:
+        agrees = np.where(samples.column("margin") > 0, "agrees", "disagrees")
+        columns |= {"margin": samples.table["margin"], "preference": agrees}
     if samples.change is not None:
         columns |= {"baseline_loss": samples.baseline_loss, "loss_change": samples.change, "outcome": samples.outcomes}
     columns["text"] = samples.table["text"]
@@ -57,7 +60,7 @@ def write_site(samples: Samples, table: pa.Table, layouts: Sequence[Layout], fol
     """`table` is the `sample_table`."""
     write_viewer(folder)
     records = _write_records(samples, table.column_names, folder / "data")
-    for name in _HALVES[::-1] if "response" in samples.table.column_names else ():
+    for name in (name for name in _PARTS[::-1] if name in samples.table.column_names):
         table = table.add_column(table.column_names.index("text") + 1, name, samples.table[name])
     table, labels = _with_points(table.append_column("__shortened", samples.table["shortened"]), layouts)
     with replacing(folder / "data" / "dataset.parquet") as file:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 
+from megatron.data.batch import Batch
 from megatron.engine.stage import Stage
 from megatron.parallel.mesh import Mesh
 
@@ -46,16 +48,16 @@ class FlatDriver:
         with _quiet():
             self.engine = deepspeed.initialize(model=stage, optimizer=optimizer, config=config, mpu=MeshAsMpu(mesh))[0]
 
-    def train(self, micro_batches: int) -> None:
+    def train(self, batches: Sequence[Batch]) -> None:
         self.engine.train()
-        for _ in range(micro_batches):
+        for _ in batches:
             self.engine.backward(self.engine())
             self.engine.step()
 
-    def evaluate(self, micro_batches: int) -> None:
+    def evaluate(self, batches: Sequence[Batch]) -> None:
         self.engine.eval()
         with torch.no_grad():
-            for _ in range(micro_batches):
+            for _ in batches:
                 self.engine()
 
 
@@ -69,12 +71,21 @@ class PipelineDriver:
             self.engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         # The schedule insists on loading inputs and labels, but Stage has its own.
         self._placeholders = repeat((torch.zeros(1), torch.zeros(1)))
+        self._shape: torch.Size | None = None
 
-    def train(self, micro_batches: int) -> None:
+    def train(self, batches: Sequence[Batch]) -> None:
+        self._expect(batches[0].tokens.shape)
         self.engine.train_batch(self._placeholders)
 
-    def evaluate(self, micro_batches: int) -> None:
-        self.engine.eval_batch(self._placeholders, bcast_loss=False, num_micro_batches=micro_batches)
+    def evaluate(self, batches: Sequence[Batch]) -> None:
+        self._expect(batches[0].tokens.shape)
+        self.engine.eval_batch(self._placeholders, bcast_loss=False, num_micro_batches=len(batches))
+
+    def _expect(self, shape: torch.Size) -> None:
+        """Stages tell each other the shape of what they send only once."""
+        if self._shape not in (None, shape):
+            self.engine.reset_activation_shape()
+        self._shape = shape
 
 
 def _quiet() -> contextlib.AbstractContextManager[Any]:

@@ -21,9 +21,11 @@ from megatron.engine.deepspeed_config import deepspeed_config
 from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
 from megatron.engine.lean import LeanOptimizer
 from megatron.engine.muon import MuonAdamW
-from megatron.engine.objectives import LOSS, Sums, build_objective
+from megatron.engine.objectives import LOSS, CustomObjective, NextToken, Objective, Sums, Terms
 from megatron.engine.optimizers import build_optimizer
 from megatron.engine.partition import Partition
+from megatron.engine.preferences import PREFERENCE_OBJECTIVES
+from megatron.engine.reference import Reference
 from megatron.engine.stage import Stage
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
@@ -31,8 +33,8 @@ from megatron.model.experts.balancer import Balancer, Routed
 from megatron.model.language_model import LanguageModel, TensorSource
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
-LossObserver = Callable[[Batch, Tensor], None]
-"""Called on the last stage with a micro-batch and the cross-entropy of this context rank's tokens."""
+Observer = Callable[[Batch, Terms, Tensor], None]
+"""Called on the last stage's first tensor rank, with a micro-batch and what `Objective.evaluate` gives."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,14 @@ class Engine:
         parallel: ParallelConfig,
         plan: BatchPlan,
         device: torch.device,
+        reference: Reference | None = None,
     ) -> None:
         """`model` has no storage yet. It is filled from `weights` before ZeRO takes its master copy."""
         self.model, self.mesh, self.device = model, model.mesh, device
         self.optimizer_steps = 0
         self.balancer = Balancer(model, device) if expert_layers(model.config) else None
         specs, zero = model.shard_specs(), parallel.zero_optimization
-        size = sum(spec.local_size for spec in specs.values())
+        size = sum(spec.local_size for spec in specs.values() if spec.trainable)
         config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, size)
         zero_internals.adopt_process_group(device)
         self._materialize(weights, config)
@@ -81,7 +84,8 @@ class Engine:
         self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
         self._lean, self._holds_whole_weights = zero.is_lean, zero.stage < 3
         divisor = plan.accumulation * (1 if self._lean else self.mesh.replicas.size)
-        self._stage, self._objective = Stage(model, divisor), build_objective(optimizer, device, final=self._lean)
+        at_start = reference.build(model, device, DTYPES[model.compute.precision]) if reference else None
+        self._stage, self.objective = Stage(model, divisor), self._build_objective(optimizer, at_start)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
             lean = LeanOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
@@ -94,16 +98,15 @@ class Engine:
             partitions = self._adapt_deepspeeds_zero(staged)
         self._zero = self._driver.engine.optimizer
         zero_internals.restore_loss_scaler(self._zero, None)
-        self.state = ShardedState(self._zero, partitions, model)
+        self.state = ShardedState(self._zero, partitions, model, at_start)
         if isinstance(self.optimizer, MuonAdamW):
             self.optimizer.attach(model.trainable_specs(), self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
-        batches = [batch.to(self.device) for batch in batches]
-        counted = torch.stack([self._objective.count(batch) for batch in batches]).sum()
-        # A step with nothing to count has a sum of zero, which any divisor leaves alone.
-        share = 1 / self.mesh.data.sum_(counted).where(counted > 0, 1)
+        batches = self._prepared(batches)
+        counted = self.mesh.data.sum_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
+        share = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         loss_scale = zero_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
@@ -114,19 +117,18 @@ class Engine:
         routed = self.balancer.finish_step() if self.balancer and applied else None
         return StepResult({name: total * share for name, total in sums.items()}, counted, norm, applied, routed)
 
-    def eval_step(self, batches: Sequence[Batch], observer: LossObserver) -> None:
-        def finish(hidden: Tensor, batch: Batch) -> Tensor:
-            total, losses = self.model.loss(hidden, batch.labels, batch.loss_weights)
-            observer(batch, losses)
-            return total
+    def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
+        def look(hidden: Tensor, batch: Batch) -> None:
+            terms, weights = self.objective.evaluate(self.model, hidden, batch)
+            if self.mesh.tensor.is_first:
+                observer(batch, terms, weights)
 
-        self._stage.expect([batch.to(self.device) for batch in batches], finish)
-        self._driver.evaluate(len(batches))
+        self._passes(self.model, self._prepared(batches), look)
 
     def rehearse(self, batches: Sequence[Batch]) -> None:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
         scaler = self.loss_scaler
-        self._train([batch.to(self.device) for batch in batches], torch.full((), math.nan, device=self.device))
+        self._train(self._prepared(batches), torch.full((), math.nan, device=self.device))
         if not zero_internals.step_was_skipped(self._zero):
             raise RuntimeError("DeepSpeed applied a gradient that is not finite")
         zero_internals.restore_loss_scaler(self._zero, scaler)
@@ -157,12 +159,30 @@ class Engine:
         with self.optimizer.register_step_pre_hook(before_update):
             yield
 
+    def _build_objective(self, config: OptimizerConfig, reference: LanguageModel | None) -> Objective:
+        if config.train_impl == "normal":
+            return NextToken(config.z_loss, final=self._lean)
+        if config.train_impl in PREFERENCE_OBJECTIVES:
+            return PREFERENCE_OBJECTIVES[config.train_impl](config, self.model, reference)
+        return CustomObjective(config.train_impl, config.objective_options, self.device)
+
+    def _prepared(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        return self.objective.prepare([batch.to(self.device) for batch in batches], self._passes)
+
+    def _passes(self, model: LanguageModel, batches: Sequence[Batch], look: Callable[[Tensor, Batch], None]) -> None:
+        def finish(hidden: Tensor, batch: Batch) -> Tensor:
+            look(hidden, batch)
+            return hidden.new_zeros(())
+
+        self._stage.expect(batches, finish, model=model)
+        self._driver.evaluate(batches)
+
     def _train(self, batches: Sequence[Batch], scale: Tensor) -> Sums:
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         sums = {LOSS: zero}
 
         def finish(hidden: Tensor, batch: Batch) -> Tensor:
-            total, more = self._objective(self.model, hidden, batch, scale)
+            total, more = self.objective(self.model, hidden, batch, scale)
             sums.update({name: sums.get(name, zero) + value for name, value in more.items()})
             return total
 
@@ -173,7 +193,7 @@ class Engine:
             self.balancer.start_step([batch.loss_weights for batch in batches], factor)
         self._stage.expect(batches, finish, self.balancer.routing if self.balancer else None)
         with self.model.casting_once() if self._holds_whole_weights else nullcontext():
-            self._driver.train(len(batches))
+            self._driver.train(batches)
         return sums
 
     def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:

@@ -75,8 +75,9 @@ class LeanOptimizer(torch.optim.Optimizer):
                 for bucket in self._buckets
                 if self._arrived[bucket] < len(bucket.members) * self._passes_per_reduction
             )
+            suspects = ", ".join(sorted(idle.members, key=lambda name: ".module." not in name))  # users' own first
             raise UserError(
-                f"a weight got no gradient, among {textwrap.shorten(', '.join(idle.members), 200)}. Your own layers "
+                f"a weight got no gradient, among {textwrap.shorten(suspects, 200)}. Your own layers "
                 "and objective must use every weight in every micro-batch."
             )
         self._started = 0
@@ -106,7 +107,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         yield from runs.values()
 
     def _is_tied(self, name: str) -> bool:
-        return name == "embed.weight" and not self._model.config.no_weight_tying
+        return name == "embed.weight" and self._model.config.ties_head
 
     def _watch(self, bucket: Bucket, index: int, member: nn.Parameter) -> Any:
         """The graph's node for a parameter runs even where a kernel has left it no gradient. It must be kept alive."""

@@ -1,4 +1,4 @@
-"""Lion (Chen et al., 2023): every weight moves by the learning rate, against the sign of a blend of gradient and momentum."""
+"""Lion (Chen et al., 2023): every weight moves by the rate, against the sign of a blend of gradient and momentum."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,14 +1,13 @@
 """What training minimises. A step's loss is a sum over all micro-batches and ranks, divided by their whole count."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron.config.custom import constructor
-from megatron.config.optimizer import OptimizerConfig
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.model import LanguageModel
@@ -17,30 +16,39 @@ from megatron.model.outputs import Outputs
 LOSS = "train/loss"
 Sums = dict[str, Tensor]
 """By metric name, this rank's part of sums over all ranks. They are reported divided by the count."""
+Terms = dict[str, Tensor]
+"""By name, values for each token of this context rank, or as [samples, 1] for each sample."""
+Passes = Callable[[LanguageModel, Sequence[Batch], Callable[[Tensor, Batch], None]], None]
+"""Runs micro-batches through a model without a gradient, and shows the last stage each one's hidden states."""
 
 
-class Objective(Protocol):
+class Objective:
+    metrics: tuple[str, ...] = ("loss",)
+    """The names of the terms that `evaluate` gives."""
+
+    def prepare(self, batches: Sequence[Batch], passes: Passes) -> Sequence[Batch]:
+        """A step's micro-batches, as the other methods will get them."""
+        return batches
+
     def count(self, batch: Batch) -> Tensor:
         """How many terms the micro-batch adds to the sum: tokens, say, or pairs."""
+        return batch.loss_weights.sum(dtype=torch.float64)
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         """The micro-batch's sum times `scale`, and what to report, with the unscaled sum under LOSS."""
+        raise NotImplementedError
 
-
-def build_objective(config: OptimizerConfig, device: torch.device, final: bool) -> Objective:
-    """`final` promises that the result will be differentiated as it is, with no factor on it."""
-    if config.train_impl == "normal":
-        return NextToken(config.z_loss, final)
-    return CustomObjective(config.train_impl, config.objective_options, device)
+    def evaluate(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> tuple[Terms, Tensor]:
+        """What validation averages, and the weights of that mean."""
+        losses = model.loss(hidden, batch.labels, batch.loss_weights)[1]
+        return {"loss": losses}, model.mesh.context.share(batch.loss_weights, 1)
 
 
 @dataclass(frozen=True)
-class NextToken:
+class NextToken(Objective):
     z_loss: float
     final: bool
-
-    def count(self, batch: Batch) -> Tensor:
-        return counted_tokens(batch)
+    """Whether the result will be differentiated as it is, with no factor on it."""
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         total, losses = model.loss(hidden, batch.labels, batch.loss_weights * scale, self.z_loss, self.final)
@@ -49,7 +57,7 @@ class NextToken:
         return total, {LOSS: (losses * model.mesh.context.share(batch.loss_weights, 1)).sum()}
 
 
-class CustomObjective:
+class CustomObjective(Objective):
     """A user's class. It sees whole sequences, so all tensor and context ranks compute the same sum."""
 
     def __init__(self, name: str, options: Mapping[str, Any], device: torch.device) -> None:
@@ -70,7 +78,7 @@ class CustomObjective:
         nn.ModuleList(modules).to(device)
 
     def count(self, batch: Batch) -> Tensor:
-        count = own if callable(own := getattr(self._own, "count", None)) else counted_tokens
+        count = own if callable(own := getattr(self._own, "count", None)) else super().count
         return self._number("its count", count(batch), batch).double()
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
@@ -90,7 +98,3 @@ class CustomObjective:
             return torch.as_tensor(value, device=batch.tokens.device)
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
         raise UserError(f"{self._name} must give {what} as one number, the sum over the batch, and gave {found}.")
-
-
-def counted_tokens(batch: Batch) -> Tensor:
-    return batch.loss_weights.sum(dtype=torch.float64)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from megatron.config.optimizer import OptimizerConfig
+from megatron.engine.lion import Lion
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
@@ -20,6 +21,8 @@ def build_optimizer(
     adam: dict[str, Any] = {"lr": numbers.lr, "betas": numbers.betas, "eps": numbers.eps}
     if kind == "sgd":
         return torch.optim.SGD(groups, lr=numbers.lr, momentum=numbers.momentum or 0.0)
+    if kind == "lion":
+        return Lion(groups, numbers.lr, numbers.betas)
     if kind == "muon":
         half = model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda
         dtype = torch.bfloat16 if half else torch.float32
@@ -36,7 +39,7 @@ def build_optimizer(
 
 def state_kinds(group: dict[str, Any]) -> tuple[str, ...]:
     """The per-weight state that the optimizer keeps for a parameter group."""
-    if group.get("muon") or ("betas" not in group and group["momentum"]):
+    if group.get("muon") or group.get("lion") or ("betas" not in group and group["momentum"]):
         return ("momentum_buffer",)
     return ("exp_avg", "exp_avg_sq") if "betas" in group else ()
 

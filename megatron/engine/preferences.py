@@ -44,9 +44,11 @@ class _Preference(Objective):
         return (batch.row_sums(batch.loss_weights)[: len(batch.sample_ids)] > 0).double()
 
     def _compact(self, batch: Batch) -> Batch:
-        """Padding stays where shapes must not change, and where experts would take the rows for one."""
-        model, mesh = self._model, self._mesh
-        if batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1 or expert_layers(model.config):
+        """Padding stays where shapes must not change, and where a layer might take the rows for one."""
+        config, mesh = self._model.config, self._mesh
+        if batch.tokens.is_cuda or self._model.compute.compile or mesh.pipe.size > 1:
+            return batch
+        if expert_layers(config) or config.custom_code or config.rotary_switch or "local" in config.attention_config:
             return batch
         return batch.without_padding(mesh.tensor.size * mesh.context.size)
 
@@ -93,7 +95,7 @@ class Kto(_Preference):
         mismatched = super().prepare([batch.half(1) for batch in batches], passes)
         totals = torch.zeros(2, dtype=torch.float64, device=batches[0].tokens.device)
         for batch, sums in zip(mismatched, _log_probs(self._model, mismatched, passes), strict=True):
-            if sums is not None:
+            if sums is not None and batch.reference_log_probs is not None:
                 totals += torch.stack([(sums - batch.reference_log_probs).sum(), self.count(batch)])
         total, count = self._mesh.data.sum_(totals)
         self._drift = (total / count.clamp(min=1)).clamp(min=0)
@@ -112,7 +114,7 @@ PREFERENCE_OBJECTIVES: dict[str, Callable[..., Objective]] = {"dpo": Dpo, "kto":
 
 
 def _response_log_probs(outputs: Outputs, batch: Batch) -> Tensor:
-    return batch.row_sums(outputs.log_probs(batch.labels, batch.loss_weights))
+    return batch.row_sums(outputs.weighted_log_probs(batch.labels, batch.loss_weights))
 
 
 def _log_ratios(outputs: Outputs, batch: Batch) -> Tensor:

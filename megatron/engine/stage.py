@@ -24,12 +24,16 @@ class Stage(nn.Module):
         self.model, self.gradient_divisor = model, gradient_divisor
         self._queue: deque[Batch] = deque()
 
-    def expect(self, batches: Sequence[Batch], finish: Finish, route: Route | None = None) -> None:
+    def expect(
+        self, batches: Sequence[Batch], finish: Finish, route: Route | None = None, model: LanguageModel | None = None
+    ) -> None:
+        """Another `model`, which is cut into the same stages, takes the place of the trained one."""
         self._queue, self._finish, self._route = deque(batches), finish, route
+        self._hidden_states = (model or self.model).hidden_states
 
     def forward(self, incoming: Tensor | None = None) -> Tensor:
         batch, pipe = self._queue.popleft(), self.model.mesh.pipe
-        hidden = self.model.hidden_states(
+        hidden = self._hidden_states(
             batch.tokens,
             batch.positions,
             batch.segment_ids,

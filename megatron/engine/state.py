@@ -1,11 +1,12 @@
 """Master weights and optimizer state, out of ZeRO and into it, under canonical names."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.stored import WEIGHTS, StoredModel, read_shard
+from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, read_shard
 from megatron.checkpoint.writer import Fragment
 from megatron.engine import zero_internals
 from megatron.engine.optimizers import state_kinds
@@ -14,10 +15,14 @@ from megatron.model import LanguageModel
 
 
 class ShardedState:
-    def __init__(self, zero: Any, partitions: list[Partition], model: LanguageModel) -> None:
+    def __init__(
+        self, zero: Any, partitions: list[Partition], model: LanguageModel, reference: LanguageModel | None
+    ) -> None:
         self._zero, self.partitions = zero, partitions
         self.originals = [part for part in partitions if model.holds_original(part.name, part.spec)]
-        self._frozen = _frozen_shares(model)
+        self._frozen, own = _frozen_shares(model), model.canonical_parameters()
+        earlier = reference.canonical_parameters() if reference else {}
+        self._reference = {name: value.detach().view(-1) for name, value in earlier.items() if value is not own[name]}
         # Made now and not at the first step, so that there is something to load into and to save at step 0.
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
         for flat, group in zero_internals.flat_buffers(zero):
@@ -32,7 +37,13 @@ class ShardedState:
         trained = [
             Fragment(part.name, part.spec, part.offset, self._views(part, with_optimizer)) for part in self.originals
         ]
-        return trained + self._frozen
+        return list(map(self._with_reference, trained + self._frozen))
+
+    def _with_reference(self, fragment: Fragment) -> Fragment:
+        if fragment.name not in self._reference:
+            return fragment
+        values = self._reference[fragment.name].narrow(0, fragment.offset, fragment.count)
+        return replace(fragment, tensors={**fragment.tensors, REFERENCE: values})
 
     def can_load_optimizer(self, stored: StoredModel) -> bool:
         return all(stored.has(part.name, kind) for part in self.partitions for kind in self._kinds[part.flat])

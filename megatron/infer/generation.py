@@ -27,11 +27,13 @@ def generate_tokens(
     generator: torch.Generator | None = None,
     recompute: bool = False,
     should_stop: Callable[[list[int]], bool] | None = None,
+    cache: KVCache | None = None,
 ) -> list[list[int]]:
     """Each prompt's new tokens, all below `vocab_size` and none of `banned_ids`.
 
     A row ends before `eod_id`, at `max_new_tokens`, where it fills the model's context, or once `should_stop` says
-    so of its new tokens. With `recompute`, nothing is cached from one token to the next.
+    so of its new tokens. With `recompute`, nothing is cached from one token to the next. A `cache` holds the start
+    of a lone prompt.
     """
     context = model.config.max_position_embeddings
     if not all(0 < len(prompt) <= context for prompt in prompts):
@@ -44,14 +46,16 @@ def generate_tokens(
     device, longest = next(model.parameters()).device, max(map(len, prompts))
     tokens = torch.tensor([[eod_id] * (longest - len(prompt)) + list(prompt) for prompt in prompts], device=device)
     padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
-    cache, banned = None, sorted({token for token in banned_ids if token < vocab_size})
+    banned = sorted({token for token in banned_ids if token < vocab_size})
     if len(banned) == vocab_size:
         raise UserError("the model's generation config bans every token. Take `suppress_tokens` out of it.")
     while running:
         # A row that has just outgrown `rotary_switch` turns its earlier tokens anew.
         stale = any(len(prompt) + tokens.shape[1] - longest - 1 == model.config.rotary_switch for prompt in prompts)
-        if cache is None or recompute or stale:
+        if cache is None:
             cache = KVCache(longest + max(budgets), padding if padding.any() else None)
+        elif recompute or stale:
+            cache.length, cache.states = 0, {}
         index = torch.arange(cache.length, tokens.shape[1], device=device)
         # Rows that have ended ride along, and must not run off a table of learned positions.
         positions = (index - padding[:, None]).clamp(0, context - 1)
@@ -67,7 +71,7 @@ def generate_tokens(
         for row, token in enumerate(chosen.tolist()):
             if row in running and token != eod_id:
                 results[row].append(token)
-                if len(results[row]) < budgets[row] and not (should_stop and should_stop(results[row])):
+                if not (should_stop and should_stop(results[row])) and len(results[row]) < budgets[row]:
                     continue
             running.discard(row)
     return results

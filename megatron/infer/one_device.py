@@ -14,12 +14,17 @@ from megatron.config.inference import GenerationConfig
 from megatron.config.loading import Settings
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
+from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
+from megatron.config.tuning import TuningKeys
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sample, Sampler
 from megatron.kernels.capabilities import has_tf32
+from megatron.kernels.few_rows import few_rows_linear
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
+from megatron.model.head import Head
+from megatron.parallel.layers import SplitLinear
 from megatron.plan.resolve import resolve_run
 from megatron.tokenizer import Tokenizer
 
@@ -32,9 +37,8 @@ _INFERENCE_PATHS = (
     *("attention_backend", "fast_products", "grouped_products"),
     *("chunked_recurrence", "recurrence_span_tokens"),
 )
-_TRAINING_KEYS = {
-    key for section in (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig) for key in section.model_fields
-}
+_TRAINING_SECTIONS = (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig, TuningKeys)
+_TRAINING_KEYS = {key for section in _TRAINING_SECTIONS for key in section.model_fields}
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,17 @@ class InferenceJob:
         compute = ComputeConfig(**{key: getattr(wanted, key) for key in _INFERENCE_PATHS})
         return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
 
+    def require_head(self) -> None:
+        if self.config.model.reward_head:
+            raise UserError(f"{self.stored.source} is a reward model, which writes no text. `deepy score` runs it.")
+
     def sampler(self, config: GenerationConfig) -> Sampler:
-        return Sampler(self.load(), self.tokenizer, config, self.defaults, self.config.training.seed)
+        self.require_head()
+        model = self.load()
+        if self.config.compute.fast_products and next(model.parameters()).is_cpu:
+            for layer in (module for module in model.modules() if isinstance(module, SplitLinear | Head)):
+                layer.kernel = few_rows_linear
+        return Sampler(model, self.tokenizer, config, self.defaults, self.config.training.seed)
 
 
 def open_job(settings: Settings, model: str | None = None, batch_size: int | None = None) -> InferenceJob:
@@ -74,6 +87,10 @@ def open_job(settings: Settings, model: str | None = None, batch_size: int | Non
         notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}.")
     values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
     values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
+    if given.get("train_impl") in PREFERENCES:  # the data keys depend on it
+        values["train_impl"] = given["train_impl"]
+    if given.get("text_gen_type") == "precompute":  # the reference is the start, however far the run has come
+        values["save"] = None
     if model:
         values |= {"save": None, "load": model}
     folder = values.get("save") or values.get("load")

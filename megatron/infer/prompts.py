@@ -1,7 +1,7 @@
 """Text in, text out: where prompts come from, and the record of each sample."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +9,11 @@ import torch
 
 from megatron.config.inference import MOST_SAMPLES, GenerationConfig
 from megatron.files import decode_text
+from megatron.infer.chat_format import ChatFormat
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.generation import generate_tokens
 from megatron.messages import UserError
-from megatron.model import LanguageModel
+from megatron.model import KVCache, LanguageModel
 from megatron.tokenizer import Tokenizer
 
 LARGEST_INPUT = 2**28
@@ -41,26 +42,49 @@ class Sampler:
         self.model, self.tokenizer, self.config, self.defaults = model, tokenizer, config, defaults
         self.context = model.config.max_position_embeddings
         self.generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+        self.chat_format = ChatFormat(tokenizer) if config.apply_chat_template else None
+        self._end_ids = defaults.end_ids | (self.chat_format.end_ids if self.chat_format else frozenset())
 
-    def encode(self, prompt: str, label: str = "the prompt") -> list[int]:
-        """An empty prompt starts where a document would."""
+    def check_text(self, text: str, label: str) -> None:
         try:
-            size = len(prompt.encode())
+            size = len(text.encode())
         except UnicodeEncodeError:
             raise UserError(f"{label} is not valid UTF-8.") from None
         if size > max(_MOST_BYTES_PER_TOKEN * self.context, _FEWEST_BYTES_REFUSED):
             raise UserError(f"{label} has {size:,} bytes, too many for a context of {self.context} tokens. Shorten it.")
-        tokens = self.tokenizer.encode(prompt) or [self.defaults.start_id]
+
+    def encode(self, prompt: str, label: str = "the prompt") -> list[int]:
+        """An empty prompt starts where a document would."""
+        self.check_text(prompt, label)
+        if self.chat_format:
+            self.check_text(self.config.system_prompt or "", "the system prompt")
+            tokens = self.chat_format.prompt(self.config.system_prompt, [{"role": "user", "content": prompt}])
+        else:
+            tokens = self.tokenizer.encode(prompt) or [self.defaults.start_id]
         if len(tokens) >= self.context:
             raise UserError(f"{label} has {len(tokens)} tokens, which fill the context of {self.context}. Shorten it.")
         return tokens
 
     def complete(self, prompts: Sequence[str]) -> list[Sample]:
-        config, started = self.config, time.monotonic()
-        encoded = [self.encode(prompt) for prompt in prompts]
+        started, encoded = time.monotonic(), [self.encode(prompt) for prompt in prompts]
+        continuations = self.continue_tokens(encoded)
+        seconds = time.monotonic() - started
+        return [self._sample(*row, seconds) for row in zip(prompts, encoded, continuations, strict=True)]
+
+    def continue_tokens(
+        self, prompts: Sequence[list[int]], cache: KVCache | None = None, on_token: Callable[[int], None] | None = None
+    ) -> list[list[int]]:
+        """Without the end tokens."""
+
+        def has_ended(new: list[int]) -> bool:
+            if on_token and new[-1] not in self._end_ids:
+                on_token(new[-1])
+            return new[-1] in self._end_ids
+
+        config = self.config
         continuations = generate_tokens(
             self.model,
-            encoded,
+            prompts,
             max_new_tokens=config.maximum_tokens,
             eod_id=self.tokenizer.eod_id,
             vocab_size=self.tokenizer.vocab_size,
@@ -72,16 +96,16 @@ class Sampler:
             banned_ids=self.defaults.banned_ids,
             generator=self.generator,
             recompute=config.recompute,
-            should_stop=lambda new: new[-1] in self.defaults.end_ids,
+            should_stop=has_ended,
+            cache=cache,
         )
-        seconds = time.monotonic() - started
-        return [self._sample(*row, seconds) for row in zip(prompts, encoded, continuations, strict=True)]
+        return [[token for token in new if token not in self._end_ids] for new in continuations]
 
     def _sample(self, prompt: str, given: list[int], new: list[int], seconds: float) -> Sample:
-        new = [token for token in new if token not in self.defaults.end_ids]
         # Decoded together, because SentencePiece drops the space before a first word.
         start, whole = self.tokenizer.decode(given), self.tokenizer.decode(given + new)
         text = whole.removeprefix(start) if prompt and whole.startswith(start) else self.tokenizer.decode(new)
+        text = self.chat_format.text(new) if self.chat_format else text
         short = len(new) < self.config.maximum_tokens
         full = short and len(given) + len(new) >= self.context
         message = (

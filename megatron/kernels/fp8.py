@@ -97,7 +97,9 @@ class _Fp8Product(torch.autograd.Function):
         right = _Cast(*cast) if cast else _cast(weight)
         return (
             torch._scaled_mm(left.rows, right.columns, left.scale, right.scale, out_dtype=grad.dtype),
-            torch._scaled_mm(left.columns.T, inputs, left.scale, inputs_scale, out_dtype=grad.dtype),
+            torch._scaled_mm(left.columns.T, inputs, left.scale, inputs_scale, out_dtype=grad.dtype)
+            if ctx.needs_input_grad[1]
+            else None,
             grad.sum(0) if ctx.needs_input_grad[2] else None,
             *[None] * len(cast),
         )

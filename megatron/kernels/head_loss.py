@@ -34,8 +34,7 @@ def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
     return chunk_tokens(GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size(), rows)
 
 
-def plain_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
-    logits = F.linear(hidden, weight, bias)
+def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
@@ -43,14 +42,14 @@ def plain_head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
     """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
-    losses, log_partition = _plain_losses(plain_logits(hidden, weight, bias, options.cap).float(), labels, options)
+    losses, log_partition = _plain_losses(capped(F.linear(hidden, weight, bias), options.cap).float(), labels, options)
     return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
 
 
 def plain_log_probs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
 ) -> Tensor:
-    return -_plain_losses(plain_logits(hidden, weight, bias, options.cap).float(), labels, options)[0]
+    return -_plain_losses(capped(F.linear(hidden, weight, bias), options.cap).float(), labels, options)[0]
 
 
 def _plain_losses(logits: Tensor, labels: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
@@ -74,7 +73,7 @@ def fused_head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
     """As `plain_head_loss`. With a sharded vocabulary, the gradient of `hidden` is this rank's part of a sum."""
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (hidden, weight, bias)):
         return _FusedHeadLoss.apply(hidden, weight, bias, labels, loss_weights, options)
     objective, losses, _ = _sweep(hidden, weight, bias, labels, loss_weights, options, differentiate=False)
     return objective, losses
@@ -155,7 +154,7 @@ def _sweep(
     if differentiate:
         grad_hidden = hidden.new_empty(hidden.shape)
         total = gradient_sum(weight) if options.final and options.fast_products else None
-        grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if total is None else total
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if total is None and weight.requires_grad else total
         grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
         gradients = [grad_hidden, grad_weight if total is None else None, grad_bias]
     for start in range(0, tokens, options.chunk_tokens):
@@ -170,7 +169,8 @@ def _sweep(
             if squashed is not None:
                 torch.ops.aten.tanh_backward.grad_input(logits, squashed, grad_input=logits)
             multiply(logits, weight, out=grad_hidden[rows])
-            add(grad_weight, logits.T, hidden[rows])
+            if grad_weight is not None:
+                add(grad_weight, logits.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
         del logits, squashed

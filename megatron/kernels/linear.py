@@ -44,7 +44,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, addend: Tensor | None, total: Tensor | None) -> Tensor:
         # The weight itself and no view of it, so that ZeRO-3 can let go of its memory until the backward pass.
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         ctx.total, ctx.addend_dims = total, 0 if addend is None else addend.dim()
         if addend is None or addend.dim() == 1:
             return product(inputs, weight.T, addend)
@@ -56,13 +56,13 @@ class _Linear(torch.autograd.Function):
         return outputs.clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (grad,) = ctx.saved_tensors, grads
-        grad_inputs, grad_weight, grad_addend = product(grad, weight), None, None
-        if ctx.total is None:
-            grad_weight = product(grad.T, inputs)
-        else:
+        grad_inputs, grad_weight, grad_addend = product(grad, weight) if ctx.needs_input_grad[0] else None, None, None
+        if ctx.total is not None:
             add_product(ctx.total, grad.T, inputs)
+        elif ctx.needs_input_grad[1]:
+            grad_weight = product(grad.T, inputs)
         if ctx.needs_input_grad[2]:
             grad_addend = grad.sum(0) if ctx.addend_dims == 1 else grad
         return grad_inputs, grad_weight, grad_addend, None

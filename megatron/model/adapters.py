@@ -19,7 +19,13 @@ class Adapter(ShardedModule):
     """A matrix's rows repeat a group of `parts`, as those of `qkv` do. Each of `adapted` has factors of its own."""
 
     def __init__(
-        self, name: str, weight: ShardSpec, parts: Mapping[str, int], adapted: list[str], config: ModelConfig, tensor: Axis
+        self,
+        name: str,
+        weight: ShardSpec,
+        parts: Mapping[str, int],
+        adapted: list[str],
+        config: ModelConfig,
+        tensor: Axis,
     ) -> None:
         super().__init__()
         assert config.lora_rank is not None
@@ -31,7 +37,9 @@ class Adapter(ShardedModule):
             for (factor, shape), dim in zip(shapes.items(), (1, 0), strict=True):
                 # Tensor ranks divide the factor that lies along the matrix's split, and all feed the other.
                 spec = ShardSpec(shape, "other", partial_gradient=partial)
-                self.declare(f"{part}_{factor}", ShardSpec.split(shape, "other", dim, tensor) if weight.dim == dim else spec)
+                self.declare(
+                    f"{part}_{factor}", ShardSpec.split(shape, "other", dim, tensor) if weight.dim == dim else spec
+                )
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         a, b = self.factors({name: getattr(self, name) for name in self.shard_specs})
@@ -58,7 +66,10 @@ class Adapter(ShardedModule):
         """As in LoRA's paper, the product starts at zero."""
         values = torch.zeros(self.shard_specs[attribute].shape)
         if attribute.endswith("_a"):
-            bound, generator = values.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, self.name, attribute))
+            bound, generator = (
+                values.shape[1] ** -0.5,
+                torch.Generator().manual_seed(derive_seed(seed, self.name, attribute)),
+            )
             values.uniform_(-bound, bound, generator=generator)
         return values
 

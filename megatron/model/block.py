@@ -59,7 +59,7 @@ class Block(nn.Module):
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
         bias = self.mlp.output_bias if self.mlp is not None and self.side_by_side else None
-        if bias is not None and self.attention.output_bias is not None:
+        if bias is not None and bias.requires_grad and self.attention.output_bias is not None:
             # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
             bias.register_hook(torch.clone)
         # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.

@@ -47,8 +47,8 @@ class Branch(ShardedModule):
         return reduced if self.output_bias is None else reduced + self.output_bias
 
     def inner_parameters(self) -> list[nn.Parameter]:
-        """Those that `forward` uses."""
-        return [parameter for parameter in self.parameters() if parameter is not self.output_bias]
+        """The trained ones that `forward` uses."""
+        return [weight for weight in self.parameters() if weight.requires_grad and weight is not self.output_bias]
 
 
 class Mixer(Branch):

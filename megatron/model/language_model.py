@@ -24,8 +24,10 @@ from megatron.model.kv_cache import KVCache
 from megatron.model.norms import Norm
 from megatron.model.positions import added_positions
 from megatron.model.recompute import run_layers
+from megatron.model.score import Score
+from megatron.model.tuning import add_adapters, freeze
 from megatron.parallel.collectives import leave_tensor_region
-from megatron.parallel.layers import ColumnLinear, RowLinear, VocabEmbedding
+from megatron.parallel.layers import SplitLinear, VocabEmbedding
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
 from megatron.parallel.shard import ShardedModule, ShardSpec
@@ -51,7 +53,11 @@ class LanguageModel(nn.Module):
         self.contexts = Contexts(config, self.compute, self.mesh)
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
         self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
-        self.head = Head(config, self.compute, self.mesh) if last else None
+        self.head = Head(config, self.compute, self.mesh) if last and not config.reward_head else None
+        self.score = Score(config, self.mesh) if last and config.reward_head else None
+        if config.lora_rank:
+            add_adapters(self, config, self.mesh.tensor)
+        freeze(self._declarations(), config)
 
     @cached_property
     def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
@@ -77,9 +83,13 @@ class LanguageModel(nn.Module):
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         on_created: Callable[[nn.Parameter], None] | None = None,
+        shared: Mapping[str, nn.Parameter] | None = None,
     ) -> "LanguageModel":
-        """Fill the parameters one at a time. `on_created` lets ZeRO-3 shard each before the next exists."""
-        created: dict[str, nn.Parameter] = {}
+        """Fill the parameters one at a time, but for those `shared` with another model.
+
+        `on_created` lets ZeRO-3 shard each before the next exists.
+        """
+        created = dict(shared or {})
         for name, module, attribute in self._declarations():
             if name not in created:
                 spec = module.shard_specs[attribute]
@@ -120,12 +130,14 @@ class LanguageModel(nn.Module):
         """Around passes between which no weight changes. Under FP8 they then share one cast of the weights."""
         if not self.compute.fp8:
             return nullcontext()
-        matrices = [module.weight for module in self.modules() if isinstance(module, ColumnLinear | RowLinear)]
+        matrices = [module.weight for module in self.modules() if isinstance(module, SplitLinear)]
         return cast_once(matrices, bool(self.compute.compile))
 
     def forward(self, tokens: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         """The logits that follow each id of one sequence, or of a batch of them."""
         assert self.embed is not None
+        if isinstance(tokens, str):
+            raise TypeError("the model takes token ids, and not text. Give it `tokenizer.encode(text)`.")
         ids = torch.as_tensor(tokens, dtype=torch.int64, device=self.embed.weight.device)
         logits = self.logits(self.hidden_states(ids.unsqueeze(0) if ids.dim() == 1 else ids))
         return logits[0] if ids.dim() == 1 else logits
@@ -163,32 +175,34 @@ class LanguageModel(nn.Module):
         return hidden if self.final_norm is None else self.final_norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Over the padded vocabulary."""
-        assert self.head is not None
-        return self.head(hidden)
+        """Over the padded vocabulary. A reward model has one for each token: its score."""
+        last = self.head or self.score
+        assert last is not None
+        return last(hidden)
 
     def loss(
         self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0, final: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum to differentiate, and each token's cross-entropy, over this context rank's tokens.
+        """The weighted sum to differentiate, and each counted token's cross-entropy, over this context rank's tokens.
 
         `final` promises that the sum will be differentiated once, as it is, with no factor on it.
         """
         assert self.head is not None
-        share = self.mesh.context.share
-        return self.head(hidden, share(labels, -1), share(loss_weights, -1), z_loss, final)
+        labels, weights = (self.mesh.context.share(part, -1) for part in (labels, loss_weights))
+        return self.head(hidden, labels, weights, z_loss, final, weights != 0 if weights.is_cpu else None)
 
-    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Each label's differentiable log-probability, over this context rank's tokens."""
+    def log_probs(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Each label's differentiable log-probability, over this context rank's tokens. Perhaps 0 where unweighted."""
         assert self.head is not None
-        return self.head(hidden, self.mesh.context.share(labels, -1))
+        share = self.mesh.context.share
+        return self.head(hidden, share(labels, -1), wanted=None if weights is None else share(weights, -1) != 0)
 
     @property
     def _blocks(self) -> list[Block]:
         return cast(list[Block], list(self.blocks.values()))
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
-        aliases = {} if self.config.no_weight_tying else {"head.weight": "embed.weight"}
+        aliases = {"head.weight": "embed.weight"} if self.config.ties_head else {}
         return [
             (aliases.get(f"{path}.{attribute}", f"{path}.{attribute}"), module, attribute)
             for path, module in self.named_modules()

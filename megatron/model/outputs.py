@@ -16,6 +16,10 @@ class Outputs:
         """[samples, sequence], in fp32. They are computed in chunks, so that all logits never exist at once."""
         return self._whole(self._model.log_probs(self._hidden, labels))
 
+    def weighted_log_probs(self, labels: Tensor, weights: Tensor) -> Tensor:
+        """`log_probs(labels) * weights`, which spares the head the tokens that do not count."""
+        return self._whole(self._model.log_probs(self._hidden, labels, weights)) * weights
+
     def logits(self) -> Tensor:
         """[samples, sequence, padded vocabulary]."""
         return self._whole(self._model.logits(self._hidden))

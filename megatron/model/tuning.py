@@ -10,7 +10,7 @@ from megatron.config.tuning import matches
 from megatron.messages import UserError
 from megatron.model.adapters import WHOLE, Adapter
 from megatron.model.attention import Attention
-from megatron.parallel.layers import ColumnLinear, RowLinear
+from megatron.parallel.layers import SplitLinear
 from megatron.parallel.mesh import Axis
 from megatron.parallel.shard import ShardedModule
 
@@ -56,10 +56,9 @@ def check_patterns(whole: nn.Module, weights: Collection[str], config: ModelConf
 def _examples(names: Iterable[str], config: ModelConfig) -> str:
     modules = (name.removesuffix(".weight").removesuffix(".bias") for name in names if ".adapter." not in name)
     shown = dict.fromkeys(name for name in modules if name.startswith("blocks.0.") or not name.startswith("blocks."))
-    tied = " The head is tied, so it is called embed." * ("embed" in shown and not config.no_weight_tying)
+    tied = " The head is tied, so it is called embed." * ("embed" in shown and config.ties_head)
     return f"The names are {', '.join(shown)}, and so on for each block.{tied}"
 
 
-def _matrices(model: nn.Module) -> dict[str, ColumnLinear | RowLinear]:
-    kinds = ColumnLinear | RowLinear
-    return {name: module for name, module in model.named_modules() if isinstance(module, kinds) and module.adaptable}
+def _matrices(model: nn.Module) -> dict[str, SplitLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, SplitLinear)}

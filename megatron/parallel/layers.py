@@ -10,40 +10,44 @@ from megatron.parallel.shard import ShardedModule, ShardSpec
 LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-class ColumnLinear(ShardedModule):
-    """Each tensor rank computes a slice of the outputs."""
-
+class SplitLinear(ShardedModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
+    adapter: nn.Module | None
+
+    def __init__(self, kernel: LinearKernel) -> None:
+        super().__init__()
+        self.kernel, self.adapter = kernel, None
+
+    def _product(self, inputs: Tensor, addend: Tensor | None) -> Tensor:
+        outputs = self.kernel(inputs, self.weight, addend)
+        return outputs if self.adapter is None else self.adapter(inputs, outputs)
+
+
+class ColumnLinear(SplitLinear):
+    """Each tensor rank computes a slice of the outputs."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
-        super().__init__()
-        self.kernel = kernel
+        super().__init__(kernel)
         self.declare("weight", ShardSpec.split((outputs, inputs), "input_projection", 0, mesh.tensor))
         self.declare("bias", ShardSpec.split((outputs,), "bias", 0, mesh.tensor) if bias else None)
 
     def forward(self, inputs: Tensor, detach_bias: bool = False) -> Tensor:
         """`detach_bias` is for a caller whose next kernel gives the bias its gradient."""
-        return self.kernel(
-            inputs, self.weight, self.bias.detach() if detach_bias and self.bias is not None else self.bias
-        )
+        return self._product(inputs, self.bias.detach() if detach_bias and self.bias is not None else self.bias)
 
 
-class RowLinear(ShardedModule):
+class RowLinear(SplitLinear):
     """Each tensor rank takes a slice of the inputs and gives a partial sum, to whose reduction `bias` belongs."""
 
-    weight: nn.Parameter
-    bias: nn.Parameter | None
-
     def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
-        super().__init__()
-        self.kernel = kernel
+        super().__init__(kernel)
         self.declare("weight", ShardSpec.split((outputs, inputs), "output_projection", 1, mesh.tensor))
         self.declare("bias", ShardSpec((outputs,), "bias", partial_gradient=mesh.sequence_parallel) if bias else None)
 
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
         """`onto` is another partial sum, which the product adds to."""
-        return self.kernel(inputs, self.weight, onto)
+        return self._product(inputs, onto)
 
 
 class VocabEmbedding(ShardedModule):

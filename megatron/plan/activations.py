@@ -37,6 +37,8 @@ class Activations:
         """The final norm, the logits that exist at once, and the head's gradient unless it goes straight to its sum."""
         batch, size = self._batch, element_bytes(self._compute)
         rows, states = math.ceil(batch.model.vocab_rows / batch.tensor), batch.residual + 2 * batch.whole
+        if batch.model.reward_head:
+            return states
         if not self._compute.fused_loss:
             return states + 3 * FP32 * batch.tokens * rows
         chunk = self._compute.loss_chunk_tokens or chunk_tokens(GPU_CHUNK_LOGITS, rows)

@@ -17,6 +17,10 @@ _PACE_KEYS = (*SCHEDULE_KEYS, "train_iters", "train_epochs")
 _UPDATE_KEYS = (
     *OptimizerConfig.model_fields,
     *(key for key in ModelConfig.model_fields if "dropout" in key),
+    "freeze",
+    "unfreeze",
+    "precompute_model_name",
+    "curriculum_learning",
     "document_masking",
     "eod_mask_loss",
     "train_batch_size",
@@ -81,6 +85,6 @@ def _changes(config: RunConfig, stored: "StoredModel", keys: Iterable[str]) -> I
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key, old in before.items():
         if isinstance(old, Mapping):
-            yield from _differences(old, now[key])
+            yield from _differences(old, now.get(key) or {})
         elif old != now.get(key, old):
             yield f"{key} {old} -> {now[key]}"

@@ -1,5 +1,6 @@
 """Estimates the memory of the fullest rank of a training run on GPUs. docs/planning.md gives the method."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,9 @@ from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
 from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
+from megatron.config.preferences import PAIRWISE
 from megatron.plan.activations import Activations
+from megatron.plan.tuning import count_weights
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
@@ -34,6 +37,7 @@ class Workload:
     batch: BatchPlan
     seq_length: int
     saves_in_background: bool
+    holds_reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def estimate_memory(workload: Workload) -> MemoryEstimate:
     stages = _blocks_per_stage(workload.model, workload.parallel.stages)
     # Of stages in the middle with the same blocks, the earliest has the most micro-batches in flight.
     middle = {frozenset(stages[stage].items()): stage for stage in reversed(range(1, len(stages)))}
-    distinct = {0, len(stages) - 1, *middle.values()}
+    distinct = range(len(stages)) if workload.model.trains_in_part else {0, len(stages) - 1, *middle.values()}
     return max((estimate_stage(workload, stage) for stage in distinct), key=lambda found: found.device)
 
 
@@ -83,9 +87,11 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     zero, last = parallel.zero_optimization, stage == parallel.stages - 1
     split, replicas = _split(workload), _replicas(workload)
     held, routed = stage_parameters(model, blocks, stage == 0, last, *split), expert_parameters(model, blocks, *split)
-    share = (held + routed * (parallel.moe_expert_parallel_size - 1)) / replicas  # fewer ranks share those
+    trained, unchanging = _tuning_shares(workload, stage)
+    share = trained * (held + routed * (parallel.moe_expert_parallel_size - 1)) / replicas  # fewer ranks share those
 
-    sizes = Activations(MicroBatch(model, workload.compute, parallel, batch.micro_batch, workload.seq_length), blocks)
+    rows = batch.micro_batch * (2 if workload.optimizer.train_impl in PAIRWISE else 1)
+    sizes = Activations(MicroBatch(model, workload.compute, parallel, rows, workload.seq_length), blocks)
     in_flight = min(parallel.stages - stage, batch.accumulation)
     stored = in_flight * sizes.stored()
     in_place = zero.is_lean and zero.keeps_whole_gradients(replicas)
@@ -93,13 +99,15 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     activations = stored + max(working, head)
 
     in_blocks = block_parameters(model, blocks, *split)
-    weights, host_weights = _weights(workload, held, share)
+    weights, host_weights = _weights(workload, math.ceil(trained * held), share)
+    weights += unchanging * held * element_bytes(workload.compute)
+    host_weights += unchanging * held * element_bytes(workload.compute) / replicas * workload.saves_in_background
     if workload.compute.fp8 and zero.stage < 3:
         weights += 2 * (in_blocks - routed)  # a step's cast, by rows and by columns
     method = _lean_gradients if zero.is_lean else _stage3_gradients if zero.stage == 3 else _offloaded_gradients
-    gradients = method(workload, held, share)
+    gradients = method(workload, math.ceil(trained * held), share)
     # The head, a block's backward pass and the end of the step come one after another, so only the largest counts.
-    waiting = 0 if in_place else _waiting(workload)
+    waiting = 0 if in_place else _waiting(workload) * min(trained, 1)
     passing = max(stored + head, stored + waiting + max(working, gradients.reducing), gradients.at_end)
     state = share * _optimizer_bytes(workload, in_blocks / held)
     offloaded = zero.offload_optimizer.device == "cpu"
@@ -113,6 +121,15 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
         activations=activations + CUBLAS_WORKSPACES,
         host=host + in_flight * sizes.on_host(),
     )
+
+
+def _tuning_shares(workload: Workload, stage: int) -> tuple[float, float]:
+    """The weights that are trained, and those that are frozen or the reference's, as shares of the plain model's."""
+    if not workload.model.trains_in_part:
+        return 1, workload.holds_reference
+    counts = count_weights(workload.model, stage, workload.parallel.stages)
+    plain = counts["trained"] + counts["frozen"] - counts["adapters"]
+    return counts["trained"] / plain, 1 if workload.holds_reference else counts["frozen"] / plain
 
 
 def _split(workload: Workload) -> tuple[int, int]:
@@ -155,7 +172,7 @@ def _largest_unit(workload: Workload) -> float:
 def _optimizer_bytes(workload: Workload, share_in_blocks: float) -> float:
     """Per weight: the fp32 master copy and the moments."""
     choice = workload.optimizer.optimizer
-    moments = {"sgd": float(bool(choice.params.momentum)), "muon": 2 - share_in_blocks}.get(choice.type, 2)
+    moments = {"sgd": float(bool(choice.params.momentum)), "muon": 2 - share_in_blocks, "lion": 1}.get(choice.type, 2)
     return FP32 * (1 + moments)
 
 
@@ -165,7 +182,7 @@ def _bucket(workload: Workload, held: int) -> int:
 
 def _waiting(workload: Workload) -> float:
     """A block's fresh gradients, and a tied head's, which waits for the embedding's."""
-    tied = not workload.model.no_weight_tying
+    tied = workload.model.ties_head
     return (_block(workload) + _embedding(workload) * tied) * element_bytes(workload.compute)
 
 

@@ -12,6 +12,7 @@ from megatron.config.errors import validate
 from megatron.config.expert_checks import training_advice
 from megatron.config.layer_lists import listed_kinds
 from megatron.config.loading import Settings
+from megatron.config.model import ModelConfig
 from megatron.config.report import Report
 from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
@@ -19,8 +20,9 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
 from megatron.plan.save_folder import checkpoints_in, read_identity
+from megatron.plan.tuning import before_tuning, check_reference, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
-from megatron.plan.vocabulary import choose_tokenizer, with_vocabulary
+from megatron.plan.vocabulary import choose_tokenizer, grown_for, with_vocabulary
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
 
@@ -65,6 +67,11 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     keys = _checkpoint_keys(settings)
     seen = checkpoints_in(keys.save)
     stored, resuming = _open_start(keys, bool(seen), notices), bool(seen)
+    goes_on = to_train and bool(stored and stored.progress) and (resuming or not keys.finetune)
+    if stored is not None and not goes_on:
+        from megatron.checkpoint.adapted import merged
+
+        stored = merged(stored)
     if stored is not None and settings.values.get("padded_vocab_size") not in (None, stored.config.vocab_rows):
         notices.append(f"`padded_vocab_size` is ignored: {stored.source} has {stored.config.vocab_rows} rows.")
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
@@ -74,13 +81,13 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     _allow_code(config, settings)
     progress = None
     if stored is not None:
-        wanted = without_experts(config.model) if upcycling else config.model
+        wanted = config.model if goes_on else before_tuning(config.model, stored.config)
+        wanted = without_experts(wanted) if upcycling else wanted
         notices += check_same_architecture(wanted, stored.config, stored.source, resuming)
         notices += [check_upcycling(config.model, stored.config, stored.source)] if upcycling else []
-        progress = stored.progress if resuming or not config.checkpoint.finetune else None
-        if progress is not None and to_train:
+        if goes_on:
             config, stored = _going_on(config, stored, resuming, notices)
-            progress = stored.progress
+        progress = stored.progress if resuming or not keys.finetune else None
     try:
         tokenizer = choose_tokenizer(settings, config, stored, resuming, notices, to_train)
     except UserError as error:
@@ -88,20 +95,37 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
             raise
         notices += [*(export_notices(config.model, None) if to_train else ()), str(error)]
         return ResolvedRun(config, stored, seen, progress, None, notices)
-    model = with_vocabulary(config.model, tokenizer, config.parallel.model_parallel_size)
-    notices += export_notices(model, tokenizer) if to_train else []
-    origin = None
+    model, origin = config.model, None
+    if stored is not None and to_train:
+        stored = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
+        model = model.model_copy(update={"padded_vocab_size": stored.config.vocab_rows})
+    model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size)
+    if to_train:
+        check_trained_weights(model, config.parallel.stages)
+        notices += export_notices(model, tokenizer)
     if stored is not None:
         from megatron.checkpoint.opening import origin_of
 
         tokenizer, origin = completed(tokenizer, stored.tokenizer()), origin_of(stored)
         origin = origin.trained_as(model) if origin else None
-        if upcycling:
-            from megatron.checkpoint.upcycling import Upcycled
-
-            stored = Upcycled(stored, model, config.training.seed)
+        stored = (
+            stored
+            if goes_on and not upcycling
+            else _with_additions(stored, model, config.training.seed, bool(upcycling))
+        )
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
+
+
+def _with_additions(stored: "StoredModel", model: ModelConfig, seed: int, upcycling: bool) -> "StoredModel":
+    """With the experts, adapters and reward head that a new run gives it."""
+    from megatron.checkpoint.adapted import WithNewWeights
+    from megatron.checkpoint.upcycling import Upcycled
+
+    if upcycling:
+        stored = Upcycled(stored, before_tuning(model, stored.config), seed)
+    is_tuned = model.lora_rank or model.reward_head != stored.config.reward_head
+    return WithNewWeights(stored, model, seed) if is_tuned else stored
 
 
 def _allow_code(config: RunConfig, settings: Settings) -> None:
@@ -113,7 +137,7 @@ def _allow_code(config: RunConfig, settings: Settings) -> None:
 def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
     """Read ahead of the rest, because the model that they name supplies the architecture."""
     report = Report(settings.origins)
-    keys = {key: settings.values.get(key) for key in ("save", "load", "iteration")}
+    keys = {key: settings.values.get(key) for key in ("save", "load", "iteration", "finetune")}
     section = validate(CheckpointConfig, keys, report)
     report.raise_problems()
     assert isinstance(section, CheckpointConfig)
@@ -153,6 +177,7 @@ def _going_on(
         config = with_stored_schedule(config, stored)
     if resuming and stored.progress and stored.progress.step == config.checkpoint.iteration:
         stored = _latest_if_restart(config, notices) or stored
+    check_reference(config, stored)
     notices += describe_changes(config, stored)
     return config, stored
 

@@ -11,6 +11,7 @@ from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
+from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
@@ -18,6 +19,7 @@ from megatron.messages import UserError
 from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.search import propose_layout
+from megatron.plan.tuning import count_weights
 
 JSON_FORMAT_VERSION = 1
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
@@ -79,6 +81,7 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
         "parameters": total_parameters(model) + correction,
         "active_parameters": total_parameters(model) + correction - unchosen_parameters(model),
         "non_embedding_parameters": non_embedding_parameters(model) + correction,
+        "trained_parameters": count_weights(model)["trained"] if model.trains_in_part else None,
         "vocabulary_rows": model.vocab_rows,
         "mlp_width": model.mlp_width,
         "world_size": world_size,
@@ -100,7 +103,9 @@ def _try_custom_code(config: RunConfig, model: ModelConfig) -> int:
         return 0
     from megatron.model import LanguageModel
 
-    return sum(spec.local_size for spec in LanguageModel(model).shard_specs().values()) - total_parameters(model)
+    return sum(
+        spec.local_size for spec in LanguageModel(model.without_adapters()).shard_specs().values()
+    ) - total_parameters(model)
 
 
 def model_with_vocabulary(config: RunConfig, notes: list[str]) -> ModelConfig:
@@ -126,7 +131,8 @@ def default_world_size(config: RunConfig, settings: Settings, notes: list[str]) 
 
 def workload_of(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_length: int) -> Workload:
     background = config.checkpoint.checkpoint_in_background and config.checkpoint.save is not None
-    return Workload(model, config.compute, config.parallel, config.optimizer, batch, seq_length, background)
+    sections = config.compute, config.parallel, config.optimizer
+    return Workload(model, *sections, batch, seq_length, background, holds_reference(config))
 
 
 def _memory(workload: Workload, gpu_gib: float | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "check that this machine or allocation trains rightly, and how fast",
     "train": "train a model, or resume training it",
     "generate": "sample text from a model",
+    "chat": "talk to a model",
     "eval": "run lm-evaluation-harness on a model",
     "export": "write a model in Hugging Face's format",
     "inspect": "describe a dataset, a checkpoint or the batch of a step",

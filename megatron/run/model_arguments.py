@@ -1,4 +1,4 @@
-"""What `deepy generate` and `deepy eval` share: the flags that name a model."""
+"""What `deepy generate`, `chat` and `eval` share: the flags that name a model."""
 
 import argparse
 import io
@@ -9,16 +9,14 @@ from megatron.launch import current_rank
 from megatron.run.arguments import add_config_arguments, settings_from
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, batched: bool = True) -> None:
     add_config_arguments(parser)
     parser.add_argument("--model", help="a run, a checkpoint or a Hugging Face model, in place of `save` and `load`")
-    parser.add_argument(
-        "--batch_size",
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"sequences at a time (default: train_micro_batch_size_per_gpu, or else {DEFAULT_BATCH_SIZE})",
-    )
+    parser.set_defaults(batch_size=None)
+    if batched:
+        usual = f"train_micro_batch_size_per_gpu, or else {DEFAULT_BATCH_SIZE}"
+        text = f"sequences at a time (default: {usual})"
+        parser.add_argument("--batch_size", "--batch-size", type=int, metavar="N", help=text)
 
 
 def is_spare_rank() -> bool:
@@ -30,4 +28,6 @@ def is_spare_rank() -> bool:
 def job_from(args: argparse.Namespace) -> InferenceJob:
     if isinstance(sys.stdout, io.TextIOWrapper):  # samples and tables hold characters that a locale may lack
         sys.stdout.reconfigure(errors="backslashreplace")
-    return open_job(settings_from(args), args.model, args.batch_size)
+    job = open_job(settings_from(args), args.model, args.batch_size)
+    job.require_head()
+    return job

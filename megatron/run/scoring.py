@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from megatron.checkpoint import StoredModel, load_model, open_model
+from megatron.checkpoint.adapted import AsReference, merged
 from megatron.config.custom import allow
+from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.scoring.census import take_census
 from megatron.infer.scoring.folder import ScoreFolder
@@ -16,7 +19,8 @@ from megatron.infer.scoring.forward import Scorer
 from megatron.infer.scoring.job import ScoringJob
 from megatron.infer.scoring.membership import TrainingRun, spans_from_flag, spans_from_run
 from megatron.infer.scoring.opening import names_datasets, open_datasets, open_raw
-from megatron.infer.scoring.parts import Input, RawInput, RecordEncoder
+from megatron.infer.scoring.pairs import PairScorer
+from megatron.infer.scoring.parts import DatasetInput, Input, RawInput, RecordEncoder
 from megatron.infer.scoring.summary import summarise
 from megatron.kernels.capabilities import faster_precision
 from megatron.launch import RankInfo
@@ -25,7 +29,9 @@ from megatron.messages import UserError, notice, say
 from megatron.parallel.host_group import HostGroup
 from megatron.run.text_arguments import example_format, read_options
 from megatron.text.examples import ExampleEncoder
+from megatron.text.preferences import PairEncoder
 from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 from megatron.train.device import claim_device, join_process_group
 
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.
@@ -34,6 +40,7 @@ _MEETING_PATIENCE = timedelta(minutes=30)
 _DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _RAW_FLAGS = (
     "prompt_field",
+    "chosen_field",
     "instructions",
     "messages_field",
     "jsonl_keys",
@@ -71,7 +78,11 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
     run = TrainingRun.from_settings(stored.settings, stored.progress.data_position if stored.progress else None)
     tokenizer = _tokenizer(arguments, stored)
     max_length = _max_length(arguments.max_length, stored.config.max_position_embeddings)
-    inputs = _inputs(arguments, tokenizer, run)
+    inputs = _inputs(arguments, tokenizer, run, max_length)
+    has_pairs = bool(arguments.chosen_field or (isinstance(inputs[0], DatasetInput) and inputs[0].rejected))
+    if not has_pairs and (arguments.reference or stored.config.reward_head):
+        subject = "--reference is for" if arguments.reference else f"{stored.source} is a reward model, which scores"
+        raise UserError(f"{subject} pairs. Add --chosen-field and --rejected-field, or give their chosen dataset.")
     parts = take_census(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
     readers = [given.reader for given in inputs if isinstance(given, RawInput)]
     if not arguments.text_split and len(whole := [file for r in readers for file in r.whole_text_files]) == 1:
@@ -85,9 +96,43 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
     masked_id = tokenizer.eod_id if tokenizer is not None and run.config.eod_mask_loss else None
     if faster := faster_precision(arguments.precision, device):
         notice(f"{faster.reason} Try --precision {faster.name}.")
-    model = load_model(stored, device, _DTYPES[arguments.precision])
-    scorer = Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
-    return ScoringJob(stored.source, scorer, tokenizer, inputs, parts, group.gather(spans)[0], max_length)
+
+    def scorer_of(weights: StoredModel) -> Scorer:
+        model = load_model(merged(weights), device, _DTYPES[arguments.precision])
+        return Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
+
+    pairs = None
+    if has_pairs:
+        reference, beta = (
+            _reference(arguments.reference, stored),
+            stored.settings.get(f"{stored.settings.get('train_impl')}_beta"),
+        )
+        pairs = PairScorer(scorer_of(reference) if reference else None, beta or (DEFAULT_BETA if reference else 1.0))
+    return ScoringJob(
+        stored.source, scorer_of(stored), tokenizer, inputs, parts, group.gather(spans)[0], max_length, pairs
+    )
+
+
+def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
+    """By default that of the model's run, so that the margins are those of training."""
+    run = stored.settings
+    if name in (None, "none"):
+        if name or run.get("train_impl") not in ("dpo", "kto") or run.get("dpo_reference_free"):
+            return None
+        if run.get("precompute_model_name") and not stored.config.lora_rank:
+            raise UserError(f"{stored.source} does not hold its reference. Add --reference with that model, or none.")
+        return AsReference(stored)
+    reference = open_model(name)
+    own, other = stored.tokenizer(), reference.tokenizer()
+    if stored.config.reward_head or reference.config.reward_head:
+        raise UserError("--reference is for two language models, and a reward model needs none. Leave it out.")
+    if reference.config.vocab_rows < (own.vocab_size if own else 0) or (
+        own and other and first_difference(sample_vocabulary(other), own)
+    ):
+        raise UserError(
+            f"--reference {name} has another vocabulary than {stored.source}. Name the model that it began as."
+        )
+    return reference
 
 
 def _tokenizer(arguments: argparse.Namespace, stored: StoredModel) -> Tokenizer | None:
@@ -104,9 +149,13 @@ def _max_length(asked: int | None, context: int) -> int:
     return min(asked or context, context)
 
 
-def _inputs(arguments: argparse.Namespace, tokenizer: Tokenizer | None, run: TrainingRun) -> Sequence[Input]:
+def _inputs(
+    arguments: argparse.Namespace, tokenizer: Tokenizer | None, run: TrainingRun, max_length: int
+) -> Sequence[Input]:
     # Unlike in `deepy preprocess`, --max-length also cuts plain documents.
-    has_examples = arguments.prompt_field or arguments.instructions or arguments.messages_field
+    has_examples = (
+        arguments.prompt_field or arguments.instructions or arguments.messages_field or arguments.chosen_field
+    )
     form = example_format(arguments if has_examples else argparse.Namespace(**vars(arguments) | {"max_length": None}))
     if names_datasets(arguments.input):
         given = [name for name in _RAW_FLAGS if getattr(arguments, name)]
@@ -122,7 +171,13 @@ def _inputs(arguments: argparse.Namespace, tokenizer: Tokenizer | None, run: Tra
         raise UserError("--labels is for .bin/.idx inputs. With raw files, use --prompt-field and --response-field.")
     if form is not None and (arguments.jsonl_keys or arguments.append_eod is False):
         raise UserError("--jsonl-keys and --no-append-eod are for plain documents. Leave them out with responses.")
-    examples = None if form is None else ExampleEncoder(tokenizer, form)
+    examples: ExampleEncoder | PairEncoder | None = None
+    if form is not None:
+        examples = (
+            PairEncoder(tokenizer, replace(form, max_length=max_length))
+            if form.chosen_field
+            else ExampleEncoder(tokenizer, form)
+        )
     encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", arguments.append_eod is not False)
     options = read_options(arguments, [encoder.text_field] if form is None else form.fields)
     return open_raw(arguments.input, options, encoder, run)

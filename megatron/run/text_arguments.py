@@ -44,11 +44,12 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
     add_labelling_arguments(group)
 
 
-def add_pair_arguments(parser: argparse.ArgumentParser) -> None:
+def add_pair_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """They go with those of `add_example_arguments`."""
     group = parser.add_argument_group("preference pairs; without --prompt-field, the prompt is what both begin with")
     group.add_argument("--chosen-field", metavar="NAME", help="the field of the better response")
     group.add_argument("--rejected-field", metavar="NAME", help="the field of the worse one")
+    return group
 
 
 def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-field") -> None:

@@ -13,13 +13,17 @@ from megatron.messages import printable, say
 
 _FIELDS = {
     "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.1%}",
+    "train/margin": "margin {:.3g}",
     "train/lr": "lr {:.2e}",
     "train/grad_norm": "grad norm {:.3g}",
     "train/loss_scale": "loss scale {:.0f}",
     "train/tokens_per_second": "{:,.0f} tokens/s",
     "train/mfu": "MFU {:.1%}",
     "valid/loss": "validation loss {:.4f}",
+    "valid/accuracy": "accuracy {:.1%}",
     "test/loss": "test loss {:.4f}",
+    "test/accuracy": "accuracy {:.1%}",
 }
 _ON_THE_BAR = ("train/loss", "train/tokens_per_second", "train/mfu")
 _PACE_STEPS = 2000

@@ -18,6 +18,7 @@ import torch
 from megatron.config.compute import ComputeConfig
 from megatron.config.experts import expert_layers
 from megatron.config.feasibility import FP8_ALIGNMENT
+from megatron.config.preferences import PAIRWISE
 from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
@@ -184,10 +185,12 @@ class _Ladder:
 
 def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
     """A block of each kind at a real micro-batch's size, the same at one that suits the plain twins, and the head."""
-    model, length = config.model, config.data.seq_length or 0
+    # Patterns count the layers of the whole model, and might leave a probe nothing to train.
+    tuning = {"freeze": (), "unfreeze": ("embed",), "lora_dropout": 0.0, "reward_head": False}
+    model, length = config.model.model_copy(update=tuning), config.data.seq_length or 0
     whole = Probe(
         model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),
-        samples=micro_batch,
+        samples=micro_batch * (2 if config.optimizer.train_impl in PAIRWISE else 1),
         length=length,
         mesh=replace(mesh, pipe=Axis(), ends=Axis()),
         device=device,

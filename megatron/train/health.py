@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine, StepResult
+from megatron.engine.objectives import Terms
 
 # Diverged weights have this many times the loss of a blind guess, or of the weights that the run started with.
 DIVERGED_FACTOR = 2
@@ -17,7 +18,7 @@ class Health:
     """All ranks make the same calls."""
 
     def __init__(self, engine: Engine, diverged: bool, predicts_tokens: bool) -> None:
-        """Unless the run `predicts_tokens`, its cross-entropy may rightly grow, and need only stay finite."""
+        """Unless the run `predicts_tokens`, its loss may rightly grow, and need only stay finite."""
         self._engine, self._factor = engine, DIVERGED_FACTOR if predicts_tokens else math.inf
         self.diverged = diverged
         self._loss: float | None = None
@@ -37,10 +38,8 @@ class Health:
         totals = torch.zeros(3, dtype=torch.float64, device=self._engine.device)
         totals[2] = self._first_loss_part
 
-        def add(batch: Batch, losses: Tensor) -> None:
-            if mesh.tensor.is_first:
-                weights = mesh.context.share(batch.loss_weights, 1)
-                totals[:2] += torch.stack([(losses * weights).sum(), weights.sum()])
+        def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
+            totals[:2] += torch.stack([(terms["loss"] * weights).sum(), weights.sum()])
 
         self._engine.eval_step([self._batch], add)
         loss_sum, counted, first_loss = mesh.world.sum_(totals).tolist()

@@ -1,7 +1,10 @@
 """The training loop."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+
+import torch
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
@@ -121,18 +124,28 @@ class Trainer:
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
         seed_step(self.config.training.seed, self.step, self.engine.mesh)
-        with self.profiler.step(self.step), self.insight.histograms(self.step):
-            result = self.engine.train_step(data.batches, self.rates.at(self.step))
-        self.meter.add(result, data.counts)
+        batches, unread = data.batches, self.splits.train.rules.seq_length - self._length
+        if unread:
+            batches = [batch.cut(self._length) for batch in batches]
+        # Each new length would be compiled anew.
+        eager = torch.compiler.set_stance("force_eager") if unread and self.config.compute.compile else nullcontext()
+        with self.profiler.step(self.step), self.insight.histograms(self.step), eager:
+            result = self.engine.train_step(batches, self.rates.at(self.step))
+        self.meter.add(result, data.counts | {"unread": unread * sum(len(batch.tokens) for batch in batches)})
         if result.routed:
             self.expert_load.add(result.routed)
-        self.health.note(data.batches, result)
+        self.health.note(batches, result)
         if self.reporter:
             self.reporter.advance(self.step)
         if result.applied:
             self.nonfinite_streak = 0
         else:
             self._count_nonfinite_step()
+
+    @property
+    def _length(self) -> int:
+        curriculum, whole = self.config.data.curriculum_learning, self.splits.train.rules.seq_length
+        return curriculum.length_at(self.step, whole) if curriculum.enabled else whole
 
     def _count_nonfinite_step(self) -> None:
         self.skipped_steps += 1
@@ -149,7 +162,10 @@ class Trainer:
         self._recorded_step = self.step
         values = self.meter.take() | self.expert_load.take() | self.insight.parameter_norm()
         values["train/lr"] = self.rates.at(self.step)
-        values["train/tokens"] = self.samples_consumed * self.splits.train.rules.seq_length
+        values["train/tokens"] = self.samples_consumed * (whole := self.splits.train.rules.seq_length)
+        if (curriculum := self.config.data.curriculum_learning).enabled:
+            values["train/tokens"] -= self.plan.global_batch * curriculum.unread_after(self.step, whole)
+            values["train/seq_length"] = self._length
         values["train/skipped_steps"] = self.skipped_steps
         if scaler := self.engine.loss_scaler:
             values["train/loss_scale"] = scaler["cur_scale"]

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from megatron.config.cost import flops_per_token
+from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
@@ -20,7 +21,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.tracking.throughput import peak_flops
 
-_COUNTS = ("tokens", "padded", "masked", "cut", "documents")
+_COUNTS = ("tokens", "padded", "masked", "cut", "documents", "unread")
 
 
 class Meter:
@@ -62,7 +63,8 @@ class Meter:
     def take(self) -> dict[str, float]:
         """The figures since the last call. All ranks call it together."""
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
-        tokens, padded, masked, cut, documents = self._mesh.data.sum_(counts).tolist()
+        tokens, padded, masked, cut, documents, unread = self._mesh.data.sum_(counts).tolist()
+        trained = tokens - unread  # a curriculum leaves the ends of samples unread
         sums: Counter[str] = Counter({LOSS: 0})
         for parts in self._ranks.gather({name: part.item() for name, part in self._parts.items()}):
             sums.update(parts)
@@ -75,7 +77,7 @@ class Meter:
             values = {
                 **{name: total / steps if steps else math.nan for name, total in sums.items()},
                 "train/grad_norm": float(self._grad_norm),
-                "train/tokens_per_second": tokens / seconds,
+                "train/tokens_per_second": trained / seconds,
                 "train/peak_memory_gib": memory,
                 "train/data_wait_share": data_wait,
                 "data/padded_share": padded / tokens,
@@ -84,7 +86,7 @@ class Meter:
             }
             if self._applied and not steps:
                 values = {name: value for name, value in values.items() if name not in sums}  # all labels were masked
-            if self._peak_tokens_per_second:
+            if self._peak_tokens_per_second and trained == tokens:
                 values["train/mfu"] = tokens / seconds / self._peak_tokens_per_second
             if documents:
                 values["data/mean_document_length"] = (tokens - padded) / documents
@@ -108,6 +110,8 @@ class Meter:
 def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> Meter:
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
+    if config.model.trains_in_part or config.optimizer.train_impl in PREFERENCES:
+        peak = None  # their work is not that of a token in pretraining
     return Meter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 

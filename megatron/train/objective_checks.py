@@ -19,8 +19,10 @@ def check_custom_objective(config: RunConfig, device: torch.device) -> None:
         return
     objective, ids = CustomObjective(name, config.optimizer.objective_options, device), torch.arange(2)
     tokens, labels = torch.randint(config.model.vocab_rows, (2, 2, length), generator=torch.Generator().manual_seed(0))
-    documents = (torch.arange(length).repeat(2, 1), 0 * tokens.int()) if config.data.document_masking else (None, None)
-    batch = Batch(tokens, labels, torch.ones(2, length), *documents, ids, 0 * ids).to(device)
+    batch = Batch(tokens, labels, torch.ones(2, length), None, None, ids, 0 * ids)
+    if config.data.document_masking:
+        batch = replace(batch, positions=torch.arange(length).repeat(2, 1), segment_ids=0 * tokens.int())
+    batch = batch.to(device)
 
     def total(*rows: int) -> float:
         tensors = {field.name: getattr(batch, field.name) for field in fields(batch)}

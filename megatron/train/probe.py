@@ -67,12 +67,14 @@ class Probe:
         """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
         weights, model = {}, LanguageModel(self.model, mesh=self.mesh)
         for name, spec in model.shard_specs().items():
-            if (own := model.own_initial_value(name, seed=0)) is not None:  # other values may make no sense for it
+            own = None if ".adapter." in name else model.own_initial_value(name, seed=0)
+            if own is not None:  # other values may make no sense for it
                 weights[name] = spec.slice(own).to(self.device, self.dtype)
                 continue
             generator = torch.Generator(self.device).manual_seed(derive_seed(name, spec.start))
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
             spread = math.sqrt(3 / spec.shape[-1 if spec.is_stack else 1]) if len(spec.shape) > 1 else 0.2
+            spread /= 4 * self.model.lora_scale if name.endswith("_b") and ".adapter." in name else 1
             weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
         return weights
 

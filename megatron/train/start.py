@@ -1,18 +1,20 @@
 """Brings the engine to the state that the run starts from, and says what will run."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel, read_shard
+from megatron.checkpoint.stored import StoredModel, read_shard, underneath
 from megatron.config.batch import BatchPlan
+from megatron.config.preference_checks import holds_reference
+from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
+from megatron.engine.reference import Reference
 from megatron.kernels.grouped import grouped_kernel
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
@@ -39,11 +41,13 @@ def start_engine(
         if finding.problem:
             notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
     model = LanguageModel(config.model, compute, mesh)
+    start = model.initial_weights(config.training.seed) if run.stored is None else partial(read_shard, run.stored)
+    reference = Reference(start, run.stored if run.progress else None) if holds_reference(config) else None
     if run.stored is None:
-        weights = drawn_ahead(model.initial_weights(config.training.seed), model.shard_specs())
-        return Engine(model, weights, config.optimizer, config.parallel, plan, device)
+        weights = drawn_ahead(start, model.shard_specs())
+        return Engine(model, weights, config.optimizer, config.parallel, plan, device, reference)
     _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
-    engine = Engine(model, partial(read_shard, run.stored), config.optimizer, config.parallel, plan, device)
+    engine = Engine(model, start, config.optimizer, config.parallel, plan, device, reference)
     with_optimizer = run.progress is not None and not config.checkpoint.no_load_optim
     if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
         notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
@@ -59,25 +63,37 @@ def rehearse_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> b
     length = config.data.seq_length or 0
     if length < REHEARSAL_LENGTH and not config.data.document_masking:
         return False
-    tokens = torch.zeros(plan.micro_batch, length, dtype=torch.int64)
-    batch = Batch(tokens, tokens, torch.ones(tokens.shape), None, None, tokens[:, 0], tokens[:, 0])
-    if config.data.document_masking:
-        batch = replace(batch, positions=torch.arange(length).repeat(plan.micro_batch, 1), segment_ids=tokens.int())
+    batch = made_up_batch(config, torch.zeros(plan.micro_batch, length + 1, dtype=torch.int64))
     engine.rehearse([batch] * plan.accumulation)
     engine.eval_step([batch], lambda *_: None)
     return True
 
 
+def made_up_batch(config: RunConfig, ids: torch.Tensor) -> Batch:
+    """Each row of `ids` is one document. Under a preference objective, its second row is the same reversed."""
+    samples, length, objective = len(ids), ids.shape[1] - 1, config.optimizer.train_impl
+    ids = torch.cat([ids, ids.flip(1)]) if objective in PREFERENCES else ids
+    tokens, labels, numbers = ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.zeros(samples, dtype=torch.int64)
+    batch = Batch(tokens, labels, torch.ones(tokens.shape), None, None, numbers, numbers)
+    if objective in PREFERENCES:
+        return replace(batch, lengths=torch.full((len(ids),), length), rewards=torch.ones(samples))
+    if config.data.document_masking:
+        return replace(batch, positions=torch.arange(length).repeat(samples, 1), segment_ids=0 * tokens.int())
+    return batch
+
+
 def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str]:
     mesh, device = engine.mesh, engine.device
-    size = sum(math.prod(spec.shape) for spec in LanguageModel(config.model).shard_specs().values())
+    specs = LanguageModel(config.model).shard_specs().values()
+    size, trained = (sum(spec.local_size for spec in specs if spec.trainable or every) for every in (True, False))
+    part = f", of which {trained:,} are trained" * config.model.trains_in_part
     axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
     axes["experts"] = mesh.expert
     layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
     layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return [
-        f"model: {size:,} parameters, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
+        f"model: {size:,} parameters{part}, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
         f"batch: {plan.global_batch} samples of {config.data.seq_length} tokens = micro-batch {plan.micro_batch} x "
         f"accumulation {plan.accumulation} x {plan.data_parallel} data-parallel",
         f"path: {describe_path(engine)}",
@@ -110,7 +126,7 @@ def _describe_experts(engine: Engine) -> str:
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
     """Each file is checked by one rank, instead of by every rank that reads it."""
-    if isinstance(stored, DeepyCheckpoint):
+    if isinstance(stored := underneath(stored), DeepyCheckpoint):
         files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
         stored.verify(files[ranks.rank :: ranks.size])
         ranks.any(False)

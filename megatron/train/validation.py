@@ -13,6 +13,7 @@ from megatron.data.held_out import HeldOutSet
 from megatron.data.loader import StepData, step_loader
 from megatron.data.splits import Split
 from megatron.engine.engine import Engine
+from megatron.engine.objectives import Terms
 
 
 def held_out_losses(
@@ -32,26 +33,27 @@ def held_out_losses(
         sample_weights = [1.0] * len(split.source_names)
     mesh, length = engine.mesh, split.rules.seq_length
     scales = torch.tensor(sample_weights, dtype=torch.float64, device=engine.device)
-    # Row 0 sums losses, and row 1 counts tokens.
-    by_source = torch.zeros(2, len(split.source_names), dtype=torch.float64, device=engine.device)
+    metrics = engine.objective.metrics
+    # A row for each metric's sum, and last their count.
+    by_source = torch.zeros(len(metrics) + 1, len(split.source_names), dtype=torch.float64, device=engine.device)
     by_position = torch.zeros(2, length, dtype=torch.float64, device=engine.device)
 
-    def add(batch: Batch, losses: Tensor) -> None:
-        if mesh.tensor.is_first:
-            weights = mesh.context.share(batch.loss_weights, 1) * scales[batch.source_ids, None]
-            both = torch.stack([losses * weights, weights])
-            by_source.index_add_(1, batch.source_ids, both.sum(2))
+    def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
+        weights = weights * scales[batch.source_ids, None]
+        sums = torch.stack([*(terms[metric] * weights for metric in metrics), weights])
+        by_source.index_add_(1, batch.source_ids, sums.sum(2))
+        if config.eval_position_buckets and batch.lengths is None:
             # Under document masking, the position that matters is the one within the document.
-            positions = torch.arange(length, device=losses.device) if batch.positions is None else batch.positions
-            by_position.index_add_(1, mesh.context.share(positions, -1).expand_as(losses).flatten(), both.flatten(1))
+            positions = torch.arange(length, device=weights.device) if batch.positions is None else batch.positions
+            by_position.index_add_(1, mesh.context.share(positions, -1).expand_as(weights).flatten(), sums.flatten(1))
 
     with step_loader(split, start, plan, mesh.data.rank, num_workers=0, pin_memory=False) as loader:
         for done in range(batches):
             engine.eval_step(fetch(loader, f"{name} batch {done + 1}").batches, add)
     mesh.world.sum_(by_source)
-    totals = {f"{name}/loss": by_source.sum(1)}
+    totals = {f"{name}/{metric}": by_source[[row, -1]].sum(1) for row, metric in enumerate(metrics)}
     if len(split.source_names) > 1:
-        totals |= {f"{name}/loss/{source}": by_source[:, index] for index, source in enumerate(split.source_names)}
+        totals |= {f"{name}/loss/{source}": by_source[[0, -1], i] for i, source in enumerate(split.source_names)}
     if buckets := config.eval_position_buckets:
         mesh.world.sum_(by_position)
         for first, end in pairwise(length * bucket // buckets for bucket in range(buckets + 1)):

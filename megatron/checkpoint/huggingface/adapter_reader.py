@@ -32,7 +32,8 @@ def read_adapter_config(adapter: Repository) -> dict[str, Any]:
             "Merge it with PEFT's `merge_and_unload`, and name the result."
         )
     alphas = content.get("alpha_pattern") or {}
-    if not isinstance(alphas, dict) or any(type(n) not in (int, float) for n in (content.get("lora_alpha"), *alphas.values())):
+    numbers = [content.get("lora_alpha"), *(alphas.values() if isinstance(alphas, dict) else [None])]
+    if any(type(number) not in (int, float) for number in numbers):
         raise UserError(f"{source}: `lora_alpha` and the values of `alpha_pattern` must be numbers.")
     if not isinstance(content.get("base_model_name_or_path"), str) or not content["base_model_name_or_path"]:
         raise UserError(f"{source} does not name its base model. Write that into `base_model_name_or_path`.")
@@ -61,7 +62,11 @@ class AdaptedModel(HuggingFaceModel):
     def _alpha(self, stored_name: str) -> float:
         module = stored_name.removeprefix(ADAPTER_PREFIX).removesuffix(".lora_A.weight")
         try:
-            own = (n for key, n in (self._content.get("alpha_pattern") or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+            own = (
+                n
+                for key, n in (self._content.get("alpha_pattern") or {}).items()
+                if re.fullmatch(rf"(.*\.)?({key})", module)
+            )
             return next(own, self._content["lora_alpha"])
         except re.error as error:
             raise UserError(f"{self.source}: a key of `alpha_pattern` is not a pattern: {error}.") from None
@@ -73,12 +78,14 @@ class AdaptedModel(HuggingFaceModel):
     @cached_property
     def _adapter_names(self) -> dict[str, str]:
         """How the adapter's file spells each of its tensors."""
-        plain = {name: name.removeprefix(ADAPTER_PREFIX).replace(".base_layer.", ".") for name in self._adapter_files.places}
+        plain = {
+            name: name.removeprefix(ADAPTER_PREFIX).replace(".base_layer.", ".") for name in self._adapter_files.places
+        }
         names = {self._usual_spelling(name): stored for stored, name in plain.items()}
         known = {theirs for link in self._map.links for theirs in link.shapes}
         pairs = (_factor_names(name.removesuffix(".weight")) for name in list(known))
         known.update(name for pair in pairs if names.keys() >= set(pair) for name in pair)
-        if not self.config.no_weight_tying:  # PEFT changes a tied matrix for one of its two uses
+        if self.config.ties_head:  # PEFT changes a tied matrix for one of its two uses
             known = {name for name in known if name not in self._map.link_of["embed.weight"].shapes}
         if strange := sorted(names.keys() - known):
             raise UserError(

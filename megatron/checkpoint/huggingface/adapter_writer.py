@@ -90,17 +90,18 @@ def _base(stored: StoredModel, origin: Origin | None) -> str | None:
 
 
 def _pairs(link: Link, stored: StoredModel, adapters: dict[str, Adapter]) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """A family's matrix is made of rows of ours. So its second factor is made of the same rows of our second factors."""
+    """A family's matrix is made of rows of ours. So its second factor is made of the same rows of our factors."""
     if not adapters.keys() & link.ours.keys():
         return
-    firsts, seconds, marks = [], [], []
+    parts = []
     for name, spec in link.ours.items():
         a, b = torch.empty(0, spec.shape[1]), torch.empty(spec.shape[0], 0)
         mark = b
         if adapter := adapters.get(name):
             a, b = read_factors(stored, adapter)
             mark = adapter.factors({key: torch.ones(own.shape) for key, own in adapter.shard_specs.items()})[1]
-        firsts, seconds, marks = [*firsts, a], [*seconds, b], [*marks, mark]
+        parts.append((a, b, mark))
+    firsts, seconds, marks = map(list, zip(*parts, strict=True))
 
     def theirs(parts: list[Tensor]) -> list[Tensor]:
         turned = link.outwards(torch.block_diag(*parts).split([len(part) for part in parts]))

@@ -29,6 +29,7 @@ _GATED_ACTIVATIONS = {
     "sigmoid": ("glu", False),
     "linear": ("bilinear", False),
 }
+_CLASSIFIER = "ForSequenceClassification"
 _TEXT_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
 _OF_THE_WHOLE_MODEL = ("quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id")
 # Keys that restate or qualify each other, so that a change to one outdates all.
@@ -85,7 +86,13 @@ def write_config(family: Family, config: ModelConfig) -> dict[str, Any]:
         content[family.activation.name] = next(names, family.activation.default)
     for rule in family.rules:
         content |= rule.write(config)
-    return content
+    return content | classifier_keys(family) if config.reward_head else content
+
+
+def classifier_keys(family: Family) -> dict[str, Any]:
+    """A reward model is a sequence classifier with one label."""
+    name = family.architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel") + _CLASSIFIER
+    return {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
 
 def revise_config(content: Content, family: Family, config: ModelConfig, source: str) -> dict[str, Any]:
@@ -139,7 +146,10 @@ def _plain_values(family: Family, content: Content) -> dict[str, Any]:
     tied = content.get(*family.tied_head)
     if not isinstance(tied, bool):
         raise Unsupported(family.tied_head.name, tied, "It must be true or false.")
-    return {**values, "no_weight_tying": not tied}
+    scores = any(str(name).endswith(_CLASSIFIER) for name in content.get("architectures") or ())
+    if scores and len(content.get("id2label") or range(content.get("num_labels", 2))) != 1:
+        raise Unsupported("id2label", content.get("id2label"), "Of classifiers, it reads those with one label.")
+    return {**values, "no_weight_tying": not tied, "reward_head": scores}
 
 
 def _validated(values: Content, family: Family, source: str) -> ModelConfig:

@@ -47,6 +47,8 @@ class Description:
         known = {*ends, *source_ends}
         if new := [i for i in ids_in(generation.get("eos_token_id")) if i not in known]:
             ids["eos_token_id"] = new + ends if len(new + ends) > 1 else new[0]
+        if stored.config.reward_head and ids["pad_token_id"] in (*ends, *new):
+            ids["pad_token_id"] = None  # a classifier would take the end token for padding, and score the one before
         if pad_token_id is not None:
             if not 0 <= pad_token_id < (tokenizer.vocab_size if tokenizer else stored.config.vocab_rows):
                 raise UserError(f"--pad-token-id {pad_token_id} is not a token of the vocabulary.")
@@ -74,7 +76,8 @@ class Description:
         write_json(
             folder / CONFIG, {**content, **self.token_ids, "dtype": type_name, "torch_dtype": type_name, **stamp}
         )
-        write_json(folder / GENERATION_CONFIG, {**self.generation, **stamp})
+        if not self.model.reward_head:
+            write_json(folder / GENERATION_CONFIG, {**self.generation, **stamp})
 
     def write_tokenizer(self, folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.save_huggingface(folder)

@@ -1,5 +1,6 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,18 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX = f"{WEIGHTS_FILE}.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."
 _WEIGHT_FILES = (WEIGHTS_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class WeightFiles:
     """Knows which file holds each tensor, and reads one tensor at a time."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, files: Sequence[str] = _WEIGHT_FILES) -> None:
         self._pickles = PickledFiles()
         self.places: dict[str, Path] = {}
-        for path in _weight_paths(repository):
+        for path in _weight_paths(repository, files):
             for name in self._names(path):
                 if self.places.setdefault(name, path) != path:
                     raise UserError(f"{name} is in both {self.places[name]} and {path}. Download the model again.")
@@ -51,10 +54,10 @@ def _open(path: Path) -> Any:
         raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from None
 
 
-def _weight_paths(repository: Repository) -> list[Path]:
-    path = next(filter(None, map(repository.find, _WEIGHT_FILES)), None)
+def _weight_paths(repository: Repository, files: Sequence[str]) -> list[Path]:
+    path = next(filter(None, map(repository.find, files)), None)
     if path is None:
-        raise UserError(f"{repository.name} has no weights. Deepy looks for {', '.join(_WEIGHT_FILES)}.")
+        raise UserError(f"{repository.name} has no weights. Deepy looks for {', '.join(files)}.")
     if path.suffix != ".json":
         return [path]
     places = read_json(path).get("weight_map")

@@ -9,7 +9,7 @@ from megatron.tokenizer.spm import SentencePieceTokenizer
 
 def export_notices(model: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
     try:
-        usable_fits(model.with_vocabulary(1), "this model")
+        usable_fits(model.without_adapters().with_vocabulary(1), "this model")
         if isinstance(tokenizer, SentencePieceTokenizer):
             tokenizer.translatable_model()
     except UserError as error:

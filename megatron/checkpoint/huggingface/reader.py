@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.config_json import read_config, text_model_of
+from megatron.checkpoint.huggingface.config_json import classifier_keys, read_config, text_model_of
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
 from megatron.checkpoint.huggingface.tensors import TensorMap
 from megatron.checkpoint.origin import Origin, describe_origin
@@ -28,11 +28,14 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class HuggingFaceModel:
     """Weights are fetched, and their names checked, at the first read."""
 
-    def __init__(self, name: str, on_hub: bool = False) -> None:
-        self.source = name
-        self.repository = Repository(name, on_hub)
+    def __init__(self, repository: Repository, scores: bool = False) -> None:
+        """With `scores`, a language model is read as a reward model."""
+        self.source, self.repository = repository.name, repository
         self.config_json = text_model_of(read_json(self.repository.require(CONFIG)))
-        self.family, self.config = read_config(self.config_json, f"{name}/{CONFIG}")
+        self.family, self.config = read_config(self.config_json, f"{self.source}/{CONFIG}")
+        if scores:
+            self.config_json |= classifier_keys(self.family)
+            self.config = self.config.model_copy(update={"reward_head": True})
         self.settings: Mapping[str, Any] = {}
         self.progress: Progress | None = None
 
@@ -99,12 +102,17 @@ class HuggingFaceModel:
                 "token of a text. They are left out, and an export will lack them"
             )
         stored = {self._usual_spelling(name): name for name in sorted(names.difference(unused))}
-        if not self.config.no_weight_tying:
+        if self.config.ties_head:
             self._drop_tied_copy(stored)
+        elif self.config.reward_head:
+            stored = {name: file for name, file in stored.items() if not name.startswith(self.family.modules["head"])}
         needed = {theirs for link in self._map.links for theirs in link.shapes}
         problems = [
             f"{what} {', '.join(sorted(names)[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            for what, names in (("lack", needed - stored.keys()), ("also hold", stored.keys() - needed))
+            for what, names in (
+                ("lack", needed - stored.keys() - self._supplied),
+                ("also hold", stored.keys() - needed),
+            )
             if names
         ]
         if problems:
@@ -114,6 +122,11 @@ class HuggingFaceModel:
             )
         return stored
 
+    @property
+    def _supplied(self) -> set[str]:
+        """The tensors that come from elsewhere."""
+        return set()
+
     def _usual_spelling(self, name: str) -> str:
         """A model saved without its head has no prefix, and transformers 5 has a second name for GPT-NeoX's head."""
         for other, usual in self.family.respellings.items():
@@ -121,7 +134,7 @@ class HuggingFaceModel:
         module, _, rest = name.partition(".")
         if module in ("lm_head", self.family.modules["head"]):
             return f"{self.family.modules['head']}.{rest}"
-        return self.family.base + name.removeprefix(self.family.base)
+        return name if module == "score" else self.family.base + name.removeprefix(self.family.base)
 
     def _drop_tied_copy(self, stored: dict[str, str]) -> None:
         [embedding], head = self._map.link_of["embed.weight"].shapes, f"{self.family.modules['head']}.weight"

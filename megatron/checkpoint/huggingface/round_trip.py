@@ -26,7 +26,7 @@ _MOST_TIES = 2
 
 def find_difference(folder: Path, fit: Fit, tokenizer: Tokenizer | None) -> str | None:
     """What `transformers` makes of the folder that the run did not. The weights need not be there yet."""
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -35,6 +35,8 @@ def find_difference(folder: Path, fit: Fit, tokenizer: Tokenizer | None) -> str 
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if tokenizer else None
         if not same_function(read_config(config.to_dict(), "config.json")[1], fit.config):
             return "transformers reads its config.json as another model"
+        if fit.config.reward_head and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            return "transformers has no sequence classifier of this family"
         return _tokenizer_difference(loaded, tokenizer) if tokenizer else None
     except Exception as error:  # the library's checks raise many kinds
         return f"transformers cannot load it: {' '.join(str(error).split())[:300]}"

@@ -102,6 +102,8 @@ class TensorMap:
 
     def _link(self, name: str) -> Link:
         family, (layer, module, kind) = self._family, parse_name(name)
+        if module == "score":
+            return Link({name: self._specs[name]}, [name])
         prefix = "" if module == "head" else family.base
         prefix += "" if layer is None else f"{family.block}.{layer}."
         transposed, (slot, dot, rest) = family.transposed and layer is not None, module.partition(".")

@@ -39,6 +39,8 @@ class ExportOptions:
     save_tokenizer: bool = True
     pad_token_id: int | None = None
     max_shard_bytes: int = 5 * 10**9
+    adapter: bool = False
+    """Write the adapters alone, and do not merge them."""
 
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
@@ -59,7 +61,7 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
             notice(
                 f"{fit.family.architecture} needs tensors that the model lacks. The logits stay the same: {additions}"
             )
-        tensor_map = TensorMap(fit.family, fit.config, read_json(staging / CONFIG))
+        tensor_map = TensorMap(fit.family, fit.config, content := read_json(staging / CONFIG))
         shapes = {theirs: shape for link in tensor_map.links for theirs, shape in link.shapes.items()}
         dtypes = {theirs: _dtype_of(link, dtype) for link in tensor_map.links for theirs in link.theirs}
         shards = plan_shards(shapes, dtypes, options.max_shard_bytes)
@@ -73,7 +75,7 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
         tensors = _converted(FittedWeights(stored, fit), tensor_map, dtype)
         for file, shard in shards.items():
             write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST: json.dumps(files)})
-    return f"{fit.family.architecture}, {parameters:,} parameters in {type_name}"
+    return f"{content['architectures'][0]}, {parameters:,} parameters in {type_name}"
 
 
 def _describe(
@@ -116,14 +118,14 @@ def _own_dtype(stored: StoredModel) -> torch.dtype:
 def _converted(weights: FittedWeights, tensor_map: TensorMap, dtype: torch.dtype) -> Iterator[Tensor]:
     for link in tensor_map.links:
         own = _dtype_of(link, dtype)
-        yield from link.outwards([_cast(name, weights.read(name, spec), own) for name, spec in link.ours.items()])
+        yield from link.outwards([cast(name, weights.read(name, spec), own) for name, spec in link.ours.items()])
 
 
 def _dtype_of(link: Link, usual: torch.dtype) -> torch.dtype:
     return torch.float32 if any(spec.keeps_fp32 for spec in link.ours.values()) else usual
 
 
-def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     largest = float(torch.stack(tensor.aminmax()).abs().max())
     if not math.isfinite(largest):
         raise UserError(f"{name} holds NaN or infinity, so the model is of no use. Export an earlier step.")

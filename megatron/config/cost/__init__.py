@@ -48,8 +48,8 @@ def stage_parameters(
         positions = model.max_position_embeddings if model.pos_emb == "learned" else 0
         count += (rows + positions) * model.hidden_size + model.relative_position_weights // tensor
     if last:
-        count += norm_parameters(model, model.hidden_size) + rows * model.use_bias_in_head
-        count += rows * model.hidden_size * (model.no_weight_tying or not first)
+        head = rows * (model.hidden_size * (model.no_weight_tying or not first) + model.use_bias_in_head)
+        count += norm_parameters(model, model.hidden_size) + (model.hidden_size if model.reward_head else head)
     return count
 
 
@@ -82,4 +82,4 @@ def _block_flops(model: ModelConfig, seq_length: int) -> float:
 
 
 def _head_flops(model: ModelConfig) -> int:
-    return 6 * model.hidden_size * model.vocab_rows
+    return 6 * model.hidden_size * (1 if model.reward_head else model.vocab_rows)

@@ -47,7 +47,7 @@ def take_census(
         if number % group.size == group.rank:
             facts = PartFacts(number, input_number)
             samples = describe_part(part, facts, max_length)
-            _check_ids(samples, vocab_rows, inputs[input_number].name)
+            _check_ids([side for sample in samples for side in sample.sides], vocab_rows, inputs[input_number].name)
             mine.append(asdict(facts))
             if facts.bad and not skip_bad:
                 break
@@ -85,9 +85,11 @@ def describe_part(part: Part, facts: PartFacts, max_length: int) -> list[Sample]
                 facts.fields[name] = common_kind(kind, kind_of(value)), count + 1
     documents = [sample for sample in samples if sample.is_document]
     facts.samples, facts.documents = len(samples), len(documents)
-    facts.tokens = sum(min(len(sample.tokens), max_length) for sample in samples)
+    facts.tokens = sum(min(len(side.tokens), max_length) for sample in samples for side in sample.sides)
     facts.token_digest = digest_tokens(sample.tokens for sample in documents)
     facts.label_digest = digest_tokens(sample.labels for sample in documents if sample.labels is not None)
+    if rejected := [sample.rejected for sample in documents if sample.rejected]:
+        facts.label_digest += digest_tokens(side.tokens for side in rejected)
     facts.record_digest = content.hexdigest()[:32] if facts.fields else facts.token_digest
     return samples
 

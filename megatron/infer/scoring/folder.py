@@ -32,6 +32,10 @@ OWN_COLUMNS = {
     "response_start": pa.int64(),
     "record_json": pa.string(),
 }
+PAIR_COLUMNS = {
+    **dict.fromkeys(("margin", "chosen_reward", "rejected_reward"), pa.float32()),
+    "rejected_response": pa.string(),
+}
 _NEW_IN_VERSION_2 = ("response_start", "record_json")
 EMBEDDING = "embedding"
 
@@ -41,6 +45,7 @@ class InputEntry(BaseModel):
     tokens: str | None = None
     """The absolute prefix, if the input is a `.bin/.idx` dataset."""
     labels: str | None = None
+    rejected: "InputEntry | None" = None
 
 
 class Manifest(BaseModel):
@@ -57,8 +62,13 @@ class Manifest(BaseModel):
     """The rows of each file."""
 
     @property
+    def has_pairs(self) -> bool:
+        return "reference" in self.options
+
+    @property
     def own_columns(self) -> dict[str, pa.DataType]:
-        return {name: kind for name, kind in OWN_COLUMNS.items() if self.version > 1 or name not in _NEW_IN_VERSION_2}
+        own = {name: kind for name, kind in OWN_COLUMNS.items() if self.version > 1 or name not in _NEW_IN_VERSION_2}
+        return own | PAIR_COLUMNS if self.has_pairs else own
 
     def differences(self, other: "Manifest") -> list[str]:
         """Why the rows of `other` cannot join these."""

@@ -26,6 +26,8 @@ class Scores:
     """The mean over counted tokens, and NaN where there are none."""
     embeddings: np.ndarray
     """Zeros for a sample without tokens."""
+    sums: np.ndarray
+    """Of the counted tokens' log-probabilities. A reward model's score."""
 
 
 def batches_by_length(
@@ -75,7 +77,8 @@ class Scorer:
             on_device = (torch.from_numpy(array).to(device) for array in (tokens, targets, lengths[batch]))
             sums[batch], embeddings[batch] = (result.cpu().numpy() for result in self._run(*on_device))
             on_batch(int(lengths[batch].sum()))
-        return Scores(counted, np.where(counted > 0, sums / counted.clip(1), np.nan).astype(np.float32), embeddings)
+        means = np.where(counted > 0, sums / counted.clip(1), np.nan).astype(np.float32)
+        return Scores(counted, means, embeddings, -sums)
 
     def _pad(self, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
         """Padding goes on the right, where causal attention hides it from every real token without a mask."""
@@ -92,10 +95,13 @@ class Scorer:
         hidden = self.model.hidden_states(tokens)
         counts = targets != IGNORED
         losses = torch.zeros(targets.shape, dtype=torch.float64, device=targets.device)
-        if counts.any():  # the head, the largest product of a small model, is spared prompts and padding
+        last = hidden[torch.arange(len(lengths), device=lengths.device), lengths - 1]
+        if self.model.config.reward_head:
+            losses[:, 0] = -self.model.logits(last)[:, 0]
+        elif counts.any():  # the head, the largest product of a small model, is spared prompts and padding
             labels = targets[counts]
             losses[counts] = self.model.loss(hidden[counts], labels, torch.ones_like(labels).float())[1].double()
         if self.pooling == "last":
-            return losses.sum(1), hidden[torch.arange(len(lengths), device=lengths.device), lengths - 1].float()
+            return losses.sum(1), last.float()
         real = torch.arange(tokens.shape[1], device=tokens.device) < lengths.unsqueeze(1)
         return losses.sum(1), hidden.float().masked_fill(~real.unsqueeze(2), 0).sum(1) / lengths.unsqueeze(1)

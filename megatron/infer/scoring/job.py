@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,13 +13,14 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from megatron.infer.progress import ProgressLine
 from megatron.infer.scoring import folder
 from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
 from megatron.infer.scoring.columns import Column, plan_columns, restore_record, to_json
 from megatron.infer.scoring.forward import Scorer, Scores
 from megatron.infer.scoring.membership import UNUSED, Span, split_of
+from megatron.infer.scoring.pairs import PairScorer
 from megatron.infer.scoring.parts import DatasetInput, Input, Part, RawInput, Sample, numbered_parts
-from megatron.infer.scoring.progress import ProgressLine
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
@@ -36,6 +37,7 @@ class ScoringJob:
     parts: Sequence[PartFacts]
     spans: Sequence[Span]
     max_length: int
+    pairs: PairScorer | None = None
 
     def run(self, output: Path, group: HostGroup) -> None:
         missing = group.gather(folder.begin_or_resume(output, self._manifest()) if group.rank == 0 else None)[0]
@@ -53,7 +55,7 @@ class ScoringJob:
             for number, (_, part) in numbered_parts(self.inputs) if mine else ():
                 if number in mine:
                     rows, samples = self._read(number, part, manifest.columns)
-                    scores = self.scorer.score(samples, lambda tokens: progress.advance(weight * tokens))
+                    scores = self._score(samples, rows, lambda tokens: progress.advance(weight * tokens))
                     folder.write_part(output, number, self._table(rows, scores, manifest))
         group.any(True)  # waits for the others
         if group.rank == 0 and folder.missing_parts(output, manifest):
@@ -61,11 +63,28 @@ class ScoringJob:
                 f"{output} lacks files that other ranks wrote. --output must be a folder that all hosts share."
             )
 
+    def _score(self, samples: list[Sample], rows: list[dict[str, Any]], on_batch: Callable[[int], None]) -> Scores:
+        """Adds to the rows what only pairs have."""
+        if self.pairs is None:
+            return self.scorer.score(samples, on_batch)
+        scores, columns = self.pairs.score(self.scorer, samples, on_batch)
+        for number, row in enumerate(rows):
+            row |= {name: values[number].item() for name, values in columns.items()}
+        return scores
+
+    def _pair_options(self) -> dict[str, Any]:
+        if self.pairs is None:
+            return {}
+        return {
+            "reference": self.pairs.reference and _fingerprint_model(self.pairs.reference.model),
+            "beta": self.pairs.beta,
+        }
+
     def _columns(self) -> list[Column]:
         records = sum(part.records - part.bad for part in self.parts)
         encoders = [given.encode for given in self.inputs if isinstance(given, RawInput)]
         plain = all(encoder.examples is None and encoder.text_field == "text" for encoder in encoders)
-        taken = [*folder.OWN_COLUMNS, folder.EMBEDDING]
+        taken = [*folder.OWN_COLUMNS, folder.EMBEDDING, *(folder.PAIR_COLUMNS if self.pairs else ())]
         return plan_columns(all_fields(self.parts), records, taken, ["source", "text"] if plain else ["source"])
 
     @cached_property
@@ -91,6 +110,7 @@ class ScoringJob:
                 "eod_mask_loss": self.scorer.masked_input_id is not None,
                 "split": [list(span) for span in self.spans],
                 "set of file names": fingerprint([name for given in self.inputs for name in _file_names(given)]),
+                **self._pair_options(),
             },
             columns=self._columns(),
             part_samples=[part.samples for part in self.parts],
@@ -122,6 +142,8 @@ class ScoringJob:
             sample = sample.decoded(self.tokenizer)
         row: dict[str, Any] = {"token_count": len(sample.tokens), "cut_tokens": sample.cut}
         row |= {"text": sample.text or "", "response_start": sample.response_start}
+        if rejected := sample.rejected:
+            row["rejected_response"] = (rejected.text or "")[rejected.response_start or 0 :]
         if record is None:
             return row | {"source": os.path.basename(input_name), "file": input_name}
         file = record.file.encode(errors="replace").decode()
@@ -146,7 +168,12 @@ def _describe_input(given: Input) -> folder.InputEntry:
     if not isinstance(given, DatasetInput):
         return folder.InputEntry(name=given.name)
     labels = None if given.labels is None else os.path.abspath(given.labels.prefix)
-    return folder.InputEntry(name=given.name, tokens=os.path.abspath(given.name), labels=labels)
+    return folder.InputEntry(
+        name=given.name,
+        tokens=os.path.abspath(given.name),
+        labels=labels,
+        rejected=_describe_input(given.rejected) if given.rejected else None,
+    )
 
 
 def _file_names(given: Input) -> list[str]:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from megatron.config.data import DataConfig
+from megatron.config.data import SPLITS, DataConfig
 from megatron.config.paths import cache_dir
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import IndexedDataset, dataset_exists
-from megatron.data.locating import SPLIT_NAMES, dataset_prefix, split_ranges
-from megatron.data.members import Source
-from megatron.data.survey import survey
+from megatron.data.locating import Located, Paths, dataset_prefix, listed_paths, split_ranges
+from megatron.data.sources import open_sources
 from megatron.infer.scoring.census import PartFacts
 from megatron.infer.scoring.parts import digest_tokens
 from megatron.messages import UserError, notice
@@ -29,10 +28,13 @@ Span = tuple[int, int, str]
 
 @dataclass(frozen=True)
 class RunDataset:
-    path: str
-    label_path: str | None
+    paths: Paths
     split: str | None
     """None if the key `split` divides it."""
+
+    @property
+    def path(self) -> str:
+        return self.paths.data
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,16 @@ class TrainingRun:
         return cls(DataConfig.model_validate(keys), position)
 
     def datasets(self) -> list[RunDataset]:
+        listed = listed_paths(self.config) if self.config.data_path or self.config.train_data_paths else {}
         if self.config.data_path:
-            return [RunDataset(self.config.data_path, self.config.label_data_path, None)]
-        return [
-            RunDataset(path, labels[number] if number < len(labels) else None, split)
-            for split in SPLIT_NAMES
-            for labels in [getattr(self.config, f"{split}_label_data_paths") or ()]
-            for number, path in enumerate(getattr(self.config, f"{split}_data_paths") or ())
-        ]
+            return [RunDataset(listed["train"][0], None)]
+        return [RunDataset(paths, split) for split, sources in listed.items() for paths in sources]
+
+    def dataset_at(self, prefix: str) -> RunDataset | None:
+        places = (
+            (os.path.realpath(dataset_prefix(dataset.path) or dataset.path), dataset) for dataset in self.datasets()
+        )
+        return next((dataset for place, dataset in places if place == os.path.realpath(prefix)), None)
 
     def reads_raw(self, files: Sequence[str]) -> list[str]:
         """The run's data paths that name raw files, all of them among these."""
@@ -63,17 +67,20 @@ class TrainingRun:
         raw = [dataset.path for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
         return [path for path in raw if set(map(os.path.realpath, find_inputs([path]))) <= known]
 
-    def was_trained_on(self, dataset: RunDataset, tokens: IndexedDataset, documents: range) -> bool:
+    def was_trained_on(self, dataset: RunDataset, tokens: IndexedDataset) -> bool:
         """False if the checkpoint's record of its training data shows that the files have changed since."""
         if not self.position or not self.position.get("sources"):
             return True
-        label_prefix = dataset.label_path and dataset_prefix(dataset.label_path)
-        if dataset.label_path and not (label_prefix and dataset_exists(label_prefix)):
+        prefixes = {path: dataset_prefix(path) or tokens.prefix for path in dataset.paths if path}
+        if not all(map(dataset_exists, prefixes.values())):
             return False
-        labels = IndexedDataset(label_prefix) if label_prefix else None
         cache = IndexCache(cache_dir(self.config.data_cache_dir))
-        label_survey = None if labels is None else survey(labels, cache, scan_all=False)
-        source = Source(dataset.path, tokens, labels, documents, survey(tokens, cache, scan_all=False), label_survey)
+        # Alone, since the other datasets may be gone.
+        alone = self.config.model_copy(update={"data_path": dataset.path, "precompute_model_name": None})
+        alone = alone.model_copy(update={"split": "1"}) if dataset.split else alone
+        [source] = open_sources(alone, Located({"train": [dataset.paths]}, prefixes), cache, scan=False)[
+            "train"
+        ].sources
         key = digest(source.fingerprint, 0, *self.position["settings"].values())
         return any(record["key"] == key for record in self.position["sources"])
 
@@ -84,7 +91,7 @@ def split_of(spans: Sequence[Span], document: int) -> str:
 
 def spans_from_flag(values: Sequence[str], parts: Sequence[PartFacts], input_count: int) -> list[Span]:
     bounds = _input_bounds(parts, input_count)
-    if not set(values) & set(SPLIT_NAMES):
+    if not set(values) & set(SPLITS):
         try:
             ranges = split_ranges(bounds[-1], ",".join(value.strip(", ") for value in values))
         except UserError:
@@ -92,7 +99,7 @@ def spans_from_flag(values: Sequence[str], parts: Sequence[PartFacts], input_cou
                 f"--split {' '.join(values)}: give shares such as 969,30,1, or train, valid or test for each input."
             ) from None
         return [(documents.start, documents.stop, name) for name, documents in ranges.items()]
-    if len(values) not in (1, input_count) or not set(values) <= set(SPLIT_NAMES):
+    if len(values) not in (1, input_count) or not set(values) <= set(SPLITS):
         raise UserError(f"--split {' '.join(values)}: give train, valid or test for each of the {input_count} inputs.")
     return [(bounds[number], bounds[number + 1], values[number % len(values)]) for number in range(input_count)]
 
@@ -119,7 +126,7 @@ def spans_from_run(
         whole = {dataset.split or "": range(len(tokens))}
         ranges = whole if dataset.split else split_ranges(len(tokens), run.config.split)
         for start in _places(tokens, parts, bounds):
-            if "train" in ranges and not run.was_trained_on(dataset, tokens, ranges["train"]):
+            if "train" in ranges and not run.was_trained_on(dataset, tokens):
                 notice(f"{dataset.path} is not what it was when the model was trained on it.")
                 break
             spans += [(start + documents.start, start + documents.stop, name) for name, documents in ranges.items()]

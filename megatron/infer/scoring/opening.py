@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from megatron.config.preference_checks import CHOSEN_END, REJECTED_END
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.indexed import dataset_exists, find_datasets
 from megatron.data.locating import dataset_prefix
@@ -37,7 +38,11 @@ def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: Train
     # A folder or a glob also finds the label datasets.
     prefixes = [p for p in prefixes if not (p.endswith(LABELS_END) and _tokens_of(p) in prefixes)]
     if labels is None:
-        return [DatasetInput(prefix, _find_labels(prefix, run)) for prefix in prefixes]
+        rejected = {prefix: _find_rejected(prefix, run) for prefix in prefixes}
+        prefixes = [prefix for prefix in prefixes if prefix not in {side.name for side in rejected.values() if side}]
+        if len({rejected[prefix] is None for prefix in prefixes}) > 1:
+            raise UserError("--input mixes pairs with other datasets. Score each kind into a folder of its own.")
+        return [DatasetInput(prefix, _find_labels(prefix, run), rejected[prefix]) for prefix in prefixes]
     if list(labels) == ["none"]:
         return [DatasetInput(prefix, None) for prefix in prefixes]
     if len(label_prefixes := find_datasets(labels)) != len(prefixes):
@@ -49,12 +54,21 @@ def _tokens_of(label_prefix: str) -> str:
     return label_prefix.removesuffix(LABELS_END) + TOKENS_END
 
 
+def _find_rejected(prefix: str, run: TrainingRun) -> DatasetInput | None:
+    """The other side of the pairs whose chosen side this is."""
+    if used := run.dataset_at(prefix):
+        paths = used.paths.neg_data, used.paths.neg_label_data
+    else:
+        stem = prefix.removesuffix(CHOSEN_END) + REJECTED_END
+        paths = stem if dataset_exists(stem) else None, stem.removesuffix(TOKENS_END) + LABELS_END
+    tokens, labels = (path and dataset_prefix(path) for path in paths)
+    return DatasetInput(tokens, labels) if tokens else None
+
+
 def _find_labels(prefix: str, run: TrainingRun) -> str | None:
     """Those that the run used, or else those that `deepy preprocess` put beside the tokens."""
-    for dataset in run.datasets():
-        if os.path.realpath(dataset_prefix(dataset.path) or dataset.path) == os.path.realpath(prefix):
-            found = dataset.label_path and dataset_prefix(dataset.label_path)
-            break
+    if used := run.dataset_at(prefix):
+        found = used.paths.label_data and dataset_prefix(used.paths.label_data)
     else:
         beside = prefix.removesuffix(TOKENS_END) + LABELS_END
         found = beside if dataset_exists(beside) else None

@@ -12,6 +12,7 @@ import numpy as np
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
 from megatron.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
+from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader, ReadOptions
 from megatron.text.records import BadRecord, Record
 from megatron.tokenizer import Tokenizer
@@ -36,6 +37,12 @@ class Sample:
     """The character of `text` at which the last response begins. None for a plain document."""
     differences: frozenset[str] = frozenset()
     """How the tokens differ from the record, in words."""
+    rejected: "Sample | None" = None
+    """Of a pair, whose chosen side this is."""
+
+    @property
+    def sides(self) -> "list[Sample]":
+        return [self] if self.rejected is None else [self, self.rejected]
 
     @property
     def is_document(self) -> bool:
@@ -43,7 +50,9 @@ class Sample:
         return self.record is None or len(self.tokens) > 0
 
     def within(self, length: int) -> "Sample":
-        """A document loses its end. An example loses prompt first."""
+        """A document loses its end. An example loses prompt first, and a pair its responses' ends, as in training."""
+        if self.rejected is not None:
+            return replace(self._start(length), rejected=self.rejected._start(length))
         if len(self.tokens) <= length:
             return self
         tokens, labels = self.tokens[:length], None if self.labels is None else self.labels[:length]
@@ -51,6 +60,10 @@ class Sample:
             example = cut_to_length(Example(self.tokens, self.labels, "", ""), length)
             tokens, labels = example.tokens, example.labels
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
+
+    def _start(self, length: int) -> "Sample":
+        labels, cut = None if self.labels is None else self.labels[:length], max(len(self.tokens) - length, 0)
+        return replace(self, tokens=self.tokens[:length], labels=labels, cut=self.cut + cut)
 
     def decoded(self, tokenizer: Tokenizer) -> "Sample":
         """With the text of its tokens. The last response is the last run of tokens that count."""
@@ -61,7 +74,8 @@ class Sample:
                 # The prompt may end within a character, so alone it need not decode to a start of the text.
                 prompt = tokenizer.decode(self.tokens[: runs[-1]].tolist())
                 start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-        return replace(self, text=text, response_start=start)
+        rejected = self.rejected and self.rejected.decoded(tokenizer)
+        return replace(self, text=text, response_start=start, rejected=rejected)
 
 
 Part = Iterable[Sequence[Sample] | BadRecord]
@@ -87,14 +101,18 @@ def digest_tokens(documents: Iterable[np.ndarray]) -> str:
 
 
 class DatasetInput:
-    def __init__(self, prefix: str, label_prefix: str | None) -> None:
-        self.name = prefix
+    def __init__(self, prefix: str, label_prefix: str | None, rejected: "DatasetInput | None" = None) -> None:
+        self.name, self.rejected = prefix, rejected
         self.tokens = IndexedDataset(prefix)
         self.labels = IndexedDataset(label_prefix) if label_prefix else None
         if self.labels is not None and not np.array_equal(self.tokens.sizes, self.labels.sizes):
             raise UserError(
                 f"{label_prefix} does not hold one label for each token of {prefix}.\n"
                 "Give --labels the label dataset that `deepy preprocess` wrote with it."
+            )
+        if rejected is not None and len(rejected.tokens) != len(self.tokens):
+            raise UserError(
+                f"{prefix} and {rejected.name} are the sides of pairs, but differ in their numbers of documents."
             )
 
     def parts(self) -> Iterator[Part]:
@@ -106,7 +124,12 @@ class DatasetInput:
             start = stop
 
     def _samples(self, document: int) -> list[Sample]:
-        return [Sample(self.tokens[document], None if self.labels is None else self.labels[document])]
+        labels = None if self.labels is None else self.labels[document]
+        return [
+            Sample(
+                self.tokens[document], labels, rejected=self.rejected._samples(document)[0] if self.rejected else None
+            )
+        ]
 
 
 @dataclass
@@ -114,7 +137,7 @@ class RecordEncoder:
     """Gives a record the tokens and labels that `deepy preprocess` gives it."""
 
     tokenizer: Tokenizer
-    examples: ExampleEncoder | None = None
+    examples: ExampleEncoder | PairEncoder | None = None
     text_field: str = "text"
     append_eod: bool = True
 
@@ -144,12 +167,13 @@ class RecordEncoder:
         return [Sample(tokens, text=text, record=record)]
 
     @staticmethod
-    def _examples(encoder: ExampleEncoder, record: Record) -> list[Sample]:
-        return [
+    def _examples(encoder: ExampleEncoder | PairEncoder, record: Record) -> list[Sample]:
+        samples = [
             Sample(e.tokens, e.labels, start + e.response, e.prompt_cut + e.response_cut, record, len(start), e.losses)
             for e in encoder.encode(record)
             for start in [f"{e.prompt}\n\n"]
         ]
+        return [replace(samples[0], rejected=samples[1])] if isinstance(encoder, PairEncoder) else samples
 
 
 @dataclass

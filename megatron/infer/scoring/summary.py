@@ -24,7 +24,8 @@ def summarise(scores: ScoreFolder, bad_records: int) -> str:
             splits[name] += rows.sum(), counted[rows].sum(), loss[rows].astype(np.float64) @ counted[rows]
     lines = [f"{scores.path}: {scores.samples:,} samples, {counts['tokens']:,} tokens"]
     for name, (samples, counted, total) in splits.items():
-        lines.append(f"  {name}: loss {total / counted:.4f} over {counted:,.0f} tokens of {samples:,.0f} samples")
+        over = f"  {name}: loss {total / counted:.4f} over {counted:,.0f} tokens of {samples:,.0f} samples"
+        lines.append(_describe_pairs(scores, name) if scores.manifest.has_pairs else over)
     length = scores.manifest.options["max_length"]
     remarks = [
         (counts["cut"], f"Cut to {length:,} tokens: {counts['cut']:,} samples by {counts['cut_tokens']:,} tokens"),
@@ -33,3 +34,12 @@ def summarise(scores: ScoreFolder, bad_records: int) -> str:
         (bad_records, f"Left out: {bad_records:,} bad records"),
     ]
     return "\n".join([*lines, *(remark for count, remark in remarks if count)])
+
+
+def _describe_pairs(scores: ScoreFolder, split: str) -> str:
+    splits, loss, margin = (column.to_numpy() for column in scores.read(["split", "loss", "margin"]).columns)
+    rows = (splits == split) & np.isfinite(loss)
+    figures = (
+        f"loss {loss[rows].mean():.4f}, margin {margin[rows].mean():.4f}, accuracy {(margin[rows] > 0).mean():.1%}"
+    )
+    return f"  {split}: {figures} over {rows.sum():,} pairs"

@@ -54,7 +54,7 @@ def scan_back_(decays: Tensor, values: Tensor) -> None:
 
 
 def flushed_(decays: Tensor) -> Tensor:
-    return F.threshold_(decays, _NEGLIGIBLE, 0.0)
+    return torch.threshold_(decays, _NEGLIGIBLE, 0.0)
 
 
 def into_chunks(sequence: Tensor, size: int, fill: float = 0.0) -> Tensor:

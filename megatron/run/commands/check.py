@@ -93,6 +93,8 @@ def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
         f"{parallel.model_parallel_size} tensor x {parallel.stages} pipeline x {parallel.context_parallel_size} "
         f"context; ZeRO-{parallel.zero_optimization.effective_stage}",
     ]
+    if found["trained_parameters"]:
+        lines.append(f"trained     {found['trained_parameters']:,} parameters")
     if layers := expert_layers(model := config.model):
         lines.append(
             f"experts     {model.moe_top_k} of {model.moe_num_experts}, {expert_width(model):,} wide, in {len(layers)} "

@@ -10,6 +10,7 @@ from pathlib import Path
 from megatron.config.inference import GenerationConfig
 from megatron.infer.defaults import SAMPLING_KEYS
 from megatron.infer.one_device import explaining_memory, generate, sampling_config
+from megatron.infer.precompute import precompute
 from megatron.infer.prompts import LARGEST_INPUT, Sample, Sampler, read_prompts, typed_prompts
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
@@ -27,12 +28,19 @@ def main(argv: list[str]) -> None:
     if is_spare_rank():
         return
     job = job_from(args)
+    if job.config.generation.text_gen_type == "precompute":
+        with explaining_memory():
+            return precompute(job)
     config = sampling_config(job)
     prompts = args.prompt or _configured_prompts(config)
     keeps_samples = "sample_output_file" in job.given_keys or not (args.prompt or prompts is None)
     output = _output_path(config) if keeps_samples else None
     with explaining_memory():
-        _report(_interactive(job.sampler(config)) if prompts is None else generate(job, config, prompts), output)
+        _report(
+            _interactive(job.sampler(config)) if prompts is None else generate(job, config, prompts),
+            output,
+            config.apply_chat_template,
+        )
 
 
 def _configured_prompts(config: GenerationConfig) -> list[str] | None:
@@ -77,12 +85,12 @@ def _typed_lines() -> Iterator[str]:
         yield line
 
 
-def _report(samples: Iterable[Sample], output: Path | None) -> None:
+def _report(samples: Iterable[Sample], output: Path | None, as_chat: bool) -> None:
     """The file is opened at the first sample, so that a mistake before it leaves an earlier file alone."""
     file, messages, count = None, set(), 0
     with ExitStack() as stack:
         for count, sample in enumerate(samples, 1):
-            say(f"{'-' * 40}\n" * (count > 1) + sample.context + sample.text)
+            say(f"{'-' * 40}\n" * (count > 1) + sample.context + "\n\n" * as_chat + sample.text)
             if sample.message and sample.message not in messages:
                 messages.add(sample.message)
                 notice(sample.message)

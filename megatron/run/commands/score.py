@@ -13,7 +13,7 @@ from megatron.launch import RankInfo, current_rank, launch, planned_world_size, 
 from megatron.messages import import_extra
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
-from megatron.run.text_arguments import add_example_arguments, add_reader_arguments
+from megatron.run.text_arguments import add_example_arguments, add_pair_arguments, add_reader_arguments
 
 
 def main(argv: list[str]) -> int:
@@ -73,4 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument("--merge-file")
     add_reader_arguments(parser)
     add_example_arguments(parser)
+    add_pair_arguments(parser).add_argument(
+        "--reference",
+        metavar="MODEL",
+        help="what margins are measured against, or none (default: that of the model's run)",
+    )
     return parser

@@ -6,9 +6,11 @@ import torch
 
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
+from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
+from megatron.engine.reference import Reference
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
@@ -16,7 +18,7 @@ from megatron.parallel.randomness import seed_step
 from megatron.run.doctor.verdict import Verdict
 from megatron.train.custom_checks import check_custom_layers
 from megatron.train.meter import build_meter
-from megatron.train.start import describe_run
+from megatron.train.start import describe_run, made_up_batch
 
 TIMED_STEPS = 5
 # fp16 skips steps until its loss scale has come down.
@@ -36,9 +38,11 @@ def examine_short_run(
     verdict: Verdict,
 ) -> None:
     """`compute` is what passed the check of the fast paths."""
-    check_custom_layers(config.model, device)
+    check_custom_layers(config, device)
     model = LanguageModel(config.model, compute, mesh)
-    engine = Engine(model, model.initial_weights(config.training.seed), config.optimizer, config.parallel, plan, device)
+    weights = model.initial_weights(config.training.seed)
+    reference = Reference(weights) if holds_reference(config) else None
+    engine = Engine(model, weights, config.optimizer, config.parallel, plan, device, reference)
     verdict.show("short run", describe_run(config, engine, plan))
     meter, batch = build_meter(config, mesh, ranks, device), _random_batch(config, plan.micro_batch, mesh.data.rank)
     choice = config.optimizer.optimizer
@@ -75,7 +79,4 @@ def examine_short_run(
 def _random_batch(config: RunConfig, samples: int, seed: int) -> Batch:
     shape = samples, (config.data.seq_length or 0) + 1
     ids = torch.randint(min(_FEW_IDS, config.model.vocab_rows), shape, generator=torch.Generator().manual_seed(seed))
-    tokens, labels = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
-    segments = torch.zeros_like(tokens, dtype=torch.int32) if config.data.document_masking else None
-    positions = None if segments is None else torch.arange(tokens.shape[1]).repeat(samples, 1)
-    return Batch(tokens, labels, torch.ones(tokens.shape), positions, segments, tokens[:, 0], tokens[:, 0])
+    return made_up_batch(config, ids)

@@ -8,6 +8,8 @@ import numpy as np
 
 from megatron.config.batch import BatchPlan
 from megatron.data.loader import collate
+from megatron.data.members import Source
+from megatron.data.order import Excerpt
 from megatron.data.splits import Split
 from megatron.run.inspection.excerpts import Report, describe_runs, run_lines, table
 from megatron.tokenizer import Tokenizer
@@ -38,17 +40,30 @@ def describe_step(
 def _sample(train: Split, position: int, place: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
     sample, origin = train[position], train.origin(position)
     source = train.sources[origin.source_id]
-    # A token counts where it is predicted, which is one position before its own.
-    counted = np.concatenate([[False], sample.loss_weights > 0]).tolist()
-    documents, start = [], 0
-    for excerpt in origin.row.excerpts:
-        runs = describe_runs(source.tokens.read(*excerpt).tolist(), counted[start : start + excerpt.length], tokenizer)
-        documents.append(excerpt._asdict() | {"of": int(source.tokens.sizes[excerpt.document]), "runs": runs})
-        start += excerpt.length
+    sides, excerpts = [("", source)], origin.row.excerpts
+    if source.rejected is not None:
+        sides = [("chosen", source), ("rejected", source.rejected)]
+    documents = []
+    for (side, own), weights in zip(sides, np.atleast_2d(sample.loss_weights), strict=True):
+        if sample.lengths is not None:  # a whole document, which no other follows
+            number = origin.row.excerpts[0].document
+            excerpts = [Excerpt(number, 0, min(int(own.tokens.sizes[number]), len(weights) + 1))]
+        documents += [part | {"side": side} if side else part for part in _documents(own, excerpts, weights, tokenizer)]
     micro_step, rank = divmod(place // plan.micro_batch, plan.data_parallel)
-    arrays = {name: value.tolist() for name, value in sample._asdict().items() if isinstance(value, np.ndarray)}
+    arrays = {
+        name: value.tolist() for name, value in sample._asdict().items() if isinstance(value, np.ndarray | np.floating)
+    }
     where = {"sample": position, "rank": rank, "micro_step": micro_step, "source": source.name}
     return where | arrays | {"padded": sample.counts["padded"], "documents": documents}
+
+
+def _documents(source: Source, excerpts: list[Excerpt], weights: np.ndarray, tokenizer: Tokenizer) -> Iterator[Report]:
+    # A token counts where it is predicted, which is one position before its own.
+    counted, start = np.concatenate([[False], weights > 0]).tolist(), 0
+    for excerpt in excerpts:
+        runs = describe_runs(source.tokens.read(*excerpt).tolist(), counted[start : start + excerpt.length], tokenizer)
+        yield excerpt._asdict() | {"of": int(source.tokens.sizes[excerpt.document]), "runs": runs}
+        start += excerpt.length
 
 
 def step_lines(report: Report) -> Iterator[str]:
@@ -71,8 +86,11 @@ def step_lines(report: Report) -> Iterator[str]:
         yield "\nsample {sample} (rank {rank}, micro-step {micro_step}) from {source}".format(**sample)
         for part in sample["documents"]:
             span = f"tokens {part['offset']} to {part['offset'] + part['length'] - 1} of {part['of']}"
-            yield f"  document {part['document']}, {'whole' if part['length'] == part['of'] else span}"
+            extent = "whole" if part["length"] == part["of"] else span
+            yield f"  {part.get('side', 'document')} {part['document']}, {extent}"
             yield from (f"    {line}" for line in run_lines(part["runs"]))
+        if "rewards" in sample:
+            yield f"  reward {sample['rewards']:g}"
         if sample["padded"]:
             yield f"  padding, {sample['padded']} positions"
     if hidden := report["global_batch"] - len(report["samples"]):

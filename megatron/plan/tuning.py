@@ -1,0 +1,68 @@
+"""Which of a model's weights a run trains, and what it adds to the model that it starts from."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from megatron.config.cost import stage_layers
+from megatron.config.model import ModelConfig
+from megatron.config.preference_checks import holds_reference
+from megatron.config.root import RunConfig
+from megatron.messages import UserError
+
+if TYPE_CHECKING:
+    from megatron.checkpoint import StoredModel
+
+_FIRST_STAGE, _LAST_STAGE = ("embed", "positions", "contexts"), ("final_norm", "head", "score")
+
+
+def before_tuning(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
+    """Without the adapters and the reward head, which a new run may add to any model."""
+    return model.without_adapters().model_copy(update={"reward_head": stored.reward_head and model.reward_head})
+
+
+def check_trained_weights(model: ModelConfig, stages: int) -> None:
+    if not model.trains_in_part:
+        return
+    from megatron.model import LanguageModel
+    from megatron.model.tuning import check_patterns
+
+    check_patterns(whole := LanguageModel(model), whole.shard_specs(), model)
+    if not whole.trainable_specs():
+        raise UserError("`freeze` leaves no weight to train. Narrow it, or name some in `unfreeze`.")
+    for stage in range(stages):
+        if not count_weights(model, stage, stages)["trained"]:
+            raise UserError(
+                f"all weights of pipeline stage {stage} are frozen, and each stage must train some. "
+                "Freeze less, or lower `pipe_parallel_size`."
+            )
+
+
+def check_reference(config: RunConfig, continued: "StoredModel") -> None:
+    """Without this, the weights as trained so far would become the reference."""
+    before = continued.settings
+    lacked = before.get("precompute_model_name") or before.get("dpo_reference_free")
+    if holds_reference(config) and before.get("train_impl") == "dpo" and lacked and not config.model.lora_rank:
+        raise UserError(
+            f"{continued.source} was trained without a reference in memory, so it holds none. Restore "
+            "`precompute_model_name` and `dpo_reference_free`, or start a new run from it with `finetune: true`."
+        )
+
+
+def count_weights(model: ModelConfig, stage: int = 0, stages: int = 1) -> Counter[str]:
+    """Those of a pipeline stage that are `trained` or `frozen`, and among the trained the `adapters`."""
+    parts: list[str] = [f"blocks.{layer}" for layer in stage_layers(model, stages)[stage]]
+    parts += _FIRST_STAGE * (stage == 0) + (_LAST_STAGE + ("embed",) * model.ties_head) * (stage == stages - 1)
+    return sum((counts for part, counts in _weights_by_part(model).items() if part in parts), Counter())
+
+
+@lru_cache(maxsize=8)
+def _weights_by_part(model: ModelConfig) -> dict[str, Counter[str]]:
+    from megatron.model import LanguageModel
+
+    parts: dict[str, Counter[str]] = {}
+    for name, spec in LanguageModel(model).shard_specs().items():
+        counts = parts.setdefault(".".join(name.split(".")[: 1 + name.startswith("blocks.")]), Counter())
+        counts["trained" if spec.trainable else "frozen"] += spec.local_size
+        counts["adapters"] += spec.local_size * (".adapter." in name)
+    return parts
