@@ -1,12 +1,25 @@
 """What is trained on."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+from megatron.config.curriculum import Curriculum
+from megatron.config.preferences import PreferenceDataKeys
 from megatron.config.section import Count, NonNegative, Section, Step
 
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
 ]
+SPLITS = ("train", "valid", "test")
+DATASET_KINDS = ("data", "label_data", "neg_data", "neg_label_data", "reward_data")
+TOKENS_END, LABELS_END = "_document", "_label_document"
+
+
+def path_key(split: str | None, kind: str) -> str:
+    """The key of a kind of dataset, such as `neg_label_data`: a split's list, or the one that `split` divides."""
+    side = "neg_" * kind.startswith("neg_")
+    return f"{side}{split}_{kind.removeprefix(side)}_paths" if split else f"{kind}_path"
 
 
 class TokenizerConfig(Section):
@@ -16,12 +29,18 @@ class TokenizerConfig(Section):
     """The kind of tokenizer. With `vocab_file` and no `merge_file`, the default is `HFTokenizer`. With no tokenizer
     keys at all, a loaded model's own is used."""
     vocab_file: str | None = None
-    """The vocabulary file. For `HFTokenizer` also a folder or hub id; for `TiktokenTokenizer` an encoding's name."""
+    """The vocabulary file. For `HFTokenizer` also a folder, a hub id or a Deepy run; for `TiktokenTokenizer` an
+    encoding's name."""
     merge_file: str | None = None
     """The merges file of `GPT2BPETokenizer`."""
+    chat_template: str | None = None
+    """A chat template for the tokenizer: `default`, a Jinja file, or a model's folder or hub id. Training adds the
+    control tokens that are lacking."""
+    added_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
+    """Texts that each become one token. A loaded model gets new rows for them."""
 
 
-class DataConfig(Section):
+class DataConfig(PreferenceDataKeys):
     """Data"""
 
     seq_length: Count | None = None
@@ -64,6 +83,8 @@ class DataConfig(Section):
     """No attention across documents in a sample, and positions restart in each."""
     eod_mask_loss: bool = False
     """Positions whose input token is the end-of-document token do not count in the loss."""
+    curriculum_learning: Curriculum = Curriculum()
+    """Train the early steps on [the beginnings of their samples](training.md#a-growing-sequence-length)."""
     num_workers: Step = 2
     """Loader processes per rank."""
     data_cache_dir: str | None = None

@@ -1,9 +1,10 @@
-"""`deepy preprocess`: text, or prompts and responses, to `.bin/.idx` datasets."""
+"""`deepy preprocess`: text, prompts and responses, or preferences to `.bin/.idx` datasets."""
 
 import argparse
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
@@ -13,14 +14,24 @@ from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.messages import UserError, import_extra, notice, say
 from megatron.run.arguments import Parser
-from megatron.run.text_arguments import add_example_arguments, add_reader_arguments, example_format, read_options
+from megatron.run.text_arguments import (
+    add_example_arguments,
+    add_pair_arguments,
+    add_reader_arguments,
+    add_reward_arguments,
+    example_format,
+    read_options,
+    token_text,
+)
 from megatron.signals import unwinding_on_signals
 from megatron.text.documents import DocumentEncoder
 from megatron.text.examples import ExampleEncoder, ExampleFormat
-from megatron.text.labelled import LabelledEncoder
+from megatron.text.labelled import Encode, LabelledEncoder
 from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
+from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
-from megatron.tokenizer import build_tokenizer
+from megatron.tokenizer import Tokenizer, base_tokenizer, extended
+from megatron.tokenizer.additions import additions, as_huggingface, spelt_out
 
 _MOST_DEFAULT_WORKERS = 8
 
@@ -36,17 +47,23 @@ def main(argv: list[str]) -> None:
         choices=get_args(TokenizerType),
         help="default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer",
     )
-    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a folder or a hub id")
+    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a model or a run")
     group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
+    group.add_argument("--added-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help="new tokens")
     add_example_arguments(parser)
+    add_pair_arguments(parser)
+    add_reward_arguments(parser)
     arguments = parser.parse_args(argv)
 
     form = example_format(arguments)
     if form is not None and arguments.jsonl_keys:
         raise UserError("--jsonl-keys is for plain documents. Leave it out with fine-tuning data.")
     named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
+    named = named.model_copy(update={"added_tokens": tuple(arguments.added_tokens)})
     if form is None:
         _write_documents(arguments, named)
+    elif form.chosen_field:
+        _write_pairs(arguments, named, form)
     else:
         write_examples(arguments, named, {form.messages_field or "text": form})
 
@@ -74,13 +91,23 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, Description]:
+    """With all that the flags add, and the description of a dataset that it makes."""
+    base = base_tokenizer(named)
+    tokenizer = extended(base, named.model_copy(update={"chat_template": template}))
+    added = additions(as_huggingface(base), tokenizer) if tokenizer is not base else {}
+    if added:
+        say(f"Added to the tokenizer: {spelt_out(tokenizer, list(added))}")
+    return tokenizer, Description.of(named, tokenizer).model_copy(update={"added_tokens": added})
+
+
 def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> None:
-    tokenizer = build_tokenizer(named)
+    tokenizer, description = _tokenizer(named)
     keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
     reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
     written = _write(arguments, reader, DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments)))
     for dataset in written.datasets:
-        write_description(dataset.prefix, Description.of(named, tokenizer))
+        write_description(dataset.prefix, description)
         say(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
     _print_left_out(written, "empty documents")
     if reader.whole_text_files and not arguments.text_split:
@@ -93,22 +120,46 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
 
 
 def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms: Mapping[str, ExampleFormat]) -> None:
-    """Write a token dataset and a label dataset under each key of `forms`, and sum them up."""
-    tokenizer = build_tokenizer(named)
-    encoders = {key: ExampleEncoder(tokenizer, form, _cleaner(arguments)) for key, form in forms.items()}
-    reader = Reader(arguments.input, read_options(arguments, [name for form in forms.values() for name in form.fields]))
-    written = _write(arguments, reader, LabelledEncoder(encoders, token_dtype(tokenizer.vocab_size)))
-    counts, token_datasets = written.counts, written.datasets[::2]
-    for (key, encoder), tokens, labels in zip(encoders.items(), token_datasets, written.datasets[1::2], strict=True):
-        layout = Layout.of(encoder.tokenizer, encoder.uses_chat_template)
-        write_description(tokens.prefix, Description.of(named, tokenizer, layout, forms[key].mask_prompts))
+    """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
+    tokenizer, description = _tokenizer(named, arguments.chat_template)
+    forms = {key: replace(form, template_source=None) for key, form in forms.items()}  # the tokenizer has it now
+    encoders = [ExampleEncoder(tokenizer, form, _cleaner(arguments)) for form in forms.values()]
+    _write_labelled(arguments, description, forms, encoders[0], lambda record: [e.encode(record) for e in encoders])
+
+
+def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
+    tokenizer, description = _tokenizer(named, arguments.chat_template)
+    encoder = PairEncoder(tokenizer, replace(form, template_source=None), _cleaner(arguments))
+    forms = dict.fromkeys(("chosen", "rejected"), form)
+    _write_labelled(arguments, description, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
+
+
+def _write_labelled(
+    arguments: argparse.Namespace,
+    description: Description,
+    forms: Mapping[str, ExampleFormat],
+    encoder: ExampleEncoder | PairEncoder,
+    encode: Encode,
+) -> None:
+    form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
+    reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
+    labelled = LabelledEncoder(list(forms), encode, token_dtype(tokenizer.vocab_size), bool(form.reward_field))
+    written = _write(arguments, reader, labelled)
+    counts, per_key = written.counts, len(written.datasets) // len(forms)
+    token_datasets = written.datasets[::per_key]
+    of_examples = {"layout": Layout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
+    for first in range(0, len(written.datasets), per_key):
+        tokens, *others = written.datasets[first : first + per_key]
+        write_description(tokens.prefix, description.model_copy(update=of_examples))
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
-        say(f"{labels.prefix}: their labels")
-    templated = all(encoder.uses_chat_template for encoder in encoders.values())
+        for dataset, holds in zip(others, ("labels", "rewards"), strict=False):
+            say(f"{dataset.prefix}: their {holds}")
     share = counts["counted"] / sum(dataset.token_count for dataset in token_datasets)
     say(f"Layout: {'the chat template' if templated else 'prompt, line break, response, end-of-document token'}")
     say(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
+    if form.reward_field:
+        _print_rewards(counts, sum(dataset.document_count for dataset in token_datasets))
     if arguments.max_length:
         say(
             f"Cut to {arguments.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
@@ -119,6 +170,15 @@ def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms:
     for kind, loss in sorted(written.losses.items()):
         remedy = " Another template is named with --chat-template." if "template" in kind else ""
         notice(f"warning: {kind} in {loss.records:,} of {counts['records']:,} records, first in {loss.first}.{remedy}")
+
+
+def _print_rewards(counts: Mapping[str, int], examples: int) -> None:
+    zeros = examples - counts["desirable"] - counts["undesirable"]
+    say(
+        f"Rewards: {counts['desirable']:,} above 0, {counts['undesirable']:,} below" + f", {zeros:,} at 0" * bool(zeros)
+    )
+    if zeros and not counts["undesirable"]:
+        notice("warning: no reward is below 0. If 0 marks a bad response, add --binary-reward.")
 
 
 def _cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
