@@ -20,6 +20,8 @@ class Case:
     window_steps: int = 2
     target: float | None = None
     """Deepy's speed over the fastest peer's."""
+    family: str | None = None
+    """The peer's `model_type`, unless it is GPT-NeoX, Llama or Qwen2."""
 
     @property
     def steps(self) -> int:
@@ -71,6 +73,11 @@ LLAMA_1B = {
     "ffn_hidden_size": 8192,
     "document_masking": False,
 }
+SMALL = {"num_layers": 4, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
+EXPERTS = {**SMALL, "moe_num_experts": 32, "moe_top_k": 4, "moe_ffn_hidden_size": 192, "use_qk_layernorm": True}
+DELTA_NET = {**SMALL, "ffn_hidden_size": 1024}
+WITH_EXPERTS = ("no-engine+grouped_mm", "no-engine+eager", "compiled+no-engine+grouped_mm")
+RECURRENT = ("no-engine", "compiled+no-engine")
 RECOMPUTE = {"checkpoint_activations": True, "mlp_tile_tokens": 16384}
 KEEP_ATTENTION = {**RECOMPUTE, "recompute_granularity": "selective", "checkpoint_in_cpu": True}
 OFFLOAD = {**RECOMPUTE, "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}}}
@@ -80,10 +87,14 @@ CASES = {
     "cpu-bf16": Case("pythia/14M", 512, 4, 2, ON_CPU, {"precision": "bfloat16"}, 4, 1, 1.2),
     "cpu-smol": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "fp32"}, 4, 1, 1.2),
     "cpu-smol-bf16": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "bfloat16"}, 4, 1, 1.2),
+    "cpu-moe": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, EXPERTS, 4, 1, 1.3, "qwen3_moe"),
+    "cpu-mamba": Case("tiny-mamba", 512, 2, 1, ("no-engine", "no-engine+mambapy"), SMALL, 4, 1, 1.3, "mamba"),
+    "cpu-delta": Case("tiny-delta", 512, 4, 1, RECURRENT, DELTA_NET, 4, 1, 1.3, "qwen3_5_text"),
     "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=8, target=1.2),
     "1.4b": Case("pythia/1-4B", 2048, 8, 4, COMPILED, target=1.12),
     "1.4b-fp8": Case("pythia/1-4B", 2048, 8, 4, COMPILED, {"fp8": True}, target=1.4),
     "qwen2-1.5b": Case("qwen2/1-5B", 4096, 2, 8, (*COMPILED, "liger+cudnn"), target=1.1),
+    "olmoe": Case("olmoe/1B-7B", 4096, 2, 4, ("compiled+cudnn+grouped_mm",), {"num_layers": 6}, 4, 2, 1.3, "olmoe"),
     "llama-1b": Case("llama3/8B", 4096, 2, 4, ("torchtitan", "torchtitan+fsdp", COMPILED[0]), LLAMA_1B),
     "qwen2-1.5b-128k": Case("qwen2/1-5B", 131072, 1, 1, ("liger+cudnn",), KEEP_ATTENTION, 2, 1, 1.1),
     "qwen2-7b-32k": Case("qwen2/7B", 32768, 1, 1, (), OFFLOAD, 2, 1),

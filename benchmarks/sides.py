@@ -10,6 +10,8 @@ from typing import Any
 from benchmarks.cases import Case
 from benchmarks.harness import Job, Training, random_data
 from benchmarks.kernel_times import KernelTime, kernel_times
+from megatron.checkpoint.huggingface.config_json import write_config
+from megatron.checkpoint.huggingface.families import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ def peer_job(case: Case, variant: str) -> dict[str, Any]:
         "max_position_embeddings": case.length,
         "tie_word_embeddings": not model.no_weight_tying,
     }
+    if case.family:
+        shape = write_config(FAMILIES[case.family], model)
     sizes = {name: getattr(case, name) for name in ("length", "micro_batch", "accumulation", "windows", "window_steps")}
     choices = {"recompute": compute.checkpoint_activations, "bfloat16": compute.precision == "bfloat16"}
     return {"config": shape, "variant": variant, **sizes, **choices}

@@ -24,9 +24,14 @@ class Loss(nn.Module):
     def __init__(self, job: dict[str, Any], device: torch.device) -> None:
         super().__init__()
         self.liger = "liger" in job["variant"]
-        config = AutoConfig.for_model(**job["config"], use_cache=False)
+        config, words = AutoConfig.for_model(**job["config"], use_cache=False), job["variant"].split("+")
+        kernels = {"experts_implementation": word for word in words if word in ("grouped_mm", "eager")}
+        if config.model_type == "mamba":
+            config.use_mambapy = "mambapy" in words
+        else:
+            kernels["attn_implementation"] = "sdpa"
         with device:
-            self.model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+            self.model = AutoModelForCausalLM.from_config(config, **kernels)
         if self.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

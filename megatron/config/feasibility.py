@@ -76,9 +76,6 @@ def check_adapters(config: RunConfig, report: Report) -> None:
     model = config.model
     if model.lora_rank and model.lora_dropout and config.compute.mlp_tile_tokens:
         report.refuse("lora_dropout", "`lora_dropout` does not work with `mlp_tile_tokens`. Remove one.")
-    if model.lora_rank and model.moe_bias_update_rate:
-        text = "`moe_bias_update_rate` would change routers that `lora_rank` freezes."
-        report.refuse("moe_bias_update_rate", f"{text} Remove it.")
     if model.trains_in_part and config.parallel.zero_optimization.stage == 3:
         report.remark("ZeRO-3 divides only the trained weights. To divide the frozen ones, use `model_parallel_size`")
 

@@ -123,7 +123,7 @@ def _explain_missing(prefix: str) -> str:
 
 
 def _read_header(path: str, index: np.ndarray, allow_floats: bool) -> tuple[np.dtype, int]:
-    dtypes = _DTYPES | _FLOAT_DTYPES if allow_floats else _DTYPES
+    dtypes: dict[int, np.dtype] = _DTYPES | _FLOAT_DTYPES if allow_floats else _DTYPES
     head = index[: _HEADER.size].tobytes()
     if head.startswith(b"TNTIDX"):
         raise UserError(f"{path} is in the `lazy` or `cached` format. Rebuild it with `deepy preprocess`.")

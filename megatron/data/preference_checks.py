@@ -8,7 +8,7 @@ from megatron.data.members import Source
 from megatron.messages import UserError, notice
 
 _REMEDY = "Use the datasets that one `deepy preprocess` wrote together."
-_ANY_LENGTH = 2**31
+_ANY_LENGTH = 2**31 - 1
 
 
 def check_preference_source(source: Source, seq_length: int, cache: IndexCache) -> None:

@@ -25,7 +25,7 @@ class Reference:
         shared = {
             name: parameters[name]
             for name, spec in model.shard_specs().items()
-            if not (spec.trainable or self._has_moved(name) or (spec.keeps_fp32 and model.config.moe_bias_update_rate))
+            if not (spec.trainable or self._has_moved(name) or spec.keeps_fp32)  # a router's bias moves too
         }
         return (
             LanguageModel(config, model.compute, model.mesh)

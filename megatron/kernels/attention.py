@@ -38,6 +38,8 @@ class AttentionPlan:
     """A score s becomes cap * tanh(s / cap), before anything is added to it."""
     block_mask: BlockMask | None = None
     first_keys: Tensor | None = None
+    pieces: list[int] | None = None
+    """The lengths of the documents of a lone row, which a causal kernel then takes one by one."""
 
 
 def usable_backends(
@@ -106,6 +108,10 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
     """torch's fused kernels take no `seed` for their dropout, but draw from the device's generator."""
+    if plan.pieces is not None:
+        documents = zip(*(part.split(plan.pieces, 2) for part in (query, key, value)), strict=True)
+        results = [attend(*parts, replace(plan, pieces=None)).transpose(1, 2) for parts in documents]
+        return torch.cat(results, 1).transpose(1, 2)
     if plan.backend == "plain":
         return plain_attention(query, key, value, plan, dropout, seed)
     if plan.backend == "tiled":

@@ -77,9 +77,14 @@ def stack_kernel(
     tl.store(result + place, total.to(result.dtype.element_ty), (line < HEIGHT) & (column < WIDTH))
 
 
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Triton uses them from Ampere on. Without them, a large tile would not fit the registers."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """[rows, depth] times a stack, or transposed rows times rows. All are contiguous, or transposes of that."""
-    tile, step = (64, 16) if left.dtype == torch.float32 else (128, 32)
+    tile, step = (128, 32) if left.dtype != torch.float32 and _has_tensor_cores(left.device) else (64, 16)
     settings = tile, step, "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
     experts, height, width = len(ends), len(left), right.shape[-1]
     if right.dim() == 3:

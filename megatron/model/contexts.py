@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
-from megatron.kernels.attention import choose_backend, plan_attention
+from megatron.kernels.attention import AttentionPlan, choose_backend, plan_attention
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
 from megatron.model.positions import RelativePositions, Rotary, alibi_slopes
@@ -38,6 +38,12 @@ class Contexts(nn.Module):
             by_row = (torch.zeros_like(index) if starts is None else starts).expand(len(hidden), -1)
             return SequenceContext(cache=cache, starts=by_row, restarts=starts is not None)
         first_visible, places = starts, index if starts is None else index - starts
+        rotary = {"usual": self.rotary, "sliding": self.sliding_rotary, "none": None}[spec.rotary]
+        tables = rotary.tables(positions, places) if rotary else None
+        if segment_ids is not None and self.compute.attention_backend == "flash" and hidden.is_cpu and len(hidden) == 1:
+            # Samples laid end to end, for a run that chose this kernel because they need no mask.
+            pieces = segment_ids.unique_consecutive(return_counts=True)[1].tolist()
+            return SequenceContext(AttentionPlan("flash", pieces=pieces), tables)
         if spec.window is not None and spec.window < index.shape[1] + (cache.length if cache else 0):
             passed = ((places // spec.window_step + 1) * spec.window_step - spec.window).clamp(min=0)
             first_visible = passed if starts is None else starts + passed
@@ -53,8 +59,7 @@ class Contexts(nn.Module):
             first_visible = torch.zeros_like(index)
         by_distance = None if self.relative is None else self.relative()
         plan = plan_attention(backend, first_visible, self.slopes, by_distance, self.config.attention_softcap)
-        rotary = {"usual": self.rotary, "sliding": self.sliding_rotary, "none": None}[spec.rotary]
-        return SequenceContext(plan, rotary.tables(positions, places) if rotary else None, cache)
+        return SequenceContext(plan, tables, cache)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
         masked, learned = masked or self.config.alters_scores, self.relative is not None

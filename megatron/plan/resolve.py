@@ -137,7 +137,11 @@ def _allow_code(config: RunConfig, settings: Settings) -> None:
 def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
     """Read ahead of the rest, because the model that they name supplies the architecture."""
     report = Report(settings.origins)
-    keys = {key: settings.values.get(key) for key in ("save", "load", "iteration", "finetune")}
+    keys = {
+        key: settings.values[key]
+        for key in ("save", "load", "iteration", "finetune")
+        if settings.values.get(key) is not None
+    }
     section = validate(CheckpointConfig, keys, report)
     report.raise_problems()
     assert isinstance(section, CheckpointConfig)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import feasibility
@@ -104,9 +104,7 @@ def _fastest_fitting(given: Workload, parallel: ParallelConfig, ranks: int, gpu_
     def variant(micro: int, recompute: tuple[bool, bool, bool]) -> Workload:
         batch = BatchPlan(given.batch.global_batch, micro, share // micro, replicas)
         compute = _with_recomputation(given.compute, *recompute)
-        return Workload(
-            given.model, compute, parallel, given.optimizer, batch, given.seq_length, given.saves_in_background
-        )
+        return replace(given, compute=compute, parallel=parallel, batch=batch)
 
     if not estimate_memory(variant(1, (True, True, True))).fits(gpu_bytes):
         return None

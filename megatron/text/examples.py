@@ -107,6 +107,9 @@ class ExampleEncoder:
             example = replace(example, tokens=tokens, labels=labels)
         if form.reward_field:
             reward = read_reward(record, form.reward_field, form.binary_reward)
+            # As in a pair, what the template writes after the response counts too.
+            tail = np.arange(len(example.labels)) > np.flatnonzero(example.labels != IGNORED)[-1]
+            example = replace(example, labels=np.where(tail, example.tokens, example.labels))
             example = replace(example, reward=reward, losses=example.losses - {FALSE_LABEL})
         return example if form.mask_prompts else replace(example, labels=example.tokens)
 

@@ -64,15 +64,15 @@ def test_each_choice_of_a_key_is_taken_or_refused_as_a_feature(neox_keys):
     for key, row in neox_keys.items():
         for choice in re.findall(r"'(\w+)'", row["type"]) if row["type"].startswith("Literal") else ():
             try:
-                config, _ = build(**{key: choice})
+                config, _ = build(**{key: choice}, **{"train_impl": "dpo"} if choice == "pairwise" else {})
             except UserError as error:
                 assert "does not support" in str(error)
                 refused.add(choice)
             else:
                 assert key not in KEYS or config.to_flat()[key] == choice.removeprefix("te_")
     assert refused == {
-        *("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "lion", "cached", "topk"),
-        *("pairwise", "online", "dpo", "rm", "kto", "reinforce", "abs", "kl", "full"),
+        *("onebitadam", "cpu_torch_adam", "sm3", "madgrad_wd", "cached"),
+        *("online", "reinforce", "abs", "kl", "full"),
     }
 
 

@@ -19,6 +19,7 @@ OWNERS = {
     "raise_error_at_min_scale": "runtime.fp16.loss_scaler",
     "check_grad_overflow": "runtime.zero.stage_1_and_2",
     "_overflow_check_and_loss_scale_update": "runtime.zero.stage3",
+    "_broadcast_model": "runtime.engine",
     "enable_backward_allreduce": "runtime.engine",
     "pipeline_enable_backward_allreduce": "runtime.pipe.engine",
     **dict.fromkeys(zero_internals._SCALER_FIELDS, "runtime.fp16.loss_scaler"),

@@ -95,6 +95,7 @@ def test_every_kernel_builds_without_spilling(capability, tmp_path, monkeypatch)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.JITFunction, "run", build)
+    monkeypatch.setattr(triton_grouped, "_has_tensor_cores", lambda device: capability >= 80)
     launch_at_real_sizes(torch.bfloat16 if capability >= 80 else torch.float16)
     modules = triton_cross_entropy, triton_gelu, triton_grouped, triton_rotary
     assert built == {name: 0 for module in modules for name in vars(module) if name.endswith("_kernel")}

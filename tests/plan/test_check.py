@@ -36,12 +36,11 @@ PUBLISHED = {
     "qwen2/7B": 7_615_616_512,
     "qwen2/72B": 72_706_203_648,
     "qwen2/57B-A14B": 57_408_658_944,
+    "qwen3/8B": 8_190_735_360,
+    "olmoe/1B-7B": 6_919_161_856,
 }
 REFUSED_NEOX_FILES = {
     "gmlp_small": "gMLP",
-    "sparse": "sparse attention",
-    "mamba/": "Mamba",
-    "rwkv/": "RWKV",
     "llemma/7B": "`warmup_iters` is not a key",
     "llemma/34B": "`attention_type` is not a key",
 }

@@ -70,7 +70,9 @@ def _write_switched_window(config: ModelConfig) -> dict[str, Any]:
 
 def _read_delta_layers(content: Content, config: ModelConfig) -> dict[str, Any]:
     by_default = all_but_every(4, "full_attention_interval")
-    linear = _layers_of_type(_LINEAR, content, config) or [by_default(content, n) for n in range(config.num_layers)]
+    linear = _layers_of_type(_LINEAR, content, config) or [
+        bool(by_default(content, n)) for n in range(config.num_layers)
+    ]
     return {"attention_config": shortest_pattern([DELTA_NET if recurs else "global" for recurs in linear])}
 
 

@@ -82,7 +82,8 @@ class Balancer:
         if self._config.moe_choice_bias:
             directions = (choices.sum(1, keepdim=True) - experts * choices).sign().float()
             for row, router in self._routers.values():
-                cast(Tensor, router.bias).add_(directions[row], alpha=self._config.moe_bias_update_rate)
+                if router.shard_specs["weight"].trainable:
+                    cast(Tensor, router.bias).add_(directions[row], alpha=self._config.moe_bias_update_rate)
         return Routed(choices, probabilities, z_loss.squeeze(1))
 
 

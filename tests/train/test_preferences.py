@@ -1,0 +1,153 @@
+"""DPO, KTO and reward models against TRL's trainers."""
+
+import json
+
+import pyarrow.parquet
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from megatron import api
+from megatron.checkpoint import open_model
+from megatron.data.indexed import IndexedDataset, IndexedWriter
+from megatron.run.cli import main
+from tests.support.hf_models import export
+from tests.support.runs import assert_same_run, metric, train, train_status, write_config
+from tests.support.tuning import (
+    assert_same_gradients,
+    descend,
+    documents_of_steps,
+    preference_records,
+    save_chat_model,
+    write_preference_data,
+)
+
+ORACLES = {
+    "dpo": ("DPO", ["prompt", "chosen", "rejected"], {"beta": 0.3}),
+    "kto": ("KTO", ["prompt", "completion", "label"], {"beta": 0.3, "undesirable_weight": 1.5}),
+    # TRL squares the sum of a pair's scores, and GPT-NeoX each of them, so the penalty is compared apart.
+    "rm": ("Reward", ["prompt", "chosen", "rejected"], {}),
+}
+HELD_OUT = {"split": "2,1", "eval_iters": 2}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("preferences")
+    return write_preference_data(folder, save_chat_model(folder / "base", num_key_value_heads=2))
+
+
+def their_loss(objective, model, base, documents, folder):
+    name, fields, settings = ORACLES[objective]
+    records = Dataset.from_list([preference_records()[number] for number in documents]).select_columns(fields)
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    arguments = getattr(trl, f"{name}Config")(folder, per_device_train_batch_size=len(records), **plain, **settings)
+    reference = {} if objective == "rm" else {"ref_model": AutoModelForCausalLM.from_pretrained(base)}
+    tokenizer = AutoTokenizer.from_pretrained(base, pad_token="~")
+    trainer = getattr(trl, f"{name}Trainer")(
+        model, args=arguments, train_dataset=records, eval_dataset=records, processing_class=tokenizer, **reference
+    )
+    return trainer.compute_loss(model, trainer.data_collator(list(trainer.eval_dataset)))  # unshuffled
+
+
+@pytest.mark.parametrize("objective", ORACLES)
+def test_losses_and_gradients_equal_trls(objective, runs, tmp_path):
+    run = train(tmp_path / "run", **runs[objective] | {"z_loss": None})
+    kind = AutoModelForSequenceClassification if objective == "rm" else AutoModelForCausalLM
+    theirs = kind.from_pretrained(export(run, tmp_path / "0", "--iteration", 0))
+    for step, documents in enumerate(documents_of_steps(run), 1):
+        loss = their_loss(objective, theirs, runs[objective]["load"], documents, tmp_path / "trl")
+        assert metric(run, "train/loss")[step] == pytest.approx(loss.item(), abs=1e-5)
+        descend(theirs, loss)
+        assert_same_gradients(kind.from_pretrained(export(run, tmp_path / str(step), "--iteration", step)), theirs)
+    assert metric(run, "train/grad_norm")[2] > 0.5 and not metric(run, "train/mfu")
+    assert objective != "kto" or metric(run, "train/kl")[2] > 0
+
+
+@pytest.mark.parametrize("keys", [{"train_impl": name} for name in ORACLES] + [{"lora_rank": 2}], ids=str)
+def test_neither_a_stop_nor_the_split_of_a_batch_changes_a_run(keys, runs, tmp_path):
+    keys = runs[keys.get("train_impl", "dpo")] | keys | HELD_OUT | {"train_iters": 3}
+    whole = train(tmp_path / "whole", **keys)
+    train(tmp_path / "stopped", **keys, exit_interval=2)
+    assert_same_run(train(tmp_path / "stopped", **keys), whole)
+    assert_same_run(train(tmp_path / "other", **keys | {"train_micro_batch_size_per_gpu": 3}), whole, 1e-4)
+    stored = open_model(whole)
+    assert stored.has("embed.weight", "reference") == (keys["train_impl"] != "rm" and "lora_rank" not in keys)
+    assert 0 <= metric(whole, "valid/accuracy")[3] <= 1 and metric(whole, "train/margin")[3] != 0
+
+
+def test_the_reference_stays_when_the_frozen_weights_change(runs, tmp_path):
+    keys = runs["dpo"] | {"train_iters": 3}
+    train(tmp_path / "run", **keys, freeze="blocks.0", exit_interval=1)
+    stored = open_model(train(tmp_path / "run", **keys, freeze="blocks.1"))
+    for name in ("blocks.0.mlp.up.weight", "blocks.1.mlp.up.weight"):
+        assert torch.equal(stored.read(name, "reference"), open_model(keys["load"]).read(name))
+        assert not torch.equal(stored.read(name, "reference"), stored.read(name))
+
+
+def test_a_precomputed_reference_equals_a_held_one(runs, tmp_path, refused):
+    keys = runs["dpo"] | HELD_OUT | {"precompute_model_name": "start"}
+    config = write_config(tmp_path / "run", **keys)
+    assert "text_gen_type=precompute" in refused("train", config)
+    assert main(["generate", str(config), "--set=text_gen_type=precompute"]) == 0
+    assert_same_run(train(tmp_path / "run", **keys), train(tmp_path / "held", **runs["dpo"] | HELD_OUT), 1e-4)
+    assert not open_model(tmp_path / "run").has("embed.weight", "reference")
+    assert "it holds none" in refused("train", config, "--set=precompute_model_name=null", "--set=train_iters=3")
+
+
+def test_a_reward_model_is_a_sequence_classifier_both_ways(runs, tmp_path, refused):
+    keys = runs["rm"] | {"train_iters": 1, "lora_rank": 2}
+    run, unpenalised = train(tmp_path / "run", **keys), train(tmp_path / "plain", **keys | {"z_loss": None})
+    theirs = AutoModelForSequenceClassification.from_pretrained(export(run, tmp_path / "hf"))
+    ids = [2049, 5, 6, 2050]
+    for name in (run, tmp_path / "hf", export(run, tmp_path / "adapter", "--adapter")):
+        torch.testing.assert_close(api.load(name)[0](ids)[-1], theirs(torch.tensor([ids])).logits[0])
+    assert "writes no text" in refused("generate", "--model", run)
+    start = api.load(run, iteration=0)[0]
+    sides = [IndexedDataset(f"{keys['data_path']}_{side}_document") for side in ("chosen", "rejected")]
+    scores = [start(side[number].astype(int))[-1] for side in sides for number in documents_of_steps(run)[0]]
+    [gradient] = torch.autograd.grad(0.02 * torch.cat(scores).square().sum() / 6, start.score.weight)
+    moved = open_model(unpenalised).read("score.weight") - open_model(run).read("score.weight")
+    torch.testing.assert_close(moved / 0.05, gradient, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "rm"])
+def test_scores_of_pairs_are_those_of_validation(objective, runs, tmp_path, capsys):
+    run = train(tmp_path / "run", **runs[objective] | HELD_OUT)
+    folder = runs[objective]["data_path"].parent
+    raw = [folder / "preferences.jsonl", "--prompt-field=prompt", "--chosen-field=chosen", "--rejected-field=rejected"]
+    for name, given in {"raw": raw, "dataset": [folder / "p_chosen_document"]}.items():
+        assert main(list(map(str, ["score", "--model", run, "--output", tmp_path / name, "--input", *given]))) == 0
+        table = pyarrow.parquet.read_table(tmp_path / name, filters=[("split", "=", "valid")]).to_pydict()
+        for column in ("loss", "margin", "chosen_reward"):
+            assert torch.tensor(table[column]).mean() == pytest.approx(metric(run, f"valid/{column}")[2], abs=1e-5)
+        assert preference_records()[16]["rejected"][0]["content"] in table["rejected_response"][0]
+    assert f"accuracy {metric(run, 'valid/accuracy')[2]:.1%} over 8 pairs" in capsys.readouterr().out
+
+
+def test_inspect_shows_both_sides(runs, tmp_path, capsys):
+    config = write_config(tmp_path / "run", **runs["dpo"])
+    assert main(["inspect", str(config), "--step", "1", "--json"]) == 0
+    chosen, rejected = json.loads(capsys.readouterr().out)["samples"][0]["documents"]
+    assert (chosen["side"], rejected["side"]) == ("chosen", "rejected") and chosen["document"] == rejected["document"]
+
+
+def test_broken_pairs_are_refused_before_training(runs, tmp_path, capsys):
+    def copy(name, change):
+        for kind in ("", "_label"):
+            source = IndexedDataset(f"{runs['dpo']['data_path']}_rejected{kind}_document")
+            with IndexedWriter(tmp_path / f"{name}{kind}_document", "int32") as writer:
+                for document in change([source[number].astype("int32") for number in range(len(source))], kind):
+                    writer.add(document)
+        chosen = f"{runs['dpo']['data_path']}_chosen_document"
+        keys = {"data_path": chosen, "neg_data_path": tmp_path / f"{name}_document"}
+        assert train_status(tmp_path / "run", **runs["dpo"] | keys) == 1
+        return capsys.readouterr().err
+
+    assert "has 24 documents and" in copy("short", lambda documents, _: documents[1:])
+    silent = copy(
+        "silent", lambda documents, labels: [0 * documents[0] - 100 if labels else documents[0], *documents[1:]]
+    )
+    assert "Document 0 of" in silent and "has no response" in silent
