@@ -25,7 +25,7 @@ class Loss(nn.Module):
         super().__init__()
         self.liger = "liger" in job["variant"]
         config, words = AutoConfig.for_model(**job["config"], use_cache=False), job["variant"].split("+")
-        kernels = {"experts_implementation": word for word in words if word in ("grouped_mm", "eager")}
+        kernels = {"experts_implementation": "grouped_mm" if "grouped_mm" in words else "eager"}
         if config.model_type == "mamba":
             config.use_mambapy = "mambapy" in words
         else:
