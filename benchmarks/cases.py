@@ -73,10 +73,10 @@ LLAMA_1B = {
     "ffn_hidden_size": 8192,
     "document_masking": False,
 }
-SMALL = {"num_layers": 4, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
+SMALL = {"num_layers": 2, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
 EXPERTS = {**SMALL, "moe_num_experts": 32, "moe_top_k": 4, "moe_ffn_hidden_size": 192, "use_qk_layernorm": True}
 DELTA_NET = {**SMALL, "ffn_hidden_size": 1024}
-WITH_EXPERTS = ("no-engine+grouped_mm", "no-engine+eager", "compiled+no-engine+grouped_mm")
+WITH_EXPERTS = ("no-engine+grouped_mm", "compiled+no-engine+grouped_mm")
 RECURRENT = ("no-engine", "compiled+no-engine")
 RECOMPUTE = {"checkpoint_activations": True, "mlp_tile_tokens": 16384}
 KEEP_ATTENTION = {**RECOMPUTE, "recompute_granularity": "selective", "checkpoint_in_cpu": True}
@@ -88,7 +88,7 @@ CASES = {
     "cpu-smol": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "fp32"}, 4, 1, 1.2),
     "cpu-smol-bf16": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "bfloat16"}, 4, 1, 1.2),
     "cpu-moe": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, EXPERTS, 4, 1, 1.3, "qwen3_moe"),
-    "cpu-mamba": Case("tiny-mamba", 512, 2, 1, ("no-engine", "no-engine+mambapy"), SMALL, 4, 1, 1.3, "mamba"),
+    "cpu-mamba": Case("tiny-mamba", 512, 2, 1, ("no-engine+mambapy", "compiled+no-engine"), SMALL, 4, 1, 1.3, "mamba"),
     "cpu-delta": Case("tiny-delta", 512, 4, 1, RECURRENT, DELTA_NET, 4, 1, 1.3, "qwen3_5_text"),
     "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=8, target=1.2),
     "1.4b": Case("pythia/1-4B", 2048, 8, 4, COMPILED, target=1.12),

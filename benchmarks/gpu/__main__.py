@@ -27,6 +27,7 @@ from megatron.messages import UserError
 
 PART_SECONDS = 570
 SPEED = ["160m", "1.4b", "1.4b-fp8", "qwen2-1.5b", "llama-1b"]
+WITH_EXPERTS = ["olmoe"]
 
 
 def check(results: Results, seconds: float) -> bool:
@@ -50,9 +51,10 @@ def time_cases(names: list[str], results: Results, seconds: float) -> bool:
 PARTS: dict[str, Callable[[Results, float], bool]] = {
     "checks": check,
     "speed": partial(time_cases, SPEED),
+    "experts": partial(time_cases, WITH_EXPERTS),
     "long": partial(time_cases, ["qwen2-1.5b-128k"]),
     "offload": partial(time_cases, ["qwen2-7b-32k"]),
-    "estimates": partial(estimates.compare_with_measured, SPEED),
+    "estimates": partial(estimates.compare_with_measured, SPEED + WITH_EXPERTS),
 }
 
 

@@ -55,6 +55,8 @@ LLAMA = {"activation": "swiglu", "norm": "rmsnorm", "gpt_j_residual": False, "ro
 OTHER_STEP: dict[str, dict[str, Any]] = {
     "Muon with document masks": {**LLAMA, "document_masking": True, "optimizer.type": "Muon"},
     "dropout": {"attention_dropout": 0.1, "hidden_dropout": 0.1},
+    "experts": {**LLAMA, "moe_num_experts": 8, "moe_top_k": 2, "moe_router_type": "topk", "moe_loss_coeff": 0.01},
+    "recurrent mixers": {**LLAMA, "attention_config": ["mamba", "gated_delta_net", "rwkv"]},
 }
 SAME_STEP_TOLERANCE, LEAST_FALL = 0.005, 0.5
 SHARING = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -95,6 +97,7 @@ class _Checks:
             "GPU tests": self._tests,
             "quick start": self._quick_start,
             "doctor": self._doctor,
+            "LoRA and DPO": self._tuning,
             **{name: partial(self._path, name, *path) for name, path in PATHS.items()},
             **{name: partial(self._same_step, name, keys) for name, keys in SAME_STEP.items()},
             **{name: partial(self._other_step, name, keys) for name, keys in OTHER_STEP.items()},
@@ -134,7 +137,7 @@ class _Checks:
         keys = {"save": save, "exit_interval": STEPS // 2}
         stopped, resumed = self._train("resumed", keys), self._train("resumed", keys)
         losses = self._beside_plain(resumed, "valid/loss", STEPS, PATHS["fast bfloat16"][1])
-        texts, paragraphs = self._folder / "texts.jsonl", (ROOT / "configs/sample/austen.txt").read_text().split("\n\n")
+        texts, paragraphs = self._folder / "texts.jsonl", _paragraphs()
         texts.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs[100:116]))
         sampling = as_flags({"sample_output_file": samples, "maximum_tokens": 32})
         jobs = [
@@ -151,6 +154,25 @@ class _Checks:
         summary = f"{losses.summary}; {outputs[-1].strip().splitlines()[-1]}"
         return Outcome(passed, summary, "".join([stopped.output, resumed.output, *outputs]))
 
+    def _tuning(self) -> Outcome:
+        """Adapters learn a new text, and then the whole model learns to prefer words in their order."""
+        base, tuned, pairs = (self._folder / name for name in ("base", "adapted", "pairs"))
+        self._train("base", {"save": base, "exit_interval": FIRST_STEPS})
+        keys = {"load": base, "finetune": True, "train_iters": FIRST_STEPS, "eval_at_start": True}
+        adapted = self._train("LoRA", keys | {"lora_rank": 16, "optimizer.params.lr": 3e-3, "save": tuned})
+        with pairs.with_suffix(".jsonl").open("w") as file:
+            for words in filter(lambda words: len(words) > 40, map(str.split, _paragraphs())):
+                sides = {"prompt": words[:20], "chosen": words[20:40], "rejected": sorted(words[20:40])}
+                print(json.dumps({name: " ".join(side) for name, side in sides.items()}), file=file)
+        fields = [f"--{name}-field={name}" for name in ("prompt", "chosen", "rejected")]
+        self._run(
+            "megatron.run", "preprocess", "--input", file.name, "--vocab-file", tuned, "--output-prefix", pairs, *fields
+        )
+        aligned = self._train("DPO", keys | {"load": tuned, "train_impl": "dpo", "data_path": pairs, "seq_length": 128})
+        outcomes = [_fell(adapted, "valid/loss", fall=0.01), _fell(aligned, "valid/loss", fall=0.1)]
+        summary = "; ".join(outcome.summary for outcome in outcomes)
+        return Outcome(all(outcome.passed for outcome in outcomes), summary, adapted.output + aligned.output)
+
     def _beside_plain(self, run: Run, name: str, step: int, tolerance: float) -> Outcome:
         ours, plain = (side.curve(name).get(step, math.nan) for side in (run, self._plain.result()))
         summary = f"{name} at step {step} is {ours:.4f}, and {plain:.4f} on the plain path ({ours / plain - 1:+.2%})"
@@ -166,10 +188,14 @@ class _Checks:
         return max(self._end - time.monotonic(), 0)
 
 
-def _fell(run: Run, name: str, more_output: str = "") -> Outcome:
+def _paragraphs() -> list[str]:
+    return (ROOT / "configs/sample/austen.txt").read_text().split("\n\n")
+
+
+def _fell(run: Run, name: str, more_output: str = "", fall: float = LEAST_FALL) -> Outcome:
     losses = list(run.curve(name).values()) or [math.nan]
     first, last = losses[0], losses[-1]
-    passed = last < first - LEAST_FALL
+    passed = last < first - fall
     summary = f"{name} went from {first:.3f} to {last:.3f}"
     return _unless_it_fell_back(run, Outcome(passed, summary, run.output + more_output))
 

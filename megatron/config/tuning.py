@@ -35,6 +35,12 @@ class TuningKeys(Section):
     def trains_in_part(self) -> bool:
         return bool(self.lora_rank or self.freeze)
 
+    def freezes(self, name: str) -> bool:
+        # Adapters and a reward model's score are new, so LoRA trains them.
+        old = not matches(name, ["adapter", "score"])
+        frozen = bool(self.lora_rank and old) or matches(name, self.freeze)
+        return frozen and not (old and matches(name, self.unfreeze))
+
 
 TRAINING_ALL = {key: field.default for key, field in TuningKeys.model_fields.items()}
 

@@ -43,6 +43,8 @@ class StepResult:
     """Summed over all ranks, these are the step's means. They stay on the device until someone asks."""
     counted: Tensor
     """The step's counted tokens, or whatever its objective counts. Without any, it has no loss."""
+    positions: int
+    """Those that this rank's micro-batches put through the model."""
     grad_norm: Tensor | float
     """Before clipping."""
     applied: bool
@@ -104,7 +106,7 @@ class Engine:
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
-        batches = self._prepared(batches)
+        batches = [self.objective.for_training(self.model, batch) for batch in self._prepared(batches)]
         counted = self.mesh.data.sum_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
         share = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
@@ -115,7 +117,8 @@ class Engine:
         self.optimizer_steps += applied
         norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
         routed = self.balancer.finish_step() if self.balancer and applied else None
-        return StepResult({name: total * share for name, total in sums.items()}, counted, norm, applied, routed)
+        parts, positions = {name: total * share for name, total in sums.items()}, sum(b.tokens.numel() for b in batches)
+        return StepResult(parts, counted, positions, norm, applied, routed)
 
     def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
         def look(hidden: Tensor, batch: Batch) -> None:

@@ -1,13 +1,14 @@
 """What training minimises. A step's loss is a sum over all micro-batches and ranks, divided by their whole count."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron.config.custom import constructor
+from megatron.config.experts import expert_layers
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.model import LanguageModel
@@ -30,6 +31,10 @@ class Objective:
         """A step's micro-batches, as the other methods will get them."""
         return batches
 
+    def for_training(self, model: LanguageModel, batch: Batch) -> Batch:
+        """A prepared micro-batch, in any form that gives `count` and `__call__` the same results."""
+        return batch
+
     def count(self, batch: Batch) -> Tensor:
         """How many terms the micro-batch adds to the sum: tokens, say, or pairs."""
         return batch.loss_weights.sum(dtype=torch.float64)
@@ -49,6 +54,15 @@ class NextToken(Objective):
     z_loss: float
     final: bool
     """Whether the result will be differentiated as it is, with no factor on it."""
+
+    def for_training(self, model: LanguageModel, batch: Batch) -> Batch:
+        if not batch.tokens.is_cpu or batch.segment_ids is not None:
+            return batch
+        # What follows a row's last label has no bearing on the loss.
+        lengths = ((batch.loss_weights != 0) * torch.arange(1, batch.tokens.shape[1] + 1)).amax(1).clamp(min=1)
+        return (
+            compacted(model, replace(batch, lengths=lengths)) if lengths.sum() < 0.9 * batch.tokens.numel() else batch
+        )
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         total, losses = model.loss(hidden, batch.labels, batch.loss_weights * scale, self.z_loss, self.final)
@@ -98,3 +112,13 @@ class CustomObjective(Objective):
             return torch.as_tensor(value, device=batch.tokens.device)
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
         raise UserError(f"{self._name} must give {what} as one number, the sum over the batch, and gave {found}.")
+
+
+def compacted(model: LanguageModel, batch: Batch) -> Batch:
+    """Without padding, unless shapes must not change, or a layer might take the rows for one."""
+    config, mesh = model.config, model.mesh
+    if batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1:
+        return batch
+    if expert_layers(config) or config.custom_code or config.rotary_switch or "local" in config.attention_config:
+        return batch
+    return batch.without_padding(mesh.tensor.size * mesh.context.size)

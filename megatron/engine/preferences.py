@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.experts import expert_layers
 from megatron.config.optimizer import OptimizerConfig
 from megatron.data.batch import Batch
-from megatron.engine.objectives import Objective, Passes, Sums, Terms
+from megatron.engine.objectives import Objective, Passes, Sums, Terms, compacted
 from megatron.model import LanguageModel
 from megatron.model.outputs import Outputs
 
@@ -20,7 +19,7 @@ class _Preference(Objective):
         self._config, self._model, self._reference, self._mesh = config, model, reference, model.mesh
 
     def prepare(self, batches: Sequence[Batch], passes: Passes) -> list[Batch]:
-        return self._with_reference([self._compact(batch) for batch in batches], passes)
+        return self._with_reference([compacted(self._model, batch) for batch in batches], passes)
 
     def count(self, batch: Batch) -> Tensor:
         return self._counted(batch).sum()
@@ -42,15 +41,6 @@ class _Preference(Objective):
     def _counted(self, batch: Batch) -> Tensor:
         """0 for the samples of padding that fill up a validation's last step."""
         return (batch.row_sums(batch.loss_weights)[: len(batch.sample_ids)] > 0).double()
-
-    def _compact(self, batch: Batch) -> Batch:
-        """Padding stays where shapes must not change, and where a layer might take the rows for one."""
-        config, mesh = self._model.config, self._mesh
-        if batch.tokens.is_cuda or self._model.compute.compile or mesh.pipe.size > 1:
-            return batch
-        if expert_layers(config) or config.custom_code or config.rotary_switch or "local" in config.attention_config:
-            return batch
-        return batch.without_padding(mesh.tensor.size * mesh.context.size)
 
     def _with_reference(self, batches: list[Batch], passes: Passes) -> list[Batch]:
         if self._reference is None:

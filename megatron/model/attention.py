@@ -6,6 +6,7 @@ from torch import Tensor
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
+from megatron.kernels import cpu_pointwise
 from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
 from megatron.kernels.rotary import rotate, split_heads
@@ -60,6 +61,7 @@ class Attention(AttendingMixer):
         self.out = RowLinear(heads * self.width, hidden, config.attention_output_bias, mesh, kernel)
         self.query_norm, self.key_norm = (_head_norm(config, count, mesh) for count in (heads, config.kv_heads))
         self.fused = bool(compute.fused_kernels) and not (config.use_qk_layernorm or self.clip)
+        self.fast = compute.fast_products
 
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
@@ -80,7 +82,8 @@ class Attention(AttendingMixer):
         if rotary is None:
             return query, key, value
         # As a view, the value would keep the unturned queries and keys alive until the backward pass.
-        return rotate(query, *rotary), rotate(key, *rotary), value.contiguous()
+        turn = cpu_pointwise.rotate if self.fast and cpu_pointwise.suits(query) else rotate
+        return turn(query, *rotary), turn(key, *rotary), value.contiguous()
 
 
 def _head_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:

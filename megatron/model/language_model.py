@@ -55,6 +55,8 @@ class LanguageModel(nn.Module):
         self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
         self.head = Head(config, self.compute, self.mesh) if last and not config.reward_head else None
         self.score = Score(config, self.mesh) if last and config.reward_head else None
+        for norm in (module for module in self.modules() if isinstance(module, Norm)):
+            norm.fast = self.compute.fast_products
         if config.lora_rank:
             add_adapters(self, config, self.mesh.tensor)
         freeze(self._declarations(), config)

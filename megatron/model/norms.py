@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
+from megatron.kernels import cpu_pointwise
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import Role, ShardedModule, ShardSpec
@@ -14,6 +15,8 @@ from megatron.parallel.shard import Role, ShardedModule, ShardSpec
 class Norm(ShardedModule):
     weight: nn.Parameter | None
     bias: nn.Parameter | None
+    fast = False
+    """Whether it may take a fast path."""
 
     def __init__(self, config: ModelConfig, width: int, partial_gradient: bool) -> None:
         super().__init__()
@@ -25,6 +28,8 @@ class Norm(ShardedModule):
         self.declare("bias", spec((width,), "bias") if self.kind == "layernorm" else None)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.fast and self.kind == "rmsnorm" and self.weight is not None and cpu_pointwise.suits(hidden):
+            return cpu_pointwise.rms_norm(hidden, 1 + self.weight if self.zero_centered else self.weight, self.epsilon)
         if self.zero_centered and self.weight is not None:  # in 16 bits, the sum would round a small weight away
             return F.rms_norm(hidden.float(), (self.width,), 1 + self.weight.float(), self.epsilon).to(hidden.dtype)
         if self.kind == "rmsnorm":

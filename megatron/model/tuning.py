@@ -34,10 +34,7 @@ def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
 
 def freeze(declarations: Iterable[tuple[str, ShardedModule, str]], config: ModelConfig) -> None:
     for name, module, attribute in declarations:
-        # Adapters and a reward model's score are new, so LoRA trains them.
-        old = not (isinstance(module, Adapter) or name == "score.weight")
-        frozen = (config.lora_rank and old) or matches(name, config.freeze)
-        if frozen and not (old and matches(name, config.unfreeze)):
+        if config.freezes(name):
             module.declare(attribute, replace(module.shard_specs[attribute], trainable=False))
 
 

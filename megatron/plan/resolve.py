@@ -20,7 +20,7 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
 from megatron.plan.save_folder import checkpoints_in, read_identity
-from megatron.plan.tuning import before_tuning, check_reference, check_trained_weights
+from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_reference, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, with_vocabulary
 from megatron.tokenizer import Tokenizer
@@ -97,7 +97,9 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         return ResolvedRun(config, stored, seen, progress, None, notices)
     model, origin = config.model, None
     if stored is not None and to_train:
-        stored = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
+        grown = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
+        notices += advice_on_new_tokens(model) if grown is not stored else []
+        stored = grown
         model = model.model_copy(update={"padded_vocab_size": stored.config.vocab_rows})
     model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size)
     if to_train:

@@ -38,6 +38,15 @@ def check_trained_weights(model: ModelConfig, stages: int) -> None:
             )
 
 
+def advice_on_new_tokens(model: ModelConfig) -> list[str]:
+    names = ["embed", *["head"] * (model.no_weight_tying and not model.reward_head)]
+    if not any(model.freezes(f"{name}.weight") for name in names):
+        return []
+    return [
+        f"warning: the rows of the new tokens are frozen, so they cannot be learnt. Add `unfreeze: [{', '.join(names)}]`."
+    ]
+
+
 def check_reference(config: RunConfig, continued: "StoredModel") -> None:
     """Without this, the weights as trained so far would become the reference."""
     before = continued.settings

@@ -124,14 +124,13 @@ class Trainer:
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
         seed_step(self.config.training.seed, self.step, self.engine.mesh)
-        batches, unread = data.batches, self.splits.train.rules.seq_length - self._length
-        if unread:
-            batches = [batch.cut(self._length) for batch in batches]
+        cut = self._length < self.splits.train.rules.seq_length
+        batches = [batch.cut(self._length) for batch in data.batches] if cut else data.batches
         # Each new length would be compiled anew.
-        eager = torch.compiler.set_stance("force_eager") if unread and self.config.compute.compile else nullcontext()
+        eager = torch.compiler.set_stance("force_eager") if cut and self.config.compute.compile else nullcontext()
         with self.profiler.step(self.step), self.insight.histograms(self.step), eager:
             result = self.engine.train_step(batches, self.rates.at(self.step))
-        self.meter.add(result, data.counts | {"unread": unread * sum(len(batch.tokens) for batch in batches)})
+        self.meter.add(result, data.counts)
         if result.routed:
             self.expert_load.add(result.routed)
         self.health.note(batches, result)

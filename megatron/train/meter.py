@@ -21,7 +21,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.tracking.throughput import peak_flops
 
-_COUNTS = ("tokens", "padded", "masked", "cut", "documents", "unread")
+_COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 
 
 class Meter:
@@ -53,7 +53,7 @@ class Meter:
             yield data
 
     def add(self, result: StepResult, counts: Mapping[str, float]) -> None:
-        self._counts.update(counts)
+        self._counts.update(counts, computed=result.positions)
         if result.applied:
             self._applied += 1
             self._steps_with_loss += result.counted > 0
@@ -63,8 +63,7 @@ class Meter:
     def take(self) -> dict[str, float]:
         """The figures since the last call. All ranks call it together."""
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
-        tokens, padded, masked, cut, documents, unread = self._mesh.data.sum_(counts).tolist()
-        trained = tokens - unread  # a curriculum leaves the ends of samples unread
+        tokens, padded, masked, cut, documents, computed = self._mesh.data.sum_(counts).tolist()
         sums: Counter[str] = Counter({LOSS: 0})
         for parts in self._ranks.gather({name: part.item() for name, part in self._parts.items()}):
             sums.update(parts)
@@ -77,7 +76,7 @@ class Meter:
             values = {
                 **{name: total / steps if steps else math.nan for name, total in sums.items()},
                 "train/grad_norm": float(self._grad_norm),
-                "train/tokens_per_second": trained / seconds,
+                "train/tokens_per_second": computed / seconds,
                 "train/peak_memory_gib": memory,
                 "train/data_wait_share": data_wait,
                 "data/padded_share": padded / tokens,
@@ -86,7 +85,7 @@ class Meter:
             }
             if self._applied and not steps:
                 values = {name: value for name, value in values.items() if name not in sums}  # all labels were masked
-            if self._peak_tokens_per_second and trained == tokens:
+            if self._peak_tokens_per_second and computed == tokens:  # the work of a token is that at full length
                 values["train/mfu"] = tokens / seconds / self._peak_tokens_per_second
             if documents:
                 values["data/mean_document_length"] = (tokens - padded) / documents

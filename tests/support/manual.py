@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from tests.support.runs import AUSTEN, ROOT
@@ -31,6 +32,11 @@ def write_readers_files(folder, corpora):
         "train.jsonl": pairs,
         "pairs.jsonl": pairs,
         "chats.jsonl": [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns],
+        "preferences.jsonl": [
+            {"prompt": pair["question"], "chosen": pair["answer"], "rejected": other["answer"]}
+            for pair, other in pairwise(pairs[:17])
+        ],
+        "rated.jsonl": [{"prompt": pair["question"], "completion": pair["answer"], "label": True} for pair in pairs],
         "tasks/capitals.jsonl": [
             {"question": f"The capital of {land} is", "choices": list(capitals.values()), "label": number}
             for number, land in enumerate(capitals)

@@ -1,0 +1,67 @@
+"""RMSNorm and rotary positions in few passes over memory, for a CPU, where no compiler fuses torch's many."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def suits(values: Tensor) -> bool:
+    eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return eager and values.is_cpu and values.dtype == torch.float32
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _RmsNorm.apply(hidden, weight, epsilon)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotation.apply(heads, cos, sin)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        hidden = hidden.contiguous()
+        scale = (
+            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        )
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (hidden, weight, scale), grad = ctx.saved_tensors, grads[0].contiguous()
+        # LayerNorm's fused kernel, told of a mean of zero, is right but for the term that the mean would add.
+        of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad,
+            hidden,
+            weight.shape,
+            torch.zeros_like(scale),
+            scale,
+            weight,
+            None,
+            [True, ctx.needs_input_grad[1], False],
+        )
+        return of_hidden.add_((grad @ weight).unsqueeze(-1).mul_(scale), alpha=1 / len(weight)), of_weight, None
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.tables = cos, sin
+        return _turned(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.tables
+        return _turned(grads[0], cos, sin, -1), None, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    sizes, result = [cos.shape[-1], cos.shape[-1], heads.shape[-1] - 2 * cos.shape[-1]], heads.new_empty(heads.shape)
+    (first, second, rest), places = heads.split(sizes, -1), result.split(sizes, -1)
+    torch.mul(first, cos, out=places[0]).addcmul_(second, sin, value=-direction)
+    torch.mul(second, cos, out=places[1]).addcmul_(first, sin, value=direction)
+    places[2].copy_(rest)
+    return result
