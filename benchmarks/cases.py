@@ -41,6 +41,7 @@ class Case:
             "gradient_accumulation_steps": self.accumulation,
             "train_iters": self.steps,
             "log_interval": self.window_steps,
+            "save": None,
             "checkpoint_factor": None,
             "model_parallel_size": 1,
             "pipe_parallel_size": 1,

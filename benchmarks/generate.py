@@ -34,10 +34,12 @@ def their_tokens(model: Any, count: int, prompts: Prompts, **options: Any) -> Pr
     return model.generate(tokens * real, attention_mask=real.long(), **fixed, **options)[:, tokens.shape[1] :].tolist()
 
 
-def contenders(name: str, count: int, compiled: bool) -> tuple[Any, dict[str, Callable[[Prompts], Prompts]]]:
+def contenders(
+    name: str, count: int, batch_size: int, compiled: bool
+) -> tuple[Any, dict[str, Callable[[Prompts], Prompts]]]:
     """The tokenizer, and the sides."""
     job = open_job(settings_for("generate"), name)
-    ours = job.sampler(job.config.generation).model
+    ours = job.sampler(job.config.generation, batch_size).model
     rows = ours.config.vocab_rows
     theirs = partial(their_tokens, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), count)
     sides: dict[str, Callable[[Prompts], Prompts]] = {
@@ -66,7 +68,7 @@ def main() -> None:
     if torch.cuda.is_available():
         parser.error("this compares CPUs. Run it with CUDA_VISIBLE_DEVICES set to nothing.")
 
-    tokenizer, sides = contenders(arguments.model, arguments.new_tokens, arguments.compile)
+    tokenizer, sides = contenders(arguments.model, arguments.new_tokens, arguments.batch_size, arguments.compile)
     records = islice(read_records([arguments.input]), arguments.batch_size)
     prompts = [tokenizer.encode(record.text(arguments.prompt_field)) for record in records]
     results = {name: run(prompts) for name, run in sides.items()}  # and this warms them

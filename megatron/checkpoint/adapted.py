@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View
 from megatron.config.model import ModelConfig
 from megatron.model import LanguageModel
@@ -47,6 +48,14 @@ class AsReference(View):
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         return self.stored.read(name, REFERENCE if self.stored.has(name, REFERENCE) else kind)
+
+
+def has_lost_reference(stored: StoredModel) -> bool:
+    """Whether it has been trained against a reference that it does not hold."""
+    if stored.settings.get("train_impl") not in ("dpo", "kto") or stored.config.lora_rank:
+        return False
+    held = isinstance(stored, DeepyCheckpoint) and any(stored.has(name, REFERENCE) for name in stored.manifest.tensors)
+    return not held
 
 
 def merged(stored: StoredModel) -> StoredModel:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from megatron.config.layers import ATTENTION
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate_tokens(
     model: LanguageModel,
     prompts: Sequence[Sequence[int]],
@@ -56,11 +57,7 @@ def generate_tokens(
             cache = KVCache(longest + max(budgets), padding if padding.any() else None)
         elif recompute or stale:
             cache.length, cache.states = 0, {}
-        index = torch.arange(cache.length, tokens.shape[1], device=device)
-        # Rows that have ended ride along, and must not run off a table of learned positions.
-        positions = (index - padding[:, None]).clamp(0, context - 1)
-        hidden = model.hidden_states(tokens[:, cache.length :], positions, cache=cache)
-        logits = model.logits(hidden[:, -1:])[:, 0, :vocab_size]
+        logits = model.logits(_last_hidden_states(model, tokens, padding, cache))[:, 0, :vocab_size]
         require_finite(logits)
         if repetition_penalty != 1:
             logits = _penalise_repeats(logits, tokens, padding, repetition_penalty)
@@ -75,6 +72,28 @@ def generate_tokens(
                     continue
             running.discard(row)
     return results
+
+
+def _last_hidden_states(model: LanguageModel, tokens: Tensor, padding: Tensor, cache: KVCache) -> Tensor:
+    """[rows, 1, hidden size], once the tokens that the cache lacks have gone through the model."""
+    config, positions = (
+        model.config,
+        torch.arange(cache.length, tokens.shape[1], device=tokens.device) - padding[:, None],
+    )
+    # Rows that have ended ride along, and must not run off a table of learned positions.
+    real, positions = positions >= 0, positions.clamp(0, config.max_position_embeddings - 1)
+    if (
+        cache.length
+        or cache.padding is None
+        or config.rotary_switch
+        or any(s.mixer != ATTENTION for s in config.layers)
+    ):
+        return model.hidden_states(tokens[:, cache.length :], positions, cache=cache)[:, -1:]
+    # Prompts go in end to end, which spares the model their padding.
+    rows = real.nonzero()[:, 0]
+    hidden = model.hidden_states(tokens[real][None], positions[real][None], rows[None], joined := KVCache(len(rows)))
+    cache.take_rows(joined, real)
+    return hidden[0, real.sum(1).cumsum(0) - 1, None]
 
 
 def _penalise_repeats(logits: Tensor, tokens: Tensor, padding: Tensor, penalty: float) -> Tensor:
@@ -108,7 +127,7 @@ def choose_tokens(
 
 
 def require_finite(logits: Tensor) -> None:
-    if not logits.isfinite().all():
+    if logits.numel() and not torch.stack(logits.aminmax()).isfinite().all():
         raise UserError(
             "the model's logits are not finite. If it runs in fp16, add --set precision=bf16 or fp32. "
             "Otherwise its weights are damaged: try an earlier step."

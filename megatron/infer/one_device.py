@@ -20,7 +20,7 @@ from megatron.config.tuning import TuningKeys
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sample, Sampler
 from megatron.kernels.capabilities import has_tf32
-from megatron.kernels.few_rows import few_rows_linear
+from megatron.kernels.packed import PackedLinear, gains_from_packing
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.model.head import Head
@@ -69,12 +69,14 @@ class InferenceJob:
         if self.config.model.reward_head:
             raise UserError(f"{self.stored.source} is a reward model, which writes no text. `deepy score` runs it.")
 
-    def sampler(self, config: GenerationConfig) -> Sampler:
+    def sampler(self, config: GenerationConfig, rows: int = 1) -> Sampler:
+        """`rows` is the number of prompts that it will take at a time."""
         self.require_head()
         model = self.load()
-        if self.config.compute.fast_products and next(model.parameters()).is_cpu:
-            for layer in (module for module in model.modules() if isinstance(module, SplitLinear | Head)):
-                layer.kernel = few_rows_linear
+        for layer in (module for module in model.modules() if isinstance(module, SplitLinear | Head)):
+            if self.config.compute.fast_products and gains_from_packing(layer.weight, rows):
+                layer.kernel = PackedLinear(layer.weight, rows)
+                layer.weight = torch.nn.Parameter(layer.weight.new_empty(0))  # frees the first copy
         return Sampler(model, self.tokenizer, config, self.defaults, self.config.training.seed)
 
 
@@ -127,7 +129,7 @@ def generate(job: InferenceJob, config: GenerationConfig, prompts: list[str]) ->
     if min(job.batch_size, len(prompts)) > _LARGEST_BATCH:
         raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
     with explaining_memory():
-        sampler = job.sampler(config)
+        sampler = job.sampler(config, min(job.batch_size, len(prompts)))
         for number, prompt in enumerate(prompts, 1):
             sampler.encode(prompt, f"prompt {number}")
         for start in range(0, len(prompts), job.batch_size):

@@ -40,6 +40,8 @@ class AttentionPlan:
     first_keys: Tensor | None = None
     pieces: list[int] | None = None
     """The lengths of the documents of a lone row, which a causal kernel then takes one by one."""
+    bias: Tensor | None = None
+    """For a lone query on a CPU: its `score_bias`, which all layers then share."""
 
 
 def usable_backends(
@@ -108,6 +110,10 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
     """torch's fused kernels take no `seed` for their dropout, but draw from the device's generator."""
+    if plan.bias is not None:
+        # The queries of one KV head go in as that head's sequence, so its keys are read once.
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+        return F.scaled_dot_product_attention(grouped, key, value, plan.bias).reshape(*query.shape[:3], -1)
     if plan.pieces is not None:
         documents = zip(*(part.split(plan.pieces, 2) for part in (query, key, value)), strict=True)
         results = [attend(*parts, replace(plan, pieces=None)).transpose(1, 2) for parts in documents]

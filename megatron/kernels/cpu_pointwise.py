@@ -12,20 +12,25 @@ def suits(values: Tensor) -> bool:
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return _RmsNorm.apply(hidden, weight, epsilon)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(hidden, weight, epsilon)
+    return (hidden * _inverse_size(hidden, epsilon)).mul_(weight)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _Rotation.apply(heads, cos, sin)
+    return _Rotation.apply(heads, cos, sin) if torch.is_grad_enabled() else _turned(heads, cos, sin, 1)
+
+
+def _inverse_size(hidden: Tensor, epsilon: float) -> Tensor:
+    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+    return squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         hidden = hidden.contiguous()
-        scale = (
-            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        )
+        scale = _inverse_size(hidden, epsilon)
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 
@@ -60,8 +65,9 @@ class _Rotation(torch.autograd.Function):
 
 def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     sizes, result = [cos.shape[-1], cos.shape[-1], heads.shape[-1] - 2 * cos.shape[-1]], heads.new_empty(heads.shape)
-    (first, second, rest), places = heads.split(sizes, -1), result.split(sizes, -1)
+    (first, second, rest), places = heads.split_with_sizes(sizes, -1), result.split_with_sizes(sizes, -1)
     torch.mul(first, cos, out=places[0]).addcmul_(second, sin, value=-direction)
     torch.mul(second, cos, out=places[1]).addcmul_(first, sin, value=direction)
-    places[2].copy_(rest)
+    if sizes[2]:
+        places[2].copy_(rest)
     return result

@@ -7,6 +7,7 @@ from megatron.config.compute import ComputeConfig
 from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan, choose_backend, plan_attention
+from megatron.kernels.masks import score_bias
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
 from megatron.model.positions import RelativePositions, Rotary, alibi_slopes
@@ -40,7 +41,8 @@ class Contexts(nn.Module):
         first_visible, places = starts, index if starts is None else index - starts
         rotary = {"usual": self.rotary, "sliding": self.sliding_rotary, "none": None}[spec.rotary]
         tables = rotary.tables(positions, places) if rotary else None
-        if segment_ids is not None and self.compute.attention_backend == "flash" and hidden.is_cpu and len(hidden) == 1:
+        lone_row = hidden.is_cpu and len(hidden) == 1 and cache is None
+        if segment_ids is not None and self.compute.attention_backend == "flash" and lone_row:
             # Samples laid end to end, for a run that chose this kernel because they need no mask.
             pieces = segment_ids.unique_consecutive(return_counts=True)[1].tolist()
             return SequenceContext(AttentionPlan("flash", pieces=pieces), tables)
@@ -48,6 +50,9 @@ class Contexts(nn.Module):
             passed = ((places // spec.window_step + 1) * spec.window_step - spec.window).clamp(min=0)
             first_visible = passed if starts is None else starts + passed
         masked = first_visible is not None or self.config.alters_scores
+        if cache is not None and index.shape[1] == 1 and hidden.is_cpu and not self.config.alters_scores:
+            bias = score_bias(hidden[:, None], 0, cache.length + 1, first_visible, None).to(hidden.dtype)
+            return SequenceContext(AttentionPlan("tiled", bias=bias), tables, cache)
         if cache is not None and (cache.length > 0 or masked or self.compute.attention_backend == "flex"):
             # The causal kernels put the first query at the first key, and shapes change with every token.
             backend = "tiled"

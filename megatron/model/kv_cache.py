@@ -24,3 +24,14 @@ class KVCache:
         for held, part in zip(self._layers[layer], parts, strict=True):
             held[:, :, self.length : end] = part
         return [held[:, :, :end] for held in self._layers[layer]]
+
+    def take_rows(self, joined: "KVCache", real: Tensor) -> None:
+        """From a cache whose one row holds these rows end to end. `real` is [rows, tokens], and false in the padding."""
+        self.length = real.shape[1]
+        for layer in list(joined._layers):
+            parts = joined._layers.pop(layer)
+            self._layers[layer] = [
+                part.new_zeros(len(real), part.shape[1], self.capacity, part.shape[3]) for part in parts
+            ]
+            for held, part in zip(self._layers[layer], parts, strict=True):
+                held[:, :, : self.length].transpose(1, 2)[real] = part[0].transpose(0, 1)

@@ -43,18 +43,18 @@ def advice_on_new_tokens(model: ModelConfig) -> list[str]:
     if not any(model.freezes(f"{name}.weight") for name in names):
         return []
     return [
-        f"warning: the rows of the new tokens are frozen, so they cannot be learnt. Add `unfreeze: [{', '.join(names)}]`."
+        f"warning: the new tokens' rows are frozen, so they cannot be learnt. Add `unfreeze: [{', '.join(names)}]`."
     ]
 
 
 def check_reference(config: RunConfig, continued: "StoredModel") -> None:
     """Without this, the weights as trained so far would become the reference."""
-    before = continued.settings
-    lacked = before.get("precompute_model_name") or before.get("dpo_reference_free")
-    if holds_reference(config) and before.get("train_impl") == "dpo" and lacked and not config.model.lora_rank:
+    from megatron.checkpoint.adapted import has_lost_reference
+
+    if holds_reference(config) and has_lost_reference(continued):
         raise UserError(
-            f"{continued.source} was trained without a reference in memory, so it holds none. Restore "
-            "`precompute_model_name` and `dpo_reference_free`, or start a new run from it with `finetune: true`."
+            f"this run needs the reference that {continued.source} was trained against, and it holds none. Use "
+            "`precompute_model_name` or `dpo_reference_free`, or start a new run from it with `finetune: true`."
         )
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.checkpoint import StoredModel, load_model, open_model
-from megatron.checkpoint.adapted import AsReference, merged
+from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
 from megatron.config.custom import allow
 from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
@@ -119,7 +119,7 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
     if name in (None, "none"):
         if name or run.get("train_impl") not in ("dpo", "kto") or run.get("dpo_reference_free"):
             return None
-        if run.get("precompute_model_name") and not stored.config.lora_rank:
+        if has_lost_reference(stored):
             raise UserError(f"{stored.source} does not hold its reference. Add --reference with that model, or none.")
         return AsReference(stored)
     reference = open_model(name)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from examples.focal_loss import FocalLoss
+from examples.squared_relu import SquaredRelu
 from megatron import api
 from megatron.config import custom
 from megatron.run.cli import main
@@ -137,3 +138,13 @@ def test_a_mixer_that_knows_no_documents_never_sees_padding(tmp_path):
 
 def test_a_resume_with_other_options_is_refused(alone, refused):
     assert "mixer_options" in refused("train", write_config(alone, **ALL_THREE | {"mixer_options": {"taps": 4}}))
+
+
+class Renamed(SquaredRelu):
+    pass
+
+
+def test_a_renamed_class_resumes(alone, tmp_path, capsys):
+    train(tmp_path / "run", **ALL_THREE, exit_interval=3)
+    assert_same_run(train(tmp_path / "run", **ALL_THREE | {"mlp_config": f"{__name__}:Renamed"}), alone)
+    assert "the classes in `mlp_config` are taken for those of" in capsys.readouterr().err

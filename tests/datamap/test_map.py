@@ -16,6 +16,7 @@ from tests.support.browser import page  # noqa: F401
 from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section, served
 from tests.support.sample_data import write_dataset
 from tests.support.scored import read_scores, save_model, score, write_records
+from tests.support.tuning import save_chat_model, write_preference_data
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)
@@ -279,3 +280,17 @@ FIND_A_RED_POINT = """async () => {
         }
     }
 }"""
+
+
+def test_a_map_of_pairs_shows_where_the_model_disagrees(tmp_path):
+    model = save_chat_model(tmp_path / "base")
+    prefix = write_preference_data(tmp_path, model)["dpo"]["data_path"]
+    assert main(["score", f"--model={model}", f"--input={prefix}_chosen_document", f"--output={tmp_path}/s"]) == 0
+    margins = np.array(parquet.read_table(tmp_path / "s")["margin"])
+    assert main(["map", f"{tmp_path}/s", "--clusters=2", f"--max-loss={np.log(2)}", f"--filtered={tmp_path}/kept"]) == 0
+    assert f"in {(margins <= 0).sum()} of 24 pairs" in (tmp_path / "s-map/report.md").read_text()
+    shown = parquet.read_table(tmp_path / "s-map/site/data/dataset.parquet").to_pydict()
+    assert shown["preference"] == ["agrees" if margin > 0 else "disagrees" for margin in margins]
+    for side in ("chosen", "rejected", "rejected_label"):
+        kept, whole = (IndexedDataset(f"{stem}_{side}_document") for stem in (tmp_path / "kept", prefix))
+        assert kept.tokens.tolist() == [token for number in np.flatnonzero(margins > 0) for token in whole[number]]

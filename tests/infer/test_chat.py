@@ -13,13 +13,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron import api
 from megatron.config.inference import GenerationConfig
+from megatron.config.model import ModelConfig
 from megatron.infer.conversation import Chat
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sampler
-from megatron.kernels import few_rows
 from megatron.kernels.linear import plain_linear
+from megatron.kernels.packed import PackedLinear
+from megatron.messages import printable
 from megatron.model import LanguageModel
 from megatron.run.cli import main
+from megatron.run.commands.chat import _respond
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.chat_template import with_template
 from tests.support.hf_models import random_model
@@ -77,8 +80,6 @@ def fed(monkeypatch):
 
 
 def shown(replies):
-    from megatron.messages import printable
-
     return "".join(f"{printable(reply, sys.stdout)}\n" for reply in replies)
 
 
@@ -119,8 +120,6 @@ def test_a_model_without_a_template(tmp_path, chat):
 
 
 def byte_chat(**keys):
-    from megatron.config.model import ModelConfig
-
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 400}
     config = ModelConfig(**sizes, padded_vocab_size=518, pos_emb="rotary", init_method_std=0.3, **keys)
     generation = GenerationConfig(apply_chat_template=True, maximum_tokens=6)
@@ -152,8 +151,6 @@ def test_the_kept_cache_changes_no_reply(keys, monkeypatch):
 
 
 def test_a_reply_is_shown_in_whole_characters_and_cannot_control_the_terminal(monkeypatch, capsys):
-    from megatron.run.commands.chat import _respond
-
     chat, reply = byte_chat(), "😀\x1b]0;x\x07\r\x9b2J"
     script = iter([*reply.encode(), 513])
     chat._sampler.config = chat._sampler.config.model_copy(update={"maximum_tokens": 99})
@@ -163,15 +160,11 @@ def test_a_reply_is_shown_in_whole_characters_and_cannot_control_the_terminal(mo
 
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
-def test_generations_products_equal_the_plain_ones(rows, monkeypatch):
-    for module in ("few_rows", "products"):
-        monkeypatch.setattr(
-            f"megatron.kernels.{module}.onednn_is_faster", lambda _: torch.backends.mkldnn.is_available()
-        )
+def test_generations_products_equal_the_plain_ones(rows):
     inputs, weight = torch.randn(rows, 3, 256)[:, -1:], torch.randn(520, 256) / 16
     for addend in (None, torch.randn(520), torch.randn(rows, 1, 520)):
         torch.testing.assert_close(
-            few_rows.few_rows_linear(inputs, weight, addend), plain_linear(inputs, weight, addend)
+            PackedLinear(weight, 8)(inputs, weight, addend), plain_linear(inputs, weight, addend)
         )
 
 
@@ -201,8 +194,8 @@ def test_at_a_terminal(tmp_path):
 
 
 @pytest.mark.extended
-def test_smollm2_answers_as_in_transformers(chat):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def test_smollm2_answers_as_in_transformers(chat, hub_folder):
+    name = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     questions = ["My name is Ann. What is the capital of France?", "And of Japan?", "What is my name?"]
     status, out, _ = chat(name, "\n".join(questions), "--set", "maximum_tokens=48")
     assert (status, out) == (0, shown(their_replies(name, questions, 48))) and "Paris" in out

@@ -221,7 +221,7 @@ def test_speed_keys_are_honoured_or_named(run, capsys, monkeypatch):
     def fails(*arguments):
         raise AssertionError("a fast product ran")
 
-    monkeypatch.setattr("megatron.infer.one_device.few_rows_linear", fails)
+    monkeypatch.setattr("megatron.model.branch.linear", fails)
     with pytest.raises(AssertionError, match="fast product"):
         samples("run.yml")
     samples("run.yml", "--set=fast_products=false", "--set=tf32=true", "--set=fused_kernels=true", "--set=compile=true")

@@ -15,6 +15,7 @@ from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.run.cli import main
 from tests.support.hf_models import export
 from tests.support.runs import assert_same_run, metric, train, train_status, write_config
+from tests.support.text_tools import preprocess, write_jsonl
 from tests.support.tuning import (
     assert_same_gradients,
     descend,
@@ -151,3 +152,29 @@ def test_broken_pairs_are_refused_before_training(runs, tmp_path, capsys):
         "silent", lambda documents, labels: [0 * documents[0] - 100 if labels else documents[0], *documents[1:]]
     )
     assert "Document 0 of" in silent and "has no response" in silent
+
+
+@pytest.mark.extended
+def test_smollm2_learns_from_adapters_and_from_pairs(shared, hub_folder, tmp_path):
+    """Held-out accuracy here is that of the plain log-probabilities, which the model has before training too."""
+    model = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    lines = (shared / "corpora/gsm8k_train.jsonl").read_text().splitlines()
+    records = [record for record in map(json.loads, lines) if len(record["question"] + record["answer"]) < 260][:48]
+    for record in records:  # the chosen side shows its working, and the rejected one does not
+        record["bare"] = f"The answer is {record['answer'].rpartition('#### ')[2]}."
+    flags = [write_jsonl(tmp_path / "sums.jsonl", records), tmp_path / "d", "--vocab-file", model]
+    assert preprocess(*flags, "--prompt-field=question", "--response-field=answer") == 0
+    assert preprocess(*flags, "--prompt-field=question", "--chosen-field=answer", "--rejected-field=bare") == 0
+    keys = {"load": model, "lora_rank": 8, "seq_length": 256, "split": "2,1", "train_epochs": 1, "train_batch_size": 4}
+    keys |= {"eval_at_start": True, "eval_iters": 4, "optimizer": {"type": "Adam", "params": {"lr": 1e-3}}}
+    examples = {"data_path": tmp_path / "d_text_document", "label_data_path": tmp_path / "d_text_label_document"}
+    losses = api.train(**keys, **examples, pack_impl="unpacked")["valid/loss"]
+    aligned = api.train(**keys, train_impl="dpo", data_path=tmp_path / "d", save=tmp_path / "dpo")
+    plain = []
+    for name in (model, tmp_path / "dpo"):
+        arguments = [f"--model={name}", f"--input={tmp_path}/d_chosen_document", f"--output={tmp_path}/{len(plain)}"]
+        assert main(["score", *arguments, "--reference=none"]) == 0
+        margins = pyarrow.parquet.read_table(tmp_path / str(len(plain)))["margin"].to_numpy()[32:]
+        plain.append((margins > 0).mean())
+    print(f"LoRA: {losses}; DPO: {aligned['valid/accuracy']} against the reference, and {plain} without")
+    assert losses[8] < 0.9 * losses[0] and aligned["valid/accuracy"][8] > 0.8 and plain[1] > plain[0]

@@ -26,7 +26,8 @@ _BUFFERS = ("rotary_emb.", "position_embeddings.inv_freq", "sparse_attn.master_l
 
 def _unread_features(config: ModelConfig) -> list[str]:
     kinds = {kind for layer in config.layers for kind in (layer.mixer, layer.feed_forward)} - {ATTENTION, MLP}
-    return [*(f"`{kind}` layers" for kind in sorted(kinds)), *["`pos_emb: rpe`"] * (config.pos_emb == "rpe")]
+    others = ["`pos_emb: rpe`"] * (config.pos_emb == "rpe") + ["a reward head"] * config.reward_head
+    return [*(f"`{kind}` layers" for kind in sorted(kinds)), *others]
 
 
 class NeoXCheckpoint:
