@@ -75,7 +75,9 @@ LLAMA_1B = {
     "document_masking": False,
 }
 SMALL = {"num_layers": 2, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
-EXPERTS = {**SMALL, "moe_num_experts": 32, "moe_top_k": 4, "moe_ffn_hidden_size": 192, "use_qk_layernorm": True}
+# As in OLMoE: 8 of 64 experts, each half as wide as the stream.
+EXPERTS = {**SMALL, "moe_num_experts": 64, "moe_top_k": 8, "moe_ffn_hidden_size": 192, "use_qk_layernorm": True}
+FEWER_EXPERTS = {**EXPERTS, "moe_num_experts": 32, "moe_top_k": 4}
 DELTA_NET = {**SMALL, "ffn_hidden_size": 1024}
 WITH_EXPERTS = ("no-engine+grouped_mm", "compiled+no-engine+grouped_mm")
 RECURRENT = ("no-engine", "compiled+no-engine")
@@ -89,6 +91,7 @@ CASES = {
     "cpu-smol": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "fp32"}, 4, 1, 1.2),
     "cpu-smol-bf16": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "bfloat16"}, 4, 1, 1.2),
     "cpu-moe": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, EXPERTS, 4, 1, 1.3, "qwen3_moe"),
+    "cpu-moe-32": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, FEWER_EXPERTS, 4, 1, 1.3, "qwen3_moe"),
     "cpu-mamba": Case("tiny-mamba", 512, 2, 1, ("no-engine+mambapy", "compiled+no-engine"), SMALL, 4, 1, 1.3, "mamba"),
     "cpu-delta": Case("tiny-delta", 512, 4, 1, RECURRENT, DELTA_NET, 4, 1, 1.3, "qwen3_5_text"),
     "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=8, target=1.2),

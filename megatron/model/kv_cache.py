@@ -26,7 +26,7 @@ class KVCache:
         return [held[:, :, :end] for held in self._layers[layer]]
 
     def take_rows(self, joined: "KVCache", real: Tensor) -> None:
-        """From a cache whose one row holds these rows end to end. `real` is [rows, tokens], and false in the padding."""
+        """From a cache whose one row holds these end to end. `real` is [rows, tokens], and false in the padding."""
         self.length = real.shape[1]
         for layer in list(joined._layers):
             parts = joined._layers.pop(layer)
