@@ -56,8 +56,13 @@ def _complete(values: dict[str, Any], split: str | None, kind: str, objective: s
             named = [path.removesuffix(ending) + own_ending for path in paths]
             values[key] = named if split else named[0]
         else:
-            text = f"`train_impl: {objective}` needs `{key}`."
-            report.refuse(model_key, f"{text} It can be left out only if `{model_key}` ends in {ending}.")
+            report.refuse(model_key, f"{wanted_data(objective in PAIRWISE)} For files under other names, set `{key}`.")
+
+
+def wanted_data(pairs: bool) -> str:
+    if pairs:
+        return "DPO and reward models train on the pairs that `deepy preprocess --chosen-field ...` writes."
+    return "KTO trains on the `_text_document` that `deepy preprocess --reward-field ...` writes."
 
 
 def check_preferences(config: RunConfig, report: Report) -> None:

@@ -40,6 +40,8 @@ def translate(values: Values, unset: frozenset[str], report: Report) -> None:
         _put(values, "optimizer.params.betas", [0.9, 0.99])
     if _get(values, "rope_scaling") == {"rope_type": "default"}:
         values["rope_scaling"] = None
+    if values.get("curriculum_learning", True) is None:  # GPT-NeoX's default
+        del values["curriculum_learning"]
     if isinstance(values.get("split"), list):
         values["split"] = ",".join(map(str, values["split"]))
     if isinstance(zero := values.get("zero_optimization"), dict):  # Hugging Face's word for "the default"

@@ -23,6 +23,8 @@ _FOREIGN = {
     "rms_norm_eps": "Use `rms_norm_epsilon`.",
     "rope_theta": "Use `rotary_emb_base`.",
     "tensor_parallel_size": "Use `model_parallel_size`.",
+    **dict.fromkeys(("r", "lora_r"), "Use `lora_rank`."),
+    **dict.fromkeys(("target_modules", "lora_target_modules"), "Use `lora_targets`."),
     "tie_word_embeddings": "`no_weight_tying` says the opposite.",
     "vocab_size": "The tokenizer sets it; `padded_vocab_size` fixes the embedding's rows.",
     "warmup_iters": _WARMUP,

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from megatron.config import fates, retired
+from megatron.config.curriculum import Curriculum
 from megatron.config.custom import is_import_string
 from megatron.config.keys import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, own_name
 from megatron.config.report import Report
@@ -87,8 +88,8 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield data.data_path, "weight_by_num_documents", "`data_path` is one dataset"
     yield not data.weight_by_num_documents, "weighted_sampler_alpha", "`weight_by_num_documents` is off"
     yield data.pack_impl == "packed", "allow_chopped", "`pack_impl` is packed"
-    growth = " ".join(key for key in DOTTED_KEYS if key.startswith("curriculum_learning."))
-    yield not data.curriculum_learning.enabled, growth, "`curriculum_learning.enabled` is off"
+    curriculum = data.curriculum_learning
+    yield not curriculum.enabled and curriculum != Curriculum(), "curriculum_learning", "its `enabled` is off"
     yield config.schedule.lr_decay_style != "wsd", "wsd_decay_fraction", "only for `lr_decay_style: wsd`"
     yield not config.training.eval_iters, "eval_at_start eval_position_buckets", "`eval_iters` is 0"
     yield not checkpoint.checkpoint_factor, "checkpoint_scale", "`checkpoint_factor` is not set"

@@ -29,7 +29,8 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, resuming
             check_labels_line_up(source.tokens, source.labels)
             if source.label_survey.largest >= vocab_size:
                 raise beyond_vocabulary(source.labels.prefix, source.label_survey.largest, vocab_size)
-            _check_learns_to_stop(source.labels, eod_id)
+            if not any(one.rejected for one in sources):  # pairs compare responses, and teach no way to end one
+                _check_learns_to_stop(source.labels, eod_id)
         else:
             _check_needs_no_labels(source, resuming)
     # Fine-tuning examples end as their template says.

@@ -21,7 +21,7 @@ from megatron.messages import UserError
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, element type, entries, length of the boundary table
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
-_FLOAT_DTYPES = {6: np.dtype("<f4"), 7: np.dtype("<f8")}
+_FLOAT_DTYPES: dict[int, np.dtype] = {6: np.dtype("<f4"), 7: np.dtype("<f8")}
 _BLOCK = 1 << 18  # index entries handled at a time
 _REMEDY = "Copy both files again, or rebuild them with `deepy preprocess`."
 
@@ -123,7 +123,7 @@ def _explain_missing(prefix: str) -> str:
 
 
 def _read_header(path: str, index: np.ndarray, allow_floats: bool) -> tuple[np.dtype, int]:
-    dtypes: dict[int, np.dtype] = _DTYPES | _FLOAT_DTYPES if allow_floats else _DTYPES
+    dtypes = _DTYPES | _FLOAT_DTYPES if allow_floats else _DTYPES
     head = index[: _HEADER.size].tobytes()
     if head.startswith(b"TNTIDX"):
         raise UserError(f"{path} is in the `lazy` or `cached` format. Rebuild it with `deepy preprocess`.")

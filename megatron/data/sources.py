@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from megatron.config.data import DataConfig
+from megatron.config.preference_checks import CHOSEN_END, wanted_data
 from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
@@ -17,6 +18,8 @@ SCANNED_TOKENS = 1 << 30
 
 def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: bool = True) -> dict[str, Members]:
     """By split name. Without `scan`, even small datasets are only sampled."""
+    for paths in (paths for split in located.paths.values() for paths in split):
+        _check_kind(paths, located.prefixes)
     rewards = {paths.reward_data for split in located.paths.values() for paths in split}
     datasets = {path: IndexedDataset(prefix, path in rewards) for path, prefix in located.prefixes.items()}
     scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
@@ -38,6 +41,13 @@ def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: 
     return {
         name: _weigh(config, name, [source(name, paths) for paths in split]) for name, split in located.paths.items()
     }
+
+
+def _check_kind(paths: Paths, prefixes: dict[str, str]) -> None:
+    if (other := paths.neg_data or paths.reward_data) and not dataset_exists(prefixes[other]):
+        raise UserError(f"There is no dataset {other}.\n{wanted_data(bool(paths.neg_data))}")
+    if not dataset_exists(prefixes[paths.data]) and dataset_exists(paths.data + CHOSEN_END):
+        raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with `train_impl: dpo` or `rm`.")
 
 
 def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:

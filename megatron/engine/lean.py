@@ -143,9 +143,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         for bucket in self._buckets:
             name = next(iter(bucket.members))
             pieces[self._model.holds_original(name, self._specs[name])] += bucket.gradient.split(_NORM_CHUNK)
-        squares = [
-            nn.utils.get_total_norm(part, foreach=True).double().square() * counts for counts, part in pieces.items()
-        ]
+        squares = [_sum_of_squares(part) * counts for counts, part in pieces.items()]
         return math.sqrt(self._mesh.world.sum_(torch.stack(squares).sum()).item())
 
     def _update(self, scale: float) -> None:
@@ -156,3 +154,9 @@ class LeanOptimizer(torch.optim.Optimizer):
         for work in [bucket.spread_weights() for bucket in self._buckets]:
             if work is not None:
                 work.wait()
+
+
+def _sum_of_squares(pieces: list[Tensor]) -> Tensor:
+    if pieces[0].is_cpu:  # where a product is several times as fast as a norm
+        return torch.stack([piece @ piece for piece in pieces]).double().sum()
+    return nn.utils.get_total_norm(pieces, foreach=True).double().square()

@@ -116,7 +116,7 @@ def attend(
         return F.scaled_dot_product_attention(grouped, key, value, plan.bias).reshape(*query.shape[:3], -1)
     if plan.pieces is not None:
         documents = zip(*(part.split(plan.pieces, 2) for part in (query, key, value)), strict=True)
-        results = [attend(*parts, replace(plan, pieces=None)).transpose(1, 2) for parts in documents]
+        results = [attend(q, k, v, replace(plan, pieces=None)).transpose(1, 2) for q, k, v in documents]
         return torch.cat(results, 1).transpose(1, 2)
     if plan.backend == "plain":
         return plain_attention(query, key, value, plan, dropout, seed)

@@ -22,8 +22,8 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _inverse_size(hidden: Tensor, epsilon: float) -> Tensor:
-    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
-    return squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+    sizes = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return torch.full_like(sizes, epsilon).addcmul_(sizes, sizes, value=1 / hidden.shape[-1]).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -26,5 +26,6 @@ class PackedLinear:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
 
     def __call__(self, inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-        outputs = torch.ops.mkldnn._linear_pointwise(inputs, self._packed, None, "none", [], "")
-        return outputs if addend is None else outputs.add_(addend)
+        if addend is None or addend.dim() == 1:
+            return torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, addend, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, self._packed, None, "add")

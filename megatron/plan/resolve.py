@@ -20,7 +20,7 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
 from megatron.plan.save_folder import checkpoints_in, read_identity
-from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_reference, check_trained_weights
+from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_same_start, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, with_vocabulary
 from megatron.tokenizer import Tokenizer
@@ -183,7 +183,7 @@ def _going_on(
         config = with_stored_schedule(config, stored)
     if resuming and stored.progress and stored.progress.step == config.checkpoint.iteration:
         stored = _latest_if_restart(config, notices) or stored
-    check_reference(config, stored)
+    check_same_start(config, stored)
     notices += describe_changes(config, stored)
     return config, stored
 

@@ -47,10 +47,15 @@ def advice_on_new_tokens(model: ModelConfig) -> list[str]:
     ]
 
 
-def check_reference(config: RunConfig, continued: "StoredModel") -> None:
-    """Without this, the weights as trained so far would become the reference."""
+def check_same_start(config: RunConfig, continued: "StoredModel") -> None:
+    """Weights that have been trained must not come to pass for those of the model that the run started as."""
     from megatron.checkpoint.adapted import has_lost_reference
 
+    if config.model.lora_rank and (dropped := sorted({*continued.config.unfreeze} - {*config.model.unfreeze})):
+        raise UserError(
+            f"{continued.source} has trained {dropped[0]!r} beside its adapters. Keep that in `unfreeze`, or start a "
+            "new run from it with `finetune: true`."
+        )
     if holds_reference(config) and has_lost_reference(continued):
         raise UserError(
             f"this run needs the reference that {continued.source} was trained against, and it holds none. Use "

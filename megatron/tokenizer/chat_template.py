@@ -61,7 +61,9 @@ def _read(name: str) -> _Template:
             lender = from_pretrained(name if folder == path else str(folder))
             text = lender.chat_template
     except (OSError, UnicodeError, UserError) as error:
-        raise UserError(f"The chat template {name} cannot be read: {error}") from None
+        raise UserError(
+            f"The chat template {name} cannot be read: {error}\nThe built-in one is `{BUILT_IN}`."
+        ) from None
     if not isinstance(text, str) or "messages" not in text:
         raise UserError(
             f"{name} holds no chat template.\nGive `{BUILT_IN}` for the built-in one, a Jinja file that writes "

@@ -24,7 +24,7 @@ from megatron.train.meter import Meter
 from megatron.train.profiler import StepProfiler
 from megatron.train.rates import Rates
 from megatron.train.saver import Saver, is_save_step
-from megatron.train.validation import held_out_losses
+from megatron.train.validation import check_precomputed_reference, held_out_losses
 
 
 class Halt(Exception):
@@ -123,6 +123,8 @@ class Trainer:
             self.skipped_steps += 1
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
+        if self.step == 1 and self.config.data.precompute_model_name and self.config.optimizer.train_impl == "dpo":
+            check_precomputed_reference(self.engine, data.batches, self.config.optimizer.dpo_beta)
         seed_step(self.config.training.seed, self.step, self.engine.mesh)
         cut = self._length < self.splits.train.rules.seq_length
         batches = [batch.cut(self._length) for batch in data.batches] if cut else data.batches

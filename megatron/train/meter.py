@@ -85,8 +85,8 @@ class Meter:
             }
             if self._applied and not steps:
                 values = {name: value for name, value in values.items() if name not in sums}  # all labels were masked
-            if self._peak_tokens_per_second and computed == tokens:  # the work of a token is that at full length
-                values["train/mfu"] = tokens / seconds / self._peak_tokens_per_second
+            if self._peak_tokens_per_second:
+                values["train/mfu"] = computed / seconds / self._peak_tokens_per_second
             if documents:
                 values["data/mean_document_length"] = (tokens - padded) / documents
         self._reset()

@@ -1,6 +1,6 @@
 """Loss on held-out data: overall, per source and by position."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -14,6 +14,9 @@ from megatron.data.loader import StepData, step_loader
 from megatron.data.splits import Split
 from megatron.engine.engine import Engine
 from megatron.engine.objectives import Terms
+from megatron.messages import notice
+
+_ROUNDING = 0.02  # of a token's log-probability, in 16 bits
 
 
 def held_out_losses(
@@ -59,3 +62,20 @@ def held_out_losses(
         for first, end in pairwise(length * bucket // buckets for bucket in range(buckets + 1)):
             totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
     return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}
+
+
+def check_precomputed_reference(engine: Engine, batches: Sequence[Batch], beta: float) -> None:
+    """Before the first update, a model's log-probabilities are its reference's."""
+    totals = torch.zeros(2, dtype=torch.float64, device=engine.device)
+
+    def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
+        tokens = batch.row_sums(batch.loss_weights).chunk(2)[0][:, None]
+        totals.add_(torch.stack([(terms["chosen_reward"].abs() / beta * weights).sum(), (tokens * weights).sum()]))
+
+    engine.eval_step(batches, add)
+    difference, tokens = engine.mesh.world.sum_(totals).tolist()
+    if difference > _ROUNDING * tokens:
+        notice(
+            f"warning: the precomputed log-probabilities differ from this model's by {difference / tokens:.2g} a "
+            "token, so they are of another model or other data. Unless that is meant, write them again."
+        )

@@ -130,12 +130,12 @@ def test_the_estimate_of_a_passs_peak(recomputed):
 
 def test_check_counts_active_weights_and_proposes_expert_ranks(capsys):
     def check(*arguments):
-        assert main(["check", "--json", "qwen2/57B-A14B", "--world-size=32", "--gpu-memory=80", *arguments]) == 0
+        assert main(["check", "--json", *arguments]) == 0
         return json.loads(capsys.readouterr().out)
 
-    found = check()
+    found = check("qwen2/57B-A14B", "--world-size=32", "--gpu-memory=80")
     assert found["fits"] and round(found["active_parameters"] / 1e9) == 14
-    unsplit = "--set=moe_expert_parallel_size=1", "--set=num_kv_heads=1", "--gpu-memory=60"
+    unsplit = "olmoe/1B-7B", "--world-size=8", "--gpu-memory=30", "--set=moe_expert_parallel_size=1"
     changes = check(*unsplit)["proposal"]["set"]
     assert changes["moe_expert_parallel_size"] > 1
     assert check(*unsplit[1:], *(f"--set={key}={json.dumps(value)}" for key, value in changes.items()))["fits"]

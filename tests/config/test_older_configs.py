@@ -143,7 +143,7 @@ def test_the_old_llama_mlp_gives_llama_7b():
         ({"mlp_type": "moe"}, "'regular' or 'llama'"),
         ({"geglu": True, "openai_gelu": True}, "exact GELU"),
         ({"activation": "geglu", "gas": 1}, "Set `ffn_hidden_size`"),
-        ({"num_experts": 4, "moe_token_dropping": True}, "drops no token"),
+        ({"num_experts": 4, "moe_type": "deepspeed"}, "a mixture that Deepy does not have"),
     ],
 )
 def test_what_cannot_keep_its_meaning_is_refused(values, part):

@@ -33,7 +33,7 @@ def test_lion_under_a_curriculum_equals_its_definition(tmp_path):
     train(tmp_path / "stopped", **keys, exit_interval=2)
     assert_same_run(train(tmp_path / "stopped", **keys), run)
     assert metric(run, "train/seq_length") == {1: 16, 2: 24, 3: 32, 4: 32}
-    assert metric(run, "train/tokens")[4] == 12 * 104 and metric(run, "train/mfu").keys() == {3, 4}
+    assert metric(run, "train/tokens")[4] == 12 * 104
 
     resolved, model = resolve_run(settings_for("train", [f"{run}.yml"])), api.load(run, iteration=0)[0]
     samples, weights = splits_of_run(resolved.config, resolved.tokenizer, None, 12).train, model.canonical_parameters()

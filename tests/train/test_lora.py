@@ -69,7 +69,7 @@ def test_an_adapter_of_pefts_loads(tmp_path, refused):
     assert "only plain LoRA" in refused("export", "--model", tmp_path / "adapter", "--output_dir", tmp_path / "other")
 
 
-def test_frozen_weights_have_no_state_and_a_run_resumes(keys, tmp_path):
+def test_frozen_weights_have_no_state_and_a_run_resumes(keys, tmp_path, refused):
     keys = (
         keys | LORA | {"optimizer": {"type": "Adam"}, "lora_dropout": 0.2, "unfreeze": "final_norm", "train_iters": 3}
     )
@@ -82,6 +82,8 @@ def test_frozen_weights_have_no_state_and_a_run_resumes(keys, tmp_path):
     for name, value in tensors(whole).items():
         trained = (".adapter." in name and "blocks.0.mlp" not in name) or name == "final_norm.weight"
         assert stored.has(name, "exp_avg") == trained != torch.equal(value, start[name]), name
+    assert "also trained final_norm" in refused("export", "--model", whole, "--output_dir", tmp_path / "a", "--adapter")
+    assert "Keep that in `unfreeze`" in refused("train", f"{whole}.yml", "--set=unfreeze=null", "--set=train_iters=4")
     later = train(tmp_path / "later", **keys | {"load": whole, "lora_rank": 1, "train_iters": 1})
     assert logit_gap(api.load(later, iteration=0)[0], api.load(whole)[0], some_tokens()) == 0
 

@@ -88,12 +88,15 @@ def test_the_reference_stays_when_the_frozen_weights_change(runs, tmp_path):
         assert not torch.equal(stored.read(name, "reference"), stored.read(name))
 
 
-def test_a_precomputed_reference_equals_a_held_one(runs, tmp_path, refused):
+def test_a_precomputed_reference_equals_a_held_one(runs, tmp_path, refused, capsys):
     keys = runs["dpo"] | HELD_OUT | {"precompute_model_name": "start"}
     config = write_config(tmp_path / "run", **keys)
     assert "text_gen_type=precompute" in refused("train", config)
     assert main(["generate", str(config), "--set=text_gen_type=precompute"]) == 0
     assert_same_run(train(tmp_path / "run", **keys), train(tmp_path / "held", **runs["dpo"] | HELD_OUT), 1e-4)
+    assert "warning" not in capsys.readouterr().err
+    train(tmp_path / "stale", **keys | {"load": tmp_path / "run"})
+    assert "they are of another model" in capsys.readouterr().err
     assert not open_model(tmp_path / "run").has("embed.weight", "reference")
     assert "it holds none" in refused("train", config, "--set=precompute_model_name=null", "--set=train_iters=3")
 
@@ -126,6 +129,13 @@ def test_scores_of_pairs_are_those_of_validation(objective, runs, tmp_path, caps
             assert torch.tensor(table[column]).mean() == pytest.approx(metric(run, f"valid/{column}")[2], abs=1e-5)
         assert preference_records()[16]["rejected"][0]["content"] in table["rejected_response"][0]
     assert f"accuracy {metric(run, 'valid/accuracy')[2]:.1%} over 8 pairs" in capsys.readouterr().out
+
+
+def test_data_of_another_kind_is_named(runs, tmp_path, refused):
+    for objective, data, advice in [("dpo", "kto", "--chosen-field"), ("kto", "dpo", "--reward-field")]:
+        config = write_config(tmp_path / "run", **runs[objective] | {"data_path": runs[data]["data_path"]})
+        assert advice in refused("train", config)
+    assert "holds pairs" in refused("train", write_config(tmp_path / "run", **runs["dpo"] | {"train_impl": None}))
 
 
 def test_inspect_shows_both_sides(runs, tmp_path, capsys):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron.checkpoint.adapted import read_factors
-from megatron.checkpoint.huggingface.config_json import write_config
+from megatron.checkpoint.huggingface.config_json import read_config, write_config
 from megatron.checkpoint.huggingface.description import Description
 from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
 from megatron.checkpoint.huggingface.families import FAMILIES
@@ -44,6 +44,8 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
         for module, a, b in _pairs(link, stored, adapters):
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
             ranks[module] = len(a)
+    if fit.family.model_type == "mamba" and any(module.endswith("out_proj") for module in ranks):
+        raise UserError(f"PEFT has no adapter for Mamba's `out`. Train with `lora_targets: [up, gate]`. {_MERGE}")
     rank = Counter(ranks.values()).most_common(1)[0][0]
     others = {module: own for module, own in ranks.items() if own != rank}
     settings = {
@@ -73,7 +75,7 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
 def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> Fit:
     own_family = FAMILIES[origin.config["model_type"]] if origin else None
     fit = usable_fits(stored.config.without_adapters(), stored.source, options.family, own_family)[0]
-    if fit.config.kv_heads != stored.config.kv_heads:
+    if "num_kv_heads" in fit.config.differences(stored.config):
         raise UserError(f"{fit.family.architecture} has no grouped queries, so the adapters do not fit it. {_MERGE}")
     return fit
 
@@ -81,6 +83,9 @@ def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> 
 def _base(stored: StoredModel, origin: Origin | None) -> str | None:
     load = stored.settings.get("load")
     if origin and load and Path(origin.name) == Path(load):
+        changes = read_config(origin.config, origin.name)[1].differences(stored.config.without_adapters())
+        if changed := sorted(changes.keys() - {"reward_head"}):
+            raise UserError(f"the run changed `{changed[0]}` of {load}, which an adapter cannot say. {_MERGE}")
         return origin.name
     notice(
         f"this adapter belongs on the model that the run started from ({load}). Export that too, and write its folder "

@@ -57,7 +57,7 @@ def _latent_projections(batch: MicroBatch) -> Cost:
     return Cost(
         parameters=narrow * hidden + by_head // batch.tensor + vectors,
         flops=6 * (narrow * hidden + by_head),
-        stored=3 * narrow * batch.whole / hidden + batch.split(values * (model.value_width < model.head_width)),
+        stored=2 * narrow * batch.whole / hidden + batch.split(values * (model.value_width < model.head_width)),
     )
 
 

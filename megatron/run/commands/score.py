@@ -9,6 +9,8 @@ from megatron.config.compute import Precision
 from megatron.config.data import TokenizerType
 from megatron.config.parallel import LaunchConfig
 from megatron.config.paths import local_path
+from megatron.config.preference_checks import CHOSEN_END
+from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.messages import import_extra
 from megatron.run.arguments import Parser
@@ -19,7 +21,8 @@ from megatron.run.text_arguments import add_example_arguments, add_pair_argument
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     import_extra("pyarrow", "score", "deepy score")
-    arguments.input = [os.path.expanduser(name) for name in arguments.input]
+    names = map(os.path.expanduser, arguments.input)
+    arguments.input = [name + CHOSEN_END if _names_pairs(name) else name for name in names]
 
     def run_here(info: RankInfo) -> int:
         from megatron.run.scoring import score_as_rank  # a launcher has no use for torch
@@ -30,6 +33,10 @@ def main(argv: list[str]) -> int:
     if (info := current_rank(config)) is not None:
         return run_here(info)
     return launch("score", argv, config, planned_world_size(config), run_here)
+
+
+def _names_pairs(name: str) -> bool:
+    return dataset_exists(name + CHOSEN_END) and not (os.path.exists(name) or dataset_exists(name))
 
 
 def _parser() -> argparse.ArgumentParser:
