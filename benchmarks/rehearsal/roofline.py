@@ -23,7 +23,10 @@ from benchmarks.rehearsal.estimate import Estimate
 KernelArguments = Mapping[str, Any]
 
 # Where a product's left factor stands among its arguments. The right one follows it.
-LEFT_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "_addmm_activation": 1, "baddbmm": 1, "baddbmm_": 1}
+LEFT_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "_grouped_mm"), 0),
+    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_"), 1),
+}
 MOVE_NOTHING = (
     "empty",
     "new_empty",
@@ -38,6 +41,8 @@ MOVE_NOTHING = (
 
 
 class Tally(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self._work: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -50,6 +55,9 @@ class Tally(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.higher_order.graphsafe_run_with_rng_state:  # attention, in a block that is recomputed
+            self._add_operator(args[0], args[1:], result := op(*args, **kwargs))
+            return result
         if op.namespace == "deepy" or _is_composite(op):
             # Enter the operator's own kernel with this mode back on, to count what it calls.
             backend = DispatchKey.CUDA if _device_tensors((args, kwargs)) else DispatchKey.CPU

@@ -138,4 +138,4 @@ def test_check_counts_active_weights_and_proposes_expert_ranks(capsys):
     unsplit = "olmoe/1B-7B", "--world-size=8", "--gpu-memory=30", "--set=moe_expert_parallel_size=1"
     changes = check(*unsplit)["proposal"]["set"]
     assert changes["moe_expert_parallel_size"] > 1
-    assert check(*unsplit[1:], *(f"--set={key}={json.dumps(value)}" for key, value in changes.items()))["fits"]
+    assert check(*unsplit[:3], *(f"--set={key}={json.dumps(value)}" for key, value in changes.items()))["fits"]

@@ -36,8 +36,9 @@ class _Span:
         self.raw_steps = raw_steps + bias
         self.steps = F.softplus(self.raw_steps)
         self.written = self.steps * self.inputs
-        # A CPU's exp2 keeps its speed where the result underflows, and its exp does not.
-        self.decays = (self.steps.add(opens, alpha=_ENDLESS_STEP).unsqueeze(2) * (rates / math.log(2))).exp2_()
+        steps = self.steps.add(opens, alpha=_ENDLESS_STEP).unsqueeze(2)
+        # A CPU's exp2 keeps its speed where the result underflows. A GPU's would be compiled at run time.
+        self.decays = (steps * (rates / math.log(2))).exp2_() if steps.is_cpu else (steps * rates).exp_()
         self.states = self.writes.unsqueeze(3) * self.written.unsqueeze(2)
         self.states[0].addcmul_(self.decays[0], state)
         scan_(self.decays, self.states)
