@@ -3,6 +3,7 @@
 import io
 import os
 import pty
+import re
 import select
 import subprocess
 import sys
@@ -177,7 +178,7 @@ def test_at_a_terminal(tmp_path):
     def after(keys, wanted):
         os.write(ours, keys)
         seen = b""
-        while wanted not in seen:
+        while not re.search(wanted, seen, re.DOTALL):
             assert select.select([ours], [], [], 300)[0], seen
             seen += os.read(ours, 4096)
 
@@ -186,7 +187,7 @@ def test_at_a_terminal(tmp_path):
             after(b"", b"> ")
             after(b"/help\n", b"/undo")
             after(b"Hello\n", b"e ")
-            after(b"\x03", b"(stopped)")
+            after(b"\x03", rb"\(stopped\).*> ")  # a terminal drops a Ctrl-D that comes before the prompt
             after(b"\x04", b"\n")
             assert process.wait(60) == 0
         finally:
