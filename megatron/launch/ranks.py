@@ -41,16 +41,9 @@ def current_rank(config: LaunchConfig | None = None) -> RankInfo | None:
 
     The config's `master_addr` and `master_port` count where the launcher names none, as srun and mpirun do not.
     """
-    info, address, port = _from_variables(), None, DEFAULT_PORT
-    if info is None:
-        if not slurm.is_task():
-            return None
-        info = RankInfo(
-            _number("SLURM_PROCID"), _number("SLURM_LOCALID", 0), slurm.task_count(), slurm.tasks_on_this_node()
-        )
-        address, port = slurm.first_host(), slurm.port()
-    if not 0 <= info.rank < info.world_size:
-        raise UserError(f"the environment makes this process rank {info.rank} of {info.world_size}, which cannot be.")
+    if (info := place_in_job()) is None:
+        return None
+    address, port = (None, DEFAULT_PORT) if _from_variables() else (slurm.first_host(), slurm.port())
     address = os.environ.get("MASTER_ADDR") or (config and config.master_addr) or address
     if not address and info.local_world_size < info.world_size:
         raise UserError(
@@ -59,6 +52,18 @@ def current_rank(config: LaunchConfig | None = None) -> RankInfo | None:
         )
     os.environ.update(info.variables(), MASTER_ADDR=address or "127.0.0.1")
     os.environ["MASTER_PORT"] = str(_number("MASTER_PORT", (config and config.master_port) or port))
+    return info
+
+
+def place_in_job() -> RankInfo | None:
+    """For work in which ranks never talk to each other."""
+    info = _from_variables()
+    if info is None and slurm.is_task():
+        info = RankInfo(
+            _number("SLURM_PROCID"), _number("SLURM_LOCALID", 0), slurm.task_count(), slurm.tasks_on_this_node()
+        )
+    if info and not 0 <= info.rank < info.world_size:
+        raise UserError(f"the environment makes this process rank {info.rank} of {info.world_size}, which cannot be.")
     return info
 
 

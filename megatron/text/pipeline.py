@@ -64,7 +64,14 @@ class Progress(StatusLine):
 
 
 def write_datasets(
-    reader: Reader, encoder: ChunkEncoder, prefix: str, progress: Progress, *, workers: int = 1, skip_bad: bool = False
+    reader: Reader,
+    encoder: ChunkEncoder,
+    prefix: str,
+    progress: Progress,
+    *,
+    workers: int = 1,
+    skip_bad: bool = False,
+    allow_empty: bool = False,
 ) -> Written:
     """Either all of the encoder's datasets appear, or what was there before stays."""
     counts: Counter[str] = Counter()
@@ -82,11 +89,8 @@ def write_datasets(
                     writer.add_many(tokens, sizes)
                 progress.update(writers[0].document_count, writers[0].token_count)
             for writer in writers:
-                if not writer.document_count:
-                    raise UserError(
-                        f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "
-                        f"{writer.prefix}: {counts['empty']:,} records are empty and {counts['bad']:,} are bad."
-                    )
+                if not allow_empty:
+                    require_documents(writer, reader, counts)
                 writer.finish()
     except OSError as error:
         raise UserError(f"{prefix} cannot be written: {error}\nChoose another place, or make room there.") from None
@@ -96,6 +100,14 @@ def write_datasets(
             "Use fewer --workers, or divide the longest documents, as with --text-split."
         ) from None
     return Written(writers, counts, losses)
+
+
+def require_documents(writer: IndexedWriter, reader: Reader, counts: Counter[str]) -> None:
+    if not writer.document_count:
+        raise UserError(
+            f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "
+            f"{writer.prefix}: {counts['empty']:,} records are empty and {counts['bad']:,} are bad."
+        )
 
 
 def skip_or_raise(bad: list[BadRecord], counts: Counter[str], skip: bool) -> None:

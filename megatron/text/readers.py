@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -50,7 +51,16 @@ def is_heavy(chunk: Chunk) -> bool:
 
 class Reader:
     def __init__(self, names: Sequence[str], options: ReadOptions) -> None:
-        self.files = inputs.find_inputs(names)
+        self._start(inputs.find_inputs(names), options)
+
+    def of(self, files: list[str]) -> "Reader":
+        """A reader of only these of its files."""
+        part = copy(self)
+        part._start(files, self._options)
+        return part
+
+    def _start(self, files: list[str], options: ReadOptions) -> None:
+        self.files = files
         self.text_files: list[str] = []  # those met so far
         self.whole_text_files: list[str] = []  # those of them that became one record each
         self._options = options

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 from megatron.config.data import TokenizerConfig, TokenizerType
@@ -12,6 +13,7 @@ from megatron.config.paths import local_name
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
+from megatron.launch.ranks import place_in_job
 from megatron.messages import UserError, import_extra, notice, say
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import (
@@ -30,10 +32,12 @@ from megatron.text.labelled import Encode, LabelledEncoder
 from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
 from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
+from megatron.text.sharing import SharedJob
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.additions import additions, as_huggingface, spelt_out
 
 _MOST_DEFAULT_WORKERS = 8
+_NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
 
 
 def main(argv: list[str]) -> None:
@@ -105,7 +109,13 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
     tokenizer, description = _tokenizer(named)
     keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
     reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
-    written = _write(arguments, reader, DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments)))
+    encoder = DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments))
+    _write(arguments, reader, encoder, tokenizer, partial(_describe_documents, arguments, reader, description))
+
+
+def _describe_documents(
+    arguments: argparse.Namespace, reader: Reader, description: Description, written: Written
+) -> None:
     for dataset in written.datasets:
         write_description(dataset.prefix, description)
         say(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
@@ -141,10 +151,20 @@ def _write_labelled(
     encoder: ExampleEncoder | PairEncoder,
     encode: Encode,
 ) -> None:
-    form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
+    form, tokenizer = next(iter(forms.values())), encoder.tokenizer
     reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
     labelled = LabelledEncoder(list(forms), encode, token_dtype(tokenizer.vocab_size), bool(form.reward_field))
-    written = _write(arguments, reader, labelled)
+    _write(arguments, reader, labelled, tokenizer, partial(_describe_labelled, arguments, description, forms, encoder))
+
+
+def _describe_labelled(
+    arguments: argparse.Namespace,
+    description: Description,
+    forms: Mapping[str, ExampleFormat],
+    encoder: ExampleEncoder | PairEncoder,
+    written: Written,
+) -> None:
+    form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
     counts, per_key = written.counts, len(written.datasets) // len(forms)
     token_datasets = written.datasets[::per_key]
     of_examples = {"layout": Layout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
@@ -185,19 +205,37 @@ def _cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
     return import_extra("ftfy", "data", "--ftfy").fix_text if arguments.ftfy else str
 
 
-def _write(arguments: argparse.Namespace, reader: Reader, encoder: ChunkEncoder) -> Written:
+def _write(
+    arguments: argparse.Namespace,
+    reader: Reader,
+    encoder: ChunkEncoder,
+    tokenizer: Tokenizer,
+    describe: Callable[[Written], None],
+) -> None:
     if arguments.dataset_impl != "mmap":
         notice(f"--dataset-impl {arguments.dataset_impl} is ignored: the same tokens are written in the mmap format.")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with unwinding_on_signals():
+    place, prefix = place_in_job(), local_name(arguments.output_prefix)
+    divides = len(reader.files) > 1 and all(map(os.path.isfile, reader.files))
+    shared = place if place and place.world_size > 1 and divides else None
+    workers = arguments.workers or min(
+        max(cores // (shared.local_world_size if shared else 1), 1), _MOST_DEFAULT_WORKERS
+    )
+
+    def write(reader: Reader, prefix: str) -> Written:
+        progress = Progress(reader, None if shared else arguments.num_docs, arguments.log_interval)
+        skip_bad = arguments.skip_bad_records
         return write_datasets(
-            reader,
-            encoder,
-            local_name(arguments.output_prefix),
-            Progress(reader, arguments.num_docs, arguments.log_interval),
-            workers=arguments.workers or min(cores, _MOST_DEFAULT_WORKERS),
-            skip_bad=arguments.skip_bad_records,
+            reader, encoder, prefix, progress, workers=workers, skip_bad=skip_bad, allow_empty=bool(shared)
         )
+
+    with unwinding_on_signals():
+        if shared is None:
+            describe(write(reader, prefix))
+            return
+        flags = {name: repr(value) for name, value in vars(arguments).items() if name not in _NOT_IN_THE_TOKENS}
+        settings = flags, tokenizer.fingerprint(), getattr(tokenizer, "chat_template", None)
+        SharedJob(reader, encoder, prefix, settings).run(shared.rank, shared.world_size, write, describe)
 
 
 def _print_left_out(written: Written, empty: str) -> None:
