@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.adapted import merged
 from megatron.checkpoint.huggingface.adapter_writer import export_adapter
+from megatron.checkpoint.huggingface.card import write_card
 from megatron.checkpoint.huggingface.writer import ExportOptions, export_model
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
@@ -37,6 +38,7 @@ def export(
         raise UserError(f"{folder} is the model that is being read. Choose another --output_dir.")
     write, weights = (export_adapter, stored) if options.adapter else (export_model, merged(stored))
     summary = write(weights, _tokenizer(stored, tokenizer), folder, options)
+    write_card(stored, folder, options.adapter)
     _note_forgotten_origin(stored)
     return f"exported {stored.source} to {folder}: {summary}"
 

@@ -38,6 +38,12 @@ def find_step_folder(run: Path, iteration: int | None = None) -> Path | None:
     return step_folder(run, steps[-1] if iteration is None else iteration)
 
 
+def steps_up_to_latest(run: Path) -> list[int]:
+    """Later ones are left from before the run went back."""
+    latest = find_step_folder(run)
+    return [step for step in saved_steps(run) if latest and step <= int(latest.name.removeprefix("global_step"))]
+
+
 def offer_previous(folder: Path) -> str:
     """The remedy for a checkpoint that cannot be read."""
     match = _STEP_FOLDER.fullmatch(folder.name)

@@ -1,10 +1,11 @@
 """A stored model's generation config: its origin's, with what the run changed. Export, generate and eval share it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.opening import origin_of
-from megatron.checkpoint.origin import ids_in
+from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
@@ -16,29 +17,38 @@ _LEFT_BEHIND = ("_from_model_config", "transformers_version", "_commit_hash")
 
 def generation_config(stored: StoredModel, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """As the content of generation_config.json."""
+    files = underneath(stored)
+    untrained = isinstance(files, HuggingFaceModel) and tokenizer and files.origin.eod_id == tokenizer.eod_id
+    return generation_of_run(
+        origin_of(stored), None if untrained else stored.settings, stored.config.vocab_rows, tokenizer
+    )
+
+
+def generation_of_run(
+    origin: Origin | None, settings: Mapping[str, Any] | None, rows: int, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    """`settings` are None for a model that Deepy has not changed, which has learned no new end."""
     content: dict[str, Any] = {}
     if tokenizer is not None:
         start = [*tokenizer.encode(""), tokenizer.eod_id][0]
         content = {"bos_token_id": start, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
-    if origin := origin_of(stored):
+    if origin:
         origin = origin.under(tokenizer)
         content |= {key: origin.config[key] for key in TOKEN_IDS if origin.config.get(key) is not None}
         content |= {key: value for key, value in origin.generation.items() if value is not None}
     if tokenizer is not None:
         ends = list(ids_in(content["eos_token_id"]))
-        if missing := [i for i in _learned_ends(stored, tokenizer) if i not in ends]:
+        if settings is not None and (missing := [i for i in _learned_ends(settings, tokenizer) if i not in ends]):
             content["eos_token_id"] = missing + ends
         # Earlier versions banned the padding rows, and with them any token that is added later.
-        if content.get("suppress_tokens") == list(range(tokenizer.vocab_size, stored.config.vocab_rows)):
+        if content.get("suppress_tokens") == list(range(tokenizer.vocab_size, rows)):
             del content["suppress_tokens"]
     return {key: value for key, value in content.items() if key not in _LEFT_BEHIND}
 
 
-def _learned_ends(stored: StoredModel, tokenizer: Tokenizer) -> list[int]:
-    """The tokens that ended documents and replies in training. A model that Deepy has not changed has learned none."""
-    if isinstance(files := underneath(stored), HuggingFaceModel) and files.origin.eod_id == tokenizer.eod_id:
-        return []
-    on_labels = any(value for key, value in stored.settings.items() if "label_data_path" in key)
+def _learned_ends(settings: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    """The tokens that ended documents and replies in training."""
+    on_labels = any(value for key, value in settings.items() if "label_data_path" in key)
     return list(dict.fromkeys([tokenizer.eod_id, *(end_of_reply(tokenizer) if on_labels else ())]))
 
 

@@ -53,8 +53,11 @@ class Manifest(BaseModel):
     needs: tuple[str, ...] = ()
     """The model keys that are not at their default. A release that lacks one would compute another function."""
 
+    averaged: dict[str, float] = {}
+    """The models that this one is the mean of, with their shares. `progress` is then a placeholder."""
+
     def to_json(self) -> str:
-        content = self.model_dump(mode="json")
+        content = self.model_dump(mode="json", exclude=None if self.averaged else {"averaged"})
         return json.dumps({**content, "sha256": _digest(content)}, indent=1)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron.checkpoint.best import read_best
 from megatron.checkpoint.folders import find_step_folder, step_folder
 from megatron.checkpoint.huggingface.adapter_reader import AdaptedModel, read_adapter_config
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
@@ -18,9 +19,8 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
-from megatron.tokenizer.repository import Repository
+from megatron.tokenizer.repository import HUB_NAME, Repository
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
 
 
@@ -65,6 +65,8 @@ def origin_of(stored: StoredModel) -> Origin | None:
 def _open(
     name: str, path: Path, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> StoredModel:
+    if path.name == "best" and not path.exists() and (best := read_best(path.parent)):
+        path = step_folder(path.parent, best.step)
     if not path.exists():
         if _could_be_hub_id(name):
             return _of_hugging_face(Repository(name, on_hub=True))
@@ -89,11 +91,12 @@ def _of_hugging_face(files: Repository) -> HuggingFaceModel:
     base = content["base_model_name_or_path"]
     if not (local_path(base).is_dir() or _could_be_hub_id(base)):
         raise UserError(f"{files.name} is an adapter for {base}, which is not there. Correct that in {ADAPTER_CONFIG}.")
-    return AdaptedModel(files, content, Repository(base, on_hub=not local_path(base).is_dir()))
+    on_hub, revision = not local_path(base).is_dir(), content.get("revision")
+    return AdaptedModel(files, content, Repository(f"{base}@{revision}" if on_hub and revision else base, on_hub))
 
 
 def _could_be_hub_id(name: str) -> bool:
     """Not so a path into a folder that is here, nor a name that only a run would have."""
     owner, slash, _ = name.partition("/")
     local = (slash and Path(owner).is_dir()) or re.search(r"global_step\d+$|^checkpoints?(/|$)", name)
-    return bool(_HUB_ID.fullmatch(name)) and not local
+    return bool(HUB_NAME.fullmatch(name)) and not local

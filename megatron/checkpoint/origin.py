@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from megatron.checkpoint.licence import Licence, read_licence
 from megatron.config.model import ModelConfig
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.repository import Repository
@@ -30,6 +31,7 @@ class Origin(BaseModel):
     """The text of each id that those two name. Empty if the model came with no tokenizer."""
     eod_id: int | None
     """The end token of that tokenizer."""
+    licence: Licence = Licence()
 
     def under(self, tokenizer: Tokenizer | None) -> "Origin":
         """Without the ids that mean something else to this tokenizer."""
@@ -53,7 +55,13 @@ def describe_origin(
     tokens = {str(i): tokenizer.decode([i]) for i in sorted(set(ids_in(list(named))))} if tokenizer else {}
     eod_id = tokenizer.eod_id if tokenizer else None
     return Origin(
-        name=files.name, commit=files.commit, config=config, generation=generation, tokens=tokens, eod_id=eod_id
+        name=files.name,
+        commit=files.commit,
+        config=config,
+        generation=generation,
+        tokens=tokens,
+        eod_id=eod_id,
+        licence=read_licence(files),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from megatron.checkpoint.best import read_best
 from megatron.checkpoint.folders import UNFINISHED, saved_steps, step_folder
 from megatron.checkpoint.manifest import MANIFEST, describe_file, read_manifest
 from megatron.messages import UserError
@@ -12,7 +13,8 @@ from megatron.messages import UserError
 
 def prune(run: Path, step: int, keep_last: int, kept_steps: Collection[int], kept_marks: Collection[str]) -> None:
     """Only Deepy's own checkpoints, and none from after `step`."""
-    spared = {*kept_steps, last_sound_step(run, step)}
+    best = read_best(run)
+    spared = {*kept_steps, last_sound_step(run, step), best and best.step}
     for old in [old for old in _own_steps(run) if old <= step][:-keep_last]:
         folder = step_folder(run, old)
         # One that cannot be read or renamed stays.

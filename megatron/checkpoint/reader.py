@@ -35,7 +35,7 @@ class DeepyCheckpoint:
         self.source = str(folder)
         self.manifest = read_manifest(folder)
         self.settings: Mapping[str, Any] = self.manifest.config
-        self.progress: Progress | None = self.manifest.progress
+        self.progress: Progress | None = None if self.manifest.averaged else self.manifest.progress
         self.config = self._model_config()
         self.verified: set[str] = set()
 

@@ -98,7 +98,9 @@ def save_checkpoint(
 
     together(lambda: _prepare(run, staging), first_rank_only=True)
     parts = together(lambda: _write_fragments(staging, fragments, ranks.rank))
-    together(lambda: _publish(staging, final, _describe(staging, parts, progress, description)), first_rank_only=True)
+    together(
+        lambda: _publish(staging, final, describe_folder(staging, parts, progress, description)), first_rank_only=True
+    )
     return final
 
 
@@ -136,7 +138,8 @@ def _storable(fragment: Fragment, kind: str) -> Tensor:
     return flat.view(fragment.spec.local_shape) if fragment.count == fragment.spec.local_size else flat
 
 
-def _describe(staging: Path, parts: list[dict[str, Any]], progress: Progress, run: RunDescription) -> Manifest:
+def describe_folder(staging: Path, parts: list[dict[str, Any]], progress: Progress, run: RunDescription) -> Manifest:
+    """Adds the tokenizer and the configs to it. `parts` has the files and tensors that each rank wrote."""
     files = {name: FileEntry(**entry) for part in parts for name, entry in part["files"].items()}
     tensors: dict[str, TensorEntry] = {}
     for part in parts:

@@ -114,7 +114,21 @@ def check_data(data: DataConfig, report: Report) -> None:
     elif cuts_a_number(data.split):  # but shares are also padded, as in 90,05,05
         report.remark(f"`split`: {comma_advice(data.split)}")
     if data.train_data_paths and changed(data, "split"):
-        report.ignore("split", "datasets in lists are used whole")
+        report.ignore("split", "datasets in lists are used whole, unless `blend_split` divides them")
+    if data.blend_split is not None:
+        _check_blend_split(data, data.blend_split, report)
+
+
+def _check_blend_split(data: DataConfig, shares: str, report: Report) -> None:
+    key = "blend_split"
+    if data.data_path:
+        report.refuse(key, f"`{key}` divides `train_data_paths`. For `data_path`, use `split`.")
+    elif not _is_split(shares):
+        report.refuse(key, f'`{key}` must be up to three shares, such as "98,1,1", not {show(shares)}.')
+    else:
+        for split, share in zip(("valid", "test"), re.split("[,/]", shares)[1:], strict=False):
+            if float(share) and getattr(data, paths := f"{split}_data_paths"):
+                report.refuse(key, f"`{key}` and {report.cite(paths)} both give {split} data. Make that share 0.")
 
 
 def _is_split(text: str) -> bool:
@@ -130,9 +144,11 @@ def _check_path_list(data: DataConfig, split: str, report: Report) -> None:
     paths, weights = getattr(data, paths_key) or (), getattr(data, weights_key)
     if paths and data.data_path:
         report.refuse(paths_key, f"`{paths_key}` and {report.cite('data_path')} exclude each other. Keep one.")
-    for key in (weights_key, f"{split}_label_data_paths"):
+    for key in (weights_key, f"{split}_label_data_paths", names_key := f"{split}_data_names"):
         if (entries := getattr(data, key)) and len(entries) != len(paths):
             report.refuse(key, f"`{key}` has {len(entries)} entries for {len(paths)} `{paths_key}`. Give one each.")
+    if (names := getattr(data, names_key)) and len(set(names)) < len(names):
+        report.refuse(names_key, f"`{names_key}` has a name twice. Give each dataset its own.")
     if weights and not any(weights):
         report.refuse(weights_key, f"`{weights_key}` are all 0. Give one dataset a weight above 0.")
     if weights and data.weight_by_num_documents:
@@ -142,7 +158,7 @@ def _check_path_list(data: DataConfig, split: str, report: Report) -> None:
 def check_training(
     training: TrainingConfig, checkpoint: CheckpointConfig, logging: LoggingConfig, report: Report
 ) -> None:
-    _at_most_one(training, ("train_iters", "train_epochs"), report)
+    _at_most_one(training, ("train_iters", "train_epochs", "train_tokens"), report)
     if training.seed >= 2**32:
         report.refuse("seed", f"`seed` must be below 2^32, not {training.seed}.")
     for steps in training.skip_steps:
@@ -174,6 +190,8 @@ def check_objective(optimizer: OptimizerConfig, report: Report) -> None:
 
 def check_optimizer(optimizer: OptimizerConfig, schedule: ScheduleConfig, report: Report) -> None:
     _at_most_one(schedule, ("lr_decay_iters", "lr_decay_fraction"), report)
+    _at_most_one(schedule, ("warmup", "warmup_iters"), report)
+    _at_most_one(schedule, ("cooldown_iters", "use_checkpoint_lr_scheduler"), report)
     _at_most_one(schedule, ("override_lr_scheduler", "use_checkpoint_lr_scheduler"), report)
     kind, params = optimizer.optimizer.type, optimizer.optimizer.params
     if max(params.betas) >= 1:

@@ -11,6 +11,7 @@ from megatron.config.section import Count, NonNegative, Section, Step
 TokenizerType = Literal[
     "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
 ]
+_Name = Annotated[str, Field(pattern=r"\S")]
 SPLITS = ("train", "valid", "test")
 DATASET_KINDS = ("data", "label_data", "neg_data", "neg_label_data", "reward_data")
 TOKENS_END, LABELS_END = "_document", "_label_document"
@@ -63,6 +64,14 @@ class DataConfig(PreferenceDataKeys):
     """The same for validation."""
     test_data_weights: tuple[NonNegative, ...] | None = None
     """The same for test."""
+    blend_split: str | None = None
+    """Shares of each training dataset's documents for training, validation and test, written as `split` is."""
+    train_data_names: tuple[_Name, ...] | None = None
+    """What metrics call each dataset that `blend_split` divides. By default its path."""
+    valid_data_names: tuple[_Name, ...] | None = None
+    """The same for each validation dataset."""
+    test_data_names: tuple[_Name, ...] | None = None
+    """The same for test."""
     weight_by_num_documents: bool = False
     """Derive the weights from the datasets' document counts."""
     weighted_sampler_alpha: NonNegative = 1.0
@@ -89,3 +98,11 @@ class DataConfig(PreferenceDataKeys):
     """Loader processes per rank."""
     data_cache_dir: str | None = None
     """Where indexes and tokenised text are cached. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
+
+    def list_for(self, split: str) -> str:
+        """The split whose paths, weights and names this one reads."""
+        return "train" if self.blend_split and not getattr(self, f"{split}_data_paths") else split
+
+    def shares_for(self, split: str) -> str | None:
+        """The shares by which this split's datasets are divided. None where they are used whole."""
+        return self.split if self.data_path else self.blend_split if self.list_for(split) == "train" else None

@@ -29,7 +29,7 @@ _EXPECTED = {
 # They take fractions, but 10.000 is more likely to mean ten thousand.
 _OFTEN_THOUSANDS = ("checkpoint_factor", "rotary_emb_base", "fp16.loss_scale")
 _ADVICE = {
-    "warmup": "It is a share of the steps: 0.01 is 1%.",
+    "warmup": "It is a share of the steps: 0.01 is 1%. `warmup_iters` takes a number of steps.",
     "iteration": "Give the step's number alone.",
 }
 _SEPARATED_DIGITS = re.compile(r"[0-9][,'’\s][0-9]|[1-9][0-9]?\.[0-9]{3}")

@@ -118,9 +118,7 @@ IGNORED: dict[str, dict[str, Any]] = {
         **_off("""
             wall_clock_breakdown dump_state wandb_init_all_ranks log_grad_pct_zeros log_optimizer_states char_level_ppl
             log_gradient_noise_scale gradient_noise_scale_cpu_offload memory_profiling profile_backward"""),
-        **_absent("""
-            tensorboard wandb csv_monitor memory_profiling_path use_comet comet_workspace comet_project
-            comet_experiment_name comet_tags comet_others comet_experiment"""),
+        **_absent("tensorboard wandb csv_monitor memory_profiling_path comet_experiment"),
         "log_grad_norm": Harmless((False, True)),
         "gradient_noise_scale_n_batches": 5,
         "steps_per_print": 10,
@@ -173,8 +171,9 @@ REFUSED: dict[str, dict[str, Any]] = {
     "OPT's offset positions": {"opt_pos_emb_offset": 0},
     "sharing weights between layers": {"num_unique_layers": None, "param_sharing_style": "grouped"},
     "soft prompts": {"soft_prompt_tuning": None},
-    "muP": {
-        **_off("use_mup coord_check save_base_shapes"),
+    "`coord_check` as a key (`deepy coord-check` runs it)": {"coord_check": False},
+    "GPT-NeoX's shape files and multipliers for muP (`mup_base` turns muP on)": {
+        "save_base_shapes": False,
         **dict.fromkeys(("mup_init_scale", "mup_attn_temp", "mup_output_temp"), 1.0),
         **dict.fromkeys(("mup_embedding_mult", "mup_rp_embedding_mult"), 1.0),
         "base_shapes_file": None,

@@ -80,6 +80,26 @@ def check_adapters(config: RunConfig, report: Report) -> None:
         report.remark("ZeRO-3 divides only the trained weights. To divide the frozen ones, use `model_parallel_size`")
 
 
+def check_scoring(config: RunConfig, report: Report) -> None:
+    key, interval = "eval_tasks_interval", config.evaluation.eval_tasks_interval
+    if interval and not config.evaluation.task_names:
+        report.refuse(key, f"`{key}` needs `eval_tasks`.")
+    if interval and config.model.reward_head:
+        report.refuse(key, f"a reward model writes no text, so it has no scores. Remove `{key}`.")
+    if interval and config.parallel.zero_optimization.stage == 3:
+        text = f"`{key}` does not work with ZeRO-3."
+        report.refuse(key, f"{text} Use stage 1 or 2, or run `deepy eval --all-checkpoints` beside the run.")
+    key, best = "keep_best_checkpoint", config.checkpoint.keep_best_checkpoint
+    if best and not best.startswith(("valid/", "eval/")):
+        report.refuse(key, f"`{key}` must name a metric that begins with valid/ or eval/, such as valid/loss.")
+    elif best and not (interval if best.startswith("eval/") else config.training.eval_iters):
+        report.refuse(
+            key, f"{best} is never measured. Set `{'eval_tasks_interval' if 'eval/' in best else 'eval_iters'}`."
+        )
+    elif best and not config.checkpoint.save:
+        report.ignore(key, "`save` is not set")
+
+
 def check_custom_code(model: ModelConfig, parallel: ParallelConfig, compute: ComputeConfig, report: Report) -> None:
     if not (names := " and ".join(model.custom_code)):
         return

@@ -46,6 +46,16 @@ class EvaluationConfig(Section):
     """Evaluation"""
 
     eval_tasks: tuple[str, ...] | None = None
-    """Tasks of lm-evaluation-harness."""
+    """Tasks of lm-evaluation-harness: their names, or their YAML files."""
+    eval_tasks_interval: Count | None = None
+    """Steps between [scores on those tasks while training](experiments.md#scores-while-training)."""
+    eval_tasks_limit: Count | None = None
+    """Score only this many examples of each task."""
+    eval_num_fewshot: Step | None = None
+    """Examples in each prompt. By default the task's own number."""
     eval_results_prefix: str = ""
     """Start of the results file's name."""
+
+    @property
+    def task_names(self) -> list[str]:
+        return [name for given in self.eval_tasks or () for name in given.split(",") if name]

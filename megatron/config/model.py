@@ -11,6 +11,7 @@ from megatron.config.custom import is_import_string
 from megatron.config.experts import ExpertKeys
 from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, repeating
 from megatron.config.meaning import meaning_of
+from megatron.config.mup import MupKeys
 from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys
 from megatron.config.rope import RopeScaling
 from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive
@@ -36,7 +37,7 @@ GATED_ACTIVATIONS = ("geglu", "geglu_tanh", "reglu", "swiglu", "bilinear", "glu"
 _EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"}
 
 
-class ModelConfig(TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
+class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """Model"""
 
     num_layers: Count

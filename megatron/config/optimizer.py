@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from megatron.config.preferences import PreferenceKeys
-from megatron.config.section import Count, Fraction, NonNegative, Positive, Section
+from megatron.config.section import Count, Fraction, NonNegative, Positive, Section, Step
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
 
@@ -61,6 +61,11 @@ class ScheduleConfig(Section):
     """The same as a share of `train_iters`."""
     warmup: Fraction = 0.01
     """Warm-up as a share of the decay steps."""
+    warmup_iters: Step | None = None
+    """Warm-up in steps, in place of `warmup`."""
+    cooldown_iters: Count | None = None
+    """Go on from the loaded checkpoint for this many steps, while its rate falls to `min_lr`: a
+    [cooldown](experiments.md#a-cooldown)."""
     wsd_decay_fraction: Fraction = 0.2
     """The closing share of the decay steps over which `wsd` falls."""
     min_lr: NonNegative = 0.0

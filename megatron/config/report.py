@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron.config.fates import DISPENSABLE
@@ -18,8 +18,9 @@ _brief.maxlevel = 3
 class Report:
     """Keys are dotted paths, such as `optimizer.params.lr`."""
 
-    def __init__(self, origins: Mapping[str, str] | None = None) -> None:
+    def __init__(self, origins: Mapping[str, str] | None = None, extended: Sequence[str] = ()) -> None:
         self.origins = dict(origins or {})
+        self._depths = {path: number - len(extended) for number, path in enumerate(extended)}
         self.problems: list[str] = []
         self._remarks: list[str] = []
         self._ignored: dict[str, list[str]] = {}
@@ -29,6 +30,11 @@ class Report:
         while key and key not in self.origins:
             key = key.rpartition(".")[0]
         return self.origins.get(key)
+
+    def precedence(self, key: str) -> int:
+        """1 from `--set`, 0 from a named file, and less from a file that another extends."""
+        origin = self.origin(key) or ""
+        return 1 if origin == COMMAND_LINE else self._depths.get(origin.rpartition(":")[0], 0)
 
     def cite(self, key: str) -> str:
         origin = self.origin(key)

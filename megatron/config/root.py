@@ -11,6 +11,7 @@ from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
+from megatron.config.mup import check_mup, with_mup_attention
 from megatron.config.paths import local_name, presets_dir
 from megatron.config.preference_checks import check_preferences, preference_data_meant
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
@@ -33,7 +34,7 @@ def build_config(
     """Validate the user's keys, laid over `base`. The list holds notices for the caller to print."""
     if not isinstance(settings, Settings):
         settings = Settings({key.replace("-", "_"): value for key, value in settings.items()}, {}, {})
-    report = Report(settings.origins)
+    report = Report(settings.origins, settings.extended)
     given, inherited = _plain(settings.values), _plain(base or {})
     translate(given, settings.unset, report)
     _refuse_unknown_keys(given, settings, report)
@@ -51,6 +52,7 @@ def build_config(
         tokenizer = tokenizer_config(None, tokenizer.vocab_file, tokenizer.merge_file)
     objective = config.optimizer.train_impl
     model = model.model_copy(update={"reward_head": True}) if objective == "rm" else model
+    model = with_mup_attention(model, report)
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
         "data": preference_data_meant(retired.data_meant(config.data, model, old, report), objective, given, report),
@@ -69,7 +71,9 @@ def missing_for_training(config: RunConfig) -> list[str]:
     data, training = config.data, config.training
     needs = {
         "`seq_length`": data.seq_length,
-        "`train_iters` or `train_epochs`": training.train_iters or training.train_epochs,
+        "`train_iters` or `train_epochs`": (
+            training.train_iters or training.train_epochs or training.train_tokens or config.schedule.cooldown_iters
+        ),
         "`train_micro_batch_size_per_gpu` or `train_batch_size`": (
             training.train_micro_batch_size_per_gpu or training.train_batch_size
         ),
@@ -111,6 +115,8 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     feasibility.check_custom_code(config.model, config.parallel, config.compute, report)
     feasibility.check_curriculum(config, report)
     feasibility.check_adapters(config, report)
+    feasibility.check_scoring(config, report)
+    check_mup(config.model, config.optimizer.optimizer.type, report)
     check_preferences(config, report)
     check_experts(config, report)
     check_recurrent(config, report)

@@ -1,8 +1,17 @@
 """How long a run lasts, what it saves and what it reports."""
 
-from typing import Literal
+import re
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, JsonValue
 
 from megatron.config.section import Count, Positive, Section, Step
+
+
+def _multiplied_out(count: object) -> object:
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?([KMBT])", count.upper()) if isinstance(count, str) else None
+    return int(Decimal(match[1]) * 1000 ** (1 + "KMBT".index(match[2]))) if match else count
 
 
 class TrainingConfig(Section):
@@ -12,6 +21,8 @@ class TrainingConfig(Section):
     """Steps to train for."""
     train_epochs: Count | None = None
     """Passes over the training data, in place of `train_iters`."""
+    train_tokens: Annotated[Count | None, BeforeValidator(_multiplied_out)] = None
+    """Tokens to train on, in place of `train_iters`, such as `3e9` or `3B`. It is rounded up to a whole step."""
     train_batch_size: Count | None = None
     """Samples per step, over all ranks."""
     train_micro_batch_size_per_gpu: Count | None = None
@@ -63,6 +74,8 @@ class CheckpointConfig(Section):
     """Copy the state to host memory and write it while training goes on."""
     keep_last_n_checkpoints: Count | None = None
     """Delete older checkpoints than these, except those of `extra_save_iters`. By default all are kept."""
+    keep_best_checkpoint: str | None = None
+    """A metric, such as `valid/loss` or `eval/piqa/acc`. The step with its best value is saved, and never pruned."""
     no_save_optim: bool = False
     """Save weights only."""
     no_load_optim: bool = False
@@ -105,6 +118,18 @@ class LoggingConfig(Section):
     """The W&B run's name."""
     wandb_host: str = "https://api.wandb.ai"
     """The W&B server."""
+    use_comet: bool | None = None
+    """Also report to Comet. Needs the `comet` extra."""
+    comet_workspace: str | None = None
+    """The Comet workspace."""
+    comet_project: str | None = None
+    """The Comet project."""
+    comet_experiment_name: str | None = None
+    """The experiment's name."""
+    comet_tags: tuple[str, ...] | None = None
+    """Its tags."""
+    comet_others: dict[str, JsonValue] | None = None
+    """More values to record with it."""
     profile: bool = False
     """Write a torch profiler trace and print the top kernels."""
     profile_step_start: Count = 10

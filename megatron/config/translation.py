@@ -11,16 +11,18 @@ from megatron.config.spelling import did_you_mean
 
 Values = dict[str, Any]
 
-# Each tuple holds alternatives. `--set` of one takes out the others that the files gave.
+# Each tuple holds alternatives. One takes out the others that it overrides, by `--set` or `extends`.
 _ALTERNATIVES = (
-    (("train_iters",), ("train_epochs",)),
+    (("train_iters",), ("train_epochs",), ("train_tokens",)),
+    (("warmup",), ("warmup_iters",)),
     (("lr_decay_iters",), ("lr_decay_fraction",)),
     (("ffn_hidden_size",), ("intermediate_size",), ("expansion_factor",)),
     (
         tuple(path_key(None, kind) for kind in DATASET_KINDS),
         (
             *(path_key(split, kind) for split in SPLITS for kind in DATASET_KINDS),
-            *map("{}_data_weights".format, SPLITS),
+            *(f"{split}_data_{list_}" for split in SPLITS for list_ in ("weights", "names")),
+            "blend_split",
         ),
     ),
 )
@@ -85,10 +87,10 @@ def _from_command_line(key: str, report: Report) -> bool:
 def _assign(values: Values, source: str, target: str, value: Any, report: Report) -> None:
     present = _get(values, target)
     if present is not None and present != value:
-        if _from_command_line(source, report) == _from_command_line(target, report):
+        if report.precedence(source) == report.precedence(target):
             report.refuse(source, f"`{source}` and {report.cite(target)} set one thing to two values. Remove one.")
             return
-        if _from_command_line(target, report):
+        if report.precedence(target) > report.precedence(source):
             return
     _put(values, target, value)
     if origin := report.origin(source):
@@ -100,7 +102,8 @@ def _rename(values: Values, unset: frozenset[str], report: Report) -> None:
     for key, alias in (fates.RENAMED | retired.RENAMED).items():
         value = _pop(values, key)
         wanted = value != alias.default and alias.target not in meant_by_another_name
-        if value is not None and (wanted or _from_command_line(key, report)):
+        overrides = _from_command_line(key, report) or report.precedence(key) > report.precedence(alias.target)
+        if value is not None and (wanted or overrides):
             _assign(values, key, alias.target, value, report)
         elif key in meant_by_another_name and not _from_command_line(alias.target, report):
             _pop(values, alias.target)
@@ -113,11 +116,7 @@ def _rename(values: Values, unset: frozenset[str], report: Report) -> None:
 
 def _switch_off(values: Values, switch: str, target: str, meaning: Any, report: Report) -> None:
     """`--set switch=false` also wins over a file that says the same thing under its other name."""
-    if (
-        _from_command_line(switch, report)
-        and not _from_command_line(target, report)
-        and _get(values, target) == meaning
-    ):
+    if report.precedence(switch) > report.precedence(target) and _get(values, target) == meaning:
         _pop(values, target)
 
 
@@ -169,7 +168,8 @@ def _settle_precision(values: Values, report: Report) -> None:
         report.refuse("fp16.type", f"`fp16.type` must be fp16 or bfloat16, not {show(half)}.")
     elif _is_on(_pop(values, "fp16.enabled"), "fp16.enabled", report):
         requests["fp16.enabled"] = half or "fp16"
-    requests = {key: name for key, name in requests.items() if _from_command_line(key, report)} or requests
+    highest = max(map(report.precedence, requests), default=0)
+    requests = {key: name for key, name in requests.items() if report.precedence(key) == highest}
     if len(set(map(str, requests.values()))) > 1:
         keys = " and ".join(map(report.cite, requests))
         report.problems.append(f"{keys} ask for different precisions. Keep one.")
@@ -204,7 +204,8 @@ def _check_deepspeed_extras(values: Values, report: Report) -> None:
 
 def _drop_overridden_alternatives(values: Values, report: Report) -> None:
     for alternatives in _ALTERNATIVES:
-        chosen = [keys for keys in alternatives if keys[0] in values and _from_command_line(keys[0], report)]
-        for key in (key for keys in alternatives if chosen and keys not in chosen for key in keys):
-            if not _from_command_line(key, report):
+        given = {keys: report.precedence(keys[0]) for keys in alternatives if values.get(keys[0]) is not None}
+        highest = max(given.values(), default=None)
+        for key in (key for keys in alternatives if given.get(keys) != highest for key in keys):
+            if highest is not None and report.precedence(key) < highest:
                 values.pop(key, None)

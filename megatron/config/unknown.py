@@ -5,7 +5,6 @@ from megatron.config.keys import DOTTED_KEYS
 from megatron.config.report import MOST_PROBLEMS_SHOWN, Report
 from megatron.config.spelling import did_you_mean
 
-_WARMUP = "Set `warmup` to that many steps divided by `lr_decay_iters`."
 _BETAS = "Use `optimizer.params.betas`."
 # Keys that people bring from forks of GPT-NeoX, from Megatron-LM and from Hugging Face.
 _FOREIGN = {
@@ -14,6 +13,7 @@ _FOREIGN = {
     "attention_type": "`num_kv_heads` alone says it: 1 for multiquery, fewer than the heads for groupedquery.",
     "decay_lr_to": "Set `min_lr` to that share of the peak rate.",
     "eval_batch_size": "Validation uses the batch of training, and `deepy eval` takes --batch_size.",
+    "extends": "Only a file can extend another. Write it at the top of one.",
     "global_batch_size": "Use `train_batch_size`.",
     "learning_rate": "Use `optimizer.params.lr`.",
     "max_steps": "Use `train_iters`.",
@@ -27,8 +27,7 @@ _FOREIGN = {
     **dict.fromkeys(("target_modules", "lora_target_modules"), "Use `lora_targets`."),
     "tie_word_embeddings": "`no_weight_tying` says the opposite.",
     "vocab_size": "The tokenizer sets it; `padded_vocab_size` fixes the embedding's rows.",
-    "warmup_iters": _WARMUP,
-    "warmup_steps": _WARMUP,
+    "warmup_steps": "Use `warmup_iters`.",
 }
 _NO_HINT = " Find its counterpart in docs/keys.md: without it, the model may differ."
 KNOWN = {*DOTTED_KEYS, *fates.other_keys(), *retired.KEYS}

@@ -17,7 +17,7 @@ def _keys_of(sections: str) -> set[str]:
     return {key for name in sections.split() for key in SECTIONS[name].model_fields}
 
 
-_INITIAL_WEIGHTS = {"init_method", "output_layer_init_method", "init_method_std"}
+_INITIAL_WEIGHTS = {"init_method", "output_layer_init_method", "init_method_std", "mup_base", "use_mup"}
 _METHODS_WITH_STD = {"normal", "scaled_normal", "single_residual_scaled_normal"}
 _FINDING_A_MODEL = {*_keys_of("model tokenizer"), "save", "load", "iteration", "trust_code", "seq_length", "seed"}
 _RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "attention_dropout", *TRAINING_ALL}) | {
@@ -28,10 +28,11 @@ _RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "at
 _PROMPT_FILES = {"text_gen_type", "num_samples", "prompt_end", "sample_input_file", "sample_output_file"}
 _READ_BY = {
     "train": KEYS.keys() - _keys_of("generation evaluation"),
+    "train and score": KEYS.keys() - _keys_of("generation") - {"eval_results_prefix"},
     "generate": _RUNNING_A_MODEL | _keys_of("generation"),
     "chat": _RUNNING_A_MODEL | (_keys_of("generation") - _PROMPT_FILES),
     "precompute": _RUNNING_A_MODEL | _keys_of("data") | {"text_gen_type", "train_impl"},
-    "eval": _RUNNING_A_MODEL | _keys_of("evaluation"),
+    "eval": _RUNNING_A_MODEL | (_keys_of("evaluation") - {"eval_tasks_interval"}),
     "doctor": _FINDING_A_MODEL
     | _keys_of("optimizer compute parallel launch")
     | {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}
@@ -43,6 +44,7 @@ def ignored_by(command: str, values: Mapping[str, Any]) -> list[str]:
     """At most one notice. Any other command that reads a config describes what training would do with it."""
     command = command if command in _READ_BY else "train"
     read = _READ_BY["precompute" if command == "generate" and values.get("text_gen_type") == "precompute" else command]
+    read = _READ_BY["train and score"] if command == "train" and values.get("eval_tasks_interval") else read
     switches, ignored = fates.SWITCHES | retired.SWITCHES, []
     for key, value in values.items():
         target = switches[key][0] if key in switches and value else own_name(key)
@@ -87,6 +89,7 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
 
     yield data.data_path, "weight_by_num_documents", "`data_path` is one dataset"
     yield not data.weight_by_num_documents, "weighted_sampler_alpha", "`weight_by_num_documents` is off"
+    yield not data.blend_split, "train_data_names", "`blend_split` is not set"
     yield data.pack_impl == "packed", "allow_chopped", "`pack_impl` is packed"
     curriculum = data.curriculum_learning
     yield not curriculum.enabled and curriculum != Curriculum(), "curriculum_learning", "its `enabled` is off"
@@ -96,6 +99,8 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield not checkpoint.load, "finetune", "`load` is not set"
     tracker = "wandb_project wandb_team wandb_group wandb_run_name wandb_host"
     yield not logging.use_wandb, tracker, "`use_wandb` is off"
+    comet = "comet_workspace comet_project comet_experiment_name comet_tags comet_others"
+    yield not logging.use_comet, comet, "`use_comet` is off"
     yield not logging.profile, "profile_step_start profile_step_stop", "`profile` is off"
 
     scaling = " ".join(key for key in DOTTED_KEYS if key.startswith("fp16."))

@@ -83,8 +83,11 @@ def listed_paths(config: DataConfig) -> dict[str, list[Paths]]:
         raise UserError("The config names no training data. Set data_path, or train_data_paths.")
     listed = {}
     for name in SPLITS:
-        if count := len(getattr(config, f"{name}_data_paths") or ()):
-            columns = (one_per_path(config, name, path_key(name, kind)) or [None] * count for kind in Paths._fields)
+        own, shares = config.list_for(name), config.shares_for(name)
+        if shares and own != name and not split_shares(shares)[name]:
+            continue
+        if count := len(getattr(config, f"{own}_data_paths") or ()):
+            columns = (one_per_path(config, own, path_key(own, kind)) or [None] * count for kind in Paths._fields)
             listed[name] = list(map(Paths, *columns))
     return listed
 

@@ -26,8 +26,8 @@ def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: 
     surveys = {path: survey(datasets[path], cache, scan_all=scan_all) for path in datasets if path not in rewards}
 
     def side(name: str, path: str, labels: str | None) -> Source:
-        count = len(datasets[path])
-        documents = split_ranges(count, config.split)[name] if config.data_path else range(count)
+        count, shares = len(datasets[path]), config.shares_for(name)
+        documents = split_ranges(count, shares)[name] if shares else range(count)
         label_dataset, label_survey = (datasets[labels], surveys[labels]) if labels else (None, None)
         reference = _reference(located.prefixes[path], config) if config.dataset_impl == "pairwise" else None
         return Source(path, datasets[path], label_dataset, documents, surveys[path], label_survey, reference=reference)
@@ -64,11 +64,17 @@ def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
 def _weigh(config: DataConfig, name: str, sources: list[Source]) -> Members:
     if config.data_path:
         return Members(sources, [1.0], False)
+    split, name = name, config.list_for(name)
     for source in sources:
-        if not source.token_count:
+        if not source.tokens.token_count:
             raise UserError(f"{source.name} holds no tokens. Take it out of {name}_data_paths.")
+        if not source.token_count:
+            raise UserError(
+                f"`blend_split` gives {split} none of the {len(source.tokens):,} documents of {source.name}. "
+                "Give it a larger share, or for raw text set text_split."
+            )
     if config.weight_by_num_documents:
-        counts = [len(source.documents) for source in sources]
+        counts = [len(source.tokens) for source in sources]
         return Members(sources, weights_by_documents(counts, config.weighted_sampler_alpha), True)
     weights = one_per_path(config, name, f"{name}_data_weights")
     if weights and not any(weights):

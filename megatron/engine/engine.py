@@ -31,6 +31,7 @@ from megatron.engine.state import ShardedState
 from megatron.model.block import Block
 from megatron.model.experts.balancer import Balancer, Routed
 from megatron.model.language_model import LanguageModel, TensorSource
+from megatron.model.mup import scaling_of
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 Observer = Callable[[Batch, Terms, Tensor], None]
@@ -102,7 +103,8 @@ class Engine:
         zero_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, partitions, model, at_start)
         if isinstance(self.optimizer, MuonAdamW):
-            self.optimizer.attach(model.trainable_specs(), self.state.partitions, self.mesh.stage, device)
+            factors = {name: scaling_of(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
+            self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
@@ -110,7 +112,7 @@ class Engine:
         counted = self.mesh.data.sum_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
         share = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["rate_factor"]
         loss_scale = zero_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
         sums = self._train(batches, (share * loss_scale).float())
         applied = not zero_internals.step_was_skipped(self._zero)

@@ -44,11 +44,17 @@ class MuonAdamW(torch.optim.AdamW):
         self.momentum, self.dtype = momentum, dtype
 
     def attach(
-        self, specs: Mapping[str, ShardSpec], partitions: Sequence[Partition], stage: Axis, device: torch.device
+        self,
+        specs: Mapping[str, ShardSpec],
+        rate_factors: Mapping[str, float],
+        partitions: Sequence[Partition],
+        stage: Axis,
+        device: torch.device,
     ) -> None:
         self.device, self.ranks = device, stage.size
         matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
         held = {part.name: part for part in partitions if part.name in matrices}
+        self.rescaled = [(part, rate_factors[name]) for name, part in held.items() if rate_factors[name] != 1]
         self.scattered = ScatteredMatrices(matrices, held, stage, device)
         self.held = {matrix.name: matrix for part in held.values() for matrix in part.by_matrix()}
         scattered = set(self.scattered.names)
@@ -79,6 +85,9 @@ class MuonAdamW(torch.optim.AdamW):
         for names in self._batches(self.whole, 1):
             wholes = [pieces[name].view(self.scattered.shapes[name]) for name in names]
             torch._foreach_copy_(wholes, self._updates(torch.stack(wholes).to(self.device)).unbind())
+        for part, factor in self.rescaled:
+            if part.flat.grad is not None:
+                part.within(part.flat.grad).mul_(factor)
         torch._foreach_mul_(flats, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(flats, directions, alpha=-group["lr"])
 

@@ -9,7 +9,7 @@ from megatron.config.optimizer import OptimizerConfig
 from megatron.engine.lion import Lion
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
-from megatron.parallel.shard import ShardSpec
+from megatron.model.mup import scaling_of
 
 
 def build_optimizer(
@@ -50,15 +50,21 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
 
 
 def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int | None) -> list[dict[str, Any]]:
-    def treatment(spec: ShardSpec) -> tuple[bool, bool]:
-        return spec.role not in ("bias", "gain"), config.optimizer.type == "muon" and spec.role.endswith("projection")
+    def treatment(name: str) -> tuple[bool, bool, float, float]:
+        spec = specs[name]
+        muon = config.optimizer.type == "muon" and spec.role.endswith("projection")
+        scaling = scaling_of(model.config, name, spec)
+        # Muon's matrices stay one group, and it scales their updates itself.
+        return spec.role not in ("bias", "gain"), muon, *((1.0, 1.0) if muon else (scaling.rate, scaling.epsilon))
 
     specs, parameters = model.trainable_specs(), model.canonical_parameters()
+    treatments = {name: treatment(name) for name in specs}
     groups = []
-    for decays, muon in sorted(set(map(treatment, specs.values())), reverse=True):
+    for shared in sorted(set(treatments.values()), reverse=True):
+        decays, muon, rate, epsilon = shared
         runs: list[list[torch.nn.Parameter]] = [[]]
         size = 0.0
-        for name in (name for name, spec in specs.items() if treatment(spec) == (decays, muon)):
+        for name in (name for name in specs if treatments[name] == shared):
             # From the full shape, so that tensor ranks with uneven slices cut alike.
             count = math.prod(specs[name].shape) / model.mesh.tensor.size
             # Cut before the limit, because pinning rounds a buffer up to a power of two.
@@ -66,6 +72,7 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
                 runs, size = [*runs, []], 0
             runs[-1].append(parameters[name])
             size += count
-        for members in runs:
-            groups.append({"params": members, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon})
+        # A step takes the same share off every weight, whatever its rate.
+        numbers = {"weight_decay": decays * config.weight_decay / rate, "eps": config.optimizer.params.eps * epsilon}
+        groups += [{"params": members, "muon": muon, "rate_factor": rate, **numbers} for members in runs]
     return groups

@@ -1,4 +1,4 @@
-"""Finds a model, puts it on one device, and generates from it."""
+"""Finds a model, loads it into this process, and generates from it."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron.checkpoint import StoredModel, load_model
+from megatron.checkpoint import StoredModel
 from megatron.checkpoint.generation_config import generation_config
 from megatron.config.compute import ComputeConfig
 from megatron.config.inference import GenerationConfig
@@ -19,6 +19,7 @@ from megatron.config.root import RunConfig
 from megatron.config.tuning import TuningKeys
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sample, Sampler
+from megatron.infer.stages import load_spread
 from megatron.kernels.capabilities import has_tf32
 from megatron.kernels.packed import PackedLinear, gains_from_packing
 from megatron.messages import UserError, notice
@@ -49,6 +50,7 @@ class InferenceJob:
     tokenizer: Tokenizer
     defaults: ModelDefaults
     batch_size: int
+    devices: int = 1
 
     def load(self) -> LanguageModel:
         wanted = self.config.compute
@@ -62,8 +64,8 @@ class InferenceJob:
             notice("ignored (this device does not have it): tf32")
         if ignored := [key for key in _TRAINING_PATHS if getattr(wanted, key)]:
             notice(f"ignored (only for training): {', '.join(ignored)}")
-        compute = ComputeConfig(**{key: getattr(wanted, key) for key in _INFERENCE_PATHS})
-        return load_model(self.stored, device, _DTYPES[precision], self.config.model, compute)
+        dtype, compute = _DTYPES[precision], for_inference(wanted)
+        return load_spread(self.stored, device, self.devices, dtype, self.config.model, compute)
 
     def require_head(self) -> None:
         if self.config.model.reward_head:
@@ -80,15 +82,23 @@ class InferenceJob:
         return Sampler(model, self.tokenizer, config, self.defaults, self.config.training.seed)
 
 
-def open_job(settings: Settings, model: str | None = None, batch_size: int | None = None) -> InferenceJob:
+def for_inference(compute: ComputeConfig) -> ComputeConfig:
+    return ComputeConfig(**{key: getattr(compute, key) for key in _INFERENCE_PATHS})
+
+
+def open_job(
+    settings: Settings, model: str | None = None, batch_size: int | None = None, devices: int = 1
+) -> InferenceJob:
     """`model` stands in for `save` and `load`. No weights are read yet."""
     if batch_size is not None and batch_size < 1:
         raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
     given = settings.values
-    if splits := [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]:
-        notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}.")
+    splits = [f"`{key}: {given[key]}`" for key in _SPLITS if isinstance(given.get(key), int) and given[key] > 1]
+    if splits and devices == 1:
+        notice(f"this runs in one process on one device, in spite of {' and '.join(splits)}. --devices takes more.")
     values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
     values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
+    values["keep_best_checkpoint"] = values["eval_tasks_interval"] = None
     if given.get("train_impl") in PREFERENCES:  # the data keys depend on it
         values["train_impl"] = given["train_impl"]
     if given.get("text_gen_type") == "precompute":  # the reference is the start, however far the run has come
@@ -113,7 +123,7 @@ def open_job(settings: Settings, model: str | None = None, batch_size: int | Non
     defaults = ModelDefaults.read(content, run.tokenizer.eod_id, run.stored.config.vocab_rows)
     if defaults.unused:
         notice(f"ignored (in the model's generation config): {', '.join(defaults.unused)}")
-    return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, defaults, batch_size)
+    return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, defaults, batch_size, devices)
 
 
 def sampling_config(job: InferenceJob) -> GenerationConfig:
@@ -141,7 +151,9 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise UserError("the GPU is out of memory. Lower --batch_size, or add --set precision=bf16.") from None
+        raise UserError(
+            "the GPU is out of memory. Lower --batch_size, or add --set precision=bf16 or --devices 2."
+        ) from None
     except (MemoryError, RuntimeError) as error:
         # torch has no class of its own for these.
         if isinstance(error, RuntimeError) and not re.search("can't allocate memory|overflow", str(error)):

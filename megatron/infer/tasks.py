@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +52,16 @@ def _matches(name: str, manager: TaskManager) -> list[str]:
         f"there is no task {name!r}.{suggestion(name, manager.all_tasks)}\n"
         "`lm-eval ls tasks` lists the harness's own. --include_path adds a folder of valid .yaml task files."
     )
+
+
+def named_scores(results: Mapping[str, Any]) -> tuple[dict[str, float], list[str]]:
+    """The harness's results as `eval/<task>/<metric>`, and those of the names of which more is better."""
+    scores, rising = {}, []
+    for task, values in results["results"].items():
+        for key, value in values.items():
+            metric, comma, answer_filter = key.partition(",")
+            if comma and not metric.endswith("_stderr") and isinstance(value, Real):
+                name = f"eval/{task}/{metric}" + f"/{answer_filter}" * (answer_filter != "none")
+                scores[name] = float(value)
+                rising += [name] * bool(results["higher_is_better"].get(task, {}).get(metric))
+    return scores, rising

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
+from megatron.model.mup import scaling_of
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardSpec
 
@@ -32,18 +33,24 @@ def drawn_ahead(
 
 def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
     """This rank's slice of a parameter, in fp32."""
+    factor = scaling_of(config, name, spec).start
     if spec.role in ("bias", "gain"):
-        return torch.full(spec.local_shape, float(spec.role == "gain"))
+        return torch.full(spec.local_shape, factor * (spec.role == "gain"))
     if spec.is_stack:  # each expert starts as a matrix of its own, and is drawn only where it is held
         experts, matrix = spec.held_matrices()
         stack = torch.empty(spec.local_shape)
         for place, expert in zip(stack, experts, strict=True):
-            place.copy_(initial_tensor(config, seed, f"{name}.{expert}", matrix))
+            place.copy_(_drawn(config, seed, f"{name}.{expert}", matrix, factor))
         return stack
+    return _drawn(config, seed, name, spec, factor)
+
+
+def _drawn(config: ModelConfig, seed: int, name: str, spec: ShardSpec, factor: float) -> Tensor:
     method = config.output_layer_init_method if spec.role == "output_projection" else config.init_method
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     full = torch.empty(spec.shape)
-    layers, hidden, std = config.num_layers, config.hidden_size, config.init_method_std
+    base, std = config.base_size, config.init_method_std
+    layers, hidden = base.num_layers or config.num_layers, base.hidden_size or config.hidden_size
     if method == "xavier_uniform":
         nn.init.xavier_uniform_(full, generator=generator)
     elif method == "xavier_normal":
@@ -59,5 +66,5 @@ def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -
             "small_init": math.sqrt(2 / (5 * hidden)),
             "wang_init": 2 / (layers * math.sqrt(hidden)),
         }
-        full.normal_(0, deviations[method], generator=generator)
+        full.normal_(0, factor * deviations[method], generator=generator)
     return spec.slice(full)

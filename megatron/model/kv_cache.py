@@ -34,4 +34,4 @@ class KVCache:
                 part.new_zeros(len(real), part.shape[1], self.capacity, part.shape[3]) for part in parts
             ]
             for held, part in zip(self._layers[layer], parts, strict=True):
-                held[:, :, : self.length].transpose(1, 2)[real] = part[0].transpose(0, 1)
+                held[:, :, : self.length].transpose(1, 2)[real.to(part.device)] = part[0].transpose(0, 1)

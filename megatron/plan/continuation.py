@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 _SCHEDULE_SWITCHES = ("override_lr_scheduler", "use_checkpoint_lr_scheduler")
 SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key not in _SCHEDULE_SWITCHES)
-_PACE_KEYS = (*SCHEDULE_KEYS, "train_iters", "train_epochs")
+_PACE_KEYS = (*SCHEDULE_KEYS, "train_iters", "train_epochs", "train_tokens")
 _UPDATE_KEYS = (
     *OptimizerConfig.model_fields,
     *(key for key in ModelConfig.model_fields if "dropout" in key),
+    "mup_base",
+    "use_mup",
     "freeze",
     "unfreeze",
     "precompute_model_name",
@@ -51,8 +53,13 @@ def is_restart(config: RunConfig, latest: "StoredModel") -> bool:
         latest.settings.get("iteration") == config.checkpoint.iteration
         and latest.settings.get("precision") in precisions
         and not (latest.progress and latest.progress.diverged)
-        and not any(_changes(config, latest, (*_PACE_KEYS, *_UPDATE_KEYS, *_DATA_KEYS)))
+        and not all_changes(config, latest)
     )
+
+
+def all_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
+    """Whatever makes the config train otherwise than the checkpoint was trained."""
+    return list(_changes(config, stored, (*_PACE_KEYS, *_UPDATE_KEYS, *_DATA_KEYS)))
 
 
 def with_stored_schedule(config: RunConfig, stored: "StoredModel") -> RunConfig:
@@ -60,10 +67,19 @@ def with_stored_schedule(config: RunConfig, stored: "StoredModel") -> RunConfig:
     before = {key: stored.settings[key] for key in SCHEDULE_KEYS if key in stored.settings}
     if not before.get("lr_decay_iters") and (steps := planned_steps(stored)):
         before["lr_decay_iters"] = max(int(steps * (before.get("lr_decay_fraction") or 1)), 1)
+    schedule = config.schedule.model_copy(update={"warmup_iters": None, **before, "cooldown_iters": None})
+    config = with_peak(config, stored_peak(stored, config.optimizer.optimizer.params.lr))
+    return config.model_copy(update={"schedule": schedule})
+
+
+def with_peak(config: RunConfig, rate: float) -> RunConfig:
     choice = config.optimizer.optimizer
-    params = choice.params.model_copy(update={"lr": stored_peak(stored, choice.params.lr)})
-    optimizer = config.optimizer.model_copy(update={"optimizer": choice.model_copy(update={"params": params})})
-    return config.model_copy(update={"schedule": config.schedule.model_copy(update=before), "optimizer": optimizer})
+    choice = choice.model_copy(update={"params": choice.params.model_copy(update={"lr": rate})})
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"optimizer": choice})})
+
+
+def stored_schedule(stored: "StoredModel") -> ScheduleConfig:
+    return ScheduleConfig(**{key: stored.settings[key] for key in SCHEDULE_KEYS if key in stored.settings})
 
 
 def planned_steps(stored: "StoredModel") -> int | None:
@@ -85,6 +101,6 @@ def _changes(config: RunConfig, stored: "StoredModel", keys: Iterable[str]) -> I
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key, old in before.items():
         if isinstance(old, Mapping):
-            yield from _differences(old, now.get(key) or {})
+            yield from _differences(old, now[key] or dict.fromkeys(old) if key in now else {})
         elif old != now.get(key, old):
             yield f"{key} {old} -> {now[key]}"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from megatron.config.paths import cache_dir
 from megatron.config.root import RunConfig
 from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.plan.length import in_steps, starts_cooldown
 from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import Tokenizer
 
@@ -18,13 +19,13 @@ def splits_of_run(config: RunConfig, tokenizer: Tokenizer, progress: "Progress |
     data = config.data
     return build_splits(
         data,
-        config.training,
+        in_steps(config, progress, global_batch),
         global_batch,
         tokenizer,
         config.model.with_vocabulary(tokenizer.vocab_size, config.parallel.model_parallel_size).vocab_rows,
         position=position_of(progress) if progress else None,
         start_step=progress.step if progress else 0,
-        allow_change=config.checkpoint.allow_data_change,
+        allow_change=config.checkpoint.allow_data_change or starts_cooldown(config, progress),
         tokenize=partial(
             tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache_dir(data.data_cache_dir)
         ),

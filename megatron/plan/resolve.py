@@ -18,7 +18,8 @@ from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
-from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
+from megatron.plan.continuation import describe_changes, is_restart, stored_peak, with_peak, with_stored_schedule
+from megatron.plan.length import as_cooldown
 from megatron.plan.save_folder import checkpoints_in, read_identity
 from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_same_start, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
@@ -80,6 +81,8 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     notices += config_notices + (training_advice(config.model) if to_train else [])
     _allow_code(config, settings)
     progress = None
+    if config.schedule.cooldown_iters and to_train:
+        config = as_cooldown(config, stored if goes_on else None, resuming, notices)
     if stored is not None:
         wanted = config.model if goes_on else before_tuning(config.model, stored.config)
         wanted = without_experts(wanted) if upcycling else wanted
@@ -184,7 +187,8 @@ def _going_on(
     if resuming and stored.progress and stored.progress.step == config.checkpoint.iteration:
         stored = _latest_if_restart(config, notices) or stored
     check_same_start(config, stored)
-    notices += describe_changes(config, stored)
+    compared = with_peak(config, stored_peak(stored, 0.0)) if config.schedule.cooldown_iters else config
+    notices += describe_changes(compared, stored)
     return config, stored
 
 

@@ -16,6 +16,7 @@ from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
 from megatron.messages import UserError
+from megatron.plan.length import in_steps
 from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.search import propose_layout
@@ -50,7 +51,9 @@ def resolve_for_planning(settings: Settings) -> ResolvedRun:
     elsewhere = isinstance(load, str) and not os.path.exists(os.path.expanduser(load))
     if not elsewhere or load == settings.values.get("save") or _depends_on_loaded_model(settings.values):
         return resolve_run(settings, need_tokenizer=False)
-    values = {key: value for key, value in settings.values.items() if key not in ("load", "iteration")}
+    values = {
+        key: value for key, value in settings.values.items() if key not in ("load", "iteration", "cooldown_iters")
+    }
     run = resolve_run(replace(settings, values=values), need_tokenizer=False)
     config = run.config.model_copy(update={"checkpoint": build_config(settings)[0].checkpoint})
     note = f"`load`: {load} is not on this machine, so it was not compared with the config"
@@ -86,6 +89,7 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
         "mlp_width": model.mlp_width,
         "world_size": world_size,
         "batch": asdict(batch) if batch else None,
+        "steps": (in_steps(config, run.progress, batch.global_batch) if batch else training).train_iters,
         **dict.fromkeys(("memory_gib", "fits", "proposal")),
     }
     if batch and config.data.seq_length:

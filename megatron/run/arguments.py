@@ -1,11 +1,13 @@
 """The parser of every command, and the arguments of those that read config files."""
 
 import argparse
+import importlib.util
 import json
+from pathlib import Path
 from typing import NoReturn
 
 from megatron.config.loading import Settings
-from megatron.messages import say, tell
+from megatron.messages import UserError, say, tell
 from megatron.plan.settings import settings_for
 
 
@@ -43,3 +45,11 @@ def overrides_from(args: argparse.Namespace) -> list[str]:
 
 def settings_from(args: argparse.Namespace) -> Settings:
     return settings_for(args.command, args.configs, overrides_from(args), args.conf_dir)
+
+
+def check_picture(path: Path, command: str) -> None:
+    """Before the work whose result it will show."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError(f'`{command}` needs matplotlib. Run `pip install ".[plot]"` in a clone of Deepy.')
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--output is {path}. Give a file name that ends in .png, .svg or .pdf.")

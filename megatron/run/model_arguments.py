@@ -12,6 +12,7 @@ from megatron.run.arguments import add_config_arguments, settings_from
 def add_model_arguments(parser: argparse.ArgumentParser, batched: bool = True) -> None:
     add_config_arguments(parser)
     parser.add_argument("--model", help="a run, a checkpoint or a Hugging Face model, in place of `save` and `load`")
+    parser.add_argument("--devices", type=int, default=1, metavar="N", help="spread the model's blocks over N GPUs")
     parser.set_defaults(batch_size=None)
     if batched:
         usual = f"train_micro_batch_size_per_gpu, or else {DEFAULT_BATCH_SIZE}"
@@ -28,6 +29,6 @@ def is_spare_rank() -> bool:
 def job_from(args: argparse.Namespace) -> InferenceJob:
     if isinstance(sys.stdout, io.TextIOWrapper):  # samples and tables hold characters that a locale may lack
         sys.stdout.reconfigure(errors="backslashreplace")
-    job = open_job(settings_from(args), args.model, args.batch_size)
+    job = open_job(settings_from(args), args.model, args.batch_size, args.devices)
     job.require_head()
     return job

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megatron.checkpoint import StoredModel, load_model, open_model
+from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
 from megatron.config.custom import allow
 from megatron.config.preferences import DEFAULT_BETA
@@ -22,6 +22,7 @@ from megatron.infer.scoring.opening import names_datasets, open_datasets, open_r
 from megatron.infer.scoring.pairs import PairScorer
 from megatron.infer.scoring.parts import DatasetInput, Input, RawInput, RecordEncoder
 from megatron.infer.scoring.summary import summarise
+from megatron.infer.stages import load_spread
 from megatron.kernels.capabilities import faster_precision
 from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
@@ -98,7 +99,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         notice(f"{faster.reason} Try --precision {faster.name}.")
 
     def scorer_of(weights: StoredModel) -> Scorer:
-        model = load_model(merged(weights), device, _DTYPES[arguments.precision])
+        model = load_spread(merged(weights), device, arguments.devices, _DTYPES[arguments.precision])
         return Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
 
     pairs = None

@@ -1,7 +1,6 @@
 """Finds and reads the files of a `tokenizers` tokenizer: one file, a model's folder, a hub id, or GPT-2's pair."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, Extras, HuggingFaceTokenizer
 from megatron.tokenizer.protocol import END_OF_TEXT, MANIFEST
-from megatron.tokenizer.repository import Repository
+from megatron.tokenizer.repository import HUB_NAME, Repository
 from megatron.tokenizer.settings import applicable, read_settings
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -33,7 +32,7 @@ def from_pretrained(name: str) -> HuggingFaceTokenizer:
         # GPT-NeoX's rule for a file. The chat templates beside it were written for the other end token.
         special = {**tokenizer.special_tokens, "eos_token": END_OF_TEXT}
         return HuggingFaceTokenizer(tokenizer.backend, special, extras=replace(tokenizer.extras, templates={}))
-    could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((".json", ".model", ".txt"))
+    could_be_hub_id = HUB_NAME.fullmatch(name) and not name.endswith((".json", ".model", ".txt"))
     if not (path.is_dir() or could_be_hub_id):
         raise UserError(f"The tokenizer {name} does not exist. Relative paths start at {Path.cwd()}.")
     if found := from_repository(Repository(name, on_hub=not path.is_dir())):

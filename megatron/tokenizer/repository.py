@@ -1,5 +1,6 @@
 """The files of a Hugging Face model or tokenizer: in a folder, or in one commit on the hub."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
 
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
+"""A hub id, and after an @ perhaps a branch, a tag or a commit."""
 _FIRST_FILES = ["config.json", "tokenizer_config.json", "tokenizer.json"]
 
 
 class Repository:
     """Files on the hub are downloaded into `folder` when they are first asked for.
 
-    They all come from the commit that was the newest at the start. That commit's list of files decides which ones
+    They all come from the commit that the name stood for at the start. That commit's list of files decides which ones
     exist, so a download that fails is an error, and never a file that the model lacks.
     """
 
@@ -22,11 +25,12 @@ class Repository:
         self.name, self.folder = name, local_path(name)
         self.commit: str | None = None
         self._on_hub: set[str] = set()
+        self._id, _, revision = name.partition("@")
         if on_hub:
             with _asking_hub(f"{name} is no file or folder in {Path.cwd()}, and the Hugging Face hub did not give it"):
-                self.folder = _newest_snapshot(name)
+                self.folder = _snapshot(self._id, revision or None)
                 self.commit = self.folder.name
-                self._on_hub = _list_files(name, self.commit)
+                self._on_hub = _list_files(self._id, self.commit)
 
     def find(self, file: str) -> Path | None:
         if file not in self._on_hub:
@@ -38,7 +42,7 @@ class Repository:
             self._on_hub.remove(file)
             return None
         with _asking_hub(f"the Hugging Face hub did not give {file} of {self.name}"):
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            return Path(hf_hub_download(self._id, file, revision=self.commit))
 
     def require(self, file: str) -> Path:
         if (path := self.find(file)) is None:
@@ -52,7 +56,7 @@ class Repository:
         return sorted(self.folder.glob(pattern))
 
 
-def _newest_snapshot(name: str) -> Path:
+def _snapshot(name: str, revision: str | None) -> Path:
     """A folder of the client's cache, which is named after its commit."""
     from huggingface_hub import snapshot_download, utils
 
@@ -60,7 +64,7 @@ def _newest_snapshot(name: str) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **{**options, "disable": True})
 
-    return Path(snapshot_download(name, allow_patterns=_FIRST_FILES, tqdm_class=Silent))
+    return Path(snapshot_download(name, revision=revision, allow_patterns=_FIRST_FILES, tqdm_class=Silent))
 
 
 def _list_files(name: str, commit: str) -> set[str]:

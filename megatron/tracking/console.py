@@ -77,6 +77,7 @@ class ConsoleDisplay:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         shown = {name: form.format(values[name]) for name, form in _FIELDS.items() if name in values}
+        shown |= {name: f"{name[5:]} {value:.4g}" for name, value in values.items() if name.startswith("eval/")}
         parts = list(shown.values())
         if skipped := values.get("train/skipped_steps"):
             parts.append(f"{skipped:.0f} skipped")

@@ -45,6 +45,8 @@ class MetricsWriter:
 class Metrics:
     runs: dict[str, Curves] = field(default_factory=dict)
     unreadable_lines: list[int] = field(default_factory=list)
+    starts: dict[str, int] = field(default_factory=dict)
+    """The earliest step from which each run has set out."""
 
 
 def read_metrics(path: Path) -> Metrics:
@@ -58,9 +60,11 @@ def read_metrics(path: Path) -> Metrics:
             continue
         if record.get("format", FORMAT) != FORMAT:
             raise UserError(f"{path}:{number} has format {record['format']!r}. Upgrade Deepy to read it.")
-        curves = metrics.runs.setdefault(str(record.get("run", "")), {})
+        curves = metrics.runs.setdefault(run := str(record.get("run", "")), {})
         if isinstance(start := record.get("start_step"), int | float):
             curves.update(_until(curves, start))
+            if isinstance(start, int):
+                metrics.starts[run] = min(metrics.starts.get(run, start), start)
         for name, value in record.items():
             if name not in _NOT_METRICS and (value is None or isinstance(value, int | float)):
                 curves.setdefault(name, {})[record["step"]] = math.nan if value is None else value

@@ -1,7 +1,7 @@
 """Draws the curves of runs, one panel per metric and one colour per run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -9,23 +9,33 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from matplotlib.typing import LineStyleType
 
-from megatron.tracking.metrics_file import Curves
+from megatron.messages import UserError
+from megatron.tracking.axes import LABELS, Curve, smoothed
+
+Curves = Mapping[str, Curve]
 
 _COLUMNS = 3
 _MOST_MARKERS = 40
+_EXACT = ("train/lr", "train/tokens", "train/skipped_steps", "train/loss_scale", "train/seq_length")
 _LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 
 
-def save_plot(runs: Mapping[str, Curves], metrics: Sequence[str], path: Path, log_y: bool = False) -> None:
+def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
     # Names are the user's text: a dollar sign does not begin a formula.
     with matplotlib.rc_context({"text.parse_math": False}):
-        draw(runs, metrics, log_y).savefig(path, dpi=130, format=path.suffix[1:].lower())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            drawing().savefig(path, dpi=130, format=path.suffix[1:].lower())
+        except OSError as error:
+            raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from None
 
 
-def draw(runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False) -> Figure:
+def draw(
+    runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False, axis: str = "step", smoothing: float = 0
+) -> Figure:
     columns = 2 if len(metrics) == 4 else min(len(metrics), _COLUMNS)
     rows = math.ceil(len(metrics) / columns)
     figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.3 * math.ceil(len(runs) / columns)))
@@ -33,8 +43,12 @@ def draw(runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(metrics))]
     for panel, metric in zip(panels, metrics, strict=True):
         for index, curves in enumerate(runs.values()):
-            _draw_curve(panel, curves.get(metric, {}), index)
-        _label(panel, metric, log_y)
+            curve = curves.get(metric, {})
+            if smoothing and metric.startswith("train/") and metric not in _EXACT:
+                panel.plot(*zip(*sorted(curve.items()), strict=True), color=_colour(index), lw=0.8, alpha=0.25)
+                curve = smoothed(curve, smoothing)
+            _draw_curve(panel, curve, index)
+        _label(panel, metric, log_y, axis)
     for panel in panels[1:]:
         panel.sharex(panels[0])
     panels[0].set_xlim(_step_range(runs, metrics))
@@ -43,7 +57,7 @@ def draw(runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False
     return figure
 
 
-def _draw_curve(panel: Axes, curve: Mapping[int, float], index: int) -> None:
+def _draw_curve(panel: Axes, curve: Curve, index: int) -> None:
     steps = sorted(curve)
     marker = "o" if len(steps) <= _MOST_MARKERS else ""
     values = [curve[step] for step in steps]
@@ -53,9 +67,11 @@ def _draw_curve(panel: Axes, curve: Mapping[int, float], index: int) -> None:
         panel.scatter(broken, [0.97] * len(broken), marker="x", c=_colour(index), transform=panel.get_xaxis_transform())
 
 
-def _label(panel: Axes, metric: str, log_y: bool) -> None:
+def _label(panel: Axes, metric: str, log_y: bool, axis: str) -> None:
     positive = [value for line in panel.lines for value in np.asarray(line.get_ydata()) if 0 < value < math.inf]
-    panel.set(title=metric, xlabel="step")
+    panel.set(title=metric, xlabel=LABELS[axis])
+    if axis == "tokens":
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     panel.grid(alpha=0.3)
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     if log_y and positive:

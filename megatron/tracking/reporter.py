@@ -1,4 +1,4 @@
-"""The one object through which a run reports, to the console, metrics.jsonl, TensorBoard and W&B."""
+"""The one object through which a run reports, to the console, metrics.jsonl, TensorBoard, W&B and Comet."""
 
 import contextlib
 import re
@@ -11,6 +11,7 @@ import torch
 from megatron.config.training import LoggingConfig
 from megatron.messages import tell
 from megatron.tracking.alerts import Alerts
+from megatron.tracking.comet_log import CometLog
 from megatron.tracking.console import ConsoleDisplay
 from megatron.tracking.histogram import Histogram
 from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
@@ -41,7 +42,7 @@ class Reporter:
         self._settings = settings
         self._alerts = Alerts(on_gpu=torch.cuda.is_available())
         self._metrics = MetricsWriter(log_dir, run_id, start_step) if log_dir else None
-        self._boards: dict[str, TensorBoardLog | WandbLog] = {}
+        self._boards: dict[str, TensorBoardLog | WandbLog | CometLog] = {}
         self._failed: set[str] = set()
 
     def __enter__(self) -> "Reporter":
@@ -52,6 +53,9 @@ class Reporter:
         if self._config.use_wandb:
             with self._guard("W&B"):
                 self._boards["W&B"] = WandbLog(self._config, self._log_dir, self._run_id, self._settings)
+        if self._config.use_comet:
+            with self._guard("Comet"):
+                self._boards["Comet"] = CometLog(self._config, self._log_dir, self._run_id, self._settings)
         self._console = ConsoleDisplay(self._start_step, self._total_steps)
         return self
 

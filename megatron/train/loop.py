@@ -17,6 +17,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
+from megatron.train.best import BestKeeper
 from megatron.train.expert_load import ExpertLoad
 from megatron.train.health import Health
 from megatron.train.insight import Insight
@@ -24,7 +25,8 @@ from megatron.train.meter import Meter
 from megatron.train.profiler import StepProfiler
 from megatron.train.rates import Rates
 from megatron.train.saver import Saver, is_save_step
-from megatron.train.validation import check_precomputed_reference, held_out_losses
+from megatron.train.task_scores import TaskScores
+from megatron.train.validation import Validation, check_precomputed_reference
 
 
 class Halt(Exception):
@@ -43,6 +45,9 @@ class Trainer:
     splits: Splits
     rates: Rates
     engine: Engine
+    validation: Validation
+    scores: TaskScores | None
+    best: BestKeeper
     health: Health
     saver: Saver
     meter: Meter
@@ -58,7 +63,7 @@ class Trainer:
     samples_consumed: int
     skipped_steps: int
     unevaluated: bool
-    """Whether this step's validation or test is still to come."""
+    """Whether this step's validation, scores or test are still to come."""
     nonfinite_streak: int = 0
     _recorded_step: int = field(init=False)
 
@@ -90,7 +95,7 @@ class Trainer:
             self.step += 1
             self._train_step(data)
             last = self.step == last_step
-            self.unevaluated = last or self.step % training.eval_interval == 0
+            self.unevaluated = last or self.step % training.eval_interval == 0 or self._scores_are_due
             if last or self.step % self.config.logging.log_interval == 0:
                 self._record_training()
             if self.nonfinite_streak >= training.max_nonfinite_steps:
@@ -178,23 +183,56 @@ class Trainer:
         training, last = self.config.training, self.step == self.splits.train_iters
         if last:
             self._fail_if_diverged()  # a run that was started again comes straight here
-        number, rest = divmod(self.step, training.eval_interval)
         with self.meter.paused():
-            self._record_held_out("valid", number if rest else max(number - 1, 0))
-            if last and not rest and training.eval_moving_window:
-                self._record_held_out("valid", number)  # GPT-NeoX closes with one more, whatever came before
-            self._record(self.expert_load.of_each_expert())
-            self.insight.samples(self.step)
-            if last:
-                self._record_held_out("test", 0)
-                self.insight.embeddings(self.step)
+            validates = last or not (self.step % training.eval_interval and self._scores_are_due)
+            values = self._validate(last) if validates else {}
+            if self.scores and (last or self._scores_are_due):
+                if (scores := self.scores.measure(self._must_stop_scoring)) is None:
+                    raise Halt
+                self._record(scores)
+                values |= scores
+        self._keep_if_best(values)
         self.unevaluated = False
         self.saver.mark_evaluation(self.step, due=False)
 
-    def _record_held_out(self, name: str, number: int) -> None:
-        if (split := getattr(self.splits, name)) is not None:
-            training = self.config.training
-            self._record(held_out_losses(self.engine, split, name, number, self.plan, training, self._fetch))
+    def _validate(self, last: bool) -> dict[str, float]:
+        training = self.config.training
+        number, rest = divmod(self.step, training.eval_interval)
+        values = self._record_held_out("valid", number if rest else max(number - 1, 0))
+        if last and not rest and training.eval_moving_window:
+            values = self._record_held_out("valid", number)  # GPT-NeoX closes with one more, whatever came before
+        self._record(self.expert_load.of_each_expert())
+        self.insight.samples(self.step)
+        if last:
+            self._record_held_out("test", 0)
+            self.insight.embeddings(self.step)
+        return values
+
+    def _record_held_out(self, name: str, number: int) -> dict[str, float]:
+        split = getattr(self.splits, name)
+        values = {} if split is None else self.validation.measure(split, name, number, self._fetch)
+        self._record(values)
+        return values
+
+    @property
+    def _scores_are_due(self) -> bool:
+        interval = self.config.evaluation.eval_tasks_interval
+        return interval is not None and self.step % interval == 0
+
+    def _must_stop_scoring(self) -> bool:
+        self.beat(f"scoring step {self.step}")
+        return self.ranks.any(self.stop.requested)[0]
+
+    def _keep_if_best(self, values: Mapping[str, float]) -> None:
+        try:
+            if not self.best.is_beaten(values, self.scores.rising if self.scores else set()):
+                return
+        except UserError as error:
+            raise Halt(str(error)) from None
+        self._save()
+        with self.meter.paused():
+            if self.saver.has_saved(self.step):
+                self.best.record(self.step, values)
 
     def _record(self, values: Mapping[str, float]) -> None:
         if self.reporter and values:

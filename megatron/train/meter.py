@@ -53,7 +53,7 @@ class Meter:
             yield data
 
     def add(self, result: StepResult, counts: Mapping[str, float]) -> None:
-        self._counts.update(counts, computed=result.positions)
+        self._counts.update(counts, computed=result.positions, steps=1)
         if result.applied:
             self._applied += 1
             self._steps_with_loss += result.counted > 0
@@ -77,6 +77,7 @@ class Meter:
                 **{name: total / steps if steps else math.nan for name, total in sums.items()},
                 "train/grad_norm": float(self._grad_norm),
                 "train/tokens_per_second": computed / seconds,
+                "train/step_seconds": seconds / self._counts["steps"],
                 "train/peak_memory_gib": memory,
                 "train/data_wait_share": data_wait,
                 "data/padded_share": padded / tokens,

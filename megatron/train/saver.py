@@ -94,6 +94,10 @@ class Saver:
             with suppress(OSError):  # on a full disk, the save itself will say so
                 marker.touch() if due else marker.unlink()
 
+    def has_saved(self, step: int) -> bool:
+        self.wait()
+        return self._saved_step == step
+
     def whereabouts(self, step: int) -> str:
         return f"Step {step} is saved." if self._saved_step == step else "No checkpoint was written."
 

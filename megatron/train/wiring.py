@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron.checkpoint.generation_config import generation_of_run
 from megatron.checkpoint.pruning import marks_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
@@ -17,6 +18,7 @@ from megatron.config.root import RunConfig
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
 from megatron.engine.zero_internals import check_version
+from megatron.infer.defaults import ModelDefaults
 from megatron.launch import RankInfo
 from megatron.launch.meeting import from_first_rank, meet
 from megatron.launch.watchdog import Watchdog
@@ -36,6 +38,7 @@ from megatron.plan.save_folder import (
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
 from megatron.train.allocator import keeping_freed_memory
+from megatron.train.best import BestKeeper
 from megatron.train.device import claim_device, fit_to_device, join_process_group
 from megatron.train.expert_load import ExpertLoad
 from megatron.train.health import Health
@@ -47,6 +50,8 @@ from megatron.train.profiler import StepProfiler
 from megatron.train.rates import plan_rates
 from megatron.train.saver import Saver
 from megatron.train.start import describe_run, rehearse_worst_case, start_engine
+from megatron.train.task_scores import TaskScores
+from megatron.train.validation import Validation
 
 
 @contextmanager
@@ -153,6 +158,14 @@ def _build_trainer(
         say(line)
     if run.stored:
         say(f"{'resuming' if run.progress else 'starting'} from {run.stored.source}")
+    scores = None
+    if config.evaluation.eval_tasks_interval:
+        watchdog.beat("loading the tasks")
+        rows = config.model.vocab_rows
+        generation = generation_of_run(run.origin, config.to_flat(), rows, run.tokenizer)
+        defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, rows)
+        scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
+    comparable = not run.progress or run.progress.validation in (None, splits.validation_fingerprint)
     watchdog.beat("the worst-case batch")
     if rehearse_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
@@ -168,6 +181,9 @@ def _build_trainer(
         splits=splits,
         rates=plan_rates(config, splits.train_iters, run.stored if run.progress else None),
         engine=engine,
+        validation=Validation(engine, config, plan, run.tokenizer),
+        scores=scores,
+        best=BestKeeper(config.checkpoint, step if run.resuming else -1, comparable, ranks),
         health=Health(engine, bool(run.progress and run.progress.diverged), config.optimizer.train_impl == "normal"),
         saver=saver,
         insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),

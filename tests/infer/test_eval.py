@@ -9,19 +9,10 @@ import yaml
 
 from megatron.run.cli import main
 from tests.support.hf_models import edit_json, export, native_checkpoint, random_model, word_tokenizer
+from tests.support.tasks import KINDS, write_tasks
 from tests.support.text_tools import SAMPLE_TOKENIZER
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the extra `eval`")
-
-KINDS = {
-    "choice": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
-    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "passage"},
-    "free": {
-        "output_type": "generate_until",
-        "doc_to_target": "{{choices[label]}}",
-        "generation_kwargs": {"until": ["w7", "\n"], "max_gen_toks": 6, "do_sample": False},
-    },
-}
 
 
 @pytest.fixture(autouse=True)
@@ -30,16 +21,6 @@ def quick_and_local(monkeypatch, tmp_path):
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.chdir(tmp_path)
-
-
-def write_tasks(folder, rows):
-    folder.mkdir()
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
-    for name, keys in KINDS.items():
-        task = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({**task, "doc_to_text": "question", **keys}))
-    return folder
 
 
 def ours(model, tasks, names, *flags):

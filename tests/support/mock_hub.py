@@ -12,13 +12,13 @@ NAME = "someone/model"
 
 class Hub:
     def __init__(self):
-        self.commits, self.requests = {}, []
+        self.commits, self.branches, self.requests = {}, {}, []
         self.failing = {}
         """The status to answer with, by the end of a request's path."""
         self.on_request = lambda path: None
 
-    def push(self, folder):
-        self.newest = f"{len(self.commits) + 1:040x}"
+    def push(self, folder, branch="main"):
+        self.newest = self.branches[branch] = f"{len(self.commits) + 1:040x}"
         paths = (path for path in folder.rglob("*") if path.is_file())
         self.commits[self.newest] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
@@ -31,7 +31,7 @@ class Hub:
         if f"/{NAME}" not in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         action, revision, file = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
-        commit = revision if revision in self.commits else self.newest
+        commit = revision if revision in self.commits else self.branches.get(revision, self.newest)
         files = self.commits[commit]
         if action == "tree":
             listed = [{"type": "file", "path": n, "size": len(data), "oid": _hash(data)} for n, data in files.items()]

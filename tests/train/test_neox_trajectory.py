@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron.config.optimizer import ScheduleConfig
-from megatron.engine.schedule import learning_rate
+from megatron.config.schedule import learning_rate
 from megatron.run.cli import main
 from tests.support.runs import metric, release_process_groups, tensors
 

@@ -15,7 +15,7 @@ from megatron.checkpoint.huggingface.description import Description
 from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
-from megatron.checkpoint.huggingface.fitting import Fit, usable_fits
+from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit, usable_fits
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast
 from megatron.checkpoint.origin import Origin
@@ -51,7 +51,7 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
     settings = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if config.reward_head else "CAUSAL_LM",
-        "base_model_name_or_path": _base(stored, description.origin),
+        **_base(stored, description.origin),
         "target_modules": list(ranks),
         "r": rank,
         "lora_alpha": config.lora_scale * rank,
@@ -77,21 +77,24 @@ def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> 
     fit = usable_fits(stored.config.without_adapters(), stored.source, options.family, own_family)[0]
     if "num_kv_heads" in fit.config.differences(stored.config):
         raise UserError(f"{fit.family.architecture} has no grouped queries, so the adapters do not fit it. {_MERGE}")
+    if SCALED_QUERIES in fit.additions:
+        raise UserError(f"{fit.family.architecture} has no `attention_scale`, so the adapters do not fit it. {_MERGE}")
     return fit
 
 
-def _base(stored: StoredModel, origin: Origin | None) -> str | None:
+def _base(stored: StoredModel, origin: Origin | None) -> dict[str, str | None]:
     load = stored.settings.get("load")
     if origin and load and Path(origin.name) == Path(load):
         changes = read_config(origin.config, origin.name)[1].differences(stored.config.without_adapters())
         if changed := sorted(changes.keys() - {"reward_head"}):
             raise UserError(f"the run changed `{changed[0]}` of {load}, which an adapter cannot say. {_MERGE}")
-        return origin.name
+        name, _, revision = origin.name.partition("@") if origin.commit else (origin.name, "", "")
+        return {"base_model_name_or_path": name, "revision": revision or None}
     notice(
         f"this adapter belongs on the model that the run started from ({load}). Export that too, and write its folder "
         f"into `base_model_name_or_path` of {ADAPTER_CONFIG}"
     )
-    return None
+    return {"base_model_name_or_path": None}
 
 
 def _pairs(link: Link, stored: StoredModel, adapters: dict[str, Adapter]) -> Iterator[tuple[str, Tensor, Tensor]]:

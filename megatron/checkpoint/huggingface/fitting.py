@@ -15,6 +15,8 @@ from megatron.config.model import ModelConfig
 from megatron.config.recurrent import RWKV
 from megatron.messages import UserError
 
+SCALED_QUERIES = "queries with `attention_scale` folded in"
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -39,7 +41,7 @@ def usable_fits(
 
     def distance(fit: Fit) -> tuple[int, ...]:
         rank = fit.family is not preferred, fit.family not in WIDELY_READ
-        return not fit.written, len(fit.obstacles), *rank, len(fit.additions)
+        return not fit.written, len(fit.obstacles), SCALED_QUERIES in fit.additions, *rank, len(fit.additions)
 
     fits = sorted((_fit(family, config) for family in ([wanted] if wanted else FAMILIES.values())), key=distance)
     if not fits[0].obstacles:
@@ -73,7 +75,9 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
         return Fit(family, config, [], obstacles or [f"this model ({cause})"], written=False)
     additions = []
     for key, (ours, theirs) in config.differences(fitted).items():
-        if addition := _addition(key, ours, theirs):
+        if key == "attention_scale" and not (config.clip_qkv or config.latent_kv_rank):
+            additions.append(SCALED_QUERIES)
+        elif addition := _addition(key, ours, theirs):
             additions.append(addition)
         else:
             value = getattr(config, key) if key in ("activation", "rotary_pct") else ours

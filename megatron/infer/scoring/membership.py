@@ -30,7 +30,7 @@ Span = tuple[int, int, str]
 class RunDataset:
     paths: Paths
     split: str | None
-    """None if the key `split` divides it."""
+    """None if `split` or `blend_split` divides it."""
 
     @property
     def path(self) -> str:
@@ -51,9 +51,15 @@ class TrainingRun:
 
     def datasets(self) -> list[RunDataset]:
         listed = listed_paths(self.config) if self.config.data_path or self.config.train_data_paths else {}
-        if self.config.data_path:
-            return [RunDataset(listed["train"][0], None)]
-        return [RunDataset(paths, split) for split, sources in listed.items() for paths in sources]
+        divided = listed.get("train", []) if self.config.shares_for("train") else []
+        whole = {split: sources for split, sources in listed.items() if not self.config.shares_for(split)}
+        return [RunDataset(paths, None) for paths in divided] + [
+            RunDataset(paths, split) for split, sources in whole.items() for paths in sources
+        ]
+
+    @property
+    def shares(self) -> str:
+        return self.config.shares_for("train") or "1"
 
     def dataset_at(self, prefix: str) -> RunDataset | None:
         places = (
@@ -77,7 +83,7 @@ class TrainingRun:
         cache = IndexCache(cache_dir(self.config.data_cache_dir))
         # Alone, since the other datasets may be gone.
         alone = self.config.model_copy(update={"data_path": dataset.path, "precompute_model_name": None})
-        alone = alone.model_copy(update={"split": "1"}) if dataset.split else alone
+        alone = alone.model_copy(update={"split": "1" if dataset.split else self.shares})
         [source] = open_sources(alone, Located({"train": [dataset.paths]}, prefixes), cache, scan=False)[
             "train"
         ].sources
@@ -124,7 +130,7 @@ def spans_from_run(
             continue
         tokens = IndexedDataset(prefix)
         whole = {dataset.split or "": range(len(tokens))}
-        ranges = whole if dataset.split else split_ranges(len(tokens), run.config.split)
+        ranges = whole if dataset.split else split_ranges(len(tokens), run.shares)
         for start in _places(tokens, parts, bounds):
             if "train" in ranges and not run.was_trained_on(dataset, tokens):
                 notice(f"{dataset.path} is not what it was when the model was trained on it.")

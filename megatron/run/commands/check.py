@@ -107,7 +107,7 @@ def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
             f"{batch['accumulation']} accumulation steps x {batch['data_parallel']} data ranks"
         )
     if batch and length:
-        per_step, steps = batch["global_batch"] * length, config.training.train_iters
+        per_step, steps = batch["global_batch"] * length, found["steps"]
         lines.append(
             f"tokens      {per_step:,} per step" + (f"; {per_step * steps:,} in {steps:,} steps" if steps else "")
         )

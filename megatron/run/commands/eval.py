@@ -11,11 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from megatron.checkpoint.folders import step_folder, steps_up_to_latest
 from megatron.config.paths import local_path
-from megatron.infer.one_device import explaining_memory
+from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
+from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
 
 _LONGEST_MADE_PROMPT = 2**20
 
@@ -27,14 +29,16 @@ def main(argv: list[str]) -> None:
     harness = import_extra("lm_eval", "eval", "deepy eval")
     _check_numbers(args)
     job = job_from(args)
+    steps = _steps_to_walk(job) if args.all_checkpoints else []
     config = job.config.evaluation
-    names = [name for given in args.eval_tasks or config.eval_tasks or () for name in given.split(",") if name]
+    names = (config.model_copy(update={"eval_tasks": args.eval_tasks}) if args.eval_tasks else config).task_names
     if not names:
         raise UserError("no task is named. Add --eval_tasks, as in --eval_tasks lambada_openai piqa.")
-    output = _results_path(args.output, args.eval_results_prefix or config.eval_results_prefix)
+    prefix, walk = args.eval_results_prefix or config.eval_results_prefix, local_path(args.output or "eval_results")
+    output = _results_path(str(walk / FILE_NAME) if steps else args.output, prefix)
 
     from megatron.infer.harness import HarnessModel
-    from megatron.infer.tasks import load_tasks
+    from megatron.infer.tasks import load_tasks, named_scores
 
     _check_lengths(args.metadata, max(job.config.model.max_position_embeddings, _LONGEST_MADE_PROMPT))
     with tempfile.TemporaryDirectory() as folder, explaining_memory(), _explaining_tasks():
@@ -42,19 +46,42 @@ def main(argv: list[str]) -> None:
         # Tasks such as RULER load a tokenizer by one of these names, to make prompts of a given length.
         metadata = {"pretrained": folder, "tokenizer": folder} | args.metadata
         manager, tasks = load_tasks(names, [os.path.expanduser(path) for path in args.include_path], metadata)
-        seed = job.config.training.seed
-        results = harness.simple_evaluate(
-            model=HarnessModel(job.load(), job.tokenizer, Path(folder), job.defaults, job.batch_size, seed),
-            tasks=tasks,
-            task_manager=manager,
-            num_fewshot=args.num_fewshot,
-            batch_size=job.batch_size,
-            limit=args.limit,
-            log_samples=args.log_samples,
-            apply_chat_template=args.apply_chat_template,
-        )
-    results["config"]["model"] = job.stored.source
-    _report(results, output)
+
+        def evaluate(job: InferenceJob, path: Path) -> dict[str, Any]:
+            seed = job.config.training.seed
+            results = harness.simple_evaluate(
+                model=HarnessModel(job.load(), job.tokenizer, Path(folder), job.defaults, job.batch_size, seed),
+                tasks=tasks,
+                task_manager=manager,
+                num_fewshot=config.eval_num_fewshot if args.num_fewshot is None else args.num_fewshot,
+                batch_size=job.batch_size,
+                limit=args.limit or config.eval_tasks_limit,
+                log_samples=args.log_samples,
+                apply_chat_template=args.apply_chat_template,
+            )
+            results["config"]["model"] = job.stored.source
+            _report(results, path)
+            return results
+
+        if not steps:
+            evaluate(job, output)
+            return
+        run = Path(job.stored.source).parent
+        curves = MetricsWriter(walk, str(run), steps[0] - 1)
+        for step in steps:
+            one = job_from(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
+            if one.stored.progress and one.stored.progress.diverged:
+                continue  # opening it has said so
+            curves.record(step, named_scores(evaluate(one, walk / f"global_step{step}.json"))[0])
+        say(f"wrote {output}, which `deepy plot {walk}` draws")
+
+
+def _steps_to_walk(job: InferenceJob) -> list[int]:
+    if job.config.checkpoint.iteration is not None:
+        raise UserError("--all-checkpoints and `iteration` exclude each other. Keep one.")
+    if not (job.stored.progress and (steps := steps_up_to_latest(Path(job.stored.source).parent))):
+        raise UserError(f"{job.stored.source} is one model, and --all-checkpoints needs a run's folder.")
+    return steps
 
 
 @contextmanager
@@ -126,6 +153,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--num_fewshot", "--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
     add("--limit", type=float, metavar="N", help="score only this many examples of each task, or this share")
     add("--apply_chat_template", "--apply-chat-template", action="store_true", help="put prompts into chat form")
+    add(
+        "--all_checkpoints",
+        "--all-checkpoints",
+        action="store_true",
+        help="score each step of the run; --output is then a folder",
+    )
     add("--log_samples", "--log-samples", action="store_true", help="keep each example's responses in the results")
     add("--metadata", type=_json_object, default={}, metavar="JSON", help="settings of tasks that make their own data")
     add("--output", metavar="FILE", help="the results file (default: eval_results_<time>.json)")

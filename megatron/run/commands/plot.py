@@ -2,12 +2,13 @@
 
 import argparse
 import fnmatch
-import importlib.util
+from functools import partial
 from pathlib import Path
 
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice, say
-from megatron.run.arguments import Parser
+from megatron.run.arguments import Parser, check_picture
+from megatron.tracking.axes import LABELS, against
 from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
 
 _USUAL_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
@@ -16,20 +17,16 @@ _MOST_PANELS = 60
 
 def main(argv: list[str]) -> None:
     arguments = _parser().parse_args(argv)
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError('`deepy plot` needs matplotlib. Run `pip install ".[plot]"` in a clone of Deepy.')
-    output: Path = arguments.output
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--output is {output}. Give a file name that ends in .png, .svg or .pdf.")
-    runs = {label: curves for path in arguments.runs for label, curves in _read_runs(path).items()}
+    output = arguments.output
+    check_picture(output, "deepy plot")
+    found = {label: run for path in arguments.runs for label, run in _read_runs(path).items()}
+    runs = {label: curves for label, (curves, _) in found.items()}
     metrics = _choose_metrics(runs, arguments.metrics)
-    from megatron.tracking.plot import save_plot
+    placed = {label: against(arguments.x, curves, label, start) for label, (curves, start) in found.items()}
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        save_plot(runs, metrics, output, arguments.log_y)
-    except OSError as error:
-        raise UserError(f"{output} cannot be written: {error.strerror}. Choose another --output.") from None
+    from megatron.tracking.plot import draw, save_figure
+
+    save_figure(partial(draw, placed, metrics, arguments.log_y, arguments.x, arguments.smooth), output)
     for label, curves in runs.items():
         last = {name: max(curves[name].items()) for name in metrics if name in curves}
         say("\n".join([label, *(f"  {name} {value:.6g} at step {step}" for name, (step, value) in last.items())]))
@@ -44,10 +41,21 @@ def _parser() -> argparse.ArgumentParser:
         "--metrics", nargs="+", metavar="NAME", help="names or patterns such as 'valid/*'; default: the main six"
     )
     parser.add_argument("--log-y", action="store_true", help="use a logarithmic vertical axis")
+    parser.add_argument("--x", choices=LABELS, default="step", help="the horizontal axis (default: step)")
+    parser.add_argument(
+        "--smooth", type=_weight, default=0.0, metavar="W", help="of training's curves: the past's weight, such as 0.9"
+    )
     return parser
 
 
-def _read_runs(given: Path) -> dict[str, Curves]:
+def _weight(text: str) -> float:
+    if not 0 <= (weight := float(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to below 1")
+    return weight
+
+
+def _read_runs(given: Path) -> dict[str, tuple[Curves, int]]:
+    """Each run's curves, and the step that it began from."""
     path = given / FILE_NAME if given.is_dir() else given
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a run's `log_dir`, which by default is its `save` folder.")
@@ -63,7 +71,8 @@ def _read_runs(given: Path) -> dict[str, Curves]:
         more = f" and {len(unreadable) - 1} more lines" if len(unreadable) > 1 else ""
         notice(f"left out {path}:{unreadable[0]}{more}: not a whole record, as when a run is killed while writing.")
     label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
-    return {f"{label} ({run})" if len(runs) > 1 else label: curves for run, curves in runs.items()}
+    labels = {run: f"{label} ({run})" if len(runs) > 1 else label for run in runs}
+    return {labels[run]: (curves, metrics.starts.get(run, 0)) for run, curves in runs.items()}
 
 
 def _choose_metrics(runs: dict[str, Curves], patterns: list[str] | None) -> list[str]:

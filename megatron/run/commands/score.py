@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
 
         return run_as_rank(info, partial(score_as_rank, arguments))
 
-    config = LaunchConfig(num_gpus=arguments.num_gpus)
+    config = LaunchConfig(num_gpus=arguments.num_gpus or (1 if arguments.devices > 1 else None))
     if (info := current_rank(config)) is not None:
         return run_here(info)
     return launch("score", argv, config, planned_world_size(config), run_here)
@@ -64,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     group = parser.add_argument_group("running")
     group.add_argument("--num-gpus", type=positive, metavar="N", help="ranks, on CPU too (default: every GPU)")
+    group.add_argument(
+        "--devices", type=positive, default=1, metavar="N", help="GPUs for each rank's copy of the model"
+    )
     group.add_argument("--batch-size", type=positive, metavar="N", help="samples (default: by their length)")
     group.add_argument("--precision", choices=get_args(Precision), default="fp32", help="default: fp32")
     group.add_argument("--trust-code", action="store_true", help="import the classes that the checkpoint names")

@@ -14,6 +14,7 @@ from megatron.checkpoint.stored import read_shard
 from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
+from megatron.plan.continuation import planned_steps
 from megatron.run.inspection.excerpts import Report, table
 
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
@@ -47,7 +48,7 @@ def describe_checkpoint(stored: StoredModel) -> Report:
         "checkpoint": stored.source,
         "saved_steps": saved_steps(Path(stored.source).parent) if progress else [],
         "progress": progress,
-        "train_iters": stored.settings.get("train_iters"),
+        "train_iters": planned_steps(stored),
         "model": stored.config.model_dump(mode="json"),
         "parameters": sum(math.prod(spec.shape) for spec in specs.values()),
         "optimizer_states": [kind for kind in OPTIMIZER_STATES if any(stored.has(name, kind) for name in specs)],

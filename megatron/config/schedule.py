@@ -10,10 +10,15 @@ def decay_steps(schedule: ScheduleConfig, train_iters: int) -> int:
     return max(schedule.lr_decay_iters or int(train_iters * fraction), 1)
 
 
+def warmup_steps(schedule: ScheduleConfig, train_iters: int) -> float:
+    steps = schedule.warmup_iters
+    return schedule.warmup * decay_steps(schedule, train_iters) if steps is None else steps
+
+
 def learning_rate(schedule: ScheduleConfig, peak: float, train_iters: int, steps_done: int) -> float:
     """The rate of step `steps_done + 1`."""
     decay_end = decay_steps(schedule, train_iters)
-    warmup_end = schedule.warmup * decay_end
+    warmup_end = warmup_steps(schedule, train_iters)
     if warmup_end > 0 and steps_done <= warmup_end:
         return peak * min(max(steps_done, 1) / warmup_end, 1)
     progress = min((steps_done - warmup_end) / (decay_end - warmup_end), 1) if decay_end > warmup_end else 1

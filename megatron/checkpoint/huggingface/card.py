@@ -1,0 +1,118 @@
+"""An export's model card and licence files. One that somebody has written or edited is left as it is."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron.checkpoint.licence import CARD, LICENCE_FILE
+from megatron.checkpoint.opening import origin_of
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import StoredModel
+from megatron.config.cost import total_parameters
+from megatron.data.position import DataPosition
+from megatron.files import replacing
+from megatron.messages import UserError, notice
+from megatron.tracking.metrics_file import FILE_NAME, read_metrics
+
+_SEAL = "<!-- Deepy rewrites this card at the next export, unless it has been edited: {} -->\n"
+_SETTINGS = """num_layers hidden_size num_attention_heads seq_length train_impl lora_rank optimizer weight_decay
+    lr_decay_style min_lr cooldown_iters mup_base precision seed"""
+_SCORE = re.compile(r"eval/.*|(valid|test)/(loss|bits_per_byte|accuracy)")
+
+
+def write_card(stored: StoredModel, folder: Path, adapter: bool) -> None:
+    origin = origin_of(stored)
+    for name, text in origin.licence.files.items() if origin else ():
+        if LICENCE_FILE.fullmatch(name):  # a checkpoint may come from anyone
+            _write(folder / name, text, may_replace=False)
+    text = "\n".join([*_head(stored, adapter), *_body(stored, folder.resolve().name), ""])
+    path = folder / CARD
+    old, mark, seal = path.read_text("utf-8", "replace").rpartition("<!--") if path.is_file() else ("", "", "")
+    _write(path, text + _seal(text), may_replace=mark + seal == _seal(old))
+
+
+def _seal(text: str) -> str:
+    return _SEAL.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16])
+
+
+def _write(path: Path, text: str, may_replace: bool) -> None:
+    data = text.encode(errors="replace")
+    if may_replace or not path.exists():
+        with replacing(path) as file:
+            file.write(data)
+    elif path.is_dir() or path.read_bytes() != data:
+        notice(f"{path} is not Deepy's own, so it stays as it is. Check that it is true of this model.")
+
+
+def _head(stored: StoredModel, adapter: bool) -> list[str]:
+    origin = origin_of(stored)
+    metadata: dict[str, Any] = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-classification" if stored.config.reward_head else "text-generation",
+        "tags": ["deepy"],
+        **({"base_model": origin.name.partition("@")[0]} if origin and origin.commit else {}),
+        **(origin.licence.metadata if origin else {}),
+    }
+    return ["---", yaml.safe_dump(metadata, sort_keys=False).rstrip(), "---", ""]
+
+
+def _body(stored: StoredModel, title: str) -> Iterator[str]:
+    origin, progress, settings = origin_of(stored), stored.progress, stored.settings
+    yield f"# {_code(title)}\n"
+    size = total_parameters(stored.config.without_adapters())
+    yield f"A model of {size:,} parameters, exported by Deepy.\n"
+    if origin:
+        base = f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
+        yield f"It comes from {_code(base)}, whose licence applies to it too.\n"
+    elif settings.get("finetune") and settings.get("load"):
+        yield f"It began from the weights of {_code(Path(settings['load']).name)}.\n"
+    if isinstance(stored, DeepyCheckpoint) and (shares := stored.manifest.averaged):
+        parts = {"/".join(Path(source).parts[-2:]): f"{share:.3g}" for source, share in shares.items()}
+        yield from _table("Averaged checkpoints", ("checkpoint", "share"), parts)
+    if progress and (length := settings.get("seq_length")):
+        tokens = progress.samples_consumed * length
+        yield f"It trained for {progress.step:,} steps, on samples that hold {tokens:,} tokens, with any padding.\n"
+        if progress.data_position:
+            yield from _table("Data", ("dataset", "tokens"), _tokens_by_source(progress.data_position, length))
+    chosen = {key: _code(json.dumps(settings[key])) for key in _SETTINGS.split() if settings.get(key) is not None}
+    yield from _table("Settings", ("key", "value"), chosen)
+    yield from _table("Scores", ("metric", "value"), _scores(stored))
+
+
+def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, str]:
+    """By the file's name alone, since a card gets published."""
+    position, totals = DataPosition.from_json(stored), dict[str, int]()
+    for source, samples in zip(position.sources, position.consumed, strict=True):
+        totals[Path(source.name).name] = totals.get(Path(source.name).name, 0) + samples * length
+    return {name: f"{tokens:,}" for name, tokens in totals.items()}
+
+
+def _scores(stored: StoredModel) -> dict[str, str]:
+    """What the run recorded at this very step. A log that several runs share does not tell which one this is."""
+    run = Path(stored.source).parent
+    try:
+        runs = read_metrics(Path(stored.settings.get("log_dir") or run) / FILE_NAME).runs
+        curves = runs[json.loads((run / "run.json").read_bytes())["id"]]
+    except (UserError, OSError, ValueError, KeyError, TypeError):
+        return {}
+    step = stored.progress.step if stored.progress else -1
+    values = {name: curve[step] for name, curve in curves.items() if _SCORE.fullmatch(name) and step in curve}
+    return {name: f"{value:.4f}" for name, value in values.items() if math.isfinite(value)}
+
+
+def _table(title: str, header: tuple[str, str], rows: Mapping[str, str]) -> Iterator[str]:
+    if rows:
+        yield f"## {title}\n\n| {header[0]} | {header[1]} |\n|---|---|"
+        yield from (f"| {_code(name)} | {value} |" for name, value in rows.items())
+        yield ""
+
+
+def _code(text: str) -> str:
+    """Users' text, in which Markdown and HTML then mean nothing."""
+    return "`" + re.sub(r"[`|\x00-\x1f]", " ", text) + "`"

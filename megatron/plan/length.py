@@ -1,0 +1,65 @@
+"""The step at which a run ends, where the config gives a cooldown or a number of tokens."""
+
+from typing import TYPE_CHECKING
+
+from megatron.config.optimizer import ScheduleConfig
+from megatron.config.root import RunConfig
+from megatron.config.schedule import learning_rate
+from megatron.config.training import TrainingConfig
+from megatron.messages import UserError
+from megatron.plan.continuation import planned_steps, stored_peak, stored_schedule, with_peak
+
+if TYPE_CHECKING:
+    from megatron.checkpoint import Progress, StoredModel
+
+
+def in_steps(config: RunConfig, progress: "Progress | None", global_batch: int) -> TrainingConfig:
+    """With `train_tokens` as `train_iters`. It counts the samples read so far, whatever their batch size was."""
+    training, length = config.training, config.data.seq_length
+    if not (training.train_tokens and length):
+        return training
+    step, samples = (progress.step, progress.samples_consumed) if progress else (0, 0)
+    steps_left = -((samples * length - training.train_tokens) // (global_batch * length))
+    return training.model_copy(update={"train_iters": max(step + steps_left, 1), "train_tokens": None})
+
+
+def as_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool, notices: list[str]) -> RunConfig:
+    """With the schedule and the length that `cooldown_iters` stands for. Its checkpoints then hold those."""
+    steps, floor = config.schedule.cooldown_iters or 0, config.schedule.min_lr
+    if not (stored and stored.progress and stored.progress.data_position):
+        raise UserError(
+            "`cooldown_iters` goes on from a checkpoint that Deepy has trained. Name its run in `load`, "
+            "without `finetune`."
+        )
+    start, planned, rate = stored.progress.step, planned_steps(stored) or 1, stored_peak(stored, 0.0)
+    before = stored_schedule(stored)
+    if resuming and before.cooldown_iters:
+        start = planned - before.cooldown_iters
+    else:
+        share = before.warmup if stored.progress.warmup is None else stored.progress.warmup
+        rate = learning_rate(before.model_copy(update={"warmup": share}), rate, planned, start)
+    if rate <= floor:
+        raise UserError(
+            f"the learning rate of {stored.source} is {rate:.3g}, so it cannot fall to `min_lr` {floor:g}. "
+            "Choose an earlier step with `iteration`, or lower `min_lr`."
+        )
+    end = start + steps
+    notices.append(
+        f"cooling down: the rate falls from the checkpoint's {rate:.3g} after step {start} to {floor:g} after step "
+        f"{end}. The config's own peak rate, schedule and length are not used."
+    )
+    schedule = ScheduleConfig(
+        lr_decay_style="wsd",
+        wsd_decay_fraction=steps / end,
+        warmup=0,
+        min_lr=floor,
+        cooldown_iters=steps,
+        override_lr_scheduler=True,
+    )
+    training = config.training.model_copy(update={"train_iters": end, "train_epochs": None, "train_tokens": None})
+    return with_peak(config, rate).model_copy(update={"schedule": schedule, "training": training})
+
+
+def starts_cooldown(config: RunConfig, progress: "Progress | None") -> bool:
+    steps = config.schedule.cooldown_iters
+    return bool(steps and progress and progress.step + steps == config.training.train_iters)

@@ -1,0 +1,48 @@
+"""`deepy average`: write the mean of several checkpoints as a model."""
+
+import argparse
+import math
+
+from megatron.checkpoint import StoredModel, open_model
+from megatron.checkpoint.averaging import average
+from megatron.checkpoint.folders import steps_up_to_latest
+from megatron.config.custom import allow
+from megatron.config.paths import local_path
+from megatron.messages import UserError, say
+from megatron.run.arguments import Parser
+
+
+def main(argv: list[str]) -> None:
+    args = _parser().parse_args(argv)
+    models = [model for name in args.models for model in _open(name, args.last)]
+    if len(models) < 2:
+        raise UserError("a mean takes two models or more. For the checkpoints of one run, add --last N.")
+    weights = args.weights or [1.0] * len(models)
+    if len(weights) != len(models) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise UserError(f"--weights needs {len(models)} numbers that are not negative, and not all 0.")
+    if args.trust_code:
+        allow(models[-1].config.custom_code)
+    shares = [weight / sum(weights) for weight in weights]
+    average(models, shares, args.output)
+    lines = (f"  {share:.3f} x {model.source}" for share, model in zip(shares, models, strict=True))
+    say("\n".join([f"wrote {args.output}, the mean of", *lines]))
+
+
+def _open(name: str, last: int | None) -> list[StoredModel]:
+    if last is None:
+        return [open_model(name)]
+    steps = steps_up_to_latest(local_path(name))
+    if not 0 < last <= len(steps):
+        raise UserError(f"--last is {last}, and {name} holds {len(steps)} checkpoints. Name a run that has enough.")
+    return [open_model(name, step) for step in steps[-last:]]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy average", description="Write the mean of several checkpoints as a model.")
+    add = parser.add_argument
+    add("models", nargs="+", metavar="CHECKPOINT", help="runs, their global_step folders, or Hugging Face models")
+    add("--output", required=True, type=local_path, metavar="DIR", help="a new folder")
+    add("--last", type=int, metavar="N", help="take this many of each run's checkpoints, up to its latest")
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each checkpoint (default: equal)")
+    add("--trust-code", action="store_true", help="import the classes that the checkpoints name")
+    return parser

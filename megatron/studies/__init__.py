@@ -1,0 +1,1 @@
+"""Questions that take several runs: sweeps, and the coordinate check."""

@@ -1,0 +1,130 @@
+"""Scores on lm-evaluation-harness's tasks, from the weights that are being trained.
+
+Rank 0 runs the harness, and tells the others each list of requests. All then answer it together.
+"""
+
+import random
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from megatron.config.root import RunConfig
+from megatron.engine.engine import DTYPES, Engine
+from megatron.infer.defaults import ModelDefaults
+from megatron.infer.one_device import DEFAULT_BATCH_SIZE, for_inference
+from megatron.infer.stages import OnRanks
+from megatron.messages import UserError, import_extra, notice
+from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import Axis
+from megatron.parallel.randomness import keeping_torch_state
+from megatron.tokenizer import Tokenizer
+
+_REQUESTS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
+
+
+class _Stopped(UserError):
+    pass
+
+
+class TaskScores:
+    """All ranks make the same calls. The tasks are loaded at once, so that a mistake in one costs no training."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        config: RunConfig,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        defaults: ModelDefaults,
+        ranks: HostGroup,
+    ) -> None:
+        import_extra("lm_eval", "eval", "`eval_tasks_interval`")
+        from megatron.infer.tasks import load_tasks
+
+        self._config, self._tokenizer, self._defaults, self._ranks = config, tokenizer, defaults, ranks
+        self._folder, self._stage = stack.enter_context(tempfile.TemporaryDirectory()), _for_any_length(engine)
+        self.rising: set[str] = set()
+        """The scores of which more is better."""
+        tokenizer.save_huggingface(Path(self._folder))
+        problem = None
+        try:
+            if ranks.rank == 0:
+                metadata = dict.fromkeys(("pretrained", "tokenizer"), self._folder)
+                self._manager, self._tasks = load_tasks(config.evaluation.task_names, (), metadata)
+        except UserError as error:
+            problem = str(error)
+        if problem := ranks.gather(problem)[0]:
+            raise UserError(problem)
+
+    def measure(self, must_stop: Callable[[], bool]) -> dict[str, float] | None:
+        """None if `must_stop`, which is asked before each pass, says so."""
+        from megatron.infer.harness import HarnessModel
+
+        def before_pass() -> None:
+            if must_stop():
+                raise _Stopped
+
+        training = self._config.training
+        model = OnRanks(self._stage, DTYPES[self._config.compute.precision], before_pass)
+        batch_size = training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
+        answers = HarnessModel(model, self._tokenizer, Path(self._folder), self._defaults, batch_size, training.seed)
+        with ExitStack() as stack:  # the harness seeds every generator
+            stack.enter_context(keeping_torch_state())
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            outcome = self._lead(answers) if self._ranks.rank == 0 else self._follow(answers)
+        self.rising = set(outcome["rising"])
+        return outcome["scores"]
+
+    def _lead(self, answers: Any) -> dict[str, Any]:
+        from lm_eval import simple_evaluate
+
+        from megatron.infer.tasks import named_scores
+
+        def announced(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
+            self._ranks.gather({"kind": kind, "requests": [request.args for request in requests]})
+            return answer(requests)
+
+        for kind in _REQUESTS:
+            setattr(answers, kind, partial(announced, kind, getattr(answers, kind)))
+        keys = self._config.evaluation
+        outcome: dict[str, Any] = {"scores": {}, "rising": []}
+        try:
+            results = simple_evaluate(
+                model=answers,
+                tasks=self._tasks,
+                task_manager=self._manager,
+                num_fewshot=keys.eval_num_fewshot,
+                limit=keys.eval_tasks_limit,
+                log_samples=False,
+                bootstrap_iters=0,
+            )
+            outcome["scores"], outcome["rising"] = named_scores(results)
+        except _Stopped:
+            outcome["scores"] = None
+        except (UserError, AssertionError, ValueError) as error:  # the last two are the harness's refusals
+            notice(f"warning: this step has no scores, and training goes on: {error}")
+        return self._ranks.gather(outcome)[0]
+
+    def _follow(self, answers: Any) -> dict[str, Any]:
+        while "kind" in (told := self._ranks.gather(None)[0]):
+            with suppress(UserError, AssertionError, ValueError):  # rank 0 meets the same, and reports it
+                getattr(answers, told["kind"])([SimpleNamespace(args=args) for args in told["requests"]])
+        return told
+
+
+def _for_any_length(engine: Engine) -> LanguageModel:
+    """This rank's part of the model on the same weights, without the splits that need a sequence of full length."""
+    trained = engine.model
+    mesh = replace(engine.mesh, context=Axis(), sequence_parallel=False)
+    model = LanguageModel(trained.config, for_inference(trained.compute), mesh)
+    shared = trained.canonical_parameters()
+    return model.materialize(lambda name, _: shared[name], engine.device, shared=shared).eval()
