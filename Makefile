@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet -c requirements/constraints.txt
 SOURCES := pyproject.toml setup.py megatron/data/helpers.cpp $(wildcard requirements/*.txt)
-TESTED_EXTRAS := comet,dev,data,datasets,eval,map,nomic,plot,score,tiktoken,wandb
+TESTED_EXTRAS := comet,dev,data,datasets,eval,map,nomic,plot,s3,score,tiktoken,wandb
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 # CUDA builds of torch, each in a folder of its own. First on PYTHONPATH, one replaces .venv's torch.
 OLDEST_TORCH_VERSION := 2.11.0
@@ -29,7 +29,7 @@ lint: .venv/.installed-dev
 test: .venv/.installed-dev
 	$(PYTEST)
 
-test-extended: .venv/.installed-dev
+test-extended: .venv/.installed-dev build/minio
 	$(PYTEST) -m extended
 
 test-gpu: .venv/.installed-dev
@@ -58,6 +58,10 @@ lock:
 	rm -rf build/lock && $(PYTHON) -m venv build/lock
 	build/lock/bin/python -m pip install --quiet --no-compile $$(grep ^torch== requirements/constraints.txt) ".[$(TESTED_EXTRAS)]"
 	build/lock/bin/python -m pip freeze | grep -v -E '^(deepy|triton|nvidia-|cuda-|setuptools)' | sed 's/+.*//' > requirements/constraints.txt
+
+# A real S3 server. Without micromamba, its tests are skipped.
+build/minio:
+	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge minio-server; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

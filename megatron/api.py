@@ -174,8 +174,9 @@ def _plain(value: Any) -> Any:
 
 
 def _curves(log_dir: object) -> dict[str, dict[int, float]]:
+    from megatron.plan.run_bucket import folder_on_disk
     from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
-    if not (path := local_path(str(log_dir)) / FILE_NAME).exists():
+    if not (path := folder_on_disk(os.path.expanduser(str(log_dir))) / FILE_NAME).exists():
         return {}
     return next(reversed(read_metrics(path).runs.values()), {})

@@ -11,6 +11,11 @@ settings.load_profile("quick")
 
 # The models are tiny and the test workers already fill the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# No test reaches a real bucket, or asks a cloud's metadata service for credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
 
 
 def pytest_configure(config):

@@ -1,11 +1,11 @@
 """`best.json` in a run's folder, which names the checkpoint with the best value of a metric."""
 
-from pathlib import Path
-
 from pydantic import BaseModel, ValidationError
 
-from megatron.files import read_json, replacing
+from megatron.files import read_json
 from megatron.messages import UserError
+from megatron.storage.fetching import fetch_file
+from megatron.storage.place import Place, write_whole
 
 BEST_FILE = "best.json"
 VERSION = 1
@@ -18,10 +18,10 @@ class Best(BaseModel):
     value: float
 
 
-def read_best(run: Path) -> Best | None:
-    if not (path := run / BEST_FILE).exists():
+def read_best(run: Place) -> Best | None:
+    if not (path := run / BEST_FILE).is_file():
         return None
-    if (content := read_json(path)).get("version") != VERSION:
+    if (content := read_json(fetch_file(path))).get("version") != VERSION:
         raise UserError(f"{path} has format {content.get('version')!r}. Upgrade Deepy to read it.")
     try:
         return Best.model_validate(content)
@@ -29,6 +29,5 @@ def read_best(run: Path) -> Best | None:
         raise UserError(f"{path} is damaged. Remove it, and the run keeps its best checkpoint from now on.") from None
 
 
-def write_best(run: Path, best: Best) -> None:
-    with replacing(run / BEST_FILE) as file:
-        file.write(best.model_dump_json().encode())
+def write_best(run: Place, best: Best) -> None:
+    write_whole(run / BEST_FILE, best.model_dump_json().encode())

@@ -1,34 +1,46 @@
 """A run's folder: `global_step<n>` folders and a `latest` file. Deepy and GPT-NeoX lay it out alike."""
 
 import re
-from pathlib import Path
+from typing import TypeVar, cast
 
 from megatron.messages import UserError, notice
+from megatron.storage.place import BucketPath, Place, names_in
 
 LATEST = "latest"
 UNFINISHED = ".unfinished-"
+INCOMPLETE = ".incomplete"
+"""In a bucket, a folder does not count while a file with this ending stands beside it."""
 _STEP_FOLDER = re.compile(r"global_step(\d+)")
+_SET_ASIDE = re.compile(r"global_step(\d+)(\.replaced\d+)?")
+_Run = TypeVar("_Run", bound=Place)
 
 
-def step_folder(run: Path, step: int) -> Path:
-    return run / f"global_step{step}"
+def step_folder(run: _Run, step: int) -> _Run:
+    return cast(_Run, run / f"global_step{step}")
 
 
-def saved_steps(run: Path) -> list[int]:
-    names = (path.name for path in run.iterdir() if path.is_dir()) if run.is_dir() else ()
-    return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, names) if match)
+def saved_steps(run: Place) -> list[int]:
+    return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, _whole_folders(run)) if match)
 
 
-def find_step_folder(run: Path, iteration: int | None = None) -> Path | None:
+def _whole_folders(run: Place) -> set[str]:
+    names = set(names_in(run))
+    whole = {name for name in names if _SET_ASIDE.fullmatch(name) and name + INCOMPLETE not in names}
+    return whole if isinstance(run, BucketPath) else {name for name in whole if (run / name).is_dir()}
+
+
+def named_latest(run: Place) -> str | None:
+    return (run / LATEST).read_bytes().decode("utf-8-sig", "replace").strip() if (run / LATEST).is_file() else None
+
+
+def find_step_folder(run: _Run, iteration: int | None = None) -> _Run | None:
     """The folder of `iteration`, or else the one that `latest` names. None if the run has no checkpoint."""
     steps = saved_steps(run)
-    if iteration is None and (run / LATEST).is_file():
-        name = (run / LATEST).read_text("utf-8-sig", "replace").strip()
-        match = _STEP_FOLDER.fullmatch(name)
-        if match is None or int(match[1]) not in steps:
+    if iteration is None and (name := named_latest(run)) is not None:
+        if name not in _whole_folders(run):
             remedy = f"Set iteration: {steps[-1]} to use the newest one." if steps else "Remove it to start afresh."
             raise UserError(f"{run / LATEST} names {name[:60]!r}, which is not a checkpoint there. {remedy}")
-        return run / name
+        return cast(_Run, run / name)
     if not steps:
         return None
     if iteration is not None and iteration not in steps:
@@ -38,13 +50,13 @@ def find_step_folder(run: Path, iteration: int | None = None) -> Path | None:
     return step_folder(run, steps[-1] if iteration is None else iteration)
 
 
-def steps_up_to_latest(run: Path) -> list[int]:
+def steps_up_to_latest(run: Place) -> list[int]:
     """Later ones are left from before the run went back."""
-    latest = find_step_folder(run)
-    return [step for step in saved_steps(run) if latest and step <= int(latest.name.removeprefix("global_step"))]
+    latest = (folder := find_step_folder(run)) and _SET_ASIDE.fullmatch(folder.name)
+    return [step for step in saved_steps(run) if latest and step <= int(latest[1])]
 
 
-def offer_previous(folder: Path) -> str:
+def offer_previous(folder: Place) -> str:
     """The remedy for a checkpoint that cannot be read."""
     match = _STEP_FOLDER.fullmatch(folder.name)
     earlier = [step for step in saved_steps(folder.parent) if match and step < int(match[1])]

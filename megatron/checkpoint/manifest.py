@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -11,11 +12,16 @@ from megatron.checkpoint.folders import offer_previous
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import Progress
 from megatron.messages import UserError
+from megatron.storage.place import Place
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 FORMAT = "deepy-checkpoint"
 VERSION = 1
+
+
+class UnreadableError(UserError):
+    """The checkpoint itself is at fault, and not the way to it."""
 
 
 class Piece(BaseModel):
@@ -29,6 +35,8 @@ class Piece(BaseModel):
     stop: int = 0
     offset: int = 0
     count: int
+    crc32: tuple[int, ...] = ()
+    """Of its bytes, for each of the tensor's kinds. With these, a piece is checked without the rest of its file."""
 
 
 class TensorEntry(BaseModel):
@@ -65,16 +73,17 @@ def tensor_file(kind: str, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"
 
 
-def describe_file(path: Path) -> FileEntry:
+def describe_file(path: Place) -> FileEntry:
     with path.open("rb") as file:
-        return FileEntry(bytes=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+        digest = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
+        return FileEntry(bytes=file.tell(), sha256=digest)
 
 
-def damaged(folder: Path, file: str, problem: str) -> UserError:
-    return UserError(f"the checkpoint {folder} is damaged: {file} {problem}.\n{offer_previous(folder)}")
+def damaged(folder: Place, file: str, problem: str) -> UserError:
+    return UnreadableError(f"the checkpoint {folder} is damaged: {file} {problem}.\n{offer_previous(folder)}")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Place) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -82,7 +91,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise damaged(folder, MANIFEST, "is not a Deepy manifest")
     if isinstance(content.get("version"), int) and content["version"] > VERSION:
-        raise UserError(
+        raise UnreadableError(
             f"{folder} has checkpoint format {content['version']}, and this Deepy reads up to {VERSION}. Upgrade Deepy."
         )
     if content.pop("sha256", None) != _digest(content):

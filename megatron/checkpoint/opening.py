@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.best import read_best
+from megatron.checkpoint.bucket_reader import BucketCheckpoint
 from megatron.checkpoint.folders import find_step_folder, step_folder
 from megatron.checkpoint.huggingface.adapter_reader import AdaptedModel, read_adapter_config
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
@@ -19,6 +20,8 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.storage.fetching import fetch_folder
+from megatron.storage.place import BucketPath, Place, names_in, place
 from megatron.tokenizer.repository import HUB_NAME, Repository
 
 _KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
@@ -36,7 +39,7 @@ def open_model(
     The flat config keys in `fallback` describe a GPT-NeoX checkpoint that has no configs/ folder, and those in
     `overrides` correct one that has. Other models need neither.
     """
-    path = local_path(name)
+    path = place(name)
     try:
         stored = _open(str(name), path, iteration, fallback or {}, overrides or {})
     except OSError as error:
@@ -45,11 +48,11 @@ def open_model(
         holds = f"step {stored.progress.step}" if stored.progress else "one model, without steps"
         raise UserError(f"step {iteration} was asked for, and {stored.source} holds {holds}. Remove `iteration`.")
     if stored.progress and stored.progress.diverged:
-        _warn_of_divergence(Path(stored.source), stored.progress.step)
+        _warn_of_divergence(place(stored.source), stored.progress.step)
     return stored
 
 
-def _warn_of_divergence(folder: Path, step: int) -> None:
+def _warn_of_divergence(folder: Place, step: int) -> None:
     sound = last_sound_step(folder.parent, step)
     other = "" if sound is None else f" The last sound checkpoint is {step_folder(folder.parent, sound)}."
     notice(f"warning: the weights of {folder} have diverged.{other}")
@@ -63,10 +66,12 @@ def origin_of(stored: StoredModel) -> Origin | None:
 
 
 def _open(
-    name: str, path: Path, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
+    name: str, path: Place, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> StoredModel:
-    if path.name == "best" and not path.exists() and (best := read_best(path.parent)):
+    if path.name == "best" and not names_in(path) and (best := read_best(path.parent)):
         path = step_folder(path.parent, best.step)
+    if isinstance(path, BucketPath):
+        return _open_in_bucket(find_step_folder(path, iteration) or path, fallback, overrides)
     if not path.exists():
         if _could_be_hub_id(name):
             return _of_hugging_face(Repository(name, on_hub=True))
@@ -82,6 +87,20 @@ def _open(
     if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
         return _of_hugging_face(Repository(str(folder)))
     raise UserError(f"{folder} holds no model: no global_step folder, {MANIFEST} or {CONFIG}. Name {_KINDS}.")
+
+
+def _open_in_bucket(folder: BucketPath, fallback: Mapping[str, Any], overrides: Mapping[str, Any]) -> StoredModel:
+    """Deepy's own checkpoints are read in place. Other models are fetched."""
+    names = folder.names()
+    if MANIFEST in names or any(name.startswith("weights-") for name in names):
+        return BucketCheckpoint(folder)
+    is_model = {CONFIG, ADAPTER_CONFIG} & set(names) or any(name.endswith("model_states.pt") for name in names)
+    if not (copy := fetch_folder(folder) if is_model else None):
+        folder.require_bucket()
+        raise UserError(f"{folder} holds no model: no global_step folder, {MANIFEST} or {CONFIG}. Name {_KINDS}.")
+    stored = _open(str(copy), copy, None, fallback, overrides)
+    stored.source = str(folder)
+    return stored
 
 
 def _of_hugging_face(files: Repository) -> HuggingFaceModel:

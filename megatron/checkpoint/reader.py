@@ -1,7 +1,7 @@
 """Reads a Deepy checkpoint, whatever layout wrote it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,15 @@ from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.config.model import ModelConfig
 from megatron.config.report import show
 from megatron.messages import UserError
+from megatron.parallel.shard import ShardSpec
+from megatron.storage.place import Place
 from megatron.tokenizer import Tokenizer, load_tokenizer
 
 
 class DeepyCheckpoint:
     """A StoredModel. No file is used before its checksum has been checked."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
         self.source = str(folder)
         self.manifest = read_manifest(folder)
@@ -42,7 +44,19 @@ class DeepyCheckpoint:
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
         return name in self.manifest.tensors and kind in self.manifest.tensors[name].kinds
 
+    @property
+    def checks_pieces(self) -> bool:
+        """Whether a tensor's file can be read from without being verified whole."""
+        return False
+
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        return self._assemble(name, kind, lambda piece: True)
+
+    def read_for(self, name: str, kind: str, spec: ShardSpec, elements: range) -> Tensor:
+        """Pieces that hold none of these elements of the slice are not read, and are NaN."""
+        return self._assemble(name, kind, lambda piece: _may_overlap(piece, spec, elements))
+
+    def _assemble(self, name: str, kind: str, is_wanted: Callable[[Piece], bool]) -> Tensor:
         entry = self.manifest.tensors[name]
         if sum(piece.count for piece in entry.pieces) != math.prod(entry.shape):
             raise damaged(self.folder, MANIFEST, f"does not cover all of {name}")
@@ -51,11 +65,11 @@ class DeepyCheckpoint:
             slices.setdefault(piece.start, []).append(piece)
         dim = entry.pieces[0].dim
         if dim is None:
-            return self._join(name, kind, slices[0]).view(entry.shape)
+            return self._join(name, kind, slices[0], is_wanted).view(entry.shape)
         full = torch.empty(entry.shape)
         for start, pieces in slices.items():
             target = full.narrow(dim, start, pieces[0].stop - start)
-            target.copy_(self._join(name, kind, pieces).view(target.shape))
+            target.copy_(self._join(name, kind, pieces, is_wanted).view(target.shape))
         return full
 
     def tokenizer(self) -> Tokenizer | None:
@@ -63,9 +77,12 @@ class DeepyCheckpoint:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        files = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER_FOLDER}/")]
-        self.verify(files)
-        return load_tokenizer(self.folder / TOKENIZER_FOLDER) if files else None
+        self.verify(files := self._tokenizer_files)
+        return load_tokenizer(Path(self.source, TOKENIZER_FOLDER)) if files else None
+
+    @property
+    def _tokenizer_files(self) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{TOKENIZER_FOLDER}/")]
 
     def verify(self, files: Iterable[str] | None = None) -> None:
         """Check these files, by default all, against the manifest."""
@@ -93,15 +110,26 @@ class DeepyCheckpoint:
         named = ", ".join(f"`{key}: {show(self.settings.get(key))}`" for key in lacking)
         raise UserError(f"the model in {self.folder} needs {named}, which this Deepy does not have. Upgrade Deepy.")
 
-    def _join(self, name: str, kind: str, pieces: list[Piece]) -> Tensor:
-        parts = [self._read_piece(name, tensor_file(kind, piece.rank)) for piece in pieces]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def _join(self, name: str, kind: str, pieces: list[Piece], is_wanted: Callable[[Piece], bool]) -> Tensor:
+        parts = [
+            self._read_piece(name, kind, piece) if is_wanted(piece) else torch.tensor(math.nan).expand(piece.count)
+            for piece in pieces
+        ]
+        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
-    def _read_piece(self, name: str, file: str) -> Tensor:
-        self.verify([file])
+    def _read_piece(self, name: str, kind: str, piece: Piece) -> Tensor:
+        self.verify([file := tensor_file(kind, piece.rank)])
         # Opened anew each time, so that the pages of tensors read earlier do not stay mapped.
         try:
-            with safe_open(self.folder / file, framework="pt") as tensors:
+            with safe_open(Path(self.source, file), framework="pt") as tensors:
                 return tensors.get_tensor(name).flatten()
         except SafetensorError as error:
             raise damaged(self.folder, file, f"cannot be read ({error})") from None
+
+
+def _may_overlap(piece: Piece, spec: ShardSpec, elements: range) -> bool:
+    if piece.dim != spec.dim:
+        return True
+    if piece.dim is None or (piece.start, piece.stop) == (spec.start, spec.stop):
+        return piece.offset < elements.stop and elements.start < piece.offset + piece.count
+    return piece.start < spec.stop and spec.start < piece.stop

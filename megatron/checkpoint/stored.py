@@ -86,10 +86,16 @@ def underneath(stored: StoredModel) -> StoredModel:
     return underneath(stored.stored) if isinstance(stored, View) else stored
 
 
-def read_shard(stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS) -> Tensor:
+def read_shard(
+    stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS, elements: range | None = None
+) -> Tensor:
+    """With `elements`, only that flat range of the result is sure to be filled."""
     if not stored.has(name, kind):
         raise UserError(f"{stored.source} has no {kind} for {name}, which this model needs.")
-    full = stored.read(name, kind)
+    if read_for := getattr(stored, "read_for", None):
+        full = read_for(name, kind, spec, range(spec.local_size) if elements is None else elements)
+    else:
+        full = stored.read(name, kind)
     if full.shape != spec.shape:
         raise UserError(f"{stored.source}: {name} has shape {tuple(full.shape)}, and this model needs {spec.shape}.")
     return spec.slice(full)

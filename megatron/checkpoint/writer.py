@@ -3,7 +3,8 @@
 import errno
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -32,6 +33,7 @@ from megatron.config.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shard import ShardSpec
+from megatron.storage.place import BucketError, Place
 from megatron.tokenizer import Tokenizer
 
 # What file systems answer when they have no such thing as a sync, as SMB has none for folders.
@@ -71,6 +73,31 @@ class RunDescription:
     origin: Origin | None = None
 
 
+@dataclass(frozen=True)
+class Together:
+    """The steps of a save. If one fails on any rank, all raise."""
+
+    ranks: HostGroup | None
+    final: Place
+
+    def each(self, action: Callable[[], Any]) -> list[Any]:
+        try:
+            result = {"value": action()}
+        except (OSError, SafetensorError, BucketError) as error:
+            result = {"error": f"{str(error).rstrip('.')} (rank {self._rank})"}
+        results = self.ranks.gather(result) if self.ranks else [result]
+        if errors := [result["error"] for result in results if "error" in result]:
+            raise SaveError(f"could not save {self.final}: {errors[0]}. Earlier checkpoints are untouched.")
+        return [result["value"] for result in results]
+
+    def first(self, action: Callable[[], Any]) -> Any:
+        return self.each(action if self._rank == 0 else lambda: None)[0]
+
+    @property
+    def _rank(self) -> int:
+        return self.ranks.rank if self.ranks else 0
+
+
 def save_checkpoint(
     run: Path,
     fragments: Sequence[Fragment],
@@ -80,27 +107,15 @@ def save_checkpoint(
 ) -> Path:
     """Every rank must call this. `run` must be on a file system that they share."""
     final = step_folder(run, progress.step)
-    staging = run / f"{UNFINISHED}{final.name}"
-
-    def together(action: Any, first_rank_only: bool = False) -> list[Any]:
-        result: dict[str, Any] = {}
-        try:
-            if ranks.rank == 0 or not first_rank_only:
-                result["value"] = action()
-        except (OSError, SafetensorError) as error:
-            result["error"] = f"{error} (rank {ranks.rank})"
-        results = ranks.gather(result)
-        if errors := [result["error"] for result in results if "error" in result]:
-            if ranks.rank == 0:
-                shutil.rmtree(staging, ignore_errors=True)
-            raise SaveError(f"could not save {final}: {errors[0]}. Earlier checkpoints are untouched.")
-        return [result.get("value") for result in results]
-
-    together(lambda: _prepare(run, staging), first_rank_only=True)
-    parts = together(lambda: _write_fragments(staging, fragments, ranks.rank))
-    together(
-        lambda: _publish(staging, final, describe_folder(staging, parts, progress, description)), first_rank_only=True
-    )
+    staging, together = run / f"{UNFINISHED}{final.name}", Together(ranks, final)
+    try:
+        together.first(lambda: _prepare(run, staging))
+        parts = together.each(lambda: write_fragments(staging, fragments, ranks.rank))
+        together.first(lambda: _publish(staging, final, describe_folder(staging, parts, progress, description)))
+    except SaveError:
+        if ranks.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
     return final
 
 
@@ -110,24 +125,32 @@ def _prepare(run: Path, staging: Path) -> None:
     staging.mkdir(parents=True)
 
 
-def _write_fragments(staging: Path, fragments: Sequence[Fragment], rank: int) -> dict[str, Any]:
+def write_fragments(staging: Path, fragments: Sequence[Fragment], rank: int) -> dict[str, Any]:
     if not staging.is_dir():
         raise OSError(f"{staging} is not visible here; `save` must be on a file system that all nodes share")
-    files = {}
+    files, checksums = {}, {}
     for kind in sorted({kind for fragment in fragments for kind in fragment.tensors}):
         path = staging / tensor_file(kind, rank)
-        save_file({part.name: _storable(part, kind) for part in fragments if kind in part.tensors}, path)
+        save_file(values := {part.name: _storable(part, kind) for part in fragments if kind in part.tensors}, path)
+        checksums[kind] = {name: zlib.crc32(value.numpy().data) for name, value in values.items()}
+        del values  # before the next kind is copied from the device
         # safetensors writes through a private temporary file, which teammates could not read.
         with suppress(OSError):  # an SMB mount sets the modes itself
             path.chmod(staging.stat().st_mode & 0o666)
         files[path.name] = _seal(path).model_dump()
     tensors = {}
     for fragment in fragments:
-        spec = fragment.spec
+        spec, kinds = fragment.spec, tuple(sorted(fragment.tensors))
         piece = Piece(
-            rank=rank, dim=spec.dim, start=spec.start, stop=spec.stop, offset=fragment.offset, count=fragment.count
+            rank=rank,
+            dim=spec.dim,
+            start=spec.start,
+            stop=spec.stop,
+            offset=fragment.offset,
+            count=fragment.count,
+            crc32=tuple(checksums[kind][fragment.name] for kind in kinds),
         )
-        entry = TensorEntry(shape=spec.shape, kinds=tuple(sorted(fragment.tensors)), pieces=[piece])
+        entry = TensorEntry(shape=spec.shape, kinds=kinds, pieces=[piece])
         tensors[fragment.name] = entry.model_dump(mode="json")
     return {"files": files, "tensors": tensors}
 

@@ -155,10 +155,9 @@ GMLP = "gMLP"
 NVME = "offload to NVMe (`device: cpu` works)"
 PARTIAL_OFFLOAD = "partial offload"
 AUTOTUNING = "DeepSpeed's autotuning (`deepy check --gpu-memory` proposes a layout)"
-S3_UPLOAD = "uploading checkpoints to S3"
 LOGITS = "returning logits from generation"
 # Without one of these the same model is trained. Only then may a refusal say to remove the key.
-DISPENSABLE = (NVME, PARTIAL_OFFLOAD, AUTOTUNING, S3_UPLOAD, LOGITS)
+DISPENSABLE = (NVME, PARTIAL_OFFLOAD, AUTOTUNING, LOGITS)
 
 REFUSED: dict[str, dict[str, Any]] = {
     GMLP: {"gmlp_attn_dim": 64},
@@ -195,7 +194,6 @@ REFUSED: dict[str, dict[str, Any]] = {
     AUTOTUNING: _absent("autotuning autotuning_run"),
     "DeepSpeed's elastic batches (`train_batch_size` holds on any number of ranks)": {"elasticity": None},
     "compression training": {"compression_training": None},
-    S3_UPLOAD: {"s3_path": None, "s3_chunk_size": 104857600},
     LOGITS: {"return_logits": False},
     "other forms of Adam": _under("optimizer.params", {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}),
     "other forms of loss scaling": _under("fp16", _off("consecutive_hysteresis fp16_master_weights_and_grads")),

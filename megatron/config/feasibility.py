@@ -10,8 +10,10 @@ from megatron.config.layers import ATTENTION, MLP
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
+from megatron.config.paths import is_url
 from megatron.config.preferences import PREFERENCES
 from megatron.config.report import Report
+from megatron.config.training import CheckpointConfig
 
 _CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
 _LARGEST_SIZE_OFFERED = 1024
@@ -98,6 +100,13 @@ def check_scoring(config: RunConfig, report: Report) -> None:
         )
     elif best and not config.checkpoint.save:
         report.ignore(key, "`save` is not set")
+
+
+def check_buckets(keys: CheckpointConfig, report: Report) -> None:
+    if keys.s3_path and not is_url(keys.s3_path):
+        report.refuse("s3_path", "`s3_path` must be a URL, such as s3://bucket/folder.")
+    elif keys.s3_path and is_url(keys.save):
+        report.refuse("s3_path", "`s3_path` copies a local `save`, and this one is in a bucket. Remove `s3_path`.")
 
 
 def check_custom_code(model: ModelConfig, parallel: ParallelConfig, compute: ComputeConfig, report: Report) -> None:

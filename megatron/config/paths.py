@@ -6,11 +6,30 @@ from pathlib import Path
 
 from megatron.messages import UserError
 
+BUCKET_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+"""The protocols to which a run can save, and the extra that each needs."""
+
+
+def is_url(name: object) -> bool:
+    return isinstance(name, str) and re.match(r"[A-Za-z][\w+.-]+://", name) is not None
+
+
+def checked_url(url: str, to_write: bool) -> str:
+    """Any storage that can list its files can be read. Saving needs writes that are whole or fail."""
+    protocol, _, rest = url.partition("://")
+    if to_write and protocol not in BUCKET_EXTRAS:
+        raise UserError(f"{url} is a URL that Deepy cannot save to. Name a folder, or one in s3:// or gs://.")
+    if protocol in ("http", "https", "file", "memory"):
+        raise UserError(f"{url} is a URL, but not of a bucket. Name a file or folder, or one in s3:// or gs://.")
+    if not rest or rest.startswith("/") or {"", ".", ".."} & set(rest.rstrip("/").split("/")):
+        raise UserError(f"{url} is not of the form {protocol}://bucket/folder.")
+    return url.rstrip("/")
+
 
 def local_name(name: str | Path) -> str:
     """With `~` filled in. What would silently become a folder named `s3:` or `~runs` is refused."""
     path = os.path.expanduser(name)
-    if re.match(r"[A-Za-z][\w+.-]+://", path):
+    if is_url(path):
         raise UserError(f"{path} is a URL, and Deepy needs a file or folder. Mount or copy the storage, and name that.")
     first = path.partition("/")[0]
     if first.startswith("~") and not os.path.lexists(first):

@@ -12,7 +12,7 @@ from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.mup import check_mup, with_mup_attention
-from megatron.config.paths import local_name, presets_dir
+from megatron.config.paths import checked_url, is_url, local_name, presets_dir
 from megatron.config.preference_checks import check_preferences, preference_data_meant
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
@@ -25,6 +25,7 @@ from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 
 _PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
+_URL_ENDINGS = ("data_path", "data_paths", "s3_path", "save", "load")
 _PRESET_PREFIX = "preset:"
 
 
@@ -116,6 +117,7 @@ def _cross_check(config: RunConfig, report: Report) -> None:
     feasibility.check_curriculum(config, report)
     feasibility.check_adapters(config, report)
     feasibility.check_scoring(config, report)
+    feasibility.check_buckets(config.checkpoint, report)
     check_mup(config.model, config.optimizer.optimizer.type, report)
     check_preferences(config, report)
     check_experts(config, report)
@@ -151,6 +153,8 @@ def _locate(path: Any, key: str, report: Report) -> Any:
     if path.startswith(_PRESET_PREFIX):
         return str(presets_dir() / path.removeprefix(_PRESET_PREFIX))
     try:
+        if is_url(path) and key.endswith(_URL_ENDINGS):
+            return checked_url(path, to_write=key in ("save", "s3_path"))
         return local_name(path)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")

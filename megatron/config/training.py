@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue
 
 from megatron.config.section import Count, Positive, Section, Step
 
@@ -53,7 +53,11 @@ class CheckpointConfig(Section):
     """Checkpoints"""
 
     save: str | None = None
-    """The run's folder. A run resumes from the checkpoints that it finds there."""
+    """The run's folder, on a disk or [in a bucket](buckets.md). A run resumes from the checkpoints there."""
+    s3_path: str | None = None
+    """A folder in a bucket that gets [a copy](buckets.md#a-copy-of-a-local-run) of each checkpoint."""
+    s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30)] = 100 << 20
+    """The bytes in each part of an upload."""
     load: str | None = None
     """The model to start from while `save` is empty: a Deepy or GPT-NeoX folder, a Hugging Face folder or hub id."""
     finetune: bool = False

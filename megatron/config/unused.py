@@ -9,6 +9,7 @@ from megatron.config import fates, retired
 from megatron.config.curriculum import Curriculum
 from megatron.config.custom import is_import_string
 from megatron.config.keys import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, own_name
+from megatron.config.paths import is_url
 from megatron.config.report import Report
 from megatron.config.tuning import TRAINING_ALL
 
@@ -96,6 +97,8 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield config.schedule.lr_decay_style != "wsd", "wsd_decay_fraction", "only for `lr_decay_style: wsd`"
     yield not config.training.eval_iters, "eval_at_start eval_position_buckets", "`eval_iters` is 0"
     yield not checkpoint.checkpoint_factor, "checkpoint_scale", "`checkpoint_factor` is not set"
+    yield not checkpoint.save, "s3_path", "`save` is not set"
+    yield not (checkpoint.s3_path or is_url(checkpoint.save)), "s3_chunk_size", "nothing is saved to a bucket"
     yield not checkpoint.load, "finetune", "`load` is not set"
     tracker = "wandb_project wandb_team wandb_group wandb_run_name wandb_host"
     yield not logging.use_wandb, tracker, "`use_wandb` is off"

@@ -11,9 +11,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from megatron.config.data import TokenizerConfig
+from megatron.config.paths import is_url
 from megatron.config.tokenizer_choice import FILE_KEYS
 from megatron.data.indexed import dataset_exists
 from megatron.messages import UserError, notice
+from megatron.storage.place import place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.additions import Token
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
@@ -81,7 +83,7 @@ class Description(BaseModel):
 
 def write_description(prefix: str, description: Description | None) -> None:
     """For a finished dataset. None removes an earlier one's."""
-    path = _path(prefix)
+    path = Path(description_name(prefix))
     try:
         path.unlink(missing_ok=True)
         if description is not None:
@@ -94,7 +96,10 @@ def write_description(prefix: str, description: Description | None) -> None:
 
 def read_description(prefix: str) -> Description | None:
     """None for a dataset that has none, such as GPT-NeoX's."""
-    if not dataset_exists(prefix) or not (path := _path(os.path.realpath(f"{prefix}.idx")[:-4])).is_file():
+    if not (is_url(prefix) or dataset_exists(prefix)):
+        return None
+    path = place(description_name(prefix if is_url(prefix) else os.path.realpath(f"{prefix}.idx")[:-4]))
+    if not (path.is_file() and place(f"{prefix}.bin").is_file()):
         return None
     try:
         description = Description.model_validate_json(path.read_bytes())
@@ -126,13 +131,13 @@ def joint_description(prefixes: list[str]) -> Description | None:
     return joint.model_copy(update={"needs_labels": needs_labels, "added_tokens": added})
 
 
-def _path(prefix: str) -> Path:
+def description_name(prefix: str) -> str:
     folder, name = os.path.split(prefix)
-    return Path(folder, f".{name}.deepy.json")
+    return os.path.join(folder, f".{name}.deepy.json")
 
 
 def _identity(prefix: str) -> str:
-    with open(f"{prefix}.bin", "rb") as file:
+    with place(f"{prefix}.bin").open("rb", buffering=0) as file:
         head, size = file.read(_HASHED_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(size - _HASHED_BYTES, 0))
         return hashlib.sha256(b"%d " % size + head + file.read()).hexdigest()[:32]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from megatron.config.data import SPLITS, DataConfig, path_key
 from megatron.data.blend import normalise
+from megatron.data.fetching import local_names
 from megatron.data.indexed import dataset_exists
 from megatron.messages import UserError
 
@@ -39,8 +40,9 @@ def locate(config: DataConfig, tokenize: Callable[[str], str] | None = None) -> 
     sources = [paths for split in listed.values() for paths in split]
     may_be_raw = {paths.data for paths in sources if not (paths.neg_data or paths.reward_data)}
     prefixes = {}
-    for path in dict.fromkeys(path for paths in sources for path in paths if path):
-        prefixes[path] = dataset_prefix(path) or (tokenize(path) if tokenize and path in may_be_raw else path)
+    named = list(dict.fromkeys(path for paths in sources for path in paths if path))
+    for path, local in local_names(named, config).items():
+        prefixes[path] = dataset_prefix(local) or (tokenize(local) if tokenize and path in may_be_raw else local)
     return Located(listed, prefixes)
 
 

@@ -51,8 +51,9 @@ class ShardedState:
     def load(self, stored: StoredModel, with_optimizer: bool) -> None:
         """The model has the weights already, but ZeRO made its masters from them after they were rounded."""
         for part in self.partitions:
+            elements = range(part.offset, part.offset + part.count)
             for kind, view in self._views(part, with_optimizer).items():
-                view.copy_(part.of(read_shard(stored, part.name, part.spec, kind)))
+                view.copy_(part.of(read_shard(stored, part.name, part.spec, kind, elements)))
 
     def set_optimizer_steps(self, steps: int) -> None:
         for flat, group in zero_internals.flat_buffers(self._zero):

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron.checkpoint.huggingface.forecast import export_notices
@@ -13,6 +12,7 @@ from megatron.config.expert_checks import training_advice
 from megatron.config.layer_lists import listed_kinds
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
+from megatron.config.paths import checked_url, is_url
 from megatron.config.report import Report
 from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
@@ -20,10 +20,12 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, stored_peak, with_peak, with_stored_schedule
 from megatron.plan.length import as_cooldown
+from megatron.plan.run_bucket import home_of
 from megatron.plan.save_folder import checkpoints_in, read_identity
 from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_same_start, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, with_vocabulary
+from megatron.storage.place import BucketError, place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
 
@@ -37,7 +39,7 @@ class ResolvedRun:
     """With `padded_vocab_size` filled in, if there is a tokenizer or a stored model."""
     stored: "StoredModel | None"
     """Where the weights come from. None for a new model."""
-    seen: set[tuple[str, int]]
+    seen: set[tuple[str, object]]
     """What the run's own `save` held when that was chosen."""
     progress: "Progress | None"
     """Where training goes on from. None where it begins at step 0."""
@@ -56,7 +58,7 @@ class ResolvedRun:
 
     @property
     def is_outdated(self) -> bool:
-        return checkpoints_in(self.config.checkpoint.save) != self.seen
+        return checkpoints_in(home_of(self.config.checkpoint)) != self.seen
 
 
 def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool = True) -> ResolvedRun:
@@ -66,6 +68,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     """
     notices: list[str] = []
     keys = _checkpoint_keys(settings)
+    keys = keys.model_copy(update={"save": home_of(keys)})
     seen = checkpoints_in(keys.save)
     stored, resuming = _open_start(keys, bool(seen), notices), bool(seen)
     goes_on = to_train and bool(stored and stored.progress) and (resuming or not keys.finetune)
@@ -144,17 +147,19 @@ def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
     report = Report(settings.origins)
     keys = {
         key: settings.values[key]
-        for key in ("save", "load", "iteration", "finetune")
+        for key in ("save", "s3_path", "load", "iteration", "finetune")
         if settings.values.get(key) is not None
     }
     section = validate(CheckpointConfig, keys, report)
     report.raise_problems()
     assert isinstance(section, CheckpointConfig)
+    for url in filter(is_url, (section.save, section.s3_path)):
+        checked_url(str(url), to_write=True)
     return section.model_copy(update={"save": section.save and os.path.expanduser(section.save)})
 
 
 def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "StoredModel | None":
-    save = Path(keys.save) if keys.save else None
+    save = keys.save or None
     loads_itself = save is not None and keys.load is not None and _same_path(keys.load, save)
     if not resuming and (keys.load is None or loads_itself):
         if keys.iteration:
@@ -165,7 +170,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "
 
     if save is None or not resuming:
         return open_model(str(keys.load), keys.iteration)
-    iteration, identity = keys.iteration, read_identity(save)
+    iteration, identity = keys.iteration, read_identity(place(save))
     if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
         notices.append(
             f"`iteration` {iteration} is the step of `load` that this run began from, so it resumes as usual."
@@ -174,7 +179,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "
     return open_model(save, iteration)
 
 
-def _same_path(name: str, folder: Path) -> bool:
+def _same_path(name: str, folder: str) -> bool:
     return os.path.realpath(os.path.expanduser(name)) == os.path.realpath(folder)
 
 
@@ -195,9 +200,11 @@ def _going_on(
 def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | None":
     from megatron.checkpoint import open_model
 
-    save, iteration = config.checkpoint.save, config.checkpoint.iteration
+    save, iteration = home_of(config.checkpoint), config.checkpoint.iteration
     try:
         latest = open_model(str(save))
+    except BucketError:
+        raise
     except UserError:
         return None  # a damaged one may be the very reason for going back
     if not (latest.progress and latest.progress.step != iteration and is_restart(config, latest)):

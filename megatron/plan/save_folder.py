@@ -16,8 +16,9 @@ from typing import TextIO
 
 import psutil
 
-from megatron.files import replacing
+from megatron.checkpoint.folders import LATEST, named_latest, saved_steps
 from megatron.messages import UserError, notice
+from megatron.storage.place import BucketPath, Place, place, write_whole
 
 RUN_FILE = "run.json"
 # An NFS server keeps a dead machine's lock until its lease ends: 90 seconds by default, and longer after a restart.
@@ -39,7 +40,7 @@ def new_identity(load_iteration: int | None = None) -> RunIdentity:
     return RunIdentity(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}", load_iteration)
 
 
-def read_identity(save: Path) -> RunIdentity | None:
+def read_identity(save: Place) -> RunIdentity | None:
     try:
         content = json.loads((save / RUN_FILE).read_bytes())
         return RunIdentity(str(content["id"]), content.get("load_iteration"), tuple(content.get("kept", ())))
@@ -47,20 +48,25 @@ def read_identity(save: Path) -> RunIdentity | None:
         return None
 
 
-def write_identity(save: Path, identity: RunIdentity) -> None:
-    with replacing(save / RUN_FILE) as file:
-        file.write(json.dumps(asdict(identity)).encode())
+def write_identity(save: Place, identity: RunIdentity) -> None:
+    write_whole(save / RUN_FILE, json.dumps(asdict(identity)).encode())
 
 
-def checkpoints_in(save: str | None) -> set[tuple[str, int]]:
+def checkpoints_in(save: str | None) -> set[tuple[str, object]]:
     """Empty while the run has none, and different after every save."""
+    if save and isinstance(run := place(save), BucketPath):
+        found: set[tuple[str, object]] = {(str(step), None) for step in saved_steps(run)}
+        if latest := named_latest(run):
+            return found | {(LATEST, latest)}
+        run.require_bucket()
+        return found
     paths = [*Path(save).glob("global_step*[0-9]"), *Path(save).glob("latest")] if save else []
     return {(path.name, path.lstat().st_mtime_ns) for path in paths}
 
 
-def evaluation_marker(save: str, step: int) -> Path:
+def evaluation_marker(save: str, step: int) -> Place:
     """Exists from the save of a step until its validation and test are done, so that a restart makes up for them."""
-    return Path(save, f".unevaluated-{step}")
+    return place(save) / f".unevaluated-{step}"
 
 
 @contextmanager

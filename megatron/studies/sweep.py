@@ -86,4 +86,4 @@ class Sweep:
 def _last_step(run: ResolvedRun) -> int | None:
     if not (run.resuming and (progress := run.progress)) or progress.diverged or progress.step != progress.train_iters:
         return None
-    return None if evaluation_marker(str(run.config.checkpoint.save), progress.step).exists() else progress.step
+    return None if evaluation_marker(str(run.config.checkpoint.save), progress.step).is_file() else progress.step

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 from megatron.checkpoint.best import BEST_FILE, Best, read_best, write_best
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
+from megatron.storage.place import place
 
 
 class BestKeeper:
@@ -16,7 +16,7 @@ class BestKeeper:
     def __init__(self, config: CheckpointConfig, step: int, comparable: bool, ranks: HostGroup) -> None:
         """`comparable` is false where validation reads other samples than before."""
         self._metric = config.keep_best_checkpoint if config.save else None
-        self._run, self._writes = Path(config.save or ""), ranks.rank == 0
+        self._run, self._writes = place(config.save or ""), ranks.rank == 0
         self._best = read_best(self._run) if config.save else None
         if not (self._metric and (best := self._best)):
             return

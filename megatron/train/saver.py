@@ -4,15 +4,20 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 from megatron.checkpoint import pruning
+from megatron.checkpoint.folders import find_step_folder, named_latest
+from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.stored import Progress
-from megatron.checkpoint.writer import RunDescription, SaveError, save_checkpoint
+from megatron.checkpoint.uploading import copy_to_bucket, save_to_bucket
+from megatron.checkpoint.writer import Fragment, RunDescription, SaveError, save_checkpoint
 from megatron.config.training import CheckpointConfig
 from megatron.engine.state import ShardedState
+from megatron.messages import notice
 from megatron.parallel.host_group import HostGroup
+from megatron.plan.run_bucket import RunBucket
 from megatron.plan.save_folder import evaluation_marker
+from megatron.storage.place import BucketError, BucketPath, Place, place
 
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:
@@ -29,6 +34,15 @@ def is_save_step(config: CheckpointConfig, step: int) -> bool:
     return round(power) == step
 
 
+def make_up_for_copy(config: CheckpointConfig) -> None:
+    """When a run ends without having saved, an earlier attempt may still owe `s3_path` its last checkpoint."""
+    bucket = RunBucket.of(config)
+    if bucket and bucket.is_copy and (folder := find_step_folder(bucket.on_disk)) and (folder / MANIFEST).is_file():
+        bucket.send_records()
+        if named_latest(bucket.folder) != folder.name:
+            notice(f"saved {copy_to_bucket(folder, bucket.folder)}")
+
+
 class Saver:
     """All ranks make the same calls. `ranks` is for this object alone, since its thread talks on it."""
 
@@ -42,7 +56,7 @@ class Saver:
         say: Callable[[str], None],
     ) -> None:
         self._config, self._state, self._description, self._ranks, self._say = config, state, description, ranks, say
-        self._kept = kept
+        self._kept, self._bucket = kept, RunBucket.of(config)
         self._saved_step: int | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
@@ -58,7 +72,7 @@ class Saver:
         self.wait()
         if self._config.save is None or self._saved_step == progress.step:
             return
-        run, keep_last = Path(self._config.save), self._config.keep_last_n_checkpoints
+        run, keep_last = place(self._config.save), self._config.keep_last_n_checkpoints
         background = self._config.checkpoint_in_background and not last
         fragments = self._state.fragments(with_optimizer=not self._config.no_save_optim)
         if background:
@@ -66,7 +80,7 @@ class Saver:
 
         def write() -> None:
             try:
-                folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
+                folders = self._write(run, fragments, progress)
             except SaveError as error:
                 if last:
                     raise
@@ -74,14 +88,28 @@ class Saver:
                 return
             self._saved_step = progress.step
             if prune and keep_last and self._ranks.rank == 0:
-                pruning.prune(run, progress.step, keep_last, self._config.extra_save_iters or (), self._kept)
-            self._say(f"saved {folder}")
+                with suppress(BucketError):  # the next save prunes these too
+                    pruning.prune(run, progress.step, keep_last, self._config.extra_save_iters or (), self._kept)
+            self._say(f"saved {folders}")
 
         if background:
             self._pending = self._writer.submit(write)
         else:
             write()
         self._last_time = time.monotonic()
+
+    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> str:
+        if isinstance(run, BucketPath):
+            assert self._bucket
+            return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
+        folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
+        if not self._bucket:
+            return str(folder)
+        self._saved_step = progress.step
+        try:
+            return f"{folder} and {copy_to_bucket(folder, self._bucket.folder, self._ranks)}"
+        except SaveError as error:
+            raise SaveError(f"{error} {folder} is saved.") from None
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -91,8 +119,13 @@ class Saver:
     def mark_evaluation(self, step: int, due: bool) -> None:
         if self._config.save is not None and self._ranks.rank == 0:
             marker = evaluation_marker(self._config.save, step)
-            with suppress(OSError):  # on a full disk, the save itself will say so
-                marker.touch() if due else marker.unlink()
+            with suppress(OSError, BucketError):  # the save itself will say that the disk is full, or the bucket gone
+                if due:
+                    marker.touch()
+                if self._bucket:
+                    self._bucket.send_records()  # the evaluation is done only once its results are safe
+                if not due:
+                    marker.unlink()
 
     def has_saved(self, step: int) -> bool:
         self.wait()
@@ -102,4 +135,4 @@ class Saver:
         return f"Step {step} is saved." if self._saved_step == step else "No checkpoint was written."
 
     def way_back(self, step: int) -> str:
-        return pruning.offer_sound(Path(self._config.save), step) if self._config.save else "Lower the learning rate."
+        return pruning.offer_sound(place(self._config.save), step) if self._config.save else "Lower the learning rate."

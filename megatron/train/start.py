@@ -126,7 +126,7 @@ def _describe_experts(engine: Engine) -> str:
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
     """Each file is checked by one rank, instead of by every rank that reads it."""
-    if isinstance(stored := underneath(stored), DeepyCheckpoint):
+    if isinstance(stored := underneath(stored), DeepyCheckpoint) and not stored.checks_pieces:
         files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
         stored.verify(files[ranks.rank :: ranks.size])
         ranks.any(False)

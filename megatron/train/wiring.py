@@ -14,6 +14,7 @@ from megatron.checkpoint.pruning import marks_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
 from megatron.config.loading import Settings
+from megatron.config.paths import is_url
 from megatron.config.root import RunConfig
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
@@ -27,6 +28,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
 from megatron.plan.reading import splits_of_run
 from megatron.plan.resolve import ResolvedRun
+from megatron.plan.run_bucket import RunBucket, folder_on_disk
 from megatron.plan.save_folder import (
     RunIdentity,
     claimed,
@@ -36,6 +38,8 @@ from megatron.plan.save_folder import (
     write_identity,
 )
 from megatron.signals import StopRequest
+from megatron.storage.lease import leased
+from megatron.storage.place import place
 from megatron.tracking.reporter import Reporter
 from megatron.train.allocator import keeping_freed_memory
 from megatron.train.best import BestKeeper
@@ -48,7 +52,7 @@ from megatron.train.meter import build_meter
 from megatron.train.out_of_memory import explaining_out_of_memory
 from megatron.train.profiler import StepProfiler
 from megatron.train.rates import plan_rates
-from megatron.train.saver import Saver
+from megatron.train.saver import Saver, make_up_for_copy
 from megatron.train.start import describe_run, rehearse_worst_case, start_engine
 from megatron.train.task_scores import TaskScores
 from megatron.train.validation import Validation
@@ -63,12 +67,18 @@ def holding_save_folder(config: RunConfig, rank: RankInfo) -> Iterator[dist.Stor
             notice("`save` is not set, so this run keeps no checkpoint.")
         elif rank.rank == 0:
             try:
-                stack.enter_context(claimed(Path(config.checkpoint.save)))
+                if not is_url(config.checkpoint.save):
+                    stack.enter_context(claimed(Path(config.checkpoint.save)))
+                if bucket := RunBucket.of(config.checkpoint):
+                    stack.enter_context(leased(bucket.folder))
+                    bucket.fetch_records()
             except UserError as error:
                 problem = str(error)
         if problem := from_first_rank(store, rank, problem):
             raise UserError(problem)
         yield store
+        if rank.rank == 0:
+            make_up_for_copy(config.checkpoint)
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
@@ -124,7 +134,7 @@ def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
 
 def _is_unevaluated(run: ResolvedRun) -> bool:
     save = run.config.checkpoint.save
-    return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).exists())
+    return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).is_file())
 
 
 def _build_trainer(
@@ -150,7 +160,7 @@ def _build_trainer(
         raise UserError(f"{config.checkpoint.load} changed on the hub while the ranks started. Start the run again.")
     watchdog = stack.enter_context(Watchdog(rank, 60 * config.parallel.hang_timeout_minutes, store))
     engine = start_engine(config, run, plan, mesh, ranks, device)
-    log_dir = Path(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
+    log_dir = folder_on_disk(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
     identity = _settle_identity(run) if rank.rank == 0 else None
     reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits)) if identity else None
     say: Callable[[str], None] = reporter.say if reporter else lambda text: None
@@ -206,7 +216,7 @@ def _settle_identity(run: ResolvedRun) -> RunIdentity:
     checkpoint = run.config.checkpoint
     if not checkpoint.save:
         return new_identity()
-    save = Path(checkpoint.save)
+    save = place(checkpoint.save)
     identity = found = read_identity(save)
     if identity is None or not run.resuming:
         fresh = new_identity(None if run.resuming else checkpoint.iteration)

@@ -99,9 +99,7 @@ def test_a_refused_key_is_named_with_its_feature_and_removing_it_is_advised_only
                 build(**nest(key, other_than(default)))
             if "remove" in str(caught.value).lower():
                 dispensable.add(key.rpartition(".")[2])
-    assert dispensable == {
-        *("autotuning", "autotuning_run", "s3_path", "s3_chunk_size", "return_logits", "nvme_path", "ratio")
-    }
+    assert dispensable == {"autotuning", "autotuning_run", "return_logits", "nvme_path", "ratio"}
 
 
 ALIASES = [

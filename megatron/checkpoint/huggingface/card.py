@@ -18,6 +18,8 @@ from megatron.config.cost import total_parameters
 from megatron.data.position import DataPosition
 from megatron.files import replacing
 from megatron.messages import UserError, notice
+from megatron.storage.fetching import fetch_file
+from megatron.storage.place import place
 from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
 _SEAL = "<!-- Deepy rewrites this card at the next export, unless it has been edited: {} -->\n"
@@ -95,9 +97,9 @@ def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, str]:
 
 def _scores(stored: StoredModel) -> dict[str, str]:
     """What the run recorded at this very step. A log that several runs share does not tell which one this is."""
-    run = Path(stored.source).parent
+    run = place(stored.source).parent
     try:
-        runs = read_metrics(Path(stored.settings.get("log_dir") or run) / FILE_NAME).runs
+        runs = read_metrics(fetch_file(place(stored.settings.get("log_dir") or run) / FILE_NAME)).runs
         curves = runs[json.loads((run / "run.json").read_bytes())["id"]]
     except (UserError, OSError, ValueError, KeyError, TypeError):
         return {}

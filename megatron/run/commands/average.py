@@ -10,6 +10,7 @@ from megatron.config.custom import allow
 from megatron.config.paths import local_path
 from megatron.messages import UserError, say
 from megatron.run.arguments import Parser
+from megatron.storage.place import place
 
 
 def main(argv: list[str]) -> None:
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> None:
 def _open(name: str, last: int | None) -> list[StoredModel]:
     if last is None:
         return [open_model(name)]
-    steps = steps_up_to_latest(local_path(name))
+    steps = steps_up_to_latest(place(name))
     if not 0 < last <= len(steps):
         raise UserError(f"--last is {last}, and {name} holds {len(steps)} checkpoints. Name a run that has enough.")
     return [open_model(name, step) for step in steps[-last:]]

@@ -17,6 +17,7 @@ from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
+from megatron.storage.place import place
 from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
 
 _LONGEST_MADE_PROMPT = 2**20
@@ -66,7 +67,7 @@ def main(argv: list[str]) -> None:
         if not steps:
             evaluate(job, output)
             return
-        run = Path(job.stored.source).parent
+        run = place(job.stored.source).parent
         curves = MetricsWriter(walk, str(run), steps[0] - 1)
         for step in steps:
             one = job_from(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> None:
 def _steps_to_walk(job: InferenceJob) -> list[int]:
     if job.config.checkpoint.iteration is not None:
         raise UserError("--all-checkpoints and `iteration` exclude each other. Keep one.")
-    if not (job.stored.progress and (steps := steps_up_to_latest(Path(job.stored.source).parent))):
+    if not (job.stored.progress and (steps := steps_up_to_latest(place(job.stored.source).parent))):
         raise UserError(f"{job.stored.source} is one model, and --all-checkpoints needs a run's folder.")
     return steps
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from megatron.config.data import TokenizerType
+from megatron.config.paths import is_url
 from megatron.config.tokenizer_choice import FILE_KEYS, tokenizer_config
 from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import dataset_prefix
@@ -40,7 +41,7 @@ def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
     name = os.path.expanduser(args.configs[0])
     if args.step and _is_dataset(name):
         raise UserError("--step does not go with a dataset. Name a run's folder or config files.")
-    is_config = name.endswith((".yml", ".yaml")) or (args.step and not Path(name).is_dir())
+    is_config = name.endswith((".yml", ".yaml")) or (args.step and not (Path(name).is_dir() or is_url(name)))
     if is_config or args.step:
         _refuse(args, DATASET_OPTIONS, "the batch of a step")
         return _step(args, name, bool(is_config))
@@ -77,7 +78,9 @@ def _is_dataset(name: str) -> bool:
 
 
 def _is_model(name: str) -> bool:
-    """A folder without datasets, or what can only be a hub id."""
+    """A folder without datasets, or what can only be a hub id, or anything in a bucket."""
+    if is_url(name):
+        return True
     path = Path(name)
     if _is_dataset(name):
         return False

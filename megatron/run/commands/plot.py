@@ -8,6 +8,8 @@ from pathlib import Path
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser, check_picture
+from megatron.storage.fetching import fetch_file
+from megatron.storage.place import Place, place
 from megatron.tracking.axes import LABELS, against
 from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
 
@@ -35,7 +37,7 @@ def main(argv: list[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy plot", description="Draw the curves of one or several runs.")
-    parser.add_argument("runs", nargs="+", type=local_path, metavar="RUN", help=f"a run's log_dir, or its {FILE_NAME}")
+    parser.add_argument("runs", nargs="+", type=place, metavar="RUN", help=f"a run's log_dir, or its {FILE_NAME}")
     parser.add_argument("-o", "--output", type=local_path, default=Path("curves.png"), help="default: curves.png")
     parser.add_argument(
         "--metrics", nargs="+", metavar="NAME", help="names or patterns such as 'valid/*'; default: the main six"
@@ -54,12 +56,13 @@ def _weight(text: str) -> float:
     return weight
 
 
-def _read_runs(given: Path) -> dict[str, tuple[Curves, int]]:
+def _read_runs(given: Place) -> dict[str, tuple[Curves, int]]:
     """Each run's curves, and the step that it began from."""
-    path = given / FILE_NAME if given.is_dir() else given
-    if not path.exists():
+    is_folder = given.is_dir() if isinstance(given, Path) else not given.is_file()
+    path = given / FILE_NAME if is_folder else given
+    if not (copy := fetch_file(path)).exists():
         raise UserError(f"{path} does not exist. Name a run's `log_dir`, which by default is its `save` folder.")
-    metrics = read_metrics(path)
+    metrics = read_metrics(copy)
     runs = {run: {name: c for name, c in curves.items() if c} for run, curves in metrics.runs.items()}
     runs = {run: curves for run, curves in runs.items() if curves}
     if not runs:

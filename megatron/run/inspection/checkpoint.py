@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
@@ -16,6 +15,7 @@ from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
 from megatron.plan.continuation import planned_steps
 from megatron.run.inspection.excerpts import Report, table
+from megatron.storage.place import place
 
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 SHOWN_KEYS = (
@@ -46,7 +46,7 @@ def describe_checkpoint(stored: StoredModel) -> Report:
     tokenizer = stored.tokenizer()
     return {
         "checkpoint": stored.source,
-        "saved_steps": saved_steps(Path(stored.source).parent) if progress else [],
+        "saved_steps": saved_steps(place(stored.source).parent) if progress else [],
         "progress": progress,
         "train_iters": planned_steps(stored),
         "model": stored.config.model_dump(mode="json"),

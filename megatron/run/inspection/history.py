@@ -1,7 +1,6 @@
 """Works out what a run read, or will read, at a given step."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
@@ -15,6 +14,7 @@ from megatron.plan.reading import position_of, splits_of_run
 from megatron.plan.resolve import resolve_run
 from megatron.run.inspection.excerpts import Report
 from megatron.run.inspection.step import describe_step
+from megatron.storage.place import place
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 
@@ -69,11 +69,11 @@ def _keys_world_size(config: RunConfig) -> int:
 def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
     """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
     assert latest.progress
-    run, history = Path(latest.source).parent, position_of(latest.progress)
+    run, history = place(latest.source).parent, position_of(latest.progress)
     for number in saved_steps(run):
         if step <= number < latest.progress.step:
             try:
-                stored = open_model(step_folder(run, number))
+                stored = open_model(str(step_folder(run, number)))
             except UserError:
                 continue
             if stored.progress and _leads_to(position_of(stored.progress), number, history):

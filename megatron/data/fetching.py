@@ -1,0 +1,50 @@
+"""Brings the data that a config names in a bucket into the cache."""
+
+import glob
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from megatron.config.data import DataConfig
+from megatron.config.paths import cache_dir, is_url
+from megatron.data.description import description_name
+from megatron.messages import UserError
+from megatron.storage.fetching import THREADS, copy_path, fetch_file, fetch_folder
+from megatron.storage.place import BucketPath
+
+
+def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:
+    """For each path, one on this machine that means the same."""
+    urls, cache = list(filter(is_url, paths)), cache_dir(config.data_cache_dir)
+    with ThreadPoolExecutor(THREADS) as threads:
+        copies = threads.map(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
+        return {path: path for path in paths} | dict(zip(urls, copies, strict=True))
+
+
+def _fetch(remote: BucketPath, cache: Path, config: DataConfig) -> str:
+    prefix = re.sub(r"\.(bin|idx)$", "", remote.url)
+    if _fetch_dataset(prefix, cache):
+        if config.precompute_model_name and BucketPath(f"{prefix}_{config.precompute_model_name}.idx").is_file():
+            _fetch_dataset(f"{prefix}_{config.precompute_model_name}", cache)
+        return str(copy_path(BucketPath(prefix), cache))
+    if (file := fetch_file(remote, cache)).is_file():
+        return str(file)
+    if wildcard := re.fullmatch(r"([^*?[]+)/([^/]*[*?[].*)", remote.url):
+        if folder := fetch_folder(BucketPath(wildcard[1]), cache, wildcard[2]):
+            return f"{glob.escape(str(folder))}/{wildcard[2]}"
+    elif any(name.endswith(".idx") for name in remote.names()):
+        raise UserError(f"{remote} is a folder of datasets. Name each by its prefix, without .bin or .idx.")
+    elif folder := fetch_folder(remote, cache):
+        return str(folder)
+    remote.require_bucket()
+    raise UserError(f"{remote} does not exist: there is no such .bin/.idx pair, file or folder.")
+
+
+def _fetch_dataset(prefix: str, cache: Path) -> bool:
+    # Both are looked at, so that no old copy of either is left to be taken for the data.
+    found = [fetch_file(BucketPath(f"{prefix}.{ending}"), cache).is_file() for ending in ("idx", "bin")]
+    if all(found):
+        fetch_file(BucketPath(description_name(prefix)), cache)
+    elif any(found):
+        raise UserError(f"{prefix}.{'bin' if found[0] else 'idx'} does not exist. A dataset needs both of its files.")
+    return all(found)

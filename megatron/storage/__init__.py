@@ -1,0 +1,1 @@
+"""Object storage: paths in a bucket, local copies of them, and a lock."""

@@ -1,0 +1,83 @@
+"""Local copies of what lies in a bucket, for readers that map files. All who share a cache fetch each file once."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from megatron.config.paths import cache_dir
+from megatron.files import locked
+from megatron.messages import UserError, notice
+from megatron.storage.place import BucketPath, Place, Stamp
+
+THREADS = 8
+_ANNOUNCED_BYTES = 100_000_000
+
+
+def copy_path(remote: BucketPath, cache: Path) -> Path:
+    parts = remote.url.replace("://", "/", 1).split("/")
+    if ".." in parts:
+        raise UserError(f"{remote} has `..` in its name, so it cannot be fetched. Rename it.")
+    return cache.joinpath("fetched", *parts)
+
+
+def fetch_file(remote: Place, cache: Path | None = None) -> Path:
+    """The copy, which exists only if the file does."""
+    if not isinstance(remote, BucketPath):
+        return remote
+    cache = cache or cache_dir()
+    if stamp := remote.stamp():
+        _fetch(remote, stamp, cache)
+    elif copy_path(remote, cache).is_file():
+        copy_path(remote, cache).unlink(missing_ok=True)
+    return copy_path(remote, cache)
+
+
+def fetch_folder(remote: BucketPath, cache: Path | None = None, pattern: str = "**") -> Path | None:
+    """The copy, in which `pattern` matches the same files as in the bucket. None if that is none."""
+    from fsspec.utils import glob_translate
+
+    cache, matches = cache or cache_dir(), re.compile(glob_translate(pattern)).match
+    wanted = {name: stamp for name, stamp in remote.files().items() if matches(name)}
+    if not wanted:
+        return None
+    _remove_stale(copy := copy_path(remote, cache), pattern, wanted)
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(lambda name: _fetch(remote / name, wanted[name], cache), wanted))
+    return copy
+
+
+def _remove_stale(copy: Path, pattern: str, wanted: Mapping[str, Stamp]) -> None:
+    for name in glob.glob(pattern, root_dir=copy, recursive=True, include_hidden=True):
+        if name not in wanted and (copy / name).is_file():
+            (copy / name).unlink(missing_ok=True)
+
+
+def _fetch(remote: BucketPath, stamp: Stamp, cache: Path) -> None:
+    copy = copy_path(remote, cache)
+    record = cache / "fetched" / ".versions" / hashlib.sha256(remote.url.encode()).hexdigest()[:32]
+    draft = record.with_suffix(".partial")
+    with locked(record.with_suffix(".lock")):
+        with suppress(OSError):
+            if stamp.version and (copy.stat().st_size, record.read_text()) == stamp:
+                return
+        if stamp.size >= _ANNOUNCED_BYTES:
+            notice(f"fetching {remote} ({stamp.size / 1e9:.1f} GB) into {cache}", from_any_rank=True)
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            remote.download(draft)
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            if remote.stamp() != stamp or draft.stat().st_size != stamp.size:
+                raise UserError(f"{remote} changed while it was fetched. Try again once it is written.")
+            draft.replace(copy)
+            record.write_text(stamp.version)
+        except OSError as error:
+            raise UserError(f"{remote} cannot be fetched: {error}. DEEPY_CACHE names another place for it.") from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()

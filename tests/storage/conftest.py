@@ -1,0 +1,31 @@
+import shutil
+
+import pytest
+
+from megatron.storage import lease, place
+from tests.support.buckets import new_bucket, serving
+
+
+@pytest.fixture(scope="package", params=["moto", pytest.param("minio", marks=pytest.mark.extended)])
+def server(request, tmp_path_factory):
+    with serving(request.param, tmp_path_factory.mktemp("server")) as port:
+        yield request.param, port
+
+
+@pytest.fixture
+def bucket(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(place, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.0)
+    monkeypatch.setenv("DEEPY_CACHE", str(tmp_path / "cache"))
+    with new_bucket(*server, monkeypatch) as made:
+        yield made
+
+
+@pytest.fixture
+def wipe_disk(tmp_path):
+    def wipe():
+        for path in filter(lambda path: path.is_dir(), tmp_path.iterdir()):
+            shutil.rmtree(path)
+
+    return wipe
