@@ -32,9 +32,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU, and runs only under `make test-gpu`")
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Fixtures of any scope share it, so a reference run and its test choose the same library for products."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,6 @@ INEXPRESSIBLE = {
     "pos_emb": {"pos_emb": "alibi"},
     "use_qk_layernorm": {**PYTHIA, "use_qk_layernorm": True},
     "attention_config": {**LLAMA, "attention_config": ["local"]},
-    "attention_scale": {**LLAMA, "attention_scale": 0.3},
     "logit_softcap": {**LLAMA, "logit_softcap": 3},
     "clip_qkv": {**LLAMA, "clip_qkv": 3},
     "activation": {**PYTHIA, "activation": "softsign"},

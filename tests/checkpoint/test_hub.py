@@ -34,7 +34,8 @@ def hub(published, tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """Without the model card, which names the folder and the source."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "README.md"}
 
 
 @pytest.mark.parametrize(

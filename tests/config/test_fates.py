@@ -52,10 +52,11 @@ def test_a_key_at_its_default_changes_nothing_and_says_nothing(neox_keys):
     config, notices = build(**defaults)
     plain = build()[0].to_flat()
     assert notices == []
-    # Deepy leaves these two open, to work them out.
+    # Deepy leaves these open, to work them out.
     assert {key for key, value in config.to_flat().items() if value != plain[key]} == {
         "gradient_accumulation_steps",
         "master_port",
+        "use_mup",
     }
 
 
@@ -84,10 +85,10 @@ def test_an_ignored_key_is_named_once_and_changes_nothing():
 
 
 def test_ignored_keys_share_a_line_per_reason():
-    _, notices = build(rope_fusion=True, layernorm_fusion=True, use_comet=True, attention_config=[[["flash"], 2]])
+    _, notices = build(rope_fusion=True, layernorm_fusion=True, dump_state=True, attention_config=[[["flash"], 2]])
     assert [notice.partition("): ")[2] for notice in notices] == [
         "rope_fusion, layernorm_fusion, attention_config",
-        "use_comet",
+        "dump_state",
     ]
 
 
@@ -166,7 +167,7 @@ def test_aliases_inside_blocks():
         ({"deepspeed_extra_args": {"gradient_clipping": 0}}, "deepspeed_extra_args.gradient_clipping"),
         ({"attention_config": [[["global", "bigbird"], "all"]]}, "sparse attention"),
         ({"attention_config": [[["flsh"], 2]]}, "flsh"),
-        ({"gradient_cliping": 1.0, "use_mup": True}, "(?s)muP.*`use_mup`.*`gradient_cliping`"),
+        ({"gradient_cliping": 1.0, "return_logits": True}, "(?s)returning logits.*`return_logits`.*`gradient_cliping`"),
         ({"num_layers": True}, "`num_layers` must be a whole number"),
         ({"weight_decay": False}, "`weight_decay` must be a number"),
         ({"zero_optimization": {"stage": True}}, "`zero_optimization.stage` must be 0, 1, 2 or 3"),

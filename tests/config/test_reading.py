@@ -145,7 +145,7 @@ def test_a_key_in_two_files_names_both_places(write):
 
 
 def test_all_problems_come_at_once(write):
-    message = refusal(write(BLOCK + "sed: 1\nuse_mup: true\nwarmup: 500\nseq_length: true\n"))
+    message = refusal(write(BLOCK + "sed: 1\nreturn_logits: true\nwarmup: 500\nseq_length: true\n"))
     assert "4 problems" in message
     assert all(f"a.yml:{line}" in message for line in (10, 11, 12, 13))
 

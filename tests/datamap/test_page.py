@@ -96,7 +96,8 @@ def ids_of(cards):
 
 
 def test_the_losses_and_the_texts_are_in_view(page):
-    right = page.locator("table").evaluate("table => table.parentElement.getBoundingClientRect().right")
+    table = page.locator("table", has=page.locator("th", has=page.get_by_text("prompt", exact=True)))
+    right = table.evaluate("table => table.parentElement.getBoundingClientRect().right")
     for name in ("id", "loss", "prompt", "response"):
         box = page.locator("th", has=page.get_by_text(name, exact=True)).bounding_box()
         assert box["x"] + box["width"] <= right

@@ -41,7 +41,7 @@ PUBLISHED = {
 }
 REFUSED_NEOX_FILES = {
     "gmlp_small": "gMLP",
-    "llemma/7B": "`warmup_iters` is not a key",
+    "llemma/7B": "`decay_lr_to` is not a key",
     "llemma/34B": "`attention_type` is not a key",
 }
 

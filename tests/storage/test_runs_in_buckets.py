@@ -158,6 +158,7 @@ def test_s3_path_keeps_a_copy_from_which_an_empty_disk_resumes(bucket, unbroken,
     assert_ends_as(unbroken, bucket, "copies/mine", tmp_path)
 
 
+@pytest.mark.extended
 def test_two_ranks_save_and_resume_and_each_fetches_only_its_pieces(bucket, unbroken, tmp_path):
     keys = {**KEYS, "save": (run := f"{bucket.url}/run"), "num_gpus": 2}
     train(tmp_path / "run", **keys, exit_interval=4)
@@ -176,6 +177,7 @@ def test_two_ranks_save_and_resume_and_each_fetches_only_its_pieces(bucket, unbr
     assert part[: first.count].equal(stored.read(name).flatten()[: first.count]) and part[first.count :].isnan().all()
 
 
+@pytest.mark.extended
 def test_commands_take_a_url_and_damage_is_found(bucket, unbroken, tmp_path, capsys):
     run = f"{bucket.url}/run"
     keys = {**KEYS, "save": run, "keep_best_checkpoint": "valid/loss", "s3_chunk_size": 5 << 20}

@@ -130,6 +130,6 @@ def test_every_change_to_the_update_is_named_and_a_jump_in_the_rate_is_given(tmp
         assert words in notes
     assert "was 0.003 at step 8. On the config's schedule it is 0.0006 at step 9 and 0.0003 at step 10" in notes
     assert metric(run, "train/lr")[9] == pytest.approx(0.0006)
-    assert "`lr_decay_style: wsd` and `wsd_decay_fraction: 0.2`" in notes
-    train(run, **keys, lr_decay_style="wsd", wsd_decay_fraction=0.2, iteration=8)
+    assert "`cooldown_iters: 2`" in notes
+    train(run, **keys, lr_decay_style="linear", cooldown_iters=2, iteration=8)
     assert [metric(run, "train/lr")[step] for step in (9, 10)] == pytest.approx([0.003, 0.0015])

@@ -104,6 +104,7 @@ def test_at_the_base_size_it_is_the_plain_model(tmp_path, kind):
     assert_same_run(train(tmp_path / "off", **keys, mup_base=BASE, use_mup=False), tmp_path / "plain")
 
 
+@pytest.mark.extended
 def test_every_layout_takes_the_same_steps(tmp_path):
     cases = ["Adam-zero3", "Adam-offload2", "Adam-pp2", "Muon-tp2", "Muon-zero2"]
     keys = {kind: KEYS | {"optimizer": optimizer(kind), "train_iters": 3} for kind in ("Adam", "Muon")}
