@@ -30,8 +30,11 @@ def local_name(name: str | Path) -> str:
     """With `~` filled in. What would silently become a folder named `s3:` or `~runs` is refused."""
     path = os.path.expanduser(name)
     if is_url(path):
-        raise UserError(f"{path} is a URL, and Deepy needs a file or folder. Mount or copy the storage, and name that.")
+        raise UserError(f"{path} is a URL, and this must be a file or folder on a disk.")
     first = path.partition("/")[0]
+    protocol, colon, rest = path.partition(":")
+    if colon and protocol.lower() in BUCKET_EXTRAS and not os.path.lexists(first):
+        raise UserError(f"{path} would be a local folder. A bucket is written {protocol}://{rest.lstrip('/')}.")
     if first.startswith("~") and not os.path.lexists(first):
         raise UserError(f"{path} begins with {first}, but there is no such user. Your own home is written as ~/.")
     return path

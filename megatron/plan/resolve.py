@@ -68,7 +68,9 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     """
     notices: list[str] = []
     keys = _checkpoint_keys(settings)
-    keys = keys.model_copy(update={"save": home_of(keys)})
+    if (home := home_of(keys)) != keys.save:
+        notices.append(f"{keys.save} has no checkpoint, so those of {home}, its copy under `s3_path`, are used.")
+        keys = keys.model_copy(update={"save": home})
     seen = checkpoints_in(keys.save)
     stored, resuming = _open_start(keys, bool(seen), notices), bool(seen)
     goes_on = to_train and bool(stored and stored.progress) and (resuming or not keys.finetune)

@@ -19,6 +19,9 @@ from megatron.plan.run_bucket import RunBucket
 from megatron.plan.save_folder import evaluation_marker
 from megatron.storage.place import BucketError, BucketPath, Place, place
 
+# In seconds. A bucket that is away for a few minutes must not cost a run its end.
+LAST_SAVE_PAUSES: tuple[float, ...] = (10, 20, 30, 60, 60, 60, 60)
+
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:
     factor = config.checkpoint_factor
@@ -80,7 +83,7 @@ class Saver:
 
         def write() -> None:
             try:
-                folders = self._write(run, fragments, progress)
+                folders = self._write(run, fragments, progress, last)
             except SaveError as error:
                 if last:
                     raise
@@ -98,9 +101,15 @@ class Saver:
             write()
         self._last_time = time.monotonic()
 
-    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> str:
+    def _write(self, run: Place, fragments: list[Fragment], progress: Progress, last: bool) -> str:
         if isinstance(run, BucketPath):
             assert self._bucket
+            for pause in LAST_SAVE_PAUSES if last else ():
+                try:
+                    return self._write(run, fragments, progress, last=False)
+                except SaveError as error:
+                    self._say(f"warning: {error} No later save will come, so it is tried again in {pause:g} s.")
+                    time.sleep(pause)
             return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
         folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
         if not self._bucket:

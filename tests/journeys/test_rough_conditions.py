@@ -82,8 +82,13 @@ def test_starting_a_run_when_writes_fail(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("https://example.org/run", "is a URL"), ("~runs/x", "no such user"), ("x" * 300, "File name too long")],
-    ids=["url", "tilde", "long"],
+    [
+        ("https://example.org/run", "is a URL"),
+        ("s3:/bucket/run", "s3://bucket/run"),
+        ("~runs/x", "no such user"),
+        ("x" * 300, "File name too long"),
+    ],
+    ids=["url", "slash", "tilde", "long"],
 )
 def test_a_name_that_is_no_local_path_is_refused_and_makes_no_folder(tmp_path, monkeypatch, capsys, name, cause):
     model = train(tmp_path / "model", **SMALL)

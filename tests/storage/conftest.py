@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from megatron.storage import lease, place
+from megatron.train import saver
 from tests.support.buckets import new_bucket, serving
 
 
@@ -15,6 +16,7 @@ def server(request, tmp_path_factory):
 @pytest.fixture
 def bucket(server, monkeypatch, tmp_path):
     monkeypatch.setattr(place, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(saver, "LAST_SAVE_PAUSES", (0,))
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.0)
     monkeypatch.setenv("DEEPY_CACHE", str(tmp_path / "cache"))

@@ -89,8 +89,11 @@ def test_failed_uploads_are_retried_and_never_cost_the_last_checkpoint(bucket, u
     assert train_status(tmp_path / "run", **keys) == 1
     assert "cannot be listed: made to fail" in capsys.readouterr().err
 
-    bucket.fail(None)
+    # An outage that outlasts the tries of one upload does not end the last save.
+    outage = iter([500] * 3)
+    bucket.fail(lambda request: is_upload(request, "global_step6/manifest.json") and next(outage, None))
     train(tmp_path / "run", **keys)
+    assert "it is tried again" in capsys.readouterr().out
     assert_ends_as(unbroken, bucket, "run", tmp_path)
 
 
@@ -152,7 +155,8 @@ def test_s3_path_keeps_a_copy_from_which_an_empty_disk_resumes(bucket, unbroken,
     wipe_disk()
     bucket.fail(lambda request: 500 * is_upload(request, "global_step6/manifest.json"))
     assert train_status(tmp_path / "mine", **keys) == 1
-    assert f"{tmp_path}/mine/global_step6 is saved" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"{tmp_path}/mine/global_step6 is saved" in said and f"those of {bucket.url}/copies/mine" in said
     bucket.fail(None)
     train(tmp_path / "mine", **keys)
     assert_ends_as(unbroken, bucket, "copies/mine", tmp_path)

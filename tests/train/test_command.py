@@ -29,7 +29,10 @@ def test_a_bad_key_ends_the_launch_before_any_rank_starts(tmp_path):
     config = write_config(tmp_path / "run", num_gpus=2, gradient_cliping=1.0, return_logits=True)
     (tmp_path / "more.yml").write_text("# comment\nhidden-size: 64\n")
     misspelt, twice = deepy("train.py", config), deepy("train.py", config, tmp_path / "more.yml")
-    for result, words in [(misspelt, ["gradient_cliping", "gradient_clipping", "return_logits"]), (twice, ["more.yml:2"])]:
+    for result, words in [
+        (misspelt, ["gradient_cliping", "gradient_clipping", "return_logits"]),
+        (twice, ["more.yml:2"]),
+    ]:
         assert result.returncode == 1
         assert all(word in result.stderr for word in words)
         assert "Traceback" not in result.stderr
