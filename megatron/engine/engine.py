@@ -207,6 +207,9 @@ class Engine:
             sharder = zero_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
             # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
             set_z3_leaf_modules(self.model, [Block])
+            for block in self.model.blocks.values():
+                if any(parameter.requires_grad for parameter in block.parameters()):
+                    block.register_forward_pre_hook(_with_gradient)
         self.model.materialize(weights, self.device, dtype, sharder)
         specs = self.model.shard_specs()
         for name, parameter in self.model.canonical_parameters().items():
@@ -223,6 +226,12 @@ class Engine:
         for name in (name for name, spec in specs.items() if spec.partial_gradient):
             parameters[name].register_hook(lambda gradient: self.mesh.tensor.sum_(gradient.clone()))
         return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
+
+
+def _with_gradient(block: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """ZeRO-3 takes the gradient of a block's input for the end of its backward pass. Frozen layers give it none."""
+    hidden, *rest = inputs
+    return inputs if hidden.requires_grad or not torch.is_grad_enabled() else (hidden.detach().requires_grad_(), *rest)
 
 
 def _hide_frozen_parameters(model: LanguageModel) -> None:

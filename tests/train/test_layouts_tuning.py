@@ -17,7 +17,7 @@ KINDS = {
     "growing": ("normal", {"curriculum_learning": GROWING}),
 }
 METRICS = ["train/loss", "train/grad_norm", "train/margin", "valid/loss", "valid/margin"]
-USUAL = ["dpo-zero3", "dpo-pp2", "kto-dp", "rm-tp2-sp", "loradpo-tp2", "lora-zero2", "growing-pp2"]
+USUAL = ["dpo-zero3", "dpo-pp2", "kto-dp", "rm-tp2-sp", "loradpo-tp2", "lora-zero3", "growing-pp2"]
 LAYOUTS = ["dp", "zero2", "zero3", "offload2", "tp2", "tp2-sp", "pp2", "cp2-recompute"]
 MORE = [case for kind in KINDS for layout in LAYOUTS if (case := f"{kind}-{layout}") not in USUAL]
 
