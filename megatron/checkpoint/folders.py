@@ -20,7 +20,11 @@ def step_folder(run: _Run, step: int) -> _Run:
 
 
 def saved_steps(run: Place) -> list[int]:
-    return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, _whole_folders(run)) if match)
+    return _steps_of(_whole_folders(run))
+
+
+def _steps_of(folders: set[str]) -> list[int]:
+    return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, folders) if match)
 
 
 def _whole_folders(run: Place) -> set[str]:
@@ -35,9 +39,11 @@ def named_latest(run: Place) -> str | None:
 
 def find_step_folder(run: _Run, iteration: int | None = None) -> _Run | None:
     """The folder of `iteration`, or else the one that `latest` names. None if the run has no checkpoint."""
-    steps = saved_steps(run)
-    if iteration is None and (name := named_latest(run)) is not None:
-        if name not in _whole_folders(run):
+    # Read before the listing, so that a save in between cannot make it name a folder that was not listed.
+    name = named_latest(run) if iteration is None else None
+    steps = _steps_of(folders := _whole_folders(run))
+    if name is not None:
+        if name not in folders:
             remedy = f"Set iteration: {steps[-1]} to use the newest one." if steps else "Remove it to start afresh."
             raise UserError(f"{run / LATEST} names {name[:60]!r}, which is not a checkpoint there. {remedy}")
         return cast(_Run, run / name)

@@ -30,11 +30,12 @@ def fetch_file(remote: Place, cache: Path | None = None) -> Path:
     if not isinstance(remote, BucketPath):
         return remote
     cache = cache or cache_dir()
+    copy = copy_path(remote, cache)
     if stamp := remote.stamp():
         _fetch(remote, stamp, cache)
-    elif copy_path(remote, cache).is_file():
-        copy_path(remote, cache).unlink(missing_ok=True)
-    return copy_path(remote, cache)
+    elif copy.is_file():
+        copy.unlink(missing_ok=True)
+    return copy
 
 
 def fetch_folder(remote: BucketPath, cache: Path | None = None, pattern: str = "**") -> Path | None:
