@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet -c requirements/constraints.txt
-SOURCES := pyproject.toml setup.py megatron/data/helpers.cpp $(wildcard requirements/*.txt)
+SOURCES := pyproject.toml setup.py $(wildcard megatron/*/*.cpp requirements/*.txt)
 TESTED_EXTRAS := comet,dev,data,datasets,eval,map,nomic,plot,s3,score,tiktoken,wandb
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 # CUDA builds of torch, each in a folder of its own. First on PYTHONPATH, one replaces .venv's torch.

@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.kernels import x86_products
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.products import plain_add_product
 
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
+_FEWEST_ROWS = 16  # for each expert, on average; below it, x86_products spends its time on copying the matrices
 
 
 class Routes(NamedTuple):
@@ -138,6 +140,10 @@ def _to_rows(
         copies = tokens.index_select(0, sources)
         return [kernel(copies, stack, ends) for stack in stacks]
     results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
+    if _suits_x86(tokens, sources, ends):
+        for stack, result in zip(stacks, results, strict=True):
+            x86_products.to_rows(result, tokens, stack, sources, _spans(ends))
+        return results
     for expert, span in _spans(ends):
         copies = tokens.index_select(0, sources[span])
         for stack, result in zip(stacks, results, strict=True):
@@ -161,6 +167,10 @@ def _to_tokens(
             results += kernel(part.contiguous(), stack, ends)
         return F.embedding_bag(places, results, mode="sum")  # in a fixed order, as `index_add_` is not on a GPU
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
+    if _suits_x86(first, sources, ends):
+        for part, stack in [(first, first_stack), *more]:
+            x86_products.add_to_tokens(sums, part, stack, sources, _spans(ends))
+        return sums
     for expert, span in _spans(ends):
         results = first[span] @ first_stack[expert]
         for part, stack in more:
@@ -182,6 +192,9 @@ def _add_gradient(
 ) -> None:
     if _kernel_for(rows, total, triton):
         total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
+        return
+    if _suits_x86(rows, sources, ends):
+        x86_products.add_to_stack(total, rows, tokens, sources, _spans(ends), down)
         return
     add = Tensor.addmm_ if total.dtype == rows.dtype else plain_add_product
     for expert, span in _spans(ends):
@@ -206,6 +219,10 @@ _new_gradient.register_fake(lambda stack, rows, *_: rows.new_empty(stack.shape))
 
 def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct | None:
     return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton) if len(inputs) else None
+
+
+def _suits_x86(inputs: Tensor, sources: Tensor, ends: Tensor) -> bool:
+    return x86_products.suits(inputs) and len(sources) >= _FEWEST_ROWS * len(ends)
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

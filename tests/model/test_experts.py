@@ -73,12 +73,12 @@ def under_their_names(ours, shared):
     return {"experts.gate_up_proj": joined} | {name: ours[own] for name, own in names.items() if own in ours}
 
 
-@pytest.mark.parametrize("grouped_products", [True, False])
+@pytest.mark.parametrize(("grouped_products", "length"), [(True, 9), (True, 32), (False, 9)])
 @pytest.mark.parametrize(("keys", "shared"), [(QWEN, "shared_expert"), (DEEPSEEK, "shared_experts")])
-def test_a_layer_and_its_gradients_match_transformers(keys, shared, grouped_products):
+def test_a_layer_and_its_gradients_match_transformers(keys, shared, grouped_products, length):
     ours, theirs = build(**keys, grouped_products=grouped_products).blocks["0"].mlp, their_block(keys)
     theirs.load_state_dict(under_their_names(ours.state_dict(), shared))
-    inputs, incoming = torch.randn(2, 9, 16, requires_grad=True), torch.randn(2, 9, 16)
+    inputs, incoming = torch.randn(2, length, 16, requires_grad=True), torch.randn(2, length, 16)
     results = []
     for output in (ours(inputs, SequenceContext()), theirs(inputs)):
         output.backward(incoming)
@@ -173,7 +173,7 @@ def test_recomputation_replays_the_jitter_and_counts_once(keys):
 @pytest.mark.parametrize("as_on_a_gpu", [True, False])
 def test_grouped_products_match_the_loop_with_idle_experts_and_with_no_token(monkeypatch, as_on_a_gpu, with_sums):
     monkeypatch.setattr(grouped, "grouped_kernel", lambda *_: torch._grouped_mm if as_on_a_gpu else None)
-    for count in (7, 0):
+    for count in (70, 7, 0):
         results = []
         for grouped_products in (True, False):
             experts = build(grouped_products=grouped_products, moe_use_bias=True).blocks["0"].mlp.experts
