@@ -34,7 +34,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Fixtures of any scope share it, so a reference run and its test choose the same library for products."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))
         yield

@@ -165,9 +165,9 @@ def test_offloaded_inputs_leave_the_device_and_come_back(device):
 @pytest.mark.parametrize("addend", [None, (300,), (2, 50, 300)], ids=str)
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, addend, dtype, bound, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda form: onednn)
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn)
     monkeypatch.setattr(products, "_PIECE", 1)
-    shapes = [(50, 2, 24), (300, 24), *[addend] * bool(addend)]
+    shapes = [(50, 2, 72), (300, 72), *[addend] * bool(addend)]
     inputs, weight, *rest = leaves = [random(*shape, device=device, dtype=dtype) for shape in shapes]
     arguments, incoming = (inputs.transpose(0, 1), weight, *(rest or [None])), random(2, 50, 300).to(weight)
     results = []
@@ -182,9 +182,9 @@ def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, adden
     assert relative_error(total - 1, results[1][2]) < bound
 
 
-def test_the_choice_of_library_is_measured_once_and_kept(tmp_path, monkeypatch):
-    monkeypatch.setenv("DEEPY_CACHE", str(tmp_path))
-    assert products.onednn_lead("product") > 0
-    for lead, form, expected in [(2.0, "product", True), (0.5, "product", True), (1.05, "sum", False)]:
-        monkeypatch.setattr(products, "onednn_lead", lambda form, lead=lead: lead)
-        assert products.onednn_is_faster.__wrapped__(form) is expected
+@pytest.mark.parametrize(
+    ("features", "faster"), [({"sse4a", "avx512_f"}, True), ({"sse4a", "avx2"}, False), ({"avx512_f"}, False)]
+)
+def test_the_choice_of_library_follows_from_the_kind_of_cpu(monkeypatch, features, faster):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    assert products.onednn_is_faster.__wrapped__() is (faster and torch.backends.mkl.is_available())

@@ -21,8 +21,7 @@ from megatron.tracking.metrics_file import read_metrics
 from tests.support.runs import ROOT, metric, tensors, train, train_status, write_config
 
 pytestmark = pytest.mark.xdist_group("buckets")
-# With an empty cache, a run times the products again, and its choice could change the last bits.
-KEYS = {"checkpoint_factor": 2, "eval_interval": 2, "fast_products": False}
+KEYS = {"checkpoint_factor": 2, "eval_interval": 2}
 
 
 @pytest.fixture(scope="module")
