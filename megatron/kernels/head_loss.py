@@ -13,6 +13,8 @@ from megatron.kernels.cross_entropy import CrossEntropyKernel, torch_cross_entro
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.products import add_product, plain_add_product, plain_product, product
 
+_MOST_CPU_TOKENS = 512  # its products gain nothing from more
+
 
 @dataclass(frozen=True)
 class LossOptions:
@@ -31,7 +33,9 @@ class LossOptions:
 
 
 def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
-    return chunk_tokens(GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_BYTES // hidden.element_size(), rows)
+    if hidden.is_cuda:
+        return chunk_tokens(GPU_CHUNK_LOGITS, rows)
+    return min(chunk_tokens(CPU_CHUNK_BYTES // hidden.element_size(), rows), _MOST_CPU_TOKENS)
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:

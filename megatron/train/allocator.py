@@ -32,6 +32,7 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # a step reuses little of what start-up has freed
     for setting in _KEEPING.items():
         libc.mallopt(*setting)
     try:
