@@ -58,6 +58,7 @@ class Case:
 
 ON_CPU = ("compiled", "compiled+no-engine")
 COMPILED = ("compiled+cudnn", "compiled+cudnn+fp32-sum")
+PEERS_OPTIMIZER = {"type": "Adam", "params": {"lr": 1e-4, "betas": [0.9, 0.95]}}
 SIX_SMOLLM2_BLOCKS = {
     "num_layers": 6,
     "hidden_size": 576,
@@ -66,7 +67,7 @@ SIX_SMOLLM2_BLOCKS = {
     "ffn_hidden_size": 1536,
     "padded_vocab_size": 50304,
     "no_weight_tying": False,
-    "optimizer": {"type": "Adam", "params": {"lr": 1e-4, "betas": [0.9, 0.95]}},
+    "optimizer": PEERS_OPTIMIZER,
 }
 LLAMA_1B = {
     "num_layers": 16,
@@ -76,7 +77,16 @@ LLAMA_1B = {
 }
 SMALL = {"num_layers": 2, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
 # As in OLMoE: 8 of 64 experts, each half as wide as the stream.
-EXPERTS = {**SMALL, "moe_num_experts": 64, "moe_top_k": 8, "moe_ffn_hidden_size": 192, "use_qk_layernorm": True}
+EXPERTS = {
+    **SMALL,
+    "moe_num_experts": 64,
+    "moe_top_k": 8,
+    "moe_ffn_hidden_size": 192,
+    "use_qk_layernorm": True,
+    # At the preset's rate, random tokens would soon go to a few experts, whose larger products are faster.
+    "optimizer": PEERS_OPTIMIZER,
+    "min_lr": 1e-4,
+}
 FEWER_EXPERTS = {**EXPERTS, "moe_num_experts": 32, "moe_top_k": 4}
 DELTA_NET = {**SMALL, "ffn_hidden_size": 1024}
 WITH_EXPERTS = ("no-engine+grouped_mm", "compiled+no-engine+grouped_mm")
