@@ -23,6 +23,10 @@ from megatron.parallel.randomness import derive_seed
 Results = dict[str, Tensor]
 """The final hidden states, the losses, and each parameter's gradient."""
 
+# These mixers normalise each head's output. With weights of the usual size, the few tokens whose output is near zero
+# would decide every gradient, and rounding would decide those tokens. Smaller ones leave the norm to its epsilon.
+_BEFORE_HEAD_NORM = {"rwkv": ("receptance", "key", "value"), "gated_delta_net": ("qkv",)}
+
 
 @dataclass
 class Probe:
@@ -66,8 +70,15 @@ class Probe:
     def _weights(self) -> dict[str, Tensor]:
         """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
         weights, model = {}, LanguageModel(self.model, mesh=self.mesh)
+        damped = {
+            f"blocks.{number}.attention.{matrix}.weight"
+            for number, layer in enumerate(self.model.layers)
+            for matrix in _BEFORE_HEAD_NORM.get(layer.mixer, ())
+        }
         for name, spec in model.shard_specs().items():
-            own = None if ".adapter." in name else model.own_initial_value(name, seed=0)
+            # As they start, adapters do nothing, and Mamba's steps are too short for its scan to matter.
+            starts_idle = ".adapter." in name or name.endswith("dt_proj.bias")
+            own = None if starts_idle else model.own_initial_value(name, seed=0)
             if own is not None:  # other values may make no sense for it
                 weights[name] = spec.slice(own).to(self.device, self.dtype)
                 continue
@@ -75,6 +86,7 @@ class Probe:
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
             spread = math.sqrt(3 / spec.shape[-1 if spec.is_stack else 1]) if len(spec.shape) > 1 else 0.2
             spread /= 4 * self.model.lora_scale if name.endswith("_b") and ".adapter." in name else 1
+            spread /= 16 if name in damped else 1
             weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
         return weights
 

@@ -6,6 +6,7 @@ import torch
 
 from megatron.kernels import head_loss, linear
 from megatron.model import LanguageModel, attention
+from megatron.model.recurrent import history
 
 
 class WrongGradient(torch.autograd.Function):
@@ -37,6 +38,18 @@ def wrong_key_gradient(*backends, factor=0.7):
         return attend(query, WrongGradient.apply(key, factor) if plan.backend in backends else key, value, plan, *rest)
 
     return mock.patch.object(attention, "attend", wrong)
+
+
+def wrong_recurrence_gradient(which):
+    recur = history.recur
+
+    def wrong(rule, sequences, *rest):
+        parts = list(sequences)
+        if not rule.startswith("plain"):
+            parts[which] = WrongGradient.apply(parts[which], 0.7)
+        return recur(rule, parts, *rest)
+
+    return mock.patch.object(history, "recur", wrong)
 
 
 def wrong_loss_gradient():

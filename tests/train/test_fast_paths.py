@@ -17,6 +17,7 @@ from megatron.train import device
 from megatron.train.fast_paths import verify_fast_paths
 from tests.support import planted
 from tests.support.layouts import OPTIMIZER
+from tests.support.recurrent import MODELS
 from tests.support.runs import TINY, assert_same_run, train
 
 SHORT = {"optimizer": OPTIMIZER, "train_iters": 2, "train_batch_size": 2}
@@ -91,6 +92,20 @@ def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision)
 def test_sound_paths_pass(keys, precision):
     _, findings = verify(precision=precision, **keys)
     assert [finding.problem for finding in findings] == [None] * 3
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "fp16"])
+def test_sound_recurrences_pass(precision):
+    _, findings = verify(precision=precision, document_masking=True, **MODELS["hybrid"])
+    assert [finding.problem for finding in findings] == [None] * 4
+
+
+@pytest.mark.parametrize(("mixer", "inputs"), [("mamba", 4), ("delta", 5), ("rwkv", 4)])
+def test_a_wrong_gradient_of_any_input_of_a_recurrence_is_caught(mixer, inputs):
+    for which in range(inputs):
+        with planted.wrong_recurrence_gradient(which):
+            compute, _ = verify(precision="bfloat16", **MODELS[mixer])
+        assert not compute.chunked_recurrence, which
 
 
 def test_fp8_passes_with_the_error_of_its_format_and_draws_no_random_numbers():
