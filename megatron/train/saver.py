@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from megatron.checkpoint import pruning
 from megatron.checkpoint.folders import find_step_folder, named_latest
@@ -103,14 +104,7 @@ class Saver:
 
     def _write(self, run: Place, fragments: list[Fragment], progress: Progress, last: bool) -> str:
         if isinstance(run, BucketPath):
-            assert self._bucket
-            for pause in LAST_SAVE_PAUSES if last else ():
-                try:
-                    return self._write(run, fragments, progress, last=False)
-                except SaveError as error:
-                    self._say(f"warning: {error} No later save will come, so it is tried again in {pause:g} s.")
-                    time.sleep(pause)
-            return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
+            return self._upload(fragments, progress, LAST_SAVE_PAUSES if last else ())
         folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
         if not self._bucket:
             return str(folder)
@@ -119,6 +113,17 @@ class Saver:
             return f"{folder} and {copy_to_bucket(folder, self._bucket.folder, self._ranks)}"
         except SaveError as error:
             raise SaveError(f"{error} {folder} is saved.") from None
+
+    def _upload(self, fragments: list[Fragment], progress: Progress, pauses: tuple[float, ...]) -> str:
+        assert self._bucket
+        attempt = partial(save_to_bucket, self._bucket.folder, fragments, progress, self._description, self._ranks)
+        for pause in pauses:
+            try:
+                return str(attempt())
+            except SaveError as error:
+                self._say(f"warning: {error} No later save will come, so it is tried again in {pause:g} s.")
+                time.sleep(pause)
+        return str(attempt())
 
     def wait(self) -> None:
         if self._pending is not None:
