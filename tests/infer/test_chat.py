@@ -109,6 +109,9 @@ def test_commands_and_a_full_context(tmp_path, chat):
     assert (status, out) == (1, shown([first, *their_replies(model, [long], 4)]))
     assert "the oldest turn is forgotten" in err and "fill the context of 48. Shorten it." in err
     assert "filled the model's context of 48" in chat(model, "a\n")[2]
+    status, out, err = chat(model, "/sytem Be brief.\n")
+    assert (status, out) == (1, "") and "Did you mean `/system`?" in err
+    assert chat(model, "/etc/hosts\n", *flags)[1] == shown(their_replies(model, ["/etc/hosts"], 4))
     assert "the message is not valid UTF-8" in chat(model, "\udcff\n")[2]
 
 

@@ -1,10 +1,12 @@
 """`deepy chat`: a conversation with a model in the terminal."""
 
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from megatron.config.report import suggestion
 from megatron.infer.chat_format import ChatFormat
 from megatron.infer.conversation import Chat
 from megatron.infer.one_device import explaining_memory, sampling_config
@@ -20,6 +22,7 @@ _HELP = """\
 /system TEXT   set the system prompt; with no text, remove it
 /exit          leave, as Ctrl-D does
 Ctrl-C stops a reply. A line that ends with a backslash goes on in the next."""
+_COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
 
 
 def main(argv: list[str]) -> None:
@@ -101,7 +104,7 @@ def _piped_messages() -> Iterator[str]:
 
 
 def _respond(chat: Chat, text: str) -> bool:
-    """False at the wish to leave. A text that is no command is a message, whatever it begins with."""
+    """False at the wish to leave. A text that is not even close to a command is a message, whatever it begins with."""
     match text.split(maxsplit=1):
         case []:
             pass
@@ -115,6 +118,8 @@ def _respond(chat: Chat, text: str) -> bool:
             del chat.messages[-2:]
         case ["/system", *prompt]:
             chat.system = "".join(prompt).strip()
+        case [word, *_] if word[0] == "/" and word not in _COMMANDS and (hint := suggestion(word, _COMMANDS)):
+            raise UserError(f"that is no command.{hint}")
         case _:
             _answer(chat, text)
     return True
