@@ -18,7 +18,7 @@ from megatron.kernels.products import plain_add_product
 
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
-_FEWEST_ROWS = 16  # for each expert, on average; below it, x86_products spends its time on copying the matrices
+X86_FEWEST_ROWS = 16  # for each expert, on average; below it, the kernel spends its time on copying the matrices
 
 
 class Routes(NamedTuple):
@@ -222,7 +222,7 @@ def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct |
 
 
 def _suits_x86(inputs: Tensor, sources: Tensor, ends: Tensor) -> bool:
-    return x86_products.suits(inputs) and len(sources) >= _FEWEST_ROWS * len(ends)
+    return x86_products.suits(inputs) and len(sources) >= X86_FEWEST_ROWS * len(ends)
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

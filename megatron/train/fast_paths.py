@@ -22,6 +22,7 @@ from megatron.config.preferences import PAIRWISE
 from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
+from megatron.kernels.grouped import X86_FEWEST_ROWS
 from megatron.messages import tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
@@ -208,7 +209,11 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
         "attention_dropout": 0.0,
         "sliding_window_width": max(window * short // length, 2) if window and window < length else None,
     }
-    block = replace(whole, model=whole.model.model_copy(update=small), samples=1 + (short < 512), length=short)
+    samples = 1 + (short < 512)
+    if device.type == "cpu" and expert_layers(model):  # enough for the kernel that training will use
+        tokens = X86_FEWEST_ROWS * model.moe_num_experts * mesh.context.size / model.moe_top_k
+        samples = max(samples, math.ceil(min(tokens, whole.samples * length) / short))
+    block = replace(whole, model=whole.model.model_copy(update=small), samples=samples, length=short)
     head = replace(whole, model=model.model_copy(update={"num_layers": 0}), samples=1, length=shortest)
     return whole, block, head
 

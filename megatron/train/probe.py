@@ -70,11 +70,11 @@ class Probe:
     def _weights(self) -> dict[str, Tensor]:
         """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
         weights, model = {}, LanguageModel(self.model, mesh=self.mesh)
-        damped = {
-            f"blocks.{number}.attention.{matrix}.weight"
+        damped = tuple(
+            f"blocks.{number}.attention.{matrix}."
             for number, layer in enumerate(self.model.layers)
             for matrix in _BEFORE_HEAD_NORM.get(layer.mixer, ())
-        }
+        )
         for name, spec in model.shard_specs().items():
             # As they start, adapters do nothing, and Mamba's steps are too short for its scan to matter.
             starts_idle = ".adapter." in name or name.endswith("dt_proj.bias")
@@ -86,7 +86,7 @@ class Probe:
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
             spread = math.sqrt(3 / spec.shape[-1 if spec.is_stack else 1]) if len(spec.shape) > 1 else 0.2
             spread /= 4 * self.model.lora_scale if name.endswith("_b") and ".adapter." in name else 1
-            spread /= 16 if name in damped else 1
+            spread /= 16 if name.startswith(damped) and not name.endswith("_a") else 1
             weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
         return weights
 
