@@ -51,7 +51,9 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def describe_products(device: torch.device, dtype: torch.dtype) -> str:
     """Empty where they run as torch would run them."""
-    return "oneDNN products" if device.type == "cpu" and dtype == torch.float32 and onednn_is_faster() else ""
+    if device.type != "cpu" or dtype != torch.float32 or not onednn_is_faster():
+        return ""
+    return "oneDNN products" + " with the x86 kernel" * x86_products.is_available()
 
 
 @cache

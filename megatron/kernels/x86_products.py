@@ -75,7 +75,7 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 
 @cache
 def _extension() -> ModuleType | None:
-    """Imported after torch, it shares torch's OpenMP threads. An install without a compiler lacks it."""
+    """Built by GCC and imported after torch, it shares torch's threads. An install without OpenMP lacks it."""
     with suppress(ImportError):
         return import_module("megatron.kernels.x86_tiles")
     return None

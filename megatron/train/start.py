@@ -15,6 +15,7 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
 from megatron.engine.reference import Reference
+from megatron.kernels import x86_products
 from megatron.kernels.grouped import grouped_kernel
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
@@ -119,9 +120,12 @@ def describe_path(engine: Engine) -> str:
 def _describe_experts(engine: Engine) -> str:
     model, compute = engine.model, engine.model.compute
     sizes = [size for spec in model.shard_specs().values() if spec.is_stack for size in spec.local_shape[1:]]
-    kernel = grouped_kernel(engine.device, DTYPES[compute.precision], sizes, bool(compute.fused_kernels))
-    grouped = compute.grouped_products and (kernel or engine.device.type == "cpu")
-    return "grouped experts" if grouped else "experts one by one"
+    dtype, on_cpu = DTYPES[compute.precision], engine.device.type == "cpu"
+    kernel = grouped_kernel(engine.device, dtype, sizes, bool(compute.fused_kernels))
+    if not compute.grouped_products or not (kernel or on_cpu):
+        return "experts one by one"
+    in_one_call = on_cpu and dtype == torch.float32 and x86_products.is_available()
+    return "grouped experts" + " with the x86 kernel" * in_one_call
 
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
