@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEEPY_CACHE", str(tmp_path_factory.getbasetemp() / "deepy-cache"))
         yield
+
+
+@pytest.fixture
+def heeded_hangups():
+    """Under nohup, a test and its children would inherit "ignore"."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 @pytest.fixture(scope="session")

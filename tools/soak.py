@@ -58,6 +58,12 @@ CONFIG = {
 }
 
 
+def heed_the_terminal() -> None:
+    """In the background or under nohup, a child would inherit "ignore"."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Attempt:
     """One start of `deepy train`."""
 
@@ -71,7 +77,7 @@ class Attempt:
                 [sys.executable, str(ROOT / "deepy.py"), "train", str(config), *(f"--set={o}" for o in overrides)],
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+                preexec_fn=heed_the_terminal,
             )
 
     def ranks(self) -> list[psutil.Process]:

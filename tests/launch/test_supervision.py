@@ -45,6 +45,7 @@ def saved(jobs):
     return [file.read_text() for file in jobs.folder.glob("saved?")]
 
 
+@pytest.mark.usefixtures("heeded_hangups")
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 4), (signal.SIGUSR1, 0), (signal.SIGHUP, 0)])
 def test_a_stop_signal_gives_all_ranks_time_to_save(jobs, monkeypatch, number, seconds):
     monkeypatch.delenv("OMP_NUM_THREADS")

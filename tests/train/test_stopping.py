@@ -47,6 +47,7 @@ def at(moment, action):
         yield moments
 
 
+@pytest.mark.usefixtures("heeded_hangups")
 @pytest.mark.parametrize(
     ("number", "moment", "step"),
     [
