@@ -1,7 +1,7 @@
 """How many tokens a recurrence works on at once. The kernels follow this, and so does the memory estimate."""
 
-# The fp32 numbers that a span's backward pass may hold. A GPU wants few launches, and a CPU wants to stay in its cache.
-GPU_SPAN_NUMBERS, CPU_SPAN_NUMBERS = 2**28, 2**21
+# The fp32 numbers that a span's backward pass may hold. Longer spans need fewer launches, which cost a GPU the most.
+GPU_SPAN_NUMBERS, CPU_SPAN_NUMBERS = 2**28, 2**24
 FEWEST_SPAN_TOKENS, WKV_CHUNK = 32, 32
 GPU_DELTA_CHUNK, CPU_DELTA_CHUNK = 64, 32
 PLAIN_SPAN = 64
