@@ -51,7 +51,7 @@ class ComputeConfig(Section):
     """Before the first step, compare each fast path with its plain twin, and do without any that fails."""
     fast_products: bool = True
     """Add each weight's gradient to its sum inside the product, and on a CPU use the faster library for products
-    and shorter forms of RMSNorm and the rotary turn."""
+    and shorter forms of RMSNorm, SwiGLU and the rotary turn."""
     grouped_products: bool = True
     """Run all experts of a layer in one grouped product. A loop over them is the reference, and waits for the GPU."""
     fused_kernels: bool | None = None

@@ -1,8 +1,9 @@
-"""RMSNorm and rotary positions in few passes over memory, for a CPU, where no compiler fuses torch's many."""
+"""RMSNorm, rotary positions and SwiGLU in few passes over memory, for a CPU, where no compiler fuses torch's many."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -19,6 +20,11 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotation.apply(heads, cos, sin) if torch.is_grad_enabled() else _turned(heads, cos, sin, 1)
+
+
+def swiglu(gate: Tensor, up: Tensor, scales: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`, with each row times its one of `scales`. It stores only its arguments."""
+    return _Swiglu.apply(gate, up, scales) if torch.is_grad_enabled() else _gated(gate, up, scales)
 
 
 def _inverse_size(hidden: Tensor, epsilon: float) -> Tensor:
@@ -61,6 +67,31 @@ class _Rotation(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.tables
         return _turned(grads[0], cos, sin, -1), None, None
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, scales: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, scales)
+        return _gated(gate, up, scales)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        (gate, up, scales), grad, of_scales = ctx.saved_tensors, grads[0], None
+        of_up = F.silu(gate).mul_(grad)
+        if scales is None:
+            of_gate = grad * up
+        else:
+            room = of_up * up
+            of_scales = room.sum(-1, keepdim=True)
+            of_gate = torch.mul(grad, up, out=room).mul_(scales)
+            of_up.mul_(scales)
+        return torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate), of_up, of_scales
+
+
+def _gated(gate: Tensor, up: Tensor, scales: Tensor | None) -> Tensor:
+    gated = F.silu(gate).mul_(up)
+    return gated if scales is None else gated.mul_(scales)
 
 
 def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

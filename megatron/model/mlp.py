@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels import fused
+from megatron.kernels import cpu_pointwise, fused
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
@@ -45,6 +45,7 @@ class MLP(FeedForward):
         self.activation = partial(F.gelu, approximate="tanh") if self.tanh_gelu else ACTIVATIONS[config.activation]
         # Under FP8, Inductor does better with GELU, because it takes the largest value in the same pass.
         self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
+        self.fast_swiglu = compute.fast_products and config.activation == "swiglu"
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -63,6 +64,8 @@ class MLP(FeedForward):
         def product(gate: Tensor, up: Tensor) -> Tensor:
             return self.activation(gate) * up
 
+        if self.fast_swiglu and cpu_pointwise.suits(gate):
+            return cpu_pointwise.swiglu(gate, up)
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
             return product(gate, up)
         # The activation is cheaper to work out again than to store, as the compiler finds too.

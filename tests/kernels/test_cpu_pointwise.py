@@ -26,3 +26,13 @@ def test_rms_norm_equals_torchs(trained):
 def test_the_turn_equals_its_definition(pairs):
     inputs = torch.randn(2, 5, 4, 16, requires_grad=True)[:, :, :3], *torch.randn(2, 1, 5, 1, pairs)
     torch.testing.assert_close(with_gradients(cpu_pointwise.rotate, *inputs), with_gradients(rotate, *inputs))
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_swiglu_equals_its_definition(scaled):
+    def plain(gate, up, scales=1):
+        return F.silu(gate) * up * scales
+
+    gate, up = (torch.randn(7, 48) * 3).requires_grad_().chunk(2, -1)
+    inputs = (gate, up, torch.rand(7, 1, requires_grad=True)) if scaled else (gate, up)
+    torch.testing.assert_close(with_gradients(cpu_pointwise.swiglu, *inputs), with_gradients(plain, *inputs))

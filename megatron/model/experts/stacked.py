@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config.compute import ComputeConfig
 from megatron.config.experts import expert_width
 from megatron.config.model import ModelConfig
+from megatron.kernels import cpu_pointwise
 from megatron.kernels.grouped import collect, sort_by_expert, spread
 from megatron.model.mlp import ACTIVATIONS
 from megatron.parallel.mesh import Mesh
@@ -51,6 +52,7 @@ class Experts(nn.Module):
         self.grouped, self.triton = compute.grouped_products, bool(compute.fused_kernels)
         tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
         self.activation = partial(F.gelu, approximate="tanh") if tanh_gelu else ACTIVATIONS[config.activation]
+        self.fast_swiglu = compute.fast_products and config.activation == "swiglu"
         self.bias_holders = mesh.tensor.size if mesh.expert.size == 1 else 1
 
     def forward(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
@@ -73,11 +75,14 @@ class Experts(nn.Module):
         for index, stack in enumerate(self._inputs):
             if stack.bias is not None:
                 parts[index] = parts[index] + F.embedding(choices.flatten()[order], stack.bias)
-        arguments = scores.flatten().gather(0, order), *parts
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            inner = self._inner(*arguments)
+        scores = scores.flatten().gather(0, order)
+        if self.fast_swiglu and cpu_pointwise.suits(tokens):
+            up, gate = parts
+            inner = cpu_pointwise.swiglu(gate, up, scores.unsqueeze(1))
+        elif torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            inner = self._inner(scores, *parts)
         else:  # cheaper to work out again than to store, as the compiler finds too
-            inner = checkpoint(self._inner, *arguments, use_reentrant=False, preserve_rng_state=False)
+            inner = checkpoint(self._inner, scores, *parts, use_reentrant=False, preserve_rng_state=False)
         return collect(inner, routes, self.triton, self.down.weight)
 
     def _one_by_one(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.config.recurrent import delta_sizes
+from megatron.kernels import cpu_pointwise
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel
 from megatron.model.recurrent.history import Recurrence, depths_of
 from megatron.model.recurrent.parts import Convolution, Weights, initial_step_bias, uniform, unstored
@@ -39,6 +40,7 @@ class GatedDeltaNet(Mixer):
         self.norm = Weights(ShardSpec((sizes.value_width,), "gain", partial_gradient=mesh.tensor.size > 1))
         self.out = RowLinear(sizes.values, hidden, False, mesh, kernel)
         self.recurrence = Recurrence("delta_rule", compute, layer)
+        self.fast = compute.fast_products
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         if attribute == "dt_bias":
@@ -66,4 +68,6 @@ class GatedDeltaNet(Mixer):
         return self.out(gated.flatten(2), onto)
 
     def _gated(self, mixed: Tensor, gain: Tensor, gate: Tensor) -> Tensor:
+        if self.fast and cpu_pointwise.suits(mixed):
+            return cpu_pointwise.swiglu(gate, cpu_pointwise.rms_norm(mixed, gain, self.epsilon))
         return F.rms_norm(mixed, gain.shape, gain, self.epsilon) * F.silu(gate)
