@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.config.compute import CPU_CHUNK_BYTES, FEWEST_CHUNK_TOKENS, GPU_CHUNK_LOGITS, chunk_tokens
 from megatron.kernels.cross_entropy import CrossEntropyKernel, torch_cross_entropy
 from megatron.kernels.linear import gradient_sum
-from megatron.kernels.products import add_product, plain_add_product, plain_product, product
+from megatron.kernels.products import add_product, plain_add_product, plain_product, product, spaced_product
 
 _MOST_CPU_TOKENS = 512  # its products gain nothing from more
 
@@ -28,6 +28,8 @@ class LossOptions:
     """The ranks that hold the other rows, if any do."""
     kernel: CrossEntropyKernel = torch_cross_entropy
     fast_products: bool = True
+    spaced_logits: bool = False
+    """`kernel` takes logits with gaps between their rows."""
     final: bool = False
     """The result will be differentiated once, with no factor on it, so gradients need not wait to be scaled."""
 
@@ -152,7 +154,7 @@ def _sweep(
     differentiate: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     multiply, add = (product, add_product) if options.fast_products else (plain_product, plain_add_product)
-    tokens = len(hidden)
+    logits_of, tokens = spaced_product if options.spaced_logits else multiply, len(hidden)
     losses, log_partition = hidden.new_empty(2, tokens, dtype=torch.float32).unbind()
     gradients: list[Tensor | None] = []
     if differentiate:
@@ -163,7 +165,7 @@ def _sweep(
         gradients = [grad_hidden, grad_weight if total is None else None, grad_bias]
     for start in range(0, tokens, options.chunk_tokens):
         rows = slice(start, start + options.chunk_tokens)
-        logits, squashed = multiply(hidden[rows], weight.T, bias), None
+        logits, squashed = logits_of(hidden[rows], weight.T, bias), None
         if options.cap is not None:
             squashed = logits.div_(options.cap).tanh_()
             logits = squashed * options.cap

@@ -12,6 +12,8 @@ from megatron.kernels import x86_products
 FEWEST_ROWS = 64
 # A product that cannot be summed in place is made in pieces of this many elements, which stay in a CPU's cache.
 _PIECE = 2**20
+# In fp32 numbers. Rows that lie a whole number of pages apart compete for the same few lines of a CPU's cache.
+_PAGE, _GAP = 1024, 32
 
 
 def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -30,6 +32,14 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor
         result = _onednn_product(left, right, bias)
         return result if out is None else out.copy_(result)
     return plain_product(left, right, bias, out)
+
+
+def spaced_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `product`, with gaps between the result's rows where that speeds up the products that write and read it."""
+    width = right.shape[1]
+    if width % _PAGE or not left.is_cpu or left.dtype != torch.float32 or onednn_is_faster():
+        return product(left, right, bias)
+    return plain_product(left, right, bias, left.new_empty(len(left), width + _GAP)[:, :width])
 
 
 @torch.library.custom_op("deepy::add_product", mutates_args=["total"])

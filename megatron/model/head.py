@@ -85,5 +85,6 @@ class Head(ShardedModule):
             vocab_group=self.mesh.tensor.group if sharded else None,
             kernel=kernel_for(hidden.device, self.compute.fused_kernels),
             fast_products=self.compute.fast_products,
+            spaced_logits=self.compute.fast_products and not self.compute.fused_kernels,
             final=final,
         )

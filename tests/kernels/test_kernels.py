@@ -40,6 +40,21 @@ def test_fused_loss_matches_the_plain_one(device, dtype, bound, monkeypatch):
     assert max(map(relative_error, *results)) < bound
 
 
+@pytest.mark.parametrize(("cap", "biased"), [(None, True), (None, False), (3.0, True)])
+def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 4096)
+    hidden, weight, bias = (random(*shape) for shape in [(37, 16), (1024, 16), (1024,)])
+    assert not products.spaced_product(hidden.detach(), weight.detach().T).is_contiguous()
+    kernel = cross_entropy.kernel_for(hidden.device, None)
+    options, results = LossOptions(0.01, cap, chunk_tokens=10, kernel=kernel, spaced_logits=True), []
+    for head_loss in (fused_head_loss, plain_head_loss):
+        arguments = hidden, weight, bias if biased else None, torch.arange(37) * 28, torch.ones(37), options
+        objective, losses = head_loss(*arguments)
+        results.append([objective, losses, *torch.autograd.grad(objective, arguments[: 2 + biased])])
+    assert max(map(relative_error, *results)) < 1e-5
+
+
 def first_visible_of(lengths, window=None):
     starts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
     return torch.maximum(starts, torch.arange(len(starts)) - (window or len(starts)) + 1)
