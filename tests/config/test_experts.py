@@ -12,6 +12,7 @@ from megatron.config.cost.terms import MicroBatch
 from megatron.config.expert_checks import training_advice
 from megatron.config.experts import expert_layers
 from megatron.config.root import build_config
+from megatron.kernels import cpu_pointwise
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.experts.balancer import Balancer
@@ -112,7 +113,7 @@ def test_only_the_chosen_experts_count_as_work():
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
-def test_the_estimate_of_a_passs_peak(recomputed):
+def test_the_estimate_of_a_passs_peak(recomputed, monkeypatch):
     keys = {**MODELS["qwenmoe"], "moe_ffn_hidden_size": 96, "checkpoint_activations": recomputed, "num_layers": 3}
     config, _ = build(**keys, loss_chunk_tokens=32)
     model = LanguageModel(config.model, config.compute).initialize(0)
@@ -120,12 +121,20 @@ def test_the_estimate_of_a_passs_peak(recomputed):
         MicroBatch(config.model, config.compute, samples=4, seq_length=128), Counter(model.config.layers)
     )
     tokens, weights, balancer = torch.randint(200, (4, 128)), torch.ones(4, 128), Balancer(model, torch.device("cpu"))
-    balancer.start_step([weights], factor=1.0)
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-    with LiveTensors(existing=model.parameters()) as live:
-        model.loss(model.hidden_states(tokens, routing=balancer.routing(weights)), tokens, weights)[0].backward()
-    assert estimate.stored() + max(estimate.working(), estimate.head()) == pytest.approx(live.peak, rel=0.15)
+
+    def peak():
+        balancer.start_step([weights], factor=1.0)
+        with LiveTensors(existing=model.parameters()) as live:
+            model.loss(model.hidden_states(tokens, routing=balancer.routing(weights)), tokens, weights)[0].backward()
+        return live.peak
+
+    with_shortcuts = peak()
+    monkeypatch.setattr(cpu_pointwise, "suits", lambda _: False)  # the estimate is for a GPU, which takes none of them
+    estimated = estimate.stored() + max(estimate.working(), estimate.head())
+    assert estimated == pytest.approx(peak(), rel=0.05)
+    assert with_shortcuts < estimated
 
 
 def test_check_counts_active_weights_and_proposes_expert_ranks(capsys):
