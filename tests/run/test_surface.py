@@ -1,4 +1,4 @@
-"""What release 80c1963 took is still taken."""
+"""What release 3d5cb4d took is still taken."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from megatron.config.unknown import KNOWN
 from megatron.run.cli import COMMANDS
 from tests.support.surface import flags_of
 
-RELEASE = json.loads((Path(__file__).parents[1] / "fixtures" / "surface_80c1963.json").read_text())
+RELEASE = json.loads((Path(__file__).parents[1] / "fixtures" / "surface_3d5cb4d.json").read_text())
 
 
 @pytest.mark.parametrize("command", RELEASE["commands"])
