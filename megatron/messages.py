@@ -3,14 +3,22 @@
 import importlib
 import os
 import re
+import shlex
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
-from typing import TextIO
+from typing import Literal, TextIO
 
 # All control characters but the tab and line breaks.
 _OBEYED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# torch has a class only for its own GPU allocator. The others raise a RuntimeError with one of these texts.
+_NO_GPU_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_NO_HOST_MEMORY = re.compile(
+    r"can't allocate memory|Cannot allocate memory|std::bad_alloc|"
+    r"Storage size calculation overflowed|numel: integer multiplication overflow"  # more bytes than 64 bits count
+)
 
 
 class UserError(Exception):
@@ -25,6 +33,17 @@ def describe_os_error(error: OSError) -> str:
     if not error.strerror:
         return str(error)
     return f"{error.filename}: {error.strerror}." if error.filename else f"a read or write failed: {error.strerror}."
+
+
+def exhausted_memory(error: BaseException) -> Literal["GPU", "host"] | None:
+    """The memory that ran out, if that is what the error means."""
+    if isinstance(error, MemoryError):
+        return "host"
+    if not isinstance(error, RuntimeError):
+        return None
+    if type(error).__name__ == "OutOfMemoryError" or _NO_GPU_MEMORY.search(str(error)):
+        return "GPU"
+    return "host" if _NO_HOST_MEMORY.search(str(error)) else None
 
 
 def printable(text: str, stream: TextIO) -> str:
@@ -95,4 +114,23 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise UserError(f'{purpose} needs an extra. In the clone, run: pip install ".[{extra}]"') from None
+        raise UserError(f"{purpose} needs Deepy's `{extra}` extra. Run: {install_command(extra)}") from None
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own requirements, since pip cannot find Deepy itself by name."""
+    checkout = Path(__file__).resolve().parents[1]
+    listed = checkout / "requirements" / f"{extra}.txt"
+    if listed.is_file() and (checkout / "deepy.py").is_file():
+        return shlex.join(["pip", "install", "-r", str(listed)])
+    from importlib.metadata import requires
+
+    from packaging.requirements import Requirement
+
+    wanted = []
+    for requirement in map(Requirement, requires("deepy-lm") or ()):
+        marker = requirement.marker
+        if marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""}):
+            requirement.marker = None
+            wanted.append(str(requirement))
+    return shlex.join(["pip", "install", *wanted])

@@ -22,8 +22,9 @@ Each key that GPT-NeoX has or had is either in a section below, [another name](#
 _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", tuple: "list", dict: "block"}
 
 
-def key_reference() -> str:
-    lines = [_INTRODUCTION]
+def key_reference(introduced: bool = True) -> str:
+    """The introduction links to other pages of the manual."""
+    lines = [_INTRODUCTION] if introduced else []
     for section in (*SECTIONS.values(), retired.RetiredConfig):
         lines += _table(str(section.__doc__), "", ("key", "values", "default", "meaning"), _field_rows(section, ""))
     lines += _table("Other names", "", ("as written", "meaning"), _alias_rows())

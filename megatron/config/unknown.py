@@ -29,7 +29,7 @@ _FOREIGN = {
     "vocab_size": "The tokenizer sets it; `padded_vocab_size` fixes the embedding's rows.",
     "warmup_steps": "Use `warmup_iters`.",
 }
-_NO_HINT = " Find its counterpart in docs/keys.md: without it, the model may differ."
+_NO_HINT = " Find its counterpart with `deepy check --keys`: without it, the model may differ."
 KNOWN = {*DOTTED_KEYS, *fates.other_keys(), *retired.KEYS}
 
 

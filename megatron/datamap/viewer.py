@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from megatron.files import replacing
-from megatron.messages import UserError, import_extra
+from megatron.messages import UserError, import_extra, install_command
 
 VIEWER_VERSION = "0.22.0"
 _SCRIPT = "assets/index-Dpzt6n49.js"
@@ -41,7 +41,7 @@ def viewer_files() -> Path:
     if viewer.__version__ != VIEWER_VERSION:
         raise UserError(
             f"deepy map needs embedding-atlas {VIEWER_VERSION}, and {viewer.__version__} is installed.\n"
-            'In the clone, run: pip install ".[map]"'
+            f"Run: {install_command('map')}"
         )
     return Path(viewer.__path__[0], "static")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from megatron.config.loading import Settings
-from megatron.messages import UserError, say, tell
+from megatron.messages import UserError, install_command, say, tell
 from megatron.plan.settings import settings_for
 
 
@@ -50,6 +50,6 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def check_picture(path: Path, command: str) -> None:
     """Before the work whose result it will show."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise UserError(f'`{command}` needs matplotlib. Run `pip install ".[plot]"` in a clone of Deepy.')
+        raise UserError(f"`{command}` needs matplotlib. Run: {install_command('plot')}")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output is {path}. Give a file name that ends in .png, .svg or .pdf.")

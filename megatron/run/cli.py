@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from megatron.messages import UserError, describe_os_error, say, tell
+from megatron.messages import UserError, describe_os_error, exhausted_memory, say, tell
 
 COMMANDS = {
     "preprocess": "tokenise text or prompts and responses into a .bin/.idx dataset",
@@ -61,8 +61,14 @@ def _guarded(action: Callable[[], int | None]) -> int:
         return error.status
     except OSError as error:
         tell(f"error: {describe_os_error(error)}")
-    except MemoryError:
-        tell("error: this machine ran out of memory. Make the input or the batch smaller, or use a larger machine.")
+    except (MemoryError, RuntimeError) as error:
+        if not (memory := exhausted_memory(error)):
+            raise
+        tell(f"error: out of {memory} memory. Make the input or the batch smaller, or use a larger machine.")
+    except SystemExit as ending:  # from --help, a bad flag, or a signal that unwinds the command
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        tell(str(ending.code))
     except KeyboardInterrupt:
         return 130
     return 1

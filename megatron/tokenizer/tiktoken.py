@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from megatron.files import read_json
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
 from megatron.tokenizer.huggingface import write_pretrained
 from megatron.tokenizer.protocol import END_OF_TEXT, write_json, write_manifest
 
@@ -88,11 +88,7 @@ class TiktokenTokenizer:
 
 
 def _library() -> ModuleType:
-    try:
-        import tiktoken
-    except ImportError:
-        raise UserError('TiktokenTokenizer needs an extra. In the clone, run: pip install ".[tiktoken]"') from None
-    return tiktoken
+    return import_extra("tiktoken", "tiktoken", "TiktokenTokenizer")
 
 
 # Byte-level BPE spells a byte that Latin-1 cannot print as the next free character from U+0100 on.

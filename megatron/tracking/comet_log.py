@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.training import LoggingConfig
+from megatron.messages import install_command
 from megatron.tracking.histogram import Histogram
 
 # By default Comet also uploads the code, the git patch, the console's text and a description of the machine.
@@ -21,7 +22,7 @@ class CometLog:
         try:
             import comet_ml
         except ImportError:
-            raise RuntimeError('it is not installed: run `pip install ".[comet]"` in a clone of Deepy') from None
+            raise RuntimeError(f"it is not installed: run `{install_command('comet')}`") from None
         options = comet_ml.ExperimentConfig(
             name=config.comet_experiment_name,
             tags=list(config.comet_tags or ()),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.training import LoggingConfig
-from megatron.messages import notice
+from megatron.messages import install_command, notice
 from megatron.tracking.histogram import Histogram
 
 _PATIENCE_SECONDS = 30.0
@@ -22,7 +22,7 @@ class WandbLog:
         try:
             import wandb
         except ImportError:
-            raise RuntimeError('it is not installed: run `pip install ".[wandb]"` in a clone of Deepy') from None
+            raise RuntimeError(f"it is not installed: run `{install_command('wandb')}`") from None
         # What the config leaves at its default is left unsaid, so that W&B's variables and `wandb login --host` hold.
         chosen_host = config.wandb_host != LoggingConfig().wandb_host
         project = None if "wandb_project" in config.model_fields_set else os.environ.get("WANDB_PROJECT")

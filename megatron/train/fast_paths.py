@@ -23,11 +23,10 @@ from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.grouped import X86_FEWEST_ROWS
-from megatron.messages import tell
+from megatron.messages import exhausted_memory, tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.train.attention_choice import attention_backends
-from megatron.train.out_of_memory import is_out_of_memory
 from megatron.train.probe import Probe, Results, largest_difference
 
 # The largest error that rounding explains, as a share of a tensor's size. docs/doctor.md states the same.
@@ -165,7 +164,7 @@ class _Ladder:
         try:
             outcome = attempt()
         except Exception as error:
-            if is_out_of_memory(error):
+            if exhausted_memory(error):
                 raise
             cause = getattr(error, "inner_exception", error)  # torch's compiler wraps the one that says why
             text = textwrap.shorten(str(cause).strip().split("\n\n")[0], 400).rstrip(".")

@@ -3,16 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
 from megatron.config.parallel import ParallelConfig
-from megatron.messages import UserError
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+from megatron.messages import UserError, exhausted_memory
 
 
 @contextmanager
@@ -20,9 +14,9 @@ def explaining_out_of_memory(compute: ComputeConfig, parallel: ParallelConfig, p
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        if not (memory := exhausted_memory(error)):
             raise
-        on_gpu = isinstance(error, torch.OutOfMemoryError)
+        on_gpu = memory == "GPU"
         lines = "".join(f"\n  {remedy}" for remedy in _remedies(compute, parallel, plan, on_gpu))
         raise UserError(
             f"out of {'GPU' if on_gpu else 'host'} memory. These settings would help, the cheapest first:{lines}\n"

@@ -46,8 +46,7 @@ def test_no_command_prints_what_a_terminal_would_obey(tmp_path, capsys):
         assert re.search(r"\\(x1b|u001b)", shown), arguments
         assert not set("\x1b\x07\x9b\r") & set(shown), arguments
     assert json.loads((tmp_path / "samples.jsonl").read_text())["context"] == ESCAPE
-    with pytest.raises(SystemExit):
-        main(["merge", "--output-prefix", "a", f"--{ESCAPE}"])
+    assert main(["merge", "--output-prefix", "a", f"--{ESCAPE}"]) == 2
     assert "\x1b" not in capsys.readouterr().err
 
 

@@ -11,6 +11,7 @@ from megatron.config.keys import SECTIONS, RunConfig
 from megatron.config.layers import MLP
 from megatron.config.limits import MAX_RANKS
 from megatron.config.paths import preset_names
+from megatron.config.reference import key_reference
 from megatron.messages import UserError, notice, say
 from megatron.plan.memory import USABLE_SHARE
 from megatron.plan.summary import check
@@ -21,6 +22,9 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
     if args.presets:
         say("\n".join(preset_names()))
+        return 0
+    if args.keys:
+        say(key_reference(introduced=False))
         return 0
     if not args.configs and not args.overrides:
         raise UserError("name a config file or a preset. `deepy check --presets` lists the presets.")
@@ -41,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--gpu-memory", type=_gib, metavar="GB", help="say if the run fits, or propose what does")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     parser.add_argument("--presets", action="store_true", help="list the shipped presets")
+    parser.add_argument("--keys", action="store_true", help="list every config key, with its default and meaning")
     return parser
 
 
