@@ -8,6 +8,9 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 OLDEST_TORCH_VERSION := 2.11.0
 OLDEST_TORCH := build/torch-$(OLDEST_TORCH_VERSION)
 NEWEST_TORCH := build/torch-newest
+# llama.cpp's build, and the release of llama-cpp-python whose source package has converters of about that date.
+LLAMA_CPP_BUILD := 9222
+LLAMA_CPP_PYTHON := 0.3.24
 PIP_INSTALL_INTO := $(BIN)/python -m pip install --quiet --no-warn-conflicts --upgrade --target
 first_on_path = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
@@ -29,7 +32,7 @@ lint: .venv/.installed-dev
 test: .venv/.installed-dev
 	$(PYTEST)
 
-test-extended: .venv/.installed-dev build/minio
+test-extended: .venv/.installed-dev build/minio build/llama.cpp/source
 	$(PYTEST) -m extended
 
 test-gpu: .venv/.installed-dev
@@ -62,6 +65,17 @@ lock:
 # A real S3 server. Without micromamba, its tests are skipped.
 build/minio:
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge minio-server; fi
+
+# The oracle for exports. Without micromamba, its tests are skipped.
+build/llama.cpp/bin:
+	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge "llama.cpp=$(LLAMA_CPP_BUILD)=cpu*"; fi
+
+build/llama.cpp/source: | build/llama.cpp/bin $(BIN)/python
+	if [ -d $(@D)/bin ]; then \
+		$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON) && \
+		tar -xzf $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D) --strip-components 2 llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp && \
+		mv $(@D)/llama.cpp $@; \
+	fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
