@@ -1,14 +1,41 @@
 """The flags of the commands that read raw text or fine-tuning examples."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from megatron.messages import UserError
+from megatron.messages import UserError, import_extra
 from megatron.text import csv_files, inputs, text_files
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions
 from megatron.text.records import is_unicode
+
+
+def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Every flag that decides a record's tokens, but for the tokenizer's files and --jsonl-keys.
+
+    Returns the group of the pairs' flags.
+    """
+    add_reader_arguments(parser)
+    add_cleaning_argument(parser)
+    parser.add_argument(
+        "--append-eod",
+        action=argparse.BooleanOptionalAction,
+        help="end each plain document with the end-of-document token (default: yes, but not in GPT-NeoX's script)",
+    )
+    parser.add_argument("--added-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help="new tokens")
+    add_example_arguments(parser)
+    pairs = add_pair_arguments(parser)
+    add_reward_arguments(parser)
+    return pairs
+
+
+def add_cleaning_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ftfy", action="store_true", help="repair garbled text with ftfy first")
+
+
+def cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
+    return import_extra("ftfy", "data", "--ftfy").fix_text if arguments.ftfy else str
 
 
 def add_reader_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,15 +16,22 @@ class DocumentEncoder:
     """Makes one dataset of each key. Empty documents are left out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, keys: Sequence[str], append_eod: bool, clean: Callable[[str], str] = str
+        self,
+        tokenizer: Tokenizer,
+        keys: Sequence[str],
+        append_eod: bool,
+        clean: Callable[[str], str] = str,
+        always_add: bool = False,
     ) -> None:
+        """`always_add` gives a document start and end tokens even if it has its own, as GPT-NeoX does."""
+        self._always_add = always_add
         self._tokenizer, self._keys, self._append_eod, self._clean = tokenizer, keys, append_eod, clean
         self._dtype = token_dtype(tokenizer.vocab_size)
         self.outputs = {f"_{key}_document": self._dtype for key in keys}
 
     @cached_property
     def _bulk(self) -> BulkEncoder:
-        return BulkEncoder(self._tokenizer)  # on first use, so in the worker
+        return BulkEncoder(self._tokenizer, self._always_add)  # on first use, so in the worker
 
     def __call__(self, chunk: Chunk) -> Encoded:
         encoded = Encoded()

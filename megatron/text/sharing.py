@@ -24,7 +24,7 @@ from megatron.text.pipeline import ChunkEncoder, Loss, Written, require_document
 from megatron.text.readers import Reader
 
 _MOST_PARTS = 4096
-_VERSION = 1
+_VERSION = 2  # raise it when the same flags would give other tokens
 
 
 class _Receipt(BaseModel):

@@ -16,6 +16,7 @@ import numpy as np
 import tokenizers
 
 from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.control import added_around
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.protocol import Tokenizer
 
@@ -52,20 +53,22 @@ def cut_between_words(text: str) -> Iterator[str]:
 
 
 class BulkEncoder:
-    """Gives for each text what `tokenizer.encode` gives."""
+    """Gives for each text what `tokenizer.encode` gives, less the start and end tokens that the text has itself.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    With `always_add` it gets them a second time, as in GPT-NeoX.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, always_add: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._always_add = always_add
         self._backend = tokenizer.backend if isinstance(tokenizer, HuggingFaceTokenizer) else None
         self._by_words = False
         self._fast: _Gigatoken | None = None
-        self._before: list[int] = []
-        self._after: list[int] = []
+        self._before, self._after = added_around(tokenizer)
         if self._backend is not None:
             description = json.loads(self._backend.to_str())
-            if _works_by_words(description) and (around := _added_around(self._backend)):
+            if _works_by_words(description):
                 self._by_words = True
-                self._before, self._after = around
                 self._fast = _Gigatoken.if_identical(description, self._backend)
 
     @property
@@ -74,15 +77,29 @@ class BulkEncoder:
 
     def encode(self, texts: Sequence[str], append_eod: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all texts end to end, and the number in each."""
+        closing = list(self._after)
+        if append_eod and (self._always_add or closing[-1:] != [self._tokenizer.eod_id]):
+            closing.append(self._tokenizer.eod_id)
         before = np.array(self._before, np.uint32)
-        after = np.array(self._after + [self._tokenizer.eod_id] * append_eod, np.uint32)
+        after = np.array(closing, np.uint32)
+        end_text = self._tokenizer.decode(closing[-1:])
         parts: list[np.ndarray] = []
-        sizes = np.full(len(texts), len(before) + len(after), np.int64)
+        sizes: list[int] = []
         for position, text in enumerate(texts):
-            ids = self._encode_one(position, text)
-            parts += (before, ids, after)
-            sizes[position] += len(ids)
-        return np.concatenate(parts or [before[:0]]), sizes
+            head = before
+            tail = after
+            if not self._always_add and end_text and text.rstrip().endswith(end_text):
+                # A line break after the end token would open the next document.
+                ids = self._encode_one(position, text.rstrip())
+                if ids[-1:].tolist() == closing[-1:]:
+                    tail = after[:0]
+            else:
+                ids = self._encode_one(position, text)
+            if not self._always_add and self._before and ids[: len(before)].tolist() == self._before:
+                head = before[:0]
+            parts += (head, ids, tail)
+            sizes.append(len(head) + len(ids) + len(tail))
+        return np.concatenate(parts or [before[:0]]), np.array(sizes, np.int64)
 
     def _encode_one(self, position: int, text: str) -> np.ndarray:
         if self._by_words and len(text) > PIECE_CHARACTERS:
@@ -98,7 +115,7 @@ class BulkEncoder:
             raise TooLongError(position)
         if self._backend is None:
             return np.array(self._tokenizer.encode(text), np.uint32)
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=not self._by_words)
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.uint32)
 
 
@@ -126,13 +143,6 @@ def _works_by_words(description: dict[str, Any]) -> bool:
         ]:
             return pattern in (_LLAMA3_WORDS, _QWEN2_WORDS)
     return False
-
-
-def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]] | None:
-    """The ids that the post-processor puts before and after a text."""
-    encoding = backend.encode("a")
-    own = [i for i, added in enumerate(encoding.special_tokens_mask) if not added]
-    return (encoding.ids[: own[0]], encoding.ids[own[0] + 1 :]) if len(own) == 1 else None
 
 
 class _Gigatoken:

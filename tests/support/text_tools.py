@@ -61,6 +61,27 @@ def chat_tokenizer(folder, template=CHATML, eos="<|end|>", special=()):
     return AutoTokenizer.from_pretrained(folder)
 
 
+def llama_tokenizer(folder, template=None, legacy=False, around="<s> $A"):
+    """Like Llama 2's, it puts a space before each text: after each control token too, if `legacy`."""
+    from transformers import AutoTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 127)), "▁i", "▁it", "▁is", "it"]
+    merges = [("▁", "i"), ("▁i", "t"), ("▁i", "s"), ("i", "t")]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>"))
+    if legacy:
+        steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+        backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    else:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    undo = [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.Fuse(), tokenizers.decoders.Strip(" ", 1, 0)]
+    backend.decoder = tokenizers.decoders.Sequence(undo)
+    backend.add_special_tokens(pieces[:3])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(around, special_tokens=[("<s>", 1), ("</s>", 2)])
+    HuggingFaceTokenizer(backend, {"bos_token": "<s>", "eos_token": "</s>"}, template).save_huggingface(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
 def counted_runs(prefix, decode):
     """For each example, the text of every stretch that counts in the loss."""
     found = []

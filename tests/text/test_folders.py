@@ -94,7 +94,7 @@ def test_merge_and_count_take_a_linked_dataset_once(corpus, tmp_path, capsys):
     for ending in ("bin", "idx"):
         (tmp_path / f"parts/latest.{ending}").symlink_to(f"a_text_document.{ending}")
     assert main(["merge", "--input", str(tmp_path / "parts"), "--output-prefix", str(tmp_path / "all")]) == 0
-    assert texts(tmp_path / "all") == ["a", "b"]
+    assert texts(tmp_path / "all") == ["a\0", "b\0"]
     assert main(["count", str(tmp_path / "parts")]) == 0
     assert "Total" not in capsys.readouterr().out
 

@@ -65,7 +65,7 @@ def test_chinese_with_punctuation_is_taken_piece_by_piece(tmp_path, monkeypatch)
         preprocess(write_jsonl(tmp_path / "a.jsonl", [text]), tmp_path / "out", "--vocab-file", SAMPLE_TOKENIZER) == 0
     )
     oracle = tokenizers.Tokenizer.from_file(str(SAMPLE_TOKENIZER))
-    assert documents(tmp_path / "out_text_document") == [oracle.encode(text).ids]
+    assert documents(tmp_path / "out_text_document") == [[*oracle.encode(text).ids, 0]]
 
 
 def test_an_example_is_measured_in_bytes_with_its_tool_calls(tmp_path, monkeypatch, capsys):
@@ -122,7 +122,7 @@ def test_the_limit_on_nesting(layout, tmp_path, monkeypatch, capsys):
         return tmp_path / "a.json"
 
     assert preprocess(file(200), tmp_path / "out", "--workers", 2) == 0
-    assert texts(tmp_path / "out_text_document") == ["a", "deep", "b"]
+    assert texts(tmp_path / "out_text_document") == ["a\0", "deep\0", "b\0"]
     for levels in (201, 500, 100_000):
         assert preprocess(file(levels), tmp_path / "out", "--workers", 2) == 1
         assert train_tokenizer(file(levels), tmp_path / "tokenizer") == 1

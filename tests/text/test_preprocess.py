@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 
 from megatron.data.indexed import IndexedDataset
-from megatron.run.cli import main
+from megatron.run.cli import run_command
 from megatron.text import records
 from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import bulk
@@ -49,7 +49,7 @@ def test_bytes_equal_gpt_neox(tokenizer, shared, hub_folder, tmp_path, monkeypat
             pytest.importorskip("ftfy")
         flags = [flag.replace("{TOK}", str(folder)) for flag in case["argv"]]
         flags[flags.index("--output-prefix") + 1] = str(tmp_path / "out")
-        assert main(["preprocess", *flags]) == 0
+        assert run_command("preprocess_data", flags) == 0
         for suffix in ("bin", "idx"):
             written = (tmp_path / f"out_text_document.{suffix}").read_bytes()
             assert hashlib.sha256(written).hexdigest() == case[f"{suffix}_sha256"], case["name"]
@@ -72,10 +72,27 @@ def test_the_script_takes_short_flags_and_imports_no_torch(tmp_path):
 def test_each_key_gives_its_own_content(tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [{"title": "T", "text": "body"}, {"title": "", "text": " "}])
     assert preprocess(source, tmp_path / "out", "--jsonl-keys", "title", "text") == 0
-    assert (texts(tmp_path / "out_title_document"), texts(tmp_path / "out_text_document")) == (["T"], ["body", " "])
+    assert (texts(tmp_path / "out_title_document"), texts(tmp_path / "out_text_document")) == (
+        ["T\0"],
+        ["body\0", " \0"],
+    )
     output = capsys.readouterr()
-    assert "1 empty documents" in output.out
-    assert "no separators" in output.err and "--append-eod" in output.err
+    assert "1 empty documents" in output.out and not output.err
+
+
+def test_only_gpt_neoxs_script_needs_to_be_asked_for_separators(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", ["a", "b\0"])
+    flags = ["--input", str(source), "--output-prefix", f"{tmp_path}/out", "--tokenizer-type", "CharLevelTokenizer"]
+    for command, more, expected in (
+        ("preprocess", [], ["a\0", "b\0"]),
+        ("preprocess", ["--no-append-eod"], ["a", "b\0"]),
+        ("preprocess_data", ["--append-eod"], ["a\0", "b\0\0"]),
+        ("preprocess_data", [], ["a", "b\0"]),
+    ):
+        assert not capsys.readouterr().err
+        assert run_command(command, [*flags, *more]) == 0
+        assert texts(tmp_path / "out_text_document") == expected
+    assert "no separators" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("workers", [1, 4])
@@ -105,7 +122,7 @@ def test_failures_keep_the_old_dataset(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "fsync", full_disk)
     assert preprocess(write_jsonl(tmp_path / "a.jsonl", ["new"]), tmp_path / "out") == 1
     assert "No space left" in capsys.readouterr().err
-    assert texts(tmp_path / "out_text_document") == ["old"]
+    assert texts(tmp_path / "out_text_document") == ["old\0"]
     kept = [".out_text_document.deepy.json", "a.jsonl", "out_text_document.bin", "out_text_document.idx"]
     assert sorted(os.listdir(tmp_path)) == kept
 

@@ -70,7 +70,7 @@ def assert_same(encoder, tokenizer, texts):
 @pytest.mark.parametrize("name", [*FAST, *SLOW])
 def test_awkward_text_gives_the_same_ids(name, monkeypatch):
     tokenizer = variant(**(FAST | SLOW)[name])
-    encoder = BulkEncoder(tokenizer)
+    encoder = BulkEncoder(tokenizer, always_add=True)
     assert encoder.is_fast == (name in FAST and find_spec("gigatoken") is not None)
     monkeypatch.setattr(bulk, "PIECE_CHARACTERS", 2)
 

@@ -14,17 +14,9 @@ from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import place_in_job
-from megatron.messages import UserError, import_extra, notice, say
+from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
-from megatron.run.text_arguments import (
-    add_example_arguments,
-    add_pair_arguments,
-    add_reader_arguments,
-    add_reward_arguments,
-    example_format,
-    read_options,
-    token_text,
-)
+from megatron.run.text_arguments import add_text_arguments, cleaner, example_format, read_options
 from megatron.signals import unwinding_on_signals
 from megatron.text.documents import DocumentEncoder
 from megatron.text.examples import ExampleEncoder, ExampleFormat
@@ -40,11 +32,11 @@ _MOST_DEFAULT_WORKERS = 8
 _NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str], as_gpt_neox: bool = False) -> None:
+    """GPT-NeoX's script separates documents only if asked, and then whatever they end with."""
     parser = Parser(prog="deepy preprocess", description="Tokenise files into .bin/.idx datasets.")
     add_common_arguments(parser)
     parser.add_argument("--jsonl-keys", nargs="+", metavar="KEY", help="one dataset of each field (default: text)")
-    parser.add_argument("--append-eod", action="store_true", help="end each document with the end-of-document token")
     group = parser.add_argument_group("tokenizer")
     group.add_argument(
         "--tokenizer-type",
@@ -53,15 +45,15 @@ def main(argv: list[str]) -> None:
     )
     group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a model or a run")
     group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
-    group.add_argument("--added-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help="new tokens")
-    add_example_arguments(parser)
-    add_pair_arguments(parser)
-    add_reward_arguments(parser)
+    add_text_arguments(parser)
+    parser.set_defaults(as_gpt_neox=as_gpt_neox)
     arguments = parser.parse_args(argv)
 
     form = example_format(arguments)
     if form is not None and arguments.jsonl_keys:
         raise UserError("--jsonl-keys is for plain documents. Leave it out with fine-tuning data.")
+    if form is not None and arguments.append_eod is False:
+        raise UserError("--no-append-eod is for plain documents. Leave it out: a response must end, or no model stops.")
     named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
     named = named.model_copy(update={"added_tokens": tuple(arguments.added_tokens)})
     if form is None:
@@ -81,12 +73,10 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         help="files, folders or globs, separated by commas or spaces; - for standard input; hf:NAME[:CONFIG[:SPLIT]]",
     )
     parser.add_argument("--output-prefix", required=True, help="writes PREFIX_KEY_document.bin and .idx")
-    parser.add_argument("--ftfy", action="store_true", help="repair garbled text with ftfy first")
     parser.add_argument("--dataset-impl", choices=("mmap", "lazy", "cached"), default="mmap", help="mmap is written")
     parser.add_argument("--workers", type=_positive, help=f"default: one per core, up to {_MOST_DEFAULT_WORKERS}")
     parser.add_argument("--num-docs", type=_positive, help="the number of documents, if known, for the progress line")
     parser.add_argument("--log-interval", type=_positive, default=1, help="fewest documents between progress lines")
-    add_reader_arguments(parser)
 
 
 def _positive(text: str) -> int:
@@ -109,7 +99,8 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
     tokenizer, description = _tokenizer(named)
     keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
     reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
-    encoder = DocumentEncoder(tokenizer, keys, arguments.append_eod, _cleaner(arguments))
+    append_eod = not arguments.as_gpt_neox if arguments.append_eod is None else arguments.append_eod
+    encoder = DocumentEncoder(tokenizer, keys, append_eod, cleaner(arguments), always_add=arguments.as_gpt_neox)
     _write(arguments, reader, encoder, tokenizer, partial(_describe_documents, arguments, reader, description))
 
 
@@ -125,7 +116,7 @@ def _describe_documents(
         notice(f"{subject} became one document. To divide it, add --text-split line or --text-split blank-line.")
     if arguments.text_split and not reader.text_files:
         notice("--text-split is ignored: it divides only plain text files, and there are none.")
-    if not arguments.append_eod:
+    if arguments.as_gpt_neox and arguments.append_eod is None:
         notice("the documents have no separators, so a model cannot tell where one ends. --append-eod adds them.")
 
 
@@ -133,13 +124,13 @@ def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms:
     """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
     tokenizer, description = _tokenizer(named, arguments.chat_template)
     forms = {key: replace(form, template_source=None) for key, form in forms.items()}  # the tokenizer has it now
-    encoders = [ExampleEncoder(tokenizer, form, _cleaner(arguments)) for form in forms.values()]
+    encoders = [ExampleEncoder(tokenizer, form, cleaner(arguments)) for form in forms.values()]
     _write_labelled(arguments, description, forms, encoders[0], lambda record: [e.encode(record) for e in encoders])
 
 
 def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
     tokenizer, description = _tokenizer(named, arguments.chat_template)
-    encoder = PairEncoder(tokenizer, replace(form, template_source=None), _cleaner(arguments))
+    encoder = PairEncoder(tokenizer, replace(form, template_source=None), cleaner(arguments))
     forms = dict.fromkeys(("chosen", "rejected"), form)
     _write_labelled(arguments, description, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
 
@@ -199,10 +190,6 @@ def _print_rewards(counts: Mapping[str, int], examples: int) -> None:
     )
     if zeros and not counts["undesirable"]:
         notice("warning: no reward is below 0. If 0 marks a bad response, add --binary-reward.")
-
-
-def _cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
-    return import_extra("ftfy", "data", "--ftfy").fix_text if arguments.ftfy else str
 
 
 def _write(

@@ -4,13 +4,21 @@ from megatron.config.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import add_common_arguments, write_examples
-from megatron.run.text_arguments import add_labelling_arguments, add_reward_arguments, check_reward_flags
+from megatron.run.text_arguments import (
+    add_cleaning_argument,
+    add_labelling_arguments,
+    add_reader_arguments,
+    add_reward_arguments,
+    check_reward_flags,
+)
 from megatron.text.examples import ExampleFormat
 
 
 def main(argv: list[str]) -> None:
     parser = Parser(description="Tokenise chats into token and label datasets.")
     add_common_arguments(parser)
+    add_reader_arguments(parser)
+    add_cleaning_argument(parser)
     group = parser.add_argument_group("chats")
     group.add_argument("--tokenizer-path", required=True, help="the folder or hub id of a tokenizer with a template")
     group.add_argument(
