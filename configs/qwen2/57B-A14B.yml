@@ -24,7 +24,8 @@ moe_ffn_hidden_size: 2560
 moe_shared_ffn_hidden_size: 20480
 moe_shared_expert_gate: true
 moe_router_type: topk
-moe_loss_coeff: 0.001
+# As strong as its `router_aux_loss_coef` of 0.001: that times 8 choices, over 28 layers.
+moe_loss_coeff: 2.857e-4
 
 optimizer: {type: Adam, params: {lr: 3.0e-4, betas: [0.9, 0.95], eps: 1.0e-8}}
 min_lr: 3.0e-5

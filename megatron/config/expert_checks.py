@@ -86,13 +86,14 @@ def _name_idle_keys(model: ModelConfig, report: Report) -> None:
             report.ignore(key, reason)
 
 
-def training_advice(model: ModelConfig) -> list[str]:
-    """Settings that run, but under which a router learns badly."""
+def training_advice(model: ModelConfig, is_new: bool = True) -> list[str]:
+    """Settings that run, but under which a router learns badly. GPT-NeoX trains a new `topk` router unbalanced."""
     if not expert_layers(model):
         return []
     advice = []
     balanced = model.moe_loss_coeff or (model.moe_choice_bias and model.moe_bias_update_rate)
-    if model.moe_router_type == "topk" and not balanced:
+    chosen = "moe_loss_coeff" in model.model_fields_set
+    if is_new and model.moe_router_type == "topk" and not (balanced or chosen):
         advice.append("nothing balances the experts' load. `moe_loss_coeff: 0.01` would.")
     if model.moe_renormalize and model.moe_top_k == 1:
         advice.append(

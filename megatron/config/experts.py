@@ -48,7 +48,8 @@ class ExpertKeys(Section):
     moe_bias_update_rate: Annotated[NonNegative, TRAINING_ONLY] = 0.001
     """How far that bias moves in a step."""
     moe_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """The weight of each layer's balance loss, which is 1 under an even load."""
+    """The weight of each layer's balance loss, which is 1 under an even load. A loaded mixture
+    [keeps its own](experts.md#a-loaded-mixture)."""
     moe_z_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """The weight of each layer's router z-loss, which keeps its logits small."""
     moe_jitter_eps: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, TRAINING_ONLY] = None
@@ -75,6 +76,14 @@ def expert_layers(model: "ModelConfig") -> list[int]:
 
 def expert_width(model: "ModelConfig") -> int:
     return model.moe_ffn_hidden_size or model.mlp_width
+
+
+def aux_loss_ratio(model: "ModelConfig") -> float:
+    """`router_aux_loss_coef` of `transformers` over the `moe_loss_coeff` that is as strong.
+
+    Under an even load, its one loss for all layers is top-k. Deepy's is 1 in each layer, and they are added up.
+    """
+    return len(expert_layers(model)) / model.moe_top_k
 
 
 def expert_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:

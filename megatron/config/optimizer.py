@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from megatron.config.preferences import PreferenceKeys
+from megatron.config.preferences import PREFERENCES, PreferenceKeys
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section, Step
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
@@ -14,7 +14,7 @@ class OptimizerParams(Section):
     """The optimizer's own numbers."""
 
     lr: NonNegative = 1e-3
-    """The peak learning rate."""
+    """The peak learning rate. For tuning a loaded model, [the default is lower](training.md#the-default-rate)."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """Adam's decay rates, or Lion's, whose default is `[0.9, 0.99]`."""
     eps: Positive = 1e-8
@@ -48,6 +48,11 @@ class OptimizerConfig(PreferenceKeys):
     """Keyword arguments for your own objective."""
     z_loss: NonNegative = 0.0
     """Weight of the squared log-partition, or of a reward model's squared scores. Reported losses leave it out."""
+
+    @property
+    def is_noiseless(self) -> bool:
+        """Whether a training pass computes what a pass in evaluation does."""
+        return self.disable_dropout and self.train_impl in PREFERENCES
 
 
 class ScheduleConfig(Section):

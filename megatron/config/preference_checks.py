@@ -17,6 +17,7 @@ _COMPANIONS = {
     "reward_data": ("data", TOKENS_END, REWARDS_END),
 }
 _USED_BY = {"label_data": PREFERENCES, "neg_data": PAIRWISE, "neg_label_data": PAIRWISE, "reward_data": ("kto",)}
+_NO_NOISE = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "lora_dropout": 0.0, "moe_jitter_eps": None}
 
 
 def preference_data_meant(data: DataConfig, objective: str, given: Mapping[str, Any], report: Report) -> DataConfig:
@@ -86,12 +87,26 @@ def check_preferences(config: RunConfig, report: Report) -> None:
         report.refuse("log_sample_prompts", "a reward model writes no text. Remove `log_sample_prompts`.")
     if config.training.eval_position_buckets:
         report.ignore("eval_position_buckets", f"under `train_impl: {objective}`, a loss belongs to a whole example")
-    if objective != "rm" and (config.model.hidden_dropout or config.model.attention_dropout or config.compute.fp8):
-        report.remark("the reference runs without dropout or FP8, so those add noise to every reward")
     if config.data.eod_mask_loss:
         report.refuse(
             "eod_mask_loss", f"`eod_mask_loss` would hide parts of the responses from {objective}. Remove it."
         )
+
+
+def without_noise(config: RunConfig, notices: list[str]) -> RunConfig:
+    """A reward is a small difference between two passes, which noise in either would drown."""
+    if not config.optimizer.is_noiseless:
+        return config
+    turned_off = {key: off for key, off in _NO_NOISE.items() if getattr(config.model, key)}
+    ignored = list(turned_off)
+    if config.compute.fp8:
+        ignored.append("fp8")
+    if ignored:
+        reason = f"`train_impl: {config.optimizer.train_impl}` trains without noise, unless `disable_dropout` is false"
+        notices.append(f"ignored ({reason}): {', '.join(ignored)}")
+    model = config.model.model_copy(update=turned_off)
+    compute = config.compute.model_copy(update={"fp8": False})
+    return config.model_copy(update={"model": model, "compute": compute})
 
 
 def holds_reference(config: RunConfig) -> bool:

@@ -23,6 +23,10 @@ class PreferenceKeys(Section):
     """KTO's weight of an example whose reward is above 0."""
     kto_undesirable_weight: NonNegative = 1.0
     """KTO's weight of the others."""
+    kto_own_baseline: bool = False
+    """Take KTO's baseline from the step's own examples, in place of prompts with other examples' responses."""
+    disable_dropout: bool = True
+    """`dpo`, `kto` and `rm` train without [noise](preferences.md#noise): dropout, router jitter, Sinkhorn and FP8."""
 
 
 class PreferenceDataKeys(Section):

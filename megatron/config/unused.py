@@ -80,7 +80,9 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield not is_import_string(config.optimizer.train_impl), "objective_options", "`train_impl` names no class"
     objective = config.optimizer.train_impl
     yield objective != "dpo", "dpo_beta dpo_reference_free precompute_model_name", "only for `train_impl: dpo`"
-    yield objective != "kto", "kto_beta kto_desirable_weight kto_undesirable_weight", "only for `train_impl: kto`"
+    kto = "kto_beta kto_desirable_weight kto_undesirable_weight kto_own_baseline"
+    yield objective != "kto", kto, "only for `train_impl: kto`"
+    yield objective not in ("dpo", "kto", "rm"), "disable_dropout", "only for training on preferences"
     yield not model.lora_rank, "lora_alpha lora_targets lora_dropout", "`lora_rank` is not set"
     yield not model.trains_in_part, "unfreeze", "nothing is frozen"
     methods = {model.init_method, model.output_layer_init_method}

@@ -77,8 +77,10 @@ class _Steps:
         if (sample := self.split[position]).rewards is None:
             return sample
         # The one before it in the whole step, so that no layout changes which.
-        opens_step = (position - self.start) % self.plan.global_batch == 0
-        return with_mismatch(sample, self.split[position - 1 + opens_step * self.plan.global_batch])
+        other = position - 1
+        if (position - self.start) % self.plan.global_batch == 0:
+            other += max(self.plan.global_batch, 2)  # a step's only sample takes the next step's
+        return with_mismatch(sample, self.split[other])
 
 
 class StepLoader(Iterator[StepData]):

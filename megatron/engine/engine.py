@@ -72,7 +72,7 @@ class Engine:
         """`model` has no storage yet. It is filled from `weights` before ZeRO takes its master copy."""
         self.model, self.mesh, self.device = model, model.mesh, device
         self.optimizer_steps = 0
-        self.balancer = Balancer(model, device) if expert_layers(model.config) else None
+        self.balancer = Balancer(model, device, not optimizer.is_noiseless) if expert_layers(model.config) else None
         specs, zero = model.shard_specs(), parallel.zero_optimization
         size = sum(spec.local_size for spec in specs.values() if spec.trainable)
         config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, size)

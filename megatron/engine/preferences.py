@@ -82,7 +82,8 @@ class Kto(_Preference):
     metrics = ("loss", "accuracy", "margin", "reward", "kl")
 
     def prepare(self, batches: Sequence[Batch], passes: Passes) -> list[Batch]:
-        mismatched = super().prepare([batch.half(1) for batch in batches], passes)
+        half = 0 if self._config.kto_own_baseline else 1
+        mismatched = super().prepare([batch.half(half) for batch in batches], passes)
         totals = torch.zeros(2, dtype=torch.float64, device=batches[0].tokens.device)
         for batch, sums in zip(mismatched, _log_probs(self._model, mismatched, passes), strict=True):
             if sums is not None and batch.reference_log_probs is not None:

@@ -20,6 +20,7 @@ from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, stored_peak, with_peak, with_stored_schedule
 from megatron.plan.length import as_cooldown
+from megatron.plan.objective_defaults import with_objective_defaults
 from megatron.plan.run_bucket import home_of
 from megatron.plan.save_folder import checkpoints_in, read_identity
 from megatron.plan.tuning import advice_on_new_tokens, before_tuning, check_same_start, check_trained_weights
@@ -83,7 +84,10 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
     upcycling = upcycling_defaults(stored.config, settings.values) if stored and to_train and not resuming else {}
     config, config_notices = build_config(settings, inheritable_keys(stored.config) | upcycling if stored else None)
-    notices += config_notices + (training_advice(config.model) if to_train else [])
+    notices += config_notices
+    if to_train:
+        config = with_objective_defaults(config, settings.values, stored, goes_on, notices)
+        notices += training_advice(config.model, is_new=stored is None)
     _allow_code(config, settings)
     progress = None
     if config.schedule.cooldown_iters and to_train:

@@ -97,6 +97,7 @@ def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str
         f"model: {size:,} parameters{part}, on {mesh.world.size} x {hardware} ({', '.join(layout)})",
         f"batch: {plan.global_batch} samples of {config.data.seq_length} tokens = micro-batch {plan.micro_batch} x "
         f"accumulation {plan.accumulation} x {plan.data_parallel} data-parallel",
+        f"rate: {config.optimizer.optimizer.params.lr:g} at its peak",
         f"path: {describe_path(engine)}",
     ]
 

@@ -85,6 +85,7 @@ def test_idle_keys_are_named_and_a_dense_model_has_no_expert_ranks():
     for text in ("moe_min_capacity", "moe_shared_expert_gate", "mlp_tile_tokens", "every second block"):
         assert text in notices
     assert training_advice(build()[0].model) == []
+    assert training_advice(build(**TOP_K, moe_loss_coeff=0)[0].model) == []
     assert len(training_advice(build(**TOP_K, moe_renormalize=True)[0].model)) == 2
 
 

@@ -1,5 +1,6 @@
 """Translates between config.json and ModelConfig."""
 
+import re
 from typing import Any
 
 from megatron.checkpoint.huggingface.families import FAMILIES
@@ -99,11 +100,12 @@ def revise_config(content: Content, family: Family, config: ModelConfig, source:
     """The config.json of `source` as it is spelt, but for the keys in which `config` differs from it."""
     own_family, own = read_config(content, source)
     before, now = write_config(own_family, own), write_config(family, config)
-    # Dropout that is off is a run's default, and not a change.
+    # Dropout or a balance loss that is off is a run's default, and not a change.
+    optional = re.compile("drop|aux_loss")
     changed = {
         key
         for key in before.keys() | now.keys()
-        if own_family is not family or (before.get(key) != now.get(key) and (now.get(key) or "drop" not in key))
+        if own_family is not family or (before.get(key) != now.get(key) and (now.get(key) or not optional.search(key)))
     }
     stale = changed.union(*(group for group in _SAID_TOGETHER if changed & group))
     return now | {key: value for key, value in content.items() if key not in stale}

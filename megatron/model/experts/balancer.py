@@ -29,8 +29,10 @@ class Routed(NamedTuple):
 class Balancer:
     """For a model with experts. All ranks make the same calls."""
 
-    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+    def __init__(self, model: LanguageModel, device: torch.device, sinkhorn: bool = True) -> None:
+        """Without `sinkhorn`, routers of that type choose as they do outside training."""
         self._config, self._mesh, self._device = model.config, model.mesh, device
+        self._sinkhorn = sinkhorn
         layers = expert_layers(model.config)
         self._routers = {
             layer: (row, cast(Router, model.get_submodule(f"blocks.{layer}.mlp.router")))
@@ -66,7 +68,9 @@ class Balancer:
             nudge = counted.new_zeros(*self._mesh.context.share(counted, 1).shape, self._config.moe_num_experts)
         return {
             # The seed is from the stream that tensor ranks share.
-            layer: Routing(counted, self._scale, self._loads[layer], tally, nudge, _seed() if jitters else None)
+            layer: Routing(
+                counted, self._scale, self._loads[layer], tally, nudge, _seed() if jitters else None, self._sinkhorn
+            )
             for layer, tally in self._tallies.items()
         }
 

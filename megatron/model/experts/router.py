@@ -37,6 +37,8 @@ class Routing:
     """[batch, sequence, experts], added for choosing. Zero but in the start-up check, where it fixes the choices."""
     seed: Tensor | None
     """For the jitter."""
+    sinkhorn: bool = True
+    """Without it, a `sinkhorn` router chooses as it does outside training."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Router(ShardedModule):
         # Scores can round to the same 0 or 1 where logits still differ.
         ranking = scores + self.bias if self.bias is not None else scores if self.groups else logits
         if routing is not None:
-            if self.sinkhorn:
+            if self.sinkhorn and routing.sinkhorn:
                 whole = join_shares(logits, self.mesh.context, 1, routing.counted.shape[1])
                 ranking = ranking + sinkhorn_offsets(whole, routing.counted)
             ranking = ranking + routing.nudge

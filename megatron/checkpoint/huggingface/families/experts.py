@@ -15,7 +15,7 @@ from megatron.checkpoint.huggingface.families.llama import (
 from megatron.checkpoint.huggingface.family import Content, Join, Key, Rule
 from megatron.checkpoint.huggingface.layer_rules import SWITCHED_WINDOW, windows
 from megatron.checkpoint.huggingface.rotary_rules import LATENT_ROTARY, ROTARY
-from megatron.config.experts import MOE, expert_layers, expert_width
+from megatron.config.experts import MOE, aux_loss_ratio, expert_layers, expert_width
 from megatron.config.layers import MLP, shortest_pattern
 from megatron.config.model import ModelConfig
 
@@ -39,6 +39,19 @@ def _without(keys: dict[str, Key], *left_out: str) -> dict[str, Key]:
 
 def _shared(module: str) -> dict[str, str]:
     return {f"moe.shared.{ours}": f"mlp.{module}.{theirs}" for ours, theirs in _PROJECTIONS.items()}
+
+
+def _balance_loss(default: float = 0.001) -> Rule:
+    """It follows the rule that places the experts."""
+
+    def read(content: Content, config: ModelConfig) -> dict[str, Any]:
+        weight = content.get("router_aux_loss_coef", default) or 0.0
+        return {"moe_loss_coeff": weight / aux_loss_ratio(config)} if expert_layers(config) else {}
+
+    def write(config: ModelConfig) -> dict[str, Any]:
+        return {"router_aux_loss_coef": float(f"{config.moe_loss_coeff * aux_loss_ratio(config):.12g}")}
+
+    return Rule(read, write)
 
 
 def _read_qwen_layers(content: Content, config: ModelConfig) -> dict[str, Any]:
@@ -70,7 +83,7 @@ MIXTRAL = replace(
     },
     aliases={"num_experts": "num_local_experts"},
     fixed={**_FIXED, "moe_renormalize": True, "rotary_emb_base": 1e6},
-    rules=(ROTARY,),
+    rules=(ROTARY, _balance_loss()),
     modules={
         **LLAMA.modules,
         "moe.router": "block_sparse_moe.gate",
@@ -99,6 +112,7 @@ QWEN2_MOE = replace(
         windows(lambda content, n: n % 2 == 0 and n < content.get("max_window_layers", 28), switched=True),
         _QWEN_LAYERS,
         _QWEN_SHARED,
+        _balance_loss(),
     ),
     modules={**_MODULES, **_shared("shared_expert"), "moe.shared_gate": "mlp.shared_expert_gate"},
 )
@@ -115,7 +129,7 @@ QWEN3_MOE = replace(
     },
     aliases={"num_local_experts": "num_experts"},
     fixed={**_FIXED, "use_qk_layernorm": True},
-    rules=(ROTARY, SWITCHED_WINDOW, _QWEN_LAYERS),
+    rules=(ROTARY, SWITCHED_WINDOW, _QWEN_LAYERS, _balance_loss()),
     modules=_MODULES,
 )
 
@@ -136,6 +150,7 @@ OLMOE = replace(
     },
     aliases={"num_local_experts": "num_experts"},
     fixed={**_FIXED, **NORMS_ACROSS_HEADS},
+    rules=(*LLAMA.rules, _balance_loss(0.01)),
     modules=_MODULES,
 )
 
