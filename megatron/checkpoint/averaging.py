@@ -1,5 +1,6 @@
 """Writes the weighted mean of stored models as a checkpoint, with two tensors in memory at a time."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,24 +9,34 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.adapted import merged
-from megatron.checkpoint.huggingface.destination import staged
+from megatron.checkpoint.huggingface.destination import FILE_LIST, staged, written_earlier
 from megatron.checkpoint.huggingface.shards import write_shard
-from megatron.checkpoint.manifest import MANIFEST, Piece, TensorEntry, describe_file, tensor_file
+from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Piece, TensorEntry, describe_file, tensor_file
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard
 from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.checkpoint.writer import RunDescription, describe_folder
-from megatron.messages import UserError, notice
+from megatron.config.model import ModelConfig
+from megatron.files import is_draft
+from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
+from megatron.storage.place import place
+from megatron.tokenizer.additions import added_tokens
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 
+# The cosine between the matrices of models that began apart is about 0. Tuning leaves it near 1.
+_LEAST_RELATED_COSINE = 0.1
 
-def average(models: Sequence[StoredModel], shares: Sequence[float], folder: Path) -> None:
+
+def average(
+    models: Sequence[StoredModel], shares: Sequence[float], folder: Path, allow_unrelated: bool = False
+) -> None:
     """`shares` add up to 1. The settings, the tokenizer and the origin are those of the last model."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is already there. Give --output a new folder.")
+    _check_room(folder)
     models = [merged(model) for model in models]
     _check_alike(models)
+    if not allow_unrelated:
+        _check_related(models)
     last, specs = models[-1], declared_tensors(models[-1].config)
     shapes = {name: spec.shape for name, spec in specs.items()}
     entries = {
@@ -36,11 +47,24 @@ def average(models: Sequence[StoredModel], shares: Sequence[float], folder: Path
     description = RunDescription(settings, last.tokenizer(), origin=origin_of(last))
     with staged(folder) as staging:
         path = staging / tensor_file(WEIGHTS, 0)
-        write_shard(path, shapes, dict.fromkeys(shapes, torch.float32), _means(models, shares, specs), {})
+        metadata = {FILE_LIST: json.dumps([path.name, TOKENIZER_FOLDER, MANIFEST])}
+        write_shard(path, shapes, dict.fromkeys(shapes, torch.float32), _means(models, shares, specs), metadata)
         part = {"files": {path.name: describe_file(path).model_dump()}, "tensors": entries}
         manifest = describe_folder(staging, [part], Progress(0, 0, 1, 0), description)
         manifest.averaged = {model.source: share for model, share in zip(models, shares, strict=True)}
         (staging / MANIFEST).write_bytes(manifest.to_json().encode())
+
+
+def _check_room(folder: Path) -> None:
+    """The folder may hold what a killed attempt left, and nothing else."""
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        names = {path.name for path in folder.iterdir() if not is_draft(path)}
+        half_moved = {tensor_file(WEIGHTS, 0), TOKENIZER_FOLDER} & written_earlier(folder)
+        if names <= half_moved:
+            return
+    raise UserError(f"{folder} is already there. Give --output a new folder.")
 
 
 def _means(models: Sequence[StoredModel], shares: Sequence[float], specs: dict[str, ShardSpec]) -> Iterator[Tensor]:
@@ -56,9 +80,9 @@ def _means(models: Sequence[StoredModel], shares: Sequence[float], specs: dict[s
 def _check_alike(models: Sequence[StoredModel]) -> None:
     last, seen = models[-1], set()
     for model in models:
-        if (place := Path(model.source).resolve()) in seen:
+        if (location := Path(model.source).resolve()) in seen:
             raise UserError(f"{model.source} is named twice. To count it for more, use --weights.")
-        seen.add(place)
+        seen.add(location)
         if model.progress and model.progress.diverged:
             raise UserError(f"{model.source} has diverged. Leave it out.")
         for key, (own, other) in model.config.differences(last.config).items():
@@ -69,8 +93,46 @@ def _check_alike(models: Sequence[StoredModel]) -> None:
         own, other = model.tokenizer(), last.tokenizer()
         if own and other and first_difference(sample_vocabulary(own), other):
             raise UserError(f"{model.source} and {last.source} have different tokenizers, so their mean is no model.")
-    if (
-        len({model.settings["seed"] for model in models if "seed" in model.settings and not model.settings.get("load")})
-        > 1
-    ):
-        notice("warning: these runs began from different random weights, so their mean will be a poor model.")
+        if own and other:
+            tokens = added_tokens(other)
+            for i, token in added_tokens(own).items():
+                if i in tokens and tokens[i].text != token.text:
+                    raise UserError(
+                        f"id {i} is {token.text!r} in {model.source} and {tokens[i].text!r} in {last.source}, so "
+                        "their mean would know neither. Leave one out."
+                    )
+
+
+def _check_related(models: Sequence[StoredModel]) -> None:
+    """By the weights themselves, since a model need not record where it began."""
+    last = models[-1]
+    for model in models[:-1]:
+        if model.progress and last.progress and place(model.source).parent == place(last.source).parent:
+            continue  # however far one run has moved
+        cosine = _cosine(model, last)
+        if cosine < _LEAST_RELATED_COSINE:
+            raise UserError(
+                f"{model.source} and {last.source} are unrelated: the cosine between their weights is {cosine:.2f}, "
+                "so their mean would be a poor model.\nName checkpoints of one run, or models that were tuned from one "
+                "base. To average these all the same, add --allow-unrelated."
+            )
+
+
+def _cosine(first: StoredModel, second: StoredModel) -> float:
+    """NaN, which is below no bound, if there is nothing to compare."""
+    products = torch.zeros(3, dtype=torch.float64)
+    for name, spec in _middle_matrices(first.config).items():
+        one = read_shard(first, name, spec).float()
+        other = read_shard(second, name, spec).float()
+        products += torch.stack([(one * other).sum(), one.square().sum(), other.square().sum()])
+    return float(products[0] / (products[1] * products[2]).sqrt())
+
+
+def _middle_matrices(config: ModelConfig) -> dict[str, ShardSpec]:
+    """Those of one block. Gains and biases start alike in any two models, so they say nothing."""
+    block = f"blocks.{config.num_layers // 2}."
+    return {
+        name: spec
+        for name, spec in declared_tensors(config).items()
+        if name.startswith(block) and spec.role.endswith("projection")
+    }

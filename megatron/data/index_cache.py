@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.indexed import map_file
-from megatron.files import locked
+from megatron.files import draft_for, locked
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 2
@@ -58,25 +58,20 @@ class IndexCache:
     def _write(self, path: Path, arrays: Arrays) -> None:
         if not self._writable:
             return
-        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            with draft_for(path) as partial, partial.open("wb") as file:
                 for array in (_checksums(arrays), *arrays):
                     file.write(bytes(-file.tell() % ALIGNMENT))
                     np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
                 file.flush()
                 os.fsync(file.fileno())
-            _publish(partial, path)
+                _publish(partial, path)
         except OSError as error:
             self._writable = False
             notice(
                 f"indexes cannot be cached in {self.folder} ({error.strerror or error}), so each start rebuilds them. "
                 "Set data_cache_dir to a writable folder."
             )
-        finally:
-            with suppress(OSError):
-                partial.unlink()
 
 
 def _publish(partial: Path, path: Path) -> None:

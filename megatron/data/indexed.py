@@ -5,10 +5,9 @@ import glob
 import mmap
 import os
 import struct
-import uuid
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from megatron.data.watched_file import WatchedFile
+from megatron.files import draft_for
 from megatron.messages import UserError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -175,13 +175,12 @@ class IndexedWriter:
         self.document_count = 0
         self.token_count = 0
         self._code = {dtype: code for code, dtype in (_DTYPES | _FLOAT_DTYPES).items()}[self.dtype]
-        self._partial = f"{prefix}.{uuid.uuid4().hex[:8]}.partial"
         self._finished = False
 
     def __enter__(self) -> Self:
-        Path(self.prefix).parent.mkdir(parents=True, exist_ok=True)
-        self._data: BinaryIO = open(f"{self._partial}-bin", "wb")
-        self._index: BinaryIO = open(f"{self._partial}-idx", "w+b")
+        self._drafts = ExitStack()
+        self._data: BinaryIO = open(self._drafts.enter_context(draft_for(Path(f"{self.prefix}.bin"))), "wb")
+        self._index: BinaryIO = open(self._drafts.enter_context(draft_for(Path(f"{self.prefix}.idx"))), "w+b")
         self._index.write(bytes(_HEADER.size))
         return self
 
@@ -232,7 +231,7 @@ class IndexedWriter:
             for file in (self._data, self._index):
                 with suppress(OSError):
                     file.close()
-                Path(file.name).unlink(missing_ok=True)
+            self._drafts.close()
 
 
 def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-import shutil
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from megatron.data.indexed import dataset_exists
-from megatron.files import locked
+from megatron.files import draft_for, locked
 from megatron.messages import UserError, notice, tell
 from megatron.text.documents import DocumentEncoder
 from megatron.text.inputs import format_by_name
@@ -54,18 +52,16 @@ def _key(files: Sequence[str], rules: str) -> str:
 
 
 def _build(reader: Reader, tokenizer: Tokenizer, folder: Path) -> None:
-    draft = Path(f"{folder}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        write_datasets(reader, DocumentEncoder(tokenizer, ["text"], True), str(draft / "data"), Progress(reader))
-        _publish(draft, folder)
+        with draft_for(folder) as draft:
+            write_datasets(reader, DocumentEncoder(tokenizer, ["text"], True), str(draft / "data"), Progress(reader))
+            _publish(draft, folder)
     except UserError as error:
         if " --" not in str(error):
             raise
         raise UserError(
             f"{error}\nThe flags are those of `deepy preprocess`, whose output can be a data path."
         ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _publish(draft: Path, folder: Path) -> None:

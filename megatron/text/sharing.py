@@ -5,7 +5,6 @@ outlives a kill. A rank does its own share, and then whatever is left. So the jo
 was given other files and another output.
 """
 
-import glob
 import math
 import os
 import shutil
@@ -18,7 +17,7 @@ from pydantic import BaseModel
 
 from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
-from megatron.files import locked, replacing
+from megatron.files import locked, remove_abandoned_drafts, replacing
 from megatron.messages import say
 from megatron.text.pipeline import ChunkEncoder, Loss, Written, require_documents
 from megatron.text.readers import Reader
@@ -106,9 +105,8 @@ class SharedJob:
     def _finish(self) -> None:
         with replacing(self._home / "joined") as file:
             file.write(self._result().encode())
-        for draft in Path(self._prefix).parent.glob(f"{glob.escape(Path(self._prefix).name)}_*.partial-*"):
-            if draft.name.startswith(tuple(f"{Path(self._prefix).name}{end}." for end in self._outputs)):
-                draft.unlink(missing_ok=True)  # of a rank that was killed while joining
+        for path in (Path(f"{self._prefix}{end}.{kind}") for end in self._outputs for kind in ("bin", "idx")):
+            remove_abandoned_drafts(path.parent, taken_over=path)  # of a rank that was killed while joining
         for folder in filter(Path.is_dir, self._home.iterdir()):
             shutil.rmtree(folder, ignore_errors=True)
 

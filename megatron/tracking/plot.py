@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from matplotlib.typing import LineStyleType
 
-from megatron.messages import UserError
+from megatron.files import replacing
 from megatron.tracking.axes import LABELS, Curve, smoothed
 
 Curves = Mapping[str, Curve]
@@ -25,12 +25,8 @@ _LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 
 def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
     # Names are the user's text: a dollar sign does not begin a formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            drawing().savefig(path, dpi=130, format=path.suffix[1:].lower())
-        except OSError as error:
-            raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from None
+    with matplotlib.rc_context({"text.parse_math": False}), replacing(path) as file:
+        drawing().savefig(file, dpi=130, format=path.suffix[1:].lower())
 
 
 def draw(

@@ -1,12 +1,15 @@
 """`deepy average`."""
 
+import shutil
+
 import pytest
 import torch
 
 from megatron import api
 from megatron.run.cli import main
-from tests.support.hf_models import export, load_strictly, logit_gap, native_checkpoint, some_tokens
-from tests.support.runs import metric, tensors, train
+from tests.support.hf_models import export, load_strictly, logit_gap, native_checkpoint, random_model, some_tokens
+from tests.support.runs import ROOT, metric, tensors, train
+from tests.support.text_tools import chat_tokenizer
 
 
 def average(*arguments):
@@ -46,3 +49,44 @@ def test_mistakes_write_nothing(run, tmp_path, capsys):
         assert average(*arguments, "--output", tmp_path / "mean") == 1
         assert words in capsys.readouterr().err and not (tmp_path / "mean").exists()
     assert average(run, "--last", 2, "--output", tmp_path / "other") == 1
+
+
+def test_only_related_models_are_averaged(run, tmp_path, refused):
+    apart = train(tmp_path / "apart", train_iters=1, seed=7)
+    tuned = [train(tmp_path / f"tuned{seed}", load=run, finetune=True, train_iters=1, seed=seed) for seed in (1, 2)]
+    assert average(*tuned, "--output", tmp_path / "soup") == 0
+    # Neither a Hugging Face model nor a tuned one says which seed it began with.
+    for other in (run, tuned[0], export(run, tmp_path / "hf")):
+        assert "--allow-unrelated" in refused("average", apart, other, "--output", tmp_path / "mean")
+    assert not (tmp_path / "mean").exists()
+    assert average(apart, run, "--output", tmp_path / "mean", "--allow-unrelated") == 0
+
+
+def test_tokens_that_share_an_id_are_not_mixed(tmp_path, refused):
+    for name in ("one", "two"):
+        chat_tokenizer(tmp_path / name, None, special=[f"<{name}>"])
+        random_model("llama", vocab_size=2060).save_pretrained(tmp_path / name)
+    assert "'<one>'" in refused("average", tmp_path / "one", tmp_path / "two", "--output", tmp_path / "mean")
+
+
+def test_a_weight_of_no_dimensions(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    keys = {"mlp_config": [[["squared_relu:SquaredRelu"], 2]], "train_iters": 2, "checkpoint_factor": 1}
+    run = train(tmp_path / "run", **keys)
+    assert average(run, "--last", 2, "--trust-code", "--output", tmp_path / "mean") == 0
+    earlier, later = tensors(run, iteration=1), tensors(run)
+    assert any(value.dim() == 0 for value in later.values())
+    torch.testing.assert_close(tensors(tmp_path / "mean"), {name: (earlier[name] + later[name]) / 2 for name in later})
+
+
+def test_a_mean_that_was_killed_as_it_moved_in_is_written_again(run, tmp_path, refused):
+    mean = tmp_path / "mean"
+    assert average(run, "--last", 2, "--output", mean) == 0
+    expected = tensors(mean)
+    assert "already there" in refused("average", run, "--last", 3, "--output", mean)
+    assert "manifest.json" in refused("export", "--model", run, "--output_dir", mean)
+    (mean / "manifest.json").unlink()
+    assert average(run, "--last", 2, "--output", mean) == 0
+    torch.testing.assert_close(tensors(mean), expected)
+    damaged = shutil.copytree(run / "global_step3", tmp_path / "copy", ignore=shutil.ignore_patterns("*.json", "exp*"))
+    assert "already there" in refused("average", run, "--last", 2, "--output", damaged)

@@ -48,7 +48,7 @@ def write_shard(
         for name, shape in shapes.items():
             tensor = next(tensors)
             assert (tensor.shape, tensor.dtype) == (shape, dtypes[name]), name
-            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
             del tensor
         file.flush()
         os.fsync(file.fileno())

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     if args.trust_code:
         allow(models[-1].config.custom_code)
     shares = [weight / sum(weights) for weight in weights]
-    average(models, shares, args.output)
+    average(models, shares, args.output, args.allow_unrelated)
     lines = (f"  {share:.3f} x {model.source}" for share, model in zip(shares, models, strict=True))
     say("\n".join([f"wrote {args.output}, the mean of", *lines]))
 
@@ -45,5 +45,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", required=True, type=local_path, metavar="DIR", help="a new folder")
     add("--last", type=int, metavar="N", help="take this many of each run's checkpoints, up to its latest")
     add("--weights", nargs="+", type=float, metavar="W", help="one for each checkpoint (default: equal)")
+    add("--allow-unrelated", action="store_true", help="average models that did not begin from the same weights")
     add("--trust-code", action="store_true", help="import the classes that the checkpoints name")
     return parser

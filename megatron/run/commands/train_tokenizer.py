@@ -3,16 +3,15 @@
 import argparse
 import re
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, count, islice, pairwise
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from megatron.config.paths import local_path
+from megatron.files import replacing
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import add_reader_arguments, read_options, token_text
@@ -67,7 +66,6 @@ def main(argv: list[str]) -> None:
         return tokenizer.to_str()
 
     counts: Counter[str] = Counter()
-    draft = output.with_name(f"{output.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with unwinding_on_signals():
@@ -75,8 +73,8 @@ def main(argv: list[str]) -> None:
         tokenizer.add_special_tokens(special)
         if not counts["characters"]:
             raise UserError(f"There is no text in {', '.join(reader.files[:3])}.")
-        draft.write_text(tokenizer.to_str() + "\n", encoding="utf-8")
-        draft.replace(output)
+        with replacing(output) as file:
+            file.write(tokenizer.to_str().encode() + b"\n")
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error}") from None
     except (MemoryError, WorkerDiedError):
@@ -84,9 +82,6 @@ def main(argv: list[str]) -> None:
             "Training stopped, most likely for want of memory, and nothing was written.\n"
             "Memory grows with the number of different words. Train on a sample of the text."
         ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     if tokenizer.get_vocab_size() < arguments.vocab_size:
         notice(f"the text has too few different words for {arguments.vocab_size:,} tokens.")
     say(f"{output}: {tokenizer.get_vocab_size():,} tokens, learnt from {counts['characters']:,} characters")
