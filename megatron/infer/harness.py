@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from megatron.infer.defaults import SAMPLING_KEYS, ModelDefaults
 from megatron.infer.generation import generate_tokens
-from megatron.infer.likelihood import score_continuations
+from megatron.infer.likelihood import check_continuation, score_continuations
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.tokenizer import Tokenizer
@@ -169,3 +169,22 @@ class HarnessModel(TemplateLM):
     def _report_cut(self, cut: int, total: int) -> None:
         if cut:
             notice(f"{cut} of {total} prompts lose their start, to fit the model's context of {self.max_length} tokens")
+
+
+class DryRun(HarnessModel):
+    """Refuses the requests that `HarnessModel` would refuse, without running the model. Its answers mean nothing."""
+
+    has_answered = False
+
+    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        for _, continuation in pairs:
+            check_continuation(continuation, self.max_length)
+        self.has_answered = True
+        return [(-1.0, False)] * len(pairs)
+
+    def _generate(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[str]:
+        self.has_answered = True
+        return [""] * len(prompts)
+
+    def _report_cut(self, cut: int, total: int) -> None:
+        pass  # the first scores report it

@@ -29,8 +29,7 @@ def score_continuations(
     # The choices of a question share one forward pass where they differ in their last token only.
     sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):
-        if len(continuation) > limit:
-            raise UserError(f"an answer of {len(continuation)} tokens does not fit the model's context of {limit}.")
+        check_continuation(continuation, limit)
         if continuation:
             sharing[tuple((context + continuation)[-limit - 1 : -1])].append(number)
     results = [(0.0, True)] * len(pairs)
@@ -43,6 +42,11 @@ def score_continuations(
                 results[number] = _score(model, hidden[len(row) - len(targets) : len(row)], targets)
             on_scored(len(sharing[row]))
     return results
+
+
+def check_continuation(continuation: Sequence[int], limit: int) -> None:
+    if len(continuation) > limit:
+        raise UserError(f"an answer of {len(continuation)} tokens does not fit the model's context of {limit}.")
 
 
 def _batches(rows: list[tuple[int, ...]], size: int, switch: int | None) -> Iterator[list[tuple[int, ...]]]:

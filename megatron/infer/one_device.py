@@ -1,6 +1,5 @@
 """Finds a model, loads it into this process, and generates from it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from megatron.infer.prompts import Sample, Sampler
 from megatron.infer.stages import load_spread
 from megatron.kernels.capabilities import has_tf32
 from megatron.kernels.packed import PackedLinear, gains_from_packing
-from megatron.messages import UserError, notice
+from megatron.messages import UserError, exhausted_memory, notice
 from megatron.model import LanguageModel
 from megatron.model.head import Head
 from megatron.parallel.layers import SplitLinear
@@ -147,15 +146,17 @@ def generate(job: InferenceJob, config: GenerationConfig, prompts: list[str]) ->
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(
+    on_gpu: str = "Lower --batch_size, or add --set precision=bf16 or --devices 2.",
+    on_host: str = "Lower --batch_size or `maximum_tokens`.",
+) -> Iterator[None]:
+    """The arguments are the remedies."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise UserError(
-            "the GPU is out of memory. Lower --batch_size, or add --set precision=bf16 or --devices 2."
-        ) from None
     except (MemoryError, RuntimeError) as error:
-        # torch has no class of its own for these.
-        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|overflow", str(error)):
-            raise
-        raise UserError("there is not enough memory. Lower --batch_size or `maximum_tokens`.") from None
+        memory = exhausted_memory(error)
+        if memory == "GPU":
+            raise UserError(f"the GPU is out of memory. {on_gpu}") from None
+        if memory:
+            raise UserError(f"there is not enough memory. {on_host}") from None
+        raise

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.layers import ATTENTION, LayerSpec
 from megatron.config.model import ModelConfig
-from megatron.kernels.attention import AttentionPlan, choose_backend, plan_attention
+from megatron.kernels.attention import FUSED_BACKENDS, AttentionPlan, choose_backend, plan_attention
 from megatron.kernels.masks import score_bias
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
@@ -46,7 +46,9 @@ class Contexts(nn.Module):
             # Samples laid end to end, for a run that chose this kernel because they need no mask.
             pieces = segment_ids.unique_consecutive(return_counts=True)[1].tolist()
             return SequenceContext(AttentionPlan("flash", pieces=pieces), tables)
+        window_cuts = False
         if spec.window is not None and spec.window < index.shape[1] + (cache.length if cache else 0):
+            window_cuts = True
             passed = ((places // spec.window_step + 1) * spec.window_step - spec.window).clamp(min=0)
             first_visible = passed if starts is None else starts + passed
         masked = first_visible is not None or self.config.alters_scores
@@ -55,6 +57,9 @@ class Contexts(nn.Module):
             return SequenceContext(AttentionPlan("tiled", bias=bias), tables, cache)
         if cache is not None and (cache.length > 0 or masked or self.compute.attention_backend == "flex"):
             # The causal kernels put the first query at the first key, and shapes change with every token.
+            backend = "tiled"
+        elif window_cuts and not self.training and self.compute.attention_backend in FUSED_BACKENDS:
+            # These kernels take no mask. They suit a run whose samples fit the window, but a request may be longer.
             backend = "tiled"
         else:
             backend = self.attention_backend(hidden.device, hidden.dtype, masked)

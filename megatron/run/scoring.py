@@ -13,6 +13,7 @@ from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
 from megatron.config.custom import allow
 from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
+from megatron.infer.one_device import explaining_memory
 from megatron.infer.scoring.census import take_census
 from megatron.infer.scoring.folder import ScoreFolder
 from megatron.infer.scoring.forward import Scorer
@@ -39,6 +40,10 @@ from megatron.train.device import claim_device, join_process_group
 _PATIENCE = timedelta(days=7)
 _MEETING_PATIENCE = timedelta(minutes=30)
 _DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+_LESS_MEMORY = (
+    "Lower --batch-size, which keeps what has been scored, "
+    "or start afresh with --precision bfloat16 or a lower --max-length."
+)
 _RAW_FLAGS = (
     "prompt_field",
     "chosen_field",
@@ -57,14 +62,9 @@ def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
         join_process_group(info, meet(info, _MEETING_PATIENCE), "gloo", _MEETING_PATIENCE)
     group = HostGroup(_PATIENCE)
     output = arguments.output
-    try:
+    with explaining_memory(on_gpu=_LESS_MEMORY, on_host=_LESS_MEMORY):
         job = _prepare(arguments, group, claim_device(info))
         job.run(output, group)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            "The GPU is out of memory. Lower --batch-size, which keeps what has been scored, "
-            "or start afresh with --precision bfloat16 or a lower --max-length."
-        ) from None
     if info.rank == 0:
         say(summarise(ScoreFolder(output), sum(part.bad for part in job.parts)))
     if info.world_size > 1:

@@ -5,8 +5,8 @@ Rank 0 runs the harness, and tells the others each list of requests. All then an
 
 import random
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ class _Stopped(UserError):
 
 
 class TaskScores:
-    """All ranks make the same calls. The tasks are loaded at once, so that a mistake in one costs no training."""
+    """All ranks make the same calls. The tasks are tried at once, so that a mistake in one costs no training."""
 
     def __init__(
         self,
@@ -59,6 +59,7 @@ class TaskScores:
             if ranks.rank == 0:
                 metadata = dict.fromkeys(("pretrained", "tokenizer"), self._folder)
                 self._manager, self._tasks = load_tasks(config.evaluation.task_names, (), metadata)
+                self._try_requests()
         except UserError as error:
             problem = str(error)
         if problem := ranks.gather(problem)[0]:
@@ -76,17 +77,44 @@ class TaskScores:
         model = OnRanks(self._stage, DTYPES[self._config.compute.precision], before_pass)
         batch_size = training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
         answers = HarnessModel(model, self._tokenizer, Path(self._folder), self._defaults, batch_size, training.seed)
-        with ExitStack() as stack:  # the harness seeds every generator
-            stack.enter_context(keeping_torch_state())
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
+        with _keeping_random_state():
             outcome = self._lead(answers) if self._ranks.rank == 0 else self._follow(answers)
         self.rising = set(outcome["rising"])
         return outcome["scores"]
 
-    def _lead(self, answers: Any) -> dict[str, Any]:
+    def _try_requests(self) -> None:
+        """A request that is refused now would be refused at every interval, and the run would end without scores."""
+        from megatron.infer.harness import DryRun
+
+        seed = self._config.training.seed
+        answers = DryRun(self._stage, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed)
+        try:
+            with _keeping_random_state():
+                self._evaluate(answers)
+        except UserError as error:
+            raise UserError(f"`eval_tasks` cannot be scored: {error}") from None
+        except Exception as error:  # a task's code can raise anything
+            if not answers.has_answered:  # a metric may fail on the made-up answers alone
+                raise UserError(
+                    f"`eval_tasks` cannot be scored: lm-evaluation-harness stopped: {type(error).__name__}: {error}\n"
+                    "Check `eval_num_fewshot` and the task's file."
+                ) from None
+
+    def _evaluate(self, answers: Any) -> dict[str, Any]:
         from lm_eval import simple_evaluate
 
+        keys = self._config.evaluation
+        return simple_evaluate(
+            model=answers,
+            tasks=self._tasks,
+            task_manager=self._manager,
+            num_fewshot=keys.eval_num_fewshot,
+            limit=keys.eval_tasks_limit,
+            log_samples=False,
+            bootstrap_iters=0,
+        )
+
+    def _lead(self, answers: Any) -> dict[str, Any]:
         from megatron.infer.tasks import named_scores
 
         def announced(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
@@ -95,22 +123,12 @@ class TaskScores:
 
         for kind in _REQUESTS:
             setattr(answers, kind, partial(announced, kind, getattr(answers, kind)))
-        keys = self._config.evaluation
         outcome: dict[str, Any] = {"scores": {}, "rising": []}
         try:
-            results = simple_evaluate(
-                model=answers,
-                tasks=self._tasks,
-                task_manager=self._manager,
-                num_fewshot=keys.eval_num_fewshot,
-                limit=keys.eval_tasks_limit,
-                log_samples=False,
-                bootstrap_iters=0,
-            )
-            outcome["scores"], outcome["rising"] = named_scores(results)
+            outcome["scores"], outcome["rising"] = named_scores(self._evaluate(answers))
         except _Stopped:
             outcome["scores"] = None
-        except (UserError, AssertionError, ValueError) as error:  # the last two are the harness's refusals
+        except (UserError, AssertionError, ValueError) as error:  # such as logits that are not finite
             notice(f"warning: this step has no scores, and training goes on: {error}")
         return self._ranks.gather(outcome)[0]
 
@@ -119,6 +137,16 @@ class TaskScores:
             with suppress(UserError, AssertionError, ValueError):  # rank 0 meets the same, and reports it
                 getattr(answers, told["kind"])([SimpleNamespace(args=args) for args in told["requests"]])
         return told
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """The harness seeds every generator."""
+    with ExitStack() as stack:
+        stack.enter_context(keeping_torch_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 def _for_any_length(engine: Engine) -> LanguageModel:

@@ -1,11 +1,14 @@
 """Scores while training, the best checkpoint, and scoring every checkpoint afterwards."""
 
 import json
+import math
 import os
 import signal
 
 import pytest
+import torch
 
+from megatron import api
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
 from megatron.infer.stages import OnRanks
@@ -53,6 +56,37 @@ def test_scores_are_those_of_the_checkpoints_and_change_nothing(scoring, tmp_pat
     assert results["rolling"]["bits_per_byte,none"] == pytest.approx(
         scores_in(tmp_path / "one")["eval/rolling/bits_per_byte", 2]
     )
+
+
+def test_requests_may_be_longer_than_the_window_and_the_training_samples(scoring, tmp_path, capsys):
+    keys = {"seq_length": 8, "max_position_embeddings": 64, "sliding_window_width": 8}
+    keys |= {"eval_tasks": scoring["eval_tasks"][1:2], "keep_best_checkpoint": "eval/rolling/bits_per_byte"}
+    run = train(tmp_path / "run", **scoring | keys | {"train_iters": 2})
+
+    assert "warning" not in capsys.readouterr().err and open_model(run / "best").progress.step == 2
+    model, tokenizer = api.load(run, attention_backend="plain")
+    passages = ["a truth " * n for n in range(1, 7)]
+    nats = 0
+    for passage in passages:
+        ids = torch.tensor([tokenizer.eod_id, *tokenizer.encode(passage)])
+        nats += torch.nn.functional.cross_entropy(model(ids[:-1]), ids[1:], reduction="sum").item()
+    expected = nats / math.log(2) / len("".join(passages))
+    assert len(ids) > 9 and metric(run, "eval/rolling/bits_per_byte")[2] == pytest.approx(expected, rel=1e-5)
+    assert main(["eval", f"{run}.yml", "--output", str(tmp_path / "results.json")]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert results["rolling"]["bits_per_byte,none"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"eval_num_fewshot": 50}, "`eval_num_fewshot`"),
+        ({"seq_length": 6, "max_position_embeddings": 6}, "`max_gen_toks`"),
+    ],
+)
+def test_a_task_that_cannot_be_scored_is_refused_before_the_first_step(scoring, tmp_path, capsys, keys, words):
+    assert train_status(tmp_path / "run", **scoring | keys) == 1
+    assert words in capsys.readouterr().err and not saved_steps(tmp_path / "run")
 
 
 def test_a_stop_during_scoring_is_made_up_for(scoring, tmp_path, monkeypatch):
