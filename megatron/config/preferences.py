@@ -5,6 +5,8 @@ from typing import Literal
 from megatron.config.section import NonNegative, Positive, Section
 
 DEFAULT_BETA = 0.1
+RECORD_END = ".reference.json"
+"""After the prefix of precomputed log-probabilities, it names the file that says what they were computed from."""
 PAIRWISE = ("dpo", "rm")
 PREFERENCES = (*PAIRWISE, "kto")
 """The values of `train_impl` under which a sample is one pair, or one example with a reward."""
@@ -61,3 +63,5 @@ class PreferenceDataKeys(Section):
     precompute_model_name: str | None = None
     """DPO reads the reference's log-probabilities from `<dataset>_<this name>`, and holds no reference in memory.
     `text_gen_type: precompute` writes them."""
+    precompute_model_id: str | None = None
+    """The id of the model that those files must come from. By default that of the model which the run starts as."""

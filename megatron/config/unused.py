@@ -79,6 +79,7 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
         yield not any(map(is_import_string, getattr(model, kinds))), options, f"`{kinds}` names no class"
     yield not is_import_string(config.optimizer.train_impl), "objective_options", "`train_impl` names no class"
     objective = config.optimizer.train_impl
+    yield not data.precompute_model_name, "precompute_model_id", "`precompute_model_name` is not set"
     yield objective != "dpo", "dpo_beta dpo_reference_free precompute_model_name", "only for `train_impl: dpo`"
     kto = "kto_beta kto_desirable_weight kto_undesirable_weight kto_own_baseline"
     yield objective != "kto", kto, "only for `train_impl: kto`"

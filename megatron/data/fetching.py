@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir, is_url
+from megatron.config.preferences import RECORD_END
 from megatron.data.description import description_name
 from megatron.messages import UserError
 from megatron.storage.fetching import THREADS, copy_path, fetch_file, fetch_folder
@@ -26,6 +27,7 @@ def _fetch(remote: BucketPath, cache: Path, config: DataConfig) -> str:
     if _fetch_dataset(prefix, cache):
         if config.precompute_model_name and BucketPath(f"{prefix}_{config.precompute_model_name}.idx").is_file():
             _fetch_dataset(f"{prefix}_{config.precompute_model_name}", cache)
+            fetch_file(BucketPath(f"{prefix}_{config.precompute_model_name}{RECORD_END}"), cache)
         return str(copy_path(BucketPath(prefix), cache))
     if (file := fetch_file(remote, cache)).is_file():
         return str(file)

@@ -100,14 +100,15 @@ def open_job(
     values["keep_best_checkpoint"] = values["eval_tasks_interval"] = None
     if given.get("train_impl") in PREFERENCES:  # the data keys depend on it
         values["train_impl"] = given["train_impl"]
-    if given.get("text_gen_type") == "precompute":  # the reference is the start, however far the run has come
-        values["save"] = None
+    precomputing = given.get("text_gen_type") == "precompute"
+    if precomputing:  # the reference is the start, with any new tokens, however far the run has come
+        values |= {"save": None, "finetune": True}
     if model:
         values |= {"save": None, "load": model}
     folder = values.get("save") or values.get("load")
     if not folder:
         raise UserError("no model is named. Add --model, or a config file with `save` or `load`.")
-    run = resolve_run(replace(settings, values=values), need_tokenizer=False, to_train=False)
+    run = resolve_run(replace(settings, values=values), need_tokenizer=False, to_train=precomputing)
     if run.stored is None:
         raise UserError(f"{folder} has no checkpoint yet. Train first, or name another model with --model.")
     if run.tokenizer is None:

@@ -1,38 +1,100 @@
 """Writes a model's log-probabilities beside the datasets of a DPO run, which then needs no reference in memory."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import torch
+from pydantic import BaseModel, ValidationError
 
+from megatron.checkpoint.identity import model_digest
+from megatron.checkpoint.stored import StoredModel
+from megatron.config.preferences import RECORD_END
+from megatron.data.digests import dataset_digest
+from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.data.locating import locate
 from megatron.data.samples import beyond_vocabulary
+from megatron.files import read_json, replacing
 from megatron.infer.generation import require_finite
 from megatron.infer.one_device import InferenceJob
 from megatron.infer.progress import ProgressLine
 from megatron.messages import UserError, say
 from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
+
+RECORD_VERSION = 1
+
+
+class Record(BaseModel):
+    """What a dataset of log-probabilities was computed from. It lies beside that dataset."""
+
+    version: int = RECORD_VERSION
+    model_id: str
+    source: str
+    """The model's name, for messages."""
+    pairs: str
+    values: str
+    """The digest of the log-probabilities themselves, in case another program writes over them."""
 
 
 def precompute(job: InferenceJob) -> None:
     data = job.config.data
     if data.dataset_impl != "pairwise" or not data.precompute_model_name:
         raise UserError("`text_gen_type: precompute` needs the config of a DPO run that has `precompute_model_name`.")
-    located, model = locate(data), job.load()
-    paths = (path for split in located.paths.values() for paths in split for path in (paths.data, paths.neg_data))
-    for dataset in [IndexedDataset(located.prefixes[path]) for path in dict.fromkeys(paths) if path]:
-        if (largest := int(dataset.tokens.max(initial=0))) >= job.tokenizer.vocab_size:
-            raise beyond_vocabulary(dataset.prefix, largest, job.tokenizer.vocab_size)
-        target = f"{dataset.prefix}_{data.precompute_model_name}"
-        progress = ProgressLine("Precomputing", len(dataset), "documents")
-        with IndexedWriter(target, np.float32) as writer, closing(progress):
-            for start in range(0, len(dataset), job.batch_size):
-                numbers = range(start, min(start + job.batch_size, len(dataset)))
-                for values in _log_probs(model, [dataset[number] for number in numbers]):
-                    writer.add(values)
-                progress.advance(len(numbers))
-        say(f"wrote {target}: the log-probabilities of {job.stored.source}")
+    located = locate(data)
+    model = job.load()
+    model_id = reference_id(job.stored)
+    sources = (paths for split in located.paths.values() for paths in split)
+    for chosen, rejected in dict.fromkeys((paths.data, str(paths.neg_data)) for paths in sources):
+        sides = [IndexedDataset(located.prefixes[path]) for path in (chosen, rejected)]
+        pairs = pairs_digest(sides[0], sides[1], data.seq_length)
+        for dataset in sides:
+            target = f"{dataset.prefix}_{data.precompute_model_name}"
+            _write_log_probs(job, model, dataset, target)
+            record = Record(model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target))
+            with replacing(Path(target + RECORD_END)) as file:
+                file.write(record.model_dump_json(indent=2).encode())
+            say(f"wrote {target}: the log-probabilities of {job.stored.source}, whose id is {model_id}")
+
+
+def reference_id(stored: StoredModel, ranks: HostGroup | None = None) -> str:
+    """It starts with a letter, so that YAML never reads it as a number."""
+    return f"m{model_digest(stored, ranks)}"
+
+
+def pairs_digest(chosen: IndexedDataset, rejected: IndexedDataset, seq_length: int | None) -> str:
+    """`seq_length` counts only if it cuts a pair."""
+    longest = max(int(side.sizes.max(initial=0)) for side in (chosen, rejected))
+    cut_at = seq_length if seq_length and longest > seq_length + 1 else None
+    return digest(dataset_digest(chosen.prefix), dataset_digest(rejected.prefix), cut_at)
+
+
+def read_record(prefix: str) -> Record | None:
+    """None if the dataset has no record of its own."""
+    path = Path(prefix + RECORD_END)
+    if not path.is_file():
+        return None
+    content = read_json(path)
+    if content.get("version") != RECORD_VERSION:
+        raise UserError(f"{path} has format version {content.get('version')!r}. Upgrade Deepy to read it.")
+    try:
+        record = Record.model_validate(content)
+    except ValidationError:
+        raise UserError(f"{path} is damaged. Write it again, with `text_gen_type: precompute`.") from None
+    return record if record.values == dataset_digest(prefix) else None
+
+
+def _write_log_probs(job: InferenceJob, model: LanguageModel, dataset: IndexedDataset, target: str) -> None:
+    if (largest := int(dataset.tokens.max(initial=0))) >= job.tokenizer.vocab_size:
+        raise beyond_vocabulary(dataset.prefix, largest, job.tokenizer.vocab_size)
+    progress = ProgressLine("Precomputing", len(dataset), "documents")
+    with IndexedWriter(target, np.float32) as writer, closing(progress):
+        for start in range(0, len(dataset), job.batch_size):
+            numbers = range(start, min(start + job.batch_size, len(dataset)))
+            for values in _log_probs(model, [dataset[number] for number in numbers]):
+                writer.add(values)
+            progress.advance(len(numbers))
 
 
 @torch.inference_mode()

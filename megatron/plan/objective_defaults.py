@@ -73,7 +73,7 @@ def _is_neox_run(config: RunConfig, written: Mapping[str, Any], stored: "StoredM
 
 
 def _as_it_began(config: RunConfig, stored: "StoredModel") -> dict[str, Any]:
-    """A checkpoint that lacks one of the last two keys was trained without what the key turns off."""
+    """A checkpoint without `disable_dropout` was trained with noise, and at a batch of 1 with KTO's own baseline."""
     assert stored.progress is not None
     before = stored.settings
     defaults = {key: before[key] for key in _BALANCE_KEYS if key in before}
@@ -82,6 +82,8 @@ def _as_it_began(config: RunConfig, stored: "StoredModel") -> dict[str, Any]:
         return defaults
     if objective in PREFERENCES:
         defaults["disable_dropout"] = before.get("disable_dropout", False)
+    if objective == "dpo" and config.data.precompute_model_name:
+        defaults["precompute_model_id"] = before.get("precompute_model_id")
     if objective == "kto" and config.training.train_batch_size in (None, stored.progress.global_batch):
         defaults["kto_own_baseline"] = before.get("kto_own_baseline", stored.progress.global_batch == 1)
     return defaults

@@ -26,7 +26,7 @@ from megatron.train.profiler import StepProfiler
 from megatron.train.rates import Rates
 from megatron.train.saver import Saver, is_save_step
 from megatron.train.task_scores import TaskScores
-from megatron.train.validation import Validation, check_precomputed_reference
+from megatron.train.validation import Validation
 
 
 class Halt(Exception):
@@ -128,8 +128,6 @@ class Trainer:
             self.skipped_steps += 1
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
-        if self.step == 1 and self.config.data.precompute_model_name and self.config.optimizer.train_impl == "dpo":
-            check_precomputed_reference(self.engine, data.batches, self.config.optimizer.dpo_beta)
         seed_step(self.config.training.seed, self.step, self.engine.mesh)
         cut = self._length < self.splits.train.rules.seq_length
         batches = [batch.cut(self._length) for batch in data.batches] if cut else data.batches

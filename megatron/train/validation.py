@@ -1,7 +1,7 @@
 """Loss on held-out data: overall, per source, per byte and by position."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
@@ -15,11 +15,7 @@ from megatron.data.loader import StepData, step_loader
 from megatron.data.splits import Split
 from megatron.engine.engine import Engine
 from megatron.engine.objectives import Terms
-from megatron.messages import notice
 from megatron.tokenizer import Tokenizer
-
-_ROUNDING = 0.02  # of a token's log-probability, in 16 bits
-
 
 Fetch = Callable[[Iterator[StepData], str], StepData]
 
@@ -89,20 +85,3 @@ class Validation:
         texts = (self._tokenizer.decode(row[wanted].tolist()) for row, wanted in zip(labels, counted, strict=True))
         # A sample's edge can cut a character, each piece of which is decoded as the replacement sign.
         return torch.tensor([len(text.replace("\ufffd", "?").encode()) for text in texts])
-
-
-def check_precomputed_reference(engine: Engine, batches: Sequence[Batch], beta: float) -> None:
-    """Before the first update, a model's log-probabilities are its reference's."""
-    totals = torch.zeros(2, dtype=torch.float64, device=engine.device)
-
-    def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
-        tokens = batch.row_sums(batch.loss_weights).chunk(2)[0][:, None]
-        totals.add_(torch.stack([(terms["chosen_reward"].abs() / beta * weights).sum(), (tokens * weights).sum()]))
-
-    engine.eval_step(batches, add)
-    difference, tokens = engine.mesh.world.sum_(totals).tolist()
-    if difference > _ROUNDING * tokens:
-        notice(
-            f"warning: the precomputed log-probabilities differ from this model's by {difference / tokens:.2g} a "
-            "token, so they are of another model or other data. Unless that is meant, write them again."
-        )

@@ -50,6 +50,7 @@ from megatron.train.insight import Insight
 from megatron.train.loop import Trainer
 from megatron.train.meter import build_meter
 from megatron.train.out_of_memory import explaining_out_of_memory
+from megatron.train.precomputed import with_checked_reference
 from megatron.train.profiler import StepProfiler
 from megatron.train.rates import plan_rates
 from megatron.train.saver import Saver, make_up_for_copy
@@ -160,6 +161,7 @@ def _build_trainer(
         raise UserError(f"{config.checkpoint.load} changed on the hub while the ranks started. Start the run again.")
     watchdog = stack.enter_context(Watchdog(rank, 60 * config.parallel.hang_timeout_minutes, store))
     engine = start_engine(config, run, plan, mesh, ranks, device)
+    config = with_checked_reference(config, run, splits, engine, plan, ranks)
     log_dir = folder_on_disk(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
     identity = _settle_identity(run) if rank.rank == 0 else None
     reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits)) if identity else None

@@ -1,6 +1,8 @@
 """DPO, KTO and reward models against TRL's trainers."""
 
 import json
+import re
+import shutil
 
 import pyarrow.parquet
 import pytest
@@ -95,10 +97,54 @@ def test_a_precomputed_reference_equals_a_held_one(runs, tmp_path, refused, caps
     assert main(["generate", str(config), "--set=text_gen_type=precompute"]) == 0
     assert_same_run(train(tmp_path / "run", **keys), train(tmp_path / "held", **runs["dpo"] | HELD_OUT), 1e-4)
     assert "warning" not in capsys.readouterr().err
-    train(tmp_path / "stale", **keys | {"load": tmp_path / "run"})
-    assert "they are of another model" in capsys.readouterr().err
     assert not open_model(tmp_path / "run").has("embed.weight", "reference")
     assert "it holds none" in refused("train", config, "--set=precompute_model_name=null", "--set=train_iters=3")
+
+
+def test_precomputed_values_belong_to_one_model_and_one_set_of_pairs(runs, tmp_path, refused):
+    def precompute(config):
+        assert main(["generate", str(config), "--set=text_gen_type=precompute"]) == 0
+
+    def advised_key(message):
+        return "--set=precompute_model_id=" + re.search(r"`precompute_model_id: (\w+)`", message)[1]
+
+    keys = write_preference_data(tmp_path, runs["dpo"]["load"])["dpo"] | {"train_batch_size": 2}
+    keys |= {"precompute_model_name": "start"}
+    config = write_config(tmp_path / "run", **keys)
+    precompute(config)
+    train(tmp_path / "run", **keys, exit_interval=1)
+    # The same weights in another format are the same model, and under LoRA too.
+    train(tmp_path / "same", **keys | {"load": tmp_path / "run/global_step0", "lora_rank": 2, "train_iters": 1})
+
+    twin = AutoModelForCausalLM.from_pretrained(keys["load"])
+    twin.model.norm.weight.data[0] += 1e-4
+    twin.save_pretrained(shutil.copytree(keys["load"], tmp_path / "twin"))
+    other = write_config(tmp_path / "other", **keys | {"load": tmp_path / "twin"})
+    meant = advised_key(refused("train", other))
+    assert not list(tmp_path.glob("other/global_step*"))
+    assert main(["train", str(other), meant, "--set=exit_interval=1"]) == 0
+    assert main(["train", str(other)]) == 0
+
+    precompute(other)
+    assert "twin" in refused("train", config)
+    precompute(config)
+    train(tmp_path / "run", **keys)
+
+    # Without their records, the files are as GPT-NeoX writes them.
+    for record in tmp_path.glob("*.reference.json"):
+        record.unlink()
+    train(tmp_path / "unrecorded", **keys | {"train_iters": 1})
+    far = write_config(tmp_path / "far", **keys | {"load": tmp_path / "run", "train_iters": 1})
+    assert main(["train", str(far), advised_key(refused("train", far))]) == 0
+
+    precompute(config)
+    rejected = f"{keys['data_path']}_rejected_document"
+    documents = [IndexedDataset(rejected)[number] for number in range(24)]
+    documents[5][-3] += 1
+    with IndexedWriter(rejected, documents[0].dtype) as writer:
+        for document in documents:
+            writer.add(document)
+    assert "other pairs" in refused("train", write_config(tmp_path / "edited", **keys))
 
 
 def test_a_reward_model_is_a_sequence_classifier_both_ways(runs, tmp_path, refused):

@@ -1,0 +1,93 @@
+"""Holds a DPO run to one reference, where it reads that model's log-probabilities from files."""
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint.adapted import AsReference, has_lost_reference
+from megatron.checkpoint.stored import View
+from megatron.config.batch import BatchPlan
+from megatron.config.root import RunConfig
+from megatron.data.batch import Batch
+from megatron.data.loader import collate
+from megatron.data.splits import Splits
+from megatron.engine.engine import Engine
+from megatron.engine.objectives import Terms
+from megatron.infer.precompute import Record, pairs_digest, read_record, reference_id
+from megatron.messages import UserError
+from megatron.parallel.host_group import HostGroup
+from megatron.plan.resolve import ResolvedRun
+
+_UNKNOWN = "unknown"
+_ROUNDING = 0.02  # of a token's log-probability, in 16 bits
+_WRITE_AGAIN = "give this config to `deepy generate` with --set text_gen_type=precompute"
+
+
+def with_checked_reference(
+    config: RunConfig, run: ResolvedRun, splits: Splits, engine: Engine, plan: BatchPlan, ranks: HostGroup
+) -> RunConfig:
+    """With `precompute_model_id` filled in, for the checkpoints. Every rank must call this, before the first step."""
+    if config.optimizer.train_impl != "dpo" or not config.data.precompute_model_name:
+        return config
+    records = _records(splits, config.data.seq_length)
+    wanted = config.data.precompute_model_id
+    is_new = wanted is None and run.progress is None
+    wanted = wanted or _own_reference(run, ranks)
+    for prefix, record in records.items():
+        if record is not None and record.model_id != wanted:
+            raise UserError(
+                f"{prefix} holds the log-probabilities of {record.source} as it was then, and this run's reference "
+                f"is not known to be that model.\nTo write them from the model in `load`, {_WRITE_AGAIN}. To train "
+                f"against them as they are, set `precompute_model_id: {record.model_id}`."
+            )
+    if is_new and None in records.values():
+        _check_by_trying(engine, splits, plan, config.optimizer.dpo_beta)
+    return config.model_copy(update={"data": config.data.model_copy(update={"precompute_model_id": wanted})})
+
+
+def _records(splits: Splits, seq_length: int | None) -> dict[str, Record | None]:
+    """By the prefix of each file of log-probabilities. Those of other data are refused."""
+    records: dict[str, Record | None] = {}
+    parts = (split for split in (splits.train, splits.valid, splits.test) if split is not None)
+    for source in (source for split in parts for source in split.sources):
+        assert source.rejected is not None and source.reference is not None and source.rejected.reference is not None
+        if source.reference.prefix in records:
+            continue
+        pairs = pairs_digest(source.tokens, source.rejected.tokens, seq_length)
+        for prefix in (source.reference.prefix, source.rejected.reference.prefix):
+            record = read_record(prefix)
+            if record is not None and record.pairs != pairs:
+                raise UserError(
+                    f"{prefix} was computed on other pairs than those of {source.name}, or on pairs that another "
+                    f"`seq_length` had cut.\nTo write it again, {_WRITE_AGAIN}."
+                )
+            records[prefix] = record
+    return records
+
+
+def _own_reference(run: ResolvedRun, ranks: HostGroup) -> str:
+    """The id of the model that the run would hold as its reference."""
+    if run.stored is None:
+        return _UNKNOWN
+    if run.progress is None:
+        return reference_id(View(run.stored, run.stored.config.without_adapters()), ranks)
+    return _UNKNOWN if has_lost_reference(run.stored) else reference_id(AsReference(run.stored), ranks)
+
+
+def _check_by_trying(engine: Engine, splits: Splits, plan: BatchPlan, beta: float) -> None:
+    """For files without a record, such as GPT-NeoX's. A run starts with its reference's log-probabilities."""
+    totals = torch.zeros(2, dtype=torch.float64, device=engine.device)
+
+    def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
+        tokens = batch.row_sums(batch.loss_weights).chunk(2)[0][:, None]
+        totals.add_(torch.stack([(terms["chosen_reward"].abs() / beta * weights).sum(), (tokens * weights).sum()]))
+
+    starts = range(0, plan.accumulation * plan.micro_batch, plan.micro_batch)
+    batches = [collate([splits.train[start + row] for row in range(plan.micro_batch)]) for start in starts]
+    engine.eval_step(batches, add)
+    difference, tokens = engine.mesh.world.sum_(totals).tolist()
+    if difference > _ROUNDING * tokens:
+        raise UserError(
+            f"the log-probabilities of `precompute_model_name` differ from this model's by {difference / tokens:.2g} a "
+            f"token, so they are of another model or other data.\nTo write them again, {_WRITE_AGAIN}. To train "
+            f"against them as they are, set `precompute_model_id: {_UNKNOWN}`."
+        )
