@@ -2,7 +2,6 @@
 
 import glob
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from megatron.config.data import DataConfig
@@ -10,16 +9,15 @@ from megatron.config.paths import cache_dir, is_url
 from megatron.config.preferences import RECORD_END
 from megatron.data.description import description_name
 from megatron.messages import UserError
-from megatron.storage.fetching import THREADS, copy_path, fetch_file, fetch_folder
+from megatron.storage.fetching import copy_path, fetch_file, fetch_folder, in_parallel
 from megatron.storage.place import BucketPath
 
 
 def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:
     """For each path, one on this machine that means the same."""
     urls, cache = list(filter(is_url, paths)), cache_dir(config.data_cache_dir)
-    with ThreadPoolExecutor(THREADS) as threads:
-        copies = threads.map(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
-        return {path: path for path in paths} | dict(zip(urls, copies, strict=True))
+    copies = in_parallel(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
+    return {path: path for path in paths} | dict(zip(urls, copies, strict=True))
 
 
 def _fetch(remote: BucketPath, cache: Path, config: DataConfig) -> str:

@@ -15,6 +15,8 @@ class Status:
     waiting: bool = False
     """Whether that line is inside torch.distributed."""
     idle_seconds: float = 0.0
+    transferring: bool = False
+    """Whether it waits for a bucket or the hub. Rank 0 says so of the whole job."""
 
 
 def describe_stall(statuses: Mapping[int, Status], silent: Iterable[int], timeout_seconds: float) -> str:

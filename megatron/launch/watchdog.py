@@ -12,6 +12,7 @@ from megatron.launch.links import Link, connect
 from megatron.launch.ranks import RankInfo
 from megatron.launch.stall import Status, describe_stall
 from megatron.messages import notice
+from megatron.transfers import is_transferring
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -74,11 +75,19 @@ class Watchdog:
             now = time.monotonic()
             elapsed, last = min(now - last, 2 * self._tick), now
             beats, what = self._latest
-            idle = status.idle_seconds + elapsed if beats == status.beats else 0.0
-            status = Status(beats, what, *self._whereabouts(), idle)
+            # The other ranks wait for one that downloads, so no rank's time counts meanwhile.
+            own_transfer = is_transferring()
+            any_transfer = own_transfer or self._has_transferring_peer()
+            idle = status.idle_seconds + elapsed if beats == status.beats and not any_transfer else 0.0
+            told = any_transfer if self._info.rank == 0 else own_transfer
+            status = Status(beats, what, *self._whereabouts(), idle, told)
             for rank, peer in list(self._peers.items()):
                 self._exchange(rank, peer, status, elapsed)
             self._judge(status)
+
+    def _has_transferring_peer(self) -> bool:
+        peers = list(self._peers.values())
+        return any(peer.status.transferring and peer.silent_seconds < self._timeout / 2 for peer in peers)
 
     def _exchange(self, rank: int, peer: _Peer, own: Status, elapsed: float) -> None:
         peer.silent_seconds += elapsed

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron.checkpoint.best import BEST_FILE
 from megatron.config.paths import BUCKET_EXTRAS, cache_dir, is_url
 from megatron.config.training import CheckpointConfig
-from megatron.plan.save_folder import RUN_FILE, checkpoints_in
+from megatron.plan.save_folder import RUN_FILE, UNEVALUATED, checkpoints_in
 from megatron.storage.fetching import fetch_file
 from megatron.storage.lease import confirm
 from megatron.storage.place import BucketPath
@@ -36,22 +36,33 @@ class RunBucket:
         confirm(self.folder)
         for name in self._records:
             if (self.on_disk / name).is_file():
-                (self.folder / name).upload(self.on_disk / name)
+                content = (self.on_disk / name).read_bytes()
+                if name == FILE_NAME:  # training may be in the middle of a line
+                    content = content[: content.rfind(b"\n") + 1]
+                (self.folder / name).write_bytes(content)
 
     def fetch_records(self) -> None:
         """A disk that has the checkpoints has the newer records. In the cache, they may be a deleted run's."""
         if self.is_copy and checkpoints_in(str(self.on_disk)):
             return
         self.on_disk.mkdir(parents=True, exist_ok=True)
-        for name in self._records:
-            if not self.is_copy:
+        markers = [name for name in self.folder.names() if name.startswith(UNEVALUATED)] if self.is_copy else []
+        for name in [*self._records, *markers]:
+            copy = fetch_file(self.folder / name)
+            if not self.is_copy and not _continues(self.on_disk / name, copy):
                 (self.on_disk / name).unlink(missing_ok=True)
-            if (copy := fetch_file(self.folder / name)).is_file() and not (self.on_disk / name).exists():
+            if copy.is_file() and not (self.on_disk / name).exists():
                 shutil.copyfile(copy, self.on_disk / name)
 
     @property
     def _records(self) -> list[str]:
         return [FILE_NAME, RUN_FILE, BEST_FILE] if self.is_copy else [FILE_NAME]
+
+
+def _continues(own: Path, fetched: Path) -> bool:
+    """Whether a file on the disk is the bucket's, with lines that an outage kept from being sent."""
+    sent = fetched.read_bytes() if fetched.is_file() else b""
+    return bool(sent) and own.is_file() and own.read_bytes().startswith(sent)
 
 
 def folder_on_disk(save: str) -> Path:

@@ -21,6 +21,7 @@ from megatron.messages import UserError, notice
 from megatron.storage.place import BucketPath, Place, place, write_whole
 
 RUN_FILE = "run.json"
+UNEVALUATED = ".unevaluated-"
 # An NFS server keeps a dead machine's lock until its lease ends: 90 seconds by default, and longer after a restart.
 LOCK_PATIENCE_SECONDS = 300
 _LOCK_POLL_SECONDS = 0.25
@@ -66,7 +67,7 @@ def checkpoints_in(save: str | None) -> set[tuple[str, object]]:
 
 def evaluation_marker(save: str, step: int) -> Place:
     """Exists from the save of a step until its validation and test are done, so that a restart makes up for them."""
-    return place(save) / f".unevaluated-{step}"
+    return place(save) / f"{UNEVALUATED}{step}"
 
 
 @contextmanager

@@ -4,17 +4,20 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from megatron.config.paths import cache_dir
 from megatron.files import locked
 from megatron.messages import UserError, notice
 from megatron.storage.place import BucketPath, Place, Stamp
+from megatron.transfers import giving_up_on_interrupt, transferring
 
 THREADS = 8
+_Result = TypeVar("_Result")
 _ANNOUNCED_BYTES = 100_000_000
 
 
@@ -47,9 +50,13 @@ def fetch_folder(remote: BucketPath, cache: Path | None = None, pattern: str = "
     if not wanted:
         return None
     _remove_stale(copy := copy_path(remote, cache), pattern, wanted)
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(lambda name: _fetch(remote / name, wanted[name], cache), wanted))
+    in_parallel(lambda name: _fetch(remote / name, wanted[name], cache), wanted)
     return copy
+
+
+def in_parallel(fetch: Callable[[str], _Result], names: Iterable[str]) -> list[_Result]:
+    with ThreadPoolExecutor(THREADS) as threads, giving_up_on_interrupt():
+        return list(threads.map(fetch, names))
 
 
 def _remove_stale(copy: Path, pattern: str, wanted: Mapping[str, Stamp]) -> None:
@@ -61,8 +68,7 @@ def _remove_stale(copy: Path, pattern: str, wanted: Mapping[str, Stamp]) -> None
 def _fetch(remote: BucketPath, stamp: Stamp, cache: Path) -> None:
     copy = copy_path(remote, cache)
     record = cache / "fetched" / ".versions" / hashlib.sha256(remote.url.encode()).hexdigest()[:32]
-    draft = record.with_suffix(".partial")
-    with locked(record.with_suffix(".lock")):
+    with transferring(), locked(record.with_suffix(".lock")):
         with suppress(OSError):
             if stamp.version and (copy.stat().st_size, record.read_text()) == stamp:
                 return
@@ -70,15 +76,29 @@ def _fetch(remote: BucketPath, stamp: Stamp, cache: Path) -> None:
             notice(f"fetching {remote} ({stamp.size / 1e9:.1f} GB) into {cache}", from_any_rank=True)
         try:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            remote.download(draft)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+            draft = _download(remote, stamp, record)
             if remote.stamp() != stamp or draft.stat().st_size != stamp.size:
+                draft.unlink()
                 raise UserError(f"{remote} changed while it was fetched. Try again once it is written.")
+            record.unlink(missing_ok=True)  # a kill must not leave the new bytes under the old version
             draft.replace(copy)
             record.write_text(stamp.version)
         except OSError as error:
             raise UserError(f"{remote} cannot be fetched: {error}. DEEPY_CACHE names another place for it.") from None
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+
+
+def _download(remote: BucketPath, stamp: Stamp, record: Path) -> Path:
+    """Returns the draft. It outlives a failure, and the next try at the same version goes on from its end."""
+    draft = record.with_suffix(".partial")
+    begun = record.with_suffix(".begun")
+    if not (stamp.version and draft.is_file() and begun.is_file() and begun.read_text() == repr(stamp)):
+        draft.write_bytes(b"")
+        begun.write_text(repr(stamp))
+    # Not appended: where there are no locks, two processes then write the same bytes to the same places.
+    with draft.open("r+b") as file:
+        for part in remote.read_parts(file.seek(0, os.SEEK_END), stamp.size):
+            file.write(part)
+        file.flush()
+        os.fsync(file.fileno())
+    begun.unlink(missing_ok=True)
+    return draft

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 
 from megatron.messages import UserError, notice
@@ -25,7 +26,9 @@ _TOKEN = secrets.token_hex(8)  # containers can have the same host name and proc
 @contextmanager
 def leased(run: BucketPath) -> Iterator[None]:
     run.require_bucket()
-    lock, ending = _take(run), threading.Event()
+    # The renewals repeat anyway, and a lock that is not released expires.
+    lock = replace(_take(run), patient=False)
+    ending = threading.Event()
 
     def renew() -> None:
         for renewal in count(1):
@@ -51,9 +54,13 @@ def confirm(run: BucketPath) -> None:
 
 
 def _take(run: BucketPath) -> BucketPath:
-    watched, deadline = None, 0.0
+    watched = None
+    silent_seconds = 0.0
     while True:
+        asked_at = time.monotonic()
         number, text = found = _newest(run)
+        # The holder cannot renew during an outage, so that time does not count against it.
+        silent_seconds += min(time.monotonic() - asked_at, RENEWAL_SECONDS / 10)
         if _TOKEN in text:
             for earlier in _numbers(run)[:-1]:
                 _lock(run, earlier).unlink()
@@ -63,10 +70,12 @@ def _take(run: BucketPath) -> BucketPath:
                 f"another run ({_holder(text)}) is writing to {run}. Stop it, or give this one its own `save`."
             )
         if text and watched is None:
-            watched, deadline = found, time.monotonic() + EXPIRY_SECONDS
+            watched = found
+            silent_seconds = 0.0
             notice(f"{run} is locked ({_holder(text)}). If that run is gone, this one starts in {EXPIRY_SECONDS:g} s.")
-        if text and time.monotonic() < deadline:
+        if text and silent_seconds < EXPIRY_SECONDS:
             time.sleep(RENEWAL_SECONDS / 10)
+            silent_seconds += RENEWAL_SECONDS / 10
             continue
         try:
             _lock(run, number + 1).create(_text(0))

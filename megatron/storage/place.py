@@ -4,25 +4,46 @@ fsspec's own `exists`, `isdir` and `glob` take a failed request for "not there".
 its checkpoints. Here only the server's "not found" means that, and any other failure is a BucketError.
 """
 
+import io
+import logging
+import math
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from megatron.config.paths import BUCKET_EXTRAS, checked_url, is_url, local_path
 from megatron.files import replacing
-from megatron.messages import UserError
+from megatron.messages import UserError, install_command
+from megatron.transfers import Outage, persistently
 
-# The clients repeat single requests. These are the pauses before a whole write is tried again.
-RETRY_SECONDS: tuple[float, ...] = (1, 4)
-_RANGE_BYTES = 16 << 20
+RANGE_BYTES = 16 << 20
+RANGES_AT_ONCE = 8
+MOST_PARTS = 10_000  # S3's limit for one object
+_PART_MULTIPLE = 256 << 10  # GCS takes no other size
+# S3 answers these with status 400, although another try can succeed.
+_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "ExpiredToken", "TokenRefreshRequired")
+# The clients' errors for a wrong setup, which they raise without asking a server.
+_SETUP_ERRORS = ("Credential", "Profile", "ParamValidation", "Config", "Region", "SSO", "Token")
+
+_Result = TypeVar("_Result")
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it logs a traceback for each error that it raises
 
 
 class BucketError(UserError):
     """The storage could not be reached, or refused. That says nothing of what it holds."""
+
+
+class BucketOutage(BucketError, Outage):
+    pass
+
+
+class BucketRefusal(BucketError):
+    """The credentials do not allow it."""
 
 
 class Stamp(NamedTuple):
@@ -37,6 +58,8 @@ class BucketPath:
     part_bytes: int | None = None
     """The size of an upload's parts."""
     acl: str | None = None
+    patient: bool = True
+    """Whether its requests wait for the end of an outage."""
 
     def __str__(self) -> str:
         return self.url
@@ -52,20 +75,31 @@ class BucketPath:
     def parent(self) -> "BucketPath":
         return self if self.url.count("/") == 2 else replace(self, url=self.url.rpartition("/")[0])
 
+    @property
+    def bucket(self) -> "BucketPath":
+        return replace(self, url="/".join(self.url.split("/")[:3]))
+
     def require_bucket(self) -> None:
         """A missing bucket looks like an empty folder to everything that only reads."""
-        top = "/".join(self.url.split("/")[:3])
-        # Credentials may well be for one folder alone.
-        with self._client("read") as (client, _), suppress(PermissionError):
+
+        def find(client: Any, key: str) -> None:
             try:
-                client.info(top)
+                client.info(key)
             except FileNotFoundError:
-                raise BucketError(f"the bucket {top} does not exist. Create it, or correct its name.") from None
+                # gcsfs also says so of an empty bucket, if the role may list its objects but not describe it.
+                client.ls(key)
+
+        try:
+            self.bucket._request("read", find)
+        except FileNotFoundError:
+            raise BucketError(f"the bucket {self.bucket} does not exist. Create it, or correct its name.") from None
+        except BucketRefusal:
+            pass  # credentials may well be for one folder alone
 
     def stamp(self) -> Stamp | None:
         """None unless this is a file."""
-        with suppress(FileNotFoundError), self._client("read") as (client, key):
-            info = client.info(key)
+        with suppress(FileNotFoundError):
+            info = self._request("read", lambda client, key: client.info(key))
             return _stamp(info) if info["type"] == "file" else None
         return None
 
@@ -74,97 +108,111 @@ class BucketPath:
 
     def names(self) -> list[str]:
         """Of the files and folders directly in this one."""
-        with suppress(FileNotFoundError), self._client("listed") as (client, key):
+
+        def list_names(client: Any, key: str) -> list[str]:
             return sorted({name for found in client.ls(key, detail=False) if (name := found[len(key) :].strip("/"))})
+
+        with suppress(FileNotFoundError):
+            return self._request("listed", list_names)
         return []
 
     def files(self) -> dict[str, Stamp]:
         """All that lie below this folder, by their names from here."""
-        with suppress(FileNotFoundError), self._client("listed") as (client, key):
-            found = client.find(key, detail=True).items()
+
+        def list_files(client: Any, key: str) -> dict[str, Stamp]:
             return {
                 name[len(key) + 1 :]: _stamp(info)
-                for name, info in found
+                for name, info in client.find(key, detail=True).items()
                 if name.startswith(f"{key}/") and not name.endswith("/") and info["type"] == "file"
             }
+
+        with suppress(FileNotFoundError):
+            return self._request("listed", list_files)
         return {}
 
     def read_bytes(self) -> bytes:
-        with self._client("read") as (client, key):
-            return client.cat_file(key)
+        return self._request("read", lambda client, key: client.cat_file(key))
 
     def read_range(self, start: int, stop: int) -> bytearray:
-        starts = list(range(start, stop, _RANGE_BYTES))
-        if not starts:
-            return bytearray()
-        with self._client("read") as (client, key):
-            parts = client.cat_ranges([key] * len(starts), starts, [*starts[1:], stop], on_error="raise")
-            return bytearray().join(parts)
+        data = bytearray()
+        for part in self.read_parts(start, stop):
+            data += part
+        return data
 
-    @contextmanager
-    def open(self, mode: str, buffering: int = -1) -> Iterator[BinaryIO]:
+    def read_parts(self, start: int, stop: int) -> Iterator[bytes]:
+        """The bytes from `start` to `stop`, in order. Several parts travel at once, and none arrives twice."""
+        spans = list(pairwise([*range(start, stop, RANGE_BYTES), stop]))
+        for first in range(0, len(spans), RANGES_AT_ONCE):
+            parts: dict[tuple[int, int], bytes | None] = dict.fromkeys(spans[first : first + RANGES_AT_ONCE])
+            failure = None
+            try:
+                self._request("read", partial(_read_missing, parts))
+            except BucketError as error:
+                failure = error
+            for part in parts.values():
+                if part is None:
+                    assert failure
+                    raise failure
+                yield part
+
+    def open(self, mode: str, buffering: int = -1) -> BinaryIO:
         assert mode == "rb"
-        cache = "readahead" if buffering else "none"
-        with self._client("read") as (client, key), client.open(key, cache_type=cache) as file:
-            yield file
-
-    def download(self, path: Path) -> None:
-        with self._client("fetched") as (client, key):
-            client.get_file(key, str(path))
+        if (stamp := self.stamp()) is None:
+            raise FileNotFoundError(self.url)
+        ahead = min(stamp.size, RANGE_BYTES) if buffering else 0
+        return io.BufferedReader(_RangeReader(self, stamp.size), max(ahead, 1))
 
     def create(self, data: bytes) -> None:
         """Fails if the file is there. Of several who try at once, one succeeds."""
-        with self._client("written") as (client, key):
-            client.pipe_file(key, data, mode="create")
+        self._write(lambda client, key: client.pipe_file(key, data, mode="create"))
 
     def write_bytes(self, data: bytes) -> None:
         """Like every write to a bucket, it takes effect whole or not at all."""
-        self._persist("written", lambda client, key: client.pipe_file(key, data))
+        self._write(lambda client, key: client.pipe_file(key, data))
 
     def upload(self, path: Path) -> None:
-        parts = {"chunksize": self.part_bytes} if self.part_bytes else {}
-        self._persist("written", lambda client, key: client.put_file(str(path), key, **parts))
+        options = {}
+        if self.part_bytes:
+            part_bytes = max(self.part_bytes, path.stat().st_size / MOST_PARTS)
+            options["chunksize"] = math.ceil(part_bytes / _PART_MULTIPLE) * _PART_MULTIPLE
+        self._write(lambda client, key: client.put_file(str(path), key, **options))
 
     def copy_from(self, other: "BucketPath") -> None:
-        self._persist("written", lambda client, key: client.cp_file(other.url, key))
+        self._write(lambda client, key: client.cp_file(other.url, key))
 
     def touch(self) -> None:
         self.write_bytes(b"")
 
     def unlink(self) -> None:
-        def remove(client: Any, key: str) -> None:
-            with suppress(FileNotFoundError):
-                client.rm_file(key)
+        with suppress(FileNotFoundError):
+            self._request("deleted", lambda client, key: client.rm_file(key))
 
-        self._persist("deleted", remove)
+    def _write(self, action: Callable[[Any, str], object]) -> None:
+        try:
+            self._request("written", action)
+        except FileNotFoundError as error:
+            raise self._failure("written", error) from None
 
-    def _persist(self, done: str, action: Callable[[Any, str], object]) -> None:
-        for pause in (*RETRY_SECONDS, None):
-            try:
-                with self._client(done) as (client, key):
-                    action(client, key)
-                return
-            except (BucketError, FileNotFoundError) as error:
-                if pause is None:
-                    raise error if isinstance(error, BucketError) else self._failure(done, error) from None
-                time.sleep(pause)
+    def _request(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
+        """Every request passes through here. `action` gets fsspec's client and this path's key."""
+        attempt = partial(self._attempt, done, action)
+        return persistently(self.bucket.url, attempt) if self.patient else attempt()
 
-    @contextmanager
-    def _client(self, done: str) -> Iterator[tuple[Any, str]]:
+    def _attempt(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
         from fsspec.core import url_to_fs
 
-        protocol, client = self.url.partition("://")[0], None
+        extra = BUCKET_EXTRAS.get(self.url.partition("://")[0])
         options: dict[str, Any] = {"use_listings_cache": False}
-        if BUCKET_EXTRAS.get(protocol) == "s3":
+        if extra == "s3":
             options |= {"max_concurrency": 4, "s3_additional_kwargs": {"ACL": self.acl} if self.acl else {}}
+        client = None
         try:
             client, key = url_to_fs(self.url, **options)
-            yield client, key.rstrip("/")
-        except (FileNotFoundError, UserError):
+            return action(client, key.rstrip("/"))
+        except FileNotFoundError:
             raise
         except ImportError as error:
-            extra = BUCKET_EXTRAS.get(protocol)
-            remedy = f'an extra. In the clone, run: pip install ".[{extra}]"' if extra else f"a package. {error}"
+            remedy = f"Deepy's `{extra}` extra. Run: {install_command(extra)}" if extra else f"a package. {error}"
             raise BucketError(f"{self.url} needs {remedy}") from None
         except Exception as error:  # each client has errors of its own
             if client is not None:
@@ -173,7 +221,70 @@ class BucketPath:
 
     def _failure(self, done: str, error: Exception) -> BucketError:
         cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-        return BucketError(f"{self.url} cannot be {done}: {cause}. Check the credentials, the endpoint and the name.")
+        text = f"{self.url} cannot be {done}: {' '.join(cause.split())}."
+        if _may_pass(error):
+            return BucketOutage(f"{text} Check the network and the endpoint.")
+        kind = BucketRefusal if _is_forbidden(error) else BucketError
+        return kind(f"{text} Check the credentials, the endpoint and the name.")
+
+
+class _RangeReader(io.RawIOBase):
+    """fsspec's own files would read past the retry policy."""
+
+    def __init__(self, path: BucketPath, size: int) -> None:
+        self._path = path
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._path.read_range(self._position, min(self._position + len(buffer), self._size))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""
+
+
+def _read_missing(parts: dict[tuple[int, int], bytes | None], client: Any, key: str) -> None:
+    spans = [span for span, part in parts.items() if part is None]
+    starts, stops = map(list, zip(*spans, strict=True))
+    answers = client.cat_ranges([key] * len(spans), starts, stops, on_error="return")
+    parts |= {span: answer for span, answer in zip(spans, answers, strict=True) if not isinstance(answer, Exception)}
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+
+
+def _is_forbidden(error: Exception) -> bool:
+    # gcsfs has no class for status 403.
+    return isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden"))
+
+
+def _may_pass(error: Exception) -> bool:
+    """Networks fail in too many ways to list, so any failure may pass unless it is known to last."""
+    status = getattr(error, "code", None)  # gcsfs's
+    response = getattr(error.__cause__, "response", None)  # botocore's, which s3fs wraps
+    if isinstance(response, dict):
+        if response.get("Error", {}).get("Code") in _PASSING_CODES:
+            return True
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if isinstance(status, int):
+        return status in (408, 409, 429) or (status >= 500 and status != 501)
+    if _is_forbidden(error) or any(word in type(error).__name__ for word in _SETUP_ERRORS):
+        return False
+    return not isinstance(error, FileExistsError | FileNotFoundError | ValueError | TypeError | NotImplementedError)
 
 
 Place = Path | BucketPath

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.transfers import transferring
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 """A hub id, and after an @ perhaps a branch, a tag or a commit."""
@@ -86,7 +87,8 @@ def _list_files(name: str, commit: str) -> set[str]:
 @contextmanager
 def _asking_hub(failure: str) -> Iterator[None]:
     try:
-        yield
+        with transferring():
+            yield
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", 0)

@@ -1,7 +1,8 @@
 """Follows the metric by which a run keeps its best checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from megatron.checkpoint.best import BEST_FILE, Best, read_best, write_best
 from megatron.config.training import CheckpointConfig
@@ -13,8 +14,16 @@ from megatron.storage.place import place
 class BestKeeper:
     """All ranks make the same calls."""
 
-    def __init__(self, config: CheckpointConfig, step: int, comparable: bool, ranks: HostGroup) -> None:
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        step: int,
+        comparable: bool,
+        ranks: HostGroup,
+        deliver: Callable[[Callable[[], None]], None],
+    ) -> None:
         """`comparable` is false where validation reads other samples than before."""
+        self._deliver = deliver
         self._metric = config.keep_best_checkpoint if config.save else None
         self._run, self._writes = place(config.save or ""), ranks.rank == 0
         self._best = read_best(self._run) if config.save else None
@@ -39,4 +48,4 @@ class BestKeeper:
         assert self._metric
         self._best = Best(step=step, metric=self._metric, value=values[self._metric])
         if self._writes:
-            write_best(self._run, self._best)
+            self._deliver(partial(write_best, self._run, self._best))

@@ -1,10 +1,10 @@
 """When checkpoints are written, and writing them beside training."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 
 from megatron.checkpoint import pruning
 from megatron.checkpoint.folders import find_step_folder, named_latest
@@ -14,14 +14,12 @@ from megatron.checkpoint.uploading import copy_to_bucket, save_to_bucket
 from megatron.checkpoint.writer import Fragment, RunDescription, SaveError, save_checkpoint
 from megatron.config.training import CheckpointConfig
 from megatron.engine.state import ShardedState
-from megatron.messages import notice
+from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.plan.run_bucket import RunBucket
-from megatron.plan.save_folder import evaluation_marker
+from megatron.plan.save_folder import UNEVALUATED, evaluation_marker
 from megatron.storage.place import BucketError, BucketPath, Place, place
-
-# In seconds. A bucket that is away for a few minutes must not cost a run its end.
-LAST_SAVE_PAUSES: tuple[float, ...] = (10, 20, 30, 60, 60, 60, 60)
+from megatron.transfers import give_up, giving_up_on_interrupt, renew_patience
 
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:
@@ -45,10 +43,17 @@ def make_up_for_copy(config: CheckpointConfig) -> None:
         bucket.send_records()
         if named_latest(bucket.folder) != folder.name:
             notice(f"saved {copy_to_bucket(folder, bucket.folder)}")
+        for name in bucket.folder.names():
+            if name.startswith(UNEVALUATED) and not (bucket.on_disk / name).exists():
+                (bucket.folder / name).unlink()
 
 
 class Saver:
-    """All ranks make the same calls. `ranks` is for this object alone, since its thread talks on it."""
+    """All ranks make the same calls. `ranks` is for this object alone, since its thread talks on it.
+
+    A run's small files reach a bucket as errands: in order, on the writer's thread. One that fails stays owed, with
+    those behind it. It is tried again with the next errand or save, and at the latest when this context ends.
+    """
 
     def __init__(
         self,
@@ -65,6 +70,21 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
         self._last_time = time.monotonic()
+        self._errands: deque[Callable[[], None]] = deque()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None and not issubclass(kind, Exception):
+            give_up()
+        if kind is not None and self._ranks.size > 1:
+            return  # a failure must not wait for a save that the other ranks may never finish
+        with giving_up_on_interrupt():
+            self.wait()
+            problem = self._wait_for_errands()
+        if problem and kind is None:
+            raise UserError(f"{problem}\nThe run's last results are not in the bucket. The same command delivers them.")
 
     def is_due(self, step: int, voters: HostGroup) -> bool:
         minutes = self._config.checkpoint_minutes
@@ -82,16 +102,24 @@ class Saver:
         if background:
             fragments = [fragment.snapshot() for fragment in fragments]
 
+        # A background save is itself on the writer's thread.
+        run_errands = self._run_errands if background else self._wait_for_errands
+
         def write() -> None:
+            if last:
+                renew_patience()
+            run_errands()
             try:
-                folders = self._write(run, fragments, progress, last)
+                folders = self._write(run, fragments, progress)
             except SaveError as error:
                 if last:
                     raise
                 self._say(f"warning: {error} Training goes on, and the next save will be tried.")
                 return
             self._saved_step = progress.step
-            if prune and keep_last and self._ranks.rank == 0:
+            # While an errand is owed, `best.json` may not yet name a checkpoint that has to stay.
+            owing = run_errands() is not None
+            if prune and keep_last and self._ranks.rank == 0 and not owing:
                 with suppress(BucketError):  # the next save prunes these too
                     pruning.prune(run, progress.step, keep_last, self._config.extra_save_iters or (), self._kept)
             self._say(f"saved {folders}")
@@ -102,9 +130,10 @@ class Saver:
             write()
         self._last_time = time.monotonic()
 
-    def _write(self, run: Place, fragments: list[Fragment], progress: Progress, last: bool) -> str:
+    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> str:
         if isinstance(run, BucketPath):
-            return self._upload(fragments, progress, LAST_SAVE_PAUSES if last else ())
+            assert self._bucket
+            return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
         folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
         if not self._bucket:
             return str(folder)
@@ -114,16 +143,29 @@ class Saver:
         except SaveError as error:
             raise SaveError(f"{error} {folder} is saved.") from None
 
-    def _upload(self, fragments: list[Fragment], progress: Progress, pauses: tuple[float, ...]) -> str:
-        assert self._bucket
-        attempt = partial(save_to_bucket, self._bucket.folder, fragments, progress, self._description, self._ranks)
-        for pause in pauses:
+    def deliver(self, errand: Callable[[], None]) -> None:
+        """For one rank's write of a small file into `save`. In a bucket, training does not wait for it."""
+        if self._bucket and not self._bucket.is_copy:
+            self._owe(errand)
+        else:
+            errand()
+
+    def _owe(self, *errands: Callable[[], None]) -> None:
+        self._errands.extend(errands)
+        self._writer.submit(self._run_errands)
+
+    def _wait_for_errands(self) -> Exception | None:
+        return self._writer.submit(self._run_errands).result() if self._bucket else None
+
+    def _run_errands(self) -> Exception | None:
+        """Returns the failure that has left some owed."""
+        while self._errands:
             try:
-                return str(attempt())
-            except SaveError as error:
-                self._say(f"warning: {error} No later save will come, so it is tried again in {pause:g} s.")
-                time.sleep(pause)
-        return str(attempt())
+                self._errands[0]()
+            except (OSError, UserError) as error:
+                return error
+            self._errands.popleft()
+        return None
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -131,15 +173,20 @@ class Saver:
             pending.result()
 
     def mark_evaluation(self, step: int, due: bool) -> None:
-        if self._config.save is not None and self._ranks.rank == 0:
-            marker = evaluation_marker(self._config.save, step)
-            with suppress(OSError, BucketError):  # the save itself will say that the disk is full, or the bucket gone
+        if self._config.save is None or self._ranks.rank > 0:
+            return
+        marker = evaluation_marker(self._config.save, step)
+        if not isinstance(marker, BucketPath):
+            with suppress(OSError):  # the save itself will say that the disk is full
                 if due:
                     marker.touch()
-                if self._bucket:
-                    self._bucket.send_records()  # the evaluation is done only once its results are safe
-                if not due:
+                else:
                     marker.unlink()
+        if bucket := self._bucket:
+            # The evaluation is done only once its results are safe.
+            marker = bucket.folder / marker.name
+            errands = (marker.touch, bucket.send_records) if due else (bucket.send_records, marker.unlink)
+            self._owe(*errands)
 
     def has_saved(self, step: int) -> bool:
         self.wait()

@@ -184,9 +184,7 @@ def _build_trainer(
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin)
     kept = identity.kept if identity else ()
     saver = Saver(config.checkpoint, engine.state, description, kept, HostGroup(timeout), say)
-    if ranks.size == 1:
-        # With other ranks, a failure must not wait for a save that they may never finish.
-        stack.callback(saver.wait)
+    stack.enter_context(saver)
     return Trainer(
         config=config,
         plan=plan,
@@ -195,7 +193,7 @@ def _build_trainer(
         engine=engine,
         validation=Validation(engine, config, plan, run.tokenizer),
         scores=scores,
-        best=BestKeeper(config.checkpoint, step if run.resuming else -1, comparable, ranks),
+        best=BestKeeper(config.checkpoint, step if run.resuming else -1, comparable, ranks, saver.deliver),
         health=Health(engine, bool(run.progress and run.progress.diverged), config.optimizer.train_impl == "normal"),
         saver=saver,
         insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),

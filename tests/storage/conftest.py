@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from megatron.storage import lease, place
-from megatron.train import saver
+from megatron import transfers
+from megatron.storage import lease
 from tests.support.buckets import new_bucket, serving
 
 
@@ -13,10 +13,15 @@ def server(request, tmp_path_factory):
         yield request.param, port
 
 
+@pytest.fixture(autouse=True)
+def three_quick_tries(monkeypatch):
+    for name in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS", "LONGEST_PAUSE_SECONDS"):
+        monkeypatch.setattr(transfers, name, 0)
+    transfers.renew_patience()
+
+
 @pytest.fixture
 def bucket(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(place, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(saver, "LAST_SAVE_PAUSES", (0,))
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.0)
     monkeypatch.setenv("DEEPY_CACHE", str(tmp_path / "cache"))

@@ -19,6 +19,7 @@ import s3fs
 from tests.support.runs import ROOT
 
 KEY, SECRET = "tester", "a-secret-for-tests"
+CUT = "the connection drops halfway through the answer"
 
 
 class Request(NamedTuple):
@@ -34,7 +35,9 @@ class Relay(BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(request := Request(self.command, self.path, self.headers.get("Range")))
-        if status := self.server.fault(request):
+        fault = self.server.fault(request)
+        if fault and fault != CUT:
+            status = fault
             headers, content = [], b"<Error><Code>InternalError</Code><Message>made to fail</Message></Error>"
             content = content if self.command != "HEAD" else b""
         else:
@@ -51,7 +54,8 @@ class Relay(BaseHTTPRequestHandler):
             for name in headers.keys() - {"transfer-encoding", "connection"}:
                 self.send_header(name, headers[name])
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(content[: len(content) // 2] if fault == CUT else content)
+            self.close_connection |= fault == CUT
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
@@ -61,7 +65,7 @@ class Relay(BaseHTTPRequestHandler):
 
 
 class Bucket:
-    """A new bucket. `fault` gets each of Deepy's requests, and may answer it with a status."""
+    """A new bucket. `fault` gets each of Deepy's requests, and may answer it with a status or CUT."""
 
     def __init__(self, kind, port, relay):
         self.kind, self._port, self._relay, self.name = kind, port, relay, f"test-{uuid.uuid4().hex[:8]}"
