@@ -27,10 +27,12 @@ from megatron.messages import exhausted_memory, tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.train.attention_choice import attention_backends
-from megatron.train.probe import Probe, Results, largest_difference
+from megatron.train.probe import Probe, Results, largest_bias, largest_difference
 
 # The largest error that rounding explains, as a share of a tensor's size. docs/doctor.md states the same.
 TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}
+FP8_RELU_TOLERANCE = 0.4
+FP8_BIAS_TOLERANCE = 7e-2
 # The plain twins hold a square of scores, and all logits. Both lengths exceed a tile of `tiled` attention.
 BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
 HEAD_TOKENS, SMALL_VOCABULARY = 128, 256
@@ -113,6 +115,8 @@ class _Ladder:
         """Turn a path on if it passes on every rank."""
         candidate = self.compute.model_copy(update={key: value})
         difference, problem = math.inf, self._agreed(partial(self._try_alone, key, candidate))[1]
+        if problem is None and key == "compile" and candidate.fp8:
+            difference, problem = self._compile_without_fp8(candidate)
         if problem is None:
             # The twins run outside the attempt: what fails in them is no fast path's fault.
             twins = [(probe, self._twin(probe)) for probe in self._probes_of(key)]
@@ -122,6 +126,18 @@ class _Ladder:
         if problem is None:
             self.compute = candidate
         return problem is None
+
+    def _compile_without_fp8(self, candidate: ComputeConfig) -> tuple[float, str | None]:
+        """Holds the compiler to the bound of 16 bits, which it cannot meet under FP8.
+
+        A fused kernel changes a tensor's last bits, hence its FP8 scale, hence how each of its values is rounded.
+        """
+        self._expected.clear()
+        twin = self._whole.run(self.compute.model_copy(update={"fp8": False}))
+        unquantised = candidate.model_copy(update={"fp8": False})
+        outcome = self._agreed(partial(self._compare, [(self._whole, twin)], unquantised))
+        torch.compiler.reset()  # training has no use for these graphs, which count against torch's limit
+        return outcome
 
     def _probes_of(self, key: str) -> list[Probe]:
         both = [self._block, self._head]
@@ -138,11 +154,23 @@ class _Ladder:
         return self._expected[id(probe)]
 
     def _compare(self, twins: Sequence[tuple[Probe, Results]], candidate: ComputeConfig) -> tuple[float, str | None]:
-        difference, name = max(largest_difference(probe.run(candidate), expected) for probe, expected in twins)
+        differences, biases = [], [(0.0, "")]
+        for probe, expected in twins:
+            results = probe.run(candidate)
+            differences.append(largest_difference(results, expected))
+            if candidate.fp8:
+                biases.append(largest_bias(results, expected))
+        difference, name = max(differences)
         tolerance = _tolerance(candidate, self._block.model.activation)
-        if difference <= tolerance:
-            return difference, None
-        return difference, f"got {name} wrong by {difference:.1%}, where rounding explains {tolerance:.1%}"
+        if difference > tolerance:
+            return difference, f"got {name} wrong by {difference:.1%}, where rounding explains {tolerance:.1%}"
+        bias, name = max(biases)
+        if bias > FP8_BIAS_TOLERANCE:
+            return (
+                difference,
+                f"got the scale of {name} wrong by {bias:.1%}, where rounding explains {FP8_BIAS_TOLERANCE:.1%}",
+            )
+        return difference, None
 
     def _try_alone(self, key: str, candidate: ComputeConfig) -> tuple[float, None]:
         """A rank that cannot run a path at all must say so before the others wait for it in a collective."""
@@ -178,7 +206,7 @@ class _Ladder:
             outcomes = self.ranks.gather(outcome)
         finally:
             reminder.cancel()
-        rank = max(range(len(outcomes)), key=lambda rank: outcomes[rank][0])
+        rank = max(range(len(outcomes)), key=lambda rank: (outcomes[rank][1] is not None, outcomes[rank][0]))
         difference, problem = outcomes[rank]
         return difference, problem and f"on rank {rank} " * (len(outcomes) > 1) + problem
 
@@ -219,5 +247,7 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
 
 def _tolerance(compute: ComputeConfig, activation: str) -> float:
     usual = TOLERANCES["fp8" if compute.fp8 else "tf32" if compute.tf32 else compute.precision]
+    if activation not in ("relu", "reglu"):
+        return usual
     # Rounding moves a few values across ReLU's corner, and each of those changes its gradient wholly.
-    return max(usual, math.sqrt(usual)) if activation in ("relu", "reglu") else usual
+    return FP8_RELU_TOLERANCE if compute.fp8 else math.sqrt(usual)

@@ -26,6 +26,7 @@ Results = dict[str, Tensor]
 # These mixers normalise each head's output. With weights of the usual size, the few tokens whose output is near zero
 # would decide every gradient, and rounding would decide those tokens. Smaller ones leave the norm to its epsilon.
 _BEFORE_HEAD_NORM = {"rwkv": ("receptance", "key", "value"), "gated_delta_net": ("qkv",)}
+_FEWEST_FOR_BIAS = 4096  # elements. In fewer, rounding errors do not cancel
 
 
 @dataclass
@@ -118,6 +119,22 @@ def largest_difference(results: Results, expected: Results) -> tuple[float, str]
     # Some gradients are zero but for rounding, so none is held to a size far below the usual one.
     shares = (errors / sizes.maximum(sizes.median() / 4)).nan_to_num(math.inf, math.inf)
     return max(zip(shares.tolist(), names, strict=True))
+
+
+def largest_bias(results: Results, expected: Results) -> tuple[float, str]:
+    """The largest share by which a tensor is too long or too short along the expected one, and that tensor's name.
+
+    Rounding errors point in all directions and cancel in this projection, so it shows a fault that they would hide.
+    """
+    sizes = {name: _root_mean_square(value) for name, value in expected.items()}
+    smallest = torch.stack(list(sizes.values())).median() / 4
+    biases = [(0.0, "")]
+    for name, value in expected.items():
+        if value.numel() >= _FEWEST_FOR_BIAS and sizes[name] > smallest:
+            wanted = value.float()
+            along = ((results[name].float() - wanted) * wanted).mean() / sizes[name].square()
+            biases.append((along.abs().item(), name))
+    return max(biases)
 
 
 def _root_mean_square(values: Tensor) -> Tensor:

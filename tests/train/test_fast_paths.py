@@ -124,6 +124,49 @@ def test_fp8_passes_with_the_error_of_its_format_and_draws_no_random_numbers():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def compiled_gradients(change, only_fp8=False):
+    """A compiler that changes the gradient of each graph's first result."""
+
+    def backend(graph, _):
+        has_fp8 = "_scaled_mm" in graph.print_readable(print_output=False)
+
+        def run(*inputs):
+            first, *rest = graph(*inputs)
+            if first.requires_grad and (has_fp8 or not only_fp8):
+                first = first.clone()
+                first.register_hook(change)
+            return [first, *rest]
+
+        return run
+
+    return planted.compiling_with(backend)
+
+
+@pytest.mark.parametrize(
+    ("change", "only_fp8", "activation", "words"),
+    [
+        pytest.param(lambda gradient: gradient, False, "relu", None, marks=pytest.mark.extended),
+        (lambda gradient: gradient + 0.12 * gradient.roll(1, -1), False, "gelu", "rounding explains 5.0%"),
+        (lambda gradient: 0.9 * gradient, True, "gelu", "the scale of"),
+        pytest.param(lambda gradient: 0.9 * gradient, False, "relu", "the scale of", marks=pytest.mark.extended),
+    ],
+    ids=["sound", "mixed up", "scaled under FP8", "scaled with ReLU"],
+)
+def test_fp8s_rounding_hides_no_fault_of_the_compiler(change, only_fp8, activation, words):
+    with compiled_gradients(change, only_fp8):
+        compute, findings = verify(precision="bfloat16", fp8=True, compile=True, hidden_size=64, activation=activation)
+    assert compute.fp8 and compute.compile == (words is None)
+    assert words is None or words in findings[-1].problem
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("activation", ["swiglu", "relu"])
+def test_the_real_compiler_passes_under_fp8(activation):
+    keys = {"hidden_size": 128, "ffn_hidden_size": 256, "activation": activation}
+    compute, _ = verify(precision="bfloat16", fp8=True, compile=True, **keys)
+    assert compute.fp8 and compute.compile
+
+
 def test_running_out_of_memory_is_not_blamed_on_a_path():
     with mock.patch("megatron.kernels.linear.product", side_effect=MemoryError), pytest.raises(MemoryError):
         verify()
