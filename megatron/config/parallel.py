@@ -128,7 +128,7 @@ class LaunchConfig(Section):
     force_multi: bool = False
     """Use the runner even for one host."""
     no_ssh_check: bool = False
-    """Do not test ssh before starting."""
+    """Do not ask the first host for its address over ssh."""
     comment: str | None = None
     """Slurm's `--comment`."""
     account: str | None = None

@@ -29,11 +29,12 @@ def launch(
             f"this job needs {world_size} ranks, but the launch settings give {plan.world_size}.\n"
             "Change `num_gpus`, `num_nodes`, `include`, `exclude` or the hostfile."
         )
+    saves = command == "train"
     if plan.remote:
-        return launch_on_hosts("megatron.run", [command, *argv], config, plan)
+        return launch_on_hosts("megatron.run", [command, *argv], config, plan, saves)
     variables = local_variables(config, plan)
     if world_size > 1:
-        return supervise(python_command("megatron.run", [command, *argv]), world_size, variables)
+        return supervise(python_command("megatron.run", [command, *argv]), world_size, variables, saves)
     return _run_in_process(run_here, variables)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from megatron.signals import STOP_SIGNALS, handling
 
 POLL_SECONDS = 0.05
+STOPPING = "stopping after this step. Press Ctrl-C again to end at once, without saving."
 
 
 class Children:

@@ -1,4 +1,4 @@
-"""The script that DeepSpeed's runners start on each host. Its one argument is the encoded job.
+"""The script that DeepSpeed's runners start on each host. Its argument is the encoded job.
 
 It is run by path, because DeepSpeed's Slurm runner cannot run a module.
 """
@@ -7,13 +7,39 @@ import base64
 import json
 import os
 import runpy
+import subprocess
 import sys
 import sysconfig
 import threading
 import time
+import zlib
 from pathlib import Path
 
+PACKED_VARIABLE = "DEEPY_PACKED_ENVIRONMENT"
+_UNPACKED = "--unpacked"
 _ALIVE_SECONDS = 2.0
+
+
+def pack(own: dict[str, str], listed: dict[str, str], expand: bool) -> str:
+    """The user's variables, and those of `.deepspeed_env`. With `expand`, each host's shell reads the latter."""
+    return base64.urlsafe_b64encode(zlib.compress(json.dumps([own, listed, expand]).encode())).decode()
+
+
+def _unpack() -> None:
+    if not (packed := os.environ.pop(PACKED_VARIABLE, "")):
+        sys.exit("error: the launcher did not pass the job's environment on to this host. Check `launcher`.")
+    own, listed, expand = json.loads(zlib.decompress(base64.urlsafe_b64decode(packed)))
+    if not os.path.isdir(own.get("TMPDIR", "")):
+        own.pop("TMPDIR", None)
+    for name in own.keys() & os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}:
+        if own[name] != os.environ[name]:
+            own[name] += os.pathsep + os.environ[name]  # the host may keep programs and drivers elsewhere
+    os.environ.update(own)
+    for name, value in listed.items():
+        if expand and ("$" in value or "`" in value):
+            script = f'printf %s "{value}"'
+            value = subprocess.run(["/bin/sh"], input=script, stdout=subprocess.PIPE, text=True).stdout
+        os.environ[name] = value
 
 
 def main(encoded: str) -> None:
@@ -51,6 +77,10 @@ def _stay_in_touch(rank: int) -> None:
 
 
 if __name__ == "__main__":
+    if _UNPACKED not in sys.argv:
+        _unpack()
+        # Python and the dynamic linker read some variables only as they start.
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], _UNPACKED])
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     if Path(sysconfig.get_path("purelib")).resolve() != here.parents[1]:

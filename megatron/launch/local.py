@@ -13,7 +13,7 @@ from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
 from megatron.launch import hosts, slurm
-from megatron.launch.children import POLL_SECONDS, Children, queued_signals
+from megatron.launch.children import POLL_SECONDS, STOPPING, Children, queued_signals
 from megatron.launch.failures import REPORT_VARIABLE, Failure, JobFailed, first_failure, read_failures, restore_cursor
 from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, notice
@@ -47,8 +47,11 @@ def threads_per_rank(ranks: int) -> int:
     return max(1, cores // ranks)
 
 
-def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, str]) -> int:
-    """Run `command` once per rank until one fails, which raises. Returns 0, or the status for a signal."""
+def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, str], saves: bool = True) -> int:
+    """Run `command` once per rank until one fails, which raises. Returns 0, or the status for a signal.
+
+    If the job `saves` when it is asked to stop, the first Ctrl-C asks it to.
+    """
     shared = {"OMP_NUM_THREADS": str(threads_per_rank(world_size)), **os.environ, **variables}
     if Path(sysconfig.get_path("purelib")).resolve() != PACKAGE_PARENT:
         shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE_PARENT), shared.get("PYTHONPATH")]))
@@ -59,7 +62,7 @@ def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, s
             # A rank that is still importing has no logs to close, and would answer an interrupt with a traceback.
             with blocking([signal.SIGINT]):
                 ranks.start(command, env={**shared, **own, REPORT_VARIABLE: reports}, stdin=stdin)
-        status, message = _watch(ranks, received, Path(reports))
+        status, message = _watch(ranks, received, Path(reports), saves)
         ranks.signal_leaders(signal.SIGINT)
         ranks.wait(_CLOSING_SECONDS)
     if status:
@@ -69,11 +72,16 @@ def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, s
     return status
 
 
-def _watch(ranks: Children, received: list[int], reports: Path) -> tuple[int, str | None]:
+def _watch(ranks: Children, received: list[int], reports: Path, saves: bool) -> tuple[int, str | None]:
     forwarded: set[int] = set()
+    status = 0
     while True:
         while received:
             number = received.pop(0)
+            if number == signal.SIGINT and saves and not status:
+                status = 128 + number
+                notice(STOPPING)
+                number = signal.SIGUSR1
             if number in STOP_SIGNALS:
                 forwarded.add(number)
                 ranks.signal_leaders(number)
@@ -85,11 +93,11 @@ def _watch(ranks: Children, received: list[int], reports: Path) -> tuple[int, st
                 return 128 + number, None
         codes = [process.poll() for process in ranks.processes]
         if stopped := [number for number in forwarded if -number in codes]:
-            return 128 + stopped[0], None  # the signal came while there was nothing to save
+            return status or 128 + stopped[0], None  # the signal came while there was nothing to save
         if any(codes):
             return _explain(codes, read_failures(reports))
         if None not in codes:
-            return 0, None
+            return status, None
         time.sleep(POLL_SECONDS)
 
 

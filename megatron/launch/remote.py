@@ -15,10 +15,11 @@ from pathlib import Path
 import psutil
 
 from megatron.config.parallel import LaunchConfig
-from megatron.launch.children import POLL_SECONDS, Children, queued_signals
+from megatron.launch.children import POLL_SECONDS, STOPPING, Children, queued_signals
 from megatron.launch.failures import MESSAGE_MARK, Failure, JobFailed, first_failure
 from megatron.launch.hosts import HostPlan
-from megatron.launch.runner import runner_command, ssh
+from megatron.launch.runner import runner_command
+from megatron.launch.variables import Courier, ssh
 from megatron.messages import UserError, notice, say
 from megatron.signals import STOP_SIGNALS
 
@@ -38,7 +39,8 @@ class _Output:
     def __init__(self, descriptor: int) -> None:
         self.failures: list[Failure] = []
         self.failed_at: float | None = None
-        self.first_pid: int | None = None
+        self.pids: dict[int, int] = {}
+        """Of the ranks that have spoken."""
         self._descriptor = descriptor
         self._unfinished = b""
 
@@ -70,8 +72,8 @@ class _Output:
             fields = json.loads(message)
             if "failure" in fields:
                 self._add(Failure(**fields["failure"]))
-            elif fields["rank"] == 0:
-                self.first_pid = int(fields["pid"])
+            else:
+                self.pids[int(fields["rank"])] = int(fields["pid"])
         except (ValueError, TypeError, KeyError):
             return False
         return True
@@ -86,17 +88,25 @@ def _relay(line: str) -> None:
         say(line)
 
 
-def launch_on_hosts(module: str, argv: Sequence[str], config: LaunchConfig, plan: HostPlan) -> int:
-    with tempfile.TemporaryDirectory(prefix="deepy-") as scratch:
-        command, environment = runner_command(module, argv, config, plan, Path(scratch))
-        with queued_signals() as received, Children() as children:
-            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            runner = children.start(command, env=environment, cwd="/", **pipes)
-            assert runner.stdout
-            with runner.stdout:
-                output = _Output(runner.stdout.fileno())
-                interrupted = _watch(runner, output, received, config, plan)
-                _end_transport(runner)
+def launch_on_hosts(module: str, argv: Sequence[str], config: LaunchConfig, plan: HostPlan, saves: bool = True) -> int:
+    """If the job `saves` when it is asked to stop, the first Ctrl-C asks it to."""
+    courier = Courier(config.launcher, plan.slots)
+    output = None
+    try:
+        with tempfile.TemporaryDirectory(prefix="deepy-") as scratch:
+            command = runner_command(module, argv, config, plan, Path(scratch))
+            environment = courier.send(Path(scratch, "exports"))
+            with queued_signals() as received, Children() as children:
+                pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+                runner = children.start(command, env=environment, cwd="/", **pipes)
+                assert runner.stdout
+                with runner.stdout:
+                    output = _Output(runner.stdout.fileno())
+                    interrupted = _watch(runner, output, received, config, plan, saves)
+                    _end_transport(runner)
+    finally:
+        if output is None or len(output.pids) < plan.world_size:
+            courier.withdraw()
     if interrupted:
         return 128 + interrupted
     if not output.failures and runner.returncode == 0:
@@ -106,25 +116,37 @@ def launch_on_hosts(module: str, argv: Sequence[str], config: LaunchConfig, plan
 
 
 def _watch(
-    runner: subprocess.Popen[bytes], output: _Output, received: list[int], config: LaunchConfig, plan: HostPlan
+    runner: subprocess.Popen[bytes],
+    output: _Output,
+    received: list[int],
+    config: LaunchConfig,
+    plan: HostPlan,
+    saves: bool,
 ) -> int | None:
     """Returns when the job is over or has to be ended, with the signal if one is the reason."""
+    interrupted = False
     while output.pump() or runner.poll() is None:
         if output.failed_at and time.monotonic() > output.failed_at + _SETTLING_SECONDS:
             break
         while received:
             number = received.pop(0)
+            if number == signal.SIGINT and saves and not interrupted and 0 in output.pids:
+                interrupted = True
+                notice(STOPPING)
+                number = signal.SIGUSR1
             if number == signal.SIGTSTP:
                 notice("a job on several hosts cannot be suspended.")
-            elif number not in STOP_SIGNALS or output.first_pid is None:
+            elif number not in STOP_SIGNALS or 0 not in output.pids:
                 return number
             elif config.launcher == "pdsh":  # one rank is enough: they share the request
-                answer = ssh(next(iter(plan.slots)), "kill", "-USR1", str(output.first_pid))
+                answer = ssh(next(iter(plan.slots)), "kill", "-USR1", str(output.pids[0]))
                 if answer.returncode:
                     notice(f"rank 0 could not be asked to save: {answer.stderr.strip()}")
             else:  # srun and mpirun pass SIGUSR1 on, but end the job at SIGTERM
                 _signal_all(_descendants(runner, recursive=False), signal.SIGUSR1)
-    return None
+    # A rank that is still starting dies of the request. Any other failure is the save's, and has to be shown.
+    failed_to_save = any(failure.rank >= 0 and not failure.consequence for failure in output.failures)
+    return signal.SIGINT if interrupted and not failed_to_save else None
 
 
 def _end_transport(runner: subprocess.Popen[bytes]) -> None:

@@ -9,16 +9,16 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
 from megatron.launch import slurm
+from megatron.launch.entry import PACKED_VARIABLE
 from megatron.launch.hosts import HostPlan
 from megatron.launch.ranks import DEFAULT_PORT
-from megatron.launch.variables import divide_variables
+from megatron.launch.variables import require_login, ssh
 from megatron.messages import UserError
 
 _ENTRY = str(Path(__file__).resolve().with_name("entry.py"))
@@ -30,15 +30,12 @@ _PROGRAMS = {
 }
 
 
-def runner_command(
-    module: str, argv: Sequence[str], config: LaunchConfig, plan: HostPlan, scratch: Path
-) -> tuple[list[str], dict[str, str]]:
-    """With the environment to run it in."""
+def runner_command(module: str, argv: Sequence[str], config: LaunchConfig, plan: HostPlan, scratch: Path) -> list[str]:
     _check(config, plan)
     hostfile = scratch / "hostfile"
     hostfile.write_text("".join(f"{host} slots={max(slots) + 1}\n" for host, slots in plan.slots.items()))
     address, port = _master_address(config, next(iter(plan.slots))), config.master_port or DEFAULT_PORT
-    variables, environment = divide_variables(config.launcher, scratch / "exports")
+    variables = {}
     # Slurm orders the nodes itself, so its tasks work out the address and a port from its variables.
     if config.launcher != "slurm" or config.master_addr:
         variables["MASTER_ADDR"] = address
@@ -49,12 +46,7 @@ def runner_command(
     options += [f"--master_port={port}", "--force_multi", "--no_ssh_check", "--no_local_rank", "--quiet"]
     encoded = base64.urlsafe_b64encode(json.dumps(job).encode()).decode()
     options += _placement(config, plan)
-    return [sys.executable, "-m", "deepspeed.launcher.runner", *options, _ENTRY, encoded], environment
-
-
-def ssh(host: str, *words: str) -> subprocess.CompletedProcess[str]:
-    command = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", host, *words]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    return [sys.executable, "-m", "deepspeed.launcher.runner", *options, _ENTRY, encoded]
 
 
 def _check(config: LaunchConfig, plan: HostPlan) -> None:
@@ -82,11 +74,7 @@ def _master_address(config: LaunchConfig, first_host: str) -> str:
     else:
         # A hostfile may name ssh aliases, which the other hosts cannot resolve.
         answer = ssh(first_host, "hostname", "-I")
-        if answer.returncode == 255:
-            raise UserError(
-                f"ssh cannot log in to {first_host} without a password: {answer.stderr.strip()}\n"
-                "Set up a key for it, or start train.py under torchrun or srun, which need no ssh."
-            )
+        require_login(first_host, answer)
         last_line = answer.stdout.strip().rpartition("\n")[2] if answer.returncode == 0 else ""
         address = config.master_addr or next(iter(last_line.split()), own_name)
     if shlex.quote(address) != address:
@@ -99,7 +87,7 @@ def _placement(config: LaunchConfig, plan: HostPlan) -> list[str]:
     include = "--include=" + "@".join(f"{host}:{','.join(map(str, slots))}" for host, slots in plan.slots.items())
     if config.launcher == "openmpi":
         # mpirun would otherwise keep a rank, with its threads and loader processes, on one core or socket.
-        return ["--launcher_args=--bind-to none"]
+        return [f"--launcher_args=--bind-to none -x {PACKED_VARIABLE}"]
     if config.launcher != "slurm":
         return [include] if gaps else []
     per_node = plan.world_size // len(plan.slots)

@@ -1,18 +1,38 @@
 """The launchers and the watchdog, on real processes that stand in for training ranks."""
 
+import base64
 import json
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from megatron.launch.children import STOPPING
+from megatron.launch.variables import Courier
+from megatron.messages import UserError
 from tests.support.jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
 
 # ruff: noqa: F811
 
 NETWORK = {"NCCL_SOCKET_IFNAME": "^lo,docker0", "GLOO_SOCKET_IFNAME": "ib0,ib1", "NCCL_DEBUG_FILE": "log %n.%p"}
+USERS_OWN = {
+    **NETWORK,
+    **dict.fromkeys(["AWS_PROFILE", "HF_HUB_CACHE", "FI_PROVIDER", "COMET_START_ONLINE", "MY_OWN"], "a 'b' $c\né"),
+    **dict.fromkeys(["AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "MLFLOW_TRACKING_PASSWORD", "PYTHON_INDEX_KEY"], "hush"),
+}
+
+
+def assert_no_secret_shows(jobs):
+    """Not even encoded."""
+    for word in {word for process in jobs.alive() for word in process.cmdline()}:
+        assert "hush" not in word
+        for piece in re.findall(r"[\w-]{40,}", word):
+            decoded = base64.urlsafe_b64decode(piece[: len(piece) // 4 * 4])
+            assert b"hush" not in decoded and not decoded.startswith(b"x\x9c")  # zlib's first bytes
 
 
 def start(jobs, *arguments, variables=None, **settings):
@@ -64,8 +84,19 @@ def test_no_rank_outlives_the_supervisor(jobs, number, status):
     supervisor = start_local(jobs, worker=True)
     os.kill(ready(jobs)[1]["pid"], signal.SIGSTOP)
     supervisor.send_signal(number)
+    if number == signal.SIGINT:
+        jobs.wait_until(lambda: "Press Ctrl-C again" in jobs.output())
+        supervisor.send_signal(number)
     assert jobs.finish(supervisor, seconds=30) == [status]
-    assert jobs.output() == ""
+    assert jobs.output() in ("", f"note: {STOPPING}\n") and not saved(jobs)
+
+
+def test_ctrl_c_lets_all_ranks_save(jobs):
+    supervisor = start_local(jobs)
+    ready(jobs)
+    supervisor.send_signal(signal.SIGINT)
+    assert jobs.finish(supervisor) == [130]
+    assert len(saved(jobs)) == 3
 
 
 def test_a_suspended_job_goes_on_without_a_timeout(jobs):
@@ -117,6 +148,16 @@ def test_a_hang_names_the_rank_and_its_line(jobs):
     assert "in misbehave (support/stand_in_job.py:" in lines[1]
 
 
+def test_a_download_on_one_rank_is_no_hang_on_any(jobs):
+    supervisor = start_local(jobs, timeout=3)
+    ready(jobs)
+    order(jobs, 1, "download")
+    time.sleep(5)
+    order(jobs, 1, "")
+    supervisor.terminate()
+    assert jobs.finish(supervisor) == [0], jobs.output()
+
+
 @pytest.mark.parametrize("frozen", [0, 2])
 def test_the_other_nodes_name_a_frozen_rank(jobs, frozen):
     ranks = start_bare(jobs, timeout=4)
@@ -160,23 +201,38 @@ def start_on_hosts(jobs, *arguments, cwd=None, **variables):
 def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
     folder = jobs.folder / "my runs; $(touch broken)"
     folder.mkdir()
-    (folder / ".deepspeed_env").write_text("# site\nSITE_SETTING=on\n\nWANDB_API_KEY=hush1\n")
+    (folder / ".deepspeed_env").write_text(
+        "# site\nSITE_SETTING=on\n\nCOMET_API_KEY=hush1\nFROM_SHELL=$(echo hush)$SITE_SETTING\n"
+    )
     arguments = ["--set", "save='a b' \"c\" $HOME `id` %n;\n\\ é", ""]
-    launcher = start_on_hosts(jobs, *arguments, cwd=folder, WANDB_API_KEY="hush2", **NETWORK)
+    launcher = start_on_hosts(jobs, *arguments, cwd=folder, COMET_API_KEY="hush2", HOSTNAME="first", **USERS_OWN)
     ranks = ready(jobs)
     assert all(facts["argv"] == arguments and facts["folder"] == str(folder) for facts in ranks)
     environments = [facts["environment"] for facts in ranks]
     assert [e["CUDA_VISIBLE_DEVICES"] for e in environments] == ["0,2", "0,2", "0"]
     assert [(e["LOCAL_WORLD_SIZE"], e["SITE_SETTING"]) for e in environments] == [("2", "on"), ("2", "on"), ("1", "on")]
-    assert all(e.items() >= NETWORK.items() for e in environments)
-    assert "hush" not in str([process.cmdline() for process in jobs.alive()]) + str(environments)
+    expected = USERS_OWN | {"COMET_API_KEY": "hush1", "FROM_SHELL": "hushon"}
+    assert all(e.items() >= expected.items() and e.get("HOSTNAME") != "first" for e in environments)
+    assert_no_secret_shows(jobs)
+    deposit = re.search(r"/tmp/(deepy-\w+)-%n", (jobs.folder / "bin" / "pdsh.log").read_text())[1]
+    assert not list(Path("/tmp").glob(f"{deposit}*"))
     time.sleep(0.5)
     launcher.terminate()
     assert jobs.finish(launcher) == [0]
     assert len(saved(jobs)) == 3
-    assert jobs.output().splitlines() == [
-        "note: WANDB_API_KEY is not sent to the hosts, where `ps` would show it. Log in on them instead."
-    ]
+    assert jobs.output() == ""
+
+
+def test_a_host_that_cannot_be_reached_is_named_and_the_others_keep_no_secret(jobs, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", jobs.stand_in_programs(ssh=SSH))
+    before = set(Path("/tmp").glob("deepy-*-0"))
+    courier = Courier("pdsh", ["alpha", "unreachable"])
+    with pytest.raises(UserError, match="ssh cannot log in to unreachable"):
+        courier.send(tmp_path / "exports")
+    left = set(Path("/tmp").glob("deepy-*-0")) - before
+    assert left and all(folder.stat().st_mode & 0o077 == 0 for folder in left)
+    courier.withdraw()
+    assert not all(folder.exists() for folder in left)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +256,7 @@ def test_pdsh_leaves_no_rank_behind(jobs, action, status, message):
     assert jobs.finish(launcher, seconds=60) == [status]
     assert message in jobs.output()
     assert jobs.output().count("error:") == bool(message)
+    assert len(saved(jobs)) == (3 if action == "interrupt" else 0)
 
 
 # Both read the options that DeepSpeed gives them, start the tasks here, and pass SIGUSR1 on.
@@ -215,6 +272,7 @@ def variables(rank):
     return {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": count}
 exports = [item for word in words if word.startswith("--export=") for item in word[9:].split(",")]
 exports += [value for option, value in zip(words, words[1:]) if option == "-x"]
+exports += [f"{name}={os.environ[name]}" for name in exports if name in os.environ]
 inherited = os.environ if "ALL" in exports else {name: os.environ[name] for name in ("PATH", "DEEPY_TEST_JOB")}
 shared = {**inherited, **dict(item.split("=", 1) for item in exports if "=" in item)}
 signal.signal(signal.SIGUSR1, lambda number, _: [task.send_signal(number) for task in tasks])
@@ -228,14 +286,15 @@ def test_deepspeeds_other_runners(jobs, launcher):
     (jobs.folder / "hosts").write_text("alpha slots=4\nbeta slots=4\nspare slots=4\n")
     path = jobs.stand_in_programs(ssh=SSH, srun=TASK_STARTER, sinfo="", mpirun=TASK_STARTER, ompi_info="")
     launch = {"hostfile": "hosts", "launcher": launcher, "num_nodes": 2, "num_gpus": 1, "comment": "it's a run"}
-    (jobs.folder / ".deepspeed_env").write_text('NCCL_IB_HCA="=mlx5_0,mlx5_1"\nNCCL_DEBUG=INFO\n')
-    process = start(jobs, variables={"PATH": path, "NCCL_DEBUG": "WARN", **NETWORK}, launch=launch)
-    expected = {**NETWORK, "NCCL_IB_HCA": "=mlx5_0,mlx5_1", "NCCL_DEBUG": "INFO", "TERM": "dumb"}
+    (jobs.folder / ".deepspeed_env").write_text('NCCL_IB_HCA="=mlx5_0,mlx5_1"\nNCCL_DEBUG=INFO\nKEY=hush\n')
+    process = start(jobs, variables={"PATH": path, "NCCL_DEBUG": "WARN", **USERS_OWN}, launch=launch)
+    expected = {**USERS_OWN, "KEY": "hush", "NCCL_IB_HCA": "=mlx5_0,mlx5_1", "NCCL_DEBUG": "INFO", "TERM": "dumb"}
     assert all(facts["environment"].items() >= expected.items() for facts in ready(jobs, 2))
     assert [(f["environment"]["RANK"], f["environment"]["MASTER_ADDR"]) for f in ready(jobs, 2)] == [
         ("0", "127.0.0.1"),
         ("1", "127.0.0.1"),
     ]
+    assert_no_secret_shows(jobs)
     time.sleep(0.5)
     process.terminate()
     assert jobs.finish(process) == [0]

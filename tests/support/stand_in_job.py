@@ -19,6 +19,7 @@ from megatron.launch.remote import launch_on_hosts
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, tell
 from megatron.signals import StopRequest
+from megatron.transfers import transferring
 
 FOLDER, SETTINGS = Path(sys.argv[1]), json.loads(sys.argv[2])
 
@@ -53,6 +54,10 @@ def misbehave(rank):
         os._exit(7)
     if action == "lose contact":
         raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1")
+    if action == "download":
+        with transferring():
+            while order.read_text() == action:
+                time.sleep(0.1)
     while action == "hang":
         time.sleep(0.1)
 
