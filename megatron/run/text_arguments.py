@@ -8,7 +8,7 @@ from megatron.messages import UserError, import_extra
 from megatron.text import csv_files, inputs, text_files
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions
-from megatron.text.records import is_unicode
+from megatron.text.records import fold, is_unicode
 
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -69,6 +69,15 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--messages-field", metavar="NAME", help="the field of a list of chat messages")
     group.add_argument("--no-chat-template", action="store_true", help="join prompt and response with a line break")
     add_labelling_arguments(group)
+    group.add_argument(
+        "--ignore-fields", nargs="+", default=[], metavar="NAME", help="fields not to read, such as input or label"
+    )
+    group.add_argument(
+        "--parse-control-tokens", action="store_true", help="a text that spells a control token gets that token"
+    )
+    group.add_argument(
+        "--allow-lossy", action="store_true", help="take records of which the template or tokenizer loses a part"
+    )
 
 
 def add_pair_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -82,7 +91,9 @@ def add_pair_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-field") -> None:
     group = parser.add_argument_group("rewards, for KTO")
     group.add_argument(flag, dest="reward_field", metavar="NAME", help="the field of true, false or a number")
-    group.add_argument("--binary-reward", action="store_true", help="write +1 for a number above 0, and otherwise -1")
+    group.add_argument(
+        "--binary-reward", action="store_true", help="store only +1 or -1; KTO reads no more than the sign"
+    )
 
 
 def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
@@ -95,8 +106,14 @@ def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
 def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
     """The format that the flags of `add_example_arguments` describe, or None for plain documents."""
     given = vars(arguments)  # not every command has the flags of pairs and rewards
+    messages_field = arguments.messages_field
+    prompt_field = arguments.prompt_field
+    has_examples = messages_field or prompt_field or arguments.instructions or given.get("chosen_field")
     if given.get("chosen_field") or given.get("rejected_field"):
         _check_pair_flags(given)
+        # Each of the three flags then names the prompt.
+        prompt_field = "instruction" if arguments.instructions else prompt_field or messages_field
+        messages_field = None
     elif bool(arguments.prompt_field) != bool(arguments.response_field):
         raise UserError("--prompt-field and --response-field go together. Give both.")
     if arguments.messages_field and arguments.no_chat_template:
@@ -105,8 +122,8 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
         raise UserError("--chat-template and --no-chat-template contradict each other. Give one.")
     check_reward_flags(arguments)
     form = ExampleFormat(
-        messages_field=arguments.messages_field,
-        prompt_field=arguments.prompt_field,
+        messages_field=messages_field,
+        prompt_field=prompt_field,
         response_field=arguments.response_field,
         chosen_field=given.get("chosen_field"),
         rejected_field=given.get("rejected_field"),
@@ -117,13 +134,20 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
         only_last=arguments.only_last,
         max_length=arguments.max_length,
         template_source=arguments.chat_template,
+        ignored_fields=tuple(arguments.ignore_fields),
+        parse_control_tokens=arguments.parse_control_tokens,
+        allow_lossy=arguments.allow_lossy,
     )
-    if arguments.messages_field or arguments.prompt_field or arguments.instructions or form.chosen_field:
+    if has_examples:
+        if needed := set(map(fold, form.fields)) & set(map(fold, form.ignored_fields)):
+            raise UserError(
+                f"--ignore-fields names {min(needed)}, which the other flags need. Take it out of the list."
+            )
         return form
     if form != ExampleFormat():
         raise UserError(
-            "--max-length, --only-last, --generation-role, --reward-field and the chat template's flags are for "
-            "fine-tuning data.\n"
+            "--max-length, --only-last, --generation-role, --reward-field, --ignore-fields, --parse-control-tokens, "
+            "--allow-lossy and the chat template's flags are for fine-tuning data.\n"
             "Add --prompt-field and --response-field, --instructions or --messages-field."
         )
     return None
@@ -139,6 +163,6 @@ def _check_pair_flags(given: Mapping[str, Any]) -> None:
         raise UserError("--chosen-field and --rejected-field go together. Give both.")
     if given["chosen_field"] == given["rejected_field"]:
         raise UserError("--chosen-field and --rejected-field name the same field. Give each its own.")
-    for name in ("response_field", "messages_field", "instructions", "reward_field", "only_last"):
+    for name in ("response_field", "reward_field", "only_last"):
         if given.get(name):
             raise UserError(f"--{name.replace('_', '-')} is not for preference pairs. Leave it out.")

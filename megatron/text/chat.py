@@ -2,46 +2,50 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable
-
-import numpy as np
-import tokenizers
+from collections.abc import Callable, Iterator
 
 from megatron.text.conversations import Conversation, Message
 from megatron.text.fidelity import Found, Laid
-from megatron.text.parts import Marked, Rendering
-from megatron.text.records import Record, is_unicode
+from megatron.text.parts import Marked, Part, Rendering
+from megatron.text.records import NOT_UNICODE, Record, is_unicode
 from megatron.text.templates import Template, TemplateError
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 _WHOLE_HISTORY = 16  # messages. A later turn is tried with only its neighbours, or the time would be quadratic.
 _UNFINISHED = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")  # the beginning of a tag or a word
 _LONGEST_TAG = 64
+_QUESTION = "What is asked"
 
 
 class ChatLayout:
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self._template = Template(tokenizer)
-        # A template writes its own special tokens, and a post-processor would trim the spaces off the offsets.
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.post_processor = None
+    def __init__(self, tokenizer: HuggingFaceTokenizer, parse_control_tokens: bool = False) -> None:
+        self.template = Template(tokenizer, parse_control_tokens)
         self._end = tokenizer.special_tokens["eos_token"]
-        self._special = tuple(t.content for t in self._backend.get_added_tokens_decoder().values() if t.special)
+        self._special = tuple(t.content for t in tokenizer.backend.get_added_tokens_decoder().values() if t.special)
+        self._control = self.template.control.texts
+        asking = Conversation([{"role": "user", "content": _QUESTION}])
+        self._cue = self.template.write_some(asking, asking.messages, prompt=True).partition(_QUESTION)[2].strip()
+
+    def has_written(self, prompt: str) -> bool:
+        """Whether a text has been through the template already, from its first control token to the cue to answer."""
+        return bool(self._cue) and prompt.startswith(self._control) and prompt.rstrip().endswith(self._cue)
 
     def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> Laid:
         """The messages numbered in `turns` count, each with the token that closes it."""
-        marked = Marked(conversation)
+        disguised = self.template.disguised(conversation)
+        marked = Marked(disguised)
+        parts = marked.parts if disguised == conversation else Marked(conversation).parts
         try:
-            text = self._template.write(conversation)
-            whole = Rendering(self._template.write(marked.conversation), marked.parts)
+            text = self.template.write(disguised)
+            whole = Rendering(self.template.write(marked.conversation), marked.parts)
         except TemplateError as error:
             raise record.bad(
                 f"the chat template refuses this conversation: {error}\nAnother template is named with --chat-template."
             ) from None
         if not is_unicode(text):
-            raise record.bad("a message is not valid Unicode: it holds half a surrogate pair.")
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            raise record.bad(NOT_UNICODE)
+        ids, offsets = self.template.control.encode(text)
+        starts, ends = offsets.T
         aligned, unexplained = _align(whole.text, text)
 
         def tokens(start: int, end: int) -> slice:
@@ -51,8 +55,9 @@ class ChatLayout:
             return slice(int(ends.searchsorted(first, "right")), int(starts.searchsorted(last)))
 
         found: list[Found] = []
+        unlearnt: list[slice] = []
         own: dict[int, list[tuple[int, int]]] = {turn: [] for turn in turns}
-        for number, part in enumerate(marked.parts):
+        for number, part in enumerate(parts):
             places = whole.places.get(number, [])
             where = tokens(places[0], whole.end(places[0], number)) if places else slice(0, 0)
             # Mistral's template writes the tools again before a message that equals the last, which a mark hides.
@@ -60,8 +65,10 @@ class ChatLayout:
             found.append(Found(part, len(places) + again, where))
             if places and part.turn in own:
                 own[part.turn].append((places[0], number))
+                for start, end in _unlearnt(part, conversation.messages[part.turn]):
+                    unlearnt.append(tokens(places[0] + start, places[0] + end))
         spans = {turn: tokens(*self._span(marked, whole, turn, sorted(marks))) for turn, marks in own.items() if marks}
-        return Laid(np.array(encoding.ids, np.int32), spans, found)
+        return Laid(ids, spans, found, unlearnt)
 
     def _span(self, marked: Marked, whole: Rendering, turn: int, own: list[tuple[int, int]]) -> tuple[int, int]:
         """A turn is what the model would have to write after the generation prompt.
@@ -73,7 +80,7 @@ class ChatLayout:
         history = _history(messages, turn)
 
         def write(messages: list[Message], prompt: bool = False) -> Rendering:
-            return Rendering(self._template.write_some(marked.conversation, messages, prompt), marked.parts)
+            return Rendering(self.template.write_some(marked.conversation, messages, prompt), marked.parts)
 
         start, first = own[0][0], bisect_left(whole.marks, own[0])
         if first and messages[turn]["role"] == "assistant":
@@ -98,6 +105,17 @@ class ChatLayout:
             if token := max((token for token in self._special if after.startswith(token)), key=len, default=""):
                 return len(rest) - len(after) + len(token)
         return len(shared.rstrip())
+
+
+def _unlearnt(part: Part, message: Message) -> Iterator[tuple[int, int]]:
+    """The stretches of a part's text that its message keeps out of the loss."""
+    if part.offset is None:
+        return
+    for start, end in message.get("unlearnt", ()):
+        first = max(start - part.offset, 0)
+        last = min(end - part.offset, len(part.text))
+        if first < last:
+            yield first, last
 
 
 def _history(messages: list[Message], turn: int) -> list[Message]:

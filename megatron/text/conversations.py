@@ -1,87 +1,264 @@
-"""Alpaca's, ShareGPT's, OpenAI's and TRL's records as one kind of conversation: the one that chat templates take."""
+"""The records of TRL, LLaMA-Factory, axolotl and OpenAI as one kind of conversation: the one that templates take."""
 
-import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron.text.records import Record, fold, measure, too_deep
+from megatron.text.chat_messages import (
+    Message,
+    Tool,
+    content_text,
+    parsed,
+    read_messages,
+    tools_as_written,
+    without_nulls,
+)
+from megatron.text.records import Record, fold
 
-Message = dict[str, Any]
-
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-FALSE_LABEL = "a response that 'label' marks as false is learnt like any other"
-_SHAREGPT_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    "observation": "tool",
-}
-_CONTEXT_FIELDS = ("system", "history", "instruction", "input", "context")
-_LEARNING_SWITCHES = ("train", "training", "loss")
+SYSTEM_ROLES = ("system", "developer")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_INPUT_FIELDS = ("input", "context")
 _MEDIA_FIELDS = ("image", "images", "videos", "audios")
+_PYTHON_NOTATION = re.compile(r"\[?\{'(role|content|from|value)': ")  # as pandas writes messages to a CSV
+NO_COINCIDENCE = 20  # characters. A shorter text may occur inside another by chance.
+
+
+class Difference(NamedTuple):
+    """A way in which an example's tokens differ from its record."""
+
+    what: str
+    remedy: str | None = None
+    """None if the model learns the right thing all the same."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    """Each has a `role` and a `content`, both text. A `weight` of 0 keeps one out of the loss."""
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Tool] | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
-    losses: tuple[str, ...] = ()
-    """What the record's format defines and the conversation does not hold, in words."""
+    losses: tuple[Difference, ...] = ()
+    """What the record's format defines and the conversation does not hold."""
+    judged: int | None = None
+    """How many messages at the end a reward judges, if the record says so. Otherwise it judges the last response."""
 
 
-def read_chat(record: Record, field: str) -> Conversation:
-    given = _given_messages(record, field)
-    is_sharegpt = any("from" in message for message in given)
-    return _conversation(record, _with_system(record, _messages(record, field, given)), bare=is_sharegpt)
+class Joined(NamedTuple):
+    prompt: list[Message]
+    response: list[Message]
+    was_repeated: bool
+    """Whether the response's field held the whole chat."""
 
 
-def read_pair(record: Record, prompt_field: str, response_field: str, role: str) -> Conversation:
-    """Each side is text or, as in TRL, a list of messages. Only the response's messages count."""
-    prompt, response = _side(record, prompt_field, "user"), _side(record, response_field, role)
-    if response[: len(prompt)] == prompt:  # preference datasets give the whole conversation as the response
-        response = response[len(prompt) :]
-    messages = [*({**message, "weight": 0} for message in prompt), *response]
-    return _conversation(record, messages, _unread((prompt_field, response_field)))
+def read_prompt(record: Record, field: str) -> Conversation:
+    """A prompt, as text or messages, with all that training would add to it from the record's other fields."""
+    reader = ConversationReader([field])
+    conversation = reader.conversation(record, reader.with_context(record, reader.side(record, field, "user"), field))
+    if conversation.losses:
+        raise record.bad(f"{conversation.losses[0].what}. Remove that from the file.")
+    return conversation
 
 
-def read_side(record: Record, field: str, role: str, read: Iterable[str]) -> Conversation:
-    """One field of a preference record: messages, or a text from `role`. `read` names all the fields in use."""
-    return _conversation(record, _side(record, field, role), _unread(read))
+class ConversationReader:
+    def __init__(self, fields: Iterable[str], role: str = "assistant", rename_roles: bool = True) -> None:
+        """`fields` are those that the user has named, and `role` is who responds."""
+        self._fields = list(fields)
+        self._named = set(map(fold, self._fields))
+        self._role = role
+        self._rename_roles = rename_roles
+
+    def also_reading(self, field: str) -> "ConversationReader":
+        return ConversationReader([*self._fields, field], self._role, self._rename_roles)
+
+    def chat(self, record: Record, field: str) -> Conversation:
+        return self.conversation(record, self._messages(record, field))
+
+    def pair(self, record: Record, prompt_field: str, response_field: str) -> Conversation:
+        """Each side is text or, as in TRL, messages. Those in the prompt's field do not count."""
+        prompt, response, was_repeated = self.joined(record, prompt_field, response_field)
+        conversation = self.conversation(record, [*prompt, *response])
+        return replace(conversation, judged=None if was_repeated else len(response))
+
+    def instructions(self, record: Record) -> Iterator[Conversation]:
+        """Alpaca's input and output, Dolly's context and response, or Self-Instruct's list of instances."""
+        instances = record.value("instances") if record.key("instances") else [{}]
+        if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
+            raise record.bad("the field 'instances' must be a list of objects with an input and an output.")
+        for fields in instances:
+            instance = replace(record, fields={**record.fields, **fields})
+            answers = [name for name in ("output", "response") if instance.key(name)] or ["output"]
+            given = [name for name in answers if instance.value(name) not in (None, "")] or answers
+            conversation = self.pair(instance, "instruction", given[0])
+            if instance.value(given[0]) != instance.value(given[-1]):
+                rival = _unread("response", "differs from 'output'")
+                conversation = replace(conversation, losses=(*conversation.losses, rival))
+            yield conversation
+
+    def joined(self, record: Record, prompt_field: str, response_field: str) -> Joined:
+        prompt = self.side(record, prompt_field, "user")
+        response = self.side(record, response_field, self._role)
+        repeated = self._repeated(prompt, response)
+        if repeated:
+            opening = [m for m in prompt if m["role"] in SYSTEM_ROLES and not _occurs(m, response[:repeated])]
+            prompt = [*opening, *response[:repeated]]
+        prompt = [{**message, "weight": 0} for message in prompt]
+        prompt = self.with_context(record, prompt, None if repeated else prompt_field)
+        return Joined(prompt, response[repeated:], bool(repeated))
+
+    def _repeated(self, prompt: list[Message], response: list[Message]) -> int:
+        """How many messages of the response give the prompt again. Many datasets put the whole chat there."""
+        if not prompt or not response:
+            return 0
+        if response[0]["role"] == self._role:
+            is_prefix = len(prompt) <= len(response) and all(map(_is_repeat, prompt, response))
+            return len(prompt) if is_prefix else 0
+        end = 0
+        for message in prompt:
+            place = next((i for i in range(end, len(response)) if _is_repeat(message, response[i])), None)
+            if place is not None:
+                end = place + 1
+            elif message["role"] not in SYSTEM_ROLES:
+                return 0
+        return end
+
+    def side(self, record: Record, field: str, role: str) -> list[Message]:
+        """A field of messages, of one message, or of a text from `role`."""
+        if _holds_messages(record, field):
+            return self._messages(record, field)
+        return [{"role": role, "content": _answer(record, field)}]
+
+    def with_context(self, record: Record, prompt: list[Message], field: str | None) -> list[Message]:
+        """Adds Alpaca's `history`, `instruction` and `input`, unless the prompt, from `field`, has them already."""
+        said = "\n".join(message["content"] for message in prompt)
+        is_bare = field is not None and fold(field) == "instruction"
+        before = [text for text in self._texts(record, ["instruction"]) if not _contains(said, text)]
+        after = [text for text in self._texts(record, _INPUT_FIELDS) if is_bare or not _contains(said, text)]
+        prompt = list(prompt)
+        if before or after:
+            if not prompt or prompt[-1]["role"] != "user":
+                prompt.append({"role": "user", "content": "", "weight": 0})
+            pieces = [*before, prompt[-1]["content"], *after]
+            prompt[-1] = {**prompt[-1], "content": "\n\n".join(piece for piece in pieces if piece.strip())}
+        history = self._history(record)
+        if history and (is_bare or not all(_contains(said, message["content"]) for message in history)):
+            opening = next((i for i, message in enumerate(prompt) if message["role"] not in SYSTEM_ROLES), len(prompt))
+            prompt[opening:opening] = history
+        return prompt
+
+    def conversation(self, record: Record, messages: list[Message]) -> Conversation:
+        """With the record's system prompt, tools and template variables."""
+        variables = without_nulls(_structured(record, "chat_template_kwargs")) or {}
+        if not isinstance(variables, dict):
+            raise record.bad("the field 'chat_template_kwargs' must be an object.")
+        tools, losses = self._tools(record)
+        losses += [_unread(name, "is not text") for name in _MEDIA_FIELDS if self._is_beside(record, name)]
+        if any(message.get("has_media") for message in messages):
+            losses.append(
+                Difference("a part of a message is not text, and is dropped", "Deepy's models read only text.")
+            )
+        for name in _SYSTEM_FIELDS:
+            messages = self._with_system(record, name, messages)
+        return Conversation(messages, tools or None, variables, tuple(losses))
+
+    def _is_beside(self, record: Record, field: str) -> bool:
+        """Whether the record has something in a field that no flag names."""
+        return field not in self._named and _has(record, field)
+
+    def _texts(self, record: Record, fields: Iterable[str]) -> list[str]:
+        texts = []
+        for name in fields:
+            if not self._is_beside(record, name) or _request(record, name):
+                continue
+            value = record.value(name)
+            parts = value if isinstance(value, list) else [value]
+            if not all(type(part) in (str, bytes, int, float) for part in parts):
+                raise record.bad(f"the field {name!r} belongs in the prompt, and is not text.\n{_to_ignore(name)}")
+            texts.append(record.text(name) if isinstance(value, list) else _answer(record, name))
+        return [text for text in dict.fromkeys(texts) if text.strip()]
+
+    def _history(self, record: Record) -> list[Message]:
+        history = _structured(record, "history") if self._is_beside(record, "history") else None
+        if not history:
+            return []
+        if _holds_messages(record, "history"):
+            return self._messages(record, "history")
+        if not isinstance(history, list) or not all(map(_is_text_pair, history)):
+            example = '[["Hello", "Hi"]]'
+            raise record.bad(
+                f"the field 'history' must be a list of pairs, such as {example}.\n{_to_ignore('history')}"
+            )
+        speakers = ("user", self._role)
+        return [{"role": role, "content": text} for pair in history for role, text in zip(speakers, pair, strict=True)]
+
+    def _with_system(self, record: Record, field: str, messages: list[Message]) -> list[Message]:
+        if not self._is_beside(record, field):
+            return messages
+        system = content_text(record.value(field))
+        if system is None:
+            raise record.bad(f"the field {field!r} must be the text of a system prompt.\n{_to_ignore(field)}")
+        opening = {"role": "system", "content": system}
+        if not system.strip() or _occurs(opening, messages):
+            return messages
+        asked = "\n".join(message["content"] for message in messages if message["role"] == "user")
+        if len(system) >= NO_COINCIDENCE and system.strip() in asked:  # a prompt that was put together beforehand
+            return messages
+        return [opening, *messages]
+
+    def _tools(self, record: Record) -> tuple[list[Tool], list[Difference]]:
+        holder = next(filter(None, (_request(record, name) for name in (*self._fields, "input"))), record)
+        source = "tools" if _has(holder, "tools") else "functions"
+        tools = _structured(holder, source) or []
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            return [], [_unread(source, "is no list of definitions")]
+        # ShareGPT's tools, and those under OpenAI's older name, lack the wrapping that templates expect.
+        is_bare = bool(tools) and (source == "functions" or any(_is_sharegpt(record, name) for name in self._fields))
+        return [_wrapped(tool) if is_bare else tool for tool in tools_as_written(tools)], []
+
+    def _messages(self, record: Record, field: str) -> list[Message]:
+        given = _given_messages(record, field)
+        return read_messages(record, field, given, self._tools(record)[0], self._rename_roles)
 
 
-def _side(record: Record, field: str, role: str) -> list[Message]:
-    if _holds_messages(record, field):
-        return _messages(record, field, _given_messages(record, field))
-    return [{"role": role, "content": _answer(record, field)}]
+def _wrapped(tool: Tool) -> Tool:
+    return tool if "function" in tool else {"type": "function", "function": tool}
 
 
-def _unread(read: Iterable[str]) -> list[str]:
-    return [name for name in _CONTEXT_FIELDS if name not in map(fold, read)]
+def _is_sharegpt(record: Record, field: str) -> bool:
+    """Whether the field has ShareGPT's turns, or is the instruction of LLaMA-Factory's other format."""
+    value = _structured(record, field)
+    turns = value if isinstance(value, list) else [value]
+    return fold(field) == "instruction" or any(
+        isinstance(turn, dict) and ("from" in turn or turn.get("role") == "function_call") for turn in turns
+    )
 
 
-def read_instructions(record: Record, role: str) -> Iterator[Conversation]:
-    """Alpaca's input and output, Dolly's context and response, or Self-Instruct's list of instances."""
-    instruction = record.text("instruction")
-    instances = record.value("instances") if record.key("instances") else [record.fields]
-    if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
-        raise record.bad("the field 'instances' must be a list of objects with an input and an output.")
-    history = _structured(record, "history") or []
-    if not isinstance(history, list) or not all(map(_is_text_pair, history)):
-        raise record.bad('the field \'history\' must be a list of pairs, such as [["Hello", "Hi"]].')
-    for fields in instances:
-        instance = replace(record, fields=fields)
-        given = [_answer(instance, name) for name in ("input", "context") if instance.key(name)]
-        prompt = "\n\n".join([instruction, *dict.fromkeys(text for text in given if text.strip())])
-        response = _answer(instance, instance.key("output") or instance.key("response") or "output")
-        messages = [
-            {"role": speaker, "content": text}
-            for pair in (*history, (prompt, response))
-            for speaker, text in zip(("user", role), pair, strict=True)
-        ]
-        unread = ["response"] if instance.key("response") and instance.value("response") != response else []
-        yield _conversation(record, _with_system(record, messages), unread if instance.key("output") else [])
+def _unread(field: str, reason: str) -> Difference:
+    return Difference(f"the field {field!r} {reason}, and is dropped", _to_ignore(field))
+
+
+def _to_ignore(field: str) -> str:
+    return f"If it is not meant for the model, add --ignore-fields {field}."
+
+
+def _is_repeat(message: Message, other: Message) -> bool:
+    """A prompt's own field often differs a little from the chat, as by white space or an instruction before it."""
+    if message["role"] != other["role"] and not {message["role"], other["role"]} <= set(SYSTEM_ROLES):
+        return False
+    own = message["content"].strip()
+    others = other["content"].strip()
+    return own == others or (message["role"] == "user" and _contains(others, own))
+
+
+def _occurs(message: Message, messages: list[Message]) -> bool:
+    return any(_is_repeat(message, other) for other in messages)
+
+
+def _contains(text: str, part: str) -> bool:
+    """A short part must end a line, or it may be there by chance."""
+    part = part.strip()
+    if part not in text:
+        return False
+    return len(part) >= NO_COINCIDENCE or any(f" {line.strip()}".endswith(f" {part}") for line in text.splitlines())
 
 
 def _is_text_pair(value: Any) -> bool:
@@ -93,126 +270,50 @@ def _answer(record: Record, field: str) -> str:
     return str(value) if type(value) in (int, float) and value == value else record.text(field)
 
 
-def _conversation(
-    record: Record, messages: list[Message], unread: Iterable[str] = (), bare: bool = False
-) -> Conversation:
-    """`bare` says that the tools are listed without OpenAI's wrapping, as under its older name `functions`."""
-    source = "tools" if _has(record, "tools") else "functions"
-    tools = _structured(record, source) or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        tools, unread = [], [*unread, source]
-    if bare or source == "functions":
-        tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    variables = _structured(record, "chat_template_kwargs") or {}
-    if not isinstance(variables, dict):
-        raise record.bad("the field 'chat_template_kwargs' must be an object.")
-    losses = [f"the field {name!r} is dropped" for name in (*unread, *_MEDIA_FIELDS) if _has(record, name)]
-    if record.key("label") and record.value("label") is False:  # TRL's unpaired preferences
-        losses.append(FALSE_LABEL)
-    return Conversation(messages, tools or None, variables, tuple(losses))
-
-
 def _has(record: Record, field: str) -> bool:
-    return record.key(field) is not None and bool(record.value(field))
+    if record.key(field) is None:
+        return False
+    value = record.value(field)
+    return value == value and value not in (None, "", [], {}) and not (record.is_from_csv and value == "[]")
 
 
-def _with_system(record: Record, messages: list[Message]) -> list[Message]:
-    given = record.value("system") if record.key("system") else None
-    system = _text(given)
-    if given and system is None:
-        raise record.bad("the field 'system' must be the text of a system prompt.")
-    if not system or not system.strip() or any(m["role"] == "system" and m["content"] == system for m in messages):
-        return messages
-    return [{"role": "system", "content": system}, *messages]
+def _structured(record: Record, field: str) -> Any:
+    return parsed(record, record.value(field)) if record.key(field) else None
+
+
+def _given(record: Record, field: str) -> Any:
+    """Only in a CSV may a text be messages in JSON. Elsewhere it is a text that happens to look so."""
+    value = record.value(field)
+    return parsed(record, value) if record.is_from_csv else value
+
+
+def _request(record: Record, field: str) -> Record | None:
+    """OpenAI's preference files give the prompt as an object, with `messages` and `tools` of its own."""
+    value = _given(record, field) if record.key(field) else None
+    return replace(record, fields=value) if isinstance(value, dict) and "messages" in value else None
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(str.lower, value))
 
 
 def _holds_messages(record: Record, field: str) -> bool:
-    value = record.value(field)
-    if isinstance(value, str) and record.is_from_csv:
-        if value.startswith(("[{'role': ", "[{'content': ", "[{'from': ")):  # as pandas writes them, and refused later
-            return True
-        value = _parsed(record, value)
-    is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-    return is_list and not {"role", "from"}.isdisjoint(map(str.lower, value[0]))
+    value = _given(record, field)
+    if isinstance(value, str):
+        return record.is_from_csv and _PYTHON_NOTATION.match(value) is not None  # and is refused later
+    first = value[0] if isinstance(value, list) and value else value
+    return _is_message(first) or _request(record, field) is not None
 
 
 def _given_messages(record: Record, field: str) -> list[Message]:
     record.value(field)  # names the field if it is absent
-    value = _structured(record, field)
+    request = _request(record, field)
+    value = _structured(request, "messages") if request else _structured(record, field)
+    if _is_message(value):
+        return [value]
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         problem = f'the field {field!r} must be a list such as [{{"role": "user", "content": "Hello"}}].'
-        if isinstance(value, str) and value.startswith("[{'"):
+        if isinstance(value, str) and value.startswith(("[{'", "{'")):
             problem += " It is in Python's notation, as pandas writes lists to a CSV. Save the data as JSON Lines."
         raise record.bad(problem)
-    return [{key.lower(): entry for key, entry in message.items() if entry is not None} for message in value]
-
-
-def _messages(record: Record, field: str, given: list[Message]) -> list[Message]:
-    return [_message(record, f"message {number} of {field!r}", message) for number, message in enumerate(given, 1)]
-
-
-def _message(record: Record, name: str, given: Message) -> Message:
-    message = {key: value for key, value in given.items() if key not in ("from", "value", "function_call", "refusal")}
-    role, content = given.get("role", given.get("from")), given.get("content", given.get("value", given.get("refusal")))
-    calls = _parsed(record, message.pop("tool_calls", None)) or given.get("function_call")
-    if isinstance(role, str) and "role" not in given:
-        if role.lower() == "function_call":
-            calls, content = _parsed(record, content), ""
-        role = _SHAREGPT_ROLES.get(role.lower(), role)
-    if role in ("tool", "function") and content is not None and _text(content) is None:
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    content = "" if content is None and calls else _text(content)
-    if not isinstance(role, str) or content is None:
-        raise record.bad(f"{name} needs a role and a content, both text.")
-    if given.get("weight", 1) not in (0, 1):
-        raise record.bad(f"{name} has the weight {given['weight']!r:.20}. Give 1 to learn it, or 0 not to.")
-    if any(given.get(switch) is False for switch in _LEARNING_SWITCHES):
-        message["weight"] = 0
-    if calls:
-        message["tool_calls"] = [_call(record, name, call) for call in (calls if isinstance(calls, list) else [calls])]
-    return {**message, "role": "tool" if role.lower() == "function" else role.lower(), "content": content}
-
-
-def _call(record: Record, name: str, given: Any) -> dict[str, Any]:
-    call = given if isinstance(given, dict) else {}
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
-        raise record.bad(f'{name} must give each tool call as {{"name": "add", "arguments": {{"a": 1}}}}.')
-    arguments = _parsed(record, function.get("arguments") or function.get("parameters") or {})
-    if not isinstance(arguments, dict):
-        raise record.bad(f"in {name}, the arguments of {function['name']:.40} are not a JSON object.")
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _text(content: Any) -> str | None:
-    """OpenAI's content is text or a list of parts. None if it is anything but text."""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
-    return content if isinstance(content, str) else None
-
-
-def _structured(record: Record, field: str) -> Any:
-    value = record.value(field) if record.key(field) else None
-    return _parsed(record, _without_gaps(value) if record.unit == "row" else value)
-
-
-def _without_gaps(value: Any) -> Any:
-    """Parquet and Arrow give every object the keys of all the others, and fill them with nulls."""
-    if isinstance(value, dict):
-        return {key: _without_gaps(entry) for key, entry in value.items() if entry is not None}
-    return list(map(_without_gaps, value)) if isinstance(value, list) else value
-
-
-def _parsed(record: Record, value: Any) -> Any:
-    """Lists and objects often come as JSON text: in a CSV, as ShareGPT's tools, and as OpenAI's arguments."""
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = json.loads(value, strict=False)
-        measure(parsed)
-    except RecursionError:
-        raise record.bad(too_deep()) from None
-    except ValueError:
-        return value
-    return parsed
+    return value

@@ -1,5 +1,6 @@
 """Records to fine-tuning examples: tokens, and labels that count only the responses."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -7,25 +8,18 @@ import numpy as np
 
 from megatron.messages import UserError
 from megatron.text.chat import ChatLayout
-from megatron.text.conversations import (
-    FALSE_LABEL,
-    REASONING_KEYS,
-    Conversation,
-    Message,
-    read_chat,
-    read_instructions,
-    read_pair,
-)
-from megatron.text.fidelity import FidelityCheck
+from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
+from megatron.text.conversations import SYSTEM_ROLES, Conversation, ConversationReader, Difference
+from megatron.text.fidelity import FidelityCheck, Laid
 from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
-from megatron.text.records import Record, measure, utf8_length
-from megatron.text.rewards import read_reward
+from megatron.text.records import Record, fold, measure, utf8_length
+from megatron.text.rewards import BAD, MARK_FIELDS, read_mark, read_reward
 from megatron.tokenizer import Tokenizer, bulk
 from megatron.tokenizer.chat_template import with_template
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 IGNORED = -100
-_USUAL_ROLES = ("system", "developer", "user", "human", "assistant", "tool", "ipython")
+_USUAL_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,21 @@ class ExampleFormat:
     mask_prompts: bool = True
     max_length: int | None = None
     template_source: str | None = None  # a template in place of the tokenizer's own
+    ignored_fields: tuple[str, ...] = ()
+    parse_control_tokens: bool = False  # a message that spells one gets that token
+    allow_lossy: bool = False  # a record that its tokens cannot hold in full is no bad record
+    # Its script's way: roles and system prompts stay as they are, and a chat is one example whatever its label says.
+    as_gpt_neox: bool = False
+
+    @property
+    def mark_fields(self) -> tuple[str, ...]:
+        """Those that can mark a response as bad. Beside a response such as `label_text`, they are classes."""
+        if self.reward_field or self.chosen_field or self.as_gpt_neox:
+            return ()
+        if fold(self.response_field or "").startswith(MARK_FIELDS):
+            return ()
+        taken = set(map(fold, (*self.fields, *self.ignored_fields)))
+        return tuple(name for name in MARK_FIELDS if name not in taken)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -61,7 +70,7 @@ class Example:
     response: str
     prompt_cut: int = 0  # tokens removed
     response_cut: int = 0
-    losses: frozenset[str] = frozenset()  # how the tokens differ from the record, in words
+    losses: frozenset[str] = frozenset()  # how the tokens differ from the record, harmlessly or as allowed
     reward: float | None = None
 
 
@@ -71,31 +80,90 @@ class ExampleEncoder:
             tokenizer = with_template(tokenizer, form.template_source, add_tokens=False)
         self.tokenizer, self._form, self._clean = tokenizer, form, clean
         self._role = form.generation_role.lower()
-        self._layout: ChatLayout | PlainLayout = PlainLayout(tokenizer)
         self._check = FidelityCheck(tokenizer)
+        self._layout: ChatLayout | PlainLayout
         if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template and form.chat_template:
-            self._layout = ChatLayout(tokenizer)
+            self._layout = ChatLayout(tokenizer, form.parse_control_tokens)
         elif form.messages_field:
             raise UserError(f"Chats need a chat template, and this tokenizer has none.\n{NAME_A_TEMPLATE}")
+        else:
+            self._layout = PlainLayout(tokenizer, form.parse_control_tokens)
         if form.max_length is not None and form.max_length < (4 if form.for_reward_model else 2):
             raise UserError(f"--max-length {form.max_length} leaves no room for a prompt and a response.")
+        has_own_names = self._role in ROLE_NAMES or (self._template_names("human") and not self._template_names("user"))
+        self.reader = ConversationReader(form.fields, self._role, rename_roles=not (has_own_names or form.as_gpt_neox))
 
     @property
     def uses_chat_template(self) -> bool:
         return isinstance(self._layout, ChatLayout)
 
-    def encode(self, record: Record) -> list[Example]:
-        """Usually one example; no example for an empty response, and one for each of several instances."""
-        closed = not self._form.for_reward_model
-        examples = (self.uncut(record, conversation, closed) for conversation in self._conversations(record))
-        return [self._finished(record, example) for example in examples if example is not None]
+    def _template_names(self, role: str) -> bool:
+        return isinstance(self._layout, ChatLayout) and self._layout.template.names(role)
 
-    def uncut(self, record: Record, conversation: Conversation, closed: bool = True) -> Example | None:
-        """None if there is no response. If `closed`, the end-of-document token follows where the layout has none."""
+    def encode(self, record: Record) -> list[Example]:
+        """Usually one example. An empty response gives none, and nor does one that is marked as bad."""
+        form = self._form
+        if read_mark(record, form.mark_fields) == BAD:
+            return []
+        record = record.without(form.ignored_fields)
+        divisible = not (form.reward_field or form.as_gpt_neox)
+        examples: list[Example] = []
+        for conversation in self._conversations(record):
+            examples += self.uncut(record, conversation, closed=not form.for_reward_model, divisible=divisible)
+        return [self._finished(record, example) for example in examples]
+
+    def uncut(self, record: Record, conversation: Conversation, closed: bool, divisible: bool) -> list[Example]:
+        """If `closed`, the end-of-document token follows where the layout has none.
+
+        Templates such as Qwen3's keep only the latest reasoning. If `divisible`, a response that loses its own is
+        learnt in a further example, which ends with it.
+        """
+        conversation = self._prepared(record, conversation)
+        turns = self._turns(conversation)
+        if turns and self._form.reward_field and not self._form.as_gpt_neox:  # what follows is not judged
+            conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
+        examples: list[Example] = []
+        while turns:
+            laid = self._layout.lay_out(record, conversation, turns)
+            lacking = laid.lacking_reasoning()
+            postponed = [turn for turn in turns if turn in lacking] if divisible and turns[-1] not in lacking else []
+            if postponed:
+                turns = [turn for turn in turns if turn not in lacking]
+                laid = replace(laid, turns={turn: span for turn, span in laid.turns.items() if turn not in lacking})
+            examples.append(self._example(record, conversation, laid, turns, closed))
+            turns = postponed
+            if turns:
+                conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
+        return examples[::-1]
+
+    def _prepared(self, record: Record, conversation: Conversation) -> Conversation:
         messages = [{**message, "content": self._clean(message["content"])} for message in conversation.messages]
+        for message, given in zip(messages, conversation.messages, strict=True):
+            if message.get("unlearnt") and len(message["content"]) != len(given["content"]):
+                raise record.bad("--ftfy moves the stretches of a message that are marked for training. Leave it out.")
+        if measure([messages, conversation.tools], utf8_length) > bulk.MAX_UNCUT_BYTES:
+            raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
+        conversation = replace(conversation, messages=messages)
+        if not isinstance(self._layout, ChatLayout) or self._form.as_gpt_neox:
+            return conversation
+        if not self._form.messages_field and len(messages) == 2 and self._layout.has_written(messages[0]["content"]):
+            raise record.bad("the prompt has been through the chat template already.\nAdd --no-chat-template.")
+        return self._layout.template.fitted(conversation)
+
+    def _turns(self, conversation: Conversation) -> list[int]:
+        """The numbers of the messages that count in the loss."""
+        messages = conversation.messages
         turns = [turn for turn, message in enumerate(messages) if self._is_learnt(message)]
-        turns = turns[-1:] if self._form.only_last else turns
-        return self._example(record, replace(conversation, messages=messages), turns, closed) if turns else None
+        if self._form.reward_field and not self._form.as_gpt_neox:
+            responses = [turn for turn, message in enumerate(messages) if message["role"] == self._role]
+            first = max(responses, default=0) if conversation.judged is None else len(messages) - conversation.judged
+            turns = [turn for turn in turns if turn >= first and messages[turn]["role"] == self._role]
+        return turns[-1:] if self._form.only_last else turns
+
+    def _is_learnt(self, message: Message) -> bool:
+        says_something = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
+        is_wanted = message["role"] == self._role or (message.get("train") and not self._form.as_gpt_neox)
+        return bool(is_wanted and says_something) and message.get("weight") != 0
 
     def _finished(self, record: Record, example: Example) -> Example:
         form = self._form
@@ -109,40 +177,58 @@ class ExampleEncoder:
             reward = read_reward(record, form.reward_field, form.binary_reward)
             # As in a pair, what the template writes after the response counts too.
             tail = np.arange(len(example.labels)) > np.flatnonzero(example.labels != IGNORED)[-1]
-            example = replace(example, labels=np.where(tail, example.tokens, example.labels))
-            example = replace(example, reward=reward, losses=example.losses - {FALSE_LABEL})
+            example = replace(example, labels=np.where(tail, example.tokens, example.labels), reward=reward)
         return example if form.mask_prompts else replace(example, labels=example.tokens)
 
     def _conversations(self, record: Record) -> Iterable[Conversation]:
         form = self._form
         if form.messages_field:
-            return [read_chat(record, form.messages_field)]
+            return [self.reader.chat(record, form.messages_field)]
         if form.prompt_field and form.response_field:
-            return [read_pair(record, form.prompt_field, form.response_field, self._role)]
-        return read_instructions(record, self._role)
+            return [self.reader.pair(record, form.prompt_field, form.response_field)]
+        return self.reader.instructions(record)
 
-    def _is_learnt(self, message: Message) -> bool:
-        says_something = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
-        return message["role"] == self._role and message.get("weight") != 0 and bool(says_something)
-
-    def _example(self, record: Record, conversation: Conversation, turns: list[int], closed: bool) -> Example:
+    def _example(
+        self, record: Record, conversation: Conversation, laid: Laid, turns: list[int], closed: bool
+    ) -> Example:
         messages = conversation.messages
-        if measure([messages, conversation.tools], utf8_length) > bulk.MAX_UNCUT_BYTES:
-            raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
-        laid = self._layout.lay_out(record, conversation, turns)
-        losses = self._check.losses(record, laid, turns)
-        losses |= set(conversation.losses)
-        if any(message["role"] not in (*_USUAL_ROLES, self._role) for message in messages):
-            losses.add("messages with an unknown role do not count in the loss")
+        losses = self._accepted(record, conversation, self._check.differences(record, laid, turns))
         tokens, counted, eod = laid.tokens, laid.counted(), self.tokenizer.eod_id
         last = np.flatnonzero(counted)[-1]
         if closed and eod not in tokens[last:]:
             tokens, counted = np.append(tokens, np.int32(eod)), np.append(counted, False)
             if turns[-1] == len(messages) - 1:  # to stop, the model must also write what lies before that token
                 counted[last:] = True
-        prompt = "\n\n".join(message["content"] for message in messages[: turns[-1]])
+        for span in laid.unlearnt:
+            counted[span] = False
+        if not counted.any():
+            raise record.bad("the marks for training leave no whole token to learn.")
         labels = np.where(counted, tokens, IGNORED)
-        return Example(tokens, labels, prompt, messages[turns[-1]]["content"], losses=frozenset(losses))
+        return Example(tokens, labels, _shown(messages[: turns[-1]]), _said(messages[turns[-1]]), losses=losses)
+
+    def _accepted(self, record: Record, conversation: Conversation, found: set[Difference]) -> frozenset[str]:
+        """All differences, in words. One that matters makes the record a bad one, unless the user has allowed it."""
+        differences = [*conversation.losses, *sorted(found, key=lambda difference: difference.what)]
+        roles = {message["role"] for message in conversation.messages if "weight" not in message}
+        if unknown := sorted(role for role in roles - {*_USUAL_ROLES, self._role} if not self._template_names(role)):
+            rename = f"Rename {unknown[0][:40]!r} to user, assistant or tool, or name it with --generation-role."
+            differences.append(Difference("a message has an unknown role, and does not count in the loss", rename))
+        for what, remedy in differences:
+            if remedy and not self._form.allow_lossy:
+                raise record.bad(f"{what}.\n{remedy} To learn from what is left, add --allow-lossy.")
+        return frozenset(difference.what for difference in differences)
+
+
+def _shown(messages: list[Message]) -> str:
+    """For a reader. A lone question needs no role."""
+    if [message["role"] for message in messages] == ["user"]:
+        return _said(messages[0])
+    return "\n\n".join(f"{message['role']}: {_said(message)}" for message in messages)
+
+
+def _said(message: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
 
 
 def prompt_room(prompt: int, response: int, length: int) -> int:

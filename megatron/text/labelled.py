@@ -8,6 +8,7 @@ from megatron.text.examples import IGNORED, Example
 from megatron.text.pipeline import Encoded, Loss
 from megatron.text.readers import Chunk
 from megatron.text.records import BadRecord, Record
+from megatron.text.rewards import BAD, read_mark
 
 Encode = Callable[[Record], Sequence[list[Example]]]
 
@@ -15,7 +16,15 @@ Encode = Callable[[Record], Sequence[list[Example]]]
 class LabelledEncoder:
     """Makes a token dataset and a label dataset for each key. `encode` gives a record's examples, key by key."""
 
-    def __init__(self, keys: Sequence[str], encode: Encode, token_dtype: np.dtype, rewards: bool = False) -> None:
+    def __init__(
+        self,
+        keys: Sequence[str],
+        encode: Encode,
+        token_dtype: np.dtype,
+        rewards: bool = False,
+        mark_fields: Sequence[str] = (),
+    ) -> None:
+        self._mark_fields = mark_fields
         self._keys, self._encode, self._rewards = keys, encode, rewards
         self.outputs: dict[str, np.dtype] = {}
         for key in keys:
@@ -30,8 +39,13 @@ class LabelledEncoder:
                 if isinstance(record, BadRecord):
                     raise record
                 found = self._encode(record)
+                mark = read_mark(record, self._mark_fields)
             except BadRecord as bad:
                 encoded.bad.append(bad)
+                continue
+            if mark:
+                encoded.counts[mark] += 1
+            if mark == BAD:
                 continue
             if not all(found):  # the keys' datasets stay aligned
                 encoded.counts["empty"] += 1
@@ -49,7 +63,7 @@ class LabelledEncoder:
             if self._rewards:
                 rewards = np.array([example.reward for example in examples], np.float32)
                 encoded.datasets.append((rewards, np.ones_like(sizes)))
-                encoded.counts.update(desirable=int((rewards > 0).sum()), undesirable=int((rewards < 0).sum()))
+                encoded.counts.update(desirable=int((rewards > 0).sum()), undesirable=int((rewards <= 0).sum()))
             encoded.counts.update(
                 counted=int((labels != IGNORED).sum()),
                 prompts_cut=sum(example.prompt_cut > 0 for example in examples),

@@ -8,9 +8,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
-from megatron.text.conversations import REASONING_KEYS, Conversation, Message
+from megatron.text.chat_messages import REASONING_KEYS, Message
+from megatron.text.conversations import Conversation
 
 _MARK = "9046172835509137"
 _MARKS = re.compile(rf"{_MARK}(\d{{8}})")
@@ -33,6 +35,8 @@ class Part:
     """What must stand in the same turn, and cannot carry a mark: a call's arguments."""
     is_name: bool = False
     """A template may well write a name more than once."""
+    offset: int | None = None
+    """Where it begins in its message's content, if it is a piece of that."""
 
 
 def spellings(text: str) -> Iterator[str]:
@@ -51,11 +55,11 @@ class Marked:
         messages = [self._message(turn, message) for turn, message in enumerate(plain.messages)]
         self.conversation = replace(plain, messages=messages, tools=tools)
 
-    def _mark(self, kind: str, turn: int | None, text: str, **more: Any) -> str:
+    def _mark(self, kind: str, turn: int | None, text: str, offset: int | None = None, **more: Any) -> str:
         if not (body := text.strip()):
             return text
-        self.parts.append(Part(kind, turn, body, **more))
         start = len(text) - len(text.lstrip())
+        self.parts.append(Part(kind, turn, body, offset=None if offset is None else offset + start, **more))
         return f"{text[:start]}{_MARK}{len(self.parts) - 1:08}{text[start:]}"
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
@@ -75,10 +79,10 @@ class Marked:
         pieces = _TAGS.split(message["content"])
         reasons = role == "assistant" and "</think>" in pieces
         thought = max(i for i, piece in enumerate(pieces) if piece == "</think>") if reasons else 0
-        marked["content"] = "".join(
-            piece if i % 2 else self._mark(REASONING if i < thought else kind, turn, piece)
-            for i, piece in enumerate(pieces)
-        )
+        offsets = list(accumulate(map(len, pieces), initial=0))
+        for i in range(0, len(pieces), 2):  # the others are the tags
+            pieces[i] = self._mark(REASONING if i < thought else kind, turn, pieces[i], offsets[i])
+        marked["content"] = "".join(pieces)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [{**call, "function": self._function(turn, call["function"])} for call in calls]
         return marked

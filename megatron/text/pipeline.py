@@ -11,6 +11,7 @@ from megatron.data.indexed import IndexedWriter
 from megatron.messages import StatusLine, UserError, notice
 from megatron.text.readers import Chunk, Reader, is_heavy
 from megatron.text.records import BadRecord
+from megatron.text.rewards import BAD, check_marks
 from megatron.text.workers import WorkerDiedError, map_in_order
 
 _BAD_RECORDS_SHOWN = 5
@@ -103,6 +104,12 @@ def write_datasets(
 
 
 def require_documents(writer: IndexedWriter, reader: Reader, counts: Counter[str]) -> None:
+    check_marks(counts)
+    if not writer.document_count and counts[BAD]:
+        raise UserError(
+            f"Nothing was written, because 'label' or 'kto_tag' marks all {counts[BAD]:,} responses as bad.\n"
+            "For KTO, name the field with --reward-field. To learn them, add --ignore-fields label kto_tag."
+        )
     if not writer.document_count:
         raise UserError(
             f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "

@@ -5,13 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from megatron.text.conversations import Conversation, Message, read_side
+from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
 from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat, prompt_room
 from megatron.text.records import Record
 from megatron.tokenizer import Tokenizer
 
-_PROMPT_FIELDS = ("prompt", "question", "instruction")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "conversations", "conversation", "messages", "input")
 _NAME_THE_PROMPT = "If the prompt has a field of its own, name that with --prompt-field."
+_MARKED_IN_A_PAIR = Difference(
+    "a part of a response is marked as not to be learnt, and all of a pair's response counts",
+    "Remove the mark, or move that turn into the prompt.",
+)
 
 
 class PairEncoder:
@@ -26,10 +30,9 @@ class PairEncoder:
 
     def encode(self, record: Record) -> tuple[Example, Example]:
         """The chosen example and the rejected one. Raises BadRecord for a pair that cannot teach a preference."""
+        record = record.without(self._form.ignored_fields)
         sides, shared = self._conversations(record)
-        chosen, rejected = (
-            self._example(record, field, side, shared) for field, side in zip(self._fields, sides, strict=True)
-        )
+        chosen, rejected = (self._example(record, field, side) for field, side in zip(self._fields, sides, strict=True))
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise record.bad(f"{self._both} give the same tokens, so the pair shows no preference.")
         start = _common_tokens(chosen, rejected)
@@ -50,29 +53,42 @@ class PairEncoder:
 
     def _conversations(self, record: Record) -> tuple[list[Conversation], int]:
         """Each side with its prompt, and the number of the prompt's messages."""
-        sides = [read_side(record, field, self._role, self._form.fields) for field in self._fields]
-        first, second = (side.messages for side in sides)
-        shared = next((i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), None)
+        reader = self._examples.reader
+        first, second = (reader.side(record, field, self._role) for field in self._fields)
         if first == second:
             raise record.bad(f"{self._both} are the same, so the pair shows no preference.")
-        shared = min(len(first), len(second)) if shared is None else shared
-        if not self._form.prompt_field:
+        prompt_field = self._form.prompt_field or self._prompt_field(record, first, second)
+        if prompt_field is None:
+            shared = _common_messages(first, second)
             if len(first) == len(second) == 1:
                 self._check_whole_texts(record, first[0]["content"], second[0]["content"])
             elif not shared:
                 raise record.bad(f"{self._both} do not begin with the same message.\n{_NAME_THE_PROMPT}")
-            return sides, shared
-        prompt = read_side(record, self._form.prompt_field, "user", self._form.fields).messages
-        if not any(message["content"].strip() for message in prompt):
-            raise record.bad(f"the prompt in {self._form.prompt_field!r} is empty.")
-        if all(message in first[:shared] for message in prompt):  # many datasets repeat it in both sides
-            return sides, shared
-        return [replace(side, messages=[*prompt, *side.messages]) for side in sides], len(prompt)
+        else:
+            reader = reader.also_reading(prompt_field)
+            chosen, rejected = (reader.joined(record, prompt_field, field) for field in self._fields)
+            if not any(message["content"].strip() for message in chosen.prompt):
+                raise record.bad(f"the prompt in {prompt_field!r} is empty.")
+            first, second = ([*side.prompt, *side.response] for side in (chosen, rejected))
+            is_whole = chosen.was_repeated or rejected.was_repeated
+            shared = _common_messages(first, second) if is_whole else len(chosen.prompt)
+        sides = zip(self._fields, (first, second), strict=True)
+        return [self._conversation(record, reader, field, side, shared) for field, side in sides], shared
+
+    def _prompt_field(self, record: Record, first: list[Message], second: list[Message]) -> str | None:
+        """The field of the prompt under its usual names, if the sides hold only responses."""
+        if first[0]["role"] != self._role or _common_messages(first, second):
+            return None
+        for name in filter(None, map(record.key, _PROMPT_FIELDS)):
+            if not (prompt := record.value(name)):
+                continue
+            is_in_both = isinstance(prompt, str) and all(
+                _quotes(side[0]["content"], prompt) for side in (first, second)
+            )
+            return None if is_in_both else name
+        return None
 
     def _check_whole_texts(self, record: Record, first: str, second: str) -> None:
-        for name in filter(None, map(record.key, _PROMPT_FIELDS)):
-            if (prompt := record.value(name)) and not (isinstance(prompt, str) and prompt.strip() in first):
-                raise record.bad(f"the prompt seems to be in the field {name!r}. Add --prompt-field {name}.")
         if self.uses_chat_template:
             raise record.bad(
                 f"a chat template cannot tell the prompt from the response in {self._both}.\n"
@@ -82,22 +98,37 @@ class PairEncoder:
             if other.startswith(own.rstrip()):
                 raise record.bad(f"the response in {field!r} is empty: nothing follows what both texts begin with.")
 
-    def _example(self, record: Record, field: str, side: Conversation, shared: int) -> Example:
-        prompt: list[Message] = [{**message, "weight": 0} for message in side.messages[:shared]]
-        response = side.messages[shared:]
+    def _conversation(
+        self, record: Record, reader: ConversationReader, field: str, side: list[Message], shared: int
+    ) -> Conversation:
+        prompt: list[Message] = [{**message, "weight": 0} for message in side[:shared]]
+        response = side[shared:]
         if response and response[0]["role"] != self._role:
             raise record.bad(
                 f"after the prompt, {field!r} goes on with a message from {response[0]['role']!r:.40}. "
                 f"Both sides must have the same prompt, and then a response from {self._role!r}."
             )
-        if response and not self.uses_chat_template:  # the layout adds the end token
-            text = response[-1]["content"].removesuffix(self.tokenizer.decode([self.tokenizer.eod_id]))
-            response[-1] = {**response[-1], "content": text}
         messages = [*(prompt or [{"role": "user", "content": ""}]), *response]
-        example = self._examples.uncut(record, replace(side, messages=messages), closed=False)
-        if example is None:
+        conversation = reader.conversation(record, messages)
+        if any(m["role"] == self._role and (m.get("weight") == 0 or m.get("unlearnt")) for m in response):
+            return replace(conversation, losses=(*conversation.losses, _MARKED_IN_A_PAIR))
+        return conversation
+
+    def _example(self, record: Record, field: str, side: Conversation) -> Example:
+        examples = self._examples.uncut(record, side, closed=False, divisible=False)
+        if not examples:
             raise record.bad(f"the response in {field!r} is empty.")
-        return example
+        return examples[0]
+
+
+def _quotes(text: str, prompt: str) -> bool:
+    place = text.lstrip().find(prompt.strip())
+    return place == 0 or (place > 0 and (len(prompt) >= NO_COINCIDENCE or f"{prompt.strip()}\n" in text))
+
+
+def _common_messages(first: list[Message], second: list[Message]) -> int:
+    differing = (i for i, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _common_tokens(first: Example, second: Example) -> int:

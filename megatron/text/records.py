@@ -1,7 +1,8 @@
 """One row of a user's file, and the way to its fields."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from megatron.files import text_length
@@ -10,7 +11,14 @@ from megatron.messages import UserError
 MAX_RECORD_CHARACTERS = 1 << 30
 MAX_NESTING = 200  # lists and objects inside one another. Pickle and Jinja recurse, and fail from about 500.
 CHUNK_CHARACTERS = 1 << 20  # the unit of work that goes to a worker
+NOT_UNICODE = "a message is not valid Unicode: it holds half a surrogate pair."
 _CHAT_FIELDS = ("messages", "conversation", "conversations")
+_TRUTHS = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
+_PAIR_FIELDS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
 
 
 class BadRecord(UserError):
@@ -47,6 +55,12 @@ class Record:
             raise self.bad(f"there is no field {name!r}, only {_listed(self.fields)}.\n{_advice(self.fields, name)}")
         return self.fields[key]
 
+    def without(self, names: Iterable[str]) -> "Record":
+        folded = set(map(fold, names))
+        if not folded:
+            return self
+        return replace(self, fields={key: value for key, value in self.fields.items() if fold(key) not in folded})
+
     def text(self, name: str) -> str:
         """A field as text. A list of strings is joined with blank lines, and a missing value is empty."""
         value = self.value(name)
@@ -65,6 +79,11 @@ class Record:
 
 def fold(name: str) -> str:
     return name.strip().casefold()
+
+
+def truth(value: Any) -> bool | None:
+    """What true, false, 1 or 0 says, in JSON or as a CSV's text. None for any other value."""
+    return _TRUTHS.get(fold(str(value))) if isinstance(value, bool | int | float | str) else None
 
 
 def is_unicode(text: str) -> bool:
@@ -102,15 +121,17 @@ def _advice(fields: Mapping[str, Any], asked: str) -> str:
     names = {fold(key): key for key in fields}
     if fold(asked) in names and fold(asked) not in _CHAT_FIELDS:  # the user has found the field already
         return "Give it text. A prompt or a response may also be a list of messages, each with a role and a content."
+    for chosen, rejected in _PAIR_FIELDS:
+        if chosen in names and rejected in names:
+            return f"For preference pairs, use --chosen-field {names[chosen]} --rejected-field {names[rejected]}."
     for name in _CHAT_FIELDS:
         if name in names:
             return f"For chats, use --messages-field {names[name]}."
-    if "chosen" in names and "rejected" in names:
-        flags = f"--chosen-field {names['chosen']} --rejected-field {names['rejected']}"
-        return f"For preference pairs, use {flags}, and --prompt-field if the prompt has a field."
+    if "instruction" in names and "completion" in names:
+        return f"For these, use --prompt-field {names['instruction']} --response-field {names['completion']}."
     if "instruction" in names:
         return "For instruction records, use --instructions."
-    for prompt, response in (("prompt", "response"), ("prompt", "completion"), ("question", "answer")):
+    for prompt, response in product(("prompt", "question", "input"), ("response", "completion", "answer", "output")):
         if prompt in names and response in names:
             return f"For prompts and responses, use --prompt-field {names[prompt]} --response-field {names[response]}."
     return "Name the field of the text with --jsonl-keys, or those of a pair with --prompt-field and --response-field."

@@ -1,10 +1,16 @@
 """Runs a tokenizer's chat template."""
 
 import json
+import re
 from dataclasses import replace
+from functools import cached_property
 
 from megatron.messages import UserError
-from megatron.text.conversations import Conversation, Message
+from megatron.text.chat_messages import REASONING_KEYS, Message
+from megatron.text.conversations import SYSTEM_ROLES, Conversation
+from megatron.text.parts import SYSTEM, Marked, Rendering
+from megatron.text.records import NOT_UNICODE, is_unicode
+from megatron.tokenizer.control import ControlTokens, Tokenized
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
@@ -18,13 +24,17 @@ class TemplateError(Exception):
 
 
 class Template:
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+    def __init__(self, tokenizer: HuggingFaceTokenizer, parse_control_tokens: bool = False) -> None:
+        """With `parse_control_tokens`, a message that spells one gets that token, as in `apply_chat_template`."""
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render = render_jinja_template  # sandboxed, and the very code behind `apply_chat_template`
         self._source, self._tokens = tokenizer.chat_template or "", tokenizer.special_tokens
         self._source_for_tools = tokenizer.extras.templates.get("tool_use", self._source)  # as transformers chooses
+        self._tokenizer = tokenizer
+        self._parse_control_tokens = parse_control_tokens
+        self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self._source)]
         self._knows_developer = "developer" in self._source
         self._arguments_as_text = False
         try:
@@ -36,6 +46,51 @@ class Template:
                     f"The chat template is not valid Jinja: line {error.__cause__.lineno}: {error}"
                 ) from None
             self._arguments_as_text = isinstance(error.__cause__, TypeError)
+
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer)
+
+    def names(self, role: str) -> bool:
+        return f"'{role}'" in self._source or f'"{role}"' in self._source
+
+    def encode(self, conversation: Conversation, prompt: bool = False) -> Tokenized:
+        """The tokens that a model is trained on, or with `prompt` those that it is to answer."""
+        text = self.write(self.disguised(self.fitted(conversation, prompt)), prompt)
+        if not is_unicode(text):
+            raise TemplateError(NOT_UNICODE)
+        return self.control.encode(text)
+
+    def disguised(self, conversation: Conversation) -> Conversation:
+        """So that `control` takes only the template's own control tokens for tokens."""
+        if self._parse_control_tokens:
+            return conversation
+        return replace(
+            conversation,
+            messages=self.control.disguise(conversation.messages),
+            tools=self.control.disguise(conversation.tools),
+            template_variables=self.control.disguise(conversation.template_variables),
+        )
+
+    def fitted(self, conversation: Conversation, prompt: bool = False) -> Conversation:
+        """System prompts that the template would drop or refuse open the user's next message, as in Gemma 3."""
+        messages = conversation.messages
+        has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
+        if not has_system or self._writes_system(conversation, prompt):
+            return conversation
+        if any(message["role"] in SYSTEM_ROLES for message in messages[1:]):  # many templates take only a first one
+            later_moved = replace(conversation, messages=[messages[0], *_without_system(messages[1:])])
+            if self._writes_system(later_moved, prompt):
+                return later_moved
+        return replace(conversation, messages=_without_system(messages))
+
+    def _writes_system(self, conversation: Conversation, prompt: bool) -> bool:
+        marked = Marked(conversation)
+        try:
+            places = Rendering(self.write(marked.conversation, prompt), marked.parts).places
+        except TemplateError:
+            return False
+        return all(number in places for number, part in enumerate(marked.parts) if part.kind == SYSTEM)
 
     def write(self, conversation: Conversation, prompt: bool = False) -> str:
         """With `prompt`, the text ends with the cue for the assistant to answer."""
@@ -63,9 +118,30 @@ class Template:
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:  # OpenAI's newer word
             return {**message, "role": "system"}
+        thought = next(filter(None, map(message.get, REASONING_KEYS)), None)
+        if thought and self._reasoning_keys and not any(map(message.get, self._reasoning_keys)):
+            message = {**message, self._reasoning_keys[0]: thought}  # each family has its own name for it
         if self._arguments_as_text and "tool_calls" in message:
             return {**message, "tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
         return message
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    result: list[Message] = []
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] in SYSTEM_ROLES:
+            waiting += [message["content"]] if message["content"].strip() else []
+            continue
+        if waiting and message["role"] == "user":
+            message = {**message, "content": "\n\n".join([*waiting, message["content"]])}
+        elif waiting:
+            result.append({"role": "user", "content": "\n\n".join(waiting), "weight": 0})
+        waiting = []
+        result.append(message)
+    if waiting:
+        result.append({"role": "user", "content": "\n\n".join(waiting), "weight": 0})
+    return result
 
 
 def _with_text_arguments(call: dict) -> dict:

@@ -17,6 +17,7 @@ _MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|\[/?THINK\]")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _FIRST_NONCHARACTER = 0xFDD0  # Unicode keeps 32 from here for a program's internal use
 _NONCHARACTERS = 32
+_NEVER = -1e6  # the score of a piece that no text may produce
 
 
 def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -43,7 +44,6 @@ def with_start(start: list[int], ids: list[int]) -> list[int]:
 
 
 class Tokenized(NamedTuple):
-    text: str
     ids: np.ndarray
     offsets: np.ndarray
     """[tokens, 2]: where each begins and ends in the text."""
@@ -88,18 +88,17 @@ class ControlTokens:
         return value
 
     def encode(self, text: str) -> Tokenized:
-        """Adds no token. The result's text has no disguises."""
-        revealed = self._disguised.sub(lambda match: self._originals[match[0]], text)
-        if revealed == text:
+        """Adds no token."""
+        pieces = self._disguised.split(text)  # every second one is a disguised token
+        if len(pieces) == 1:
             encoding = self._backend.encode(text, add_special_tokens=False)
             ids = encoding.ids
         else:
             backend, true_ids = self._swapped
-            pieces = self._disguised.split(text)  # every second one is a disguised token
             swapped = [self._originals[piece] if i % 2 else self.disguise(piece) for i, piece in enumerate(pieces)]
             encoding = backend.encode("".join(swapped), add_special_tokens=False)
             ids = [true_ids.get(i, i) for i in encoding.ids]
-        return Tokenized(revealed, np.array(ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2))
+        return Tokenized(np.array(ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2))
 
     @cached_property
     def _swapped(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
@@ -107,6 +106,10 @@ class ControlTokens:
         description = json.loads(self._backend.to_str())
         for entry in description["added_tokens"]:
             entry["special"] = entry["id"] in self.ids
+        if description["model"]["type"] == "Unigram":  # it would find a control token among its own pieces
+            for i, piece in enumerate(description["model"]["vocab"]):
+                if i in self.ids:
+                    piece[1] = _NEVER
         backend = tokenizers.Tokenizer.from_str(json.dumps(description))
         backend.encode_special_tokens = True  # which means: as text
         disguised = {
@@ -120,7 +123,8 @@ class ControlTokens:
             for i, token in self._tokens.items()
         }
         backend.add_tokens(list(disguised.values()))
-        return backend, {backend.token_to_id(token.content): i for i, token in disguised.items()}
+        vocabulary = backend.get_vocab()
+        return backend, {vocabulary[token.content]: i for i, token in disguised.items()}
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -53,6 +53,10 @@ class TiktokenTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._encoding.encode(text, allowed_special="all")
 
+    def encode_ordinary(self, text: str) -> list[int]:
+        """A control token that the text spells stays text."""
+        return self._encoding.encode_ordinary(text)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode([int(i) for i in ids if i in self._known])
 

@@ -128,7 +128,7 @@ def test_the_limit_on_nesting(layout, tmp_path, monkeypatch, capsys):
         assert train_tokenizer(file(levels), tmp_path / "tokenizer") == 1
         assert capsys.readouterr().err.count("nested too deeply: the limit is 200 levels") == 2
     assert preprocess(file(500), tmp_path / "out", "--workers", 2, "--skip-bad-records") == 0
-    assert texts(tmp_path / "out_text_document") == ["a", "b"]
+    assert texts(tmp_path / "out_text_document") == ["a\0", "b\0"]
 
 
 @pytest.mark.parametrize("levels", [500, 100_000])

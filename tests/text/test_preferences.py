@@ -137,7 +137,6 @@ def test_mistakes(tmp_path, capsys):
         (good | {"rejected": []}, EXPLICIT, "line 1: the response in 'rejected' is empty"),
         (good | {"rejected": "Because"}, EXPLICIT, "are the same"),
         (good | {"prompt": " "}, EXPLICIT, "the prompt in 'prompt' is empty"),
-        (good, SIDES, "Add --prompt-field prompt"),
         (good, (), "use --chosen-field chosen --rejected-field rejected"),
         (good, SIDES[:2], "go together"),
         (good, (*EXPLICIT, "--reward-field", "r"), "--reward-field is not for preference pairs"),
@@ -165,7 +164,7 @@ def test_rewards(tmp_path, capsys):
     assert rewards(tmp_path / "out_text_reward_document") == [[1], [-1], [0.25], [-1], [-2], [0]]
     assert texts(tmp_path / "out_text_document") == [f"?\n{text}\0" for text in "abcdef"]
     output = capsys.readouterr()
-    assert "Rewards: 2 above 0, 3 below, 1 at 0" in output.out and "warning" not in output.err
+    assert "Rewards: 2 good (above 0), 4 bad" in output.out and not output.err
     assert preprocess(source, tmp_path / "out", *flags, "--binary-reward") == 0
     assert rewards(tmp_path / "out_text_reward_document") == [[1], [-1], [1], [-1], [-1], [-1]]
     for mark in (None, "good", "0,5", "nan", 1e39, 10**400, [1]):

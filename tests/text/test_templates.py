@@ -13,6 +13,7 @@ from tests.support.text_tools import (
     chat_tokenizer,
     counted_runs,
     documents,
+    llama_tokenizer,
     preprocess,
     texts,
     write_jsonl,
@@ -108,7 +109,6 @@ REFUSED = {
     ("mistral", "tools"): "refuses this conversation",
     ("gemma", "tools"): "refuses this conversation",
     ("gemma3", "tools"): "refuses this conversation",
-    ("gemma", "system"): "System role not supported",
 }
 
 
@@ -154,6 +154,8 @@ def test_real_templates_and_formats(template, form, real, tmp_path, capsys):
         assert "a.jsonl, line 1" in messages and refusal in messages and "--chat-template" in messages
         return
     assert (status, messages) == (0, "")
+    if (template, form) == ("gemma", "alpaca-system"):  # it refuses the role, so the prompt goes where Gemma 3 puts it
+        meant = [said("user", "Be brief.\n\na"), *TALK[1:]]
     ids = oracle.apply_chat_template(meant, tools=TOOLS if "tools" in record else None)["input_ids"]
     assert documents(f"{prefix}_document") == [ids + [oracle.eos_token_id] * (end != closing)]
     (runs,) = counted_runs(prefix, oracle.decode)
@@ -182,27 +184,32 @@ def test_labels_equal_those_of_trls_marked_templates(template, real, shipped, tm
     assert {token for token, label, mask in labels if (label != -100) != mask} <= {line_break}
 
 
-def test_dropped_reasoning_is_counted_and_another_template_keeps_it(real, shipped, tmp_path, capsys):
+def test_dropped_reasoning_is_refused_and_another_template_keeps_it(real, shipped, tmp_path, capsys):
     oracle = real("deepseek_r1_distill")
     reasoned = {"messages": [TALK[0], said("assistant", "<think>\nLet me see.\n</think>\n\nYes.")]}
     records = [{"messages": TALK}, reasoned, reasoned]
-    assert run(tmp_path, oracle, records, *CHATS)[0] == 0
-    assert re.search(r"drops reasoning in 2 of 3 records, first in .*a.jsonl, line 2.*--chat", capsys.readouterr().err)
+    assert run(tmp_path, oracle, records, *CHATS)[0] == 1 and not list(tmp_path.glob("out*"))
+    assert re.search(r"line 2: the chat template drops reasoning.\n.*--chat-template", capsys.readouterr().err)
+    assert run(tmp_path, oracle, records, *CHATS, "--allow-lossy")[0] == 0
+    assert re.search(r"drops reasoning in 2 of 3 records, first in .*a.jsonl, line 2", capsys.readouterr().out)
     status, prefix = run(tmp_path, oracle, records, *CHATS, "--chat-template", shipped / "deepseekv3_v4.jinja")
-    assert status == 0 and "warning" not in capsys.readouterr().err
+    assert status == 0 and not capsys.readouterr().err
     assert counted_runs(prefix, oracle.decode)[1] == [reasoned["messages"][1]["content"] + oracle.eos_token]
 
 
-def test_qwen3_keeps_only_the_last_reasoning(real, tmp_path, capsys):
-    oracle = real("qwen3")
-    messages = [
-        {**message, "reasoning_content": f"thought {turn}"} if turn % 2 else message
-        for turn, message in enumerate(TALK)
-    ]
-    _, prefix = run(tmp_path, oracle, [{"messages": messages}, {"messages": messages[2:]}], *CHATS)
-    last = "<think>\nthought 3\n</think>\n\n是 😀<|im_end|>"
-    assert counted_runs(prefix, oracle.decode) == [["user<|im_end|>", last], [last]]
-    assert "drops reasoning in 1 of 2 records" in capsys.readouterr().err
+@pytest.mark.parametrize(("template", "key"), [("qwen3", "reasoning_content"), ("gptoss", "thinking")])
+def test_every_reasoning_is_learnt_where_a_template_keeps_only_the_last(template, key, real, tmp_path, capsys):
+    oracle = real(template)
+
+    def reasoned(name):
+        return [{**message, name: f"thought {turn}"} if turn % 2 else message for turn, message in enumerate(TALK)]
+
+    _, prefix = run(tmp_path, oracle, [{"messages": reasoned("reasoning")}], *CHATS)
+    found = zip(documents(f"{prefix}_document"), counted_runs(prefix, oracle.decode), (1, 3), strict=True)
+    for ids, (counted,), turn in found:
+        expected = oracle.apply_chat_template(reasoned(key)[: turn + 1])["input_ids"]
+        assert ids[: len(expected)] == expected and f"thought {turn}" in counted and TALK[turn]["content"] in counted
+    assert not capsys.readouterr().err
 
 
 def test_where_a_template_closes_no_turn_the_next_ones_first_token_counts(real, tmp_path):
@@ -213,24 +220,13 @@ def test_where_a_template_closes_no_turn_the_next_ones_first_token_counts(real, 
     assert last.endswith(f"Welcome.{oracle.eos_token}")
 
 
-def test_an_answer_that_is_marked_as_bad_is_masked_or_warned_of(real, tmp_path, capsys):
-    oracle = real("qwen2_5")
-    marked = [{"messages": [TALK[0], {**TALK[1], switch: False}, *TALK[2:]]} for switch in ("train", "loss")]
-    assert counted_runs(run(tmp_path, oracle, marked, *CHATS)[1], oracle.decode) == [["是 😀<|im_end|>"]] * 2
-    run(tmp_path, oracle, [{"prompt": "2+2?", "completion": "5", "label": label} for label in (True, False)], *PAIRS)
-    assert "marks as false is learnt like any other in 1 of 2 records" in capsys.readouterr().err
-    answers = [{"instruction": "2+2?", "output": "4", "response": response} for response in ("4", "four")]
-    run(tmp_path, oracle, answers, "--instructions")
-    assert "the field 'response' is dropped in 1 of 2 records" in capsys.readouterr().err
-
-
 def test_a_template_that_takes_arguments_only_as_text(real, tmp_path):
     oracle = real("deepseekv3_v4")
     _, prefix = run(tmp_path, oracle, [{"messages": TOOL_USE}, {"messages": OPENAI_TOOL_USE}], *CHATS)
     assert [f"```json\n{CALL[1]}\n```" in runs[0] for runs in counted_runs(prefix, oracle.decode)] == [True, True]
 
 
-def test_a_template_that_moves_the_tools_and_drops_the_system_prompt(tmp_path, capsys):
+def test_a_template_that_moves_the_tools_and_has_no_place_for_the_system_prompt(tmp_path, capsys):
     oracle = chat_tokenizer(tmp_path / "tokenizer", MOVES_THINGS, special=["[ASK]", "[/ASK]", "[/RESULT]"])
     twice = [TALK[0], TALK[1], TALK[0], TALK[3]]
     records = [{"messages": [SYSTEM, *TOOL_USE], "tools": TOOLS}, {"messages": twice, "tools": TOOLS}]
@@ -238,8 +234,9 @@ def test_a_template_that_moves_the_tools_and_drops_the_system_prompt(tmp_path, c
     call = f'[CALL]{{"name": "forecast", "arguments": {CALL[1]}}}<|end|>'
     expected = [[call, " Fine.<|end|>", " Welcome.<|end|>"], [" user<|end|>", " 是 😀<|end|>"]]
     assert status == 0 and counted_runs(prefix, oracle.decode) == expected
-    messages = capsys.readouterr().err
-    assert "drops the system prompt in 1 of 2" in messages and "repeats the tools' definitions in 1 of 2" in messages
+    assert oracle.decode(documents(f"{prefix}_document")[0]).startswith("[ASK]Be brief.\n\nWeather?[/ASK]")
+    output = capsys.readouterr()
+    assert "repeats the tools' definitions in 1 of 2" in output.out and not output.err
 
 
 def altered(content):
@@ -251,19 +248,20 @@ def altered(content):
     [
         (altered("{{ m.content * 2 }}"), {}, 1, "repeats the text of message 1"),
         (altered("{{ m.content if m.role != 'user' }}"), {}, 1, "drops the text of message 1"),
-        (altered("{{ m.content | replace('it', '') }}"), {}, 0, "rewrites the text in 1 of 1"),
+        (altered("{{ m.content | replace('it', '') }}"), {}, 1, "rewrites the text"),
         (
             altered("{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}"),
             {"messages": TOOL_USE},
             1,
             "lack 'city' from the arguments of a tool call of message 2",
         ),
-        (CHATML, {"tools": TOOLS}, 0, "drops the tools' definitions in 1 of 1"),
-        (CHATML, {"messages": [*TALK, said("function-call", "f()")]}, 0, "an unknown role do not count"),
-        (CHATML, {"tools": "a hammer"}, 0, "the field 'tools' is dropped in 1 of 1"),
-        (CHATML, {"images": ["a.png"]}, 0, "the field 'images' is dropped in 1 of 1"),
+        (CHATML, {"tools": TOOLS}, 1, "drops the tools' definitions"),
+        (CHATML, {"messages": [*TALK, said("function-call", "f()")]}, 1, "Rename 'function-call'"),
+        (CHATML, {"tools": "a hammer"}, 1, "--ignore-fields tools"),
+        (CHATML, {"images": ["a.png"]}, 1, "--ignore-fields images"),
+        (CHATML, {"messages": [said("user", [{"type": "image_url", "image_url": {}}]), TALK[1]]}, 1, "is not text"),
+        (CHATML, {"messages": [TALK[0], said("assistant", "a", train_detail="all")]}, 1, "train_detail must be"),
         (CHATML, {"messages": [said("user", "a", name="Emma"), TALK[1]]}, 0, "drops a speaker's name in 1 of 1"),
-        (CHATML, {"messages": [TALK[0], said("assistant", "a<|end|>b")]}, 0, "spells a control token"),
         (CHATML, {"messages": [TALK[0], said("assistant", "a", weight=0.5)]}, 1, "the weight 0.5"),
         (CHATML, {"messages": [TALK[0], calling('{"city": ')]}, 1, "arguments of forecast are not a JSON object"),
         (CHATML, {"messages": [TALK[0], {"from": "function_call", "value": "f()"}]}, 1, "must give each tool call as"),
@@ -274,7 +272,10 @@ def altered(content):
 def test_whatever_is_lost_is_named(template, record, status, message, tmp_path, capsys):
     oracle = chat_tokenizer(tmp_path / "tokenizer", template)
     assert run(tmp_path, oracle, [{"messages": TALK, **record}], *CHATS)[0] == status
-    assert message in capsys.readouterr().err
+    output = capsys.readouterr()
+    assert message in (output.err if status else output.out)
+    for advice in re.findall(r"add (--allow-lossy|--ignore-fields \w+)", output.err):
+        assert run(tmp_path, oracle, [{"messages": TALK, **record}], *CHATS, *advice.split())[0] == 0
 
 
 @pytest.mark.parametrize("layout", [[], ["--no-chat-template"]])
@@ -284,7 +285,10 @@ def test_a_tokenizer_that_loses_characters_is_named(layout, tmp_path, capsys):
     file.write_text(json.dumps({**json.loads(file.read_bytes()), "normalizer": {"type": "Lowercase"}}))
     records = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "B"}]
     assert run(tmp_path, oracle, records, *PAIRS, *layout)[0] == 0
-    assert "the tokenizer drops or changes some characters in 1 of 2 records" in capsys.readouterr().err
+    assert "the tokenizer normalises some characters in 1 of 2 records" in capsys.readouterr().out
+    narrow = llama_tokenizer(tmp_path / "narrow", CHATML)
+    assert run(tmp_path, narrow, [{"prompt": "a", "completion": "是"}], *PAIRS, *layout)[0] == 1
+    assert "line 1: the tokenizer has no token for some characters" in capsys.readouterr().err
 
 
 def test_other_spellings_of_one_conversation(real, tmp_path, capsys):
@@ -324,7 +328,7 @@ def test_the_plain_layout_holds_a_system_prompt_and_names_the_rest(tmp_path, cap
     assert preprocess(source, tmp_path / "out", "--instructions") == 0
     assert texts(tmp_path / "out_text_document") == ["Be brief.\n\nSay it.\n\nin 中文\n是 😀\0"]
     assert preprocess(source, tmp_path / "out", "--prompt-field", "instruction", "--response-field", "output") == 0
-    assert "the field 'input' is dropped in 1 of 1" in capsys.readouterr().err
+    assert texts(tmp_path / "out_text_document") == ["Be brief.\n\nSay it.\n\nin 中文\n是 😀\0"]
     assert preprocess(write_jsonl(source, [ALPACA]), tmp_path / "out", "--instructions") == 1
     assert "several turns or a tool call needs a chat template" in capsys.readouterr().err
     assert preprocess(write_jsonl(source, [{"prompt": {"a": 1}, "completion": "b"}]), tmp_path / "out", *PAIRS) == 1

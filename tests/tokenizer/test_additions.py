@@ -74,7 +74,7 @@ def test_a_merge_keeps_added_tokens_and_refuses_two_for_one_id(tmp_path, capsys)
     source = write_jsonl(tmp_path / "a.jsonl", ["a<x><y>"])
     for name, flags in {"plain": [], "x": ["--added-tokens", "<x>"], "y": ["--added-tokens", "<y>"]}.items():
         assert preprocess(source, tmp_path / name, *flags) == 0
-    assert documents(tmp_path / "x_text_document") == [[97, 512, *b"<y>"]]
+    assert documents(tmp_path / "x_text_document") == [[97, 512, *b"<y>", 0]]
     plain, x, y = (f"{tmp_path}/{name}_text_document" for name in ("plain", "x", "y"))
     assert main(["merge", "--input", plain, x, "--output-prefix", f"{tmp_path}/all"]) == 0
     assert read_description(f"{tmp_path}/all").added_tokens == {512: ("<x>", False)}

@@ -24,6 +24,7 @@ from megatron.text.labelled import Encode, LabelledEncoder
 from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
 from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
+from megatron.text.rewards import BAD
 from megatron.text.sharing import SharedJob
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.additions import additions, as_huggingface, spelt_out
@@ -144,7 +145,8 @@ def _write_labelled(
 ) -> None:
     form, tokenizer = next(iter(forms.values())), encoder.tokenizer
     reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
-    labelled = LabelledEncoder(list(forms), encode, token_dtype(tokenizer.vocab_size), bool(form.reward_field))
+    dtype = token_dtype(tokenizer.vocab_size)
+    labelled = LabelledEncoder(list(forms), encode, dtype, bool(form.reward_field), form.mark_fields)
     _write(arguments, reader, labelled, tokenizer, partial(_describe_labelled, arguments, description, forms, encoder))
 
 
@@ -170,7 +172,7 @@ def _describe_labelled(
     say(f"Layout: {'the chat template' if templated else 'prompt, line break, response, end-of-document token'}")
     say(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
     if form.reward_field:
-        _print_rewards(counts, sum(dataset.document_count for dataset in token_datasets))
+        say(f"Rewards: {counts['desirable']:,} good (above 0), {counts['undesirable']:,} bad")
     if arguments.max_length:
         say(
             f"Cut to {arguments.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
@@ -178,18 +180,13 @@ def _describe_labelled(
             f"{counts['response_tokens_cut']:,} tokens"
         )
     _print_left_out(written, f"records without a response from {arguments.generation_role!r}")
+    if counts[BAD]:
+        say(
+            f"Left out: {counts[BAD]:,} responses that 'label' or 'kto_tag' marks as bad. "
+            "If the field means something else, add --ignore-fields with its name."
+        )
     for kind, loss in sorted(written.losses.items()):
-        remedy = " Another template is named with --chat-template." if "template" in kind else ""
-        notice(f"warning: {kind} in {loss.records:,} of {counts['records']:,} records, first in {loss.first}.{remedy}")
-
-
-def _print_rewards(counts: Mapping[str, int], examples: int) -> None:
-    zeros = examples - counts["desirable"] - counts["undesirable"]
-    say(
-        f"Rewards: {counts['desirable']:,} above 0, {counts['undesirable']:,} below" + f", {zeros:,} at 0" * bool(zeros)
-    )
-    if zeros and not counts["undesirable"]:
-        notice("warning: no reward is below 0. If 0 marks a bad response, add --binary-reward.")
+        say(f"Changed: {kind} in {loss.records:,} of {counts['records']:,} records, first in {loss.first}")
 
 
 def _write(

@@ -44,6 +44,9 @@ def main(argv: list[str]) -> None:
             mask_prompts=not arguments.no_mask,
             max_length=arguments.max_length,
             template_source=arguments.chat_template,
+            parse_control_tokens=True,
+            allow_lossy=True,
+            as_gpt_neox=True,
         )
         for key in arguments.jsonl_keys
     }
