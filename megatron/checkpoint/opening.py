@@ -8,8 +8,8 @@ from typing import Any
 from megatron.checkpoint.best import read_best
 from megatron.checkpoint.bucket_reader import BucketCheckpoint
 from megatron.checkpoint.folders import find_step_folder, step_folder
-from megatron.checkpoint.huggingface.adapter_reader import AdaptedModel, read_adapter_config
-from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
+from megatron.checkpoint.huggingface.adapter_reader import ADAPTER_FILES, BASE_FOLDER, AdaptedModel, read_adapter_config
+from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.neox.files import is_neox_folder
@@ -103,11 +103,16 @@ def _open_in_bucket(folder: BucketPath, fallback: Mapping[str, Any], overrides: 
     return stored
 
 
-def _of_hugging_face(files: Repository) -> HuggingFaceModel:
-    if files.find(CONFIG) or not files.find(ADAPTER_CONFIG):
+def _of_hugging_face(files: Repository) -> StoredModel:
+    if not files.find(ADAPTER_CONFIG) or (files.find(CONFIG) and not any(map(files.find, ADAPTER_FILES))):
         return HuggingFaceModel(files)
     content = read_adapter_config(files)
+    # As in transformers. A trainer may also leave a config.json without weights beside its adapter.
+    if files.find(CONFIG) and any(map(files.find, WEIGHT_FILES)):
+        return AdaptedModel(files, content, files)
     base = content["base_model_name_or_path"]
+    if Path(base).name == BASE_FOLDER and Path(base).is_absolute() and (files.folder / BASE_FOLDER / CONFIG).is_file():
+        base = str(files.folder / BASE_FOLDER)  # the adapter's folder may have moved
     if not (local_path(base).is_dir() or _could_be_hub_id(base)):
         raise UserError(f"{files.name} is an adapter for {base}, which is not there. Correct that in {ADAPTER_CONFIG}.")
     on_hub, revision = not local_path(base).is_dir(), content.get("revision")

@@ -27,6 +27,7 @@ def meaning_of(model: "ModelConfig") -> dict[str, Any]:
         "rotary_pct": model.rotary_width / model.head_width if model.head_width else 0.0,
         "rope_scaling": model.rope_scaling and model.rope_scaling.in_use(model.max_position_embeddings),
         "lora_alpha": model.lora_scale * (model.lora_rank or 0),
+        "trainable_token_ids": model.trainable_token_ids or None,
         "attention_config": shortest_pattern(model.attention_config),
         "mlp_config": shortest_pattern([layer.feed_forward for layer in model.layers]),
     }

@@ -4,11 +4,15 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from megatron.config.section import TRAINING_ONLY, Count, Positive, Section
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+TokenIds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+
+TOKEN_ROWS = ".adapter.rows"
+"""After `embed` or `head`, it names what is added to the rows of `trainable_token_ids`."""
 
 
 class TuningKeys(Section):
@@ -26,6 +30,13 @@ class TuningKeys(Section):
     """The weights that are not trained, as patterns."""
     unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
     """The weights that are trained in spite of `freeze` or `lora_rank`."""
+    trainable_token_ids: TokenIds | None = None
+    """The tokens whose rows train in a frozen embedding or head. By default [those that the loaded model has not
+    learnt](lora.md#new-tokens). With `[]`, none do."""
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_rank or self.trainable_token_ids)
 
     @property
     def lora_scale(self) -> float:
@@ -36,6 +47,8 @@ class TuningKeys(Section):
         return bool(self.lora_rank or self.freeze)
 
     def freezes(self, name: str) -> bool:
+        if name.endswith(TOKEN_ROWS):  # they train where the whole matrix does not
+            return not self.freezes(f"{name.removesuffix(TOKEN_ROWS)}.weight")
         # Adapters and a reward model's score are new, so LoRA trains them.
         old = not matches(name, ["adapter", "score"])
         frozen = bool(self.lora_rank and old) or matches(name, self.freeze)

@@ -85,7 +85,7 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield objective != "kto", kto, "only for `train_impl: kto`"
     yield objective not in ("dpo", "kto", "rm"), "disable_dropout", "only for training on preferences"
     yield not model.lora_rank, "lora_alpha lora_targets lora_dropout", "`lora_rank` is not set"
-    yield not model.trains_in_part, "unfreeze", "nothing is frozen"
+    yield not model.trains_in_part, "unfreeze trainable_token_ids", "nothing is frozen"
     methods = {model.init_method, model.output_layer_init_method}
     yield not methods & _METHODS_WITH_STD, "init_method_std", f"not used by {' or '.join(sorted(methods))}"
     yield kind != "GPT2BPETokenizer", "merge_file", f"not used by {kind}"

@@ -99,15 +99,12 @@ class LeanOptimizer(torch.optim.Optimizer):
         for name, parameter in self._model.canonical_parameters().items():
             if parameter in wanted:
                 spec = self._specs[name]
-                run = runs[spec.dim is None, spec.axis, spec.partial_gradient, self._is_tied(name)]
+                run = runs[spec.dim is None, spec.axis, spec.partial_gradient, self._model.is_tied(name)]
                 if run and sum(member.numel() for member in run.values()) + parameter.numel() > limit:
                     yield dict(run)
                     run.clear()
                 run[name] = parameter
         yield from runs.values()
-
-    def _is_tied(self, name: str) -> bool:
-        return name == "embed.weight" and self._model.config.ties_head
 
     def _watch(self, bucket: Bucket, index: int, member: nn.Parameter) -> Any:
         """The graph's node for a parameter runs even where a kernel has left it no gradient. It must be kept alive."""
@@ -134,7 +131,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         name = next(iter(bucket.members))
         if self._specs[name].partial_gradient:
             self._mesh.tensor.sum_(bucket.gradient)
-        if self._is_tied(name):
+        if self._model.is_tied(name):
             self._mesh.ends.sum_(bucket.gradient)
 
     def _norm(self) -> float:

@@ -32,6 +32,9 @@ class LossOptions:
     """`kernel` takes logits with gaps between their rows."""
     final: bool = False
     """The result will be differentiated once, with no factor on it, so gradients need not wait to be scaled."""
+    shifted_columns: Tensor | None = None
+    """The logits to which `shifts`, of [tokens, columns], are added. So a few rows of a frozen head can train, with no
+    copy of the head and no gradient of its size."""
 
 
 def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
@@ -44,18 +47,40 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
+def shifted(logits: Tensor, columns: Tensor | None, shifts: Tensor | None) -> Tensor:
+    """In place."""
+    return logits if columns is None or shifts is None else logits.index_add_(-1, columns, shifts.to(logits.dtype))
+
+
 def plain_head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    loss_weights: Tensor,
+    options: LossOptions,
+    shifts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The definition. Returns the weighted sum to differentiate, and each token's unweighted cross-entropy."""
-    losses, log_partition = _plain_losses(capped(F.linear(hidden, weight, bias), options.cap).float(), labels, options)
+    losses, log_partition = _plain_losses(_plain_logits(hidden, weight, bias, shifts, options), labels, options)
     return ((losses + options.z_loss * log_partition.square()) * loss_weights).sum(), losses.detach()
 
 
 def plain_log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    options: LossOptions,
+    shifts: Tensor | None = None,
 ) -> Tensor:
-    return -_plain_losses(capped(F.linear(hidden, weight, bias), options.cap).float(), labels, options)[0]
+    return -_plain_losses(_plain_logits(hidden, weight, bias, shifts, options), labels, options)[0]
+
+
+def _plain_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, shifts: Tensor | None, options: LossOptions
+) -> Tensor:
+    return capped(shifted(F.linear(hidden, weight, bias), options.shifted_columns, shifts), options.cap).float()
 
 
 def _plain_losses(logits: Tensor, labels: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
@@ -76,19 +101,31 @@ def _plain_losses(logits: Tensor, labels: Tensor, options: LossOptions) -> tuple
 
 
 def fused_head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor, options: LossOptions
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    loss_weights: Tensor,
+    options: LossOptions,
+    shifts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `plain_head_loss`. With a sharded vocabulary, the gradient of `hidden` is this rank's part of a sum."""
-    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (hidden, weight, bias)):
-        return _FusedHeadLoss.apply(hidden, weight, bias, labels, loss_weights, options)
-    objective, losses, _ = _sweep(hidden, weight, bias, labels, loss_weights, options, differentiate=False)
+    inputs = (hidden, weight, bias, shifts)
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in inputs):
+        return _FusedHeadLoss.apply(*inputs, labels, loss_weights, options)
+    objective, losses, _ = _sweep(*inputs, labels, loss_weights, options, differentiate=False)
     return objective, losses
 
 
 def fused_log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    options: LossOptions,
+    shifts: Tensor | None = None,
 ) -> Tensor:
-    return _FusedLogProbs.apply(hidden, weight, bias, labels, options)
+    return _FusedLogProbs.apply(hidden, weight, bias, shifts, labels, options)
 
 
 class _FusedLogProbs(torch.autograd.Function):
@@ -96,16 +133,22 @@ class _FusedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shifts: Tensor | None,
+        labels: Tensor,
+        options: LossOptions,
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.save_for_backward(hidden, weight, bias, shifts, labels)
         ctx.options = replace(options, final=True)
-        return -_sweep(hidden, weight, bias, labels, hidden.new_zeros(()), options, differentiate=False)[1]
+        return -_sweep(hidden, weight, bias, shifts, labels, hidden.new_zeros(()), options, differentiate=False)[1]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels = ctx.saved_tensors
-        gradients = _sweep(hidden, weight, bias, labels, -grads[0], ctx.options, differentiate=True)[2]
+        hidden, weight, bias, shifts, labels = ctx.saved_tensors
+        gradients = _sweep(hidden, weight, bias, shifts, labels, -grads[0], ctx.options, differentiate=True)[2]
         return *(None if gradient is None else gradient.to(weight.dtype) for gradient in gradients), None, None
 
 
@@ -121,14 +164,15 @@ class _FusedHeadLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        shifts: Tensor | None,
         labels: Tensor,
         loss_weights: Tensor,
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.dtype = options, weight.dtype
         ctx.early = options.final or weight.dtype != torch.float16
-        objective, losses, gradients = _sweep(hidden, weight, bias, labels, loss_weights, options, ctx.early)
-        ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, labels, loss_weights)))
+        objective, losses, gradients = _sweep(hidden, weight, bias, shifts, labels, loss_weights, options, ctx.early)
+        ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, shifts, labels, loss_weights)))
         ctx.mark_non_differentiable(losses)
         return objective, losses
 
@@ -137,8 +181,8 @@ class _FusedHeadLoss(torch.autograd.Function):
         if ctx.options.final:
             scaled = ctx.saved_tensors
         elif not ctx.early:
-            hidden, weight, bias, labels, loss_weights = ctx.saved_tensors
-            scaled = _sweep(hidden, weight, bias, labels, loss_weights * grads[0], ctx.options, True)[2]
+            hidden, weight, bias, shifts, labels, loss_weights = ctx.saved_tensors
+            scaled = _sweep(hidden, weight, bias, shifts, labels, loss_weights * grads[0], ctx.options, True)[2]
         else:
             scaled = [None if gradient is None else gradient.mul_(grads[0]) for gradient in ctx.saved_tensors]
         return *(None if gradient is None else gradient.to(ctx.dtype) for gradient in scaled), None, None, None
@@ -148,6 +192,7 @@ def _sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    shifts: Tensor | None,
     labels: Tensor,
     loss_weights: Tensor,
     options: LossOptions,
@@ -162,10 +207,13 @@ def _sweep(
         total = gradient_sum(weight) if options.final and options.fast_products else None
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if total is None and weight.requires_grad else total
         grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
-        gradients = [grad_hidden, grad_weight if total is None else None, grad_bias]
+        grad_shifts = None if shifts is None else torch.empty_like(shifts)
+        gradients = [grad_hidden, grad_weight if total is None else None, grad_bias, grad_shifts]
     for start in range(0, tokens, options.chunk_tokens):
         rows = slice(start, start + options.chunk_tokens)
         logits, squashed = logits_of(hidden[rows], weight.T, bias), None
+        if shifts is not None:
+            shifted(logits, options.shifted_columns, shifts[rows])
         if options.cap is not None:
             squashed = logits.div_(options.cap).tanh_()
             logits = squashed * options.cap
@@ -179,6 +227,8 @@ def _sweep(
                 add(grad_weight, logits.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
+            if grad_shifts is not None:
+                grad_shifts[rows] = logits[:, options.shifted_columns]
         del logits, squashed
     objective = ((losses + options.z_loss * log_partition.square()) * loss_weights).sum()
     return objective, losses, gradients

@@ -1,6 +1,7 @@
-"""LoRA: a product of two thin matrices, added to a frozen one."""
+"""What is trained and added to a frozen matrix: LoRA's product of two thin ones, or the rows of a few tokens."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,51 @@ class Adapter(ShardedModule):
             )
             values.uniform_(-bound, bound, generator=generator)
         return values
+
+
+class _TokenRows(ShardedModule):
+    """Offsets to some rows of an embedding or a head. The matrix stays as it is, so a reference model can share it.
+
+    Every tensor rank holds all the offsets, and uses those of the rows that it has.
+    """
+
+    rows: nn.Parameter
+
+    def __init__(self, ids: Sequence[int], matrix: ShardSpec) -> None:
+        super().__init__()
+        shape = (len(ids), matrix.shape[1])
+        self.declare("rows", ShardSpec(shape, "embedding", partial_gradient=matrix.dim is not None))
+
+    def initial_value(self, attribute: str, seed: int) -> Tensor:
+        return torch.zeros(self.shard_specs[attribute].shape)
+
+
+class EmbeddingRows(_TokenRows):
+    ids: Tensor
+
+    def __init__(self, ids: Sequence[int], matrix: ShardSpec) -> None:
+        super().__init__(ids, matrix)
+        self.register_buffer("ids", torch.tensor(ids), persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, sequence, hidden]: each token's offset, which is zero for most."""
+        places = torch.searchsorted(self.ids, tokens.contiguous()).clamp(max=len(self.ids) - 1)
+        return F.embedding(places, self.rows) * (self.ids[places] == tokens).unsqueeze(-1)
+
+
+class HeadRows(_TokenRows):
+    columns: Tensor
+    """Those of this rank's logits that have an offset."""
+
+    def __init__(self, ids: Sequence[int], matrix: ShardSpec) -> None:
+        super().__init__(ids, matrix)
+        self.held = slice(bisect_left(ids, matrix.start), bisect_left(ids, matrix.start + matrix.local_shape[0]))
+        self.register_buffer("columns", torch.tensor(ids)[self.held] - matrix.start, persistent=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[..., columns]: what the offsets add to those logits."""
+        # A copy, since a view would keep the memory that ZeRO-3 lets go of.
+        return F.linear(hidden, self.rows[self.held].clone())
 
 
 def adapters_of(model: nn.Module) -> dict[str, Adapter]:

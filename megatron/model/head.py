@@ -14,7 +14,9 @@ from megatron.kernels.head_loss import (
     fused_log_probs,
     plain_head_loss,
     plain_log_probs,
+    shifted,
 )
+from megatron.model.adapters import HeadRows
 from megatron.parallel.collectives import enter_tensor_region, join_shares
 from megatron.parallel.layers import LinearKernel
 from megatron.parallel.mesh import Mesh
@@ -24,12 +26,14 @@ from megatron.parallel.shard import ShardedModule, ShardSpec
 class Head(ShardedModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
+    adapter: HeadRows | None
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.compute, self.rows = mesh, compute, config.vocab_rows
         self.cap = config.logit_softcap
         self.kernel: LinearKernel = F.linear
+        self.adapter = None
         self.declare("weight", ShardSpec.split((self.rows, config.hidden_size), "embedding", 0, mesh.tensor))
         self.declare("bias", ShardSpec.split((self.rows,), "bias", 0, mesh.tensor) if config.use_bias_in_head else None)
 
@@ -48,8 +52,10 @@ class Head(ShardedModule):
         """
         hidden = enter_tensor_region(hidden, self.mesh)
         if labels is None:
-            logits = capped(self.kernel(hidden, self.weight, self.bias), self.cap)
-            return join_shares(logits, self.mesh.tensor, -1, self.rows)
+            logits = self.kernel(hidden, self.weight, self.bias)
+            if self.adapter is not None:
+                logits = shifted(logits, self.adapter.columns, self.adapter(hidden))
+            return join_shares(capped(logits, self.cap), self.mesh.tensor, -1, self.rows)
         # A GPU would have to be waited for, to learn how many there are.
         wanted = wanted if wanted is not None and wanted.is_cpu and not wanted.all() else None
 
@@ -67,10 +73,12 @@ class Head(ShardedModule):
             (taken(hidden), self.weight, self.bias, taken(labels)),
             self._options(hidden, z_loss, final),
         )
+        shifts = None if self.adapter is None else self.adapter(arguments[0])
         if loss_weights is None:
-            return in_place((fused_log_probs if self.compute.fused_loss else plain_log_probs)(*arguments, options))
+            log_probs = fused_log_probs if self.compute.fused_loss else plain_log_probs
+            return in_place(log_probs(*arguments, options, shifts))
         head_loss = fused_head_loss if self.compute.fused_loss else plain_head_loss
-        objective, losses = head_loss(*arguments, taken(loss_weights), options)
+        objective, losses = head_loss(*arguments, taken(loss_weights), options, shifts)
         return objective, in_place(losses)
 
     def _options(self, hidden: Tensor, z_loss: float, final: bool) -> LossOptions:
@@ -87,4 +95,5 @@ class Head(ShardedModule):
             fast_products=self.compute.fast_products,
             spaced_logits=self.compute.fast_products and not self.compute.fused_kernels,
             final=final,
+            shifted_columns=None if self.adapter is None else self.adapter.columns,
         )

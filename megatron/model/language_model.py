@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.cost import stage_layers
 from megatron.config.model import ModelConfig
+from megatron.config.tuning import TOKEN_ROWS
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
+from megatron.model.adapters import EmbeddingRows, HeadRows
 from megatron.model.block import Block
 from megatron.model.contexts import Contexts
 from megatron.model.experts.router import RoutedContext, Routing
@@ -34,6 +36,7 @@ from megatron.parallel.shard import ShardedModule, ShardSpec
 
 TensorSource = Callable[[str, ShardSpec], Tensor]
 """Gives this rank's slice of the parameter with that canonical name."""
+_TIED = {"head.weight": "embed.weight", f"head{TOKEN_ROWS}": f"embed{TOKEN_ROWS}"}
 
 
 class LanguageModel(nn.Module):
@@ -59,6 +62,10 @@ class LanguageModel(nn.Module):
             norm.fast = self.compute.fast_products
         if config.lora_rank:
             add_adapters(self, config, self.mesh.tensor)
+        if config.trainable_token_ids and self.embed is not None:
+            self.embed.adapter = EmbeddingRows(config.trainable_token_ids, self.embed.shard_specs["weight"])
+        if config.trainable_token_ids and self.head is not None:
+            self.head.adapter = HeadRows(config.trainable_token_ids, self.head.shard_specs["weight"])
         freeze(self._declarations(), config)
 
     @cached_property
@@ -77,7 +84,11 @@ class LanguageModel(nn.Module):
     def holds_original(self, name: str, spec: ShardSpec) -> bool:
         """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
         mesh = self.mesh
-        return (spec.dim is not None or mesh.tensor.is_first) and (name != "embed.weight" or mesh.pipe.is_first)
+        return (spec.dim is not None or mesh.tensor.is_first) and (not self.is_tied(name) or mesh.pipe.is_first)
+
+    def is_tied(self, name: str) -> bool:
+        """Whether the embedding and the head share this parameter."""
+        return self.config.ties_head and name in _TIED.values()
 
     def materialize(
         self,
@@ -103,7 +114,7 @@ class LanguageModel(nn.Module):
                 if on_created is not None and spec.trainable:
                     on_created(created[name])
             module.assign(attribute, created[name])
-        for buffer in self.buffers():  # only users' own modules have any
+        for buffer in self.buffers():
             buffer.data = buffer.to(device)
         return self
 
@@ -204,7 +215,7 @@ class LanguageModel(nn.Module):
         return cast(list[Block], list(self.blocks.values()))
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
-        aliases = {"head.weight": "embed.weight"} if self.config.ties_head else {}
+        aliases = _TIED if self.config.ties_head else {}
         return [
             (aliases.get(f"{path}.{attribute}", f"{path}.{attribute}"), module, attribute)
             for path, module in self.named_modules()

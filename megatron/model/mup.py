@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from megatron.config.model import ModelConfig
 from megatron.config.mup import growth
+from megatron.config.tuning import TOKEN_ROWS
 from megatron.parallel.shard import ShardSpec
 
 
@@ -26,7 +27,9 @@ def scaling_of(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = Fal
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")
     # These turn a growing width into a fixed number of results, as the head and a router do.
-    reads_out = name == "head.weight" or (spec.role == "other" and len(spec.shape) == 2 and not is_hidden)
+    reads_out = name in ("head.weight", f"head{TOKEN_ROWS}") or (
+        spec.role == "other" and len(spec.shape) == 2 and not is_hidden
+    )
     reads_out |= config.ties_head and module == "final_norm"  # the shared matrix must stay as it is for the input
     last = (".out", ".down") if config.norm_placement == "before" else ("_post_norm",)
     multiplier = 1 / width if reads_out else 1 / depth if module.endswith(last) else 1.0

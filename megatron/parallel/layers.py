@@ -54,15 +54,21 @@ class VocabEmbedding(ShardedModule):
     """Each tensor rank holds a range of the vocabulary, and gives zeros for other tokens: a partial sum."""
 
     weight: nn.Parameter
+    adapter: nn.Module | None
 
     def __init__(self, rows: int, width: int, mesh: Mesh, lookup: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.lookup = lookup
+        self.adapter = None
         self.declare("weight", ShardSpec.split((rows, width), "embedding", 0, mesh.tensor))
 
     def forward(self, tokens: Tensor) -> Tensor:
         spec = self.shard_specs["weight"]
         if spec.dim is None:
-            return self.lookup(tokens, self.weight)
+            return self._rows(tokens, tokens)
         held = (tokens >= spec.start) & (tokens < spec.stop)
-        return self.lookup((tokens - spec.start) * held, self.weight) * held.unsqueeze(-1)
+        return self._rows(tokens, (tokens - spec.start) * held) * held.unsqueeze(-1)
+
+    def _rows(self, tokens: Tensor, places: Tensor) -> Tensor:
+        rows = self.lookup(places, self.weight)
+        return rows if self.adapter is None else rows + self.adapter(tokens)

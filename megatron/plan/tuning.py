@@ -1,6 +1,7 @@
 """Which of a model's weights a run trains, and what it adds to the model that it starts from."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig
 from megatron.messages import UserError
+from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
@@ -22,6 +24,8 @@ def before_tuning(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
 
 
 def check_trained_weights(model: ModelConfig, stages: int) -> None:
+    if (last := max(model.trainable_token_ids or [0])) >= model.vocab_rows:
+        raise UserError(f"`trainable_token_ids` has the id {last}, and the model has only {model.vocab_rows} rows.")
     if not model.trains_in_part:
         return
     from megatron.model import LanguageModel
@@ -38,13 +42,42 @@ def check_trained_weights(model: ModelConfig, stages: int) -> None:
             )
 
 
-def advice_on_new_tokens(model: ModelConfig) -> list[str]:
-    names = ["embed", *["head"] * (model.no_weight_tying and not model.reward_head)]
-    if not any(model.freezes(f"{name}.weight") for name in names):
-        return []
-    return [
-        f"warning: the new tokens' rows are frozen, so they cannot be learnt. Add `unfreeze: [{', '.join(names)}]`."
-    ]
+def settle_token_rows(
+    model: ModelConfig, stored: "StoredModel", control_tokens: Mapping[int, str], goes_on: bool, read_weights: bool
+) -> "tuple[ModelConfig, StoredModel]":
+    """With the `trainable_token_ids` that a config leaves open: the tokens that `stored` has yet to learn.
+
+    A run that goes on keeps its own, and gains only the tokens that it adds now.
+    """
+    from megatron.checkpoint.adapted import WithMoreTokenRows
+    from megatron.checkpoint.growing import Grown
+
+    matrices = ["embed.weight"] if model.ties_head or model.reward_head else ["embed.weight", "head.weight"]
+    if not any(map(model.freezes, matrices)):
+        return model, stored
+    added = stored.new_ids if isinstance(stored, Grown) else ()
+    ids = {*added, *(model.trainable_token_ids or ())}
+    if not goes_on:
+        before = stored.stored if isinstance(stored, Grown) else stored
+        ids |= _unlearnt(before, {i: text for i, text in control_tokens.items() if i not in ids}, read_weights)
+    if ids == set(model.trainable_token_ids or ()):
+        return model, stored
+    settled = tuple(sorted(ids))
+    model = model.model_copy(update={"trainable_token_ids": settled})
+    return model, WithMoreTokenRows(stored, settled) if goes_on else stored
+
+
+def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_weights: bool) -> set[int]:
+    """A base model often has a chat's control tokens without having seen them, and may even have the template."""
+    from megatron.checkpoint.growing import untrained_ids
+
+    tokens = {i: text for i, text in control_tokens.items() if i < stored.config.vocab_rows}
+    unused = set()
+    if isinstance(own := stored.tokenizer(), HuggingFaceTokenizer):
+        uses = " ".join([own.chat_template or "", *own.extras.templates.values(), *own.special_tokens.values()])
+        unused = {i for i, text in tokens.items() if text not in uses}
+    doubtful = sorted(tokens.keys() - unused)
+    return unused | untrained_ids(stored, doubtful) if doubtful and read_weights else unused
 
 
 def check_same_start(config: RunConfig, continued: "StoredModel") -> None:

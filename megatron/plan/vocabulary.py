@@ -37,7 +37,9 @@ def choose_tokenizer(
         tokenizer = extended(tokenizer, config.tokenizer, add_tokens=to_train or stored is None)
         if stored and resuming and to_train and not config.checkpoint.allow_data_change:
             _refuse_new_tokens(own or base, tokenizer, stored.source)
-        notices.extend(_tokens_lacking_in(data, base, config.tokenizer))
+        if not (resuming or config.checkpoint.allow_data_change):
+            _refuse_untaught_tokens(config, data, base)
+            _refuse_mixed_layouts(data)
         return _fitted(tokenizer, data, notices, config.tokenizer.chat_template)
 
     if stored is None or own is None:
@@ -71,7 +73,6 @@ def choose_tokenizer(
                 f"{problem}, so the model would read nonsense.\nLeave the tokenizer keys out, and preprocess with the "
                 "model's own. To teach it a new vocabulary, set `allow_data_change: true`."
             )
-        notices.append(f"warning: {problem}. The model must learn the new vocabulary from the start.")
     else:
         notices.append(f"{difference}, though their ids agree. The config's is used, and goes into the checkpoints.")
     return fitted
@@ -85,12 +86,23 @@ def _refuse_new_tokens(own: Tokenizer, tokenizer: Tokenizer, source: str) -> Non
         )
 
 
-def _described_datasets(config: DataConfig) -> dict[str, Description]:
-    """Training data first. Datasets of labels and rewards have no description."""
+def _data_paths(config: DataConfig) -> list[str]:
+    """Training data first."""
     keys = [key for key in DataConfig.model_fields if key.endswith(("data_path", "data_paths"))]
     given = filter(None, (getattr(config, key) for key in sorted(keys, key=lambda key: "train" not in key)))
-    paths = [path for value in given for path in ([value] if isinstance(value, str) else value)]
+    return [path for value in given for path in ([value] if isinstance(value, str) else value)]
+
+
+def _described_datasets(config: DataConfig) -> dict[str, Description]:
+    """Datasets of labels and rewards have no description."""
+    paths = _data_paths(config)
     return {path: found for path in paths if (found := read_description(dataset_prefix(path) or path))}
+
+
+def control_tokens_of(config: DataConfig) -> dict[int, str]:
+    """The tokens that lay out the data's examples, by id."""
+    layouts = filter(None, (description.layout for description in _described_datasets(config).values()))
+    return {i: text for layout in layouts for i, text in layout.control_tokens.items()}
 
 
 def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Tokenizer:
@@ -110,14 +122,33 @@ def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Token
     return tokenizer
 
 
-def _tokens_lacking_in(data: dict[str, Description], base: Tokenizer, keys: TokenizerConfig) -> list[str]:
-    wanted = lacking(base, map(Token, keys.added_tokens))
-    return [
-        f"warning: {path} was made without the token {absent[0]!r}, so it cannot teach it. Give --added-tokens to "
-        "`deepy preprocess`."
-        for path, description in data.items()
-        if (absent := [token.text for token in wanted if token not in description.added_tokens.values()])
-    ][:1]
+def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], base: Tokenizer) -> None:
+    """Raw text is tokenised with the run's tokenizer. Other data has only the tokens that it was made with."""
+    if not data or not all(map(dataset_prefix, set(_data_paths(config.data)) - data.keys())):
+        return
+    taught = {token.text for description in data.values() for token in description.added_tokens.values()}
+    for token in lacking(base, map(Token, config.tokenizer.added_tokens)):
+        if token.text not in taught:
+            raise UserError(
+                f"`added_tokens` has {token.text!r}, and {next(iter(data))} was made without it, so it would never be "
+                "learnt.\nGive it to `deepy preprocess --added-tokens`. To add it all the same, set "
+                "`allow_data_change: true`."
+            )
+
+
+def _refuse_mixed_layouts(data: dict[str, Description]) -> None:
+    """A model keeps one chat template. Examples without any may join those that have one."""
+    first: dict[bool, tuple[str, Layout]] = {}
+    for path, description in data.items():
+        if layout := description.layout:
+            other_path, other = first.setdefault(bool(layout.templates), (path, layout))
+            if (layout.templates, layout.end_id) != (other.templates, other.end_id):
+                what = "end token" if layout.templates == other.templates else "chat template"
+                raise UserError(
+                    f"{path} has another {what} than {other_path}, and a model keeps only one.\nPreprocess both with "
+                    "the same tokenizer and --chat-template. To train on both as they are, set "
+                    "`allow_data_change: true`."
+                )
 
 
 def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[str], template: str | None) -> Tokenizer:
@@ -127,11 +158,6 @@ def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[st
         return tokenizer
     path = next((path for path, layout in layouts.items() if layout.templates), next(iter(layouts)))
     layout = layouts[path]
-    if others := [other for other in layouts if layouts[other] != layout]:
-        notices.append(
-            f"warning: {others[0]} has another chat template or end token than {path}, and the model keeps only one. "
-            "Preprocess both with the same tokenizer and template."
-        )
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         if layout.end_id != tokenizer.eod_id:
             raise _made_with_another(path, data[path], "the run's lacks its end token")

@@ -214,7 +214,9 @@ class _Ladder:
 def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
     """A block of each kind at a real micro-batch's size, the same at one that suits the plain twins, and the head."""
     # Patterns count the layers of the whole model, and might leave a probe nothing to train.
-    tuning = {"freeze": (), "unfreeze": ("embed",), "lora_dropout": 0.0, "reward_head": False}
+    tuning: dict[str, object] = {"freeze": (), "unfreeze": ("embed",), "lora_dropout": 0.0, "reward_head": False}
+    if config.model.trainable_token_ids:  # the run's own may lie beyond a probe's vocabulary
+        tuning["trainable_token_ids"] = (1, 2)
     model, length = config.model.model_copy(update=tuning), config.data.seq_length or 0
     whole = Probe(
         model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),

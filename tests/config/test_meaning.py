@@ -21,7 +21,7 @@ MODELS = [
 ]
 YARN = {"rope_type": "yarn", "factor": 2}
 OTHER_VALUES = [True, False, 3, 0.5, "relu", "alibi", "layernorm", "small_init", YARN, ["mine:Other"]]
-OTHER_VALUES += [[True, False], [2.0], {"block": 3}, {"hidden_size": 8}, "both", "topk", "softmax"]
+OTHER_VALUES += [[True, False], [2.0], [2], {"block": 3}, {"hidden_size": 8}, "both", "topk", "softmax"]
 
 
 def variants(section, values, key):

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron.checkpoint import open_model
+from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.hf_models import export, random_model
@@ -95,8 +96,20 @@ def test_data_whose_tokens_do_not_fit_is_refused(base, tmp_path, capsys):
     keys = {**SHORT, "data_path": None, "train_data_paths": [first, tmp_path / "b_text_document"]}
     assert train_status(tmp_path / "run", **keys) == 1
     assert "id 512 is '<x>' in the data, and cannot be in the run's" in capsys.readouterr().err
-    notices = start_of(tmp_path / "run", **SHORT, data_path=first, added_tokens=["<x>"]).notices
-    assert any("was made without the token '<x>'" in text for text in notices)
+    keys = {**SHORT, "data_path": first, "added_tokens": ["<x>"]}
+    with pytest.raises(UserError, match=r"(?s)was made without it.*allow_data_change"):
+        start_of(tmp_path / "run", **keys)
+    assert start_of(tmp_path / "run", **keys, allow_data_change=True).tokenizer.encode("<x>") == [518]
+
+
+def test_a_blend_of_two_chat_templates_is_refused(base, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    both = [chats(tmp_path, base), chats(tmp_path / "other", base, "--chat-template", tmp_path / "t.jinja")]
+    keys = {**SHORT, "data_path": None, "train_data_paths": [data["data_path"] for data in both]}
+    with pytest.raises(UserError, match=r"(?s)another chat template.*allow_data_change"):
+        start_of(tmp_path / "run", **keys)
+    assert "<|im_start|>" in start_of(tmp_path / "run", **keys, allow_data_change=True).tokenizer.chat_template
 
 
 @pytest.mark.extended

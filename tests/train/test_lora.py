@@ -1,5 +1,7 @@
 """Adapters and frozen weights, against PEFT."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from megatron import api
 from megatron.checkpoint import open_model
 from megatron.data.indexed import IndexedDataset
-from tests.support.hf_models import edit_json, export, load_strictly, logit_gap, random_model, some_tokens
+from tests.support.hf_models import export, load_strictly, logit_gap, random_model, some_tokens
 from tests.support.runs import assert_same_run, metric, tensors, train, write_config
 from tests.support.tuning import (
     assert_same_gradients,
@@ -56,7 +58,7 @@ def test_losses_and_gradients_equal_pefts(family, targets, keys, tmp_path):
         assert logit_gap(ours, theirs, some_tokens()) < 1e-4
 
 
-def test_an_adapter_of_pefts_loads(tmp_path, refused):
+def test_an_adapter_of_pefts_loads(tmp_path):
     random_model("qwen2", num_key_value_heads=2).save_pretrained(tmp_path / "base")
     settings = {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {"up_proj": 3}, "modules_to_save": ["norm"]}
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, use_rslora=True, **settings)
@@ -65,8 +67,6 @@ def test_an_adapter_of_pefts_loads(tmp_path, refused):
         parameter.data.mul_(0.5)
     theirs.save_pretrained(tmp_path / "adapter")
     assert logit_gap(load_strictly(export(tmp_path / "adapter", tmp_path / "hf")), theirs, some_tokens()) < 1e-4
-    edit_json(tmp_path / "adapter" / "adapter_config.json", use_dora=True)
-    assert "only plain LoRA" in refused("export", "--model", tmp_path / "adapter", "--output_dir", tmp_path / "other")
 
 
 def test_frozen_weights_have_no_state_and_a_run_resumes(keys, tmp_path, refused):
@@ -82,10 +82,22 @@ def test_frozen_weights_have_no_state_and_a_run_resumes(keys, tmp_path, refused)
     for name, value in tensors(whole).items():
         trained = (".adapter." in name and "blocks.0.mlp" not in name) or name == "final_norm.weight"
         assert stored.has(name, "exp_avg") == trained != torch.equal(value, start[name]), name
-    assert "also trained final_norm" in refused("export", "--model", whole, "--output_dir", tmp_path / "a", "--adapter")
+    theirs = with_adapter(keys["load"], export(whole, tmp_path / "adapter", "--adapter")).eval()
+    assert logit_gap(theirs, api.load(whole)[0], some_tokens()) < 1e-4
     assert "Keep that in `unfreeze`" in refused("train", f"{whole}.yml", "--set=unfreeze=null", "--set=train_iters=4")
     later = train(tmp_path / "later", **keys | {"load": whole, "lora_rank": 1, "train_iters": 1})
     assert logit_gap(api.load(later, iteration=0)[0], api.load(whole)[0], some_tokens()) == 0
+
+
+@pytest.mark.parametrize("more", [{"cooldown_iters": 1}, {"train_iters": 3, "precision": "bfloat16"}], ids=str)
+def test_a_continued_runs_adapter_belongs_on_the_first_base(more, keys, tmp_path):
+    first = train(tmp_path / "first", **keys | LORA)
+    later = train(tmp_path / "later", **keys | LORA | {"load": first, "finetune": False} | more)
+    shutil.rmtree(first)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(export(later, tmp_path / "adapter", "--adapter"))
+    assert theirs.peft_config["default"].base_model_name_or_path == str(keys["load"])
+    if "precision" not in more:
+        assert logit_gap(theirs, api.load(later)[0], some_tokens()) < 1e-4
 
 
 def test_mistakes_are_refused_before_training(keys, tmp_path, refused):

@@ -1,26 +1,32 @@
 """Writes a run's adapters alone, as PEFT loads them."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron.checkpoint.adapted import read_factors
-from megatron.checkpoint.huggingface.config_json import read_config, write_config
+from megatron.checkpoint.adapted import merged, read_factors
+from megatron.checkpoint.growing import BY_TOKEN
+from megatron.checkpoint.huggingface.adapter_base import Base, base_of
+from megatron.checkpoint.huggingface.adapter_reader import BASE_FOLDER, TOKEN_ROWS_END
+from megatron.checkpoint.huggingface.additions import FittedWeights
+from megatron.checkpoint.huggingface.config_json import write_config
 from megatron.checkpoint.huggingface.description import Description
 from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
 from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit, usable_fits
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
-from megatron.checkpoint.huggingface.writer import ExportOptions, cast
+from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
-from megatron.checkpoint.stored import StoredModel
-from megatron.messages import UserError, notice
+from megatron.checkpoint.stored import StoredModel, View
+from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.adapters import Adapter, adapters_of
 from megatron.tokenizer import Tokenizer
@@ -31,45 +37,37 @@ _MERGE = "Leave out --adapter to export the merged model."
 
 def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
     """Returns a few words on what was written."""
-    config, description = stored.config, Description.of(stored, tokenizer, options.pad_token_id)
+    config = stored.config
     if not config.lora_rank:
         raise UserError(f"{stored.source} has no adapters, since it was trained without `lora_rank`. {_MERGE}")
-    model, fit = LanguageModel(config), _fit(stored, description.origin, options)
-    if whole := [name for name in model.trainable_specs() if ".adapter." not in name and name != "score.weight"]:
-        raise UserError(f"{stored.source} also trained {whole[0]}, which an adapter does not hold. {_MERGE}")
-    adapters, content = adapters_of(model), description.origin.config if description.origin else None
-    tensors = {"score.weight": stored.read("score.weight")} if config.reward_head else {}
-    ranks = {}
-    for link in TensorMap(fit.family, fit.config, content or write_config(fit.family, fit.config)).links:
-        for module, a, b in _pairs(link, stored, adapters):
-            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-            ranks[module] = len(a)
-    if fit.family.model_type == "mamba" and any(module.endswith("out_proj") for module in ranks):
-        raise UserError(f"PEFT has no adapter for Mamba's `out`. Train with `lora_targets: [up, gate]`. {_MERGE}")
-    rank = Counter(ranks.values()).most_common(1)[0][0]
-    others = {module: own for module, own in ranks.items() if own != rank}
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if config.reward_head else "CAUSAL_LM",
-        **_base(stored, description.origin),
-        "target_modules": list(ranks),
-        "r": rank,
-        "lora_alpha": config.lora_scale * rank,
-        "rank_pattern": others,
-        "alpha_pattern": {module: config.lora_scale * own for module, own in others.items()},
-        "lora_dropout": config.lora_dropout,
-        "fan_in_fan_out": fit.family.transposed,
-    }
+    description = Description.of(stored, tokenizer, options.pad_token_id)
+    origin = description.origin
+    fit = _fit(stored, origin, options)
+    found = base_of(stored, origin) if origin and origin.config["model_type"] == fit.family.model_type else None
+    base = found or Base(str(folder.resolve() / BASE_FOLDER), None, config.vocab_rows)
+    if Path(base.name).resolve() == folder.resolve():
+        raise UserError(f"{folder} is the model that this adapter belongs on. Choose another --output_dir.")
+    adapter = _PeftAdapter(stored, fit, origin, base)
     dtype = options.dtype or torch.float32
-    named = {ADAPTER_PREFIX + name: cast(name, value, dtype).contiguous() for name, value in tensors.items()}
+    tensors = {ADAPTER_PREFIX + name: cast(name, value, dtype).contiguous() for name, value in adapter.tensors.items()}
     with staged(folder) as staging:
-        write_json(staging / ADAPTER_CONFIG, settings)
+        write_json(staging / ADAPTER_CONFIG, adapter.settings)
         if tokenizer is not None and options.save_tokenizer:
             description.write_tokenizer(staging, tokenizer)
         files = sorted([ADAPTER_WEIGHTS, *(path.name for path in staging.iterdir())])
         check_room(folder, files)
-        save_file(named, staging / ADAPTER_WEIGHTS, {"format": "pt", FILE_LIST: json.dumps(files)})
-    return f"a LoRA adapter for {fit.family.architecture}, {sum(map(Tensor.numel, named.values())):,} parameters"
+        save_file(tensors, staging / ADAPTER_WEIGHTS, {"format": "pt", FILE_LIST: json.dumps(files)})
+        # safetensors writes through a private temporary file, which a server's user could not read.
+        (staging / ADAPTER_WEIGHTS).chmod((staging / ADAPTER_CONFIG).stat().st_mode)
+        if found is None:
+            frozen = View(stored, config.without_adapters())
+            export_model(frozen, tokenizer, folder / BASE_FOLDER, replace(options, family=fit.family))
+    summary = f"a LoRA adapter of {sum(map(Tensor.numel, tensors.values())):,} parameters for {base.name}"
+    if found is None:
+        summary += ", which holds the run's frozen weights"
+    if adapter.settings.keys() & {"modules_to_save", "trainable_token_indices"} and not config.reward_head:
+        summary += ".\nIt holds trained weights besides, which only PEFT reads. For vLLM or llama.cpp, omit --adapter"
+    return summary
 
 
 def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> Fit:
@@ -82,19 +80,120 @@ def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> 
     return fit
 
 
-def _base(stored: StoredModel, origin: Origin | None) -> dict[str, str | None]:
-    load = stored.settings.get("load")
-    if origin and load and Path(origin.name) == Path(load):
-        changes = read_config(origin.config, origin.name)[1].differences(stored.config.without_adapters())
-        if changed := sorted(changes.keys() - {"reward_head"}):
-            raise UserError(f"the run changed `{changed[0]}` of {load}, which an adapter cannot say. {_MERGE}")
-        name, _, revision = origin.name.partition("@") if origin.commit else (origin.name, "", "")
-        return {"base_model_name_or_path": name, "revision": revision or None}
-    notice(
-        f"this adapter belongs on the model that the run started from ({load}). Export that too, and write its folder "
-        f"into `base_model_name_or_path` of {ADAPTER_CONFIG}"
-    )
-    return {"base_model_name_or_path": None}
+class _PeftAdapter:
+    """The `tensors` and the `settings` of PEFT's two files."""
+
+    def __init__(self, stored: StoredModel, fit: Fit, origin: Origin | None, base: Base) -> None:
+        self._stored = stored
+        self._fit = fit
+        self._base = base
+        self._model = LanguageModel(stored.config)
+        self._merged = FittedWeights(merged(stored), fit)
+        self._map = TensorMap(fit.family, fit.config, origin.config if origin else write_config(fit.family, fit.config))
+        self._ids = sorted({*base.added_ids, *(stored.config.trainable_token_ids or ())})
+        # `transformers` loads Qwen3.5 with or without its vision tower, as the class asks.
+        self._has_two_forms = base.sees_images and fit.family.model_type.startswith("qwen")
+        self.tensors: dict[str, Tensor] = {}
+        self.settings: dict[str, Any] = {
+            "peft_type": "LORA",
+            "task_type": "SEQ_CLS" if stored.config.reward_head else "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "revision": base.revision,
+            "lora_dropout": stored.config.lora_dropout,
+            "fan_in_fan_out": fit.family.transposed,
+        }
+        whole = self._whole_modules()
+        self._add_whole(whole)
+        self._add_factors(whole)
+        self._add_token_rows(whole)
+
+    def _whole_modules(self) -> set[str]:
+        """The family's modules that have trained a weight of their own. PEFT stores those whole."""
+        config = self._stored.config
+        names = [name for name in self._model.trainable_specs() if ".adapter." not in name]
+        if config.reward_head:
+            names.append("score.weight")  # the base has none, even where it stayed frozen
+        elif self._ids and config.use_bias_in_head:
+            names.append("head.bias")  # PEFT's token rows come without a bias
+        modules = set()
+        for name in names:
+            for theirs in self._map.link_of[name].theirs:
+                module, _, kind = theirs.rpartition(".")
+                if kind not in ("weight", "bias") or ".experts." in name or ".router." in name:
+                    raise UserError(
+                        f"{self._stored.source} also trained {name}, which an adapter cannot hold. {_MERGE}"
+                    )
+                modules.add(module)
+        return modules
+
+    def _add_whole(self, modules: set[str]) -> None:
+        # The size that PEFT gives the base for the adapter's tokenizer.
+        rows = max([self._base.rows, *(i + 1 for i in self._base.added_ids)])
+        saved = {}
+        for link in self._map.links:
+            if modules.isdisjoint(map(_module_of, link.theirs)):
+                continue
+            parts = link.outwards([self._merged.read(name, spec) for name, spec in link.ours.items()])
+            for theirs, part in zip(link.theirs, parts, strict=True):
+                if _module_of(theirs) in modules:
+                    saved[theirs] = part[:rows] if link.ours.keys() & BY_TOKEN else part
+        [embedding] = self._map.link_of["embed.weight"].theirs
+        if embedding in saved and self._stored.config.ties_head:  # PEFT's copy of one is no longer tied to the other
+            saved[f"{self._fit.family.modules['head']}.weight"] = saved[embedding].clone()
+        if saved:
+            for name, value in saved.items():
+                self._add(name, value)
+            self.settings["modules_to_save"] = sorted({self._target(_module_of(name)) for name in saved})
+
+    def _add_factors(self, whole: set[str]) -> None:
+        adapters = adapters_of(self._model)
+        pairs = [pair for link in self._map.links for pair in _pairs(link, self._stored, adapters)]
+        pairs = [(module, a, b) for module, a, b in pairs if module not in whole]
+        if not pairs:
+            raise UserError(f"{self._stored.source} has trained in full each matrix that has an adapter. {_MERGE}")
+        if self._fit.family.model_type == "mamba" and any(module.endswith("out_proj") for module, _, _ in pairs):
+            raise UserError(f"PEFT has no adapter for Mamba's `out`. Train with `lora_targets: [up, gate]`. {_MERGE}")
+        # A fused matrix has the ranks of its parts added up. Zeros give all others that rank too, because llama.cpp
+        # and vLLM read neither `rank_pattern` nor `alpha_pattern`.
+        rank = max(len(a) for _, a, _ in pairs)
+        for module, a, b in pairs:
+            self._add(f"{module}.lora_A.weight", F.pad(a, (0, 0, 0, rank - len(a))))
+            self._add(f"{module}.lora_B.weight", F.pad(b, (0, rank - len(a))))
+        self.settings["target_modules"] = [self._target(module) for module, _, _ in pairs]
+        self.settings["r"] = rank
+        self.settings["lora_alpha"] = self._stored.config.lora_scale * rank
+
+    def _add_token_rows(self, whole: set[str]) -> None:
+        """PEFT's rows replace the base's, so it does not matter what a resized base has in their place."""
+        for name in ("embed.weight", "head.weight"):
+            link = self._map.link_of.get(name)
+            if not self._ids or link is None or (module := _module_of(link.theirs[0])) in whole:
+                continue
+            self._add(module + TOKEN_ROWS_END, self._merged.read(name, link.ours[name])[self._ids])
+            self.settings.setdefault("trainable_token_indices", {})[self._target(module)] = self._ids
+
+    def _add(self, name: str, value: Tensor) -> None:
+        self.tensors[self._spelt(name)] = value
+        if self._has_two_forms and self._spelt(name) != name:  # PEFT passes over the other form's names
+            self.tensors[name] = value.clone()
+
+    def _spelt(self, name: str) -> str:
+        """As `transformers` has it in memory, which its files do not always."""
+        family = self._fit.family
+        if name.startswith(f"{family.modules['head']}."):
+            return "lm_head" + name.removeprefix(family.modules["head"])
+        if self._base.sees_images and name.startswith(family.base):
+            return f"{family.base}language_model.{name.removeprefix(family.base)}"
+        return name
+
+    def _target(self, module: str) -> str:
+        """PEFT matches the end of a name. That of a block of Gemma's would match one of its vision tower too."""
+        name = self._spelt(f"{module}.").removesuffix(".")
+        return name.rpartition("language_model.")[2] if self._has_two_forms else name
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _pairs(link: Link, stored: StoredModel, adapters: dict[str, Adapter]) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -18,13 +18,13 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX = f"{WEIGHTS_FILE}.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_PREFIX = "base_model.model."
-_WEIGHT_FILES = (WEIGHTS_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (WEIGHTS_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class WeightFiles:
     """Knows which file holds each tensor, and reads one tensor at a time."""
 
-    def __init__(self, repository: Repository, files: Sequence[str] = _WEIGHT_FILES) -> None:
+    def __init__(self, repository: Repository, files: Sequence[str] = WEIGHT_FILES) -> None:
         self._pickles = PickledFiles()
         self.places: dict[str, Path] = {}
         for path in _weight_paths(repository, files):
