@@ -36,8 +36,6 @@ def check_experts(config: RunConfig, report: Report) -> None:
         check_expert_split(model, config.parallel, report)
         if compute.mlp_tile_tokens and sparse == model.num_layers:
             report.ignore("mlp_tile_tokens", "experts are not run in tiles")
-        if compute.fp8:
-            report.remark("`fp8` leaves routers and routed experts as they are")
 
 
 def check_expert_split(model: ModelConfig, parallel: ParallelConfig, report: Report) -> None:
@@ -86,14 +84,14 @@ def _name_idle_keys(model: ModelConfig, report: Report) -> None:
             report.ignore(key, reason)
 
 
-def training_advice(model: ModelConfig, is_new: bool = True) -> list[str]:
-    """Settings that run, but under which a router learns badly. GPT-NeoX trains a new `topk` router unbalanced."""
+def training_advice(model: ModelConfig) -> list[str]:
+    """Settings under which a new router learns badly. A `topk` router is unbalanced by default, as in GPT-NeoX."""
     if not expert_layers(model):
         return []
     advice = []
     balanced = model.moe_loss_coeff or (model.moe_choice_bias and model.moe_bias_update_rate)
     chosen = "moe_loss_coeff" in model.model_fields_set
-    if is_new and model.moe_router_type == "topk" and not (balanced or chosen):
+    if model.moe_router_type == "topk" and not (balanced or chosen):
         advice.append("nothing balances the experts' load. `moe_loss_coeff: 0.01` would.")
     if model.moe_renormalize and model.moe_top_k == 1:
         advice.append(

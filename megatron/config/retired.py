@@ -72,9 +72,8 @@ KEYS |= {key for table in (IGNORED, REFUSED) for keys in table.values() for key 
 
 def model_meant(model: ModelConfig, old: RetiredConfig, given: Collection[str], report: Report) -> ModelConfig:
     """`given` holds the keys as the user wrote them, since a retired one also tells the file's age."""
-    retired_experts.check_retired_experts(
-        model, model.gated or old.geglu or old.mlp_type == "llama", old, given, report
-    )
+    retired_experts.check_retired_experts(model, model.gated or old.geglu or old.mlp_type == "llama", old, report)
+    model = retired_experts.with_dated_interval(model, given, report)
     if "save_interval" in given and (unsaid := [key for key in _OLD_DEFAULTS if key not in given]):
         then = ", ".join(f"`{key}: {_OLD_DEFAULTS[key]}`" for key in unsaid)
         report.remark(f"`save_interval` is from a GPT-NeoX whose defaults were {then}. Set those to train as it did")

@@ -1,12 +1,15 @@
 """The keys of the mixture of experts that GPT-NeoX had until May 2025."""
 
 from collections.abc import Collection
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from megatron.config.experts import ExpertKeys
 from megatron.config.fates import Alias
 from megatron.config.report import Report
 from megatron.config.section import NonNegative, Section
+
+if TYPE_CHECKING:
+    from megatron.config.model import ModelConfig
 
 RENAMED = {"num_experts": Alias("moe_num_experts", 1), "expert_interval": Alias("moe_expert_interval")}
 NO_EXPERTS = "only for a model with experts"
@@ -42,9 +45,7 @@ class RetiredExpertKeys(Section):
     """Ignored. Tensor ranks always share the experts."""
 
 
-def check_retired_experts(
-    model: ExpertKeys, gated: bool, old: RetiredExpertKeys, given: Collection[str], report: Report
-) -> None:
+def check_retired_experts(model: ExpertKeys, gated: bool, old: RetiredExpertKeys, report: Report) -> None:
     changed = [key for key, field in RetiredExpertKeys.model_fields.items() if getattr(old, key) != field.default]
     if model.moe_num_experts == 1:
         for key in changed:
@@ -60,9 +61,16 @@ def check_retired_experts(
         report.refuse("moe_token_dropping", "`moe_token_dropping` cannot be honoured: Deepy drops no token. Remove it.")
     if old.moe_glu and not gated:
         report.refuse("moe_glu", "`moe_glu` needs a gated `activation`, such as swiglu, which gates every MLP.")
+
+
+def with_dated_interval(model: "ModelConfig", given: Collection[str], report: Report) -> "ModelConfig":
+    """The GPT-NeoX that had these keys gave every second block experts. A loaded model's own interval holds."""
     dated = sorted({*RENAMED, *RetiredExpertKeys.model_fields}.intersection(given))
-    if dated and not {"expert_interval", "moe_expert_interval"}.intersection(given):
-        report.remark(
-            f"`{dated[0]}` is from a GPT-NeoX that gave every second block experts. For that, set "
-            "`moe_expert_interval: 2`"
-        )
+    is_stated = "expert_interval" in given or "moe_expert_interval" in model.model_fields_set
+    if not dated or is_stated or model.moe_num_experts == 1 or "auto" not in model.mlp_config:
+        return model
+    report.remark(
+        f"every second block has experts, as in the GPT-NeoX that `{dated[0]}` is from. `moe_expert_interval: 1` "
+        "gives them to all"
+    )
+    return model.model_copy(update={"moe_expert_interval": 2})

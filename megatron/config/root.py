@@ -148,7 +148,7 @@ def _locate(path: Any, key: str, report: Report) -> Any:
         report.refuse(key, f"{text} Write it on one line, and in single quotes if it has backslashes.")
     elif variable := re.search(r"\$\{?[A-Za-z_]\w{0,60}\}?", path):
         report.remark(f"{variable[0]} in `{key}` is taken literally. For a variable, let the shell fill it in --set")
-    elif (second := re.search(r"[,;\s](\w+)=", path)) and second[1] in KEYS:
+    elif (second := re.search(r"(?:^|/)[^/=]*[,;\s](\w+)=", path)) and second[1] in KEYS:  # not a sweep's a=1,b=2
         report.remark(f"`{key}` is the whole of {show(path)}. To set `{second[1]}`, give it a --set of its own")
     if path.startswith(_PRESET_PREFIX):
         return str(presets_dir() / path.removeprefix(_PRESET_PREFIX))

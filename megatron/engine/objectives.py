@@ -90,6 +90,7 @@ class CustomObjective(Objective):
                 "they are, call `requires_grad_(False)`."
             )
         nn.ModuleList(modules).to(device)
+        self.compares_samples = bool(getattr(self._own, "compares_samples", False))
 
     def count(self, batch: Batch) -> Tensor:
         count = own if callable(own := getattr(self._own, "count", None)) else super().count

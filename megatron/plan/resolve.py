@@ -87,7 +87,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     notices += config_notices
     if to_train:
         config = with_objective_defaults(config, settings.values, stored, goes_on, notices)
-        notices += training_advice(config.model, is_new=stored is None)
+        notices += training_advice(config.model) if stored is None or upcycling else []
     _allow_code(config, settings)
     progress = None
     if config.schedule.cooldown_iters and to_train:

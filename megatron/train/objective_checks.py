@@ -10,10 +10,11 @@ from megatron.config.custom import is_import_string
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.objectives import CustomObjective
-from megatron.messages import UserError, notice
+from megatron.messages import UserError
 
 
-def check_custom_objective(config: RunConfig, device: torch.device) -> None:
+def check_custom_objective(config: RunConfig, device: torch.device, needs_plain_sum: bool) -> None:
+    """It `needs_plain_sum` where a step is divided among several micro-batches."""
     name, length = config.optimizer.train_impl, config.data.seq_length or 1
     if not is_import_string(name):
         return
@@ -35,8 +36,13 @@ def check_custom_objective(config: RunConfig, device: torch.device) -> None:
         raise UserError(
             f"{name} gives a mean over its micro-batch. Return the sum: Deepy divides by the count of the whole step."
         )
-    if not math.isclose(together, apart, rel_tol=1e-3):
-        notice(f"warning: {name} is not a plain sum over samples, so its result depends on the micro-batch size")
+    is_sum = math.isclose(together, apart, rel_tol=1e-3)
+    is_random = total(0, 1) != together
+    if needs_plain_sum and not (is_sum or is_random or objective.compares_samples):
+        raise UserError(
+            f"{name} is not a plain sum over samples, so its result would depend on the micro-batch size.\n"
+            "Return the sum. If it compares samples on purpose, give the class `compares_samples = True`."
+        )
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ def start_engine(
     config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> Engine:
     check_custom_layers(config, device)
-    check_custom_objective(config, device)
+    # A half-done run goes on as it began.
+    check_custom_objective(config, device, needs_plain_sum=plan.micro_batch < plan.global_batch and not run.resuming)
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:

@@ -80,6 +80,15 @@ class UnlistedWeight(Mixer):
         return self.more[0](hidden)
 
 
+class WorstSample:
+    def __call__(self, outputs, batch):
+        return -outputs.log_probs(batch.labels).sum(1).min() * len(batch.labels) ** 2
+
+
+class WorstSampleOnPurpose(WorstSample):
+    compares_samples = True
+
+
 class Mean:
     def __call__(self, outputs, batch):
         return -outputs.log_probs(batch.labels).mean()

@@ -110,6 +110,7 @@ def test_code_that_only_a_checkpoint_names_is_imported_only_if_allowed(alone, tm
         ({"mlp_config": FAULTY + "UnlistedWeight"}, "nn.ModuleList"),
         ({"mlp_config": "examples.gated_convolution:GatedConvolution"}, "`forward(self, hidden)`"),
         ({"train_impl": FAULTY + "Mean"}, "Return the sum"),
+        ({"train_impl": FAULTY + "WorstSample"}, "compares_samples = True"),
         ({"train_impl": FAULTY + "ShiftsAgain"}, "shifted already"),
         ({"mlp_config": FAULTY + "CrossesDocuments"}, "only a mixer may"),
         ({"attention_config": FAULTY + "MixesSamples"}, "other samples"),
@@ -127,6 +128,11 @@ def test_code_that_only_a_checkpoint_names_is_imported_only_if_allowed(alone, tm
 def test_a_mistake_in_a_class_is_named_before_any_update(keys, message, tmp_path, refused):
     assert message in refused("train", write_config(tmp_path / "run", **keys))
     assert not list(tmp_path.glob("run/global_step*"))
+
+
+def test_an_objective_may_compare_samples_on_purpose_or_in_an_undivided_step(tmp_path):
+    train(tmp_path / "meant", train_impl=FAULTY + "WorstSampleOnPurpose", train_iters=1, train_batch_size=4)
+    train(tmp_path / "whole", train_impl=FAULTY + "WorstSample", train_iters=1, train_batch_size=2)
 
 
 def test_a_mixer_that_knows_no_documents_never_sees_padding(tmp_path):

@@ -81,12 +81,18 @@ def test_idle_keys_are_named_and_a_dense_model_has_no_expert_ranks():
     config, notices = build(moe_num_experts=1, moe_top_k=2, moe_expert_parallel_size=2, moe_type="deepspeed")
     assert notices == ["ignored (only for a model with experts): moe_type, moe_expert_parallel_size, moe_top_k"]
     assert config.parallel.moe_expert_parallel_size == 1
-    notices = " ".join(build(moe_min_capacity=2, moe_shared_expert_gate=True, mlp_tile_tokens=8)[1])
-    for text in ("moe_min_capacity", "moe_shared_expert_gate", "mlp_tile_tokens", "every second block"):
+    notices = " ".join(build(moe_min_capacity=2, expert_interval=1, moe_shared_expert_gate=True, mlp_tile_tokens=8)[1])
+    for text in ("moe_min_capacity", "moe_shared_expert_gate", "mlp_tile_tokens"):
         assert text in notices
     assert training_advice(build()[0].model) == []
     assert training_advice(build(**TOP_K, moe_loss_coeff=0)[0].model) == []
     assert len(training_advice(build(**TOP_K, moe_renormalize=True)[0].model)) == 2
+
+
+def test_a_config_with_retired_keys_has_that_gpt_neoxs_interval():
+    assert build(moe_min_capacity=2)[0].model.moe_expert_interval == 2
+    for keys in ({}, {"moe_min_capacity": 2, "expert_interval": 1}, {"moe_min_capacity": 2, "moe_expert_interval": 1}):
+        assert build(**keys)[0].model.moe_expert_interval == 1
 
 
 def test_expert_ranks_are_data_and_context_ranks():
