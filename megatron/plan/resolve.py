@@ -23,9 +23,9 @@ from megatron.plan.length import as_cooldown
 from megatron.plan.objective_defaults import with_objective_defaults
 from megatron.plan.run_bucket import home_of
 from megatron.plan.save_folder import checkpoints_in, read_identity
-from megatron.plan.tuning import before_tuning, check_same_start, check_trained_weights, settle_token_rows
+from megatron.plan.tuning import before_tuning, check_same_start, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
-from megatron.plan.vocabulary import choose_tokenizer, control_tokens_of, grown_for, with_vocabulary
+from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
 from megatron.storage.place import BucketError, place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
@@ -112,7 +112,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         stored = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
         if settings.values.get("trainable_token_ids") is None:
             # A check must not have to fetch the weights.
-            model, stored = settle_token_rows(model, stored, control_tokens_of(config.data), goes_on, need_tokenizer)
+            model, stored = settle_token_rows(model, stored, config.data, goes_on, need_tokenizer)
         model = model.model_copy(update={"padded_vocab_size": stored.config.vocab_rows})
     model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size)
     if to_train:

@@ -1,7 +1,6 @@
 """Which of a model's weights a run trains, and what it adds to the model that it starts from."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,6 @@ from megatron.config.model import ModelConfig
 from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig
 from megatron.messages import UserError
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
@@ -40,44 +38,6 @@ def check_trained_weights(model: ModelConfig, stages: int) -> None:
                 f"all weights of pipeline stage {stage} are frozen, and each stage must train some. "
                 "Freeze less, or lower `pipe_parallel_size`."
             )
-
-
-def settle_token_rows(
-    model: ModelConfig, stored: "StoredModel", control_tokens: Mapping[int, str], goes_on: bool, read_weights: bool
-) -> "tuple[ModelConfig, StoredModel]":
-    """With the `trainable_token_ids` that a config leaves open: the tokens that `stored` has yet to learn.
-
-    A run that goes on keeps its own, and gains only the tokens that it adds now.
-    """
-    from megatron.checkpoint.adapted import WithMoreTokenRows
-    from megatron.checkpoint.growing import Grown
-
-    matrices = ["embed.weight"] if model.ties_head or model.reward_head else ["embed.weight", "head.weight"]
-    if not any(map(model.freezes, matrices)):
-        return model, stored
-    added = stored.new_ids if isinstance(stored, Grown) else ()
-    ids = {*added, *(model.trainable_token_ids or ())}
-    if not goes_on:
-        before = stored.stored if isinstance(stored, Grown) else stored
-        ids |= _unlearnt(before, {i: text for i, text in control_tokens.items() if i not in ids}, read_weights)
-    if ids == set(model.trainable_token_ids or ()):
-        return model, stored
-    settled = tuple(sorted(ids))
-    model = model.model_copy(update={"trainable_token_ids": settled})
-    return model, WithMoreTokenRows(stored, settled) if goes_on else stored
-
-
-def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_weights: bool) -> set[int]:
-    """A base model often has a chat's control tokens without having seen them, and may even have the template."""
-    from megatron.checkpoint.growing import untrained_ids
-
-    tokens = {i: text for i, text in control_tokens.items() if i < stored.config.vocab_rows}
-    unused = set()
-    if isinstance(own := stored.tokenizer(), HuggingFaceTokenizer):
-        uses = " ".join([own.chat_template or "", *own.extras.templates.values(), *own.special_tokens.values()])
-        unused = {i for i, text in tokens.items() if text not in uses}
-    doubtful = sorted(tokens.keys() - unused)
-    return unused | untrained_ids(stored, doubtful) if doubtful and read_weights else unused
 
 
 def check_same_start(config: RunConfig, continued: "StoredModel") -> None:

@@ -1,5 +1,6 @@
 """Which tokenizer a run trains with, and how many embedding rows that takes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -99,7 +100,7 @@ def _described_datasets(config: DataConfig) -> dict[str, Description]:
     return {path: found for path in paths if (found := read_description(dataset_prefix(path) or path))}
 
 
-def control_tokens_of(config: DataConfig) -> dict[int, str]:
+def _control_tokens(config: DataConfig) -> dict[int, str]:
     """The tokens that lay out the data's examples, by id."""
     layouts = filter(None, (description.layout for description in _described_datasets(config).values()))
     return {i: text for layout in layouts for i, text in layout.control_tokens.items()}
@@ -208,6 +209,44 @@ def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig
     growth = f" The embedding grows from {before:,} rows to {rows:,}." * (rows > before)
     notices.append(f"tokens that are new to {stored.source} start at the mean of the others: {texts}.{growth}")
     return Grown(stored, tokenizer, ids, rows)
+
+
+def settle_token_rows(
+    model: ModelConfig, stored: "StoredModel", data: DataConfig, goes_on: bool, read_weights: bool
+) -> "tuple[ModelConfig, StoredModel]":
+    """With the `trainable_token_ids` that a config leaves open: the tokens that `stored` has yet to learn.
+
+    A run that goes on keeps its own, and gains only the tokens that it adds now.
+    """
+    from megatron.checkpoint.adapted import WithMoreTokenRows
+    from megatron.checkpoint.growing import Grown
+
+    matrices = ["embed.weight"] if model.ties_head or model.reward_head else ["embed.weight", "head.weight"]
+    if not any(map(model.freezes, matrices)):
+        return model, stored
+    added = stored.new_ids if isinstance(stored, Grown) else ()
+    ids = {*added, *(model.trainable_token_ids or ())}
+    if not goes_on:
+        before = stored.stored if isinstance(stored, Grown) else stored
+        ids |= _unlearnt(before, {i: text for i, text in _control_tokens(data).items() if i not in ids}, read_weights)
+    if ids == set(model.trainable_token_ids or ()):
+        return model, stored
+    settled = tuple(sorted(ids))
+    model = model.model_copy(update={"trainable_token_ids": settled})
+    return model, WithMoreTokenRows(stored, settled) if goes_on else stored
+
+
+def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_weights: bool) -> set[int]:
+    """A base model often has a chat's control tokens without having seen them, and may even have the template."""
+    from megatron.checkpoint.growing import untrained_ids
+
+    tokens = {i: text for i, text in control_tokens.items() if i < stored.config.vocab_rows}
+    unused = set()
+    if isinstance(own := stored.tokenizer(), HuggingFaceTokenizer):
+        uses = " ".join([own.chat_template or "", *own.extras.templates.values(), *own.special_tokens.values()])
+        unused = {i for i, text in tokens.items() if text not in uses}
+    doubtful = sorted(tokens.keys() - unused)
+    return unused | untrained_ids(stored, doubtful) if doubtful and read_weights else unused
 
 
 def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer, tensor_ranks: int) -> ModelConfig:

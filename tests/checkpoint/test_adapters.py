@@ -215,6 +215,10 @@ DEEPYS = {
     **{name: (name, NEW) for name in BASES},
     "rows-that-stay-frozen": ("llama", {**NEW, "trainable_token_ids": []}),
     "rows-of-old-tokens": ("tied", {"trainable_token_ids": [5, 3]}),
+    "rows-as-factors": ("llama", {"trainable_token_ids": [5, 3], "lora_alpha": 3}),
+    "rows-as-factors-neox": ("neox", {"trainable_token_ids": [5]}),
+    "rows-as-factors-gptj": ("gptj", {"trainable_token_ids": [5]}),
+    "more-rows-than-rank": ("llama", {"trainable_token_ids": [5, 3, 8]}),
     "whole-ends": ("llama", {**NEW, "unfreeze": ["embed", "head", "*norm"]}),
     "whole-head": ("llama", {**NEW, "unfreeze": ["head", "blocks.1.mlp"]}),
     "whole-tied": ("tied", {**NEW, "unfreeze": ["embed", "bias"]}),
@@ -256,12 +260,16 @@ def test_all_of_an_adapters_ranks_are_alike(bases, tmp_path):
 @pytest.mark.extended
 @llama_cpp.needs_llama_cpp
 @pytest.mark.parametrize("family", ["phi3", "llama"])
-def test_llama_cpp_gives_the_runs_numbers(family, tmp_path):
+@pytest.mark.parametrize(
+    "keys", [{}, {"lora_rank": 16, "trainable_token_ids": list(range(65, 80))}], ids=["plain", "rows"]
+)
+def test_llama_cpp_gives_the_runs_numbers(family, keys, tmp_path):
     base = llama_cpp.byte_tokenizer(tmp_path / "base")
     random_model(family, vocab_size=llama_cpp.ROWS).save_pretrained(base)
-    model = tuned(base, tmp_path / "run")
+    model = tuned(base, tmp_path / "run", **keys)
     adapter = llama_cpp.convert_adapter(export(tmp_path / "run", tmp_path / "adapter", "--adapter"), base)
     tokens, logits = llama_cpp.run(llama_cpp.convert(base), adapter=adapter)
+    assert 65 in tokens
     assert llama_cpp.relative_error(logits, logits_of(model, tokens)) < llama_cpp.TOLERANCE
 
 

@@ -26,6 +26,7 @@ from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import StoredModel, View
+from megatron.config.tuning import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.adapters import Adapter, adapters_of
@@ -105,7 +106,12 @@ class _PeftAdapter:
         whole = self._whole_modules()
         self._add_whole(whole)
         self._add_factors(whole)
-        self._add_token_rows(whole)
+        # Factors can say a change to rows that the base has, and to one use of a matrix. All three tools read those.
+        fit_factors = len(self._ids) <= self.settings["r"] and not (base.added_ids or stored.config.ties_head or whole)
+        if self._ids and fit_factors:
+            self._add_token_factors()
+        else:
+            self._add_token_rows(whole)
 
     def _whole_modules(self) -> set[str]:
         """The family's modules that have trained a weight of their own. PEFT stores those whole."""
@@ -113,7 +119,7 @@ class _PeftAdapter:
         names = [name for name in self._model.trainable_specs() if ".adapter." not in name]
         if config.reward_head:
             names.append("score.weight")  # the base has none, even where it stayed frozen
-        elif self._ids and config.use_bias_in_head:
+        elif self._base.added_ids and config.use_bias_in_head:
             names.append("head.bias")  # PEFT's token rows come without a bias
         modules = set()
         for name in names:
@@ -162,6 +168,23 @@ class _PeftAdapter:
         self.settings["target_modules"] = [self._target(module) for module, _, _ in pairs]
         self.settings["r"] = rank
         self.settings["lora_alpha"] = self._stored.config.lora_scale * rank
+
+    def _add_token_factors(self) -> None:
+        """One factor picks out each token, and the other holds its offset."""
+        rank = self.settings["r"]
+        picks = torch.zeros(rank, self._base.rows)
+        picks[range(len(self._ids)), self._ids] = 1
+        for matrix in ("embed", "head"):
+            module = _module_of(self._map.link_of[f"{matrix}.weight"].theirs[0])
+            offsets = self._stored.read(matrix + TOKEN_ROWS) / self._stored.config.lora_scale
+            offsets = F.pad(offsets, (0, 0, 0, rank - len(offsets)))
+            if matrix == "embed":
+                self._add(f"{module}.lora_embedding_A", picks)
+                self._add(f"{module}.lora_embedding_B", offsets.T)
+            else:
+                self._add(f"{module}.lora_A.weight", offsets)
+                self._add(f"{module}.lora_B.weight", picks.T)
+            self.settings["target_modules"].append(self._target(module))
 
     def _add_token_rows(self, whole: set[str]) -> None:
         """PEFT's rows replace the base's, so it does not matter what a resized base has in their place."""
