@@ -1,10 +1,13 @@
 """What a `.bin/.idx` dataset cannot say of itself: the tokenizer and template that made it, and that it has labels.
 
-The file is hidden, so that no glob or folder that names datasets or raw text takes it for one of them.
+It lies in `<prefix>.deepy.json`, so that whatever copies `<prefix>*` takes it along. Version 1 was a hidden file.
 """
 
 import hashlib
 import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -13,16 +16,20 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from megatron.config.data import TokenizerConfig
 from megatron.config.paths import is_url
 from megatron.config.tokenizer_choice import FILE_KEYS
-from megatron.data.indexed import dataset_exists
-from megatron.messages import UserError, notice
-from megatron.storage.place import place
+from megatron.data.digests import dataset_digest
+from megatron.data.index_cache import IndexCache
+from megatron.data.indexed import DESCRIPTION_END, dataset_exists
+from megatron.messages import UserError
+from megatron.storage.place import Place, place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.additions import Token
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.kinship import compare_samples, sample_vocabulary
+from megatron.tokenizer.kinship import compare_samples, first_difference, sample_vocabulary
 
 TOKENS_END, LABELS_END = "_document", "_label_document"
 _HASHED_BYTES = 1 << 16  # at each end of the .bin
+_QUICK_BYTES = 1 << 30
+_RESERVED = re.compile(r"[<\[].{2,}[>\]]")  # related tokenizers name such tokens differently
 
 
 class Layout(BaseModel):
@@ -51,16 +58,32 @@ class Layout(BaseModel):
         return cls(end_id=tokenizer.eod_id, templates=templates, special_tokens=roles, control_tokens=control)
 
 
+class VocabularyDigest(BaseModel):
+    """Stands for the meaning of every id below `size`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: str
+    """Each library spells its tokens in its own way, so only digests of one kind can be compared."""
+    size: int
+    digest: str
+
+
 class Description(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     dataset: str = ""
-    """Tells the dataset from one that another program has since written under its name."""
+    """The size and both ends of the `.bin`, which can be checked at once, even in a bucket."""
+    content: str = ""
+    """The digest of the whole dataset. Version 1 has none."""
     tokenizer_keys: dict[str, str]
     """How the tokenizer was named, for messages."""
     vocabulary: dict[int, str]
-    """A sample."""
+    """A sample, which tokenizers of any kind can be compared with."""
+    vocabulary_digest: VocabularyDigest | None = None
+    gpt_neox_script: bool = False
+    """Whether one of GPT-NeoX's scripts wrote the dataset. Training then reads it as GPT-NeoX does."""
     layout: Layout | None = None
     """None for plain documents."""
     needs_labels: bool = False
@@ -73,70 +96,155 @@ class Description(BaseModel):
     ) -> "Description":
         named = {key: value for key in FILE_KEYS if (value := getattr(keys, key))}
         return cls(
-            tokenizer_keys=named, vocabulary=sample_vocabulary(tokenizer), layout=layout, needs_labels=needs_labels
+            tokenizer_keys=named,
+            vocabulary=sample_vocabulary(tokenizer),
+            vocabulary_digest=_digest_vocabulary(tokenizer),
+            layout=layout,
+            needs_labels=needs_labels,
         )
 
     @property
     def tokenizer_name(self) -> str:
         return ", ".join(f"`{key}: {value}`" for key, value in self.tokenizer_keys.items())
 
+    @property
+    def holds_examples(self) -> bool:
+        """Whether training keeps each document whole, and finds its labels."""
+        return self.layout is not None and not self.gpt_neox_script
+
+    def difference_from(self, tokenizer: Tokenizer) -> str | None:
+        """In words, if the dataset's ids mean other tokens to this tokenizer."""
+        if example := first_difference(self.vocabulary, tokenizer):
+            return example
+        own = self.vocabulary_digest
+        return _compare_digests(own, own and _digest_vocabulary(tokenizer, own.size))
+
+
+@lru_cache(maxsize=2)  # a blend has thousands of datasets
+def _digest_vocabulary(tokenizer: Tokenizer, size: int | None = None) -> VocabularyDigest:
+    """By default of all but the added tokens, which a description lists by name."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        size = size or tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        texts = [tokenizer.backend.id_to_token(i) or "" for i in range(size)]
+    else:
+        size = size or tokenizer.vocab_size
+        texts = [tokenizer.decode([i]) for i in range(size)]
+    ordinary = "\0".join("" if _RESERVED.fullmatch(text) else text for text in texts)
+    digest = hashlib.sha256(ordinary.encode(errors="backslashreplace")).hexdigest()[:32]
+    return VocabularyDigest(kind=type(tokenizer).__name__, size=size, digest=digest)
+
+
+def _compare_digests(one: VocabularyDigest | None, other: VocabularyDigest | None) -> str | None:
+    if one and other and (one.kind, one.size) == (other.kind, other.size) and one.digest != other.digest:
+        return f"some of their first {one.size:,} ids stand for different tokens"
+    return None
+
 
 def write_description(prefix: str, description: Description | None) -> None:
     """For a finished dataset. None removes an earlier one's."""
-    path = Path(description_name(prefix))
+    path, hidden = map(Path, description_names(prefix))
     try:
+        hidden.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         if description is not None:
-            bound = description.model_copy(update={"dataset": _identity(prefix)})
-            path.write_text(bound.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            identity = {"format_version": 2, "dataset": _size_and_ends(prefix), "content": dataset_digest(prefix)}
+            path.write_text(description.model_copy(update=identity).model_dump_json(indent=1) + "\n", encoding="utf-8")
     except OSError as error:
         path.unlink(missing_ok=True)
         raise UserError(f"{path} cannot be written: {error.strerror}. Make room there, and run this again.") from None
 
 
-def read_description(prefix: str) -> Description | None:
-    """None for a dataset that has none, such as GPT-NeoX's."""
+def read_description(prefix: str, cache: IndexCache | None = None) -> Description | None:
+    """None for a dataset that has none, such as GPT-NeoX's, or that another program has since written."""
     if not (is_url(prefix) or dataset_exists(prefix)):
         return None
-    path = place(description_name(prefix if is_url(prefix) else os.path.realpath(f"{prefix}.idx")[:-4]))
-    if not (path.is_file() and place(f"{prefix}.bin").is_file()):
-        return None
+    names = description_names(prefix)
+    if not is_url(prefix):
+        names += description_names(os.path.realpath(f"{prefix}.idx").removesuffix(".idx"))
+    for path in map(place, dict.fromkeys(names)):
+        if path.is_file() and place(f"{prefix}.bin").is_file() and (found := _read_if_current(path, prefix, cache)):
+            return found
+    return None
+
+
+def _read_if_current(path: Place, prefix: str, cache: IndexCache | None) -> Description | None:
     try:
         description = Description.model_validate_json(path.read_bytes())
-        return description if description.dataset == _identity(prefix) else None
+        if description.dataset != _size_and_ends(prefix):
+            return None
     except (OSError, ValidationError) as error:
         problem = f"cannot be read: {error}" if isinstance(error, OSError) else "is damaged, or from a newer Deepy"
         raise UserError(
             f"{path}, which describes {prefix}, {problem}.\nPreprocess again, or delete it to go without its checks."
         ) from None
+    if not description.content or is_url(prefix):  # a bucket's is read again once it is fetched
+        return description
+    # A run takes nothing from the description of plain text, so `deepy check` need not read a large corpus for it.
+    is_plain = description.layout is None and not description.added_tokens
+    if is_plain and os.path.getsize(f"{prefix}.bin") > _QUICK_BYTES:
+        return description
+    return description if description.content == dataset_digest(prefix, cache) else None
 
 
-def joint_description(prefixes: list[str]) -> Description | None:
+def joint_description(prefixes: list[str], mix_templates: bool = True) -> Description | None:
     """That of the examples, if any input has some. Inputs that have none are taken to be like the others."""
     described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
     if not described:
         return None
-    name = max(described, key=lambda prefix: described[prefix].layout is not None)
-    joint, added = described[name], dict(described[name].added_tokens)
+    layouts = {prefix: found.layout for prefix, found in described.items() if found.layout}
+    name = leading_layout(layouts) if layouts else next(iter(described))
+    joint = described[name]
+    added = dict(joint.added_tokens)
     for prefix, description in described.items():
         taken = (i for i, token in description.added_tokens.items() if added.setdefault(i, token).text != token.text)
-        clash = next((f"id {i} was added for two different tokens" for i in taken), None)
-        if example := clash or compare_samples(joint.vocabulary, description.vocabulary):
+        example = (
+            next((f"id {i} was added for two different tokens" for i in taken), None)
+            or compare_samples(joint.vocabulary, description.vocabulary)
+            or _compare_digests(joint.vocabulary_digest, description.vocabulary_digest)
+        )
+        if example:
             raise UserError(
                 f"{name} and {prefix} come from different tokenizers: {example}.\nPreprocess both with the same one."
             )
-        if description.layout not in (None, joint.layout):
-            notice(f"warning: {prefix} has another chat template or end token than {name}. A model keeps only one.")
-    needs_labels = all(found.needs_labels for found in described.values())
-    return joint.model_copy(update={"needs_labels": needs_labels, "added_tokens": added})
+    if not mix_templates:
+        require_one_layout(layouts, "add --allow-mixed-templates")
+    joined = {
+        "needs_labels": any(found.needs_labels for found in described.values()),
+        "gpt_neox_script": all(found.gpt_neox_script for found in described.values()),
+        "added_tokens": added,
+    }
+    return joint.model_copy(update=joined)
 
 
-def description_name(prefix: str) -> str:
+def leading_layout(layouts: Mapping[str, Layout]) -> str:
+    """The dataset whose layout a model keeps: the first with a chat template, or else the first."""
+    return next((name for name, layout in layouts.items() if layout.templates), next(iter(layouts)))
+
+
+def require_one_layout(layouts: Mapping[str, Layout], to_insist: str) -> None:
+    """A model keeps one template and one end token, so it could not be prompted as the other examples were."""
+    for name, layout in layouts.items():
+        kept = leading_layout(layouts)
+        if (layout.templates, layout.end_id) != (layouts[kept].templates, layouts[kept].end_id):
+            raise UserError(
+                f"{name} has another chat template or end token than {kept}, and a model keeps only one.\n"
+                "Preprocess both with the same --vocab-file and --chat-template. "
+                f"To use both as they are, with that of {kept}, {to_insist}."
+            )
+
+
+def labels_prefix(prefix: str) -> str:
+    """Where the labels of a dataset of examples lie."""
+    return prefix.removesuffix(TOKENS_END) + LABELS_END
+
+
+def description_names(prefix: str) -> list[str]:
+    """The file's name, and its name in version 1."""
     folder, name = os.path.split(prefix)
-    return os.path.join(folder, f".{name}.deepy.json")
+    return [prefix + DESCRIPTION_END, os.path.join(folder, f".{name}{DESCRIPTION_END}")]
 
 
-def _identity(prefix: str) -> str:
+def _size_and_ends(prefix: str) -> str:
     with place(f"{prefix}.bin").open("rb", buffering=0) as file:
         head, size = file.read(_HASHED_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(size - _HASHED_BYTES, 0))

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir, is_url
 from megatron.config.preferences import RECORD_END
-from megatron.data.description import description_name
+from megatron.data.description import description_names
 from megatron.messages import UserError
 from megatron.storage.fetching import copy_path, fetch_file, fetch_folder, in_parallel
 from megatron.storage.place import BucketPath
@@ -44,7 +44,8 @@ def _fetch_dataset(prefix: str, cache: Path) -> bool:
     # Both are looked at, so that no old copy of either is left to be taken for the data.
     found = [fetch_file(BucketPath(f"{prefix}.{ending}"), cache).is_file() for ending in ("idx", "bin")]
     if all(found):
-        fetch_file(BucketPath(description_name(prefix)), cache)
+        for name in description_names(prefix):
+            fetch_file(BucketPath(name), cache)
     elif any(found):
         raise UserError(f"{prefix}.{'bin' if found[0] else 'idx'} does not exist. A dataset needs both of its files.")
     return all(found)

@@ -18,6 +18,7 @@ from megatron.data.watched_file import WatchedFile
 from megatron.files import draft_for
 from megatron.messages import UserError
 
+DESCRIPTION_END = ".deepy.json"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, element type, entries, length of the boundary table
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
@@ -35,6 +36,8 @@ def find_datasets(names: Sequence[str]) -> list[str]:
     prefixes: list[str] = []
     previous = ""
     for name in names:
+        if name.endswith(DESCRIPTION_END) and len(names) > 1:  # a shell's glob names the description too
+            continue
         prefix = name.removesuffix(".bin").removesuffix(".idx")
         if (previous, name) == (f"{prefix}.bin", f"{prefix}.idx"):  # a shell's glob names both files of a dataset
             continue

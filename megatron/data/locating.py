@@ -12,7 +12,7 @@ from typing import NamedTuple
 from megatron.config.data import SPLITS, DataConfig, path_key
 from megatron.data.blend import normalise
 from megatron.data.fetching import local_names
-from megatron.data.indexed import dataset_exists
+from megatron.data.indexed import DESCRIPTION_END, dataset_exists
 from megatron.messages import UserError
 
 
@@ -71,9 +71,12 @@ def dataset_prefix(path: str) -> str | None:
         return path
     if path.endswith((".bin", ".idx")):
         return path[: -len(".bin")]
+    if path.endswith(DESCRIPTION_END):
+        return path.removesuffix(DESCRIPTION_END)
     if Path(path).is_dir():
         return path if any(Path(path).glob("*.idx")) else None
-    is_raw = Path(path).exists() or any(not match.endswith((".bin", ".idx")) for match in glob.iglob(path))
+    own_endings = (".bin", ".idx", DESCRIPTION_END)
+    is_raw = Path(path).exists() or any(not match.endswith(own_endings) for match in glob.iglob(path))
     return None if is_raw else path
 
 

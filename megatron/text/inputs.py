@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.config.paths import local_name
+from megatron.data.indexed import DESCRIPTION_END
 from megatron.messages import UserError, notice
 from megatron.text.folders import files_below, matches
 from megatron.text.streams import HEAD_BYTES, decompress, explaining_failures
@@ -56,7 +57,7 @@ def _expand(name: str) -> list[str]:
         raise UserError(f"The input {name} does not exist. Relative paths start at {Path.cwd()}.")
     _warn_of_held_out(_held_out(found, "."))
     files = (file for match in found for file in (_files_in(match) if os.path.isdir(match) else [match]))
-    return list(dict.fromkeys(files))
+    return [file for file in dict.fromkeys(files) if not file.endswith(DESCRIPTION_END)]
 
 
 def _files_in(folder: str) -> list[str]:

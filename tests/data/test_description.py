@@ -39,7 +39,7 @@ def examples(folder, name, *flags):
 
 def forget(prefix):
     """Makes it a dataset as GPT-NeoX and earlier versions wrote them."""
-    Path(prefix).with_name(f".{Path(prefix).name}.deepy.json").unlink()
+    Path(f"{prefix}.deepy.json").unlink()
 
 
 def named(tokenizer):
@@ -76,7 +76,7 @@ def test_a_merge_keeps_the_description_and_refuses_unrelated_tokenizers(unrelate
         for name, tokenizer in (("first", SAMPLE_TOKENIZER), ("second", SAMPLE_TOKENIZER), ("other", unrelated))
     )
     assert main(["merge", "--input", first, second, "--output-prefix", f"{tmp_path}/all"]) == 0
-    with pytest.raises(UserError, match="to its labels"):
+    with pytest.raises(UserError, match=r"to .*all_label_document"):
         make_splits(data_path=f"{tmp_path}/all", train_iters=1)
     assert main(["merge", "--input", first, other, "--output-prefix", f"{tmp_path}/all"]) == 1
     assert "come from different tokenizers: id " in capsys.readouterr().err
@@ -135,7 +135,7 @@ def test_version_1_opens_and_a_stale_or_damaged_description_is_not_used(tmp_path
     assert description.needs_labels and first_difference(description.vocabulary, ByteTokenizer())
     write_dataset(prefix, [[5, 7, 2050]])
     assert read_description(prefix) is None
-    for content in (json.dumps({**json.loads(file.read_bytes()), "format_version": 2}), "[" * 100_000):
+    for content in (json.dumps({**json.loads(file.read_bytes()), "format_version": 3}), "[" * 100_000):
         file.write_text(content)
         with pytest.raises(UserError, match="damaged, or from a newer Deepy"):
             read_description(prefix)

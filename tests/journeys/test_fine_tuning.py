@@ -95,7 +95,7 @@ def test_a_base_model_tuned_on_an_instruct_tokenizers_chats_stops(tmp_path):
     keys |= {"optimizer": {"type": "Adam", "params": {"lr": 0.02}}, "log_interval": 20, "exit_interval": 20}
     train(tmp_path / "run", **keys | vocabulary)
     # The checkpoint holds the layout, though the config names the base tokenizer and a copy has lost the description.
-    (tmp_path / ".a_messages_document.deepy.json").unlink()
+    (tmp_path / "a_messages_document.deepy.json").unlink()
     run = train(tmp_path / "run", **keys | vocabulary)
     assert list(metric(run, "train/loss")) == [20, 40]
     assert main(["export", "--input_dir", str(run), "--output_dir", str(tmp_path / "tuned")]) == 0

@@ -123,7 +123,7 @@ def test_failures_keep_the_old_dataset(tmp_path, monkeypatch, capsys):
     assert preprocess(write_jsonl(tmp_path / "a.jsonl", ["new"]), tmp_path / "out") == 1
     assert "No space left" in capsys.readouterr().err
     assert texts(tmp_path / "out_text_document") == ["old\0"]
-    kept = [".out_text_document.deepy.json", "a.jsonl", "out_text_document.bin", "out_text_document.idx"]
+    kept = ["a.jsonl", "out_text_document.bin", "out_text_document.deepy.json", "out_text_document.idx"]
     assert sorted(os.listdir(tmp_path)) == kept
 
 

@@ -1,10 +1,14 @@
 """`deepy merge`: several datasets as one."""
 
 import os
+from contextlib import ExitStack
 
+from megatron.config.data import TOKENS_END
 from megatron.config.paths import local_name
-from megatron.data.description import LABELS_END, joint_description, write_description
-from megatron.data.indexed import IndexedDataset, IndexedWriter, find_datasets
+from megatron.config.preference_checks import REWARDS_END
+from megatron.data.checks import check_labels_line_up
+from megatron.data.description import LABELS_END, joint_description, labels_prefix, read_description, write_description
+from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
 from megatron.signals import unwinding_on_signals
@@ -14,32 +18,81 @@ def main(argv: list[str]) -> None:
     parser = Parser(prog="deepy merge", description="Join .bin/.idx datasets, in order.")
     parser.add_argument("--input", required=True, nargs="+", action="extend", help="prefixes, globs or folders")
     parser.add_argument("--output-prefix", required=True, help="writes PREFIX.bin and PREFIX.idx")
+    parser.add_argument(
+        "--allow-mixed-templates", action="store_true", help="join examples of different chat templates"
+    )
     arguments = parser.parse_args(argv)
 
     output = local_name(arguments.output_prefix)
     prefixes = without_links(find_datasets(arguments.input))
-    if any(os.path.realpath(f"{prefix}.idx") == os.path.realpath(f"{output}.idx") for prefix in prefixes):
-        raise UserError(f"The output {output} is one of the inputs. Delete it, or choose another --output-prefix.")
+    companions = {_companion(prefix, ending) for prefix in prefixes for ending in (LABELS_END, REWARDS_END)}
+    prefixes = [prefix for prefix in prefixes if prefix not in companions]  # a folder or a glob finds them too
     if len({prefix.endswith(LABELS_END) for prefix in prefixes}) > 1:
-        raise UserError(
-            "The inputs mix token datasets with label datasets. Merge each kind apart, in the same order:\n"
-            "for example --input 'data/*_text_document', and then --input 'data/*_text_label_document'."
-        )
-    dtype, description = IndexedDataset(prefixes[0]).dtype, joint_description(prefixes)
+        raise UserError("The inputs mix token datasets with other label datasets. Name only the token datasets.")
+    _refuse_text_among_examples(prefixes)
+    description = joint_description(prefixes, arguments.allow_mixed_templates)
+    inputs = {output: prefixes} | _companion_inputs(prefixes, output, bool(description and description.needs_labels))
+    read = {os.path.realpath(f"{prefix}.idx") for group in inputs.values() for prefix in group}
+    for name in inputs:
+        if os.path.realpath(f"{name}.idx") in read:
+            raise UserError(f"The output {name} is one of the inputs. Delete it, or choose another --output-prefix.")
     try:
-        with unwinding_on_signals(), IndexedWriter(output, dtype) as writer:
-            for prefix in prefixes:
-                dataset = IndexedDataset(prefix)
-                if dataset.dtype != dtype:
-                    raise UserError(
-                        f"{prefix} holds {dataset.dtype} and {prefixes[0]} holds {dtype}, so they come from "
-                        "different tokenizers. Preprocess both with the same one."
-                    )
-                writer.add_many(dataset.tokens, dataset.sizes)
+        with unwinding_on_signals(), ExitStack() as stack:
+            tokens, *others = [_join(group, name, stack) for name, group in inputs.items()]
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error}") from None
     write_description(output, description)
-    say(f"{output}: {writer.document_count:,} documents, {writer.token_count:,} tokens, from {len(prefixes)} datasets")
+    say(f"{output}: {tokens.document_count:,} documents, {tokens.token_count:,} tokens, from {len(prefixes)} datasets")
+    for other in others:
+        say(f"{other.prefix}: their {'labels' if other.prefix.endswith(LABELS_END) else 'rewards'}")
+
+
+def _companion(prefix: str, ending: str) -> str:
+    return prefix.removesuffix(TOKENS_END) + ending
+
+
+def _refuse_text_among_examples(prefixes: list[str]) -> None:
+    """Training keeps examples whole and cuts text into pieces, and one dataset cannot say which is which."""
+    described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
+    examples = [prefix for prefix, found in described.items() if found.holds_examples]
+    plain = [prefix for prefix, found in described.items() if found.layout is None]
+    if examples and plain:
+        raise UserError(
+            f"{examples[0]} holds fine-tuning examples and {plain[0]} plain text, which training reads in different "
+            "ways. List both in the config's `train_data_paths`, in place of merging them."
+        )
+
+
+def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> dict[str, list[str]]:
+    """The labels and the rewards to join beside the output, where every input has them."""
+    inputs = {}
+    for ending in (LABELS_END, REWARDS_END):
+        group = [_companion(prefix, ending) for prefix in prefixes]
+        if all(map(dataset_exists, group)):
+            inputs[_companion(output, ending)] = group
+    if labels_prefix(output) in inputs:
+        for prefix in prefixes:
+            check_labels_line_up(IndexedDataset(prefix), IndexedDataset(labels_prefix(prefix)))
+    elif needs_labels:
+        notice(f"some inputs have no labels beside them. Merge the labels, in order, into {labels_prefix(output)}.")
+    return inputs
+
+
+def _join(prefixes: list[str], output: str, stack: ExitStack) -> IndexedWriter:
+    """The output appears when the stack closes."""
+    are_rewards = prefixes[0].endswith(REWARDS_END)
+    dtype = IndexedDataset(prefixes[0], allow_floats=are_rewards).dtype
+    writer = stack.enter_context(IndexedWriter(output, dtype))
+    for prefix in prefixes:
+        dataset = IndexedDataset(prefix, allow_floats=are_rewards)
+        if dataset.dtype != dtype:
+            raise UserError(
+                f"{prefix} holds {dataset.dtype} and {prefixes[0]} holds {dtype}, so they come from "
+                "different tokenizers. Preprocess both with the same one."
+            )
+        writer.add_many(dataset.tokens, dataset.sizes)
+    writer.finish()
+    return writer
 
 
 def without_links(prefixes: list[str]) -> list[str]:
