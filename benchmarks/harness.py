@@ -98,7 +98,7 @@ class Training:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._metrics = folder / "metrics.jsonl"
-        arguments = ["train", *([preset] if preset else []), *as_flags({**keys, "log_dir": folder})]
+        arguments = ["train", *([preset] if preset else []), *as_flags({"save": None, **keys, "log_dir": folder})]
         self._job = Job("megatron.run", arguments, variables)
 
     def run(self, seconds: float | None = None) -> Run:

@@ -1,6 +1,7 @@
 """The signals with which a scheduler or a closed terminal ends a job, and the ways of answering them."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.requested = False
+        self.interrupted = False
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "StopRequest":
@@ -26,6 +28,24 @@ class StopRequest:
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
+
+    @contextlib.contextmanager
+    def taking_ctrl_c(self) -> Iterator[None]:
+        """The first Ctrl-C is a request too, and sets `interrupted`. A second one is raised as usual."""
+
+        def note(number: int, frame: FrameType | None) -> None:
+            if self.interrupted:
+                raise KeyboardInterrupt
+            self.interrupted = True
+            self.requested = True
+            if os.environ.get("RANK", "0") == "0":
+                # Not through sys.stderr, which the signal may have interrupted in the middle of a write.
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nstopping after this step; press Ctrl-C again to end at once, without saving\n")
+
+        is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+        with handling([] if is_ignored else [signal.SIGINT], note):
+            yield
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.requested = True

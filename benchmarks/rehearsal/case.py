@@ -41,7 +41,7 @@ class Rehearsal:
 
 
 REHEARSAL_JSON = TypeAdapter(Rehearsal)
-OF_THE_SETUP = re.compile(r"@/random|`save` is not set")
+OF_THE_SETUP = re.compile(r"@/random")
 
 
 def rehearse(

@@ -16,6 +16,10 @@ class Best(BaseModel):
     step: int
     metric: str
     value: float
+    stretch: str | None = None
+    """The id of the checkpoint's last stretch, since a run that goes back may save the same step again."""
+    measured: str | None = None
+    """Stands for the samples and the settings that the value was measured with."""
 
 
 def read_best(run: Place) -> Best | None:

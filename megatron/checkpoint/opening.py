@@ -15,7 +15,7 @@ from megatron.checkpoint.manifest import MANIFEST
 from megatron.checkpoint.neox.files import is_neox_folder
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.origin import Origin
-from megatron.checkpoint.pruning import last_sound_step
+from megatron.checkpoint.pruning import best_folder, last_sound_step
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.config.paths import local_path
@@ -69,7 +69,7 @@ def _open(
     name: str, path: Place, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> StoredModel:
     if path.name == "best" and not names_in(path) and (best := read_best(path.parent)):
-        path = step_folder(path.parent, best.step)
+        path = best_folder(path.parent, best)
     if isinstance(path, BucketPath):
         return _open_in_bucket(find_step_folder(path, iteration) or path, fallback, overrides)
     if not path.exists():

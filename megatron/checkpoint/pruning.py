@@ -1,27 +1,54 @@
-"""Which of a run's checkpoints `keep_last_n_checkpoints` deletes, and which it must spare."""
+"""Which of a run's checkpoints are deleted, and which must be spared."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from megatron.checkpoint import uploading
-from megatron.checkpoint.best import read_best
+from megatron.checkpoint.best import Best, read_best
 from megatron.checkpoint.folders import UNFINISHED, saved_steps, step_folder
-from megatron.checkpoint.manifest import MANIFEST, UnreadableError, describe_file, read_manifest
+from megatron.checkpoint.manifest import MANIFEST, Manifest, UnreadableError, describe_file, read_manifest
+from megatron.checkpoint.stored import Progress
 from megatron.messages import UserError
-from megatron.storage.place import BucketPath, Place
+from megatron.storage.place import BucketPath, Place, names_in
 
 
-def prune(run: Place, step: int, keep_last: int, kept_steps: Collection[int], kept_marks: Collection[str]) -> None:
-    """Only Deepy's own checkpoints, and none from after `step`."""
+def prune(
+    run: Place, step: int, keep_last: int | None, kept_steps: Collection[int], kept_marks: Collection[str]
+) -> None:
+    """Once `step` is saved: the temporary checkpoints before it, and all others but the last `keep_last`.
+
+    Only Deepy's own checkpoints are deleted, and none from after `step`.
+    """
+    outdated = list(_outdated_steps(run, step, keep_last))
+    if not outdated:
+        return
     best = read_best(run)
     spared = {*kept_steps, last_sound_step(run, step), best and best.step}
-    for old in [old for old in _own_steps(run) if old <= step][:-keep_last]:
+    for old in outdated:
         folder = step_folder(run, old)
         # One that cannot be read or renamed stays.
         with suppress(OSError, UserError):
-            if not (old in spared or _mark(folder) in kept_marks or _was_saved_as_extra(folder, old)):
+            if not (old in spared or mark_of(folder) in kept_marks):
                 _remove(folder, old)
+
+
+def _outdated_steps(run: Place, step: int, keep_last: int | None) -> Iterator[int]:
+    newest = None
+    counted = 0
+    for old, manifest in _newest_first(run, step):
+        progress = manifest.progress
+        newest = newest or progress
+        if progress.temporary:
+            if old < step:
+                yield old
+        elif keep_last is None:
+            if old < step and _is_sound(progress):
+                return  # its own save deleted the temporary ones before it
+        elif counted < keep_last and leads_to(progress, newest):
+            counted += 1
+        elif old not in (manifest.config.get("extra_save_iters") or ()):
+            yield old
 
 
 def _remove(folder: Place, step: int) -> None:
@@ -32,18 +59,53 @@ def _remove(folder: Place, step: int) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f"{UNFINISHED}pruned-{step}")), ignore_errors=True)
 
 
+def mark_of(folder: Place) -> str:
+    """Names a checkpoint, in a way that tells it from a later one of the same step."""
+    return describe_file(folder / MANIFEST).sha256
+
+
 def marks_from(run: Place, step: int) -> set[str]:
-    """Names the checkpoints from `step` on, in a way that tells each from a later one of the same step."""
-    return {_mark(step_folder(run, later)) for later in _own_steps(run) if later >= step}
+    return {mark_of(step_folder(run, later)) for later in _own_steps(run) if later >= step}
+
+
+def leads_to(earlier: Progress, later: Progress) -> bool:
+    """False for a checkpoint of a stretch that the run went back from, or of another run."""
+
+    def before_it(progress: Progress) -> list[str]:
+        return [name for start, name in progress.stretches if start < earlier.step]
+
+    return earlier.step <= later.step and before_it(earlier) == before_it(later)
+
+
+def best_folder(run: Place, best: Best) -> Place:
+    """A run that went back may have saved the same step again, and set the best one aside."""
+    usual = step_folder(run, best.step)
+    set_aside = [run / name for name in names_in(run) if name.startswith(f"{usual.name}.replaced")]
+    for folder in [usual, *set_aside]:
+        with suppress(UnreadableError):
+            if read_manifest(folder).progress.stretch == best.stretch:
+                return folder
+    return usual
 
 
 def last_sound_step(run: Place, step: int) -> int | None:
-    """The newest checkpoint, up to `step`, whose weights have not diverged."""
-    for old in reversed([old for old in _own_steps(run) if old <= step]):
-        with suppress(UnreadableError):
-            if not read_manifest(step_folder(run, old)).progress.diverged:
-                return old
-    return None
+    """The newest checkpoint, up to `step`, from before the loss rose. Or else the newest that has not diverged."""
+    newest = None
+    fallback = None
+    for old, manifest in _newest_first(run, step):
+        progress = manifest.progress
+        newest = newest or progress
+        if progress.diverged or not leads_to(progress, newest):
+            continue
+        if _is_sound(progress):
+            return old
+        if fallback is None:
+            fallback = old
+    return fallback
+
+
+def _is_sound(progress: Progress) -> bool:
+    return not (progress.diverged or progress.risen)
 
 
 def offer_sound(run: Place, step: int) -> str:
@@ -57,9 +119,9 @@ def _own_steps(run: Place) -> list[int]:
     return [step for step in saved_steps(run) if (step_folder(run, step) / MANIFEST).is_file()]
 
 
-def _mark(folder: Place) -> str:
-    return describe_file(folder / MANIFEST).sha256
-
-
-def _was_saved_as_extra(folder: Place, step: int) -> bool:
-    return step in (read_manifest(folder).config.get("extra_save_iters") or ())
+def _newest_first(run: Place, step: int) -> Iterator[tuple[int, Manifest]]:
+    """Deepy's readable checkpoints up to `step`."""
+    for old in reversed(saved_steps(run)):
+        if old <= step:
+            with suppress(UnreadableError):
+                yield old, read_manifest(step_folder(run, old))

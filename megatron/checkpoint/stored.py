@@ -35,12 +35,28 @@ class Progress:
     """The steps that the run was planned for, also under `train_epochs`."""
     warmup: float | None = None
     """The `warmup` in force, which is less than the config's in a run that was made longer."""
+    schedule_pace: tuple[int, int, float, float] | None = None
+    """Where the run stands in its schedule, if a new batch size has changed its number of steps."""
     validation: str | None = None
     """Stands for the samples that validation read."""
     diverged: bool = False
-    """Whether these weights' loss is not finite, or far worse than guessing."""
+    """Whether these weights' loss is not finite, is far worse than guessing, or has collapsed."""
     expert_choices: Sequence[Sequence[int]] | None = None
     """For each layer with experts, how often each was chosen in the last step. The next balance loss uses it."""
+    risen: bool = False
+    """Whether the loss is clearly above the lowest that the run has had."""
+    losses: Mapping[str, Any] | None = None
+    """What the run remembers of its training loss, in order to tell that."""
+    temporary: bool = False
+    """Whether `autosave` wrote this checkpoint, so that the next one takes its place."""
+    stretches: Sequence[tuple[int, str]] = ()
+    """The stretches of training that lead here: the step after which each began, and its id. Going back begins one."""
+    began_from: Mapping[str, str] | None = None
+    """The `name` of the model that `load` gave the run, and a `mark` of its files."""
+
+    @property
+    def stretch(self) -> str | None:
+        return self.stretches[-1][1] if self.stretches else None
 
 
 class StoredModel(Protocol):

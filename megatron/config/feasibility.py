@@ -98,8 +98,6 @@ def check_scoring(config: RunConfig, report: Report) -> None:
         report.refuse(
             key, f"{best} is never measured. Set `{'eval_tasks_interval' if 'eval/' in best else 'eval_iters'}`."
         )
-    elif best and not config.checkpoint.save:
-        report.ignore(key, "`save` is not set")
 
 
 def check_buckets(keys: CheckpointConfig, report: Report) -> None:

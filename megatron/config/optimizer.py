@@ -76,6 +76,6 @@ class ScheduleConfig(Section):
     min_lr: NonNegative = 0.0
     """The floor after warm-up."""
     override_lr_scheduler: bool = False
-    """On resume, use the config's schedule where it differs from the checkpoint's, without a notice."""
+    """On resume, use the config's schedule even where the rate then jumps."""
     use_checkpoint_lr_scheduler: bool = False
     """On resume, use the checkpoint's schedule."""

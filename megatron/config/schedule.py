@@ -15,7 +15,7 @@ def warmup_steps(schedule: ScheduleConfig, train_iters: int) -> float:
     return schedule.warmup * decay_steps(schedule, train_iters) if steps is None else steps
 
 
-def learning_rate(schedule: ScheduleConfig, peak: float, train_iters: int, steps_done: int) -> float:
+def learning_rate(schedule: ScheduleConfig, peak: float, train_iters: int, steps_done: float) -> float:
     """The rate of step `steps_done + 1`."""
     decay_end = decay_steps(schedule, train_iters)
     warmup_end = warmup_steps(schedule, train_iters)

@@ -53,7 +53,8 @@ class CheckpointConfig(Section):
     """Checkpoints"""
 
     save: str | None = None
-    """The run's folder, on a disk or [in a bucket](buckets.md). A run resumes from the checkpoints there."""
+    """The run's folder, on a disk or [in a bucket](buckets.md). A run resumes from the checkpoints there. By default
+    each start gets a new folder in `runs/`. With `null`, nothing is saved."""
     s3_path: str | None = None
     """A folder in a bucket that gets [a copy](buckets.md#a-copy-of-a-local-run) of each checkpoint."""
     s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30)] = 100 << 20
@@ -74,6 +75,9 @@ class CheckpointConfig(Section):
     """More steps to save at. 0 saves the initial weights."""
     checkpoint_minutes: Positive | None = None
     """Also save when this much time has passed since the last save."""
+    autosave: bool = True
+    """Without `checkpoint_minutes`, save after a minute, and then at growing intervals of up to 30 minutes. Such a
+    checkpoint is deleted once there is a later one."""
     checkpoint_in_background: bool = True
     """Copy the state to host memory and write it while training goes on."""
     keep_last_n_checkpoints: Count | None = None
@@ -83,10 +87,12 @@ class CheckpointConfig(Section):
     no_save_optim: bool = False
     """Save weights only."""
     no_load_optim: bool = False
-    """Resume with a fresh optimizer state."""
+    """Resume with a fresh optimizer state, unless the run's own checkpoint was already trained with this key."""
     allow_data_change: bool = False
     """Resume even though the datasets, the seed or `seq_length` differ from the checkpoint's, or train a loaded
     model with a tokenizer that is unrelated to its own."""
+    allow_config_change: bool = False
+    """Resume even though [other settings](checkpoints.md#changing-a-run) differ from the checkpoint's."""
 
 
 class LoggingConfig(Section):

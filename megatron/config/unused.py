@@ -100,7 +100,6 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield config.schedule.lr_decay_style != "wsd", "wsd_decay_fraction", "only for `lr_decay_style: wsd`"
     yield not config.training.eval_iters, "eval_at_start eval_position_buckets", "`eval_iters` is 0"
     yield not checkpoint.checkpoint_factor, "checkpoint_scale", "`checkpoint_factor` is not set"
-    yield not checkpoint.save, "s3_path", "`save` is not set"
     yield not (checkpoint.s3_path or is_url(checkpoint.save)), "s3_chunk_size", "nothing is saved to a bucket"
     yield not checkpoint.load, "finetune", "`load` is not set"
     tracker = "wandb_project wandb_team wandb_group wandb_run_name wandb_host"

@@ -10,7 +10,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor
 
-from megatron.checkpoint.stored import Progress
+from megatron.checkpoint.stored import Progress, StoredModel, read_shard
 from megatron.config.batch import BatchPlan
 from megatron.config.experts import expert_layers
 from megatron.config.optimizer import OptimizerConfig
@@ -148,6 +148,12 @@ class Engine:
         zero_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
         if self.balancer and progress.expert_choices:
             self.balancer.continue_from(progress.expert_choices)
+
+    def hold_weights(self, stored: StoredModel) -> None:
+        """Evaluate these weights from now on. Training needs those back that the run started this launch with."""
+        specs = self.model.shard_specs()
+        for name, parameter in self.model.canonical_parameters().items():
+            zero_internals.overwrite(parameter, read_shard(stored, name, specs[name]), self.mesh.replicas.rank)
 
     @contextmanager
     def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:

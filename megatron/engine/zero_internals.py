@@ -96,6 +96,15 @@ def partitions_of(
     return found
 
 
+def overwrite(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> None:
+    """Under ZeRO-3 a rank holds a partition of the parameter, and all of it only while it is gathered."""
+    if parameter.numel():
+        parameter.detach().copy_(values)
+    if (partition := getattr(parameter, "ds_tensor", None)) is not None:
+        own = values.flatten()[replica_rank * partition.numel() :][: partition.numel()]
+        partition.detach()[: own.numel()].copy_(own)
+
+
 def flat_buffers(zero: Any) -> list[tuple[Tensor, dict[str, Any]]]:
     """Each fp32 buffer that the inner optimizer updates, with its parameter group."""
     groups = zero.optimizer.param_groups

@@ -1,45 +1,130 @@
-"""What it means for a run that its config differs from the one that its checkpoint was trained with."""
+"""How a config differs from the one that a checkpoint was trained with.
 
-from collections.abc import Iterable, Iterator, Mapping
+Every key is compared, a new one too, unless it is listed here as having no bearing on the result.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from megatron.config.data import DataConfig
+from megatron.config.inference import EvaluationConfig, GenerationConfig
+from megatron.config.keys import DOTTED_KEYS, KEYS
 from megatron.config.model import ModelConfig
-from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
+from megatron.config.optimizer import ScheduleConfig
+from megatron.config.parallel import LaunchConfig, ParallelConfig
 from megatron.config.root import RunConfig
+from megatron.config.training import LoggingConfig
+from megatron.plan.beginning import earlier_load, loads_itself
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
 
+Changes = dict[str, tuple[Any, Any]]
+"""The checkpoint's value and the config's, by dotted key."""
+
 _SCHEDULE_SWITCHES = ("override_lr_scheduler", "use_checkpoint_lr_scheduler")
+_NO_BEARING = {
+    *LoggingConfig.model_fields,
+    *GenerationConfig.model_fields,
+    "eval_results_prefix",
+    # Every layout and every kernel computes the same step.
+    *LaunchConfig.model_fields,
+    *ParallelConfig.model_fields,
+    *("compile", "verify_fast_paths", "fast_products", "grouped_products", "fused_kernels", "attention_backend"),
+    *("chunked_recurrence", "recurrence_span_tokens", "fused_loss", "loss_chunk_tokens", "mlp_tile_tokens"),
+    *("checkpoint_activations", "checkpoint_num_layers", "recompute_granularity", "checkpoint_in_cpu"),
+    *("num_workers", "data_cache_dir"),
+    # Where and when the run saves and stops.
+    *("save", "s3_path", "s3_chunk_size", "autosave", "checkpoint_factor", "checkpoint_scale", "checkpoint_minutes"),
+    *("extra_save_iters", "checkpoint_in_background", "keep_last_n_checkpoints", "keep_best_checkpoint"),
+    *("no_save_optim", "exit_interval", "max_nonfinite_steps"),
+    # What one start of the run is asked or allowed to do.
+    *("iteration", "no_load_optim", "trust_code", "allow_data_change", "allow_config_change", *_SCHEDULE_SWITCHES),
+}
+
 SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key not in _SCHEDULE_SWITCHES)
-_PACE_KEYS = (*SCHEDULE_KEYS, "train_iters", "train_epochs", "train_tokens")
-_UPDATE_KEYS = (
-    *OptimizerConfig.model_fields,
-    *(key for key in ModelConfig.model_fields if "dropout" in key),
-    "mup_base",
-    "use_mup",
-    "freeze",
-    "unfreeze",
-    "precompute_model_name",
-    "curriculum_learning",
-    "document_masking",
-    "eod_mask_loss",
-    "train_batch_size",
-)
-# A change to these has a message of its own, or needs none.
-_DATA_KEYS = (
-    *(key for key in DataConfig.model_fields if key not in ("num_workers", "data_cache_dir")),
-    "seed",
-    "skip_steps",
-)
+LENGTH_KEYS = ("train_iters", "train_epochs", "train_tokens")
+RATE_KEYS = {*SCHEDULE_KEYS, *LENGTH_KEYS, "optimizer.params.lr"}
+START_KEYS = {"load", "finetune"}
+MICRO_BATCH_KEYS = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}
+MEASURING_KEYS = {
+    "train_data_names",
+    *(key for key in KEYS if key.removeprefix("neg_").startswith(("eval_", "valid_", "test_"))),
+}
+# These decide which weights a run comes to, and not what loss given weights have.
+_UPDATE_KEYS = {
+    *RATE_KEYS,
+    *START_KEYS,
+    *MICRO_BATCH_KEYS,
+    *("optimizer", "weight_decay", "gradient_clipping", "z_loss", "train_batch_size", "skip_steps", "seed"),
+    *("eval_interval", "eval_tasks_interval", "eval_at_start", "freeze", "unfreeze"),
+}
+
+
+def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
+    """Whatever makes the config give another result than the checkpoint's run."""
+    now = config.to_flat()
+    before = dict(stored.settings)
+    ignored = set(_NO_BEARING)
+    # One function has several spellings, so the architecture is compared by its meaning.
+    ignored |= ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()
+    if now["train_batch_size"]:
+        ignored |= MICRO_BATCH_KEYS
+        if stored.progress:
+            before["train_batch_size"] = stored.progress.global_batch
+    else:
+        ignored.add("train_batch_size")  # the checkpoint's batch holds
+    if not (now["eval_tasks_interval"] or before.get("eval_tasks_interval")):
+        ignored |= EvaluationConfig.model_fields.keys()
+    if before.get("distributed_backend") == "gloo":
+        # A CPU has no TF32, and trains fp16 as fp32. The checkpoint records what ran.
+        ignored.add("tf32")
+        if now["precision"] == "fp16" and not now["fp16_on_cpu"] and before.get("precision") == "fp32":
+            ignored.add("precision")
+    if now["precision"] != "fp16" or before.get("precision") != "fp16":
+        ignored.add("fp16")
+    if loads_itself(config.checkpoint):
+        ignored |= START_KEYS
+    before["load"] = earlier_load(config.checkpoint, stored)
+    changes = dict(_differences({key: before[key] for key in now if key in before and key not in ignored}, now))
+    rows = config.model.padded_vocab_size or stored.config.padded_vocab_size
+    return changes | stored.config.differences(config.model.model_copy(update={"padded_vocab_size": rows}))
+
+
+def all_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
+    return in_words(changed_settings(config, stored))
+
+
+def in_words(changes: Changes) -> list[str]:
+    return [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
+
+
+def without(changes: Changes, keys: Collection[str]) -> Changes:
+    """A block's name stands for all keys in it."""
+    return {key: pair for key, pair in changes.items() if key not in keys and key.partition(".")[0] not in keys}
+
+
+def has_same_training_loss(config: RunConfig, stored: "StoredModel") -> bool:
+    """Whether the losses of the steps to come can be compared with those before the checkpoint."""
+    rounding = ("precision", "fp16", "fp16_on_cpu", "tf32", "fp8")
+    return not without(changed_settings(config, stored), {*_UPDATE_KEYS, *MEASURING_KEYS, *rounding})
+
+
+def measuring_digest(config: RunConfig, validation: str | None) -> str:
+    """Stands for all that a metric of given weights depends on. `validation` stands for the samples."""
+    unrelated = _NO_BEARING | _UPDATE_KEYS
+    settings = {key: value for key, value in config.to_flat().items() if key not in unrelated}
+    return hashlib.sha256(json.dumps([validation, settings], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def describe_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
-    """A notice, if training will not go on as it did."""
-    keys = _UPDATE_KEYS if config.schedule.override_lr_scheduler else (*_PACE_KEYS, *_UPDATE_KEYS)
-    changes = ", ".join(_changes(config, stored, keys))
-    return [f"these differ from the checkpoint's, and the config's values are used: {changes}."] if changes else []
+    """A notice, if training will not go on as it did. Data and validation have notices of their own."""
+    paths = {key for key in KEYS if key.endswith(("_path", "_paths", "_file"))}
+    changes = without(changed_settings(config, stored), {*START_KEYS, *MICRO_BATCH_KEYS, *MEASURING_KEYS, *paths})
+    if config.schedule.override_lr_scheduler or config.schedule.cooldown_iters:
+        changes = without(changes, RATE_KEYS)
+    return [f"these differ from the checkpoint's: {', '.join(in_words(changes))}."] if changes else []
 
 
 def is_restart(config: RunConfig, latest: "StoredModel") -> bool:
@@ -47,19 +132,11 @@ def is_restart(config: RunConfig, latest: "StoredModel") -> bool:
 
     A scheduler that requeues a job repeats its command, and that must not undo the job's work.
     """
-    # A CPU trains fp16 as fp32.
-    precisions = (config.compute.precision, "fp32" if config.compute.precision == "fp16" else None)
     return (
         latest.settings.get("iteration") == config.checkpoint.iteration
-        and latest.settings.get("precision") in precisions
         and not (latest.progress and latest.progress.diverged)
-        and not all_changes(config, latest)
+        and not without(changed_settings(config, latest), {*START_KEYS, *MICRO_BATCH_KEYS, *MEASURING_KEYS})
     )
-
-
-def all_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
-    """Whatever makes the config train otherwise than the checkpoint was trained."""
-    return list(_changes(config, stored, (*_PACE_KEYS, *_UPDATE_KEYS, *_DATA_KEYS)))
 
 
 def with_stored_schedule(config: RunConfig, stored: "StoredModel") -> RunConfig:
@@ -90,17 +167,15 @@ def stored_peak(stored: "StoredModel", default: float) -> float:
     return float(dict(stored.settings.get("optimizer") or {}).get("params", {}).get("lr", default))
 
 
-def _changes(config: RunConfig, stored: "StoredModel", keys: Iterable[str]) -> Iterator[str]:
-    now, before = config.to_flat(), dict(stored.settings)
-    if stored.progress:
-        # The batch holds unless the config states one.
-        before["train_batch_size"] = stored.progress.global_batch if now["train_batch_size"] else None
-    return _differences({key: before[key] for key in keys if key in before}, now)
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    for key, old in before.items():
-        if isinstance(old, Mapping):
-            yield from _differences(old, now[key] or dict.fromkeys(old) if key in now else {})
-        elif old != now.get(key, old):
-            yield f"{key} {old} -> {now[key]}"
+def _differences(
+    before: Mapping[str, Any], now: Mapping[str, Any], block: str = ""
+) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    # Deepy's own keys are all recorded, so one that is missing did not exist yet. Users' options may come and go.
+    added = [key for key in now if key not in before and block and block + key not in DOTTED_KEYS]
+    for key in [*before, *added]:
+        old = before.get(key)
+        new = now.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            yield from _differences(old, new, f"{block}{key}.")
+        elif old != new:
+            yield block + key, (old, new)

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from megatron.config.optimizer import ScheduleConfig
 from megatron.config.root import RunConfig
-from megatron.config.schedule import learning_rate
 from megatron.config.training import TrainingConfig
 from megatron.messages import UserError
-from megatron.plan.continuation import planned_steps, stored_peak, stored_schedule, with_peak
+from megatron.plan.continuation import with_peak
+from megatron.plan.rates import stored_rates
 
 if TYPE_CHECKING:
     from megatron.checkpoint import Progress, StoredModel
@@ -26,18 +26,18 @@ def in_steps(config: RunConfig, progress: "Progress | None", global_batch: int) 
 def as_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool, notices: list[str]) -> RunConfig:
     """With the schedule and the length that `cooldown_iters` stands for. Its checkpoints then hold those."""
     steps, floor = config.schedule.cooldown_iters or 0, config.schedule.min_lr
-    if not (stored and stored.progress and stored.progress.data_position):
+    before = stored_rates(stored)
+    if not (before and stored and stored.progress and stored.progress.data_position):
         raise UserError(
             "`cooldown_iters` goes on from a checkpoint that Deepy has trained. Name its run in `load`, "
             "without `finetune`."
         )
-    start, planned, rate = stored.progress.step, planned_steps(stored) or 1, stored_peak(stored, 0.0)
-    before = stored_schedule(stored)
-    if resuming and before.cooldown_iters:
-        start = planned - before.cooldown_iters
+    start = stored.progress.step
+    if resuming and before.schedule.cooldown_iters:
+        start = before.train_iters - before.schedule.cooldown_iters
+        rate = before.peak
     else:
-        share = before.warmup if stored.progress.warmup is None else stored.progress.warmup
-        rate = learning_rate(before.model_copy(update={"warmup": share}), rate, planned, start)
+        rate = before.at(start + 1)
     if rate <= floor:
         raise UserError(
             f"the learning rate of {stored.source} is {rate:.3g}, so it cannot fall to `min_lr` {floor:g}. "
@@ -54,7 +54,7 @@ def as_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool,
         warmup=0,
         min_lr=floor,
         cooldown_iters=steps,
-        override_lr_scheduler=True,
+        override_lr_scheduler=config.schedule.override_lr_scheduler,
     )
     training = config.training.model_copy(update={"train_iters": end, "train_epochs": None, "train_tokens": None})
     return with_peak(config, rate).model_copy(update={"schedule": schedule, "training": training})

@@ -18,7 +18,7 @@ from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
-from megatron.plan.continuation import describe_changes, is_restart, stored_peak, with_peak, with_stored_schedule
+from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
 from megatron.plan.length import as_cooldown
 from megatron.plan.objective_defaults import with_objective_defaults
 from megatron.plan.run_bucket import home_of
@@ -179,10 +179,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "
         return open_model(str(keys.load), keys.iteration)
     iteration, identity = keys.iteration, read_identity(place(save))
     if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
-        notices.append(
-            f"`iteration` {iteration} is the step of `load` that this run began from, so it resumes as usual."
-        )
-        iteration = None
+        iteration = None  # it is the step of `load` that this run began from
     return open_model(save, iteration)
 
 
@@ -199,8 +196,7 @@ def _going_on(
     if resuming and stored.progress and stored.progress.step == config.checkpoint.iteration:
         stored = _latest_if_restart(config, notices) or stored
     check_same_start(config, stored)
-    compared = with_peak(config, stored_peak(stored, 0.0)) if config.schedule.cooldown_iters else config
-    notices += describe_changes(compared, stored)
+    notices += describe_changes(config, stored)
     return config, stored
 
 

@@ -16,9 +16,18 @@ from typing import TextIO
 
 import psutil
 
-from megatron.checkpoint.folders import LATEST, named_latest, saved_steps
+from megatron.checkpoint.folders import (
+    LATEST,
+    find_step_folder,
+    named_latest,
+    saved_steps,
+    step_folder,
+    steps_up_to_latest,
+)
 from megatron.messages import UserError, notice
+from megatron.storage.fetching import fetch_file
 from megatron.storage.place import BucketPath, Place, place, write_whole
+from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
 
 RUN_FILE = "run.json"
 UNEVALUATED = ".unevaluated-"
@@ -34,6 +43,8 @@ class RunIdentity:
     """The `iteration` of `load` that the run began from. On a restart, that same value does not mean going back."""
     kept: tuple[str, ...] = ()
     """Checkpoints that the run went back to, or back past. They are never pruned."""
+    spared: tuple[str, ...] = ()
+    """The best and the last sound checkpoint from before a change in how the loss is measured. Never pruned either."""
     version: int = 1
 
 
@@ -44,13 +55,54 @@ def new_identity(load_iteration: int | None = None) -> RunIdentity:
 def read_identity(save: Place) -> RunIdentity | None:
     try:
         content = json.loads((save / RUN_FILE).read_bytes())
-        return RunIdentity(str(content["id"]), content.get("load_iteration"), tuple(content.get("kept", ())))
+        kept = tuple(content.get("kept", ()))
+        return RunIdentity(str(content["id"]), content.get("load_iteration"), kept, tuple(content.get("spared", ())))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def write_identity(save: Place, identity: RunIdentity) -> None:
     write_whole(save / RUN_FILE, json.dumps(asdict(identity)).encode())
+
+
+def curves_of_run(save: str, log_dir: str | None = None) -> Curves:
+    """Those of the run in `save`, whatever other runs have written beside them."""
+    identity = read_identity(place(save))
+    for folder in filter(None, (save, log_dir)):
+        path = fetch_file(place(folder) / FILE_NAME)
+        if identity and path.is_file() and (curves := read_metrics(path).runs.get(identity.id)):
+            return curves
+    return {}
+
+
+def steps_of_run(run: Place) -> list[int]:
+    """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
+    # Imported late, because a manifest needs torch.
+    from megatron.checkpoint.manifest import MANIFEST, read_manifest
+    from megatron.checkpoint.pruning import leads_to, mark_of
+
+    steps = steps_up_to_latest(run)
+    latest = find_step_folder(run)
+    if latest is None or not (latest / MANIFEST).is_file():
+        return steps
+    last = read_manifest(latest).progress
+    identity = read_identity(run)
+    kept = identity.kept if identity else ()
+    leading = []
+    went_back_to = None
+    for step in steps:
+        folder = step_folder(run, step)
+        if (folder / MANIFEST).is_file():
+            progress = read_manifest(folder).progress
+            if not leads_to(progress, last):
+                continue
+            # Without stretches, run.json tells: going back keeps the step that it goes to, and all later ones.
+            if not progress.stretches and mark_of(folder) in kept and mark_of(latest) not in kept:
+                if went_back_to is not None:
+                    continue
+                went_back_to = step
+        leading.append(step)
+    return leading
 
 
 def checkpoints_in(save: str | None) -> set[tuple[str, object]]:

@@ -19,6 +19,7 @@ from megatron.messages import UserError
 from megatron.plan.length import in_steps
 from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
+from megatron.plan.resuming import check_before_launch
 from megatron.plan.search import propose_layout
 from megatron.plan.tuning import count_weights
 
@@ -78,6 +79,11 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
     kept = run.progress.global_batch if run.progress else None
     sized = kept or training.train_batch_size or training.train_micro_batch_size_per_gpu
     batch = plan_batch(training, config.parallel, world_size, kept) if sized else None
+    if batch and not missing:
+        try:
+            check_before_launch(run, batch.global_batch)
+        except UserError as error:
+            notes.append(f"training would be refused: {error}")
     correction = _try_custom_code(config, model)
     found: dict[str, Any] = {
         "config": config.to_flat(),

@@ -12,7 +12,6 @@ _SPIKE_DEVIATIONS = 10
 _OVERFIT_RISE = 0.01
 _STARVED_SHARE = 0.2
 _STARVED_RECORDS = 3
-_MASKED_SHARE = 0.9
 IDLE_LOAD = 0.1  # of an expert's even share
 _COLLAPSED_SHARE = 0.25
 _COLLAPSED_RECORDS = 3
@@ -35,7 +34,6 @@ class Alerts:
             "train/loss": self._spike,
             "valid/loss": self._overfitting,
             "train/data_wait_share": self._starvation,
-            "data/masked_share": self._masking,
             "experts/idle_share": self._collapse,
         }
         warnings = []
@@ -91,14 +89,6 @@ class Alerts:
         return (
             f"the {self._device} waits for data {statistics.fmean(self._waits):.0%} of the time. "
             "Raise `num_workers`, or move the datasets to a faster disk."
-        )
-
-    def _masking(self, step: int, share: float) -> str | None:
-        if share < _MASKED_SHARE:
-            return None if share < _MASKED_SHARE / 2 else ""
-        return (
-            f"{share:.0%} of the labels are masked, so few tokens teach the model anything. "
-            "Look at a batch with `deepy inspect`, and check that `seq_length` does not cut the responses off."
         )
 
     def _collapse(self, step: int, share: float) -> str | None:

@@ -25,20 +25,34 @@ Curves = dict[str, dict[int, float]]
 
 
 class MetricsWriter:
-    def __init__(self, folder: Path, run_id: str, start_step: int) -> None:
+    def __init__(self, folder: Path, run_id: str, start_step: int, save: str | None = None) -> None:
         self._path = folder / FILE_NAME
         self._run_id = run_id
-        self._opening = {"format": FORMAT, "start_step": start_step}
+        self._opening: dict[str, object] = {"format": FORMAT, "start_step": start_step}
+        if save:
+            self._opening["save"] = save
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         record = {"step": step, **finite, "run": self._run_id, "time": round(time.time(), 3), **self._opening}
+        self._append(json.dumps(record, allow_nan=False))
+        self._opening = {}
+
+    def take_over(self, folder: Path) -> None:
+        """Copy the run's records from the file in another folder, unless this one has begun."""
+        source = folder / FILE_NAME
+        if self._path.exists() or not source.is_file():
+            return
+        own = [line.strip() for line in _lines(source) if (_parse(line) or {}).get("run") == self._run_id]
+        if own:
+            self._append("\n".join(own))
+
+    def _append(self, lines: str) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
             size = file.seek(0, os.SEEK_END)
             torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + json.dumps(record, allow_nan=False).encode() + b"\n")
-        self._opening = {}
+            file.write(b"\n" * torn + lines.encode() + b"\n")
 
 
 @dataclass
@@ -47,6 +61,8 @@ class Metrics:
     unreadable_lines: list[int] = field(default_factory=list)
     starts: dict[str, int] = field(default_factory=dict)
     """The earliest step from which each run has set out."""
+    saves: dict[str, str] = field(default_factory=dict)
+    """Each run's `save`, where the file is not in that folder."""
 
 
 def read_metrics(path: Path) -> Metrics:
@@ -62,7 +78,10 @@ def read_metrics(path: Path) -> Metrics:
             raise UserError(f"{path}:{number} has format {record['format']!r}. Upgrade Deepy to read it.")
         curves = metrics.runs.setdefault(run := str(record.get("run", "")), {})
         if isinstance(start := record.get("start_step"), int | float):
-            curves.update(_until(curves, start))
+            # A start from step 0 writes that step's records again.
+            curves.update(_until(curves, start or -1))
+            if isinstance(record.get("save"), str):
+                metrics.saves[run] = record["save"]
             if isinstance(start, int):
                 metrics.starts[run] = min(metrics.starts.get(run, start), start)
         for name, value in record.items():

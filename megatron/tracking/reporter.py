@@ -14,7 +14,7 @@ from megatron.tracking.alerts import Alerts
 from megatron.tracking.comet_log import CometLog
 from megatron.tracking.console import ConsoleDisplay
 from megatron.tracking.histogram import Histogram
-from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
+from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter, read_metrics
 from megatron.tracking.tensorboard_log import TensorBoardLog
 from megatron.tracking.wandb_log import WandbLog
 
@@ -33,7 +33,9 @@ class Reporter:
         start_step: int,
         total_steps: int,
         settings: Mapping[str, Any],
+        own_folder: Path | None = None,
     ) -> None:
+        """Other runs may share `log_dir`, so the metrics also go to the run's `own_folder`."""
         self._config = config
         self._log_dir = log_dir
         self._run_id = re.sub(r"[^\w.-]", "_", run_id)  # it names a folder and a W&B run
@@ -41,11 +43,20 @@ class Reporter:
         self._total_steps = total_steps
         self._settings = settings
         self._alerts = Alerts(on_gpu=torch.cuda.is_available())
-        self._metrics = MetricsWriter(log_dir, run_id, start_step) if log_dir else None
+        self._id_in_records = run_id
+        self._own_folder = own_folder or log_dir
+        self._metrics: dict[Path, MetricsWriter] = {}
+        if self._own_folder:
+            self._metrics[self._own_folder] = MetricsWriter(self._own_folder, run_id, start_step)
+        if log_dir and own_folder and log_dir.resolve() != own_folder.resolve():
+            self._metrics[log_dir] = MetricsWriter(log_dir, run_id, start_step, settings.get("save"))
         self._boards: dict[str, TensorBoardLog | WandbLog | CometLog] = {}
         self._failed: set[str] = set()
 
     def __enter__(self) -> "Reporter":
+        if self._own_folder and self._log_dir and self._start_step:
+            with self._guard(FILE_NAME):
+                self._metrics[self._own_folder].take_over(self._log_dir)
         chosen = self._config.tensorboard_dir
         if folder := Path(chosen) if chosen else self._log_dir and self._log_dir / "tensorboard":
             with self._guard("TensorBoard"):
@@ -69,6 +80,17 @@ class Reporter:
                 else:
                     board.close()
 
+    def recall(self, with_validation: bool) -> None:
+        """Show the alerts the losses from before this start."""
+        if not (self._own_folder and (path := self._own_folder / FILE_NAME).is_file()):
+            return
+        with self._guard(FILE_NAME):
+            curves = read_metrics(path).runs.get(self._id_in_records, {})
+            names = ("train/loss", "valid/loss") if with_validation else ("train/loss",)
+            losses = {name: curves.get(name, {}) for name in names}
+            for step in sorted({step for curve in losses.values() for step in curve if step <= self._start_step}):
+                self._alerts.check(step, {name: curve[step] for name, curve in losses.items() if step in curve})
+
     def advance(self, step: int) -> None:
         """Move the progress bar and the time left. Cheap enough for every step."""
         with self._guard("the console"):
@@ -76,9 +98,9 @@ class Reporter:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         values = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
-        if self._metrics:
+        for writer in self._metrics.values():
             with self._guard(FILE_NAME):
-                self._metrics.record(step, values)
+                writer.record(step, values)
         for name, board in self._boards.items():
             with self._guard(name):
                 board.record(step, values)

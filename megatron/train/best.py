@@ -5,37 +5,62 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from megatron.checkpoint.best import BEST_FILE, Best, read_best, write_best
+from megatron.checkpoint.bucket_reader import BucketCheckpoint
+from megatron.checkpoint.manifest import MANIFEST
+from megatron.checkpoint.pruning import best_folder
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import StoredModel
 from megatron.config.training import CheckpointConfig
+from megatron.engine.engine import Engine
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
-from megatron.storage.place import place
+from megatron.storage.place import BucketError, BucketPath, Place, place
+from megatron.train.saver import Saver
 
 
 class BestKeeper:
     """All ranks make the same calls."""
 
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        step: int,
-        comparable: bool,
-        ranks: HostGroup,
-        deliver: Callable[[Callable[[], None]], None],
-    ) -> None:
-        """`comparable` is false where validation reads other samples than before."""
-        self._deliver = deliver
-        self._metric = config.keep_best_checkpoint if config.save else None
-        self._run, self._writes = place(config.save or ""), ranks.rank == 0
-        self._best = read_best(self._run) if config.save else None
-        if not (self._metric and (best := self._best)):
+    def __init__(self, config: CheckpointConfig, resumed: StoredModel | None, measured: str, ranks: HostGroup) -> None:
+        """`resumed` is the run's own checkpoint. `measured` stands for how this start measures its metrics."""
+        self.metric = config.keep_best_checkpoint if config.save else None
+        self._run = place(config.save or "")
+        self._resumed = resumed
+        self._measured = measured
+        self._ranks = ranks
+        self._best = read_best(self._run) if self.metric and resumed else None
+        self.outdated: Place | None = None
+        """The best checkpoint, if its value was measured in another way than the values to come."""
+        if self._best is None:
             return
-        if best.metric != self._metric or best.step > step or not (comparable or best.metric.startswith("eval/")):
-            notice(f"{BEST_FILE} names step {best.step}, which this run cannot be compared with. It will be replaced.")
+        folder = best_folder(self._run, self._best)
+        if not (folder / MANIFEST).is_file():
+            self._best = None
+        elif (self._best.metric, self._best.measured) != (self.metric, measured):
+            self.outdated = folder
+
+    def measure_again(self, engine: Engine, saver: Saver, measure: Callable[[], Mapping[str, float]]) -> None:
+        """Gives an outdated best a value that can be compared. The engine holds its weights meanwhile."""
+        if self.outdated is None:
+            return
+        assert self._best and self._resumed and self.metric
+        best = self._best
+        value = math.nan
+        if not self._ranks.any(not _try_weights(engine, self.outdated))[0]:
+            value = measure().get(self.metric, math.nan)
+        engine.hold_weights(self._resumed)
+        if math.isfinite(value):
+            notice(f"the best checkpoint, of step {best.step}, has {self.metric} {value:.4g} as this run measures it.")
+            self._keep(Best(step=best.step, metric=self.metric, value=value, stretch=best.stretch), saver)
+        else:
+            notice(
+                f"{self.outdated} cannot be measured by this run. It is kept, and {BEST_FILE} will name a later one."
+            )
             self._best = None
 
     def is_beaten(self, values: Mapping[str, float], rising: set[str]) -> bool:
         """`rising` names the scores of which more is better."""
-        if not (metric := self._metric):
+        if not (metric := self.metric):
             return False
         if metric not in values:
             if alike := [name for name in values if name.partition("/")[0] == metric.partition("/")[0]]:
@@ -44,8 +69,22 @@ class BestKeeper:
         sign = 1 if metric in rising or metric.endswith(("/accuracy", "/margin", "/chosen_reward")) else -1
         return math.isfinite(values[metric]) and (not self._best or sign * values[metric] > sign * self._best.value)
 
-    def record(self, step: int, values: Mapping[str, float]) -> None:
-        assert self._metric
-        self._best = Best(step=step, metric=self._metric, value=values[self._metric])
-        if self._writes:
-            self._deliver(partial(write_best, self._run, self._best))
+    def record(self, step: int, values: Mapping[str, float], stretch: str | None, saver: Saver) -> None:
+        assert self.metric
+        self._keep(Best(step=step, metric=self.metric, value=values[self.metric], stretch=stretch), saver)
+
+    def _keep(self, best: Best, saver: Saver) -> None:
+        self._best = best.model_copy(update={"measured": self._measured})
+        if self._ranks.rank == 0:
+            saver.deliver(partial(write_best, self._run, self._best))
+
+
+def _try_weights(engine: Engine, folder: Place) -> bool:
+    try:
+        stored = BucketCheckpoint(folder) if isinstance(folder, BucketPath) else DeepyCheckpoint(folder)
+        engine.hold_weights(stored)
+    except BucketError:
+        raise
+    except UserError:  # it is damaged, or from before the vocabulary grew
+        return False
+    return True

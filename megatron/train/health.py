@@ -1,52 +1,196 @@
-"""Tells whether the weights have diverged, so that they never take the place of sound ones."""
+"""Tells whether the weights have got worse, so that they never take the place of sound ones.
+
+The training loss is compared with the lowest that the run has had. A *rise* beyond its noise only keeps one more
+checkpoint. A *collapse* fails the run, so it must also show on the very batches that had that lowest loss: a stretch of
+harder data is no collapse.
+"""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
+from megatron.checkpoint.stored import Progress
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine, StepResult
-from megatron.engine.objectives import Terms
+from megatron.engine.objectives import CustomObjective, NextToken, Terms
+from megatron.messages import UserError
 
 # Diverged weights have this many times the loss of a blind guess, or of the weights that the run started with.
 DIVERGED_FACTOR = 2
+# Steps in a mean. The short one follows a sudden rise, and the long one shows a slow rise in a noisy loss.
+_SHORT_WINDOW = 10
+_LONG_WINDOW = 100
+_FEWEST_NOISE_STEPS = 30
+_RISE_SHARE = 0.05
+_LEAST_RISE = 0.02
+# The lowest of many means lies about half as many standard errors below the true one.
+_RISE_DEVIATIONS = 7
+_COLLAPSE_SHARE = 0.5
+_COLLAPSE_SHARE_OF_GAIN = 0.25
+_LEAST_COLLAPSE = 0.1
+
+ReadSteps = Callable[[int, int], list[list[Batch]]]
+"""This rank's micro-batches of as many steps as the second argument, which end at the position in the first."""
+
+
+class Low(BaseModel):
+    """The mean loss of some steps in a row."""
+
+    loss: float
+    steps: int
+    end: int
+    """The samples that the run had read after them."""
+    noise: float = 0.0
+    """The standard deviation of one step's loss at that time."""
+
+    def is_exceeded_by(self, loss: float, steps: int) -> bool:
+        """`loss` is a mean over `steps` steps."""
+        chance = _RISE_DEVIATIONS * self.noise / math.sqrt(steps)
+        return loss > self.loss + max(_RISE_SHARE * abs(self.loss), _LEAST_RISE, chance)
+
+
+class LossHistory(BaseModel):
+    """Checkpoints hold this, so that a resumed run judges as an unbroken one does."""
+
+    recent: list[float] = []
+    first: Low | None = None
+    lows: dict[int, Low] = {}
+    """By the length of the window."""
+
+    def add(self, loss: float, end: int) -> None:
+        self.recent = [*self.recent[1 - _LONG_WINDOW :], loss]
+        if self.first is None:
+            self.first = Low(loss=loss, steps=1, end=end)
+        for window in (_SHORT_WINDOW, _LONG_WINDOW):
+            if len(self.recent) < window:
+                continue
+            mean = self.mean(window)
+            if window not in self.lows or mean < self.lows[window].loss:
+                self.lows[window] = Low(loss=mean, steps=window, end=end, noise=self._noise(window))
+
+    def mean(self, window: int) -> float:
+        return statistics.fmean(self.recent[-window:])
+
+    def has_risen(self, present: float) -> bool:
+        """`present` is the loss of the latest weights on one step's samples."""
+        return any(
+            low.is_exceeded_by(self.mean(window), window) or low.is_exceeded_by(present, 1)
+            for window, low in self.lows.items()
+        )
+
+    def suspected_collapse(self, present: float) -> tuple[Low, float] | None:
+        """The lowest loss so far, and the bound above it that the loss seems to have passed."""
+        if self.first is None:
+            return None
+        lowest = min(self.first, self.lows.get(_SHORT_WINDOW, self.first), key=lambda low: low.loss)
+        gain = self.first.loss - lowest.loss
+        bound = lowest.loss + max(_COLLAPSE_SHARE * abs(lowest.loss), _COLLAPSE_SHARE_OF_GAIN * gain, _LEAST_COLLAPSE)
+        lately = statistics.fmean([*self.recent[1:][-_SHORT_WINDOW:], present])
+        if present > bound and (lately > bound or self.has_risen(present)):
+            return lowest, bound
+        return None
+
+    def _noise(self, window: int) -> float:
+        losses = self.recent[-max(window, _FEWEST_NOISE_STEPS) :]
+        # Second differences leave out a steady fall. Each has six times the variance of one step.
+        triples = zip(losses, losses[1:], losses[2:], strict=False)
+        return math.sqrt(statistics.fmean((a - 2 * b + c) ** 2 for a, b, c in triples) / 6)
 
 
 class Health:
     """All ranks make the same calls."""
 
-    def __init__(self, engine: Engine, diverged: bool, predicts_tokens: bool) -> None:
-        """Unless the run `predicts_tokens`, its loss may rightly grow, and need only stay finite."""
-        self._engine, self._factor = engine, DIVERGED_FACTOR if predicts_tokens else math.inf
-        self.diverged = diverged
-        self._loss: float | None = None
-        self._batch: Batch | None = None
-        self._first_loss_part: Tensor | None = torch.zeros((), device=engine.device) if diverged else None
+    def __init__(self, engine: Engine, progress: Progress | None, remembers: bool, read_steps: ReadSteps) -> None:
+        """Unless it `remembers`, the losses before the checkpoint were of something else."""
+        self._engine = engine
+        self._read_steps = read_steps
+        self.diverged = bool(progress and progress.diverged)
+        self.risen = bool(progress and progress.risen)
+        self.history = LossHistory()
+        if progress and progress.losses and remembers:
+            self.history = LossHistory.model_validate(progress.losses)
+        self._began_diverged = self.diverged
+        self._evidence = ""
+        self._batches: Sequence[Batch] = ()
+        self._unexamined = False
+        # They stay on the device, so that no step waits for its loss.
+        self._pending: list[tuple[StepResult, int]] = []
 
-    def note(self, batches: Sequence[Batch], result: StepResult) -> None:
-        self._batch = next((batch for batch in batches if batch.loss_weights.any()), self._batch or batches[0])
-        if self._first_loss_part is None:
-            self._first_loss_part = result.loss_part
+    def note(self, batches: Sequence[Batch], result: StepResult, samples_consumed: int) -> None:
+        if not self._batches or any(batch.loss_weights.any() for batch in batches):
+            self._batches = batches
+        self._unexamined = True
+        self._pending.append((result, samples_consumed))
+        if len(self._pending) == _LONG_WINDOW:
+            self._collect()
 
     def examine(self) -> None:
-        """Tries the weights on a recent micro-batch. A step's own loss is that of the weights before its update."""
-        if self._batch is None or self._first_loss_part is None:
+        """Tries the weights on the last step's samples. A step's own loss is that of the weights before its update."""
+        if not self._unexamined:
             return
-        mesh = self._engine.mesh
-        totals = torch.zeros(3, dtype=torch.float64, device=self._engine.device)
-        totals[2] = self._first_loss_part
-
-        def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
-            totals[:2] += torch.stack([(terms["loss"] * weights).sum(), weights.sum()])
-
-        self._engine.eval_step([self._batch], add)
-        loss_sum, counted, first_loss = mesh.world.sum_(totals).tolist()
-        guess = math.log(self._engine.model.config.vocab_rows)
-        self._loss = loss = loss_sum / max(counted, 1)
-        self.diverged = not math.isfinite(loss) or loss > self._factor * max(guess, first_loss)
+        self._unexamined = False
+        self._collect()
+        history = self.history
+        loss = self._loss_on([self._batches])
+        self._evidence = f": their loss is {loss:.4g}"
+        self.diverged = not math.isfinite(loss) or loss > self._ceiling()
+        if isinstance(self._engine.objective, CustomObjective):
+            # It is only ever called to train, since it may count its calls. `loss` is the cross-entropy.
+            self.risen = bool(history.recent) and history.has_risen(history.recent[-1])
+            return
+        self.risen = history.has_risen(loss)
+        if math.isfinite(loss) and (suspicion := history.suspected_collapse(loss)):
+            lowest, bound = suspicion
+            again = self._loss_again(lowest)
+            if not math.isnan(again):
+                self.diverged = again > bound or again > self._ceiling()
+                self._evidence = f": their loss is {again:.4g} on samples where the run's was {lowest.loss:.4g}"
 
     def describe(self, step: int) -> str:
-        evidence = "" if self._loss is None else f": their loss is {self._loss:.4g}"
-        return f"the weights of step {step} have diverged{evidence}."
+        return f"the weights of step {step} have diverged{self._evidence}."
+
+    def _ceiling(self) -> float:
+        if not isinstance(self._engine.objective, NextToken):
+            return math.inf
+        guess = math.log(self._engine.model.config.vocab_rows)
+        if self._began_diverged or self.history.first is None:
+            return DIVERGED_FACTOR * guess
+        return DIVERGED_FACTOR * max(guess, self.history.first.loss)
+
+    def _collect(self) -> None:
+        if not self._pending:
+            return
+        # [2, steps]: the parts of each step's loss, and what it counted.
+        parts = torch.stack([result.loss_part.double() for result, _ in self._pending])
+        counts = torch.stack([result.counted.double() for result, _ in self._pending])
+        losses, counted = self._engine.mesh.world.sum_(torch.stack([parts, counts])).tolist()
+        for loss, count, (_, end) in zip(losses, counted, self._pending, strict=True):
+            if count and math.isfinite(loss):
+                self.history.add(loss, end)
+        self._pending.clear()
+
+    def _loss_again(self, low: Low) -> float:
+        """NaN if some rank can no longer read those samples."""
+        try:
+            steps = self._read_steps(low.end, low.steps)
+        except UserError:
+            steps = []
+        failures = torch.tensor(0.0 if steps else 1.0, device=self._engine.device)
+        if self._engine.mesh.world.sum_(failures).item():
+            return math.nan
+        return self._loss_on(steps)
+
+    def _loss_on(self, steps: Iterable[Sequence[Batch]]) -> float:
+        totals = torch.zeros(2, dtype=torch.float64, device=self._engine.device)
+
+        def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
+            totals.add_(torch.stack([(terms["loss"] * weights).sum(), weights.sum()]))
+
+        for batches in steps:
+            self._engine.eval_step(batches, add)
+        loss_sum, counted = self._engine.mesh.world.sum_(totals).tolist()
+        return loss_sum / max(counted, 1)

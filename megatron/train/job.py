@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
@@ -9,6 +10,7 @@ from megatron.config.loading import Settings
 from megatron.config.root import check_trainable
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.plan.resolve import ResolvedRun, resolve_run
+from megatron.plan.resuming import check_before_launch
 from megatron.plan.settings import settings_for
 from megatron.train.allocator import align_tensors_to_pages
 
@@ -21,7 +23,7 @@ def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str |
         return run_as_rank(rank, lambda rank: _train(*_resolve(read()), rank))
     settings, run = _resolve(read())
     world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
-    _plan(run, world_size)
+    check_before_launch(run, _plan(run, world_size).global_batch)
     argv = [f"./{name}" if name.startswith("-") else name for name in configs]
     argv += [f"--set={override}" for override in overrides] + ([f"--conf_dir={conf_dir}"] if conf_dir else [])
     return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
@@ -42,10 +44,15 @@ def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
     _plan(run, rank.world_size)
     # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
     from megatron.train.device import leaving_no_trace
-    from megatron.train.wiring import holding_save_folder, train_on_rank
+    from megatron.train.wiring import holding_save_folder, meet_ranks, new_save_folder, train_on_rank
 
-    with leaving_no_trace() if rank.world_size == 1 else nullcontext(), holding_save_folder(run.config, rank) as store:
-        if run.is_outdated:  # the run's last attempt was still saving
-            settings, run = _resolve(settings)
-        train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)
+    with leaving_no_trace() if rank.world_size == 1 else nullcontext():
+        store = meet_ranks(run.config, rank)
+        if "save" not in settings.values and "save" not in settings.unset:
+            values = {**settings.values, "save": new_save_folder(store, rank)}
+            settings, run = _resolve(replace(settings, values=values))
+        with holding_save_folder(run.config, rank, store):
+            if run.is_outdated:  # the run's last attempt was still saving
+                settings, run = _resolve(settings)
+            train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)
     return 0

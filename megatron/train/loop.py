@@ -1,6 +1,7 @@
 """The training loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from megatron.engine.engine import Engine
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
+from megatron.plan.rates import Rates
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
 from megatron.train.best import BestKeeper
@@ -23,10 +25,12 @@ from megatron.train.health import Health
 from megatron.train.insight import Insight
 from megatron.train.meter import Meter
 from megatron.train.profiler import StepProfiler
-from megatron.train.rates import Rates
 from megatron.train.saver import Saver, is_save_step
 from megatron.train.task_scores import TaskScores
 from megatron.train.validation import Validation
+
+# The shortest and the longest wait for `autosave`.
+AUTOSAVE_SECONDS = (60.0, 1800.0)
 
 
 class Halt(Exception):
@@ -34,6 +38,22 @@ class Halt(Exception):
 
     def __init__(self, problem: str | None = None) -> None:
         self.problem = problem
+
+
+class AutosaveClock:
+    """Each wait is as long as the training before it, so a short run loses little and a long one seldom saves."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._saved = self._started
+
+    def is_due(self) -> bool:
+        shortest, longest = AUTOSAVE_SECONDS
+        wait = min(max(self._saved - self._started, shortest), longest)
+        return time.monotonic() - self._saved >= wait
+
+    def note_save(self) -> None:
+        self._saved = time.monotonic()
 
 
 @dataclass
@@ -64,10 +84,16 @@ class Trainer:
     skipped_steps: int
     unevaluated: bool
     """Whether this step's validation, scores or test are still to come."""
+    resumed: Progress | None
+    """That of the run's own checkpoint, if it goes on from one."""
+    stretches: Sequence[tuple[int, str]]
+    began_from: Mapping[str, str] | None
     nonfinite_streak: int = 0
     _recorded_step: int = field(init=False)
+    _clock: AutosaveClock = field(init=False, default_factory=AutosaveClock)
 
-    def run(self, loader: Iterator[StepData]) -> None:
+    def run(self, loader: Iterator[StepData], way_on: str) -> None:
+        """`way_on` tells the user how to go on after a stop."""
         first_step, last_step = self.step, self.splits.train_iters
         self._recorded_step = first_step
         try:
@@ -79,15 +105,17 @@ class Trainer:
             self.saver.wait()
             if halt.problem:
                 raise UserError(f"{halt.problem}\n{self.saver.whereabouts(self.step)}") from None
-            self.say(f"stopped after step {self.step} of {last_step}; the same command goes on from there")
+            self.say(f"stopped after step {self.step} of {last_step}; {way_on}")
 
     def _train(self, loader: Iterator[StepData]) -> None:
         training, last_step = self.config.training, self.splits.train_iters
+        with self.meter.paused():
+            self.best.measure_again(self.engine, self.saver, self._measure_for_best)
         if self.step == 0:
             self.unevaluated = training.eval_at_start
             with self.meter.paused():
                 self.insight.graph()
-            if is_save_step(self.config.checkpoint, 0):
+            if is_save_step(self.config.checkpoint, 0) and not self.resumed:
                 self._save()
         self._evaluate()
         while self.step < last_step:
@@ -104,11 +132,22 @@ class Trainer:
                     "None of them changed the weights.\nLook at their batches with `deepy inspect`, or go back to an "
                     "earlier checkpoint with `iteration`, and set `skip_steps` or a lower learning rate."
                 )
+            exits = training.exit_interval and self.step % training.exit_interval == 0 and not last
             if last or self.saver.is_due(self.step, self.ranks):
                 self._save(last)
+            elif not exits and self._autosave_is_due():
+                self._save(temporary=True)
             self._evaluate()
-            if training.exit_interval and self.step % training.exit_interval == 0 and not last:
+            if exits:
                 raise Halt
+
+    def _autosave_is_due(self) -> bool:
+        keys = self.config.checkpoint
+        if not (keys.save and keys.autosave) or keys.checkpoint_minutes:
+            return False
+        # Training never waits for an earlier save on this one's account.
+        due, busy = self.ranks.any(self._clock.is_due(), self.saver.is_busy)
+        return due and not busy
 
     def _fetch(self, loader: Iterator[StepData], what: str) -> StepData:
         """The next batches, unless some rank is asked to stop or cannot read its own."""
@@ -138,7 +177,7 @@ class Trainer:
         self.meter.add(result, data.counts)
         if result.routed:
             self.expert_load.add(result.routed)
-        self.health.note(batches, result)
+        self.health.note(batches, result, self.samples_consumed)
         if self.reporter:
             self.reporter.advance(self.step)
         if result.applied:
@@ -221,28 +260,41 @@ class Trainer:
         self.beat(f"scoring step {self.step}")
         return self.ranks.any(self.stop.requested)[0]
 
+    def _measure_for_best(self) -> Mapping[str, float]:
+        if self.scores and str(self.best.metric).startswith("eval/"):
+            if (scores := self.scores.measure(self._must_stop_scoring)) is None:
+                raise Halt
+            return scores
+        if self.splits.valid is None:
+            return {}
+        return self.validation.measure(self.splits.valid, "valid", 0, self._fetch)
+
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
         try:
             if not self.best.is_beaten(values, self.scores.rising if self.scores else set()):
                 return
         except UserError as error:
             raise Halt(str(error)) from None
+        if self.resumed and self.resumed.step == self.step:
+            self.best.record(self.step, values, self.resumed.stretch, self.saver)
+            return
         self._save()
         with self.meter.paused():
             if self.saver.has_saved(self.step):
-                self.best.record(self.step, values)
+                self.best.record(self.step, values, self.stretches[-1][1], self.saver)
 
     def _record(self, values: Mapping[str, float]) -> None:
         if self.reporter and values:
             self.reporter.record(self.step, values)
 
-    def _save(self, last: bool = False) -> None:
+    def _save(self, last: bool = False, temporary: bool = False) -> None:
         self.beat(f"saving step {self.step}")
         with self.meter.paused():
             self.health.examine()
             self.saver.mark_evaluation(self.step, due=self.unevaluated)
             # Weights that pass for sound in a streak may still be its cause, so no earlier checkpoint makes way.
-            self.saver.save(self._progress(), last, prune=self.health.diverged or not self.nonfinite_streak)
+            self.saver.save(self._progress(temporary), last, prune=self.health.diverged or not self.nonfinite_streak)
+        self._clock.note_save()
         if last:
             self._fail_if_diverged()
         elif self.health.diverged:
@@ -252,7 +304,7 @@ class Trainer:
         if self.health.diverged:
             raise UserError(f"{self.health.describe(self.step)}\n{self.saver.way_back(self.step)}")
 
-    def _progress(self) -> Progress:
+    def _progress(self, temporary: bool) -> Progress:
         return Progress(
             step=self.step,
             samples_consumed=self.samples_consumed,
@@ -263,9 +315,15 @@ class Trainer:
             loss_scaler=self.engine.loss_scaler,
             train_iters=self.splits.train_iters,
             warmup=self.rates.schedule.warmup,
+            schedule_pace=self.rates.pace,
             validation=self.splits.validation_fingerprint,
             diverged=self.health.diverged,
             expert_choices=self.engine.balancer.last_choices if self.engine.balancer else None,
+            risen=self.health.risen,
+            losses=self.health.history.model_dump(mode="json"),
+            temporary=temporary,
+            stretches=self.stretches,
+            began_from=self.began_from,
         )
 
 

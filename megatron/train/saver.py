@@ -98,7 +98,7 @@ class Saver:
             return
         run, keep_last = place(self._config.save), self._config.keep_last_n_checkpoints
         background = self._config.checkpoint_in_background and not last
-        fragments = self._state.fragments(with_optimizer=not self._config.no_save_optim)
+        fragments = self._state.fragments(with_optimizer=progress.temporary or not self._config.no_save_optim)
         if background:
             fragments = [fragment.snapshot() for fragment in fragments]
 
@@ -119,9 +119,11 @@ class Saver:
             self._saved_step = progress.step
             # While an errand is owed, `best.json` may not yet name a checkpoint that has to stay.
             owing = run_errands() is not None
-            if prune and keep_last and self._ranks.rank == 0 and not owing:
+            if prune and self._ranks.rank == 0 and not owing:
                 with suppress(BucketError):  # the next save prunes these too
                     pruning.prune(run, progress.step, keep_last, self._config.extra_save_iters or (), self._kept)
+                    if self._bucket and self._bucket.is_copy:  # the copy keeps all but the temporary ones
+                        pruning.prune(self._bucket.folder, progress.step, None, (), self._kept)
             self._say(f"saved {folders}")
 
         if background:
@@ -166,6 +168,10 @@ class Saver:
                 return error
             self._errands.popleft()
         return None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
         if self._pending is not None:

@@ -48,9 +48,11 @@ def start_engine(
     if run.stored is None:
         weights = drawn_ahead(start, model.shard_specs())
         return Engine(model, weights, config.optimizer, config.parallel, plan, device, reference)
-    _verify_together(run.stored, ranks, everything=run.progress is not None and not config.checkpoint.no_load_optim)
+    # A restart of a run that has dropped its optimizer's state must not drop it again.
+    was_dropped = run.resuming and run.stored.settings.get("no_load_optim")
+    with_optimizer = run.progress is not None and bool(was_dropped or not config.checkpoint.no_load_optim)
+    _verify_together(run.stored, ranks, everything=with_optimizer)
     engine = Engine(model, start, config.optimizer, config.parallel, plan, device, reference)
-    with_optimizer = run.progress is not None and not config.checkpoint.no_load_optim
     if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
         notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
         with_optimizer = False

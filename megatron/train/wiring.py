@@ -1,45 +1,55 @@
 """Builds one rank's trainer from the config, and runs it."""
 
+import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.checkpoint.generation_config import generation_of_run
-from megatron.checkpoint.pruning import marks_from
+from megatron.checkpoint.pruning import last_sound_step, mark_of, marks_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.paths import is_url
 from megatron.config.root import RunConfig
+from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
 from megatron.engine.zero_internals import check_version
 from megatron.infer.defaults import ModelDefaults
 from megatron.launch import RankInfo
+from megatron.launch.failures import REPORT_VARIABLE
 from megatron.launch.meeting import from_first_rank, meet
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
+from megatron.plan.beginning import beginning_of, describe_load
+from megatron.plan.continuation import has_same_training_loss, measuring_digest
+from megatron.plan.rates import plan_rates
 from megatron.plan.reading import splits_of_run
 from megatron.plan.resolve import ResolvedRun
+from megatron.plan.resuming import check_resume, describe_finished, goes_back, is_unevaluated
 from megatron.plan.run_bucket import RunBucket, folder_on_disk
 from megatron.plan.save_folder import (
     RunIdentity,
     claimed,
-    evaluation_marker,
     new_identity,
     read_identity,
     write_identity,
 )
 from megatron.signals import StopRequest
 from megatron.storage.lease import leased
-from megatron.storage.place import place
+from megatron.storage.place import Place, place
 from megatron.tracking.reporter import Reporter
 from megatron.train.allocator import keeping_freed_memory
 from megatron.train.best import BestKeeper
@@ -52,21 +62,29 @@ from megatron.train.meter import build_meter
 from megatron.train.out_of_memory import explaining_out_of_memory
 from megatron.train.precomputed import with_checked_reference
 from megatron.train.profiler import StepProfiler
-from megatron.train.rates import plan_rates
 from megatron.train.saver import Saver, make_up_for_copy
 from megatron.train.start import describe_run, rehearse_worst_case, start_engine
 from megatron.train.task_scores import TaskScores
 from megatron.train.validation import Validation
 
 
+def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
+    return meet(rank, _timeout(config))
+
+
+def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
+    """For a config that names none. It is another at each start, so that no run is taken for this one."""
+    folder = from_first_rank(store, rank, f"runs/{new_identity().id}")
+    notice(f"`save` is not set, so the checkpoints go to {folder}. With `save: null`, none are kept.")
+    return folder
+
+
 @contextmanager
-def holding_save_folder(config: RunConfig, rank: RankInfo) -> Iterator[dist.Store]:
-    """Meets the other ranks. None goes on until rank 0 has the lock, so that all see the same checkpoints."""
-    store, problem = meet(rank, _timeout(config)), ""
+def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) -> Iterator[None]:
+    """No rank goes on until rank 0 has the lock, so that all see the same checkpoints."""
+    problem = ""
     with ExitStack() as stack:
-        if not config.checkpoint.save:
-            notice("`save` is not set, so this run keeps no checkpoint.")
-        elif rank.rank == 0:
+        if config.checkpoint.save and rank.rank == 0:
             try:
                 if not is_url(config.checkpoint.save):
                     stack.enter_context(claimed(Path(config.checkpoint.save)))
@@ -77,7 +95,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo) -> Iterator[dist.Stor
                 problem = str(error)
         if problem := from_first_rank(store, rank, problem):
             raise UserError(problem)
-        yield store
+        yield
         if rank.rank == 0:
             make_up_for_copy(config.checkpoint)
 
@@ -92,12 +110,9 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
     with ExitStack() as stack:
         # Before the ranks join, because tokenising can take longer than any timeout between them.
         splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch)
-        if run.progress and run.stored and _is_finished(run, run.progress.step, splits.train_iters):
-            notice(
-                f"nothing is left to train: {run.stored.source} is at step {run.progress.step} of "
-                f"{splits.train_iters}. To go on, raise `train_iters`; to start over from its weights, give it as "
-                "`load` with `finetune: true` and a new `save`."
-            )
+        check_resume(run, splits.train_iters)
+        if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
+            notice(describe_finished(run, splits.train_iters))
             return
         if run.progress and run.progress.validation not in (None, splits.validation_fingerprint) and splits.valid:
             notice(
@@ -118,10 +133,15 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
         trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, store, device)
         if device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
-        trainer.run(loader)
+        # Deepy's own launchers take Ctrl-C themselves, and interrupt a rank only to end it.
+        if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
+            stack.enter_context(trainer.stop.taking_ctrl_c())
+        trainer.run(loader, _way_on(settings, config))
         trainer.profiler.finish()
         # Rank 0 holds the store and the watchdog's links, so it must not leave first.
         trainer.ranks.any(False)
+    if trainer.stop.interrupted:
+        raise KeyboardInterrupt  # a script or a sweep must not go on to its next run
 
 
 def _timeout(config: RunConfig) -> timedelta:
@@ -130,12 +150,15 @@ def _timeout(config: RunConfig) -> timedelta:
 
 
 def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
-    return step > last_step or (step == last_step and not _is_unevaluated(run))
+    return step > last_step or (step == last_step and not is_unevaluated(run))
 
 
-def _is_unevaluated(run: ResolvedRun) -> bool:
-    save = run.config.checkpoint.save
-    return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).is_file())
+def _way_on(settings: Settings, config: RunConfig) -> str:
+    if not config.checkpoint.save:
+        return "nothing is saved, as `save: null` asks"
+    if "save" not in settings.origins:
+        return f"to go on from there, add: --set save={config.checkpoint.save}"
+    return "the same command goes on from there"
 
 
 def _build_trainer(
@@ -163,8 +186,13 @@ def _build_trainer(
     engine = start_engine(config, run, plan, mesh, ranks, device)
     config = with_checked_reference(config, run, splits, engine, plan, ranks)
     log_dir = folder_on_disk(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
-    identity = _settle_identity(run) if rank.rank == 0 else None
+    resumed = run.stored if run.resuming else None
+    best = BestKeeper(config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks)
+    same_loss = bool(run.stored and run.progress and has_same_training_loss(run.config, run.stored))
+    identity = _settle_identity(run, best.outdated, same_loss) if rank.rank == 0 else None
     reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits)) if identity else None
+    if reporter and run.progress and run.resuming and same_loss:
+        reporter.recall(with_validation=run.progress.validation == splits.validation_fingerprint)
     say: Callable[[str], None] = reporter.say if reporter else lambda text: None
     for line in describe_run(config, engine, plan):
         say(line)
@@ -177,24 +205,26 @@ def _build_trainer(
         generation = generation_of_run(run.origin, config.to_flat(), rows, run.tokenizer)
         defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, rows)
         scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
-    comparable = not run.progress or run.progress.validation in (None, splits.validation_fingerprint)
     watchdog.beat("the worst-case batch")
     if rehearse_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin)
-    kept = identity.kept if identity else ()
+    kept = (*identity.kept, *identity.spared) if identity else ()
     saver = Saver(config.checkpoint, engine.state, description, kept, HostGroup(timeout), say)
     stack.enter_context(saver)
+    rates = plan_rates(config, splits.train_iters, run.stored if run.progress else None)
+    if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:
+        notice(f"`warmup_iters` is {rates.warmup_steps:g}, so the run ends at step {rates.train_iters} as it warms up.")
     return Trainer(
         config=config,
         plan=plan,
         splits=splits,
-        rates=plan_rates(config, splits.train_iters, run.stored if run.progress else None),
+        rates=rates,
         engine=engine,
         validation=Validation(engine, config, plan, run.tokenizer),
         scores=scores,
-        best=BestKeeper(config.checkpoint, step if run.resuming else -1, comparable, ranks, saver.deliver),
-        health=Health(engine, bool(run.progress and run.progress.diverged), config.optimizer.train_impl == "normal"),
+        best=best,
+        health=Health(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
         saver=saver,
         insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
@@ -208,11 +238,32 @@ def _build_trainer(
         step=step,
         samples_consumed=run.samples_consumed,
         skipped_steps=run.progress.skipped_steps if run.progress else 0,
-        unevaluated=_is_unevaluated(run),
+        unevaluated=is_unevaluated(run),
+        resumed=run.progress if run.resuming else None,
+        stretches=ranks.gather(_stretches(run) if rank.rank == 0 else None)[0],
+        began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint),
     )
 
 
-def _settle_identity(run: ResolvedRun) -> RunIdentity:
+def _read_steps(splits: Splits, plan: BatchPlan, data_rank: int, end: int, steps: int) -> list[list[Batch]]:
+    start = max(end - steps * plan.global_batch, 0)
+    with step_loader(splits.train, start, plan, data_rank, num_workers=0, pin_memory=False) as loader:
+        return [data.batches for data in islice(loader, steps)]
+
+
+def _stretches(run: ResolvedRun) -> list[tuple[int, str]]:
+    """Those of the checkpoint, and a new one unless this start goes on from the end of the last."""
+    if run.progress is None:
+        return [(0, secrets.token_hex(6))]
+    stretches = list(run.progress.stretches)
+    save = run.config.checkpoint.save
+    is_at_the_end = save and run.resuming and max(saved_steps(place(save)), default=0) <= run.progress.step
+    if not (stretches and is_at_the_end) or goes_back(run):
+        stretches.append((run.progress.step, secrets.token_hex(6)))
+    return stretches
+
+
+def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: bool) -> RunIdentity:
     checkpoint = run.config.checkpoint
     if not checkpoint.save:
         return new_identity()
@@ -222,8 +273,15 @@ def _settle_identity(run: ResolvedRun) -> RunIdentity:
         fresh = new_identity(None if run.resuming else checkpoint.iteration)
         # An attempt that died before its first save was still this run.
         identity = replace(fresh, id=identity.id) if identity else fresh
-    if run.resuming and run.progress and run.progress.step == checkpoint.iteration:
-        identity = replace(identity, kept=tuple(sorted({*identity.kept, *marks_from(save, run.progress.step)})))
+    if run.resuming and run.progress:
+        step = run.progress.step
+        if goes_back(run):
+            identity = replace(identity, kept=tuple(sorted({*identity.kept, *marks_from(save, step)})))
+        # A loss that is measured in another way cannot show that these have been bettered.
+        spared = [outdated_best] if outdated_best else []
+        if not same_loss and (sound := last_sound_step(save, step)) not in (None, step):
+            spared.append(step_folder(save, sound or 0))
+        identity = replace(identity, spared=tuple(sorted({*identity.spared, *map(mark_of, spared)})))
     if identity != found:
         write_identity(save, identity)
     return identity
@@ -233,6 +291,7 @@ def _reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: 
     return Reporter(
         config.logging,
         log_dir=log_dir,
+        own_folder=folder_on_disk(config.checkpoint.save) if config.checkpoint.save else None,
         run_id=run_id,
         start_step=start_step,
         total_steps=splits.train_iters,

@@ -204,17 +204,18 @@ def wandb_records(path):
 
 
 def test_a_log_gets_plain_lines_and_warnings(capsys):
-    values = {"train/loss": 2.5, "train/tokens_per_second": 12345.6, "train/mfu": 0.412, "data/masked_share": 0.97}
+    values = {"train/loss": 2.5, "train/tokens_per_second": 12345.6, "train/mfu": 0.412, "train/data_wait_share": 0.9}
     with reporter(None) as report:
         report.advance(1)
         report.advance(2)
-        report.record(2, values)
+        for _ in range(3):
+            report.record(2, values)
         report.record(2, {"valid/loss": 2.75})
         report.say("[bold]\x1b[2J")
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "step 2/10 | loss 2.5000 | 12,346 tokens/s | MFU 41.2% | 0:00:00 left"
-    assert lines[1].startswith("warning: 97% of the labels are masked")
-    assert lines[2:] == ["step 2/10 | validation loss 2.7500", "[bold]\\x1b[2J"]
+    assert lines[3].startswith("warning: the model waits for data 90% of the time")
+    assert lines[4:] == ["step 2/10 | validation loss 2.7500", "[bold]\\x1b[2J"]
 
 
 def test_a_terminal_gets_a_bar():

@@ -7,7 +7,7 @@ import torch
 
 from megatron.checkpoint.folders import saved_steps
 from megatron.run.cli import main
-from tests.support.runs import metric, poisoning, tensors, train, train_status
+from tests.support.runs import metric, poisoning, tensors, train, train_status, write_config
 
 KEYS = {"train_batch_size": 2, "train_iters": 8, "checkpoint_factor": 1, "keep_last_n_checkpoints": 1}
 
@@ -35,7 +35,7 @@ def trained_steps(output):
 def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tmp_path, capsys, keys):
     run = train(tmp_path / "run", **KEYS, exit_interval=2)
     for _ in range(2):
-        assert train_status(run, **KEYS | keys) == 1
+        assert train_status(run, **KEYS | keys, override_lr_scheduler=True) == 1
         output = capsys.readouterr()
         assert "have diverged" in output.err
         assert "--set iteration=2" in output.err
@@ -46,7 +46,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tmp_path,
 
 def test_diverged_weights_are_exported_only_on_request(tmp_path, capsys):
     run = train(tmp_path / "run", **KEYS, exit_interval=2)
-    assert train_status(run, **KEYS | at_rate(1e12)) == 1
+    assert train_status(run, **KEYS | at_rate(1e12), override_lr_scheduler=True) == 1
     capsys.readouterr()
     export = ["export", "--input_dir", str(run), "--output_dir", str(tmp_path / "hf")]
     assert main(export) == 1
@@ -56,7 +56,8 @@ def test_diverged_weights_are_exported_only_on_request(tmp_path, capsys):
 
 
 def test_a_run_that_keeps_no_checkpoint_fails_too(tmp_path):
-    assert train_status(tmp_path / "run", **KEYS | at_rate(1e12), save=None, eval_iters=0) == 1
+    config = write_config(tmp_path / "run", **KEYS | at_rate(1e12), eval_iters=0)
+    assert main(["train", str(config), "--set", "save=null"]) == 1
 
 
 def test_a_model_that_starts_far_from_guessing_has_not_diverged(tmp_path):
@@ -116,20 +117,3 @@ def test_a_longer_run_does_not_warm_up_again(tmp_path, capsys, length):
     assert [metric(run, "train/lr")[step] for step in range(10, 15)] == [0.003] * 5
     train(run, **keys, **long, exit_interval=15, override_lr_scheduler=True)
     assert metric(run, "train/lr")[15] == pytest.approx(0.003 * 14 / 40)
-
-
-def test_every_change_to_the_update_is_named_and_a_jump_in_the_rate_is_given(tmp_path, capsys):
-    keys = {"train_batch_size": 2, "train_iters": 10, "warmup": 0}
-    run = train(tmp_path / "run", **keys, lr_decay_style="constant", exit_interval=4)
-    train(run, **keys, lr_decay_style="constant", exit_interval=8)
-    assert "checkpoint's" not in capsys.readouterr().err
-    changes = {"weight_decay": 0, "z_loss": 0.1, "hidden_dropout": 0.1, **at_rate(0.003, betas=[0.9, 0.99])}
-    train(run, **keys, **changes, lr_decay_style="linear", exit_interval=9)
-    notes = capsys.readouterr().err
-    for words in ("weight_decay 0.1 -> 0.0", "z_loss 0.0 -> 0.1", "betas [0.9, 0.95] -> [0.9, 0.99]", "hidden_dropout"):
-        assert words in notes
-    assert "was 0.003 at step 8. On the config's schedule it is 0.0006 at step 9 and 0.0003 at step 10" in notes
-    assert metric(run, "train/lr")[9] == pytest.approx(0.0006)
-    assert "`cooldown_iters: 2`" in notes
-    train(run, **keys, lr_decay_style="linear", cooldown_iters=2, iteration=8)
-    assert [metric(run, "train/lr")[step] for step in (9, 10)] == pytest.approx([0.003, 0.0015])

@@ -23,6 +23,14 @@ def test_tokens_are_counted_across_a_change_of_the_batch(tmp_path):
     assert tokens == {step: count * STEP_TOKENS for step, count in enumerate([1, 2, 4, 6], 1)}
 
 
+def test_a_schedule_in_tokens_keeps_its_course_across_a_change_of_the_batch(tmp_path):
+    keys = {"train_iters": None, "train_tokens": 10 * 2 * 32, "lr_decay_style": "linear", "warmup": 0}
+    train(tmp_path / "run", **keys, train_batch_size=2, exit_interval=4)
+    train(tmp_path / "run", **keys, train_batch_size=4, exit_interval=5)
+    rates = metric(train(tmp_path / "run", **keys, train_batch_size=4), "train/lr")
+    assert list(rates.values()) == pytest.approx([PEAK * (1 - tenths / 10) for tenths in (0, 1, 2, 3, 4, 6, 8)])
+
+
 def test_warm_up_in_steps_equals_the_same_share(stable, tmp_path):
     share = train(tmp_path / "run", **STABLE | {"warmup": 0.25, "warmup_iters": None})
     assert metric(stable, "train/lr") == metric(share, "train/lr")

@@ -130,8 +130,9 @@ def test_the_batch_size_holds_and_the_schedule_can_be_kept(tmp_path, capsys):
     run = train(tmp_path / "run", train_batch_size=4, exit_interval=2)
     changed = {"train_batch_size": None, "train_micro_batch_size_per_gpu": 1, "lr_decay_style": "constant"}
     train(run, **changed, use_checkpoint_lr_scheduler=True, exit_interval=4)
-    train(run, **changed)
+    assert train_status(run, **changed) == 1
     assert "lr_decay_style cosine -> constant" in capsys.readouterr().err
+    train(run, **changed, override_lr_scheduler=True)
     expected = metric(unbroken, "train/lr") | {5: 0.003, 6: 0.003}
     assert metric(run, "train/lr") == expected
     assert metric(run, "train/loss")[5] == pytest.approx(metric(unbroken, "train/loss")[5], abs=1e-5)
@@ -181,6 +182,6 @@ def test_a_longer_run_with_other_weights_goes_on_in_each_source(tmp_path):
         path.write_bytes(AUSTEN.read_bytes()[9000 * number : 9000 * (number + 1)])
     keys = {"data_path": None, "split": None, "train_data_paths": paths, "train_batch_size": 6}
     run = train(tmp_path / "run", **keys, train_iters=2, train_data_weights=[1, 1])
-    train(run, **keys, train_iters=5, train_data_weights=[2, 1])
+    train(run, **keys, train_iters=5, train_data_weights=[2, 1], override_lr_scheduler=True)
     position = json.loads((run / "global_step5" / "manifest.json").read_text())["progress"]["data_position"]
     assert position["consumed"] == [6 + 12, 6 + 6]

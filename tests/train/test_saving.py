@@ -180,4 +180,6 @@ def test_weights_alone_can_be_saved_and_resumed(tmp_path, capsys):
     train(run, **KEYS, exit_interval=3)
     assert "starts afresh" in capsys.readouterr().err
     assert open_model(run).progress.optimizer_steps == 1
-    assert open_model(train(run, **KEYS, no_load_optim=True)).progress.optimizer_steps == 1
+    keys = {**KEYS, "no_load_optim": True, "train_iters": 5, "override_lr_scheduler": True}
+    assert open_model(train(run, **keys, exit_interval=4)).progress.optimizer_steps == 1
+    assert open_model(train(run, **keys)).progress.optimizer_steps == 2  # a restart does not drop it again

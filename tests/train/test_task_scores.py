@@ -108,12 +108,8 @@ def test_the_best_checkpoint_outlives_pruning_and_a_restart(tmp_path):
     losses = metric(run := train(tmp_path / "run", **keys), "valid/loss")
     best = min(losses, key=losses.get)
     assert best < 8 and saved_steps(run) == [best, 12] and open_model(run / "best").progress.step == best
-    assert json.loads((run / "best.json").read_text()) == {
-        "version": 1,
-        "step": best,
-        "metric": "valid/loss",
-        "value": losses[best],
-    }
+    recorded = json.loads((run / "best.json").read_text())
+    assert recorded.items() >= {"version": 1, "step": best, "metric": "valid/loss", "value": losses[best]}.items()
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import math
 
 from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.averaging import average
-from megatron.checkpoint.folders import steps_up_to_latest
 from megatron.config.custom import allow
 from megatron.config.paths import local_path
 from megatron.messages import UserError, say
+from megatron.plan.save_folder import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.storage.place import place
 
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
 def _open(name: str, last: int | None) -> list[StoredModel]:
     if last is None:
         return [open_model(name)]
-    steps = steps_up_to_latest(place(name))
+    steps = steps_of_run(place(name))
     if not 0 < last <= len(steps):
         raise UserError(f"--last is {last}, and {name} holds {len(steps)} checkpoints. Name a run that has enough.")
     return [open_model(name, step) for step in steps[-last:]]

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpoint.folders import step_folder, steps_up_to_latest
+from megatron.checkpoint.folders import step_folder
 from megatron.config.paths import local_path
 from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
+from megatron.plan.save_folder import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
 from megatron.storage.place import place
@@ -80,7 +81,7 @@ def main(argv: list[str]) -> None:
 def _steps_to_walk(job: InferenceJob) -> list[int]:
     if job.config.checkpoint.iteration is not None:
         raise UserError("--all-checkpoints and `iteration` exclude each other. Keep one.")
-    if not (job.stored.progress and (steps := steps_up_to_latest(place(job.stored.source).parent))):
+    if not (job.stored.progress and (steps := steps_of_run(place(job.stored.source).parent))):
         raise UserError(f"{job.stored.source} is one model, and --all-checkpoints needs a run's folder.")
     return steps
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron.config.paths import local_path
 from megatron.messages import UserError, notice, say
+from megatron.plan.save_folder import read_identity
 from megatron.run.arguments import Parser, check_picture
 from megatron.storage.fetching import fetch_file
 from megatron.storage.place import Place, place
@@ -37,7 +38,9 @@ def main(argv: list[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy plot", description="Draw the curves of one or several runs.")
-    parser.add_argument("runs", nargs="+", type=place, metavar="RUN", help=f"a run's log_dir, or its {FILE_NAME}")
+    parser.add_argument(
+        "runs", nargs="+", type=place, metavar="RUN", help=f"a run's save or log_dir, or its {FILE_NAME}"
+    )
     parser.add_argument("-o", "--output", type=local_path, default=Path("curves.png"), help="default: curves.png")
     parser.add_argument(
         "--metrics", nargs="+", metavar="NAME", help="names or patterns such as 'valid/*'; default: the main six"
@@ -61,10 +64,12 @@ def _read_runs(given: Place) -> dict[str, tuple[Curves, int]]:
     is_folder = given.is_dir() if isinstance(given, Path) else not given.is_file()
     path = given / FILE_NAME if is_folder else given
     if not (copy := fetch_file(path)).exists():
-        raise UserError(f"{path} does not exist. Name a run's `log_dir`, which by default is its `save` folder.")
+        raise UserError(f"{path} does not exist. Name a run's `save` folder, or its `log_dir`.")
     metrics = read_metrics(copy)
     runs = {run: {name: c for name, c in curves.items() if c} for run, curves in metrics.runs.items()}
     runs = {run: curves for run, curves in runs.items() if curves}
+    if is_folder and (identity := read_identity(given)) and identity.id in runs:
+        runs = {identity.id: runs[identity.id]}  # others may have used this run's folder as their `log_dir`
     if not runs:
         raise UserError(
             f"{path} holds no records. Each line should be a JSON object with a whole `step` and numbers.\n"
@@ -74,7 +79,9 @@ def _read_runs(given: Place) -> dict[str, tuple[Curves, int]]:
         more = f" and {len(unreadable) - 1} more lines" if len(unreadable) > 1 else ""
         notice(f"left out {path}:{unreadable[0]}{more}: not a whole record, as when a run is killed while writing.")
     label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
-    labels = {run: f"{label} ({run})" if len(runs) > 1 else label for run in runs}
+    saves = [metrics.saves.get(run) for run in runs]
+    names = {run: save if save and saves.count(save) == 1 else run for run, save in zip(runs, saves, strict=True)}
+    labels = {run: f"{label} ({names[run]})" if len(runs) > 1 else label for run in runs}
     return {labels[run]: (curves, metrics.starts.get(run, 0)) for run, curves in runs.items()}
 
 

@@ -1,0 +1,106 @@
+"""The learning rates of one run, which may go on from a checkpoint that was trained on another schedule."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from megatron.config.optimizer import ScheduleConfig
+from megatron.config.root import RunConfig
+from megatron.config.schedule import decay_steps, learning_rate, warmup_steps
+from megatron.plan.continuation import RATE_KEYS, changed_settings, planned_steps, stored_peak, stored_schedule
+
+if TYPE_CHECKING:
+    from megatron.checkpoint import StoredModel
+
+# A rate that leaves its old course by more than this share has jumped.
+_JUMP = 0.05
+
+
+class Pace(NamedTuple):
+    """Where a run stands in a schedule that was laid out for another batch size."""
+
+    schedule_steps: int
+    """The length of that schedule."""
+    step: int
+    position: float
+    """The schedule's steps that were done after the run's `step`."""
+    speed: float
+    """The schedule's steps in each of the run's."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    schedule: ScheduleConfig
+    peak: float
+    train_iters: int
+    pace: Pace | None = None
+
+    def at(self, step: int) -> float:
+        return learning_rate(self.schedule, self.peak, self.schedule_steps, self._position(step - 1))
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.pace.schedule_steps if self.pace else self.train_iters
+
+    @property
+    def decay_steps(self) -> int:
+        return decay_steps(self.schedule, self.schedule_steps)
+
+    @property
+    def warmup_steps(self) -> float:
+        return warmup_steps(self.schedule, self.schedule_steps)
+
+    def ending_at(self, train_iters: int, step: int) -> "Rates":
+        """What is left of this schedule after `step`, spread over the steps up to `train_iters`."""
+        if train_iters == self.train_iters:
+            return self
+        position = self._position(step)
+        speed = (self.schedule_steps - position) / max(train_iters - step, 1)
+        return replace(self, train_iters=train_iters, pace=Pace(self.schedule_steps, step, position, speed))
+
+    def _position(self, steps_done: int) -> float:
+        if self.pace is None:
+            return steps_done
+        return self.pace.position + (steps_done - self.pace.step) * self.pace.speed
+
+    def with_warmup(self, share: float) -> "Rates":
+        return replace(self, schedule=self.schedule.model_copy(update={"warmup": share}))
+
+    def jumps_from(self, before: "Rates", step: int) -> bool:
+        """Whether the step after `step` has a rate that is neither about the last one, nor what was to come."""
+        course = (before.at(step), before.at(step + 1))
+        return not min(course) * (1 - _JUMP) <= self.at(step + 1) <= max(course) * (1 + _JUMP)
+
+
+def stored_rates(stored: "StoredModel | None") -> Rates | None:
+    """Those that the checkpoint was trained with, if it tells."""
+    if not (stored and stored.progress and (steps := planned_steps(stored))):
+        return None
+    pace = Pace(*stored.progress.schedule_pace) if stored.progress.schedule_pace else None
+    rates = Rates(stored_schedule(stored), stored_peak(stored, 0.0), steps, pace)
+    return rates if stored.progress.warmup is None else rates.with_warmup(stored.progress.warmup)
+
+
+def plan_rates(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> Rates:
+    rates = Rates(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
+    before = stored_rates(continued)
+    if not (continued and continued.progress and before) or config.schedule.override_lr_scheduler:
+        return rates
+    if _is_laid_out_in_data(config, continued) and train_iters > continued.progress.step:
+        return before.ending_at(train_iters, continued.progress.step)
+    if config.schedule.use_checkpoint_lr_scheduler and before.pace:
+        return replace(before, train_iters=train_iters)
+    asked = stored_schedule(continued)
+    # `warmup` is a share of the run, so a longer run would be thrown back in it. It keeps its length instead.
+    warms_up_again = 0 < continued.progress.step < rates.warmup_steps and before.warmup_steps < rates.warmup_steps
+    same_share = asked.warmup == rates.schedule.warmup and asked.warmup_iters is rates.schedule.warmup_iters is None
+    if same_share and (warms_up_again or before.schedule.warmup != asked.warmup):
+        # The ratio first, so that an unchanged length gives the same share to the last bit.
+        rates = rates.with_warmup(min(before.schedule.warmup * (before.decay_steps / rates.decay_steps), asked.warmup))
+    return rates
+
+
+def _is_laid_out_in_data(config: RunConfig, continued: "StoredModel") -> bool:
+    """Whether the schedule is the checkpoint's, and spans tokens or epochs, whose steps follow from the batch size."""
+    if config.training.train_iters or config.schedule.lr_decay_iters:
+        return False
+    return RATE_KEYS.isdisjoint(changed_settings(config, continued))

@@ -1,0 +1,189 @@
+"""Which changes a run may go on with, so that the checkpoints in `save` never pass for another run's."""
+
+from pathlib import PurePath
+from typing import Any
+
+from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.model import ModelConfig
+from megatron.config.root import RunConfig
+from megatron.messages import UserError
+from megatron.plan.beginning import load_has_moved_on
+from megatron.plan.continuation import (
+    LENGTH_KEYS,
+    MEASURING_KEYS,
+    MICRO_BATCH_KEYS,
+    RATE_KEYS,
+    Changes,
+    changed_settings,
+    in_words,
+    planned_steps,
+    without,
+)
+from megatron.plan.length import in_steps, starts_cooldown
+from megatron.plan.rates import plan_rates, stored_rates
+from megatron.plan.resolve import ResolvedRun
+from megatron.plan.save_folder import evaluation_marker
+
+_DATA_PATH_KEYS = {key for key in DataConfig.model_fields if key.endswith(("_path", "_paths"))}
+# Files may move, so what these keys name is compared by its content, where it is opened.
+_FILE_KEYS = {*_DATA_PATH_KEYS, *TokenizerConfig.model_fields}
+# A half-done run may change these. Any other change needs `allow_config_change`, or going back.
+_FREE_KEYS = {
+    *RATE_KEYS,  # unless the rate jumps
+    *MEASURING_KEYS,
+    *MICRO_BATCH_KEYS,
+    *("train_batch_size", "skip_steps", "finetune", "precision", "fp16", "fp16_on_cpu", "tf32", "fp8"),
+    *("train_data_weights", "weight_by_num_documents", "weighted_sampler_alpha"),
+    # The place in the data and the architecture have checks of their own.
+    *_FILE_KEYS,
+    *("seed", "seq_length", "split", "blend_split", "text_split", "pack_impl", "allow_chopped"),
+    *(ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()),
+}
+
+
+def check_before_launch(run: ResolvedRun, global_batch: int) -> None:
+    """`check_resume`, where the run's length is known without its data."""
+    if not (run.stored and run.progress):
+        return
+    last_step = in_steps(run.config, run.progress, global_batch).train_iters
+    same_epochs = run.stored.settings.get("train_epochs") == run.config.training.train_epochs
+    if last_step is None and same_epochs and global_batch == run.progress.global_batch:
+        changes = without(changed_settings(run.config, run.stored), MEASURING_KEYS)
+        if changes.keys().isdisjoint(DataConfig.model_fields):
+            last_step = planned_steps(run.stored)
+    if last_step is not None:
+        check_resume(run, last_step)
+
+
+def check_resume(run: ResolvedRun, last_step: int) -> None:
+    """Refuse to go on from a checkpoint, up to `last_step`, as a run that is not the checkpoint's own."""
+    if not (run.stored and run.progress):
+        return
+    step = run.progress.step
+    if step >= last_step and not run.resuming:
+        raise UserError(
+            f"nothing is left to train: {run.stored.source} is at step {step}, and this run ends at step {last_step}.\n"
+            "To start at step 0 from its weights, set `finetune: true`."
+        )
+    changes = changed_settings(run.config, run.stored)
+    problems = [_other_settings(run, changes, last_step), _jump(run, changes, last_step)]
+    if not any(problems):
+        return
+    if run.resuming:
+        problems.append("For a separate run, choose a new `save`.")
+    else:
+        problems.append("To start at step 0 from the weights of `load`, set `finetune: true`.")
+    raise UserError("\n".join(filter(None, problems)))
+
+
+def is_unevaluated(run: ResolvedRun) -> bool:
+    save = run.config.checkpoint.save
+    return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).is_file())
+
+
+def goes_back(run: ResolvedRun) -> bool:
+    """Whether the user has named the step to go on from."""
+    return run.progress is not None and run.progress.step == run.config.checkpoint.iteration
+
+
+def describe_finished(run: ResolvedRun, last_step: int) -> str:
+    assert run.stored and run.progress
+    step = run.progress.step
+    text = f"nothing is left to train: {run.stored.source} is at step {step} of {last_step}."
+    anew = "To start a new run from its weights, give it as `load` with `finetune: true` and a new `save`"
+    if run.config.schedule.cooldown_iters:
+        return f"{text} Its cooldown is complete. {anew}, and no `cooldown_iters`."
+    longer = f"raise `{_length_key(run.config)}`"
+    before = stored_rates(run.stored)
+    training = run.config.training.model_copy(update={"train_iters": 10 * step})
+    extended = run.config.model_copy(update={"training": training})
+    if before and plan_rates(extended, 10 * step, run.stored).jumps_from(before, step):
+        longer += " and set `override_lr_scheduler: true`, which takes the learning rate back up"
+    return f"{text} To go on, {longer}. {anew}."
+
+
+def _length_key(config: RunConfig) -> str:
+    return next(key for key in LENGTH_KEYS if getattr(config.training, key))
+
+
+def _other_settings(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
+    assert run.stored and run.progress
+    keys = run.config.checkpoint
+    # GPT-NeoX's checkpoints have no position in the data, and no full record of their settings.
+    if keys.allow_config_change or not run.resuming or not run.progress.data_position:
+        return None
+    step = run.progress.step
+    is_finished = step >= last_step
+    if is_finished:
+        refused = in_words(_changes_of_result(run, changes))
+        if not goes_back(run) and load_has_moved_on(keys, run.stored):
+            refused.append(f"the model in {keys.load} is not the one that it began from")
+    else:
+        refused = in_words(_changes_of_course(run, changes))
+    if not refused:
+        return None
+    text = f"{keys.save} holds a run at step {step} with other settings: {', '.join(refused)}."
+    if is_finished:
+        return f"{text} No step is left in which they could take effect."
+    text += " To go on from that step all the same, set `allow_config_change: true`."
+    if "load" in changes:
+        text += " The new `load` is then not read."
+    return text
+
+
+def _changes_of_result(run: ResolvedRun, changes: Changes) -> Changes:
+    """Those that a finished run does not answer for."""
+    ignored = set(TokenizerConfig.model_fields)
+    if not run.config.checkpoint.allow_data_change:
+        ignored |= {key for key in changes.keys() & _DATA_PATH_KEYS if _has_only_moved(*changes[key])}
+    if is_unevaluated(run):
+        ignored |= MEASURING_KEYS
+    return without(changes, ignored)
+
+
+def _has_only_moved(old: Any, new: Any) -> bool:
+    def file_names(paths: Any) -> list[str]:
+        return [PurePath(path or "").name for path in (paths if isinstance(paths, list) else [paths])]
+
+    return file_names(old) == file_names(new)
+
+
+def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
+    """Those that would make one run out of the halves of two."""
+    keys = run.config.checkpoint
+    free = set(_FREE_KEYS)
+    if keys.load is None:
+        free.add("load")  # it names no other model
+    if keys.allow_data_change or starts_cooldown(run.config, run.progress):
+        free |= DataConfig.model_fields.keys()
+    if goes_back(run):
+        # Any setting may be tried from there, but for those that only step 0 reads.
+        free |= {key for key in changes if key != "load" and "init_method" not in key}
+    return without(changes, free)
+
+
+def _jump(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
+    assert run.stored and run.progress
+    step = run.progress.step
+    before = stored_rates(run.stored)
+    if before is None or run.config.schedule.override_lr_scheduler or not 0 < step < last_step:
+        return None
+    rates = plan_rates(run.config, last_step, run.stored)
+    falls = rates.at(step + 1) < before.at(step)
+    if not rates.jumps_from(before, step) or (falls and goes_back(run)):
+        return None
+    causes = in_words({key: pair for key, pair in changes.items() if key in RATE_KEYS})
+    if not causes:
+        causes = [f"the batch size or the data, with which the last step is {last_step} and not {before.train_iters}"]
+    lines = [
+        f"the learning rate would jump from {before.at(step):.3g} at step {step} of {run.stored.source} to "
+        f"{rates.at(step + 1):.3g}, because of {', '.join(causes)}.",
+        "To take the jump, set `override_lr_scheduler: true`.",
+    ]
+    if run.config.schedule.cooldown_iters:
+        return "\n".join(lines)
+    if before.at(last_step) > 0:
+        lines.append("To keep the checkpoint's schedule, set `use_checkpoint_lr_scheduler: true`.")
+    if falls and before.at(step + 1) > run.config.schedule.min_lr:
+        lines.append(f"To fall from here with no jump, set `cooldown_iters: {last_step - step}`.")
+    return "\n".join(lines)
