@@ -18,6 +18,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from tests.support import llama_cpp
+from tests.support.family_cases import NEWER_CASES
 from tests.support.hf_models import (
     ROWS,
     edit_json,
@@ -301,3 +302,36 @@ def test_an_adapter_of_the_first_release_opens(monkeypatch):
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     assert logit_gap(theirs, load_strictly("phi3"), some_tokens(30)) > 0.1
     assert logit_gap(api.load("adapter")[0], theirs, some_tokens(30)) < 1e-4
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("error:Found missing adapter keys", "ignore::UserWarning:peft.tuners")
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_every_family_in_both_directions(case, tmp_path):
+    family, settings = NEWER_CASES[case]
+    random_model(family, **settings).save_pretrained(word_tokenizer(tmp_path / "base"))
+    tokens = some_tokens(12)
+    keys = {"lora_targets": ["up", "gate"]} if family == "mamba" else {}
+    model = tuned(tmp_path / "base", tmp_path / "run", trainable_token_ids=tokens[0, :2].tolist(), **keys)
+    adapter = export(tmp_path / "run", tmp_path / "ours", "--adapter")
+    assert not (adapter / "base").exists()
+    assert logit_gap(peft.PeftModel.from_pretrained(load_base(tmp_path / "base"), adapter), model, tokens) < 5e-4
+    targets = ["in_proj", "x_proj"] if family == "mamba" else "all-linear"
+    theirs = pefts_adapter(load_base(tmp_path / "base"), tmp_path / "theirs", target_modules=targets)
+    assert logit_gap(load_model(open_model(tmp_path / "theirs")), theirs, tokens) < 5e-4
+
+
+def test_an_adapter_with_factors_for_each_expert(bases, tmp_path):
+    """PEFT wrote such files under `transformers` 4, and still loads them."""
+    tensors = {}
+    generator = torch.Generator().manual_seed(4)
+    for name, weight in load_file(bases("qwen3-moe") / "model.safetensors").items():
+        if (module := name.removesuffix(".weight")).endswith(tuple(SEVEN)):
+            for factor, shape in {"A": (2, weight.shape[1]), "B": (len(weight), 2)}.items():
+                tensors[f"base_model.model.{module}.lora_{factor}.weight"] = torch.randn(shape, generator=generator) / 8
+    assert any(".experts.3." in name for name in tensors)
+    base = str(bases("qwen3-moe"))
+    peft.LoraConfig(r=2, lora_alpha=3, target_modules=SEVEN, base_model_name_or_path=base).save_pretrained(tmp_path)
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    theirs = peft.PeftModel.from_pretrained(load_base(bases("qwen3-moe")), tmp_path)
+    assert logit_gap(load_model(open_model(tmp_path)), theirs, some_tokens()) < 2e-4
