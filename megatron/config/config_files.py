@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron.config import yaml_text
 from megatron.config.limits import MAX_BYTES, MAX_DEPTH, MAX_FILES, MAX_TOTAL_BYTES
-from megatron.config.paths import preset_names, presets_dir
+from megatron.config.paths import expanded, preset_names, presets_dir
 from megatron.config.report import Report, show
 from megatron.config.spelling import did_you_mean
 from megatron.messages import UserError
@@ -80,8 +80,9 @@ class ConfigFiles:
 
 def _find_config(name: str, folders: Sequence[str], apart_from: str = "") -> Path:
     """Look in the folders, and then among the presets. So a file can extend the preset whose name it has."""
-    name = os.path.expanduser(name)
-    candidates = [Path(os.path.expanduser(folder), name + end) for folder in folders for end in ("", ".yml", ".yaml")]
+    if not any(os.path.lexists(os.path.join(folder, name)) for folder in folders):
+        name = expanded(name)
+    candidates = [Path(expanded(folder), name + end) for folder in folders for end in ("", ".yml", ".yaml")]
     for path in candidates:
         if os.path.exists(path) and not os.path.isdir(path) and path != Path(apart_from):
             return path

@@ -115,7 +115,6 @@ def check_custom_code(model: ModelConfig, parallel: ParallelConfig, compute: Com
     if compute.mlp_tile_tokens and any(map(is_import_string, model.mlp_config)):
         text = "`mlp_tile_tokens` works only with Deepy's own MLP."
         report.refuse("mlp_tile_tokens", f"{text} Remove it; `checkpoint_activations` works.")
-    report.remark(f"MFU and the memory estimate count {names} as Deepy's own attention or MLP")
 
 
 def check_zero(parallel: ParallelConfig, optimizer: OptimizerConfig, report: Report) -> None:

@@ -1,7 +1,8 @@
 """Joins config files and `--set` options into one flat set of keys."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import yaml_text
@@ -41,6 +42,17 @@ def read_settings(names: Sequence[str], conf_dir: str | None = None, overrides: 
             _refuse_repeats(path, parsed, joined, report)
         unset |= _lay_over(values, parsed.value)
         origins |= {key: f"{path}:{line}" for key, line in (dict.fromkeys(parsed.value, 1) | parsed.lines).items()}
+    settings = Settings(values, origins, files.texts, frozenset(unset), tuple(notices), (*files.extended,))
+    return with_overrides(settings, overrides, report)
+
+
+def with_overrides(settings: Settings, overrides: Sequence[str], report: Report | None = None) -> Settings:
+    """As if each `key=value` had been given to `--set`. The problems that `report` holds are raised with theirs."""
+    report = report or Report()
+    values = copy.deepcopy(settings.values)
+    origins = dict(settings.origins)
+    unset = set(settings.unset)
+    notices = list(settings.notices)
     for override in overrides:
         try:
             key, parsed = parse_override(override)
@@ -51,7 +63,9 @@ def read_settings(names: Sequence[str], conf_dir: str | None = None, overrides: 
             report.problems.append(str(error))
     report.raise_problems()
     unset -= values.keys()
-    return Settings(values, origins, files.texts, frozenset(unset), tuple(notices[:_MOST_NOTICES]), (*files.extended,))
+    return replace(
+        settings, values=values, origins=origins, unset=frozenset(unset), notices=(*notices[:_MOST_NOTICES],)
+    )
 
 
 def _refuse_repeats(path: str, parsed: yaml_text.Parsed, joined: dict[str, str], report: Report) -> None:

@@ -1,5 +1,7 @@
 """`--set key=value`."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from megatron.config import habits, yaml_text
@@ -32,6 +34,11 @@ def parse_override(override: str) -> tuple[str, yaml_text.Parsed]:
     if parsed.value[0] is None:
         raise UserError(f"--set {key}: YAML reads {show(text)} as nothing. Put it in quotes.")
     return key, parsed._replace(value=parsed.value[0])
+
+
+def spell_overrides(changes: Mapping[str, Any]) -> list[str]:
+    """For values that Deepy advises: numbers, switches and plain words."""
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
 
 
 def apply_override(key: str, value: Any, values: dict[str, Any], origins: dict[str, str]) -> None:

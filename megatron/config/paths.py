@@ -1,5 +1,6 @@
 """Paths as users write them, and the two folders that Deepy finds by itself."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,9 @@ from megatron.messages import UserError
 
 BUCKET_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The protocols to which a run can save, and the extra that each needs."""
+PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
+"""Of the keys that hold paths."""
+VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([^{}]*)\})")
 
 
 def is_url(name: object) -> bool:
@@ -26,7 +30,45 @@ def checked_url(url: str, to_write: bool) -> str:
     return url.rstrip("/")
 
 
+def filled_in(name: str) -> str:
+    """With the values of `~`, `$NAME` and `${NAME}`. An empty one would turn `$SCRATCH/run` into `/run`."""
+
+    def value_of(match: re.Match[str]) -> str:
+        variable = match[1] or match[2]
+        if value := os.environ.get(variable):
+            return value
+        if not variable.isidentifier():
+            raise UserError(f"{name} has {match[0]}, and only $NAME and ${{NAME}} are filled in. Write one of those.")
+        raise UserError(
+            f"{name} needs the environment variable {variable}, which is not set. Export it. "
+            f"If the name is meant as written, export {variable}='{match[0]}'."
+        )
+
+    return os.path.expanduser(VARIABLE.sub(value_of, name))
+
+
+def expanded(name: str | Path) -> str:
+    """As a shell would pass it on, unless something really has a `$` in its name."""
+    literal = os.path.expanduser(name)
+    if not VARIABLE.search(literal) or _is_there(literal):
+        return literal
+    return filled_in(literal)
+
+
+def _is_there(literal: str) -> bool:
+    """As a file, a dataset's prefix or a glob, or as something new in a folder such as `share$data`."""
+    if os.path.lexists(literal) or os.path.lexists(f"{literal}.idx") or any(glob.iglob(literal)):
+        return True
+    parts = literal.split("/")
+    last = max(number for number, part in enumerate(parts) if "$" in part)
+    return not VARIABLE.fullmatch(parts[last]) and os.path.isdir("/".join(parts[: last + 1]))
+
+
 def local_name(name: str | Path) -> str:
+    return checked_name(expanded(name))
+
+
+def checked_name(name: str) -> str:
     """With `~` filled in. What would silently become a folder named `s3:` or `~runs` is refused."""
     path = os.path.expanduser(name)
     if is_url(path):

@@ -109,8 +109,6 @@ def _with_llama_mlp(model: ModelConfig, old: RetiredConfig, report: Report) -> M
     if not gated.gated or (model.activation == "gelu" and model.bias_gelu_fusion):
         text = "`mlp_type: llama` needs `activation` silu, swish, relu, or gelu without `bias_gelu_fusion`."
         report.refuse("mlp_type", f"{text} Deepy gates no other.")
-    meaning = f"`activation: {activation}`, `ffn_hidden_size: {gated.mlp_width}` and `use_bias_in_mlp: false`"
-    report.remark(f"`mlp_type: llama` is read as {meaning}")
     return gated
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron.config import consistency, feasibility, retired
@@ -12,7 +12,7 @@ from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.mup import check_mup, with_mup_attention
-from megatron.config.paths import checked_url, is_url, local_name, presets_dir
+from megatron.config.paths import PATH_ENDINGS, checked_name, checked_url, is_url, presets_dir
 from megatron.config.preference_checks import check_preferences, preference_data_meant
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
@@ -24,7 +24,6 @@ from megatron.config.unused import name_idle_keys
 from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 
-_PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
 _URL_ENDINGS = ("data_path", "data_paths", "s3_path", "save", "load")
 _PRESET_PREFIX = "preset:"
 
@@ -40,7 +39,7 @@ def build_config(
     translate(given, settings.unset, report)
     _refuse_unknown_keys(given, settings, report)
     values = overlay(given, inherited, settings.unset)
-    values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key.endswith(_PATH_ENDINGS)}
+    values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key.endswith(PATH_ENDINGS)}
     earlier_problems = len(report.problems)
     sections = {name: validate(section, values, report) for name, section in SECTIONS.items()}
     old = validate(retired.RetiredConfig, values, report)
@@ -61,7 +60,7 @@ def build_config(
         "tokenizer": tokenizer,
     }
     config = config.model_copy(update=meant)
-    _cross_check(config, report)
+    cross_check(config, report)
     name_idle_keys(config, given, report)
     explain_recurrent_keys(config, given, report)
     report.raise_problems()
@@ -84,10 +83,11 @@ def missing_for_training(config: RunConfig) -> list[str]:
     return [keys for keys, value in needs.items() if not value]
 
 
-def check_trainable(config: RunConfig) -> None:
+def check_trainable(config: RunConfig, also_missing: Sequence[str] = ()) -> None:
     """Refuse a config that describes a model but not how to train it."""
+    missing = [*missing_for_training(config), *also_missing]
     report = Report()
-    report.problems = [f"training needs {keys}. Add it to a config file." for keys in missing_for_training(config)]
+    report.problems = [f"training needs {keys}. Add it to a config file." for keys in missing]
     report.raise_problems()
 
 
@@ -102,7 +102,7 @@ def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: R
             refuse_unknown(key, report)
 
 
-def _cross_check(config: RunConfig, report: Report) -> None:
+def cross_check(config: RunConfig, report: Report) -> None:
     consistency.check_model(config.model, config.data.seq_length, report)
     check_variants(config.model, report)
     check_variants_in_run(config, report)
@@ -146,16 +146,12 @@ def _locate(path: Any, key: str, report: Report) -> Any:
     if re.search(r"[\x00-\x1f]", path):  # from "C:\new\table", say
         text = f"`{key}` holds a tab, a line break or the like: {show(path)}."
         report.refuse(key, f"{text} Write it on one line, and in single quotes if it has backslashes.")
-    elif variable := re.search(r"\$\{?[A-Za-z_]\w{0,60}\}?", path):
-        report.remark(f"{variable[0]} in `{key}` is taken literally. For a variable, let the shell fill it in --set")
-    elif (second := re.search(r"(?:^|/)[^/=]*[,;\s](\w+)=", path)) and second[1] in KEYS:  # not a sweep's a=1,b=2
-        report.remark(f"`{key}` is the whole of {show(path)}. To set `{second[1]}`, give it a --set of its own")
     if path.startswith(_PRESET_PREFIX):
         return str(presets_dir() / path.removeprefix(_PRESET_PREFIX))
     try:
         if is_url(path) and key.endswith(_URL_ENDINGS):
             return checked_url(path, to_write=key in ("save", "s3_path"))
-        return local_name(path)
+        return checked_name(path)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")
         return path

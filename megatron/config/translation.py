@@ -1,5 +1,6 @@
 """Rewrites GPT-NeoX's and DeepSpeed's spellings into the sections' own keys, and takes out the keys without one."""
 
+import re
 from typing import Any
 
 from megatron.config import fates, retired
@@ -44,6 +45,8 @@ def translate(values: Values, unset: frozenset[str], report: Report) -> None:
         values["rope_scaling"] = None
     if values.get("curriculum_learning", True) is None:  # GPT-NeoX's default
         del values["curriculum_learning"]
+    if isinstance(end := values.get("prompt_end"), str):  # YAML reads \n as a line break only in double quotes
+        values["prompt_end"] = re.sub(r"\\n(?![a-z])", "\n", end)
     if isinstance(values.get("split"), list):
         values["split"] = ",".join(map(str, values["split"]))
     if isinstance(zero := values.get("zero_optimization"), dict):  # Hugging Face's word for "the default"
@@ -180,8 +183,6 @@ def _settle_precision(values: Values, report: Report) -> None:
             report.origins["precision"] = origin
     if values.get("precision") == "fp16":
         _put(values, "fp16.enabled", True)
-    if half == "bfloat16" and values.get("precision") == "bfloat16":
-        report.remark("`fp16.type: bfloat16` is read as `precision: bfloat16`, with no loss scaling")
 
 
 def _read_data_types(values: Values, report: Report) -> None:

@@ -14,6 +14,7 @@ from typing import BinaryIO, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from megatron.config.paths import expanded
 from megatron.data.watched_file import WatchedFile
 from megatron.files import draft_for
 from megatron.messages import UserError
@@ -35,7 +36,7 @@ def find_datasets(names: Sequence[str]) -> list[str]:
     """The prefixes that the user means by prefixes, `.bin` or `.idx` files, globs and folders."""
     prefixes: list[str] = []
     previous = ""
-    for name in names:
+    for name in map(expanded, names):
         if name.endswith(DESCRIPTION_END) and len(names) > 1:  # a shell's glob names the description too
             continue
         prefix = name.removesuffix(".bin").removesuffix(".idx")

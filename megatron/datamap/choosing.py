@@ -1,6 +1,5 @@
 """Which samples go into a filtered dataset."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from megatron.config.paths import expanded
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
 from megatron.messages import UserError, notice, say
@@ -103,7 +103,7 @@ def _with_ids(samples: Samples, names: Sequence[str], action: str) -> np.ndarray
 def _ids_in_file(name: str, token_counts: dict[int, int], samples: Samples) -> Iterator[int]:
     """The page's export in any of its formats, other records with an `id`, or a text file of ids."""
     unchecked = False
-    for record in read_records([os.path.expanduser(name)], ReadOptions(text_split="line", fields=("id",))):
+    for record in read_records([expanded(name)], ReadOptions(text_split="line", fields=("id",))):
         if list(record.fields) == ["text"]:
             yield from (_known_id(word, token_counts, record.bad) for word in _words([record.text("text")]))
             continue

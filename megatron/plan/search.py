@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import feasibility
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
-from megatron.config.expert_checks import check_expert_split
 from megatron.config.experts import expert_layers
+from megatron.config.keys import RunConfig
 from megatron.config.limits import MAX_RANKS
 from megatron.config.parallel import ParallelConfig
-from megatron.config.recurrent_checks import check_recurrent_split
 from megatron.config.report import Report
+from megatron.config.root import cross_check
+from megatron.messages import UserError
 from megatron.plan.memory import MemoryEstimate, Workload, estimate_memory
+from megatron.plan.tuning import count_weights
 
 GPUS_PER_NODE = 8  # tensor parallelism is not proposed across nodes
 _TILE_TOKENS = 8192
@@ -47,26 +50,56 @@ class Proposal:
     memory: MemoryEstimate
 
 
-def propose_layout(given: Workload, gpu_bytes: float) -> Proposal | None:
-    """The layout that fits and should run fastest, on as many ranks as given, or else on twice as many, and so on."""
+Recheck = Callable[[dict[str, Any], int], Workload]
+"""Takes changes for `--set` and a number of ranks through `deepy check`. Raises UserError where that refuses them."""
+
+
+def propose_layout(config: RunConfig, given: Workload, gpu_bytes: float, recheck: Recheck) -> Proposal | None:
+    """The layout that fits and should run fastest, on as many ranks as given, or else on twice as many, and so on.
+
+    Only what has passed `recheck` is proposed. That is slow, so the cheap checks sift the candidates first.
+    """
     world_size = given.batch.data_parallel * given.parallel.ranks_per_replica
+    known_problems = _problems(config, given)
     for ranks in (world_size * 2**doublings for doublings in range(_MOST_DOUBLINGS + 1)):
         if ranks > MAX_RANKS:
             break
-        found = [
-            best for parallel in _layouts(given, ranks) if (best := _fastest_fitting(given, parallel, ranks, gpu_bytes))
-        ]
-        if found:
-            chosen = min(found, key=lambda workload: _slowdown(given, workload))
-            return Proposal(ranks, _changes(given, chosen), estimate_memory(chosen))
+        candidates = []
+        for parallel in _layouts(given, ranks):
+            plain = replace(given, parallel=parallel, compute=_with_recomputation(given.compute, False, False, False))
+            if _problems(config, plain) <= known_problems:
+                candidates += _variants(given, parallel, ranks, gpu_bytes)
+        for candidate in sorted(candidates, key=lambda workload: _slowdown(given, workload)):
+            if estimate_memory(candidate).fits(gpu_bytes) and _problems(config, candidate) <= known_problems:
+                changes = _changes(given, candidate)
+                with suppress(UserError):
+                    checked = recheck(changes, ranks)
+                    memory = estimate_memory(checked)
+                    if memory.fits(gpu_bytes) and checked.batch.global_batch == given.batch.global_batch:
+                        return Proposal(ranks, changes, memory)
     return None
+
+
+def _problems(config: RunConfig, workload: Workload) -> set[str]:
+    report = Report()
+    cross_check(config.model_copy(update={"compute": workload.compute, "parallel": workload.parallel}), report)
+    return set(report.problems)
+
+
+def _stage_counts(given: Workload, ranks: int) -> list[int]:
+    """Those under which every stage has weights to train."""
+    model = given.model
+    counts = feasibility.divisors(ranks, min(model.num_layers, _MOST_STAGES))
+    if not model.trains_in_part:
+        return counts
+    return [count for count in counts if all(count_weights(model, stage, count)["trained"] for stage in range(count))]
 
 
 def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
     model = given.model
     sizes = itertools.product(
         feasibility.divisors(model.kv_heads, GPUS_PER_NODE),
-        feasibility.divisors(ranks, min(model.num_layers, _MOST_STAGES)),
+        _stage_counts(given, ranks),
         feasibility.divisors(model.num_attention_heads, _MOST_CONTEXT_RANKS),
         feasibility.divisors(math.gcd(ranks, model.moe_num_experts)) if expert_layers(model) else [1],
     )
@@ -88,16 +121,11 @@ def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
                 "moe_expert_parallel_size": expert,
                 "zero_optimization": zero.model_copy(update={"stage": stage, **offloads}),
             }
-            parallel, report = given.parallel.model_copy(update=update), Report()
-            feasibility.check_split(model, parallel, given.seq_length, report)
-            feasibility.check_zero(parallel, given.optimizer, report)
-            check_expert_split(model, parallel, report)
-            check_recurrent_split(model, parallel, report)
-            if not report.problems:
-                yield parallel
+            yield given.parallel.model_copy(update=update)
 
 
-def _fastest_fitting(given: Workload, parallel: ParallelConfig, ranks: int, gpu_bytes: float) -> Workload | None:
+def _variants(given: Workload, parallel: ParallelConfig, ranks: int, gpu_bytes: float) -> list[Workload]:
+    """A layout's micro-batches and ways to recompute. None if even the leanest does not fit."""
     replicas = ranks // parallel.ranks_per_replica
     share = given.batch.global_batch // replicas
 
@@ -107,10 +135,9 @@ def _fastest_fitting(given: Workload, parallel: ParallelConfig, ranks: int, gpu_
         return replace(given, compute=compute, parallel=parallel, batch=batch)
 
     if not estimate_memory(variant(1, (True, True, True))).fits(gpu_bytes):
-        return None
+        return []
     choices = itertools.product(feasibility.divisors(share, given.batch.micro_batch), _RECOMPUTE_CHOICES)
-    ranked = sorted(itertools.starmap(variant, choices), key=lambda workload: _slowdown(given, workload))
-    return next(workload for workload in ranked if estimate_memory(workload).fits(gpu_bytes))
+    return list(itertools.starmap(variant, choices))
 
 
 def _with_recomputation(compute: ComputeConfig, recomputed: bool, tiled: bool, offloaded: bool) -> ComputeConfig:

@@ -2,15 +2,19 @@
 
 import glob
 import os
+import re
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
 from megatron.config.cost import non_embedding_parameters, total_parameters, unchosen_parameters
 from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
-from megatron.config.loading import Settings
+from megatron.config.loading import Settings, with_overrides
 from megatron.config.model import ModelConfig
+from megatron.config.overrides import spell_overrides
+from megatron.config.paths import is_url
 from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
@@ -20,8 +24,12 @@ from megatron.plan.length import in_steps
 from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import check_before_launch
-from megatron.plan.search import propose_layout
+from megatron.plan.run_bucket import home_of
+from megatron.plan.save_folder import checkpoints_in
+from megatron.plan.search import Recheck, propose_layout
 from megatron.plan.tuning import count_weights
+from megatron.storage.place import BucketError, BucketPath
+from megatron.text.inputs import HUB_PREFIX
 
 JSON_FORMAT_VERSION = 1
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
@@ -43,7 +51,15 @@ def check(settings: Settings, world_size: int | None = None, gpu_gib: float | No
     run = resolve_for_planning(settings)
     notes = list(run.notices)
     world_size = world_size or default_world_size(run.config, settings, notes)
-    return Checked(run.config, survey(run, world_size, gpu_gib, notes), notes)
+    return Checked(run.config, survey(settings, run, world_size, gpu_gib, notes), notes)
+
+
+def missing_start(settings: Settings, run: ResolvedRun) -> list[str]:
+    """Without `load`, a fine-tuning run would start from random weights. `--set load=null` means just that."""
+    keys = run.config.checkpoint
+    if keys.finetune and not (keys.load or run.resuming or "load" in settings.unset):
+        return ["a model in `load` for `finetune`"]
+    return []
 
 
 def resolve_for_planning(settings: Settings) -> ResolvedRun:
@@ -52,11 +68,14 @@ def resolve_for_planning(settings: Settings) -> ResolvedRun:
     elsewhere = isinstance(load, str) and not os.path.exists(os.path.expanduser(load))
     if not elsewhere or load == settings.values.get("save") or _depends_on_loaded_model(settings.values):
         return resolve_run(settings, need_tokenizer=False)
-    values = {
-        key: value for key, value in settings.values.items() if key not in ("load", "iteration", "cooldown_iters")
-    }
+    written = build_config(settings)[0]
+    if checkpoints_in(home_of(written.checkpoint)):  # a run that resumes never opens `load`
+        return resolve_run(settings, need_tokenizer=False)
+    about_load = ("load", "iteration", "finetune", "cooldown_iters")
+    values = {key: value for key, value in settings.values.items() if key not in about_load}
     run = resolve_run(replace(settings, values=values), need_tokenizer=False)
-    config = run.config.model_copy(update={"checkpoint": build_config(settings)[0].checkpoint})
+    schedule = run.config.schedule.model_copy(update={"cooldown_iters": written.schedule.cooldown_iters})
+    config = run.config.model_copy(update={"checkpoint": written.checkpoint, "schedule": schedule})
     note = f"`load`: {load} is not on this machine, so it was not compared with the config"
     return replace(run, config=config, notices=[*run.notices, note])
 
@@ -68,17 +87,16 @@ def _depends_on_loaded_model(values: dict[str, Any]) -> bool:
     return any(field.is_required() and key not in values for key, field in ModelConfig.model_fields.items())
 
 
-def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list[str]) -> dict[str, Any]:
+def survey(
+    settings: Settings, run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list[str]
+) -> dict[str, Any]:
     """Adds to `notes` what is not in place for training."""
     config, training = run.config, run.config.training
-    if missing := missing_for_training(config):
+    if missing := missing_for_training(config) + missing_start(settings, run):
         notes.append(f"training also needs {'; '.join(missing)}")
     _note_missing_data(config.data, notes)
     model = model_with_vocabulary(config, notes)
-    count_replicas(config.parallel, world_size)
-    kept = run.progress.global_batch if run.progress else None
-    sized = kept or training.train_batch_size or training.train_micro_batch_size_per_gpu
-    batch = plan_batch(training, config.parallel, world_size, kept) if sized else None
+    batch = _batch_of(run, world_size)
     if batch and not missing:
         try:
             check_before_launch(run, batch.global_batch)
@@ -99,10 +117,31 @@ def survey(run: ResolvedRun, world_size: int, gpu_gib: float | None, notes: list
         **dict.fromkeys(("memory_gib", "fits", "proposal")),
     }
     if batch and config.data.seq_length:
-        found |= _memory(workload_of(config, model, batch, config.data.seq_length), gpu_gib)
+        workload = workload_of(config, model, batch, config.data.seq_length)
+        found |= _memory(config, workload, gpu_gib, partial(_recheck, settings))
+        if model.custom_code:
+            notes.append(
+                f"the memory estimate counts {' and '.join(model.custom_code)} as Deepy's own attention or MLP"
+            )
     elif gpu_gib:
         raise UserError("--gpu-memory needs `seq_length` and `train_micro_batch_size_per_gpu`. Add them with --set.")
     return found
+
+
+def _batch_of(run: ResolvedRun, world_size: int) -> BatchPlan | None:
+    training, parallel = run.config.training, run.config.parallel
+    count_replicas(parallel, world_size)
+    kept = run.progress.global_batch if run.progress else None
+    sized = kept or training.train_batch_size or training.train_micro_batch_size_per_gpu
+    return plan_batch(training, parallel, world_size, kept) if sized else None
+
+
+def _recheck(settings: Settings, changes: dict[str, Any], world_size: int) -> Workload:
+    """What a user gets who adds `changes` to the command line."""
+    run = resolve_for_planning(with_overrides(settings, spell_overrides(changes)))
+    batch = _batch_of(run, world_size)
+    assert batch and run.config.data.seq_length
+    return workload_of(run.config, model_with_vocabulary(run.config, []), batch, run.config.data.seq_length)
 
 
 def _try_custom_code(config: RunConfig, model: ModelConfig) -> int:
@@ -145,12 +184,12 @@ def workload_of(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_len
     return Workload(model, *sections, batch, seq_length, background, holds_reference(config))
 
 
-def _memory(workload: Workload, gpu_gib: float | None) -> dict[str, Any]:
+def _memory(config: RunConfig, workload: Workload, gpu_gib: float | None, recheck: Recheck) -> dict[str, Any]:
     estimate = estimate_memory(workload)
     found: dict[str, Any] = {"memory_gib": _in_gib(estimate)}
     if gpu_gib:
         found["fits"] = estimate.fits(gpu_gib * GIB)
-        if not found["fits"] and (proposal := propose_layout(workload, gpu_gib * GIB)):
+        if not found["fits"] and (proposal := propose_layout(config, workload, gpu_gib * GIB, recheck)):
             memory = _in_gib(proposal.memory)
             found["proposal"] = {"world_size": proposal.world_size, "set": proposal.changes, "memory_gib": memory}
     return found
@@ -161,13 +200,32 @@ def _in_gib(estimate: MemoryEstimate) -> dict[str, float]:
 
 
 def _is_there(path: str) -> bool:
-    return dataset_exists(path) or os.path.exists(path) or any(glob.iglob(path))
+    if path.startswith(HUB_PREFIX):
+        return True  # for all that is known without a download
+    if not is_url(path):
+        return dataset_exists(path) or os.path.exists(path) or any(glob.iglob(path))
+    # One try, since a plan is often made on a machine that cannot reach the bucket.
+    folder, wildcard, _ = re.split(r"(/[^/]*[*?[])|$", path, maxsplit=1)
+    remote = BucketPath(folder, patient=False)
+    if wildcard:
+        return bool(remote.names())
+    return replace(remote, url=f"{folder}.idx").is_file() or remote.is_file() or bool(remote.names())
 
 
 def _note_missing_data(data: DataConfig, notes: list[str]) -> None:
+    unreachable: set[str] = set()
     for key, value in data:
-        paths = [value] if key.endswith("data_path") and value else value if key.endswith("data_paths") else None
-        absent = [path for path in paths or () if not _is_there(path)]
+        if not value or not key.endswith(("data_path", "data_paths")):
+            continue
+        absent = []
+        for path in [value] if isinstance(value, str) else value:
+            bucket = BucketPath(path).bucket.url if is_url(path) else ""
+            try:
+                if bucket not in unreachable and not _is_there(path):
+                    absent.append(path)
+            except BucketError as error:
+                unreachable.add(bucket)
+                notes.append(f"the data in {bucket} was not looked for: {error}")
         if absent:
             more = f" and {len(absent) - _MOST_PATHS_NAMED} more" if len(absent) > _MOST_PATHS_NAMED else ""
             notes.append(f"`{key}`: no dataset or file at {', '.join(absent[:_MOST_PATHS_NAMED])}{more}")

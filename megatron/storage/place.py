@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from megatron.config.paths import BUCKET_EXTRAS, checked_url, is_url, local_path
+from megatron.config.paths import BUCKET_EXTRAS, checked_name, checked_url, expanded, is_url
 from megatron.files import replacing
 from megatron.messages import UserError, install_command
 from megatron.transfers import Outage, persistently
@@ -293,7 +293,9 @@ Place = Path | BucketPath
 def place(name: str | Path | BucketPath) -> Place:
     if isinstance(name, BucketPath):
         return name
-    return BucketPath(checked_url(str(name), to_write=False)) if is_url(name) else local_path(name)
+    if not is_url(name):  # a bucket cannot be asked here whether a `$` is part of a name
+        name = expanded(name)
+    return BucketPath(checked_url(str(name), to_write=False)) if is_url(name) else Path(checked_name(str(name)))
 
 
 def names_in(folder: Place) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron.config.data import TokenizerConfig
-from megatron.config.paths import local_path
+from megatron.config.paths import local_name, local_path
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer.additions import Token, lacking, with_tokens
@@ -49,15 +49,15 @@ def base_tokenizer(config: TokenizerConfig) -> Tokenizer:
         saved = saved_tokenizer(local_path(config.vocab_file))
         return load_tokenizer(saved) if saved else from_pretrained(config.vocab_file)
     if kind == "SPMTokenizer":
-        return SentencePieceTokenizer(Path(config.vocab_file))
+        return SentencePieceTokenizer(local_path(config.vocab_file))
     if kind == "TiktokenTokenizer":
-        return TiktokenTokenizer.named(config.vocab_file)
+        return TiktokenTokenizer.named(local_name(config.vocab_file))
     if not config.merge_file:
         raise UserError(
             "GPT2BPETokenizer needs merge_file (--merge-file), and none is given.\n"
             f"If {config.vocab_file} is a tokenizer.json, a model's folder or a hub id, choose HFTokenizer instead."
         )
-    return from_gpt2_files(Path(config.vocab_file), Path(config.merge_file))
+    return from_gpt2_files(local_path(config.vocab_file), local_path(config.merge_file))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

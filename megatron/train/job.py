@@ -12,6 +12,7 @@ from megatron.launch import RankInfo, current_rank, launch, planned_world_size, 
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import check_before_launch
 from megatron.plan.settings import settings_for
+from megatron.plan.summary import missing_start
 from megatron.train.allocator import align_tensors_to_pages
 
 
@@ -31,7 +32,7 @@ def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str |
 
 def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
     run = resolve_run(settings)
-    check_trainable(run.config)
+    check_trainable(run.config, missing_start(settings, run))
     return settings, run
 
 

@@ -108,9 +108,8 @@ class Saver:
         def write() -> None:
             if last:
                 renew_patience()
-            run_errands()
             try:
-                folders = self._write(run, fragments, progress)
+                folders = self._write(run, fragments, progress, run_errands)
             except SaveError as error:
                 if last:
                     raise
@@ -132,14 +131,19 @@ class Saver:
             write()
         self._last_time = time.monotonic()
 
-    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> str:
+    def _write(
+        self, run: Place, fragments: list[Fragment], progress: Progress, run_errands: Callable[[], object]
+    ) -> str:
+        """The errands reach the bucket before the checkpoint does. A save to the disk does not wait for them."""
         if isinstance(run, BucketPath):
             assert self._bucket
+            run_errands()
             return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
         folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
         if not self._bucket:
             return str(folder)
         self._saved_step = progress.step
+        run_errands()
         try:
             return f"{folder} and {copy_to_bucket(folder, self._bucket.folder, self._ranks)}"
         except SaveError as error:

@@ -119,7 +119,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
                 "validation reads other samples than before, so `valid/loss` cannot be compared across step "
                 f"{run.progress.step}. They follow from its data, `eval_iters` and the batch size."
             )
-        stack.enter_context(explaining_out_of_memory(config.compute, config.parallel, plan))
+        stack.enter_context(explaining_out_of_memory(settings, config, plan))
         # Before the engine: a forked worker would keep a copy of every page that the first update changes.
         loader = step_loader(
             splits.train,

@@ -84,6 +84,11 @@ def test_set_takes_text_whole(read, text):
     assert (flat["save"], flat["comment"], flat["train_data_paths"], notices) == (text, text, [text], [])
 
 
+def test_a_separator_of_prompts_means_line_breaks_without_quotes_too(typed):
+    config, notices = typed("prompt_end", r"\n\nQ")
+    assert (config["prompt_end"], notices) == ("\n\nQ", [])
+
+
 def test_no_break_spaces_from_a_web_page_are_spaces(read):
     assert read("save:\u00a0my\u00a0run")[0]["save"] == "my run"
 
@@ -94,8 +99,7 @@ def test_no_break_spaces_from_a_web_page_are_spaces(read):
         ("extra_save_iters: [2,500]", "a.yml:6: the comma in '2,500'"),
         ("save: runs/exp #2", "a.yml:6: '#2' after 'runs/exp' is a comment"),
         ("split: 1,000,10", "comma"),
-        ("save: $SCRATCH/run", "$SCRATCH in `save`"),
-        ("prompt_end: \\n\\n", "double quotes"),
+        ("prompt_end: \\next", "double quotes"),
         ("warmup: 1", "whole run"),
     ],
 )

@@ -128,8 +128,8 @@ def test_a_retired_key_keeps_its_meaning(old, new):
 def test_the_old_llama_mlp_gives_llama_7b():
     shape = {"num_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "padded_vocab_size": 32000}
     kind = {"norm": "rmsnorm", "no_weight_tying": True, "use_bias_in_attn_linear": False, **ROTARY}
-    config, [notice] = build(**shape, **kind, mlp_type="llama", activation="silu")
-    assert total_parameters(config.model) == 6_738_415_616 and "ffn_hidden_size: 11008" in notice
+    config, notices = build(**shape, **kind, mlp_type="llama", activation="silu")
+    assert (total_parameters(config.model), config.model.mlp_width, notices) == (6_738_415_616, 11008, [])
 
 
 @pytest.mark.parametrize(

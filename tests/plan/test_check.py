@@ -15,6 +15,7 @@ from megatron.config.reference import key_reference
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.cli import main
 from megatron.run.doctor.patient import patient_config
+from tests.support.runs import write_config
 
 ROOT = Path(__file__).resolve().parents[2]
 PUBLISHED = {
@@ -161,9 +162,17 @@ def test_a_loaded_model_supplies_the_architecture(check, neox_reference):
 
 
 def test_a_model_that_is_elsewhere_is_a_note(check):
-    found = check("pythia/14M", "--set", "load=/cluster/model", "--set", "iteration=5")
+    found = check("pythia/14M", "--set", "load=/cluster/model", "--set", "iteration=5", "--set", "finetune=true")
+    assert not any("is not set" in note or "for `finetune`" in note for note in found["notes"])
     assert (found["config"]["load"], found["config"]["iteration"]) == ("/cluster/model", 5)
     assert any("/cluster/model is not on this machine" in note for note in found["notes"])
+
+
+def test_fine_tuning_never_starts_from_random_weights_unasked(check, refused, tmp_path):
+    config = write_config(tmp_path / "run", finetune=True)
+    assert "`load` for `finetune`" in refused("train", config)
+    assert any("training also needs" in note for note in check(config)["notes"])
+    assert not any("training also needs" in note for note in check(config, "--set", "load=null")["notes"])
 
 
 def test_check_runs_without_torch():
@@ -184,7 +193,7 @@ def test_the_key_reference_is_current():
     [
         (["--set=extra_save_iters=[5, 1000]"], 0, "`extra_save_iters` has step 1000, and the run ends at step 600"),
         (["--set=skip_steps=[[700, 800]]"], 0, "`skip_steps` has step 700"),
-        (["--set=save=x,train_iters=5"], 0, "To set `train_iters`, give it a --set of its own"),
+        (["--set=save=x,train_iters=5"], 1, "To set `train_iters`, give it a --set of its own"),
         (["--set=save=false"], 1, "`save` must be text"),
         (["--set=warmup=100"], 1, "share of the steps"),
         (["--set=iteration=global_step4"], 1, "the step's number alone"),

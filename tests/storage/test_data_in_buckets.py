@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from megatron import api
 from megatron.config.data import DataConfig
 from megatron.data.fetching import local_names
 from megatron.messages import UserError
+from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from megatron.storage.fetching import fetch_file, fetch_folder
 from megatron.storage.place import BucketPath
@@ -67,3 +69,25 @@ def test_a_file_is_fetched_once_and_again_when_it_changes(bucket):
     bucket.files.pipe_file(f"{folder}/a", b"later")
     bucket.files.rm_file(f"{folder}/b")
     assert {path.name: path.read_bytes() for path in fetch_folder(folder).iterdir()} == {"a": b"later"}
+
+
+def test_check_looks_for_data_in_the_bucket(bucket):
+    bucket.files.pipe({f"{bucket.url}/{name}": b"x" for name in ("a.idx", "a.bin", "raw/b.jsonl")})
+    paths = [f"{bucket.url}/{name}" for name in ("a", "a.bin", "raw", "raw/b.jsonl", "raw/*.jsonl", "gone")]
+
+    def notes():
+        return [note for note in api.check("tiny", train_data_paths=paths)["notes"] if "s3://" in note]
+
+    assert notes() == [f"`train_data_paths`: no dataset or file at {bucket.url}/gone"]
+    bucket.fail(lambda request: 503)
+    said = "\n".join(notes())
+    assert said.count("was not looked for") == 1 and "no dataset" not in said
+
+
+def test_a_variable_in_a_url_is_filled_in_unless_a_run_has_that_very_name(bucket, monkeypatch):
+    monkeypatch.setenv("TEAM", "ours")
+    monkeypatch.setenv("RUNS", bucket.url)
+    bucket.files.pipe_file(f"{bucket.url}/$TEAM/old/global_step2/manifest.json", b"")
+    meant = {"$RUNS/new": "new", f"{bucket.url}/$TEAM/new": "ours/new", f"{bucket.url}/$TEAM/old": "$TEAM/old"}
+    for written, folder in meant.items():
+        assert settings_for("train", [], [f"save={written}"]).values["save"] == f"{bucket.url}/{folder}"

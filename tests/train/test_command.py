@@ -78,7 +78,8 @@ def test_running_out_of_memory_names_what_would_help(tmp_path, capsys):
     with mock.patch.object(Engine, "rehearse", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
         assert train_status(tmp_path / "run", **keys) == 1
     output = capsys.readouterr()
-    assert all(key in output.err for key in ("out of GPU memory", "mlp_tile_tokens", "checkpoint_in_cpu", "offload"))
+    assert "out of GPU memory" in output.err and "--set train_micro_batch_size_per_gpu=1 " in output.err
+    assert "mlp_tile_tokens" not in output.err  # one tile would hold the whole micro-batch
     assert "checkpoint_activations" not in output.err
     assert "step 1" not in output.out
 

@@ -10,6 +10,7 @@ from megatron.config.experts import expert_layers, expert_width
 from megatron.config.keys import SECTIONS, RunConfig
 from megatron.config.layers import MLP
 from megatron.config.limits import MAX_RANKS
+from megatron.config.overrides import spell_overrides
 from megatron.config.paths import preset_names
 from megatron.config.reference import key_reference
 from megatron.messages import UserError, notice, say
@@ -134,7 +135,7 @@ def _verdict(found: dict[str, Any], gpu_gib: float | None) -> list[str]:
     lines, proposal = ["", f"It does not fit in {room}."], found["proposal"]
     if proposal is None:
         return [*lines, "Nor does any layout with this batch size. Shorten `seq_length`, or use larger GPUs."]
-    options = " ".join(f"--set {key}={_compact(value)}" for key, value in proposal["set"].items())
+    options = " ".join(f"--set {override}" for override in spell_overrides(proposal["set"]))
     ranks = proposal["world_size"]
     where = (
         "This does" if ranks == found["world_size"] else f"Nor does any layout of these ranks. On {ranks}, this does"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.folders import step_folder
-from megatron.config.paths import local_path
+from megatron.config.paths import expanded, local_path
 from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.plan.save_folder import steps_of_run
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
         job.tokenizer.save_huggingface(Path(folder))
         # Tasks such as RULER load a tokenizer by one of these names, to make prompts of a given length.
         metadata = {"pretrained": folder, "tokenizer": folder} | args.metadata
-        manager, tasks = load_tasks(names, [os.path.expanduser(path) for path in args.include_path], metadata)
+        manager, tasks = load_tasks(names, [expanded(path) for path in args.include_path], metadata)
 
         def evaluate(job: InferenceJob, path: Path) -> dict[str, Any]:
             seed = job.config.training.seed

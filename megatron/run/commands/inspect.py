@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from megatron.config.data import TokenizerType
-from megatron.config.paths import is_url
+from megatron.config.paths import expanded, is_url
 from megatron.config.tokenizer_choice import FILE_KEYS, tokenizer_config
 from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import dataset_prefix
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
-    name = os.path.expanduser(args.configs[0])
+    name = expanded(args.configs[0])
     if args.step and _is_dataset(name):
         raise UserError("--step does not go with a dataset. Name a run's folder or config files.")
     is_config = name.endswith((".yml", ".yaml")) or (args.step and not (Path(name).is_dir() or is_url(name)))
@@ -54,7 +54,7 @@ def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
 
         return describe_checkpoint(open_model(name)), checkpoint_lines
     _refuse(args, (*CONFIG_OPTIONS, "world_size"), "a dataset")
-    dataset, labels = _open_dataset(name), _open_dataset(args.labels) if args.labels else None
+    dataset, labels = _open_dataset(name), _open_dataset(expanded(args.labels)) if args.labels else None
     count = 3 if args.samples is None else args.samples
     return describe_dataset(dataset, labels, _tokenizer(args), count, args.document or ()), dataset_lines
 

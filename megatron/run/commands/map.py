@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from megatron.config.paths import local_path
+from megatron.config.paths import expanded, local_path
 from megatron.messages import UserError, import_extra
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
@@ -52,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         choices=("model", "sentence", "both"),
         help="by the scored model's embeddings (default), by a general sentence embedding, or both",
     )
-    group.add_argument("--sentence-model", metavar="NAME", help="a sentence-transformers folder or hub id")
+    group.add_argument(
+        "--sentence-model", type=expanded, metavar="NAME", help="a sentence-transformers folder or hub id"
+    )
     group.add_argument("--clusters", type=positive, metavar="N", help="default: by the number of samples")
     group = parser.add_argument_group("filtered dataset")
     group.add_argument(

@@ -8,7 +8,7 @@ from typing import get_args
 from megatron.config.compute import Precision
 from megatron.config.data import TokenizerType
 from megatron.config.parallel import LaunchConfig
-from megatron.config.paths import local_path
+from megatron.config.paths import expanded, local_path
 from megatron.config.preference_checks import CHOSEN_END
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
@@ -21,7 +21,7 @@ from megatron.run.text_arguments import add_example_arguments, add_pair_argument
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     import_extra("pyarrow", "score", "deepy score")
-    names = map(os.path.expanduser, arguments.input)
+    names = map(expanded, arguments.input)
     arguments.input = [name + CHOSEN_END if _names_pairs(name) else name for name in names]
 
     def run_here(info: RankInfo) -> int:

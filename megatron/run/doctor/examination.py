@@ -60,7 +60,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
     mesh, ranks = Mesh.create(config.parallel, 2 * patience), HostGroup(2 * patience)
     with ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(rank, patience.total_seconds(), store))
-        stack.enter_context(explaining_out_of_memory(config.compute, config.parallel, plan))
+        stack.enter_context(explaining_out_of_memory(settings, config, plan))
         examine_machines(rank, device, ranks, verdict)
         watchdog.beat("the collectives")
         examine_collectives(mesh, device, ranks, verdict)
