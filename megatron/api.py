@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from megatron.config.limits import MAX_RANKS
 from megatron.config.loading import Settings
-from megatron.config.paths import local_path
-from megatron.messages import UserError
+from megatron.config.paths import is_url, local_name, local_path, presets_dir
+from megatron.messages import UserError, notice
 from megatron.plan.settings import settings_for
 
 if TYPE_CHECKING:
@@ -31,6 +31,13 @@ _OTHER_LIBRARIES_KEYS = {
     "device": "Deepy takes a GPU if there is one. Move a loaded model with `model.to(device)`.",
     "max_new_tokens": "Deepy calls it `maximum_tokens`.",
 }
+_GOING_ON = (
+    "cooldown_iters",
+    "override_lr_scheduler",
+    "use_checkpoint_lr_scheduler",
+    "allow_config_change",
+    "allow_data_change",
+)
 
 
 @contextmanager
@@ -43,21 +50,31 @@ def _speaking_of_keywords() -> Iterator[None]:
 
 @_speaking_of_keywords()
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
-    """Train, or resume, as `deepy train` does. Returns the run's metrics by name and step."""
+    """Train, or resume, as `deepy train` does. Returns this run's own metrics, by name and step."""
     from megatron.launch import current_rank
+    from megatron.plan.save_folder import curves_of_run
     from megatron.train import job
 
     if (rank := current_rank()) is not None and rank.world_size > 1:
         raise UserError("`api.train` starts its own ranks. Under torchrun or srun, run `deepy train` or train.py.")
-    values = _settings("train", configs, keys).values
+    settings = _settings("train", configs, keys)
+    if _saves_as_a_preset(settings):
+        keys["save"] = _folder_for(configs, keys, settings.values["save"])
+        settings = _settings("train", configs, keys)
+    save = settings.values.get("save")
+    log_dir = settings.values.get("log_dir")
     with tempfile.TemporaryDirectory() as scratch:
-        if not (log_dir := values.get("log_dir") or values.get("save")):
+        if not (save or log_dir):
             log_dir = keys["log_dir"] = scratch
+        earlier_runs = set() if save else set(_runs_logged_in(log_dir))
         status = job.train(_config_names(configs), _overrides(keys))
         gc.collect()  # the engine's parts refer to each other, and would keep their memory
         if status:
             raise KeyboardInterrupt  # any other failure has raised
-        return _curves(log_dir)
+        if save:
+            return curves_of_run(_located(save), log_dir and _located(log_dir))
+        new_runs = [curves for run, curves in _runs_logged_in(log_dir).items() if run not in earlier_runs]
+        return new_runs[-1] if new_runs else {}
 
 
 @_speaking_of_keywords()
@@ -173,10 +190,49 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds an instance of {type(value).__name__}. Pass numbers, text, lists, dicts or a class")
 
 
-def _curves(log_dir: object) -> dict[str, dict[int, float]]:
+def _saves_as_a_preset(settings: Settings) -> bool:
+    """Whether `save` is a folder that a shipped preset names, and the call does not ask to go on from its run."""
+    file = settings.origins.get("save", "").rpartition(":")[0]
+    if not (settings.values.get("save") and file and Path(file).resolve().is_relative_to(presets_dir().resolve())):
+        return False
+    return settings.values.get("iteration") is None and not any(settings.values.get(key) for key in _GOING_ON)
+
+
+def _folder_for(configs: Sequence[_Name], keys: Mapping[str, Any], save: str) -> str:
+    """The first of `save`, `save-2` and so on that is free or holds this call's run."""
+    from megatron.plan.save_folder import checkpoints_in
+
+    folder, number = save, 1
+    while checkpoints_in(folder) and not _holds_same_run(_settings("train", configs, {**keys, "save": folder})):
+        number += 1
+        folder = f"{save}-{number}"
+    if folder != save:
+        notice(f"{save} holds a run with other settings, so this one is in {folder}. `save` chooses a folder.")
+    return folder
+
+
+def _holds_same_run(settings: Settings) -> bool:
+    """A run that is only made longer is the same."""
+    from megatron.plan.continuation import LENGTH_KEYS, changed_settings
+    from megatron.plan.resolve import resolve_run
+
+    try:
+        run = resolve_run(settings)
+    except UserError:
+        return False  # another architecture, say. A mistake in the call is raised again by training
+    assert run.stored is not None
+    changes = changed_settings(run.config, run.stored)
+    return all(key in LENGTH_KEYS and old and new and new > old for key, (old, new) in changes.items())
+
+
+def _located(folder: object) -> str:
+    name = str(folder)
+    return name if is_url(name) else local_name(name)
+
+
+def _runs_logged_in(log_dir: object) -> dict[str, dict[str, dict[int, float]]]:
     from megatron.plan.run_bucket import folder_on_disk
     from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
-    if not (path := folder_on_disk(os.path.expanduser(str(log_dir))) / FILE_NAME).exists():
-        return {}
-    return next(reversed(read_metrics(path).runs.values()), {})
+    path = folder_on_disk(_located(log_dir)) / FILE_NAME
+    return read_metrics(path).runs if path.is_file() else {}

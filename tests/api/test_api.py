@@ -38,6 +38,33 @@ def test_training_returns_the_metrics_that_the_command_logs(trained, tmp_path):
         assert trained[1][name] == metric(tmp_path / "command", name)
 
 
+def test_each_call_on_a_preset_gets_a_run_of_its_own(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = {"hidden_size": 16, "ffn_hidden_size": 16, "seq_length": 16, "num_workers": 0, "eval_iters": 0}
+    small |= {"train_iters": 3, "log_interval": 1}
+    calls = [{"lr": 1e-3}, {"lr": 1e-2}, {"lr": 1e-2, "num_layers": 1}, {"lr": 1e-3, "train_iters": 2}]
+    losses = [api.train("tiny", **small | keys)["train/loss"] for keys in calls]
+    assert losses == [api.train("tiny", **small | keys, save=None)["train/loss"] for keys in calls]
+    assert "runs/tiny-4" in capsys.readouterr().err
+    assert api.train("tiny", **small | calls[1])["train/loss"] == losses[1]
+    assert "nothing is left to train" in capsys.readouterr().err and len(list(tmp_path.glob("runs/*"))) == 4
+    with pytest.raises(api.UserError, match="lr"):
+        api.train("tiny", **small, lr=0.5, save="runs/tiny")
+
+
+def test_runs_that_share_a_log_dir_get_their_own_curves(tmp_path):
+    def losses(save, seed, **more):
+        keys = TINY | {"train_iters": 2, "train_batch_size": 2, "log_dir": tmp_path / "logs"}
+        return api.train(**keys, save=save and tmp_path / save, seed=seed, **more)["train/loss"]
+
+    assert list(losses("first", 1, exit_interval=1)) == [1]
+    second = losses("second", 2)
+    first = losses("first", 1)
+    assert first != second and list(first) == [1, 2]
+    assert losses(None, 1) == first and losses(None, 2) == second
+    assert losses("first", 1) == first and losses("second", 2) == second
+
+
 def test_a_loaded_model_gives_its_exports_logits_and_text(trained, tmp_path):
     model, tokenizer = api.load(trained[0])
     exported = transformers.AutoModelForCausalLM.from_pretrained(api.export(trained[0], tmp_path / "hf"))
