@@ -183,6 +183,7 @@ def test_an_adapter_beside_a_config_or_a_whole_model(bases, tmp_path):
         ({"trainable_token_indices": None}, "no `trainable_token_indices`"),
         ({"trainable_token_indices": [1, 2, 3]}, "does not fit"),
         ({"trainable_token_indices": {"embed_tokens": "1"}}, "lists of token ids"),
+        ({"lora_alpha": float("nan")}, "must be numbers"),
         ({"task_type": "SEQ_CLS"}, "score.weight"),
     ],
     ids=str,

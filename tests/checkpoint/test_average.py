@@ -51,6 +51,16 @@ def test_mistakes_write_nothing(run, tmp_path, capsys):
     assert average(run, "--last", 2, "--output", tmp_path / "other") == 1
 
 
+def test_last_passes_over_a_stretch_that_the_run_went_back_from(tmp_path):
+    run = train(tmp_path / "run", train_iters=4, extra_save_iters=[1, 3], exit_interval=3)
+    train(run, train_iters=4, extra_save_iters=[2], iteration=1, weight_decay=0.3)
+    assert (run / "global_step3").is_dir()
+    assert average(run, "--last", 3, "--output", tmp_path / "mean") == 0
+    steps = [tensors(run, iteration=step) for step in (1, 2, 4)]
+    expected = {name: sum(step[name] for step in steps) / 3 for name in steps[0]}
+    torch.testing.assert_close(tensors(tmp_path / "mean"), expected)
+
+
 def test_only_related_models_are_averaged(run, tmp_path, refused):
     apart = train(tmp_path / "apart", train_iters=1, seed=7)
     tuned = [train(tmp_path / f"tuned{seed}", load=run, finetune=True, train_iters=1, seed=seed) for seed in (1, 2)]

@@ -10,7 +10,7 @@ import pytest
 
 from megatron import files
 from megatron.run.cli import main
-from tests.support.hf_models import export, load_strictly, native_checkpoint
+from tests.support.hf_models import export, load_strictly, native_checkpoint, word_tokenizer
 from tests.support.runs import AUSTEN, ROOT
 from tests.support.text_tools import preprocess
 
@@ -87,6 +87,16 @@ def test_an_export_takes_over_from_another_machine(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "another")
     export(tmp_path / "run", tmp_path / "out" / "folder")
     assert [draft.is_file() for draft in drafts_in(tmp_path / "out")] == [True]
+
+
+def test_a_models_tokenizer_is_replaced_only_by_name(tmp_path, refused):
+    before = (word_tokenizer(tmp_path / "model") / "tokenizer.json").read_bytes()
+    (tmp_path / "a.txt").write_text(AUSTEN.read_text()[:2000])
+    command = ["train-tokenizer", "--input", str(tmp_path / "a.txt"), "--vocab-size", "260", "--output"]
+    assert "name that file" in refused(*command, tmp_path / "model")
+    assert (tmp_path / "model" / "tokenizer.json").read_bytes() == before
+    assert main([*command, str(tmp_path / "model" / "tokenizer.json")]) == 0
+    assert (tmp_path / "model" / "tokenizer.json").read_bytes() != before
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])

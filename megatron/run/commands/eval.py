@@ -13,6 +13,7 @@ from typing import Any
 
 from megatron.checkpoint.folders import step_folder
 from megatron.config.paths import expanded, local_path
+from megatron.files import replacing
 from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.plan.save_folder import steps_of_run
@@ -136,7 +137,9 @@ def _report(results: dict[str, Any], output: Path) -> None:
     from lm_eval.utils import handle_non_serializable, make_table
 
     try:
-        output.write_bytes(json.dumps(results, indent=2, default=handle_non_serializable).encode() + b"\n")
+        is_device = output.exists() and not output.is_file()  # such as /dev/stdout
+        with output.open("wb") if is_device else replacing(output.resolve()) as file:
+            file.write(json.dumps(results, indent=2, default=handle_non_serializable).encode() + b"\n")
     except OSError as error:
         raise UserError(f"the results above cannot be written to {output}: {error.strerror}.") from None
     finally:

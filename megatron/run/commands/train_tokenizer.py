@@ -53,6 +53,9 @@ def main(argv: list[str]) -> None:
     reader = Reader(arguments.input, read_options(arguments, arguments.jsonl_keys, other_fields=False))
     if output.resolve() in [Path(file).resolve() for file in reader.files]:
         raise UserError(f"{output} is one of the inputs. Choose another --output.")
+    in_a_model = any((output.parent / name).exists() for name in ("config.json", "tokenizer_config.json"))
+    if in_a_model and output != arguments.output and output.exists():
+        raise UserError(f"{output} belongs to a model. Choose another --output, or name that file to replace it.")
     trainer = trainers.BpeTrainer(
         vocab_size=arguments.vocab_size - len(special),
         special_tokens=[END_OF_TEXT],
