@@ -138,15 +138,17 @@ def test_a_signal_leaves_no_file_and_no_worker(stop, tmp_path):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     ) as process:
-        while not any(file.stat().st_size for file in tmp_path.glob("*-bin")):
+        for _ in range(50):  # a megabyte each
             process.stdin.write((json.dumps({"text": "word " * 1000}) + "\n").encode() * 200)
+            if has_begun := any(file.stat().st_size for file in tmp_path.glob("*.bin*")):
+                break
         process.stdin.flush()
         os.killpg(process.pid, stop)
         try:
             _, errors = process.communicate(timeout=60)  # a surviving worker would hold the pipe open
         finally:
             process.kill()
-    assert (process.returncode, errors, os.listdir(tmp_path)) == (128 + stop, b"", [])
+    assert (process.returncode, errors, os.listdir(tmp_path)) == (128 + stop, b"", []) and has_begun
 
 
 def test_a_killed_worker_is_reported(tmp_path, monkeypatch, capsys):
