@@ -134,6 +134,7 @@ def export(
     iteration: int | None = None,
     precision: Literal["fp32", "bf16", "fp16"] | None = None,
     adapter: bool = False,
+    transformers_only: bool = False,
 ) -> Path:
     """Write any model in Hugging Face's format, as `deepy export` does. Returns the folder."""
     from megatron.checkpoint import exporting
@@ -143,7 +144,8 @@ def export(
         raise UserError(f"`precision` must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
     if iteration is not None and not isinstance(iteration, int):
         raise UserError(f"`iteration` must be a step's number, not {iteration!r}.")
-    options = ExportOptions(dtype=PRECISIONS[precision] if precision else None, adapter=adapter)
+    dtype = PRECISIONS[precision] if precision else None
+    options = ExportOptions(dtype=dtype, adapter=adapter, transformers_only=transformers_only)
     exporting.export(_model_name(name), os.fspath(output_dir), options, iteration)
     return local_path(os.fspath(output_dir))
 

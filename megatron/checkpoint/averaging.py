@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.adapted import merged
+from megatron.checkpoint.history import all_stages
 from megatron.checkpoint.huggingface.destination import FILE_LIST, staged, written_earlier
 from megatron.checkpoint.huggingface.shards import write_shard
 from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Piece, TensorEntry, describe_file, tensor_file
@@ -44,7 +45,7 @@ def average(
         for name, shape in shapes.items()
     }
     settings = {**last.settings, **last.config.model_dump(mode="json")}
-    description = RunDescription(settings, last.tokenizer(), origin=origin_of(last))
+    description = RunDescription(settings, last.tokenizer(), origin=origin_of(last), history=all_stages(last))
     with staged(folder) as staging:
         path = staging / tensor_file(WEIGHTS, 0)
         metadata = {FILE_LIST: json.dumps([path.name, TOKENIZER_FOLDER, MANIFEST])}

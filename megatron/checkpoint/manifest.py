@@ -50,6 +50,20 @@ class FileEntry(BaseModel):
     sha256: str
 
 
+class Stage(BaseModel):
+    """One run that the weights have been through."""
+
+    model_config = ConfigDict(frozen=True)
+
+    objective: str
+    start: str | None = None
+    """The model that the first stage began from, unless it began from nothing."""
+    steps: int
+    tokens: int
+    data: dict[str, int] = {}
+    """The tokens from each dataset, by the file's name."""
+
+
 class Manifest(BaseModel):
     format: str = FORMAT
     version: int = VERSION
@@ -58,6 +72,8 @@ class Manifest(BaseModel):
     tensors: dict[str, TensorEntry]
     files: dict[str, FileEntry]
     origin: Origin | None = None
+    history: tuple[Stage, ...] = ()
+    """The runs before this one, oldest first."""
     needs: tuple[str, ...] = ()
     """The model keys that are not at their default. A release that lacks one would compute another function."""
 

@@ -23,6 +23,7 @@ from megatron.checkpoint.manifest import (
     FileEntry,
     Manifest,
     Piece,
+    Stage,
     TensorEntry,
     describe_file,
     tensor_file,
@@ -71,6 +72,7 @@ class RunDescription:
     tokenizer: Tokenizer | None = None
     config_files: Mapping[str, str] = field(default_factory=dict)
     origin: Origin | None = None
+    history: tuple[Stage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,7 @@ def describe_folder(staging: Path, parts: list[dict[str, Any]], progress: Progre
         tensors=tensors,
         files=files,
         origin=run.origin,
+        history=run.history,
         needs=_needed_keys(run.settings),
     )
 

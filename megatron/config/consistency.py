@@ -87,9 +87,10 @@ def _check_positions(model: ModelConfig, seq_length: int | None, report: Report)
 def _check_rope_scaling(scaling: RopeScaling, pairs: int, report: Report) -> None:
     if scaling.factor < 1:
         report.refuse("rope_scaling.factor", f"`rope_scaling.factor` must be at least 1, not {scaling.factor:g}.")
-    for low, high in (("beta_slow", "beta_fast"), ("low_freq_factor", "high_freq_factor")):
-        if getattr(scaling, low) >= getattr(scaling, high):
-            report.refuse("rope_scaling", f"`rope_scaling.{low}` must be below `rope_scaling.{high}`.")
+    if scaling.beta_slow > scaling.beta_fast:  # they are equal in Kimi-K2
+        report.refuse("rope_scaling", "`rope_scaling.beta_slow` must not be above `rope_scaling.beta_fast`.")
+    if scaling.low_freq_factor >= scaling.high_freq_factor:
+        report.refuse("rope_scaling", "`rope_scaling.low_freq_factor` must be below `rope_scaling.high_freq_factor`.")
     tuning = (key for key in RopeScaling.model_fields if key not in ("rope_type", "original_max_position_embeddings"))
     for key in changed(scaling, *tuning):
         if scaling.rope_type not in (methods := [name for name, keys in KEYS_BY_METHOD.items() if key in keys]):

@@ -39,6 +39,8 @@ def meaning_of(model: "ModelConfig") -> dict[str, Any]:
         "bias_gelu_fusion": model.activation == "gelu",
         **dict.fromkeys(("lora_alpha", "lora_targets"), bool(model.lora_rank)),
         **dict.fromkeys(("no_weight_tying", "use_bias_in_head"), not model.reward_head),
+        "reward_pad_token_id": model.reward_head,
+        "sliding_window_excludes_self": False,  # in the window's width
         "gpt_j_tied": model.gpt_j_residual,
         "mixer_options": any(map(is_import_string, model.attention_config)),
         "mlp_options": any(map(is_import_string, model.mlp_config)),
@@ -60,7 +62,7 @@ def _variant_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bo
     if own_base == model.rotary_emb_base and not model.rope_scaling:
         own_base = None
     spelt_out = {
-        "sliding_window_width": model.sliding_window_width if any(sliding) else None,
+        "sliding_window_width": model.window_width if any(sliding) else None,
         "sliding_window_layers": shortest_pattern(sliding),
         "sliding_rotary_emb_base": own_base,
         "rotary_layers": shortest_pattern([model.turns(number) for number in attending]),

@@ -14,7 +14,7 @@ from megatron.config.meaning import meaning_of
 from megatron.config.mup import MupKeys
 from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys
 from megatron.config.rope import RopeScaling
-from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive
+from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Step
 from megatron.config.tuning import TRAINING_ALL, TuningKeys
 from megatron.config.variants import SparsityConfig, VariantKeys
 
@@ -95,6 +95,8 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """Rotary scaling for long context, such as `{rope_type: yarn, factor: 4}`."""
     sliding_window_width: Count | None = None
     """A token attends to this many tokens, itself included."""
+    sliding_window_excludes_self: bool = False
+    """A token attends to itself and `sliding_window_width` more, as in GPT-NeoX, whose checkpoints bring this."""
     gpt_j_residual: bool = False
     """Run attention and MLP side by side on the block's input."""
     gpt_j_tied: bool = False
@@ -111,6 +113,9 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """A bias in the head, as in GPT-J."""
     reward_head: bool = False
     """One score for each token in place of the head. `train_impl: rm` sets this."""
+    reward_pad_token_id: Step | None = None
+    """A reward is read at the last token that is not this one, as `transformers` reads it. A loaded classifier brings
+    its own. By default it is read at the very last token."""
     make_vocab_size_divisible_by: Count = 128
     """A new model's vocabulary is padded to a multiple of this times `model_parallel_size`."""
     padded_vocab_size: Count | None = None
@@ -145,13 +150,20 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
         if not self.slides(number):
             return spec
         own_base = self.sliding_rotary_emb_base and self.turns(number)
-        return replace(spec, window=self.sliding_window_width, rotary="sliding" if own_base else spec.rotary)
+        return replace(spec, window=self.window_width, rotary="sliding" if own_base else spec.rotary)
 
     def slides(self, number: int) -> bool:
         return repeating(self.sliding_window_layers or (True,), number)
 
     def turns(self, number: int) -> bool:
         return self.pos_emb == "rotary" and repeating(self.rotary_layers or (True,), number)
+
+    @property
+    def window_width(self) -> int | None:
+        """The tokens that a token attends to, itself included."""
+        if self.sliding_window_width and self.sliding_window_excludes_self:
+            return self.sliding_window_width + 1
+        return self.sliding_window_width
 
     @property
     def layers(self) -> list[LayerSpec]:

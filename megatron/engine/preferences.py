@@ -12,6 +12,7 @@ from megatron.data.batch import Batch
 from megatron.engine.objectives import Objective, Passes, Sums, Terms, compacted
 from megatron.model import LanguageModel
 from megatron.model.outputs import Outputs
+from megatron.model.score import scored_positions
 
 
 class _Preference(Objective):
@@ -69,6 +70,8 @@ class RewardModel(_Pairwise):
         # GPT-NeoX's data for reward models ends in one more token, which has the only label. The score is before it.
         ends = batch.row_ends()
         ends = ends - ((batch.row_sums(batch.loss_weights) == 1) & (batch.loss_weights.flatten()[ends] == 0)).long()
+        assert batch.lengths is not None
+        ends = ends.minimum(scored_positions(self._model.config, batch.tokens, batch.row_ends(), batch.lengths))
         scores = outputs.logits().flatten()[ends].double()
         return self._compared(scores) | {"penalty": self._config.z_loss * scores.square().view(2, -1).sum(0)}
 

@@ -1,5 +1,6 @@
 """What a reward model has in place of the head: one number for each token."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -7,6 +8,15 @@ from megatron.config.model import ModelConfig
 from megatron.parallel.collectives import join_shares
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
+
+
+def scored_positions(config: ModelConfig, tokens: Tensor, ends: Tensor, lengths: Tensor) -> Tensor:
+    """Where each row's reward is read. That and `ends`, [rows], count through all of `tokens`, flattened."""
+    if config.reward_pad_token_id is None:
+        return ends
+    places = torch.arange(tokens.numel(), device=tokens.device)
+    last_real = places.masked_fill(tokens.flatten() == config.reward_pad_token_id, 0).cummax(0).values
+    return last_real[ends].maximum(ends - lengths + 1)  # a row of nothing but padding is read at its start
 
 
 class Score(ShardedModule):

@@ -117,7 +117,6 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size)
     if to_train:
         check_trained_weights(model, config.parallel.stages)
-        notices += export_notices(model, tokenizer)
     if stored is not None:
         from megatron.checkpoint.opening import origin_of
 
@@ -128,6 +127,8 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
             if goes_on and not upcycling
             else _with_additions(stored, model, config.training.seed, bool(upcycling))
         )
+    if to_train:
+        notices += export_notices(model, tokenizer, origin)
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
 

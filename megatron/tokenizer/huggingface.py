@@ -72,10 +72,7 @@ class HuggingFaceTokenizer:
     def save_huggingface(self, folder: Path) -> None:
         settings = {**self.extras.settings, **self.special_tokens}
         if "added_tokens_decoder" in settings:  # transformers would take its word over that of tokenizer.json
-            settings["added_tokens_decoder"] = {
-                i: {name: getattr(token, name) for name in _TOKEN_FIELDS}
-                for i, token in sorted(self.backend.get_added_tokens_decoder().items())
-            }
+            settings["added_tokens_decoder"] = added_tokens_of(self.backend)
         if self.extras.templates:
             templates = {"default": self.chat_template, **self.extras.templates}
             settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
@@ -87,6 +84,12 @@ class HuggingFaceTokenizer:
             template.unlink(missing_ok=True)
         if self.extras.sentencepiece_model:
             (folder / SENTENCEPIECE_FILE).write_bytes(self.extras.sentencepiece_model)
+
+
+def added_tokens_of(backend: tokenizers.Tokenizer) -> dict[int, dict[str, Any]]:
+    """As `added_tokens_decoder` of tokenizer_config.json."""
+    added = sorted(backend.get_added_tokens_decoder().items())
+    return {i: {name: getattr(token, name) for name in _TOKEN_FIELDS} for i, token in added}
 
 
 def completed(tokenizer: Tokenizer, own: Tokenizer | None) -> Tokenizer:

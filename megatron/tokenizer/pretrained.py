@@ -11,6 +11,7 @@ from megatron.config.paths import local_path
 from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, Extras, HuggingFaceTokenizer
+from megatron.tokenizer.kimi import kimi_backend
 from megatron.tokenizer.protocol import END_OF_TEXT, MANIFEST
 from megatron.tokenizer.repository import HUB_NAME, Repository
 from megatron.tokenizer.settings import applicable, read_settings
@@ -50,6 +51,8 @@ def saved_tokenizer(path: Path) -> Path | None:
 def from_repository(files: Repository) -> HuggingFaceTokenizer | None:
     if path := files.find("tokenizer.json"):
         return _assemble(files.name, _read_backend(path), files)
+    if backend := kimi_backend(files):
+        return _assemble(files.name, backend, files)
     return _assemble(files.name, _convert_older_files(files), files) if any(map(files.find, _OLDER_FILES)) else None
 
 

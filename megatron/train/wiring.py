@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.checkpoint.generation_config import generation_of_run
+from megatron.checkpoint.history import stages_before_run
 from megatron.checkpoint.pruning import last_sound_step, mark_of, marks_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
@@ -208,7 +209,8 @@ def _build_trainer(
     watchdog.beat("the worst-case batch")
     if rehearse_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
-    description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin)
+    history = stages_before_run(run.stored, goes_on=run.progress is not None)
+    description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
     kept = (*identity.kept, *identity.spared) if identity else ()
     saver = Saver(config.checkpoint, engine.state, description, kept, HostGroup(timeout), say)
     stack.enter_context(saver)

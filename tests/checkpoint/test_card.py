@@ -1,10 +1,14 @@
 """Revisions on the hub, and what an export says of where it came from."""
 
+import re
+import shutil
+
 import pytest
 import torch
 from huggingface_hub import ModelCard
 
 from megatron.checkpoint import open_model
+from megatron.run.cli import main
 from tests.support.hf_models import export, random_model, word_tokenizer
 from tests.support.mock_hub import NAME, serving
 from tests.support.runs import AUSTEN, metric, train
@@ -50,3 +54,28 @@ def test_a_card_is_renewed_until_it_is_edited(source, tmp_path, capsys, encoding
     card.write_text(edited := card.read_text().replace("exported", "made with love and exported"))
     export(source, card.parent)
     assert card.read_text() == edited and "stays as it is" in capsys.readouterr().err
+
+
+def test_the_card_lists_every_stage_through_resumes_averages_and_exports(source, tmp_path):
+    def stage(name, load, steps, **keys):
+        (data := tmp_path / f"{name}.txt").write_bytes(AUSTEN.read_bytes()[:20_000])
+        keys |= {"load": load, "finetune": True, "train_iters": steps, "data_path": data, "eval_iters": 0}
+        return train(tmp_path / name, **ITS_OWN, **keys, verify_fast_paths=False)
+
+    first = stage("first", source, 1)
+    stage("second", first, 3, exit_interval=2)
+    shutil.rmtree(first)
+    second = stage("second", first, 3)
+    assert main(["average", str(second / "global_step2"), str(second), "--output", str(tmp_path / "mean")]) == 0
+    third = stage("third", export(tmp_path / "mean", tmp_path / "published"), 2)
+    text = ModelCard.load(export(third, tmp_path / "hf") / "README.md").text
+    assert re.findall(r"(\d) steps", text) == ["1", "3", "2"]
+    assert re.findall(r"`(\w+).txt` \| ([\d,]+)", text) == [("first", "384"), ("second", "1,152"), ("third", "768")]
+    assert "comes from `published`" in text and "began from the weights of `source`" in text
+
+
+@pytest.mark.parametrize("stages", ["7", "[{steps: many}]", "[[]]"])
+def test_stages_that_somebody_has_garbled_are_passed_over(stages, source, tmp_path):
+    (source / "README.md").write_text(f"---\nlicense: mit\ndeepy_stages: {stages}\n---\n")
+    card = ModelCard.load(export(source, tmp_path / "hf") / "README.md")
+    assert card.data.license == "mit" and "Training" not in card.text

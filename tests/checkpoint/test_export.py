@@ -72,11 +72,12 @@ INEXPRESSIBLE = {
 def test_export_picks_the_family_and_keeps_the_logits(case, tmp_path, capsys):
     model_type, keys = (SAME_TENSORS | WITH_ADDITIONS)[case]
     ours = native_checkpoint(tmp_path / "run", **keys)
-    theirs = load_strictly(export(tmp_path / "run", tmp_path / "out"))
+    flags = ["--transformers_only"] if case == "window" else []
+    theirs = load_strictly(export(tmp_path / "run", tmp_path / "out", *flags))
     assert theirs.config.model_type == model_type
     assert logit_gap(ours, theirs, some_tokens()) < 1e-4
     if case in WITH_ADDITIONS:
-        assert case in capsys.readouterr().err
+        assert case in capsys.readouterr().out
     else:
         back = load_model(open_model(tmp_path / "out"))
         assert_same_tensors(back.canonical_parameters(), ours.canonical_parameters())

@@ -18,6 +18,7 @@ from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.config.root import build_config
 from megatron.messages import UserError
+from megatron.plan.architecture import inheritable_keys
 from tests.support.hf_models import export, load_strictly, logits_of, word_tokenizer
 
 MODELS = ["gpt2_tied_mp2", "llama", "llama_mp2", "neox_pp2", "pythia_mp2", "pythia_pp0", "pythia_pp1"]
@@ -174,3 +175,33 @@ def test_optimizer_state_of_the_reference_run(neox_reference):
             parts = dict(zip(shapes[group], flat.split([s.numel() for s in shapes[group].values()]), strict=True))
             assert torch.equal(stored.read(ours, kind).flatten(), parts[theirs])
     assert stored.progress.optimizer_steps == 10
+
+
+def test_a_window_shows_one_more_token_than_its_width(copy_of, tmp_path):
+    """The oracle is GPT-NeoX's mask, laid over the same weights without a window."""
+    plain = load_strictly(export(copy_of("llama"), tmp_path / "plain"))
+    run = copy_of("llama", sliding_window_width=4)
+    tokens = torch.tensor(np.load(run / "reference.npz")["input_ids"]).long()
+    seen = torch.ones(tokens.shape[1], tokens.shape[1]).tril().triu(-4)
+    with torch.no_grad():
+        expected = plain(tokens, attention_mask=seen.log().expand(len(tokens), 1, -1, -1)).logits
+    stored = open_model(run)
+    for model in (load_model(stored), load_strictly(export(run, tmp_path / "out"))):
+        torch.testing.assert_close(logits_of(model, tokens), expected, atol=2e-5, rtol=0)
+    # The run's own config, which still says 4, goes on with the same window.
+    going_on = build_config({"sliding_window_width": 4}, inheritable_keys(stored.config))[0].model
+    assert not going_on.differences(stored.config)
+
+
+def test_a_parallel_residual_without_mlp_biases_has_no_attention(copy_of, tmp_path):
+    """The oracle is the sum that GPT-NeoX forms: the input and the MLP."""
+    run = copy_of("pythia_mp2")
+    oracle = load_strictly(export(run, tmp_path / "whole"))
+    for layer in oracle.gpt_neox.layers:
+        layer.mlp.dense_h_to_4h.bias = layer.mlp.dense_4h_to_h.bias = None
+        layer.attention.register_forward_hook(lambda module, inputs, output: (0 * output[0], *output[1:]))
+    run = copy_of("pythia_mp2", use_bias_in_mlp=False)
+    rewrite_layers(run, lambda layer: {key: value for key, value in layer.items() if not re.match("mlp.*bias", key)})
+    tokens = torch.tensor(np.load(run / "reference.npz")["input_ids"]).long()
+    for model in (load_model(open_model(run)), load_strictly(export(run, tmp_path / "out"))):
+        torch.testing.assert_close(logits_of(model, tokens), logits_of(oracle, tokens), atol=2e-5, rtol=0)

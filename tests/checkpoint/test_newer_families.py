@@ -28,6 +28,7 @@ from tests.support.hf_models import (
     logit_gap,
     logits_of,
     native_checkpoint,
+    qwen_tokenizer,
     random_model,
     some_tokens,
     tensors_in,
@@ -41,7 +42,8 @@ NEWER_FAMILIES = [name for name, family in FAMILIES.items() if family not in WID
 def saved(case, folder):
     model_type, settings = NEWER_CASES[case]
     original = random_model(model_type, **copy.deepcopy(settings))
-    original.save_pretrained(word_tokenizer(folder))
+    tokenizer = qwen_tokenizer if model_type == "qwen3_5_moe_text" else word_tokenizer
+    original.save_pretrained(tokenizer(folder))
     return original
 
 
@@ -89,7 +91,7 @@ def test_a_family_computes_as_in_transformers_and_survives_an_export(case, tmp_p
 
     # With no config.json to start from, as for a model that was trained from scratch.
     native = native_checkpoint(tmp_path / "run", tmp_path / "original", **stored.config.model_dump(mode="json"))
-    afresh = load_strictly(export(tmp_path / "run", tmp_path / "afresh"))
+    afresh = load_strictly(export(tmp_path / "run", tmp_path / "afresh", "--transformers_only"))
     assert type(afresh) is type(original) and logit_gap(afresh, native, tokens) < 1e-4
 
 
@@ -105,7 +107,7 @@ def test_a_family_is_imported_trained_and_exported(family, tmp_path):
     assert logit_gap(load_model(open_model(run)), trained, tokens) < 1e-4 < 0.01 < logit_gap(original, trained, tokens)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])
 def test_the_text_model_is_read_out_of_one_that_sees_images(family, tmp_path, capsys):
     from transformers import AutoConfig, AutoModelForImageTextToText
 

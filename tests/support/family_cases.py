@@ -21,6 +21,17 @@ DEEPSEEK = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 16,
 }
+QWEN3_5 = {
+    **BIASED,
+    "head_dim": 16,
+    "layer_types": [LINEAR, FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
+}
 
 # By name: the `model_type`, and its settings. A case that is named after its family is trained too.
 NEWER_CASES = {
@@ -88,18 +99,6 @@ NEWER_CASES = {
         {"state_size": 5, "conv_kernel": 3, "time_step_rank": 7, "use_bias": True, "layer_norm_epsilon": 0.01},
     ),
     "mamba-wider": ("mamba", {"expand": 3, "use_conv_bias": False, "tie_word_embeddings": False}),
-    "qwen3_5_text": (
-        "qwen3_5_text",
-        {
-            **BIASED,
-            "head_dim": 16,
-            "layer_types": [LINEAR, FULL],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 6,
-            "linear_key_head_dim": 10,
-            "linear_value_head_dim": 7,
-            "linear_conv_kernel_dim": 3,
-            "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
-        },
-    ),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {**QWEN3_5, **QWEN_EXPERTS, "shared_expert_intermediate_size": 40}),
 }

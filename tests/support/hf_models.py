@@ -99,6 +99,15 @@ def word_tokenizer(folder, size=ROWS, with_bos=False):
     return folder
 
 
+def qwen_tokenizer(folder):
+    """For `qwen3_5_moe_text`, whose tokenizer transformers always runs by Qwen's rules. It knows most of ASCII."""
+    from transformers import Qwen3_5Tokenizer
+
+    tokens = ["Ġ", "Ċ", "ĠĠ", "<|endoftext|>", *map(chr, range(33, 125))]
+    Qwen3_5Tokenizer({token: i for i, token in enumerate(tokens)}, [("Ġ", "Ġ")]).save_pretrained(folder)
+    return folder
+
+
 def native_checkpoint(run, tokenizer_folder=None, step=1, **keys):
     """Saves a Deepy checkpoint of a random model, and returns the model."""
     config, _ = build_config({**SIZES, "padded_vocab_size": ROWS, **keys})

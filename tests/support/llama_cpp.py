@@ -34,9 +34,10 @@ needs_llama_cpp = pytest.mark.skipif(
 
 
 def byte_tokenizer(folder):
-    """Writes a BPE tokenizer with the end of text (0), the 256 bytes and one merge, which llama.cpp can run."""
-    tokens = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "zz"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, [("z", "z")]))
+    """Writes a BPE tokenizer with the end of text (0), the 256 bytes and two merges, which llama.cpp can run."""
+    tokens = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "zz", "qq"]
+    merges = [("z", "z"), ("q", "q")]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, merges))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|endoftext|>"])
@@ -53,7 +54,15 @@ def convert(folder, published_tokenizer=False):
     The converter knows only published tokenizers, and expects one kind for each family. Unless the folder has a
     `published_tokenizer`, it is told to read a byte-level BPE.
     """
+    base = _module("conversion").ModelBase
+    load = base.load_hparams
+
+    def with_older_keys(*arguments, **options):
+        """The converter was written for transformers 4, which kept keys such as `rotary_pct` and `rope_scaling`."""
+        return json.loads((folder / "config.json").read_text()) | load(*arguments, **options)
+
     with ExitStack() as patches:
+        patches.enter_context(patch.object(base, "load_hparams", staticmethod(with_older_keys)))
         if not published_tokenizer:
             [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
             converter = _module("conversion").get_model_class(architecture)
@@ -67,19 +76,23 @@ def convert_adapter(folder, base):
     return _run_converter("convert_lora_to_gguf.py", folder, "--base", base)
 
 
-def run(model, text=TEXT, adapter=None):
+def run(model, text=TEXT, adapter=None, flags=()):
     """Returns llama.cpp's ids for the text, [1, tokens], and its logits, [1, tokens, vocabulary]."""
     output = model.with_suffix(".logits")
     command = [PROGRAM, "--model", model, "--prompt", text, "--output", output, "--threads", "1", "--ctx-size", "256"]
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--fit", "off", "--offline"]
     if adapter:
         command += ["--lora", adapter]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, errors="replace", timeout=300)
     if result.returncode:
         raise RuntimeError(f"llama.cpp cannot run {model}:\n{result.stderr[-2000:]}")
     tensors = {tensor.name: torch.tensor(tensor.data) for tensor in _module("gguf").GGUFReader(output).tensors}
     tokens = tensors["tokens"].long().reshape(1, -1)
     return tokens, tensors["logits"].reshape(*tokens.shape, -1)
+
+
+def pieces_of(model):
+    return _module("gguf").GGUFReader(model).get_field("tokenizer.ggml.tokens").contents()
 
 
 def relative_error(found, expected):

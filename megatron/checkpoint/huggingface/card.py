@@ -4,19 +4,23 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from megatron.checkpoint.history import CARD_KEY, all_stages, start_of
+from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
+from megatron.checkpoint.huggingface.writer import llama_cpp_advice
 from megatron.checkpoint.licence import CARD, LICENCE_FILE
+from megatron.checkpoint.manifest import Stage
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
 from megatron.config.cost import total_parameters
-from megatron.data.position import DataPosition
-from megatron.files import replacing
+from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice
 from megatron.storage.fetching import fetch_file
 from megatron.storage.place import place
@@ -33,7 +37,8 @@ def write_card(stored: StoredModel, folder: Path, adapter: bool) -> None:
     for name, text in origin.licence.files.items() if origin else ():
         if LICENCE_FILE.fullmatch(name):  # a checkpoint may come from anyone
             _write(folder / name, text, may_replace=False)
-    text = "\n".join([*_head(stored, adapter), *_body(stored, folder.resolve().name), ""])
+    advice = None if adapter else llama_cpp_advice(*read_config(read_json(folder / CONFIG), CONFIG))
+    text = "\n".join([*_head(stored, folder, adapter), *_body(stored, folder.resolve().name, advice), ""])
     path = folder / CARD
     old, mark, seal = path.read_text("utf-8", "replace").rpartition("<!--") if path.is_file() else ("", "", "")
     _write(path, text + _seal(text), may_replace=mark + seal == _seal(old))
@@ -52,47 +57,55 @@ def _write(path: Path, text: str, may_replace: bool) -> None:
         notice(f"{path} is not Deepy's own, so it stays as it is. Check that it is true of this model.")
 
 
-def _head(stored: StoredModel, adapter: bool) -> list[str]:
+def _head(stored: StoredModel, folder: Path, adapter: bool) -> list[str]:
     origin = origin_of(stored)
     metadata: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if stored.config.reward_head else "text-generation",
         "tags": ["deepy"],
-        **({"base_model": origin.name.partition("@")[0]} if origin and origin.commit else {}),
-        **(origin.licence.metadata if origin else {}),
     }
+    if origin and origin.commit:
+        name = origin.name.partition("@")[0]
+        # An adapter may belong on a model that was itself trained from the origin.
+        if not adapter or read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"] == name:
+            metadata["base_model"] = name
+    if origin:
+        metadata |= origin.licence.metadata
+    if stages := all_stages(stored):  # for a run that starts from this export
+        metadata[CARD_KEY] = [stage.model_dump(exclude_none=True) for stage in stages]
     return ["---", yaml.safe_dump(metadata, sort_keys=False).rstrip(), "---", ""]
 
 
-def _body(stored: StoredModel, title: str) -> Iterator[str]:
-    origin, progress, settings = origin_of(stored), stored.progress, stored.settings
+def _body(stored: StoredModel, title: str, advice: str | None) -> Iterator[str]:
+    origin = origin_of(stored)
+    settings = stored.settings
     yield f"# {_code(title)}\n"
     size = total_parameters(stored.config.without_adapters())
     yield f"A model of {size:,} parameters, exported by Deepy.\n"
+    stages = all_stages(stored)
     if origin:
-        base = f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
-        yield f"It comes from {_code(base)}, whose licence applies to it too.\n"
-    elif settings.get("finetune") and settings.get("load"):
-        yield f"It began from the weights of {_code(Path(settings['load']).name)}.\n"
+        yield f"It comes from {_code(str(start_of(stored)))}, whose licence applies to it too.\n"
+    if stages and stages[0].start and not (origin and stages[0].start == start_of(stored)):
+        yield f"It began from the weights of {_code(stages[0].start)}.\n"
+    if advice:
+        yield f"{advice}\n"
     if isinstance(stored, DeepyCheckpoint) and (shares := stored.manifest.averaged):
         parts = {"/".join(Path(source).parts[-2:]): f"{share:.3g}" for source, share in shares.items()}
         yield from _table("Averaged checkpoints", ("checkpoint", "share"), parts)
-    if progress and (length := settings.get("seq_length")):
-        tokens = progress.samples_consumed * length
-        yield f"It trained for {progress.step:,} steps, on samples that hold {tokens:,} tokens, with any padding.\n"
-        if progress.data_position:
-            yield from _table("Data", ("dataset", "tokens"), _tokens_by_source(progress.data_position, length))
+    yield from _stages(stages)
     chosen = {key: _code(json.dumps(settings[key])) for key in _SETTINGS.split() if settings.get(key) is not None}
     yield from _table("Settings", ("key", "value"), chosen)
     yield from _table("Scores", ("metric", "value"), _scores(stored))
 
 
-def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, str]:
-    """By the file's name alone, since a card gets published."""
-    position, totals = DataPosition.from_json(stored), dict[str, int]()
-    for source, samples in zip(position.sources, position.consumed, strict=True):
-        totals[Path(source.name).name] = totals.get(Path(source.name).name, 0) + samples * length
-    return {name: f"{tokens:,}" for name, tokens in totals.items()}
+def _stages(stages: Sequence[Stage]) -> Iterator[str]:
+    for number, stage in enumerate(stages, 1):
+        yield "## Training\n" if len(stages) == 1 else f"## Training, stage {number} of {len(stages)}\n"
+        yield (
+            f"It trained for {stage.steps:,} steps with the objective {_code(stage.objective)}, "
+            f"on samples that hold {stage.tokens:,} tokens, with any padding.\n"
+        )
+        yield from _rows(("dataset", "tokens"), {name: f"{tokens:,}" for name, tokens in stage.data.items()})
 
 
 def _scores(stored: StoredModel) -> dict[str, str]:
@@ -110,7 +123,13 @@ def _scores(stored: StoredModel) -> dict[str, str]:
 
 def _table(title: str, header: tuple[str, str], rows: Mapping[str, str]) -> Iterator[str]:
     if rows:
-        yield f"## {title}\n\n| {header[0]} | {header[1]} |\n|---|---|"
+        yield f"## {title}\n"
+        yield from _rows(header, rows)
+
+
+def _rows(header: tuple[str, str], rows: Mapping[str, str]) -> Iterator[str]:
+    if rows:
+        yield f"| {header[0]} | {header[1]} |\n|---|---|"
         yield from (f"| {_code(name)} | {value} |" for name, value in rows.items())
         yield ""
 

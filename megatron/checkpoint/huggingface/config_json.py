@@ -31,7 +31,14 @@ _GATED_ACTIVATIONS = {
     "linear": ("bilinear", False),
 }
 _CLASSIFIER = "ForSequenceClassification"
-_TEXT_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+_TEXT_MODELS = {
+    "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "kimi_k25": "deepseek_v3",
+}
+# Kimi-K2 is DeepSeek-V3 under a name that transformers does not know.
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
 _OF_THE_WHOLE_MODEL = ("quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id")
 # Keys that restate or qualify each other, so that a change to one outdates all.
 _SAID_TOGETHER = (
@@ -43,12 +50,16 @@ _SAID_TOGETHER = (
 
 
 def text_model_of(content: dict[str, Any]) -> dict[str, Any]:
-    """Of a model that also sees images, the config of its language model alone."""
+    """The config of the language model alone, without any vision tower, and under its family's name."""
+    if usual_name := _OTHER_NAMES.get(str(content.get("model_type"))):
+        return content | {"model_type": usual_name}
     text_type, text = _TEXT_MODELS.get(str(content.get("model_type"))), content.get("text_config")
     if text_type is None or not isinstance(text, dict):
         return content
     tied = FAMILIES[text_type].tied_head
     outer = {key: content[key] for key in _OF_THE_WHOLE_MODEL if content.get(key) is not None}
+    if "auto_map" in text:  # the outer one names the code of the whole model
+        outer["auto_map"] = text["auto_map"]
     return text | outer | {"model_type": text_type, tied.name: content.get(*tied)}
 
 
@@ -72,6 +83,8 @@ def read_config(content: Content, source: str) -> tuple[Family, ModelConfig]:
 
 def write_config(family: Family, config: ModelConfig) -> dict[str, Any]:
     """As near to `config` as the family comes, in keys that `transformers` 4 and 5 both read."""
+    window = {"sliding_window_width": config.window_width, "sliding_window_excludes_self": False}
+    config = config.model_copy(update=window)
     values = config.model_dump()
     values.update(num_kv_heads=config.kv_heads, head_dim=config.head_width, ffn_hidden_size=config.mlp_width)
     values.update(latent_value_head_dim=config.value_width, moe_ffn_hidden_size=expert_width(config))
@@ -81,13 +94,16 @@ def write_config(family: Family, config: ModelConfig) -> dict[str, Any]:
         "model_type": family.model_type,
         **{key.name: values[ours] for ours, key in family.keys.items()},
         family.tied_head.name: not config.no_weight_tying,
+        **family.stated,
     }
     if family.activation:
         names = (name for name, meaning in _activations(family).items() if meaning == _activation_of(config))
         content[family.activation.name] = next(names, family.activation.default)
     for rule in family.rules:
         content |= rule.write(config)
-    return content | classifier_keys(family) if config.reward_head else content
+    if config.reward_head:
+        content |= classifier_keys(family) | {"pad_token_id": config.reward_pad_token_id}
+    return content
 
 
 def classifier_keys(family: Family) -> dict[str, Any]:
@@ -108,7 +124,15 @@ def revise_config(content: Content, family: Family, config: ModelConfig, source:
         if own_family is not family or (before.get(key) != now.get(key) and (now.get(key) or not optional.search(key)))
     }
     stale = changed.union(*(group for group in _SAID_TOGETHER if changed & group))
-    return now | {key: value for key, value in content.items() if key not in stale}
+    return now | {key: value for key, value in content.items() if key not in stale} | dict(family.stated)
+
+
+def fp8_block_shape(content: Content) -> tuple[int, int] | None:
+    """Of FP8 weights with a scale for each block, which is how DeepSeek-V3 and Kimi-K2 are published."""
+    match content.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+            return rows, columns
+    return None
 
 
 def _activation_of(config: ModelConfig) -> tuple[str, bool]:
@@ -120,9 +144,9 @@ def _activation_of(config: ModelConfig) -> tuple[str, bool]:
 def _family(content: Content) -> Family:
     model_type = content.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise Unsupported("model_type", model_type, f"It reads {', '.join(FAMILIES)}.")
+        raise Unsupported("model_type", model_type, f"It reads {', '.join([*FAMILIES, *_OTHER_NAMES])}.")
     family = FAMILIES[model_type]
-    if content.get("quantization_config"):
+    if content.get("quantization_config") and not fp8_block_shape(content):
         raise Unsupported("quantization_config", content["quantization_config"], "Use the unquantised model.")
     code = content["auto_map"].get("AutoModelForCausalLM") if isinstance(content.get("auto_map"), dict) else None
     if code and not (family.once_remote and str(code).endswith(f".{family.architecture}")):
@@ -151,6 +175,9 @@ def _plain_values(family: Family, content: Content) -> dict[str, Any]:
     scores = any(str(name).endswith(_CLASSIFIER) for name in content.get("architectures") or ())
     if scores and len(content.get("id2label") or range(content.get("num_labels", 2))) != 1:
         raise Unsupported("id2label", content.get("id2label"), "Of classifiers, it reads those with one label.")
+    pad_token_id = content.get("pad_token_id")
+    if scores and type(pad_token_id) is int and pad_token_id >= 0:  # some configs have -1, which matches no token
+        values["reward_pad_token_id"] = pad_token_id
     return {**values, "no_weight_tying": not tied, "reward_head": scores}
 
 

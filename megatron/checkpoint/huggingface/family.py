@@ -64,6 +64,8 @@ class Family:
     gated: bool = False
     required: Mapping[str, Any] = field(default_factory=dict)
     """Keys of config.json that Deepy can compute with at one value only."""
+    stated: Mapping[str, Any] = field(default_factory=dict)
+    """Entries of every export's config.json, whatever its source said. llama.cpp and vLLM go by them."""
     transposed: bool = False
     """The blocks' matrices are [in, out]."""
     uneven_heads: bool = False

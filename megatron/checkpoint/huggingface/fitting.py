@@ -10,6 +10,8 @@ from typing import Any
 from megatron.checkpoint.huggingface.config_json import read_config, write_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
 from megatron.checkpoint.huggingface.family import Family
+from megatron.checkpoint.huggingface.portability import fixed_attention_scale, misread_settings
+from megatron.checkpoint.origin import Origin
 from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.recurrent import RWKV
@@ -29,11 +31,16 @@ class Fit:
     written: bool = True
     """False where the family has no config.json that comes near."""
 
+    @property
+    def misread(self) -> dict[str, tuple[Any, Any]]:
+        return {} if self.obstacles else misread_settings(self.family, self.config)
+
 
 def usable_fits(
     config: ModelConfig, source: str, wanted: Family | None = None, preferred: Family | None = None
 ) -> list[Fit]:
-    """At least one, and the best first: the `preferred` family, the widely read, and by the fewest additions."""
+    """At least one, and the best first: the `preferred` family, those that llama.cpp reads rightly, the widely read,
+    and by the fewest additions."""
     if config.custom_code:
         raise UserError(f"{source} has layers of your own ({config.custom_code[0]}), which `transformers` lacks.")
     if any(layer.mixer == RWKV for layer in config.layers):
@@ -41,9 +48,12 @@ def usable_fits(
 
     def distance(fit: Fit) -> tuple[int, ...]:
         rank = fit.family is not preferred, fit.family not in WIDELY_READ
-        return not fit.written, len(fit.obstacles), SCALED_QUERIES in fit.additions, *rank, len(fit.additions)
+        misleads = fit.family is not preferred and bool(fit.misread)
+        scaled = SCALED_QUERIES in fit.additions
+        return not fit.written, len(fit.obstacles), misleads, scaled, *rank, len(fit.additions)
 
-    fits = sorted((_fit(family, config) for family in ([wanted] if wanted else FAMILIES.values())), key=distance)
+    families = [wanted] if wanted else FAMILIES.values()
+    fits = sorted((_fit(family, config, family is preferred) for family in families), key=distance)
     if not fits[0].obstacles:
         return [fit for fit in fits if not fit.obstacles]
     lines = [f"{fit.family.architecture} cannot express {', '.join(fit.obstacles)}." for fit in fits[:2]]
@@ -55,11 +65,41 @@ def usable_fits(
     raise UserError("\n".join(lines))
 
 
+def own_family(origin: Origin | None) -> Family | None:
+    return FAMILIES[origin.config["model_type"]] if origin else None
+
+
+def portable_fits(fits: list[Fit], source: str, origin: Origin | None) -> list[Fit]:
+    """At least one: those that llama.cpp reads as rightly as it reads the model that this one was trained from."""
+    inherited = misread_settings(*read_config(origin.config, origin.name)) if origin else {}
+
+    def new_faults(fit: Fit) -> dict[str, tuple[Any, Any]]:
+        return {key: values for key, values in fit.misread.items() if values != inherited.get(key)}
+
+    if portable := [fit for fit in fits if not new_faults(fit)]:
+        return portable
+    raise UserError(
+        f"llama.cpp would compute another function than {source}, without an error. "
+        f"{explain_misreading(fits[0].family, new_faults(fits[0]))}\n"
+        f"To export it for `transformers` alone, add --transformers_only (in Python, `transformers_only=True`)."
+    )
+
+
+def explain_misreading(family: Family, misread: dict[str, tuple[Any, Any]]) -> str:
+    ours = " and ".join(_setting(key, values[0]) for key, values in misread.items())
+    theirs = " and ".join(_setting(key, values[1]) for key, values in misread.items())
+    return f"It runs a {family.architecture} rightly with {theirs}, and this model has {ours}."
+
+
 def same_function(first: ModelConfig, second: ModelConfig) -> bool:
     return not first.differences(second) and first.max_position_embeddings == second.max_position_embeddings
 
 
-def _fit(family: Family, config: ModelConfig) -> Fit:
+def _setting(key: str, value: Any) -> str:
+    return f"`{key}: {value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _fit(family: Family, config: ModelConfig, is_own_family: bool = False) -> Fit:
     uneven = config.hidden_size % config.num_attention_heads and not family.uneven_heads
     obstacles = ["a `hidden_size` that `num_attention_heads` does not divide"] if uneven else []
     if "moe_num_experts" in family.keys and not expert_layers(config):
@@ -68,6 +108,8 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
     written = (
         config if config.pos_emb == "rotary" else config.model_copy(update={"pos_emb": "rotary", "rotary_pct": 1.0})
     )
+    if not is_own_family and (scale := fixed_attention_scale(family, config)):
+        written = written.model_copy(update={"attention_scale": scale})  # the queries make up the difference
     try:
         _, fitted = read_config(write_config(family, written), family.architecture)
     except UserError as error:
@@ -81,7 +123,7 @@ def _fit(family: Family, config: ModelConfig) -> Fit:
             additions.append(addition)
         else:
             value = getattr(config, key) if key in ("activation", "rotary_pct") else ours
-            obstacles.append(f"`{key}: {value if isinstance(value, str) else json.dumps(value)}`")
+            obstacles.append(_setting(key, value))
     return Fit(family, fitted, additions, obstacles)
 
 

@@ -79,7 +79,10 @@ def _read_delta_layers(content: Content, config: ModelConfig) -> dict[str, Any]:
 def _write_delta_layers(config: ModelConfig) -> dict[str, Any]:
     keys = "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
     sizes = dict(zip(keys, delta_sizes(config), strict=False))  # numbers even where no layer uses them
-    return {"layer_types": [_FULL if layer.mixer == ATTENTION else _LINEAR for layer in config.layers], **sizes}
+    kinds = [_FULL if layer.mixer == ATTENTION else _LINEAR for layer in config.layers]
+    # llama.cpp goes by the interval, and not by the list.
+    interval = [*kinds, _FULL].index(_FULL) + 1
+    return {"layer_types": kinds, "full_attention_interval": interval, **sizes}
 
 
 def _layers_of_type(kind: str, content: Content, config: ModelConfig) -> list[bool]:

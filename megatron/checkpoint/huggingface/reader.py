@@ -1,5 +1,6 @@
 """A Hugging Face model as a StoredModel."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.config_json import classifier_keys, read_config, text_model_of
+from megatron.checkpoint.huggingface.config_json import classifier_keys, fp8_block_shape, read_config, text_model_of
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
 from megatron.checkpoint.huggingface.tensors import TensorMap
 from megatron.checkpoint.origin import Origin, describe_origin
@@ -22,6 +23,7 @@ from megatron.tokenizer.repository import Repository
 
 # Masks and rotary tables that older versions of transformers saved, and that every version computes anew.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(bias|masked_bias|embed_positions)|rotary_emb\.inv_freq)")
+_SCALE = "_scale_inv"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -35,7 +37,7 @@ class HuggingFaceModel:
         self.family, self.config = read_config(self.config_json, f"{self.source}/{CONFIG}")
         if scores:
             self.config_json |= classifier_keys(self.family)
-            self.config = self.config.model_copy(update={"reward_head": True})
+            self.config = read_config(self.config_json, f"{self.source}/{CONFIG}")[1]
         self.settings: Mapping[str, Any] = {}
         self.progress: Progress | None = None
 
@@ -50,9 +52,25 @@ class HuggingFaceModel:
         part = self._files.read(self._stored_names[theirs])
         if part.shape != shape:
             raise UserError(f"{self.source}: {theirs} has shape {tuple(part.shape)}, and {CONFIG} asks for {shape}.")
+        if theirs in self._scales:
+            return self._dequantized(part, self._scales[theirs])
         if part.dtype not in _DTYPES:
             raise UserError(f"{self.source}: {theirs} is of type {part.dtype}. Use the unquantised model.")
         return part
+
+    def _dequantized(self, weight: Tensor, scale_name: str) -> Tensor:
+        """Each block of an FP8 matrix times its scale, in the type of the model's other weights."""
+        block = fp8_block_shape(self.config_json)
+        assert block is not None
+        scales = self._files.read(scale_name).float()
+        blocks = [math.ceil(size / step) for size, step in zip(weight.shape[-2:], block, strict=False)]
+        if weight.ndim < 2 or scales.shape != (*weight.shape[:-2], *blocks):
+            raise UserError(f"{self.source}: the shape of {scale_name} does not fit `weight_block_size` in {CONFIG}.")
+        rows = torch.arange(weight.shape[-2]) // block[0]
+        columns = torch.arange(weight.shape[-1]) // block[1]
+        type_name = self.config_json.get("dtype") or self.config_json.get("torch_dtype")
+        dtype = next((dtype for dtype in _DTYPES if str(dtype) == f"torch.{type_name}"), torch.bfloat16)
+        return (weight.float() * scales[..., rows, :][..., columns]).to(dtype)
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -92,9 +110,17 @@ class HuggingFaceModel:
         return WeightFiles(self.repository)
 
     @cached_property
+    def _scales(self) -> dict[str, str]:
+        """How the files spell the scales of each FP8 tensor."""
+        if not fp8_block_shape(self.config_json):
+            return {}
+        names = (name for name in self._files.places if name.endswith(_SCALE))
+        return {self._usual_spelling(name.removesuffix(_SCALE)): name for name in names}
+
+    @cached_property
     def _stored_names(self) -> dict[str, str]:
         """How the files spell each tensor that the model needs."""
-        names = {name for name in self._files.places if not _BUFFER.fullmatch(name)}
+        names = {name for name in self._files.places if not _BUFFER.fullmatch(name)} - {*self._scales.values()}
         pattern = self.family.unused and self.family.unused(self.config_json)
         if unused := sorted(name for name in names if pattern and re.match(pattern, name)):
             notice(

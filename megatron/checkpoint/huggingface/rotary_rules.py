@@ -29,7 +29,11 @@ def rotary(base_key: str = "rope_theta", share_key: str | None = None) -> Rule:
         if config.pos_emb != "rotary":
             return {}
         share = {share_key: config.rotary_pct} if share_key else {}
-        return {base_key: config.rotary_emb_base, **share, "rope_scaling": _written_scaling(config)}
+        scaling = _written_scaling(config)
+        content = {base_key: config.rotary_emb_base, **share, "rope_scaling": scaling}
+        if scaling and scaling["rope_type"] == "llama3" and scaling[_ORIGINAL] != 8192:
+            content[_ORIGINAL] = scaling[_ORIGINAL]  # some converters of llama.cpp look only here, or take 8192
+        return content
 
     return Rule(read, write)
 
@@ -115,6 +119,10 @@ def _write_latent(config: ModelConfig) -> dict[str, Any]:
     content = ROTARY.write(config)
     if (scaling := content.get("rope_scaling")) and scaling["factor"] > 1 and config.query_gain != 1:
         scaling["mscale_all_dim"] = (math.sqrt(config.query_gain) - 1) / (0.1 * math.log(scaling["factor"]))
+        if scaling.get("attention_factor") == 1:
+            # DeepSeek's own spelling of the same. At `attention_factor: 1`, vLLM leaves out `mscale_all_dim`.
+            del scaling["attention_factor"]
+            scaling["mscale"] = scaling["mscale_all_dim"]
     widths = {"qk_rope_head_dim": config.rotary_width, "qk_nope_head_dim": config.head_width - config.rotary_width}
     return content | widths
 

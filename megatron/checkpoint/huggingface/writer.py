@@ -13,15 +13,18 @@ from torch import Tensor
 from megatron.checkpoint.huggingface.additions import FittedWeights
 from megatron.checkpoint.huggingface.description import Description
 from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
-from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.files import CONFIG, INDEX
-from megatron.checkpoint.huggingface.fitting import Fit, usable_fits
+from megatron.checkpoint.huggingface.fitting import Fit, explain_misreading, own_family, portable_fits, usable_fits
+from megatron.checkpoint.huggingface.portability import misread_settings, rope_flags
+from megatron.checkpoint.huggingface.rewards import with_padding_token
 from megatron.checkpoint.huggingface.round_trip import find_difference
 from megatron.checkpoint.huggingface.shards import plan_shards, write_shard
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
-from megatron.checkpoint.stored import StoredModel
+from megatron.checkpoint.neox.reader import NeoXCheckpoint
+from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.config.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
@@ -41,6 +44,8 @@ class ExportOptions:
     max_shard_bytes: int = 5 * 10**9
     adapter: bool = False
     """Write the adapters alone, and do not merge them."""
+    transformers_only: bool = False
+    """Write a model that llama.cpp would compute differently."""
 
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
@@ -50,17 +55,19 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
             f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {stored.config.vocab_rows} "
             "embedding rows. Name the right one with --tokenizer, or add --no_save_tokenizer."
         )
+    if stored.config.reward_head:
+        stored, tokenizer = with_padding_token(stored, tokenizer, options.pad_token_id, options.save_tokenizer)
     description = Description.of(stored, tokenizer, options.pad_token_id)
-    own_family = FAMILIES[description.origin.config["model_type"]] if description.origin else None
-    fits = usable_fits(stored.config, stored.source, options.family, own_family)
+    fits = usable_fits(stored.config, stored.source, options.family, own_family(description.origin))
+    # What GPT-NeoX's own script converts is not refused here.
+    if not (options.transformers_only or isinstance(underneath(stored), NeoXCheckpoint)):
+        fits = portable_fits(fits, stored.source, description.origin)
     dtype = options.dtype or _own_dtype(stored)
     type_name = str(dtype).removeprefix("torch.")
     with staged(folder) as staging:
         fit = _describe(staging, description, fits, tokenizer if options.save_tokenizer else None, type_name)
-        if additions := "; ".join(dict.fromkeys(fit.additions)):
-            notice(
-                f"{fit.family.architecture} needs tensors that the model lacks. The logits stay the same: {additions}"
-            )
+        if (advice := llama_cpp_advice(fit.family, fit.config)) and not options.transformers_only:
+            notice(advice)
         tensor_map = TensorMap(fit.family, fit.config, content := read_json(staging / CONFIG))
         shapes = {theirs: shape for link in tensor_map.links for theirs, shape in link.shapes.items()}
         dtypes = {theirs: _dtype_of(link, dtype) for link in tensor_map.links for theirs in link.theirs}
@@ -75,19 +82,31 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
         tensors = _converted(FittedWeights(stored, fit), tensor_map, dtype)
         for file, shard in shards.items():
             write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST: json.dumps(files)})
-    return f"{content['architectures'][0]}, {parameters:,} parameters in {type_name}"
+    summary = f"{content['architectures'][0]}, {parameters:,} parameters in {type_name}"
+    if fit.additions:
+        summary += f", with {' and '.join(dict.fromkeys(fit.additions))}"
+    return summary
+
+
+def llama_cpp_advice(family: Family, config: ModelConfig) -> str | None:
+    """What whoever runs the export in llama.cpp must know."""
+    if misread := misread_settings(family, config):
+        return f"llama.cpp computes another function than this model. {explain_misreading(family, misread)}"
+    if flags := rope_flags(family, config):
+        return f"llama.cpp's converter drops this model's RoPE settings, so run it there with `{' '.join(flags)}`."
+    return None
 
 
 def _describe(
     staging: Path, description: Description, fits: list[Fit], tokenizer: Tokenizer | None, type_name: str
 ) -> Fit:
     """Writes all but the weights, for the first family under which transformers reads them as the run meant them."""
-    if tokenizer is not None:
-        description.write_tokenizer(staging, tokenizer)
     failures: list[str] = []
     # Settings that transformers refuses, in the source as well, must not keep trained weights from their owner.
     for attempt, fit in product([description, description.bare()], fits):
-        attempt.write_configs(staging, fit.family, type_name)
+        if tokenizer is not None:
+            description.write_tokenizer(staging, tokenizer, fit.family)
+        attempt.write_configs(staging, fit, type_name)
         if difference := find_difference(staging, fit, tokenizer):
             failures.append(f"as {fit.family.architecture}, {difference}")
             continue

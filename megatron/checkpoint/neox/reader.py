@@ -48,11 +48,19 @@ class NeoXCheckpoint:
                 "GPT-NeoX's weights of one."
             )
         self.config = self._with_stored_sizes(self._run.model)
+        if self.config.sliding_window_width:
+            self.config = self.config.model_copy(update={"sliding_window_excludes_self": True})
         self.settings: Mapping[str, Any] = self._run.to_flat() | self.config.model_dump(mode="json")
         self._specs = declared_tensors(self.config)
         self._keys = {name: find_key(name, self.config, self._files.shapes) for name in self._specs}
         self._check_tensors()
-        self._explain_differences()
+        # Without MLP biases, GPT-NeoX's parallel residual leaves attention out of each block's sum.
+        self._lacks_attention = self.config.gpt_j_residual and not self.config.use_bias_in_mlp
+        if self._lacks_attention:
+            notice(
+                f"GPT-NeoX trained {self.folder} without attention, as it does under `gpt_j_residual` without MLP "
+                "biases. Attention's output weights are read as zeros, which gives the same logits"
+            )
         self.progress = self._progress()
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
@@ -62,7 +70,10 @@ class NeoXCheckpoint:
         key, zero = self._keys[name], self._zero
         ranks = range(self._files.tensor_ranks)
         shards = [zero.shard(key, rank, kind) if zero else self._files.shard(key, rank) for rank in ranks]
-        return merge(name, key, shards, self.config, kind == WEIGHTS)
+        tensor = merge(name, key, shards, self.config, kind == WEIGHTS)
+        if self._lacks_attention and ".attention.out." in name:
+            return torch.zeros_like(tensor)
+        return tensor
 
     def tokenizer(self) -> Tokenizer | None:
         config = self._run.tokenizer
@@ -122,18 +133,6 @@ class NeoXCheckpoint:
             return merge(name, key, shards, self.config, weights=False).shape == self._specs[name].shape
         except (RuntimeError, IndexError):
             return False
-
-    def _explain_differences(self) -> None:
-        if self.config.gpt_j_residual and not self.config.use_bias_in_mlp:
-            notice(
-                f"{self.folder} has `gpt_j_residual` without MLP biases, for which GPT-NeoX leaves attention out of "
-                "each block's sum. Deepy adds it, so the logits will differ from those that the model was trained on"
-            )
-        if width := self.config.sliding_window_width:
-            notice(
-                f"`sliding_window_width: {width}` shows a token {width} tokens here, itself included. "
-                f"GPT-NeoX's flash attention showed it {width + 1}: set that to get the same logits"
-            )
 
     @cached_property
     def _zero(self) -> ZeroState | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron.infer.scoring.parts import Sample
 from megatron.model import LanguageModel
+from megatron.model.score import scored_positions
 from megatron.text.examples import IGNORED
 
 Pooling = Literal["last", "mean"]
@@ -97,7 +98,9 @@ class Scorer:
         losses = torch.zeros(targets.shape, dtype=torch.float64, device=targets.device)
         last = hidden[torch.arange(len(lengths), device=lengths.device), lengths - 1]
         if self.model.config.reward_head:
-            losses[:, 0] = -self.model.logits(last)[:, 0]
+            ends = torch.arange(len(lengths), device=lengths.device) * tokens.shape[1] + lengths - 1
+            scored = hidden.flatten(0, 1)[scored_positions(self.model.config, tokens, ends, lengths)]
+            losses[:, 0] = -self.model.logits(scored)[:, 0]
         elif counts.any():  # the head, the largest product of a small model, is spared prompts and padding
             labels = targets[counts]
             losses[counts] = self.model.loss(hidden[counts], labels, torch.ones_like(labels).float())[1].double()

@@ -23,6 +23,7 @@ def main(argv: list[str]) -> None:
         pad_token_id=None if args.pad_token_id == -1 else args.pad_token_id,
         max_shard_bytes=args.max_shard_size,
         adapter=args.adapter,
+        transformers_only=args.transformers_only,
     )
     say(export(args.input_dir, args.output_dir, options, args.iteration, args.config_file, args.tokenizer))
 
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", type=str.lower, choices=["auto", *PRECISIONS], help="default: as trained or stored")
     add("--max_shard_size", type=_size, default="5GB", metavar="SIZE", help="of one weights file (default: 5GB)")
     add("--adapter", action="store_true", help="write a LoRA run's adapters for PEFT, and do not merge them")
+    add("--transformers_only", action="store_true", help="write a model that llama.cpp would compute differently")
     add("--tokenizer", metavar="NAME", help="a tokenizer file, folder or hub id, in place of the model's own")
     add("--no_save_tokenizer", action="store_true", help="write no tokenizer files")
     add("--pad_token_id", type=int, metavar="ID", help="the token to pad batches with")

@@ -12,6 +12,7 @@ from megatron.checkpoint.huggingface.families.llama import (
     NORMS_ACROSS_HEADS,
     usual_keys,
 )
+from megatron.checkpoint.huggingface.families.recurrent import QWEN3_5
 from megatron.checkpoint.huggingface.family import Content, Join, Key, Rule
 from megatron.checkpoint.huggingface.layer_rules import SWITCHED_WINDOW, windows
 from megatron.checkpoint.huggingface.rotary_rules import LATENT_ROTARY, ROTARY
@@ -65,10 +66,16 @@ def _write_qwen_layers(config: ModelConfig) -> dict[str, Any]:
 
 
 _QWEN_LAYERS = Rule(_read_qwen_layers, _write_qwen_layers)
-_QWEN_SHARED = Rule(
-    lambda content, config: {"moe_shared_ffn_hidden_size": content.get("shared_expert_intermediate_size", 5632)},
-    lambda config: {"shared_expert_intermediate_size": config.moe_shared_ffn_hidden_size or 1},  # it always has one
-)
+_QWEN_SHARED_MODULES = {**_MODULES, **_shared("shared_expert"), "moe.shared_gate": "mlp.shared_expert_gate"}
+
+
+def _qwen_shared_expert(usual_width: int) -> Rule:
+    key = "shared_expert_intermediate_size"
+    return Rule(
+        lambda content, config: {"moe_shared_ffn_hidden_size": content.get(key, usual_width)},
+        lambda config: {key: config.moe_shared_ffn_hidden_size or 1},  # it always has one
+    )
+
 
 MIXTRAL = replace(
     MISTRAL,
@@ -111,10 +118,10 @@ QWEN2_MOE = replace(
         ROTARY,
         windows(lambda content, n: n % 2 == 0 and n < content.get("max_window_layers", 28), switched=True),
         _QWEN_LAYERS,
-        _QWEN_SHARED,
+        _qwen_shared_expert(5632),
         _balance_loss(),
     ),
-    modules={**_MODULES, **_shared("shared_expert"), "moe.shared_gate": "mlp.shared_expert_gate"},
+    modules=_QWEN_SHARED_MODULES,
 )
 
 QWEN3_MOE = replace(
@@ -131,6 +138,24 @@ QWEN3_MOE = replace(
     fixed={**_FIXED, "use_qk_layernorm": True},
     rules=(ROTARY, SWITCHED_WINDOW, _QWEN_LAYERS, _balance_loss()),
     modules=_MODULES,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe_text",
+    architecture="Qwen3_5MoeForCausalLM",
+    keys={
+        **_without(QWEN3_5.keys, "ffn_hidden_size"),
+        "num_layers": Key("num_hidden_layers", 40),
+        "hidden_size": Key("hidden_size", 2048),
+        "num_kv_heads": Key("num_key_value_heads", 2),
+        **_experts(Key("num_experts", 256), 8, Key("moe_intermediate_size", 512)),
+    },
+    fixed={**_FIXED, **QWEN3_5.fixed, "moe_renormalize": True, "moe_shared_expert_gate": True},
+    rules=(*QWEN3_5.rules, _qwen_shared_expert(512)),
+    # vLLM reads these two, and transformers does not.
+    required={**QWEN3_5.required, "norm_topk_prob": True, "mlp_only_layers": []},
+    modules={**_QWEN_SHARED_MODULES, **QWEN3_5.modules},
 )
 
 _OLMOE = {"vocab_size": 50304, "num_hidden_layers": 16, "hidden_size": 2048, "num_attention_heads": 16}
@@ -182,6 +207,16 @@ def _latent_joins(content: Content) -> tuple[Join, ...]:
     )
 
 
+def _deepseek_extras(content: Content) -> str:
+    """The layers after the last, which predict further tokens, and Kimi-K2.5's vision tower."""
+    first = content.get("num_hidden_layers", 61)
+    count = content.get("num_nextn_predict_layers") or content.get("num_mtp_layers")
+    if not isinstance(count, int) or not 0 < count <= first:
+        count = 1
+    numbers = "|".join(map(str, range(first, first + count)))
+    return rf"model\.layers\.({numbers})\.|(model\.)?(vision_tower|mm_projector)\."
+
+
 _DEEPSEEK = {
     "vocab_size": 129280,
     "num_hidden_layers": 61,
@@ -191,6 +226,8 @@ _DEEPSEEK = {
     "intermediate_size": 18432,
     "max_position_embeddings": 4096,
 }
+# transformers takes these for granted. Without them, llama.cpp and vLLM route as DeepSeek-V2 does.
+_DEEPSEEK_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 DEEPSEEK_V3 = replace(
     MISTRAL,
@@ -210,8 +247,8 @@ DEEPSEEK_V3 = replace(
     aliases={"num_local_experts": "n_routed_experts"},
     fixed={**_FIXED, "mlp_config": ["auto"], "moe_router_score": "sigmoid", "moe_choice_bias": True},
     rules=(LATENT_ROTARY, Rule(_read_deepseek, _write_deepseek)),
-    # Only DeepSeek's own code reads the last three.
-    required={**LLAMA.required, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+    required={**LLAMA.required, **_DEEPSEEK_ROUTER},
+    stated={**_DEEPSEEK_ROUTER, "num_nextn_predict_layers": 0},
     once_remote=True,
     modules={
         **_MODULES,
@@ -224,5 +261,6 @@ DEEPSEEK_V3 = replace(
     },
     joins=(),
     joins_of=_latent_joins,
-    unused=lambda content: rf"model\.layers\.{content.get('num_hidden_layers', 61)}\.",  # it predicts further tokens
+    respellings={"model.language_model.": "model.", "language_model.": ""},
+    unused=_deepseek_extras,
 )

@@ -90,6 +90,7 @@ QWEN3_5 = replace(
     respellings={"model.language_model.": "model."},
     unused=lambda content: r"mtp\.|model\.visual\.",  # one predicts further tokens, and the other sees
     required={"hidden_act": "silu", "attn_output_gate": True},  # the activation is the delta net's too
+    stated={"mtp_num_hidden_layers": 0},
     modules={
         **QWEN3.modules,
         "gated_delta_net.gate": "linear_attn.in_proj_z",

@@ -1,0 +1,78 @@
+"""The runs that a model's weights have been through. Checkpoints and model cards hand the list on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from megatron.checkpoint.huggingface.reader import HuggingFaceModel
+from megatron.checkpoint.licence import read_card_head
+from megatron.checkpoint.manifest import Stage
+from megatron.checkpoint.opening import origin_of
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import StoredModel, underneath
+from megatron.data.position import DataPosition
+
+CARD_KEY = "deepy_stages"
+
+_STAGES = TypeAdapter(tuple[Stage, ...])
+
+
+def earlier_stages(stored: StoredModel) -> tuple[Stage, ...]:
+    """Those before the run that wrote `stored`, oldest first."""
+    files = underneath(stored)
+    if isinstance(files, DeepyCheckpoint):
+        return files.manifest.history
+    if isinstance(files, HuggingFaceModel):
+        try:
+            return _STAGES.validate_python(read_card_head(files.repository).get(CARD_KEY, ()))
+        except ValidationError:  # anyone may have edited the card
+            return ()
+    return ()
+
+
+def all_stages(stored: StoredModel) -> tuple[Stage, ...]:
+    earlier = earlier_stages(stored)
+    progress = stored.progress
+    length = stored.settings.get("seq_length")
+    if not (progress and progress.step and length):
+        return earlier
+    stage = Stage(
+        objective=_objective(stored.settings),
+        start=None if earlier else start_of(stored),
+        steps=progress.step,
+        tokens=progress.samples_consumed * length,
+        data=_tokens_by_source(progress.data_position, length) if progress.data_position else {},
+    )
+    return (*earlier, stage)
+
+
+def stages_before_run(stored: StoredModel | None, goes_on: bool) -> tuple[Stage, ...]:
+    """For a run that starts from `stored`. One that `goes_on` counts its steps and data as its own."""
+    if stored is None:
+        return ()
+    return earlier_stages(stored) if goes_on else all_stages(stored)
+
+
+def start_of(stored: StoredModel) -> str | None:
+    """The model that the weights go back to. Folders go by their names alone, since a card gets published."""
+    if origin := origin_of(stored):
+        return f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
+    if stored.settings.get("finetune") and stored.settings.get("load"):
+        return Path(stored.settings["load"]).name
+    return None
+
+
+def _objective(settings: Mapping[str, Any]) -> str:
+    name = str(settings.get("train_impl") or "normal")
+    return "next token" if name == "normal" else name
+
+
+def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, int]:
+    position = DataPosition.from_json(stored)
+    totals: dict[str, int] = {}
+    for source, samples in zip(position.sources, position.consumed, strict=True):
+        name = Path(source.name).name
+        totals[name] = totals.get(name, 0) + samples * length
+    return totals

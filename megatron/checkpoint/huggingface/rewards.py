@@ -1,0 +1,63 @@
+"""The padding token of an exported reward model.
+
+`transformers` reads a reward at the last token that is not padding, and TRL pads with the end token where a tokenizer
+names no other. So the padding token is part of the function that a classifier computes.
+"""
+
+import math
+
+from megatron.checkpoint.generation_config import end_of_reply, generation_config
+from megatron.checkpoint.growing import Grown
+from megatron.checkpoint.origin import ids_in
+from megatron.checkpoint.stored import StoredModel, View
+from megatron.messages import UserError
+from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+
+_NEW_TOKEN = "<|padding|>"
+
+
+def padding_id(stored: StoredModel, tokenizer: Tokenizer | None, wanted: int | None) -> int | None:
+    """A token of the vocabulary with which `transformers` gives the model's own rewards, if there is one."""
+    own = stored.config.reward_pad_token_id
+    ends = set(ids_in(generation_config(stored, tokenizer).get("eos_token_id")))
+    if tokenizer is not None:
+        ends |= {tokenizer.eod_id, *end_of_reply(tokenizer)}
+    if wanted in (None, own):
+        return own if own is not None else _unused_at_the_end(tokenizer, ends)
+    if wanted in ends:
+        raise UserError(
+            f"--pad-token-id {wanted} ends a text, and {stored.source} reads its reward at that token. `transformers` "
+            "would take it for padding, and read the one before.\nLeave the flag out, and the export gets a safe one."
+        )
+    if own in ends:
+        raise UserError(
+            f"{stored.source} reads its reward before the end token {own}, which is its padding. With --pad-token-id "
+            f"{wanted}, `transformers` would read it at the end token.\nLeave the flag out to keep the rewards."
+        )
+    return wanted
+
+
+def with_padding_token(
+    stored: StoredModel, tokenizer: Tokenizer | None, wanted: int | None, may_add: bool
+) -> tuple[StoredModel, Tokenizer | None]:
+    """The reward model with `reward_pad_token_id` settled. Where no token will do, the tokenizer gets a new one."""
+    pad_token_id = padding_id(stored, tokenizer, wanted)
+    if pad_token_id is None and may_add and isinstance(tokenizer, HuggingFaceTokenizer):
+        tokenizer = tokenizer.with_padding_token(_NEW_TOKEN)
+        pad_token_id = tokenizer.backend.get_vocab()[_NEW_TOKEN]
+        if pad_token_id >= stored.config.vocab_rows:
+            rows = math.ceil(tokenizer.vocab_size / 8) * 8
+            stored = Grown(stored, tokenizer, [pad_token_id], rows)
+    return View(stored, stored.config.model_copy(update={"reward_pad_token_id": pad_token_id})), tokenizer
+
+
+def _unused_at_the_end(tokenizer: Tokenizer | None, ends: set[int]) -> int | None:
+    """The tokenizer's own padding, or else another special token that no text ends with."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return None
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    spare = [token.content for token in added if token.special and "pad" in token.content.lower()]
+    tokens = [tokenizer.special_tokens.get("pad_token"), *spare, tokenizer.special_tokens.get("bos_token")]
+    ids = (tokenizer.backend.token_to_id(token) for token in tokens if token)
+    return next((i for i in ids if i not in ends), None)
