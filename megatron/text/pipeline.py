@@ -107,7 +107,7 @@ def require_documents(writer: IndexedWriter, reader: Reader, counts: Counter[str
     check_marks(counts)
     if not writer.document_count and counts[BAD]:
         raise UserError(
-            f"Nothing was written, because 'label' or 'kto_tag' marks all {counts[BAD]:,} responses as bad.\n"
+            "Nothing was written, because 'label' or 'kto_tag' marks every response as bad.\n"
             "For KTO, name the field with --reward-field. To learn them, add --ignore-fields label kto_tag."
         )
     if not writer.document_count:

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from megatron.messages import UserError
 from megatron.text.chat_messages import REASONING_KEYS, Message
@@ -73,7 +74,13 @@ class Template:
         )
 
     def fitted(self, conversation: Conversation, prompt: bool = False) -> Conversation:
-        """System prompts that the template would drop or refuse open the user's next message, as in Gemma 3."""
+        """Moves what the template would drop to where it has a place.
+
+        Reasoning opens its message, if the template knows it only by its tags. A system prompt opens the user's next
+        message, as in Gemma 3.
+        """
+        if "<think>" in self._source and not self._reasoning_keys:
+            conversation = replace(conversation, messages=list(map(_with_reasoning_inline, conversation.messages)))
         messages = conversation.messages
         has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
         if not has_system or self._writes_system(conversation, prompt):
@@ -118,12 +125,24 @@ class Template:
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:  # OpenAI's newer word
             return {**message, "role": "system"}
-        thought = next(filter(None, map(message.get, REASONING_KEYS)), None)
+        thought = _reasoning(message)
         if thought and self._reasoning_keys and not any(map(message.get, self._reasoning_keys)):
             message = {**message, self._reasoning_keys[0]: thought}  # each family has its own name for it
         if self._arguments_as_text and "tool_calls" in message:
             return {**message, "tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
         return message
+
+
+def _reasoning(message: Message) -> Any:
+    return next(filter(None, map(message.get, REASONING_KEYS)), None)
+
+
+def _with_reasoning_inline(message: Message) -> Message:
+    thought = _reasoning(message)
+    if not isinstance(thought, str) or "</think>" in message["content"] or "unlearnt" in message:
+        return message
+    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return {**rest, "content": f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"}
 
 
 def _without_system(messages: list[Message]) -> list[Message]:

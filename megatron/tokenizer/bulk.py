@@ -82,24 +82,18 @@ class BulkEncoder:
             closing.append(self._tokenizer.eod_id)
         before = np.array(self._before, np.uint32)
         after = np.array(closing, np.uint32)
-        end_text = self._tokenizer.decode(closing[-1:])
+        end_text = "" if self._always_add else self._tokenizer.decode(closing[-1:])
+        start = [] if self._always_add else self._before
         parts: list[np.ndarray] = []
-        sizes: list[int] = []
         for position, text in enumerate(texts):
-            head = before
-            tail = after
-            if not self._always_add and end_text and text.rstrip().endswith(end_text):
-                # A line break after the end token would open the next document.
-                ids = self._encode_one(position, text.rstrip())
-                if ids[-1:].tolist() == closing[-1:]:
-                    tail = after[:0]
-            else:
-                ids = self._encode_one(position, text)
-            if not self._always_add and self._before and ids[: len(before)].tolist() == self._before:
-                head = before[:0]
+            has_end = end_text and text.rstrip().endswith(end_text)
+            # A line break after the end token would open the next document.
+            ids = self._encode_one(position, text.rstrip() if has_end else text)
+            head = before[:0] if start and ids[: len(start)].tolist() == start else before
+            tail = after[:0] if has_end and ids[-1:].tolist() == closing[-1:] else after
             parts += (head, ids, tail)
-            sizes.append(len(head) + len(ids) + len(tail))
-        return np.concatenate(parts or [before[:0]]), np.array(sizes, np.int64)
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts)).reshape(-1, 3).sum(axis=1)
+        return np.concatenate(parts or [before[:0]]), sizes
 
     def _encode_one(self, position: int, text: str) -> np.ndarray:
         if self._by_words and len(text) > PIECE_CHARACTERS:

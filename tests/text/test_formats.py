@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from megatron.data.description import read_description
 from megatron.run.cli import run_command
 from megatron.text.conversations import Conversation, read_prompt
 from megatron.text.records import Record
@@ -251,6 +252,7 @@ def test_gpt_neoxs_script_keeps_its_tokens_and_labels(oracle, tmp_path):
         assert run_command("preprocess_chat", [*flags, *more]) == 0
         assert documents(tmp_path / "out_conversation_document") == [ids_of(oracle, chat)]
         assert counted_runs(tmp_path / "out_conversation", oracle.decode) == [["Hello<|end|>", "No<|end|>"]]
+        assert not read_description(f"{tmp_path}/out_conversation_document").holds_examples
 
 
 def test_the_nulls_of_a_table_go_and_those_that_are_meant_stay(run, oracle, tmp_path):

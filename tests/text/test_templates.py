@@ -212,6 +212,13 @@ def test_every_reasoning_is_learnt_where_a_template_keeps_only_the_last(template
     assert not capsys.readouterr().err
 
 
+def test_reasoning_goes_between_its_tags_where_a_template_has_no_field_for_it(real, tmp_path):
+    oracle = real("olmo3_think")
+    _, prefix = run(tmp_path, oracle, [{"messages": [TALK[0], said("assistant", "Yes.", thinking="Hm.")]}], *CHATS)
+    inline = [TALK[0], said("assistant", "<think>\nHm.\n</think>\n\nYes.")]
+    assert documents(f"{prefix}_document") == [oracle.apply_chat_template(inline)["input_ids"]]
+
+
 def test_where_a_template_closes_no_turn_the_next_ones_first_token_counts(real, tmp_path):
     oracle = real("glm4moe")
     _, prefix = run(tmp_path, oracle, [{"messages": TOOL_USE, "tools": TOOLS}], *CHATS)

@@ -12,6 +12,8 @@ from transformers import AutoTokenizer, GPTNeoXConfig, LlamaConfig
 from megatron.config.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.cli import main
+from megatron.text.examples import ExampleEncoder, ExampleFormat
+from megatron.text.records import Record
 from megatron.tokenizer import build_tokenizer, load_tokenizer
 from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 
@@ -94,6 +96,17 @@ KINDS = {
     "spm-symbol": (lambda f: sentencepiece_pair(f, model_type="bpe", user_defined_symbols=["<|endoftext|>"]), 600, 3),
     "tiktoken": (tiktoken_pair, 2061, 2060),
 }
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "spm-bpe", "spm-unigram", "tiktoken"])
+def test_a_plain_example_has_one_end_token_and_no_added_space(kind, tmp_path):
+    tokenizer, _ = KINDS[kind][0](tmp_path)
+    end = tokenizer.decode([tokenizer.eod_id])
+    inner = "" if kind == "spm-unigram" else f" {end} so"  # that one lacks the characters
+    record = Record({"q": "So,", "a": f" it is{inner}.{end}"}, "a.jsonl", 1)
+    (example,) = ExampleEncoder(tokenizer, ExampleFormat(prompt_field="q", response_field="a")).encode(record)
+    ids = example.tokens.tolist()
+    assert ids.index(tokenizer.eod_id) == len(ids) - 1 and tokenizer.decode(ids) == f"So, it is{inner}.{end}"
 
 
 @pytest.mark.parametrize("kind", KINDS)

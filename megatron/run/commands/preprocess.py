@@ -109,7 +109,7 @@ def _describe_documents(
     arguments: argparse.Namespace, reader: Reader, description: Description, written: Written
 ) -> None:
     for dataset in written.datasets:
-        write_description(dataset.prefix, description)
+        write_description(dataset.prefix, description.model_copy(update={"gpt_neox_script": arguments.as_gpt_neox}))
         say(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
     _print_left_out(written, "empty documents")
     if reader.whole_text_files and not arguments.text_split:
@@ -161,6 +161,7 @@ def _describe_labelled(
     counts, per_key = written.counts, len(written.datasets) // len(forms)
     token_datasets = written.datasets[::per_key]
     of_examples = {"layout": Layout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
+    of_examples["gpt_neox_script"] = form.as_gpt_neox
     for first in range(0, len(written.datasets), per_key):
         tokens, *others = written.datasets[first : first + per_key]
         write_description(tokens.prefix, description.model_copy(update=of_examples))
