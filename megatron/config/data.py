@@ -77,19 +77,26 @@ class DataConfig(PreferenceDataKeys):
     weighted_sampler_alpha: NonNegative = 1.0
     """With p a dataset's share of documents, its weight is p^alpha (1 - p)."""
     label_data_path: str | None = None
-    """The label dataset of `data_path`. Tokens labelled -100 do not count. Give `data_path` again to count all."""
-    train_label_data_paths: tuple[str, ...] | None = None
-    """The label dataset of each training dataset."""
-    valid_label_data_paths: tuple[str, ...] | None = None
+    """The label dataset of `data_path`. Tokens labelled -100 do not count. By default the one that `deepy preprocess`
+    wrote with its examples. Give `data_path` again to count all."""
+    train_label_data_paths: tuple[str | None, ...] | None = None
+    """The label dataset of each training dataset, or null for the default."""
+    valid_label_data_paths: tuple[str | None, ...] | None = None
     """The same for validation."""
-    test_label_data_paths: tuple[str, ...] | None = None
+    test_label_data_paths: tuple[str | None, ...] | None = None
     """The same for test."""
-    pack_impl: Literal["packed", "pack_until_overflow", "unpacked"] = "packed"
-    """Cut one stream of documents into samples, pack whole documents, or pad each document."""
+    pack_impl: Literal["packed", "pack_until_overflow", "unpacked", "auto"] = "packed"
+    """Cut one stream of documents into samples, pack whole documents, or pad each document. `auto` keeps the examples
+    that `deepy preprocess` wrote whole and cuts plain text. It is the default of a run that has such examples."""
     allow_chopped: bool = True
     """When samples hold whole documents: cut one that is too long (true) or leave it out (false)."""
     document_masking: bool = False
-    """No attention across documents in a sample, and positions restart in each."""
+    """No attention across documents in a sample, and positions restart in each. On by default where training packs
+    whole examples."""
+    allow_data_overlap: bool = False
+    """Let validation or the test read documents that are trained on."""
+    allow_mixed_templates: bool = False
+    """Train on examples of different chat templates or end tokens. The model keeps the first template."""
     eod_mask_loss: bool = False
     """Positions whose input token is the end-of-document token do not count in the loss."""
     curriculum_learning: Curriculum = Curriculum()

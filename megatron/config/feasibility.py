@@ -15,7 +15,7 @@ from megatron.config.preferences import PREFERENCES
 from megatron.config.report import Report
 from megatron.config.training import CheckpointConfig
 
-_CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
+CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
 _LARGEST_SIZE_OFFERED = 1024
 FP8_ALIGNMENT = 16
 
@@ -167,7 +167,7 @@ def check_compute(compute: ComputeConfig, model: ModelConfig, document_masking: 
         "`pos_emb: alibi`": model.pos_emb == "alibi",
     }
     wanted = " and ".join(key for key, value in masks.items() if value)
-    if wanted and compute.attention_backend in _CAUSAL_ONLY_BACKENDS:
+    if wanted and compute.attention_backend in CAUSAL_ONLY_BACKENDS:
         text = f"`attention_backend: {compute.attention_backend}` cannot honour {wanted}."
         report.refuse("attention_backend", f"{text} Use auto, flex or tiled.")
     if not compute.checkpoint_activations:

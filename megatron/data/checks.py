@@ -3,24 +3,26 @@
 import numpy as np
 
 from megatron.config.data import DataConfig
-from megatron.data.description import LABELS_END, TOKENS_END, read_description
+from megatron.data.description import labels_prefix, read_description
+from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.members import IGNORED_LABEL, Members, Source
 from megatron.data.order import OrderRules
 from megatron.data.samples import beyond_vocabulary
-from megatron.data.survey import last_tokens, windows
+from megatron.data.survey import blocks, last_tokens, windows
 from megatron.messages import UserError, notice
 
 MANY_EPOCHS = 4
 LISTED_SOURCES = 10
 SEPARATOR_PROBES = 16
+COMPARED_LABELS = 1 << 26
 _LABEL_REMEDY = "Use the label dataset that `deepy preprocess` wrote together with these tokens."
 _SPLIT_TITLES = {"valid": "validation", "test": "test"}
 
 
-def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, resuming: bool = False) -> None:
+def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, cache: IndexCache) -> None:
     """Check each dataset once, however many splits read it."""
-    distinct = {(source.name, source.labels and source.labels.prefix): source for source in sources}.values()
+    distinct = {(source.tokens.prefix, source.label_survey): source for source in sources}.values()
     for source in distinct:
         _, smallest, largest = source.token_survey
         if smallest < 0 or largest >= vocab_size:
@@ -29,10 +31,11 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, resuming
             check_labels_line_up(source.tokens, source.labels)
             if source.label_survey.largest >= vocab_size:
                 raise beyond_vocabulary(source.labels.prefix, source.label_survey.largest, vocab_size)
-            if not any(one.rejected for one in sources):  # pairs compare responses, and teach no way to end one
+            # Pairs compare responses, and teach no way to end one.
+            if not source.examples and not any(one.rejected for one in sources):
                 _check_learns_to_stop(source.labels, eod_id)
         else:
-            _check_needs_no_labels(source, resuming)
+            _check_needs_no_labels(source, cache)
     # Fine-tuning examples end as their template says.
     bare = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
     if bare:
@@ -43,9 +46,9 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, resuming
         )
 
 
-def _check_needs_no_labels(source: Source, resuming: bool) -> None:
-    prefix, description = source.tokens.prefix, read_description(source.tokens.prefix)
-    beside = prefix.removesuffix(TOKENS_END) + LABELS_END
+def _check_needs_no_labels(source: Source, cache: IndexCache) -> None:
+    description = read_description(source.tokens.prefix, cache)
+    beside = labels_prefix(source.tokens.prefix)
     labels = IndexedDataset(beside) if dataset_exists(beside) else None
     belong = labels is not None and np.array_equal(labels.sizes, source.tokens.sizes)
     if description is not None:
@@ -55,11 +58,12 @@ def _check_needs_no_labels(source: Source, resuming: bool) -> None:
     if not needed:
         return
     problem = f"{source.name} holds fine-tuning examples, and without their labels the prompts are trained on too."
-    remedy = (
-        f"Set label_data_path (with lists, train_label_data_paths and so on) to {beside if belong else 'its labels'}."
-        f"\nTo count every token, set it to {source.name} itself."
-    )
-    if not resuming:
+    if belong:
+        where = f"Set label_data_path (with lists, train_label_data_paths and so on) to {beside}."
+    else:
+        where = f"Put its labels beside it as {beside}.bin and .idx, or name them in label_data_path."
+    remedy = f"{where}\nTo count every token, set that key to {source.name} itself."
+    if source.version > 1:
         raise UserError(f"{problem}\n{remedy}")
     notice(f"warning: {problem} This run goes on as it began. For a new one:\n{remedy}")
 
@@ -83,7 +87,8 @@ def check_labels_line_up(tokens: IndexedDataset, labels: IndexedDataset) -> None
         counts = f"{labels.sizes[at]:,} labels for {tokens.sizes[at]:,} tokens"
         raise UserError(f"{problem}: document {at:,} has {counts}.\n{_LABEL_REMEDY}")
     given = equal = 0
-    for token_window, label_window in zip(windows(tokens), windows(labels), strict=True):
+    read = blocks if tokens.token_count <= COMPARED_LABELS else windows
+    for token_window, label_window in zip(read(tokens), read(labels), strict=True):
         given += int((label_window != IGNORED_LABEL).sum())
         equal += int((label_window == token_window).sum())
     if 2 * equal < given:
@@ -95,33 +100,35 @@ def _has_separators(source: Source, eod_id: int) -> bool:
     return 2 * int((endings == eod_id).sum()) >= len(endings)
 
 
-def check_split(name: str, members: Members, usable: list[int], config: DataConfig, rules: OrderRules) -> None:
-    """`usable` counts the documents of each source that give samples.
+def check_split(name: str, members: Members, usable: list[int], config: DataConfig, rules: list[OrderRules]) -> None:
+    """`usable` counts the documents of each source that give samples, and `rules` has an entry for each source.
 
     Only `data_path` may leave a split without any, and never the training split.
     """
     if name == "train":
         _check_training_size(members, config, rules)
-    left_out = 0
-    for source, count in zip(members.sources, usable, strict=True):
-        left_out += int(np.count_nonzero(source.sizes)) - count
+    for source, count, own in zip(members.sources, usable, rules, strict=True):
         if count:
             continue
-        problem = _why_empty(source, config, rules)
+        problem = _why_empty(source, config, own)
         if name == "train" or not config.data_path:
             raise UserError(f"{source.name} gives no {_SPLIT_TITLES.get(name, 'training')} samples: {problem}")
         notice(f"the {_SPLIT_TITLES[name]} split is empty, so there is no {_SPLIT_TITLES[name]} loss: {problem}")
-    if name == "train" and rules.pack_impl != "packed":
-        _report_long_documents(members, rules, left_out)
+    if name == "train":
+        each = zip(members.sources, usable, rules, members.weights, strict=True)
+        whole = [(source, count, own) for source, count, own, weight in each if weight and own.pack_impl != "packed"]
+        for examples in (True, False):
+            if alike := [entry for entry in whole if entry[0].examples == examples]:
+                _report_long_documents([entry[0] for entry in alike], sum(entry[1] for entry in alike), alike[0][2])
 
 
-def _check_training_size(members: Members, config: DataConfig, rules: OrderRules) -> None:
-    drawn = [source for source, weight in zip(members.sources, members.weights, strict=True) if weight]
+def _check_training_size(members: Members, config: DataConfig, rules: list[OrderRules]) -> None:
+    drawn = members.drawn
     tokens = sum(source.token_count for source in drawn)
-    if rules.pack_impl == "packed" and 0 < tokens <= rules.seq_length:
+    if all(own.pack_impl == "packed" for own in rules) and 0 < tokens <= rules[0].seq_length:
         raise UserError(
             f"The training data ({drawn[0].name}) has {tokens:,} tokens, "
-            f"and one sample needs {rules.seq_length + 1:,}.\n"
+            f"and one sample needs {rules[0].seq_length + 1:,}.\n"
             f"Add data, lower seq_length{', or give training more of `split`' if config.data_path else ''}."
         )
     for source in drawn:
@@ -134,7 +141,7 @@ def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
     if not source.tokens.token_count:
         return f"{source.name} holds no tokens."
     if source.token_count:
-        return f"every document is {_unusable(rules)}. Raise seq_length."
+        return f"every document is {_unusable(source, rules)}. Raise seq_length."
     if count == 1:
         return (
             f"{source.name} is one document, and `split` deals out whole documents. Divide the text with "
@@ -143,26 +150,42 @@ def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
     return f'split "{config.split}" gives it none of the {count:,} documents of {source.name}. Give it a larger share.'
 
 
-def _unusable(rules: OrderRules) -> str:
+def _unusable(source: Source, rules: OrderRules) -> str:
     capacity = f"{rules.seq_length + 1:,} tokens"
     reasons = [] if rules.allow_chopped else [f"longer than {capacity} (allow_chopped is false)"]
+    if source.examples:
+        return " or ".join(reasons) or "wholly masked"
     if rules.pack_impl == "unpacked":
         reasons.append(f"wholly masked in its first {capacity}")
     return " or ".join(reasons)
 
 
-def _report_long_documents(members: Members, rules: OrderRules, left_out: int) -> None:
-    total = sum(len(source.documents) for source in members.sources)
-    if left_out:
-        notice(f"{left_out:,} of {total:,} training documents are left out, each being {_unusable(rules)}.")
-    excess = [np.maximum(source.sizes - (rules.seq_length + 1), 0) for source in members.sources]
-    long = sum(int(np.count_nonzero(tokens)) for tokens in excess)
-    if long and rules.allow_chopped:
-        share = sum(int(tokens.sum()) for tokens in excess) / sum(source.token_count for source in members.sources)
-        notice(
-            f"{long:,} of {total:,} training documents are longer than a sample and are cut, "
-            f"so {share:.1%} of the tokens are never read. A larger seq_length or pack_impl: packed would read them."
-        )
+def _report_long_documents(sources: list[Source], usable: int, rules: OrderRules) -> None:
+    """The sources are all examples, or none is."""
+    total = sum(len(source.documents) for source in sources)
+    if left_out := sum(int(np.count_nonzero(source.sizes)) for source in sources) - usable:
+        notice(f"{left_out:,} of {total:,} training documents are left out, each being {_unusable(sources[0], rules)}.")
+    sizes = [_longer_side(source) for source in sources]
+    is_pairs = sources[0].rejected is not None
+    spare = 0 if is_pairs and sources[0].examples else 1  # see pair_spans
+    long = sum(int(np.count_nonzero(own > rules.seq_length + spare)) for own in sizes)
+    if not (long and rules.allow_chopped):
+        return
+    enough = f"`seq_length: {max(int(own.max(initial=0)) for own in sizes) - spare}` would hold them all"
+    if sources[0].examples:
+        notice(f"{long:,} of {total:,} training examples are too long, and are cut in the prompt first. {enough}.")
+        return
+    unread = sum(int(np.maximum(own - (rules.seq_length + 1), 0).sum()) for own in sizes)
+    share = unread / sum(int(own.sum(dtype=np.int64)) for own in sizes)
+    could_pack = not is_pairs and sources[0].rewards is None
+    notice(
+        f"{long:,} of {total:,} training documents are longer than a sample and are cut, so {share:.1%} of the tokens "
+        f"are never read. {enough}{', and `pack_impl: packed` would read them in pieces' if could_pack else ''}."
+    )
+
+
+def _longer_side(source: Source) -> np.ndarray:
+    return source.sizes if source.rejected is None else np.maximum(source.sizes, source.rejected.sizes)
 
 
 def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:
@@ -178,16 +201,17 @@ def report_repeats(names: list[str], samples: list[float], epochs: list[float], 
         more = f", and {len(many) - 1:,} more sources over {MANY_EPOCHS} times" if len(many) > 1 else ""
         remedy = "Add data, or lower its weight or train_iters" if len(names) > 1 else "Add data or lower train_iters"
         notice(
-            f"warning: {names[many[0]]} will repeat {epochs[many[0]]:,.1f} times{more}, "
+            f"{names[many[0]]} will repeat {epochs[many[0]]:,.1f} times{more}, "
             f"so the model may learn it by heart. {remedy}."
         )
 
 
-def report_unread_ends(names: list[str], epochs: list[float]) -> None:
+def report_unread_ends(names: list[str], epochs: list[float], requested: list[int]) -> None:
     """GPT-NeoX's `unpacked` order shuffles only as many documents as the run needs, which matters in a sorted file."""
-    if partly_read := [(share, name) for share, name in zip(epochs, names, strict=True) if 0 < share < 0.99]:
+    each = zip(epochs, names, requested, strict=True)
+    if partly_read := [(share, name) for share, name, count in each if count and 0 < share < 0.99]:
         share, name = min(partly_read)
         notice(
-            f"`unpacked` takes documents from the start of a dataset, so this run sees only the first {share:.1%} of "
-            f"{name}. To draw on all of it, use train_epochs or pack_until_overflow, or shuffle the input."
+            f"{name} is read in GPT-NeoX's order, so this run sees only the first {share:.1%} of it. "
+            "To draw on all of it, give train_epochs in place of train_iters, or write it with `deepy preprocess`."
         )

@@ -223,13 +223,14 @@ def leading_layout(layouts: Mapping[str, Layout]) -> str:
 
 def require_one_layout(layouts: Mapping[str, Layout], to_insist: str) -> None:
     """A model keeps one template and one end token, so it could not be prompted as the other examples were."""
+    firsts: dict[bool, str] = {}  # examples without a template may join those that have one
     for name, layout in layouts.items():
-        kept = leading_layout(layouts)
+        kept = firsts.setdefault(bool(layout.templates), name)
         if (layout.templates, layout.end_id) != (layouts[kept].templates, layouts[kept].end_id):
+            what = "end token" if layout.templates == layouts[kept].templates else "chat template"
             raise UserError(
-                f"{name} has another chat template or end token than {kept}, and a model keeps only one.\n"
-                "Preprocess both with the same --vocab-file and --chat-template. "
-                f"To use both as they are, with that of {kept}, {to_insist}."
+                f"{name} has another {what} than {kept}, and a model keeps only one.\n"
+                f"Preprocess both with the same tokenizer and --chat-template. To use both as they are, {to_insist}."
             )
 
 

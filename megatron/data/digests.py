@@ -14,6 +14,8 @@ import xxhash
 
 from megatron.config.paths import cache_dir
 from megatron.data.index_cache import Arrays, IndexCache, digest
+from megatron.data.indexed import IndexedDataset
+from megatron.data.watched_file import WatchedFile
 from megatron.messages import UserError, tell
 
 PIECE_BYTES = 1 << 32  # checkpoints store digests, so this is part of their format
@@ -25,6 +27,13 @@ _THREADS = 4
 def dataset_digest(prefix: str, cache: IndexCache | None = None) -> str:
     """Stands for all tokens and document lengths of a `.bin/.idx` dataset, under whatever name it lies."""
     return digest(file_digest(f"{prefix}.bin", cache), file_digest(f"{prefix}.idx", cache))
+
+
+def watched_digest(dataset: IndexedDataset, cache: IndexCache) -> str:
+    """As `dataset_digest`. From here on, `dataset.check_unchanged` compares with it."""
+    digest_of = partial(file_digest, cache=cache)
+    dataset.watched = [WatchedFile(f"{dataset.prefix}.{ending}", digest_of) for ending in ("bin", "idx")]
+    return digest(*(file.digest for file in dataset.watched))
 
 
 def file_digest(path: str, cache: IndexCache | None = None) -> str:

@@ -74,7 +74,7 @@ class IndexedDataset:
             problem = "is truncated" if len(data) < expected else "does not belong to its index"
             raise UserError(f"{prefix}.bin {problem}: it has {len(data):,} bytes, not {expected:,}.\n{_REMEDY}")
         self.tokens: np.ndarray = data.view(self.dtype)  # all documents end to end, read-only
-        self._files = WatchedFile(f"{prefix}.bin", data), WatchedFile(f"{prefix}.idx", index)
+        self.watched: list[WatchedFile] = []  # see digests.watched_digest
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -90,7 +90,7 @@ class IndexedDataset:
         return self.tokens[start : start + length].copy()
 
     def check_unchanged(self) -> None:
-        for file in self._files:
+        for file in self.watched:
             file.check()
 
     def __reduce__(self) -> tuple[type, tuple[str, bool]]:

@@ -3,8 +3,8 @@
 import glob
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from megatron.config.data import SPLITS, DataConfig, path_key
 from megatron.data.blend import normalise
 from megatron.data.fetching import local_names
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists
+from megatron.data.position import FORMAT_VERSION
 from megatron.messages import UserError
 
 
@@ -26,24 +27,65 @@ class Paths(NamedTuple):
     reward_data: str | None
 
 
+class RawText(NamedTuple):
+    """A data path that names raw text, and what decides which of its files are read."""
+
+    path: str
+    split: str = "train"
+    held_out: tuple["RawText", ...] = ()
+    """The config's raw text for validation and test. Training leaves out its files."""
+    version: int = FORMAT_VERSION
+    """`Source.version`."""
+
+
+Tokenize = Callable[[RawText], str]
+"""Makes a dataset of raw text, and returns its prefix."""
+
+
 @dataclass(frozen=True)
 class Located:
     paths: dict[str, list[Paths]]
     """By split name. A split without paths is left out."""
     prefixes: dict[str, str]
-    """The `.bin/.idx` pair of each path."""
+    """The `.bin/.idx` pair of each path that names one."""
+    tokenized: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The same for raw text, by split and path: a folder can hold files for each split."""
+    first_version: Collection[str] = ()
+    """The paths whose `Source.version` is 1."""
+
+    def prefix(self, split: str, path: str) -> str:
+        return self.tokenized.get((split, path)) or self.prefixes[path]
 
 
-def locate(config: DataConfig, tokenize: Callable[[str], str] | None = None) -> Located:
-    """`tokenize` makes a dataset of raw text, and returns its prefix. Without it, every path must name a dataset."""
+def locate(config: DataConfig, tokenize: Tokenize | None = None, first_version: Collection[str] = ()) -> Located:
+    """Without `tokenize`, every path must name a dataset."""
     listed = listed_paths(config)
-    sources = [paths for split in listed.values() for paths in split]
-    may_be_raw = {paths.data for paths in sources if not (paths.neg_data or paths.reward_data)}
-    prefixes = {}
-    named = list(dict.fromkeys(path for paths in sources for path in paths if path))
-    for path, local in local_names(named, config).items():
-        prefixes[path] = dataset_prefix(local) or (tokenize(local) if tokenize and path in may_be_raw else local)
-    return Located(listed, prefixes)
+    named = list(dict.fromkeys(path for split in listed.values() for paths in split for path in paths if path))
+    local = local_names(named, config)
+    prefixes = {path: dataset_prefix(name) or name for path, name in local.items()}
+    if tokenize is None:
+        return Located(listed, prefixes, {}, first_version)
+    texts = raw_texts(config, local, first_version)
+    made = {text: tokenize(text) for text in dict.fromkeys(texts.values())}
+    return Located(listed, prefixes, {use: made[text] for use, text in texts.items()}, first_version)
+
+
+def raw_texts(
+    config: DataConfig, local: dict[str, str], first_version: Collection[str] = ()
+) -> dict[tuple[str, str], RawText]:
+    """By split and path. `local` has the copies of what lies in buckets."""
+    texts = {}
+    for split, sources in listed_paths(config).items():
+        own = "train" if config.data_path else config.list_for(split)
+        for paths in sources:
+            name = local.get(paths.data, paths.data)
+            if not (paths.neg_data or paths.reward_data or dataset_prefix(name)):
+                version = 1 if paths.data in first_version else FORMAT_VERSION
+                texts[split, paths.data] = RawText(name, own, version=version)
+    if config.allow_data_overlap:
+        return texts
+    held_out = tuple(text for text in texts.values() if text.split != "train")
+    return {use: text._replace(held_out=held_out) if text.split == "train" else text for use, text in texts.items()}
 
 
 def split_shares(split: str) -> dict[str, float]:

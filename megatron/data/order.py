@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron.config.data import DataConfig
+from megatron.data.cutting import Span, cut_example
 from megatron.data.index_cache import Arrays, IndexCache
 from megatron.data.members import Source
 from megatron.data.numpy_helpers import index_helpers
@@ -34,6 +36,13 @@ class Row(NamedTuple):
     """A document whose first token GPT-NeoX puts after the whole documents. It is part of the padding here."""
     cut: int = 0
     """Tokens of an overlong document that did not fit."""
+    is_one_example: bool = False
+    """Whether the excerpts are what stays of one overlong example."""
+
+    @classmethod
+    def of_spans(cls, document: int, spans: list[Span], size: int) -> "Row":
+        kept = sum(span.length for span in spans)
+        return cls([Excerpt(document, *span) for span in spans], cut=size - kept, is_one_example=True)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,18 @@ class OrderRules:
     seed: int
     pack_impl: str
     allow_chopped: bool
+
+    @classmethod
+    def of(cls, source: Source, config: DataConfig, seed: int) -> "OrderRules":
+        """Those of one source, with what `pack_impl: auto` means for it."""
+        assert config.seq_length is not None
+        if config.pack_impl != "auto":
+            pack_impl = config.pack_impl
+        elif not source.examples:
+            pack_impl = "packed"
+        else:
+            pack_impl = "pack_until_overflow" if config.document_masking else "unpacked"
+        return cls(config.seq_length, seed, pack_impl, config.allow_chopped)
 
 
 class IndexCost(NamedTuple):
@@ -195,6 +216,10 @@ class WholeOrder:
     def _row(self, documents: np.ndarray, start: int, stop: int) -> Row:
         sizes = self._source.tokens.sizes
         whole = [(document, int(sizes[document])) for document in documents[start:stop].tolist()]
+        document, size = whole[0]  # one that is too long fills a row alone
+        labels = self._source.labels
+        if size > self._capacity and self._source.examples and labels is not None:
+            return Row.of_spans(document, cut_example(labels[document], self._capacity), size)
         excerpts = [Excerpt(document, 0, min(size, self._capacity)) for document, size in whole]
         cut = sum(max(size - self._capacity, 0) for _, size in whole)
         return Row(excerpts, int(documents[stop % len(documents)]), cut)
@@ -210,12 +235,12 @@ class WholeOrder:
             shuffle = _shuffled(self._requested, random)
             return (*self._pack(random, self._requested), shuffle) if self._packs else (shuffle,)
 
-        inputs = ("whole", self._source.fingerprint, self._rules, self._requested)
+        inputs = ("whole", self._source.fingerprint, self._source.examples, self._rules, self._requested)
         return self._cache.get(inputs, build, worth_keeping=self.cost().entries >= CACHED_ENTRIES)
 
     @cached_property
     def _packing(self) -> Arrays:
-        inputs = ("packing", self._source.fingerprint, self._rules)
+        inputs = ("packing", self._source.fingerprint, self._source.examples, self._rules)
         large = len(self._usable) >= CACHED_ENTRIES
         return self._cache.get(inputs, lambda: self._pack(_fresh_random(self._rules), 1), worth_keeping=large)
 

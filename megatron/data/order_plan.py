@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from megatron.config.data import DataConfig
 from megatron.data.blend import normalise
 from megatron.data.index_cache import IndexCache, digest
-from megatron.data.members import Members
+from megatron.data.members import Members, Source
 from megatron.data.order import Order, OrderRules, build_order
 from megatron.data.position import DataPosition, Mix, SourceRecord
 from megatron.messages import UserError, notice
@@ -25,15 +27,26 @@ BLEND_MARGIN = 1.005
 @dataclass(frozen=True)
 class Planner:
     members: Members
-    rules: OrderRules
+    config: DataConfig
+    seed: int
     cache: IndexCache
-    blended: bool
-    """Whether the sources come from a list of paths, even of one."""
+
+    @cached_property
+    def rules(self) -> list[OrderRules]:
+        """One for each source."""
+        return [OrderRules.of(source, self.config, self.seed) for source in self.members.sources]
+
+    @property
+    def is_packed(self) -> bool:
+        return all(rules.pack_impl == "packed" for rules in self.rules)
 
     def for_samples(self, samples: int) -> DataPosition:
         """GPT-NeoX's order for a run of this many samples, as far as its index is of a practical size."""
-        margin = BLEND_MARGIN if self.blended else 1
-        requested = [math.ceil(samples * weight * margin) for weight in self.members.weights]
+        margin = 1 if self.config.data_path else BLEND_MARGIN  # also for a list of one path
+        requested = [
+            math.ceil(samples * weight * margin) if takes_first_order(source, rules) else 0
+            for source, rules, weight in zip(self.members.sources, self.rules, self.members.weights, strict=True)
+        ]
         costs = [order.cost() for order in self._orders(requested)]
         if sum(cost.entries for cost in costs if cost.epochs > EXACT_EPOCHS) > EXACT_ENTRIES:
             requested = [count * (cost.epochs <= EXACT_EPOCHS) for count, cost in zip(requested, costs, strict=True)]
@@ -42,30 +55,38 @@ class Planner:
     def for_epochs(self, group: int) -> DataPosition:
         """One epoch, over and over. GPT-NeoX reads `group` samples at a time, and drops an incomplete last group."""
         count = len(self.members.sources)
-        if self.rules.pack_impl != "packed":
+        if not self.is_packed:
             return self._new([0] * count, self.epoch_weights(), None)
         # An order for one sample spans one epoch.
-        requested = [int(source.token_count > self.rules.seq_length) for source in self.members.sources]
-        lengths = zip(self._orders(requested), self.members.weights, strict=True)
-        length = sum(max(order.first_length - 1, 1) for order, weight in lengths if weight)
+        requested = [int(source.token_count > self.rules[0].seq_length) for source in self.members.sources]
+        lengths = zip(self._orders(requested), self.members.copies, strict=True)
+        length = sum(max(order.first_length - 1, 1) * copies for order, copies in lengths)
         return self._new(requested, self.members.weights, length // group * group or length, replay=True)
 
     def epoch_weights(self) -> list[float]:
         """Under `train_epochs`, whole documents are each seen once per epoch, unless the config weighs them."""
-        if self.rules.pack_impl == "packed" or self.members.weights_chosen:
+        if self.is_packed or self.members.weights_chosen:
             return self.members.weights
-        return normalise([order.epoch_length for order in self._orders([0] * len(self.members.sources))])
+        return normalise(self.epoch_lengths())
+
+    def epoch_lengths(self) -> list[int]:
+        """The samples that each source adds to a fresh epoch."""
+        orders = self._orders([0] * len(self.members.sources))
+        return [order.epoch_length * copies for order, copies in zip(orders, self.members.copies, strict=True)]
 
     def resumed(self, stored: DataPosition, weights: list[float], samples: int, allow_change: bool) -> DataPosition:
         """Every source goes on from where it stood. `samples` is how many the run has left."""
         records = list(stored.sources)
         numbers = {record.key: number for number, record in enumerate(records)}
-        for key, source in zip(self._keys(), self.members.sources, strict=True):
-            if key not in numbers:
-                numbers[key] = len(records)
-                records.append(SourceRecord(key, source.name, 0))
-            records[numbers[key]] = replace(records[numbers[key]], name=source.name)
-        members = tuple(numbers[key] for key in self._keys())
+        places = []
+        for record, key_v1 in zip(self._records(), self._keys_v1(), strict=True):
+            number = numbers.get(record.key, numbers.get(key_v1, len(records)))
+            if number == len(records):
+                records.append(record)
+            else:
+                records[number] = replace(record, requested=records[number].requested)
+            places.append(number)
+        members = tuple(places)
         before = stored.mixes[-1]
         if members == before.members and all(map(math.isclose, weights, before.weights)):
             return replace(stored, sources=tuple(records))
@@ -81,39 +102,82 @@ class Planner:
         return self._orders([plan.sources[member].requested for member in plan.mixes[-1].members])
 
     def settings(self) -> dict[str, Any]:
-        rules = self.rules
-        chopped = rules.allow_chopped or rules.pack_impl == "packed"
-        return {
-            "seq_length": rules.seq_length,
-            "seed": rules.seed,
-            "pack_impl": rules.pack_impl,
-            "allow_chopped": chopped,
-        }
+        settings = _settings(replace(self.rules[0], pack_impl=self.config.pack_impl))
+        if self.config.pack_impl == "auto":
+            settings["document_masking"] = self.config.document_masking
+        return settings
 
     def _changed_settings(self, stored: DataPosition) -> list[str]:
-        pairs = ((key, stored.settings.get(key), value) for key, value in self.settings().items())
+        pairs = ((key, stored.settings.get(key, value), value) for key, value in self.settings().items())
         return [f"{key} was {old} and is now {new}" for key, old, new in pairs if old != new]
 
     def _orders(self, requested: list[int]) -> list[Order]:
-        pairs = zip(self.members.sources, requested, strict=True)
-        return [build_order(source, self.rules, count, self.cache) for source, count in pairs]
+        each = zip(self.members.sources, self.rules, requested, strict=True)
+        return [build_order(source, rules, count, self.cache) for source, rules, count in each]
 
-    def _keys(self) -> list[str]:
+    def _keys(self, fingerprints: list[str]) -> list[str]:
         # A dataset that is listed twice is two sources.
         seen: Counter[str] = Counter()
         keys = []
-        for fingerprint in (source.fingerprint for source in self.members.sources):
-            keys.append(digest(fingerprint, seen[fingerprint], *self.settings().values()))
+        for fingerprint, rules in zip(fingerprints, self.rules, strict=True):
+            keys.append(digest(fingerprint, seen[fingerprint], *_settings(rules).values()))
             seen[fingerprint] += 1
         return keys
+
+    def _keys_v1(self) -> list[str]:
+        sources = self.members.sources
+        return self._keys([source.fingerprint_v1(self.cache) if source.version == 1 else "" for source in sources])
+
+    def _records(self) -> list[SourceRecord]:
+        sources = self.members.sources
+        return [
+            SourceRecord(
+                key=key,
+                name=source.name,
+                requested=0,
+                version=source.version,
+                content=source.fingerprint,
+                dataset=source.token_survey.digest,
+                documents=(source.documents.start, source.documents.stop),
+                examples=source.examples,
+            )
+            for source, key in zip(sources, self._keys([source.fingerprint for source in sources]), strict=True)
+        ]
 
     def _new(
         self, requested: list[int], weights: list[float], period: int | None, replay: bool = False
     ) -> DataPosition:
-        names = [source.name for source in self.members.sources]
-        records = tuple(map(SourceRecord, self._keys(), names, requested))
-        mix = Mix(0, tuple(range(len(names))), tuple(weights), (0,) * len(names), period, replay)
+        pairs = zip(self._records(), requested, strict=True)
+        records = tuple(replace(record, requested=count) for record, count in pairs)
+        mix = Mix(0, tuple(range(len(records))), tuple(weights), (0,) * len(records), period, replay)
         return DataPosition(0, self.settings(), records, mixes=(mix,))
+
+
+def takes_first_order(source: Source, rules: OrderRules) -> bool:
+    """Whether a source begins in GPT-NeoX's order. Under `unpacked`, that reads only the start of a long dataset."""
+    if source.version == 1 or rules.pack_impl == "packed":
+        return True
+    if rules.pack_impl == "unpacked":
+        return source.as_gpt_neox and source.labels is not None  # GPT-NeoX cannot read it without
+    return not source.examples
+
+
+def record_of(source: Source, position: DataPosition, cache: IndexCache) -> SourceRecord | None:
+    """What a position says of the source with this content, if the run has met it."""
+    if found := next((record for record in position.sources if record.content == source.fingerprint), None):
+        return found
+    if all(record.content for record in position.sources):
+        return None
+    settings = [position.settings.get(key) for key in ("seq_length", "seed", "pack_impl", "allow_chopped")]
+    if position.settings.get("pack_impl") == "auto":
+        settings[2:] = ["packed", True]
+    key = digest(source.fingerprint_v1(cache), 0, *settings)
+    return next((record for record in position.sources if record.key == key), None)
+
+
+def _settings(rules: OrderRules) -> dict[str, Any]:
+    chopped = rules.allow_chopped or rules.pack_impl == "packed"
+    return {"seq_length": rules.seq_length, "seed": rules.seed, "pack_impl": rules.pack_impl, "allow_chopped": chopped}
 
 
 def _blend_period(samples: int) -> int | None:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megatron.messages import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,18 @@ class SourceRecord:
     name: str
     requested: int
     """The sample count that its first order was built for. 0 if it has had fresh epochs from the start."""
+    version: int = 1
+    """`Source.version`. The fields below are empty in a position of version 1, whose keys cover only a sample."""
+    content: str = ""
+    """`Source.fingerprint`."""
+    dataset: str = ""
+    """The digest of its tokens, whichever `documents` of them it reads."""
+    documents: tuple[int, int] = (0, 0)
+    examples: bool = False
+
+    def became(self, later: "SourceRecord") -> bool:
+        """Whether a later position's record is of the same source, whose name and kind of key may have changed."""
+        return self.requested == later.requested and (self.key == later.key or bool(later.content and not self.content))
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,7 @@ class DataPosition:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataPosition":
         values = dict(stored)
-        if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if (version := values.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
             raise UserError(f"The checkpoint's data position has format version {version}. Upgrade Deepy to read it.")
         try:
             return _ADAPTER.validate_python(values)

@@ -6,8 +6,9 @@ response of the sample before it, from which KTO estimates how far the model has
 
 import numpy as np
 
+from megatron.data.cutting import Span, cut_pair
 from megatron.data.members import Source
-from megatron.data.order import Excerpt, Row
+from megatron.data.order import Row
 from megatron.data.samples import Sample, SampleRules, build_sample
 
 
@@ -15,12 +16,34 @@ def build_any_sample(source: Source, row: Row, rules: SampleRules, sample_id: in
     """An example with a reward gets its second row from `with_mismatch`."""
     if source.rejected is None and source.rewards is None:
         return build_sample(source, row, rules, sample_id, source_id)
-    document = row.excerpts[0].document if row.excerpts else None
-    first = _whole_document(source, document, rules, sample_id, source_id)
+    rows = rows_of_sides(source, row, rules.seq_length)
+    first = _one_side(source, rows[0], rules, sample_id, source_id)
     if source.rejected is not None:
-        return _joined(first, _whole_document(source.rejected, document, rules, sample_id, source_id))
+        return _joined(first, _one_side(source.rejected, rows[1], rules, sample_id, source_id))
     assert source.rewards is not None
-    return first._replace(rewards=np.float32(0 if document is None else source.rewards[document][0]))
+    return first._replace(rewards=np.float32(source.rewards[row.excerpts[0].document][0] if row.excerpts else 0))
+
+
+def rows_of_sides(source: Source, row: Row, seq_length: int) -> list[Row]:
+    """The row of an example with a reward, or those of a pair's sides. No other document follows in them."""
+    if source.rejected is None:
+        return [row._replace(following=None)]
+    if not row.excerpts:
+        return [row, row]
+    document = row.excerpts[0].document
+    sizes = [int(side.tokens.sizes[document]) for side in (source, source.rejected)]
+    spans = pair_spans(source, document, seq_length)
+    return [Row.of_spans(document, own, size) for own, size in zip(spans, sizes, strict=True)]
+
+
+def pair_spans(source: Source, document: int, seq_length: int) -> list[list[Span]]:
+    """What training reads of each side of a pair."""
+    assert source.rejected is not None
+    sides = [source.tokens, source.rejected.tokens]
+    if source.examples and source.labels is not None:
+        # Not one more, as a sample could hold: a reward model needs the last token as an input.
+        return cut_pair(sides, source.labels, document, seq_length)
+    return [[Span(0, min(int(side.sizes[document]), seq_length + 1))] for side in sides]
 
 
 def with_mismatch(sample: Sample, other: Sample) -> Sample:
@@ -39,15 +62,13 @@ def with_mismatch(sample: Sample, other: Sample) -> Sample:
     return _joined(sample, mismatch)._replace(counts=sample.counts)
 
 
-def _whole_document(source: Source, document: int | None, rules: SampleRules, sample_id: int, source_id: int) -> Sample:
-    size, width = 0 if document is None else int(source.tokens.sizes[document]), rules.seq_length
-    kept = min(size, width + 1)
-    row = Row([] if document is None else [Excerpt(document, 0, kept)], cut=size - kept)
+def _one_side(source: Source, row: Row, rules: SampleRules, sample_id: int, source_id: int) -> Sample:
+    kept = sum(excerpt.length for excerpt in row.excerpts)
     sample = build_sample(source, row, rules, sample_id, source_id)
-    sample = sample._replace(lengths=np.int64(max(min(size, width), 1)))
+    sample = sample._replace(lengths=np.int64(max(min(kept, rules.seq_length), 1)))
     if source.reference is None:
         return sample
-    stored = np.empty(0) if document is None else source.reference.read(document, 0, kept - 1)
+    stored = source.reference.read(row.excerpts[0].document, 0, kept - 1) if row.excerpts else np.empty(0)
     return sample._replace(reference_log_probs=stored.astype(np.float64) @ sample.loss_weights[: len(stored)])
 
 

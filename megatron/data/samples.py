@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron.data.cutting import Span, ignore_headless_response
 from megatron.data.indexed import IndexedDataset
 from megatron.data.members import IGNORED_LABEL, Source
 from megatron.data.order import Row
@@ -39,11 +40,15 @@ class Sample(NamedTuple):
 def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, source_id: int) -> Sample:
     width = rules.seq_length
     starts = np.cumsum([0, *(excerpt.length for excerpt in row.excerpts)])
+    if row.is_one_example:
+        starts = starts[[0, -1]]
     tokens = _gather(source.tokens, row, width + 1)
     _check_ids(source.tokens, row, tokens, rules.vocab_size)
     labels, counted = tokens[1:], np.arange(1, width + 1) < starts[-1]
     if source.labels is not None:
         given = _gather(source.labels, row, width + 1)
+        if row.is_one_example:
+            ignore_headless_response(given, [Span(excerpt.offset, excerpt.length) for excerpt in row.excerpts])
         labelled = given != IGNORED_LABEL
         given = np.where(labelled, given, tokens)
         _check_ids(source.labels, row, given, rules.vocab_size)

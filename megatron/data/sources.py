@@ -1,10 +1,13 @@
 """Opens the datasets of each split, and weighs them."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from megatron.config.data import DataConfig
 from megatron.config.preference_checks import CHOSEN_END, wanted_data
 from megatron.data.blend import normalise, weights_by_documents
+from megatron.data.description import read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.locating import Located, Paths, one_per_path, split_ranges
@@ -18,35 +21,53 @@ SCANNED_TOKENS = 1 << 30
 
 def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: bool = True) -> dict[str, Members]:
     """By split name. Without `scan`, even small datasets are only sampled."""
-    for paths in (paths for split in located.paths.values() for paths in split):
-        _check_kind(paths, located.prefixes)
-    rewards = {paths.reward_data for split in located.paths.values() for paths in split}
-    datasets = {path: IndexedDataset(prefix, path in rewards) for path, prefix in located.prefixes.items()}
+    uses = [(name, paths) for name, split in located.paths.items() for paths in split]
+    for name, paths in uses:
+        _check_kind(paths, partial(located.prefix, name))
+    rewards = {located.prefix(name, paths.reward_data) for name, paths in uses if paths.reward_data}
+    prefixes = dict.fromkeys(located.prefix(name, path) for name, paths in uses for path in paths if path)
+    datasets = {prefix: IndexedDataset(prefix, prefix in rewards) for prefix in prefixes}
     scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
-    surveys = {path: survey(datasets[path], cache, scan_all=scan_all) for path in datasets if path not in rewards}
+    surveys = {p: survey(dataset, cache, scan_all=scan_all) for p, dataset in datasets.items() if p not in rewards}
+    descriptions = {prefix: read_description(prefix, cache) for prefix in surveys}
 
-    def side(name: str, path: str, labels: str | None) -> Source:
-        count, shares = len(datasets[path]), config.shares_for(name)
-        documents = split_ranges(count, shares)[name] if shares else range(count)
-        label_dataset, label_survey = (datasets[labels], surveys[labels]) if labels else (None, None)
-        reference = _reference(located.prefixes[path], config) if config.dataset_impl == "pairwise" else None
-        return Source(path, datasets[path], label_dataset, documents, surveys[path], label_survey, reference=reference)
+    def side(name: str, path: str, label_path: str | None) -> Source:
+        prefix = located.prefix(name, path)
+        count = len(datasets[prefix])
+        shares = config.shares_for(name)
+        labels = label_path and located.prefix(name, label_path)
+        return Source(
+            name=path,
+            tokens=datasets[prefix],
+            labels=datasets[labels] if labels else None,
+            documents=split_ranges(count, shares)[name] if shares else range(count),
+            token_survey=surveys[prefix],
+            label_survey=surveys[labels] if labels else None,
+            reference=_reference(prefix, config) if config.dataset_impl == "pairwise" else None,
+        )
 
     def source(name: str, paths: Paths) -> Source:
-        first = side(name, paths.data, paths.label_data)
+        found = side(name, paths.data, paths.label_data)
         if paths.neg_data:
-            return replace(first, rejected=side(name, paths.neg_data, paths.neg_label_data))
-        return replace(first, rewards=datasets[paths.reward_data]) if paths.reward_data else first
+            found = replace(found, rejected=side(name, paths.neg_data, paths.neg_label_data))
+        if paths.reward_data:
+            found = replace(found, rewards=datasets[located.prefix(name, paths.reward_data)])
+        if paths.data in located.first_version:
+            return replace(found, version=1, as_gpt_neox=True)
+        if (description := descriptions[found.tokens.prefix]) is None:
+            return replace(found, as_gpt_neox=(name, paths.data) not in located.tokenized)
+        return replace(found, examples=description.holds_examples, as_gpt_neox=description.gpt_neox_script)
 
     return {
-        name: _weigh(config, name, [source(name, paths) for paths in split]) for name, split in located.paths.items()
+        name: _weigh(config, name, [source(name, paths) for paths in split]).with_repeats_joined()
+        for name, split in located.paths.items()
     }
 
 
-def _check_kind(paths: Paths, prefixes: dict[str, str]) -> None:
-    if (other := paths.neg_data or paths.reward_data) and not dataset_exists(prefixes[other]):
+def _check_kind(paths: Paths, prefix_of: Callable[[str], str]) -> None:
+    if (other := paths.neg_data or paths.reward_data) and not dataset_exists(prefix_of(other)):
         raise UserError(f"There is no dataset {other}.\n{wanted_data(bool(paths.neg_data))}")
-    if not dataset_exists(prefixes[paths.data]) and dataset_exists(paths.data + CHOSEN_END):
+    if not dataset_exists(prefix_of(paths.data)) and dataset_exists(paths.data + CHOSEN_END):
         raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with `train_impl: dpo` or `rm`.")
 
 

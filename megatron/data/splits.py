@@ -1,22 +1,22 @@
 """From the config to the training, validation and test streams: locate, open, check, plan, index."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
 from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
+from megatron.data.continuing import open_as_begun
 from megatron.data.held_out import HeldOutSet
 from megatron.data.index_cache import IndexCache
-from megatron.data.locating import locate, split_shares
-from megatron.data.order import OrderRules, usable_documents
+from megatron.data.locating import Tokenize, split_shares
+from megatron.data.order import usable_documents
 from megatron.data.order_plan import Planner
+from megatron.data.overlap import check_held_out, check_not_trained_before
 from megatron.data.position import DataPosition, Pace
 from megatron.data.preference_checks import check_preference_source
 from megatron.data.samples import SampleRules
-from megatron.data.sources import open_sources
 from megatron.data.stream import Split
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
@@ -46,43 +46,45 @@ def build_splits(
     position: DataPosition | None = None,
     start_step: int = 0,
     allow_change: bool = False,
-    tokenize: Callable[[str], str] | None = None,
+    starts_cooldown: bool = False,
+    tokenize: Tokenize | None = None,
 ) -> Splits:
-    """A resumed run gives its stored `position` and the steps that it has done. `tokenize` is that of `locate`."""
+    """A resumed run gives its stored `position` and the steps that it has done. A cooldown may take other data."""
     if config.seq_length is None or not (training.train_iters or training.train_epochs):
         raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
     cache = IndexCache(cache_dir(config.data_cache_dir))
-    members = open_sources(config, locate(config, tokenize), cache)
+    members = open_as_begun(config, position, cache, tokenize)
     vocab_size = min(vocab_rows, tokenizer.vocab_size)
     sources = [source for split in members.values() for source in split.sources]
     rejected = [source.rejected for source in sources if source.rejected]
-    check_datasets(sources + rejected, vocab_size, tokenizer.eod_id, position is not None)
+    check_datasets(sources + rejected, vocab_size, tokenizer.eod_id, cache)
     for source in sources:
         if source.rejected or source.rewards is not None:
             check_preference_source(source, config.seq_length, cache)
-    order_rules = OrderRules(config.seq_length, training.seed, config.pack_impl, config.allow_chopped)
     masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
     rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)
-    usable = {
-        name: [int(usable_documents(source, order_rules, cache).sum()) for source in split.sources]
-        for name, split in members.items()
-        if _is_wanted(name, config, training)
-    }
-    for name, counts in usable.items():
-        check_split(name, members[name], counts, config, order_rules)
-    planners = {
-        name: Planner(members[name], order_rules, cache, blended=not config.data_path)
-        for name, counts in usable.items()
-        if all(counts)
-    }
+    planners = {}
+    for name in (name for name in members if _is_wanted(name, config, training)):
+        planner = Planner(members[name], config, training.seed, cache)
+        each = zip(planner.members.sources, planner.rules, strict=True)
+        usable = [int(usable_documents(source, own, cache).sum()) for source, own in each]
+        check_split(name, planner.members, usable, config, planner.rules)
+        if all(usable):
+            planners[name] = planner
     now = Pace(start_step, position.samples_consumed if position else 0, global_batch)
-    train, train_iters = _training_split(planners["train"], rules, training, now, position, allow_change)
+    plan = _training_plan(planners["train"], training, now, position, allow_change or starts_cooldown)
+    if not config.allow_data_overlap:
+        read = {name: members[name] for name in planners}
+        check_held_out(read, config)
+        if position and position.consumed and not allow_change:
+            check_not_trained_before(read, position, config)
+    train, train_iters = _training_split(planners["train"], plan, rules, training, now)
 
     def held_out(name: str, passes: int) -> HeldOutSet | Split | None:
         if name not in planners:
             return None
         if not training.eval_moving_window:
-            return HeldOutSet(members[name], order_rules, rules, training.eval_iters * global_batch, cache)
+            return HeldOutSet(members[name], planners[name].rules, rules, training.eval_iters * global_batch, cache)
         planner, samples = planners[name], passes * training.eval_iters * global_batch
         plan = planner.for_samples(samples) if training.train_iters else planner.for_epochs(_group(training, now))
         return _prepared(planner, plan, rules, samples)[0]
@@ -95,14 +97,9 @@ def _is_wanted(name: str, config: DataConfig, training: TrainingConfig) -> bool:
     return name == "train" or (training.eval_iters > 0 and has_share)
 
 
-def _training_split(
-    planner: Planner,
-    rules: SampleRules,
-    training: TrainingConfig,
-    now: Pace,
-    stored: DataPosition | None,
-    allow_change: bool,
-) -> tuple[Split, int]:
+def _training_plan(
+    planner: Planner, training: TrainingConfig, now: Pace, stored: DataPosition | None, allow_change: bool
+) -> DataPosition:
     if stored and stored.mixes:
         weights = planner.members.weights if training.train_iters else planner.epoch_weights()
         left = ((training.train_iters or 0) - now.steps_done) * now.global_batch
@@ -116,14 +113,20 @@ def _training_split(
     paces = tuple(pace for pace in plan.paces if pace.steps_done < now.steps_done)
     if not paces or paces[-1].samples(now.steps_done + 1) != now.samples(now.steps_done + 1):
         paces += (now,)
-    plan = replace(plan, samples_consumed=now.start, settings=planner.settings(), paces=paces)
+    return replace(plan, samples_consumed=now.start, settings=planner.settings(), paces=paces)
+
+
+def _training_split(
+    planner: Planner, plan: DataPosition, rules: SampleRules, training: TrainingConfig, now: Pace
+) -> tuple[Split, int]:
     train_iters = training.train_iters or _steps_for_epochs(planner, plan, training, now)
     end = now.start + max(train_iters - now.steps_done, 0) * now.global_batch
     split, samples = _prepared(planner, plan, rules, end)
     epochs = [order.epochs_in(count) for count, order in zip(samples, split.orders, strict=True)]
     report_repeats(split.source_names, samples, epochs, asked_epochs=training.train_epochs or 0)
-    if planner.rules.pack_impl == "unpacked" and training.train_iters:
-        report_unread_ends(split.source_names, epochs)
+    if planner.config.pack_impl == "unpacked" and not now.steps_done:
+        requested = [plan.sources[member].requested for member in plan.mixes[-1].members]
+        report_unread_ends(split.source_names, epochs, requested)
     return split, train_iters
 
 
@@ -145,13 +148,11 @@ def _group(training: TrainingConfig, now: Pace) -> int:
 
 def _steps_for_epochs(planner: Planner, plan: DataPosition, training: TrainingConfig, now: Pace) -> int:
     epochs, mix = training.train_epochs or 0, plan.mixes[-1]
-    if planner.rules.pack_impl == "packed":
+    if planner.is_packed:
         length = (mix.period if mix.replay else planner.for_epochs(_group(training, now)).mixes[0].period) or 0
         steps = (length * epochs - now.start) // now.global_batch
     else:
-        length = sum(
-            order.epoch_length for order, weight in zip(planner.orders(plan), mix.weights, strict=True) if weight
-        )
+        length = sum(planner.epoch_lengths())
         steps = math.ceil((length * epochs - now.start) / now.global_batch)
     if now.steps_done + steps < 1:
         raise UserError(

@@ -1,16 +1,16 @@
 """Reads a dataset, or a spread of it, to learn its identity and the range of its values."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from megatron.data.digests import file_version, watched_digest
 from megatron.data.index_cache import Arrays, IndexCache
 from megatron.data.indexed import IndexedDataset
 
-# Checkpoints store fingerprints, so these three numbers are part of their format.
+# These three numbers are part of version 1 of the data position.
 HASHED_WHOLE_TOKENS = 1 << 24
 WINDOWS = 128
 WINDOW_TOKENS = 1 << 12
@@ -20,36 +20,39 @@ BLOCK_TOKENS = 1 << 20
 
 
 class Survey(NamedTuple):
-    fingerprint: str
-    """Of every document's length, and of the tokens: all in a small dataset, evenly spread windows in a large one."""
+    digest: str
+    """Of every byte of the dataset."""
     smallest: int
     largest: int
 
 
 def survey(dataset: IndexedDataset, cache: IndexCache, *, scan_all: bool) -> Survey:
     """`scan_all` takes the range of values from every token, also in a large dataset."""
-    small = dataset.token_count <= HASHED_WHOLE_TOKENS
+    content = watched_digest(dataset, cache)
+    scan_all = scan_all or dataset.token_count <= HASHED_WHOLE_TOKENS
+
+    def build() -> Arrays:
+        parts = blocks(dataset) if scan_all else windows(dataset)
+        extremes = [value for part in parts for value in (part.min(), part.max())] or [0]
+        return (np.array([min(extremes), max(extremes)]),)
+
+    inputs = ("range", content, scan_all)
+    ((smallest, largest),) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
+    return Survey(content, int(smallest), int(largest))
+
+
+def fingerprint_v1(dataset: IndexedDataset, cache: IndexCache) -> str:
+    """How a data position of version 1 knows a dataset: by its lengths, and all tokens or evenly spread windows."""
 
     def build() -> Arrays:
         content = hashlib.sha256(np.ascontiguousarray(dataset.sizes, "<i4").data)
-        extremes = []
-        for block in blocks(dataset) if small else windows(dataset):
+        for block in blocks(dataset) if dataset.token_count <= HASHED_WHOLE_TOKENS else windows(dataset):
             content.update(block.astype("<i4").data)
-            extremes += [block.min(), block.max()]
-        if scan_all and not small:
-            extremes += [value for block in blocks(dataset) for value in (block.min(), block.max())]
-        return np.frombuffer(content.digest(), np.uint8), np.array([min(extremes or [0]), max(extremes or [0])])
+        return (np.frombuffer(content.digest(), np.uint8),)
 
-    inputs = ("survey", file_versions(dataset), scan_all or small)
-    content, (smallest, largest) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
-    return Survey(content.tobytes().hex()[:32], int(smallest), int(largest))
-
-
-def file_versions(dataset: IndexedDataset) -> list[tuple[object, ...]]:
-    """Changes whenever either file is written to or replaced."""
-    paths = [os.path.realpath(f"{dataset.prefix}.{ending}") for ending in ("bin", "idx")]
-    stats = zip(paths, map(os.stat, paths), strict=True)
-    return [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    inputs = ("fingerprint", [file_version(f"{dataset.prefix}.{ending}") for ending in ("bin", "idx")])
+    (content,) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
+    return content.tobytes().hex()[:32]
 
 
 def blocks(dataset: IndexedDataset) -> Iterator[np.ndarray]:

@@ -1,6 +1,8 @@
 """Writes a model's log-probabilities beside the datasets of a DPO run, which then needs no reference in memory."""
 
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,12 @@ from pydantic import BaseModel, ValidationError
 from megatron.checkpoint.identity import model_digest
 from megatron.checkpoint.stored import StoredModel
 from megatron.config.preferences import RECORD_END
+from megatron.data.cutting import cut_pair, take
+from megatron.data.description import read_description
 from megatron.data.digests import dataset_digest
 from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
-from megatron.data.locating import locate
+from megatron.data.locating import Located, Paths, locate
 from megatron.data.samples import beyond_vocabulary
 from megatron.files import read_json, replacing
 from megatron.infer.generation import require_finite
@@ -46,12 +50,13 @@ def precompute(job: InferenceJob) -> None:
     model = job.load()
     model_id = reference_id(job.stored)
     sources = (paths for split in located.paths.values() for paths in split)
-    for chosen, rejected in dict.fromkeys((paths.data, str(paths.neg_data)) for paths in sources):
-        sides = [IndexedDataset(located.prefixes[path]) for path in (chosen, rejected)]
+    for paths in dict.fromkeys(sources):
+        sides = [IndexedDataset(located.prefixes[str(path)]) for path in (paths.data, paths.neg_data)]
+        read = _reader(sides, paths, located, data.seq_length)
         pairs = pairs_digest(sides[0], sides[1], data.seq_length)
-        for dataset in sides:
+        for side, dataset in enumerate(sides):
             target = f"{dataset.prefix}_{data.precompute_model_name}"
-            _write_log_probs(job, model, dataset, target)
+            _write_log_probs(job, model, dataset, partial(read, side), target)
             record = Record(model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target))
             with replacing(Path(target + RECORD_END)) as file:
                 file.write(record.model_dump_json(indent=2).encode())
@@ -66,7 +71,7 @@ def reference_id(stored: StoredModel, ranks: HostGroup | None = None) -> str:
 def pairs_digest(chosen: IndexedDataset, rejected: IndexedDataset, seq_length: int | None) -> str:
     """`seq_length` counts only if it cuts a pair."""
     longest = max(int(side.sizes.max(initial=0)) for side in (chosen, rejected))
-    cut_at = seq_length if seq_length and longest > seq_length + 1 else None
+    cut_at = seq_length if seq_length and longest > seq_length else None
     return digest(dataset_digest(chosen.prefix), dataset_digest(rejected.prefix), cut_at)
 
 
@@ -85,14 +90,27 @@ def read_record(prefix: str) -> Record | None:
     return record if record.values == dataset_digest(prefix) else None
 
 
-def _write_log_probs(job: InferenceJob, model: LanguageModel, dataset: IndexedDataset, target: str) -> None:
+def _reader(
+    sides: list[IndexedDataset], paths: Paths, located: Located, seq_length: int | None
+) -> Callable[[int, int], np.ndarray]:
+    """Gives a side's tokens in a document, less the part of a long prompt that training cuts out."""
+    description = read_description(sides[0].prefix)
+    if not (description and description.holds_examples and seq_length):
+        return lambda side, document: sides[side][document]
+    labels = IndexedDataset(located.prefixes[str(paths.label_data)])
+    return lambda side, document: take(sides[side][document], cut_pair(sides, labels, document, seq_length)[side])
+
+
+def _write_log_probs(
+    job: InferenceJob, model: LanguageModel, dataset: IndexedDataset, read: Callable[[int], np.ndarray], target: str
+) -> None:
     if (largest := int(dataset.tokens.max(initial=0))) >= job.tokenizer.vocab_size:
         raise beyond_vocabulary(dataset.prefix, largest, job.tokenizer.vocab_size)
     progress = ProgressLine("Precomputing", len(dataset), "documents")
     with IndexedWriter(target, np.float32) as writer, closing(progress):
         for start in range(0, len(dataset), job.batch_size):
             numbers = range(start, min(start + job.batch_size, len(dataset)))
-            for values in _log_probs(model, [dataset[number] for number in numbers]):
+            for values in _log_probs(model, [read(number) for number in numbers]):
                 writer.add(values)
             progress.advance(len(numbers))
 

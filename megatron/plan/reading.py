@@ -25,7 +25,8 @@ def splits_of_run(config: RunConfig, tokenizer: Tokenizer, progress: "Progress |
         config.model.with_vocabulary(tokenizer.vocab_size, config.parallel.model_parallel_size).vocab_rows,
         position=position_of(progress) if progress else None,
         start_step=progress.step if progress else 0,
-        allow_change=config.checkpoint.allow_data_change or starts_cooldown(config, progress),
+        allow_change=config.checkpoint.allow_data_change,
+        starts_cooldown=starts_cooldown(config, progress),
         tokenize=partial(
             tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache_dir(data.data_cache_dir)
         ),

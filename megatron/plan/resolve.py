@@ -19,6 +19,7 @@ from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
+from megatron.plan.example_defaults import example_defaults
 from megatron.plan.length import as_cooldown
 from megatron.plan.objective_defaults import with_objective_defaults
 from megatron.plan.run_bucket import home_of
@@ -83,7 +84,10 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         notices.append(f"`padded_vocab_size` is ignored: {stored.source} has {stored.config.vocab_rows} rows.")
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
     upcycling = upcycling_defaults(stored.config, settings.values) if stored and to_train and not resuming else {}
-    config, config_notices = build_config(settings, inheritable_keys(stored.config) | upcycling if stored else None)
+    inherited = inheritable_keys(stored.config) | upcycling if stored else None
+    config, config_notices = build_config(settings, inherited)
+    if to_train and (settled := example_defaults(config, settings.values, stored if goes_on else None)):
+        config, config_notices = build_config(replace(settings, values=settings.values | settled), inherited)
     notices += config_notices
     if to_train:
         config = with_objective_defaults(config, settings.values, stored, goes_on, notices)

@@ -37,6 +37,7 @@ _FREE_KEYS = {
     # The place in the data and the architecture have checks of their own.
     *_FILE_KEYS,
     *("seed", "seq_length", "split", "blend_split", "text_split", "pack_impl", "allow_chopped"),
+    *("allow_data_overlap", "allow_mixed_templates"),
     *(ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()),
 }
 

@@ -218,7 +218,7 @@ def _note_missing_data(data: DataConfig, notes: list[str]) -> None:
         if not value or not key.endswith(("data_path", "data_paths")):
             continue
         absent = []
-        for path in [value] if isinstance(value, str) else value:
+        for path in [value] if isinstance(value, str) else filter(None, value):
             bucket = BucketPath(path).bucket.url if is_url(path) else ""
             try:
                 if bucket not in unreachable and not _is_there(path):

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
+from megatron.config.paths import cache_dir
 from megatron.config.root import RunConfig
 from megatron.config.tokenizer_choice import FILE_KEYS
-from megatron.data.description import Description, Layout, read_description
+from megatron.data.description import Description, Layout, leading_layout, read_description, require_one_layout
+from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
@@ -40,7 +42,9 @@ def choose_tokenizer(
             _refuse_new_tokens(own or base, tokenizer, stored.source)
         if not (resuming or config.checkpoint.allow_data_change):
             _refuse_untaught_tokens(config, data, base)
-            _refuse_mixed_layouts(data)
+        if not config.data.allow_mixed_templates:
+            layouts = {path: one.layout for path, one in data.items() if one.layout and one.holds_examples}
+            require_one_layout(layouts, "set `allow_mixed_templates: true`")
         return _fitted(tokenizer, data, notices, config.tokenizer.chat_template)
 
     if stored is None or own is None:
@@ -91,13 +95,15 @@ def _data_paths(config: DataConfig) -> list[str]:
     """Training data first."""
     keys = [key for key in DataConfig.model_fields if key.endswith(("data_path", "data_paths"))]
     given = filter(None, (getattr(config, key) for key in sorted(keys, key=lambda key: "train" not in key)))
-    return [path for value in given for path in ([value] if isinstance(value, str) else value)]
+    return [path for value in given for path in ([value] if isinstance(value, str) else value) if path]
 
 
 def _described_datasets(config: DataConfig) -> dict[str, Description]:
     """Datasets of labels and rewards have no description."""
     paths = _data_paths(config)
-    return {path: found for path in paths if (found := read_description(dataset_prefix(path) or path))}
+    cache = IndexCache(cache_dir(config.data_cache_dir))
+    found = {path: read_description(dataset_prefix(path) or path, cache) for path in paths}
+    return {path: description for path, description in found.items() if description}
 
 
 def _control_tokens(config: DataConfig) -> dict[int, str]:
@@ -108,7 +114,7 @@ def _control_tokens(config: DataConfig) -> dict[int, str]:
 
 def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Tokenizer:
     for path, description in data.items():
-        if example := first_difference(description.vocabulary, tokenizer):
+        if example := description.difference_from(tokenizer):
             raise _made_with_another(path, description, example)
     for path, description in sorted(data.items(), key=lambda entry: min(entry[1].added_tokens, default=0)):
         if description.added_tokens or (description.layout and description.layout.templates):
@@ -137,27 +143,12 @@ def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], bas
             )
 
 
-def _refuse_mixed_layouts(data: dict[str, Description]) -> None:
-    """A model keeps one chat template. Examples without any may join those that have one."""
-    first: dict[bool, tuple[str, Layout]] = {}
-    for path, description in data.items():
-        if layout := description.layout:
-            other_path, other = first.setdefault(bool(layout.templates), (path, layout))
-            if (layout.templates, layout.end_id) != (other.templates, other.end_id):
-                what = "end token" if layout.templates == other.templates else "chat template"
-                raise UserError(
-                    f"{path} has another {what} than {other_path}, and a model keeps only one.\nPreprocess both with "
-                    "the same tokenizer and --chat-template. To train on both as they are, set "
-                    "`allow_data_change: true`."
-                )
-
-
 def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[str], template: str | None) -> Tokenizer:
     """With the layout of the data's examples, which wins over the config's `template`."""
     layouts = {path: description.layout for path, description in data.items() if description.layout}
     if not layouts:
         return tokenizer
-    path = next((path for path, layout in layouts.items() if layout.templates), next(iter(layouts)))
+    path = leading_layout(layouts)
     layout = layouts[path]
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         if layout.end_id != tokenizer.eod_id:

@@ -8,16 +8,17 @@ from collections import deque
 from pathlib import Path
 
 from megatron.messages import UserError, notice
+from megatron.text.file_names import split_by_name
 
 
-def files_below(root: str) -> list[str]:
-    """Sorted by path. Of a folder that `datasets` saved, only the files that hold its training rows."""
+def files_below(root: str, split: str = "train") -> list[str]:
+    """Sorted by path. Of a folder that `datasets` saved, only the files that hold the rows of `split`."""
     files: list[str] = []
     settled: list[Path] = []
     for folder in sorted(_folders_below(root)):
         if any(Path(folder).is_relative_to(above) for above in settled):
             continue
-        if (saved := _saved_dataset(folder)) is not None:
+        if (saved := _saved_dataset(folder, split)) is not None:
             files += saved
             settled.append(Path(folder))
         else:
@@ -64,7 +65,7 @@ def _folders_below(root: str) -> list[str]:
     return found
 
 
-def _saved_dataset(folder: str) -> list[str] | None:
+def _saved_dataset(folder: str, wanted: str) -> list[str] | None:
     """The data files of a folder that `save_to_disk` wrote. The results of `map` are cached beside them."""
     if splits := _listed(folder, "dataset_dict.json", "splits"):
         if "train" not in splits and len(splits) > 1:
@@ -73,7 +74,11 @@ def _saved_dataset(folder: str) -> list[str] | None:
                 f"Name the one to read, as in {os.path.join(folder, str(splits[0]))}."
             )
         chosen = "train" if "train" in splits else os.path.basename(str(splits[0]))
-        if others := [os.path.join(folder, str(split)) for split in splits if split != chosen]:
+        if wanted != "train":
+            held_out = [name for name in map(str, splits) if split_by_name(name) in ("valid", "test")]
+            held_out.sort(key=lambda name: split_by_name(name) != wanted)
+            chosen = os.path.basename(held_out[0]) if held_out else chosen
+        elif others := [os.path.join(folder, str(split)) for split in splits if split != chosen]:
             notice(f"of {folder} only the split train is read. To read another, name it: {', '.join(others[:5])}")
         folder = os.path.join(folder, chosen)
     names = [entry.get("filename") for entry in _listed(folder, "state.json", "_data_files") if isinstance(entry, dict)]

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from megatron.messages import UserError
 from megatron.text import csv_files, inputs, json_files, records, streams, tables, text_files
+from megatron.text.copies import without_copies
+from megatron.text.file_names import format_by_name
 from megatron.text.records import BadRecord, Record
 
 Chunk = Iterable[Record | BadRecord]  # about a megabyte of records; can be pickled
@@ -49,15 +50,33 @@ def is_heavy(chunk: Chunk) -> bool:
     return sum(records.measure(record.fields) for record in chunk if isinstance(record, Record)) > _HEAVY_CHARACTERS
 
 
+def distinct_files(files: list[str], options: ReadOptions, named: Sequence[str] = ()) -> list[str]:
+    """Less those that are copies in another format."""
+    by_line = replace(options, text_split="line")  # so that no file is held in memory whole
+
+    def read(some: list[str]) -> Iterator[Record | BadRecord]:
+        for chunk in Reader.of_files(some, by_line).chunks():
+            yield from chunk
+
+    return without_copies(files, read, options.fields, named)
+
+
 class Reader:
     def __init__(self, names: Sequence[str], options: ReadOptions) -> None:
-        self._start(inputs.find_inputs(names), options)
+        files = inputs.find_inputs(names)
+        inputs.refuse_splits_from_shell(names, files)
+        self._start(distinct_files(files, options, inputs.separate(names)), options)
+
+    @classmethod
+    def of_files(cls, files: list[str], options: ReadOptions) -> "Reader":
+        """A reader of exactly these."""
+        reader = cls.__new__(cls)
+        reader._start(files, options)
+        return reader
 
     def of(self, files: list[str]) -> "Reader":
         """A reader of only these of its files."""
-        part = copy(self)
-        part._start(files, self._options)
-        return part
+        return self.of_files(files, self._options)
 
     def _start(self, files: list[str], options: ReadOptions) -> None:
         self.files = files
@@ -114,7 +133,7 @@ class Reader:
     def _read(self, name: str, stream: BinaryIO) -> Iterator[Record | BadRecord | json_files.JsonLines]:
         options = self._options
         head, stream = streams.decompress(name, stream)
-        kind = streams.format_by_signature(name, head) or options.format or inputs.format_by_name(name)
+        kind = streams.format_by_signature(name, head) or options.format or format_by_name(name)
         if kind in ("parquet", "arrow"):
             yield from tables.read_table(stream, head, name, kind, () if options.other_fields else options.fields)
             return

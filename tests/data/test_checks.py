@@ -134,8 +134,8 @@ def test_nothing_is_written_beside_the_data_and_each_node_builds_the_same_index(
     np.testing.assert_array_equal(*items)
 
 
-def test_a_short_unpacked_run_says_that_it_reads_only_the_start(keys, capsys):
-    train = make_splits(pack_impl="unpacked", **keys).train
+def test_gpt_neoxs_label_data_keeps_its_unpacked_order_and_says_so(keys, capsys):
+    train = make_splits(pack_impl="unpacked", label_data_path=keys["data_path"], **keys).train
     assert {train.origin(position).row.excerpts[0].document for position in range(4)} == {0, 1, 2, 3}
     assert "only the first 40.0%" in capsys.readouterr().err
 

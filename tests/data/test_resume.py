@@ -10,6 +10,7 @@ import pytest
 
 from megatron.data.splits import DataPosition
 from megatron.messages import UserError
+from tests.support import half_done
 from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
 SIZES = [3, 5, 2, 9, 4, 1, 6, 8, 3, 2, 7] * 4
@@ -61,7 +62,7 @@ def test_a_longer_run_finishes_its_order_and_goes_on_with_fresh_epochs(paths):
 
 @pytest.mark.parametrize("pack_impl", PACKINGS[1:])
 def test_a_longer_run_reads_the_unseen_documents_first(paths, pack_impl):
-    keys = {"data_path": paths[0], "split": "1", "pack_impl": pack_impl}
+    keys = {"data_path": paths[0], "label_data_path": paths[0], "split": "1", "pack_impl": pack_impl}
     train = resume(make_splits(train_iters=3, **keys), 3, train_iters=40, **keys).train
     rows = [tuple(train.origin(position).row.excerpts) for position in range(train.orders[0].first_length)]
     assert sorted(excerpt.document for row in set(rows) for excerpt in row) == list(range(44))
@@ -170,8 +171,51 @@ def test_a_stored_position_of_version_1_means_the_same_samples_for_ever(paths, p
     assert whole_items(train, range(start, start + 12))[:, 0].tolist() == stored["next_first_tokens"]
 
 
+@pytest.mark.parametrize("case", half_done.CASES)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_half_done_run_goes_on_by_the_rules_that_it_began_with(case, version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = half_done.prepare(case)
+    stored = json.loads((half_done.FIXTURE / f"positions_v{version}.json").read_text())[case]
+    splits = make_splits(position=DataPosition.from_json(stored["position"]), start_step=3, **keys)
+    assert half_done.next_samples(splits) == stored["next_samples"]
+    assert splits.validation_fingerprint == stored["validation"]
+    # Also from the checkpoint after that, which is of the present version.
+    assert half_done.next_samples(resume(splits, 3, **keys)) == stored["next_samples"]
+    if version == 1 and case != "large":
+        assert half_done.next_samples(make_splits(**keys)) != stored["next_samples"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_one_other_token_in_a_large_dataset_is_caught(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = half_done.prepare("large")
+    stored = json.loads((half_done.FIXTURE / f"positions_v{version}.json").read_text())["large"]
+    splits = make_splits(position=DataPosition.from_json(stored["position"]), start_step=3, **keys)
+    with open("large.bin", "r+b") as file:
+        file.seek(2 * 70_000)  # between the windows that version 1 compares
+        file.write(b"\x07\x07")
+    with pytest.raises(UserError, match=r"large\.bin changed while it was being read"):
+        splits.train[12]
+    with pytest.raises(UserError, match="the content of large"):
+        resume(splits, 4, **keys)
+
+
+def test_text_that_is_added_to_a_run_of_version_1_takes_the_present_rules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = half_done.prepare("whole folder")
+    shutil.move("corpus", "moved")
+    shutil.copytree("moved", "more")
+    (tmp_path / "more/train.jsonl").write_text(json.dumps({"text": "More text. " * 20}))
+    keys |= {"train_data_paths": ["moved", "more"]}
+    before = json.loads((half_done.FIXTURE / "positions_v1.json").read_text())["whole folder"]
+    train = make_splits(position=DataPosition.from_json(before["position"]), start_step=3, **keys).train
+    assert [len(source.documents) for source in train.sources] == [40, 1]
+    assert train.position_after(12).consumed == (12, 0)
+
+
 def test_an_unreadable_position_is_a_clear_error():
-    with pytest.raises(UserError, match="version 2"):
-        DataPosition.from_json({"format_version": 2, "samples_consumed": 1})
+    with pytest.raises(UserError, match="version 3"):
+        DataPosition.from_json({"format_version": 3, "samples_consumed": 1})
     with pytest.raises(UserError, match=r"damaged at `mixes\.0"):
         DataPosition.from_json({"format_version": 1, "samples_consumed": 1, "mixes": [{}]})

@@ -32,12 +32,19 @@ def numbered_dataset(prefix, sizes, first=1):
     return write_dataset(prefix, np.split(np.arange(first, first + sum(sizes)), np.cumsum(sizes)[:-1]))
 
 
-def make_splits(global_batch=4, *, tokenizer=None, position=None, start_step=0, allow_change=False, **keys):
+def make_splits(
+    global_batch=4, *, tokenizer=None, position=None, start_step=0, allow_change=False, starts_cooldown=False, **keys
+):
     tokenizer = tokenizer or IdTokenizer()
     keys = {"seq_length": 8, "eval_iters": 0} | keys
     data = DataConfig(**{key: value for key, value in keys.items() if key in DataConfig.model_fields})
     training = TrainingConfig(**{key: value for key, value in keys.items() if key not in DataConfig.model_fields})
-    resume = {"position": position, "start_step": start_step, "allow_change": allow_change}
+    resume = {
+        "position": position,
+        "start_step": start_step,
+        "allow_change": allow_change,
+        "starts_cooldown": starts_cooldown,
+    }
     cache = cache_dir(data.data_cache_dir)
     tokenize = partial(tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache)
     return build_splits(data, training, global_batch, tokenizer, tokenizer.vocab_size, tokenize=tokenize, **resume)

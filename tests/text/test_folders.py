@@ -1,6 +1,7 @@
 """Every document of an input is read once, and none of another split."""
 
 import gzip
+import json
 import os
 
 import pytest
@@ -59,7 +60,6 @@ def test_a_compressed_twin_is_left_out_only_if_it_is_the_same(corpus, capsys):
     assert "a.jsonl.gz repeats" in capsys.readouterr().err
     write_jsonl(corpus / "a.jsonl", ["newer"])
     assert read(corpus) == ["newer", "a", "b"]
-    assert "a.jsonl.gz are both read" in capsys.readouterr().err
 
 
 def test_a_saved_dataset_gives_its_training_rows(tmp_path, capsys):
@@ -73,6 +73,7 @@ def test_a_saved_dataset_gives_its_training_rows(tmp_path, capsys):
         assert read(name) == rows["train"]
     assert f"name it: {tmp_path}/saved/test" in capsys.readouterr().err
     assert read(tmp_path / "saved/test") == rows["test"]
+    assert read(*find_inputs([f"{tmp_path}/saved"], "valid")) == rows["test"]
     datasets.DatasetDict(easy=splits["train"], hard=splits["test"]).save_to_disk(tmp_path / "other")
     with pytest.raises(UserError, match="the splits easy, hard, and none is called train"):
         read(tmp_path / "other")
@@ -81,12 +82,104 @@ def test_a_saved_dataset_gives_its_training_rows(tmp_path, capsys):
         read(tmp_path / "saved")
 
 
-def test_splits_that_are_known_by_their_names(tmp_path, capsys):
-    for name in ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001", "a_train", "a_dev", "latest"):
-        write_jsonl(tmp_path / f"{name}.jsonl", [name])
-    assert read(tmp_path) == ["a_dev", "a_train", "latest", "train-00000-of-00002", "train-00001-of-00002"]
-    said = capsys.readouterr().err
-    assert "test-00000-of-00001.jsonl" in said and "a_dev.jsonl is read together with the training data" in said
+def write_tree(root, names):
+    """Each file holds its own name."""
+    for name in names:
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = json.dumps({"text": name}) if ".json" in name else name
+        path.write_bytes(gzip.compress(content.encode()) if name.endswith(".gz") else content.encode())
+
+
+def found(root, pattern="", split="train"):
+    return {os.path.relpath(file, root) for file in find_inputs([os.path.join(root, pattern)], split)}
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        ("train.jsonl", "test.jsonl valid.jsonl dev.jsonl val.csv Validation.JSONL eval.jsonl held_out.jsonl"),
+        ("gsm8k_train.jsonl latest.jsonl contest.jsonl", "gsm8k_test.jsonl math_test.jsonl"),
+        ("data/train-00000-of-00002-ab12.parquet", "data/validation-00000-of-00001-9f.parquet"),
+        ("train_sft-00000-of-00001.parquet", "test_sft-00000-of-00001.parquet test_gen-00000-of-00001.parquet"),
+        ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz"),
+        ("train/00.jsonl train/01.jsonl", "val.jsonl test.jsonl"),
+        ("train/pos/0_9.txt train/neg/1_2.txt unsup/3.txt", "test/pos/7_8.txt test/neg/4_1.txt"),
+        ("training/a.md", "testing/b.md"),
+        ("default/train/0000.parquet", "default/test/0000.parquet default/validation/0000.parquet"),
+        ("train.jsonl", "validation_matched.jsonl test1.jsonl"),
+        ("train-v2.0.json trainSet.csv", "dev-v2.0.json testSet.csv testset.tsv"),
+        ("wiki.train.txt train_0.txt train_1.txt", "wiki.valid.txt wiki.test.txt test.txt"),
+        ("clean.jsonl", "clean_valid.jsonl clean_test.jsonl"),
+        ("00.jsonl train_test_split.jsonl", "test.jsonl"),
+    ],
+)
+def test_held_out_files_are_not_read_with_the_training_data(training, held_out, tmp_path, capsys):
+    root = tmp_path / "test"  # only the names below it count
+    write_tree(root, [*training.split(), *held_out.split()])
+    assert found(root) == found(root, "**") == found(root, "*") == found(root, "**/*.*") == set(training.split())
+    assert f"{len(held_out.split())} held-out files of" in capsys.readouterr().err
+    for name in held_out.split():
+        assert found(root, name) == {name}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.py test.py test_utils.py eval.py latest.txt src/train/loop.py src/test/test_loop.py src/model/a.py",
+        "test.txt notes.txt turing_test.txt train_station.txt test_pilot.txt dev/setup.txt",
+        "docs/training.md docs/testing.md docs/train.md docs/eval.md docs/install.md",
+        "training/a.txt testing/b.txt evaluation/c.txt install/d.txt",
+        "cooking.jsonl web_dev.jsonl test_driven_design.jsonl dev/posts.jsonl",
+        "test.jsonl validation.jsonl math_test.jsonl",
+    ],
+)
+def test_an_ordinary_corpus_loses_nothing(names, tmp_path):
+    write_tree(tmp_path, names.split())
+    assert found(tmp_path, "**/*.*") == set(names.split())
+
+
+def test_a_folder_of_splits_with_endings_of_its_own(tmp_path):
+    write_tree(tmp_path, ["wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"])
+    assert [found(tmp_path, "*.raw", split) for split in ("train", "valid", "test")] == [
+        {"wiki.train.raw"},
+        {"wiki.valid.raw"},
+        {"wiki.test.raw"},
+    ]
+
+
+def test_a_glob_that_the_shell_has_expanded_is_refused_and_its_advice_works(tmp_path, capsys):
+    write_tree(tmp_path / "raw", ["test.jsonl", "train.jsonl"])
+    names = sorted(map(str, (tmp_path / "raw").iterdir()))
+    with pytest.raises(UserError, match=r"(?s)test\.jsonl is named as held-out data.*in quotes.*commas"):
+        read(*names)
+    assert read(f"{tmp_path}/raw/*.jsonl") == ["train.jsonl"]
+    assert read(",".join(names)) == read(*reversed(names))[::-1] == ["test.jsonl", "train.jsonl"]
+
+
+def test_copies_in_other_formats_are_read_once(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [f"Row {number}, with a comma." for number in range(10)]
+    write_jsonl(tmp_path / "a.jsonl", rows)
+    parquet.write_table(arrow.table({"id": range(10), "text": rows[::-1]}), tmp_path / "a.parquet")
+    (tmp_path / "a.txt").write_text("\n".join(rows))
+    (tmp_path / "a.csv").write_text("text\r\n" + "".join(f'"{row}"\r\n' for row in rows[:3]))
+    (tmp_path / "parquet").mkdir()
+    for shard in range(2):
+        parquet.write_table(arrow.table({"text": rows[shard::2]}), tmp_path / f"parquet/a-0000{shard}-of-00002.parquet")
+    write_jsonl(tmp_path / "b.jsonl", ["one"])
+    (tmp_path / "b.txt").write_text("another")
+    assert read(tmp_path) == [*rows, "one", "another"]
+
+    parquet.write_table(arrow.table({"text": [*rows[1:], "new"]}), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=r"(?s)share 90% of their records.*one by one"):
+        read(tmp_path)
+    assert len(read(tmp_path / "a.jsonl", tmp_path / "a.parquet")) == 20
+
+
+def test_a_description_is_not_taken_for_text(corpus):
+    assert preprocess(corpus, corpus / "made") == 0
+    assert read(corpus) == read(f"{corpus}/**/*.json*") == ["a", "b"]
 
 
 def test_merge_and_count_take_a_linked_dataset_once(corpus, tmp_path, capsys):
@@ -97,11 +190,3 @@ def test_merge_and_count_take_a_linked_dataset_once(corpus, tmp_path, capsys):
     assert texts(tmp_path / "all") == ["a\0", "b\0"]
     assert main(["count", str(tmp_path / "parts")]) == 0
     assert "Total" not in capsys.readouterr().out
-
-
-def test_a_glob_that_takes_in_a_test_split_draws_a_warning(tmp_path, capsys):
-    for split in ("train", "test"):
-        (tmp_path / split).mkdir()
-        (tmp_path / split / "0.txt").write_text(split)
-    assert len(find_inputs([f"{tmp_path}/*/*.txt"])) == 2
-    assert "test/0.txt is read together with the training data" in capsys.readouterr().err

@@ -13,6 +13,7 @@ import pytest
 import tokenizers
 
 from megatron.data.indexed import IndexedDataset
+from megatron.data.locating import RawText
 from megatron.run.cli import run_command
 from megatron.text import records
 from megatron.text.cache import tokenize_cached
@@ -198,7 +199,7 @@ def test_the_cache_follows_content_split_and_tokenizer(tmp_path):
 
     def cached(split="line", tokenizer=None):
         return tokenize_cached(
-            str(source), tokenizer or ByteTokenizer(), text_split=split, cache_dir=tmp_path / "cache"
+            RawText(str(source)), tokenizer or ByteTokenizer(), text_split=split, cache_dir=tmp_path / "cache"
         )
 
     source.write_text("ab\ncd")
@@ -224,7 +225,7 @@ def test_ranks_may_race_for_the_cache(locks, tmp_path, monkeypatch):
 
     def rank():
         start.wait()
-        prefix = tokenize_cached(str(SAMPLE_TEXT), ByteTokenizer(), text_split="file", cache_dir=tmp_path)
+        prefix = tokenize_cached(RawText(str(SAMPLE_TEXT)), ByteTokenizer(), text_split="file", cache_dir=tmp_path)
         assert IndexedDataset(prefix)[0].astype(np.uint8).tobytes() == SAMPLE_TEXT.read_bytes() + b"\0"
 
     ranks = [context.Process(target=rank) for _ in range(3)]
@@ -239,11 +240,14 @@ def test_ranks_may_race_for_the_cache(locks, tmp_path, monkeypatch):
 @pytest.mark.parametrize("lost", [None, "idx"])
 def test_the_cache_never_replaces_a_file_that_another_node_may_have_mapped(lost, tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "a.jsonl", ["ab"])
-    prefix = tokenize_cached(str(source), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache")
+    prefix = tokenize_cached(RawText(str(source)), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache")
     if lost:
         os.unlink(f"{prefix}.{lost}")
     with open(f"{prefix}.bin", "rb") as mapped:
         monkeypatch.setattr("megatron.text.cache.dataset_exists", lambda _: False)  # NFS remembers a failed look-up
-        assert tokenize_cached(str(source), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache") == prefix
+        assert (
+            tokenize_cached(RawText(str(source)), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache")
+            == prefix
+        )
         assert os.path.samestat(os.fstat(mapped.fileno()), os.stat(f"{prefix}.bin"))
     assert texts(prefix) == ["ab\0"] and not list(tmp_path.rglob("*partial*"))

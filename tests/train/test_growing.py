@@ -107,9 +107,9 @@ def test_a_blend_of_two_chat_templates_is_refused(base, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
     both = [chats(tmp_path, base), chats(tmp_path / "other", base, "--chat-template", tmp_path / "t.jinja")]
     keys = {**SHORT, "data_path": None, "train_data_paths": [data["data_path"] for data in both]}
-    with pytest.raises(UserError, match=r"(?s)another chat template.*allow_data_change"):
+    with pytest.raises(UserError, match=r"(?s)another chat template.*allow_mixed_templates"):
         start_of(tmp_path / "run", **keys)
-    assert "<|im_start|>" in start_of(tmp_path / "run", **keys, allow_data_change=True).tokenizer.chat_template
+    assert "<|im_start|>" in start_of(tmp_path / "run", **keys, allow_mixed_templates=True).tokenizer.chat_template
 
 
 @pytest.mark.extended

@@ -8,15 +8,16 @@ from typing import Any
 
 from megatron.config.data import SPLITS, DataConfig
 from megatron.config.paths import cache_dir
-from megatron.data.index_cache import IndexCache, digest
+from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
-from megatron.data.locating import Located, Paths, dataset_prefix, listed_paths, split_ranges
+from megatron.data.locating import Located, Paths, RawText, dataset_prefix, listed_paths, raw_texts, split_ranges
+from megatron.data.order_plan import record_of
+from megatron.data.position import DataPosition
 from megatron.data.sources import open_sources
 from megatron.infer.scoring.census import PartFacts
 from megatron.infer.scoring.parts import digest_tokens
 from megatron.messages import UserError, notice
-from megatron.text.cache import tokenize_cached
-from megatron.text.inputs import find_inputs
+from megatron.text.cache import files_of, tokenize_cached
 from megatron.tokenizer import Tokenizer
 
 UNKNOWN = "unknown"
@@ -70,8 +71,13 @@ class TrainingRun:
     def reads_raw(self, files: Sequence[str]) -> list[str]:
         """The run's data paths that name raw files, all of them among these."""
         known = set(map(os.path.realpath, files))
-        raw = [dataset.path for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
-        return [path for path in raw if set(map(os.path.realpath, find_inputs([path]))) <= known]
+        raw = [dataset for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
+        return [one.path for one in raw if set(map(os.path.realpath, files_of(self.raw_text(one)))) <= known]
+
+    def raw_text(self, dataset: RunDataset) -> RawText:
+        records = DataPosition.from_json(self.position).sources if self.position else ()
+        first_version = {record.name for record in records if record.version == 1}
+        return raw_texts(self.config, {}, first_version)[dataset.split or "train", dataset.path]
 
     def was_trained_on(self, dataset: RunDataset, tokens: IndexedDataset) -> bool:
         """False if the checkpoint's record of its training data shows that the files have changed since."""
@@ -87,8 +93,7 @@ class TrainingRun:
         [source] = open_sources(alone, Located({"train": [dataset.paths]}, prefixes), cache, scan=False)[
             "train"
         ].sources
-        key = digest(source.fingerprint, 0, *self.position["settings"].values())
-        return any(record["key"] == key for record in self.position["sources"])
+        return record_of(source, DataPosition.from_json(self.position), cache) is not None
 
 
 def split_of(spans: Sequence[Span], document: int) -> str:
@@ -125,7 +130,7 @@ def spans_from_run(
         prefix = dataset_prefix(dataset.path)
         if dataset.path in raw and tokenizer is not None:
             root = cache_dir(run.config.data_cache_dir)
-            prefix = tokenize_cached(dataset.path, tokenizer, text_split=run.config.text_split, cache_dir=root)
+            prefix = tokenize_cached(run.raw_text(dataset), tokenizer, text_split=run.config.text_split, cache_dir=root)
         if prefix is None or not dataset_exists(prefix):
             continue
         tokens = IndexedDataset(prefix)

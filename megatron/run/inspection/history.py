@@ -1,7 +1,5 @@
 """Works out what a run read, or will read, at a given step."""
 
-from dataclasses import replace
-
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.config.batch import fewest_ranks, plan_batch
@@ -86,5 +84,5 @@ def _leads_to(earlier: DataPosition, steps_done: int, later: DataPosition) -> bo
         mixes = [mix for mix in position.mixes if mix.start < earlier.samples_consumed]
         return mixes, [pace for pace in position.paces if pace.steps_done < steps_done]
 
-    same_sources = all(replace(a, name=b.name) == b for a, b in zip(earlier.sources, later.sources, strict=False))
+    same_sources = all(a.became(b) for a, b in zip(earlier.sources, later.sources, strict=False))
     return same_sources and past(earlier) == past(later)

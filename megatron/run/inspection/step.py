@@ -10,6 +10,7 @@ from megatron.config.batch import BatchPlan
 from megatron.data.loader import collate
 from megatron.data.members import Source
 from megatron.data.order import Excerpt
+from megatron.data.preferences import rows_of_sides
 from megatron.data.splits import Split
 from megatron.run.inspection.excerpts import Report, describe_runs, run_lines, table
 from megatron.tokenizer import Tokenizer
@@ -40,14 +41,13 @@ def describe_step(
 def _sample(train: Split, position: int, place: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
     sample, origin = train[position], train.origin(position)
     source = train.sources[origin.source_id]
-    sides, excerpts = [("", source)], origin.row.excerpts
+    sides = [("", source)]
     if source.rejected is not None:
         sides = [("chosen", source), ("rejected", source.rejected)]
     documents = []
-    for (side, own), weights in zip(sides, np.atleast_2d(sample.loss_weights), strict=True):
-        if sample.lengths is not None:  # a whole document, which no other follows
-            number = origin.row.excerpts[0].document
-            excerpts = [Excerpt(number, 0, min(int(own.tokens.sizes[number]), len(weights) + 1))]
+    rows = rows_of_sides(source, origin.row, train.rules.seq_length)
+    for (side, own), row, weights in zip(sides, rows, np.atleast_2d(sample.loss_weights), strict=True):
+        excerpts = row.excerpts
         documents += [part | {"side": side} if side else part for part in _documents(own, excerpts, weights, tokenizer)]
     micro_step, rank = divmod(place // plan.micro_batch, plan.data_parallel)
     arrays = {

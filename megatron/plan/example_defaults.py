@@ -1,0 +1,104 @@
+"""Settles the keys whose default depends on the data: fine-tuning examples train whole, masked and with their labels.
+
+Each takes the user's value, else the checkpoint's if the run goes on, else the default. Checkpoints hold the result.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from megatron.config.data import SPLITS, path_key
+from megatron.config.feasibility import CAUSAL_ONLY_BACKENDS
+from megatron.config.paths import cache_dir
+from megatron.config.preferences import PREFERENCES
+from megatron.config.root import RunConfig
+from megatron.data.description import labels_prefix, read_description
+from megatron.data.index_cache import IndexCache
+from megatron.data.locating import dataset_prefix
+from megatron.messages import UserError
+from megatron.storage.place import place
+
+if TYPE_CHECKING:
+    from megatron.checkpoint import StoredModel
+
+_LISTS = (None, *SPLITS)  # None is `data_path`
+
+
+def example_defaults(config: RunConfig, written: Mapping[str, Any], before: "StoredModel | None") -> dict[str, Any]:
+    """The keys to add to those that the user has `written`. `before` is the checkpoint that the run goes on from."""
+    if before is not None and not (before.progress and before.progress.data_position):
+        return {}  # GPT-NeoX's checkpoint goes on with its config's order
+    now = config.data.model_dump()
+    earlier = before.settings if before is not None else {}
+    examples = _examples(config)
+    # By the file's name, which stays when data is moved.
+    known = {os.path.basename(path) for split in _LISTS for path in _listed(earlier, split, "data")}
+    new_examples = {path for path in examples if os.path.basename(path) not in known}
+
+    keys: dict[str, Any] = {}
+    if before is not None:
+        # A run that began before the key existed was not asked for it.
+        keys["allow_mixed_templates"] = earlier.get("allow_mixed_templates", len(examples) > 1 and not new_examples)
+    if config.optimizer.train_impl not in PREFERENCES:  # those have one example a row, and name their labels
+        keys["pack_impl"] = written.get("pack_impl") or earlier.get("pack_impl", "packed")
+        if new_examples and keys["pack_impl"] == "packed" and written.get("pack_impl") is None:
+            keys["pack_impl"] = "auto"
+        trains_on_examples = any(path in examples for split in (None, "train") for path in _listed(now, split, "data"))
+        if before is not None:
+            keys["document_masking"] = config.data.document_masking or earlier.get("document_masking", False)
+        elif trains_on_examples and written.get("document_masking") is None:
+            keys["document_masking"] = config.data.document_masking or _masks_examples(config, keys["pack_impl"])
+    keys = {key: value for key, value in keys.items() if written.get(key) is None and value != now[key]}
+    return keys | _labels(now, earlier, new_examples)
+
+
+def _listed(values: Mapping[str, Any], split: str | None, kind: str) -> list[Any]:
+    value = values.get(path_key(split, kind))
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def _examples(config: RunConfig) -> set[str]:
+    cache = IndexCache(cache_dir(config.data.data_cache_dir))
+    values = config.data.model_dump()
+    paths = {path for split in _LISTS for path in _listed(values, split, "data")}
+    descriptions = {path: read_description(dataset_prefix(path) or path, cache) for path in paths}
+    return {path for path, description in descriptions.items() if description and description.holds_examples}
+
+
+def _masks_examples(config: RunConfig, pack_impl: str) -> bool:
+    """Without masks, `auto` gives each example a row of its own."""
+    backend = config.compute.attention_backend
+    if pack_impl == "pack_until_overflow" and backend in CAUSAL_ONLY_BACKENDS:
+        raise UserError(
+            f"`attention_backend: {backend}` cannot keep the examples of `pack_impl: {pack_impl}` from seeing each "
+            "other.\nRemove either key. To let them, set `document_masking: false`."
+        )
+    if pack_impl == "auto":
+        own_mixers = set(config.model.custom_code) & set(config.model.attention_config)
+        return backend not in CAUSAL_ONLY_BACKENDS and not own_mixers  # a user's mixer may ignore `starts`
+    return pack_impl == "pack_until_overflow"
+
+
+def _labels(now: Mapping[str, Any], earlier: Mapping[str, Any], new_examples: set[str]) -> dict[str, Any]:
+    """The label keys that leave some dataset's labels unnamed, with those filled in."""
+    had: dict[str, str] = {}
+    for split in _LISTS:
+        pairs = zip(_listed(earlier, split, "data"), _listed(earlier, split, "label_data"), strict=False)
+        had |= {path: labels for path, labels in pairs if labels}
+    had_labels = set(map(os.path.basename, had))
+
+    def labels_of(path: str) -> str | None:
+        if path in had:
+            return had[path]
+        beside = labels_prefix(dataset_prefix(path) or path)
+        is_wanted = path in new_examples or os.path.basename(path) in had_labels
+        return beside if is_wanted and place(f"{beside}.idx").is_file() else None
+
+    keys: dict[str, Any] = {}
+    for split in _LISTS:
+        paths = _listed(now, split, "data")
+        named = _listed(now, split, "label_data") or [None] * len(paths)
+        labels = [own or labels_of(path) for path, own in zip(paths, named, strict=True)]
+        if labels != named:
+            keys[path_key(split, "label_data")] = labels if split else labels[0]
+    return keys
