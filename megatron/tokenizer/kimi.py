@@ -48,7 +48,7 @@ def kimi_backend(files: Repository) -> tokenizers.Tokenizer | None:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"The tokenizer of {files.name} is malformed: {error!r}. Fetch it again.") from None
     converter = TikTokenConverter(pattern="|".join(_PIECES), extra_special_tokens=special)
-    converter.load_tiktoken_bpe = lambda path: ranks  # type: ignore[method-assign, assignment]
+    converter.load_tiktoken_bpe = lambda path: ranks
     return converter.converted()
 
 

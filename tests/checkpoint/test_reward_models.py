@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,18 @@ def rewards_as_trl_pads(folder):
     return model(**tokenizer.pad({"input_ids": TEXTS}, return_tensors="pt")).logits[:, 0].tolist()
 
 
+def one_step_from(source, tmp_path, **more):
+    pairs = [{"prompt": "w5 w6", "chosen": f" w{7 + n} w9", "rejected": f" w{20 + n}"} for n in range(4)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    flags = ["--prompt-field=prompt", "--chosen-field=chosen", "--rejected-field=rejected"]
+    flags += [f"--input={tmp_path / 'pairs.jsonl'}", f"--output-prefix={tmp_path / 'p'}"]
+    flags += ["--tokenizer-type=HFTokenizer", f"--vocab-file={source}"]
+    assert main(["preprocess", *flags]) == 0
+    keys = dict.fromkeys([*SIZES, "pos_emb", "tokenizer_type"]) | {"data_path": tmp_path / "p", "split": "1"}
+    keys |= {"eval_iters": 0, "train_iters": 1, "train_batch_size": 4, "verify_fast_paths": False}
+    return train(tmp_path / "run", load=source, finetune=True, train_impl="rm", **keys, **more)
+
+
 @pytest.mark.parametrize("pad_token_id", [END, 1, None])
 def test_a_classifier_keeps_its_rewards_in_and_out(pad_token_id, tmp_path):
     expected = pytest.approx(rewards_alone(classifier(tmp_path / "source", pad_token_id)), abs=1e-5)
@@ -76,16 +89,28 @@ def test_a_padding_token_that_would_move_the_reward_is_refused(tmp_path, refused
 
 def test_training_goes_on_at_the_token_that_trl_trained(tmp_path):
     original = classifier(source := tmp_path / "source", END)
-    pairs = [{"prompt": "w5 w6", "chosen": f" w{7 + n} w9", "rejected": f" w{20 + n}"} for n in range(4)]
-    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    flags = ["--prompt-field=prompt", "--chosen-field=chosen", "--rejected-field=rejected"]
-    flags += [f"--input={tmp_path / 'pairs.jsonl'}", f"--output-prefix={tmp_path / 'p'}"]
-    flags += ["--tokenizer-type=HFTokenizer", f"--vocab-file={source}"]
-    assert main(["preprocess", *flags]) == 0
-    keys = dict.fromkeys([*SIZES, "pos_emb", "tokenizer_type"]) | {"data_path": tmp_path / "p", "split": "1"}
-    keys |= {"eval_iters": 0, "train_iters": 1, "train_batch_size": 4, "verify_fast_paths": False}
-    run = train(tmp_path / "run", load=source, finetune=True, train_impl="rm", **keys)
+    run = one_step_from(source, tmp_path)
     chosen = torch.tensor(rewards_alone(original, [[5, 6, 7 + n, 9, END] for n in range(4)]))
     rejected = torch.tensor(rewards_alone(original, [[5, 6, 20 + n, END] for n in range(4)]))
     assert metric(run, "train/loss")[1] == pytest.approx(-F.logsigmoid(chosen - rejected).mean().item(), abs=1e-5)
     assert rewards_as_trl_pads(export(run, tmp_path / "out")) == pytest.approx(rewards_here(run), abs=1e-5)
+
+
+def test_an_adapter_is_read_at_the_token_that_trl_trained(tmp_path):
+    random_model("llama", eos_token_id=END).save_pretrained(base := word_tokenizer(tmp_path / "base"))
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, pad_token_id=END)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>").save_pretrained(tmp_path / "adapter")
+    expected = pytest.approx(rewards_alone(model), abs=1e-5)
+    assert rewards_here(tmp_path / "adapter") == expected
+    assert rewards_as_trl_pads(export(tmp_path / "adapter", tmp_path / "out")) == expected
+
+
+def test_an_adapter_keeps_its_rewards_on_a_base_that_pads_with_the_end_token(tmp_path):
+    random_model("llama", eos_token_id=END, pad_token_id=END).save_pretrained(base := word_tokenizer(tmp_path / "base"))
+    run = one_step_from(base, tmp_path, lora_rank=2)
+    out = export(run, tmp_path / "out", "--adapter")
+    expected = pytest.approx(rewards_here(run), abs=1e-5)
+    assert rewards_alone(peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=1)) == expected
+    assert rewards_here(out) == expected

@@ -17,6 +17,7 @@ MODELS = [
     {**SIZES, "pos_emb": "rpe", "use_qk_layernorm": True, "latent_kv_rank": 4, "attention_config": ["local"]},
     {**SIZES, "pos_emb": "rotary", "sliding_window_width": 4, "lora_rank": 2},
     {**SIZES, "num_layers": 3, "attention_config": ["mamba", "gated_delta_net", "rwkv"]},
+    {**SIZES, "reward_head": True},
     {**SIZES, "moe_num_experts": 8, "moe_num_groups": 4, "moe_shared_ffn_hidden_size": 4},
 ]
 YARN = {"rope_type": "yarn", "factor": 2}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.growing import BY_TOKEN
+from megatron.checkpoint.huggingface.destination import written_earlier
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, WeightFiles
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
@@ -98,6 +99,8 @@ class AdaptedModel(View):
         changes: dict[str, Any] = {"padded_vocab_size": self._vocabulary_rows()}
         if model.config.ties_head and self._unties_head():
             changes["no_weight_tying"] = True
+        if model.config.reward_head:
+            changes["reward_pad_token_id"] = self._reward_pad_token_id()
         self.config = model.config.model_copy(update=changes)
         is_stacked = any(re.search(r"\.experts\.(gate_up|down)_proj", name) for name in self._names)
         self._map = TensorMap(model.family, self.config, model.config_json, is_stacked)
@@ -122,6 +125,17 @@ class AdaptedModel(View):
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         return from_repository(self._adapter) or self.stored.tokenizer()
+
+    def _reward_pad_token_id(self) -> int | None:
+        """A trainer sets it in the base's config, which an adapter does not keep. Its tokenizer still tells."""
+        if written_earlier(
+            self._adapter.folder
+        ):  # by Deepy, which reads at the last token unless it loaded a classifier
+            return HuggingFaceModel(self.stored.repository).config.reward_pad_token_id
+        tokenizer = from_repository(self._adapter)
+        if tokenizer and "pad_token" in tokenizer.special_tokens:
+            return tokenizer.backend.token_to_id(tokenizer.special_tokens["pad_token"])
+        return self.stored.config.reward_pad_token_id
 
     def _spellings(self) -> dict[str, str]:
         """How the adapter's file spells each of its tensors. One on a part that text never reaches is left out."""

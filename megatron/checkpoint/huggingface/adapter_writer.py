@@ -22,6 +22,7 @@ from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, s
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
 from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit, usable_fits
+from megatron.checkpoint.huggingface.rewards import base_keeps_rewards, with_padding_token
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
@@ -39,12 +40,18 @@ _MERGE = "Leave out --adapter to export the merged model."
 def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
     """Returns a few words on what was written."""
     config = stored.config
+    own_tokenizer = tokenizer
     if not config.lora_rank:
         raise UserError(f"{stored.source} has no adapters, since it was trained without `lora_rank`. {_MERGE}")
     description = Description.of(stored, tokenizer, options.pad_token_id)
     origin = description.origin
     fit = _fit(stored, origin, options)
     found = base_of(stored, origin) if origin and origin.config["model_type"] == fit.family.model_type else None
+    if config.reward_head and origin and not base_keeps_rewards(stored, tokenizer, origin):
+        found = None
+    if config.reward_head and found is None:
+        padded, tokenizer = with_padding_token(stored, tokenizer, options.pad_token_id, options.save_tokenizer)
+        description = Description.of(padded, tokenizer, options.pad_token_id)
     base = found or Base(str(folder.resolve() / BASE_FOLDER), None, config.vocab_rows)
     if Path(base.name).resolve() == folder.resolve():
         raise UserError(f"{folder} is the model that this adapter belongs on. Choose another --output_dir.")
@@ -62,7 +69,7 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
         (staging / ADAPTER_WEIGHTS).chmod((staging / ADAPTER_CONFIG).stat().st_mode)
         if found is None:
             frozen = View(stored, config.without_adapters())
-            export_model(frozen, tokenizer, folder / BASE_FOLDER, replace(options, family=fit.family))
+            export_model(frozen, own_tokenizer, folder / BASE_FOLDER, replace(options, family=fit.family))
     summary = f"a LoRA adapter of {sum(map(Tensor.numel, tensors.values())):,} parameters for {base.name}"
     if found is None:
         summary += ", which holds the run's frozen weights"

@@ -8,7 +8,8 @@ import math
 
 from megatron.checkpoint.generation_config import end_of_reply, generation_config
 from megatron.checkpoint.growing import Grown
-from megatron.checkpoint.origin import ids_in
+from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import StoredModel, View
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
@@ -20,9 +21,7 @@ _NEW_TOKEN = "<|padding|>"
 def padding_id(stored: StoredModel, tokenizer: Tokenizer | None, wanted: int | None) -> int | None:
     """A token of the vocabulary with which `transformers` gives the model's own rewards, if there is one."""
     own = stored.config.reward_pad_token_id
-    ends = set(ids_in(generation_config(stored, tokenizer).get("eos_token_id")))
-    if tokenizer is not None:
-        ends |= {tokenizer.eod_id, *end_of_reply(tokenizer)}
+    ends = _end_tokens(stored, tokenizer)
     if wanted in (None, own):
         return own if own is not None else _unused_at_the_end(tokenizer, ends)
     if wanted in ends:
@@ -50,6 +49,20 @@ def with_padding_token(
             rows = math.ceil(tokenizer.vocab_size / 8) * 8
             stored = Grown(stored, tokenizer, [pad_token_id], rows)
     return View(stored, stored.config.model_copy(update={"reward_pad_token_id": pad_token_id})), tokenizer
+
+
+def base_keeps_rewards(stored: StoredModel, tokenizer: Tokenizer | None, origin: Origin) -> bool:
+    """Whether PEFT reads an adapter's rewards at the run's token. It goes by the config of the base."""
+    own = stored.config.reward_pad_token_id
+    if own is None:
+        return origin.config.get("pad_token_id") not in _end_tokens(stored, tokenizer)
+    return read_config(origin.config, origin.name)[1].reward_pad_token_id == own
+
+
+def _end_tokens(stored: StoredModel, tokenizer: Tokenizer | None) -> set[int]:
+    if tokenizer is None:
+        return set(ids_in(generation_config(stored, None).get("eos_token_id")))
+    return {tokenizer.eod_id, *end_of_reply(tokenizer)}
 
 
 def _unused_at_the_end(tokenizer: Tokenizer | None, ends: set[int]) -> int | None:

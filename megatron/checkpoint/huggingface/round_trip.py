@@ -64,8 +64,6 @@ def _tokenizer_difference(loaded: Any, tokenizer: Tokenizer) -> str | None:
     # By lines, because transformers makes all line ends alike, as Jinja does.
     if own and own.chat_template and loaded.get_chat_template().splitlines() != own.chat_template.splitlines():
         return f"{subject} has another chat template than the run's"
-    if wrong:
-        notice(f"the exported tokenizer gives other ids than the run's for a few odd texts, such as {show(wrong[0])}")
     for token in sorted(promoted):
         if differs(f"a{token}{token} {token}s"):
             notice(

@@ -1,5 +1,6 @@
 """The families with a mixture of experts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ def _experts(count: Key, chosen: int, width: Key) -> dict[str, Key]:
     return {"moe_num_experts": count, "moe_top_k": Key("num_experts_per_tok", chosen), "moe_ffn_hidden_size": width}
 
 
-def _without(keys: dict[str, Key], *left_out: str) -> dict[str, Key]:
+def _without(keys: Mapping[str, Key], *left_out: str) -> dict[str, Key]:
     return {ours: key for ours, key in keys.items() if ours not in left_out}
 
 
