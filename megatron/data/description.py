@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -121,7 +121,7 @@ class Description(BaseModel):
 
 
 @lru_cache(maxsize=2)  # a blend has thousands of datasets
-def _digest_vocabulary(tokenizer: Tokenizer, size: int | None = None) -> VocabularyDigest:
+def _digest_vocabulary(tokenizer: Any, size: int | None = None) -> VocabularyDigest:
     """By default of all but the added tokens, which a description lists by name."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         size = size or tokenizer.backend.get_vocab_size(with_added_tokens=False)

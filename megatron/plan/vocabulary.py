@@ -43,7 +43,7 @@ def choose_tokenizer(
         if not (resuming or config.checkpoint.allow_data_change):
             _refuse_untaught_tokens(config, data, base)
         if not config.data.allow_mixed_templates:
-            layouts = {path: one.layout for path, one in data.items() if one.layout and one.holds_examples}
+            layouts = {path: one.layout for path, one in data.items() if one.layout}
             require_one_layout(layouts, "set `allow_mixed_templates: true`")
         return _fitted(tokenizer, data, notices, config.tokenizer.chat_template)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from megatron.data.cutting import ignore_headless_response, kept_spans, last_response, prompt_room, take
 from megatron.messages import UserError
 from megatron.text.chat import ChatLayout
 from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
@@ -231,11 +232,6 @@ def _said(message: Message) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def prompt_room(prompt: int, response: int, length: int) -> int:
-    """How many of a prompt's tokens stay: those that fit beside the response, or a quarter if that is too long."""
-    return min(prompt, length - response if response < length else max(1, length // 4))
-
-
 def cut_to_length(example: Example, length: int) -> Example:
     """Cut out the middle of what precedes the last response, so that the task and the cue to answer both stay.
 
@@ -243,20 +239,15 @@ def cut_to_length(example: Example, length: int) -> Example:
     """
     if len(example.tokens) <= length:
         return example
-    counted = example.labels != IGNORED
-    end = int(np.flatnonzero(counted)[-1]) + 1
-    start = int(np.flatnonzero(~counted[:end]).max(initial=-1)) + 1
+    start, end = last_response(example.labels)
     prompt = prompt_room(start, end - start, length)
-    response = min(end - start, length - prompt)
-    head = prompt // 2
-    keep = np.r_[:head, start - (prompt - head) : start + response]
-    labels = example.labels[keep]
-    if prompt < start:  # an earlier response whose beginning is gone teaches nothing
-        labels[head : head + int((labels[head:] == IGNORED).argmax())] = IGNORED
+    spans = kept_spans(start, end, prompt, length)
+    labels = take(example.labels, spans)
+    ignore_headless_response(labels, spans)
     return replace(
         example,
-        tokens=example.tokens[keep],
+        tokens=take(example.tokens, spans),
         labels=labels,
         prompt_cut=start - prompt,
-        response_cut=end - start - response,
+        response_cut=end - start - (len(labels) - prompt),
     )

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatron.data.cutting import common_length, kept_spans, prompt_room, take
 from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
-from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat, prompt_room
+from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
 from megatron.tokenizer import Tokenizer
 
@@ -35,7 +36,7 @@ class PairEncoder:
         chosen, rejected = (self._example(record, field, side) for field, side in zip(self._fields, sides, strict=True))
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise record.bad(f"{self._both} give the same tokens, so the pair shows no preference.")
-        start = _common_tokens(chosen, rejected)
+        start = common_length(chosen.tokens, rejected.tokens)
         if shared:  # and otherwise the prompt is all that the two texts have in common
             start = min(start, *(int((example.labels != IGNORED).argmax()) for example in (chosen, rejected)))
         if not start:
@@ -131,16 +132,10 @@ def _common_messages(first: list[Message], second: list[Message]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _common_tokens(first: Example, second: Example) -> int:
-    """Each keeps at least one token of its own."""
-    length = min(len(first.tokens), len(second.tokens)) - 1
-    return int(np.append(first.tokens[:length] != second.tokens[:length], True).argmax())
-
-
 def _cut(example: Example, start: int, prompt: int, length: int) -> Example:
     """The response begins at `start`. What precedes it keeps `prompt` tokens, from both its ends."""
-    head, end = prompt // 2, min(len(example.tokens), start + length - prompt)
-    tokens = example.tokens[np.r_[:head, start - (prompt - head) : end]]
+    tokens = take(example.tokens, kept_spans(start, len(example.tokens), prompt, length))
+    end = start + len(tokens) - prompt
     labels = np.where(np.arange(len(tokens)) < prompt, IGNORED, tokens).astype(np.int32)
     return replace(
         example, tokens=tokens, labels=labels, prompt_cut=start - prompt, response_cut=len(example.tokens) - end
