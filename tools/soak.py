@@ -201,7 +201,8 @@ def soak(folder: Path, kills: int, seed: int) -> None:
     for number, step in enumerate(targets):
         way, moment, safe = WAYS[number % len(WAYS)], MOMENTS[number % len(MOMENTS)], sound_step(save)
         if way == "a divergence":
-            attempt = Attempt(save, steps, "optimizer.params.lr=1e12", *([f"iteration={safe}"] if way_back else []))
+            ruin = ("optimizer.params.lr=1e12", "override_lr_scheduler=true")
+            attempt = Attempt(save, steps, *ruin, *([f"iteration={safe}"] if way_back else []))
             way_back, summary = [diverge(attempt)], way
         else:
             attempt = Attempt(save, steps, *way_back)

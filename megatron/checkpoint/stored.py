@@ -51,8 +51,8 @@ class Progress:
     """Whether `autosave` wrote this checkpoint, so that the next one takes its place."""
     stretches: Sequence[tuple[int, str]] = ()
     """The stretches of training that lead here: the step after which each began, and its id. Going back begins one."""
-    began_from: Mapping[str, str] | None = None
-    """The `name` of the model that `load` gave the run, and a `mark` of its files."""
+    began_from: Mapping[str, Any] | None = None
+    """The `name` of the model that `load` gave the run, a `mark` of its files, and `finetune`."""
 
     @property
     def stretch(self) -> str | None:

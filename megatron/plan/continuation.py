@@ -15,7 +15,7 @@ from megatron.config.optimizer import ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
 from megatron.config.root import RunConfig
 from megatron.config.training import LoggingConfig
-from megatron.plan.beginning import earlier_load, loads_itself
+from megatron.plan.beginning import earlier_finetune, earlier_load, loads_itself
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
@@ -41,6 +41,7 @@ _NO_BEARING = {
     *("no_save_optim", "exit_interval", "max_nonfinite_steps"),
     # What one start of the run is asked or allowed to do.
     *("iteration", "no_load_optim", "trust_code", "allow_data_change", "allow_config_change", *_SCHEDULE_SWITCHES),
+    *("allow_data_overlap", "allow_mixed_templates"),
 }
 
 SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key not in _SCHEDULE_SWITCHES)
@@ -87,6 +88,7 @@ def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
     if loads_itself(config.checkpoint):
         ignored |= START_KEYS
     before["load"] = earlier_load(config.checkpoint, stored)
+    before["finetune"] = earlier_finetune(config.checkpoint, stored)
     changes = dict(_differences({key: before[key] for key in now if key in before and key not in ignored}, now))
     rows = config.model.padded_vocab_size or stored.config.padded_vocab_size
     return changes | stored.config.differences(config.model.model_copy(update={"padded_vocab_size": rows}))

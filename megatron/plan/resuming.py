@@ -4,7 +4,6 @@ from pathlib import PurePath
 from typing import Any
 
 from megatron.config.data import DataConfig, TokenizerConfig
-from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
 from megatron.messages import UserError
 from megatron.plan.beginning import load_has_moved_on
@@ -13,6 +12,7 @@ from megatron.plan.continuation import (
     MEASURING_KEYS,
     MICRO_BATCH_KEYS,
     RATE_KEYS,
+    START_KEYS,
     Changes,
     changed_settings,
     in_words,
@@ -32,13 +32,11 @@ _FREE_KEYS = {
     *RATE_KEYS,  # unless the rate jumps
     *MEASURING_KEYS,
     *MICRO_BATCH_KEYS,
-    *("train_batch_size", "skip_steps", "finetune", "precision", "fp16", "fp16_on_cpu", "tf32", "fp8"),
+    *("train_batch_size", "skip_steps", "precision", "fp16", "fp16_on_cpu", "tf32", "fp8"),
     *("train_data_weights", "weight_by_num_documents", "weighted_sampler_alpha"),
-    # The place in the data and the architecture have checks of their own.
+    # The place in the data has a check of its own.
     *_FILE_KEYS,
     *("seed", "seq_length", "split", "blend_split", "text_split", "pack_impl", "allow_chopped"),
-    *("allow_data_overlap", "allow_mixed_templates"),
-    *(ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()),
 }
 
 
@@ -56,8 +54,11 @@ def check_before_launch(run: ResolvedRun, global_batch: int) -> None:
         check_resume(run, last_step)
 
 
-def check_resume(run: ResolvedRun, last_step: int) -> None:
-    """Refuse to go on from a checkpoint, up to `last_step`, as a run that is not the checkpoint's own."""
+def check_resume(run: ResolvedRun, last_step: int, validation: str | None = None) -> None:
+    """Refuse to go on from a checkpoint, up to `last_step`, as a run that is not the checkpoint's own.
+
+    `validation` stands for the validation samples, once they are known.
+    """
     if not (run.stored and run.progress):
         return
     step = run.progress.step
@@ -67,7 +68,7 @@ def check_resume(run: ResolvedRun, last_step: int) -> None:
             "To start at step 0 from its weights, set `finetune: true`."
         )
     changes = changed_settings(run.config, run.stored)
-    problems = [_other_settings(run, changes, last_step), _jump(run, changes, last_step)]
+    problems = [_other_settings(run, changes, last_step, validation), _jump(run, changes, last_step)]
     if not any(problems):
         return
     if run.resuming:
@@ -107,7 +108,7 @@ def _length_key(config: RunConfig) -> str:
     return next(key for key in LENGTH_KEYS if getattr(config.training, key))
 
 
-def _other_settings(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
+def _other_settings(run: ResolvedRun, changes: Changes, last_step: int, validation: str | None) -> str | None:
     assert run.stored and run.progress
     keys = run.config.checkpoint
     # GPT-NeoX's checkpoints have no position in the data, and no full record of their settings.
@@ -119,6 +120,10 @@ def _other_settings(run: ResolvedRun, changes: Changes, last_step: int) -> str |
         refused = in_words(_changes_of_result(run, changes))
         if not goes_back(run) and load_has_moved_on(keys, run.stored):
             refused.append(f"the model in {keys.load} is not the one that it began from")
+        # The digest in a checkpoint without stretches may have been taken of a part of the data.
+        is_comparable = validation and run.progress.stretches and not is_unevaluated(run)
+        if is_comparable and validation != run.progress.validation:
+            refused.append("the validation data is not the same")
     else:
         refused = in_words(_changes_of_course(run, changes))
     if not refused:
@@ -127,8 +132,8 @@ def _other_settings(run: ResolvedRun, changes: Changes, last_step: int) -> str |
     if is_finished:
         return f"{text} No step is left in which they could take effect."
     text += " To go on from that step all the same, set `allow_config_change: true`."
-    if "load" in changes:
-        text += " The new `load` is then not read."
+    if keys.load and changes.keys() & START_KEYS:
+        text += " `load` is then not read."
     return text
 
 
@@ -154,12 +159,12 @@ def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
     keys = run.config.checkpoint
     free = set(_FREE_KEYS)
     if keys.load is None:
-        free.add("load")  # it names no other model
+        free |= START_KEYS  # it names no other model
     if keys.allow_data_change or starts_cooldown(run.config, run.progress):
         free |= DataConfig.model_fields.keys()
     if goes_back(run):
         # Any setting may be tried from there, but for those that only step 0 reads.
-        free |= {key for key in changes if key != "load" and "init_method" not in key}
+        free |= {key for key in changes if key not in START_KEYS and "init_method" not in key}
     return without(changes, free)
 
 

@@ -18,11 +18,8 @@ import psutil
 
 from megatron.checkpoint.folders import (
     LATEST,
-    find_step_folder,
     named_latest,
     saved_steps,
-    step_folder,
-    steps_up_to_latest,
 )
 from megatron.messages import UserError, notice
 from megatron.storage.fetching import fetch_file
@@ -73,36 +70,6 @@ def curves_of_run(save: str, log_dir: str | None = None) -> Curves:
         if identity and path.is_file() and (curves := read_metrics(path).runs.get(identity.id)):
             return curves
     return {}
-
-
-def steps_of_run(run: Place) -> list[int]:
-    """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
-    # Imported late, because a manifest needs torch.
-    from megatron.checkpoint.manifest import MANIFEST, read_manifest
-    from megatron.checkpoint.pruning import leads_to, mark_of
-
-    steps = steps_up_to_latest(run)
-    latest = find_step_folder(run)
-    if latest is None or not (latest / MANIFEST).is_file():
-        return steps
-    last = read_manifest(latest).progress
-    identity = read_identity(run)
-    kept = identity.kept if identity else ()
-    leading = []
-    went_back_to = None
-    for step in steps:
-        folder = step_folder(run, step)
-        if (folder / MANIFEST).is_file():
-            progress = read_manifest(folder).progress
-            if not leads_to(progress, last):
-                continue
-            # Without stretches, run.json tells: going back keeps the step that it goes to, and all later ones.
-            if not progress.stretches and mark_of(folder) in kept and mark_of(latest) not in kept:
-                if went_back_to is not None:
-                    continue
-                went_back_to = step
-        leading.append(step)
-    return leading
 
 
 def checkpoints_in(save: str | None) -> set[tuple[str, object]]:

@@ -1,14 +1,17 @@
 """The training loop."""
 
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
+from megatron.config.paths import is_url
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.data.splits import Splits
@@ -87,15 +90,17 @@ class Trainer:
     resumed: Progress | None
     """That of the run's own checkpoint, if it goes on from one."""
     stretches: Sequence[tuple[int, str]]
-    began_from: Mapping[str, str] | None
+    began_from: Mapping[str, Any] | None
     nonfinite_streak: int = 0
     _recorded_step: int = field(init=False)
+    _holds_temporary: bool = field(init=False)
     _clock: AutosaveClock = field(init=False, default_factory=AutosaveClock)
 
     def run(self, loader: Iterator[StepData], way_on: str) -> None:
         """`way_on` tells the user how to go on after a stop."""
         first_step, last_step = self.step, self.splits.train_iters
         self._recorded_step = first_step
+        self._holds_temporary = bool(self.resumed and self.resumed.temporary)
         try:
             self._train(self.meter.timing(loader))
         except Halt as halt:
@@ -147,7 +152,27 @@ class Trainer:
             return False
         # Training never waits for an earlier save on this one's account.
         due, busy = self.ranks.any(self._clock.is_due(), self.saver.is_busy)
-        return due and not busy
+        if not due or busy:
+            return False
+        if self._has_room_for_autosave(keys.save):
+            return True
+        self._clock.note_save()
+        self.say(f"warning: step {self.step} is not saved, since {keys.save} has no room for it beside a later one.")
+        return False
+
+    def _has_room_for_autosave(self, save: str) -> bool:
+        """It must leave room for the next checkpoint, which is written before this one is deleted."""
+        if is_url(save):
+            return True
+        own_bytes = sum(4 * part.count * len(part.tensors) for part in self.engine.state.fragments())
+        size = sum(self.ranks.gather(own_bytes))
+        needed = size if self._holds_temporary else 2 * size
+        try:
+            disk = shutil.disk_usage(save)
+        except OSError:
+            disk = None  # the save will say what is wrong
+        # Some mounts report no size at all.
+        return not self.ranks.any(disk is not None and disk.total > 0 and disk.free < needed)[0]
 
     def _fetch(self, loader: Iterator[StepData], what: str) -> StepData:
         """The next batches, unless some rank is asked to stop or cannot read its own."""
@@ -295,6 +320,7 @@ class Trainer:
             # Weights that pass for sound in a streak may still be its cause, so no earlier checkpoint makes way.
             self.saver.save(self._progress(temporary), last, prune=self.health.diverged or not self.nonfinite_streak)
         self._clock.note_save()
+        self._holds_temporary = temporary
         if last:
             self._fail_if_diverged()
         elif self.health.diverged:

@@ -111,7 +111,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
     with ExitStack() as stack:
         # Before the ranks join, because tokenising can take longer than any timeout between them.
         splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch)
-        check_resume(run, splits.train_iters)
+        check_resume(run, splits.train_iters, splits.validation_fingerprint)
         if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
             notice(describe_finished(run, splits.train_iters))
             return
@@ -242,7 +242,7 @@ def _build_trainer(
         skipped_steps=run.progress.skipped_steps if run.progress else 0,
         unevaluated=is_unevaluated(run),
         resumed=run.progress if run.resuming else None,
-        stretches=ranks.gather(_stretches(run) if rank.rank == 0 else None)[0],
+        stretches=_stretches(run, ranks),
         began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint),
     )
 
@@ -253,15 +253,16 @@ def _read_steps(splits: Splits, plan: BatchPlan, data_rank: int, end: int, steps
         return [data.batches for data in islice(loader, steps)]
 
 
-def _stretches(run: ResolvedRun) -> list[tuple[int, str]]:
+def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
     """Those of the checkpoint, and a new one unless this start goes on from the end of the last."""
+    name = ranks.gather(secrets.token_hex(6))[0]
     if run.progress is None:
-        return [(0, secrets.token_hex(6))]
+        return [(0, name)]
     stretches = list(run.progress.stretches)
     save = run.config.checkpoint.save
     is_at_the_end = save and run.resuming and max(saved_steps(place(save)), default=0) <= run.progress.step
     if not (stretches and is_at_the_end) or goes_back(run):
-        stretches.append((run.progress.step, secrets.token_hex(6)))
+        stretches.append((run.progress.step, name))
     return stretches
 
 

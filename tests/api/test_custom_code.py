@@ -152,5 +152,8 @@ class Renamed(SquaredRelu):
 
 def test_a_renamed_class_resumes(alone, tmp_path, capsys):
     train(tmp_path / "run", **ALL_THREE, exit_interval=3)
-    assert_same_run(train(tmp_path / "run", **ALL_THREE | {"mlp_config": f"{__name__}:Renamed"}), alone)
+    keys = ALL_THREE | {"mlp_config": f"{__name__}:Renamed"}
+    assert main(["train", str(write_config(tmp_path / "run", **keys))]) == 1
+    assert "`allow_config_change: true`" in capsys.readouterr().err
+    assert_same_run(train(tmp_path / "run", **keys, allow_config_change=True), alone)
     assert "the classes in `mlp_config` are taken for those of" in capsys.readouterr().err

@@ -10,9 +10,10 @@ import pytest
 from megatron import api
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
+from megatron.plan.beginning import steps_of_run
 from megatron.plan.continuation import changed_settings
 from megatron.plan.resolve import resolve_run
-from megatron.plan.save_folder import curves_of_run, steps_of_run
+from megatron.plan.save_folder import curves_of_run
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from tests.support.runs import AUSTEN, metric, train, train_status, write_config
@@ -127,6 +128,25 @@ def test_a_changed_load_is_noticed_and_a_moved_one_is_not(half, finished, tmp_pa
     train(tuned, **KEYS | keys, load=tuned)  # as a GPT-NeoX user resumes
     assert "is not the one that it began from" in refusal(capsys, tuned, **keys, load=half)
     assert f"load {half} -> None" in refusal(capsys, tuned, **keys)
+
+
+def test_a_forgotten_finetune_is_not_passed_over(half, tmp_path, capsys):
+    run = train(tmp_path / "run", **KEYS, load=half, exit_interval=5)
+    assert "finetune False -> True" in refusal(capsys, run, load=half, finetune=True)
+
+
+def test_a_finished_run_does_not_answer_for_other_validation_data(tmp_path, capsys):
+    (valid := tmp_path / "valid.txt").write_text("a truth " * 99)
+    keys = {
+        "data_path": None,
+        "split": None,
+        "train_data_paths": [AUSTEN],
+        "valid_data_paths": [valid],
+        "train_iters": 1,
+    }
+    run = train(train(tmp_path / "run", **KEYS | keys), **KEYS | keys)
+    valid.write_text("another one " * 99)
+    assert "validation data is not the same" in refusal(capsys, run, **keys)
 
 
 def test_a_finished_run_in_load_is_not_taken_for_a_new_ones_result(finished, tmp_path, capsys):

@@ -76,6 +76,15 @@ def test_a_crash_goes_on_from_a_timed_save_that_leaves_nothing_behind(
     assert saved_steps(tmp_path / "run") == at_the_end
 
 
+def test_a_timed_save_never_takes_the_room_of_the_last_one(tmp_path, unbroken, monkeypatch, capsys):
+    size = sum(path.stat().st_size for path in unbroken.rglob("*.safetensors"))
+    monkeypatch.setattr(loop, "AUTOSAVE_SECONDS", (0, 0))
+    for room, saves in ((1.5, 1), (2.5, 3)):
+        monkeypatch.setattr(shutil, "disk_usage", mock.Mock(return_value=mock.Mock(total=9 * size, free=room * size)))
+        train(tmp_path / str(room), **SMALL | {"train_iters": 3}, checkpoint_in_background=False)
+        assert capsys.readouterr().out.count("\nsaved ") == saves
+
+
 def test_timed_saves_begin_after_a_minute_and_thin_out(monkeypatch):
     now = mock.Mock(return_value=0)
     monkeypatch.setattr(loop, "time", mock.Mock(monotonic=now))
@@ -244,7 +253,7 @@ def test_the_best_checkpoint_is_measured_again_when_validation_changes(past_its_
 @pytest.mark.parametrize("layout", ["zero3", "pp2", "tp2-sp"])
 def test_the_best_checkpoint_is_measured_again_in_any_layout(tmp_path, layout):
     keys = BEST | {"num_layers": 2, "train_batch_size": 4}
-    with harming(4, rate=-0.001):
+    with harming(4, rate=-0.003):
         first = train(tmp_path / "one", **keys, exit_interval=6)
     keys |= {"eval_iters": 2, "train_iters": 7}
     train_in_turn(2, [write_config(shutil.copytree(first, tmp_path / "two"), **keys | layout_keys(layout))])

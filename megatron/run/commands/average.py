@@ -8,7 +8,7 @@ from megatron.checkpoint.averaging import average
 from megatron.config.custom import allow
 from megatron.config.paths import local_path
 from megatron.messages import UserError, say
-from megatron.plan.save_folder import steps_of_run
+from megatron.plan.beginning import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.storage.place import place
 

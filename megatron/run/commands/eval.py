@@ -16,7 +16,7 @@ from megatron.config.paths import expanded, local_path
 from megatron.files import replacing
 from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
-from megatron.plan.save_folder import steps_of_run
+from megatron.plan.beginning import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
 from megatron.storage.place import place

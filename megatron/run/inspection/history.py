@@ -2,6 +2,7 @@
 
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
+from megatron.checkpoint.pruning import leads_to
 from megatron.config.batch import fewest_ranks, plan_batch
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig, build_config, check_trainable
@@ -74,7 +75,9 @@ def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
                 stored = open_model(str(step_folder(run, number)))
             except UserError:
                 continue
-            if stored.progress and _leads_to(position_of(stored.progress), number, history):
+            if not (stored.progress and leads_to(stored.progress, latest.progress)):
+                continue
+            if _leads_to(position_of(stored.progress), number, history):
                 return stored
     return latest
 
