@@ -5,4 +5,3 @@ num_samples: 4
 maximum_tokens: 100
 temperature: 0.8
 top_p: 0.95
-sample_output_file: samples.txt

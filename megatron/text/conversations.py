@@ -123,7 +123,7 @@ class ConversationReader:
 
     def side(self, record: Record, field: str, role: str) -> list[Message]:
         """A field of messages, of one message, or of a text from `role`."""
-        if _holds_messages(record, field):
+        if holds_messages(record, field):
             return self._messages(record, field)
         return [{"role": role, "content": _answer(record, field)}]
 
@@ -180,7 +180,7 @@ class ConversationReader:
         history = _structured(record, "history") if self._is_beside(record, "history") else None
         if not history:
             return []
-        if _holds_messages(record, "history"):
+        if holds_messages(record, "history"):
             return self._messages(record, "history")
         if not isinstance(history, list) or not all(map(_is_text_pair, history)):
             example = '[["Hello", "Hi"]]'
@@ -297,7 +297,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(str.lower, value))
 
 
-def _holds_messages(record: Record, field: str) -> bool:
+def holds_messages(record: Record, field: str) -> bool:
     value = _given(record, field)
     if isinstance(value, str):
         return record.is_from_csv and _PYTHON_NOTATION.match(value) is not None  # and is refused later

@@ -1,5 +1,6 @@
 """One row of a user's file, and the way to its fields."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -91,6 +92,16 @@ def is_unicode(text: str) -> bool:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
+
+
+def to_json(value: Any) -> str:
+    """A record or a field as JSON, whatever a table's reader put into it."""
+
+    def fallback(other: object) -> str:
+        return other.decode(errors="surrogateescape") if isinstance(other, bytes) else str(other)
+
+    text = json.dumps(value, ensure_ascii=False, default=fallback)
+    return text if is_unicode(text) else json.dumps(value, default=fallback)
 
 
 def utf8_length(text: str) -> int:

@@ -13,6 +13,7 @@ from megatron.messages import notice
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.control import encode_prompt
 from megatron.tracking.reporter import Histogram, Reporter
 
 # The same edges on every rank, so that their counts add up: 1e-12 to 1e4 in steps of a third, in both signs.
@@ -76,7 +77,7 @@ class Insight:
         tokenizer, prompts = self._tokenizer, self._config.log_sample_prompts
         limit = self._whole_model.config.max_position_embeddings
         new = min(SAMPLE_TOKENS, limit // 2)
-        encoded = [tokenizer.encode(prompt)[new - limit :] or [tokenizer.eod_id] for prompt in prompts]
+        encoded = [encode_prompt(tokenizer, prompt)[new - limit :] or [tokenizer.eod_id] for prompt in prompts]
         continuations = generate_tokens(
             self._whole_model.eval(),
             encoded,
