@@ -1,10 +1,11 @@
 """Messages to the tokens that prompt a model, and its reply back to text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megatron.checkpoint.generation_config import end_of_reply
 from megatron.messages import UserError
-from megatron.text.conversations import Conversation, Message
+from megatron.text.conversations import SYSTEM_ROLES, Conversation
 from megatron.text.templates import Template, TemplateError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
@@ -21,17 +22,19 @@ class ChatFormat:
         self._backend, self._template = tokenizer.backend, Template(tokenizer)
         self.end_ids = frozenset(end_of_reply(tokenizer))
 
-    def prompt(self, system: str | None, messages: Sequence[Message]) -> list[int]:
-        """It ends with the cue for the assistant to answer."""
-        opening = [{"role": "system", "content": system}] if system else []
+    def prompt(self, system: str | None, conversation: Conversation, label: str = "this conversation") -> list[int]:
+        """It ends with the cue for the assistant to answer. A system prompt of its own wins over `system`."""
+        if system and conversation.messages[0]["role"] not in SYSTEM_ROLES:
+            conversation = replace(
+                conversation, messages=[{"role": "system", "content": system}, *conversation.messages]
+            )
         try:
-            text = self._template.write(Conversation([*opening, *messages]), prompt=True)
+            tokens = self._template.encode(conversation, prompt=True).ids.tolist()
         except TemplateError as error:
-            remedy = "Leave out the system prompt, or name" if system else "Name"
             raise UserError(
-                f"the chat template refuses this conversation: {error}\n{remedy} another with --set chat_template=NAME."
+                f"the chat template refuses {label}: {error}\nName another with --set chat_template=NAME."
             ) from None
-        if not (tokens := self._backend.encode(text, add_special_tokens=False).ids):
+        if not tokens:
             raise UserError("the chat template writes nothing. Name another with --set chat_template=NAME.")
         return tokens
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from megatron.infer.prompts import Sampler
 from megatron.messages import UserError, notice
 from megatron.model import KVCache, LanguageModel
-from megatron.text.conversations import Message
+from megatron.text.conversations import Conversation, Message
 
 _SMALLEST_CACHE = 2048  # tokens. One for a whole long context could be larger than the model.
 
@@ -86,7 +86,7 @@ class Chat:
         context = self._sampler.context
         room = min(self._sampler.config.maximum_tokens, context // 4)
         for first in range(0, len(self.messages) + 1, 2):
-            prompt = self._format.prompt(self.system, [*self.messages[first:], asked])
+            prompt = self._format.prompt(self.system, Conversation([*self.messages[first:], asked]))
             if len(prompt) + room <= context:
                 break
         if len(prompt) >= context:

@@ -1,6 +1,6 @@
 """Finds a model, loads it into this process, and generates from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -26,6 +26,7 @@ from megatron.model import LanguageModel
 from megatron.model.head import Head
 from megatron.parallel.layers import SplitLinear
 from megatron.plan.resolve import resolve_run
+from megatron.text.conversations import Conversation
 from megatron.tokenizer import Tokenizer
 
 DEFAULT_BATCH_SIZE = 8
@@ -134,14 +135,16 @@ def sampling_config(job: InferenceJob) -> GenerationConfig:
     return job.config.generation.model_copy(update=taken)
 
 
-def generate(job: InferenceJob, config: GenerationConfig, prompts: list[str]) -> Iterator[Sample]:
-    """One sample for each prompt. All prompts are checked before the first is continued."""
+def generate(
+    job: InferenceJob, config: GenerationConfig, prompts: Sequence[str | Conversation], labels: Sequence[str] = ()
+) -> Iterator[Sample]:
+    """One sample for each prompt. All are checked before the first is continued. `labels` name them in errors."""
     if min(job.batch_size, len(prompts)) > _LARGEST_BATCH:
         raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
     with explaining_memory():
         sampler = job.sampler(config, min(job.batch_size, len(prompts)))
-        for number, prompt in enumerate(prompts, 1):
-            sampler.encode(prompt, f"prompt {number}")
+        for number, prompt in enumerate(prompts):
+            sampler.encode(prompt, labels[number] if labels else f"prompt {number + 1}")
         for start in range(0, len(prompts), job.batch_size):
             yield from sampler.complete(prompts[start : start + job.batch_size])
 

@@ -1,20 +1,20 @@
-"""Text in, text out: where prompts come from, and the record of each sample."""
+"""Text in, text out: prompts to tokens, and the record of each sample."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from megatron.config.inference import MOST_SAMPLES, GenerationConfig
-from megatron.files import decode_text
+from megatron.config.inference import GenerationConfig
 from megatron.infer.chat_format import ChatFormat
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.generation import generate_tokens
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
+from megatron.text.conversations import Conversation
 from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.control import encode_prompt
 
 LARGEST_INPUT = 2**28
 # Far above any real text's. A prompt beyond that is refused unread, because tokenising it could exhaust the memory.
@@ -53,23 +53,25 @@ class Sampler:
         if size > max(_MOST_BYTES_PER_TOKEN * self.context, _FEWEST_BYTES_REFUSED):
             raise UserError(f"{label} has {size:,} bytes, too many for a context of {self.context} tokens. Shorten it.")
 
-    def encode(self, prompt: str, label: str = "the prompt") -> list[int]:
+    def encode(self, prompt: str | Conversation, label: str = "the prompt") -> list[int]:
         """An empty prompt starts where a document would."""
-        self.check_text(prompt, label)
+        self.check_text(text := as_text(prompt), label)
         if self.chat_format:
             self.check_text(self.config.system_prompt or "", "the system prompt")
-            tokens = self.chat_format.prompt(self.config.system_prompt, [{"role": "user", "content": prompt}])
+            if isinstance(prompt, str):
+                prompt = Conversation([{"role": "user", "content": prompt}])
+            tokens = self.chat_format.prompt(self.config.system_prompt, prompt, label)
         else:
-            tokens = self.tokenizer.encode(prompt) or [self.defaults.start_id]
+            tokens = encode_prompt(self.tokenizer, text) or [self.defaults.start_id]
         if len(tokens) >= self.context:
             raise UserError(f"{label} has {len(tokens)} tokens, which fill the context of {self.context}. Shorten it.")
         return tokens
 
-    def complete(self, prompts: Sequence[str]) -> list[Sample]:
+    def complete(self, prompts: Sequence[str | Conversation]) -> list[Sample]:
         started, encoded = time.monotonic(), [self.encode(prompt) for prompt in prompts]
         continuations = self.continue_tokens(encoded)
         seconds = time.monotonic() - started
-        return [self._sample(*row, seconds) for row in zip(prompts, encoded, continuations, strict=True)]
+        return [self._sample(*row, seconds) for row in zip(map(as_text, prompts), encoded, continuations, strict=True)]
 
     def continue_tokens(
         self, prompts: Sequence[list[int]], cache: KVCache | None = None, on_token: Callable[[int], None] | None = None
@@ -114,28 +116,9 @@ class Sampler:
         return Sample(prompt, text, len(new), short and not full, message, seconds)
 
 
-def read_prompts(path: Path, prompt_end: str) -> list[str]:
-    """The file cut at each `prompt_end`. As in GPT-NeoX, prompts lose the white space around them."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_INPUT + 1)
-        if len(data) > LARGEST_INPUT:
-            raise UserError(f"`sample_input_file` {path} is larger than {LARGEST_INPUT >> 20} MiB. Split it.")
-        text = decode_text(data)
-    except OSError as error:
-        raise UserError(f"`sample_input_file` {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise UserError(f"{path} holds NUL characters, so it is not UTF-8 text. Save the file as UTF-8.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if prompt_end and text.count(prompt_end) > MOST_SAMPLES:
-        raise UserError(f"{path} holds more than {MOST_SAMPLES:,} prompts. Split it.")
-    prompts = [part.strip() for part in (text.split(prompt_end) if prompt_end else [text]) if part.strip()]
-    if not prompts:
-        raise UserError(f"{path} holds no prompt. Write one per line, or set `text_gen_type: unconditional`.")
-    return prompts
+def as_text(prompt: str | Conversation) -> str:
+    """Without a chat template, a blank line follows a system prompt, as in training."""
+    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt.messages)
 
 
 def typed_prompts(lines: Iterable[str], prompt_end: str) -> Iterator[str]:

@@ -104,6 +104,11 @@ def test_config_keys_and_mistakes(word_tasks, tmp_path, refused):
     [results] = tmp_path.glob("scores/a_eval_results_*.json")
     assert json.loads(results.read_text())["n-samples"]["choice"]["effective"] == 3
 
+    assert "--overwrite" in refused("eval", "run.yml", "--output", "run.yml")
+    assert main(["eval", "run.yml", "--limit", "2", "--output", str(results)]) == 0
+    both = [json.loads(path.read_text()) for path in (results, results.with_stem(f"{results.stem}-1"))]
+    assert [content["n-samples"]["choice"]["effective"] for content in both] == [2, 3]
+
     assert "--eval_tasks" in refused("eval", "--model", "run")
     assert "--num_fewshot" in refused("eval", "run.yml", "--num_fewshot", 50)
     assert "no chat template" in refused("eval", "run.yml", "--apply_chat_template")

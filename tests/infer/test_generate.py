@@ -150,9 +150,9 @@ def test_mistakes(run, refused):
     assert "--model" in refused("generate", "--prompt", "w5")
     assert "no checkpoint yet" in refused("generate", "--set", "save=empty", "tiny.yml")
     assert "sample_input_file" in refused("generate", "run.yml", "--set", "text_gen_type=input-file")
-    assert "latin.txt:2" in refused("generate", "run.yml", "--set", "sample_input_file=latin.txt")
+    assert "latin.txt, line 2" in refused("generate", "run.yml", "--set", "sample_input_file=latin.txt")
     assert "prompt 2 has 64 tokens" in refused("generate", "run.yml", "--set", "sample_input_file=long.txt")
-    assert "is also" in refused("generate", "run.yml", "--set", "sample_input_file=samples.txt")
+    assert "is also" in refused("generate", "run.yml", "--set", "sample_input_file=samples.txt", "--overwrite")
     assert (run / "samples.txt").read_text() == "earlier"
 
 

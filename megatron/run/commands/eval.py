@@ -13,14 +13,14 @@ from typing import Any
 
 from megatron.checkpoint.folders import step_folder
 from megatron.config.paths import expanded, local_path
-from megatron.files import replacing
+from megatron.files import read_json
 from megatron.infer.one_device import InferenceJob, explaining_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.plan.beginning import steps_of_run
 from megatron.run.arguments import Parser
-from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
+from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, job_from
 from megatron.storage.place import place
-from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter
+from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter, read_metrics
 
 _LONGEST_MADE_PROMPT = 2**20
 
@@ -38,7 +38,11 @@ def main(argv: list[str]) -> None:
     if not names:
         raise UserError("no task is named. Add --eval_tasks, as in --eval_tasks lambada_openai piqa.")
     prefix, walk = args.eval_results_prefix or config.eval_results_prefix, local_path(args.output or "eval_results")
-    output = _results_path(str(walk / FILE_NAME) if steps else args.output, prefix)
+    if steps:
+        _check_walk_folder(walk)
+    else:
+        output = _results_file(args.output, prefix, args.overwrite)
+    step_files = {step: _results_file(str(walk / f"global_step{step}.json"), prefix, args.overwrite) for step in steps}
 
     from megatron.infer.harness import HarnessModel
     from megatron.infer.tasks import load_tasks, named_scores
@@ -50,7 +54,7 @@ def main(argv: list[str]) -> None:
         metadata = {"pretrained": folder, "tokenizer": folder} | args.metadata
         manager, tasks = load_tasks(names, [expanded(path) for path in args.include_path], metadata)
 
-        def evaluate(job: InferenceJob, path: Path) -> dict[str, Any]:
+        def evaluate(job: InferenceJob, file: OutputFile) -> dict[str, Any]:
             seed = job.config.training.seed
             results = harness.simple_evaluate(
                 model=HarnessModel(job.load(), job.tokenizer, Path(folder), job.defaults, job.batch_size, seed),
@@ -63,7 +67,7 @@ def main(argv: list[str]) -> None:
                 apply_chat_template=args.apply_chat_template,
             )
             results["config"]["model"] = job.stored.source
-            _report(results, path)
+            _report(results, file)
             return results
 
         if not steps:
@@ -75,8 +79,8 @@ def main(argv: list[str]) -> None:
             one = job_from(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
             if one.stored.progress and one.stored.progress.diverged:
                 continue  # opening it has said so
-            curves.record(step, named_scores(evaluate(one, walk / f"global_step{step}.json"))[0])
-        say(f"wrote {output}, which `deepy plot {walk}` draws")
+            curves.record(step, named_scores(evaluate(one, step_files[step]))[0])
+        say(f"wrote {walk / FILE_NAME}, which `deepy plot {walk}` draws")
 
 
 def _steps_to_walk(job: InferenceJob) -> list[int]:
@@ -119,10 +123,11 @@ def _json_object(text: str) -> dict[str, Any]:
     return content
 
 
-def _results_path(named: str | None, prefix: str) -> Path:
+def _results_file(named: str | None, prefix: str, overwrite: bool) -> OutputFile:
     """Checked before the evaluation, which may take hours."""
     name = f"eval_results_{time.strftime('%m-%d-%Y-%H-%M-%S')}.json"
     path = local_path(named or (f"{prefix}_{name}" if prefix else name))
+    is_named = named is not None and not path.is_dir()
     path = path / name if path.is_dir() else path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,23 +135,34 @@ def _results_path(named: str | None, prefix: str) -> Path:
         raise UserError(f"the results cannot go to {path}: {error.strerror}. Choose another --output.") from None
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UserError(f"the results cannot go to {path}, which is read-only. Choose another --output.")
-    return path
+    return OutputFile(path, "--output" if is_named else None, overwrite, _holds_results)
 
 
-def _report(results: dict[str, Any], output: Path) -> None:
+def _holds_results(path: Path) -> bool:
+    try:
+        return read_json(path).keys() >= {"results", "configs", "n-shot"}
+    except UserError:
+        return False
+
+
+def _check_walk_folder(folder: Path) -> None:
+    """Its curves are appended to."""
+    if (path := folder / FILE_NAME).is_file() and path.stat().st_size and not read_metrics(path).runs:
+        raise UserError(f"{path} exists, and holds no metrics of Deepy's. Choose another --output.")
+
+
+def _report(results: dict[str, Any], output: OutputFile) -> None:
     from lm_eval.utils import handle_non_serializable, make_table
 
     try:
-        is_device = output.exists() and not output.is_file()  # such as /dev/stdout
-        with output.open("wb") if is_device else replacing(output.resolve()) as file:
-            file.write(json.dumps(results, indent=2, default=handle_non_serializable).encode() + b"\n")
+        output.write_whole(json.dumps(results, indent=2, default=handle_non_serializable).encode() + b"\n")
     except OSError as error:
-        raise UserError(f"the results above cannot be written to {output}: {error.strerror}.") from None
+        raise UserError(f"the results above cannot be written to {output.path}: {error.strerror}.") from None
     finally:
         say(make_table(results))
         if results.get("groups"):
             say(make_table(results, "groups"))
-    say(f"wrote {output}")
+    say(f"wrote {output.path}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -167,5 +183,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--log_samples", "--log-samples", action="store_true", help="keep each example's responses in the results")
     add("--metadata", type=_json_object, default={}, metavar="JSON", help="settings of tasks that make their own data")
     add("--output", metavar="FILE", help="the results file (default: eval_results_<time>.json)")
+    add("--overwrite", action="store_true", help="replace the results file if it exists")
     add("--eval_results_prefix", metavar="TEXT", help="the start of that default name")
     return parser

@@ -1,30 +1,32 @@
 """`deepy generate`: sample text from a model."""
 
+import argparse
 import json
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 from megatron.config.inference import GenerationConfig
+from megatron.config.paths import local_path
 from megatron.infer.defaults import SAMPLING_KEYS
-from megatron.infer.one_device import explaining_memory, generate, sampling_config
+from megatron.infer.one_device import InferenceJob, explaining_memory, generate, sampling_config
 from megatron.infer.precompute import precompute
-from megatron.infer.prompts import LARGEST_INPUT, Sample, Sampler, read_prompts, typed_prompts
+from megatron.infer.progress import ProgressLine
+from megatron.infer.prompt_files import USUAL_FIELDS, Prompt, is_one_turn, read_prompts
+from megatron.infer.prompts import LARGEST_INPUT, Sample, Sampler, typed_prompts
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
-from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
+from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, job_from
+from megatron.run.text_arguments import add_reader_arguments, read_options
+from megatron.text.records import to_json
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(
-        prog="deepy generate",
-        description="Sample text from a model. Sampling is set by config keys, as in --set temperature=0.8.",
-    )
-    add_model_arguments(parser)
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="continue this text; repeatable")
-    args = parser.parse_intermixed_args(argv)
+    args = _parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
     job = job_from(args)
@@ -32,38 +34,92 @@ def main(argv: list[str]) -> None:
         with explaining_memory():
             return precompute(job)
     config = sampling_config(job)
-    prompts = args.prompt or _configured_prompts(config)
-    keeps_samples = "sample_output_file" in job.given_keys or not (args.prompt or prompts is None)
-    output = _output_path(config) if keeps_samples else None
+    prompts = _prompts(args, config)
+    if prompts and _needs_template(prompts, job):
+        config = config.model_copy(update={"apply_chat_template": True})
+    output = _output(args, job, is_wanted=prompts is not None and not args.prompt)
     with explaining_memory():
-        _report(
-            _interactive(job.sampler(config)) if prompts is None else generate(job, config, prompts),
-            output,
-            config.apply_chat_template,
-        )
+        if prompts is None:
+            samples = _interactive(job.sampler(config))
+        else:
+            samples = generate(job, config, [p.content for p in prompts], [p.label for p in prompts])
+        if args.output and prompts:
+            samples = _counted(samples, len(prompts))
+        else:
+            samples = _shown(samples, config.apply_chat_template)
+        _write(samples, prompts or (), output)
 
 
-def _configured_prompts(config: GenerationConfig) -> list[str] | None:
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy generate",
+        description="Sample text from a model. Sampling is set by config keys, as in --set temperature=0.8.",
+    )
+    add_model_arguments(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="continue this text; repeatable")
+    source.add_argument("--input", metavar="FILE", help="a file of records, or of one prompt on each line")
+    parser.add_argument(
+        "--prompt-field", metavar="NAME", help="the records' field of text or messages (default: found)"
+    )
+    parser.add_argument("--output", type=local_path, metavar="FILE", help="write the samples here, not on the screen")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
+    add_reader_arguments(parser)
+    return parser
+
+
+def _prompts(args: argparse.Namespace, config: GenerationConfig) -> list[Prompt] | None:
     """None where they will be typed."""
     kind = config.text_gen_type or ("input-file" if config.sample_input_file else "unconditional")
+    if args.input or (kind == "input-file" and not args.prompt):
+        if not (name := args.input or config.sample_input_file):
+            raise UserError("`text_gen_type: input-file` needs `sample_input_file`, the file of prompts.")
+        options = read_options(args, [args.prompt_field] if args.prompt_field else USUAL_FIELDS)
+        return read_prompts(name, args.prompt_field, options, config.prompt_end, args.skip_bad_records)
+    if args.prompt_field:
+        raise UserError("--prompt-field is for a file of records. Name that with --input.")
+    if args.prompt:
+        return [Prompt(text, f"prompt {number}") for number, text in enumerate(args.prompt, 1)]
     if kind == "interactive":
         return None
-    if kind == "unconditional":
-        if config.num_samples > 1 and not any(getattr(config, key) for key in SAMPLING_KEYS):
-            notice("at `temperature: 0` all samples are the same. Add --set temperature=1.")
-        return [""] * config.num_samples
-    if config.sample_input_file is None:
-        raise UserError("`text_gen_type: input-file` needs `sample_input_file`, the file of prompts.")
-    return read_prompts(Path(config.sample_input_file), config.prompt_end)
+    if config.num_samples > 1 and not any(getattr(config, key) for key in SAMPLING_KEYS):
+        notice("at `temperature: 0` all samples are the same. Add --set temperature=1.")
+    return [Prompt("", "the empty prompt")] * config.num_samples
 
 
-def _output_path(config: GenerationConfig) -> Path:
-    path = Path(config.sample_output_file)
-    if config.sample_input_file and path.resolve() == Path(config.sample_input_file).resolve():
-        raise UserError(f"`sample_output_file` {path} is also `sample_input_file`. Choose another.")
-    if path.is_dir():
-        raise UserError(f"`sample_output_file` {path} is a folder. Name a file.")
-    return path
+def _needs_template(prompts: Sequence[Prompt], job: InferenceJob) -> bool:
+    """Messages go through the model's chat template. If it has none, a single turn is plain text, as in training."""
+    chats = [prompt.content for prompt in prompts if prompt.is_chat and not isinstance(prompt.content, str)]
+    if getattr(job.tokenizer, "chat_template", None):
+        return bool(chats)
+    return not all(map(is_one_turn, chats))
+
+
+def _output(args: argparse.Namespace, job: InferenceJob, is_wanted: bool) -> OutputFile | None:
+    config = job.config.generation
+    path = args.output or local_path(config.sample_output_file)
+    named_by = None
+    if args.output:
+        named_by = "--output"
+    elif "sample_output_file" in job.given_keys:
+        named_by = "`sample_output_file`"
+    elif not is_wanted:
+        return None
+    source = local_path(args.input or config.sample_input_file or "")
+    is_input = path.is_file() and source.is_file() and os.path.samefile(path, source)
+    if is_input and (named_by or args.overwrite):
+        raise UserError(f"{named_by or 'the output'} {path} is also the file of prompts. Choose another.")
+    return OutputFile(path, named_by, args.overwrite, lambda path: not is_input and _holds_samples(path))
+
+
+def _holds_samples(path: Path) -> bool:
+    """Lines with a record's fields could be anyone's, so only those with GPT-NeoX's count."""
+    names = {field.name for field in fields(Sample)}
+    try:
+        with path.open("rb") as file:
+            return all(json.loads(line).keys() == names for line in iter(lambda: file.readline(LARGEST_INPUT), b""))
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
 
 
 def _interactive(sampler: Sampler) -> Iterator[Sample]:
@@ -85,23 +141,48 @@ def _typed_lines() -> Iterator[str]:
         yield line
 
 
-def _report(samples: Iterable[Sample], output: Path | None, as_chat: bool) -> None:
+def _shown(samples: Iterable[Sample], as_chat: bool) -> Iterator[Sample]:
+    for number, sample in enumerate(samples):
+        if number:
+            say("-" * 40)
+        say(f"{sample.context}\n\n{sample.text}" if as_chat else sample.context + sample.text)
+        yield sample
+
+
+def _counted(samples: Iterable[Sample], total: int) -> Iterator[Sample]:
+    with closing(ProgressLine("Generating", total, "samples")) as progress:
+        for sample in samples:
+            progress.advance(1)
+            yield sample
+
+
+def _write(samples: Iterable[Sample], prompts: Sequence[Prompt], output: OutputFile | None) -> None:
     """The file is opened at the first sample, so that a mistake before it leaves an earlier file alone."""
-    file, messages, count = None, set(), 0
+    file = None
+    messages = set()
+    count = 0
     with ExitStack() as stack:
         for count, sample in enumerate(samples, 1):
-            say(f"{'-' * 40}\n" * (count > 1) + sample.context + "\n\n" * as_chat + sample.text)
             if sample.message and sample.message not in messages:
                 messages.add(sample.message)
                 notice(sample.message)
             if output is None:
                 continue
+            record = prompts[count - 1].record if prompts else None
+            line = json.dumps(asdict(sample)) if record is None else to_json(_with_text(record.fields, sample.text))
             try:
-                if file is None:
-                    output.parent.mkdir(parents=True, exist_ok=True)
-                    file = stack.enter_context(output.open("wb", buffering=0))
-                file.write(json.dumps(asdict(sample)).encode() + b"\n")
+                file = file or stack.enter_context(output.open())
+                file.write(f"{line}\n".encode())
+                file.flush()
             except OSError as error:
-                raise UserError(f"`sample_output_file` {output} cannot be written: {error.strerror}.") from None
-    if file is not None:
-        notice(f"wrote {count} sample{'s' * (count > 1)} to {output}")
+                raise UserError(f"the samples cannot be written to {output.path}: {error.strerror}.") from None
+    if output is not None and file is not None:
+        notice(f"wrote {count:,} {'sample' if count == 1 else 'samples'} to {output.path}")
+
+
+def _with_text(record: dict[str, Any], text: str) -> dict[str, Any]:
+    """The record's own `text` stays, under another name."""
+    name = "text"
+    while name in record:
+        name = f"input_{name}"
+    return {name if key == "text" else key: value for key, value in record.items()} | {"text": text}

@@ -1,0 +1,145 @@
+"""`deepy generate` on files of records, against `transformers`, and the files that it must leave alone."""
+
+import csv
+import gzip
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from megatron import api
+from megatron.run.cli import main
+from tests.support.mapped import read_lines
+from tests.support.text_tools import write_jsonl
+from tests.support.tuning import save_chat_model
+
+NEW_TOKENS = 5
+ROWS = [
+    {"id": 7, "question": "It is a truth", "answer": "SECRET"},
+    {"id": 8, "question": 'Who,\n"she"?', "answer": "x"},
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer puts `<s>` before every text."""
+    return save_chat_model(tmp_path_factory.mktemp("prompts") / "model", tie_word_embeddings=False)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def continuation(model):
+    """What `transformers` writes after a text, or after messages."""
+    theirs, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+
+    def run(prompt):
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt)
+        else:
+            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+        new = theirs.generate(torch.tensor([ids]), max_new_tokens=NEW_TOKENS, do_sample=False)[0, len(ids) :]
+        return tokenizer.decode(new, skip_special_tokens=True)
+
+    return run
+
+
+def arguments(model, *flags):
+    return ["generate", "--model", str(model), f"--set=maximum_tokens={NEW_TOKENS}", *map(str, flags)]
+
+
+def write_table(path, rows):
+    if path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            writer.writerows(rows)
+    elif path.suffix == ".parquet":
+        pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        parquet.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=2))
+    else:
+        write_jsonl(path, rows)
+    if path.suffix == ".gz":
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    return path
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.jsonl.gz", "p.csv", "p.parquet", "prompts"])
+def test_only_the_prompt_of_a_record_reaches_the_model(model, continuation, tmp_path, name):
+    rows = [row | {"id": str(row["id"])} for row in ROWS] if name == "p.csv" else ROWS
+    file = write_table(tmp_path / name, rows)
+
+    assert main(arguments(model, "--input", file, "--prompt-field", "question", "--output", "out.jsonl")) == 0
+    assert main(arguments(model, f"--set=sample_input_file={file}")) == 0
+
+    expected = [row | {"text": continuation(row["question"])} for row in rows]
+    assert read_lines(tmp_path / "out.jsonl") == read_lines(tmp_path / "samples.txt") == expected
+
+
+def test_a_chat_loses_its_last_answer_and_keeps_all_else(model, continuation, tmp_path):
+    turns = [
+        ("system", "Be brief."),
+        ("user", "Who?"),
+        ("assistant", "Anne."),
+        ("user", "Why?"),
+        ("assistant", "Love."),
+    ]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    sharegpt = [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": "Anne."}]
+    rows = [{"messages": chat, "text": "mine"}, {"messages": chat[:2]}, {"messages": sharegpt, "system": "Be brief."}]
+
+    assert main(arguments(model, "--input", write_jsonl(tmp_path / "c.jsonl", rows), "--output", "out.jsonl")) == 0
+
+    found = read_lines(tmp_path / "out.jsonl")
+    assert [line["text"] for line in found] == [continuation(chat[:4]), continuation(chat[:2]), continuation(chat[:2])]
+    assert found[0]["input_text"] == "mine" and found[0]["messages"] == chat
+
+
+def test_an_instruction_keeps_its_input(model, continuation, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Name her.", "input": "Miss Bennet", "output": "Jane"}])
+
+    assert main(arguments(model, "--input", file, "--set=apply_chat_template=true")) == 0
+
+    asked = [{"role": "user", "content": "Name her.\n\nMiss Bennet"}]
+    assert read_lines(tmp_path / "samples.txt")[0]["text"] == continuation(asked)
+
+
+def test_a_prompt_with_its_own_start_token_gets_no_second(model, continuation):
+    assert api.generate(model, ["<s>Rain", "Rain"], maximum_tokens=NEW_TOKENS) == [continuation("Rain")] * 2
+    assert continuation("<s>Rain") != continuation("Rain")
+
+
+def test_the_advice_on_a_file_works(model, tmp_path, refused):
+    for name, rows, advice in [
+        ("odd.jsonl", [{"ask": "Who?", "gold": "Anne"}], ["--prompt-field", "ask"]),
+        ("json.txt", ROWS, ["--format", "json"]),
+        ("gap.jsonl", [{"prompt": None}, {"prompt": "Who?"}], ["--skip-bad-records"]),
+    ]:
+        flags = ["--input", write_jsonl(tmp_path / name, rows), "--output", f"{name}.out"]
+        assert advice[0] in refused(*arguments(model, *flags))
+        assert main(arguments(model, *flags, *advice)) == 0
+        assert read_lines(tmp_path / f"{name}.out")[-1].items() > rows[-1].items()
+
+
+def test_no_file_is_lost_to_the_samples(model, tmp_path, refused):
+    mine, samples = tmp_path / "samples.txt", ["--set=temperature=1"]
+    mine.write_text("my notes\n")
+
+    assert main(arguments(model, *samples)) == 0
+    assert len(read_lines(tmp_path / "samples-1.txt")) == 1
+    for flags in (["--set=sample_output_file=samples.txt"], ["--output", mine]):
+        assert "--overwrite" in refused(*arguments(model, *flags))
+    assert "also the file of prompts" in refused(*arguments(model, "--input", mine, "--output", mine, "--overwrite"))
+    assert main(arguments(model, "--input", mine)) == 0
+    assert mine.read_text() == "my notes\n"
+
+    assert main(arguments(model, *samples, "--output", mine, "--overwrite")) == 0
+    first = read_lines(mine)
+    assert main(arguments(model, *samples, "--set=seed=5")) == 0
+    assert read_lines(tmp_path / "samples-3.txt") == first and read_lines(mine)[0]["text"] != first[0]["text"]
