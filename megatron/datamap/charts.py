@@ -6,12 +6,9 @@ from typing import Any
 from megatron.datamap.clusters import Layout
 from megatron.datamap.viewer import VIEWER_VERSION
 
-# The viewer has one list of labels for all tabs. So layouts lie far apart, and each tab looks at its own.
-BETWEEN_LAYOUTS = 1000.0
-EXTENT = 10.0
-
 
 def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, Any]:
+    """page.js adds each map's viewport, which depends on the window."""
     compared = "loss_change" in columns
     texts: list[str] = [name for name in ("prompt", "response", "rejected_response") if name in columns] or ["text"]
     measures = [name for name in ("loss", "margin", "loss_change") if name in columns]
@@ -21,8 +18,8 @@ def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, An
     shared |= {name: _counts(name) for name in ("preference", "outcome", "source", "split") if name in columns}
     shared["counted_tokens"] = _histogram("counted_tokens")
     charts: dict[str, Any] = {}
-    states, tabs = {}, {}
-    for number, layout in enumerate(layouts):
+    tabs = {}
+    for layout in layouts:
         kind, cluster = layout.kind, f"{layout.kind}_cluster"
         axes = {"x": f"__{kind}_x", "y": f"__{kind}_y"}
         own = {
@@ -30,7 +27,7 @@ def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, An
                 "type": "embedding",
                 "title": "Map",
                 "mode": "points",
-                "data": axes | {"text": "text", "category": "loss_change" if compared else "loss_percentile"},
+                "data": axes | {"text": "text", "category": "loss_change" if compared else "loss"},
             },
             "table": {
                 "type": "instances",
@@ -42,12 +39,10 @@ def initial_state(layouts: Sequence[Layout], columns: list[str]) -> dict[str, An
             **shared,
         }
         charts |= {f"{kind}-{name}": chart for name, chart in own.items()}
-        states[f"{kind}-map"] = {"viewport": {"x": number * BETWEEN_LAYOUTS, "y": 0, "scale": 0.55 / EXTENT}}
         tabs[kind] = {"type": "list", "name": f"{kind.capitalize()} layout", "chartIds": [f"{kind}-{n}" for n in own]}
     return {
         "version": VIEWER_VERSION,
         "charts": charts,
-        "chartStates": states,
         "layouts": tabs,
         "layoutOrder": list(tabs),
         "currentLayout": layouts[0].kind,

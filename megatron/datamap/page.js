@@ -1,12 +1,12 @@
 // Deepy's part of the map's page. viewer.py has the places from which Embedding Atlas calls it.
 
 const CITED_ID = /^\s*(?:id[\s:]*)?(0|[1-9]\d{0,14})\s*$/i;
-const HALVES = ["prompt", "response"];
+const TEXTS = ["text", "prompt", "response", "rejected_response"];
 const COPY_FORMATS = { json: "JSON, ARRAY true", jsonl: "JSON", csv: "CSV", parquet: "PARQUET" };
 
 // Read before the viewer starts, and never from the browser's cache. site.py writes it.
 const metadata = await fetch("data/metadata.json", { cache: "no-store" }).then((response) => response.json());
-const { records, digest } = metadata;
+const { records, digest, ownIds } = metadata;
 
 // The viewer saves its view in the address, and prefers that to the map's own. So another map's view must go.
 if (new URLSearchParams(location.hash.split("?")[1]).get("map") !== digest) {
@@ -44,30 +44,76 @@ async function forRecordsOf(coordinator, rows, use) {
   }
 }
 
-// Finds the selected samples that contain the query, in either letter case, after the sample that has it as its id.
+// The viewer searches only when the query changes, though the results are of the selected samples.
+// So when the selection changes, the query is entered again: at once, or when the box is next shown.
+const followedSelections = new WeakSet();
+const boxWatcher = new MutationObserver(searchAgain);
+
+function searchAgain() {
+  const box = document.querySelector("input[type=search]");
+  if (!box) return boxWatcher.observe(document.body, { childList: true, subtree: true });
+  boxWatcher.disconnect();
+  for (const value of ["", box.value]) {
+    box.value = value;
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+}
+
+function followSelections(coordinator) {
+  for (const selection of coordinator.filterGroups.keys()) {
+    if (followedSelections.has(selection)) continue;
+    followedSelections.add(selection);
+    let last = String(selection.predicate(null));
+    selection.addEventListener("value", () => {
+      const predicate = String(selection.predicate(null));
+      if (predicate !== last) searchAgain();
+      last = predicate;
+    });
+  }
+}
+
+// What a search in a column reads: columns of the page's table, and the same in full from the files of records.
+function searched(column) {
+  if (column === "text") {
+    const texts = records.texts.filter((name) => TEXTS.includes(name));
+    return { shown: texts, whole: texts };
+  }
+  const whole = {
+    prompt: ["left(text, coalesce(response_start, 0))"],
+    response: ["substr(text, coalesce(response_start, 0) + 1)"],
+    rejected_response: ["rejected_response"],
+  };
+  return { shown: [column], whole: whole[column] ?? [] };
+}
+
+// Finds the selected samples that contain the query, in either letter case, after those that have it as an id.
 export class Searcher {
   constructor(coordinator, table, column) {
     Object.assign(this, { coordinator, table, column, searches: 0 });
   }
 
   async fullTextSearch(query, { limit, predicate, onStatus }) {
+    followSelections(this.coordinator);
     const search = ++this.searches;
     const selected = `(SELECT * FROM ${this.table} WHERE ${predicate || "true"})`;
-    const contains = (text) => `regexp_matches(${composed(text)}, ${composed(literal(query))}, 'il')`;
+    const contains = (texts) => {
+      const each = texts.map((text) => `regexp_matches(${composed(text)}, ${composed(literal(query))}, 'il')`);
+      return `(${each.join(" OR ")})`;
+    };
     const ids = async (from, where) => {
       const rows = await rowsOf(this.coordinator, `SELECT id FROM ${from} WHERE ${where} ORDER BY id LIMIT ${limit}`);
       return rows.map((row) => Number(row.id));
     };
-    const whole = {
-      text: "text",
-      prompt: "left(text, coalesce(response_start, 0))",
-      response: "substr(text, coalesce(response_start, 0) + 1)",
-    }[this.column];
+    const { shown, whole } = searched(this.column);
     try {
       const cited = query.match(CITED_ID);
       const named = cited ? await ids(selected, `id = ${cited[1]}`) : [];
-      const found = await ids(selected, contains(identifier(this.column)) + (whole ? " AND NOT __shortened" : ""));
-      const shortened = `(SELECT id FROM ${selected} WHERE __shortened AND ${Boolean(whole)})`;
+      for (const name of ownIds) {
+        named.push(...(await ids(selected, `${identifier(name)} = ${literal(query.trim())}`)));
+      }
+      const isWhole = whole.length ? "NOT __shortened" : "true";
+      const found = await ids(selected, `${contains(shown.map(identifier))} AND ${isWhole}`);
+      const shortened = `(SELECT id FROM ${selected} WHERE NOT ${isWhole})`;
       await forRecordsOf(this.coordinator, shortened, async (file, last) => {
         found.push(...(await ids(file, `id IN ${shortened} AND ${contains(whole)}`)));
         if (search !== this.searches) return true;
@@ -86,8 +132,8 @@ export class Searcher {
 async function exportSelection(coordinator, table, predicate, format) {
   const selected = `(SELECT * FROM ${table} WHERE ${predicate || "true"})`;
   const shown = (await rowsOf(coordinator, `DESCRIBE ${table}`)).map((column) => column.column_name);
-  const ours = shown.filter((name) => !name.startsWith("__") && !["text", ...HALVES].includes(name));
-  const stored = ["text", ...(shown.includes("response") ? ["response_start"] : []), ...records.fields];
+  const ours = shown.filter((name) => !name.startsWith("__") && ![...TEXTS, ...ownIds].includes(name));
+  const stored = [...records.texts, ...records.fields];
   const field = (name) => {
     const value = `records.${identifier(name)}`;
     const nested = format.startsWith("json") && records.nested.includes(name);
@@ -111,6 +157,33 @@ async function exportSelection(coordinator, table, predicate, format) {
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(content), download: name }).click();
 }
 
+// In pixels: what the viewer puts around a map, and over its edges. page.css limits the table's height.
+const AROUND_MAP = { width: 454, height: 54, table: Math.min(300, 0.34 * innerHeight) };
+const OVER_MAP = { left: 48, right: 220, top: 56, bottom: 28 };
+
+// With viewports that show every point in this window, clear of the menu and the legend.
+function fitted(state) {
+  const width = Math.max(innerWidth - AROUND_MAP.width, 100);
+  const height = Math.max(innerHeight - AROUND_MAP.height - AROUND_MAP.table, 100);
+  // A small map cannot spare the room, and its points may lie under the legend.
+  const { left, right, top, bottom } =
+    width > 450 && height > 170 ? OVER_MAP : { left: 8, right: 8, top: 8, bottom: 8 };
+  const chartStates = {};
+  for (const [chart, box] of Object.entries(metadata.bounds)) {
+    const pixelsPerUnit = Math.min(
+      (width - left - right) / (box.right - box.left || 1),
+      (height - top - bottom) / (box.top - box.bottom || 1),
+    );
+    const viewport = {
+      x: (box.left + box.right + (right - left) / pixelsPerUnit) / 2,
+      y: (box.bottom + box.top + (top - bottom) / pixelsPerUnit) / 2,
+      scale: (2 * pixelsPerUnit) / Math.max(width, height),
+    };
+    chartStates[chart] = { viewport };
+  }
+  return { ...state, chartStates };
+}
+
 export const dataSource = (ViewersSource) =>
   class extends ViewersSource {
     async metadata() {
@@ -124,7 +197,7 @@ export const dataSource = (ViewersSource) =>
         exportSelection(coordinator, table, predicate, format).catch((error) => {
           alert(`Nothing was exported. ${error.message}`);
         });
-      return props;
+      return { ...props, initialState: fitted(props.initialState) };
     }
   };
 
@@ -146,8 +219,13 @@ export function columnWidth(value) {
   return typeof value === "number" ? 96 : Math.min(widest, String(value).length * 8 + 56);
 }
 
-// Ten values get a colour: the clusters of highest loss, or any other column's most frequent values.
-export const legendOrder = (column) => (column.endsWith("_cluster") ? `min(__${column}_rank)` : "count(*) DESC");
+// Null for a column that the viewer colours by itself. `sql` is its tag for a fragment of SQL.
+export function legend(column, sql) {
+  if (!Object.hasOwn(metadata.legends, column)) return null;
+  const indexColumn = `__${column}_band`;
+  const predicate = (band) => sql`(${identifier(indexColumn)} = ${String(band)})`;
+  return { indexColumn, legend: metadata.legends[column].map((item, band) => ({ ...item, predicate: predicate(band) })) };
+}
 
 // A row of a chart of counts. If the chart has `losses`, the bar is the loss, and the count follows it in brackets.
 export function bar(chart, value, counts) {

@@ -20,10 +20,18 @@ _RULES_VERSION = 1  # raise it when kept layouts must be made again
 _POOLED = {"last": "at the last token", "mean": "averaged over the tokens"}
 
 
+def _is_map_or_empty(folder: Path) -> bool:
+    """A map's first file is a layout. A folder of the user's may have `layouts/` too, as a web site's has."""
+    if any((folder / "layouts" / f"{kind}.npz").is_file() for kind in ("model", "sentence")):
+        return True
+    entries = [*folder.glob("*"), *folder.glob("layouts/*")]
+    return all(entry.name.startswith(".") or entry == folder / "layouts" for entry in entries)
+
+
 class MapFolder:
     def __init__(self, path: Path, samples: Samples) -> None:
         self._kept, self._samples = path / "layouts", samples
-        if path.is_file() or (not self._kept.is_dir() and any(not p.name.startswith(".") for p in path.glob("*"))):
+        if path.is_file() or not _is_map_or_empty(path):
             raise UserError(f"{path} holds something other than a map. Give --output a new or empty folder.")
         manifest = samples.scores.manifest
         shown = hashlib.sha256(samples.shown.tobytes()).hexdigest()

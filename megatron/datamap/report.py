@@ -46,13 +46,14 @@ class Report:
         ]
         if baseline is not None:
             lines.append(f"A change is the loss less that under {_text(baseline.origin.model)}, ± its standard error.")
+            lines.append(f"A change of less than {self.samples.least_change} counts as none.")
         if hidden := scores.samples - len(self.samples):
             lines.append(f"{hidden:,} more samples have no finite loss.")
         return "\n".join(lines)
 
     def _disagreements(self, layouts: Sequence[Layout]) -> Iterator[str]:
         margin = self.samples.column("margin")
-        wrong = margin <= 0
+        wrong = self.samples.disagreements
         yield "## Where the model disagrees with the labels"
         yield f"It does not prefer the chosen response in {wrong.sum():,} of {len(wrong):,} pairs."
         clusters = sorted((c for layout in layouts for c in layout.clusters), key=lambda c: -wrong[c.members].mean())
@@ -88,10 +89,10 @@ class Report:
 
     def _comparison(self, layout: Layout, change: np.ndarray) -> Iterator[str]:
         by_change = sorted(layout.clusters, key=lambda cluster: self._mean(change, cluster.members))
-        for title, verb, clusters in (
-            ("Learned", "fell", [cluster for cluster in by_change if self._mean(change, cluster.members) < 0]),
-            ("Forgotten", "rose", [cluster for cluster in by_change[::-1] if self._mean(change, cluster.members) > 0]),
-        ):
+        least = self.samples.least_change
+        learned = [cluster for cluster in by_change if self._mean(change, cluster.members) <= -least]
+        forgotten = [cluster for cluster in by_change[::-1] if self._mean(change, cluster.members) >= least]
+        for title, verb, clusters in (("Learned", "fell", learned), ("Forgotten", "rose", forgotten)):
             yield f"## {title}: {layout.kind} layout"
             yield f"The loss {verb} in {len(clusters)} of {len(layout.clusters)} clusters."
             rows = [(c.label(6), self._change(c.members), f"{len(c.members):,}") for c in clusters[:_CHANGED]]
@@ -112,7 +113,12 @@ class Report:
                 "Score both splits into one folder."
             )
             return
-        found = [entry for entry in judged if self._mean(change, entry[1]) < 0 < self._mean(change, entry[2])]
+        least = self.samples.least_change
+        found = [
+            (cluster, train, valid)
+            for cluster, train, valid in judged
+            if self._mean(change, train) <= -least and self._mean(change, valid) >= least
+        ]
         found.sort(key=lambda entry: -self._mean(change, entry[2]))
         yield f"In {len(found)} of the {len(judged)} clusters that have {_FEWEST_OF_A_SPLIT} samples of each split."
         rows = [
@@ -122,8 +128,9 @@ class Report:
             yield _table(("Cluster", "Training change", "Samples", "Validation change", "Samples"), rows)
 
     def _changed_samples(self, change: np.ndarray) -> Iterator[str]:
+        least = self.samples.least_change
         for verb, gain in (("fell", -change), ("rose", change)):
-            if most := [position for position in np.argsort(-gain)[:_CHANGED] if gain[position] > 0]:
+            if most := [position for position in np.argsort(-gain)[:_CHANGED] if gain[position] >= least]:
                 yield f"## Samples whose loss {verb} most"
                 yield self._examples(most)
 

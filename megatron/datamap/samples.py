@@ -15,6 +15,9 @@ from megatron.messages import UserError, notice
 # The text that the page shows is all in the browser's memory, so each sample gets a share of this much.
 _CHARACTERS, _FEWEST_CHARACTERS, _MOST_CHARACTERS = 60_000_000, 200, 20_000
 _FEWEST_SAMPLES = 5
+# In nats. 0.01 is 1% of perplexity. Rounding alone moves a loss further than that in 16 bits.
+_LEAST_CHANGE = 0.01
+_LEAST_CHANGE_IN_16_BITS = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,24 @@ class Samples:
         return None if self.baseline_loss is None else self.column("loss") - self.baseline_loss
 
     @property
+    def least_change(self) -> float:
+        """A smaller change of a loss counts as none."""
+        options = [self.scores.manifest.options, self.baseline.origin.options if self.baseline else {}]
+        if all(each.get("precision", "float32") == "float32" for each in options):
+            return _LEAST_CHANGE
+        return _LEAST_CHANGE_IN_16_BITS
+
+    @property
     def outcomes(self) -> np.ndarray | None:
-        change = self.change
-        return None if change is None else np.select([change < 0, change > 0], ["learned", "forgotten"], "unchanged")
+        if (change := self.change) is None:
+            return None
+        least = self.least_change
+        return np.select([change <= -least, change >= least], ["learned", "forgotten"], "unchanged")
+
+    @property
+    def disagreements(self) -> np.ndarray:
+        """The pairs whose chosen side the model does not prefer."""
+        return self.column("margin") <= 0
 
     def texts(self, characters: int) -> list[str]:
         return pc.utf8_slice_codeunits(self.table["text"], 0, characters).to_pylist()
@@ -121,7 +139,8 @@ def _shorten(table: pa.Table, characters: int) -> pa.Table:
         texts["rejected_response"] = [_start(text, characters) for text in table["rejected_response"].to_pylist()]
     columns = {name: table[name] for name in table.column_names if name != "response_start"}
     columns |= {name: pa.array(values, pa.large_string()) for name, values in texts.items()}
-    return pa.table(columns | {"shortened": pc.greater(pc.utf8_length(table["text"]), characters)})
+    lengths = [pc.utf8_length(table[name]) for name in ("text", "rejected_response") if name in table.column_names]
+    return pa.table(columns | {"shortened": pc.greater(pc.max_element_wise(*lengths), characters)})
 
 
 def _start(text: str, characters: int) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +12,28 @@ import pyarrow as pa
 from pyarrow import parquet
 from scipy.stats import rankdata
 
-from megatron.datamap.charts import BETWEEN_LAYOUTS, EXTENT, initial_state
+from megatron.datamap.charts import initial_state
 from megatron.datamap.clusters import Layout
+from megatron.datamap.legends import CATEGORY_COLOURS, legends
 from megatron.datamap.samples import Samples
 from megatron.datamap.viewer import write_viewer
 from megatron.files import replacing
-from megatron.infer.scoring.columns import free_name
+from megatron.infer.scoring.columns import Column, free_name
 
+# The viewer has one list of labels for all tabs. So layouts lie far apart, and each tab looks at its own.
+_BETWEEN_LAYOUTS = 1000.0
+_EXTENT = 10.0
 _RECORD_FILE_BYTES = 1 << 25  # the browser holds one such file at a time
 _PARTS = ("prompt", "response", "rejected_response")
-# Red for the first, and no grey, which stands for all the values past the tenth.
-_COLOURS = [
-    "#d62728",
-    "#ff7f0e",
-    "#bcbd22",
-    "#2ca02c",
-    "#17becf",
-    "#1f77b4",
-    "#9467bd",
-    "#e377c2",
-    "#8c564b",
-    "#00695c",
-]
+_ID_FIELD = re.compile(r"(.*[_ -])?(id|uid|uuid|idx)", re.IGNORECASE)
 
 
 def sample_table(samples: Samples, layouts: Sequence[Layout]) -> pa.Table:
     """What is known of each sample. The page's table has its columns in this order, so the losses precede the text."""
     columns = {name: samples.table[name] for name in ("id", "loss")}
-    # The viewer bins colours by equal widths, which a few outliers would stretch.
     columns["loss_percentile"] = (100 * (rankdata(samples.column("loss")) - 0.5) / len(samples)).astype(np.float32)
     if samples.scores.manifest.has_pairs:
-        agrees = np.where(samples.column("margin") > 0, "agrees", "disagrees")
+        agrees = np.where(samples.disagreements, "disagrees", "agrees")
         columns |= {"margin": samples.table["margin"], "preference": agrees}
     if samples.change is not None:
         columns |= {"baseline_loss": samples.baseline_loss, "loss_change": samples.change, "outcome": samples.outcomes}
@@ -59,7 +51,14 @@ def sample_table(samples: Samples, layouts: Sequence[Layout]) -> pa.Table:
 def write_site(samples: Samples, table: pa.Table, layouts: Sequence[Layout], folder: Path) -> None:
     """`table` is the `sample_table`."""
     write_viewer(folder)
-    records = _write_records(samples, table.column_names, folder / "data")
+    fields = _name_fields(samples, table.column_names)
+    records = _write_records(samples, fields, folder / "data")
+    colourings = legends(table, layouts, samples.least_change)
+    for name, legend in colourings.items():
+        table = table.append_column(f"__{name}_band", [legend.bands.astype(np.int32)])
+    own_ids = _own_ids(samples, fields)
+    for name, values in own_ids.items():
+        table = table.add_column(table.column_names.index("source"), name, values)
     for name in (name for name in _PARTS[::-1] if name in samples.table.column_names):
         table = table.add_column(table.column_names.index("text") + 1, name, samples.table[name])
     table, labels = _with_points(table.append_column("__shortened", samples.table["shortened"]), layouts)
@@ -68,10 +67,13 @@ def write_site(samples: Samples, table: pa.Table, layouts: Sequence[Layout], fol
     props = {
         "data": {"id": "id", "text": "text"},
         "embeddingViewLabels": labels,
-        "chartTheme": {"categoryColors": _COLOURS},
+        "chartTheme": {"categoryColors": CATEGORY_COLOURS},
         "initialState": initial_state(layouts, table.column_names),
     }
     metadata = {"props": props, "isStatic": True, "database": {"type": "wasm", "load": True}, "records": records}
+    metadata["legends"] = {name: legend.items() for name, legend in colourings.items()}
+    metadata["ownIds"] = list(own_ids)
+    metadata["bounds"] = {f"{layout.kind}-map": _bounds(table, layout) for layout in layouts}
     metadata["digest"] = _digest(content + json.dumps(metadata).encode())
     with replacing(folder / "data" / "metadata.json") as file:
         file.write(json.dumps(metadata).encode())
@@ -84,9 +86,9 @@ def _with_points(table: pa.Table, layouts: Sequence[Layout]) -> tuple[pa.Table, 
     labels = []
     for number, layout in enumerate(layouts):
         middle = (layout.points.min(0) + layout.points.max(0)) / 2
-        scale, offset = EXTENT / (abs(layout.points - middle).max() or 1), [number * BETWEEN_LAYOUTS, 0]
+        scale, offset = _EXTENT / (abs(layout.points - middle).max() or 1), [number * _BETWEEN_LAYOUTS, 0]
         points = ((layout.points - middle) * scale + offset).astype(np.float32)
-        for name, values in (("x", points[:, 0]), ("y", points[:, 1]), ("cluster_rank", layout.ranks())):
+        for name, values in (("x", points[:, 0]), ("y", points[:, 1])):
             table = table.append_column(f"__{layout.kind}_{name}", [values])
         for rank, cluster in enumerate(layout.clusters):
             x, y = points[cluster.members[0]].tolist()
@@ -94,22 +96,52 @@ def _with_points(table: pa.Table, layouts: Sequence[Layout]) -> tuple[pa.Table, 
     return table, labels
 
 
-def _write_records(samples: Samples, shown_columns: Sequence[str], folder: Path) -> dict[str, Any]:
-    """Whole texts and the input's fields, which the page reads only to search and to export. Returns their index."""
-    own = ["id", "text", *["response_start"] * ("response" in samples.table.column_names)]
+def _bounds(table: pa.Table, layout: Layout) -> dict[str, float]:
+    """page.js fits them into the window."""
+    x, y = (table[f"__{layout.kind}_{axis}"].to_numpy() for axis in "xy")
+    return {"left": float(x.min()), "right": float(x.max()), "bottom": float(y.min()), "top": float(y.max())}
+
+
+def _name_fields(samples: Samples, shown_columns: Sequence[str]) -> dict[str, Column]:
+    """The input's fields, under names that the map does not use."""
     fields = [column for column in samples.scores.manifest.columns if column.name not in ("text", "source")]
-    used = {*own, *shown_columns}
-    names = [free_name(column.name, used) for column in fields]
+    used = {*_whole_texts(samples), *shown_columns}
+    return {free_name(column.name, used): column for column in fields}
+
+
+def _own_ids(samples: Samples, fields: Mapping[str, Column]) -> dict[str, pa.Array]:
+    """The fields by which users know their records, as text. The page shows and searches them."""
+    found = {}
+    for name, column in fields.items():
+        if _ID_FIELD.fullmatch(column.field):
+            values = (value for table in samples.tables([column.name]) for value in table[column.name].to_pylist())
+            texts = [None if value is None else str(column.restored(value)) for value in values]
+            found[name] = pa.array(texts, pa.string())
+    return found
+
+
+def _whole_texts(samples: Samples) -> list[str]:
+    names = ["text"]
+    if "response" in samples.table.column_names:
+        names.append("response_start")
+    if "rejected_response" in samples.table.column_names:
+        names.append("rejected_response")
+    return names
+
+
+def _write_records(samples: Samples, fields: Mapping[str, Column], folder: Path) -> dict[str, Any]:
+    """Whole texts and the input's fields, which the page reads only to search and to export. Returns their index."""
+    own = ["id", *_whole_texts(samples)]
     files = []
-    for table in _gathered(samples.tables([*own, *(column.name for column in fields)])):
-        content = _as_parquet(table.rename_columns([*own, *names]))
+    for table in _gathered(samples.tables([*own, *(column.name for column in fields.values())])):
+        content = _as_parquet(table.rename_columns([*own, *fields]))
         # Named by content, so that a tab left open never joins one map's samples to another's records.
         name = f"records-{_digest(content)}.parquet"
         with replacing(folder / name) as file:
             file.write(content)
         files.append({"name": name, "first": table["id"][0].as_py(), "last": table["id"][-1].as_py()})
-    nested = [name for name, column in zip(names, fields, strict=True) if column.kind == "json"]
-    return {"files": files, "fields": names, "nested": nested}
+    nested = [name for name, column in fields.items() if column.kind == "json"]
+    return {"files": files, "texts": own[1:], "fields": list(fields), "nested": nested}
 
 
 def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -27,8 +27,8 @@ _EDITS = {
     "if(typeof e==`number`)return e.toLocaleString();if(Array": "if(typeof e==`number`)return deepy.number(e);if(Array",
     # The width of a column in the table.
     "let t=String(e).length;return Math.min(600,Math.max(80,t*8+40))": "return deepy.columnWidth(e)",
-    # Which ten values get a colour.
-    ".orderby(Cl(zc())).limit(r)": ".orderby(wl`${deepy.legendOrder(n)}`).limit(r)",
+    # The colours of the columns that legends.py knows.
+    "async function zZe(e,t,n,r){": "async function zZe(e,t,n,r){if(deepy.legend(n,wl))return deepy.legend(n,wl);",
     # A chart of counts can draw losses.
     "x=k(()=>t.spec.categoryWidth??150)": "deepySpec=()=>t.spec,x=k(()=>t.spec.categoryWidth??150)",
     "URe(C,{get selected(){": "URe(C,deepy.bar(deepySpec,()=>I(t).value,{get selected(){",

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
 from megatron.config.custom import allow
+from megatron.config.data import TokenizerConfig
 from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.one_device import explaining_memory
@@ -29,10 +30,10 @@ from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.messages import UserError, notice, say
 from megatron.parallel.host_group import HostGroup
-from megatron.run.text_arguments import example_format, read_options
+from megatron.run.text_arguments import cleaner, example_format, read_options
 from megatron.text.examples import ExampleEncoder
 from megatron.text.preferences import PairEncoder
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 from megatron.train.device import claim_device, join_process_group
 
@@ -54,6 +55,8 @@ _RAW_FLAGS = (
     "encoding",
     "format",
     "quoting",
+    "ftfy",
+    "reward_field",
 )
 
 
@@ -137,9 +140,18 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
 
 
 def _tokenizer(arguments: argparse.Namespace, stored: StoredModel) -> Tokenizer | None:
+    added = {"added_tokens": tuple(arguments.added_tokens)}
     if not (arguments.tokenizer_type or arguments.vocab_file or arguments.merge_file):
-        return stored.tokenizer()
-    return build_tokenizer(tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file))
+        own = stored.tokenizer()
+        return own and extended(own, TokenizerConfig.model_validate(added), add_tokens=False)
+    named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
+    base = base_tokenizer(named)
+    # With the tokens that `deepy preprocess` adds for the same flags, if the model has been trained with them.
+    grown = extended(base, named.model_copy(update=added | {"chat_template": arguments.chat_template}))
+    own = stored.tokenizer()
+    if own is None or (own.vocab_size >= grown.vocab_size and not first_difference(sample_vocabulary(grown), own)):
+        return grown
+    return extended(base, named.model_copy(update=added), add_tokens=False)
 
 
 def _max_length(asked: int | None, context: int) -> int:
@@ -175,10 +187,11 @@ def _inputs(
     examples: ExampleEncoder | PairEncoder | None = None
     if form is not None:
         examples = (
-            PairEncoder(tokenizer, replace(form, max_length=max_length))
+            PairEncoder(tokenizer, replace(form, max_length=max_length), cleaner(arguments))
             if form.chosen_field
-            else ExampleEncoder(tokenizer, form)
+            else ExampleEncoder(tokenizer, form, cleaner(arguments))
         )
-    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", arguments.append_eod is not False)
+    append_eod = arguments.append_eod is not False
+    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", append_eod, cleaner(arguments))
     options = read_options(arguments, [encoder.text_field] if form is None else form.fields)
     return open_raw(arguments.input, options, encoder, run)

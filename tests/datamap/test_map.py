@@ -95,8 +95,8 @@ def test_two_checkpoints_show_what_was_learned_forgotten_and_memorised(scores, t
 def test_a_filtered_dataset_has_the_records_as_they_came(scores, tmp_path, capsys, flags, sources):
     assert run_map(scores, "--filtered", tmp_path / "kept.jsonl", *flags) == 0
 
-    lines = (tmp_path / "kept.jsonl").read_text().splitlines()
-    rows = parquet.read_table(FIXTURE).to_pylist()
+    lines = [line for end in ("", "_valid") for line in (tmp_path / f"kept{end}.jsonl").read_text().splitlines()]
+    rows = sorted(parquet.read_table(FIXTURE).to_pylist(), key=lambda row: row["split"])
     assert list(map(json.loads, lines)) == [
         {name: row[name] for name in ("text", "source", "stars")}
         | ({"tags": [row["source"][0]]} if row["id"] != 1 else {})
@@ -140,8 +140,10 @@ def test_a_comparison_lasts_until_it_is_ended(scores, tmp_path, capsys):
         (["--keep-outcomes", "forgotten"], {"travel"}),
         (["--drop-outcomes", "Forgotten,unchanged"], {"garden"}),
     ]:
-        assert run_map(scores, *output, *flags, "--filtered", kept := tmp_path / f"{flags[0][2:]}.jsonl") == 0
-        assert {record["source"] for record in read_lines(kept)} == sources and len(read_lines(kept)) == 20
+        kept = tmp_path / f"{flags[0][2:]}.jsonl"
+        assert run_map(scores, *output, *flags, "--filtered", kept) == 0
+        records = read_lines(kept) + read_lines(kept.with_stem(f"{kept.stem}_valid"))
+        assert {record["source"] for record in records} == sources and len(records) == 20
         assert (tmp_path / "map/report.md").read_text() == report
         assert "still compared with model" in capsys.readouterr().err
     assert run_map(scores, *output, "--no-baseline") == run_map(scores, *output) == 0
@@ -211,13 +213,14 @@ def test_mistakes_name_their_remedy(scores, tmp_path, capsys):
     for arguments, words in [
         ([tmp_path], "not a folder of scores"),
         ([unfinished], "Run the same `deepy score` command again"),
-        ([edited("newer", '"version": 1', '"version": 3')], "score format 3"),
+        ([edited("newer", '"version": 1', '"version": 4')], "score format 4"),
         ([edited("broken", '"columns"', "")], "is damaged"),
         ([scores, "--baseline", edited("input", '"input": "', '"input": "0')], "different inputs"),
         ([scores, "--baseline", edited("tokens", '"tokens": "', '"tokens": "0')], "different tokens"),
         ([scores, "--output", tmp_path], "something other than a map"),
         ([scores, "--output", scores / "map"], "among the scores"),
         ([scores, "--max-loss", 2], "Give both"),
+        ([scores, "--filtered", tmp_path / "new.jsonl", "--drop-disagreements"], "no pairs"),
         ([scores, "--public"], "--upload-nomic"),
         ([scores, "--clusters", 61], "Give fewer"),
         ([scores, "--filtered", taken, "--max-loss", 2], "exists"),
@@ -287,7 +290,7 @@ def test_a_map_of_pairs_shows_where_the_model_disagrees(tmp_path):
     prefix = write_preference_data(tmp_path, model)["dpo"]["data_path"]
     assert main(["score", f"--model={model}", f"--input={prefix}_chosen_document", f"--output={tmp_path}/s"]) == 0
     margins = np.array(parquet.read_table(tmp_path / "s")["margin"])
-    assert main(["map", f"{tmp_path}/s", "--clusters=2", f"--max-loss={np.log(2)}", f"--filtered={tmp_path}/kept"]) == 0
+    assert main(["map", f"{tmp_path}/s", "--clusters=2", "--drop-disagreements", f"--filtered={tmp_path}/kept"]) == 0
     assert f"in {(margins <= 0).sum()} of 24 pairs" in (tmp_path / "s-map/report.md").read_text()
     shown = parquet.read_table(tmp_path / "s-map/site/data/dataset.parquet").to_pydict()
     assert shown["preference"] == ["agrees" if margin > 0 else "disagrees" for margin in margins]

@@ -9,11 +9,12 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support.browser import open_page
 from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section
-from tests.support.scored import paragraphs, save_model, score, write_records
+from tests.support.scored import paragraphs, read_scores, save_model, score, write_records
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)
@@ -150,6 +151,20 @@ def test_search_finds_an_id_that_the_report_cites(case, page):
     assert ids_of(search(page, f"id {cited}")) == ids_of(search(page, cited)) == [int(cited)]
 
 
+def test_search_finds_a_record_by_its_own_id_and_offers_nothing_that_fails(page):
+    assert ids_of(search(page, "r7")) == [FIRST_ID + 7]
+    assert page.locator("select:visible", has_text="Vector").count() == 0
+
+
+def test_search_follows_the_selection(page):
+    page.get_by_text("book", exact=True).locator("visible=true").last.click()
+    assert search(page, "中国").count() == 0
+
+    page.get_by_title("Clear filters").click()
+
+    page.get_by_text("1 result.").wait_for(timeout=20_000)
+
+
 def test_an_opened_sample_keeps_its_form_and_shows_where_the_response_begins(page):
     search(page, "def area").click()
 
@@ -208,3 +223,56 @@ def test_a_reload_shows_the_new_map(case, page):
     assert rows.count() == 2
     assert page.locator("select:visible option:checked").first.text_content() == "loss_change (FLOAT)"
     assert len(list(case.map.glob("site/data/records-*"))) == 1
+
+
+@pytest.fixture(scope="module")
+def pairs(case, page):
+    page.set_default_timeout(15000)  # TMP
+    """The page shows them from here on."""
+    scores = FIXTURES / "scores_v3"
+    assert run_map(scores, "--output", case.map, "--no-baseline", "--clusters", 2) == 0
+    return read_scores(scores)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [(1366, 650), *(pytest.param(s, marks=pytest.mark.extended) for s in [(2560, 1300), (900, 1400), (1024, 500)])],
+)
+def test_the_map_opens_with_every_point_in_view(pairs, page, size):
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    address = page.url.partition("#")[0]
+    page.goto("about:blank")
+    page.goto(address)
+    page.get_by_text("24 points", exact=True).wait_for()
+    canvas = page.locator("canvas").first.bounding_box()
+    legend = page.locator("table", has_text="or more").bounding_box()
+
+    # A rectangle over the map, short of the legend, selects what a user can see.
+    page.get_by_title(re.compile("rectangle", re.IGNORECASE)).click()
+    page.mouse.move(canvas["x"] + 2, canvas["y"] + canvas["height"] - 24)
+    page.mouse.down()
+    page.mouse.move(canvas["x"] + 4, canvas["y"] + canvas["height"] - 28, steps=2)
+    page.get_by_text("0 / 24 points", exact=True).wait_for()
+    page.mouse.move(legend["x"], canvas["y"] + 40, steps=2)
+    page.mouse.up()
+    page.get_by_text("24 / 24 points", exact=True).wait_for(timeout=20_000)
+
+
+def test_a_band_of_the_legend_selects_its_samples(pairs, page):
+    page.get_by_title("Clear filters").click()
+    page.locator("select:visible").first.select_option(label="margin (FLOAT)")
+    lowest = page.get_by_text(re.compile("or less$"))
+    count = np.count_nonzero(np.array(pairs["margin"]) <= float(lowest.inner_text().split()[0]))
+
+    lowest.click()
+
+    page.get_by_text(f"{count} points", exact=True).wait_for(timeout=20_000)
+    assert 0 < count < 12
+    page.get_by_title("Clear filters").click()
+
+
+def test_search_reads_rejected_responses(pairs, page):
+    query = max(pairs["rejected_response"], key=len)
+
+    assert not any(query in text for text in pairs["text"])
+    assert ids_of(search(page, query)) == [pairs["rejected_response"].index(query)]

@@ -5,6 +5,7 @@ import pytest
 from megatron.run.cli import main
 from tests.support.runs import metric, train
 from tests.support.scored import paragraphs, score, write_records
+from tests.support.surface import flags_of
 
 pytest.importorskip("pyarrow")
 
@@ -42,6 +43,23 @@ def test_a_raw_file_finds_the_dataset_that_was_made_of_it(tmp_path, capsys):
     preprocess(write_records(file, records[::-1]), *PAIR)
     assert set(score(run, tokens, tmp_path / "changed")["split"]) == {"unknown"}
     assert "is not what it was" in capsys.readouterr().err
+
+
+def test_score_takes_the_flags_that_preprocess_had(tmp_path):
+    pytest.importorskip("ftfy")
+    own = {"--output-prefix"}
+    assert set(flags_of("preprocess")) - own <= set(flags_of("score"))
+    records = [{"text": f"cafÃ© {n}", "q": f"Ã©{n}", "a": "naÃ¯ve", "ok": n % 2} for n in range(20)]
+    file = write_records(tmp_path / "garbled.jsonl", records)
+    rated = [*PAIR, "--ftfy", "--reward-field", "ok", "--binary-reward"]
+    for name, flags in {"plain": ["--ftfy"], "rated": rated}.items():
+        tokens, labels = preprocess(file, *flags)
+        paths = {"data_path": tokens, "label_data_path": labels if name == "rated" else None}
+        run = train(tmp_path / name, **paths, split="3,1", **BRIEFLY | {"seq_length": 16})
+
+        found = score(run, file, tmp_path / f"{name}-scores", "--workers", 1, *flags)
+
+        assert found["split"] == ["train"] * 15 + ["valid"] * 5 and "Ã" not in "".join(found["text"])
 
 
 def test_listed_raw_files_keep_their_splits_and_their_division(tmp_path, capsys):

@@ -1,7 +1,6 @@
 """`deepy score` against `transformers`, over batch sizes, ranks and a kill."""
 
 import json
-import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,7 +176,7 @@ def test_responses_count_as_in_the_dataset_that_training_reads(case, tmp_path):
     assert_matches(unlabelled, one_at_a_time(case.oracle, tokens))
 
 
-def test_a_chat_says_where_its_last_response_begins_and_what_its_template_drops(case, tmp_path, capsys):
+def test_a_chat_says_where_its_last_response_begins_and_who_speaks(case, tmp_path):
     template = tmp_path / "t.jinja"
     template.write_text(
         "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
@@ -196,7 +195,7 @@ def test_a_chat_says_where_its_last_response_begins_and_what_its_template_drops(
     found = score(case.model, file, tmp_path / "s", "--messages-field", "messages", "--chat-template", template)
 
     assert [text[start:] for text, start in zip(found["text"], found["response_start"], strict=True)] == ["Love."] * 2
-    assert re.search("template drops .*system.* in 1 records", capsys.readouterr().err)
+    assert found["text"][1] == "user: Who?\n\nassistant: Anne.\n\nuser: Why?\n\nLove."
 
 
 def test_the_inputs_columns_come_along_whatever_they_hold(case, tmp_path, capsys):

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from megatron.infer.scoring.columns import Kind, common_kind, kind_of, to_json
+from megatron.infer.scoring.columns import Kind, common_kind, kind_of
 from megatron.infer.scoring.parts import Input, Part, Sample, digest_tokens, numbered_parts
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.text.examples import IGNORED
-from megatron.text.records import BadRecord
+from megatron.text.records import BadRecord, to_json
 
 _BAD_RECORDS_SHOWN = 5
 
@@ -33,6 +33,7 @@ class PartFacts:
     """How many records' tokens differ from them, in each way."""
     token_digest: str = ""
     label_digest: str = ""
+    rejected_label_digest: str = ""
     record_digest: str = ""
     fields: dict[str, tuple[Kind, int]] = field(default_factory=dict)
     """Each field's kind, and how many records have it."""
@@ -58,7 +59,7 @@ def take_census(
     for complaint in complaints[:_BAD_RECORDS_SHOWN]:
         notice(f"skipped {complaint}")
     for difference, count in sorted(sum((Counter(part.differences) for part in parts), Counter()).items()):
-        notice(f"warning: {difference} in {count:,} records. Their losses are of the tokens that training would get.")
+        notice(f"{difference} in {count:,} records. Their losses are of the tokens that training would get.")
     if not any(part.tokens for part in parts):
         raise UserError(f"There is nothing to score: {', '.join(given.name for given in inputs[:3])} has no tokens.")
     return parts
@@ -90,6 +91,7 @@ def describe_part(part: Part, facts: PartFacts, max_length: int) -> list[Sample]
     facts.label_digest = digest_tokens(sample.labels for sample in documents if sample.labels is not None)
     if rejected := [sample.rejected for sample in documents if sample.rejected]:
         facts.label_digest += digest_tokens(side.tokens for side in rejected)
+        facts.rejected_label_digest = digest_tokens(side.labels for side in rejected if side.labels is not None)
     facts.record_digest = content.hexdigest()[:32] if facts.fields else facts.token_digest
     return samples
 

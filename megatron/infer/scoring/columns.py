@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pyarrow as pa
 from pydantic import BaseModel
 
-from megatron.text.records import is_unicode
+from megatron.text.records import is_unicode, to_json
 
 Kind = Literal["null", "bool", "int", "float", "number", "text", "json"]
 """`number` mixes whole numbers with others. `json` is text that encodes lists, objects or values of mixed types."""
@@ -44,14 +44,6 @@ def restore_record(columns: Sequence[Column], row: Mapping[str, Any]) -> str:
     """As JSON. Columns cannot tell a null from a missing field or 1.0 from 1, and do not keep the fields' order."""
     present = [column for column in columns if row[column.name] is not None or not column.optional]
     return to_json({column.field: column.restored(row[column.name]) for column in present})
-
-
-def to_json(value: Any) -> str:
-    def fallback(other: object) -> str:
-        return other.decode(errors="surrogateescape") if isinstance(other, bytes) else str(other)
-
-    text = json.dumps(value, ensure_ascii=False, default=fallback)
-    return text if is_unicode(text) else json.dumps(value, default=fallback)
 
 
 def kind_of(value: Any) -> Kind:

@@ -1,7 +1,7 @@
 """A folder of scores: Parquet files that each appear whole or not at all, and a description of what they score."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from megatron.messages import UserError
 # Parquet readers pass over names that start with an underscore or a dot, so the folder reads as one table.
 MANIFEST = "_scores.json"
 FORMAT = "deepy-scores"
-VERSION = 2
+VERSION = 3
 OWN_COLUMNS = {
     "id": pa.int64(),
     "source": pa.string(),
@@ -34,9 +34,10 @@ OWN_COLUMNS = {
 }
 PAIR_COLUMNS = {
     **dict.fromkeys(("margin", "chosen_reward", "rejected_reward"), pa.float32()),
+    "raw_margin": pa.float64(),
     "rejected_response": pa.string(),
 }
-_NEW_IN_VERSION_2 = ("response_start", "record_json")
+_SINCE_VERSION = {"response_start": 2, "record_json": 2, "raw_margin": 3}
 EMBEDDING = "embedding"
 
 
@@ -46,6 +47,10 @@ class InputEntry(BaseModel):
     """The absolute prefix, if the input is a `.bin/.idx` dataset."""
     labels: str | None = None
     rejected: "InputEntry | None" = None
+    datasets: dict[str, str] = {}
+    """All that belong to the input, scored or not, by the kind of their config key. Empty before version 3."""
+    digests: dict[str, str] = {}
+    """Of each of those."""
 
 
 class Manifest(BaseModel):
@@ -54,7 +59,10 @@ class Manifest(BaseModel):
     model: str
     inputs: list[InputEntry]
     fingerprints: dict[str, str]
-    """Of `model` (weights and architecture), `input` (records), and `tokens` (ids and labels)."""
+    """Of `model` (weights and architecture), `input` (records), and `tokens` (ids and labels).
+
+    From version 3 also of `rejected_labels`, and of the `tokenizer` that decodes a dataset's text.
+    """
     options: dict[str, Any]
     """All else that decides the rows."""
     columns: list[Column]
@@ -67,8 +75,8 @@ class Manifest(BaseModel):
 
     @property
     def own_columns(self) -> dict[str, pa.DataType]:
-        own = {name: kind for name, kind in OWN_COLUMNS.items() if self.version > 1 or name not in _NEW_IN_VERSION_2}
-        return own | PAIR_COLUMNS if self.has_pairs else own
+        own = OWN_COLUMNS | PAIR_COLUMNS if self.has_pairs else OWN_COLUMNS
+        return {name: kind for name, kind in own.items() if self.version >= _SINCE_VERSION.get(name, 1)}
 
     def differences(self, other: "Manifest") -> list[str]:
         """Why the rows of `other` cannot join these."""
@@ -77,10 +85,17 @@ class Manifest(BaseModel):
             found.append(f"another model ({self.model})")
         if (self.fingerprints["input"], self.part_samples) != (other.fingerprints["input"], other.part_samples):
             found.append(f"another input ({', '.join(entry.name for entry in self.inputs[:3])}, as it was then)")
-        elif self.fingerprints["tokens"] != other.fingerprints["tokens"]:
+        elif not same_tokens(self.fingerprints, other.fingerprints):
             found.append("other tokens or labels for the same input")
+        elif self.fingerprints.get("tokenizer") not in (None, other.fingerprints.get("tokenizer")):
+            found.append("another tokenizer")
         changed = [key for key, value in self.options.items() if other.options.get(key) != value]
         return found or [f"another {key} ({str(self.options[key])[:80]})" for key in changed]
+
+
+def same_tokens(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Of two sets of fingerprints, as far as both were recorded."""
+    return all(first[key] == second[key] for key in ("tokens", "rejected_labels") if key in first and key in second)
 
 
 def part_path(folder: Path, number: int) -> Path:
@@ -95,16 +110,24 @@ def write_part(folder: Path, number: int, table: pa.Table) -> None:
 def begin_or_resume(folder: Path, manifest: Manifest) -> list[int]:
     """Returns the parts that are still to be scored."""
     if (folder / MANIFEST).exists():
-        if differences := read_manifest(folder).differences(manifest):
+        stored = read_manifest(folder)
+        if differences := stored.differences(manifest):
             raise UserError(f"{folder} holds scores from {' and '.join(differences)}.\nChoose another --output.")
         for draft in folder.glob(".*.partial"):
             draft.unlink(missing_ok=True)
+        if stored.version == VERSION and stored.inputs != manifest.inputs:
+            # The same tokens have moved, or have other companions. A filtered dataset is copied from these.
+            _write_manifest(folder, stored.model_copy(update={"inputs": manifest.inputs}))
         return missing_parts(folder, manifest)
     if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
         raise UserError(f"{folder} holds something other than scores. Give --output a new or empty folder.")
+    _write_manifest(folder, manifest)
+    return list(range(len(manifest.part_samples)))
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
     with replacing(folder / MANIFEST) as file:
         file.write(json.dumps(manifest.model_dump(), indent=1).encode())
-    return list(range(len(manifest.part_samples)))
 
 
 def missing_parts(folder: Path, manifest: Manifest) -> list[int]:

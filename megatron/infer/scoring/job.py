@@ -13,10 +13,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from megatron.data.digests import dataset_digest
 from megatron.infer.progress import ProgressLine
 from megatron.infer.scoring import folder
 from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
-from megatron.infer.scoring.columns import Column, plan_columns, restore_record, to_json
+from megatron.infer.scoring.columns import Column, plan_columns, restore_record
 from megatron.infer.scoring.forward import Scorer, Scores
 from megatron.infer.scoring.membership import UNUSED, Span, split_of
 from megatron.infer.scoring.pairs import PairScorer
@@ -24,7 +25,7 @@ from megatron.infer.scoring.parts import DatasetInput, Input, Part, RawInput, Sa
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
-from megatron.text.records import BadRecord
+from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer import Tokenizer
 
 
@@ -78,6 +79,7 @@ class ScoringJob:
         return {
             "reference": self.pairs.reference and _fingerprint_model(self.pairs.reference.model),
             "beta": self.pairs.beta,
+            "reward_model": self.scorer.model.config.reward_head,
         }
 
     def _columns(self) -> list[Column]:
@@ -95,6 +97,7 @@ class ScoringJob:
 
     def _manifest(self) -> folder.Manifest:
         model = self.scorer.model
+        decodes = self.tokenizer if isinstance(self.inputs[0], DatasetInput) else None
         return folder.Manifest(
             model=self.model_name,
             inputs=[_describe_input(given) for given in self.inputs],
@@ -102,6 +105,8 @@ class ScoringJob:
                 "model": _fingerprint_model(model),
                 "input": fingerprint([part.record_digest for part in self.parts]),
                 "tokens": fingerprint([part.token_digest + part.label_digest for part in self.parts]),
+                "rejected_labels": fingerprint([part.rejected_label_digest for part in self.parts]),
+                "tokenizer": decodes.fingerprint() if decodes else "",
             },
             options={
                 "precision": str(next(model.parameters()).dtype).removeprefix("torch."),
@@ -173,6 +178,8 @@ def _describe_input(given: Input) -> folder.InputEntry:
         tokens=os.path.abspath(given.name),
         labels=labels,
         rejected=_describe_input(given.rejected) if given.rejected else None,
+        datasets={kind: os.path.abspath(prefix) for kind, prefix in given.datasets.items()},
+        digests={kind: dataset_digest(prefix) for kind, prefix in given.datasets.items()},
     )
 
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron.config.preference_checks import CHOSEN_END, REJECTED_END
+from megatron.config.preference_checks import CHOSEN_END, REJECTED_END, REWARDS_END
 from megatron.data.description import LABELS_END, TOKENS_END
-from megatron.data.indexed import dataset_exists, find_datasets
+from megatron.data.indexed import IndexedDataset, dataset_exists, find_datasets
 from megatron.data.locating import dataset_prefix
 from megatron.infer.scoring.membership import TrainingRun
 from megatron.infer.scoring.parts import DatasetInput, RawInput, RecordEncoder
-from megatron.messages import UserError, notice
+from megatron.messages import UserError
 from megatron.text.inputs import HUB_PREFIX, find_inputs
 from megatron.text.readers import ReadOptions
 
@@ -34,9 +34,45 @@ def _is_dataset(name: str) -> bool:
 
 
 def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: TrainingRun) -> list[DatasetInput]:
+    inputs = _scored_datasets(names, labels, run)
+    for given in inputs:
+        given.datasets = with_companions(given, run)
+    return inputs
+
+
+def with_companions(given: DatasetInput, run: TrainingRun | None = None) -> dict[str, str]:
+    """Every dataset that has one entry for each of the input's documents, by the kind of its config key.
+
+    Some are not scored, such as rewards, but a filtered dataset cannot be trained on without them.
+    """
+    found = {"data": given.name}
+    beside = {
+        "label_data": given.name.removesuffix(TOKENS_END) + LABELS_END,
+        "reward_data": given.name.removesuffix(TOKENS_END) + REWARDS_END,
+    }
+    if given.name.endswith(CHOSEN_END):
+        beside["neg_data"] = given.name.removesuffix(CHOSEN_END) + REJECTED_END
+        beside["neg_label_data"] = beside["neg_data"].removesuffix(TOKENS_END) + LABELS_END
+    if run and (used := run.dataset_at(given.name)):
+        named = used.paths._asdict()
+        beside |= {kind: dataset_prefix(path) or path for kind, path in named.items() if path and kind != "data"}
+    for kind, prefix in beside.items():
+        if dataset_exists(prefix) and len(IndexedDataset(prefix, allow_floats=True)) == len(given.tokens):
+            found[kind] = prefix
+    if given.labels is not None:
+        found["label_data"] = given.labels.prefix
+    if given.rejected is not None:
+        found["neg_data"] = given.rejected.name
+        if given.rejected.labels is not None:
+            found["neg_label_data"] = given.rejected.labels.prefix
+    return found
+
+
+def _scored_datasets(names: Sequence[str], labels: Sequence[str] | None, run: TrainingRun) -> list[DatasetInput]:
     prefixes = find_datasets(names)
-    # A folder or a glob also finds the label datasets.
-    prefixes = [p for p in prefixes if not (p.endswith(LABELS_END) and _tokens_of(p) in prefixes)]
+    # A folder or a glob also finds the datasets of labels and rewards.
+    companions = {prefix.removesuffix(TOKENS_END) + end for prefix in prefixes for end in (LABELS_END, REWARDS_END)}
+    prefixes = [prefix for prefix in prefixes if prefix not in companions]
     if labels is None:
         rejected = {prefix: _find_rejected(prefix, run) for prefix in prefixes}
         prefixes = [prefix for prefix in prefixes if prefix not in {side.name for side in rejected.values() if side}]
@@ -48,10 +84,6 @@ def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: Train
     if len(label_prefixes := find_datasets(labels)) != len(prefixes):
         raise UserError(f"--labels names {len(label_prefixes)} datasets and --input {len(prefixes)}. Give one each.")
     return [DatasetInput(*pair) for pair in zip(prefixes, label_prefixes, strict=True)]
-
-
-def _tokens_of(label_prefix: str) -> str:
-    return label_prefix.removesuffix(LABELS_END) + TOKENS_END
 
 
 def _find_rejected(prefix: str, run: TrainingRun) -> DatasetInput | None:
@@ -68,13 +100,9 @@ def _find_rejected(prefix: str, run: TrainingRun) -> DatasetInput | None:
 def _find_labels(prefix: str, run: TrainingRun) -> str | None:
     """Those that the run used, or else those that `deepy preprocess` put beside the tokens."""
     if used := run.dataset_at(prefix):
-        found = used.paths.label_data and dataset_prefix(used.paths.label_data)
-    else:
-        beside = prefix.removesuffix(TOKENS_END) + LABELS_END
-        found = beside if dataset_exists(beside) else None
-    if found:
-        notice(f"only the tokens that {found} labels count in the loss. To count all, add --labels none.")
-    return found
+        return used.paths.label_data and dataset_prefix(used.paths.label_data)
+    beside = prefix.removesuffix(TOKENS_END) + LABELS_END
+    return beside if dataset_exists(beside) else None
 
 
 def open_raw(names: Sequence[str], options: ReadOptions, encoder: RecordEncoder, run: TrainingRun) -> list[RawInput]:

@@ -25,4 +25,7 @@ class PairScorer:
         counted = own.counted[::2] * (own.counted[1::2] > 0)
         losses = np.logaddexp(0, rejected - chosen)
         scores = replace(own, counted=counted, losses=losses, embeddings=own.embeddings[::2])
-        return scores, {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+        columns = {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+        # Free of the reference and of beta, so that any two models' scores can be compared.
+        columns["raw_margin"] = own.sums[::2] - own.sums[1::2]
+        return scores, columns

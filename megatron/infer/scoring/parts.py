@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -103,6 +103,8 @@ def digest_tokens(documents: Iterable[np.ndarray]) -> str:
 class DatasetInput:
     def __init__(self, prefix: str, label_prefix: str | None, rejected: "DatasetInput | None" = None) -> None:
         self.name, self.rejected = prefix, rejected
+        self.datasets: dict[str, str] = {}
+        """All that belong to the input, scored or not: see `opening.with_companions`."""
         self.tokens = IndexedDataset(prefix)
         self.labels = IndexedDataset(label_prefix) if label_prefix else None
         if self.labels is not None and not np.array_equal(self.tokens.sizes, self.labels.sizes):
@@ -140,6 +142,7 @@ class RecordEncoder:
     examples: ExampleEncoder | PairEncoder | None = None
     text_field: str = "text"
     append_eod: bool = True
+    clean: Callable[[str], str] = str
 
     @cached_property
     def _bulk(self) -> BulkEncoder:
@@ -155,7 +158,7 @@ class RecordEncoder:
         return samples or [Sample(_NO_TOKENS, text="", record=record)]
 
     def _document(self, record: Record) -> list[Sample]:
-        if not (text := record.text(self.text_field)):
+        if not (text := self.clean(record.text(self.text_field))):
             return []
         try:
             tokens, _ = self._bulk.encode([text], self.append_eod)

@@ -19,6 +19,8 @@ def main(argv: list[str]) -> None:
         raise UserError(
             "--filtered PATH goes with a condition, such as --drop-clusters, --drop-ids or --max-loss. Give both."
         )
+    if arguments.id_kind and not (arguments.keep_ids or arguments.drop_ids):
+        raise UserError("--id-kind is for --keep-ids and --drop-ids. Add one of those.")
     if arguments.public and not arguments.upload_nomic:
         raise UserError("--public is for --upload-nomic. Without that, nothing leaves this machine.")
     if arguments.port is not None and not arguments.serve:
@@ -63,11 +65,19 @@ def _parser() -> argparse.ArgumentParser:
     for kind, metavar, examples in (
         ("clusters", "NAME", "such as M1 S4"),
         ("outcomes", "NAME", "of learned, forgotten and unchanged"),
-        ("ids", "ID", "as numbers or in files, such as the page's export"),
+        ("ids", "ID", "typed or in files, such as the page's export"),
     ):
         add = partial(group.add_argument, nargs="+", action="extend", metavar=metavar)
         add(f"--keep-{kind}", help=f"only these, {examples}")
         add(f"--drop-{kind}", help="all but these")
+    group.add_argument(
+        "--id-kind",
+        choices=("own", "position"),
+        help="whether ids are the records' own `id` field or the map's (needed only where they could be either)",
+    )
+    add = partial(group.add_argument, action="store_true", default=None)
+    add("--keep-disagreements", help="only the pairs whose chosen side the model does not prefer")
+    add("--drop-disagreements", help="all but those")
     group.add_argument("--min-loss", type=float, metavar="X")
     group.add_argument("--max-loss", type=float, metavar="X")
     group = parser.add_argument_group("Nomic Atlas")

@@ -15,7 +15,10 @@ from megatron.launch import RankInfo, current_rank, launch, planned_world_size, 
 from megatron.messages import import_extra
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
-from megatron.run.text_arguments import add_example_arguments, add_pair_arguments, add_reader_arguments
+from megatron.run.text_arguments import add_text_arguments
+
+# Flags of `deepy preprocess` that change no token. They are taken, so that its command line can be reused.
+_IDLE_FLAGS = ("--workers", "--dataset-impl", "--num-docs", "--log-interval")
 
 
 def main(argv: list[str]) -> int:
@@ -72,18 +75,13 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument("--trust-code", action="store_true", help="import the classes that the checkpoint names")
     group = parser.add_argument_group("plain documents")
     group.add_argument("--jsonl-keys", metavar="KEY", help="the field of the text (default: text)")
-    group.add_argument(
-        "--append-eod",
-        action=argparse.BooleanOptionalAction,
-        help="end each document with the end-of-document token, as training does (default: yes)",
-    )
     group = parser.add_argument_group("tokenizer (default: the model's own)")
     group.add_argument("--tokenizer-type", choices=get_args(TokenizerType))
     group.add_argument("--vocab-file")
     group.add_argument("--merge-file")
-    add_reader_arguments(parser)
-    add_example_arguments(parser)
-    add_pair_arguments(parser).add_argument(
+    for flag in _IDLE_FLAGS:
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+    add_text_arguments(parser).add_argument(
         "--reference",
         metavar="MODEL",
         help="what margins are measured against, or none (default: that of the model's run)",
