@@ -10,6 +10,7 @@ from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.licence import read_card_head
 from megatron.checkpoint.manifest import Stage
 from megatron.checkpoint.opening import origin_of
+from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.data.position import DataPosition
@@ -40,7 +41,7 @@ def all_stages(stored: StoredModel) -> tuple[Stage, ...]:
         return earlier
     stage = Stage(
         objective=_objective(stored.settings),
-        start=None if earlier else start_of(stored),
+        start=None if earlier else _start(stored),
         steps=progress.step,
         tokens=progress.samples_consumed * length,
         data=_tokens_by_source(progress.data_position, length) if progress.data_position else {},
@@ -55,13 +56,17 @@ def stages_before_run(stored: StoredModel | None, goes_on: bool) -> tuple[Stage,
     return earlier_stages(stored) if goes_on else all_stages(stored)
 
 
-def start_of(stored: StoredModel) -> str | None:
-    """The model that the weights go back to. Folders go by their names alone, since a card gets published."""
-    if origin := origin_of(stored):
-        return f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
-    if stored.settings.get("finetune") and stored.settings.get("load"):
-        return Path(stored.settings["load"]).name
-    return None
+def public_name(origin: Origin) -> str:
+    """Folders go by their names alone, since a card gets published."""
+    return f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
+
+
+def _start(stored: StoredModel) -> str | None:
+    origin = origin_of(stored)
+    load = stored.settings.get("load") if stored.settings.get("finetune") else None
+    if load and not (origin and Path(origin.name) == Path(load)):
+        return Path(load).name  # such as a run whose checkpoints keep no history
+    return public_name(origin) if origin else None
 
 
 def _objective(settings: Mapping[str, Any]) -> str:

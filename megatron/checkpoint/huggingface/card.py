@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from megatron.checkpoint.history import CARD_KEY, all_stages, start_of
+from megatron.checkpoint.history import CARD_KEY, all_stages, public_name
 from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
 from megatron.checkpoint.huggingface.writer import llama_cpp_advice
@@ -84,8 +84,8 @@ def _body(stored: StoredModel, title: str, advice: str | None) -> Iterator[str]:
     yield f"A model of {size:,} parameters, exported by Deepy.\n"
     stages = all_stages(stored)
     if origin:
-        yield f"It comes from {_code(str(start_of(stored)))}, whose licence applies to it too.\n"
-    if stages and stages[0].start and not (origin and stages[0].start == start_of(stored)):
+        yield f"It comes from {_code(public_name(origin))}, whose licence applies to it too.\n"
+    if stages and stages[0].start and not (origin and stages[0].start == public_name(origin)):
         yield f"It began from the weights of {_code(stages[0].start)}.\n"
     if advice:
         yield f"{advice}\n"
