@@ -13,6 +13,7 @@ from megatron.transfers import transferring
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 """A hub id, and after an @ perhaps a branch, a tag or a commit."""
 _FIRST_FILES = ["config.json", "tokenizer_config.json", "tokenizer.json"]
+_DECISIVE_FILES = ("tokenizer_config.json", "chat_template.jinja")  # the end token and the template
 
 
 class Repository:
@@ -39,6 +40,11 @@ class Repository:
         from huggingface_hub import hf_hub_download, is_offline_mode
 
         if is_offline_mode() and not (self.folder / file).is_file():
+            if file in _DECISIVE_FILES:
+                raise UserError(
+                    f"HF_HUB_OFFLINE is set, and the cache lacks {file} of {self.name}, which decides its tokens.\n"
+                    "Run this once without HF_HUB_OFFLINE, or give a folder."
+                )
             notice(f"HF_HUB_OFFLINE is set, so this does without {file} of {self.name}, which is not in the cache")
             self._on_hub.remove(file)
             return None

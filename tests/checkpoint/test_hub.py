@@ -114,6 +114,16 @@ def test_offline_a_file_that_was_never_fetched_is_named(hub, tmp_path, monkeypat
     assert "does without generation_config.json" in capsys.readouterr().err
 
 
+def test_offline_a_tokenizer_does_not_go_without_its_template(hub, monkeypatch):
+    snapshot_download(NAME, ignore_patterns=["*.jinja"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="once without HF_HUB_OFFLINE"):
+        from_pretrained(NAME)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert from_pretrained(NAME).chat_template
+
+
 def test_a_mistyped_path_is_not_taken_to_the_hub(hub, published, tmp_path):
     (tmp_path / "model").symlink_to(published)
     for name in ("model/typo", "./typo", "/no/where", "a/b/c", "run/global_step5", "checkpoints", "typo/"):
