@@ -50,6 +50,10 @@ def is_transferring() -> bool:
     return bool(_under_way)
 
 
+def has_answered(server: str) -> bool:
+    return server in _answered
+
+
 def persistently(server: str, request: Callable[[], _Result]) -> _Result:
     """Repeats `request` while it raises Outage."""
     failed_at: list[float] = []

@@ -102,7 +102,7 @@ def _listed_hosts(config: LaunchConfig) -> Slots | None:
 def _this_host(config: LaunchConfig, fewest: int) -> Slots:
     if config.num_nodes > 1 or config.force_multi:
         key = "force_multi" if config.force_multi else "num_nodes"
-        raise UserError(f"`{key}` needs a `hostfile`. Name one, or start train.py under torchrun or srun.")
+        raise UserError(f"`{key}` needs a `hostfile`. Name one, or start `deepy train` under srun.")
     # Without GPUs a slot is only a process, so there are as many as the settings speak of.
     included = [slot + 1 for slots in _parse_filter("include", config.include).values() for slot in slots]
     if fewest > _MOST_UNASKED_PROCESSES and not (gpu_count() or included or config.num_gpus):

@@ -54,7 +54,7 @@ def _check(config: LaunchConfig, plan: HostPlan) -> None:
         if not shutil.which(program):
             raise UserError(
                 f"`launcher: {config.launcher}` needs the program {program}, which is not on PATH.\n"
-                "Install it, choose another `launcher`, or start train.py under torchrun or srun."
+                "Install it, choose another `launcher`, or start `deepy train` under srun or `torchrun --no-python`."
             )
     if config.launcher == "pdsh":
         for path in (sys.executable, _ENTRY):

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from megatron.files import decode_text
 from megatron.launch.entry import PACKED_VARIABLE, pack
 from megatron.launch.failures import REPORT_VARIABLE
 from megatron.messages import UserError
@@ -100,7 +101,7 @@ class Courier:
 def _listed_variables() -> dict[str, str]:
     file_name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
     files = [path for path in (Path.home() / file_name, Path(file_name)) if path.is_file()]
-    lines = [line.strip() for path in files for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    lines = [line.strip() for path in files for line in decode_text(path.read_bytes(), "replace").splitlines()]
     pairs = [line.removeprefix("export ").partition("=") for line in lines if "=" in line and line[0] not in "#="]
     return {name.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()) for name, _, value in pairs}
 
@@ -117,5 +118,5 @@ def require_login(host: str, answer: subprocess.CompletedProcess[str]) -> None:
     if answer.returncode == _SSH_FAILED:
         raise UserError(
             f"ssh cannot log in to {host} without a password: {answer.stderr.strip()}\n"
-            "Set up a key for it, or start train.py under torchrun or srun, which need no ssh."
+            "Set up a key for it, or start `deepy train` under srun or `torchrun --no-python`, which need no ssh."
         )

@@ -4,6 +4,7 @@ fsspec's own `exists`, `isdir` and `glob` take a failed request for "not there".
 its checkpoints. Here only the server's "not found" means that, and any other failure is a BucketError.
 """
 
+import errno
 import io
 import logging
 import math
@@ -19,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from megatron.config.paths import BUCKET_EXTRAS, checked_name, checked_url, expanded, is_url
 from megatron.files import replacing
 from megatron.messages import UserError, install_command
-from megatron.transfers import Outage, persistently
+from megatron.transfers import Outage, has_answered, persistently
 
 RANGE_BYTES = 16 << 20
 RANGES_AT_ONCE = 8
@@ -158,7 +159,7 @@ class BucketPath:
     def open(self, mode: str, buffering: int = -1) -> BinaryIO:
         assert mode == "rb"
         if (stamp := self.stamp()) is None:
-            raise FileNotFoundError(self.url)
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
         ahead = min(stamp.size, RANGE_BYTES) if buffering else 0
         return io.BufferedReader(_RangeReader(self, stamp.size), max(ahead, 1))
 
@@ -222,7 +223,7 @@ class BucketPath:
     def _failure(self, done: str, error: Exception) -> BucketError:
         cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
         text = f"{self.url} cannot be {done}: {' '.join(cause.split())}."
-        if _may_pass(error):
+        if _may_pass(error, has_answered(self.bucket.url)):
             return BucketOutage(f"{text} Check the network and the endpoint.")
         kind = BucketRefusal if _is_forbidden(error) else BucketError
         return kind(f"{text} Check the credentials, the endpoint and the name.")
@@ -272,7 +273,7 @@ def _is_forbidden(error: Exception) -> bool:
     return isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden"))
 
 
-def _may_pass(error: Exception) -> bool:
+def _may_pass(error: Exception, has_worked: bool) -> bool:
     """Networks fail in too many ways to list, so any failure may pass unless it is known to last."""
     status = getattr(error, "code", None)  # gcsfs's
     response = getattr(error.__cause__, "response", None)  # botocore's, which s3fs wraps
@@ -282,8 +283,10 @@ def _may_pass(error: Exception) -> bool:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if isinstance(status, int):
         return status in (408, 409, 429) or (status >= 500 and status != 501)
-    if _is_forbidden(error) or any(word in type(error).__name__ for word in _SETUP_ERRORS):
+    if _is_forbidden(error):
         return False
+    if any(word in type(error).__name__ for word in _SETUP_ERRORS):
+        return has_worked  # a machine's role gets its credentials from a server, which can be away too
     return not isinstance(error, FileExistsError | FileNotFoundError | ValueError | TypeError | NotImplementedError)
 
 

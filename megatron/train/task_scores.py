@@ -26,6 +26,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis
 from megatron.parallel.randomness import keeping_torch_state
 from megatron.tokenizer import Tokenizer
+from megatron.transfers import transferring
 
 _REQUESTS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
 
@@ -58,7 +59,8 @@ class TaskScores:
         try:
             if ranks.rank == 0:
                 metadata = dict.fromkeys(("pretrained", "tokenizer"), self._folder)
-                self._manager, self._tasks = load_tasks(config.evaluation.task_names, (), metadata)
+                with transferring():  # the tasks' datasets are downloaded
+                    self._manager, self._tasks = load_tasks(config.evaluation.task_names, (), metadata)
                 self._try_requests()
         except UserError as error:
             problem = str(error)

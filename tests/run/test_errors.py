@@ -1,5 +1,7 @@
 """What a command says and returns when it cannot go on."""
 
+import ast
+import re
 import shlex
 
 import pytest
@@ -60,3 +62,14 @@ def test_an_unknown_key_leads_to_the_list_of_keys(refused, capsys):
     advice = refused("check", "tiny", "--set", "zzzz=1").split("`")[3].split()
     assert advice[0] == "deepy" and main(advice[1:]) == 0
     assert "| `keep_last_n_checkpoints` |" in capsys.readouterr().out
+
+
+def test_no_message_points_to_what_only_a_clone_has():
+    of_a_clone = re.compile(r"\bdocs/\w+\.md|\b(the|a) clone\b|pip install \W?\.|\bstart train\.py")
+    for path in (ROOT / "megatron").rglob("*.py"):
+        source = path.read_text()
+        if of_a_clone.search(source):
+            nodes = list(ast.walk(ast.parse(source)))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+            assert not list(filter(of_a_clone.search, texts)), path

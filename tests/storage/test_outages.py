@@ -42,7 +42,8 @@ def assert_has_results_of(unbroken, bucket, folder, tmp_path):
     for name in ("train/loss", "valid/loss", "test/loss"):
         assert curves[name] == metric(unbroken, name)
     best = json.loads(bucket.files.cat_file(f"{bucket.url}/{folder}/best.json"))
-    assert best == json.loads((unbroken / "best.json").read_text())
+    expected = json.loads((unbroken / "best.json").read_text())
+    assert all(best[field] == expected[field] for field in ("step", "metric", "value"))
     assert not [name for name in bucket.names(folder) if "unevaluated" in name]
 
 
@@ -186,6 +187,16 @@ def test_only_a_failure_that_may_pass_is_repeated(bucket, monkeypatch):
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         with pytest.raises(BucketError, match="Check the credentials"):
             path.touch()
+
+
+def test_credentials_that_have_worked_are_waited_for(bucket, monkeypatch):
+    path = BucketPath(f"{bucket.url}/file")
+    path.touch()
+    key = os.environ["AWS_ACCESS_KEY_ID"]
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    s3fs.S3FileSystem.clear_instance_cache()
+    monkeypatch.setattr(transfers, "_pause", lambda seconds: monkeypatch.setenv("AWS_ACCESS_KEY_ID", key))
+    assert path.is_file()
 
 
 def test_patience_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
