@@ -53,6 +53,6 @@ def _card_head(model: Repository) -> dict[str, Any]:
     if path is None:
         return {}
     with path.open("rb") as file:
-        card = decode_text(file.read(_LARGEST_FILE), "replace")
+        card = "\n".join(decode_text(file.read(_LARGEST_FILE), "replace").splitlines())
     head = re.match(r"\s*---\s*\n(.*?)\n---\s*$", card, re.DOTALL | re.MULTILINE)
     return dict(yaml.safe_load(head[1]) or {}) if head else {}

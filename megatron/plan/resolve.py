@@ -104,14 +104,15 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         if goes_on:
             config, stored = _going_on(config, stored, resuming, notices)
         progress = stored.progress if resuming or not keys.finetune else None
+    origin = _origin_of(stored)
     try:
         tokenizer = choose_tokenizer(settings, config, stored, resuming, notices, to_train)
     except UserError as error:
         if need_tokenizer:
             raise
-        notices += [*(export_notices(config.model, None) if to_train else ()), str(error)]
+        notices += [*(export_notices(config.model, None, origin) if to_train else ()), str(error)]
         return ResolvedRun(config, stored, seen, progress, None, notices)
-    model, origin = config.model, None
+    model = config.model
     if stored is not None and to_train:
         stored = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
         if settings.values.get("trainable_token_ids") is None:
@@ -122,9 +123,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     if to_train:
         check_trained_weights(model, config.parallel.stages)
     if stored is not None:
-        from megatron.checkpoint.opening import origin_of
-
-        tokenizer, origin = completed(tokenizer, stored.tokenizer()), origin_of(stored)
+        tokenizer = completed(tokenizer, stored.tokenizer())
         origin = origin.trained_as(model) if origin else None
         stored = (
             stored
@@ -135,6 +134,14 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         notices += export_notices(model, tokenizer, origin)
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
+
+
+def _origin_of(stored: "StoredModel | None") -> Origin | None:
+    if stored is None:
+        return None
+    from megatron.checkpoint.opening import origin_of
+
+    return origin_of(stored)
 
 
 def _with_additions(stored: "StoredModel", model: ModelConfig, seed: int, upcycling: bool) -> "StoredModel":

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from megatron.checkpoint import load_model, open_model
 from megatron.messages import UserError
+from megatron.run.cli import main
 from tests.support.family_cases import DEEPSEEK, NEWER_CASES
 from tests.support.hf_models import (
     edit_json,
@@ -89,6 +90,12 @@ def test_kimi_k2_comes_with_its_tiktoken_ranks(tmp_path):
     (source / "tiktoken.model").write_text("AA== 0\nAQ")
     with pytest.raises(UserError, match="is malformed"):
         open_model(source).tokenizer()
+
+
+def test_a_check_does_not_blame_a_run_for_kimi_s_own_yarn(tmp_path, capsys):
+    kimi(tmp_path)
+    assert main(["check", f"--set=load={tmp_path}", "--set=finetune=true", "--set=seq_length=16"]) == 0
+    assert "llama.cpp" not in "".join(capsys.readouterr())
 
 
 def test_kimi_k2_5_gives_its_text_model(tmp_path):

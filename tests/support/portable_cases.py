@@ -128,7 +128,11 @@ VARIATIONS = {
     "yarn": {"rope_scaling": YARN},
     "yarn-betas": {"rope_scaling": {**YARN, "beta_fast": 2, "beta_slow": 0.01}},
     "yarn-factor": {"rope_scaling": {**YARN, "attention_factor": 1.5}},
-    "yarn-untruncated": {"rope_scaling": {**YARN, "truncate": False, "original_max_position_embeddings": 24}},
+    # At this base and length the ramp ends between two pairs of channels, also where only four pairs turn.
+    "yarn-untruncated": {
+        "rope_scaling": {**YARN, "truncate": False, "original_max_position_embeddings": 32},
+        "rotary_emb_base": 100,
+    },
     "yarn-of-deepseek": {"rope_scaling": {**YARN, "attention_factor": 1}, "attention_scale": DEEPSEEK_SCALE},
     "yarn-other-scale": {"rope_scaling": {**YARN, "attention_factor": 1}, "attention_scale": 0.29},
     "yarn-no-scale": {"rope_scaling": {**YARN, "attention_factor": 1}},
