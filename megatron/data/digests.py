@@ -19,7 +19,7 @@ from megatron.data.watched_file import WatchedFile
 from megatron.messages import UserError, tell
 
 PIECE_BYTES = 1 << 32  # checkpoints store digests, so this is part of their format
-CACHED_BYTES = 1 << 26  # a smaller file is hashed in milliseconds
+CACHED_BYTES = 1 << 23  # a smaller file is hashed in a millisecond
 _BLOCK_BYTES = 1 << 20
 _THREADS = 4
 

@@ -87,7 +87,7 @@ def test_a_light_and_a_weightless_source(tmp_path, capsys):
     assert all(len(train[p].tokens) == 8 for p in range(10_000) if train.origin(p).source_id == 2)
     said = capsys.readouterr().err
     assert f"{small}: 10 samples, 13.33 epochs" in said and f"{unused}: 0 samples" in said
-    assert f"warning: {small} will repeat 13.3 times" in said
+    assert f"note: {small} will repeat 13.3 times" in said
 
 
 def test_two_thousand_shards_under_a_low_limit_of_open_files(tmp_path):

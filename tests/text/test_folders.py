@@ -182,6 +182,18 @@ def test_a_description_is_not_taken_for_text(corpus):
     assert read(corpus) == read(f"{corpus}/**/*.json*") == ["a", "b"]
 
 
+def test_a_merge_of_a_folder_leaves_out_its_held_out_datasets(tmp_path):
+    for name in ("maths_train", "maths_test", "stories", "stories_valid"):
+        source = write_jsonl(tmp_path / "a.jsonl", [{"q": "?", "a": name}])
+        assert preprocess(source, tmp_path / "parts" / name, "--prompt-field", "q", "--response-field", "a") == 0
+    merge = ["merge", "--output-prefix", f"{tmp_path}/all", "--input"]
+    for names in ([tmp_path / "parts"], sorted((tmp_path / "parts").iterdir())):
+        assert main([*merge, *map(str, names)]) == 0
+        assert texts(tmp_path / "all") == ["?\nmaths_train\0", "?\nstories\0"]
+    assert main([*merge, f"{tmp_path}/parts/*_train*", f"{tmp_path}/parts/maths_test_text_document"]) == 0
+    assert texts(tmp_path / "all") == ["?\nmaths_train\0", "?\nmaths_test\0"]
+
+
 def test_merge_and_count_take_a_linked_dataset_once(corpus, tmp_path, capsys):
     assert preprocess(corpus, tmp_path / "parts/a") == 0
     for ending in ("bin", "idx"):

@@ -1,6 +1,7 @@
 """`deepy merge`: several datasets as one."""
 
 import os
+import re
 from contextlib import ExitStack
 
 from megatron.config.data import TOKENS_END
@@ -12,6 +13,9 @@ from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists,
 from megatron.messages import UserError, notice, say
 from megatron.run.arguments import Parser
 from megatron.signals import unwinding_on_signals
+from megatron.text.file_names import files_of_split
+
+_KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
 
 
 def main(argv: list[str]) -> None:
@@ -24,7 +28,7 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
 
     output = local_name(arguments.output_prefix)
-    prefixes = without_links(find_datasets(arguments.input))
+    prefixes = without_links(_without_held_out(arguments.input))
     companions = {_companion(prefix, ending) for prefix in prefixes for ending in (LABELS_END, REWARDS_END)}
     prefixes = [prefix for prefix in prefixes if prefix not in companions]  # a folder or a glob finds them too
     if len({prefix.endswith(LABELS_END) for prefix in prefixes}) > 1:
@@ -45,6 +49,33 @@ def main(argv: list[str]) -> None:
     say(f"{output}: {tokens.document_count:,} documents, {tokens.token_count:,} tokens, from {len(prefixes)} datasets")
     for other in others:
         say(f"{other.prefix}: their {'labels' if other.prefix.endswith(LABELS_END) else 'rewards'}")
+
+
+def _without_held_out(names: list[str]) -> list[str]:
+    """As with raw files, a folder or a glob leaves out validation and test data. GPT-NeoX's datasets all stay."""
+    from_shell = [name for name in names if name.endswith((".bin", ".idx"))]  # its glob gives files, not prefixes
+    held_out = _held_out(find_datasets(from_shell))
+    for name in names:
+        held_out += _held_out(find_datasets([name]))
+    if held_out := [prefix for prefix in held_out if prefix not in names]:
+        notice(f"held-out datasets are left out: {', '.join(held_out[:5])}. To merge one, name its prefix.")
+    gone = {*held_out, *(_companion(prefix, end) for prefix in held_out for end in (LABELS_END, REWARDS_END))}
+    return [prefix for prefix in find_datasets(names) if prefix not in gone]
+
+
+def _held_out(prefixes: list[str]) -> list[str]:
+    own = list(filter(_is_deepys, prefixes)) if len(prefixes) > 1 else []
+    if not own:
+        return []
+    as_files = {prefix: _KEY_ENDING.sub("", prefix) + ".jsonl" for prefix in own}
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(prefix)) for prefix in own])
+    training = set(files_of_split(list(as_files.values()), root, "train"))
+    return [prefix for prefix in own if as_files[prefix] not in training]
+
+
+def _is_deepys(prefix: str) -> bool:
+    description = read_description(prefix)
+    return description is not None and not description.gpt_neox_script
 
 
 def _companion(prefix: str, ending: str) -> str:
