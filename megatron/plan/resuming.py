@@ -5,8 +5,9 @@ from typing import Any
 
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.root import RunConfig
+from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
-from megatron.plan.beginning import load_has_moved_on
+from megatron.plan.beginning import load_has_moved_on, loads_itself
 from megatron.plan.continuation import (
     LENGTH_KEYS,
     MEASURING_KEYS,
@@ -22,7 +23,8 @@ from megatron.plan.continuation import (
 from megatron.plan.length import in_steps, starts_cooldown
 from megatron.plan.rates import plan_rates, stored_rates
 from megatron.plan.resolve import ResolvedRun
-from megatron.plan.save_folder import evaluation_marker
+from megatron.plan.save_folder import evaluation_marker, read_identity
+from megatron.storage.place import place
 
 _DATA_PATH_KEYS = {key for key in DataConfig.model_fields if key.endswith(("_path", "_paths"))}
 # Files may move, so what these keys name is compared by its content, where it is opened.
@@ -85,7 +87,15 @@ def is_unevaluated(run: ResolvedRun) -> bool:
 
 def goes_back(run: ResolvedRun) -> bool:
     """Whether the user has named the step to go on from."""
-    return run.progress is not None and run.progress.step == run.config.checkpoint.iteration
+    if run.progress is None or run.progress.step != run.config.checkpoint.iteration:
+        return False
+    return not (run.resuming and _is_iteration_of_load(run.config.checkpoint))
+
+
+def _is_iteration_of_load(keys: CheckpointConfig) -> bool:
+    """Whether `iteration` picks the step of `load` that the run began from, and none of its own."""
+    identity = read_identity(place(keys.save)) if keys.save else None
+    return bool(keys.load and not loads_itself(keys) and identity and identity.load_iteration == keys.iteration)
 
 
 def describe_finished(run: ResolvedRun, last_step: int) -> str:
@@ -99,7 +109,10 @@ def describe_finished(run: ResolvedRun, last_step: int) -> str:
     before = stored_rates(run.stored)
     training = run.config.training.model_copy(update={"train_iters": 10 * step})
     extended = run.config.model_copy(update={"training": training})
-    if before and plan_rates(extended, 10 * step, run.stored).jumps_from(before, step):
+    rates = plan_rates(extended, 10 * step, run.stored)
+    if rates.at(step + 1) == 0:  # its decay ends at a fixed step
+        return f"{text} {anew}."
+    if before and rates.jumps_from(before, step):
         longer += " and set `override_lr_scheduler: true`, which takes the learning rate back up"
     return f"{text} To go on, {longer}. {anew}."
 
@@ -118,7 +131,7 @@ def _other_settings(run: ResolvedRun, changes: Changes, last_step: int, validati
     is_finished = step >= last_step
     if is_finished:
         refused = in_words(_changes_of_result(run, changes))
-        if not goes_back(run) and load_has_moved_on(keys, run.stored):
+        if (keys.iteration is None or _is_iteration_of_load(keys)) and load_has_moved_on(keys, run.stored):
             refused.append(f"the model in {keys.load} is not the one that it began from")
         # The digest in a checkpoint without stretches may have been taken of a part of the data.
         is_comparable = validation and run.progress.stretches and not is_unevaluated(run)

@@ -179,7 +179,7 @@ def default_world_size(config: RunConfig, settings: Settings, notes: list[str]) 
 
 
 def workload_of(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_length: int) -> Workload:
-    background = config.checkpoint.checkpoint_in_background and config.checkpoint.save is not None
+    background = config.checkpoint.checkpoint_in_background  # a run saves even if it names no `save`
     sections = config.compute, config.parallel, config.optimizer
     return Workload(model, *sections, batch, seq_length, background, holds_reference(config))
 

@@ -143,6 +143,16 @@ def test_a_second_writer_is_kept_out_and_a_replaced_one_writes_nothing(bucket, t
     assert open_model(run.url).progress.step == 2 and "global_step6" not in bucket.names("run")
 
 
+def test_timed_saves_leave_nothing_in_the_copy(bucket, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron.train.loop.AUTOSAVE_SECONDS", (0, 0))
+    train(tmp_path / "mine", **KEYS, s3_path=f"{bucket.url}/timed", checkpoint_in_background=False)
+    assert any(is_upload(request, "global_step3/manifest.json") for request in bucket.requests)
+    assert sorted(name for name in bucket.names("timed/mine") if "step" in name) == [
+        f"global_step{n}" for n in (2, 4, 6)
+    ]
+    assert_ends_as(unbroken, bucket, "timed/mine", tmp_path)
+
+
 def test_s3_path_keeps_a_copy_from_which_an_empty_disk_resumes(bucket, unbroken, tmp_path, wipe_disk, capsys):
     keys = {**KEYS, "s3_path": f"{bucket.url}/copies/", "keep_last_n_checkpoints": 1, "load": tmp_path / "mine"}
     train(tmp_path / "mine", **keys, exit_interval=4)

@@ -130,6 +130,19 @@ def test_a_changed_load_is_noticed_and_a_moved_one_is_not(half, finished, tmp_pa
     assert f"load {half} -> None" in refusal(capsys, tuned, **keys)
 
 
+def test_the_iteration_of_load_is_not_taken_for_going_back(finished, tmp_path, capsys):
+    keys = {"load": finished, "iteration": 4, "finetune": True}
+    run = train(tmp_path / "run", **KEYS | keys, exit_interval=4)
+    assert "allow_config_change" in refusal(capsys, run, **keys, weight_decay=0)
+
+
+def test_a_requeued_command_that_went_back_finds_its_run_finished(finished, tmp_path):
+    keys = KEYS | {"load": finished, "finetune": True, "train_iters": 5}
+    run = train(tmp_path / "run", **keys)
+    for _ in range(2):
+        train(run, **keys, iteration=4, skip_steps=[5])
+
+
 def test_a_forgotten_finetune_is_not_passed_over(half, tmp_path, capsys):
     run = train(tmp_path / "run", **KEYS, load=half, exit_interval=5)
     assert "finetune False -> True" in refusal(capsys, run, load=half, finetune=True)

@@ -20,6 +20,7 @@ from megatron.train.loop import Trainer
 from tests.support.layouts import layout_keys
 from tests.support.ranks import train_in_turn
 from tests.support.runs import AUSTEN, assert_same_run, metric, tensors, train, train_status, write_config
+from tests.support.tuning import save_chat_model, write_preference_data
 
 SMALL = {"train_batch_size": 2, "train_iters": 6, "num_layers": 1, "hidden_dropout": 0.1}
 
@@ -204,6 +205,16 @@ def test_a_slow_rise_keeps_a_checkpoint_from_before_it(tmp_path, learnt, objecti
     good, last = saved_steps(run)
     losses = metric(run, "train/loss")
     assert last == 75 and losses[good] < 0.2 and losses[last] > 0.4
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("objective", ["dpo", "kto", "rm"])
+def test_a_collapse_under_preferences_keeps_the_good_checkpoint(tmp_path, objective):
+    keys = write_preference_data(tmp_path, save_chat_model(tmp_path / "base"))[objective]
+    keys |= {"optimizer": {"params": {"lr": 0.003}}, "train_iters": 60, "extra_save_iters": None}
+    with harming(46, lambda trainer, data: shrink(trainer, -0.5 if trainer.step == 46 else 1)):
+        assert train_status(tmp_path / "run", **keys, checkpoint_factor=5, keep_last_n_checkpoints=1) == 1
+    assert saved_steps(tmp_path / "run") == [45, 60]
 
 
 def test_harder_data_is_no_collapse(tmp_path, learnt):
