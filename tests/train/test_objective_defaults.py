@@ -13,8 +13,11 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from megatron import api
 from megatron.checkpoint import open_model
+from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import RunDescription
+from megatron.config.experts import expert_layers
 from megatron.data.indexed import IndexedDataset
 from megatron.model.experts.balancer import Balancer
 from megatron.plan.resolve import resolve_run
@@ -100,8 +103,8 @@ def test_a_sinkhorn_router_routes_as_its_reference_does(runs, tmp_path):
 
 
 def test_kto_at_a_batch_of_one_takes_its_baseline_from_another_response(runs, tmp_path):
-    keys = runs["kto"] | {"train_batch_size": 1, "train_micro_batch_size_per_gpu": 1, "train_iters": 4}
-    keys |= {"extra_save_iters": [1, 2]}
+    keys = runs["kto"] | {"train_batch_size": 1, "train_micro_batch_size_per_gpu": 1, "train_iters": 8}
+    keys |= {"checkpoint_factor": 1}
     run = train(tmp_path / "run", **keys)
     tokens = IndexedDataset(str(keys["data_path"]))
     labels = IndexedDataset(str(keys["data_path"]).replace("_text_", "_text_label_"))
@@ -115,7 +118,7 @@ def test_kto_at_a_batch_of_one_takes_its_baseline_from_another_response(runs, tm
         return -model(ids, labels=targets).loss.item() * int((targets != -100).sum())
 
     expected = {}
-    for step in (2, 3):
+    for step in range(2, 8):
         pair = documents[step - 1 : step + 1]
         model = export(run, tmp_path / str(step), "--iteration", step - 1)
         expected[step] = max(log_prob(model, *pair) - log_prob(keys["load"], *pair), 0)
@@ -125,7 +128,8 @@ def test_kto_at_a_batch_of_one_takes_its_baseline_from_another_response(runs, tm
     with saving_without("kto_own_baseline"):
         train(tmp_path / "half", **keys, exit_interval=2)
     own = train(tmp_path / "half", **keys)
-    for step in (3, 4):
+    assert metric(own, "train/kl") != metric(run, "train/kl")
+    for step in range(3, 9):
         reward = metric(own, "train/reward")[step] / keys["kto_beta"]
         assert metric(own, "train/kl")[step] == pytest.approx(max(reward, 0), abs=1e-4)
 
@@ -153,6 +157,14 @@ def test_a_loaded_mixture_has_the_balance_loss_of_transformers(family, tmp_path)
     torch.testing.assert_close(ours.blocks["2"].mlp.router.weight.grad, expected, atol=1e-6, rtol=1e-4)
     assert resolved(load=tmp_path, moe_loss_coeff=0).config.model.moe_loss_coeff == 0
     assert resolved(load=tmp_path, train_impl="rm").config.model.moe_loss_coeff == 0
+
+
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if "moe_num_experts" in family.keys])
+def test_every_family_reads_the_weight_that_transformers_would(family):
+    theirs = transformers.AutoConfig.for_model(family) if family in transformers.CONFIG_MAPPING else None
+    _, ours = read_config({"model_type": family}, family)
+    weight = ours.moe_loss_coeff * len(expert_layers(ours)) / ours.moe_top_k
+    assert weight == pytest.approx(getattr(theirs, "router_aux_loss_coef", 0))
 
 
 def test_the_weight_of_the_balance_loss_survives_runs_and_exports(runs, tmp_path):

@@ -153,7 +153,7 @@ QWEN3_5_MOE = replace(
         **_experts(Key("num_experts", 256), 8, Key("moe_intermediate_size", 512)),
     },
     fixed={**_FIXED, **QWEN3_5.fixed, "moe_renormalize": True, "moe_shared_expert_gate": True},
-    rules=(*QWEN3_5.rules, _qwen_shared_expert(512)),
+    rules=(*QWEN3_5.rules, _qwen_shared_expert(512), _balance_loss()),
     # vLLM reads these two, and transformers does not.
     required={**QWEN3_5.required, "norm_topk_prob": True, "mlp_only_layers": []},
     modules={**_QWEN_SHARED_MODULES, **QWEN3_5.modules},
