@@ -6,10 +6,10 @@ It lies in `<prefix>.deepy.json`, so that whatever copies `<prefix>*` takes it a
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -117,11 +117,10 @@ class Description(BaseModel):
         if example := first_difference(self.vocabulary, tokenizer):
             return example
         own = self.vocabulary_digest
-        return _compare_digests(own, own and _digest_vocabulary(tokenizer, own.size))
+        return _compare_digests(own, own and _remembered_digest(tokenizer, own.size))
 
 
-@lru_cache(maxsize=2)  # a blend has thousands of datasets
-def _digest_vocabulary(tokenizer: Any, size: int | None = None) -> VocabularyDigest:
+def _digest_vocabulary(tokenizer: Tokenizer, size: int | None = None) -> VocabularyDigest:
     """By default of all but the added tokens, which a description lists by name."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         size = size or tokenizer.backend.get_vocab_size(with_added_tokens=False)
@@ -132,6 +131,10 @@ def _digest_vocabulary(tokenizer: Any, size: int | None = None) -> VocabularyDig
     ordinary = "\0".join("" if _RESERVED.fullmatch(text) else text for text in texts)
     digest = hashlib.sha256(ordinary.encode(errors="backslashreplace")).hexdigest()[:32]
     return VocabularyDigest(kind=type(tokenizer).__name__, size=size, digest=digest)
+
+
+# A blend has thousands of datasets.
+_remembered_digest: Callable[..., VocabularyDigest] = lru_cache(maxsize=2)(_digest_vocabulary)
 
 
 def _compare_digests(one: VocabularyDigest | None, other: VocabularyDigest | None) -> str | None:

@@ -51,11 +51,12 @@ class Source:
     def fingerprint(self) -> str:
         """Stands for all of its content."""
         labels = self.label_survey and self.label_survey.digest
-        return self._fingerprint(self.token_survey.digest, labels, self.rejected and self.rejected.fingerprint)
+        rejected = None if self.rejected is None else self.rejected.fingerprint
+        return self._fingerprint(self.token_survey.digest, labels, rejected)
 
     def fingerprint_v1(self, cache: IndexCache) -> str:
         labels = None if self.labels is None else fingerprint_v1(self.labels, cache)
-        rejected = self.rejected and self.rejected.fingerprint_v1(cache)
+        rejected = None if self.rejected is None else self.rejected.fingerprint_v1(cache)
         return self._fingerprint(fingerprint_v1(self.tokens, cache), labels, rejected)
 
     def _fingerprint(self, tokens: str, labels: str | None, rejected: str | None) -> str:

@@ -24,13 +24,23 @@ if TYPE_CHECKING:
 _LISTS = (None, *SPLITS)  # None is `data_path`
 
 
-def example_defaults(config: RunConfig, written: Mapping[str, Any], before: "StoredModel | None") -> dict[str, Any]:
-    """The keys to add to those that the user has `written`. `before` is the checkpoint that the run goes on from."""
+def example_defaults(
+    config: RunConfig, written: Mapping[str, Any], before: "StoredModel | None", need_data: bool
+) -> dict[str, Any]:
+    """The keys to add to those that the user has `written`. `before` is the checkpoint that the run goes on from.
+
+    Unless `need_data`, data that cannot be read is taken for plain text. Choosing the tokenizer then says why.
+    """
     if before is not None and not (before.progress and before.progress.data_position):
         return {}  # GPT-NeoX's checkpoint goes on with its config's order
     now = config.data.model_dump()
     earlier = before.settings if before is not None else {}
-    examples = _examples(config)
+    try:
+        examples = _examples(config)
+    except UserError:
+        if need_data:
+            raise
+        examples = set()
     # By the file's name, which stays when data is moved.
     known = {os.path.basename(path) for split in _LISTS for path in _listed(earlier, split, "data")}
     new_examples = {path for path in examples if os.path.basename(path) not in known}

@@ -86,7 +86,8 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     upcycling = upcycling_defaults(stored.config, settings.values) if stored and to_train and not resuming else {}
     inherited = inheritable_keys(stored.config) | upcycling if stored else None
     config, config_notices = build_config(settings, inherited)
-    if to_train and (settled := example_defaults(config, settings.values, stored if goes_on else None)):
+    before = stored if goes_on else None
+    if to_train and (settled := example_defaults(config, settings.values, before, need_data=need_tokenizer)):
         config, config_notices = build_config(replace(settings, values=settings.values | settled), inherited)
     notices += config_notices
     if to_train:

@@ -120,4 +120,4 @@ class SharedJob:
 
 
 def _versions(files: list[str]) -> list[tuple[str, int, int]]:
-    return [(name, (status := os.stat(name)).st_size, status.st_mtime_ns, status.st_ctime_ns) for name in files]
+    return [(name, (status := os.stat(name)).st_size, status.st_mtime_ns) for name in files]
