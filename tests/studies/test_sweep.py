@@ -129,11 +129,14 @@ def test_a_second_sweep_on_the_folder_is_refused(sweep, tmp_path, capsys):
     assert "its own --output" in capsys.readouterr().err and not list(tmp_path.glob("sweep/s*"))
 
 
-def test_a_sweep_without_a_record_goes_on_as_it_began(tmp_path, monkeypatch):
+@pytest.mark.parametrize("record", [None, "sweep_v1.json"])
+def test_a_stored_sweep_goes_on_as_it_began(record, tmp_path, monkeypatch):
     """One point is finished, one half done and one not begun. The config names no rate, which was then 1e-3."""
     shutil.copytree(FIXTURES / "sweep_v0", tmp_path, dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "checkpoint-v1" / "run", tmp_path / "base")
     shutil.copy(FIXTURES / "checkpoint-v1" / "text.txt", tmp_path)
+    if record:
+        shutil.copy(FIXTURES / record, tmp_path / "sweep" / "sweep.json")
     monkeypatch.chdir(tmp_path)
     command = ["sweep", "sweep.yml", "--output", "sweep", "--grid", "warmup=0", "--grid"]
     assert main([*command, "seed=2"]) == 0
