@@ -1,6 +1,8 @@
 """What the points of a sweep must share, so that its table never mixes two experiments."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +93,8 @@ def changes_of(begun: ResolvedRun, new: ResolvedRun) -> list[str]:
     strict = begun.config.checkpoint.model_copy(update={"allow_data_change": False})
     config = begun.config.model_copy(update={"checkpoint": strict})
     try:
-        splits = splits_of_run(config, begun.tokenizer, begun.progress, begun.progress.global_batch)
+        with redirect_stderr(io.StringIO()):  # the point's own run has given these notes
+            splits = splits_of_run(config, begun.tokenizer, begun.progress, begun.progress.global_batch)
     except UserError as error:
         return [f"its training data ({str(error).splitlines()[0].rstrip('.:')})"]
     if splits.valid and begun.progress.validation not in (None, splits.validation_fingerprint):

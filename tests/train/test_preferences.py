@@ -59,7 +59,8 @@ def their_loss(objective, model, base, documents, folder):
 def test_losses_and_gradients_equal_trls(objective, runs, tmp_path):
     run = train(tmp_path / "run", **runs[objective] | {"z_loss": None})
     kind = AutoModelForSequenceClassification if objective == "rm" else AutoModelForCausalLM
-    theirs = kind.from_pretrained(export(run, tmp_path / "0", "--iteration", 0))
+    # TRL sets a padding token of its own. The export's is the start token, whose row would get no gradient.
+    theirs = kind.from_pretrained(export(run, tmp_path / "0", "--iteration", 0), pad_token_id=None)
     for step, documents in enumerate(documents_of_steps(run), 1):
         loss = their_loss(objective, theirs, runs[objective]["load"], documents, tmp_path / "trl")
         assert metric(run, "train/loss")[step] == pytest.approx(loss.item(), abs=1e-5)
@@ -84,7 +85,7 @@ def test_neither_a_stop_nor_the_split_of_a_batch_changes_a_run(keys, runs, tmp_p
 def test_the_reference_stays_when_the_frozen_weights_change(runs, tmp_path):
     keys = runs["dpo"] | {"train_iters": 3}
     train(tmp_path / "run", **keys, freeze="blocks.0", exit_interval=1)
-    stored = open_model(train(tmp_path / "run", **keys, freeze="blocks.1"))
+    stored = open_model(train(tmp_path / "run", **keys, freeze="blocks.1", allow_config_change=True))
     for name in ("blocks.0.mlp.up.weight", "blocks.1.mlp.up.weight"):
         assert torch.equal(stored.read(name, "reference"), open_model(keys["load"]).read(name))
         assert not torch.equal(stored.read(name, "reference"), stored.read(name))
