@@ -73,6 +73,11 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
         "--ignore-fields", nargs="+", default=[], metavar="NAME", help="fields not to read, such as input or label"
     )
     group.add_argument(
+        "--filter-by-label",
+        action="store_true",
+        help="leave out responses whose label is false, 0 or -1, even if the labels look like classes",
+    )
+    group.add_argument(
         "--parse-control-tokens", action="store_true", help="a text that spells a control token gets that token"
     )
     group.add_argument(
@@ -84,7 +89,11 @@ def add_pair_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     """They go with those of `add_example_arguments`."""
     group = parser.add_argument_group("preference pairs; without --prompt-field, the prompt is what both begin with")
     group.add_argument("--chosen-field", metavar="NAME", help="the field of the better response")
-    group.add_argument("--rejected-field", metavar="NAME", help="the field of the worse one")
+    group.add_argument(
+        "--rejected-field",
+        metavar="NAME",
+        help="the field of the worse one, or the same field if it has ranked answers",
+    )
     return group
 
 
@@ -92,7 +101,7 @@ def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-
     group = parser.add_argument_group("rewards, for KTO")
     group.add_argument(flag, dest="reward_field", metavar="NAME", help="the field of true, false or a number")
     group.add_argument(
-        "--binary-reward", action="store_true", help="store only +1 or -1; KTO reads no more than the sign"
+        "--binary-reward", action="store_true", help="store +1 for any reward above 0, even a low grade, and else -1"
     )
 
 
@@ -116,8 +125,6 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
         messages_field = None
     elif bool(arguments.prompt_field) != bool(arguments.response_field):
         raise UserError("--prompt-field and --response-field go together. Give both.")
-    if arguments.messages_field and arguments.no_chat_template:
-        raise UserError("--messages-field needs the chat template. Leave out --no-chat-template.")
     if arguments.chat_template and arguments.no_chat_template:
         raise UserError("--chat-template and --no-chat-template contradict each other. Give one.")
     check_reward_flags(arguments)
@@ -137,7 +144,12 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
         ignored_fields=tuple(arguments.ignore_fields),
         parse_control_tokens=arguments.parse_control_tokens,
         allow_lossy=arguments.allow_lossy,
+        filter_by_label=arguments.filter_by_label,
     )
+    if arguments.messages_field and arguments.no_chat_template and not form.has_segments:
+        raise UserError("--messages-field needs the chat template. Leave out --no-chat-template.")
+    if form.has_segments and (form.template_source or form.only_last):
+        raise UserError("Segments bring their own layout and labels. Leave out --chat-template and --only-last.")
     if has_examples:
         if needed := set(map(fold, form.fields)) & set(map(fold, form.ignored_fields)):
             raise UserError(
@@ -147,7 +159,7 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
     if form != ExampleFormat():
         raise UserError(
             "--max-length, --only-last, --generation-role, --reward-field, --ignore-fields, --parse-control-tokens, "
-            "--allow-lossy and the chat template's flags are for fine-tuning data.\n"
+            "--filter-by-label, --allow-lossy and the chat template's flags are for fine-tuning data.\n"
             "Add --prompt-field and --response-field, --instructions or --messages-field."
         )
     return None
@@ -161,8 +173,6 @@ def check_reward_flags(arguments: argparse.Namespace) -> None:
 def _check_pair_flags(given: Mapping[str, Any]) -> None:
     if not (given["chosen_field"] and given["rejected_field"]):
         raise UserError("--chosen-field and --rejected-field go together. Give both.")
-    if given["chosen_field"] == given["rejected_field"]:
-        raise UserError("--chosen-field and --rejected-field name the same field. Give each its own.")
-    for name in ("response_field", "reward_field", "only_last"):
+    for name in ("response_field", "reward_field", "only_last", "filter_by_label"):
         if given.get(name):
             raise UserError(f"--{name.replace('_', '-')} is not for preference pairs. Leave it out.")

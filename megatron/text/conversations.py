@@ -14,9 +14,10 @@ from megatron.text.chat_messages import (
     tools_as_written,
     without_nulls,
 )
-from megatron.text.records import Record, fold
+from megatron.text.records import Record, fold, truth
 
 SYSTEM_ROLES = ("system", "developer")
+SEGMENTS = "segments"  # the field of axolotl's format that needs no template
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _INPUT_FIELDS = ("input", "context")
 _MEDIA_FIELDS = ("image", "images", "videos", "audios")
@@ -54,9 +55,18 @@ def read_prompt(record: Record, field: str) -> Conversation:
     """A prompt, as text or messages, with all that training would add to it from the record's other fields."""
     reader = ConversationReader([field])
     conversation = reader.conversation(record, reader.with_context(record, reader.side(record, field, "user"), field))
-    if conversation.losses:
-        raise record.bad(f"{conversation.losses[0].what}. Remove that from the file.")
+    for what, remedy in conversation.losses:
+        if remedy:
+            raise record.bad(f"{what}. Remove that from the file.")
     return conversation
+
+
+def read_segments(record: Record) -> list[tuple[str, bool]]:
+    """Each text, and whether it is learnt."""
+    given = parsed(record, record.value(SEGMENTS))
+    if not isinstance(given, list) or not all(isinstance(s, dict) and truth(s.get("label")) is not None for s in given):
+        raise record.bad(f'the field {SEGMENTS!r} must be a list such as [{{"label": true, "text": "Hello"}}].')
+    return [(replace(record, fields=segment).text("text"), bool(truth(segment["label"]))) for segment in given]
 
 
 class ConversationReader:
@@ -77,6 +87,12 @@ class ConversationReader:
         """Each side is text or, as in TRL, messages. Those in the prompt's field do not count."""
         prompt, response, was_repeated = self.joined(record, prompt_field, response_field)
         conversation = self.conversation(record, [*prompt, *response])
+        given = record.value(response_field)
+        if isinstance(given, list) and len(given) > 1 and isinstance(given[0], str):
+            # Such as alternative answers, a chosen and a rejected one, or steps of which some are wrong.
+            what = f"the field {response_field!r} holds several texts, which are joined into one response"
+            joining = Difference(what, "Give each good response a record of its own.")
+            conversation = replace(conversation, losses=(*conversation.losses, joining))
         return replace(conversation, judged=None if was_repeated else len(response))
 
     def instructions(self, record: Record) -> Iterator[Conversation]:
@@ -156,8 +172,13 @@ class ConversationReader:
             losses.append(
                 Difference("a part of a message is not text, and is dropped", "Deepy's models read only text.")
             )
+        has_own_system = any(m["role"] in SYSTEM_ROLES and m["content"].strip() for m in messages[:1])
         for name in _SYSTEM_FIELDS:
-            messages = self._with_system(record, name, messages)
+            system = self._further_system(record, name, messages)
+            if system and has_own_system:  # as in LLaMA-Factory and axolotl
+                losses.append(Difference(f"the chat's own system prompt takes the place of the field {name!r}"))
+            elif system:
+                messages = [system, *messages]
         return Conversation(messages, tools or None, variables, tuple(losses))
 
     def _is_beside(self, record: Record, field: str) -> bool:
@@ -190,19 +211,20 @@ class ConversationReader:
         speakers = ("user", self._role)
         return [{"role": role, "content": text} for pair in history for role, text in zip(speakers, pair, strict=True)]
 
-    def _with_system(self, record: Record, field: str, messages: list[Message]) -> list[Message]:
+    def _further_system(self, record: Record, field: str, messages: list[Message]) -> Message | None:
+        """The system prompt in a field, unless the messages have it already."""
         if not self._is_beside(record, field):
-            return messages
+            return None
         system = content_text(record.value(field))
         if system is None:
             raise record.bad(f"the field {field!r} must be the text of a system prompt.\n{_to_ignore(field)}")
         opening = {"role": "system", "content": system}
         if not system.strip() or _occurs(opening, messages):
-            return messages
+            return None
         asked = "\n".join(message["content"] for message in messages if message["role"] == "user")
         if len(system) >= NO_COINCIDENCE and system.strip() in asked:  # a prompt that was put together beforehand
-            return messages
-        return [opening, *messages]
+            return None
+        return opening
 
     def _tools(self, record: Record) -> tuple[list[Tool], list[Difference]]:
         holder = next(filter(None, (_request(record, name) for name in (*self._fields, "input"))), record)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,11 +11,18 @@ from megatron.data.cutting import ignore_headless_response, kept_spans, last_res
 from megatron.messages import UserError
 from megatron.text.chat import ChatLayout
 from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
-from megatron.text.conversations import SYSTEM_ROLES, Conversation, ConversationReader, Difference
+from megatron.text.conversations import (
+    SEGMENTS,
+    SYSTEM_ROLES,
+    Conversation,
+    ConversationReader,
+    Difference,
+    read_segments,
+)
 from megatron.text.fidelity import FidelityCheck, Laid
 from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
 from megatron.text.records import Record, fold, measure, utf8_length
-from megatron.text.rewards import BAD, MARK_FIELDS, read_mark, read_reward
+from megatron.text.rewards import MARK_FIELDS, Marks, read_reward
 from megatron.tokenizer import Tokenizer, bulk
 from megatron.tokenizer.chat_template import with_template
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
@@ -44,11 +52,21 @@ class ExampleFormat:
     ignored_fields: tuple[str, ...] = ()
     parse_control_tokens: bool = False  # a message that spells one gets that token
     allow_lossy: bool = False  # a record that its tokens cannot hold in full is no bad record
+    filter_by_label: bool = False  # the labels mark bad responses, even if they look like classes
     # Its script's way: roles and system prompts stay as they are, and a chat is one example whatever its label says.
     as_gpt_neox: bool = False
 
-    @property
-    def mark_fields(self) -> tuple[str, ...]:
+    @cached_property
+    def marks(self) -> Marks:
+        named = self.response_field or self.messages_field
+        return Marks(
+            self._mark_fields(),
+            response_fields=(named,) if named else ("output", "response"),
+            is_kto_format=bool(self.messages_field) or fold(self.response_field or "") == "completion",
+            are_meant=self.filter_by_label,
+        )
+
+    def _mark_fields(self) -> tuple[str, ...]:
         """Those that can mark a response as bad. Beside a response such as `label_text`, they are classes."""
         if self.reward_field or self.chosen_field or self.as_gpt_neox:
             return ()
@@ -56,6 +74,10 @@ class ExampleFormat:
             return ()
         taken = set(map(fold, (*self.fields, *self.ignored_fields)))
         return tuple(name for name in MARK_FIELDS if name not in taken)
+
+    @property
+    def has_segments(self) -> bool:
+        return fold(self.messages_field or "") == SEGMENTS and not self.as_gpt_neox
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -81,9 +103,12 @@ class ExampleEncoder:
             tokenizer = with_template(tokenizer, form.template_source, add_tokens=False)
         self.tokenizer, self._form, self._clean = tokenizer, form, clean
         self._role = form.generation_role.lower()
+        self._end_text = tokenizer.decode([tokenizer.eod_id])
         self._check = FidelityCheck(tokenizer)
         self._layout: ChatLayout | PlainLayout
-        if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template and form.chat_template:
+        if form.has_segments:
+            self._layout = PlainLayout(tokenizer, parse_control_tokens=True)
+        elif isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template and form.chat_template:
             self._layout = ChatLayout(tokenizer, form.parse_control_tokens)
         elif form.messages_field:
             raise UserError(f"Chats need a chat template, and this tokenizer has none.\n{NAME_A_TEMPLATE}")
@@ -104,14 +129,34 @@ class ExampleEncoder:
     def encode(self, record: Record) -> list[Example]:
         """Usually one example. An empty response gives none, and nor does one that is marked as bad."""
         form = self._form
-        if read_mark(record, form.mark_fields) == BAD:
+        if form.marks.is_bad(record):
             return []
         record = record.without(form.ignored_fields)
+        if form.has_segments:
+            return [self._finished(record, example) for example in self._of_segments(record)]
         divisible = not (form.reward_field or form.as_gpt_neox)
         examples: list[Example] = []
         for conversation in self._conversations(record):
             examples += self.uncut(record, conversation, closed=not form.for_reward_model, divisible=divisible)
         return [self._finished(record, example) for example in examples]
+
+    def _of_segments(self, record: Record) -> list[Example]:
+        """As in axolotl, each is tokenised alone, and no token is added."""
+        assert isinstance(self._layout, PlainLayout)
+        segments = [(self._clean(text), is_learnt) for text, is_learnt in read_segments(record)]
+        _check_length(record, [text for text, _ in segments])
+        tokens: list[int] = []
+        labels: list[int] = []
+        for text, is_learnt in segments:
+            ids = self._layout.ids(text)
+            tokens += ids
+            labels += ids if is_learnt else [IGNORED] * len(ids)
+        if all(label == IGNORED for label in labels[1:]):  # nothing predicts the first token
+            return []
+        labels[0] = IGNORED
+        last = max(number for number, (text, is_learnt) in enumerate(segments) if text and is_learnt)
+        prompt = "".join(text for text, _ in segments[:last])
+        return [Example(np.array(tokens, np.int32), np.array(labels, np.int32), prompt, segments[last][0])]
 
     def uncut(self, record: Record, conversation: Conversation, closed: bool, divisible: bool) -> list[Example]:
         """If `closed`, the end-of-document token follows where the layout has none.
@@ -142,14 +187,23 @@ class ExampleEncoder:
         for message, given in zip(messages, conversation.messages, strict=True):
             if message.get("unlearnt") and len(message["content"]) != len(given["content"]):
                 raise record.bad("--ftfy moves the stretches of a message that are marked for training. Leave it out.")
-        if measure([messages, conversation.tools], utf8_length) > bulk.MAX_UNCUT_BYTES:
-            raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
+        _check_length(record, [messages, conversation.tools])
         conversation = replace(conversation, messages=messages)
         if not isinstance(self._layout, ChatLayout) or self._form.as_gpt_neox:
             return conversation
         if not self._form.messages_field and len(messages) == 2 and self._layout.has_written(messages[0]["content"]):
             raise record.bad("the prompt has been through the chat template already.\nAdd --no-chat-template.")
+        if not self._form.parse_control_tokens:
+            conversation = replace(conversation, messages=list(map(self._without_own_end, messages)))
         return self._layout.template.fitted(conversation)
+
+    def _without_own_end(self, message: Message) -> Message:
+        """The template closes a response such as `Yes.</s>`. After a space, the token is a word of the sentence."""
+        text = message["content"].rstrip()
+        body = text.removesuffix(self._end_text)
+        if message["role"] != self._role or body == text or not body or body.endswith(" "):
+            return message
+        return {**message, "content": body}
 
     def _turns(self, conversation: Conversation) -> list[int]:
         """The numbers of the messages that count in the loss."""
@@ -216,8 +270,13 @@ class ExampleEncoder:
             differences.append(Difference("a message has an unknown role, and does not count in the loss", rename))
         for what, remedy in differences:
             if remedy and not self._form.allow_lossy:
-                raise record.bad(f"{what}.\n{remedy} To learn from what is left, add --allow-lossy.")
+                raise record.bad(f"{what}.\n{remedy} To go on all the same, add --allow-lossy.")
         return frozenset(difference.what for difference in differences)
+
+
+def _check_length(record: Record, texts: list) -> None:
+    if measure(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
+        raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
 
 
 def _shown(messages: list[Message]) -> str:

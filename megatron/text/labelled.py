@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from megatron.text.examples import IGNORED, Example
+from megatron.text.examples import IGNORED, Example, ExampleFormat
 from megatron.text.pipeline import Encoded, Loss
 from megatron.text.readers import Chunk
 from megatron.text.records import BadRecord, Record
-from megatron.text.rewards import BAD, read_mark
+from megatron.text.rewards import count_rewards
 
 Encode = Callable[[Record], Sequence[list[Example]]]
 
@@ -16,36 +16,29 @@ Encode = Callable[[Record], Sequence[list[Example]]]
 class LabelledEncoder:
     """Makes a token dataset and a label dataset for each key. `encode` gives a record's examples, key by key."""
 
-    def __init__(
-        self,
-        keys: Sequence[str],
-        encode: Encode,
-        token_dtype: np.dtype,
-        rewards: bool = False,
-        mark_fields: Sequence[str] = (),
-    ) -> None:
-        self._mark_fields = mark_fields
-        self._keys, self._encode, self._rewards = keys, encode, rewards
+    def __init__(self, keys: Sequence[str], encode: Encode, token_dtype: np.dtype, form: ExampleFormat) -> None:
+        self._keys = keys
+        self._encode = encode
+        self._form = form
         self.outputs: dict[str, np.dtype] = {}
         for key in keys:
             self.outputs |= {f"_{key}_document": token_dtype, f"_{key}_label_document": np.dtype("<i4")}
-            self.outputs |= {f"_{key}_reward_document": np.dtype("<f4")} if rewards else {}
+            self.outputs |= {f"_{key}_reward_document": np.dtype("<f4")} if form.reward_field else {}
 
     def __call__(self, chunk: Chunk) -> Encoded:
         encoded = Encoded()
+        marks = self._form.marks
         by_key: list[list[Example]] = [[] for _ in self._keys]
         for record in chunk:
             try:
                 if isinstance(record, BadRecord):
                     raise record
                 found = self._encode(record)
-                mark = read_mark(record, self._mark_fields)
+                marks.count(record, encoded.counts)
             except BadRecord as bad:
                 encoded.bad.append(bad)
                 continue
-            if mark:
-                encoded.counts[mark] += 1
-            if mark == BAD:
+            if marks.is_bad(record):
                 continue
             if not all(found):  # the keys' datasets stay aligned
                 encoded.counts["empty"] += 1
@@ -60,10 +53,12 @@ class LabelledEncoder:
             tokens = np.concatenate([np.empty(0, np.int32), *(example.tokens for example in examples)])
             labels = np.concatenate([np.empty(0, np.int32), *(example.labels for example in examples)])
             encoded.datasets += [(tokens, sizes), (labels, sizes)]
-            if self._rewards:
+            if self._form.reward_field:
                 rewards = np.array([example.reward for example in examples], np.float32)
                 encoded.datasets.append((rewards, np.ones_like(sizes)))
                 encoded.counts.update(desirable=int((rewards > 0).sum()), undesirable=int((rewards <= 0).sum()))
+                if not self._form.as_gpt_neox:
+                    encoded.counts.update(count_rewards(rewards))
             encoded.counts.update(
                 counted=int((labels != IGNORED).sum()),
                 prompts_cut=sum(example.prompt_cut > 0 for example in examples),

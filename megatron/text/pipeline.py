@@ -11,7 +11,7 @@ from megatron.data.indexed import IndexedWriter
 from megatron.messages import StatusLine, UserError, notice
 from megatron.text.readers import Chunk, Reader, is_heavy
 from megatron.text.records import BadRecord
-from megatron.text.rewards import BAD, check_marks
+from megatron.text.rewards import BAD, check_counts
 from megatron.text.workers import WorkerDiedError, map_in_order
 
 _BAD_RECORDS_SHOWN = 5
@@ -104,7 +104,7 @@ def write_datasets(
 
 
 def require_documents(writer: IndexedWriter, reader: Reader, counts: Counter[str]) -> None:
-    check_marks(counts)
+    check_counts(counts)
     if not writer.document_count and counts[BAD]:
         raise UserError(
             "Nothing was written, because 'label' or 'kto_tag' marks every response as bad.\n"

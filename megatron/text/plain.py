@@ -12,6 +12,7 @@ from megatron.text.records import NOT_UNICODE, Record, is_unicode
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.control import ControlTokens, added_around, with_start
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.spm import SentencePieceTokenizer
 from megatron.tokenizer.tiktoken import TiktokenTokenizer
 
 NAME_A_TEMPLATE = "Add --chat-template default for the built-in one. The flag also takes a Jinja file or a model."
@@ -25,7 +26,7 @@ class PlainLayout:
         self._control_texts = self._control.texts if self._control else ()
         self._start, _ = added_around(tokenizer)
         self._end_text = tokenizer.decode([tokenizer.eod_id])
-        self._adds_a_space = tokenizer.decode(self._ids("a") * 2).strip() != "aa"
+        self._adds_a_space = tokenizer.decode(self.ids("a") * 2).strip() != "aa"
 
     def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> Laid:
         """Any system prompt and a blank line, the prompt, a line break, the response, the end-of-document token."""
@@ -66,16 +67,19 @@ class PlainLayout:
 
     def _encode(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
         """Each is tokenised alone, as in generation, unless the response would so gain a space."""
-        asked = self._ids(prompt)
+        asked = self.ids(prompt)
         if not self._adds_a_space:
-            return asked, self._ids(response)
-        whole = self._ids(prompt + response)
+            return asked, self.ids(response)
+        whole = self.ids(prompt + response)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(asked, whole, strict=False))))
         return whole[:shared], whole[shared:]
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
+        """Adds no token."""
         if self._control is not None:
             return self._control.encode(text).ids.tolist()
         if isinstance(self._tokenizer, TiktokenTokenizer) and not self._parse_control_tokens:
             return self._tokenizer.encode_ordinary(text)
+        if isinstance(self._tokenizer, SentencePieceTokenizer):
+            return self._tokenizer.encode_framed(text)
         return self._tokenizer.encode(text)

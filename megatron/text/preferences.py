@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from os.path import commonprefix
 
 import numpy as np
 
 from megatron.data.cutting import common_length, kept_spans, prompt_room, take
+from megatron.text.chat_messages import parsed
 from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
 from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
 from megatron.tokenizer import Tokenizer
 
 _PROMPT_FIELDS = ("prompt", "question", "instruction", "conversations", "conversation", "messages", "input")
+_RANKED_SIDES = ("best answer", "worst answer")
 _NAME_THE_PROMPT = "If the prompt has a field of its own, name that with --prompt-field."
 _MARKED_IN_A_PAIR = Difference(
     "a part of a response is marked as not to be learnt, and all of a pair's response counts",
@@ -25,13 +28,17 @@ class PairEncoder:
     def __init__(self, tokenizer: Tokenizer, form: ExampleFormat, clean: Callable[[str], str] = str) -> None:
         assert form.chosen_field and form.rejected_field
         self._examples = ExampleEncoder(tokenizer, form, clean)
-        self._form, self._fields = form, (form.chosen_field, form.rejected_field)
+        self._form = form
+        self._ranked_field = form.chosen_field if form.chosen_field == form.rejected_field else None
+        self._fields = _RANKED_SIDES if self._ranked_field else (form.chosen_field, form.rejected_field)
         self._role = form.generation_role.lower()
         self.tokenizer, self.uses_chat_template = self._examples.tokenizer, self._examples.uses_chat_template
 
     def encode(self, record: Record) -> tuple[Example, Example]:
         """The chosen example and the rejected one. Raises BadRecord for a pair that cannot teach a preference."""
         record = record.without(self._form.ignored_fields)
+        if self._ranked_field:
+            record = _with_ranked_sides(record, self._ranked_field)
         sides, shared = self._conversations(record)
         chosen, rejected = (self._example(record, field, side) for field, side in zip(self._fields, sides, strict=True))
         if np.array_equal(chosen.tokens, rejected.tokens):
@@ -83,10 +90,8 @@ class PairEncoder:
         for name in filter(None, map(record.key, _PROMPT_FIELDS)):
             if not (prompt := record.value(name)):
                 continue
-            is_in_both = isinstance(prompt, str) and all(
-                _quotes(side[0]["content"], prompt) for side in (first, second)
-            )
-            return None if is_in_both else name
+            opening = commonprefix([first[0]["content"], second[0]["content"]])  # noqa: RUF071, these are no paths
+            return None if isinstance(prompt, str) and _quotes(opening, prompt) else name
         return None
 
     def _check_whole_texts(self, record: Record, first: str, second: str) -> None:
@@ -120,6 +125,25 @@ class PairEncoder:
         if not examples:
             raise record.bad(f"the response in {field!r} is empty.")
         return examples[0]
+
+
+def _with_ranked_sides(record: Record, field: str) -> Record:
+    """Nectar's records list answers with ranks, of which 1 is the best."""
+    answers = parsed(record, record.value(field))
+    if not isinstance(answers, list) or not all(map(_is_ranked, answers)):
+        raise record.bad(
+            f"--chosen-field and --rejected-field both name {field!r}, which is no list such as "
+            '[{"answer": "Yes", "rank": 1}].\nGive each flag a field of its own.'
+        )
+    if len({answer["rank"] for answer in answers}) < 2:
+        raise record.bad(f"the answers in {field!r} do not differ in rank, so they show no preference.")
+    ranked = [answer["answer"] for answer in sorted(answers, key=lambda answer: answer["rank"])]
+    best, worst = _RANKED_SIDES
+    return replace(record, fields={**record.fields, best: ranked[0], worst: ranked[-1]})
+
+
+def _is_ranked(answer: object) -> bool:
+    return isinstance(answer, dict) and "answer" in answer and type(answer.get("rank")) in (int, float)
 
 
 def _quotes(text: str, prompt: str) -> bool:

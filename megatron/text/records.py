@@ -138,6 +138,10 @@ def _advice(fields: Mapping[str, Any], asked: str) -> str:
     for name in _CHAT_FIELDS:
         if name in names:
             return f"For chats, use --messages-field {names[name]}."
+    if "segments" in names:
+        return f"For axolotl's segments, use --messages-field {names['segments']}."
+    if "prompt" in names and "answers" in names:
+        return f"For ranked answers, use --chosen-field {names['answers']} --rejected-field {names['answers']}."
     if "instruction" in names and "completion" in names:
         return f"For these, use --prompt-field {names['instruction']} --response-field {names['completion']}."
     if "instruction" in names:

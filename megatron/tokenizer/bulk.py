@@ -19,6 +19,7 @@ from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.control import added_around
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.protocol import Tokenizer
+from megatron.tokenizer.spm import SentencePieceTokenizer
 
 PIECE_CHARACTERS = 1 << 16
 MAX_UNCUT_BYTES = 10_000_000  # of UTF-8. `tokenizers` takes over 100 bytes of memory for each.
@@ -107,6 +108,8 @@ class BulkEncoder:
             return np.frombuffer(text.encode(), np.uint8)
         if len(text) > MAX_UNCUT_BYTES or len(text.encode()) > MAX_UNCUT_BYTES:
             raise TooLongError(position)
+        if isinstance(self._tokenizer, SentencePieceTokenizer) and not self._always_add:
+            return np.array(self._tokenizer.encode_framed(text), np.uint32)
         if self._backend is None:
             return np.array(self._tokenizer.encode(text), np.uint32)
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)

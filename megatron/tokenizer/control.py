@@ -11,6 +11,7 @@ import tokenizers
 
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from megatron.tokenizer.protocol import Tokenizer
+from megatron.tokenizer.spm import SentencePieceTokenizer
 
 # Datasets write these into messages on purpose, so they are tokens there even if the tokenizer calls them special.
 _MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|\[/?THINK\]")
@@ -33,6 +34,8 @@ def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """A text that a model is to continue: it gets the start tokens unless it has them, and no closing token."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return tokenizer.encode_framed(text)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer.encode(text)
     start, _ = added_around(tokenizer)

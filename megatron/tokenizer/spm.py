@@ -45,6 +45,23 @@ class SentencePieceTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
+    def encode_framed(self, text: str) -> list[int]:
+        """Takes the start piece that opens a text, and the end piece that closes it, as those pieces.
+
+        SentencePiece itself spells both out.
+        """
+        start = self._processor.bos_id()
+        end_text = self._processor.id_to_piece(self.eod_id)
+        before = []
+        after = []
+        if start >= 0 and text.startswith(start_text := self._processor.id_to_piece(start)):
+            text = text.removeprefix(start_text)
+            before.append(start)
+        if text.endswith(end_text) and self._processor.is_control(self.eod_id):
+            text = text.removesuffix(end_text)
+            after.append(self.eod_id)
+        return [*before, *self.encode(text), *after]
+
     def decode(self, ids: Sequence[int]) -> str:
         # SentencePiece gives a control piece no text, which would hide where documents end.
         texts: list[str] = []

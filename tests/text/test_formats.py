@@ -200,6 +200,97 @@ def test_labels_that_are_classes_lose_no_class(tmp_path, capsys):
         assert len(texts(tmp_path / "out_text_document")) == 3
 
 
+@pytest.mark.parametrize(
+    ("field", "marks", "answers"),
+    [
+        ("answer", [0, 1, 0, 1], ["Spam, by its link", "Fine", "Spam, by its tone", "Harmless"]),
+        ("completion", [0, 1, 0, 1], ["negative", "positive"] * 2),
+        ("completion", [False, True, False, True], ["No", "Yes"] * 2),
+    ],
+)
+def test_a_label_that_may_be_a_binary_class_is_refused(field, marks, answers, tmp_path, capsys):
+    rows = [{"prompt": str(i), field: answers[i], "label": mark} for i, mark in enumerate(marks)]
+    sources = ",".join(str(write_jsonl(tmp_path / f"{i}.jsonl", [row])) for i, row in enumerate(rows))
+    flags = [*PAIRS[:3], field, "--workers", 1]
+    assert preprocess(sources, tmp_path / "out", *flags) == 1 and not list(tmp_path.glob("out*"))
+    keep, drop = re.findall(r"add (--[\w -]+)", capsys.readouterr().err)
+    for advice, kept in ((keep, range(4)), (drop, (1, 3))):
+        assert preprocess(sources, tmp_path / "out", *flags, *advice.split()) == 0
+        assert texts(tmp_path / "out_text_document") == [f"{i}\n{answers[i]}\0" for i in kept]
+
+
+def test_false_marks_a_bad_response_under_any_field_names(tmp_path):
+    rows = [{"q": "?", "a": text, "label": text.isupper()} for text in ("no", "A", "no", "B")]
+    flags = ["--prompt-field", "q", "--response-field", "a"]
+    assert preprocess(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", *flags) == 0
+    assert texts(tmp_path / "out_text_document") == ["?\nA\0", "?\nB\0"]
+
+
+@pytest.mark.parametrize("grades", [[5, 1, 3], [0, 1, 4], [0.9, 0.1, 1]])
+def test_grades_are_not_all_taken_as_good_rewards(grades, tmp_path, capsys):
+    rows = [{"prompt": "?", "completion": "a", "score": grade} for grade in grades]
+    source = write_jsonl(tmp_path / "a.jsonl", rows)
+    flags = [*PAIRS, "--reward-field", "score"]
+    assert preprocess(source, tmp_path / "out", *flags) == 1 and not list(tmp_path.glob("out*"))
+    assert preprocess(source, tmp_path / "out", *flags, re.search(r"add (--[\w-]+)", capsys.readouterr().err)[1]) == 0
+    middle = (min(grades) + max(grades)) / 2
+    write_jsonl(source, [row | {"score": row["score"] - middle} for row in rows])
+    assert preprocess(source, tmp_path / "out", *flags) == 0
+
+
+def test_several_responses_are_not_joined_unasked(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "?", "output": texts} for texts in (["a"], ["b", "c"])])
+    assert preprocess(source, tmp_path / "out", "--instructions") == 1
+    assert re.search("line 2: the field 'output' holds several texts(?s:.*)--allow-lossy", capsys.readouterr().err)
+    assert preprocess(source, tmp_path / "out", "--instructions", "--allow-lossy") == 0
+    assert texts(tmp_path / "out_text_document") == ["?\na\0", "?\nb\n\nc\0"]
+
+
+def test_a_chats_own_system_prompt_wins_over_the_field(run, oracle):
+    record = {"messages": WHOLE["chosen"], "system": "Be long."}
+    assert run([record], *CHATS)[0] == [ids_of(oracle, WHOLE["chosen"])]
+    assert read_prompt(Record(record | {"messages": PROMPT}, "a", 1), "messages").messages == PROMPT
+
+
+def test_a_response_with_its_own_end_token_is_closed_once(run, oracle):
+    expected = ids_of(oracle, [user("Hi"), reply("Hello.")])
+    for completion in ("Hello.<|end|>", "Hello.<|end|>\n"):
+        assert run([{"prompt": "Hi", "completion": completion}], *PAIRS) == ([expected], [["Hello.<|end|>"]])
+    (ids,), (counted,) = run([{"prompt": "Hi", "completion": "It is <|end|>"}], *PAIRS)
+    assert counted == ["It is <|end|><|end|>"] and ids.count(oracle.eos_token_id) == 2
+
+
+def test_axolotls_segments(run, oracle, tmp_path, capsys):
+    segments = [(True, "<s>Hello\n"), (False, "hi there"), (True, " "), (True, "farewell<|end|>")]
+    records = [{"segments": [{"label": label, "text": text} for label, text in some]} for some in (segments, [])]
+    assert preprocess(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out") == 1
+    flags = re.search(r"use (--[\w -]+)", capsys.readouterr().err)[1].split()
+    expected = [i for _, text in segments for i in oracle.encode(text, add_special_tokens=False)]
+    assert run(records, *flags) == ([expected], [["Hello\n", " farewell<|end|>"]])
+    assert not read_description(f"{tmp_path}/out_segments_document").layout.templates
+    for odd in ("text", ["text"], [{"text": "a"}], [{"label": True}], [{"label": True, "text": 1}]):
+        assert preprocess(write_jsonl(tmp_path / "a.jsonl", [{"segments": odd}]), tmp_path / "x", *flags) == 1
+        assert "line 1" in capsys.readouterr().err
+
+
+def test_ranked_answers_give_the_best_and_the_worst(run, oracle, tmp_path, capsys):
+    answers = [{"answer": text, "rank": rank} for text, rank in (("Fair", 2), ("Poor", 10), ("Good", 1.0))]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "answers": answers}])
+    assert preprocess(source, tmp_path / "out") == 1
+    flags = re.search(r"use (--[\w -]+)", capsys.readouterr().err)[1].split()
+    for key, answer in (("chosen", "Good"), ("rejected", "Poor")):
+        assert run(source, *flags, key=key) == ([ids_of(oracle, [user("Hi"), reply(answer)])], [[f"{answer}<|end|>"]])
+    for odd in ("text", [], answers[:1], [{"answer": "a", "rank": None}] * 2):
+        assert preprocess(write_jsonl(source, [{"prompt": "Hi", "answers": odd}]), tmp_path / "x", *flags) == 1
+        assert "line 1" in capsys.readouterr().err
+
+
+def test_a_prompt_that_both_responses_quote_stays_the_prompt(run, oracle):
+    asked = "The rain fell all day long"
+    record = {"prompt": asked, "chosen": f"Yes. {asked}.", "rejected": f"Yes. I read: {asked}."}
+    assert run([record], *SIDES, key="chosen")[0] == [ids_of(oracle, [user(asked), reply(record["chosen"])])]
+
+
 def test_marks_on_messages(run):
     offs = [{"weight": 0}, {"weight": "0"}, {"train": False}, {"train": 0}, {"training": "false"}, {"loss": False}]
     records = [{"messages": [user("a"), reply("b", **off), user("c"), reply("d", weight=1)]} for off in offs]

@@ -15,6 +15,8 @@ from megatron.run.cli import main
 from megatron.text.examples import ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
 from megatron.tokenizer import build_tokenizer, load_tokenizer
+from megatron.tokenizer.bulk import BulkEncoder
+from megatron.tokenizer.control import encode_prompt
 from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 
 PROSE = SAMPLE_TEXT.read_text()[:30_000]
@@ -107,6 +109,18 @@ def test_a_plain_example_has_one_end_token_and_no_added_space(kind, tmp_path):
     (example,) = ExampleEncoder(tokenizer, ExampleFormat(prompt_field="q", response_field="a")).encode(record)
     ids = example.tokens.tolist()
     assert ids.index(tokenizer.eod_id) == len(ids) - 1 and tokenizer.decode(ids) == f"So, it is{inner}.{end}"
+
+
+def test_sentencepiece_takes_a_texts_own_start_and_end_as_its_pieces(tmp_path):
+    tokenizer, oracle = KINDS["spm-bpe"][0](tmp_path)
+    framed = oracle("Rain fell.", add_bos=True, add_eos=True)
+    for text in ("<s>Rain fell.</s>", "<s>Rain fell.</s>\n", "<s>Rain fell."):
+        assert BulkEncoder(tokenizer).encode([text], True)[0].tolist() == framed
+        assert BulkEncoder(tokenizer, always_add=True).encode([text], True)[0].tolist() == oracle(text, add_eos=True)
+    assert encode_prompt(tokenizer, "<s>Rain fell.") == framed[:-1]
+    record = Record({"q": "<s>Rain", "a": " fell.</s>"}, "a.jsonl", 1)
+    (example,) = ExampleEncoder(tokenizer, ExampleFormat(prompt_field="q", response_field="a")).encode(record)
+    assert example.tokens.tolist() == framed
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -146,7 +146,7 @@ def _write_labelled(
     form, tokenizer = next(iter(forms.values())), encoder.tokenizer
     reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
     dtype = token_dtype(tokenizer.vocab_size)
-    labelled = LabelledEncoder(list(forms), encode, dtype, bool(form.reward_field), form.mark_fields)
+    labelled = LabelledEncoder(list(forms), encode, dtype, form)
     _write(arguments, reader, labelled, tokenizer, partial(_describe_labelled, arguments, description, forms, encoder))
 
 
@@ -170,7 +170,8 @@ def _describe_labelled(
         for dataset, holds in zip(others, ("labels", "rewards"), strict=False):
             say(f"{dataset.prefix}: their {holds}")
     share = counts["counted"] / sum(dataset.token_count for dataset in token_datasets)
-    say(f"Layout: {'the chat template' if templated else 'prompt, line break, response, end-of-document token'}")
+    plain = "the segments as they are" if form.has_segments else "prompt, line break, response, end-of-document token"
+    say(f"Layout: {'the chat template' if templated else plain}")
     say(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
     if form.reward_field:
         say(f"Rewards: {counts['desirable']:,} good (above 0), {counts['undesirable']:,} bad")
