@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import peft
+import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
@@ -74,7 +75,8 @@ def test_a_reward_model_from_here_can_be_padded_there(with_bos, tokens, tmp_path
     native_checkpoint(tmp_path / "run", word_tokenizer(tmp_path / "words", tokens, with_bos), reward_head=True)
     out = export(tmp_path / "run", tmp_path / "out")
     assert rewards_as_trl_pads(out) == pytest.approx(rewards_here(tmp_path / "run"), abs=1e-5)
-    assert len(AutoTokenizer.from_pretrained(out)) == (tokens if with_bos else tokens + 1)
+    assert len(AutoTokenizer.from_pretrained(out)) == tokens + 1
+    assert AutoTokenizer.from_pretrained(export(out, tmp_path / "again")).pad_token_id == tokens
 
 
 def test_a_padding_token_that_would_move_the_reward_is_refused(tmp_path, refused):
@@ -114,3 +116,14 @@ def test_an_adapter_keeps_its_rewards_on_a_base_that_pads_with_the_end_token(tmp
     expected = pytest.approx(rewards_here(run), abs=1e-5)
     assert rewards_alone(peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=1)) == expected
     assert rewards_here(out) == expected
+
+
+def test_an_export_with_a_new_padding_token_still_scores_the_run_s_data(tmp_path):
+    random_model("llama", eos_token_id=END).save_pretrained(base := word_tokenizer(tmp_path / "base"))
+    run = one_step_from(base, tmp_path)
+    margins = []
+    for model in (run, export(run, tmp_path / "out")):
+        scores = tmp_path / f"{model.name}-scores"
+        assert main(["score", f"--model={model}", f"--input={tmp_path}/p_chosen_document", f"--output={scores}"]) == 0
+        margins.append(pyarrow.parquet.read_table(scores)["margin"].to_pylist())
+    assert margins[1] == pytest.approx(margins[0], abs=1e-5)

@@ -56,7 +56,7 @@ def read_adapter_config(adapter: Repository) -> dict[str, Any]:
     if wrong:
         raise UserError(f"{source}: Deepy cannot merge `{wrong[0]}`: {show(content.get(wrong[0]))}.\n{_MERGE}")
     alphas = content.get("alpha_pattern") or {}
-    numbers = [content.get("lora_alpha"), *(alphas.values() if isinstance(alphas, dict) else [None])]
+    numbers: list[Any] = [content.get("lora_alpha"), *(alphas.values() if isinstance(alphas, dict) else [None])]
     if any(type(number) not in (int, float) or not abs(number) < 1e30 for number in numbers):
         raise UserError(f"{source}: `lora_alpha` and the values of `alpha_pattern` must be numbers.")
     indices = content.get("trainable_token_indices") or []

@@ -6,11 +6,13 @@ names no other. So the padding token is part of the function that a classifier c
 
 import math
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from megatron.checkpoint.generation_config import end_of_reply, generation_config
-from megatron.checkpoint.growing import Grown
 from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.origin import Origin, ids_in
-from megatron.checkpoint.stored import StoredModel, View
+from megatron.checkpoint.stored import WEIGHTS, StoredModel, View
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
@@ -18,12 +20,21 @@ from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 _NEW_TOKEN = "<|padding|>"
 
 
+class _Padded(View):
+    """Its embedding has zeros in any rows beyond the stored ones."""
+
+    def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
+        tensor = self.stored.read(name, kind)
+        new_rows = self.config.vocab_rows - self.stored.config.vocab_rows
+        return F.pad(tensor, (0, 0, 0, new_rows)) if name == "embed.weight" and new_rows else tensor
+
+
 def padding_id(stored: StoredModel, tokenizer: Tokenizer | None, wanted: int | None) -> int | None:
     """A token of the vocabulary with which `transformers` gives the model's own rewards, if there is one."""
     own = stored.config.reward_pad_token_id
     ends = _end_tokens(stored, tokenizer)
     if wanted in (None, own):
-        return own if own is not None else _unused_at_the_end(tokenizer, ends)
+        return own if own is not None else _spare_token(tokenizer, ends)
     if wanted in ends:
         raise UserError(
             f"--pad-token-id {wanted} ends a text, and {stored.source} reads its reward at that token. `transformers` "
@@ -42,13 +53,14 @@ def with_padding_token(
 ) -> tuple[StoredModel, Tokenizer | None]:
     """The reward model with `reward_pad_token_id` settled. Where no token will do, the tokenizer gets a new one."""
     pad_token_id = padding_id(stored, tokenizer, wanted)
+    rows = stored.config.vocab_rows
     if pad_token_id is None and may_add and isinstance(tokenizer, HuggingFaceTokenizer):
         tokenizer = tokenizer.with_padding_token(_NEW_TOKEN)
         pad_token_id = tokenizer.backend.get_vocab()[_NEW_TOKEN]
-        if pad_token_id >= stored.config.vocab_rows:
+        if pad_token_id >= rows:
             rows = math.ceil(tokenizer.vocab_size / 8) * 8
-            stored = Grown(stored, tokenizer, [pad_token_id], rows)
-    return View(stored, stored.config.model_copy(update={"reward_pad_token_id": pad_token_id})), tokenizer
+    config = stored.config.model_copy(update={"reward_pad_token_id": pad_token_id, "padded_vocab_size": rows})
+    return _Padded(stored, config), tokenizer
 
 
 def base_keeps_rewards(stored: StoredModel, tokenizer: Tokenizer | None, origin: Origin) -> bool:
@@ -65,12 +77,13 @@ def _end_tokens(stored: StoredModel, tokenizer: Tokenizer | None) -> set[int]:
     return {tokenizer.eod_id, *end_of_reply(tokenizer)}
 
 
-def _unused_at_the_end(tokenizer: Tokenizer | None, ends: set[int]) -> int | None:
-    """The tokenizer's own padding, or else another special token that no text ends with."""
+def _spare_token(tokenizer: Tokenizer | None, ends: set[int]) -> int | None:
+    """The tokenizer's own padding. It must not start texts either, since `transformers` does not train its row."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return None
     added = tokenizer.backend.get_added_tokens_decoder().values()
     spare = [token.content for token in added if token.special and "pad" in token.content.lower()]
-    tokens = [tokenizer.special_tokens.get("pad_token"), *spare, tokenizer.special_tokens.get("bos_token")]
-    ids = (tokenizer.backend.token_to_id(token) for token in tokens if token)
+    tokens = [tokenizer.special_tokens.get("pad_token"), *spare]
+    start = tokenizer.special_tokens.get("bos_token")
+    ids = (tokenizer.backend.token_to_id(token) for token in tokens if token and token != start)
     return next((i for i in ids if i not in ends), None)
