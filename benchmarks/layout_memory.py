@@ -62,6 +62,7 @@ def main() -> None:
         libraries = train(folder / "tiny", {**common, "hidden_size": 8, "train_iters": 2}).peak_resident_gib
         for title, layout in LAYOUTS.items():
             keys = {**common, **layout, "train_iters": 3, "load": folder / "start", "save": folder / "run"}
+            keys["override_lr_scheduler"] = True
             run = train(folder / "run", keys)
             peaks = [run.last("train/peak_memory_gib") - libraries, run.peak_resident_gib - libraries]
             print(f"| {title} | {predicted_gib(keys):.2f} | {peaks[0]:.2f} | {peaks[1]:.2f} |", flush=True)
