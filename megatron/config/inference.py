@@ -33,11 +33,11 @@ class GenerationConfig(Section):
     num_samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
     """Samples to generate without a prompt, at most 10,000,000."""
     prompt_end: str = "\n"
-    """What separates prompts in the input."""
+    """What separates prompts that are typed, or in a plain text file."""
     sample_input_file: str | None = None
-    """The file of prompts."""
+    """The [file of prompts](generation.md#a-file-of-prompts): records, or plain text."""
     sample_output_file: str = "samples.txt"
-    """Where samples are written, as JSON lines."""
+    """Where samples are written, as JSON lines. [No file is lost](generation.md#the-output-file) to them."""
     recompute: bool = False
     """Generate without the KV cache."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.config.preference_checks import CHOSEN_END, REJECTED_END, REWARDS_END
-from megatron.data.description import LABELS_END, TOKENS_END, joint_description, write_description
+from megatron.data.description import TOKENS_END, joint_description, labels_prefix, write_description
 from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import replacing
@@ -157,7 +157,7 @@ def _prefixes(name: str, has_pairs: bool) -> dict[str, str]:
         prefixes = {"data": stem + CHOSEN_END, "neg_data": stem + REJECTED_END}
     for labels, tokens in _TOKENS_OF_LABELS.items():
         if tokens in prefixes:
-            prefixes[labels] = prefixes[tokens].removesuffix(TOKENS_END) + LABELS_END
+            prefixes[labels] = labels_prefix(prefixes[tokens])
     prefixes["reward_data"] = prefixes["data"].removesuffix(TOKENS_END) + REWARDS_END
     return prefixes
 

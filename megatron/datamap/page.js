@@ -159,21 +159,23 @@ async function exportSelection(coordinator, table, predicate, format) {
 
 // In pixels: what the viewer puts around a map, and over its edges. page.css limits the table's height.
 const AROUND_MAP = { width: 454, height: 54, table: Math.min(300, 0.34 * innerHeight) };
-const OVER_MAP = { left: 48, right: 220, top: 56, bottom: 28 };
+const BESIDE_LEGEND = { left: 48, right: 220, top: 56, bottom: 28 };
+const BELOW_LEGEND = { left: 48, right: 48, top: 250, bottom: 28 };
 
 // With viewports that show every point in this window, clear of the menu and the legend.
 function fitted(state) {
   const width = Math.max(innerWidth - AROUND_MAP.width, 100);
   const height = Math.max(innerHeight - AROUND_MAP.height - AROUND_MAP.table, 100);
-  // A small map cannot spare the room, and its points may lie under the legend.
-  const { left, right, top, bottom } =
-    width > 450 && height > 170 ? OVER_MAP : { left: 8, right: 8, top: 8, bottom: 8 };
   const chartStates = {};
   for (const [chart, box] of Object.entries(metadata.bounds)) {
-    const pixelsPerUnit = Math.min(
-      (width - left - right) / (box.right - box.left || 1),
-      (height - top - bottom) / (box.top - box.bottom || 1),
-    );
+    const zoomWithin = ({ left, right, top, bottom }) =>
+      Math.min(
+        Math.max(width - left - right, 1) / (box.right - box.left || 1),
+        Math.max(height - top - bottom, 1) / (box.top - box.bottom || 1),
+      );
+    const margins = zoomWithin(BESIDE_LEGEND) >= zoomWithin(BELOW_LEGEND) ? BESIDE_LEGEND : BELOW_LEGEND;
+    const { left, right, top, bottom } = margins;
+    const pixelsPerUnit = Math.max(zoomWithin(margins), 2);
     const viewport = {
       x: (box.left + box.right + (right - left) / pixelsPerUnit) / 2,
       y: (box.bottom + box.top + (top - bottom) / pixelsPerUnit) / 2,

@@ -6,13 +6,12 @@ import numpy as np
 
 from megatron.datamap.samples import Samples
 from megatron.infer.progress import ProgressLine
-from megatron.messages import UserError, import_extra, notice, tell
+from megatron.messages import UserError, import_extra, tell
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TOKENS = 128  # the length that the default model was trained at
 _CHARACTERS = 12 * _TOKENS
 _TEXTS_AT_ONCE = 1024
-_MANY_FOR_A_CPU = 10_000
 
 
 def embed_sentences(samples: Samples, name: str) -> list[np.ndarray]:
@@ -28,8 +27,6 @@ def embed_sentences(samples: Samples, name: str) -> list[np.ndarray]:
             "Give --sentence-model a folder or a hub id, or use --layout model, which needs no download."
         ) from None
     model.max_seq_length = min(model.max_seq_length or _TOKENS, _TOKENS)
-    if model.device.type == "cpu" and len(samples) > _MANY_FOR_A_CPU:
-        notice(f"embedding {len(samples):,} texts on a CPU takes far longer than the rest of the map. It is done once.")
     tell(f"Embedding the texts with {name}")
     blocks = []
     with closing(ProgressLine("Embedding", len(samples), "samples")) as progress:

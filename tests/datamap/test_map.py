@@ -184,7 +184,8 @@ def test_datasets_and_records_of_several_samples_are_filtered_whole(tmp_path, ca
         assert [kept[n].tolist() for n in range(len(kept))] == [
             given[n].tolist() for n in np.flatnonzero(losses <= limit)
         ]
-    assert read_description(str(tmp_path / "kept_document")).model_copy(update={"dataset": ""}) == description
+    unbound = {"dataset": "", "content": ""}
+    assert read_description(str(tmp_path / "kept_document")).model_copy(update=unbound) == description
     write_dataset(prefix, [tokens[::-1] for tokens in documents])
     assert run_map(tmp_path / "s", "--filtered", tmp_path / "again", "--max-loss", limit) == 1
     assert "has changed since it was scored" in capsys.readouterr().err

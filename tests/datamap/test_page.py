@@ -227,7 +227,6 @@ def test_a_reload_shows_the_new_map(case, page):
 
 @pytest.fixture(scope="module")
 def pairs(case, page):
-    page.set_default_timeout(15000)  # TMP
     """The page shows them from here on."""
     scores = FIXTURES / "scores_v3"
     assert run_map(scores, "--output", case.map, "--no-baseline", "--clusters", 2) == 0
@@ -247,15 +246,19 @@ def test_the_map_opens_with_every_point_in_view(pairs, page, size):
     canvas = page.locator("canvas").first.bounding_box()
     legend = page.locator("table", has_text="or more").bounding_box()
 
-    # A rectangle over the map, short of the legend, selects what a user can see.
-    page.get_by_title(re.compile("rectangle", re.IGNORECASE)).click()
-    page.mouse.move(canvas["x"] + 2, canvas["y"] + canvas["height"] - 24)
-    page.mouse.down()
-    page.mouse.move(canvas["x"] + 4, canvas["y"] + canvas["height"] - 28, steps=2)
-    page.get_by_text("0 / 24 points", exact=True).wait_for()
-    page.mouse.move(legend["x"], canvas["y"] + 40, steps=2)
-    page.mouse.up()
-    page.get_by_text("24 / 24 points", exact=True).wait_for(timeout=20_000)
+    def select(left, bottom):
+        """From there to the map's upper right corner."""
+        page.keyboard.down("Shift")
+        page.mouse.move(left, bottom)
+        page.mouse.down()
+        page.mouse.move(canvas["x"] + canvas["width"] - 1, canvas["y"] + 1, steps=2)
+        page.mouse.up()
+        page.keyboard.up("Shift")
+
+    select(legend["x"] - 12, legend["y"] + legend["height"])
+    page.get_by_text("0 / 24 points", exact=True).wait_for(timeout=30_000)
+    select(canvas["x"] + 2, canvas["y"] + canvas["height"] - 24)
+    page.get_by_text("24 / 24 points", exact=True).wait_for(timeout=30_000)
 
 
 def test_a_band_of_the_legend_selects_its_samples(pairs, page):

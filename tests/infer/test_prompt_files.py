@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from megatron import api
 from megatron.run.cli import main
 from tests.support.mapped import read_lines
+from tests.support.scored import score
 from tests.support.text_tools import write_jsonl
 from tests.support.tuning import save_chat_model
 
@@ -115,6 +116,18 @@ def test_a_prompt_with_its_own_start_token_gets_no_second(model, continuation):
     assert continuation("<s>Rain") != continuation("Rain")
 
 
+def test_a_scored_text_or_prompt_gets_no_second_start_token(model, tmp_path):
+    pytest.importorskip("pyarrow")
+    file = write_jsonl(tmp_path / "t.jsonl", [{"text": text, "answer": "No."} for text in ("<s>Rain", "Rain")])
+    plain_pairs = ["--prompt-field", "text", "--response-field", "answer", "--no-chat-template"]
+
+    for name, flags in {"documents": [], "examples": plain_pairs}.items():
+        found = score(model, file, tmp_path / name, *flags)
+        assert found["token_count"][0] == found["token_count"][1] and found["loss"][0] == pytest.approx(
+            found["loss"][1]
+        )
+
+
 def test_the_advice_on_a_file_works(model, tmp_path, refused):
     for name, rows, advice in [
         ("odd.jsonl", [{"ask": "Who?", "gold": "Anne"}], ["--prompt-field", "ask"]),
@@ -125,6 +138,8 @@ def test_the_advice_on_a_file_works(model, tmp_path, refused):
         assert advice[0] in refused(*arguments(model, *flags))
         assert main(arguments(model, *flags, *advice)) == 0
         assert read_lines(tmp_path / f"{name}.out")[-1].items() > rows[-1].items()
+    assert main(arguments(model, "--input", "odd.jsonl", "--format", "text")) == 0
+    assert read_lines(tmp_path / "samples.txt")[0]["context"] == '{"ask": "Who?", "gold": "Anne"}'
 
 
 def test_no_file_is_lost_to_the_samples(model, tmp_path, refused):

@@ -35,8 +35,9 @@ def main(argv: list[str]) -> None:
             return precompute(job)
     config = sampling_config(job)
     prompts = _prompts(args, config)
-    if prompts and _needs_template(prompts, job):
-        config = config.model_copy(update={"apply_chat_template": True})
+    if prompts and not config.apply_chat_template and _needs_template(prompts, job):
+        # `system_prompt` goes with the key, and has been named as ignored.
+        config = config.model_copy(update={"apply_chat_template": True, "system_prompt": None})
     output = _output(args, job, is_wanted=prompts is not None and not args.prompt)
     with explaining_memory():
         if prompts is None:
