@@ -143,7 +143,10 @@ def _with_ranked_sides(record: Record, field: str) -> Record:
 
 
 def _is_ranked(answer: object) -> bool:
-    return isinstance(answer, dict) and "answer" in answer and type(answer.get("rank")) in (int, float)
+    match answer:
+        case {"answer": _, "rank": int(rank) | float(rank)}:
+            return rank == rank  # NaN would sort anywhere
+    return False
 
 
 def _quotes(text: str, prompt: str) -> bool:

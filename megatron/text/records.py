@@ -140,8 +140,9 @@ def _advice(fields: Mapping[str, Any], asked: str) -> str:
             return f"For chats, use --messages-field {names[name]}."
     if "segments" in names:
         return f"For axolotl's segments, use --messages-field {names['segments']}."
-    if "prompt" in names and "answers" in names:
-        return f"For ranked answers, use --chosen-field {names['answers']} --rejected-field {names['answers']}."
+    match fields.get("answers"):
+        case [{"rank": _}, *_]:
+            return "For ranked answers, use --chosen-field answers --rejected-field answers."
     if "instruction" in names and "completion" in names:
         return f"For these, use --prompt-field {names['instruction']} --response-field {names['completion']}."
     if "instruction" in names:

@@ -280,7 +280,7 @@ def test_ranked_answers_give_the_best_and_the_worst(run, oracle, tmp_path, capsy
     flags = re.search(r"use (--[\w -]+)", capsys.readouterr().err)[1].split()
     for key, answer in (("chosen", "Good"), ("rejected", "Poor")):
         assert run(source, *flags, key=key) == ([ids_of(oracle, [user("Hi"), reply(answer)])], [[f"{answer}<|end|>"]])
-    for odd in ("text", [], answers[:1], [{"answer": "a", "rank": None}] * 2):
+    for odd in ("text", [], answers[:1], *([{"answer": "a", "rank": r}, *answers] for r in (None, float("nan")))):
         assert preprocess(write_jsonl(source, [{"prompt": "Hi", "answers": odd}]), tmp_path / "x", *flags) == 1
         assert "line 1" in capsys.readouterr().err
 
