@@ -11,7 +11,10 @@ BUCKET_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The protocols to which a run can save, and the extra that each needs."""
 PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
 """Of the keys that hold paths."""
-VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([^{}]*)\})")
+AT_LAUNCH = "DEEPY_AT_LAUNCH_"
+"""Before a variable's name, on another host: its value where the job was started. A path is the same on every host."""
+VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([^{}]*)\}|(\([^()]*\)))")
+"""Also `${NAME:-default}` and `$(command)`, which must not become a folder's name in silence either."""
 
 
 def is_url(name: object) -> bool:
@@ -34,8 +37,8 @@ def filled_in(name: str) -> str:
     """With the values of `~`, `$NAME` and `${NAME}`. An empty one would turn `$SCRATCH/run` into `/run`."""
 
     def value_of(match: re.Match[str]) -> str:
-        variable = match[1] or match[2]
-        if value := os.environ.get(variable):
+        variable = match[1] or match[2] or match[3]
+        if value := os.environ.get(AT_LAUNCH + variable) or os.environ.get(variable):
             return value
         if not variable.isidentifier():
             raise UserError(f"{name} has {match[0]}, and only $NAME and ${{NAME}} are filled in. Write one of those.")

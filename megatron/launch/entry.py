@@ -7,7 +7,6 @@ import base64
 import json
 import os
 import runpy
-import subprocess
 import sys
 import sysconfig
 import threading
@@ -20,26 +19,23 @@ _UNPACKED = "--unpacked"
 _ALIVE_SECONDS = 2.0
 
 
-def pack(own: dict[str, str], listed: dict[str, str], expand: bool) -> str:
-    """The user's variables, and those of `.deepspeed_env`. With `expand`, each host's shell reads the latter."""
-    return base64.urlsafe_b64encode(zlib.compress(json.dumps([own, listed, expand]).encode())).decode()
+def pack(imposed: dict[str, str], offered: dict[str, str]) -> str:
+    """The `imposed` variables replace a host's own. The `offered` ones hold only where it has none."""
+    return base64.urlsafe_b64encode(zlib.compress(json.dumps([imposed, offered]).encode())).decode()
 
 
 def _unpack() -> None:
     if not (packed := os.environ.pop(PACKED_VARIABLE, "")):
         sys.exit("error: the launcher did not pass the job's environment on to this host. Check `launcher`.")
-    own, listed, expand = json.loads(zlib.decompress(base64.urlsafe_b64decode(packed)))
-    if not os.path.isdir(own.get("TMPDIR", "")):
-        own.pop("TMPDIR", None)
-    for name in own.keys() & os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}:
-        if own[name] != os.environ[name]:
-            own[name] += os.pathsep + os.environ[name]  # the host may keep programs and drivers elsewhere
-    os.environ.update(own)
-    for name, value in listed.items():
-        if expand and ("$" in value or "`" in value):
-            script = f'printf %s "{value}"'
-            value = subprocess.run(["/bin/sh"], input=script, stdout=subprocess.PIPE, text=True).stdout
-        os.environ[name] = value
+    imposed, offered = json.loads(zlib.decompress(base64.urlsafe_b64decode(packed)))
+    if not os.path.isdir(offered.get("TMPDIR", "")):
+        offered.pop("TMPDIR", None)
+    for name, value in offered.items():
+        hosts_value = os.environ.setdefault(name, value)
+        if name in ("PATH", "LD_LIBRARY_PATH") and hosts_value != value:
+            # The host may keep programs and drivers elsewhere.
+            os.environ[name] = os.pathsep.join(filter(None, [value, hosts_value]))
+    os.environ.update(imposed)
 
 
 def main(encoded: str) -> None:

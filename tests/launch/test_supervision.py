@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -191,11 +192,11 @@ def test_under_torchrun_a_shared_mistake_is_shown_once(jobs):
     assert jobs.output().count("data.bin is missing") == 1
 
 
-def start_on_hosts(jobs, *arguments, cwd=None, **variables):
+def start_on_hosts(jobs, *arguments, cwd=None, config_path="", **variables):
     (jobs.folder / "hosts").write_text("alpha slots=3\nbeta slots=1\nspare slots=8\n")
     launch = {"hostfile": str(jobs.folder / "hosts"), "exclude": "alpha:1@spare"}
     path = jobs.stand_in_programs(ssh=SSH, pdsh=PDSH)
-    return start(jobs, *arguments, variables={"PATH": path, "cwd": cwd, **variables}, launch=launch)
+    return start(jobs, *arguments, variables={"PATH": path, "cwd": cwd, **variables}, launch=launch, path=config_path)
 
 
 def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
@@ -203,15 +204,22 @@ def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
     folder.mkdir()
     (folder / ".deepspeed_env").write_text(
         "# site\nSITE_SETTING=on\n\nCOMET_API_KEY=hush1\nFROM_SHELL=$(echo hush)$SITE_SETTING\n"
+        "SITE=/site\nLD_LIBRARY_PATH=$SITE/lib\nCUDA_VISIBLE_DEVICES=7\n"
     )
     arguments = ["--set", "save='a b' \"c\" $HOME `id` %n;\n\\ é", ""]
-    launcher = start_on_hosts(jobs, *arguments, cwd=folder, COMET_API_KEY="hush2", HOSTNAME="first", **USERS_OWN)
+    hosts_own = dict.fromkeys(["TMPDIR", "CUDA_HOME", "POD_IP"], str(jobs.folder))
+    variables = {**USERS_OWN, **hosts_own, "COMET_API_KEY": "hush2", "HOSTNAME": "first", "SLURM_JOB_ID": "17"}
+    variables |= {"PWD": folder, "SET_BY_LOGIN": " ".join([*hosts_own, "AWS_PROFILE"])}
+    launcher = start_on_hosts(jobs, *arguments, cwd=folder, config_path="$PWD/$SLURM_JOB_ID$TMPDIR", **variables)
     ranks = ready(jobs)
+    assert {facts["path"] for facts in ranks} == {f"{folder}/17{jobs.folder}"}
     assert all(facts["argv"] == arguments and facts["folder"] == str(folder) for facts in ranks)
     environments = [facts["environment"] for facts in ranks]
     assert [e["CUDA_VISIBLE_DEVICES"] for e in environments] == ["0,2", "0,2", "0"]
     assert [(e["LOCAL_WORLD_SIZE"], e["SITE_SETTING"]) for e in environments] == [("2", "on"), ("2", "on"), ("1", "on")]
-    expected = USERS_OWN | {"COMET_API_KEY": "hush1", "FROM_SHELL": "hushon"}
+    expected = USERS_OWN | {"COMET_API_KEY": "hush1", "FROM_SHELL": "hushon", "LD_LIBRARY_PATH": "/site/lib"}
+    for name in hosts_own:
+        assert [e[name] for e in environments] == ["of alpha", "of alpha", "of beta"]
     assert all(e.items() >= expected.items() and e.get("HOSTNAME") != "first" for e in environments)
     assert_no_secret_shows(jobs)
     deposit = re.search(r"/tmp/(deepy-\w+)-%n", (jobs.folder / "bin" / "pdsh.log").read_text())[1]
@@ -221,6 +229,23 @@ def test_pdsh_keeps_arguments_as_text_hides_keys_and_passes_on_a_stop(jobs):
     assert jobs.finish(launcher) == [0]
     assert len(saved(jobs)) == 3
     assert jobs.output() == ""
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_host_whose_tmp_cannot_be_written_gets_the_environment_in_its_home(jobs, monkeypatch, tmp_path, shell):
+    monkeypatch.setenv("PATH", jobs.stand_in_programs(ssh=SSH))
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.setenv("PDSH_SSH_ARGS_APPEND", "-tt -n")
+    monkeypatch.setattr("megatron.launch.variables._PLACES", (str(tmp_path / "absent"), "~"))
+    with pytest.raises(UserError, match="neither in /tmp nor in the home folder on alpha"):
+        Courier("pdsh", ["alpha"]).send(tmp_path / "exports")
+    home.mkdir()
+    (home / ".deepspeed_env").write_text('OPTIONS={"a": "it\'s"}\n')
+    Courier("pdsh", ["alpha"]).send(tmp_path / "exports")
+    name, _, value = (tmp_path / "exports").read_text().strip().replace("%n", "0").partition("=")
+    answer = subprocess.run([shell, "-c", f'export {name}="{value}"; printenv OPTIONS'], capture_output=True, text=True)
+    assert (answer.stdout, answer.stderr) == ('{"a": "it\'s"}\n', "")
+    assert os.listdir(home) == [".deepspeed_env"]
 
 
 def test_a_host_that_cannot_be_reached_is_named_and_the_others_keep_no_secret(jobs, monkeypatch, tmp_path):

@@ -39,6 +39,7 @@ def run(number, host):
     # The shell exits at once, so that the command is no descendant of the launcher, which could then kill it.
     script = "(" + command.replace("%n", str(number)) + '; echo "status $?") &'
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "DEEPY_TEST_JOB") if name in os.environ}
+    kept |= {name: f"of {host}" for name in os.environ.get("SET_BY_LOGIN", "").split()}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     for line in subprocess.Popen(script, shell=True, env=kept, start_new_session=True, text=True, **pipes).stdout:
         if not line.startswith("status "):

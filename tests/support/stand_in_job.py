@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
+from megatron.config.paths import filled_in
 from megatron.launch import current_rank, run_as_rank
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise
@@ -68,6 +69,7 @@ def work(info):
         subprocess.Popen(["sleep", "600"])
     with StopRequest() as stop, Watchdog(info, SETTINGS.get("timeout", 600), store) as watchdog:
         facts = {"pid": os.getpid(), "argv": sys.argv[3:], "folder": os.getcwd(), "environment": dict(os.environ)}
+        facts["path"] = filled_in(SETTINGS.get("path", ""))
         for step in itertools.count(1):
             watchdog.beat(f"step {step}")
             time.sleep(0.1)
