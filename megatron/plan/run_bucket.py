@@ -5,7 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.checkpoint.best import BEST_FILE
+from megatron.checkpoint.best import BEST_FILE, read_best, write_best
+from megatron.checkpoint.folders import saved_steps
 from megatron.config.paths import BUCKET_EXTRAS, cache_dir, is_url
 from megatron.config.training import CheckpointConfig
 from megatron.plan.save_folder import RUN_FILE, UNEVALUATED, checkpoints_in
@@ -35,11 +36,19 @@ class RunBucket:
     def send_records(self) -> None:
         confirm(self.folder)
         for name in self._records:
-            if (self.on_disk / name).is_file():
+            if name == BEST_FILE:
+                self.send_best()
+            elif (self.on_disk / name).is_file():
                 content = (self.on_disk / name).read_bytes()
                 if name == FILE_NAME:  # training may be in the middle of a line
                     content = content[: content.rfind(b"\n") + 1]
                 (self.folder / name).write_bytes(content)
+
+    def send_best(self) -> None:
+        """To a copy, once that has the checkpoint. Until then it goes on naming the best that it has."""
+        best = read_best(self.on_disk)
+        if best and best.step in saved_steps(self.folder):
+            write_best(self.folder, best)
 
     def fetch_records(self) -> None:
         """A disk that has the checkpoints has the newer records. In the cache, they may be a deleted run's."""

@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from megatron.checkpoint import pruning
 from megatron.checkpoint.folders import find_step_folder, named_latest
@@ -43,16 +44,45 @@ def make_up_for_copy(config: CheckpointConfig) -> None:
         bucket.send_records()
         if named_latest(bucket.folder) != folder.name:
             notice(f"saved {copy_to_bucket(folder, bucket.folder)}")
+            bucket.send_best()
         for name in bucket.folder.names():
             if name.startswith(UNEVALUATED) and not (bucket.on_disk / name).exists():
                 (bucket.folder / name).unlink()
 
 
-class Saver:
-    """All ranks make the same calls. `ranks` is for this object alone, since its thread talks on it.
+class _Worker:
+    """Does one job at a time, on its own thread or on the caller's, where Ctrl-C can end it."""
 
-    A run's small files reach a bucket as errands: in order, on the writer's thread. One that fails stays owed, with
-    those behind it. It is tried again with the next errand or save, and at the latest when this context ends.
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self.pending: Future[None] | None = None
+
+    def start(self, job: Callable[[], None], in_background: bool) -> None:
+        self.wait()
+        if in_background:
+            self.pending = self._thread.submit(job)
+        else:
+            job()
+
+    @property
+    def is_busy(self) -> bool:
+        return self.pending is not None and not self.pending.done()
+
+    def wait(self) -> None:
+        pending = self.pending
+        self.pending = None
+        if pending is not None:
+            pending.result()
+
+
+class Saver:
+    """All ranks make the same calls. `new_group` gives a group to each thread of this object that talks to other ranks.
+
+    A save to the disk never waits for a bucket, since a scheduler's grace time is shorter than an outage. So writing,
+    the copy to `s3_path` and the errands each have a thread.
+
+    A run's small files reach a bucket as errands, in order. One that fails stays owed, with those behind it. It is
+    tried again with the next errand or save, and at the latest when this context ends.
     """
 
     def __init__(
@@ -61,16 +91,23 @@ class Saver:
         state: ShardedState,
         description: RunDescription,
         kept: Collection[str],
-        ranks: HostGroup,
+        new_group: Callable[[], HostGroup],
         say: Callable[[str], None],
     ) -> None:
-        self._config, self._state, self._description, self._ranks, self._say = config, state, description, ranks, say
-        self._kept, self._bucket = kept, RunBucket.of(config)
-        self._saved_step: int | None = None
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._pending: Future[None] | None = None
-        self._last_time = time.monotonic()
+        self._config = config
+        self._state = state
+        self._description = description
+        self._kept = kept
+        self._say = say
+        self._bucket = RunBucket.of(config)
+        self._ranks = new_group()
+        self._copying_ranks = new_group() if self._bucket and self._bucket.is_copy else None
+        self._writer = _Worker("checkpoint")
+        self._copier = _Worker("copy")
+        self._messenger = ThreadPoolExecutor(1, thread_name_prefix="errands")
         self._errands: deque[Callable[[], None]] = deque()
+        self._saved_step: int | None = None
+        self._last_time = time.monotonic()
 
     def __enter__(self) -> "Saver":
         return self
@@ -93,61 +130,80 @@ class Saver:
 
     def save(self, progress: Progress, last: bool = False, prune: bool = True) -> None:
         """A failure ends the run only if this is its `last` save. Otherwise training goes on, and the next is tried."""
-        self.wait()
-        if self._config.save is None or self._saved_step == progress.step:
+        step = progress.step
+        if self._config.save is None or self.has_saved(step):
             return
-        run, keep_last = place(self._config.save), self._config.keep_last_n_checkpoints
+        run = place(self._config.save)
         background = self._config.checkpoint_in_background and not last
         fragments = self._state.fragments(with_optimizer=progress.temporary or not self._config.no_save_optim)
         if background:
             fragments = [fragment.snapshot() for fragment in fragments]
-
-        # A background save is itself on the writer's thread.
-        run_errands = self._run_errands if background else self._wait_for_errands
+        if last:
+            renew_patience()
+        written: list[Path] = []
 
         def write() -> None:
-            if last:
-                renew_patience()
-            try:
-                folders = self._write(run, fragments, progress, run_errands)
-            except SaveError as error:
-                if last:
-                    raise
-                self._say(f"warning: {error} Training goes on, and the next save will be tried.")
-                return
-            self._saved_step = progress.step
-            # While an errand is owed, `best.json` may not yet name a checkpoint that has to stay.
-            owing = run_errands() is not None
-            if prune and self._ranks.rank == 0 and not owing:
-                with suppress(BucketError):  # the next save prunes these too
-                    pruning.prune(run, progress.step, keep_last, self._config.extra_save_iters or (), self._kept)
-                    if self._bucket and self._bucket.is_copy:  # the copy keeps all but the temporary ones
-                        pruning.prune(self._bucket.folder, progress.step, None, (), self._kept)
-            self._say(f"saved {folders}")
+            with self._warning_unless(last):
+                folder = self._write(run, fragments, progress)
+                self._saved_step = step
+                if self._copying_ranks and isinstance(folder, Path):
+                    written.append(folder)
+                elif prune:
+                    self._prune(run, step)
+                self._say(f"saved {folder}")
 
-        if background:
-            self._pending = self._writer.submit(write)
-        else:
-            write()
+        self._writer.start(write, background)
+        writing = self._writer.pending
+
+        def copy() -> None:
+            wait([writing] if writing else [])
+            for folder in written:
+                with self._warning_unless(last):
+                    copied = self._copy(folder)
+                    if prune:
+                        self._prune(run, step)
+                    self._say(f"saved {copied}")
+
+        if self._copying_ranks:
+            self._copier.start(copy, background)
         self._last_time = time.monotonic()
 
-    def _write(
-        self, run: Place, fragments: list[Fragment], progress: Progress, run_errands: Callable[[], object]
-    ) -> str:
-        """The errands reach the bucket before the checkpoint does. A save to the disk does not wait for them."""
-        if isinstance(run, BucketPath):
-            assert self._bucket
-            run_errands()
-            return str(save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks))
-        folder = save_checkpoint(run, fragments, progress, self._description, self._ranks)
-        if not self._bucket:
-            return str(folder)
-        self._saved_step = progress.step
-        run_errands()
+    @contextmanager
+    def _warning_unless(self, last: bool) -> Iterator[None]:
         try:
-            return f"{folder} and {copy_to_bucket(folder, self._bucket.folder, self._ranks)}"
+            yield
+        except SaveError as error:
+            if last:
+                raise
+            self._say(f"warning: {error} Training goes on, and the next save will be tried.")
+
+    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> Place:
+        if not isinstance(run, BucketPath):
+            return save_checkpoint(run, fragments, progress, self._description, self._ranks)
+        assert self._bucket
+        self._wait_for_errands()  # they reach the bucket before the checkpoint does
+        return save_to_bucket(self._bucket.folder, fragments, progress, self._description, self._ranks)
+
+    def _copy(self, folder: Path) -> BucketPath:
+        assert self._bucket
+        self._wait_for_errands()
+        try:
+            copied = copy_to_bucket(folder, self._bucket.folder, self._copying_ranks)
         except SaveError as error:
             raise SaveError(f"{error} {folder} is saved.") from None
+        if self._ranks.rank == 0:
+            self._owe(self._bucket.send_best)
+        return copied
+
+    def _prune(self, run: Place, step: int) -> None:
+        # While an errand is owed, `best.json` may not yet name a checkpoint that has to stay.
+        if self._ranks.rank > 0 or self._wait_for_errands():
+            return
+        keys = self._config
+        with suppress(BucketError):  # the next save prunes these too
+            pruning.prune(run, step, keys.keep_last_n_checkpoints, keys.extra_save_iters or (), self._kept)
+            if self._bucket and self._bucket.is_copy:  # the copy keeps all but the temporary ones
+                pruning.prune(self._bucket.folder, step, None, (), self._kept)
 
     def deliver(self, errand: Callable[[], None]) -> None:
         """For one rank's write of a small file into `save`. In a bucket, training does not wait for it."""
@@ -158,10 +214,10 @@ class Saver:
 
     def _owe(self, *errands: Callable[[], None]) -> None:
         self._errands.extend(errands)
-        self._writer.submit(self._run_errands)
+        self._messenger.submit(self._run_errands)
 
     def _wait_for_errands(self) -> Exception | None:
-        return self._writer.submit(self._run_errands).result() if self._bucket else None
+        return self._messenger.submit(self._run_errands).result() if self._bucket else None
 
     def _run_errands(self) -> Exception | None:
         """Returns the failure that has left some owed."""
@@ -175,12 +231,11 @@ class Saver:
 
     @property
     def is_busy(self) -> bool:
-        return self._pending is not None and not self._pending.done()
+        return self._writer.is_busy or self._copier.is_busy
 
     def wait(self) -> None:
-        if self._pending is not None:
-            pending, self._pending = self._pending, None
-            pending.result()
+        self._writer.wait()
+        self._copier.wait()
 
     def mark_evaluation(self, step: int, due: bool) -> None:
         if self._config.save is None or self._ranks.rank > 0:
@@ -199,7 +254,7 @@ class Saver:
             self._owe(*errands)
 
     def has_saved(self, step: int) -> bool:
-        self.wait()
+        self._writer.wait()
         return self._saved_step == step
 
     def whereabouts(self, step: int) -> str:

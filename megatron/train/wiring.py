@@ -212,7 +212,7 @@ def _build_trainer(
     history = stages_before_run(run.stored, goes_on=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
     kept = (*identity.kept, *identity.spared) if identity else ()
-    saver = Saver(config.checkpoint, engine.state, description, kept, HostGroup(timeout), say)
+    saver = Saver(config.checkpoint, engine.state, description, kept, partial(HostGroup, timeout), say)
     stack.enter_context(saver)
     rates = plan_rates(config, splits.train_iters, run.stored if run.progress else None)
     if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:

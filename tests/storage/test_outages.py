@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import signal
 import socket
 import threading
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 import s3fs
@@ -18,6 +20,7 @@ from megatron.storage import lease, place
 from megatron.storage.fetching import fetch_file
 from megatron.storage.place import BucketError, BucketPath
 from megatron.tracking.metrics_file import read_metrics
+from megatron.train.loop import Trainer
 from tests.support.buckets import CUT
 from tests.support.runs import metric, train, train_status
 
@@ -148,6 +151,43 @@ def test_training_does_not_wait_for_small_files_and_spares_the_best_meanwhile(bu
         assert train_status(tmp_path / "run", **keys) == 1
     assert threads and threading.main_thread() not in threads
     assert {"global_step2", "global_step4"} <= bucket.names("run")
+
+
+@pytest.mark.parametrize("background", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_stop_saves_to_the_disk_while_the_copy_hangs(bucket, tmp_path, background):
+    run = tmp_path / "run"
+    keys = {**KEYS, "s3_path": bucket.url, "checkpoint_in_background": background}
+    # In the foreground, training waits for the copy of step 2. It must have saved that step before it asks anything.
+    stopped_at = 3 if background else 2
+    in_time = []
+    train_step = Trainer._train_step
+
+    def hang(request):
+        if "/.lock" in request.path:
+            return
+        deadline = time.monotonic() + 30
+        while not in_time and not (run / f"global_step{stopped_at}").is_dir() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        in_time.append((run / f"global_step{stopped_at}").is_dir())
+
+    def step_and_stop(trainer, data):
+        bucket.fail(hang)
+        train_step(trainer, data)
+        if trainer.step == stopped_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch.object(Trainer, "_train_step", step_and_stop):
+        train(run, **keys)
+    assert in_time[0]
+    assert {"global_step2", f"global_step{stopped_at}"} <= bucket.names("run")
+
+
+@pytest.mark.extended
+def test_a_copy_names_no_best_checkpoint_that_it_lacks(bucket, tmp_path):
+    bucket.fail(lambda request: 503 * (request.method == "PUT" and "global_step4/" in request.path))
+    assert train_status(tmp_path / "run", **KEYS | {"train_iters": 5}, s3_path=bucket.url, exit_interval=4) == 1
+    assert json.loads((tmp_path / "run" / "best.json").read_text())["step"] == 4
+    assert json.loads(bucket.files.cat_file(f"{bucket.url}/run/best.json"))["step"] == 2
 
 
 def test_an_outage_does_not_hand_a_live_runs_lock_to_another(bucket, monkeypatch):

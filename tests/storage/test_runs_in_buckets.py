@@ -188,6 +188,15 @@ def test_two_ranks_save_and_resume_and_each_fetches_only_its_pieces(bucket, unbr
 
 
 @pytest.mark.extended
+def test_two_ranks_share_the_copy_of_each_checkpoint(bucket, unbroken, tmp_path):
+    train(tmp_path / "run", **KEYS, s3_path=bucket.url, num_gpus=2, keep_last_n_checkpoints=1)
+    assert [path.name for path in (tmp_path / "run").glob("global_step*")] == ["global_step6"]
+    for step in (2, 4, 6):
+        copied = tensors(f"{bucket.url}/run", iteration=step)
+        torch.testing.assert_close(copied, tensors(unbroken, iteration=step), atol=1e-4, rtol=0)
+
+
+@pytest.mark.extended
 def test_commands_take_a_url_and_damage_is_found(bucket, unbroken, tmp_path, capsys):
     run = f"{bucket.url}/run"
     keys = {**KEYS, "save": run, "keep_best_checkpoint": "valid/loss", "s3_chunk_size": 5 << 20}
