@@ -30,14 +30,9 @@ def plan_batch(
             raise UserError("the batch has no size. Set `train_micro_batch_size_per_gpu` or `train_batch_size`.")
         return BatchPlan(micro * (accumulation or 1) * replicas, micro, accumulation or 1, replicas)
     if total % replicas:
-        group = parallel.replicas_per_expert_group
-        fewer = [size for size in divisors(total, replicas) if size % group == 0]
-        advice = f"Run on {fewer[-1] * parallel.ranks_per_replica} ranks in all" if fewer else "Use fewer expert ranks"
         source = "`train_batch_size`" if training.train_batch_size else "the checkpoint's batch size"
-        raise UserError(
-            f"{source} {total} cannot be shared among {replicas} data-parallel ranks. {advice}, "
-            f"or set `train_batch_size: {math.ceil(total / replicas) * replicas}`."
-        )
+        advice = _ways_to_share(training, parallel, total, replicas, adapts=keep_global_batch is not None)
+        raise UserError(f"{source} {total} cannot be shared among {replicas} data-parallel ranks. {advice}")
     share = total // replicas
     fitting = _largest_divisor(share, micro or math.ceil(share / (accumulation or 1)))
     plan = BatchPlan(total, fitting, share // fitting, replicas)
@@ -46,9 +41,28 @@ def plan_batch(
         raise UserError(
             f"`train_batch_size` {total} is not `train_micro_batch_size_per_gpu` {micro or '(any)'} x "
             f"`gradient_accumulation_steps` {accumulation or '(any)'} x {replicas} data-parallel ranks. "
-            f"A micro-batch of {plan.micro_batch} with {plan.accumulation} accumulation steps works."
+            f"`train_micro_batch_size_per_gpu: {plan.micro_batch}` with `gradient_accumulation_steps: "
+            f"{plan.accumulation}` works."
         )
     return plan
+
+
+def _ways_to_share(training: TrainingConfig, parallel: ParallelConfig, total: int, replicas: int, adapts: bool) -> str:
+    """Unless the batch `adapts`, as on resume, each way keeps the micro-batch and the accumulation that are given."""
+    given = [] if adapts else [training.train_micro_batch_size_per_gpu, training.gradient_accumulation_steps]
+    factors = [factor for factor in given if factor]
+    least_share = math.prod(factors)
+    is_fixed = len(factors) == 2
+
+    def fits(share: int) -> bool:
+        return share == least_share if is_fixed else share % least_share == 0
+
+    least_total = least_share * replicas
+    size = least_total if is_fixed else math.ceil(total / least_total) * least_total
+    group = parallel.replicas_per_expert_group
+    if fewer := [count for count in divisors(total, replicas) if count % group == 0 and fits(total // count)]:
+        return f"Run on {fewer[-1] * parallel.ranks_per_replica} ranks in all, or set `train_batch_size: {size}`."
+    return f"Set `train_batch_size: {size}`."
 
 
 def fewest_ranks(training: TrainingConfig, parallel: ParallelConfig) -> int:

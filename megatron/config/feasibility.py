@@ -1,6 +1,7 @@
 """Layouts and kernels that cannot work together. Each refusal names a setting that can."""
 
 import math
+from collections.abc import Iterable
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.consistency import changed
@@ -25,8 +26,25 @@ def divisors(number: int, limit: int = _LARGEST_SIZE_OFFERED) -> list[int]:
     return sorted(size for size in {*small, *(number // size for size in small)} if size <= limit)
 
 
-def _offer(number: int) -> str:
-    return f"Sizes that work: {', '.join(map(str, divisors(number)))}."
+def _offer(sizes: Iterable[int]) -> str:
+    return f"Sizes that work: {', '.join(map(str, sizes))}."
+
+
+def _sizes_that_split(key: str, model: ModelConfig, parallel: ParallelConfig, seq_length: int | None) -> list[int]:
+    """The values of `key` that divide the heads, the experts and the sequence, with the other sizes as they are."""
+
+    def splits(layout: ParallelConfig) -> bool:
+        tensor = layout.model_parallel_size
+        experts = layout.moe_expert_parallel_size
+        return not (
+            model.kv_heads % tensor
+            or model.num_attention_heads % (tensor * layout.context_parallel_size)
+            or (seq_length or 0) % _sequence_pieces(layout)
+            or (experts > 1 and model.moe_num_experts % (experts * tensor))
+        )
+
+    sizes = divisors(model.num_attention_heads)
+    return [size for size in sizes if splits(parallel.model_copy(update={key: size}))] or [1]
 
 
 def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | None, report: Report) -> None:
@@ -35,10 +53,12 @@ def check_split(model: ModelConfig, parallel: ParallelConfig, seq_length: int | 
     if attends and (heads % tensor or model.kv_heads % tensor):
         key, count = ("num_attention_heads", heads) if heads % tensor else ("num_kv_heads", model.kv_heads)
         text = f"`model_parallel_size` {tensor} does not divide `{key}` {count}."
-        report.refuse("model_parallel_size", f"{text} {_offer(math.gcd(heads, model.kv_heads))}")
+        sizes = _sizes_that_split("model_parallel_size", model, parallel, seq_length)
+        report.refuse("model_parallel_size", f"{text} {_offer(sizes)}")
     elif attends and (heads // tensor) % context:
         text = f"`context_parallel_size` {context} does not divide the {heads // tensor} heads of a tensor rank."
-        report.refuse("context_parallel_size", f"{text} {_offer(heads // tensor)}")
+        sizes = _sizes_that_split("context_parallel_size", model, parallel, seq_length)
+        report.refuse("context_parallel_size", f"{text} {_offer(sizes)}")
     pieces = _sequence_pieces(parallel)
     if seq_length and seq_length % pieces:
         keys = changed(parallel, "context_parallel_size", "sequence_parallel")
@@ -94,10 +114,12 @@ def check_scoring(config: RunConfig, report: Report) -> None:
     key, best = "keep_best_checkpoint", config.checkpoint.keep_best_checkpoint
     if best and not best.startswith(("valid/", "eval/")):
         report.refuse(key, f"`{key}` must name a metric that begins with valid/ or eval/, such as valid/loss.")
-    elif best and not (interval if best.startswith("eval/") else config.training.eval_iters):
+    elif best and best.startswith("eval/") and not interval:
         report.refuse(
-            key, f"{best} is never measured. Set `{'eval_tasks_interval' if 'eval/' in best else 'eval_iters'}`."
+            key, f"`{key}` names {best}, which is never measured. Set `eval_tasks` and `eval_tasks_interval`."
         )
+    elif best and best.startswith("valid/") and not config.training.eval_iters:
+        report.refuse(key, f"`{key}` names {best}, which is never measured. Set `eval_iters` above 0.")
 
 
 def check_buckets(keys: CheckpointConfig, report: Report) -> None:

@@ -1,6 +1,7 @@
 """Collects what is wrong with a config, so that the user sees all of it at once."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ class Report:
         self.origins = dict(origins or {})
         self._depths = {path: number - len(extended) for number, path in enumerate(extended)}
         self.problems: list[str] = []
+        self.written_as: dict[str, str] = {}
+        """For a key that the user has set through another, that other one."""
         self._remarks: list[str] = []
         self._ignored: dict[str, list[str]] = {}
         self._unsupported: dict[str, list[str]] = {}
@@ -48,7 +51,7 @@ class Report:
         self._unsupported.setdefault(feature, []).append(key)
 
     def ignore(self, key: str, reason: str) -> None:
-        self._ignored.setdefault(reason, []).append(key)
+        self._ignored.setdefault(reason, []).append(self.written_as.get(key, key))
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
@@ -64,9 +67,17 @@ class Report:
             return f"Deepy does not support {feature}. Remove {cited}."
         return f"Deepy does not support {feature}. Without {cited} it would run, but not as this config means."
 
+    def _with_written_keys(self, problem: str) -> str:
+        """A problem speaks of Deepy's own keys, which the user's file may not hold."""
+        named = set(re.findall(r"`([\w.]+)[`:]", problem))
+        for key, written in self.written_as.items():
+            if written not in named and named & {key, key.removesuffix(".device")}:
+                problem += f" Your `{written}` sets `{key}`."
+        return problem
+
     def raise_problems(self) -> None:
         features = [self._explain_unsupported(feature, keys) for feature, keys in self._unsupported.items()]
-        lines = list(dict.fromkeys(features + self.problems))
+        lines = list(dict.fromkeys(map(self._with_written_keys, features + self.problems)))
         if len(lines) == 1:
             raise UserError(lines[0])
         if lines:

@@ -96,6 +96,7 @@ def _assign(values: Values, source: str, target: str, value: Any, report: Report
         if report.precedence(target) > report.precedence(source):
             return
     _put(values, target, value)
+    report.written_as[target] = source
     if origin := report.origin(source):
         report.origins[target] = origin
 

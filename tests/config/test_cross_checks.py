@@ -218,8 +218,8 @@ def test_batch_arithmetic(keys, ranks, kept, expected):
     [
         ((8, 4, 1), 3, "multiple of 2"),
         ((9, None, None), 4, "train_batch_size: 10"),
-        ((24, 5, None), 4, "micro-batch of 4 with 3 accumulation"),
-        ((24, 4, 1), 4, "micro-batch of 4 with 3 accumulation"),
+        ((24, 5, None), 4, "_per_gpu: 4` with `gradient_accumulation_steps: 3` works"),
+        ((24, 4, 1), 4, "_per_gpu: 4` with `gradient_accumulation_steps: 3` works"),
         ((None, None, 2), 2, "has no size"),
     ],
 )
