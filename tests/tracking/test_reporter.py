@@ -139,7 +139,7 @@ def test_failing_trackers_warn_once_and_recover(tmp_path, capsys, monkeypatch):
         report.record(3, {"train/loss": 1.0})
     shown = capsys.readouterr()
     assert re.findall(r"warning: (\S+) failed", shown.err) == ["TensorBoard", "W&B", "metrics.jsonl"]
-    assert '.[wandb]"' in shown.err
+    assert "pip install" in shown.err and "wandb.txt" in shown.err
     assert shown.out.count("loss") == 3
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["start_step"] == 0
 
