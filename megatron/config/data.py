@@ -93,6 +93,9 @@ class DataConfig(PreferenceDataKeys):
     document_masking: bool = False
     """No attention across documents in a sample, and positions restart in each. On by default where training packs
     whole examples."""
+    document_boundaries: Literal["index", "eod"] = "index"
+    """Where `document_masking` finds them. `eod` is GPT-NeoX's `reset_attention_mask`: after each end-of-document
+    token, and the next document's first token counts in the loss."""
     allow_data_overlap: bool = False
     """Let validation or the test read documents that are trained on."""
     allow_mixed_templates: bool = False

@@ -61,7 +61,7 @@ class RetiredConfig(retired_experts.RetiredExpertKeys):
     openai_gelu: bool = False
     """`bias_gelu_fusion: true`."""
     reset_attention_mask: bool = False
-    """`document_masking: true`. With learned positions it needs `reset_position_ids` too."""
+    """`document_masking` with `document_boundaries: eod`. With learned positions it needs `reset_position_ids` too."""
     reset_position_ids: bool = False
     """Learned positions restart in each document. It needs `reset_attention_mask` too."""
 
@@ -116,18 +116,17 @@ def data_meant(data: DataConfig, model: ModelConfig, old: RetiredConfig, report:
     """Only added positions read the position ids. The other kinds depend on distances, which a restart keeps."""
     if model.pos_emb in ("learned", "sinusoidal") and old.reset_attention_mask != old.reset_position_ids:
         key = "reset_attention_mask" if old.reset_attention_mask else "reset_position_ids"
+        other = "reset_position_ids" if old.reset_attention_mask else "reset_attention_mask"
         text = f"`{key}` alone cannot be honoured: Deepy masks attention and restarts positions only together."
-        report.refuse(key, f"{text} `document_masking: true` does both, which is another model.")
+        report.refuse(key, f"{text} Add `{other}: true` for both, which is another model.")
     elif old.reset_attention_mask:
         if "document_masking" in data.model_fields_set and not data.document_masking:
             report.refuse(
                 "document_masking", "`document_masking` is off and `reset_attention_mask` on. Make them agree."
             )
-        report.remark(
-            "`reset_attention_mask` is read as `document_masking: true`, which also keeps each document's first token "
-            "out of the loss"
-        )
-        return data.model_copy(update={"document_masking": True})
+        report.written_as["document_masking"] = "reset_attention_mask"
+        boundaries = data.document_boundaries if "document_boundaries" in data.model_fields_set else "eod"
+        return data.model_copy(update={"document_masking": True, "document_boundaries": boundaries})
     elif old.reset_position_ids:
         report.ignore("reset_position_ids", f"`pos_emb` is {model.pos_emb}")
     return data

@@ -95,6 +95,7 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield not data.weight_by_num_documents, "weighted_sampler_alpha", "`weight_by_num_documents` is off"
     yield not data.blend_split, "train_data_names", "`blend_split` is not set"
     yield data.pack_impl == "packed", "allow_chopped", "`pack_impl` is packed"
+    yield not data.document_masking, "document_boundaries", "`document_masking` is off"
     curriculum = data.curriculum_learning
     yield not curriculum.enabled and curriculum != Curriculum(), "curriculum_learning", "its `enabled` is off"
     yield config.schedule.lr_decay_style != "wsd", "wsd_decay_fraction", "only for `lr_decay_style: wsd`"

@@ -19,6 +19,8 @@ class SampleRules:
     document_masking: bool
     masked_input_id: int | None
     """Positions with this input token do not count: the end-of-document id under `eod_mask_loss`."""
+    boundary_id: int | None
+    """The token after which `document_masking` begins a document. None where the index tells."""
 
 
 class Sample(NamedTuple):
@@ -57,11 +59,15 @@ def build_sample(source: Source, row: Row, rules: SampleRules, sample_id: int, s
         counted &= tokens[:-1] != rules.masked_input_id
     positions = segment_ids = None
     if rules.document_masking:
+        firsts = starts
+        if rules.boundary_id is not None:
+            firsts = np.union1d(starts[[0, -1]], np.flatnonzero(tokens[: starts[-1]] == rules.boundary_id) + 1)
         # The padding is one more segment.
-        segments = np.repeat(np.arange(len(starts), dtype=np.int32), np.diff(starts, append=width + 1))
-        counted &= segments[:-1] == segments[1:]
+        segments = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=width + 1))
+        if rules.boundary_id is None:
+            counted &= segments[:-1] == segments[1:]
         segment_ids = segments[:-1]
-        positions = np.arange(width) - starts[segment_ids]
+        positions = np.arange(width) - firsts[segment_ids]
     real = min(int(starts[-1]), width)
     counts = {
         "tokens": width,

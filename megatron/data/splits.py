@@ -62,7 +62,8 @@ def build_splits(
         if source.rejected or source.rewards is not None:
             check_preference_source(source, config.seq_length, cache)
     masked_input_id = tokenizer.eod_id if config.eod_mask_loss else None
-    rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id)
+    boundary_id = tokenizer.eod_id if config.document_boundaries == "eod" else None
+    rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id, boundary_id)
     planners = {}
     for name in (name for name in members if _is_wanted(name, config, training)):
         planner = Planner(members[name], config, training.seed, cache)

@@ -58,6 +58,10 @@ def example_defaults(
             keys["document_masking"] = config.data.document_masking or earlier.get("document_masking", False)
         elif trains_on_examples and written.get("document_masking") is None:
             keys["document_masking"] = config.data.document_masking or _masks_examples(config, keys["pack_impl"])
+        if before is not None:
+            keys["document_boundaries"] = earlier.get("document_boundaries", "index")
+        elif trains_on_examples:
+            keys["document_boundaries"] = "index"  # a chat can hold many end tokens, or none
     keys = {key: value for key, value in keys.items() if written.get(key) is None and value != now[key]}
     return keys | _labels(now, earlier, new_examples)
 

@@ -90,6 +90,7 @@ def test_gas_never_set_the_accumulation():
 
 
 ROTARY = {"pos_emb": "rotary"}
+AT_EOD = {"document_masking": True, "document_boundaries": "eod"}
 MEANINGS = [
     ({"save_interval": 50}, {"checkpoint_factor": 50}),
     ({"slurm_comment": "neox"}, {"comment": "neox"}),
@@ -113,8 +114,8 @@ MEANINGS = [
     ),
     ({"geglu": True}, {"activation": "geglu", "ffn_hidden_size": 256}),
     ({"openai_gelu": True}, {"bias_gelu_fusion": True}),
-    ({"reset_attention_mask": True, "reset_position_ids": True}, {"document_masking": True}),
-    ({"reset_attention_mask": True, **ROTARY}, {"document_masking": True, **ROTARY}),
+    ({"reset_attention_mask": True, "reset_position_ids": True}, AT_EOD),
+    ({"reset_attention_mask": True, **ROTARY}, {**AT_EOD, **ROTARY}),
     ({"reset_position_ids": True, **ROTARY}, ROTARY),
     ({"reset_attention_mask": False, "reset_position_ids": False}, {}),
 ]
