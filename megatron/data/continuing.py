@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megatron.config.data import DataConfig
-from megatron.data.index_cache import IndexCache
+from megatron.data.digests import Digests
 from megatron.data.locating import Tokenize, listed_paths, locate
 from megatron.data.members import Members
 from megatron.data.order_plan import record_of
@@ -12,18 +12,19 @@ from megatron.data.sources import open_sources
 
 
 def open_as_begun(
-    config: DataConfig, position: DataPosition | None, cache: IndexCache, tokenize: Tokenize | None
+    config: DataConfig, position: DataPosition | None, digests: Digests, tokenize: Tokenize | None
 ) -> dict[str, Members]:
     """By split name. See `Source.version` for what differs between the rules."""
 
     def opened(first_version: set[str]) -> dict[str, Members]:
-        return open_sources(config, locate(config, tokenize, first_version), cache)
+        return open_sources(config, locate(config, tokenize, first_version), digests)
 
     if position is None:
         return opened(set())
     paths = {paths.data for split in listed_paths(config).values() for paths in split}
     if not position.sources:  # a GPT-NeoX checkpoint
         return opened(paths)
+    cache = digests.cache
     began_in_first = any(record.version == 1 for record in position.sources)
     members = opened(paths if began_in_first else set())
     records = {source.name: record_of(source, position, cache) for source in members["train"].sources}

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from megatron.config.data import TokenizerConfig
 from megatron.config.paths import is_url
 from megatron.config.tokenizer_choice import FILE_KEYS
-from megatron.data.digests import dataset_digest
+from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists
 from megatron.messages import UserError
@@ -28,7 +28,6 @@ from megatron.tokenizer.kinship import compare_samples, first_difference, sample
 
 TOKENS_END, LABELS_END = "_document", "_label_document"
 _HASHED_BYTES = 1 << 16  # at each end of the .bin
-_QUICK_BYTES = 1 << 30
 _RESERVED = re.compile(r"[<\[].{2,}[>\]]")  # related tokenizers name such tokens differently
 
 
@@ -77,6 +76,8 @@ class Description(BaseModel):
     """The size and both ends of the `.bin`, which can be checked at once, even in a bucket."""
     content: str = ""
     """The digest of the whole dataset. Version 1 has none."""
+    known_digests: dict[str, str] = {}
+    """Of its large files, by `file_stamp`. They spare a run from reading a dataset that is as it was written."""
     tokenizer_keys: dict[str, str]
     """How the tokenizer was named, for messages."""
     vocabulary: dict[int, str]
@@ -150,7 +151,14 @@ def write_description(prefix: str, description: Description | None) -> None:
         hidden.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         if description is not None:
-            identity = {"format_version": 2, "dataset": _size_and_ends(prefix), "content": dataset_digest(prefix)}
+            digests = Digests()
+            content = digests.of_dataset(prefix)
+            identity = {
+                "format_version": 2,
+                "dataset": _size_and_ends(prefix),
+                "content": content,
+                "known_digests": digests.met,
+            }
             path.write_text(description.model_copy(update=identity).model_dump_json(indent=1) + "\n", encoding="utf-8")
     except OSError as error:
         path.unlink(missing_ok=True)
@@ -182,11 +190,11 @@ def _read_if_current(path: Place, prefix: str, cache: IndexCache | None) -> Desc
         ) from None
     if not description.content or is_url(prefix):  # a bucket's is read again once it is fetched
         return description
-    # A run takes nothing from the description of plain text, so `deepy check` need not read a large corpus for it.
-    is_plain = description.layout is None and not description.added_tokens
-    if is_plain and os.path.getsize(f"{prefix}.bin") > _QUICK_BYTES:
+    # Both ends of plain text tell its tokenizer, so `deepy check` need not read a corpus. Training compares it all.
+    if description.layout is None and not description.added_tokens:
         return description
-    return description if description.content == dataset_digest(prefix, cache) else None
+    content = Digests(cache, description.known_digests).of_dataset(prefix)
+    return description if description.content == content else None
 
 
 def joint_description(prefixes: list[str], mix_templates: bool = True) -> Description | None:

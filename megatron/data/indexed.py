@@ -9,15 +9,17 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from megatron.config.paths import expanded
-from megatron.data.watched_file import WatchedFile
 from megatron.files import draft_for
 from megatron.messages import UserError
+
+if TYPE_CHECKING:
+    from megatron.data.watched_file import WatchedFile
 
 DESCRIPTION_END = ".deepy.json"
 _MAGIC = b"MMIDIDX\0\0"
@@ -74,7 +76,7 @@ class IndexedDataset:
             problem = "is truncated" if len(data) < expected else "does not belong to its index"
             raise UserError(f"{prefix}.bin {problem}: it has {len(data):,} bytes, not {expected:,}.\n{_REMEDY}")
         self.tokens: np.ndarray = data.view(self.dtype)  # all documents end to end, read-only
-        self.watched: list[WatchedFile] = []  # see digests.watched_digest
+        self.watched: list[WatchedFile] = []  # see survey.survey_all
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,6 +16,7 @@ PROBES = 256
 SEARCHED_TOKENS = 1 << 30
 # Any corpus repeats some documents by chance, above all short ones.
 _MOST_SHARED = 0.2
+_FEWEST_SHARED = 5
 _SHORTEST_PROBE = 8
 _SIGNED_TOKENS = 8
 TO_ALLOW = "To measure on training data, set `allow_data_overlap: true`."
@@ -36,9 +38,10 @@ def check_held_out(members: Mapping[str, Members], config: DataConfig) -> None:
                 notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
             else:
                 raise UserError(f"{problem}.\n{_remedy(name, config)}")
-    searched = [source for source in training if source.version > 1]
-    if sum(source.token_count for source in searched) <= SEARCHED_TOKENS:
-        _search_other_datasets([entry for entry in held_out if not entry[1].as_gpt_neox], searched, config)
+    by_size = sorted((source for source in training if source.version > 1), key=lambda source: source.token_count)
+    totals = accumulate(source.token_count for source in by_size)
+    searched = [source for source, total in zip(by_size, totals, strict=True) if total <= SEARCHED_TOKENS]
+    _search_other_datasets([entry for entry in held_out if not entry[1].as_gpt_neox], searched, config)
 
 
 def check_not_trained_before(members: Mapping[str, Members], position: DataPosition, config: DataConfig) -> None:
@@ -94,7 +97,9 @@ def _search_other_datasets(held_out: Sequence[tuple[str, Source]], training: lis
             others = (one for one in holders.get(tokens.tobytes(), ()) if one.token_survey != source.token_survey)
             if (holder := next(others, None)) is not None:
                 shared[holder.name] += 1
-        if shared.total() > _MOST_SHARED * len(documents):
+        # A small share of a small shard is a document or two, which may well be repeated elsewhere by chance.
+        fewest = _FEWEST_SHARED if config.shares_for(name) else min(_FEWEST_SHARED, len(documents))
+        if shared.total() > _MOST_SHARED * len(documents) and shared.total() >= fewest:
             raise UserError(
                 f"About {shared.total() / len(documents):.0%} of the documents of {source.name} in "
                 f"{_key(name, config)} are also in {shared.most_common(1)[0][0]}, which is trained on.\n"
@@ -103,9 +108,11 @@ def _search_other_datasets(held_out: Sequence[tuple[str, Source]], training: lis
 
 
 def _probes(source: Source) -> list[np.ndarray]:
+    """Distinct documents, spread over the source."""
     long_enough = source.documents.start + np.flatnonzero(source.sizes >= _SHORTEST_PROBE)
     chosen = long_enough[:: max(-(-len(long_enough) // PROBES), 1)]
-    return [source.tokens[document].astype(np.int64) for document in chosen.tolist()]
+    documents = (source.tokens[document].astype(np.int64) for document in chosen.tolist())
+    return list({tokens.tobytes(): tokens for tokens in documents}.values())  # a crawl repeats its error pages
 
 
 def _candidates(source: Source, sizes: np.ndarray, signatures: np.ndarray) -> Iterator[bytes]:

@@ -74,6 +74,8 @@ class DataPosition:
     """Samples that each source has given."""
     mixes: tuple[Mix, ...] = ()
     paces: tuple[Pace, ...] = ()
+    known_digests: dict[str, str] = field(default_factory=dict)
+    """Of the large files, by `file_stamp`. They spare a resume with an empty cache from reading the corpus."""
 
     def step_samples(self, step: int) -> range:
         """The positions that step number `step` reads. The first step is 1."""

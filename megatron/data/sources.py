@@ -8,18 +8,18 @@ from megatron.config.data import DataConfig
 from megatron.config.preference_checks import CHOSEN_END, wanted_data
 from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.description import read_description
-from megatron.data.index_cache import IndexCache
+from megatron.data.digests import Digests
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.locating import Located, Paths, one_per_path, split_ranges
 from megatron.data.members import Members, Source
-from megatron.data.survey import survey
+from megatron.data.survey import survey_all
 from megatron.messages import UserError
 
 # Up to this many tokens in all of a run's datasets, every one is checked before training.
 SCANNED_TOKENS = 1 << 30
 
 
-def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: bool = True) -> dict[str, Members]:
+def open_sources(config: DataConfig, located: Located, digests: Digests, scan: bool = True) -> dict[str, Members]:
     """By split name. Without `scan`, even small datasets are only sampled."""
     uses = [(name, paths) for name, split in located.paths.items() for paths in split]
     for name, paths in uses:
@@ -28,8 +28,10 @@ def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: 
     prefixes = dict.fromkeys(located.prefix(name, path) for name, paths in uses for path in paths if path)
     datasets = {prefix: IndexedDataset(prefix, prefix in rewards) for prefix in prefixes}
     scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
-    surveys = {p: survey(dataset, cache, scan_all=scan_all) for p, dataset in datasets.items() if p not in rewards}
-    descriptions = {prefix: read_description(prefix, cache) for prefix in surveys}
+    descriptions = {prefix: read_description(prefix, digests.cache) for prefix in datasets if prefix not in rewards}
+    for description in filter(None, descriptions.values()):
+        digests.known |= description.known_digests
+    surveys = survey_all([datasets[prefix] for prefix in descriptions], digests, scan_all=scan_all)
 
     def side(name: str, path: str, label_path: str | None) -> Source:
         prefix = located.prefix(name, path)
@@ -54,7 +56,8 @@ def open_sources(config: DataConfig, located: Located, cache: IndexCache, scan: 
             found = replace(found, rewards=datasets[located.prefix(name, paths.reward_data)])
         if paths.data in located.first_version:
             return replace(found, version=1, as_gpt_neox=True)
-        if (description := descriptions[found.tokens.prefix]) is None:
+        description = descriptions[found.tokens.prefix]
+        if description is None or description.content not in ("", found.token_survey.digest):
             return replace(found, as_gpt_neox=(name, paths.data) not in located.tokenized)
         return replace(found, examples=description.holds_examples, as_gpt_neox=description.gpt_neox_script)
 

@@ -8,6 +8,7 @@ from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
 from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
 from megatron.data.continuing import open_as_begun
+from megatron.data.digests import Digests, Store
 from megatron.data.held_out import HeldOutSet
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import Tokenize, split_shares
@@ -48,12 +49,17 @@ def build_splits(
     allow_change: bool = False,
     starts_cooldown: bool = False,
     tokenize: Tokenize | None = None,
+    store: Store | None = None,
 ) -> Splits:
-    """A resumed run gives its stored `position` and the steps that it has done. A cooldown may take other data."""
+    """A resumed run gives its stored `position` and the steps that it has done. A cooldown may take other data.
+
+    The ranks that share `store` divide the reading of a large corpus for its digest.
+    """
     if config.seq_length is None or not (training.train_iters or training.train_epochs):
         raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
     cache = IndexCache(cache_dir(config.data_cache_dir))
-    members = open_as_begun(config, position, cache, tokenize)
+    digests = Digests(cache, position.known_digests if position else None, store)
+    members = open_as_begun(config, position, digests, tokenize)
     vocab_size = min(vocab_rows, tokenizer.vocab_size)
     sources = [source for split in members.values() for source in split.sources]
     rejected = [source.rejected for source in sources if source.rejected]
@@ -74,6 +80,7 @@ def build_splits(
             planners[name] = planner
     now = Pace(start_step, position.samples_consumed if position else 0, global_batch)
     plan = _training_plan(planners["train"], training, now, position, allow_change or starts_cooldown)
+    plan = replace(plan, known_digests=digests.met)
     if not config.allow_data_overlap:
         read = {name: members[name] for name in planners}
         check_held_out(read, config)

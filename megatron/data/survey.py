@@ -1,14 +1,15 @@
 """Reads a dataset, or a spread of it, to learn its identity and the range of its values."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron.data.digests import file_version, watched_digest
+from megatron.data.digests import Digests, dataset_files, file_stamp, joint_digest
 from megatron.data.index_cache import Arrays, IndexCache
 from megatron.data.indexed import IndexedDataset
+from megatron.data.watched_file import WatchedFile
 
 # These three numbers are part of version 1 of the data position.
 HASHED_WHOLE_TOKENS = 1 << 24
@@ -26,9 +27,26 @@ class Survey(NamedTuple):
     largest: int
 
 
-def survey(dataset: IndexedDataset, cache: IndexCache, *, scan_all: bool) -> Survey:
-    """`scan_all` takes the range of values from every token, also in a large dataset."""
-    content = watched_digest(dataset, cache)
+def survey_all(datasets: Sequence[IndexedDataset], digests: Digests, *, scan_all: bool) -> dict[str, Survey]:
+    """By prefix. From here on, `check_unchanged` notices a write to a dataset.
+
+    `scan_all` takes the range of values from every token, and has a file that is touched read again in full. In a
+    large corpus, that would hold up training for hours.
+    """
+    watched = {path: WatchedFile(path) for dataset in datasets for path in dataset_files(dataset.prefix)}
+    by_file = digests.of_files(list(watched))
+    if scan_all:
+        in_loaders = Digests(digests.cache)  # a forked process cannot use its parent's store
+        for path, file in watched.items():
+            file.compare_whole(in_loaders, by_file[path])
+    surveys = {}
+    for dataset in datasets:
+        dataset.watched = [watched[path] for path in dataset_files(dataset.prefix)]
+        surveys[dataset.prefix] = _survey(dataset, joint_digest(dataset.prefix, by_file), digests.cache, scan_all)
+    return surveys
+
+
+def _survey(dataset: IndexedDataset, content: str, cache: IndexCache, scan_all: bool) -> Survey:
     scan_all = scan_all or dataset.token_count <= HASHED_WHOLE_TOKENS
 
     def build() -> Arrays:
@@ -50,7 +68,7 @@ def fingerprint_v1(dataset: IndexedDataset, cache: IndexCache) -> str:
             content.update(block.astype("<i4").data)
         return (np.frombuffer(content.digest(), np.uint8),)
 
-    inputs = ("fingerprint", [file_version(f"{dataset.prefix}.{ending}") for ending in ("bin", "idx")])
+    inputs = ("fingerprint", [file_stamp(path) for path in dataset_files(dataset.prefix)])
     (content,) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
     return content.tobytes().hex()[:32]
 

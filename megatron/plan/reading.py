@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from megatron.config.paths import cache_dir
 from megatron.config.root import RunConfig
+from megatron.data.digests import Store
 from megatron.data.splits import DataPosition, Splits, build_splits
 from megatron.plan.length import in_steps, starts_cooldown
 from megatron.text.cache import tokenize_cached
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from megatron.checkpoint import Progress
 
 
-def splits_of_run(config: RunConfig, tokenizer: Tokenizer, progress: "Progress | None", global_batch: int) -> Splits:
+def splits_of_run(
+    config: RunConfig, tokenizer: Tokenizer, progress: "Progress | None", global_batch: int, store: Store | None = None
+) -> Splits:
     """Raw text is tokenised into the cache."""
     data = config.data
     return build_splits(
@@ -30,6 +33,7 @@ def splits_of_run(config: RunConfig, tokenizer: Tokenizer, progress: "Progress |
         tokenize=partial(
             tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache_dir(data.data_cache_dir)
         ),
+        store=store,
     )
 
 

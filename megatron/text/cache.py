@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from megatron.data.digests import file_digest
+from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import dataset_exists
 from megatron.data.locating import RawText
@@ -32,8 +32,8 @@ def tokenize_cached(text: RawText, tokenizer: Tokenizer, *, text_split: str, cac
         raise UserError(
             f"A data path must name files, and {text.path} does not. Make a dataset with `deepy preprocess`."
         )
-    digests = IndexCache(cache_dir)
-    contents = [(format_by_name(file), file_digest(file, digests)) for file in files]
+    digests = Digests(IndexCache(cache_dir)).of_files(files)
+    contents = [(format_by_name(file), digests[file]) for file in files]
     folder = cache_dir / "text" / digest(text.version, text_split, tokenizer.fingerprint(), contents)
     if dataset_exists(folder / _DATASET):
         return str(folder / _DATASET)

@@ -110,7 +110,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
     config = fit_to_device(run.config, settings, device)
     with ExitStack() as stack:
         # Before the ranks join, because tokenising can take longer than any timeout between them.
-        splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch)
+        splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch, store)
         check_resume(run, splits.train_iters, splits.validation_fingerprint)
         if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
             notice(describe_finished(run, splits.train_iters))

@@ -59,6 +59,30 @@ def test_a_few_shared_documents_are_no_overlap(corpus, tmp_path):
     make_splits(**KEYS, train_data_paths=["all"], valid_data_paths=["c.jsonl"])
 
 
+def test_one_page_that_a_crawl_repeats_is_no_overlap(corpus, tmp_path):
+    for name in "cd":
+        write_jsonl(tmp_path / f"{name}.jsonl", [*rows(name), *["404: page not found."] * 25])
+    make_splits(**KEYS, train_data_paths=["c.jsonl"], valid_data_paths=["d.jsonl"])
+    # The two documents that each shard gives validation are that page.
+    make_splits(**KEYS, train_data_paths=["c.jsonl", "d.jsonl"], blend_split="97,3")
+
+
+def test_a_held_out_file_of_two_documents_is_refused_only_if_both_are_trained_on(corpus, tmp_path):
+    keys = KEYS | {"train_data_paths": ["all"], "valid_data_paths": ["c.jsonl"]}
+    write_jsonl(tmp_path / "c.jsonl", [rows("a")[0], rows("c")[0]])
+    make_splits(**keys)
+    write_jsonl(tmp_path / "c.jsonl", rows("a")[:2])
+    with pytest.raises(UserError, match="are also in all"):
+        make_splits(**keys)
+
+
+def test_a_corpus_too_large_to_search_hides_no_overlap_with_a_small_one(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron.data.overlap.SEARCHED_TOKENS", 3000)
+    write_jsonl(tmp_path / "large.jsonl", rows("the large corpus") * 9)
+    with pytest.raises(UserError, match="are also in all"):
+        make_splits(**KEYS, train_data_paths=["large.jsonl", "all"], valid_data_paths=["b_text_document"])
+
+
 def test_gpt_neoxs_data_may_serve_every_split(tmp_path, capsys):
     paths = [numbered_dataset(tmp_path / "d", [20] * 5)]
     assert make_splits(**KEYS, train_data_paths=paths, valid_data_paths=paths, test_data_paths=paths).valid

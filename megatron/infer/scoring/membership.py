@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.config.data import SPLITS, DataConfig
 from megatron.config.paths import cache_dir
+from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.locating import Located, Paths, RawText, dataset_prefix, listed_paths, raw_texts, split_ranges
@@ -90,10 +91,10 @@ class TrainingRun:
         # Alone, since the other datasets may be gone.
         alone = self.config.model_copy(update={"data_path": dataset.path, "precompute_model_name": None})
         alone = alone.model_copy(update={"split": "1" if dataset.split else self.shares})
-        [source] = open_sources(alone, Located({"train": [dataset.paths]}, prefixes), cache, scan=False)[
-            "train"
-        ].sources
-        return record_of(source, DataPosition.from_json(self.position), cache) is not None
+        position = DataPosition.from_json(self.position)
+        located = Located({"train": [dataset.paths]}, prefixes)
+        [source] = open_sources(alone, located, Digests(cache, position.known_digests), scan=False)["train"].sources
+        return record_of(source, position, cache) is not None
 
 
 def split_of(spans: Sequence[Span], document: int) -> str:
