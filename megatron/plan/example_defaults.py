@@ -15,6 +15,7 @@ from megatron.config.root import RunConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
+from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from megatron.storage.place import place
 
@@ -41,9 +42,7 @@ def example_defaults(
         if need_data:
             raise
         examples = set()
-    # By the file's name, which stays when data is moved.
-    known = {os.path.basename(path) for split in _LISTS for path in _listed(earlier, split, "data")}
-    new_examples = {path for path in examples if os.path.basename(path) not in known}
+    new_examples = examples if before is None else examples - _read_before(examples, now, before)
 
     keys: dict[str, Any] = {}
     if before is not None:
@@ -71,10 +70,25 @@ def _listed(values: Mapping[str, Any], split: str | None, kind: str) -> list[Any
     return [value] if isinstance(value, str) else list(value or ())
 
 
+def _data_paths(values: Mapping[str, Any]) -> set[str]:
+    return {path for split in _LISTS for path in _listed(values, split, "data")}
+
+
+def _read_before(examples: set[str], now: Mapping[str, Any], before: "StoredModel") -> set[str]:
+    """Those that the run goes on reading by its stored keys."""
+    earlier = _data_paths(before.settings)
+    assert before.progress and before.progress.data_position
+    records = DataPosition.from_json(before.progress.data_position).sources
+    if all(record.version > 1 for record in records):
+        return examples & earlier  # the defaults give moved examples the keys that they had
+    # Version 1 had other defaults. A file's name stays when it is moved.
+    moved = set(map(os.path.basename, earlier - _data_paths(now)))
+    return {path for path in examples if path in earlier or os.path.basename(path) in moved}
+
+
 def _examples(config: RunConfig) -> set[str]:
     cache = IndexCache(cache_dir(config.data.data_cache_dir))
-    values = config.data.model_dump()
-    paths = {path for split in _LISTS for path in _listed(values, split, "data")}
+    paths = _data_paths(config.data.model_dump())
     descriptions = {path: read_description(dataset_prefix(path) or path, cache) for path in paths}
     return {path for path, description in descriptions.items() if description and description.holds_examples}
 

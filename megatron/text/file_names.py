@@ -58,6 +58,7 @@ class _Name(NamedTuple):
     """Its word for a split."""
     rest: frozenset[str]
     """Its other words, less numbers and fillers."""
+    begins_with_word: bool
     ends_in_word: bool
 
     @property
@@ -73,7 +74,7 @@ def _parse(name: str) -> _Name:
     found = [word for word in words if word in _SPLIT_OF_WORD]
     # `train_test_split` and `train+dev` are not held out.
     word = next((word for word in found if _SPLIT_OF_WORD[word] == "train"), found[-1] if found else None)
-    return _Name(word, frozenset(words) - set(found), bool(words) and words[-1] == word)
+    return _Name(word, frozenset(words) - set(found), words[:1] == [word], words[-1:] == [word])
 
 
 def split_by_name(path: str) -> str | None:
@@ -94,6 +95,12 @@ class _Folder:
         self._unmarked = {name.rest for name in self.names.values() if name.split is None and name.rest}
         others = (entry for entry, name in self.names.items() if name.split is None)
         self._has_only_splits = all(entry.lower().startswith(("readme", "licen")) for entry in others)
+        # Among files that are named by their topics, `strength_training` is one more.
+        self._has_training = any(
+            self._has_only_splits or name.word != "training" or not name.rest
+            for name in self.names.values()
+            if name.split == "train"
+        )
 
     def holds_out(self, entry: str, file: str) -> bool:
         """`entry` is the file's own name, or that of a folder above it."""
@@ -114,7 +121,9 @@ class _Folder:
     def _holds_out_records(self, name: _Name, entry: str, word_suffices: bool) -> bool:
         if SHARD.search(entry) or (word_suffices and not name.rest):
             return True
-        if name.ends_in_word and (self._training or name.rest in self._unmarked):
+        if name.ends_in_word and (self._has_training or name.rest in self._unmarked):
+            return True
+        if name.begins_with_word and self._has_training and name.word not in (*_ALSO_TOPICS, "dev"):
             return True
         return any(rest <= name.rest or name.rest <= rest for rest in self._training)
 

@@ -59,6 +59,8 @@ def refuse_splits_from_shell(names: Sequence[str], files: list[str]) -> None:
     by_letters = sorted(names, key=lambda name: re.sub(r"[\W_]", "", name).lower())  # as most locales sort
     if len(names) < 2 or not all(map(os.path.exists, names)) or names not in (sorted(names), by_letters):
         return
+    if os.path.commonpath(map(os.path.abspath, names)) == os.path.abspath(names[0]):
+        return  # a folder and files in it, which no glob gives
     root = os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in names])
     training = set(files_of_split(files, root, "train"))
     if held_out := [file for file in files if file not in training]:

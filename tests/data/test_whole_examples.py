@@ -245,3 +245,26 @@ def test_merged_examples_train_with_their_labels(tmp_path):
     assert main(["merge", "--input", str(tmp_path), "--output-prefix", f"{tmp_path}/merged/all"]) == 0
     stream = resolved(tmp_path, data_path=tmp_path / "merged/all")[1].train
     assert Counter(one for at in range(stream.orders[0].epoch_length) for one in seen(stream[at])) == whole(records)
+
+
+@pytest.mark.parametrize("keeps_text", [True, False])
+def test_examples_that_join_a_run_are_whole_even_under_the_name_of_its_text(keeps_text, tmp_path):
+    for folder in ("text", "examples"):
+        (tmp_path / folder).mkdir()
+    text = written(tmp_path / "text", "d", ["It is a truth."] * 50)
+    examples = written(tmp_path / "examples", "d", numbered(20), *EXAMPLES)
+    train(tmp_path / "run", **KEYS | {"split": None}, data_path=None, train_data_paths=[text], train_iters=1)
+    keys = {"split": None, "data_path": None, "train_iters": 1, "allow_data_change": True}
+    config, splits = resolved(tmp_path, **keys, train_data_paths=[text, examples] if keeps_text else [examples])
+    assert config.data.pack_impl == "auto" and splits.train.sources[-1].labels is not None
+
+
+def test_a_run_goes_on_with_the_same_samples_after_its_examples_are_moved(tmp_path):
+    (tmp_path / "here").mkdir()
+    keys = {"data_path": written(tmp_path / "here", "d", numbered(20), *EXAMPLES), "train_iters": 2, "exit_interval": 1}
+    _, before = resolved(tmp_path, **keys)
+    expected = [seen(before.train[position]) for position in range(4, 8)]
+    train(tmp_path / "run", **KEYS, **keys)
+    (tmp_path / "here").rename(tmp_path / "there")
+    _, after = resolved(tmp_path, **keys | {"data_path": f"{tmp_path}/there/d_text_document"})
+    assert [seen(after.train[position]) for position in range(4, 8)] == expected

@@ -132,6 +132,8 @@ def test_held_out_files_are_not_read_with_the_training_data(training, held_out, 
         "training/a.txt testing/b.txt evaluation/c.txt install/d.txt",
         "cooking.jsonl web_dev.jsonl test_driven_design.jsonl dev/posts.jsonl",
         "test.jsonl validation.jsonl math_test.jsonl",
+        "cooking.jsonl strength_training.jsonl blood_test.jsonl web_dev.jsonl",
+        "train_sft.jsonl dev_tools.jsonl",
     ],
 )
 def test_an_ordinary_corpus_loses_nothing(names, tmp_path):
@@ -155,6 +157,17 @@ def test_a_glob_that_the_shell_has_expanded_is_refused_and_its_advice_works(tmp_
         read(*names)
     assert read(f"{tmp_path}/raw/*.jsonl") == ["train.jsonl"]
     assert read(",".join(names)) == read(*reversed(names))[::-1] == ["test.jsonl", "train.jsonl"]
+
+
+def test_a_held_out_file_may_be_named_after_its_folder(tmp_path):
+    write_tree(tmp_path / "raw", ["test.jsonl", "train.jsonl"])
+    assert read(tmp_path / "raw", tmp_path / "raw/test.jsonl") == ["train.jsonl", "test.jsonl"]
+
+
+@pytest.mark.parametrize("training", ["train_sft.jsonl", "sft_training.jsonl"])
+def test_held_out_files_need_not_share_their_other_words_with_the_training_file(training, tmp_path):
+    write_tree(tmp_path, [training, "test_hard.jsonl", "val_unseen.jsonl", "gsm8k_test.jsonl"])
+    assert found(tmp_path) == {training}
 
 
 def test_copies_in_other_formats_are_read_once(tmp_path):
