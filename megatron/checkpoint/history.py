@@ -6,14 +6,16 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from megatron.checkpoint.huggingface.adapter_reader import AdaptedModel
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.licence import read_card_head
 from megatron.checkpoint.manifest import Stage
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel, underneath
+from megatron.checkpoint.stored import StoredModel, View
 from megatron.data.position import DataPosition
+from megatron.tokenizer.repository import Repository
 
 CARD_KEY = "deepy_stages"
 
@@ -22,15 +24,18 @@ _STAGES = TypeAdapter(tuple[Stage, ...])
 
 def earlier_stages(stored: StoredModel) -> tuple[Stage, ...]:
     """Those before the run that wrote `stored`, oldest first."""
-    files = underneath(stored)
-    if isinstance(files, DeepyCheckpoint):
-        return files.manifest.history
-    if isinstance(files, HuggingFaceModel):
-        try:
-            return _STAGES.validate_python(read_card_head(files.repository).get(CARD_KEY, ()))
-        except ValidationError:  # anyone may have edited the card
-            return ()
-    return ()
+    if isinstance(stored, DeepyCheckpoint):
+        return stored.manifest.history
+    if isinstance(stored, HuggingFaceModel | AdaptedModel) and (stages := _stages_in_card(stored.repository)):
+        return stages
+    return earlier_stages(stored.stored) if isinstance(stored, View) else ()
+
+
+def _stages_in_card(model: Repository) -> tuple[Stage, ...]:
+    try:
+        return _STAGES.validate_python(read_card_head(model).get(CARD_KEY, ()))
+    except ValidationError:  # anyone may have edited the card
+        return ()
 
 
 def all_stages(stored: StoredModel) -> tuple[Stage, ...]:

@@ -9,6 +9,7 @@ from megatron.checkpoint.best import read_best
 from megatron.checkpoint.bucket_reader import BucketCheckpoint
 from megatron.checkpoint.folders import find_step_folder, step_folder
 from megatron.checkpoint.huggingface.adapter_reader import ADAPTER_FILES, BASE_FOLDER, AdaptedModel, read_adapter_config
+from megatron.checkpoint.huggingface.destination import written_earlier
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.manifest import MANIFEST
@@ -111,7 +112,8 @@ def _of_hugging_face(files: Repository) -> StoredModel:
     if files.find(CONFIG) and any(map(files.find, WEIGHT_FILES)):
         return AdaptedModel(files, content, files)
     base = content["base_model_name_or_path"]
-    if Path(base).name == BASE_FOLDER and Path(base).is_absolute() and (files.folder / BASE_FOLDER / CONFIG).is_file():
+    names_own_base = Path(base).name == BASE_FOLDER and Path(base).is_absolute()
+    if names_own_base and BASE_FOLDER in written_earlier(files.folder):
         base = str(files.folder / BASE_FOLDER)  # the adapter's folder may have moved
     if not (local_path(base).is_dir() or _could_be_hub_id(base)):
         raise UserError(f"{files.name} is an adapter for {base}, which is not there. Correct that in {ADAPTER_CONFIG}.")

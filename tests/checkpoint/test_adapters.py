@@ -291,6 +291,23 @@ def test_an_adapter_gets_a_base_where_none_fits(bases, tmp_path):
     assert logit_gap(load_model(open_model(moved)), first, some_tokens()) < 1e-4
 
 
+def test_an_adapter_s_base_comes_and_goes_with_it(bases, tmp_path, refused):
+    base = shutil.copytree(bases("llama"), tmp_path / "base")
+    (base / "LICENSE").write_text("Be kind.")
+    first = tuned(base, tmp_path / "first")
+    tuned(tmp_path / "first", tmp_path / "second")
+    adapter = export(tmp_path / "second", tmp_path / "adapter", "--adapter")
+    assert (export(adapter, tmp_path / "merged") / "LICENSE").read_text() == "Be kind."
+    tuned(adapter / "base", tmp_path / "third")
+    assert "belongs on" in refused("export", "--model", tmp_path / "third", "--output_dir", adapter, "--adapter")
+
+    export(tmp_path / "first", adapter, "--adapter")
+    assert not (adapter / "base").exists()
+    shutil.copytree(tmp_path / "merged", adapter / "base")  # the user's own, which is neither read nor replaced
+    assert logit_gap(load_model(open_model(adapter)), first, some_tokens()) < 1e-4
+    assert ": base." in refused("export", "--model", tmp_path / "second", "--output_dir", adapter, "--adapter")
+
+
 def test_an_adapter_does_not_replace_its_base(bases, tmp_path, refused):
     base = export(bases("llama"), tmp_path / "base")
     tuned(base, tmp_path / "run")

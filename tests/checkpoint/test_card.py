@@ -74,6 +74,18 @@ def test_the_card_lists_every_stage_through_resumes_averages_and_exports(source,
     assert "comes from `published`" in text and "began from the weights of `source`" in text
 
 
+def test_an_adapter_s_card_names_its_own_base_and_hands_on_its_stages(source, tmp_path, monkeypatch):
+    (data := tmp_path / "a.txt").write_bytes(AUSTEN.read_bytes()[:20_000])
+    keys = ITS_OWN | {"finetune": True, "lora_rank": 2, "data_path": data, "eval_iters": 0, "verify_fast_paths": False}
+    with serving(tmp_path / "cache", monkeypatch) as hub:
+        hub.push(source)
+        first = export(train(tmp_path / "one", **keys, load=NAME, train_iters=1), tmp_path / "first", "--adapter")
+        second = export(train(tmp_path / "two", **keys, load=first, train_iters=2), tmp_path / "second", "--adapter")
+    cards = [ModelCard.load(folder / "README.md") for folder in (first, second, second / "base")]
+    assert [card.data.base_model for card in cards] == [NAME, None, NAME]
+    assert [re.findall(r"(\d) steps", card.text) for card in cards] == [["1"], ["1", "2"], ["1"]]
+
+
 @pytest.mark.parametrize("stages", ["7", "[{steps: many}]", "[[]]"])
 def test_stages_that_somebody_has_garbled_are_passed_over(stages, source, tmp_path):
     (source / "README.md").write_text(f"---\nlicense: mit\ndeepy_stages: {stages}\n---\n")

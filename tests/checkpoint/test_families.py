@@ -97,7 +97,10 @@ def test_import_and_export_keep_logits_and_tensors(case, tmp_path):
     reloaded = load_strictly(exported)
     assert type(reloaded) is type(original)
     assert logit_gap(reloaded, original, tokens) < 1e-4
-    assert_same_tensors(tensors_in(exported), tensors_in(tmp_path / "original"))
+    expected = tensors_in(tmp_path / "original")
+    if model_type == "gpt_neox" and original.config.tie_word_embeddings:  # llama.cpp needs a copy
+        expected["embed_out.weight"] = expected["gpt_neox.embed_in.weight"]
+    assert_same_tensors(tensors_in(exported), expected)
     tied = reloaded.get_output_embeddings().weight is reloaded.get_input_embeddings().weight
     assert tied == original.config.tie_word_embeddings
 

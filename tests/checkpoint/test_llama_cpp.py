@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import sys
 
 import pytest
 import sentencepiece
@@ -9,7 +11,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from megatron import api
-from megatron.checkpoint import open_model
+from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.exporting import export as write
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.forecast import export_notices
@@ -17,6 +19,7 @@ from megatron.checkpoint.huggingface.writer import ExportOptions
 from megatron.config.loading import read_settings
 from megatron.config.root import build_config
 from megatron.messages import UserError
+from megatron.run.cli import main
 from tests.support import llama_cpp
 from tests.support.hf_models import (
     SIZES,
@@ -26,8 +29,11 @@ from tests.support.hf_models import (
     logit_gap,
     logits_of,
     native_checkpoint,
+    qwen_tokenizer,
     random_model,
     some_tokens,
+    tensors_in,
+    word_tokenizer,
 )
 from tests.support.portable_cases import FAMILY_KEYS, VARIATIONS
 from tests.support.runs import AUSTEN, ROOT
@@ -39,6 +45,7 @@ MISREAD = [
     ("llama", "window", "sliding_window_width: 5"),
     ("gemma2", "untied", "no_weight_tying: true"),
 ]
+NO_TYING = ["gpt_neox", "olmo2", "olmo3", "olmoe", "qwen2_moe"]
 
 
 def in_llama_cpp(test):
@@ -68,6 +75,55 @@ def test_what_the_source_had_is_not_refused_and_what_a_run_adds_is(tmp_path):
     stored = open_model(export(tmp_path / "source", tmp_path / "out"))
     assert not export_notices(stored.config, None, stored.origin)
     assert export_notices(stored.config.model_copy(update={"sliding_window_width": 7}), None, stored.origin)
+
+
+def test_a_window_that_hid_nothing_from_the_run_is_not_refused(tmp_path, capsys):
+    keys = FAMILY_KEYS["mistral"] | {"sliding_window_width": 32}
+    ours = native_checkpoint(tmp_path / "run", **keys, seq_length=32)
+    assert logit_gap(ours, load_strictly(export(tmp_path / "run", tmp_path / "out")), some_tokens()) < 1e-4
+    assert "right only for texts up to that length" in capsys.readouterr().err
+    assert not export_notices(ours.config, None, seq_length=32)
+    assert "--transformers_only" in export_notices(ours.config, None, seq_length=33)[0]
+
+
+def test_a_window_that_spans_the_context_rules_out_no_family(tmp_path):
+    keys = FAMILY_KEYS["llama"] | {
+        "num_layers": 4,
+        "use_bias_in_mlp": True,
+    }  # biases as GPT-NeoX's mistral/7B.yml has them
+    ours = native_checkpoint(tmp_path / "run", **keys, sliding_window_width=64)
+    theirs = load_strictly(export(tmp_path / "run", tmp_path / "out"))
+    assert theirs.config.model_type == "llama" and logit_gap(ours, theirs, some_tokens(64)) < 1e-4
+    [advice] = export_notices(ours.config.model_copy(update={"sliding_window_width": 63}), None)
+    assert "MistralForCausalLM cannot express `use_bias_in_mlp: true`" in advice
+
+
+def test_gpt_neox_s_script_writes_for_transformers(tmp_path, monkeypatch, capsys):
+    ours = native_checkpoint(tmp_path / "run", **FAMILY_KEYS["llama"] | VARIATIONS["window"])
+    monkeypatch.setattr("sys.argv", ["", "--input_dir", str(tmp_path / "run"), "--output_dir", str(tmp_path / "out")])
+    monkeypatch.setattr("sys.path", list(sys.path))
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "tools/ckpts/convert_neox_to_hf.py"), run_name="__main__")
+    assert "llama.cpp overlooks" in capsys.readouterr().err
+    assert logit_gap(ours, load_strictly(tmp_path / "out"), some_tokens()) < 1e-4
+
+
+@pytest.mark.parametrize("family", NO_TYING)
+def test_a_tied_head_is_stored_where_llama_cpp_needs_it_and_stays_tied(family, tmp_path):
+    ours = native_checkpoint(tmp_path / "run", **FAMILY_KEYS[family] | VARIATIONS["tied"])
+    theirs = load_strictly(out := export(tmp_path / "run", tmp_path / "out"))
+    assert f"{FAMILIES[family].modules['head']}.weight" in tensors_in(out)
+    assert theirs.get_output_embeddings().weight is theirs.get_input_embeddings().weight
+    assert logit_gap(ours, theirs, some_tokens()) < 1e-4
+    assert logit_gap(ours, load_model(open_model(out)), some_tokens()) < 1e-4
+
+
+@pytest.mark.parametrize("write_tokenizer", [word_tokenizer, llama_cpp.byte_tokenizer, qwen_tokenizer])
+def test_a_tokenizer_that_its_family_cannot_keep_is_foretold(write_tokenizer, tmp_path):
+    ours = native_checkpoint(tmp_path / "run", write_tokenizer(tmp_path / "words"), **FAMILY_KEYS["qwen3_5_moe_text"])
+    notices = export_notices(ours.config, open_model(tmp_path / "run").tokenizer())
+    status = main(["export", "--model", str(tmp_path / "run"), "--output_dir", str(tmp_path / "out")])
+    assert len(notices) == status == (0 if write_tokenizer is qwen_tokenizer else 1)
 
 
 @pytest.mark.parametrize("family", FAMILY_KEYS)
@@ -110,6 +166,14 @@ def test_an_export_is_refused_exactly_where_llama_cpp_would_compute_another_func
         assert (error > llama_cpp.TOLERANCE) == is_refused, (name, error)
         compared.append(name)
     assert "usual" in compared and len(compared) > 15
+
+
+@in_llama_cpp
+@pytest.mark.parametrize("family", NO_TYING)
+def test_a_tied_head_runs(family, tmp_path):
+    ours = native_checkpoint(tmp_path / "run", **FAMILY_KEYS[family] | VARIATIONS["tied"])
+    out = llama_cpp.byte_tokenizer(export(tmp_path / "run", tmp_path / "out"))
+    assert error_in_llama_cpp(out, ours) < llama_cpp.TOLERANCE
 
 
 @in_llama_cpp

@@ -86,7 +86,10 @@ def test_a_family_computes_as_in_transformers_and_survives_an_export(case, tmp_p
     assert generate_tokens(ours, prompts, **options) == generate_tokens(ours, prompts, recompute=True, **options)
 
     exported = export(tmp_path / "original", tmp_path / "exported")
-    assert_same_tensors(tensors_in(exported), tensors_in(tmp_path / "original"))
+    expected = tensors_in(tmp_path / "original")
+    if original.config.model_type == "olmo2":  # it is tied, and llama.cpp needs a copy
+        expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
+    assert_same_tensors(tensors_in(exported), expected)
     assert logit_gap(load_strictly(exported), original, tokens) == 0
 
     # With no config.json to start from, as for a model that was trained from scratch.

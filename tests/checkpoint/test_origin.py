@@ -189,7 +189,7 @@ def test_qwen2_s_shape_with_another_tokenizer_keeps_its_ids(kind, tmp_path, caps
     assert logit_gap(ours, load_strictly(out), some_tokens()) < 1e-4
     flags = ["--model", tmp_path / "run", "--tokenizer", file, "--architecture", "qwen2"]
     assert "Qwen2Tokenizer" in refused("export", *flags, "--output_dir", tmp_path / "no")
-    assert not list(tmp_path.glob(".unfinished*")) and not (tmp_path / "no").exists()
+    assert not list(tmp_path.glob(".*.partial")) and not (tmp_path / "no").exists()
 
 
 def test_qwen2_with_its_own_kind_of_tokenizer_stays_qwen2(tmp_path):

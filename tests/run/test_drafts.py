@@ -46,6 +46,8 @@ def test_commands_clear_what_killed_ones_left(tmp_path):
     out = tmp_path / "out"
     leave_drafts(out, out / "hf", out / "mean", out / "data", out / "tokenizer")
     (out / "hf" / "notes.txt").write_text("mine")
+    (earlier := out / "hf" / ".unfinished-export-0123abcd").mkdir()
+    (earlier / "model.safetensors").write_text("half")
     load_strictly(export(tmp_path / "run", out / "hf"))
     steps = [str(tmp_path / "run" / f"global_step{step}") for step in (1, 2)]
     assert main(["average", *steps, "--output", str(out / "mean")]) == 0
@@ -53,7 +55,7 @@ def test_commands_clear_what_killed_ones_left(tmp_path):
     assert preprocess(tmp_path / "a.txt", out / "data" / "a") == 0
     flags = ["--input", tmp_path / "a.txt", "--output", out / "tokenizer", "--vocab-size", 260]
     assert main(["train-tokenizer", *map(str, flags)]) == 0
-    assert not drafts_in(out)
+    assert not drafts_in(out) and not earlier.exists()
     assert (out / "hf" / "notes.txt").read_text() == "mine"
 
 

@@ -86,7 +86,7 @@ class AdaptedModel(View):
     stored: _Base
 
     def __init__(self, adapter: Repository, content: dict[str, Any], base: Repository) -> None:
-        self._adapter = adapter
+        self.repository = adapter
         self._content = content
         self._files = WeightFiles(adapter, ADAPTER_FILES)
         has_score = any(name.startswith(f"{ADAPTER_PREFIX}score.") for name in self._files.places)
@@ -124,15 +124,14 @@ class AdaptedModel(View):
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        return from_repository(self._adapter) or self.stored.tokenizer()
+        return from_repository(self.repository) or self.stored.tokenizer()
 
     def _reward_pad_token_id(self) -> int | None:
         """A trainer sets it in the base's config, which an adapter does not keep. Its tokenizer still tells."""
-        if written_earlier(
-            self._adapter.folder
-        ):  # by Deepy, which reads at the last token unless it loaded a classifier
+        # Deepy's own adapters are read at the last token, unless their base is a classifier.
+        if written_earlier(self.repository.folder):
             return HuggingFaceModel(self.stored.repository).config.reward_pad_token_id
-        tokenizer = from_repository(self._adapter)
+        tokenizer = from_repository(self.repository)
         if tokenizer and "pad_token" in tokenizer.special_tokens:
             return tokenizer.backend.token_to_id(tokenizer.special_tokens["pad_token"])
         return self.stored.config.reward_pad_token_id

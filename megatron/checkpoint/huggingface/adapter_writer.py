@@ -16,9 +16,10 @@ from megatron.checkpoint.growing import BY_TOKEN
 from megatron.checkpoint.huggingface.adapter_base import Base, base_of
 from megatron.checkpoint.huggingface.adapter_reader import BASE_FOLDER, TOKEN_ROWS_END
 from megatron.checkpoint.huggingface.additions import FittedWeights
+from megatron.checkpoint.huggingface.card import write_card
 from megatron.checkpoint.huggingface.config_json import write_config
 from megatron.checkpoint.huggingface.description import Description
-from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
+from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged, written_earlier
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
 from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit, usable_fits
@@ -42,7 +43,7 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
     config = stored.config
     own_tokenizer = tokenizer
     if not config.lora_rank:
-        raise UserError(f"{stored.source} has no adapters, since it was trained without `lora_rank`. {_MERGE}")
+        raise UserError(f"{stored.source} has no adapters. Only a run with `lora_rank` keeps them apart. {_MERGE}")
     description = Description.of(stored, tokenizer, options.pad_token_id)
     origin = description.origin
     fit = _fit(stored, origin, options)
@@ -53,8 +54,9 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
         padded, tokenizer = with_padding_token(stored, tokenizer, options.pad_token_id, options.save_tokenizer)
         description = Description.of(padded, tokenizer, options.pad_token_id)
     base = found or Base(str(folder.resolve() / BASE_FOLDER), None, config.vocab_rows)
-    if Path(base.name).resolve() == folder.resolve():
-        raise UserError(f"{folder} is the model that this adapter belongs on. Choose another --output_dir.")
+    replaced = [folder, *(folder / name for name in written_earlier(folder))]
+    if found and Path(found.name).resolve() in map(Path.resolve, replaced):
+        raise UserError(f"{folder} holds the model that this adapter belongs on. Choose another --output_dir.")
     adapter = _PeftAdapter(stored, fit, origin, base)
     dtype = options.dtype or torch.float32
     tensors = {ADAPTER_PREFIX + name: cast(name, value, dtype).contiguous() for name, value in adapter.tensors.items()}
@@ -63,19 +65,29 @@ def export_adapter(stored: StoredModel, tokenizer: Tokenizer | None, folder: Pat
         if tokenizer is not None and options.save_tokenizer:
             description.write_tokenizer(staging, tokenizer)
         files = sorted([ADAPTER_WEIGHTS, *(path.name for path in staging.iterdir())])
+        if found is None:
+            files.append(BASE_FOLDER)
         check_room(folder, files)
         save_file(tensors, staging / ADAPTER_WEIGHTS, {"format": "pt", FILE_LIST: json.dumps(files)})
         # safetensors writes through a private temporary file, which a server's user could not read.
         (staging / ADAPTER_WEIGHTS).chmod((staging / ADAPTER_CONFIG).stat().st_mode)
         if found is None:
-            frozen = View(stored, config.without_adapters())
-            export_model(frozen, own_tokenizer, folder / BASE_FOLDER, replace(options, family=fit.family))
+            _write_base(stored, own_tokenizer, staging / BASE_FOLDER, replace(options, family=fit.family))
     summary = f"a LoRA adapter of {sum(map(Tensor.numel, tensors.values())):,} parameters for {base.name}"
     if found is None:
         summary += ", which holds the run's frozen weights"
     if adapter.settings.keys() & {"modules_to_save", "trainable_token_indices"} and not config.reward_head:
         summary += ".\nIt holds trained weights besides, which only PEFT reads. For vLLM or llama.cpp, omit --adapter"
     return summary
+
+
+def _write_base(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> None:
+    """The run's frozen weights, with a card that hands on their licence and the stages before this run."""
+    frozen = View(stored, stored.config.without_adapters())
+    export_model(frozen, tokenizer, folder, options)
+    frozen.settings = {}
+    frozen.progress = None
+    write_card(frozen, folder, adapter=False)
 
 
 def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> Fit:

@@ -24,6 +24,8 @@ _READ_WITH_TOKENIZER = (
 )
 # A folder is a model only while it has one of these.
 _DESCRIPTIONS = (CONFIG, ADAPTER_CONFIG, MANIFEST)
+# How earlier releases named the draft that a killed export leaves.
+_EARLIER_DRAFTS = ".unfinished-export-" + "[0-9a-f]" * 8
 
 
 @contextmanager
@@ -34,6 +36,8 @@ def staged(folder: Path) -> Iterator[Path]:
     inside = folder / "model"
     for target in (folder, inside):  # a killed attempt has its draft beside the folder if that did not exist yet
         remove_abandoned_drafts(target.parent, taken_over=target)
+    for draft in folder.glob(_EARLIER_DRAFTS):
+        shutil.rmtree(draft, ignore_errors=True)
     try:
         # On the same file system, so that moving the files takes no space and next to no time.
         with draft_for(inside if folder.is_dir() else folder) as staging:

@@ -10,7 +10,7 @@ from typing import Any
 from megatron.checkpoint.huggingface.config_json import read_config, write_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
 from megatron.checkpoint.huggingface.family import Family
-from megatron.checkpoint.huggingface.portability import fixed_attention_scale, misread_settings
+from megatron.checkpoint.huggingface.portability import fixed_attention_scale, misread_settings, overlooked_window
 from megatron.checkpoint.origin import Origin
 from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
@@ -69,20 +69,34 @@ def own_family(origin: Origin | None) -> Family | None:
     return FAMILIES[origin.config["model_type"]] if origin else None
 
 
-def portable_fits(fits: list[Fit], source: str, origin: Origin | None) -> list[Fit]:
-    """At least one: those that llama.cpp reads as rightly as it reads the model that this one was trained from."""
+def portable_fits(fits: list[Fit], source: str, origin: Origin | None, seq_length: int | None) -> list[Fit]:
+    """At least one: those that llama.cpp reads as rightly as it reads the model that this one was trained from.
+
+    A window counts only if it hid a token from the run, whose samples have `seq_length` tokens.
+    """
     inherited = misread_settings(*read_config(origin.config, origin.name)) if origin else {}
 
     def new_faults(fit: Fit) -> dict[str, tuple[Any, Any]]:
-        return {key: values for key, values in fit.misread.items() if values != inherited.get(key)}
+        faults = {key: values for key, values in fit.misread.items() if values != inherited.get(key)}
+        if seq_length and (overlooked_window(faults) or 0) >= seq_length:
+            del faults["sliding_window_width"]
+        return faults
 
     if portable := [fit for fit in fits if not new_faults(fit)]:
         return portable
-    raise UserError(
+    lines = [
         f"llama.cpp would compute another function than {source}, without an error. "
-        f"{explain_misreading(fits[0].family, new_faults(fits[0]))}\n"
-        f"To export it for `transformers` alone, add --transformers_only (in Python, `transformers_only=True`)."
+        f"{explain_misreading(fits[0].family, new_faults(fits[0]))}"
+    ]
+    # An unexpected family may be the only one left, and then the cause is the key that rules out a usual one.
+    for usual in (_fit(family, fits[0].config) for family in WIDELY_READ):
+        is_near = usual.written and len(usual.obstacles) == 1
+        if is_near and misread_settings(usual.family, usual.config).keys() < fits[0].misread.keys():
+            lines.append(f"{usual.family.architecture} cannot express {usual.obstacles[0]}.")
+    lines.append(
+        "To export it for `transformers` alone, add --transformers_only (in Python, `transformers_only=True`)."
     )
+    raise UserError("\n".join(lines))
 
 
 def explain_misreading(family: Family, misread: dict[str, tuple[Any, Any]]) -> str:
@@ -119,6 +133,8 @@ def _fit(family: Family, config: ModelConfig, is_own_family: bool = False) -> Fi
     for key, (ours, theirs) in config.differences(fitted).items():
         if key == "attention_scale" and not (config.clip_qkv or config.latent_kv_rank):
             additions.append(SCALED_QUERIES)
+        elif key == "sliding_window_width" and theirs is None and ours >= config.max_position_embeddings:
+            additions.append("no window, since it spans the context")
         elif addition := _addition(key, ours, theirs):
             additions.append(addition)
         else:

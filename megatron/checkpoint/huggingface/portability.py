@@ -17,6 +17,7 @@ _GEMMA = ("gemma2", "gemma3_text")
 _USUAL_BASE = 10000.0
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6, "olmo3": 4}
 _RENORMALIZES = {"qwen2_moe": False, "qwen3_moe": True, "olmoe": False}
+_WITHOUT_TYING = ("gpt_neox", "olmo2", "olmo3", "olmoe", "qwen2_moe")
 # Gemma's 27B models scale their scores differently, and llama.cpp knows them by their depth.
 _DEPTH_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 
@@ -32,6 +33,12 @@ def misread_settings(family: Family, config: ModelConfig) -> dict[str, tuple[Any
     return config.differences(config.model_copy(update=fixed))
 
 
+def overlooked_window(misread: dict[str, tuple[Any, Any]]) -> int | None:
+    """The width of a window that llama.cpp does not apply. Texts that fit it are right all the same."""
+    width, in_llama_cpp = misread.get("sliding_window_width", (None, None))
+    return width if in_llama_cpp is None else None
+
+
 def fixed_attention_scale(family: Family, config: ModelConfig) -> float | None:
     """Gemma's, for which llama.cpp does not read `query_pre_attn_scalar`. None in other families."""
     if family.model_type not in _GEMMA:
@@ -39,6 +46,11 @@ def fixed_attention_scale(family: Family, config: ModelConfig) -> float | None:
     if config.num_layers == _DEPTH_OF_27B[family.model_type]:
         return float((config.hidden_size // config.num_attention_heads) ** -0.5)
     return float(config.head_width**-0.5)
+
+
+def needs_copy_of_head(family: Family, config: ModelConfig) -> bool:
+    """llama.cpp ties no head in these families. `transformers` ties a stored one that equals the embedding."""
+    return config.ties_head and family.model_type in _WITHOUT_TYING
 
 
 def rope_flags(family: Family, config: ModelConfig) -> list[str]:

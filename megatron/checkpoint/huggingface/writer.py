@@ -16,7 +16,12 @@ from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, s
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.files import CONFIG, INDEX
 from megatron.checkpoint.huggingface.fitting import Fit, explain_misreading, own_family, portable_fits, usable_fits
-from megatron.checkpoint.huggingface.portability import misread_settings, rope_flags
+from megatron.checkpoint.huggingface.portability import (
+    misread_settings,
+    needs_copy_of_head,
+    overlooked_window,
+    rope_flags,
+)
 from megatron.checkpoint.huggingface.rewards import with_padding_token
 from megatron.checkpoint.huggingface.round_trip import find_difference
 from megatron.checkpoint.huggingface.shards import plan_shards, write_shard
@@ -61,25 +66,28 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
     fits = usable_fits(stored.config, stored.source, options.family, own_family(description.origin))
     # What GPT-NeoX's own script converts is not refused here.
     if not (options.transformers_only or isinstance(underneath(stored), NeoXCheckpoint)):
-        fits = portable_fits(fits, stored.source, description.origin)
+        fits = portable_fits(fits, stored.source, description.origin, stored.settings.get("seq_length"))
     dtype = options.dtype or _own_dtype(stored)
     type_name = str(dtype).removeprefix("torch.")
     with staged(folder) as staging:
         fit = _describe(staging, description, fits, tokenizer if options.save_tokenizer else None, type_name)
-        if (advice := llama_cpp_advice(fit.family, fit.config)) and not options.transformers_only:
+        if advice := llama_cpp_advice(fit.family, fit.config):
             notice(advice)
         tensor_map = TensorMap(fit.family, fit.config, content := read_json(staging / CONFIG))
-        shapes = {theirs: shape for link in tensor_map.links for theirs, shape in link.shapes.items()}
-        dtypes = {theirs: _dtype_of(link, dtype) for link in tensor_map.links for theirs in link.theirs}
+        links = list(tensor_map.links)
+        parameters = sum(math.prod(shape) for link in links for shape in link.shapes.values())
+        if needs_copy_of_head(fit.family, fit.config):
+            links.append(Link(tensor_map.link_of["embed.weight"].ours, [f"{fit.family.modules['head']}.weight"]))
+        shapes = {theirs: shape for link in links for theirs, shape in link.shapes.items()}
+        dtypes = {theirs: _dtype_of(link, dtype) for link in links for theirs in link.theirs}
         shards = plan_shards(shapes, dtypes, options.max_shard_bytes)
-        parameters = sum(map(math.prod, shapes.values()))
         if len(shards) > 1:
             places = {name: file for file, shard in shards.items() for name in shard}
             size = sum(math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
             write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         files = sorted([*shards, *(path.name for path in staging.iterdir())])
         check_room(folder, files)
-        tensors = _converted(FittedWeights(stored, fit), tensor_map, dtype)
+        tensors = _converted(FittedWeights(stored, fit), links, dtype)
         for file, shard in shards.items():
             write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST: json.dumps(files)})
     summary = f"{content['architectures'][0]}, {parameters:,} parameters in {type_name}"
@@ -90,7 +98,10 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
 
 def llama_cpp_advice(family: Family, config: ModelConfig) -> str | None:
     """What whoever runs the export in llama.cpp must know."""
-    if misread := misread_settings(family, config):
+    misread = misread_settings(family, config)
+    if misread.keys() == {"sliding_window_width"} and (width := overlooked_window(misread)):
+        return f"llama.cpp overlooks `sliding_window_width: {width}`, so it is right only for texts up to that length."
+    if misread:
         return f"llama.cpp computes another function than this model. {explain_misreading(family, misread)}"
     if flags := rope_flags(family, config):
         return f"llama.cpp's converter drops this model's RoPE settings, so run it there with `{' '.join(flags)}`."
@@ -134,8 +145,8 @@ def _own_dtype(stored: StoredModel) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def _converted(weights: FittedWeights, tensor_map: TensorMap, dtype: torch.dtype) -> Iterator[Tensor]:
-    for link in tensor_map.links:
+def _converted(weights: FittedWeights, links: list[Link], dtype: torch.dtype) -> Iterator[Tensor]:
+    for link in links:
         own = _dtype_of(link, dtype)
         yield from link.outwards([cast(name, weights.read(name, spec), own) for name, spec in link.ours.items()])
 
