@@ -100,6 +100,8 @@ class DataConfig(PreferenceDataKeys):
     """Let validation or the test read documents that are trained on."""
     allow_mixed_templates: bool = False
     """Train on examples of different chat templates or end tokens. The model keeps the first template."""
+    allow_untaught_tokens: bool = False
+    """Add a token of `added_tokens` although no dataset was made with it, so that the run cannot learn it."""
     eod_mask_loss: bool = False
     """Positions whose input token is the end-of-document token do not count in the loss."""
     curriculum_learning: Curriculum = Curriculum()

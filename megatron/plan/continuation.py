@@ -41,7 +41,7 @@ _NO_BEARING = {
     *("no_save_optim", "exit_interval", "max_nonfinite_steps"),
     # What one start of the run is asked or allowed to do.
     *("iteration", "no_load_optim", "trust_code", "allow_data_change", "allow_config_change", *_SCHEDULE_SWITCHES),
-    *("allow_data_overlap", "allow_mixed_templates"),
+    *("allow_data_overlap", "allow_mixed_templates", "allow_untaught_tokens"),
 }
 
 SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key not in _SCHEDULE_SWITCHES)

@@ -111,7 +111,10 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     except UserError as error:
         if need_tokenizer:
             raise
-        notices += [*(export_notices(config.model, None, origin) if to_train else ()), str(error)]
+        notices += [
+            *(export_notices(config.model, None, origin, config.data.seq_length) if to_train else ()),
+            str(error),
+        ]
         return ResolvedRun(config, stored, seen, progress, None, notices)
     model = config.model
     if stored is not None and to_train:
@@ -132,7 +135,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
             else _with_additions(stored, model, config.training.seed, bool(upcycling))
         )
     if to_train:
-        notices += export_notices(model, tokenizer, origin)
+        notices += export_notices(model, tokenizer, origin, config.data.seq_length)
     config = config.model_copy(update={"model": model})
     return ResolvedRun(config, stored, seen, progress, tokenizer, notices, origin)
 

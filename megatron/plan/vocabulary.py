@@ -1,5 +1,6 @@
 """Which tokenizer a run trains with, and how many embedding rows that takes."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -40,7 +41,7 @@ def choose_tokenizer(
         tokenizer = extended(tokenizer, config.tokenizer, add_tokens=to_train or stored is None)
         if stored and resuming and to_train and not config.checkpoint.allow_data_change:
             _refuse_new_tokens(own or base, tokenizer, stored.source)
-        if not (resuming or config.checkpoint.allow_data_change):
+        if not (resuming or config.data.allow_untaught_tokens):
             _refuse_untaught_tokens(config, data, base)
         if not config.data.allow_mixed_templates:
             layouts = {path: one.layout for path, one in data.items() if one.layout}
@@ -77,6 +78,13 @@ def choose_tokenizer(
             raise UserError(
                 f"{problem}, so the model would read nonsense.\nLeave the tokenizer keys out, and preprocess with the "
                 "model's own. To teach it a new vocabulary, set `allow_data_change: true`."
+            )
+        frozen = _frozen_token_matrices(config.model)
+        if to_train and frozen and settings.values.get("trainable_token_ids") is None:
+            raise UserError(
+                f"{problem}, and frozen rows cannot learn a new vocabulary.\n"
+                f"Set `unfreeze: {json.dumps([*config.model.unfreeze, *frozen])}`. To train only some rows or none, "
+                "list them in `trainable_token_ids`."
             )
     else:
         notices.append(f"{difference}, though their ids agree. The config's is used, and goes into the checkpoints.")
@@ -139,7 +147,7 @@ def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], bas
             raise UserError(
                 f"`added_tokens` has {token.text!r}, and {next(iter(data))} was made without it, so it would never be "
                 "learnt.\nGive it to `deepy preprocess --added-tokens`. To add it all the same, set "
-                "`allow_data_change: true`."
+                "`allow_untaught_tokens: true`."
             )
 
 
@@ -212,8 +220,7 @@ def settle_token_rows(
     from megatron.checkpoint.adapted import WithMoreTokenRows
     from megatron.checkpoint.growing import Grown
 
-    matrices = ["embed.weight"] if model.ties_head or model.reward_head else ["embed.weight", "head.weight"]
-    if not any(map(model.freezes, matrices)):
+    if not _frozen_token_matrices(model):
         return model, stored
     added = stored.new_ids if isinstance(stored, Grown) else ()
     ids = {*added, *(model.trainable_token_ids or ())}
@@ -225,6 +232,11 @@ def settle_token_rows(
     settled = tuple(sorted(ids))
     model = model.model_copy(update={"trainable_token_ids": settled})
     return model, WithMoreTokenRows(stored, settled) if goes_on else stored
+
+
+def _frozen_token_matrices(model: ModelConfig) -> list[str]:
+    matrices = ["embed"] if model.ties_head or model.reward_head else ["embed", "head"]
+    return [name for name in matrices if model.freezes(f"{name}.weight")]
 
 
 def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_weights: bool) -> set[int]:

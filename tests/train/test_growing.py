@@ -97,9 +97,9 @@ def test_data_whose_tokens_do_not_fit_is_refused(base, tmp_path, capsys):
     assert train_status(tmp_path / "run", **keys) == 1
     assert "id 512 is '<x>' in the data, and cannot be in the run's" in capsys.readouterr().err
     keys = {**SHORT, "data_path": first, "added_tokens": ["<x>"]}
-    with pytest.raises(UserError, match=r"(?s)was made without it.*allow_data_change"):
-        start_of(tmp_path / "run", **keys)
-    assert start_of(tmp_path / "run", **keys, allow_data_change=True).tokenizer.encode("<x>") == [518]
+    with pytest.raises(UserError, match=r"(?s)was made without it.*allow_untaught_tokens"):
+        start_of(tmp_path / "run", **keys, allow_data_change=True)
+    assert start_of(tmp_path / "run", **keys, allow_untaught_tokens=True).tokenizer.encode("<x>") == [518]
 
 
 def test_a_blend_of_two_chat_templates_is_refused(base, tmp_path):

@@ -59,8 +59,7 @@ def their_loss(objective, model, base, documents, folder):
 def test_losses_and_gradients_equal_trls(objective, runs, tmp_path):
     run = train(tmp_path / "run", **runs[objective] | {"z_loss": None})
     kind = AutoModelForSequenceClassification if objective == "rm" else AutoModelForCausalLM
-    # TRL sets a padding token of its own. The export's is the start token, whose row would get no gradient.
-    theirs = kind.from_pretrained(export(run, tmp_path / "0", "--iteration", 0), pad_token_id=None)
+    theirs = kind.from_pretrained(export(run, tmp_path / "0", "--iteration", 0))
     for step, documents in enumerate(documents_of_steps(run), 1):
         loss = their_loss(objective, theirs, runs[objective]["load"], documents, tmp_path / "trl")
         assert metric(run, "train/loss")[step] == pytest.approx(loss.item(), abs=1e-5)

@@ -1,5 +1,6 @@
 """In a frozen embedding or head, the rows of tokens that the model has not learnt still train."""
 
+import json
 import math
 
 import peft
@@ -15,7 +16,7 @@ from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from tests.support.hf_models import export, logit_gap, random_model, some_tokens
+from tests.support.hf_models import export, logit_gap, random_model, some_tokens, word_tokenizer
 from tests.support.runs import AUSTEN, assert_same_run, metric, tensors, train, write_config
 from tests.support.text_tools import CHATML, SAMPLE_TOKENIZER, chat_tokenizer, preprocess, write_jsonl
 from tests.support.tuning import (
@@ -162,6 +163,24 @@ def test_a_run_gains_rows_for_the_tokens_that_it_adds_on_the_way(earlier, tmp_pa
     assert torch.equal(merged(start).read("head.weight")[: START + count - 1], before[: START + count - 1])
     rows = tensors(train(tmp_path / "run", **keys))["head.adapter.rows"]
     assert len(rows) == count and rows.any(1).all()
+
+
+@pytest.mark.parametrize(
+    ("tied", "tuning", "advised"),
+    [
+        (False, {"lora_rank": 2, "unfreeze": "*norm"}, ["*norm", "embed", "head"]),
+        (True, {"freeze": "embed"}, ["embed"]),
+    ],
+)
+def test_frozen_rows_do_not_meet_a_new_vocabulary(tied, tuning, advised, tmp_path):
+    keys = FROM_THE_MODEL | tuning | {"data_path": AUSTEN, "allow_data_change": True}
+    keys["load"] = save_plain_model(tmp_path / "base", tie_word_embeddings=tied)
+    keys |= {"tokenizer_type": "HFTokenizer", "vocab_file": word_tokenizer(tmp_path / "words")}
+    with pytest.raises(UserError, match="frozen rows cannot learn") as refusal:
+        ids_of(tmp_path / "run", **keys)
+    assert f"`unfreeze: {json.dumps(advised)}`" in str(refusal.value)
+    assert ids_of(tmp_path / "run", **keys | {"unfreeze": advised}) is None
+    assert ids_of(tmp_path / "run", **keys, trainable_token_ids=[]) == ()
 
 
 @pytest.mark.extended
