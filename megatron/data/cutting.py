@@ -58,8 +58,13 @@ def cut_pair(sides: Sequence[IndexedDataset], labels: IndexedDataset, document: 
     sizes = [int(side.sizes[document]) for side in sides]
     if max(sizes) <= length:
         return [[Span(0, size)] for size in sizes]
-    shared = common_length(sides[0][document], sides[1][document])
-    start = min(shared, int((labels[document] != IGNORED_LABEL).argmax()))
+    return cut_long_pair([side[document] for side in sides], labels[document], length)
+
+
+def cut_long_pair(sides: Sequence[np.ndarray], labels: np.ndarray, length: int) -> list[list[Span]]:
+    sizes = [len(side) for side in sides]
+    shared = common_length(sides[0], sides[1])
+    start = min(shared, int((labels != IGNORED_LABEL).argmax()))
     prompt = prompt_room(start, max(sizes) - start, length)
     if shared - start >= length - prompt:
         # The responses agree as far as they would be kept. What they share cancels in the loss, so it can go as prompt.

@@ -19,6 +19,7 @@ from megatron.messages import UserError, notice
 _KEPT = Path("layouts", "baseline.parquet")
 _COMPARED = ["id", "token_count", "counted_tokens"]
 _VERSION = 2
+_PRECISION_FLAGS = {"float32": "fp32", "float16": "fp16"}
 _PAIR_SCALE = ("reference", "beta")  # the options that a pair's loss is measured by
 
 
@@ -49,6 +50,10 @@ class Baseline:
             return "tokens"
         if not self.table.select(_COMPARED).equals(scores.read(_COMPARED)):
             return "tokens"
+        # 16 bits alone can move every loss by a nat. Of one model, that is what a comparison is meant to show.
+        precision = self.origin.options.get("precision", manifest.options["precision"])
+        if precision != manifest.options["precision"] and self.origin.model != manifest.model:
+            return "precisions"
         if not manifest.has_pairs:
             return None
         if not self.origin.options:  # only the checkpoints of one run are known to share a reference
@@ -71,6 +76,14 @@ def open_baseline(path: Path, scores: ScoreFolder) -> Baseline:
         raise UserError(
             f"{path} and {scores.path} count different tokens, so their losses cannot be compared.\n"
             "Score both with the same tokenizer, --max-length and flags for the input."
+        )
+    if mismatch == "precisions":
+        precision = scores.manifest.options["precision"]
+        flag = _PRECISION_FLAGS.get(precision, precision)
+        raise UserError(
+            f"{path} was scored in {manifest.options['precision']} and {scores.path} in {precision}, so rounding "
+            "would pass for learning or forgetting.\n"
+            f"Score {manifest.model} again into a new folder, with --precision {flag}."
         )
     if {manifest.options.get("reward_model"), scores.manifest.options.get("reward_model")} == {True, False}:
         raise UserError(

@@ -14,6 +14,7 @@ from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
 from megatron.infer.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
+from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions, read_records
 from megatron.text.records import Record, fold
 
@@ -50,7 +51,7 @@ def choose(conditions: Conditions, samples: Samples, layouts: Sequence[Layout]) 
         return rows
 
     table = samples.scores.read(["token_count", "loss"])
-    chosen = table["token_count"].to_numpy() > 0
+    chosen = (table["token_count"].to_numpy() > 0) | _marked_bad(samples.scores)
     loss = table["loss"].to_numpy()
     if conditions.min_loss is not None:
         chosen &= loss >= conditions.min_loss
@@ -71,6 +72,17 @@ def choose(conditions: Conditions, samples: Samples, layouts: Sequence[Layout]) 
         loss = samples.column("loss")
         raise UserError(f"No sample meets the conditions. Losses run from {loss.min():.3f} to {loss.max():.3f}.")
     return chosen
+
+
+def _marked_bad(scores: ScoreFolder) -> np.ndarray:
+    """The rows whose label marks their response as bad. They have no tokens, but KTO learns from them."""
+    marked = np.zeros(scores.samples, bool)
+    marks = ExampleFormat().marks
+    for column in scores.manifest.columns:
+        if fold(column.field) in marks.fields:
+            values = map(column.restored, scores.read([column.name])[column.name].to_pylist())
+            marked |= [marks.is_bad(Record({column.field: value}, "", 0)) for value in values]
+    return marked
 
 
 def _words(names: Sequence[str]) -> list[str]:

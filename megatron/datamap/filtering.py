@@ -76,19 +76,30 @@ def _destinations(scores: ScoreFolder, path: Path) -> tuple[np.ndarray, dict[int
     table = scores.read(["record", "split", "file"])
     records = table["record"].to_numpy()
     known = table["split"].to_numpy()
-    # Where the model does not tell the split, the name of a file such as test.jsonl does.
     files = table["file"].combine_chunks().dictionary_encode()
+    file_numbers = files.indices.to_numpy()
+    known = _with_unused_placed(known, file_numbers)
+    # Where the model does not tell the split, the name of a file such as test.jsonl does.
     named = np.array([split_by_name(_without_key(file)) for file in files.dictionary.to_pylist()], object)
-    known = np.where(known == UNKNOWN, named[files.indices.to_numpy()], known)
+    known = np.where(known == UNKNOWN, named[file_numbers], known)
     splits = np.select([known == "valid", known == "test"], [1, 2], 0)
     # A record of several samples is written once. It is held out if any of them is.
     of_record = np.zeros(records.max() + 1, np.int64)
     np.maximum.at(of_record, records, splits)
     splits = of_record[records]
-    present = np.unique(splits[known != UNUSED]).tolist()
+    present = np.unique(splits).tolist()
     if len(present) == 1:
         return splits, {present[0]: str(path)}
     return splits, {split: _held_out_name(scores, path, _SPLITS[split]) if split else str(path) for split in present}
+
+
+def _with_unused_placed(splits: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """A record that no split holds goes with the sample before it in its file, or else with the one after it."""
+    used = np.flatnonzero(splits != UNUSED)
+    following = used.searchsorted(np.arange(len(splits)), "right")
+    before = used[np.maximum(following - 1, 0)]
+    after = used[np.minimum(following, len(used) - 1)]
+    return np.select([files[before] == files, files[after] == files], [splits[before], splits[after]], UNKNOWN)
 
 
 def _without_key(name: str) -> str:

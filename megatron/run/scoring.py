@@ -1,6 +1,7 @@
 """One rank of `deepy score`."""
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -16,7 +17,7 @@ from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.one_device import explaining_memory
 from megatron.infer.scoring.census import take_census
-from megatron.infer.scoring.folder import ScoreFolder
+from megatron.infer.scoring.folder import MANIFEST, ScoreFolder, read_manifest
 from megatron.infer.scoring.forward import Scorer
 from megatron.infer.scoring.job import ScoringJob
 from megatron.infer.scoring.membership import TrainingRun, spans_from_flag, spans_from_run
@@ -33,6 +34,7 @@ from megatron.parallel.host_group import HostGroup
 from megatron.run.text_arguments import cleaner, example_format, read_options
 from megatron.text.examples import ExampleEncoder
 from megatron.text.preferences import PairEncoder
+from megatron.text.rewards import check_counts
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 from megatron.train.device import claim_device, join_process_group
@@ -88,6 +90,8 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         subject = "--reference is for" if arguments.reference else f"{stored.source} is a reward model, which scores"
         raise UserError(f"{subject} pairs. Add --chosen-field and --rejected-field, or give their chosen dataset.")
     parts = take_census(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
+    if isinstance(inputs[0], RawInput):
+        check_counts(sum(map(Counter, group.gather(dict(inputs[0].encode.mark_counts))), Counter()))
     readers = [given.reader for given in inputs if isinstance(given, RawInput)]
     if not arguments.text_split and len(whole := [file for r in readers for file in r.whole_text_files]) == 1:
         notice(f"{whole[0]} is one sample. To divide it, add --text-split line or --text-split blank-line.")
@@ -99,7 +103,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         spans = spans_from_run(run, parts, [given.name for given in inputs], files, tokenizer)
     masked_id = tokenizer.eod_id if tokenizer is not None and run.config.eod_mask_loss else None
     if faster := faster_precision(arguments.precision, device):
-        notice(f"{faster.reason} Try --precision {faster.name}.")
+        notice(f"{faster.reason} Try --precision {faster.name}, and compare a few losses: some models need fp32.")
 
     def scorer_of(weights: StoredModel) -> Scorer:
         model = load_spread(merged(weights), device, arguments.devices, _DTYPES[arguments.precision])
@@ -185,13 +189,14 @@ def _inputs(
     if form is not None and (arguments.jsonl_keys or arguments.append_eod is False):
         raise UserError("--jsonl-keys and --no-append-eod are for plain documents. Leave them out with responses.")
     examples: ExampleEncoder | PairEncoder | None = None
-    if form is not None:
-        examples = (
-            PairEncoder(tokenizer, replace(form, max_length=max_length), cleaner(arguments))
-            if form.chosen_field
-            else ExampleEncoder(tokenizer, form, cleaner(arguments))
-        )
+    if form is not None and form.chosen_field:
+        if (arguments.output / MANIFEST).exists() and read_manifest(arguments.output).version < 3:
+            form = replace(form, max_length=max_length)  # such a folder's fingerprint is of the pairs as they were cut
+        examples = PairEncoder(tokenizer, form, cleaner(arguments))
+    elif form is not None:
+        examples = ExampleEncoder(tokenizer, form, cleaner(arguments))
     append_eod = arguments.append_eod is not False
-    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", append_eod, cleaner(arguments))
+    marks = None if form is None else form.marks
+    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", append_eod, cleaner(arguments), marks)
     options = read_options(arguments, [encoder.text_field] if form is None else form.fields)
     return open_raw(arguments.input, options, encoder, run)

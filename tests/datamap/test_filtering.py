@@ -1,5 +1,6 @@
 """What `deepy map` compares, and what `--filtered` writes: splits, companions and ids."""
 
+import gzip
 import json
 import shutil
 
@@ -12,9 +13,9 @@ from megatron.data.description import read_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.text.readers import read_records
 from tests.support.mapped import FIXTURES, map_of, read_lines, run_map, section
-from tests.support.runs import train
+from tests.support.runs import metric, train
 from tests.support.scored import paragraphs, read_scores, score, score_arguments, write_records
-from tests.support.text_tools import documents
+from tests.support.text_tools import documents, preprocess
 from tests.support.tuning import save_chat_model, write_preference_data
 
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
@@ -241,3 +242,67 @@ def test_one_outlier_does_not_stretch_the_colours(tmp_path):
     for change, band in zip(found["loss_change"], found["__loss_change_band"], strict=True):
         red, _, blue = bytes.fromhex(legends["loss_change"][band]["color"][1:])
         assert np.sign(red - blue) == (np.sign(change) if abs(change) >= 0.01 else 0)
+
+
+def test_long_pairs_are_cut_as_in_training(case, tmp_path):
+    model = case[0] / "base"
+    words = " ".join(paragraphs(9)).split()
+    records = [{"prompt": " ".join(words[n : n + 70]), "chosen": words[n], "rejected": "No, never"} for n in range(6)]
+    records[0] |= {"chosen": " ".join(words[:70]) + " yes", "rejected": " ".join(words[:70]) + " no"}
+    flags = ["--prompt-field", "prompt", "--chosen-field", "chosen", "--rejected-field", "rejected"]
+    source = write_records(tmp_path / "long.jsonl", records)
+    assert preprocess(source, tmp_path / "long", "--vocab-file", model, *flags) == 0
+    keys = {"data_path": tmp_path / "long", "split": "1,0,5", "train_iters": 1, "eval_iters": 1}
+    run = train(tmp_path / "run", **case[1]["dpo"] | keys)
+
+    for name, given in {"raw": [source, *flags], "tokens": [tmp_path / "long"]}.items():
+        found = score(run, given[0], tmp_path / name, *given[1:])
+
+        assert found["split"] == ["train"] + ["test"] * 5
+        assert min(found["cut_tokens"]) > 0 and None not in found["loss"]
+        assert np.mean(found["loss"][1:]) == pytest.approx(metric(run, "test/loss")[1], abs=1e-5)
+        assert found["margin"][0] > 0.01  # its sides agree for longer than the context
+
+
+def test_records_that_are_marked_bad_keep_their_ids_and_their_place(case, tmp_path):
+    records = [{"prompt": f"Q{n}", "completion": f"A{n}", "label": n % 3 > 0} for n in range(12)]
+    records[4]["completion"] = ""
+    files = [write_records(tmp_path / "a.jsonl", records[:9]), write_records(tmp_path / "b.jsonl", records[9:])]
+    flags = ["--prompt-field", "prompt", "--response-field", "completion", "--split", "train", "test"]
+    found = score(case[0] / "base", files, tmp_path / "s", *flags)
+    assert found["id"] == list(range(12))
+    assert [n for n, split in enumerate(found["split"]) if split == "unused"] == [0, 3, 4, 6, 9]
+
+    assert run_map(tmp_path / "s", "--drop-ids", 1, 6, "--filtered", tmp_path / "clean.jsonl") == 0
+
+    assert read_lines(tmp_path / "clean.jsonl") == [records[n] for n in (0, 2, 3, 5, 7, 8)]
+    assert read_lines(tmp_path / "clean_test.jsonl") == records[9:]
+
+
+def test_labels_that_may_be_classes_are_refused_as_in_preprocess(case, tmp_path, refused):
+    file = write_records(tmp_path / "a.jsonl", [{"q": f"Q{n}", "a": f"A{n}", "label": n % 3} for n in range(6)])
+    given = [case[0] / "base", file, tmp_path / "s", "--prompt-field", "q", "--response-field", "a"]
+
+    assert "--ignore-fields label kto_tag" in refused(*score_arguments(*given))
+    assert None not in score(*given, "--ignore-fields", "label", "kto_tag")["loss"]
+
+
+def test_a_file_that_two_inputs_reach_is_scored_once(case, tmp_path):
+    (tmp_path / "data").mkdir()
+    file = write_records(tmp_path / "data/a.jsonl", [{"text": "It is"}, {"text": "a truth"}])
+    (tmp_path / "data/a.jsonl.gz").write_bytes(gzip.compress(file.read_bytes()))
+    other = write_records(tmp_path / "b.jsonl", [{"text": "universally"}])
+
+    found = score(case[0] / "base", [file, f"{file}.gz", tmp_path / "data", other], tmp_path / "s")
+
+    assert found["text"] == ["It is", "a truth", "universally"]
+
+
+def test_two_models_are_compared_only_in_one_precision(case, tmp_path, refused):
+    data = case[0] / "r_text_document"
+    score(case[0] / "late", data, tmp_path / "late")
+    score(case[0] / "early", data, tmp_path / "half", "--precision", "bfloat16")
+
+    assert "--precision fp32" in refused("map", tmp_path / "late", "--baseline", tmp_path / "half")
+    score(case[0] / "early", data, tmp_path / "full", "--precision", "fp32")
+    assert run_map(tmp_path / "late", "--baseline", tmp_path / "full") == 0

@@ -55,7 +55,7 @@ class ScoringJob:
         with closing(ProgressLine("Scoring", total, "tokens")) as progress:
             for number, (_, part) in numbered_parts(self.inputs) if mine else ():
                 if number in mine:
-                    rows, samples = self._read(number, part, manifest.columns)
+                    rows, samples = self._read(number, part, manifest)
                     scores = self._score(samples, rows, lambda tokens: progress.advance(weight * tokens))
                     folder.write_part(output, number, self._table(rows, scores, manifest))
         group.any(True)  # waits for the others
@@ -121,9 +121,12 @@ class ScoringJob:
             part_samples=[part.samples for part in self.parts],
         )
 
-    def _read(self, number: int, part: Part, columns: Sequence[Column]) -> tuple[list[dict[str, Any]], list[Sample]]:
+    def _read(self, number: int, part: Part, manifest: folder.Manifest) -> tuple[list[dict[str, Any]], list[Sample]]:
         known, entries = self.parts[number], list(part)
-        name = self.inputs[known.input].name
+        given = self.inputs[known.input]
+        name = given.name
+        # A folder of format 2 is finished as it began, with the ends cut off its long pairs.
+        cuts_prompts = manifest.has_pairs and manifest.version > 2 and given.holds_examples
         describe_part(entries, found := PartFacts(number, known.input), self.max_length)
         if found.record_digest != known.record_digest:
             raise UserError(f"{name} changed while it was being scored. Score it again into another folder.")
@@ -135,8 +138,8 @@ class ScoringJob:
                 continue
             for sample in entry:
                 split = split_of(self.spans, document) if sample.is_document else UNUSED
-                samples.append(sample.within(self.max_length))
-                described = self._describe(samples[-1], name, columns)
+                samples.append(sample.within(self.max_length, cuts_prompts))
+                described = self._describe(samples[-1], name, manifest.columns)
                 rows.append({"id": next_id, "record": record, "split": split, **described})
                 next_id, document = next_id + 1, document + sample.is_document
         return rows, samples

@@ -1,7 +1,9 @@
 """Which split each sample belongs to: by a flag, or by finding the input among the datasets of the model's run."""
 
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -73,7 +75,8 @@ class TrainingRun:
         """The run's data paths that name raw files, all of them among these."""
         known = set(map(os.path.realpath, files))
         raw = [dataset for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
-        return [one.path for one in raw if set(map(os.path.realpath, files_of(self.raw_text(one)))) <= known]
+        with redirect_stderr(io.StringIO()):  # the run has said which files it left out
+            return [one.path for one in raw if set(map(os.path.realpath, files_of(self.raw_text(one)))) <= known]
 
     def raw_text(self, dataset: RunDataset) -> RawText:
         records = DataPosition.from_json(self.position).sources if self.position else ()
@@ -153,7 +156,7 @@ def _is_unknown(spans: Sequence[Span], document: int) -> bool:
 
 
 def _why_unknown(run: TrainingRun) -> str:
-    paths = [dataset.path for dataset in run.datasets()]
+    paths = list(dict.fromkeys(dataset.path for dataset in run.datasets()))
     if not paths:
         return "the model does not say what it was trained on."
     absent = [path for path in paths if (prefix := dataset_prefix(path)) and not dataset_exists(prefix)]
@@ -161,7 +164,8 @@ def _why_unknown(run: TrainingRun) -> str:
         return f"the run's data {', '.join(absent[:3])} is not to be found from this folder."
     return (
         f"its tokens are not those of the run's data ({', '.join(paths[:3])}). "
-        "If that was made of this input, give the flags that `deepy preprocess` had. Otherwise"
+        "If that was made of this input, give the flags that `deepy preprocess` had, and --no-append-eod if its "
+        "documents have no separators. Otherwise"
     )
 
 

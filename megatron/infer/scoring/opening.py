@@ -1,7 +1,10 @@
 """From the names that the user gave to inputs, read as the model's run read them."""
 
+import io
 import os
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 
 from megatron.config.preference_checks import CHOSEN_END, REJECTED_END, REWARDS_END
@@ -11,8 +14,8 @@ from megatron.data.locating import dataset_prefix
 from megatron.infer.scoring.membership import TrainingRun
 from megatron.infer.scoring.parts import DatasetInput, RawInput, RecordEncoder
 from megatron.messages import UserError
-from megatron.text.inputs import HUB_PREFIX, find_inputs
-from megatron.text.readers import ReadOptions
+from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, separate
+from megatron.text.readers import Reader, ReadOptions, distinct_files
 
 
 def names_datasets(names: Sequence[str]) -> bool:
@@ -24,7 +27,7 @@ def names_datasets(names: Sequence[str]) -> bool:
 
 
 def _is_dataset(name: str) -> bool:
-    if name == "-" or name.startswith(HUB_PREFIX) or ("," in name and not dataset_exists(name)):
+    if name == STANDARD_INPUT or name.startswith(HUB_PREFIX) or ("," in name and not dataset_exists(name)):
         return False
     # A name that is not there at all is taken for a file if it has an extension, for the sake of the message.
     prefix = dataset_prefix(name)
@@ -106,6 +109,22 @@ def _find_labels(prefix: str, run: TrainingRun) -> str | None:
 
 
 def open_raw(names: Sequence[str], options: ReadOptions, encoder: RecordEncoder, run: TrainingRun) -> list[RawInput]:
-    if options.text_split is None and run.reads_raw(find_inputs(names)):
+    """The files are those that `deepy preprocess` reads of all the names together, so none is read by two of them."""
+    files = find_inputs(names)
+    for file in files:
+        if file == STANDARD_INPUT or (os.path.exists(file) and not os.path.isfile(file)):
+            raise UserError(f"The input is read twice, so {file} cannot be a pipe. Save it to a file first.")
+    if options.text_split is None and run.reads_raw(files):
         options = replace(options, text_split=run.config.text_split)
-    return [RawInput(name, options, encoder) for name in names]
+    unread = Counter(distinct_files(files, options, separate(names)))
+    inputs = []
+    for name in names:
+        with redirect_stderr(io.StringIO()):  # its notes have been given above
+            reached = find_inputs([name])
+        own = []
+        for file in reached:
+            if unread[file]:
+                unread[file] -= 1
+                own.append(file)
+        inputs.append(RawInput(name, Reader.of_files(own, options), encoder))
+    return inputs

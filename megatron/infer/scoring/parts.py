@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,12 +10,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from megatron.data.cutting import Span, cut_long_pair, take
+from megatron.data.description import read_description
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
 from megatron.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
 from megatron.text.preferences import PairEncoder
-from megatron.text.readers import Reader, ReadOptions
+from megatron.text.readers import Reader
 from megatron.text.records import BadRecord, Record
+from megatron.text.rewards import Marks
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.bulk import MAX_UNCUT_BYTES, BulkEncoder, TooLongError
 
@@ -49,21 +53,25 @@ class Sample:
         """Whether a dataset made of the same input holds it. `deepy preprocess` leaves out empty records."""
         return self.record is None or len(self.tokens) > 0
 
-    def within(self, length: int) -> "Sample":
-        """A document loses its end. An example loses prompt first, and a pair its responses' ends, as in training."""
-        if self.rejected is not None:
-            return replace(self._start(length), rejected=self.rejected._start(length))
-        if len(self.tokens) <= length:
+    def within(self, length: int, is_example: bool) -> "Sample":
+        """A document loses its end, and an example its prompt first. A pair does so only if it `is_example`."""
+        if all(len(side.tokens) <= length for side in self.sides):
             return self
+        if self.rejected is not None:
+            spans = [[Span(0, length)], [Span(0, length)]]
+            if is_example and self.labels is not None:
+                spans = cut_long_pair([self.tokens, self.rejected.tokens], self.labels, length)
+            return replace(self._taken(spans[0]), rejected=self.rejected._taken(spans[1]))
         tokens, labels = self.tokens[:length], None if self.labels is None else self.labels[:length]
         if self.labels is not None and (self.labels != IGNORED).any():
             example = cut_to_length(Example(self.tokens, self.labels, "", ""), length)
             tokens, labels = example.tokens, example.labels
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
-    def _start(self, length: int) -> "Sample":
-        labels, cut = None if self.labels is None else self.labels[:length], max(len(self.tokens) - length, 0)
-        return replace(self, tokens=self.tokens[:length], labels=labels, cut=self.cut + cut)
+    def _taken(self, spans: Sequence[Span]) -> "Sample":
+        tokens = take(self.tokens, spans)
+        labels = None if self.labels is None else take(self.labels, spans)
+        return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
     def decoded(self, tokenizer: Tokenizer) -> "Sample":
         """With the text of its tokens. The last response is the last run of tokens that count."""
@@ -84,6 +92,9 @@ Part = Iterable[Sequence[Sample] | BadRecord]
 
 class Input(Protocol):
     name: str
+
+    @property
+    def holds_examples(self) -> bool: ...
 
     def parts(self) -> Iterator[Part]: ...
 
@@ -117,6 +128,11 @@ class DatasetInput:
                 f"{prefix} and {rejected.name} are the sides of pairs, but differ in their numbers of documents."
             )
 
+    @cached_property
+    def holds_examples(self) -> bool:
+        description = read_description(self.name)
+        return description is not None and description.holds_examples
+
     def parts(self) -> Iterator[Part]:
         start = 0
         while start < len(self.tokens):
@@ -143,6 +159,9 @@ class RecordEncoder:
     text_field: str = "text"
     append_eod: bool = True
     clean: Callable[[str], str] = str
+    marks: Marks | None = None
+    mark_counts: Counter[str] = field(default_factory=Counter)
+    """Over all the records so far. They tell whether the labels are classes."""
 
     @cached_property
     def _bulk(self) -> BulkEncoder:
@@ -153,6 +172,8 @@ class RecordEncoder:
             return record
         try:
             samples = self._document(record) if self.examples is None else self._examples(self.examples, record)
+            if self.marks is not None:
+                self.marks.count(record, self.mark_counts)
         except BadRecord as bad:
             return bad
         return samples or [Sample(_NO_TOKENS, text="", record=record)]
@@ -182,15 +203,12 @@ class RecordEncoder:
 @dataclass
 class RawInput:
     name: str
-    options: ReadOptions
+    reader: Reader
     encode: RecordEncoder
-    reader: Reader = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.reader = Reader([self.name], self.options)
-        for file in self.reader.files:
-            if file == "-" or (os.path.exists(file) and not os.path.isfile(file)):
-                raise UserError(f"The input is read twice, so {file} cannot be a pipe. Save it to a file first.")
+    @property
+    def holds_examples(self) -> bool:
+        return self.encode.examples is not None
 
     def parts(self) -> Iterator[Part]:
         pending: list[Record | BadRecord] = []
