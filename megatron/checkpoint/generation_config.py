@@ -36,6 +36,9 @@ def generation_of_run(
         origin = origin.under(tokenizer)
         content |= {key: origin.config[key] for key in TOKEN_IDS if origin.config.get(key) is not None}
         content |= {key: value for key, value in origin.generation.items() if value is not None}
+    if settings and settings.get("prompt_line_break") is not None:  # Deepy's own entry, which transformers passes over
+        content.pop("prompt_line_break", None)
+        content |= {"prompt_line_break": True} if settings["prompt_line_break"] else {}
     if tokenizer is not None:
         ends = list(ids_in(content["eos_token_id"]))
         if settings is not None and (missing := [i for i in _learned_ends(settings, tokenizer) if i not in ends]):

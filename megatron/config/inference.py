@@ -18,6 +18,8 @@ class GenerationConfig(Section):
     """Give each prompt to the model as a user's message, in its chat template."""
     system_prompt: str | None = None
     """The system message that comes before it."""
+    prompt_line_break: bool | None = None
+    """End each prompt with a line break. By default, if the model was [tuned that way](generation.md#tuned-models)."""
     temperature: NonNegative = 0.0
     """0 takes the likeliest token, unless `top_k`, `top_p` or `min_p` is set."""
     top_k: Step = 0

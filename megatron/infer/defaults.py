@@ -10,7 +10,8 @@ from megatron.checkpoint.origin import ids_in
 from megatron.config.inference import GenerationConfig
 
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
-_KEYS = {key: key for key in (*SAMPLING_KEYS, "repetition_penalty")} | {"max_new_tokens": "maximum_tokens"}
+_KEYS = {key: key for key in (*SAMPLING_KEYS, "repetition_penalty", "prompt_line_break")}
+_KEYS["max_new_tokens"] = "maximum_tokens"
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # those of transformers
 # The other settings that change the text, each with the value at which it does not.
 _LACKING: dict[str, Any] = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from megatron.config.inference import MOST_SAMPLES
 from megatron.infer.prompts import LARGEST_INPUT
 from megatron.messages import UserError, notice
-from megatron.text.conversations import Conversation, holds_messages, read_prompt
+from megatron.text.conversations import Conversation, holds_messages, instances_of, read_prompt
 from megatron.text.readers import Reader, ReadOptions
-from megatron.text.records import BadRecord, Record, measure
+from megatron.text.records import BadRecord, Record, fold, measure
 
 # In the order of choice. `text` is last, because beside another it often holds the answer too.
 USUAL_FIELDS = (
@@ -50,7 +50,8 @@ def read_prompts(name: str, field: str | None, options: ReadOptions, prompt_end:
                 prompts += _divided(record, "" if options.text_split else prompt_end, len(prompts))
             else:
                 field = field or _usual_field(record)
-                prompts.append(_of_record(record, field))
+                instances = instances_of(record) if fold(field) == "instruction" else []
+                prompts += [_of_record(instance, field) for instance in instances or [record]]
         except BadRecord as bad:
             if not skip_bad:
                 raise
@@ -77,7 +78,13 @@ def _usual_field(record: Record) -> str:
     if found := next(filter(None, map(record.key, USUAL_FIELDS)), None):
         return found
     if len(record.fields) == 1:
-        return next(iter(record.fields))
+        [name] = record.fields
+        if record.is_from_csv and len(name.split()) > 1:
+            raise UserError(
+                f"{record.file} begins with {name[:40]!r}, which may be a prompt or the name of its column.\n"
+                "For a prompt on each line, add --format text. Otherwise name the column with --prompt-field."
+            )
+        return name
     raise UserError(
         f"{record.place}: no field has a usual name for a prompt. Name it with --prompt-field. "
         f"The record has {', '.join(repr(name[:40]) for name in list(record.fields)[:20]) or 'none'}."

@@ -10,6 +10,7 @@ from megatron.config.inference import GenerationConfig
 from megatron.infer.chat_format import ChatFormat
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.generation import generate_tokens
+from megatron.infer.line_break import with_line_break
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 from megatron.text.conversations import Conversation
@@ -55,7 +56,7 @@ class Sampler:
 
     def encode(self, prompt: str | Conversation, label: str = "the prompt") -> list[int]:
         """An empty prompt starts where a document would."""
-        self.check_text(text := as_text(prompt), label)
+        self.check_text(text := self._as_given(prompt), label)
         if self.chat_format:
             self.check_text(self.config.system_prompt or "", "the system prompt")
             if isinstance(prompt, str):
@@ -67,11 +68,17 @@ class Sampler:
             raise UserError(f"{label} has {len(tokens)} tokens, which fill the context of {self.context}. Shorten it.")
         return tokens
 
+    def _as_given(self, prompt: str | Conversation) -> str:
+        if self.config.prompt_line_break and not self.chat_format:
+            return with_line_break(as_text(prompt))
+        return as_text(prompt)
+
     def complete(self, prompts: Sequence[str | Conversation]) -> list[Sample]:
         started, encoded = time.monotonic(), [self.encode(prompt) for prompt in prompts]
         continuations = self.continue_tokens(encoded)
         seconds = time.monotonic() - started
-        return [self._sample(*row, seconds) for row in zip(map(as_text, prompts), encoded, continuations, strict=True)]
+        rows = zip(map(self._as_given, prompts), encoded, continuations, strict=True)
+        return [self._sample(*row, seconds) for row in rows]
 
     def continue_tokens(
         self, prompts: Sequence[list[int]], cache: KVCache | None = None, on_token: Callable[[int], None] | None = None

@@ -61,6 +61,14 @@ def read_prompt(record: Record, field: str) -> Conversation:
     return conversation
 
 
+def instances_of(record: Record) -> list[Record]:
+    """The record with the fields of each of its `instances`, as in Self-Instruct. Without those, the record itself."""
+    instances = record.value("instances") if record.key("instances") else [{}]
+    if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
+        raise record.bad("the field 'instances' must be a list of objects with an input and an output.")
+    return [replace(record, fields={**record.fields, **fields}) for fields in instances]
+
+
 def read_segments(record: Record) -> list[tuple[str, bool]]:
     """Each text, and whether it is learnt."""
     given = parsed(record, record.value(SEGMENTS))
@@ -97,11 +105,7 @@ class ConversationReader:
 
     def instructions(self, record: Record) -> Iterator[Conversation]:
         """Alpaca's input and output, Dolly's context and response, or Self-Instruct's list of instances."""
-        instances = record.value("instances") if record.key("instances") else [{}]
-        if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
-            raise record.bad("the field 'instances' must be a list of objects with an input and an output.")
-        for fields in instances:
-            instance = replace(record, fields={**record.fields, **fields})
+        for instance in instances_of(record):
             answers = [name for name in ("output", "response") if instance.key(name)] or ["output"]
             given = [name for name in answers if instance.value(name) not in (None, "")] or answers
             conversation = self.pair(instance, "instruction", given[0])

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.stored import WEIGHTS
-from megatron.config.training import LoggingConfig
+from megatron.config.root import RunConfig
 from megatron.engine.engine import Engine
+from megatron.infer.line_break import with_line_break
 from megatron.messages import notice
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
@@ -28,16 +29,20 @@ class Insight:
     """All ranks make the same calls. Only rank 0 has a reporter."""
 
     def __init__(
-        self, config: LoggingConfig, engine: Engine, tokenizer: Tokenizer, ranks: HostGroup, reporter: Reporter | None
+        self, config: RunConfig, engine: Engine, tokenizer: Tokenizer, ranks: HostGroup, reporter: Reporter | None
     ) -> None:
-        self._config, self._engine, self._tokenizer = config, engine, tokenizer
+        self._config, self._engine, self._tokenizer = config.logging, engine, tokenizer
+        self._prompts = list(config.logging.log_sample_prompts)
+        if config.generation.prompt_line_break:
+            self._prompts = list(map(with_line_break, self._prompts))
         self._ranks, self._reporter = ranks, reporter
         model, mesh = engine.model, engine.mesh
         whole = (
             mesh.world.size == mesh.data.size and mesh.expert.size == 1 and all(p.numel() for p in model.parameters())
         )
         self._whole_model: LanguageModel | None = model if whole else None
-        asked = [key for key in ("log_sample_prompts", "log_model_graph", "log_embeddings") if getattr(config, key)]
+        need_whole = ("log_sample_prompts", "log_model_graph", "log_embeddings")
+        asked = [key for key in need_whole if getattr(self._config, key)]
         if asked and not whole:
             notice(f"ignored, because no rank holds the whole model in this layout: {', '.join(asked)}.")
 
@@ -70,11 +75,11 @@ class Insight:
         return {"train/param_norm": self._engine.mesh.world.sum_(squares).sqrt().item()}
 
     def samples(self, step: int) -> None:
-        if not (self._config.log_sample_prompts and self._reporter and self._whole_model):
+        if not (self._prompts and self._reporter and self._whole_model):
             return
         from megatron.infer.generation import generate_tokens
 
-        tokenizer, prompts = self._tokenizer, self._config.log_sample_prompts
+        tokenizer, prompts = self._tokenizer, self._prompts
         limit = self._whole_model.config.max_position_embeddings
         new = min(SAMPLE_TOKENS, limit // 2)
         encoded = [encode_prompt(tokenizer, prompt)[new - limit :] or [tokenizer.eod_id] for prompt in prompts]

@@ -27,6 +27,7 @@ from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
 from megatron.engine.zero_internals import check_version
 from megatron.infer.defaults import ModelDefaults
+from megatron.infer.line_break import with_settled_line_break
 from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE
 from megatron.launch.meeting import from_first_rank, meet
@@ -186,6 +187,7 @@ def _build_trainer(
     watchdog = stack.enter_context(Watchdog(rank, 60 * config.parallel.hang_timeout_minutes, store))
     engine = start_engine(config, run, plan, mesh, ranks, device)
     config = with_checked_reference(config, run, splits, engine, plan, ranks)
+    config = with_settled_line_break(config, splits.train, run.tokenizer)
     log_dir = folder_on_disk(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
     resumed = run.stored if run.resuming else None
     best = BestKeeper(config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks)
@@ -228,7 +230,7 @@ def _build_trainer(
         best=best,
         health=Health(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
         saver=saver,
-        insight=Insight(config.logging, engine, run.tokenizer, ranks, reporter),
+        insight=Insight(config, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
         meter=build_meter(config, mesh, ranks, device),
         expert_load=ExpertLoad(config.model),

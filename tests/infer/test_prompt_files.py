@@ -9,11 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron import api
+from megatron.infer.generation import generate_tokens
 from megatron.run.cli import main
 from tests.support.mapped import read_lines
+from tests.support.runs import train
 from tests.support.scored import score
-from tests.support.text_tools import write_jsonl
-from tests.support.tuning import save_chat_model
+from tests.support.text_tools import documents, preprocess, write_jsonl
+from tests.support.tuning import FROM_THE_MODEL, save_chat_model
 
 NEW_TOKENS = 5
 ROWS = [
@@ -158,3 +160,74 @@ def test_no_file_is_lost_to_the_samples(model, tmp_path, refused):
     first = read_lines(mine)
     assert main(arguments(model, *samples, "--set=seed=5")) == 0
     assert read_lines(tmp_path / "samples-3.txt") == first and read_lines(mine)[0]["text"] != first[0]["text"]
+
+
+@pytest.fixture
+def prompted(monkeypatch):
+    """The tokens of each prompt that a model has been given."""
+    found = []
+
+    def recording(model, prompts, **options):
+        found.extend(prompts)
+        return generate_tokens(model, prompts, **options)
+
+    for module in ("generation", "prompts"):
+        monkeypatch.setattr(f"megatron.infer.{module}.generate_tokens", recording)
+    return found
+
+
+def tune(model, folder, answer, *flags, **keys):
+    """Returns the run, and the tokens before the response of its first example."""
+    source = write_jsonl(folder / "tuning.jsonl", [{"question": "It is a truth", "answer": answer}] * 6)
+    fields = ["--prompt-field", "question", "--response-field", "answer"]
+    assert preprocess(source, folder / "data", "--vocab-file", model, *fields, *flags) == 0
+    keys |= {"load": model, "data_path": folder / "data_text_document", "train_iters": 1, "extra_save_iters": None}
+    run = train(folder / "run", **FROM_THE_MODEL | keys)
+    prompt_length = documents(folder / "data_text_label_document")[0].count(-100)
+    return run, documents(folder / "data_text_document")[0][:prompt_length]
+
+
+def test_a_model_tuned_without_a_template_is_prompted_as_it_was_trained(model, tmp_path, prompted):
+    logged = {"log_sample_prompts": ["It is a truth", "<s>It is a truth"], "eval_interval": 1, "split": "5,1"}
+    run, trained = tune(model, tmp_path, "universally", "--no-chat-template", **logged)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert trained == tokenizer.encode("It is a truth\n")
+    assert prompted[:2] == [trained, trained]
+    prompted.clear()
+
+    api.generate(run, ["It is a truth", "It is a truth\n"], maximum_tokens=1)
+    assert (
+        main(arguments(api.export(run, tmp_path / "export"), "--input", write_table(tmp_path / "q.csv", ROWS[:1]))) == 0
+    )
+    assert main(arguments(run, "--prompt", "It is a truth", "--set", "prompt_line_break=false")) == 0
+
+    assert prompted == [trained, trained, trained, tokenizer.encode("It is a truth")]
+    AutoModelForCausalLM.from_pretrained(tmp_path / "export").generate(torch.tensor([trained]), max_new_tokens=1)
+
+
+@pytest.mark.parametrize(("answer", "flags"), [(" universally", ["--no-chat-template"]), ("universally", [])])
+def test_a_model_that_was_tuned_without_that_line_break_gets_none(model, tmp_path, prompted, answer, flags):
+    run, _ = tune(model, tmp_path, answer, *flags)
+
+    api.generate(run, "It is a truth", maximum_tokens=1)
+
+    assert prompted == [AutoTokenizer.from_pretrained(model).encode("It is a truth")]
+
+
+def test_each_instance_of_an_instruction_is_a_prompt(model, continuation, tmp_path):
+    instances = [{"input": "It is", "output": "SECRET"}, {"input": "", "output": "SECRET"}]
+    file = write_jsonl(tmp_path / "tasks.jsonl", [{"instruction": "Go on.", "instances": instances}])
+
+    assert main(arguments(model, "--input", file, "--output", "out.jsonl")) == 0
+
+    found = [(line["input"], line["text"]) for line in read_lines(tmp_path / "out.jsonl")]
+    assert found == [("It is", continuation("Go on.\n\nIt is")), ("", continuation("Go on."))]
+
+
+def test_the_first_line_of_a_csv_without_a_header_is_not_lost(model, tmp_path, refused):
+    (tmp_path / "prompts.csv").write_text("It is a truth\nWho is she\n")
+    command = arguments(model, "--input", "prompts.csv", "--output", "out.jsonl")
+
+    assert "--format text" in refused(*command)
+    assert main([*command, "--format", "text"]) == 0
+    assert [line["context"] for line in read_lines(tmp_path / "out.jsonl")] == ["It is a truth", "Who is she"]
