@@ -88,8 +88,19 @@ def search(page, query):
     page.get_by_role("searchbox").fill("")
     count.wait_for(state="detached")
     page.get_by_role("searchbox").fill(query)
-    count.wait_for()
+    count.locator("..").get_by_text(query.strip(), exact=True).wait_for()  # an earlier query may answer first
     return page.locator("button:has(.plain-text)")
+
+
+def select_books(case, page):
+    """A selection takes effect only once the queries of the one before have ended."""
+    page.get_by_text("book", exact=True).locator("visible=true").last.click()
+    page.get_by_text(f"{len(case.records) - 2} points", exact=True).wait_for()
+
+
+def clear_selection(page, samples):
+    page.get_by_title("Clear filters").click()
+    page.get_by_text(f"{samples} / {samples} points", exact=True).wait_for()
 
 
 def ids_of(cards):
@@ -156,13 +167,15 @@ def test_search_finds_a_record_by_its_own_id_and_offers_nothing_that_fails(page)
     assert page.locator("select:visible", has_text="Vector").count() == 0
 
 
-def test_search_follows_the_selection(page):
-    page.get_by_text("book", exact=True).locator("visible=true").last.click()
+def test_search_follows_the_selection(case, page):
+    assert search(page, "中国").count() == 1
+
+    select_books(case, page)
+    page.get_by_text("No result found.").wait_for()
     assert search(page, "中国").count() == 0
 
-    page.get_by_title("Clear filters").click()
-
-    page.get_by_text("1 result.").wait_for(timeout=20_000)
+    clear_selection(page, len(case.records))
+    page.get_by_text("1 result.").wait_for()
 
 
 def test_an_opened_sample_keeps_its_form_and_shows_where_the_response_begins(page):
@@ -186,8 +199,7 @@ def test_samples_stay_text(page):
 def test_an_export_has_whole_records_and_chooses_a_filtered_dataset(case, page, tmp_path, form):
     export = page.locator("[title='Export the selected points']:visible")
     if not export.count():
-        page.get_by_text("book", exact=True).locator("visible=true").last.click()
-        page.get_by_text(f"{len(case.records) - 2} points", exact=True).wait_for()
+        select_books(case, page)
         page.get_by_title("Export Selection").click()
     page.locator("select:visible", has_text="JSONL").select_option(label=form)
     with page.expect_download() as download:
@@ -256,22 +268,22 @@ def test_the_map_opens_with_every_point_in_view(pairs, page, size):
         page.keyboard.up("Shift")
 
     select(legend["x"] - 12, legend["y"] + legend["height"])
-    page.get_by_text("0 / 24 points", exact=True).wait_for(timeout=30_000)
+    page.get_by_text("0 / 24 points", exact=True).wait_for()
     select(canvas["x"] + 2, canvas["y"] + canvas["height"] - 24)
-    page.get_by_text("24 / 24 points", exact=True).wait_for(timeout=30_000)
+    page.get_by_text("24 / 24 points", exact=True).wait_for()
 
 
 def test_a_band_of_the_legend_selects_its_samples(pairs, page):
-    page.get_by_title("Clear filters").click()
+    clear_selection(page, 24)
     page.locator("select:visible").first.select_option(label="margin (FLOAT)")
     lowest = page.get_by_text(re.compile("or less$"))
     count = np.count_nonzero(np.array(pairs["margin"]) <= float(lowest.inner_text().split()[0]))
 
     lowest.click()
 
-    page.get_by_text(f"{count} points", exact=True).wait_for(timeout=20_000)
+    page.get_by_text(f"{count} points", exact=True).wait_for()
     assert 0 < count < 12
-    page.get_by_title("Clear filters").click()
+    clear_selection(page, 24)
 
 
 def test_search_reads_rejected_responses(pairs, page):
