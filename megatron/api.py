@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from megatron.config.limits import MAX_RANKS
 from megatron.config.loading import Settings
-from megatron.config.paths import is_url, local_name, local_path, presets_dir
+from megatron.config.paths import is_url, local_name, local_path
 from megatron.messages import UserError, notice
 from megatron.plan.settings import settings_for
 
@@ -194,8 +194,9 @@ def _plain(value: Any) -> Any:
 
 def _saves_as_a_preset(settings: Settings) -> bool:
     """Whether `save` is a folder that a shipped preset names, and the call does not ask to go on from its run."""
-    file = settings.origins.get("save", "").rpartition(":")[0]
-    if not (settings.values.get("save") and file and Path(file).resolve().is_relative_to(presets_dir().resolve())):
+    from megatron.plan.continuation import preset_of
+
+    if not (settings.values.get("save") and preset_of(settings, "save")):
         return False
     return settings.values.get("iteration") is None and not any(settings.values.get(key) for key in _GOING_ON)
 
@@ -217,13 +218,14 @@ def _holds_same_run(settings: Settings) -> bool:
     """A run that is only made longer is the same."""
     from megatron.plan.continuation import LENGTH_KEYS, changed_settings
     from megatron.plan.resolve import resolve_run
+    from megatron.plan.resuming import left_out
 
     try:
         run = resolve_run(settings)
     except UserError:
         return False  # another architecture, say. A mistake in the call is raised again by training
     assert run.stored is not None
-    changes = changed_settings(run.config, run.stored)
+    changes = changed_settings(run.config, run.stored) | left_out(settings, run)
     return all(key in LENGTH_KEYS and old and new and new > old for key, (old, new) in changes.items())
 
 

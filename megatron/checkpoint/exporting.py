@@ -28,8 +28,6 @@ def export(
 ) -> str:
     """Returns a line that says what was written. `config_files` are laid over a GPT-NeoX checkpoint's own."""
     stored = open_model(model, iteration, overrides=read_settings(config_files).values)
-    if stored.progress and stored.progress.diverged and iteration is None:
-        raise UserError(f"{stored.source} has diverged. Name a sound step with --iteration, or this one to insist.")
     if config_files and not isinstance(stored, NeoXCheckpoint):
         notice(f"--config_file is ignored, because {stored.source} holds its whole config")
     folder = local_path(output)

@@ -28,17 +28,26 @@ from megatron.tokenizer.repository import HUB_NAME, Repository
 _KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
 
 
+class DivergedError(UserError):
+    def __init__(self, text: str, folder: Place) -> None:
+        super().__init__(text)
+        self.folder = folder
+
+
 def open_model(
     name: str | Path,
     iteration: int | None = None,
     *,
     fallback: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    allow_diverged: bool = False,
 ) -> StoredModel:
     """`name` is a Deepy or GPT-NeoX run folder, one step's folder of either, or a Hugging Face folder or hub id.
 
     The flat config keys in `fallback` describe a GPT-NeoX checkpoint that has no configs/ folder, and those in
     `overrides` correct one that has. Other models need neither.
+
+    Unless `allow_diverged`, weights that have diverged must be named by their step.
     """
     path = place(name)
     try:
@@ -49,14 +58,18 @@ def open_model(
         holds = f"step {stored.progress.step}" if stored.progress else "one model, without steps"
         raise UserError(f"step {iteration} was asked for, and {stored.source} holds {holds}. Remove `iteration`.")
     if stored.progress and stored.progress.diverged:
-        _warn_of_divergence(place(stored.source), stored.progress.step)
+        is_named = iteration is not None or place(stored.source).name == path.name
+        _report_divergence(place(stored.source), stored.progress.step, allowed=allow_diverged or is_named)
     return stored
 
 
-def _warn_of_divergence(folder: Place, step: int) -> None:
+def _report_divergence(folder: Place, step: int, allowed: bool) -> None:
     sound = last_sound_step(folder.parent, step)
     other = "" if sound is None else f" The last sound checkpoint is {step_folder(folder.parent, sound)}."
-    notice(f"warning: the weights of {folder} have diverged.{other}")
+    text = f"the weights of {folder} have diverged.{other}"
+    if not allowed:
+        raise DivergedError(f"{text}\nName the step that you mean: by its folder, or with `iteration`.", folder)
+    notice(f"warning: {text}")
 
 
 def origin_of(stored: StoredModel) -> Origin | None:

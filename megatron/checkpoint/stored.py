@@ -52,7 +52,8 @@ class Progress:
     stretches: Sequence[tuple[int, str]] = ()
     """The stretches of training that lead here: the step after which each began, and its id. Going back begins one."""
     began_from: Mapping[str, Any] | None = None
-    """The `name` of the model that `load` gave the run, a `mark` of its files, and `finetune`."""
+    """The `name` of the model that `load` gave the run, a `mark` of its files, a digest of its `weights` unless it
+    is a Deepy checkpoint, and `finetune`."""
 
     @property
     def stretch(self) -> str | None:

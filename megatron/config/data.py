@@ -96,6 +96,8 @@ class DataConfig(PreferenceDataKeys):
     document_boundaries: Literal["index", "eod"] = "index"
     """Where `document_masking` finds them. `eod` is GPT-NeoX's `reset_attention_mask`: after each end-of-document
     token, and the next document's first token counts in the loss."""
+    sample_order_version: Literal[1, 2] = 2
+    """With 1, a new run reads its data by the rules of the first release. A sweep that it began sets this itself."""
     allow_data_overlap: bool = False
     """Let validation or the test read documents that are trained on."""
     allow_mixed_templates: bool = False

@@ -85,7 +85,7 @@ class CheckpointConfig(Section):
     keep_best_checkpoint: str | None = None
     """A metric, such as `valid/loss` or `eval/piqa/acc`. The step with its best value is saved, and never pruned."""
     no_save_optim: bool = False
-    """Save weights only."""
+    """Save weights only, but for a default timed checkpoint and that of a run which stops before its end."""
     no_load_optim: bool = False
     """Resume with a fresh optimizer state, unless the run's own checkpoint was already trained with this key."""
     allow_data_change: bool = False

@@ -19,9 +19,9 @@ def open_as_begun(
     def opened(first_version: set[str]) -> dict[str, Members]:
         return open_sources(config, locate(config, tokenize, first_version), digests)
 
-    if position is None:
-        return opened(set())
     paths = {paths.data for split in listed_paths(config).values() for paths in split}
+    if position is None:
+        return opened(paths if config.sample_order_version == 1 else set())
     if not position.sources:  # a GPT-NeoX checkpoint
         return opened(paths)
     cache = digests.cache

@@ -4,21 +4,27 @@ Every checkpoint records these, since `load` may later name or hold another mode
 """
 
 import hashlib
+import io
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron.checkpoint.best import read_best
 from megatron.checkpoint.folders import find_step_folder, named_latest, step_folder, steps_up_to_latest
 from megatron.config.training import CheckpointConfig
+from megatron.messages import UserError
 from megatron.plan.save_folder import read_identity
-from megatron.storage.place import Place
+from megatron.storage.place import BucketPath, Place, names_in, place
+from megatron.tokenizer.repository import HUB_NAME, Repository
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
+    from megatron.parallel.host_group import HostGroup
 
-_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")
+_ENDINGS = (".safetensors", ".bin", ".pt", "config.json")
 
 
 def loads_itself(keys: CheckpointConfig) -> bool:
@@ -26,10 +32,16 @@ def loads_itself(keys: CheckpointConfig) -> bool:
     return bool(keys.load and keys.save and _full_name(keys.load) == _full_name(keys.save))
 
 
-def describe_load(keys: CheckpointConfig) -> dict[str, Any] | None:
+def describe_load(keys: CheckpointConfig, ranks: "HostGroup") -> dict[str, Any] | None:
+    """All ranks call this. Each reads a share of the weights, unless a manifest has their checksums."""
     if not keys.load or loads_itself(keys):
         return None
-    return {"name": _full_name(keys.load), "mark": _mark(keys.load, keys.iteration), "finetune": keys.finetune}
+    return {
+        "name": _full_name(keys.load),
+        "mark": ranks.gather(_mark(keys.load, keys.iteration) if ranks.rank == 0 else "")[0],
+        "weights": _weights_digest(keys.load, keys.iteration, ranks),
+        "finetune": keys.finetune,
+    }
 
 
 def beginning_of(stored: "StoredModel") -> Mapping[str, Any] | None:
@@ -49,10 +61,13 @@ def earlier_load(keys: CheckpointConfig, stored: "StoredModel") -> str | None:
     began = beginning_of(stored)
     if began is None:
         return None
-    given = describe_load(keys)
-    if given and (given["name"] == began["name"] or (given["mark"] and given["mark"] == began["mark"])):
+    if not keys.load or loads_itself(keys):
+        return began["name"]
+    if _full_name(keys.load) == began["name"]:
         return keys.load
-    return began["name"]
+    # No other model is downloaded only to be compared.
+    is_here = os.path.isdir(os.path.expanduser(keys.load))
+    return keys.load if is_here and _holds_same_model(keys.load, keys.iteration, began) else began["name"]
 
 
 def earlier_finetune(keys: CheckpointConfig, stored: "StoredModel") -> bool:
@@ -66,10 +81,9 @@ def earlier_finetune(keys: CheckpointConfig, stored: "StoredModel") -> bool:
 def load_has_moved_on(keys: CheckpointConfig, stored: "StoredModel") -> bool:
     """Whether `load` has the name that it had, and other weights, as when its run has been trained further."""
     began = beginning_of(stored)
-    given = describe_load(keys)
-    if not (began and given and began["mark"] and given["mark"]):
+    if not (began and keys.load and _full_name(keys.load) == began["name"]):
         return False
-    return given["name"] == began["name"] and given["mark"] != began["mark"]
+    return _holds_same_model(keys.load, keys.iteration, began) is False
 
 
 def steps_of_run(run: Place) -> list[int]:
@@ -109,19 +123,64 @@ def _full_name(name: str) -> str:
     return os.path.realpath(path) if is_local else name.rstrip("/")
 
 
-def _mark(load: str, iteration: int | None) -> str:
-    """Tells the models on a disk apart without reading their weights. Empty for any other."""
-    folder = Path(load).expanduser()
+def _holds_same_model(load: str, iteration: int | None, began: Mapping[str, Any]) -> bool | None:
+    """None where that cannot be told, as when the model is gone."""
+    if not (began["mark"] and (mark := _mark(load, iteration))):
+        return None
+    if mark == began["mark"]:
+        return True
+    if not began.get("weights"):
+        return False
+    # A copy, or a commit that changed only the model card, has another mark and the same weights.
     try:
-        if iteration is not None and step_folder(folder, iteration).is_dir():
+        return _known_digest(load, iteration, mark) == began["weights"]
+    except UserError:
+        return None
+
+
+@lru_cache(maxsize=8)
+def _known_digest(load: str, iteration: int | None, mark: str) -> str:
+    """`mark` outdates a remembered result."""
+    return _weights_digest(load, iteration)
+
+
+def _weights_digest(load: str, iteration: int | None, ranks: "HostGroup | None" = None) -> str:
+    """Empty for a Deepy checkpoint, whose mark stands for its content."""
+    from megatron.checkpoint import open_model
+    from megatron.checkpoint.identity import model_digest
+    from megatron.checkpoint.reader import DeepyCheckpoint
+
+    with redirect_stderr(io.StringIO()):  # the run has given these notes as it began
+        stored = open_model(load, iteration, allow_diverged=True)
+    return "" if isinstance(stored, DeepyCheckpoint) else model_digest(stored, ranks)
+
+
+def _mark(load: str, iteration: int | None) -> str:
+    """Changes when the model does, and takes no reading of weights. Empty for one that cannot be reached."""
+    try:
+        folder = place(load)
+        if folder.name == "best" and not names_in(folder) and (best := read_best(folder.parent)):
+            from megatron.checkpoint.pruning import best_folder
+
+            folder = best_folder(folder.parent, best)
+        if isinstance(folder, Path) and not folder.exists():
+            return str(Repository(load, on_hub=True).commit) if HUB_NAME.fullmatch(load) else ""
+        if iteration is not None and names_in(step_folder(folder, iteration)):
             folder = step_folder(folder, iteration)
         elif latest := named_latest(folder):
             folder = folder / latest
-        if (folder / "manifest.json").is_file():
-            description = (folder / "manifest.json").read_bytes()  # it has every file's checksum
-        else:
-            files = [path for path in sorted(folder.iterdir()) if path.suffix in _WEIGHT_ENDINGS]
-            description = os.fsencode("".join(f"{p.name} {p.stat().st_size} {p.stat().st_mtime_ns}\n" for p in files))
-    except OSError:
+        description = _describe_files(folder)
+    except (OSError, UserError):
         return ""
     return hashlib.sha256(description).hexdigest() if description else ""
+
+
+def _describe_files(folder: Place) -> bytes:
+    if (folder / "manifest.json").is_file():
+        return (folder / "manifest.json").read_bytes()  # it has every file's checksum
+    if isinstance(folder, BucketPath):
+        stamps = {name: (stamp.size, stamp.version) for name, stamp in folder.files().items()}
+    else:
+        stamps = {path.name: (path.stat().st_size, str(path.stat().st_mtime_ns)) for path in folder.iterdir()}
+    lines = (f"{name} {size} {time}\n" for name, (size, time) in sorted(stamps.items()) if name.endswith(_ENDINGS))
+    return os.fsencode("".join(lines))

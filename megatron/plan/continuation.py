@@ -6,13 +6,17 @@ Every key is compared, a new one too, unless it is listed here as having no bear
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron.config.inference import EvaluationConfig, GenerationConfig
 from megatron.config.keys import DOTTED_KEYS, KEYS
+from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
+from megatron.config.paths import presets_dir
 from megatron.config.root import RunConfig
 from megatron.config.training import LoggingConfig
 from megatron.plan.beginning import earlier_finetune, earlier_load, loads_itself
@@ -61,6 +65,28 @@ _UPDATE_KEYS = {
     *("optimizer", "weight_decay", "gradient_clipping", "z_loss", "train_batch_size", "skip_steps", "seed"),
     *("eval_interval", "eval_tasks_interval", "eval_at_start", "freeze", "unfreeze"),
 }
+# By preset and key, the values that earlier releases shipped. Add to this when you change a preset's numbers.
+_EARLIER_PRESETS: dict[tuple[str, str], tuple[Any, ...]] = {("qwen2/57B-A14B.yml", "moe_loss_coeff"): (0.001,)}
+
+
+def preset_of(settings: Settings, key: str) -> str | None:
+    """The shipped file that gives this key its value, if one does."""
+    file = settings.origins.get(key, "").rpartition(":")[0]
+    if not file or key not in settings.values:
+        return None
+    path = Path(file).resolve()
+    presets = presets_dir().resolve()
+    return path.relative_to(presets).as_posix() if path.is_relative_to(presets) else None
+
+
+def with_earlier_presets(settings: Settings, stored: "StoredModel") -> Settings:
+    """A run goes on with the values that its preset had when it began."""
+    earlier = {
+        key: stored.settings[key]
+        for (preset, key), values in _EARLIER_PRESETS.items()
+        if stored.settings.get(key) in values and preset_of(settings, key) == preset
+    }
+    return replace(settings, values=settings.values | earlier)
 
 
 def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:

@@ -18,7 +18,7 @@ from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
-from megatron.plan.continuation import describe_changes, is_restart, with_stored_schedule
+from megatron.plan.continuation import describe_changes, is_restart, with_earlier_presets, with_stored_schedule
 from megatron.plan.example_defaults import example_defaults
 from megatron.plan.length import as_cooldown
 from megatron.plan.objective_defaults import with_objective_defaults
@@ -74,8 +74,10 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         notices.append(f"{keys.save} has no checkpoint, so those of {home}, its copy under `s3_path`, are used.")
         keys = keys.model_copy(update={"save": home})
     seen = checkpoints_in(keys.save)
-    stored, resuming = _open_start(keys, bool(seen), notices), bool(seen)
+    stored, resuming = _open_start(keys, bool(seen), to_train, notices), bool(seen)
     goes_on = to_train and bool(stored and stored.progress) and (resuming or not keys.finetune)
+    if stored is not None and goes_on:
+        settings = with_earlier_presets(settings, stored)
     if stored is not None and not goes_on:
         from megatron.checkpoint.adapted import merged
 
@@ -181,7 +183,7 @@ def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
     return section.model_copy(update={"save": section.save and os.path.expanduser(section.save)})
 
 
-def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "StoredModel | None":
+def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices: list[str]) -> "StoredModel | None":
     save = keys.save or None
     loads_itself = save is not None and keys.load is not None and _same_path(keys.load, save)
     if not resuming and (keys.load is None or loads_itself):
@@ -196,7 +198,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, notices: list[str]) -> "
     iteration, identity = keys.iteration, read_identity(place(save))
     if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
         iteration = None  # it is the step of `load` that this run began from
-    return open_model(save, iteration)
+    return open_model(save, iteration, allow_diverged=to_train)  # an unbroken run goes on too, and may recover
 
 
 def _same_path(name: str, folder: str) -> bool:
@@ -221,7 +223,7 @@ def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | 
 
     save, iteration = home_of(config.checkpoint), config.checkpoint.iteration
     try:
-        latest = open_model(str(save))
+        latest = open_model(str(save), allow_diverged=True)
     except BucketError:
         raise
     except UserError:

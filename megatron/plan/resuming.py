@@ -1,9 +1,14 @@
 """Which changes a run may go on with, so that the checkpoints in `save` never pass for another run's."""
 
+import io
+import math
+from contextlib import redirect_stderr
 from pathlib import PurePath
 from typing import Any
 
+from megatron.checkpoint.folders import saved_steps
 from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.loading import Settings, with_overrides
 from megatron.config.root import RunConfig
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
@@ -18,11 +23,12 @@ from megatron.plan.continuation import (
     changed_settings,
     in_words,
     planned_steps,
+    with_earlier_presets,
     without,
 )
 from megatron.plan.length import in_steps, starts_cooldown
-from megatron.plan.rates import plan_rates, stored_rates
-from megatron.plan.resolve import ResolvedRun
+from megatron.plan.rates import Rates, plan_rates, stored_rates
+from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.save_folder import evaluation_marker, read_identity
 from megatron.storage.place import place
 
@@ -71,6 +77,8 @@ def check_resume(run: ResolvedRun, last_step: int, validation: str | None = None
         )
     changes = changed_settings(run.config, run.stored)
     problems = [_other_settings(run, changes, last_step, validation), _jump(run, changes, last_step)]
+    if 0 < step < last_step:
+        problems.append(_lost_optimizer_state(run, changes))
     if not any(problems):
         return
     if run.resuming:
@@ -78,6 +86,45 @@ def check_resume(run: ResolvedRun, last_step: int, validation: str | None = None
     else:
         problems.append("To start at step 0 from the weights of `load`, set `finetune: true`.")
     raise UserError("\n".join(filter(None, problems)))
+
+
+def as_new(settings: Settings, run: ResolvedRun) -> ResolvedRun | None:
+    """The run that these settings would start in an empty `save`. None if they could not, as when `load` is gone."""
+    overrides = ["save=null", "s3_path=null"]
+    if loads_itself(run.config.checkpoint):
+        overrides.append("load=null")
+    try:
+        with redirect_stderr(io.StringIO()):
+            return resolve_run(with_overrides(settings, overrides))
+    except UserError:
+        return None
+
+
+def left_out(settings: Settings, run: ResolvedRun) -> Changes:
+    """Keys that the run in `save` was given and these settings lack. Going on hides them: it takes the checkpoint's."""
+    assert run.stored
+    settings = with_earlier_presets(settings, run.stored)
+    stretches = run.progress.stretches if run.progress else ()
+    # A run that began without stretches had other defaults, which cannot be told from what its user wrote.
+    if not (run.resuming and stretches and stretches[0][0] == 0 and (new := as_new(settings, run))):
+        return {}
+    # These follow from the layout, the start or the checkpoint's schedule.
+    ignored = {"padded_vocab_size", "precompute_model_id", *START_KEYS, *changed_settings(run.config, run.stored)}
+    if run.config.schedule.use_checkpoint_lr_scheduler:
+        ignored |= RATE_KEYS
+    changes = without(changed_settings(new.config, run.stored), ignored)
+    if (batch := run.stored.settings.get("train_batch_size")) and not run.config.training.train_batch_size:
+        changes["train_batch_size"] = (batch, None)
+    return changes
+
+
+def check_left_out(settings: Settings, run: ResolvedRun) -> None:
+    """For a finished run."""
+    if not run.config.checkpoint.allow_config_change and (changes := left_out(settings, run)):
+        raise UserError(
+            f"{run.config.checkpoint.save} holds a finished run with other settings: {', '.join(in_words(changes))}.\n"
+            "For a separate run, choose a new `save`."
+        )
 
 
 def is_unevaluated(run: ResolvedRun) -> bool:
@@ -112,7 +159,9 @@ def describe_finished(run: ResolvedRun, last_step: int) -> str:
     rates = plan_rates(extended, 10 * step, run.stored)
     if rates.at(step + 1) == 0:  # its decay ends at a fixed step
         return f"{text} {anew}."
-    if before and rates.jumps_from(before, step):
+    if before and (earlier := _step_before_decay(run, before)):
+        longer += f" and set `iteration: {earlier}`, which is before the decay"
+    elif before and rates.jumps_from(before, step):
         longer += " and set `override_lr_scheduler: true`, which takes the learning rate back up"
     return f"{text} To go on, {longer}. {anew}."
 
@@ -181,6 +230,38 @@ def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
     return without(changes, free)
 
 
+def _lost_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
+    """Adam's first steps from an empty state are as large as the rate allows, and here no warm-up softens them."""
+    from megatron.checkpoint.stored import underneath
+    from megatron.model import LanguageModel
+
+    assert run.stored
+    keys = run.config.checkpoint
+    choice = run.config.optimizer.optimizer
+    is_meant = keys.no_load_optim or (keys.no_save_optim and run.stored.settings.get("no_save_optim"))
+    has_none = choice.type == "sgd" and not choice.params.momentum
+    if is_meant or has_none or changes.keys() & {"optimizer.type", "optimizer.params.momentum"}:
+        return None
+    stored = underneath(run.stored)
+    names = LanguageModel(stored.config).shard_specs()
+    if any(stored.has(name, kind) for name in names for kind in ("exp_avg", "momentum_buffer")):
+        return None
+    return (
+        f"{stored.source} has no optimizer state that can be read, so training cannot go on as it would have. "
+        "To go on with an empty one, set `no_load_optim: true`."
+    )
+
+
+def _step_before_decay(run: ResolvedRun, before: Rates) -> int | None:
+    """The last checkpoint of a `wsd` run that was still at the peak rate, from which a longer run loses nothing."""
+    assert run.progress
+    save = run.config.checkpoint.save
+    if not (save and run.resuming and before.schedule.lr_decay_style == "wsd"):
+        return None
+    steps = [step for step in saved_steps(place(save)) if 0 < step < run.progress.step]
+    return max((step for step in steps if math.isclose(before.at(step), before.peak)), default=None)
+
+
 def _jump(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
     assert run.stored and run.progress
     step = run.progress.step
@@ -201,6 +282,9 @@ def _jump(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
     ]
     if run.config.schedule.cooldown_iters:
         return "\n".join(lines)
+    earlier = _step_before_decay(run, before)
+    if earlier and not rates.jumps_from(before, earlier):
+        lines.append(f"To go back to before the decay, with no jump, set `iteration: {earlier}`.")
     if before.at(last_step) > 0:
         lines.append("To keep the checkpoint's schedule, set `use_checkpoint_lr_scheduler: true`.")
     if falls and before.at(step + 1) > run.config.schedule.min_lr:

@@ -98,10 +98,7 @@ def survey(
     model = model_with_vocabulary(config, notes)
     batch = _batch_of(run, world_size)
     if batch and not missing:
-        try:
-            check_before_launch(run, batch.global_batch)
-        except UserError as error:
-            notes.append(f"training would be refused: {error}")
+        check_before_launch(run, batch.global_batch)
     correction = _try_custom_code(config, model)
     found: dict[str, Any] = {
         "config": config.to_flat(),

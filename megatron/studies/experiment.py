@@ -13,7 +13,7 @@ from megatron.config.training import CheckpointConfig
 from megatron.files import read_json, replacing
 from megatron.messages import UserError
 from megatron.plan.continuation import changed_settings, in_words, without
-from megatron.plan.reading import splits_of_run
+from megatron.plan.reading import position_of, splits_of_run
 from megatron.plan.resolve import ResolvedRun
 
 RECORD_FILE = "sweep.json"
@@ -61,6 +61,8 @@ def earlier_defaults(points: Sequence[tuple[ResolvedRun, ResolvedRun]]) -> dict[
         today = dict(_flattened(new.config.to_flat()))
         own = _flattened(begun.config.to_flat())
         found.append({key: value for key, value in own if key not in ignored and value != today.get(key)})
+        if begun.progress and any(source.version == 1 for source in position_of(begun.progress).sources):
+            found[-1]["sample_order_version"] = 1
     first = found[0] if found else {}
     return {key: value for key, value in first.items() if all((key, value) in other.items() for other in found)}
 

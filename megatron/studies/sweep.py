@@ -15,6 +15,7 @@ from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError, notice, say
 from megatron.plan.beginning import loads_itself
 from megatron.plan.resolve import ResolvedRun, resolve_run
+from megatron.plan.resuming import as_new
 from megatron.plan.save_folder import claimed, curves_of_run, evaluation_marker
 from megatron.plan.settings import settings_for
 from megatron.studies.experiment import Record, changes_of, earlier_defaults, start_digest, start_name
@@ -77,7 +78,7 @@ class Sweep:
     def _first_record(self, points: Sequence[Point]) -> Record:
         """Points that have begun without one are an earlier release's, whose defaults then hold for the rest."""
         runs = ((point, self._resolve(point)) for point in points if (self.folder / point.name).exists())
-        begun = [(run, self._as_new(point) or run) for point, run in runs if run.resuming]
+        begun = [(run, self._as_new(point, run) or run) for point, run in runs if run.resuming]
         return Record(defaults=earlier_defaults(begun))
 
     def _check(self, points: Sequence[Point]) -> list[int | None]:
@@ -86,7 +87,7 @@ class Sweep:
         compared_models: set[str | None] = set()
         for point in points:
             run = self._resolve(point)
-            new = self._as_new(point) if run.resuming else run
+            new = self._as_new(point, run) if run.resuming else run
             if run.resuming and (changes := changes_of(run, new or run)):
                 raise self._other_experiment(f"{self.folder / point.name} was trained with", changes)
             if new and (name := start_name(new)) in self._record.models.keys() - compared_models:
@@ -142,12 +143,8 @@ class Sweep:
             raise UserError(f"at {point.name}: {error}") from None
         return run
 
-    def _as_new(self, point: Point) -> ResolvedRun | None:
-        """The point as it would start today. None if it could not, as when the model in `load` is gone."""
-        try:
-            return resolve_run(self._settings([*self._overrides(point), "save=null"]))
-        except UserError:
-            return None
+    def _as_new(self, point: Point, run: ResolvedRun) -> ResolvedRun | None:
+        return as_new(self._settings(self._overrides(point)), run)
 
 
 def _text(values: Mapping[str, Any], key: str) -> str | None:

@@ -31,7 +31,11 @@ _LEAST_RISE = 0.02
 _RISE_DEVIATIONS = 7
 _COLLAPSE_SHARE = 0.5
 _COLLAPSE_SHARE_OF_GAIN = 0.25
-_LEAST_COLLAPSE = 0.1
+_LEAST_COLLAPSE = 0.25
+# A few samples may have been right by luck, and an ordinary update undoes that. The allowance for it has a limit, since
+# a collapse makes noise of its own.
+_LUCK_DEVIATIONS = 5
+_MOST_LUCK = 1.5
 
 ReadSteps = Callable[[int, int], list[list[Batch]]]
 """This rank's micro-batches of as many steps as the second argument, which end at the position in the first."""
@@ -46,11 +50,18 @@ class Low(BaseModel):
     """The samples that the run had read after them."""
     noise: float = 0.0
     """The standard deviation of one step's loss at that time."""
+    length: int | None = None
+    """The length that a curriculum had cut the samples to."""
 
     def is_exceeded_by(self, loss: float, steps: int) -> bool:
         """`loss` is a mean over `steps` steps."""
         chance = _RISE_DEVIATIONS * self.noise / math.sqrt(steps)
         return loss > self.loss + max(_RISE_SHARE * abs(self.loss), _LEAST_RISE, chance)
+
+    def collapse_bound(self, gain: float, noise: float) -> float:
+        """`gain` is how far the loss had fallen to here."""
+        luck = min(_LUCK_DEVIATIONS * noise / math.sqrt(self.steps), _MOST_LUCK)
+        return self.loss + max(_COLLAPSE_SHARE * abs(self.loss), _COLLAPSE_SHARE_OF_GAIN * gain, _LEAST_COLLAPSE, luck)
 
 
 class LossHistory(BaseModel):
@@ -60,17 +71,19 @@ class LossHistory(BaseModel):
     first: Low | None = None
     lows: dict[int, Low] = {}
     """By the length of the window."""
+    cross_entropy: Low | None = None
+    """Under a user's objective, the lowest that a checkpoint's weights have had on their last step's samples."""
 
-    def add(self, loss: float, end: int) -> None:
+    def add(self, loss: float, end: int, length: int | None = None) -> None:
         self.recent = [*self.recent[1 - _LONG_WINDOW :], loss]
         if self.first is None:
-            self.first = Low(loss=loss, steps=1, end=end)
+            self.first = Low(loss=loss, steps=1, end=end, length=length)
         for window in (_SHORT_WINDOW, _LONG_WINDOW):
             if len(self.recent) < window:
                 continue
             mean = self.mean(window)
             if window not in self.lows or mean < self.lows[window].loss:
-                self.lows[window] = Low(loss=mean, steps=window, end=end, noise=self._noise(window))
+                self.lows[window] = Low(loss=mean, steps=window, end=end, noise=self._noise(window), length=length)
 
     def mean(self, window: int) -> float:
         return statistics.fmean(self.recent[-window:])
@@ -87,15 +100,20 @@ class LossHistory(BaseModel):
         if self.first is None:
             return None
         lowest = min(self.first, self.lows.get(_SHORT_WINDOW, self.first), key=lambda low: low.loss)
-        gain = self.first.loss - lowest.loss
-        bound = lowest.loss + max(_COLLAPSE_SHARE * abs(lowest.loss), _COLLAPSE_SHARE_OF_GAIN * gain, _LEAST_COLLAPSE)
+        bound = lowest.collapse_bound(self.first.loss - lowest.loss, self.noise_at_lowest)
         lately = statistics.fmean([*self.recent[1:][-_SHORT_WINDOW:], present])
         if present > bound and (lately > bound or self.has_risen(present)):
             return lowest, bound
         return None
 
+    @property
+    def noise_at_lowest(self) -> float:
+        return self.lows[_SHORT_WINDOW].noise if _SHORT_WINDOW in self.lows else self._noise(_SHORT_WINDOW)
+
     def _noise(self, window: int) -> float:
         losses = self.recent[-max(window, _FEWEST_NOISE_STEPS) :]
+        if len(losses) < 3:
+            return 0.0
         # Second differences leave out a steady fall. Each has six times the variance of one step.
         triples = zip(losses, losses[1:], losses[2:], strict=False)
         return math.sqrt(statistics.fmean((a - 2 * b + c) ** 2 for a, b, c in triples) / 6)
@@ -116,15 +134,20 @@ class Health:
         self._began_diverged = self.diverged
         self._evidence = ""
         self._batches: Sequence[Batch] = ()
+        self._batches_end = 0
+        self._length: int | None = None
         self._unexamined = False
         # They stay on the device, so that no step waits for its loss.
-        self._pending: list[tuple[StepResult, int]] = []
+        self._pending: list[tuple[StepResult, int, int | None]] = []
 
-    def note(self, batches: Sequence[Batch], result: StepResult, samples_consumed: int) -> None:
+    def note(self, batches: Sequence[Batch], result: StepResult, samples_consumed: int, length: int | None) -> None:
+        """`length` is what a curriculum has cut the batches to."""
         if not self._batches or any(batch.loss_weights.any() for batch in batches):
             self._batches = batches
+        self._batches_end = samples_consumed
+        self._length = length
         self._unexamined = True
-        self._pending.append((result, samples_consumed))
+        self._pending.append((result, samples_consumed, length))
         if len(self._pending) == _LONG_WINDOW:
             self._collect()
 
@@ -139,16 +162,35 @@ class Health:
         self._evidence = f": their loss is {loss:.4g}"
         self.diverged = not math.isfinite(loss) or loss > self._ceiling()
         if isinstance(self._engine.objective, CustomObjective):
-            # It is only ever called to train, since it may count its calls. `loss` is the cross-entropy.
-            self.risen = bool(history.recent) and history.has_risen(history.recent[-1])
+            self._examine_custom(loss)
             return
         self.risen = history.has_risen(loss)
         if math.isfinite(loss) and (suspicion := history.suspected_collapse(loss)):
-            lowest, bound = suspicion
-            again = self._loss_again(lowest)
-            if not math.isnan(again):
-                self.diverged = again > bound or again > self._ceiling()
-                self._evidence = f": their loss is {again:.4g} on samples where the run's was {lowest.loss:.4g}"
+            self._confirm("loss", *suspicion)
+
+    def _examine_custom(self, cross_entropy: float) -> None:
+        """A user's objective is only ever called to train, since it may count its calls or change with them.
+
+        So the cross-entropy must confirm its collapse. That alone says nothing: the objective may aim to raise it.
+        """
+        history = self.history
+        if not history.recent:
+            return
+        self.risen = history.has_risen(history.recent[-1])
+        if not math.isfinite(cross_entropy):
+            return
+        lowest = history.cross_entropy
+        if lowest is None or cross_entropy < lowest.loss:
+            if cross_entropy > 0:  # else no label counted
+                history.cross_entropy = Low(loss=cross_entropy, steps=1, end=self._batches_end, length=self._length)
+        elif history.suspected_collapse(history.recent[-1]):
+            self._confirm("cross-entropy", lowest, lowest.collapse_bound(0.0, history.noise_at_lowest))
+
+    def _confirm(self, measure: str, lowest: Low, bound: float) -> None:
+        again = self._loss_again(lowest)
+        if not math.isnan(again):
+            self.diverged = again > bound or again > self._ceiling()
+            self._evidence = f": their {measure} is {again:.4g} on samples where the run's was {lowest.loss:.4g}"
 
     def describe(self, step: int) -> str:
         return f"the weights of step {step} have diverged{self._evidence}."
@@ -165,12 +207,12 @@ class Health:
         if not self._pending:
             return
         # [2, steps]: the parts of each step's loss, and what it counted.
-        parts = torch.stack([result.loss_part.double() for result, _ in self._pending])
-        counts = torch.stack([result.counted.double() for result, _ in self._pending])
+        parts = torch.stack([result.loss_part.double() for result, *_ in self._pending])
+        counts = torch.stack([result.counted.double() for result, *_ in self._pending])
         losses, counted = self._engine.mesh.world.sum_(torch.stack([parts, counts])).tolist()
-        for loss, count, (_, end) in zip(losses, counted, self._pending, strict=True):
+        for loss, count, (_, end, length) in zip(losses, counted, self._pending, strict=True):
             if count and math.isfinite(loss):
-                self.history.add(loss, end)
+                self.history.add(loss, end, length)
         self._pending.clear()
 
     def _loss_again(self, low: Low) -> float:
@@ -182,6 +224,8 @@ class Health:
         failures = torch.tensor(0.0 if steps else 1.0, device=self._engine.device)
         if self._engine.mesh.world.sum_(failures).item():
             return math.nan
+        if low.length:
+            steps = [[batch.cut(low.length) for batch in batches] for batches in steps]
         return self._loss_on(steps)
 
     def _loss_on(self, steps: Iterable[Sequence[Batch]]) -> float:

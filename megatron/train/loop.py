@@ -106,7 +106,7 @@ class Trainer:
         except Halt as halt:
             self._record_training()
             if self.step > first_step:
-                self._save(last=True)
+                self._save(last=True, to_resume=self.step < last_step)
             self.saver.wait()
             if halt.problem:
                 raise UserError(f"{halt.problem}\n{self.saver.whereabouts(self.step)}") from None
@@ -139,9 +139,9 @@ class Trainer:
                 )
             exits = training.exit_interval and self.step % training.exit_interval == 0 and not last
             if last or self.saver.is_due(self.step, self.ranks):
-                self._save(last)
+                self._save(last, to_resume=bool(exits))
             elif not exits and self._autosave_is_due():
-                self._save(temporary=True)
+                self._save(temporary=True, to_resume=True)
             self._evaluate()
             if exits:
                 raise Halt
@@ -202,7 +202,7 @@ class Trainer:
         self.meter.add(result, data.counts)
         if result.routed:
             self.expert_load.add(result.routed)
-        self.health.note(batches, result, self.samples_consumed)
+        self.health.note(batches, result, self.samples_consumed, self._length if cut else None)
         if self.reporter:
             self.reporter.advance(self.step)
         if result.applied:
@@ -312,13 +312,16 @@ class Trainer:
         if self.reporter and values:
             self.reporter.record(self.step, values)
 
-    def _save(self, last: bool = False, temporary: bool = False) -> None:
+    def _save(self, last: bool = False, temporary: bool = False, to_resume: bool = False) -> None:
+        """A checkpoint that is there only `to_resume` from has the optimizer's state, even under `no_save_optim`."""
+        with_optimizer = to_resume or not self.config.checkpoint.no_save_optim
         self.beat(f"saving step {self.step}")
         with self.meter.paused():
             self.health.examine()
             self.saver.mark_evaluation(self.step, due=self.unevaluated)
             # Weights that pass for sound in a streak may still be its cause, so no earlier checkpoint makes way.
-            self.saver.save(self._progress(temporary), last, prune=self.health.diverged or not self.nonfinite_streak)
+            prune = self.health.diverged or not self.nonfinite_streak
+            self.saver.save(self._progress(temporary), with_optimizer, last, prune)
         self._clock.note_save()
         self._holds_temporary = temporary
         if last:

@@ -107,6 +107,7 @@ class Saver:
         self._messenger = ThreadPoolExecutor(1, thread_name_prefix="errands")
         self._errands: deque[Callable[[], None]] = deque()
         self._saved_step: int | None = None
+        self._saved_optimizer = False
         self._last_time = time.monotonic()
 
     def __enter__(self) -> "Saver":
@@ -128,14 +129,14 @@ class Saver:
         timed = minutes is not None and voters.any(time.monotonic() - self._last_time >= 60 * minutes)[0]
         return self._config.save is not None and (timed or is_save_step(self._config, step))
 
-    def save(self, progress: Progress, last: bool = False, prune: bool = True) -> None:
+    def save(self, progress: Progress, with_optimizer: bool, last: bool = False, prune: bool = True) -> None:
         """A failure ends the run only if this is its `last` save. Otherwise training goes on, and the next is tried."""
         step = progress.step
-        if self._config.save is None or self.has_saved(step):
+        if self._config.save is None or (self.has_saved(step) and (self._saved_optimizer or not with_optimizer)):
             return
         run = place(self._config.save)
         background = self._config.checkpoint_in_background and not last
-        fragments = self._state.fragments(with_optimizer=progress.temporary or not self._config.no_save_optim)
+        fragments = self._state.fragments(with_optimizer)
         if background:
             fragments = [fragment.snapshot() for fragment in fragments]
         if last:
@@ -146,6 +147,7 @@ class Saver:
             with self._warning_unless(last):
                 folder = self._write(run, fragments, progress)
                 self._saved_step = step
+                self._saved_optimizer = with_optimizer
                 if self._copying_ranks and isinstance(folder, Path):
                     written.append(folder)
                 elif prune:

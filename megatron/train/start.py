@@ -54,7 +54,9 @@ def start_engine(
     _verify_together(run.stored, ranks, everything=with_optimizer)
     engine = Engine(model, start, config.optimizer, config.parallel, plan, device, reference)
     if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
-        notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
+        # `check_resume` has refused this unless the config asks for it.
+        if run.progress and run.progress.step:
+            notice(f"{run.stored.source} has no state for this optimizer, which therefore starts afresh.")
         with_optimizer = False
     engine.state.load(run.stored, with_optimizer)
     if with_optimizer and run.progress is not None:

@@ -40,7 +40,7 @@ from megatron.plan.continuation import has_same_training_loss, measuring_digest
 from megatron.plan.rates import plan_rates
 from megatron.plan.reading import splits_of_run
 from megatron.plan.resolve import ResolvedRun
-from megatron.plan.resuming import check_resume, describe_finished, goes_back, is_unevaluated
+from megatron.plan.resuming import check_left_out, check_resume, describe_finished, goes_back, is_unevaluated
 from megatron.plan.run_bucket import RunBucket, folder_on_disk
 from megatron.plan.save_folder import (
     RunIdentity,
@@ -114,6 +114,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
         splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch, store)
         check_resume(run, splits.train_iters, splits.validation_fingerprint)
         if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
+            check_left_out(settings, run)
             notice(describe_finished(run, splits.train_iters))
             return
         if run.progress and run.progress.validation not in (None, splits.validation_fingerprint) and splits.valid:
@@ -245,7 +246,7 @@ def _build_trainer(
         unevaluated=is_unevaluated(run),
         resumed=run.progress if run.resuming else None,
         stretches=_stretches(run, ranks),
-        began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint),
+        began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint, ranks),
     )
 
 

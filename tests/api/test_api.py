@@ -42,12 +42,14 @@ def test_each_call_on_a_preset_gets_a_run_of_its_own(tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     small = {"hidden_size": 16, "ffn_hidden_size": 16, "seq_length": 16, "num_workers": 0, "eval_iters": 0}
     small |= {"train_iters": 3, "log_interval": 1}
-    calls = [{"lr": 1e-3}, {"lr": 1e-2}, {"lr": 1e-2, "num_layers": 1}, {"lr": 1e-3, "train_iters": 2}]
+    calls = [{"lr": 1e-3}, {"lr": 1e-2}, {"lr": 1e-2, "num_layers": 1}, {"lr": 1e-2, "train_iters": 2}]
+    calls[0] |= {"num_kv_heads": 2}
+    calls += [{"lr": 1e-3}]  # a run that goes on would take the missing key from the first call's checkpoint
     losses = [api.train("tiny", **small | keys)["train/loss"] for keys in calls]
     assert losses == [api.train("tiny", **small | keys, save=None)["train/loss"] for keys in calls]
-    assert "runs/tiny-4" in capsys.readouterr().err
+    assert "runs/tiny-5" in capsys.readouterr().err
     assert api.train("tiny", **small | calls[1])["train/loss"] == losses[1]
-    assert "nothing is left to train" in capsys.readouterr().err and len(list(tmp_path.glob("runs/*"))) == 4
+    assert "nothing is left to train" in capsys.readouterr().err and len(list(tmp_path.glob("runs/*"))) == 5
     with pytest.raises(api.UserError, match="lr"):
         api.train("tiny", **small, lr=0.5, save="runs/tiny")
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron.checkpoint import open_model
 from megatron.run.cli import main
 from megatron.studies.grid import Point, parse_axis
 from megatron.train import job
@@ -143,6 +144,9 @@ def test_a_stored_sweep_goes_on_as_it_began(record, tmp_path, monkeypatch):
     assert main([*command, "seed=1,2,3"]) == 0
     assert table(tmp_path / "sweep" / "sweep.csv") == pytest.approx(table(tmp_path / "finished.csv"), abs=2e-5)
     assert main([*command, "seed=1,2,3", "--set", "lr=1e-5"]) == 1
+    if not record:
+        (source,) = open_model(tmp_path / "sweep" / "seed=3,warmup=0").progress.data_position["sources"]
+        assert source["version"] == 1
 
 
 @pytest.mark.parametrize(

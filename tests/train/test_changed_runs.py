@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,7 +17,8 @@ from megatron.plan.resolve import resolve_run
 from megatron.plan.save_folder import curves_of_run
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
-from tests.support.runs import AUSTEN, metric, train, train_status, write_config
+from megatron.tokenizer import repository
+from tests.support.runs import AUSTEN, TINY, metric, train, train_status, write_config
 
 KEYS = {"train_batch_size": 2, "train_iters": 8, "checkpoint_factor": 4, "warmup": 0, "min_lr": 1e-4, "num_layers": 1}
 PEAK = 0.003
@@ -130,6 +132,63 @@ def test_a_changed_load_is_noticed_and_a_moved_one_is_not(half, finished, tmp_pa
     assert f"load {half} -> None" in refusal(capsys, tuned, **keys)
 
 
+@pytest.mark.extended
+def test_a_model_is_known_by_its_weights_wherever_it_is_copied(half, finished, tmp_path, capsys):
+    """A requeued job may stage its model anew, under another name too."""
+    first = api.export(half, tmp_path / "job1")
+    keys = {"finetune": True, "train_iters": 2}
+    run = train(tmp_path / "tuned", **KEYS | keys, load=first, exit_interval=1)
+    other = api.export(finished, tmp_path / "other")
+    assert "load" in refusal(capsys, run, **keys, load=other)
+    second = shutil.copytree(first, tmp_path / "job2", copy_function=shutil.copyfile)
+    assert saved_steps(train(run, **KEYS | keys, load=second)) == [1, 2]
+    shutil.copyfile(second / "model.safetensors", first / "model.safetensors")
+    train(run, **KEYS | keys, load=first)
+    shutil.copyfile(other / "model.safetensors", first / "model.safetensors")
+    assert "is not the one that it began from" in refusal(capsys, run, **keys, load=first)
+
+
+def test_a_new_commit_on_the_hub_counts_if_it_changes_the_weights(half, finished, tmp_path, capsys, monkeypatch):
+    first = api.export(half, tmp_path / "commit1")
+    head = mock.Mock(return_value=first)
+    monkeypatch.setattr(repository, "_snapshot", head)
+    monkeypatch.setattr(repository, "_list_files", lambda *_: set())
+    keys = {"load": "someone/model", "finetune": True, "train_iters": 1}
+    run = train(tmp_path / "tuned", **KEYS | keys)
+    head.return_value = shutil.copytree(first, tmp_path / "commit2")
+    train(run, **KEYS | keys)
+    head.return_value = api.export(finished, tmp_path / "commit3")
+    assert "is not the one that it began from" in refusal(capsys, run, **keys)
+
+
+def test_a_finished_run_does_not_answer_for_a_config_without_some_of_its_keys(tmp_path, capsys):
+    keys = {"num_kv_heads": 2, "document_masking": True, "train_iters": 1}
+    run = train(tmp_path / "run", **KEYS | keys)
+    train(run, **KEYS | keys)
+    for key in ("num_kv_heads", "document_masking", "train_batch_size", "optimizer"):
+        assert key in refusal(capsys, run, **keys | {key: None})
+
+
+def test_a_run_goes_on_with_the_values_that_its_preset_had(tmp_path):
+    preset = ["train", "qwen2/57B-A14B"]
+    keys = TINY | KEYS | {"save": str(tmp_path), "train_iters": 2, "num_kv_heads": 2, "moe_num_experts": 8}
+    keys |= {"moe_ffn_hidden_size": 8, "moe_shared_ffn_hidden_size": 8, "ffn_hidden_size": 8, "precision": "fp32"}
+    keys |= {"moe_expert_parallel_size": 1, "pipe_parallel_size": 1, "padded_vocab_size": 512, "vocab_file": None}
+    command = [*preset, *(f"--set={key}={json.dumps(value)}" for key, value in keys.items())]
+    assert main([*command, "--set=moe_loss_coeff=0.001", "--set=exit_interval=1"]) == 0
+    assert main([*command, "--set=moe_loss_coeff=2.857e-4"]) == 1
+    assert main(command) == main(command) == 0
+    assert open_model(tmp_path).settings["moe_loss_coeff"] == 0.001
+
+
+def test_a_finished_wsd_run_is_extended_from_before_its_decay(tmp_path, capsys):
+    keys = {"lr_decay_style": "wsd", "wsd_decay_fraction": 0.5, "checkpoint_factor": 1, "train_iters": 4}
+    run = train(tmp_path / "run", **KEYS | keys)
+    assert {"iteration": 3} in advised(refusal(capsys, run, **keys | {"train_iters": 6}))
+    train(run, **KEYS | keys | {"train_iters": 6, "iteration": 3})
+    assert list(metric(run, "train/lr").values()) == pytest.approx([PEAK] * 4 + [0.00203333, 0.00106667], rel=1e-5)
+
+
 def test_the_iteration_of_load_is_not_taken_for_going_back(finished, tmp_path, capsys):
     keys = {"load": finished, "iteration": 4, "finetune": True}
     run = train(tmp_path / "run", **KEYS | keys, exit_interval=4)
@@ -196,7 +255,8 @@ def test_the_advice_for_a_finished_run_works(finished, half, capsys):
     message = capsys.readouterr().err.partition("nothing is left")[2]
     assert "raise `train_iters`" in message
     assert "would jump" in refusal(capsys, finished, train_iters=16)
-    assert "would be refused" in " ".join(api.check(write_config(finished, **KEYS | {"train_iters": 16}))["notes"])
+    with pytest.raises(api.UserError, match="rate would jump"):
+        api.check(write_config(finished, **KEYS | {"train_iters": 16}))
     assert saved_steps(train(finished, **KEYS | {"train_iters": 16} | advised(message)[0], exit_interval=9))[-1] == 9
     train(half, **KEYS, cooldown_iters=2)
     capsys.readouterr()

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from megatron import api
 from megatron.checkpoint.folders import saved_steps
 from megatron.run.cli import main
 from tests.support.runs import metric, poisoning, tensors, train, train_status, write_config
@@ -53,6 +54,14 @@ def test_diverged_weights_are_exported_only_on_request(tmp_path, capsys):
     assert f"The last sound checkpoint is {run / 'global_step2'}" in capsys.readouterr().err
     assert not (tmp_path / "hf").exists()
     assert main([*export, "--iteration", "8"]) == 0
+    assert train_status(tmp_path / "tuned", **KEYS, load=run, finetune=True) == 1
+    assert saved_steps(tmp_path / "tuned") == []
+    with pytest.raises(api.UserError, match="global_step2"):
+        api.load(run)
+    assert main(["generate", f"{run}.yml", "--set=maximum_tokens=1"]) == 1
+    assert "Name the step" in capsys.readouterr().err.rpartition("error: ")[2]
+    api.load(run / "global_step8")
+    assert main(["inspect", str(run)]) == 0
 
 
 def test_a_run_that_keeps_no_checkpoint_fails_too(tmp_path):

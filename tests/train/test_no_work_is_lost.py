@@ -108,6 +108,16 @@ def test_ctrl_c_saves_and_a_second_one_does_not_wait(tmp_path, unbroken, ctrl_c)
     assert_same_run(train(tmp_path / "run", **SMALL), unbroken)
 
 
+@pytest.mark.parametrize("keys", [{}, {"checkpoint_factor": 2}], ids=str)
+def test_a_run_that_is_stopped_saves_its_optimizer_under_no_save_optim(tmp_path, unbroken, ctrl_c, keys):
+    keys = SMALL | keys | {"no_save_optim": True}
+    with before_step(2, ctrl_c):
+        assert train_status(tmp_path / "run", **keys) == 130
+    train(tmp_path / "run", **keys, exit_interval=4)
+    assert_same_run(train(tmp_path / "run", **keys), unbroken)
+    assert not open_model(tmp_path / "run").has("embed.weight", "exp_avg")
+
+
 def test_a_run_without_save_gets_a_folder_unless_it_says_null(tmp_path, unbroken, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     command = ["train", str(write_config(tmp_path / "run", **SMALL, save=None, exit_interval=3))]
@@ -144,6 +154,13 @@ def test_noise_is_no_rise_and_a_slow_climb_is_one(noise):
 def test_a_collapse_is_suspected_on_any_scale(first, low, last):
     assert history_of([first, *[low] * 30, *[last] * 10]).suspected_collapse(last)
     assert not history_of([first, *[low] * 30, last, *[low] * 9]).suspected_collapse(low)
+
+
+def test_a_lucky_first_step_among_noisy_ones_is_no_measure_of_a_collapse():
+    generator = random.Random(0)
+    answers = [generator.uniform(0.1, 1.3) for _ in range(60)]  # one guessed token a step
+    assert not history_of([0.1, *answers]).suspected_collapse(1.3)
+    assert history_of([0.49, 5.0, 2.5, 6.0, 3.0]).suspected_collapse(3.18)
 
 
 @pytest.fixture
@@ -215,6 +232,23 @@ def test_a_collapse_under_preferences_keeps_the_good_checkpoint(tmp_path, object
     with harming(46, lambda trainer, data: shrink(trainer, -0.5 if trainer.step == 46 else 1)):
         assert train_status(tmp_path / "run", **keys, checkpoint_factor=5, keep_last_n_checkpoints=1) == 1
     assert saved_steps(tmp_path / "run") == [45, 60]
+
+
+def test_a_collapse_under_a_custom_objective_fails_the_run(tmp_path, learnt, capsys):
+    keys = learnt | {"train_impl": "examples.focal_loss:FocalLoss", "train_iters": 50}
+    with harming(46, lambda trainer, data: shrink(trainer, 0.3 if trainer.step == 46 else 1)):
+        assert train_status(tmp_path / "run", **keys) == 1
+    assert "--set iteration=45" in capsys.readouterr().err
+
+
+def test_a_curriculum_that_reaches_harder_tokens_is_no_collapse(tmp_path, learnt):
+    generator = random.Random(0)
+    texts = ["aaaaaaaaaa" + "".join(generator.choices("bcdefghijklmnopqrstuvwxyz", k=21)) for _ in range(200)]
+    (tmp_path / "text.txt").write_text("\n\n".join(texts))
+    lengths = {"schedule_type": "fixed_discrete", "schedule_config": {"difficulty": [8, 32], "max_step": [30]}}
+    keys = {"pack_impl": "unpacked", "train_iters": 42, "curriculum_learning": {"enabled": True, **lengths}}
+    losses = metric(train(tmp_path / "run", **learnt | keys), "train/loss")
+    assert losses[30] < 0.1 and losses[42] > 2
 
 
 def test_harder_data_is_no_collapse(tmp_path, learnt):

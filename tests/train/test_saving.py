@@ -175,9 +175,11 @@ def test_a_mount_without_modes_or_synced_folders_gets_its_checkpoints(tmp_path, 
 
 
 def test_weights_alone_can_be_saved_and_resumed(tmp_path, capsys):
-    run = train(tmp_path / "run", **KEYS, no_save_optim=True, exit_interval=2)
+    run = train(tmp_path / "run", **KEYS, no_save_optim=True, exit_interval=3)
     assert [path.name for path in (run / "global_step2").glob("*.safetensors")] == ["weights-00000.safetensors"]
-    train(run, **KEYS, exit_interval=3)
+    assert train_status(run, **KEYS, iteration=2) == 1
+    assert "`no_load_optim: true`" in capsys.readouterr().err
+    train(run, **KEYS, no_save_optim=True, iteration=2, exit_interval=3, skip_steps=[1])
     assert "starts afresh" in capsys.readouterr().err
     assert open_model(run).progress.optimizer_steps == 1
     keys = {**KEYS, "no_load_optim": True, "train_iters": 5, "override_lr_scheduler": True}

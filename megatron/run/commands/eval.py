@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.folders import step_folder
+from megatron.checkpoint.opening import DivergedError
 from megatron.config.paths import expanded, local_path
 from megatron.files import read_json
 from megatron.infer.one_device import InferenceJob, explaining_memory
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> None:
         return
     harness = import_extra("lm_eval", "eval", "deepy eval")
     _check_numbers(args)
-    job = job_from(args)
+    job = _job_to_walk(args) if args.all_checkpoints else job_from(args)
     steps = _steps_to_walk(job) if args.all_checkpoints else []
     config = job.config.evaluation
     names = (config.model_copy(update={"eval_tasks": args.eval_tasks}) if args.eval_tasks else config).task_names
@@ -81,6 +82,14 @@ def main(argv: list[str]) -> None:
                 continue  # opening it has said so
             curves.record(step, named_scores(evaluate(one, step_files[step]))[0])
         say(f"wrote {walk / FILE_NAME}, which `deepy plot {walk}` draws")
+
+
+def _job_to_walk(args: argparse.Namespace) -> InferenceJob:
+    """A run that has diverged still has sound checkpoints to score."""
+    try:
+        return job_from(args)
+    except DivergedError as error:
+        return job_from(argparse.Namespace(**vars(args) | {"model": str(error.folder)}))
 
 
 def _steps_to_walk(job: InferenceJob) -> list[int]:

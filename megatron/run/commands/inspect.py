@@ -52,7 +52,7 @@ def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
         from megatron.checkpoint import open_model
         from megatron.run.inspection.checkpoint import checkpoint_lines, describe_checkpoint
 
-        return describe_checkpoint(open_model(name)), checkpoint_lines
+        return describe_checkpoint(open_model(name, allow_diverged=True)), checkpoint_lines
     _refuse(args, (*CONFIG_OPTIONS, "world_size"), "a dataset")
     dataset, labels = _open_dataset(name), _open_dataset(expanded(args.labels)) if args.labels else None
     count = 3 if args.samples is None else args.samples
@@ -70,7 +70,7 @@ def _step(args: argparse.Namespace, name: str, is_config: bool) -> tuple[Report,
     if len(args.configs) > 1:
         raise UserError("With --step, name either one run's folder or config files.")
     _refuse(args, CONFIG_OPTIONS, "a run's folder")
-    return step_of_run(open_model(name), args.step, args.world_size, args.samples), step_lines
+    return step_of_run(open_model(name, allow_diverged=True), args.step, args.world_size, args.samples), step_lines
 
 
 def _is_dataset(name: str) -> bool:
@@ -104,7 +104,7 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
     _refuse(args, tuple(keys), "--model, which brings its own tokenizer")
     from megatron.checkpoint import open_model
 
-    tokenizer = open_model(args.model).tokenizer()
+    tokenizer = open_model(args.model, allow_diverged=True).tokenizer()
     if tokenizer is None:
         raise UserError(f"{args.model} has no tokenizer. Use --tokenizer-type and --vocab-file in its place.")
     return tokenizer
