@@ -60,9 +60,10 @@ def persistently(server: str, request: Callable[[], _Result]) -> _Result:
 
     def must_stop(state: RetryCallState) -> bool:
         failed_at.append(time.monotonic())
-        if _given_up.is_set() and failed_at[-1] - _given_up_at < PATIENCE_SECONDS:
-            return True
-        _given_up.clear()
+        if _given_up.is_set():
+            if failed_at[-1] - _given_up_at < PATIENCE_SECONDS:
+                return True
+            _given_up.clear()
         patience = PATIENCE_SECONDS if server in _answered else FIRST_PATIENCE_SECONDS
         if len(failed_at) >= _FEWEST_TRIES and failed_at[-1] - failed_at[0] >= patience:
             give_up()
@@ -102,6 +103,16 @@ def give_up() -> None:
 
 def renew_patience() -> None:
     _given_up.clear()
+
+
+@contextmanager
+def impatiently() -> Iterator[None]:
+    """For work that can do without a server. Until one has answered, a request ends with its first failure."""
+    give_up()
+    try:
+        yield
+    finally:
+        renew_patience()
 
 
 @contextmanager

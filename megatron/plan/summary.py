@@ -30,6 +30,7 @@ from megatron.plan.search import Recheck, propose_layout
 from megatron.plan.tuning import count_weights
 from megatron.storage.place import BucketError, BucketPath
 from megatron.text.inputs import HUB_PREFIX
+from megatron.transfers import impatiently
 
 JSON_FORMAT_VERSION = 1
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
@@ -48,10 +49,11 @@ class Checked(NamedTuple):
 
 def check(settings: Settings, world_size: int | None = None, gpu_gib: float | None = None) -> Checked:
     """Needs no GPU, and starts and prints nothing."""
-    run = resolve_for_planning(settings)
-    notes = list(run.notices)
-    world_size = world_size or default_world_size(run.config, settings, notes)
-    return Checked(run.config, survey(settings, run, world_size, gpu_gib, notes), notes)
+    with impatiently():  # a plan is often made on a machine that cannot reach the run's bucket
+        run = resolve_for_planning(settings)
+        notes = list(run.notices)
+        world_size = world_size or default_world_size(run.config, settings, notes)
+        return Checked(run.config, survey(settings, run, world_size, gpu_gib, notes), notes)
 
 
 def missing_start(settings: Settings, run: ResolvedRun) -> list[str]:
@@ -201,9 +203,8 @@ def _is_there(path: str) -> bool:
         return True  # for all that is known without a download
     if not is_url(path):
         return dataset_exists(path) or os.path.exists(path) or any(glob.iglob(path))
-    # One try, since a plan is often made on a machine that cannot reach the bucket.
     folder, wildcard, _ = re.split(r"(/[^/]*[*?[])|$", path, maxsplit=1)
-    remote = BucketPath(folder, patient=False)
+    remote = BucketPath(folder)
     if wildcard:
         return bool(remote.names())
     return replace(remote, url=f"{folder}.idx").is_file() or remote.is_file() or bool(remote.names())

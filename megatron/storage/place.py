@@ -24,6 +24,7 @@ from megatron.transfers import Outage, has_answered, persistently
 
 RANGE_BYTES = 16 << 20
 RANGES_AT_ONCE = 8
+FIRST_ANSWER_SECONDS = 15.0
 MOST_PARTS = 10_000  # S3's limit for one object
 _PART_MULTIPLE = 256 << 10  # GCS takes no other size
 # S3 answers these with status 400, although another try can succeed.
@@ -85,7 +86,7 @@ class BucketPath:
 
         def find(client: Any, key: str) -> None:
             try:
-                client.info(key)
+                client.info(key, **self._time_limit(client))
             except FileNotFoundError:
                 # gcsfs also says so of an empty bucket, if the role may list its objects but not describe it.
                 client.ls(key)
@@ -100,7 +101,7 @@ class BucketPath:
     def stamp(self) -> Stamp | None:
         """None unless this is a file."""
         with suppress(FileNotFoundError):
-            info = self._request("read", lambda client, key: client.info(key))
+            info = self._request("read", lambda client, key: client.info(key, **self._time_limit(client)))
             return _stamp(info) if info["type"] == "file" else None
         return None
 
@@ -111,7 +112,8 @@ class BucketPath:
         """Of the files and folders directly in this one."""
 
         def list_names(client: Any, key: str) -> list[str]:
-            return sorted({name for found in client.ls(key, detail=False) if (name := found[len(key) :].strip("/"))})
+            listed = client.ls(key, detail=False, **self._time_limit(client))
+            return sorted({name for found in listed if (name := found[len(key) :].strip("/"))})
 
         with suppress(FileNotFoundError):
             return self._request("listed", list_names)
@@ -188,6 +190,10 @@ class BucketPath:
         with suppress(FileNotFoundError):
             self._request("deleted", lambda client, key: client.rm_file(key))
 
+    def _time_limit(self, client: Any) -> dict[str, float]:
+        """For a small request to a server that has never answered. Behind a firewall, a client tries for minutes."""
+        return {"timeout": FIRST_ANSWER_SECONDS} if client.async_impl and not has_answered(self.bucket.url) else {}
+
     def _write(self, action: Callable[[Any, str], object]) -> None:
         try:
             self._request("written", action)
@@ -221,7 +227,8 @@ class BucketPath:
             raise self._failure(done, error) from None
 
     def _failure(self, done: str, error: Exception) -> BucketError:
-        cause = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        unexplained = "no answer" if isinstance(error, TimeoutError) else type(error).__name__
+        cause = (getattr(error, "strerror", None) or str(error) or unexplained).rstrip(".")
         text = f"{self.url} cannot be {done}: {' '.join(cause.split())}."
         if _may_pass(error, has_answered(self.bucket.url)):
             return BucketOutage(f"{text} Check the network and the endpoint.")

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import s3fs
 
-from megatron import transfers
+from megatron import api, transfers
 from megatron.checkpoint.manifest import describe_file
 from megatron.messages import UserError
 from megatron.storage import lease, place
@@ -227,6 +227,17 @@ def test_only_a_failure_that_may_pass_is_repeated(bucket, monkeypatch):
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         with pytest.raises(BucketError, match="Check the credentials"):
             path.touch()
+
+
+def test_check_does_not_wait_for_a_bucket_behind_a_firewall(bucket, monkeypatch):
+    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 300)
+    monkeypatch.setattr(transfers, "_pause", lambda seconds: pytest.fail("a request was repeated"))
+    monkeypatch.setattr(place, "FIRST_ANSWER_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        notes = api.check("tiny", data_path=f"{bucket.url}/data")["notes"]
+    assert any("was not looked for" in note and "no answer" in note for note in notes)
+    assert not any("no dataset or file" in note for note in notes)
 
 
 def test_credentials_that_have_worked_are_waited_for(bucket, monkeypatch):
