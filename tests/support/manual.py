@@ -76,3 +76,5 @@ def _run(command, folder):
                 break
     print(f"$ {command[-1]}\n{output}")
     assert served if serves else process.returncode == 0, f"{command[-1]}\n{output}"
+    warnings = re.findall(r"^.*\bwarning:.*$", output, re.MULTILINE | re.IGNORECASE)
+    assert not warnings, f"a first run of `{command[-1]}` warns"

@@ -20,6 +20,7 @@ COMMON = {
     "gradient_accumulation_steps": 2,
     "loss_chunk_tokens": 128,
     "compile": False,
+    "checkpoint_in_background": False,  # the probe measures a step, and saves nothing
 }
 MOSTLY_WEIGHTS = {"num_layers": 4, "hidden_size": 128, "seq_length": 2, "precision": "bfloat16"}
 MOSTLY_ACTIVATIONS = {"num_layers": 4, "hidden_size": 64, "seq_length": 512, "activation": "swiglu", "num_kv_heads": 2}

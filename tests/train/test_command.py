@@ -92,6 +92,7 @@ def test_everything_that_can_be_recorded_is(tmp_path, capsys):
     keys |= {"log_histograms_interval": 3, "log_sample_prompts": ["It is"], "log_model_graph": True}
     keys |= {"log_embeddings": True, "log_param_norm": True, "eval_position_buckets": 4}
     keys |= {"profile": True, "profile_step_start": 2, "profile_step_stop": 2}
+    keys |= {"allow_data_overlap": True}
     run = train(tmp_path / "run", **SMALL, **keys)
     output = capsys.readouterr()
     assert "failed" not in output.err
