@@ -231,6 +231,21 @@ def test_a_gpt_neox_checkpoint_opens_from_a_bucket(bucket, neox_reference):
     assert all(stored.read(name).equal(local.read(name)) for name in LanguageModel(local.config).shard_specs())
 
 
+@pytest.mark.extended
+def test_a_finished_run_notices_that_its_load_in_a_bucket_holds_other_weights(bucket, unbroken, tmp_path, capsys):
+    def upload(step):
+        for file in api.export(unbroken, tmp_path / f"hf{step}", iteration=step).iterdir():
+            bucket.files.put_file(str(file), f"{bucket.url}/model/{file.name}")
+
+    keys = {"load": f"{bucket.url}/model", "finetune": True, "train_iters": 1}
+    upload(2)
+    run = train(tmp_path / "run", **keys)
+    train(run, **keys)
+    upload(4)
+    assert train_status(run, **keys) == 1
+    assert "is not the one that it began from" in capsys.readouterr().err
+
+
 def test_a_large_file_travels_in_parts(bucket, tmp_path):
     content = torch.randint(256, (17 << 20,), dtype=torch.uint8).numpy().tobytes()
     (tmp_path / "large").write_bytes(content)

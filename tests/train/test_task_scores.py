@@ -58,6 +58,21 @@ def test_scores_are_those_of_the_checkpoints_and_change_nothing(scoring, tmp_pat
     )
 
 
+@pytest.mark.extended
+def test_the_sound_checkpoints_of_a_diverged_run_can_be_scored(scoring, tmp_path):
+    keys = scoring | {"eval_tasks_interval": None, "keep_best_checkpoint": None}
+    run = train(tmp_path / "run", **keys, exit_interval=2)
+    assert (
+        train_status(
+            run, **keys | {"lr": 1e12, "optimizer": None, "allow_config_change": True, "override_lr_scheduler": True}
+        )
+        == 1
+    )
+    assert main(["eval", f"{run}.yml", "--output", str(tmp_path / "last.json")]) == 1
+    assert main(["eval", f"{run}.yml", "--all-checkpoints", "--output", str(tmp_path / "all")]) == 0
+    assert {step for _, step in scores_in(tmp_path / "all")} == {2}
+
+
 def test_requests_may_be_longer_than_the_window_and_the_training_samples(scoring, tmp_path, capsys):
     keys = {"seq_length": 8, "max_position_embeddings": 64, "sliding_window_width": 8}
     keys |= {"eval_tasks": scoring["eval_tasks"][1:2], "keep_best_checkpoint": "eval/rolling/bits_per_byte"}
