@@ -81,7 +81,8 @@ def test_a_proposal_passes_check_and_fits(tmp_path, capsys, seed):
     for path, ranks, checked, generator in valid_cases(tmp_path, seed):
         gib = checked.found["memory_gib"]["device"] * generator.uniform(0.25, 0.9)
         assert main(["check", path, f"--world-size={ranks}", f"--gpu-memory={gib}"]) == 0
-        *_, verdict, options, _ = capsys.readouterr().out.splitlines()
+        answer = capsys.readouterr().out.partition("\n\nSettings")[0]
+        *_, verdict, options, _ = answer.splitlines()
         if "with the same batch size" in verdict:
             proposals += 1
             ranks = int(verdict.partition(" On ")[2].partition(",")[0] or ranks)

@@ -94,6 +94,17 @@ def test_the_summary_for_a_cluster(capsys):
     assert "multiple of 8" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("gib", "verdict"), [(80, "It fits in 80 GiB"), (4, "It does not fit in 4 GiB")])
+def test_the_answer_comes_before_the_settings(check, capsys, gib, verdict):
+    assert main(["check", "pythia/160M", f"--gpu-memory={gib}"]) == 0
+    summary, fit, settings = capsys.readouterr().out.split("\n\n")
+    assert [line.split()[0] for line in summary.splitlines()] == ["parameters", "ranks", "batch", "tokens", "memory"]
+    assert fit.startswith(verdict)
+    assert settings.startswith("Settings, defaults included:\n")
+    resolved = check("pythia/160M")["config"]
+    assert [key for key, value in resolved.items() if value is not None and f" {key}=" not in settings] == []
+
+
 def test_the_ranks_come_from_the_config_unless_given(check, tmp_path):
     (tmp_path / "hosts").write_text("a slots=8\nb slots=8\n")
     assert check("pythia/12B")["world_size"] == 4

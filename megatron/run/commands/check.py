@@ -33,7 +33,8 @@ def main(argv: list[str]) -> int:
     if args.json:
         say(json.dumps(checked.as_json(), indent=2))
     else:
-        say("\n".join([*_settings(config), "", *_summary(config, found), *_verdict(found, args.gpu_memory)]))
+        answer = [*_summary(config, found), *_verdict(found, args.gpu_memory)]
+        say("\n".join([*answer, "", "Settings, defaults included:", *_settings(config)]))
         for note in notes:
             notice(note)
     return 0
