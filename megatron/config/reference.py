@@ -1,7 +1,7 @@
 """Writes docs/keys.md from the sections and the tables of fates."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -13,7 +13,7 @@ from megatron.config.section import Section
 _INTRODUCTION = """\
 # Config keys
 
-<!-- Written by `python tools/write_key_reference.py`. Edit the docstrings in megatron/config instead. -->
+<!-- Written by `python tools/write_references.py`. Edit the docstrings in megatron/config instead. -->
 
 [Configuration](configuration.md) says how files are written and joined. A dotted name is a key inside a block.
 Each key that GPT-NeoX has or had is either in a section below, [another name](#other-names) for one,
@@ -43,9 +43,13 @@ def key_reference(introduced: bool = True) -> str:
     return "\n".join(lines)
 
 
+def markdown_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    lines = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
 def _table(title: str, preface: str, header: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> list[str]:
-    body = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in (header, *rows)]
-    return [f"## {title}", "", *([preface, ""] if preface else []), body[0], "|---" * len(header) + "|", *body[1:], ""]
+    return [f"## {title}", "", *([preface, ""] if preface else []), markdown_table(header, rows), ""]
 
 
 def _joined(today: dict[str, dict[str, Any]], earlier: dict[str, dict[str, Any]]) -> dict[str, list[str]]:

@@ -10,6 +10,8 @@ from megatron.config.loading import Settings
 from megatron.messages import UserError, install_command, say, tell
 from megatron.plan.settings import settings_for
 
+_CONFIGS_HELP = "YAML files or preset names, which are merged into one config"
+
 
 class Parser(argparse.ArgumentParser):
     """Prints as the rest of Deepy does. An error can quote a file's name."""
@@ -22,19 +24,22 @@ class Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser, configs_help: str = _CONFIGS_HELP) -> None:
     """Parse with `parse_intermixed_args`, so that files may also follow an option."""
-    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files or names of presets, joined")
-    parser.add_argument("-d", "--conf_dir", "--conf-dir", metavar="DIR", help="look for the files in this folder first")
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help=configs_help)
+    parser.add_argument(
+        "-d", "--conf_dir", "--conf-dir", metavar="DIR", help="look for the config files in this folder first"
+    )
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         dest="overrides",
         metavar="KEY=VALUE",
-        help="a YAML value that wins over the files; a dotted key reaches into a block, and null unsets a key",
+        help="override a config key with a YAML value; a dotted key sets one key of a block, and null unsets a "
+        "key; repeatable",
     )
-    parser.add_argument("-H", "--hostfile", metavar="FILE", help="the same as --set hostfile=FILE")
+    parser.add_argument("-H", "--hostfile", metavar="FILE", help="the same as `--set hostfile=FILE`")
     parser.set_defaults(command=parser.prog.removeprefix("deepy "))
 
 

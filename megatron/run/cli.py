@@ -6,26 +6,27 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from types import ModuleType
 
 from megatron.messages import UserError, describe_os_error, exhausted_memory, say, tell
 
 COMMANDS = {
     "preprocess": "tokenise text or prompts and responses into a .bin/.idx dataset",
     "train-tokenizer": "train a byte-level BPE tokenizer",
-    "merge": "join .bin/.idx datasets",
+    "merge": "concatenate .bin/.idx datasets",
     "count": "count the documents and tokens of datasets",
-    "check": "validate configs and print what they resolve to",
-    "doctor": "check that this machine or allocation trains rightly, and how fast",
+    "check": "validate a config, and print the run's size, memory and settings",
+    "doctor": "check that this machine or allocation trains correctly, and how fast",
     "train": "train a model, or resume training it",
-    "sweep": "train once for each point of a grid of keys, and compare the runs",
-    "coord-check": "see whether activations keep their size as a model gets wider",
-    "average": "write the mean of several checkpoints as a model",
-    "generate": "sample text from a model",
-    "chat": "talk to a model",
+    "sweep": "run a hyperparameter grid search, and compare the runs",
+    "coord-check": "check that activations keep their scale across widths under muP",
+    "average": "average several checkpoints into one model",
+    "generate": "generate text from a model",
+    "chat": "chat with a model",
     "eval": "run lm-evaluation-harness on a model",
     "export": "write a model in Hugging Face's format",
     "inspect": "describe a dataset, a checkpoint or the batch of a step",
-    "plot": "draw the curves of runs to a PNG",
+    "plot": "plot the metrics of runs",
     "score": "write a loss and an embedding for every sample of a dataset",
     "map": "turn scores into an interactive map and a report",
 }
@@ -47,8 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(command: str, argv: Sequence[str] | None = None) -> int:
     """Run one module of megatron.run.commands. It is imported late, so that light commands start without torch."""
-    module = f"megatron.run.commands.{command.replace('-', '_')}"
-    return _guarded(lambda: importlib.import_module(module).main(list(sys.argv[1:] if argv is None else argv)))
+    return _guarded(lambda: command_module(command).main(list(sys.argv[1:] if argv is None else argv)))
+
+
+def command_module(command: str) -> ModuleType:
+    """It has `main(argv)` and `build_parser()`."""
+    return importlib.import_module(f"megatron.run.commands.{command.replace('-', '_')}")
 
 
 def _guarded(action: Callable[[], int | None]) -> int:

@@ -18,12 +18,16 @@ from megatron.run.arguments import add_config_arguments, settings_from
 
 def add_model_arguments(parser: argparse.ArgumentParser, batched: bool = True) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--model", help="a run, a checkpoint or a Hugging Face model, in place of `save` and `load`")
-    parser.add_argument("--devices", type=int, default=1, metavar="N", help="spread the model's blocks over N GPUs")
+    parser.add_argument(
+        "--model", help="a run, a checkpoint or a Hugging Face model, in place of the config's `save` and `load`"
+    )
+    parser.add_argument(
+        "--devices", type=int, default=1, metavar="N", help="split the model's layers across N GPUs (default: 1)"
+    )
     parser.set_defaults(batch_size=None)
     if batched:
-        usual = f"train_micro_batch_size_per_gpu, or else {DEFAULT_BATCH_SIZE}"
-        text = f"sequences at a time (default: {usual})"
+        usual = f"`train_micro_batch_size_per_gpu`, or else {DEFAULT_BATCH_SIZE}"
+        text = f"the number of sequences in a batch (default: {usual})"
         parser.add_argument("--batch_size", "--batch-size", type=int, metavar="N", help=text)
 
 

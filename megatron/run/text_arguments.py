@@ -21,9 +21,16 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     parser.add_argument(
         "--append-eod",
         action=argparse.BooleanOptionalAction,
-        help="end each plain document with the end-of-document token (default: yes, but not in GPT-NeoX's script)",
+        help="end each plain document with the end-of-document (EOS) token (default: yes, except in GPT-NeoX's script)",
     )
-    parser.add_argument("--added-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help="new tokens")
+    parser.add_argument(
+        "--added-tokens",
+        nargs="+",
+        default=[],
+        type=token_text,
+        metavar="TEXT",
+        help="add each text to the tokenizer as one new token",
+    )
     add_example_arguments(parser)
     pairs = add_pair_arguments(parser)
     add_reward_arguments(parser)
@@ -31,7 +38,9 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 
 
 def add_cleaning_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ftfy", action="store_true", help="repair garbled text with ftfy first")
+    parser.add_argument(
+        "--ftfy", action="store_true", help="repair garbled text with ftfy before tokenising; needs the `data` extra"
+    )
 
 
 def cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
@@ -39,14 +48,26 @@ def cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
 
 
 def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading")
+    group = parser.add_argument_group("reading input files")
     group.add_argument(
-        "--text-split", choices=text_files.SPLITS, help="what makes one document in a text file (default: file)"
+        "--text-split",
+        choices=text_files.SPLITS,
+        help="what counts as one document in a plain text file (default: file)",
     )
-    group.add_argument("--encoding", help="of files without a byte-order mark (default: utf-8)")
-    group.add_argument("--format", choices=inputs.FORMATS, help="default: by the extension, or else by the content")
-    group.add_argument("--quoting", choices=csv_files.QUOTINGS, help="none: quotes in a CSV or TSV are ordinary text")
-    group.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping at one")
+    group.add_argument("--encoding", help="the text encoding of files that have no byte-order mark (default: utf-8)")
+    group.add_argument(
+        "--format",
+        choices=inputs.FORMATS,
+        help="the format of the input files (default: detected from the extension, or else the content)",
+    )
+    group.add_argument(
+        "--quoting",
+        choices=csv_files.QUOTINGS,
+        help="whether quotes in a CSV or TSV file enclose cells (csv) or are ordinary text (none) (default: detected)",
+    )
+    group.add_argument(
+        "--skip-bad-records", action="store_true", help="skip and count bad records instead of stopping at the first"
+    )
 
 
 def read_options(arguments: argparse.Namespace, fields: Sequence[str], other_fields: bool = True) -> ReadOptions:
@@ -61,55 +82,86 @@ def token_text(text: str) -> str:
 
 
 def add_example_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("fine-tuning data, in which only responses count in the loss")
+    group = parser.add_argument_group("fine-tuning (SFT) data, where only responses count in the loss")
     shape = group.add_mutually_exclusive_group()
-    shape.add_argument("--prompt-field", metavar="NAME", help="the field of the prompt")
-    group.add_argument("--response-field", metavar="NAME", help="the field of its response")
-    shape.add_argument("--instructions", action="store_true", help="records have instruction, input and output")
-    shape.add_argument("--messages-field", metavar="NAME", help="the field of a list of chat messages")
-    group.add_argument("--no-chat-template", action="store_true", help="join prompt and response with a line break")
+    shape.add_argument("--prompt-field", metavar="NAME", help="the field that holds the prompt")
+    group.add_argument("--response-field", metavar="NAME", help="the field that holds the response")
+    shape.add_argument(
+        "--instructions",
+        action="store_true",
+        help="read Alpaca-style records, with instruction, input and output fields",
+    )
+    shape.add_argument("--messages-field", metavar="NAME", help="the field that holds a list of chat messages")
+    group.add_argument(
+        "--no-chat-template",
+        action="store_true",
+        help="join prompt and response with a line break instead of applying the chat template",
+    )
     add_labelling_arguments(group)
     group.add_argument(
-        "--ignore-fields", nargs="+", default=[], metavar="NAME", help="fields not to read, such as input or label"
+        "--ignore-fields",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="do not read these fields, such as `input` or `label`",
     )
     group.add_argument(
         "--filter-by-label",
         action="store_true",
-        help="leave out responses whose label is false, 0 or -1, even if the labels look like classes",
+        help="drop responses whose label is false, 0 or -1, even if the labels look like classes",
     )
     group.add_argument(
-        "--parse-control-tokens", action="store_true", help="a text that spells a control token gets that token"
+        "--parse-control-tokens",
+        action="store_true",
+        help="encode text that spells a control token as that token, not as plain text",
     )
     group.add_argument(
-        "--allow-lossy", action="store_true", help="take records of which the template or tokenizer loses a part"
+        "--allow-lossy",
+        action="store_true",
+        help="accept records even if the chat template or the tokenizer loses part of them",
     )
 
 
 def add_pair_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """They go with those of `add_example_arguments`."""
-    group = parser.add_argument_group("preference pairs; without --prompt-field, the prompt is what both begin with")
-    group.add_argument("--chosen-field", metavar="NAME", help="the field of the better response")
+    group = parser.add_argument_group("preference pairs (without --prompt-field, the prompt is their common prefix)")
+    group.add_argument("--chosen-field", metavar="NAME", help="the field that holds the preferred response")
     group.add_argument(
         "--rejected-field",
         metavar="NAME",
-        help="the field of the worse one, or the same field if it has ranked answers",
+        help="the field that holds the rejected response; repeat the chosen field if that holds ranked answers",
     )
     return group
 
 
 def add_reward_arguments(parser: argparse.ArgumentParser, flag: str = "--reward-field") -> None:
     group = parser.add_argument_group("rewards, for KTO")
-    group.add_argument(flag, dest="reward_field", metavar="NAME", help="the field of true, false or a number")
     group.add_argument(
-        "--binary-reward", action="store_true", help="store +1 for any reward above 0, even a low grade, and else -1"
+        flag, dest="reward_field", metavar="NAME", help="the field that holds the reward: true, false or a number"
+    )
+    group.add_argument(
+        "--binary-reward",
+        action="store_true",
+        help="store +1 for any reward above 0, even a low rating, and -1 otherwise",
     )
 
 
 def add_labelling_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--chat-template", metavar="NAME", help="`default`, a Jinja file, or a model's folder or hub id")
-    group.add_argument("--max-length", type=int, metavar="N", help="cut examples to N tokens, prompts first")
-    group.add_argument("--only-last", action="store_true", help="count only the last response of a chat")
-    group.add_argument("--generation-role", default="assistant", help="whose messages count (default: assistant)")
+    group.add_argument(
+        "--chat-template",
+        metavar="NAME",
+        help="the chat template to use: `default`, a Jinja file, or a model's folder or hub id",
+    )
+    group.add_argument(
+        "--max-length", type=int, metavar="N", help="truncate each example to N tokens, cutting the prompt first"
+    )
+    group.add_argument("--only-last", action="store_true", help="count only the last response of each chat in the loss")
+    group.add_argument(
+        "--generation-role",
+        default="assistant",
+        metavar="ROLE",
+        help="the role whose messages count in the loss (default: assistant)",
+    )
 
 
 def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:

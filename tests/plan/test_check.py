@@ -196,7 +196,7 @@ def test_check_runs_without_torch():
 
 def test_the_key_reference_is_current():
     current = (ROOT / "docs/keys.md").read_text(encoding="utf-8") == key_reference()
-    assert current, "run `python tools/write_key_reference.py`"
+    assert current, "run `python tools/write_references.py`"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from megatron.storage.place import place
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     models = [model for name in args.models for model in _open(name, args.last)]
     if len(models) < 2:
         raise UserError("a mean takes two models or more. For the checkpoints of one run, add --last N.")
@@ -38,13 +38,30 @@ def _open(name: str, last: int | None) -> list[StoredModel]:
     return [open_model(name, step) for step in steps[-last:]]
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy average", description="Write the mean of several checkpoints as a model.")
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy average", description="Average the weights of several checkpoints into one model.")
     add = parser.add_argument
-    add("models", nargs="+", metavar="CHECKPOINT", help="runs, their global_step folders, or Hugging Face models")
-    add("--output", required=True, type=local_path, metavar="DIR", help="a new folder")
-    add("--last", type=int, metavar="N", help="take this many of each run's checkpoints, up to its latest")
-    add("--weights", nargs="+", type=float, metavar="W", help="one for each checkpoint (default: equal)")
-    add("--allow-unrelated", action="store_true", help="average models that did not begin from the same weights")
-    add("--trust-code", action="store_true", help="import the classes that the checkpoints name")
+    add(
+        "models",
+        nargs="+",
+        metavar="CHECKPOINT",
+        help="the models to average: runs, their global_step folders, or Hugging Face models",
+    )
+    add("--output", required=True, type=local_path, metavar="DIR", help="a new folder for the averaged model")
+    add("--last", type=int, metavar="N", help="average the last N checkpoints of each run")
+    add(
+        "--weights",
+        nargs="+",
+        type=float,
+        metavar="W",
+        help="the weight of each checkpoint in the average (default: equal)",
+    )
+    add(
+        "--allow-unrelated", action="store_true", help="average models even if they did not start from the same weights"
+    )
+    add(
+        "--trust-code",
+        action="store_true",
+        help="import the custom classes that the checkpoints name, which runs their code",
+    )
     return parser

@@ -1,5 +1,6 @@
 """`deepy chat`: a conversation with a model in the terminal."""
 
+import argparse
 import io
 import re
 import sys
@@ -26,13 +27,7 @@ _COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(
-        prog="deepy chat",
-        description="Talk to a model. Sampling is set by config keys, as in --set temperature=0.8.",
-    )
-    add_model_arguments(parser, batched=False)
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt; also the key system_prompt")
-    args = parser.parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
     job = job_from(args)
@@ -52,6 +47,16 @@ def main(argv: list[str]) -> None:
             for text in _piped_messages():
                 if not _respond(chat, text):
                     break
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy chat",
+        description="Chat with a model in the terminal. Config keys control sampling, as in `--set temperature=0.8`.",
+    )
+    add_model_arguments(parser, batched=False)
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt; overrides the key `system_prompt`")
+    return parser
 
 
 def _converse(chat: Chat) -> None:

@@ -20,7 +20,7 @@ from megatron.run.arguments import Parser, add_config_arguments, settings_from
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     if args.presets:
         say("\n".join(preset_names()))
         return 0
@@ -40,11 +40,24 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy check", description="Validate configs and print what they resolve to.")
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy check",
+        description="Validate a config, and print the run's size, batch, length, memory and settings.",
+    )
     add_config_arguments(parser)
-    parser.add_argument("--world-size", type=_ranks, metavar="N", help="plan for this many ranks in all")
-    parser.add_argument("--gpu-memory", type=_gib, metavar="GB", help="say if the run fits, or propose what does")
+    parser.add_argument(
+        "--world-size",
+        type=_ranks,
+        metavar="N",
+        help="plan for N ranks in total (default: the number that the config gives, or else the fewest it needs)",
+    )
+    parser.add_argument(
+        "--gpu-memory",
+        type=_gib,
+        metavar="GB",
+        help="report whether the run fits on GPUs with this many GiB, and propose a layout if it does not",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     parser.add_argument("--presets", action="store_true", help="list the shipped presets")
     parser.add_argument("--keys", action="store_true", help="list every config key, with its default and meaning")

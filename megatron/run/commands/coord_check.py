@@ -17,7 +17,7 @@ _STEEPEST = 0.25
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     check_picture(args.output, "deepy coord-check")
     settings = settings_from(args)
     model = build_config(replace(settings, values=settings.values | {"use_mup": None}))[0].model
@@ -53,13 +53,33 @@ def _slope(sizes: dict[int, float]) -> float:
     return math.log(last / first) / math.log(wide / narrow) if first and last else 0.0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy coord-check", description="Train a few steps at several widths, with muP and without.")
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy coord-check",
+        description="Run muP's coordinate check: train a few steps at several widths, with and without muP.",
+    )
     add_config_arguments(parser)
     add = parser.add_argument
     add(
-        "--widths", nargs="+", type=positive, metavar="N", help="values of hidden_size (default: 1 to 8 times the base)"
+        "--widths",
+        nargs="+",
+        type=positive,
+        metavar="N",
+        help="the values of `hidden_size` to compare (default: 1, 2, 4 and 8 times the base width)",
     )
-    add("--steps", type=positive, default=4, metavar="N", help="at the peak rate (default: 4)")
-    add("-o", "--output", type=local_path, default=Path("coordinates.png"), help="default: coordinates.png")
+    add(
+        "--steps",
+        type=positive,
+        default=4,
+        metavar="N",
+        help="the number of steps to train at the peak learning rate (default: 4)",
+    )
+    add(
+        "-o",
+        "--output",
+        type=local_path,
+        default=Path("coordinates.png"),
+        metavar="FILE",
+        help="the image to write, as .png, .svg or .pdf (default: coordinates.png)",
+    )
     return parser

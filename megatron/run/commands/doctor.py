@@ -12,14 +12,7 @@ from megatron.train.allocator import align_tensors_to_pages
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        prog="deepy doctor",
-        description="Check that this machine trains rightly, and how fast. With a config, check that model and layout. "
-        "`--set num_gpus=N` starts N ranks. No data is read, and nothing is saved.",
-    )
-    add_config_arguments(parser)
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = build_parser().parse_intermixed_args(argv)
     align_tensors_to_pages()
     if (rank := current_rank()) is not None:
         return run_as_rank(rank, lambda rank: _examine(settings_from(arguments), rank))
@@ -28,6 +21,17 @@ def main(argv: list[str]) -> int:
     world_size = planned_world_size(config.launch, config.parallel.ranks_per_replica)
     count_replicas(config.parallel, world_size)
     return launch("doctor", argv, config.launch, world_size, partial(_examine, settings))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy doctor",
+        description="Check that this machine trains correctly, and how fast. With a config, check that model and "
+        "layout. `--set num_gpus=N` starts N ranks. No data is read, and nothing is saved.",
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it
+    return parser
 
 
 def _examine(settings: Settings, rank: RankInfo) -> int:

@@ -27,7 +27,7 @@ _LONGEST_MADE_PROMPT = 2**20
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
     harness = import_extra("lm_eval", "eval", "deepy eval")
@@ -174,24 +174,55 @@ def _report(results: dict[str, Any], output: OutputFile) -> None:
     say(f"wrote {output.path}")
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy eval", description="Run lm-evaluation-harness on a model.")
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--eval_tasks", "--tasks", nargs="+", action="extend", metavar="TASK", help="tasks, groups or YAML files")
-    add("--include_path", "--include-path", action="append", default=[], metavar="DIR", help="a folder of more tasks")
-    add("--num_fewshot", "--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
-    add("--limit", type=float, metavar="N", help="score only this many examples of each task, or this share")
-    add("--apply_chat_template", "--apply-chat-template", action="store_true", help="put prompts into chat form")
+    add(
+        "--eval_tasks",
+        "--tasks",
+        nargs="+",
+        action="extend",
+        metavar="TASK",
+        help="the tasks to run: task names, group names or YAML files",
+    )
+    add(
+        "--include_path",
+        "--include-path",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder of additional task definitions; repeatable",
+    )
+    add(
+        "--num_fewshot",
+        "--num-fewshot",
+        type=int,
+        metavar="N",
+        help="the number of few-shot examples in each prompt (default: the task's own)",
+    )
+    add("--limit", type=float, metavar="N", help="score only N examples of each task; a value below 1 is a fraction")
+    add(
+        "--apply_chat_template",
+        "--apply-chat-template",
+        action="store_true",
+        help="format the prompts with the model's chat template",
+    )
     add(
         "--all_checkpoints",
         "--all-checkpoints",
         action="store_true",
-        help="score each step of the run; --output is then a folder",
+        help="evaluate every checkpoint of the run; --output is then a folder (default: eval_results)",
     )
     add("--log_samples", "--log-samples", action="store_true", help="keep each example's responses in the results")
-    add("--metadata", type=_json_object, default={}, metavar="JSON", help="settings of tasks that make their own data")
-    add("--output", metavar="FILE", help="the results file (default: eval_results_<time>.json)")
+    add(
+        "--metadata",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="a JSON object of settings for tasks that generate their own data, such as RULER",
+    )
+    add("--output", metavar="FILE", help="the results file (default: `eval_results_<time>.json`)")
     add("--overwrite", action="store_true", help="replace the results file if it exists")
-    add("--eval_results_prefix", metavar="TEXT", help="the start of that default name")
+    add("--eval_results_prefix", metavar="TEXT", help="a prefix for the default name of the results file")
     return parser

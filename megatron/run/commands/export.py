@@ -15,7 +15,7 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     options = ExportOptions(
         family=_ARCHITECTURES.get(args.architecture),
         dtype=PRECISIONS.get(args.precision),
@@ -35,29 +35,64 @@ def _size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy export", description="Write a model in Hugging Face's format.")
 
     def add(name: str, *others: str, **options: Any) -> None:
         parser.add_argument(*dict.fromkeys([name, "--" + name[2:].replace("_", "-"), *others]), **options)
 
-    add("--input_dir", "--model", required=True, metavar="MODEL", help="a run, a checkpoint or a Hugging Face model")
+    add(
+        "--input_dir",
+        "--model",
+        required=True,
+        metavar="MODEL",
+        help="the model to export: a run, a checkpoint or a Hugging Face model",
+    )
     add("--output_dir", required=True, metavar="DIR", help="the folder to write")
-    add("--iteration", type=int, metavar="STEP", help="which step of a run (default: the latest)")
+    add("--iteration", type=int, metavar="STEP", help="the step of the run to export (default: the latest)")
     add(
         "--config_file",
         action="append",
         default=[],
         metavar="YAML",
-        help="settings of a GPT-NeoX checkpoint, laid over those in its configs/ folder; repeatable",
+        help="a config file for a GPT-NeoX checkpoint, which overrides those in its configs/ folder; repeatable",
     )
-    add("--architecture", type=str.lower, choices=["auto", *_ARCHITECTURES], help="default: the one that fits")
-    add("--precision", type=str.lower, choices=["auto", *PRECISIONS], help="default: as trained or stored")
-    add("--max_shard_size", type=_size, default="5GB", metavar="SIZE", help="of one weights file (default: 5GB)")
-    add("--adapter", action="store_true", help="write a LoRA run's adapters for PEFT, and do not merge them")
-    add("--transformers_only", action="store_true", help="write a model that llama.cpp would compute differently")
-    add("--tokenizer", metavar="NAME", help="a tokenizer file, folder or hub id, in place of the model's own")
+    add(
+        "--architecture",
+        type=str.lower,
+        choices=["auto", *_ARCHITECTURES],
+        help="the Hugging Face `model_type` to write (default: chosen to fit the model)",
+    )
+    add(
+        "--precision",
+        type=str.lower,
+        choices=["auto", *PRECISIONS],
+        help="the dtype of the exported weights (default: as trained or stored)",
+    )
+    add(
+        "--max_shard_size",
+        type=_size,
+        default="5GB",
+        metavar="SIZE",
+        help="the maximum size of one weights file (default: 5GB)",
+    )
+    add(
+        "--adapter",
+        action="store_true",
+        help="write a LoRA run's adapters in PEFT's format instead of merging them into the model",
+    )
+    add(
+        "--transformers_only",
+        action="store_true",
+        help="export the model even if llama.cpp would compute it differently",
+    )
+    add("--tokenizer", metavar="NAME", help="a tokenizer file, folder or hub id to export in place of the model's own")
     add("--no_save_tokenizer", action="store_true", help="write no tokenizer files")
-    add("--pad_token_id", type=int, metavar="ID", help="the token to pad batches with")
-    add("--vocab_is_hf_tokenizer", action="store_true", help="accepted for GPT-NeoX's scripts, and not needed")
+    add(
+        "--pad_token_id",
+        type=int,
+        metavar="ID",
+        help="the id of the padding token, for the exported tokenizer and config",
+    )
+    add("--vocab_is_hf_tokenizer", action="store_true", help="accepted for GPT-NeoX's command lines; it has no effect")
     return parser

@@ -26,7 +26,7 @@ from megatron.text.records import to_json
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
     job = job_from(args)
@@ -51,19 +51,30 @@ def main(argv: list[str]) -> None:
         _write(samples, prompts or (), output)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="deepy generate",
-        description="Sample text from a model. Sampling is set by config keys, as in --set temperature=0.8.",
+        description="Generate text from a model. Config keys control sampling, as in `--set temperature=0.8`.",
     )
     add_model_arguments(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", action="append", metavar="TEXT", help="continue this text; repeatable")
-    source.add_argument("--input", metavar="FILE", help="a file of records, or of one prompt on each line")
-    parser.add_argument(
-        "--prompt-field", metavar="NAME", help="the records' field of text or messages (default: found)"
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="a prompt to complete; repeatable")
+    source.add_argument(
+        "--input",
+        metavar="FILE",
+        help="a file of prompts: records such as JSON Lines, or plain text with one prompt per line",
     )
-    parser.add_argument("--output", type=local_path, metavar="FILE", help="write the samples here, not on the screen")
+    parser.add_argument(
+        "--prompt-field",
+        metavar="NAME",
+        help="the field that holds each record's prompt, as text or messages (default: detected)",
+    )
+    parser.add_argument(
+        "--output",
+        type=local_path,
+        metavar="FILE",
+        help="write the samples to this file as JSON Lines instead of printing them",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
     add_reader_arguments(parser)
     return parser

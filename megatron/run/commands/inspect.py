@@ -28,7 +28,7 @@ Printer = Callable[[Report], Iterator[str]]
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     args = parser.parse_intermixed_args(argv)
     if not args.configs:
         parser.error("name a dataset, a model, a run's folder or config files")
@@ -126,22 +126,39 @@ def _at_least(smallest: int) -> Callable[[str], int]:
     return whole_number
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     description = "Describe a dataset or a model, or print the exact batch of a training step."
     parser = Parser(prog="deepy inspect", usage=USAGE, description=description)
-    add_config_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_config_arguments(parser, "what to inspect: a dataset, a model, a run, or YAML files and preset names")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     parser.add_argument(
-        "--samples", type=_at_least(0), metavar="N", help="how many to show; default: 3 documents, or all of a step"
+        "--samples",
+        type=_at_least(0),
+        metavar="N",
+        help="the number of samples to show (default: 3 documents of a dataset, or all samples of a step)",
     )
     step = parser.add_argument_group("the batch of a step")
-    step.add_argument("--step", type=_at_least(1), metavar="N", help="the step as the log numbers it, from 1")
-    step.add_argument("--world-size", type=_at_least(1), metavar="N", help="the run's number of ranks")
+    step.add_argument("--step", type=_at_least(1), metavar="N", help="the training step, counted from 1 as in the log")
+    step.add_argument(
+        "--world-size", type=_at_least(1), metavar="N", help="the run's number of ranks, if the config does not give it"
+    )
     dataset = parser.add_argument_group("a dataset")
-    dataset.add_argument("--labels", metavar="DATASET", help="its label dataset, to show what counts in the loss")
-    dataset.add_argument("--document", type=int, action="append", metavar="N", help="show this one whole; repeatable")
-    dataset.add_argument("--tokenizer-type", choices=get_args(TokenizerType), help="as in `deepy preprocess`")
-    dataset.add_argument("--vocab-file", metavar="FILE", help="as in `deepy preprocess`")
-    dataset.add_argument("--merge-file", metavar="FILE", help="as in `deepy preprocess`")
+    dataset.add_argument(
+        "--labels", metavar="DATASET", help="the label dataset, to show which tokens count in the loss"
+    )
+    dataset.add_argument(
+        "--document", type=int, action="append", metavar="N", help="show document N in full, counted from 0; repeatable"
+    )
+    dataset.add_argument(
+        "--tokenizer-type",
+        choices=get_args(TokenizerType),
+        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
+    )
+    dataset.add_argument(
+        "--vocab-file",
+        metavar="FILE",
+        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
+    )
+    dataset.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
     dataset.add_argument("--model", help="decode with this model's tokenizer")
     return parser

@@ -13,7 +13,7 @@ _CONDITIONS = ("keep_", "drop_", "min_loss", "max_loss")
 
 
 def main(argv: list[str]) -> None:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     conditions = [value for name, value in vars(arguments).items() if name.startswith(_CONDITIONS)]
     if any(value is not None for value in conditions) != bool(arguments.filtered):
         raise UserError(
@@ -32,57 +32,73 @@ def main(argv: list[str]) -> None:
     make_map(arguments)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="deepy map", description="Turn scores into an interactive map, a PNG and a report of clusters by loss."
     )
     parser.add_argument("scores", type=local_path, metavar="SCORES", help="a folder that `deepy score` wrote")
-    parser.add_argument("--output", type=local_path, metavar="DIR", help="default: SCORES-map")
+    parser.add_argument(
+        "--output", type=local_path, metavar="DIR", help="the folder to write the map in (default: SCORES-map)"
+    )
     compare = parser.add_mutually_exclusive_group()
     compare.add_argument(
         "--baseline",
         type=local_path,
         metavar="SCORES",
-        help="an earlier model's scores of the same input; DIR keeps them",
+        help="compare with an earlier model's scores of the same input; later commands on DIR keep comparing",
     )
-    compare.add_argument("--no-baseline", action="store_true", help="end the comparison that DIR keeps")
-    parser.add_argument("--serve", action="store_true", help="then serve the map on 127.0.0.1 until Ctrl-C")
-    parser.add_argument("--port", type=int, help="default: 5055; 0 takes any free one")
-    group = parser.add_argument_group("layout (what is not given stays as it is in DIR)")
+    compare.add_argument(
+        "--no-baseline", action="store_true", help="stop comparing with the baseline that is stored in DIR"
+    )
+    parser.add_argument("--serve", action="store_true", help="serve the map on 127.0.0.1 until Ctrl-C")
+    parser.add_argument("--port", type=int, help="the port for --serve; 0 picks a free one (default: 5055)")
+    group = parser.add_argument_group("layout (an option that is left out keeps the value stored in DIR)")
     group.add_argument(
         "--layout",
         choices=("model", "sentence", "both"),
-        help="by the scored model's embeddings (default), by a general sentence embedding, or both",
+        help="place the samples by the scored model's embeddings, by a general sentence embedding, or both "
+        "(default: model)",
     )
     group.add_argument(
-        "--sentence-model", type=expanded, metavar="NAME", help="a sentence-transformers folder or hub id"
+        "--sentence-model",
+        type=expanded,
+        metavar="NAME",
+        help="the sentence embedding model: a sentence-transformers folder or hub id",
     )
-    group.add_argument("--clusters", type=positive, metavar="N", help="default: by the number of samples")
+    group.add_argument(
+        "--clusters", type=positive, metavar="N", help="the number of clusters (default: set by the number of samples)"
+    )
     group = parser.add_argument_group("filtered dataset")
     group.add_argument(
-        "--filtered", type=local_path, metavar="PATH", help="a .jsonl file, or a prefix if the input was one"
+        "--filtered",
+        type=local_path,
+        metavar="PATH",
+        help="write the samples that meet every condition to this .jsonl file, or to this prefix for .bin/.idx input",
     )
-    for kind, metavar, examples in (
-        ("clusters", "NAME", "such as M1 S4"),
-        ("outcomes", "NAME", "of learned, forgotten and unchanged"),
-        ("ids", "ID", "typed or in files, such as the page's export"),
+    for kind, metavar, which in (
+        ("clusters", "NAME", "in these clusters, such as M1 S4"),
+        ("outcomes", "NAME", "with these outcomes against the baseline: learned, forgotten or unchanged"),
+        ("ids", "ID", "with these ids, typed or listed in files such as the page's export"),
     ):
         add = partial(group.add_argument, nargs="+", action="extend", metavar=metavar)
-        add(f"--keep-{kind}", help=f"only these, {examples}")
-        add(f"--drop-{kind}", help="all but these")
+        add(f"--keep-{kind}", help=f"keep only the samples {which}")
+        add(f"--drop-{kind}", help=f"drop the samples {which}")
     group.add_argument(
         "--id-kind",
         choices=("own", "position"),
-        help="whether ids are the records' own `id` field or the map's (needed only where they could be either)",
+        help="whether ids are the records' own `id` field or positions in the input; needed only if they could be "
+        "either",
     )
     add = partial(group.add_argument, action="store_true", default=None)
-    add("--keep-disagreements", help="only the pairs whose chosen side the model does not prefer")
-    add("--drop-disagreements", help="all but those")
-    group.add_argument("--min-loss", type=float, metavar="X")
-    group.add_argument("--max-loss", type=float, metavar="X")
+    add("--keep-disagreements", help="keep only the preference pairs whose chosen response the model does not prefer")
+    add("--drop-disagreements", help="drop the preference pairs whose chosen response the model does not prefer")
+    group.add_argument("--min-loss", type=float, metavar="X", help="keep only the samples whose loss is at least X")
+    group.add_argument("--max-loss", type=float, metavar="X", help="keep only the samples whose loss is at most X")
     group = parser.add_argument_group("Nomic Atlas")
     group.add_argument(
-        "--upload-nomic", metavar="NAME", help="upload texts, losses and embeddings as a private dataset"
+        "--upload-nomic",
+        metavar="NAME",
+        help="upload the texts, losses and embeddings to Nomic as a private dataset of this name",
     )
-    group.add_argument("--public", action="store_true", help="let anyone see the upload")
+    group.add_argument("--public", action="store_true", help="make the uploaded dataset public")
     return parser

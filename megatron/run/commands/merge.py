@@ -1,5 +1,6 @@
 """`deepy merge`: several datasets as one."""
 
+import argparse
 import os
 import re
 from contextlib import ExitStack
@@ -19,13 +20,7 @@ _KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(prog="deepy merge", description="Join .bin/.idx datasets, in order.")
-    parser.add_argument("--input", required=True, nargs="+", action="extend", help="prefixes, globs or folders")
-    parser.add_argument("--output-prefix", required=True, help="writes PREFIX.bin and PREFIX.idx")
-    parser.add_argument(
-        "--allow-mixed-templates", action="store_true", help="join examples of different chat templates"
-    )
-    arguments = parser.parse_args(argv)
+    arguments = build_parser().parse_args(argv)
 
     output = local_name(arguments.output_prefix)
     prefixes = without_links(_without_held_out(arguments.input))
@@ -49,6 +44,25 @@ def main(argv: list[str]) -> None:
     say(f"{output}: {tokens.document_count:,} documents, {tokens.token_count:,} tokens, from {len(prefixes)} datasets")
     for other in others:
         say(f"{other.prefix}: their {'labels' if other.prefix.endswith(LABELS_END) else 'rewards'}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy merge", description="Concatenate .bin/.idx datasets, in order.")
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="the datasets to merge: .bin/.idx prefixes, globs or folders",
+    )
+    parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="write `PREFIX.bin` and `PREFIX.idx`")
+    parser.add_argument(
+        "--allow-mixed-templates",
+        action="store_true",
+        help="merge examples even if they were made with different chat templates",
+    )
+    return parser
 
 
 def _without_held_out(names: list[str]) -> list[str]:

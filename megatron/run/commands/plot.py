@@ -19,7 +19,7 @@ _MOST_PANELS = 60
 
 
 def main(argv: list[str]) -> None:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     output = arguments.output
     check_picture(output, "deepy plot")
     found = {label: run for path in arguments.runs for label, run in _read_runs(path).items()}
@@ -36,19 +36,34 @@ def main(argv: list[str]) -> None:
     say(f"wrote {output}")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy plot", description="Draw the curves of one or several runs.")
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy plot", description="Plot the metrics of one or more runs.")
     parser.add_argument(
-        "runs", nargs="+", type=place, metavar="RUN", help=f"a run's save or log_dir, or its {FILE_NAME}"
+        "runs", nargs="+", type=place, metavar="RUN", help=f"a run's `save` folder, its `log_dir`, or its {FILE_NAME}"
     )
-    parser.add_argument("-o", "--output", type=local_path, default=Path("curves.png"), help="default: curves.png")
     parser.add_argument(
-        "--metrics", nargs="+", metavar="NAME", help="names or patterns such as 'valid/*'; default: the main six"
+        "-o",
+        "--output",
+        type=local_path,
+        default=Path("curves.png"),
+        metavar="FILE",
+        help="the image to write, as .png, .svg or .pdf (default: curves.png)",
+    )
+    parser.add_argument(
+        "--metrics",
+        nargs="+",
+        metavar="NAME",
+        help="metric names or patterns, such as `'valid/*'` (default: training and validation loss, learning rate, "
+        "gradient norm, throughput and MFU)",
     )
     parser.add_argument("--log-y", action="store_true", help="use a logarithmic vertical axis")
     parser.add_argument("--x", choices=LABELS, default="step", help="the horizontal axis (default: step)")
     parser.add_argument(
-        "--smooth", type=_weight, default=0.0, metavar="W", help="of training's curves: the past's weight, such as 0.9"
+        "--smooth",
+        type=_weight,
+        default=0.0,
+        metavar="W",
+        help="smooth the training curves by a moving average with this weight on the past, such as 0.9",
     )
     return parser
 

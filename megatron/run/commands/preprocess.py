@@ -35,18 +35,7 @@ _NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
 
 def main(argv: list[str], as_gpt_neox: bool = False) -> None:
     """GPT-NeoX's script separates documents only if asked, and then whatever they end with."""
-    parser = Parser(prog="deepy preprocess", description="Tokenise files into .bin/.idx datasets.")
-    add_common_arguments(parser)
-    parser.add_argument("--jsonl-keys", nargs="+", metavar="KEY", help="one dataset of each field (default: text)")
-    group = parser.add_argument_group("tokenizer")
-    group.add_argument(
-        "--tokenizer-type",
-        choices=get_args(TokenizerType),
-        help="default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer",
-    )
-    group.add_argument("--vocab-file", help="the vocabulary; for HFTokenizer a tokenizer.json, a model or a run")
-    group.add_argument("--merge-file", help="the merges of GPT2BPETokenizer")
-    add_text_arguments(parser)
+    parser = build_parser()
     parser.set_defaults(as_gpt_neox=as_gpt_neox)
     arguments = parser.parse_args(argv)
 
@@ -65,19 +54,69 @@ def main(argv: list[str], as_gpt_neox: bool = False) -> None:
         write_examples(arguments, named, {form.messages_field or "text": form})
 
 
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy preprocess", description="Tokenise files into .bin/.idx datasets.")
+    add_common_arguments(parser)
+    parser.add_argument(
+        "--jsonl-keys",
+        nargs="+",
+        metavar="KEY",
+        help="the fields or columns to read; each becomes one dataset (default: text)",
+    )
+    group = parser.add_argument_group("tokenizer")
+    group.add_argument(
+        "--tokenizer-type",
+        choices=get_args(TokenizerType),
+        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
+    )
+    group.add_argument(
+        "--vocab-file",
+        metavar="FILE",
+        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
+    )
+    group.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
+    add_text_arguments(parser)
+    return parser
+
+
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input",
         required=True,
         nargs="+",
         action="extend",
-        help="files, folders or globs, separated by commas or spaces; - for standard input; hf:NAME[:CONFIG[:SPLIT]]",
+        metavar="PATH",
+        help="files, folders or globs, separated by commas or spaces; `-` reads standard input, and "
+        "`hf:NAME[:CONFIG[:SPLIT]]` a Hugging Face dataset",
     )
-    parser.add_argument("--output-prefix", required=True, help="writes PREFIX_KEY_document.bin and .idx")
-    parser.add_argument("--dataset-impl", choices=("mmap", "lazy", "cached"), default="mmap", help="mmap is written")
-    parser.add_argument("--workers", type=_positive, help=f"default: one per core, up to {_MOST_DEFAULT_WORKERS}")
-    parser.add_argument("--num-docs", type=_positive, help="the number of documents, if known, for the progress line")
-    parser.add_argument("--log-interval", type=_positive, default=1, help="fewest documents between progress lines")
+    parser.add_argument(
+        "--output-prefix",
+        required=True,
+        metavar="PREFIX",
+        help="write `PREFIX_KEY_document.bin` and `.idx`, where KEY is the dataset's field",
+    )
+    parser.add_argument(
+        "--dataset-impl",
+        choices=("mmap", "lazy", "cached"),
+        default="mmap",
+        help="accepted for GPT-NeoX's command lines; the output is always in the mmap format",
+    )
+    parser.add_argument(
+        "--workers",
+        type=_positive,
+        metavar="N",
+        help=f"the number of worker processes (default: one per core, up to {_MOST_DEFAULT_WORKERS})",
+    )
+    parser.add_argument(
+        "--num-docs", type=_positive, metavar="N", help="the total number of documents, if known, for the progress line"
+    )
+    parser.add_argument(
+        "--log-interval",
+        type=_positive,
+        default=1,
+        metavar="N",
+        help="the minimum number of documents between progress updates (default: 1)",
+    )
 
 
 def _positive(text: str) -> int:

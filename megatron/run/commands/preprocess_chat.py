@@ -1,5 +1,7 @@
 """`deepy preprocess --messages-field`, under the flags of GPT-NeoX's preprocess_data_with_chat_template.py."""
 
+import argparse
+
 from megatron.config.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.arguments import Parser
@@ -15,20 +17,7 @@ from megatron.text.examples import ExampleFormat
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(description="Tokenise chats into token and label datasets.")
-    add_common_arguments(parser)
-    add_reader_arguments(parser)
-    add_cleaning_argument(parser)
-    group = parser.add_argument_group("chats")
-    group.add_argument("--tokenizer-path", required=True, help="the folder or hub id of a tokenizer with a template")
-    group.add_argument(
-        "--jsonl-keys", nargs="+", default=["conversation"], metavar="KEY", help="fields that hold lists of messages"
-    )
-    group.add_argument("--no-mask", action="store_true", help="count every token in the loss")
-    add_labelling_arguments(group)
-    group.add_argument("--for-rm", action="store_true", help="for a reward model: end with two end tokens, label one")
-    add_reward_arguments(parser, "--reward-key")
-    arguments = parser.parse_args(argv)
+    arguments = build_parser().parse_args(argv)
 
     if arguments.for_rm and arguments.no_mask:
         raise UserError("--for-rm labels one token, and --no-mask all of them. Give one of the two.")
@@ -51,3 +40,33 @@ def main(argv: list[str]) -> None:
         for key in arguments.jsonl_keys
     }
     write_examples(arguments, TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=arguments.tokenizer_path), forms)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="preprocess_data_with_chat_template.py", description="Tokenise chats into token and label datasets."
+    )
+    add_common_arguments(parser)
+    add_reader_arguments(parser)
+    add_cleaning_argument(parser)
+    group = parser.add_argument_group("chats")
+    group.add_argument(
+        "--tokenizer-path",
+        required=True,
+        metavar="PATH",
+        help="the folder or hub id of a tokenizer that has a chat template",
+    )
+    group.add_argument(
+        "--jsonl-keys",
+        nargs="+",
+        default=["conversation"],
+        metavar="KEY",
+        help="the fields that hold lists of messages (default: conversation)",
+    )
+    group.add_argument("--no-mask", action="store_true", help="count every token in the loss")
+    add_labelling_arguments(group)
+    group.add_argument(
+        "--for-rm", action="store_true", help="for a reward model: append two EOS tokens, and label only the last"
+    )
+    add_reward_arguments(parser, "--reward-key")
+    return parser

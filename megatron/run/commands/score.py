@@ -22,7 +22,7 @@ _IDLE_FLAGS = ("--workers", "--dataset-impl", "--num-docs", "--log-interval")
 
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     import_extra("pyarrow", "score", "deepy score")
     names = map(expanded, arguments.input)
     arguments.input = [name + CHOSEN_END if _names_pairs(name) else name for name in names]
@@ -42,48 +42,90 @@ def _names_pairs(name: str) -> bool:
     return dataset_exists(name + CHOSEN_END) and not (os.path.exists(name) or dataset_exists(name))
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="deepy score", description="Write a loss and an embedding for every sample of a dataset to Parquet."
     )
-    parser.add_argument("--model", required=True, help="a run folder, one step's folder, or a Hugging Face model")
     parser.add_argument(
-        "--input", required=True, nargs="+", action="extend", help="raw files, folders or globs, or .bin/.idx prefixes"
+        "--model", required=True, help="the model to score with: a run, a checkpoint or a Hugging Face model"
     )
     parser.add_argument(
-        "--output", required=True, type=local_path, metavar="DIR", help="unfinished scores in it are resumed"
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="the data to score: raw files, folders, globs or .bin/.idx prefixes",
     )
-    parser.add_argument("--pooling", choices=("last", "mean"), default="last", help="of the tokens (default: last)")
+    parser.add_argument(
+        "--output",
+        required=True,
+        type=local_path,
+        metavar="DIR",
+        help="the folder to write; an unfinished job in it is resumed",
+    )
+    parser.add_argument(
+        "--pooling",
+        choices=("last", "mean"),
+        default="last",
+        help="take the embedding from the last token, or as the mean over all tokens (default: last)",
+    )
     parser.add_argument(
         "--split",
         nargs="+",
-        help="shares such as 969,30,1, or train, valid or test for each input (default: as in the model's run)",
+        help="proportions such as 969,30,1, or one of train, valid and test for each input (default: as in the "
+        "model's run)",
     )
     parser.add_argument(
         "--labels",
         nargs="+",
         metavar="PREFIX",
-        help="of each .bin/.idx input, or none (default: those that go with it)",
+        help="the label dataset of each .bin/.idx input, or `none` (default: the one that belongs to the input)",
     )
     group = parser.add_argument_group("running")
-    group.add_argument("--num-gpus", type=positive, metavar="N", help="ranks, on CPU too (default: every GPU)")
     group.add_argument(
-        "--devices", type=positive, default=1, metavar="N", help="GPUs for each rank's copy of the model"
+        "--num-gpus", type=positive, metavar="N", help="the number of local ranks, also on a CPU (default: one per GPU)"
     )
-    group.add_argument("--batch-size", type=positive, metavar="N", help="samples (default: by their length)")
-    group.add_argument("--precision", choices=get_args(Precision), default="fp32", help="default: fp32")
-    group.add_argument("--trust-code", action="store_true", help="import the classes that the checkpoint names")
+    group.add_argument(
+        "--devices",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="split each rank's copy of the model across N GPUs (default: 1)",
+    )
+    group.add_argument(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="the number of samples in a batch (default: set by their length)",
+    )
+    group.add_argument(
+        "--precision", choices=get_args(Precision), default="fp32", help="the dtype to compute in (default: fp32)"
+    )
+    group.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="import the custom classes that the checkpoint names, which runs their code",
+    )
     group = parser.add_argument_group("plain documents")
-    group.add_argument("--jsonl-keys", metavar="KEY", help="the field of the text (default: text)")
+    group.add_argument("--jsonl-keys", metavar="KEY", help="the field that holds the text (default: text)")
     group = parser.add_argument_group("tokenizer (default: the model's own)")
-    group.add_argument("--tokenizer-type", choices=get_args(TokenizerType))
-    group.add_argument("--vocab-file")
-    group.add_argument("--merge-file")
+    group.add_argument(
+        "--tokenizer-type",
+        choices=get_args(TokenizerType),
+        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
+    )
+    group.add_argument(
+        "--vocab-file",
+        metavar="FILE",
+        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
+    )
+    group.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
     for flag in _IDLE_FLAGS:
         parser.add_argument(flag, help=argparse.SUPPRESS)
     add_text_arguments(parser).add_argument(
         "--reference",
         metavar="MODEL",
-        help="what margins are measured against, or none (default: that of the model's run)",
+        help="the reference model for the margins, or `none` (default: the reference of the model's run)",
     )
     return parser

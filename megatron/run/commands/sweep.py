@@ -21,7 +21,7 @@ TABLE, PICTURE = "sweep.csv", "sweep.png"
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    args = build_parser().parse_intermixed_args(argv)
     if (rank := current_rank()) is not None and rank.world_size > 1:
         raise UserError("a sweep starts the ranks of its runs itself. Run it once, and set `num_gpus`.")
     check_picture(args.output / PICTURE, "deepy sweep")
@@ -66,12 +66,25 @@ def _report(outcomes: Sequence[Outcome], metric: str, highest: bool, path: Path)
         file.write(text.getvalue().encode())
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy sweep", description="Train each point of a grid. The same command resumes the sweep.")
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="deepy sweep", description="Run a hyperparameter grid search. Running the same command again resumes it."
+    )
     add_config_arguments(parser)
     add = parser.add_argument
-    add("--grid", required=True, action="append", metavar="KEY=A,B", help="or KEY,KEY=[A,B],[C,D]; repeatable")
-    add("--output", required=True, type=local_path, metavar="DIR", help="gets the runs, a table and a plot")
-    add("--metric", default="valid/loss", metavar="NAME", help="compared at the last step (default: valid/loss)")
-    add("--highest", action="store_true", help="more of the metric is better")
+    add(
+        "--grid",
+        required=True,
+        action="append",
+        metavar="KEY=A,B",
+        help="a key and the values to try; `KEY,KEY=[A,B],[C,D]` varies several keys together; repeatable",
+    )
+    add("--output", required=True, type=local_path, metavar="DIR", help="the folder for the runs, a table and a plot")
+    add(
+        "--metric",
+        default="valid/loss",
+        metavar="NAME",
+        help="the metric by which runs are ranked, at their last step (default: valid/loss)",
+    )
+    add("--highest", action="store_true", help="rank the highest value first (default: the lowest)")
     return parser

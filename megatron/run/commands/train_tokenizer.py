@@ -33,17 +33,7 @@ _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGEST_WOR
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(prog="deepy train-tokenizer", description="Train a byte-level BPE tokenizer.")
-    parser.add_argument("--input", required=True, nargs="+", action="extend", help="as for `deepy preprocess`")
-    parser.add_argument("--output", required=True, type=local_path, help="a .json file, or a folder for tokenizer.json")
-    parser.add_argument("--vocab-size", type=int, default=32768, help="all tokens together (default: %(default)s)")
-    parser.add_argument(
-        "--special-tokens", nargs="+", default=[], type=token_text, metavar="TEXT", help=f"beside {END_OF_TEXT}"
-    )
-    parser.add_argument("--reserved-tokens", type=int, default=0, metavar="N", help="ids for tokens that come later")
-    parser.add_argument("--jsonl-keys", nargs="+", default=["text"], metavar="KEY", help="the fields to learn from")
-    add_reader_arguments(parser)
-    arguments = parser.parse_args(argv)
+    arguments = build_parser().parse_args(argv)
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if not len(alphabet) < arguments.vocab_size <= _LARGEST_VOCABULARY:
@@ -91,6 +81,56 @@ def main(argv: list[str]) -> None:
     if counts["bad"]:
         say(f"Left out: {counts['bad']:,} bad records")
     say(f"Use it with --tokenizer-type HFTokenizer --vocab-file {output}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy train-tokenizer", description="Train a byte-level BPE tokenizer.")
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="the text to train on: files, folders or globs, as for `deepy preprocess`",
+    )
+    parser.add_argument(
+        "--output",
+        required=True,
+        type=local_path,
+        metavar="PATH",
+        help="the .json file to write, or a folder to write tokenizer.json in",
+    )
+    parser.add_argument(
+        "--vocab-size",
+        type=int,
+        default=32768,
+        metavar="N",
+        help="the vocabulary size, including special and reserved tokens (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--special-tokens",
+        nargs="+",
+        default=[],
+        type=token_text,
+        metavar="TEXT",
+        help=f"special tokens to add besides {END_OF_TEXT}",
+    )
+    parser.add_argument(
+        "--reserved-tokens",
+        type=int,
+        default=0,
+        metavar="N",
+        help="reserve N ids for tokens that are added later (default: 0)",
+    )
+    parser.add_argument(
+        "--jsonl-keys",
+        nargs="+",
+        default=["text"],
+        metavar="KEY",
+        help="the fields or columns to train on (default: text)",
+    )
+    add_reader_arguments(parser)
+    return parser
 
 
 def _special_tokens(arguments: argparse.Namespace, room: int) -> list[str]:
