@@ -14,7 +14,7 @@ LLAMA_CPP_PYTHON := 0.3.24
 PIP_INSTALL_INTO := $(BIN)/python -m pip install --quiet --no-warn-conflicts --upgrade --target
 first_on_path = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: quickstart install lint test test-extended test-gpu test-oldest-torch test-newest-torch rehearse rehearsal-tools lock
+.PHONY: quickstart install lint docs test test-extended test-gpu test-oldest-torch test-newest-torch rehearse rehearsal-tools lock
 
 quickstart: install
 	$(BIN)/python deepy.py train.py --conf_dir configs tiny.yml
@@ -28,6 +28,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Fails on a broken link or anchor, and on a page that mkdocs.yml does not list.
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 test: .venv/.installed-dev
 	$(PYTEST)
