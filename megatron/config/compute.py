@@ -21,59 +21,66 @@ class LossScaling(Section):
     enabled: bool = False
     """The same as `precision: fp16`."""
     loss_scale: NonNegative = 0.0
-    """A fixed scale. 0 adapts it."""
+    """A fixed loss scale. 0 selects dynamic loss scaling."""
     initial_scale_power: Step = 16
-    """The first scale is 2 to this power."""
+    """The initial loss scale is 2 to this power."""
     loss_scale_window: Count = 1000
-    """Good steps before the scale doubles."""
+    """The number of steps without an overflow after which the loss scale doubles."""
     hysteresis: Count = 2
-    """Overflows before the scale halves."""
+    """The number of overflows after which the loss scale halves."""
     min_loss_scale: Positive = 1.0
-    """The smallest scale."""
+    """The minimum loss scale."""
 
 
 class ComputeConfig(Section):
     """Precision, speed and memory"""
 
     precision: Precision = "fp32"
-    """The format of weights and activations. `bf16: {enabled: true}` and `fp16: {enabled: true}` set it too."""
+    """The dtype of weights and activations. `bf16: {enabled: true}` and `fp16: {enabled: true}` also set it."""
     fp16: LossScaling = LossScaling()
-    """Loss scaling under fp16."""
+    """The loss scaling settings for fp16 training."""
     fp16_on_cpu: bool = False
-    """Keep fp16 on a CPU, where it is slow, to rehearse loss scaling. Otherwise a CPU runs it as fp32."""
+    """Use real fp16 on a CPU, which is slow, to test loss scaling. Otherwise a CPU runs an fp16 config in fp32."""
     tf32: bool = False
-    """Under fp32, let a GPU round the factors of matrix products to TF32's 10 bits, which is several times faster."""
+    """With fp32, let a GPU round matmul inputs to TF32's 10-bit mantissa, which is several times faster."""
     fp8: bool = False
-    """Run the blocks' matrix products in FP8. Needs bfloat16 and a GPU of compute capability 8.9 or later."""
+    """Run the layers' matmuls in FP8. Needs bfloat16, and a GPU of compute capability 8.9 or later."""
     compile: bool | None = None
-    """Compile each block. By default on with a GPU and off without."""
+    """Compile each layer with `torch.compile`. By default it is on with a GPU, and off without one."""
     verify_fast_paths: bool = True
-    """Before the first step, compare each fast path with its plain twin, and do without any that fails."""
+    """Before the first step, compare each fast path with its reference implementation, and disable any that fails."""
     fast_products: bool = True
-    """Add each weight's gradient to its sum inside the product, and on a CPU use the faster library for products
-    and shorter forms of RMSNorm, SwiGLU and the rotary turn."""
+    """Fuse gradient accumulation into the weight-gradient matmuls. On a CPU, also use the faster matmul library and
+    faster implementations of RMSNorm, SwiGLU and RoPE."""
     grouped_products: bool = True
-    """Run all experts of a layer in one grouped product. A loop over them is the reference, and waits for the GPU."""
+    """Run all experts of an MoE layer in one grouped matmul (grouped GEMM). The reference implementation loops over the
+    experts, and synchronises with the GPU."""
     fused_kernels: bool | None = None
-    """Use Deepy's Triton kernels for rotary positions, GELU, the loss, and experts where torch has no grouped kernel.
-    By default on with a GPU."""
+    """Use Deepy's Triton kernels for RoPE, GELU and the loss, and for the experts if torch has no grouped matmul
+    kernel. By default it is on with a GPU."""
     attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
-    """The attention kernel. `plain` is the reference, and holds a square of scores."""
+    """The attention kernel. `flash` is FlashAttention, and `flex` is FlexAttention. `plain` is the reference
+    implementation, which materialises the full attention matrix."""
     chunked_recurrence: bool = True
-    """Run recurrent mixers a chunk of tokens at a time. Token by token is the reference, and far slower."""
+    """Run recurrent layers one chunk of tokens at a time. The reference implementation runs token by token, and is far
+    slower."""
     recurrence_span_tokens: Count | None = None
-    """Tokens whose chunks a recurrent mixer works on together. By default it follows from its sizes and the device."""
+    """The number of tokens whose chunks a recurrent layer processes at once. By default it follows from the layer's
+    sizes and the device."""
     fused_loss: bool = True
-    """Compute head and loss in chunks, never holding all logits."""
+    """Compute the LM head and the cross-entropy in chunks, so that the full logits are never in memory."""
     loss_chunk_tokens: Count | None = None
-    """Tokens per such chunk. By default it follows from the vocabulary and the device."""
+    """The number of tokens in each chunk of `fused_loss`. By default it follows from the vocabulary size and the
+    device."""
     checkpoint_activations: bool = False
-    """Recompute activations in the backward pass instead of storing them."""
+    """Activation checkpointing (gradient checkpointing): recompute activations in the backward pass instead of storing
+    them."""
     checkpoint_num_layers: Count = 1
-    """Blocks per recomputed stretch."""
+    """The number of layers in each activation checkpointing segment."""
     recompute_granularity: Literal["full", "selective"] = "full"
-    """`selective` keeps attention's result, the part that is dearest to recompute at long context."""
+    """What activation checkpointing recomputes. `selective` stores the attention output, which is the most expensive
+    part to recompute at long context."""
     checkpoint_in_cpu: bool = False
-    """Keep the inputs of recomputed stretches in pinned host memory."""
+    """Offload the stored input of each activation checkpointing segment to pinned host memory."""
     mlp_tile_tokens: Count | None = None
-    """Run the MLP on this many tokens at a time, and recompute each tile in the backward pass."""
+    """Tiled MLP: run the MLP on this many tokens at a time, and recompute each tile in the backward pass."""

@@ -10,32 +10,32 @@ class CurriculumSchedule(Section):
     """How the length grows."""
 
     total_curriculum_step: Count | None = None
-    """The step at which the length reaches its largest."""
+    """The step at which the sequence length reaches `max_difficulty`."""
     difficulty_step: Count = 8
-    """The length is rounded down to a multiple of this."""
+    """The sequence length is rounded down to a multiple of this."""
     root_degree: Positive = 2
-    """`fixed_root`: the length grows as this root of the step."""
+    """For `fixed_root`: the sequence length grows as this root of the step."""
     difficulty: tuple[Count, ...] = ()
-    """`fixed_discrete`: the lengths."""
+    """For `fixed_discrete`: the sequence length of each stage."""
     max_step: tuple[Count, ...] = ()
-    """`fixed_discrete`: the last step of each length but the last."""
+    """For `fixed_discrete`: the last step of each stage except the final one."""
 
 
 class Curriculum(Section):
     """A sequence length that grows with the step."""
 
     enabled: bool = False
-    """Turns it on."""
+    """Enable the curriculum."""
     curriculum_type: Literal["seqlen"] = "seqlen"
-    """What grows."""
+    """The quantity that grows. Only the sequence length is supported."""
     min_difficulty: Count = 64
-    """The first length."""
+    """The initial sequence length."""
     max_difficulty: Count | None = None
-    """The last length. By default `seq_length`."""
+    """The final sequence length. By default `seq_length`."""
     schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete"] = "fixed_linear"
-    """The shape of the growth."""
+    """How the sequence length grows: linearly, as a root of the step, or in listed stages."""
     schedule_config: CurriculumSchedule = CurriculumSchedule()
-    """Its numbers."""
+    """The parameters of the curriculum's schedule."""
 
     def length_at(self, step: int, seq_length: int) -> int:
         """Steps count from 1."""

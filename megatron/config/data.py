@@ -27,91 +27,99 @@ class TokenizerConfig(Section):
     """Tokenizer"""
 
     tokenizer_type: TokenizerType = "GPT2BPETokenizer"
-    """The kind of tokenizer. With `vocab_file` and no `merge_file`, the default is `HFTokenizer`. With no tokenizer
-    keys at all, a loaded model's own is used."""
+    """The kind of tokenizer. With a `vocab_file` and no `merge_file`, the default is `HFTokenizer`. If no tokenizer key
+    is set, the loaded model's tokenizer is used."""
     vocab_file: str | None = None
-    """The vocabulary file. For `HFTokenizer` also a folder, a hub id or a Deepy run; for `TiktokenTokenizer` an
-    encoding's name."""
+    """The vocabulary file. For `HFTokenizer`, it may also be a folder, a hub id or a Deepy run. For
+    `TiktokenTokenizer`, it is the name of an encoding."""
     merge_file: str | None = None
     """The merges file of `GPT2BPETokenizer`."""
     chat_template: str | None = None
-    """A chat template for the tokenizer: `default`, a Jinja file, or a model's folder or hub id. Training adds the
-    control tokens that are lacking."""
+    """The tokenizer's chat template: `default`, a Jinja file, or a model's folder or hub id. Training adds any control
+    tokens that the tokenizer lacks."""
     added_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
-    """Texts that each become one token. A loaded model gets new rows for them."""
+    """Texts to add to the tokenizer, each as one token. A loaded model gets new embedding rows for them."""
 
 
 class DataConfig(PreferenceDataKeys):
     """Data"""
 
     seq_length: Count | None = None
-    """Tokens per training sample."""
+    """The sequence length: the number of tokens in a training sample."""
     data_path: str | None = None
-    """A `.bin/.idx` prefix, or raw text that is tokenised once into the cache. `split` divides it."""
+    """The dataset: a `.bin/.idx` prefix, or raw text, which is tokenised once and cached. `split` divides it into
+    training, validation and test data."""
     split: str = "969, 30, 1"
-    """Shares of `data_path`'s documents for training, validation and test."""
+    """The proportions of the documents in `data_path` that go to training, validation and test."""
     text_split: Literal["file", "line", "blank-line"] = "file"
-    """What makes one document when a data path names a plain text file."""
+    """What counts as one document when a data path names a plain text file."""
     train_data_paths: tuple[str, ...] | None = None
-    """Training datasets, blended. In place of `data_path`."""
+    """The training datasets to blend, in place of `data_path`."""
     valid_data_paths: tuple[str, ...] | None = None
-    """Validation datasets."""
+    """The validation datasets."""
     test_data_paths: tuple[str, ...] | None = None
-    """Test datasets."""
+    """The test datasets."""
     train_data_weights: tuple[NonNegative, ...] | None = None
-    """Share of samples from each training dataset. By default equal."""
+    """The sampling weight of each training dataset in the blend. By default they are equal."""
     valid_data_weights: tuple[NonNegative, ...] | None = None
-    """The same for validation."""
+    """The sampling weight of each validation dataset."""
     test_data_weights: tuple[NonNegative, ...] | None = None
-    """The same for test."""
+    """The sampling weight of each test dataset."""
     blend_split: str | None = None
-    """Shares of each training dataset's documents for training, validation and test, written as `split` is."""
+    """The proportions of each training dataset's documents that go to training, validation and test, in the same form
+    as `split`."""
     train_data_names: tuple[_Name, ...] | None = None
-    """What metrics call each dataset that `blend_split` divides. By default its path."""
+    """The name in the metrics of each dataset that `blend_split` divides. By default its path."""
     valid_data_names: tuple[_Name, ...] | None = None
-    """The same for each validation dataset."""
+    """The name in the metrics of each validation dataset."""
     test_data_names: tuple[_Name, ...] | None = None
-    """The same for test."""
+    """The name in the metrics of each test dataset."""
     weight_by_num_documents: bool = False
-    """Derive the weights from the datasets' document counts."""
+    """Derive the sampling weights from the datasets' document counts."""
     weighted_sampler_alpha: NonNegative = 1.0
-    """With p a dataset's share of documents, its weight is p^alpha (1 - p)."""
+    """With `weight_by_num_documents`, a dataset that holds a fraction p of the documents gets the weight p^alpha (1 -
+    p)."""
     label_data_path: str | None = None
-    """The label dataset of `data_path`. Tokens labelled -100 do not count. By default the one that `deepy preprocess`
-    wrote with its examples. Give `data_path` again to count all."""
+    """The label dataset of `data_path`, which gives the loss mask: tokens labelled -100 do not count in the loss. By
+    default, the one that `deepy preprocess` wrote with the examples. Set it to the value of `data_path` to count every
+    token."""
     train_label_data_paths: tuple[str | None, ...] | None = None
-    """The label dataset of each training dataset, or null for the default."""
+    """The label dataset of each training dataset. A null entry takes the default."""
     valid_label_data_paths: tuple[str | None, ...] | None = None
-    """The same for validation."""
+    """The label dataset of each validation dataset."""
     test_label_data_paths: tuple[str | None, ...] | None = None
-    """The same for test."""
+    """The label dataset of each test dataset."""
     pack_impl: Literal["packed", "pack_until_overflow", "unpacked", "auto"] = "packed"
-    """Cut one stream of documents into samples, pack whole documents, or pad each document. `auto` keeps the examples
-    that `deepy preprocess` wrote whole and cuts plain text. It is the default of a run that has such examples."""
+    """The sequence packing method. `packed` concatenates the documents and cuts the stream into samples.
+    `pack_until_overflow` packs whole documents. `unpacked` pads each document. `auto` keeps the examples that `deepy
+    preprocess` wrote whole, and cuts plain text. A run that has such examples defaults to `auto`."""
     allow_chopped: bool = True
-    """When samples hold whole documents: cut one that is too long (true) or leave it out (false)."""
+    """When samples hold whole documents, truncate a document that is too long. With `false`, it is dropped."""
     document_masking: bool = False
-    """No attention across documents in a sample, and positions restart in each. On by default where training packs
-    whole examples."""
+    """Mask attention between the documents in a sample, and restart positions at each document. It is on by default
+    when training packs whole examples."""
     document_boundaries: Literal["index", "eod"] = "index"
-    """Where `document_masking` finds them. `eod` is GPT-NeoX's `reset_attention_mask`: after each end-of-document
-    token, and the next document's first token counts in the loss."""
+    """Where `document_masking` finds document boundaries. `index` reads them from the dataset's index. `eod` puts one
+    after each end-of-document token, as GPT-NeoX's `reset_attention_mask` does, and the next document's first token
+    then counts in the loss."""
     sample_order_version: Literal[1, 2] = 2
-    """With 1, a new run reads its data by the rules of the first release. A sweep that it began sets this itself."""
+    """The version of the rules by which a new run reads its data. 1 selects the rules of the first release. A sweep
+    that was started with that release sets 1 itself."""
     allow_data_overlap: bool = False
-    """Let validation or the test read documents that are trained on."""
+    """Allow the validation or test data to include documents that are also trained on."""
     allow_mixed_templates: bool = False
-    """Train on examples of different chat templates or end tokens. The model keeps the first template."""
+    """Allow training on examples with different chat templates or EOS tokens. The model keeps the first template."""
     allow_untaught_tokens: bool = False
-    """Add a token of `added_tokens` although no dataset was made with it, so that the run cannot learn it."""
+    """Allow a token in `added_tokens` even though no dataset was made with it, so that the run cannot learn it."""
     eod_mask_loss: bool = False
-    """Positions whose input token is the end-of-document token do not count in the loss."""
+    """Mask the loss at positions whose input is the end-of-document token."""
     curriculum_learning: Curriculum = Curriculum()
-    """Train the early steps on [the beginnings of their samples](training.md#a-growing-sequence-length)."""
+    """A [sequence length curriculum](training.md#a-growing-sequence-length): early steps train on only the start of
+    each sample."""
     num_workers: Step = 2
-    """Loader processes per rank."""
+    """The number of data loader processes per rank."""
     data_cache_dir: str | None = None
-    """Where indexes and tokenised text are cached. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
+    """The cache folder for sample indexes and tokenised text. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
 
     def list_for(self, split: str) -> str:
         """The split whose paths, weights and names this one reads."""

@@ -16,44 +16,48 @@ class ExpertKeys(Section):
     """A part of ModelConfig."""
 
     moe_num_experts: Count = 1
-    """Above 1, the MLP is a [mixture](experts.md) of this many experts."""
+    """The number of experts. A value above 1 replaces the MLP with a [mixture of experts (MoE)](experts.md)."""
     moe_top_k: Count = 1
-    """The experts that each token goes to."""
+    """The number of experts that each token is routed to."""
     moe_expert_interval: Count = 1
-    """Only one block in this many has experts."""
+    """One layer in this many is an MoE layer."""
     moe_first_layer: Step = 0
-    """The first block that has experts, counted from 0."""
+    """The index of the first MoE layer, counted from 0."""
     moe_ffn_hidden_size: Count | None = None
-    """One expert's width. By default the MLP's."""
+    """The hidden size of each expert. By default the MLP's."""
     moe_use_bias: bool = False
-    """Biases in the experts that tokens are routed to."""
+    """Use biases in the routed experts."""
     moe_shared_ffn_hidden_size: Step = 0
-    """The width of a shared expert, which every token goes to. With 0 there is none."""
+    """The hidden size of a shared expert, which processes every token. 0 means no shared expert."""
     moe_shared_expert_gate: bool = False
     """Multiply the shared expert's output by a learned sigmoid gate."""
     moe_router_type: Literal["sinkhorn", "topk"] = "sinkhorn"
-    """`topk` picks the highest scores. In training, `sinkhorn` first evens them out over each sample."""
+    """The routing algorithm. `topk` picks the experts with the highest scores. During training, `sinkhorn` first
+    balances the scores over each sample."""
     moe_router_score: Literal["softmax", "sigmoid"] | None = None
-    """What turns the router's logits into scores. By default softmax, but sigmoid for `sinkhorn` with one choice."""
+    """The function that converts router logits to scores. By default `softmax`, except for `sinkhorn` with `moe_top_k:
+    1`, which uses `sigmoid`."""
     moe_renormalize: bool = False
-    """Divide the chosen experts' scores by their sum."""
+    """Normalise the selected experts' scores so that they sum to 1."""
     moe_routed_scale: Positive = 1.0
-    """Multiplies the chosen experts' scores, after that."""
+    """A multiplier on the selected experts' scores, applied after `moe_renormalize`."""
     moe_num_groups: Count = 1
-    """Divide the experts into this many groups, which are ranked by the sum of their two best scores."""
+    """Group-limited routing: divide the experts into this many groups. Groups are ranked by the sum of their two
+    highest scores."""
     moe_top_groups: Count = 1
-    """A token chooses only within this many of the best groups."""
+    """Each token selects its experts from only this many of the highest-ranked groups."""
     moe_choice_bias: bool = False
-    """Balance by a bias, which is added to the scores only for choosing, and moves against each step's load."""
+    """Auxiliary-loss-free load balancing. Each expert has a bias that is added to its score for selection only. After
+    each step, the bias moves to counter the expert's load."""
     moe_bias_update_rate: Annotated[NonNegative, TRAINING_ONLY] = 0.001
-    """How far that bias moves in a step."""
+    """How much the bias of `moe_choice_bias` changes in one step."""
     moe_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """The weight of each layer's balance loss, which is 1 under an even load. A loaded mixture
-    [keeps its own](experts.md#a-loaded-mixture)."""
+    """The weight of each layer's auxiliary load-balancing loss. That loss is 1 when the load is even. A loaded MoE
+    model [keeps its own value](experts.md#a-loaded-mixture)."""
     moe_z_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """The weight of each layer's router z-loss, which keeps its logits small."""
+    """The weight of each layer's router z-loss, which keeps the router logits small."""
     moe_jitter_eps: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, TRAINING_ONLY] = None
-    """In training, multiply the router's input by uniform noise within this of 1."""
+    """Router jitter: during training, multiply the router's input by uniform noise from 1 - eps to 1 + eps."""
 
     def has_experts(self, layer: int) -> bool:
         """Where `mlp_config` leaves the choice open."""

@@ -13,33 +13,37 @@ class GenerationConfig(Section):
     """Generation"""
 
     text_gen_type: Literal["unconditional", "input-file", "interactive", "precompute"] | None = None
-    """Where prompts come from. `precompute` writes [a reference's log-probabilities](preferences.md#the-reference)."""
+    """Where the prompts come from. `precompute` writes [the reference model's
+    log-probabilities](preferences.md#the-reference) instead of generating text."""
     apply_chat_template: bool = False
-    """Give each prompt to the model as a user's message, in its chat template."""
+    """Format each prompt as a user message with the model's chat template."""
     system_prompt: str | None = None
-    """The system message that comes before it."""
+    """The system message that comes before the user message."""
     prompt_line_break: bool | None = None
-    """End each prompt with a line break. By default, if the model was [tuned that way](generation.md#tuned-models)."""
+    """End each prompt with a line break. By default it is on if the model was [fine-tuned that
+    way](generation.md#tuned-models)."""
     temperature: NonNegative = 0.0
-    """0 takes the likeliest token, unless `top_k`, `top_p` or `min_p` is set."""
+    """The sampling temperature. 0 means greedy decoding, unless `top_k`, `top_p` or `min_p` is set."""
     top_k: Step = 0
-    """Sample among this many likeliest tokens. 0 is no limit."""
+    """Top-k sampling: sample from this many of the most likely tokens. 0 means no limit."""
     top_p: Fraction = 0.0
-    """Sample among the likeliest tokens that hold this much probability. 0 is no limit."""
+    """Nucleus sampling: sample from the most likely tokens whose probabilities add up to this value. 0 means no
+    limit."""
     min_p: Fraction = 0.0
-    """Sample among the tokens that have at least this share of the likeliest one's probability."""
+    """Min-p sampling: sample from the tokens whose probability is at least this fraction of the highest."""
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    """Above 1, makes tokens that are already in the prompt or the sample less likely."""
+    """A value above 1 makes tokens less likely if they are already in the prompt or the generated text."""
     maximum_tokens: Count = 64
-    """The most tokens to generate per sample."""
+    """The maximum number of new tokens per sample."""
     num_samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
-    """Samples to generate without a prompt, at most 10,000,000."""
+    """The number of samples to generate without a prompt, up to 10,000,000."""
     prompt_end: str = "\n"
-    """What separates prompts that are typed, or in a plain text file."""
+    """The separator between prompts that are typed or read from a plain text file."""
     sample_input_file: str | None = None
     """The [file of prompts](generation.md#a-file-of-prompts): records, or plain text."""
     sample_output_file: str = "samples.txt"
-    """Where samples are written, as JSON lines. [No file is lost](generation.md#the-output-file) to them."""
+    """The file that samples are written to, as JSON Lines. [An existing file is
+    kept](generation.md#the-output-file)."""
     recompute: bool = False
     """Generate without the KV cache."""
 
@@ -48,15 +52,16 @@ class EvaluationConfig(Section):
     """Evaluation"""
 
     eval_tasks: tuple[str, ...] | None = None
-    """Tasks of lm-evaluation-harness: their names, or their YAML files."""
+    """The lm-evaluation-harness tasks to run, as names or YAML files."""
     eval_tasks_interval: Count | None = None
-    """Steps between [scores on those tasks while training](experiments.md#scores-while-training)."""
+    """The number of steps between [evaluations on `eval_tasks` during
+    training](experiments.md#scores-while-training)."""
     eval_tasks_limit: Count | None = None
     """Score only this many examples of each task."""
     eval_num_fewshot: Step | None = None
-    """Examples in each prompt. By default the task's own number."""
+    """The number of few-shot examples in each prompt. By default the task's own."""
     eval_results_prefix: str = ""
-    """Start of the results file's name."""
+    """A prefix for the name of the results file."""
 
     @property
     def task_names(self) -> list[str]:

@@ -41,95 +41,101 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """Model"""
 
     num_layers: Count
-    """Number of blocks."""
+    """The number of transformer layers (blocks)."""
     hidden_size: Count
-    """Width of the residual stream."""
+    """The hidden size: the width of the residual stream."""
     num_attention_heads: Count
-    """Number of query heads."""
+    """The number of attention (query) heads."""
     num_kv_heads: Count | None = None
-    """Number of key and value heads, for grouped-query attention. By default one per query head."""
+    """The number of key and value heads, for grouped-query attention (GQA). 1 gives multi-query attention. By default,
+    one per query head."""
     head_dim: Count | None = None
-    """Width of one head. By default `hidden_size / num_attention_heads`."""
+    """The head dimension. By default `hidden_size / num_attention_heads`."""
     max_position_embeddings: Count
-    """The longest sequence that the model takes."""
+    """The model's maximum context length, in tokens."""
     attention_config: tuple[str, ...] = ("global",)
-    """Each block's mixer, as a list that repeats, or as GPT-NeoX's `[[[kind, ...], repeats], ...]`. `global` and
-    `flash` both mean attention, and `local` is attention within `sparsity_config`. `mamba`, `gated_delta_net` and
-    `rwkv` are [recurrent](recurrent.md), and `package.module:Class` is [a class of your own](extending.md)."""
+    """The token mixer of each layer, as a list that repeats, or in GPT-NeoX's form `[[[kind, ...], repeats], ...]`.
+    `global` and `flash` both mean attention. `local` is block-local attention, which `sparsity_config` configures.
+    `mamba`, `gated_delta_net` and `rwkv` are [recurrent](recurrent.md). `package.module:Class` is [a custom
+    layer](extending.md)."""
     mixer_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for your own mixer."""
+    """Keyword arguments for a custom mixer class."""
     mlp_config: tuple[str, ...] = ("auto",)
-    """Each block's feed-forward, written as `attention_config` is: `mlp`, `moe`, RWKV's `channel_mix`, `none` or
-    `package.module:Class`. `auto` is the one that goes with the block's mixer and the keys of experts."""
+    """The feed-forward type of each layer, in the same form as `attention_config`: `mlp`, `moe`, RWKV's `channel_mix`,
+    `none` or `package.module:Class`. `auto` chooses from the layer's mixer and the MoE keys."""
     mlp_options: dict[str, JsonValue] = {}  # noqa: RUF012
-    """Keyword arguments for your own feed-forward."""
+    """Keyword arguments for a custom feed-forward class."""
     ffn_hidden_size: Count | None = None
-    """The MLP's width, taken literally. This is what Hugging Face calls `intermediate_size`."""
+    """The exact hidden size of the MLP. Hugging Face calls this `intermediate_size`."""
     intermediate_size: Count | None = None
-    """The MLP's width by GPT-NeoX's rule: a gated MLP gets about a third of it."""
+    """The hidden size of the MLP by GPT-NeoX's rule, under which a gated MLP gets about a third of this value. Use
+    `ffn_hidden_size` to set the size exactly."""
     expansion_factor: Positive | None = None
     """`intermediate_size` as a multiple of `hidden_size`. By default 4."""
     mlp_multiple_of: Count = 1
-    """Round the width from `intermediate_size` up to a multiple of this."""
+    """Round the MLP size that follows from `intermediate_size` up to a multiple of this."""
     activation: Activation = "gelu"
-    """The MLP's activation. `geglu` and those after it are gated. `geglu_tanh` has GELU's tanh approximation."""
+    """The MLP's activation function. `geglu` (GeGLU), `geglu_tanh`, `reglu`, `swiglu` (SwiGLU), `bilinear` and `glu`
+    are gated. `geglu_tanh` uses the tanh approximation of GELU."""
     bias_gelu_fusion: bool = False
-    """Makes `gelu` the tanh approximation, as it does in GPT-NeoX."""
+    """Use the tanh approximation for `gelu`, as this key does in GPT-NeoX."""
     norm: Literal["layernorm", "rmsnorm", "non_parametric_layernorm", "scalenorm"] = "layernorm"
-    """The normalisation."""
+    """The normalisation layer: LayerNorm, RMSNorm, LayerNorm without parameters, or ScaleNorm."""
     layernorm_epsilon: Positive = 1e-5
-    """Epsilon of both kinds of LayerNorm."""
+    """The epsilon of `layernorm` and `non_parametric_layernorm`."""
     rms_norm_epsilon: Positive = 1e-8
-    """Epsilon of RMSNorm."""
+    """The epsilon of RMSNorm."""
     scalenorm_epsilon: Positive = 1e-8
-    """Epsilon of ScaleNorm."""
+    """The epsilon of ScaleNorm."""
     use_qk_layernorm: bool = False
-    """Normalise each query and key head before the rotary turn."""
+    """QK norm: normalise each query and key head before RoPE is applied."""
     pos_emb: Literal["learned", "rotary", "alibi", "sinusoidal", "rpe", "none"] = "learned"
-    """How positions enter. `rpe` is T5's learned score for each range of distances."""
+    """The position embedding. `rotary` is RoPE, `alibi` is ALiBi, and `rpe` is T5's learned relative position bias."""
     rotary_pct: Fraction = 1.0
-    """The share of each head's channels that is turned."""
+    """The fraction of the head dimension that RoPE is applied to."""
     rotary_emb_base: Positive = 10000.0
-    """The rotary base."""
+    """The RoPE base, which Hugging Face calls `rope_theta`."""
     rope_scaling: RopeScaling | None = None
-    """Rotary scaling for long context, such as `{rope_type: yarn, factor: 4}`."""
+    """RoPE scaling for a longer context, such as YaRN: `{rope_type: yarn, factor: 4}`."""
     sliding_window_width: Count | None = None
-    """A token attends to this many tokens, itself included."""
+    """Sliding window attention: each token attends to this many tokens, including itself."""
     sliding_window_excludes_self: bool = False
-    """A token attends to itself and `sliding_window_width` more, as in GPT-NeoX, whose checkpoints bring this."""
+    """Let each token attend to itself plus `sliding_window_width` earlier tokens, as in GPT-NeoX. Loading a GPT-NeoX
+    checkpoint sets this."""
     gpt_j_residual: bool = False
-    """Run attention and MLP side by side on the block's input."""
+    """Parallel residual, as in GPT-J: attention and the MLP both read the layer's input."""
     gpt_j_tied: bool = False
-    """With `gpt_j_residual`, one norm feeds both."""
+    """With `gpt_j_residual`, attention and the MLP share one norm."""
     no_weight_tying: bool = False
-    """Give the head a matrix of its own."""
+    """Untie the LM head from the input embedding, so that it has its own weights."""
     use_bias_in_attn_linear: bool = True
-    """Biases in the attention projections."""
+    """Use biases in the attention projections."""
     use_bias_in_attn_output: bool | None = None
-    """A bias in attention's output projection. By default it follows `use_bias_in_attn_linear`."""
+    """Use a bias in the attention output projection. By default it follows `use_bias_in_attn_linear`."""
     use_bias_in_mlp: bool = True
-    """Biases in the MLP."""
+    """Use biases in the MLP."""
     use_bias_in_head: bool = False
-    """A bias in the head, as in GPT-J."""
+    """Use a bias in the LM head, as GPT-J does."""
     reward_head: bool = False
-    """One score for each token in place of the head. `train_impl: rm` sets this."""
+    """Replace the LM head with a reward head, which outputs one score per token. `train_impl: rm` sets this."""
     reward_pad_token_id: Step | None = None
-    """A reward is read at the last token that is not this one, as `transformers` reads it. A loaded classifier brings
-    its own. By default it is read at the very last token."""
+    """The reward is read at the last token that does not have this id, as in `transformers`. Loading a classifier sets
+    it. By default, the reward is read at the very last token."""
     make_vocab_size_divisible_by: Count = 128
-    """A new model's vocabulary is padded to a multiple of this times `model_parallel_size`."""
+    """A new model's vocabulary is padded to a multiple of this value times `model_parallel_size`."""
     padded_vocab_size: Count | None = None
-    """Rows of the embedding. By default the loaded model's, or else the padded size of the tokenizer."""
+    """The number of rows in the embedding. By default the loaded model's, or else the tokenizer's size after
+    padding."""
     init_method: Annotated[InitMethod, TRAINING_ONLY] = "normal"
-    """Initialisation of the embeddings, the head and the blocks' input projections."""
+    """The weight initialisation of the embeddings, the LM head and each layer's input projections."""
     output_layer_init_method: Annotated[InitMethod, TRAINING_ONLY] = "scaled_normal"
-    """Initialisation of the blocks' output projections."""
+    """The weight initialisation of each layer's output projections."""
     init_method_std: Annotated[Positive, TRAINING_ONLY] = 0.02
-    """The standard deviation that the `normal` methods start from."""
+    """The base standard deviation of the `normal` initialisation methods."""
     hidden_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """Dropout on the embedding and on each residual branch."""
+    """The dropout probability on the embedding and on each residual branch."""
     attention_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """Dropout on attention probabilities."""
+    """The dropout probability on the attention probabilities."""
 
     def __hash__(self) -> int:
         return hash((self.num_layers, self.hidden_size))  # the options are not hashable

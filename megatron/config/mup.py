@@ -15,20 +15,21 @@ class BaseSize(Section):
     """A size that is left out is taken to be the model's own."""
 
     hidden_size: Count | None = None
-    """The base model's width. Its other widths are taken to be in proportion."""
+    """The base model's hidden size. Its other widths are assumed to scale in proportion."""
     num_layers: Count | None = None
-    """Its depth."""
+    """The base model's number of layers."""
     head_dim: Count | None = None
-    """The width of its heads, if they grow too."""
+    """The base model's head dimension, if that differs from this model's."""
 
 
 class MupKeys(Section):
     """A part of ModelConfig."""
 
     mup_base: Annotated[BaseSize | None, TRAINING_ONLY] = None
-    """The size at which the settings were tuned. [muP](mup.md) carries them over to this model."""
+    """The size of the base model on which the hyperparameters were tuned. Setting it enables [muP](mup.md), which
+    transfers them to this model."""
     use_mup: Annotated[bool | None, TRAINING_ONLY] = None
-    """`false` turns `mup_base` off, for a comparison."""
+    """Set to `false` to ignore `mup_base`, for a comparison without muP."""
 
     @property
     def base_size(self) -> BaseSize:

@@ -14,40 +14,42 @@ class OptimizerParams(Section):
     """The optimizer's own numbers."""
 
     lr: NonNegative = 1e-3
-    """The peak learning rate. For tuning a loaded model, [the default is lower](training.md#the-default-rate)."""
+    """The peak learning rate. When fine-tuning a loaded model, [the default is lower](training.md#the-default-rate)."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """Adam's decay rates, or Lion's, whose default is `[0.9, 0.99]`."""
+    """The betas of Adam or Lion. Lion's default is `[0.9, 0.99]`."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     momentum: Fraction | None = None
-    """Momentum of SGD (default 0) and Muon (default 0.95)."""
+    """The momentum of SGD (default 0) or Muon (default 0.95)."""
 
 
 class OptimizerChoice(Section):
     """An optimizer and its numbers."""
 
     type: Literal["adam", "fusedadam", "sgd", "muon", "lion"] = "adam"
-    """In any letter case. `Adam` is AdamW. `FusedAdam` is apex's where that is installed, and otherwise `Adam`."""
+    """The optimizer, in any letter case. `Adam` is AdamW. `FusedAdam` is apex's implementation if apex is installed,
+    and otherwise `Adam`."""
     params: OptimizerParams = OptimizerParams()
-    """The optimizer's own numbers."""
+    """The optimizer's hyperparameters."""
 
 
 class OptimizerConfig(PreferenceKeys):
     """Optimizer"""
 
     optimizer: OptimizerChoice = OptimizerChoice()
-    """The optimizer, as `{type: Adam, params: {lr: 1e-3}}`."""
+    """The optimizer and its hyperparameters, such as `{type: Adam, params: {lr: 1e-3}}`."""
     weight_decay: NonNegative = 0.1
-    """Decay of everything but norms and biases."""
+    """The weight decay. It applies to all parameters except norms and biases."""
     gradient_clipping: NonNegative = 1.0
-    """The largest global gradient norm. 0 turns clipping off."""
+    """The maximum global gradient norm. 0 disables clipping."""
     train_impl: str = "normal"
-    """What training minimises: `normal` is the next token's cross-entropy. `dpo`, `kto` and `rm` train on
-    [preferences](preferences.md). `package.module:Class` is [an objective of your own](extending.md)."""
+    """The training objective. `normal` is next-token cross-entropy. `dpo` (DPO), `kto` (KTO) and `rm` (a reward model)
+    train on [preferences](preferences.md). `package.module:Class` is [a custom objective](extending.md)."""
     objective_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for your own objective."""
+    """Keyword arguments for a custom objective class."""
     z_loss: NonNegative = 0.0
-    """Weight of the squared log-partition, or of a reward model's squared scores. Reported losses leave it out."""
+    """The weight of the z-loss: the squared log-partition function or, for a reward model, the squared scores. Reported
+    losses do not include it."""
 
     @property
     def is_noiseless(self) -> bool:
@@ -59,23 +61,24 @@ class ScheduleConfig(Section):
     """Learning-rate schedule"""
 
     lr_decay_style: Literal["constant", "linear", "cosine", "exponential", "wsd"] = "linear"
-    """The shape after warm-up. `wsd` holds the peak, then falls in a line to `min_lr`."""
+    """The LR schedule after warmup. `wsd` (warmup-stable-decay) holds the peak learning rate, then decays it linearly
+    to `min_lr`."""
     lr_decay_iters: Count | None = None
-    """The step at which decay ends. By default `train_iters`."""
+    """The step at which the learning rate decay ends. By default `train_iters`."""
     lr_decay_fraction: Fraction | None = None
-    """The same as a share of `train_iters`."""
+    """`lr_decay_iters` as a fraction of `train_iters`."""
     warmup: Fraction = 0.01
-    """Warm-up as a share of the decay steps."""
+    """The length of the learning rate warmup, as a fraction of `lr_decay_iters`."""
     warmup_iters: Step | None = None
-    """Warm-up in steps, in place of `warmup`."""
+    """The length of the warmup in steps, in place of `warmup`."""
     cooldown_iters: Count | None = None
-    """Go on from the loaded checkpoint for this many steps, while its rate falls to `min_lr`: a
-    [cooldown](experiments.md#a-cooldown)."""
+    """Run a [cooldown](experiments.md#a-cooldown): continue from the loaded checkpoint for this many steps while the
+    learning rate decays to `min_lr`."""
     wsd_decay_fraction: Fraction = 0.2
-    """The closing share of the decay steps over which `wsd` falls."""
+    """The length of the final decay phase of `wsd`, as a fraction of `lr_decay_iters`."""
     min_lr: NonNegative = 0.0
-    """The floor after warm-up."""
+    """The minimum learning rate after warmup."""
     override_lr_scheduler: bool = False
-    """On resume, use the config's schedule even where the rate then jumps."""
+    """When resuming, use the config's LR schedule even if the learning rate jumps as a result."""
     use_checkpoint_lr_scheduler: bool = False
-    """On resume, use the checkpoint's schedule."""
+    """When resuming, use the checkpoint's LR schedule."""

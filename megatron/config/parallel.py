@@ -13,42 +13,43 @@ class Offload(Section):
     """Where ZeRO keeps a kind of state."""
 
     device: Literal["none", "cpu"] = "none"
-    """`cpu` keeps it in host memory."""
+    """`cpu` offloads to host memory."""
     pin_memory: bool = True
-    """Pin that memory. Copies are then faster, but each buffer is rounded up to a power of two."""
+    """Use pinned host memory. Copies are faster, but each buffer is rounded up to a power of two."""
 
 
 class ZeroConfig(Section):
     """DeepSpeed's ZeRO. Sizes left out take DeepSpeed's defaults."""
 
     stage: Literal[0, 1, 2, 3] = 0
-    """1 shards optimizer state, 2 also gradients, 3 also weights. 0 runs as 1, which gives the same result."""
+    """The ZeRO stage. 1 shards the optimizer state, 2 also the gradients, and 3 also the weights. 0 runs as stage 1,
+    which gives the same result."""
     offload_optimizer: Offload = Offload()
-    """Optimizer state and the update on the host. `cpu_offload: true` is the older spelling."""
+    """Offload the optimizer state and the update to the CPU. `cpu_offload: true` is an older name for this."""
     offload_param: Offload = Offload()
-    """Weights on the host, at stage 3."""
+    """Offload the weights to the CPU, at stage 3."""
     overlap_comm: bool | None = None
-    """Reduce gradients while the backward pass goes on."""
+    """Overlap gradient reduction with the backward pass."""
     reduce_scatter: bool | None = None
-    """Send each rank only its share of the gradients."""
+    """Use reduce-scatter, so that each rank receives only its shard of the gradients."""
     contiguous_gradients: bool | None = None
-    """Gather gradients into one buffer."""
+    """Copy the gradients into one contiguous buffer."""
     allgather_partitions: bool | None = None
-    """Spread updated weights by all-gather."""
+    """Distribute the updated weights by all-gather."""
     reduce_bucket_size: Count | None = None
-    """The most elements per gradient reduction."""
+    """The maximum number of elements in one gradient reduction."""
     allgather_bucket_size: Count | None = None
-    """The most elements per all-gather."""
+    """The maximum number of elements in one all-gather."""
     sub_group_size: Count | None = None
-    """Stage 3: elements updated at a time."""
+    """For stage 3: the number of elements that are updated at a time."""
     stage3_prefetch_bucket_size: Step | None = None
-    """Stage 3: elements fetched ahead."""
+    """For stage 3: the number of elements to prefetch."""
     stage3_param_persistence_threshold: Step | None = None
-    """Stage 3: smaller tensors stay whole on every rank."""
+    """For stage 3: tensors with fewer elements than this stay whole on every rank."""
     stage3_max_live_parameters: Step | None = None
-    """Stage 3: most elements gathered at once."""
+    """For stage 3: the maximum number of elements that are gathered at once."""
     stage3_max_reuse_distance: Step | None = None
-    """Stage 3: keep weights that are needed again within this many elements."""
+    """For stage 3: keep gathered weights that are needed again within this many elements."""
 
     @property
     def effective_stage(self) -> int:
@@ -72,25 +73,28 @@ class ParallelConfig(Section):
     """Parallelism"""
 
     model_parallel_size: Count = 1
-    """Ranks that share each matrix (tensor parallelism)."""
+    """The tensor parallel size: the number of ranks that each weight matrix is sharded across."""
     sequence_parallel: bool = False
-    """Tensor ranks also split the sequence between matrix products."""
+    """Sequence parallelism: the tensor parallel ranks also shard the sequence between matmuls."""
     pipe_parallel_size: Step = 0
-    """Pipeline stages. 0 and 1 both mean no pipeline."""
+    """The number of pipeline parallel stages. 0 and 1 both mean no pipeline."""
     context_parallel_size: Count = 1
-    """Ranks that share each sequence, exchanging heads for attention."""
+    """The context parallel size: the number of ranks that each sequence is sharded across. For attention, they exchange
+    heads in an all-to-all."""
     moe_expert_parallel_size: Count = 1
-    """Data and context ranks that divide the [experts](experts.md) among them, and exchange tokens."""
+    """The expert parallel size: the number of data and context parallel ranks that the [experts](experts.md) are
+    sharded across. These ranks exchange tokens."""
     zero_optimization: ZeroConfig = ZeroConfig()
-    """DeepSpeed's ZeRO."""
+    """The settings of DeepSpeed's ZeRO."""
     communication_data_type: Literal["fp32", "bf16", "fp16"] | None = None
-    """The format in which gradients are reduced. `fp32_allreduce: true` means `fp32`."""
+    """The dtype in which gradients are reduced across ranks. `fp32_allreduce: true` means `fp32`."""
     deepspeed_extra_args: dict[str, Any] | None = None
-    """More top-level blocks for DeepSpeed, of those that only observe, such as `comms_logger`."""
+    """Additional top-level blocks for DeepSpeed's config. Only blocks that do not affect the results are allowed, such
+    as `comms_logger`."""
     distributed_backend: Literal["nccl", "gloo"] = "nccl"
-    """The collective library. Without a GPU it is gloo."""
+    """The `torch.distributed` backend. Without a GPU, gloo is used."""
     hang_timeout_minutes: Positive = 30.0
-    """End the job, naming the rank, when one makes no progress for this long."""
+    """If a rank makes no progress for this many minutes, end the job and name that rank."""
 
     @property
     def stages(self) -> int:
@@ -110,23 +114,24 @@ class LaunchConfig(Section):
     """Launching"""
 
     num_gpus: Count | None = None
-    """Ranks per node, on CPU too. By default every GPU, or without one as few as the layout needs."""
+    """The number of ranks per node, also on a CPU. By default, one per GPU. Without a GPU, the default is the fewest
+    that the parallel layout needs."""
     num_nodes: int = -1
     """Use only this many nodes of the hostfile. -1 uses all."""
     hostfile: str | None = None
-    """A file of `host slots=N` lines."""
+    """A hostfile, with one `host slots=N` line per node."""
     include: str | None = None
-    """Hosts and slots to use, as `host1@host2:0,2`."""
+    """The hosts and slots to use, such as `host1@host2:0,2`."""
     exclude: str | None = None
-    """Hosts and slots to leave out."""
+    """The hosts and slots to leave out."""
     launcher: Literal["pdsh", "openmpi", "mvapich", "slurm"] = "pdsh"
-    """DeepSpeed's runner for reaching the hosts."""
+    """The DeepSpeed multi-node launcher that starts the ranks on the hosts."""
     master_addr: str | None = None
-    """The first rank's address."""
+    """The address of rank 0."""
     master_port: Count | None = None
-    """Its port. By default a free one on one node, and 29500 on several."""
+    """The port of rank 0. By default a free port on a single node, and 29500 on several nodes."""
     force_multi: bool = False
-    """Use the runner even for one host."""
+    """Use the multi-node launcher even for a single host."""
     no_ssh_check: bool = False
     """Do not ask the first host for its address over ssh."""
     comment: str | None = None

@@ -16,52 +16,57 @@ class PreferenceKeys(Section):
     """A part of OptimizerConfig."""
 
     dpo_beta: Positive = DEFAULT_BETA
-    """How strongly DPO holds the model to its reference."""
+    """DPO's beta. A higher value keeps the model closer to the reference model."""
     dpo_reference_free: bool = False
-    """Take all of the reference's log-probabilities as 0."""
+    """Reference-free DPO: treat all of the reference model's log-probabilities as 0."""
     kto_beta: Positive = DEFAULT_BETA
-    """How strongly KTO holds the model to its reference."""
+    """KTO's beta. A higher value keeps the model closer to the reference model."""
     kto_desirable_weight: NonNegative = 1.0
-    """KTO's weight of an example whose reward is above 0."""
+    """KTO's loss weight for desirable examples, whose reward is above 0."""
     kto_undesirable_weight: NonNegative = 1.0
-    """KTO's weight of the others."""
+    """KTO's loss weight for undesirable examples, whose reward is 0 or less."""
     kto_own_baseline: bool = False
-    """Take KTO's baseline from the step's own examples, in place of prompts with other examples' responses."""
+    """Estimate KTO's KL baseline from the step's own examples, instead of from prompts paired with other examples'
+    responses."""
     disable_dropout: bool = True
-    """`dpo`, `kto` and `rm` train without [noise](preferences.md#noise): dropout, router jitter, Sinkhorn and FP8."""
+    """For `dpo`, `kto` and `rm`: disable the [sources of noise](preferences.md#noise), which are dropout, router
+    jitter, Sinkhorn routing and FP8."""
 
 
 class PreferenceDataKeys(Section):
     """A part of DataConfig. The usual data keys name the chosen responses."""
 
     dataset_impl: Literal["gpt2", "pairwise"] = "gpt2"
-    """Whether a sample is a pair. It follows from `train_impl`."""
+    """Whether a sample is one sequence (`gpt2`) or a preference pair (`pairwise`). It follows from `train_impl`."""
     neg_data_path: str | None = None
-    """The rejected side of `data_path`'s pairs. By default the one that `deepy preprocess` wrote with it."""
+    """The rejected responses of the preference pairs in `data_path`. By default, the dataset that `deepy preprocess`
+    wrote with it."""
     neg_train_data_paths: tuple[str, ...] | None = None
-    """The same for each training dataset."""
+    """The rejected responses of each training dataset."""
     neg_valid_data_paths: tuple[str, ...] | None = None
-    """The same for validation."""
+    """The rejected responses of each validation dataset."""
     neg_test_data_paths: tuple[str, ...] | None = None
-    """The same for test."""
+    """The rejected responses of each test dataset."""
     neg_label_data_path: str | None = None
-    """The labels of `neg_data_path`. By default those that were written with it."""
+    """The label dataset of `neg_data_path`. By default, the one that was written with it."""
     neg_train_label_data_paths: tuple[str, ...] | None = None
-    """The same for each training dataset."""
+    """The label dataset of each entry of `neg_train_data_paths`."""
     neg_valid_label_data_paths: tuple[str, ...] | None = None
-    """The same for validation."""
+    """The label dataset of each entry of `neg_valid_data_paths`."""
     neg_test_label_data_paths: tuple[str, ...] | None = None
-    """The same for test."""
+    """The label dataset of each entry of `neg_test_data_paths`."""
     reward_data_path: str | None = None
-    """For KTO, a reward for each of `data_path`'s examples. By default those that were written with it."""
+    """For KTO: the dataset that holds a reward for each example in `data_path`. By default, the one that was written
+    with it."""
     train_reward_data_paths: tuple[str, ...] | None = None
-    """The same for each training dataset."""
+    """The reward dataset of each training dataset."""
     valid_reward_data_paths: tuple[str, ...] | None = None
-    """The same for validation."""
+    """The reward dataset of each validation dataset."""
     test_reward_data_paths: tuple[str, ...] | None = None
-    """The same for test."""
+    """The reward dataset of each test dataset."""
     precompute_model_name: str | None = None
-    """DPO reads the reference's log-probabilities from `<dataset>_<this name>`, and holds no reference in memory.
-    `text_gen_type: precompute` writes them."""
+    """For DPO: read the reference model's precomputed log-probabilities from `<dataset>_<this name>`, instead of
+    holding that model in memory. `text_gen_type: precompute` writes them."""
     precompute_model_id: str | None = None
-    """The id of the model that those files must come from. By default that of the model which the run starts as."""
+    """The id of the model that the precomputed log-probabilities must come from. By default, that of the run's initial
+    model."""

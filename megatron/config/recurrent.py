@@ -23,38 +23,43 @@ class RecurrentKeys(Section):
     """A part of ModelConfig."""
 
     mamba_inner_size: _Width | None = None
-    """Mamba's inner width. By default `intermediate_size`, or else `expansion_factor` (here 2) times `hidden_size`."""
+    """Mamba's inner dimension. By default `intermediate_size`, or else `expansion_factor` (2 for Mamba) times
+    `hidden_size`."""
     mamba_state_size: _Small = 16
-    """Numbers that Mamba keeps for each inner channel."""
+    """Mamba's SSM state size per inner channel."""
     mamba_conv_kernel: _Small = 4
-    """Tokens that Mamba's convolution sees."""
+    """The kernel size of Mamba's convolution."""
     mamba_time_step_rank: _Width | None = None
-    """The rank of the projection that gives Mamba's step sizes. By default `hidden_size` / 16, rounded up."""
+    """The rank of Mamba's time step (dt) projection. By default `hidden_size` / 16, rounded up."""
     mamba_use_bias_in_conv: bool = True
-    """A bias in Mamba's convolution."""
+    """Use a bias in Mamba's convolution."""
     mamba_use_bias_in_linears: bool = False
-    """Biases in Mamba's projections."""
+    """Use biases in Mamba's projections."""
     mamba_use_bias_in_x_proj: bool | None = None
-    """A bias in the projection that gives Mamba's step, B and C. By default it follows `mamba_use_bias_in_linears`."""
+    """Use a bias in the projection that produces Mamba's time step, B and C. By default it follows
+    `mamba_use_bias_in_linears`."""
     mamba_selective_fp32_params: Annotated[bool, TRAINING_ONLY] = True
-    """Has no effect. The scan always runs in fp32, and `A_log` and `D` have fp32 master copies like every weight."""
+    """Has no effect. The selective scan always runs in fp32, and `A_log` and `D` have fp32 master weights, like every
+    other parameter."""
     linear_num_key_heads: _Small | None = None
-    """The gated delta net's query and key heads. By default `num_attention_heads`."""
+    """The number of query and key heads in Gated DeltaNet. By default `num_attention_heads`."""
     linear_num_value_heads: _Small | None = None
-    """Its value heads, a multiple of its key heads. By default as many."""
+    """The number of value heads in Gated DeltaNet. It must be a multiple of the number of key heads, and defaults to
+    that number."""
     linear_key_head_dim: _Small | None = None
-    """The width of its query and key heads. By default that of an attention head."""
+    """The head dimension of Gated DeltaNet's queries and keys. By default that of attention."""
     linear_value_head_dim: _Small | None = None
-    """The width of its value heads. By default that of its key heads."""
+    """The head dimension of Gated DeltaNet's values. By default that of its keys."""
     linear_conv_kernel_dim: _Small = 4
-    """Tokens that its convolution sees."""
+    """The kernel size of Gated DeltaNet's convolution."""
     dim_att: _Width | None = None
-    """The width of all of RWKV's heads together. By default `hidden_size`."""
+    """The total size of all RWKV heads. By default `hidden_size`."""
     head_size: _Small | None = None
-    """The width of one RWKV head. By default `dim_att` / `num_attention_heads`."""
+    """RWKV's head dimension. By default `dim_att` / `num_attention_heads`."""
     ffn_dim: _Width | None = None
-    """The width of RWKV's channel mix. By default `ffn_hidden_size`. Without that it is `intermediate_size`, or else
-    `expansion_factor` (here 3.5) times `hidden_size`, rounded down to a multiple of 32."""
+    """The hidden size of RWKV's channel mix. By default `ffn_hidden_size`. If that is not set, it is
+    `intermediate_size`, or else `expansion_factor` (3.5 for RWKV) times `hidden_size`, rounded down to a multiple of
+    32."""
 
 
 KEYS_OF = {

@@ -15,8 +15,9 @@ _INTRODUCTION = """\
 
 <!-- Written by `python tools/write_references.py`. Edit the docstrings in megatron/config instead. -->
 
-[Configuration](configuration.md) says how files are written and joined. A dotted name is a key inside a block.
-Each key that GPT-NeoX has or had is either in a section below, [another name](#other-names) for one,
+This page lists every config key, with its values and its default. [Configuration](configuration.md) explains how to
+write and merge config files. A dotted name, such as `optimizer.type`, is a key inside a block (a YAML mapping).
+Every key of current and earlier GPT-NeoX versions is either in a section below, [an alias](#other-names) of one,
 [ignored](#ignored-keys) or [refused](#refused-keys).
 """
 _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", tuple: "list", dict: "block"}
@@ -30,13 +31,14 @@ def key_reference(introduced: bool = True) -> str:
     lines += _table("Other names", "", ("as written", "meaning"), _alias_rows())
     lines += _table(
         "Ignored keys",
-        "These leave the mathematics as it is. One that is not at its default is named in a notice.",
+        "These keys do not change the mathematics of a run, so Deepy ignores them. "
+        "A notice names any that is not at its default.",
         ("why", "keys"),
         ((reason, _names(keys)) for reason, keys in _joined(fates.IGNORED, retired.IGNORED).items()),
     )
     lines += _table(
         "Refused keys",
-        "These pass at their default, and a block passes with `enabled: false`.",
+        "Deepy lacks these features. A key is accepted only at its default, or a block with `enabled: false`.",
         ("feature", "keys"),
         _refused_rows(),
     )

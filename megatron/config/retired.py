@@ -52,18 +52,19 @@ class RetiredConfig(retired_experts.RetiredExpertKeys):
     """Keys of earlier GPT-NeoX versions"""
 
     mlp_type: Literal["regular", "llama"] | None = None
-    """`llama` is a gated MLP without biases, with `activation` on the gate. Its width is `intermediate_size`, taken
-    literally, or else 8/3 of `hidden_size`, rounded up."""
+    """`llama` selects a gated MLP without biases, with `activation` on the gate. Its hidden size is exactly
+    `intermediate_size`, or else 8/3 of `hidden_size`, rounded up."""
     llama_mlp_multiple_of: Count = 256
-    """What that width is rounded up to a multiple of."""
+    """The default hidden size of a `llama` MLP is rounded up to a multiple of this."""
     geglu: bool = False
-    """`activation: geglu`, four times as wide as `hidden_size`."""
+    """The same as `activation: geglu` with an MLP hidden size of four times `hidden_size`."""
     openai_gelu: bool = False
-    """`bias_gelu_fusion: true`."""
+    """The same as `bias_gelu_fusion: true`."""
     reset_attention_mask: bool = False
-    """`document_masking` with `document_boundaries: eod`. With learned positions it needs `reset_position_ids` too."""
+    """The same as `document_masking` with `document_boundaries: eod`. With learned position embeddings, it also needs
+    `reset_position_ids`."""
     reset_position_ids: bool = False
-    """Learned positions restart in each document. It needs `reset_attention_mask` too."""
+    """Restart learned position embeddings at each document. It also needs `reset_attention_mask`."""
 
 
 KEYS = {*RENAMED, *SWITCHES, *RetiredConfig.model_fields}

@@ -24,17 +24,17 @@ class RetiredExpertKeys(Section):
     """A part of RetiredConfig."""
 
     moe_type: Literal["megablocks", "deepspeed"] = "megablocks"
-    """With experts, `deepspeed` is refused."""
+    """In an MoE model, `deepspeed` is refused."""
     moe_glu: bool = False
-    """Gated experts. It needs a gated `activation`, which is enough by itself."""
+    """Use gated experts. It needs a gated `activation`, which gates the experts even without this key."""
     moe_token_dropping: bool = False
-    """With experts, it is refused."""
+    """In an MoE model, `true` is refused."""
     moe_train_capacity_factor: NonNegative = 1.0
-    """Ignored, since no token is dropped."""
+    """Ignored, because no token is dropped."""
     moe_eval_capacity_factor: NonNegative = 1.0
-    """Ignored likewise."""
+    """Ignored, because no token is dropped."""
     moe_min_capacity: NonNegative = 4
-    """Ignored likewise."""
+    """Ignored, because no token is dropped."""
     moe_use_residual: bool = True
     """Ignored. It belongs to `moe_type: deepspeed`."""
     use_tutel: bool = False
@@ -42,7 +42,7 @@ class RetiredExpertKeys(Section):
     create_moe_param_group: bool = True
     """Ignored."""
     enable_expert_tensor_parallelism: bool = False
-    """Ignored. Tensor ranks always share the experts."""
+    """Ignored. The experts are always sharded across the tensor parallel ranks."""
 
 
 def check_retired_experts(model: ExpertKeys, gated: bool, old: RetiredExpertKeys, report: Report) -> None:

@@ -17,28 +17,30 @@ class RopeScaling(Section):
     """Stretches rotary positions. Names and meanings are those of `transformers`."""
 
     rope_type: Literal["linear", "yarn", "llama3", "longrope"]
-    """The method."""
+    """The scaling method: linear position interpolation, YaRN, Llama 3's method or LongRoPE."""
     factor: Positive
-    """How many times longer than the original length the context becomes, also if the model is stretched already."""
+    """The ratio of the new context length to the original length. For a model that is already scaled, it is still
+    relative to the original length."""
     original_max_position_embeddings: Count | None = None
-    """The length before stretching, for all but `linear`. By default the loaded model's, before any stretch."""
+    """The context length before scaling. All methods but `linear` use it. By default, the loaded model's length before
+    any scaling."""
     beta_fast: Positive = 32.0
-    """`yarn`: channels that turn more often than this over the original length are left alone."""
+    """For `yarn`: dimensions that complete more rotations than this over the original length are not scaled."""
     beta_slow: Positive = 1.0
-    """`yarn`: channels that turn less often than this are stretched in full."""
+    """For `yarn`: dimensions that complete fewer rotations than this over the original length are fully scaled."""
     attention_factor: Positive | None = None
-    """Multiplies cosine and sine. By default 0.1 ln(factor) + 1 for `yarn`, and for `longrope` the square root of
-    1 + ln(factor) / ln(original length)."""
+    """A multiplier on RoPE's cosines and sines. By default 0.1 ln(factor) + 1 for `yarn`, and sqrt(1 + ln(factor) /
+    ln(original length)) for `longrope`."""
     truncate: bool = True
-    """`yarn`: round the two boundary channels outwards."""
+    """For `yarn`: round the two dimensions that `beta_fast` and `beta_slow` give outwards to whole numbers."""
     low_freq_factor: Positive = 1.0
-    """`llama3`: wavelengths above the original length divided by this are stretched in full."""
+    """For `llama3`: wavelengths longer than the original length divided by this are fully scaled."""
     high_freq_factor: Positive = 4.0
-    """`llama3`: wavelengths below the original length divided by this are left alone."""
+    """For `llama3`: wavelengths shorter than the original length divided by this are not scaled."""
     short_factor: tuple[Positive, ...] | None = None
-    """`longrope`: what each pair of channels is stretched by, in a sequence that fits the original length."""
+    """For `longrope`: the scaling factor of each pair of dimensions, for sequences within the original length."""
     long_factor: tuple[Positive, ...] | None = None
-    """`longrope`: the same for a longer sequence."""
+    """For `longrope`: the scaling factor of each pair of dimensions, for sequences beyond the original length."""
 
     def in_use(self, max_position_embeddings: int) -> dict[str, Any]:
         """The entries that the method reads and that are not at their default, with the original length filled in."""

@@ -19,20 +19,20 @@ class TuningKeys(Section):
     """A part of ModelConfig."""
 
     lora_rank: Count | None = None
-    """Freeze the model, and train [adapters](lora.md) of this rank on the blocks' matrices."""
+    """Enables [LoRA](lora.md): freeze the model, and train adapters of this rank on the layers' weight matrices."""
     lora_alpha: Positive | None = None
-    """An adapter's output is multiplied by this over `lora_rank`. By default twice the rank."""
+    """LoRA's alpha: an adapter's output is scaled by `lora_alpha / lora_rank`. By default twice the rank."""
     lora_targets: Patterns = ("blocks",)
-    """The matrices that get an adapter, as [patterns](lora.md#patterns)."""
+    """The weight matrices that get an adapter, as [name patterns](lora.md#patterns)."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1), TRAINING_ONLY] = 0.0
-    """Dropout on an adapter's input."""
+    """The dropout probability on each adapter's input."""
     freeze: Annotated[Patterns, TRAINING_ONLY] = ()
-    """The weights that are not trained, as patterns."""
+    """The weights to freeze, as name patterns."""
     unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
-    """The weights that are trained in spite of `freeze` or `lora_rank`."""
+    """The weights to train even though `freeze` or `lora_rank` would freeze them, as name patterns."""
     trainable_token_ids: TokenIds | None = None
-    """The tokens whose rows train in a frozen embedding or head. By default [those that the loaded model has not
-    learnt](lora.md#new-tokens). With `[]`, none do."""
+    """The tokens whose rows are trained in an otherwise frozen embedding or LM head. By default, [the tokens that are
+    new to the loaded model](lora.md#new-tokens). `[]` trains none."""
 
     @property
     def has_adapters(self) -> bool:

@@ -9,9 +9,9 @@ class SparsityConfig(Section):
     """What a `local` layer sees."""
 
     block: Count = 16
-    """Tokens in a block. Blocks count from the start of a document."""
+    """The number of tokens in an attention block. Blocks are counted from the start of each document."""
     num_local_blocks: Count = 4
-    """A token sees its own block up to itself, and half this many blocks before it, as in GPT-NeoX."""
+    """Each token attends causally to its own block, and to half this many earlier blocks, as in GPT-NeoX."""
 
     @property
     def window(self) -> int:
@@ -22,39 +22,41 @@ class VariantKeys(Section):
     """A part of ModelConfig."""
 
     sliding_window_layers: tuple[bool, ...] | None = None
-    """Which blocks have `sliding_window_width`, as a list that repeats, such as `[true, false]`. By default all."""
+    """Which layers use sliding window attention, as a list that repeats, such as `[true, false]`. By default all."""
     sliding_rotary_emb_base: Positive | None = None
-    """Those blocks turn with this base instead of `rotary_emb_base`, and without `rope_scaling`."""
+    """The RoPE base of the sliding window layers, in place of `rotary_emb_base`. If it is set, `rope_scaling` does not
+    apply to those layers."""
     rotary_layers: tuple[bool, ...] | None = None
-    """Which blocks have rotary positions, as a list that repeats. By default all."""
+    """Which layers use RoPE, as a list that repeats. By default all."""
     sparsity_config: SparsityConfig | None = None
-    """The window of the `local` blocks of `attention_config`."""
+    """The attention window of the `local` layers in `attention_config`."""
     rpe_num_buckets: Count = 32
-    """`pos_emb: rpe` learns a score for this many ranges of distance. The first half are single distances."""
+    """The number of distance buckets for `pos_emb: rpe`. Each bucket in the first half holds a single distance."""
     rpe_max_distance: Count = 128
-    """The distance from which on all share the last of those ranges."""
+    """For `pos_emb: rpe`: this distance and all longer ones fall in the last bucket."""
     qk_norm_across_heads: bool = False
-    """With `use_qk_layernorm`, normalise all heads of a token together, with a gain for each channel of each."""
+    """With `use_qk_layernorm`, normalise across all of a token's heads instead of per head. The norm then has a weight
+    for every dimension of every head."""
     clip_qkv: Positive | None = None
-    """Keep queries, keys and values within plus or minus this, after any norm."""
+    """Clamp queries, keys and values to plus or minus this value, after any QK norm."""
     attention_scale: Positive | None = None
-    """Multiplies attention's scores. By default one over the square root of `head_dim`."""
+    """The multiplier on attention logits. By default 1 / sqrt(`head_dim`)."""
     attention_softcap: Positive | None = None
-    """A score s becomes cap x tanh(s / cap)."""
+    """Soft-cap the attention logits: a logit s becomes cap x tanh(s / cap)."""
     attention_output_gate: bool = False
-    """Multiply each head's result by the sigmoid of a further projection of the block's input."""
+    """Gated attention: multiply each head's output by the sigmoid of an extra projection of the layer's input."""
     latent_kv_rank: Count | None = None
-    """Turns on DeepSeek's latent attention: keys and values come from a normalised vector of this width, and all
-    heads share the rotary part of their key."""
+    """Enables DeepSeek's multi-head latent attention (MLA), and sets the size of the normalised latent vector that keys
+    and values are computed from. All heads share the RoPE part of the key."""
     latent_query_rank: Count | None = None
-    """In latent attention, queries too come from a normalised vector, of this width."""
+    """For MLA: also compute the queries from a normalised latent vector, of this size."""
     latent_value_head_dim: Count | None = None
-    """In latent attention, the width of a head's value. By default `head_dim`, which it may not exceed."""
+    """For MLA: the head dimension of the values. It defaults to `head_dim`, and cannot exceed it."""
     norm_placement: Literal["before", "after", "both"] = "before"
-    """Whether a block normalises each branch's input, its result, or both."""
+    """Normalise the input of each residual branch (`before`, pre-norm), its output (`after`), or both."""
     zero_centered_gains: bool = False
-    """A norm's gain is 1 + its stored weight, and is applied in fp32."""
+    """Zero-centred norm weights: a norm multiplies by 1 + its stored weight, in fp32."""
     scale_embeddings: bool = False
-    """Multiply the embeddings by the square root of `hidden_size`."""
+    """Multiply the embeddings by sqrt(`hidden_size`)."""
     logit_softcap: Positive | None = None
-    """A logit z becomes cap x tanh(z / cap)."""
+    """Soft-cap the output logits: a logit z becomes cap x tanh(z / cap)."""
