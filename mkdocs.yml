@@ -7,6 +7,8 @@ theme:
   name: readthedocs
   highlightjs: false  # the theme would fetch it from a CDN
   navigation_depth: 4
+extra_css: [site.css]
+extra_javascript: [site.js]
 
 plugins:
   - search:
