@@ -29,6 +29,6 @@ def group_qkv(query: Tensor, key: Tensor, value: Tensor, kv_heads: int) -> Tenso
 
 
 def split_qkv(grouped: Tensor, config: ModelConfig) -> list[Tensor]:
-    width, group = config.head_width, config.num_attention_heads // config.kv_heads
+    width, group = config.qk_head_dim, config.num_attention_heads // config.kv_heads
     parts = grouped.unflatten(0, (config.kv_heads, -1)).split([group * width, width, width], 1)
     return [part.flatten(0, 1) for part in parts]

@@ -77,11 +77,11 @@ def _check_positions(model: ModelConfig, seq_length: int | None, report: Report)
             report.refuse("rope_scaling", f"`rope_scaling` needs `pos_emb: rotary`, not {model.pos_emb}.")
         for key in changed(model, "rotary_pct", "rotary_emb_base"):
             report.ignore(key, f"`pos_emb` is {model.pos_emb}")
-    elif model.rotary_width % 2 or not model.rotary_width:
-        text = f"`rotary_pct` {model.rotary_pct:g} turns {model.rotary_width} of a head's {model.head_width} channels."
+    elif model.rotary_dim % 2 or not model.rotary_dim:
+        text = f"`rotary_pct` {model.rotary_pct:g} turns {model.rotary_dim} of a head's {model.qk_head_dim} channels."
         report.refuse("rotary_pct", f"{text} Channels turn in pairs, so make that an even number above 0.")
     elif model.rope_scaling:
-        _check_rope_scaling(model.rope_scaling, model.rotary_width // 2, report)
+        _check_rope_scaling(model.rope_scaling, model.rotary_dim // 2, report)
 
 
 def _check_rope_scaling(scaling: RopeScaling, pairs: int, report: Report) -> None:

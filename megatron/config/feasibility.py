@@ -171,7 +171,7 @@ def check_fp8(
         "`hidden_size`": model.hidden_size,
         "the MLP's width per tensor rank": model.mlp_width / parallel.model_parallel_size * (MLP in kinds),
         "the shared expert's width per tensor rank": model.moe_shared_ffn_hidden_size / parallel.model_parallel_size,
-        "`head_dim`": model.head_width * (ATTENTION in kinds),
+        "`head_dim`": model.qk_head_dim * (ATTENTION in kinds),
         "`seq_length` per context rank": (seq_length or 0) / parallel.context_parallel_size,
         "`mlp_tile_tokens`": compute.mlp_tile_tokens or 0,
     }

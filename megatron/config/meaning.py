@@ -20,11 +20,11 @@ def meaning_of(model: "ModelConfig") -> dict[str, Any]:
     rotary = model.pos_emb == "rotary"
     spelt_out = {
         "num_kv_heads": model.kv_heads,
-        "head_dim": model.head_width,
+        "head_dim": model.qk_head_dim,
         "ffn_hidden_size": model.mlp_width,
         "activation": "silu" if model.activation == "swish" else model.activation,
         "use_bias_in_attn_output": model.attention_output_bias,
-        "rotary_pct": model.rotary_width / model.head_width if model.head_width else 0.0,
+        "rotary_pct": model.rotary_dim / model.qk_head_dim if model.qk_head_dim else 0.0,
         "rope_scaling": model.rope_scaling and model.rope_scaling.in_use(model.max_position_embeddings),
         "lora_alpha": model.lora_scale * (model.lora_rank or 0),
         "trainable_token_ids": model.trainable_token_ids or None,
@@ -69,7 +69,7 @@ def _variant_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bo
         "sparsity_config": (model.sparsity_config or SparsityConfig()).model_dump(),
         # Other formats give the scale as a formula, whose last digits must not make another model of it.
         "attention_scale": None if model.query_gain == 1 else float(f"{model.attention_scale:.6g}"),
-        "latent_value_head_dim": model.value_width,
+        "latent_value_head_dim": model.v_head_dim,
     }
     in_use = {
         "sliding_window_layers": bool(spelt_out["sliding_window_width"] or own_base),

@@ -203,21 +203,21 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
         return self.num_kv_heads or self.num_attention_heads
 
     @property
-    def head_width(self) -> int:
+    def qk_head_dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def rotary_width(self) -> int:
-        return int(self.head_width * self.rotary_pct) if self.pos_emb == "rotary" else 0
+    def rotary_dim(self) -> int:
+        return int(self.qk_head_dim * self.rotary_pct) if self.pos_emb == "rotary" else 0
 
     @property
-    def value_width(self) -> int:
-        return (self.latent_kv_rank and self.latent_value_head_dim) or self.head_width
+    def v_head_dim(self) -> int:
+        return (self.latent_kv_rank and self.latent_value_head_dim) or self.qk_head_dim
 
     @property
     def query_gain(self) -> float:
         """What turns the kernels' own scale of the scores into `attention_scale`."""
-        gain = self.attention_scale * math.sqrt(self.head_width) if self.attention_scale else 1.0
+        gain = self.attention_scale * math.sqrt(self.qk_head_dim) if self.attention_scale else 1.0
         return 1.0 if math.isclose(gain, 1, rel_tol=1e-6) else gain
 
     @property

@@ -46,9 +46,9 @@ def growth(model: "ModelConfig") -> tuple[float, float]:
 def with_mup_attention(model: "ModelConfig", report: Report) -> "ModelConfig":
     """Scores are divided by a head's width, and not by its root, as heads grow beyond the base's."""
     base = model.base_size.head_dim
-    if base in (None, model.head_width) or not model.head_width:
+    if base in (None, model.qk_head_dim) or not model.qk_head_dim:
         return model
-    scale = math.sqrt(base or 0) / model.head_width
+    scale = math.sqrt(base or 0) / model.qk_head_dim
     if model.attention_scale is None:
         return model.model_copy(update={"attention_scale": scale})
     if not math.isclose(scale, model.attention_scale):

@@ -89,12 +89,12 @@ class DeltaSizes(NamedTuple):
     key_heads: int
     value_heads: int
     key_width: int
-    value_width: int
+    v_head_dim: int
     kernel: int
 
     @property
     def values(self) -> int:
-        return self.value_heads * self.value_width
+        return self.value_heads * self.v_head_dim
 
     @property
     def channels(self) -> int:
@@ -104,11 +104,11 @@ class DeltaSizes(NamedTuple):
 
 class RwkvSizes(NamedTuple):
     inner: int
-    head_width: int
+    qk_head_dim: int
 
     @property
     def heads(self) -> int:
-        return self.inner // self.head_width
+        return self.inner // self.qk_head_dim
 
 
 def mamba_sizes(model: "ModelConfig") -> MambaSizes:
@@ -121,10 +121,10 @@ def mamba_sizes(model: "ModelConfig") -> MambaSizes:
 def delta_sizes(model: "ModelConfig") -> DeltaSizes:
     heads, width = (
         model.linear_num_key_heads or model.num_attention_heads,
-        model.linear_key_head_dim or model.head_width,
+        model.linear_key_head_dim or model.qk_head_dim,
     )
-    value_heads, value_width = model.linear_num_value_heads or heads, model.linear_value_head_dim or width
-    return DeltaSizes(heads, value_heads, width, value_width, model.linear_conv_kernel_dim)
+    value_heads, v_head_dim = model.linear_num_value_heads or heads, model.linear_value_head_dim or width
+    return DeltaSizes(heads, value_heads, width, v_head_dim, model.linear_conv_kernel_dim)
 
 
 def rwkv_sizes(model: "ModelConfig") -> RwkvSizes:
@@ -166,9 +166,9 @@ def recurrent_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, b
         "linear_num_key_heads": delta.key_heads,
         "linear_num_value_heads": delta.value_heads,
         "linear_key_head_dim": delta.key_width,
-        "linear_value_head_dim": delta.value_width,
+        "linear_value_head_dim": delta.v_head_dim,
         "dim_att": rwkv.inner,
-        "head_size": rwkv.head_width,
+        "head_size": rwkv.qk_head_dim,
         "ffn_dim": channel_mix_width(model),
     }
     idle = [key for kind, keys in KEYS_OF.items() if kind not in kinds for key in keys]

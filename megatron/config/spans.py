@@ -17,9 +17,9 @@ def scan_numbers(state_size: int) -> float:
     return 4 * state_size + 8
 
 
-def delta_numbers(key_width: int, value_width: int, chunk: int) -> float:
+def delta_numbers(key_width: int, v_head_dim: int, chunk: int) -> float:
     """The same for a value head of the gated delta net: vectors, rows of scores, and a share of the chunk's state."""
-    return 7 * value_width + 11 * key_width + 9 * chunk + 2 * key_width * value_width / chunk
+    return 7 * v_head_dim + 11 * key_width + 9 * chunk + 2 * key_width * v_head_dim / chunk
 
 
 def wkv_numbers(width: int) -> float:

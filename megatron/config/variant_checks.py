@@ -54,11 +54,11 @@ def _check_latent_attention(model: ModelConfig, report: Report) -> None:
     if model.kv_heads != model.num_attention_heads:
         text = "latent attention gives each query head a key and a value."
         report.refuse("num_kv_heads", f"{text} Remove `num_kv_heads`, or `latent_kv_rank`.")
-    if model.pos_emb != "rotary" or model.rotary_width == model.head_width:
+    if model.pos_emb != "rotary" or model.rotary_dim == model.qk_head_dim:
         text = "`latent_kv_rank` needs `pos_emb: rotary`, and a `rotary_pct` below 1:"
         report.refuse("latent_kv_rank", f"{text} only the channels that do not turn come from the latent vector.")
-    if model.value_width > model.head_width:
-        text = f"`latent_value_head_dim` {model.value_width} must not exceed `head_dim` {model.head_width}."
+    if model.v_head_dim > model.qk_head_dim:
+        text = f"`latent_value_head_dim` {model.v_head_dim} must not exceed `head_dim` {model.qk_head_dim}."
         report.refuse("latent_value_head_dim", text)
 
 
@@ -79,7 +79,7 @@ def check_variants_in_run(config: RunConfig, report: Report) -> None:
             report.refuse("attention_backend", f"{text} Use auto or {' or '.join(able)}.")
     if config.compute.fp8 and model.latent_kv_rank:
         keys = ("latent_kv_rank", "latent_query_rank", "latent_value_head_dim")
-        sizes = {f"`{key}`": getattr(model, key) or 0 for key in keys} | {"the rotary width": model.rotary_width}
+        sizes = {f"`{key}`": getattr(model, key) or 0 for key in keys} | {"the rotary width": model.rotary_dim}
         if odd := [f"{name} is {size}" for name, size in sizes.items() if size % FP8_ALIGNMENT]:
             text = f"`fp8` needs sizes that are multiples of {FP8_ALIGNMENT}, but {' and '.join(odd)}."
             report.refuse("fp8", f"{text} Change that, or set `fp8: false`.")

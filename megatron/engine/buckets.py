@@ -34,10 +34,10 @@ class Bucket:
         for member, place in zip(members.values(), self._places(self._weights), strict=True):
             member.data = place.copy_(member.data)
         # In fp32 the master is the weights themselves.
-        self.master = replicas.share(self._weights, 0).detach().float()
+        self.master = replicas.shard(self._weights, 0).detach().float()
         self.sums = torch.zeros_like(self._weights if keeps_whole else self.master, dtype=torch.float32)
         self._totals = self._places(self.sums) if keeps_whole else None
-        self.gradient = self.master.grad = replicas.share(self.sums, 0) if keeps_whole else self.sums
+        self.gradient = self.master.grad = replicas.shard(self.sums, 0) if keeps_whole else self.sums
         self._in_flight: tuple[Any, Tensor, Tensor] | None = None
         for member, total in zip(members.values(), self._totals or (), strict=False):
             attach_gradient_sum(member, total)
@@ -60,7 +60,7 @@ class Bucket:
             return
         self.finish_reduction()
         outgoing = self._collected() if self._totals is None else self.sums.to(self._wire)
-        incoming = self.gradient if outgoing is self.sums else self._replicas.share(outgoing, 0)
+        incoming = self.gradient if outgoing is self.sums else self._replicas.shard(outgoing, 0)
         work = comm.reduce_scatter_tensor(incoming, outgoing, group=self._replicas.group, async_op=True)
         self._in_flight = work, incoming, outgoing
 
@@ -74,9 +74,9 @@ class Bucket:
         elif incoming is not self.gradient:
             self.gradient.copy_(incoming)
 
-    def spread_weights(self) -> Any:
+    def all_gather_params(self) -> Any:
         """Start to give every replica this one's updated share. Returns what to wait for, if anything."""
-        own = self._replicas.share(self._weights, 0)
+        own = self._replicas.shard(self._weights, 0)
         if own.dtype != self.master.dtype:
             own.copy_(self.master)
         if self._replicas.size == 1:

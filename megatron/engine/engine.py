@@ -19,7 +19,7 @@ from megatron.data.batch import Batch
 from megatron.engine import zero_internals
 from megatron.engine.deepspeed_config import deepspeed_config
 from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
-from megatron.engine.lean import LeanOptimizer
+from megatron.engine.lean import ZeroOptimizer
 from megatron.engine.muon import MuonAdamW
 from megatron.engine.objectives import LOSS, CustomObjective, NextToken, Objective, Sums, Terms
 from megatron.engine.optimizers import build_optimizer
@@ -91,7 +91,7 @@ class Engine:
         self._stage, self.objective = Stage(model, divisor), self._build_objective(optimizer, at_start)
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
-            lean = LeanOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
+            lean = ZeroOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
             with zero_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
                 self._driver, partitions = driver(self._stage, lean, config), lean.partitions
             zero_internals.leave_gradients_alone(self._driver.engine)
@@ -109,7 +109,7 @@ class Engine:
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
         batches = [self.objective.for_training(self.model, batch) for batch in self._prepared(batches)]
-        counted = self.mesh.data.sum_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
+        counted = self.mesh.data.all_reduce_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
         share = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
@@ -130,7 +130,7 @@ class Engine:
 
         self._passes(self.model, self._prepared(batches), look)
 
-    def rehearse(self, batches: Sequence[Batch]) -> None:
+    def dry_run_step(self, batches: Sequence[Batch]) -> None:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
         scaler = self.loss_scaler
         self._train(self._prepared(batches), torch.full((), math.nan, device=self.device))
@@ -230,7 +230,7 @@ class Engine:
         if self.mesh.tensor.size > 1:
             zero_internals.check_replicated_gradients(zero)
         for name in (name for name, spec in specs.items() if spec.partial_gradient):
-            parameters[name].register_hook(lambda gradient: self.mesh.tensor.sum_(gradient.clone()))
+            parameters[name].register_hook(lambda gradient: self.mesh.tensor.all_reduce_(gradient.clone()))
         return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
 
 

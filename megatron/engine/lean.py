@@ -25,7 +25,7 @@ WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.floa
 _NORM_CHUNK = 2**22
 
 
-class LeanOptimizer(torch.optim.Optimizer):
+class ZeroOptimizer(torch.optim.Optimizer):
     """Wraps `optimizer` as DeepSpeed's do, and has their `overflow` and `loss_scaler`.
 
     The loss must be scaled by `loss_scaler.cur_scale`. Gradients are summed over micro-batches and ranks.
@@ -130,9 +130,9 @@ class LeanOptimizer(torch.optim.Optimizer):
     def _add_other_holders(self, bucket: Bucket) -> None:
         name = next(iter(bucket.members))
         if self._specs[name].partial_gradient:
-            self._mesh.tensor.sum_(bucket.gradient)
+            self._mesh.tensor.all_reduce_(bucket.gradient)
         if self._model.is_tied(name):
-            self._mesh.ends.sum_(bucket.gradient)
+            self._mesh.ends.all_reduce_(bucket.gradient)
 
     def _norm(self) -> float:
         """Each element counts once. Its copies count as zero, which still shows one that is not finite."""
@@ -141,14 +141,14 @@ class LeanOptimizer(torch.optim.Optimizer):
             name = next(iter(bucket.members))
             pieces[self._model.holds_original(name, self._specs[name])] += bucket.gradient.split(_NORM_CHUNK)
         squares = [_sum_of_squares(part) * counts for counts, part in pieces.items()]
-        return math.sqrt(self._mesh.world.sum_(torch.stack(squares).sum()).item())
+        return math.sqrt(self._mesh.world.all_reduce_(torch.stack(squares).sum()).item())
 
     def _update(self, scale: float) -> None:
         clipped = min(self._clipping / (self._global_grad_norm + 1e-6), 1.0) if self._clipping else 1.0
         if clipped != scale:
             torch._foreach_mul_([bucket.gradient for bucket in self._buckets], clipped / scale)
         self.optimizer.step()
-        for work in [bucket.spread_weights() for bucket in self._buckets]:
+        for work in [bucket.all_gather_params() for bucket in self._buckets]:
             if work is not None:
                 work.wait()
 

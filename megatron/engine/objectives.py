@@ -46,7 +46,7 @@ class Objective:
     def evaluate(self, model: LanguageModel, hidden: Tensor, batch: Batch) -> tuple[Terms, Tensor]:
         """What validation averages, and the weights of that mean."""
         losses = model.loss(hidden, batch.labels, batch.loss_weights)[1]
-        return {"loss": losses}, model.mesh.context.share(batch.loss_weights, 1)
+        return {"loss": losses}, model.mesh.context.shard(batch.loss_weights, 1)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class NextToken(Objective):
         total, losses = model.loss(hidden, batch.labels, batch.loss_weights * scale, self.z_loss, self.final)
         if not model.mesh.tensor.is_first:
             return total, {}
-        return total, {LOSS: (losses * model.mesh.context.share(batch.loss_weights, 1)).sum()}
+        return total, {LOSS: (losses * model.mesh.context.shard(batch.loss_weights, 1)).sum()}
 
 
 class CustomObjective(Objective):

@@ -91,16 +91,16 @@ class Kto(_Preference):
         for batch, sums in zip(mismatched, _log_probs(self._model, mismatched, passes), strict=True):
             if sums is not None and batch.reference_log_probs is not None:
                 totals += torch.stack([(sums - batch.reference_log_probs).sum(), self.count(batch)])
-        total, count = self._mesh.data.sum_(totals)
-        self._drift = (total / count.clamp(min=1)).clamp(min=0)
+        total, count = self._mesh.data.all_reduce_(totals)
+        self._kl_baseline = (total / count.clamp(min=1)).clamp(min=0)
         return super().prepare([batch.half(0) for batch in batches], passes)
 
     def _terms(self, outputs: Outputs, batch: Batch) -> Terms:
         assert batch.rewards is not None
         config, ratios, desirable = self._config, _log_ratios(outputs, batch), batch.rewards > 0
-        margin = config.kto_beta * (ratios - self._drift) * torch.where(desirable, 1, -1)
+        margin = config.kto_beta * (ratios - self._kl_baseline) * torch.where(desirable, 1, -1)
         loss = torch.where(desirable, config.kto_desirable_weight, config.kto_undesirable_weight) * (-margin).sigmoid()
-        values = (loss, (margin > 0).double(), margin, config.kto_beta * ratios, self._drift.expand_as(ratios))
+        values = (loss, (margin > 0).double(), margin, config.kto_beta * ratios, self._kl_baseline.expand_as(ratios))
         return dict(zip(self.metrics, values, strict=True))
 
 

@@ -85,7 +85,7 @@ def _pieces_by_rank(
         if part := held.get(name):
             row[stage.rank] = torch.tensor([part.spec.start, part.spec.stop, part.offset, part.count])
     pieces: dict[str, dict[int, _Piece]] = defaultdict(dict)
-    for (name, spec), places in zip(specs.items(), stage.sum_(table.to(device)).tolist(), strict=True):
+    for (name, spec), places in zip(specs.items(), stage.all_reduce_(table.to(device)).tolist(), strict=True):
         for rank, (start, stop, offset, count) in enumerate(places):
             held_there = replace(spec, start=start, stop=stop), offset, count
             for matrix, its_slice, first, length in matrix_ranges(name, *held_there) if count else ():

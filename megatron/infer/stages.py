@@ -112,14 +112,14 @@ class OnRanks(_Staged):
                 hidden = self._stages[0].hidden_states(tokens, positions, segment_ids, cache, incoming)
             else:
                 hidden = tokens.new_zeros(*tokens.shape, self.config.hidden_size, dtype=self._dtype)
-            incoming = self._pipe.sum_(hidden.contiguous())
+            incoming = self._pipe.all_reduce_(hidden.contiguous())
         assert incoming is not None
         return incoming
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._pipe.is_last:
-            return self._pipe.sum_(self._stages[0].logits(hidden).float().contiguous())
-        return self._pipe.sum_(hidden.new_zeros(*hidden.shape[:-1], self.config.vocab_rows, dtype=torch.float32))
+            return self._pipe.all_reduce_(self._stages[0].logits(hidden).float().contiguous())
+        return self._pipe.all_reduce_(hidden.new_zeros(*hidden.shape[:-1], self.config.vocab_rows, dtype=torch.float32))
 
 
 def _onto(stage: LanguageModel, *tensors: Tensor | None) -> list[Any]:

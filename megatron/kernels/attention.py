@@ -45,20 +45,20 @@ class AttentionPlan:
 
 
 def usable_backends(
-    device: torch.device, dtype: torch.dtype, head_width: int, masked: bool, dropout: float, learned_bias: bool = False
+    device: torch.device, dtype: torch.dtype, qk_head_dim: int, masked: bool, dropout: float, learned_bias: bool = False
 ) -> list[str]:
     """The kernels that can run here, the fastest first.
 
     `masked` means anything beyond the causal rule: ALiBi, a cap and a `learned_bias` too.
     """
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    half_on_ampere = generation >= 8 and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256
+    half_on_ampere = generation >= 8 and dtype != torch.float32 and qk_head_dim % 8 == 0 and qk_head_dim <= 256
     usable = {
         "cudnn": half_on_ampere and not masked,
         # On a CPU, dropout sends torch to a kernel that holds the square of scores.
         "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
-        "efficient": generation >= (8 if dtype == torch.bfloat16 else 1) and not masked and head_width % 8 == 0,
-        "flex": generation >= 8 and dropout == 0 and 16 <= head_width <= 256 and not learned_bias,
+        "efficient": generation >= (8 if dtype == torch.bfloat16 else 1) and not masked and qk_head_dim % 8 == 0,
+        "flex": generation >= 8 and dropout == 0 and 16 <= qk_head_dim <= 256 and not learned_bias,
         "tiled": True,
         "plain": True,
     }
@@ -72,13 +72,13 @@ def choose_backend(
     requested: str,
     device: torch.device,
     dtype: torch.dtype,
-    head_width: int,
+    qk_head_dim: int,
     masked: bool,
     dropout: float,
     fixed_shapes: bool = True,
     learned_bias: bool = False,
 ) -> str:
-    usable = usable_backends(device, dtype, head_width, masked, dropout, learned_bias)
+    usable = usable_backends(device, dtype, qk_head_dim, masked, dropout, learned_bias)
     if requested == "auto":
         # cuDNN and FlexAttention build a kernel for each shape that they meet.
         return next(name for name in usable if fixed_shapes or name not in ("cudnn", "flex"))

@@ -1,7 +1,7 @@
 """The two steps of a block for which Inductor's kernels move far more bytes than need be, on kernels of our own.
 
 Both follow a product that has added its bias already, detached. They take that bias only to give it its gradient,
-which comes almost free while they write their own. Their twins are `rotary.rotate` and `F.gelu`.
+which comes almost free while they write their own. Their twins are `rotary.apply_rope` and `F.gelu`.
 Triton is imported late, since a machine may lack it.
 """
 

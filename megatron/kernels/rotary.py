@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn the first channels of [batch, sequence, heads, width]. Channel i pairs with channel i + pairs."""
     pairs = cos.shape[-1]
     first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], -1)

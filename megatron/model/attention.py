@@ -9,10 +9,10 @@ from megatron.config.model import ModelConfig
 from megatron.kernels import cpu_pointwise
 from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
-from megatron.kernels.rotary import rotate, split_heads
+from megatron.kernels.rotary import apply_rope, split_heads
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel
 from megatron.model.norms import Norm, NormAcrossHeads
-from megatron.parallel.collectives import exchange
+from megatron.parallel.collectives import all_to_all
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
 
@@ -25,9 +25,9 @@ class AttendingMixer(Mixer):
     def __init__(self, config: ModelConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.layer, self.mesh, self.dropout = layer, mesh, config.attention_dropout
-        self.width, self.query_gain = config.head_width, config.query_gain
+        self.width, self.query_gain = config.qk_head_dim, config.query_gain
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
-        self.kv_copies = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
+        self.kv_repeats = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -38,14 +38,14 @@ class AttendingMixer(Mixer):
         assert context.plan is not None
         if self.query_gain != 1:
             query = query * self.query_gain
-        if self.kv_copies > 1:
-            key, value = key.repeat_interleave(self.kv_copies, 2), value.repeat_interleave(self.kv_copies, 2)
-        query, key, value = (exchange(part, self.mesh.context, 2, 1).transpose(1, 2) for part in (query, key, value))
+        if self.kv_repeats > 1:
+            key, value = key.repeat_interleave(self.kv_repeats, 2), value.repeat_interleave(self.kv_repeats, 2)
+        query, key, value = (all_to_all(part, self.mesh.context, 2, 1).transpose(1, 2) for part in (query, key, value))
         if context.cache is not None:
             key, value = context.cache.extend(self.layer, key, value)
         dropout = self.dropout if self.training else 0.0
         mixed = attend(query, key, value, context.plan, dropout, seed if dropout else None).transpose(1, 2)
-        return exchange(mixed, self.mesh.context, 1, 2)
+        return all_to_all(mixed, self.mesh.context, 1, 2)
 
 
 class Attention(AttendingMixer):
@@ -82,7 +82,7 @@ class Attention(AttendingMixer):
         if rotary is None:
             return query, key, value
         # As a view, the value would keep the unturned queries and keys alive until the backward pass.
-        turn = cpu_pointwise.rotate if self.fast and cpu_pointwise.suits(query) else rotate
+        turn = cpu_pointwise.rotate if self.fast and cpu_pointwise.suits(query) else apply_rope
         return turn(query, *rotary), turn(key, *rotary), value.contiguous()
 
 
@@ -91,4 +91,4 @@ def _head_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcross
         return None
     if config.qk_norm_across_heads:
         return NormAcrossHeads(config, heads, mesh)
-    return Norm(config, config.head_width, mesh.tensor.size > 1)
+    return Norm(config, config.qk_head_dim, mesh.tensor.size > 1)

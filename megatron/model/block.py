@@ -38,11 +38,11 @@ class Block(nn.Module):
         self.recomputes = recomputes_inside_blocks(config, compute)
         self.selective = compute.recompute_granularity == "selective"
         mlp = build_feed_forward(config, compute, layer, mesh)
-        self.side_by_side = config.gpt_j_residual and mlp is not None
+        self.parallel_residual = config.gpt_j_residual and mlp is not None
         self.tile_tokens = compute.mlp_tile_tokens if mlp is not None and mlp.tiles else None
-        one_norm = mlp is None or (self.side_by_side and config.gpt_j_tied)
+        one_norm = mlp is None or (self.parallel_residual and config.gpt_j_tied)
         # Two norms of one input come after a single entry to the tensor region, which saves a collective each way.
-        self.enters_first = self.side_by_side and not one_norm
+        self.enters_first = self.parallel_residual and not one_norm
         partial_gradient = mesh.tensor.size > 1 if self.enters_first else mesh.sequence_parallel
         norm = partial(Norm, config, config.hidden_size, partial_gradient)
         before, after = config.norm_placement != "after", config.norm_placement != "before"
@@ -53,12 +53,12 @@ class Block(nn.Module):
         self.mlp = mlp
         self.mlp_post_norm = norm() if after and mlp is not None else None
         self.mlp_compiles = mlp is None or mlp.compiles
-        self.adds_onto_stream = mesh.tensor.size == 1 and self.mlp_compiles and not (self.side_by_side or after)
+        self.adds_onto_stream = mesh.tensor.size == 1 and self.mlp_compiles and not (self.parallel_residual or after)
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
-        bias = self.mlp.output_bias if self.mlp is not None and self.side_by_side else None
+        bias = self.mlp.output_bias if self.mlp is not None and self.parallel_residual else None
         if bias is not None and bias.requires_grad and self.attention.output_bias is not None:
             # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
             bias.register_hook(torch.clone)
@@ -123,7 +123,7 @@ class Block(nn.Module):
         normed = enter(self.attention_norm(hidden)) if entered is None else self.attention_norm(entered)
         mixed, stream = self.attention(normed, context, seeds.attention if seeds else None), None
         # Side by side, the two branches share one reduction, unless each has a dropout mask of its own.
-        if not self.side_by_side or (seeds and self.dropout):
+        if not self.parallel_residual or (seeds and self.dropout):
             stream = hidden + self._join(
                 mixed, [self.attention], self.attention_post_norm, seeds.mixed if seeds else None
             )

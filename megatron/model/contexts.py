@@ -18,12 +18,12 @@ class Contexts(nn.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
         self.config, self.compute = config, compute
-        self.rotary = Rotary(config) if config.rotary_width else None
+        self.rotary = Rotary(config) if config.rotary_dim else None
         self.sliding_rotary = Rotary(config, sliding=True) if config.sliding_rotary_emb_base else None
         self.relative = RelativePositions(config, mesh) if config.relative_position_weights else None
         self.slopes = None
         if config.pos_emb == "alibi":
-            self.slopes = mesh.context.share(mesh.tensor.share(alibi_slopes(config.num_attention_heads), 0), 0)
+            self.slopes = mesh.context.shard(mesh.tensor.shard(alibi_slopes(config.num_attention_heads), 0), 0)
 
     def of(
         self,
@@ -75,7 +75,9 @@ class Contexts(nn.Module):
         masked, learned = masked or self.config.alters_scores, self.relative is not None
         dropped = self.config.attention_dropout if self.training else 0.0
         requested = "plain" if torch.jit.is_tracing() else self.compute.attention_backend
-        return choose_backend(requested, device, dtype, self.config.head_width, masked, dropped, self.training, learned)
+        return choose_backend(
+            requested, device, dtype, self.config.qk_head_dim, masked, dropped, self.training, learned
+        )
 
 
 def _document_starts(index: Tensor, segment_ids: Tensor | None, cache: KVCache | None) -> Tensor | None:

@@ -7,7 +7,7 @@ from megatron.model import experts, mlp, recurrent
 from megatron.model.attention import Attention
 from megatron.model.branch import Builder, FeedForward, Mixer
 from megatron.model.custom import CustomFeedForward, CustomMixer
-from megatron.model.latent_attention import LatentAttention
+from megatron.model.latent_attention import MultiHeadLatentAttention
 from megatron.parallel.mesh import Mesh
 
 MIXERS: dict[str, Builder[Mixer]] = {ATTENTION: Attention, **recurrent.MIXERS}
@@ -17,7 +17,7 @@ FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MLP: mlp.MLP, **experts.FEED_F
 def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:
     kind = config.layer(layer).mixer
     if kind == ATTENTION and config.latent_kv_rank:
-        return LatentAttention(config, compute, layer, mesh)
+        return MultiHeadLatentAttention(config, compute, layer, mesh)
     return MIXERS[kind](config, compute, layer, mesh) if kind in MIXERS else CustomMixer(kind, config, layer)
 
 

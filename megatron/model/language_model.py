@@ -172,8 +172,8 @@ class LanguageModel(nn.Module):
         index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + (cache.length if cache else 0)
         if positions is None:
             positions = index if cache is None or cache.padding is None else (index - cache.padding[:, None]).relu()
-        positions = self.mesh.context.share(positions, 1)
-        hidden = self._embed(self.mesh.context.share(tokens, 1), positions) if incoming is None else incoming
+        positions = self.mesh.context.shard(positions, 1)
+        hidden = self._embed(self.mesh.context.shard(tokens, 1), positions) if incoming is None else incoming
         specs = dict.fromkeys(block.spec for block in self._blocks)
         contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
         layers = []
@@ -201,13 +201,13 @@ class LanguageModel(nn.Module):
         `final` promises that the sum will be differentiated once, as it is, with no factor on it.
         """
         assert self.head is not None
-        labels, weights = (self.mesh.context.share(part, -1) for part in (labels, loss_weights))
+        labels, weights = (self.mesh.context.shard(part, -1) for part in (labels, loss_weights))
         return self.head(hidden, labels, weights, z_loss, final, weights != 0 if weights.is_cpu else None)
 
     def log_probs(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Each label's differentiable log-probability, over this context rank's tokens. Perhaps 0 where unweighted."""
         assert self.head is not None
-        share = self.mesh.context.share
+        share = self.mesh.context.shard
         return self.head(hidden, share(labels, -1), wanted=None if weights is None else share(weights, -1) != 0)
 
     @property

@@ -46,7 +46,7 @@ class NormAcrossHeads(ShardedModule):
 
     def __init__(self, config: ModelConfig, heads: int, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.epsilon, self.width = mesh, config.norm_epsilon, heads * config.head_width
+        self.mesh, self.epsilon, self.width = mesh, config.norm_epsilon, heads * config.qk_head_dim
         self.offset = float(config.zero_centered_gains)
         self.declare("weight", ShardSpec.split((self.width,), _gain_role(config), 0, mesh.tensor))
 

@@ -17,7 +17,7 @@ class Rotary:
     """Not a module, so that casting the model cannot round its fp32 frequencies."""
 
     def __init__(self, config: ModelConfig, sliding: bool = False) -> None:
-        width, scaling = config.rotary_width, None if sliding else config.rope_scaling
+        width, scaling = config.rotary_dim, None if sliding else config.rope_scaling
         self.frequencies = _frequencies((sliding and config.sliding_rotary_emb_base) or config.rotary_emb_base, width)
         self.gain, self.long_frequencies = 1.0, None
         if scaling is None:
@@ -81,7 +81,7 @@ class RelativePositions(ShardedModule):
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.context_axis, self.gain = mesh.context, math.sqrt(config.head_width)  # the factor is GPT-NeoX's
+        self.context_axis, self.gain = mesh.context, math.sqrt(config.qk_head_dim)  # the factor is GPT-NeoX's
         count, exact, furthest = config.rpe_num_buckets, config.rpe_num_buckets // 2, config.rpe_max_distance
         distances = torch.arange(furthest + 1)
         beyond = (distances.clamp(min=exact).float() / exact).log() / math.log(furthest / exact) * (count - exact)
@@ -95,7 +95,7 @@ class RelativePositions(ShardedModule):
     def forward(self) -> Tensor:
         """[this rank's heads, distances], in fp32. The last distance stands for all greater ones."""
         self.buckets = self.buckets.to(self.weight.device)
-        return self.context_axis.share(self.weight.float(), 1).T[:, self.buckets] * self.gain
+        return self.context_axis.shard(self.weight.float(), 1).T[:, self.buckets] * self.gain
 
 
 def added_positions(config: ModelConfig, mesh: Mesh) -> nn.Module | None:
@@ -110,7 +110,7 @@ class SinusoidalPositions(nn.Module):
         self.sequence_axis, self.width = mesh.tensor if mesh.sequence_parallel else Axis(), config.hidden_size
 
     def forward(self, positions: Tensor) -> Tensor:
-        angles = self.sequence_axis.share(positions, 1)[..., None] * _frequencies(1e4, self.width, positions.device)
+        angles = self.sequence_axis.shard(positions, 1)[..., None] * _frequencies(1e4, self.width, positions.device)
         return torch.cat([angles.sin(), angles.cos()], -1)
 
 
@@ -124,4 +124,4 @@ class LearnedPositions(ShardedModule):
         self.declare("weight", ShardSpec(shape, "embedding", partial_gradient=mesh.sequence_parallel))
 
     def forward(self, positions: Tensor) -> Tensor:
-        return F.embedding(self.sequence_axis.share(positions, 1), self.weight)
+        return F.embedding(self.sequence_axis.shard(positions, 1), self.weight)

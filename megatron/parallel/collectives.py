@@ -41,14 +41,14 @@ def join_shares(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
     return _communicate(padded, axis, _summed, _unchanged).movedim(-1, dim)
 
 
-def exchange(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
+def all_to_all(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
     """All-to-all: trade a share of `split_dim` for all of `join_dim`."""
     return _communicate(
         tensor, axis, partial(_exchanged, split_dim, join_dim), partial(_exchanged, join_dim, split_dim)
     )
 
 
-def exchange_rows(rows: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
+def all_to_all_rows(rows: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
     """An uneven all-to-all. The lists hold the number of rows for each rank, and from each."""
     return _communicate(rows, axis, partial(_rows_exchanged, sent, received), partial(_rows_exchanged, received, sent))
 
@@ -62,7 +62,7 @@ def _unchanged(tensor: Tensor, axis: Axis) -> Tensor:
 
 
 def _summed(tensor: Tensor, axis: Axis) -> Tensor:
-    return axis.sum_(tensor.clone(memory_format=torch.contiguous_format))
+    return axis.all_reduce_(tensor.clone(memory_format=torch.contiguous_format))
 
 
 def _gathered(tensor: Tensor, axis: Axis) -> Tensor:

@@ -26,12 +26,12 @@ class Axis:
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def max_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group)
         return tensor
@@ -40,7 +40,7 @@ class Axis:
         """This rank's contiguous share of `length` items. Shares differ by at most one item."""
         return length * self.rank // self.size, length * (self.rank + 1) // self.size
 
-    def share(self, tensor: Tensor, dim: int) -> Tensor:
+    def shard(self, tensor: Tensor, dim: int) -> Tensor:
         if self.size == 1:
             return tensor
         start, stop = self.bounds(tensor.shape[dim])

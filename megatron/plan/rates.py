@@ -28,7 +28,7 @@ class Pace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rates:
+class LRScheduler:
     schedule: ScheduleConfig
     peak: float
     train_iters: int
@@ -49,7 +49,7 @@ class Rates:
     def warmup_steps(self) -> float:
         return warmup_steps(self.schedule, self.schedule_steps)
 
-    def ending_at(self, train_iters: int, step: int) -> "Rates":
+    def ending_at(self, train_iters: int, step: int) -> "LRScheduler":
         """What is left of this schedule after `step`, spread over the steps up to `train_iters`."""
         if train_iters == self.train_iters:
             return self
@@ -62,26 +62,26 @@ class Rates:
             return steps_done
         return self.pace.position + (steps_done - self.pace.step) * self.pace.speed
 
-    def with_warmup(self, share: float) -> "Rates":
+    def with_warmup(self, share: float) -> "LRScheduler":
         return replace(self, schedule=self.schedule.model_copy(update={"warmup": share}))
 
-    def jumps_from(self, before: "Rates", step: int) -> bool:
+    def jumps_from(self, before: "LRScheduler", step: int) -> bool:
         """Whether the step after `step` has a rate that is neither about the last one, nor what was to come."""
         course = (before.at(step), before.at(step + 1))
         return not min(course) * (1 - _JUMP) <= self.at(step + 1) <= max(course) * (1 + _JUMP)
 
 
-def stored_rates(stored: "StoredModel | None") -> Rates | None:
+def stored_rates(stored: "StoredModel | None") -> LRScheduler | None:
     """Those that the checkpoint was trained with, if it tells."""
     if not (stored and stored.progress and (steps := planned_steps(stored))):
         return None
     pace = Pace(*stored.progress.schedule_pace) if stored.progress.schedule_pace else None
-    rates = Rates(stored_schedule(stored), stored_peak(stored, 0.0), steps, pace)
+    rates = LRScheduler(stored_schedule(stored), stored_peak(stored, 0.0), steps, pace)
     return rates if stored.progress.warmup is None else rates.with_warmup(stored.progress.warmup)
 
 
-def plan_rates(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> Rates:
-    rates = Rates(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
+def plan_rates(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> LRScheduler:
+    rates = LRScheduler(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
     before = stored_rates(continued)
     if not (continued and continued.progress and before) or config.schedule.override_lr_scheduler:
         return rates

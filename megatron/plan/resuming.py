@@ -27,7 +27,7 @@ from megatron.plan.continuation import (
     without,
 )
 from megatron.plan.length import in_steps, starts_cooldown
-from megatron.plan.rates import Rates, plan_rates, stored_rates
+from megatron.plan.rates import LRScheduler, plan_rates, stored_rates
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.save_folder import evaluation_marker, read_identity
 from megatron.storage.place import place
@@ -252,7 +252,7 @@ def _lost_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
     )
 
 
-def _step_before_decay(run: ResolvedRun, before: Rates) -> int | None:
+def _step_before_decay(run: ResolvedRun, before: LRScheduler) -> int | None:
     """The last checkpoint of a `wsd` run that was still at the peak rate, from which a longer run loses nothing."""
     assert run.progress
     save = run.config.checkpoint.save

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from megatron.text.conversations import Conversation, Message
-from megatron.text.fidelity import Found, Laid
+from megatron.text.fidelity import Found, RenderedExample
 from megatron.text.parts import Marked, Part, Rendering
 from megatron.text.records import NOT_UNICODE, Record, is_unicode
 from megatron.text.templates import Template, TemplateError
@@ -30,7 +30,7 @@ class ChatLayout:
         """Whether a text has been through the template already, from its first control token to the cue to answer."""
         return bool(self._cue) and prompt.startswith(self._control) and prompt.rstrip().endswith(self._cue)
 
-    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> Laid:
+    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
         """The messages numbered in `turns` count, each with the token that closes it."""
         disguised = self.template.disguised(conversation)
         marked = Marked(disguised)
@@ -68,7 +68,7 @@ class ChatLayout:
                 for start, end in _unlearnt(part, conversation.messages[part.turn]):
                     unlearnt.append(tokens(places[0] + start, places[0] + end))
         spans = {turn: tokens(*self._span(marked, whole, turn, sorted(marks))) for turn, marks in own.items() if marks}
-        return Laid(ids, spans, found, unlearnt)
+        return RenderedExample(ids, spans, found, unlearnt)
 
     def _span(self, marked: Marked, whole: Rendering, turn: int, own: list[tuple[int, int]]) -> tuple[int, int]:
         """A turn is what the model would have to write after the generation prompt.

@@ -19,7 +19,7 @@ from megatron.text.conversations import (
     Difference,
     read_segments,
 )
-from megatron.text.fidelity import FidelityCheck, Laid
+from megatron.text.fidelity import FidelityCheck, RenderedExample
 from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
 from megatron.text.records import Record, fold, measure, utf8_length
 from megatron.text.rewards import MARK_FIELDS, Marks, read_reward
@@ -244,7 +244,7 @@ class ExampleEncoder:
         return self.reader.instructions(record)
 
     def _example(
-        self, record: Record, conversation: Conversation, laid: Laid, turns: list[int], closed: bool
+        self, record: Record, conversation: Conversation, laid: RenderedExample, turns: list[int], closed: bool
     ) -> Example:
         messages = conversation.messages
         losses = self._accepted(record, conversation, self._check.differences(record, laid, turns))

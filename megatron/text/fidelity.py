@@ -24,7 +24,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Laid:
+class RenderedExample:
     """An example before it is checked."""
 
     tokens: np.ndarray
@@ -49,7 +49,7 @@ class FidelityCheck:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def differences(self, record: Record, laid: Laid, turns: list[int]) -> set[Difference]:
+    def differences(self, record: Record, laid: RenderedExample, turns: list[int]) -> set[Difference]:
         """What the example lacks of the record. Raises if it would teach something else than the record."""
         counted = laid.counted()
         wanted = set(turns)

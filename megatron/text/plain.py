@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron.text.chat_messages import REASONING_KEYS
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
-from megatron.text.fidelity import Found, Laid
+from megatron.text.fidelity import Found, RenderedExample
 from megatron.text.parts import TEXT, TOOLS, Part
 from megatron.text.records import NOT_UNICODE, Record, is_unicode
 from megatron.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class PlainLayout:
         self._end_text = tokenizer.decode([tokenizer.eod_id])
         self._adds_a_space = tokenizer.decode(self.ids("a") * 2).strip() != "aa"
 
-    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> Laid:
+    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
         """Any system prompt and a blank line, the prompt, a line break, the response, the end-of-document token."""
         *before, last = conversation.messages
         is_pair = [m["role"] for m in before if m["role"] not in SYSTEM_ROLES] == ["user"] and turns == [len(before)]
@@ -55,7 +55,7 @@ class PlainLayout:
             found.append(Found(Part(TEXT, 0, prompt.strip()), 1, slice(0, middle + 1)))  # a token may span both
         if conversation.tools:
             found.append(Found(Part(TOOLS, None, ""), 0, slice(0, 0)))
-        return Laid(tokens, {len(before): slice(middle, len(tokens))}, found)
+        return RenderedExample(tokens, {len(before): slice(middle, len(tokens))}, found)
 
     def _disguised(self, prompt: str, response: str, has_own_layout: bool) -> tuple[str, str]:
         control = self._control

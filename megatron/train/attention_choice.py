@@ -15,7 +15,7 @@ def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
         return ["plain"]
     windowed = any(layer.window and layer.window < length for layer in model.layers)
     masked, learned = config.data.document_masking or model.alters_scores or windowed, model.pos_emb == "rpe"
-    needs = device, DTYPES[config.compute.precision], model.head_width, masked, model.attention_dropout
+    needs = device, DTYPES[config.compute.precision], model.qk_head_dim, masked, model.attention_dropout
     first = choose_backend(config.compute.attention_backend, *needs, learned_bias=learned)
     others = [name for name in usable_backends(*needs, learned) if name != first]
     return [first] if first == "plain" else [first, *others]

@@ -180,7 +180,7 @@ class _Ladder:
         if shared and key == "compile":
             torch.compile(lambda values: 2 * values + 1, dynamic=False)(torch.zeros(64, device=device))
         elif shared or dropout:  # the kernels' own dropout cannot be compared, but it must run
-            width = block.model.head_width
+            width = block.model.qk_head_dim
             sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 1, "num_kv_heads": 1}
             others = {"moe_ffn_hidden_size": 64, "dim_att": None, "head_size": None, "attention_dropout": dropout}
             model = block.model.model_copy(update={**sizes, **others, "head_dim": width})

@@ -209,7 +209,7 @@ class Health:
         # [2, steps]: the parts of each step's loss, and what it counted.
         parts = torch.stack([result.loss_part.double() for result, *_ in self._pending])
         counts = torch.stack([result.counted.double() for result, *_ in self._pending])
-        losses, counted = self._engine.mesh.world.sum_(torch.stack([parts, counts])).tolist()
+        losses, counted = self._engine.mesh.world.all_reduce_(torch.stack([parts, counts])).tolist()
         for loss, count, (_, end, length) in zip(losses, counted, self._pending, strict=True):
             if count and math.isfinite(loss):
                 self.history.add(loss, end, length)
@@ -222,7 +222,7 @@ class Health:
         except UserError:
             steps = []
         failures = torch.tensor(0.0 if steps else 1.0, device=self._engine.device)
-        if self._engine.mesh.world.sum_(failures).item():
+        if self._engine.mesh.world.all_reduce_(failures).item():
             return math.nan
         if low.length:
             steps = [[batch.cut(low.length) for batch in batches] for batches in steps]
@@ -236,5 +236,5 @@ class Health:
 
         for batches in steps:
             self._engine.eval_step(batches, add)
-        loss_sum, counted = self._engine.mesh.world.sum_(totals).tolist()
+        loss_sum, counted = self._engine.mesh.world.all_reduce_(totals).tolist()
         return loss_sum / max(counted, 1)

@@ -72,7 +72,7 @@ class Insight:
         squares = torch.zeros((), dtype=torch.float64, device=self._engine.device)
         for fragment in self._engine.state.fragments(with_optimizer=False):
             squares += fragment.tensors[WEIGHTS].float().square().sum().to(squares.device)
-        return {"train/param_norm": self._engine.mesh.world.sum_(squares).sqrt().item()}
+        return {"train/param_norm": self._engine.mesh.world.all_reduce_(squares).sqrt().item()}
 
     def samples(self, step: int) -> None:
         if not (self._prompts and self._reporter and self._whole_model):

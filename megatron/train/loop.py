@@ -19,7 +19,7 @@ from megatron.engine.engine import Engine
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
-from megatron.plan.rates import Rates
+from megatron.plan.rates import LRScheduler
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
 from megatron.train.best import BestKeeper
@@ -66,7 +66,7 @@ class Trainer:
     config: RunConfig
     plan: BatchPlan
     splits: Splits
-    rates: Rates
+    rates: LRScheduler
     engine: Engine
     validation: Validation
     scores: TaskScores | None

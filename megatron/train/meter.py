@@ -63,14 +63,14 @@ class Meter:
     def take(self) -> dict[str, float]:
         """The figures since the last call. All ranks call it together."""
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
-        tokens, padded, masked, cut, documents, computed = self._mesh.data.sum_(counts).tolist()
+        tokens, padded, masked, cut, documents, computed = self._mesh.data.all_reduce_(counts).tolist()
         sums: Counter[str] = Counter({LOSS: 0})
         for parts in self._ranks.gather({name: part.item() for name, part in self._parts.items()}):
             sums.update(parts)
         steps = self._steps_with_loss.item()
         seconds = self._now() - self._started
         worst = torch.tensor([self._data_wait / seconds, _peak_memory(self._device) / 2**30], device=self._device)
-        data_wait, memory = self._mesh.world.max_(worst).tolist()
+        data_wait, memory = self._mesh.world.all_reduce_max_(worst).tolist()
         values = {}
         if tokens:
             values = {

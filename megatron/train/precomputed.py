@@ -84,7 +84,7 @@ def _check_by_trying(engine: Engine, splits: Splits, plan: BatchPlan, beta: floa
     starts = range(0, plan.accumulation * plan.micro_batch, plan.micro_batch)
     batches = [collate([splits.train[start + row] for row in range(plan.micro_batch)]) for start in starts]
     engine.eval_step(batches, add)
-    difference, tokens = engine.mesh.world.sum_(totals).tolist()
+    difference, tokens = engine.mesh.world.all_reduce_(totals).tolist()
     if difference > _ROUNDING * tokens:
         raise UserError(
             f"the log-probabilities of `precompute_model_name` differ from this model's by {difference / tokens:.2g} a "

@@ -99,7 +99,7 @@ class Probe:
         balancer.start_step([loss_weights], factor=1.0)
         nudge = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12
         nudge[..., 0] = -1e12  # an expert without tokens is a case of its own for a grouped product
-        return balancer.routing(loss_weights, self.mesh.context.share(nudge, 1).contiguous().to(self.device))
+        return balancer.routing(loss_weights, self.mesh.context.shard(nudge, 1).contiguous().to(self.device))
 
     def _documents(self) -> tuple[Tensor | None, Tensor | None]:
         """Positions and segment ids: each sample holds a short document and a long one, cut at a place of its own."""

@@ -29,7 +29,7 @@ from megatron.train.fast_paths import verify_fast_paths
 from megatron.train.objective_checks import check_custom_objective
 
 # Below this length, and without document masking, step 1 is quick and is itself the worst case.
-REHEARSAL_LENGTH = 8192
+DRY_RUN_LENGTH = 8192
 
 
 def start_engine(
@@ -64,13 +64,13 @@ def start_engine(
     return engine
 
 
-def rehearse_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bool:
+def dry_run_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bool:
     """Try a step in which every sample is one document of full length, so that no later batch needs more memory."""
     length = config.data.seq_length or 0
-    if length < REHEARSAL_LENGTH and not config.data.document_masking:
+    if length < DRY_RUN_LENGTH and not config.data.document_masking:
         return False
     batch = made_up_batch(config, torch.zeros(plan.micro_batch, length + 1, dtype=torch.int64))
-    engine.rehearse([batch] * plan.accumulation)
+    engine.dry_run_step([batch] * plan.accumulation)
     engine.eval_step([batch], lambda *_: None)
     return True
 

@@ -53,17 +53,17 @@ class Validation:
                 # Under document masking, the position that matters is the one within the document.
                 positions = torch.arange(length, device=weights.device) if batch.positions is None else batch.positions
                 by_position.index_add_(
-                    1, mesh.context.share(positions, -1).expand_as(weights).flatten(), sums.flatten(1)
+                    1, mesh.context.shard(positions, -1).expand_as(weights).flatten(), sums.flatten(1)
                 )
 
         with step_loader(split, start, plan, mesh.data.rank, num_workers=0, pin_memory=False) as loader:
             for done in range(batches):
                 engine.eval_step(fetch(loader, f"{name} batch {done + 1}").batches, add)
-        mesh.world.sum_(by_source)
+        mesh.world.all_reduce_(by_source)
         totals = {f"{name}/{metric}": by_source[[row, -1]].sum(1) for row, metric in enumerate(metrics)}
         pairs = {"loss": by_source[[0, -1]]}
         if in_bytes:
-            sizes = self._bytes[name] if name in self._bytes else mesh.world.sum_(sizes)
+            sizes = self._bytes[name] if name in self._bytes else mesh.world.all_reduce_(sizes)
             if isinstance(split, HeldOutSet):
                 self._bytes[name] = sizes
             pairs["bits_per_byte"] = torch.stack([by_source[0] / math.log(2), sizes])
@@ -73,7 +73,7 @@ class Validation:
             totals[f"{name}/{metric}"] = pair.sum(1)
             totals |= {f"{name}/{metric}/{source}": pair[:, i] for i, source in enumerate(sources)}
         if buckets := config.eval_position_buckets:
-            mesh.world.sum_(by_position)
+            mesh.world.all_reduce_(by_position)
             for first, end in pairwise(length * bucket // buckets for bucket in range(buckets + 1)):
                 totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
         return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}

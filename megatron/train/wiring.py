@@ -65,7 +65,7 @@ from megatron.train.out_of_memory import explaining_out_of_memory
 from megatron.train.precomputed import with_checked_reference
 from megatron.train.profiler import StepProfiler
 from megatron.train.saver import Saver, make_up_for_copy
-from megatron.train.start import describe_run, rehearse_worst_case, start_engine
+from megatron.train.start import describe_run, dry_run_worst_case, start_engine
 from megatron.train.task_scores import TaskScores
 from megatron.train.validation import Validation
 
@@ -210,7 +210,7 @@ def _build_trainer(
         defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, rows)
         scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
-    if rehearse_worst_case(config, engine, plan):
+    if dry_run_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
     history = stages_before_run(run.stored, goes_on=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)

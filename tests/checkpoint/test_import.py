@@ -51,7 +51,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(model_type):
     _, full = read_config(spelt_out, "full")
     derived = {"num_kv_heads": None, "head_dim": None}
     assert bare.model_copy(update=derived) == full.model_copy(update=derived)
-    assert (bare.kv_heads, bare.head_width) == (full.kv_heads, full.head_width)
+    assert (bare.kv_heads, bare.qk_head_dim) == (full.kv_heads, full.qk_head_dim)
 
 
 def test_sharded_and_pickled_weights(original, folder, tmp_path):

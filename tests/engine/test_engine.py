@@ -157,7 +157,7 @@ def test_offload_in_many_groups_through_one_buffer_gives_the_same_weights(build,
 def test_a_rehearsal_changes_nothing(build, keys):
     keys = {**keys, "fp16": {"initial_scale_power": 8, "hysteresis": 1}}
     rehearsed, untouched = build(**keys)[0], build(**keys)[0]
-    rehearsed.rehearse([rows(seed=5)])
+    rehearsed.dry_run_step([rows(seed=5)])
     for engine in (rehearsed, untouched):
         assert engine.train_step([rows()], 0.01).applied
     torch.testing.assert_close(masters(rehearsed), masters(untouched), atol=0, rtol=0)

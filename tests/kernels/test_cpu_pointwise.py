@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron.kernels import cpu_pointwise
-from megatron.kernels.rotary import rotate
+from megatron.kernels.rotary import apply_rope
 
 
 def with_gradients(function, *inputs):
@@ -25,7 +25,7 @@ def test_rms_norm_equals_torchs(trained):
 @pytest.mark.parametrize("pairs", [3, 8])
 def test_the_turn_equals_its_definition(pairs):
     inputs = torch.randn(2, 5, 4, 16, requires_grad=True)[:, :, :3], *torch.randn(2, 1, 5, 1, pairs)
-    torch.testing.assert_close(with_gradients(cpu_pointwise.rotate, *inputs), with_gradients(rotate, *inputs))
+    torch.testing.assert_close(with_gradients(cpu_pointwise.rotate, *inputs), with_gradients(apply_rope, *inputs))
 
 
 @pytest.mark.parametrize("scaled", [True, False])

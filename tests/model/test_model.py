@@ -88,7 +88,7 @@ def definition(config, weights, tokens):
         return x * (weights.get(f"{name}.weight", 1) + config.zero_centered_gains) + weights.get(f"{name}.bias", 0)
 
     def turn(x):
-        half = config.rotary_width // 2
+        half = config.rotary_dim // 2
         angles = index[:, None] * config.rotary_emb_base ** (-torch.arange(half).double() / max(half, 1))
         turned = torch.complex(x[:, :half], x[:, half : 2 * half]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[:, 2 * half :]], 1)

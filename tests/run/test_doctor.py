@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.engine.lean import LeanOptimizer
+from megatron.engine.lean import ZeroOptimizer
 from megatron.launch import RankInfo
 from megatron.launch.stall import name_ranks
 from megatron.parallel.host_group import HostGroup
@@ -56,20 +56,20 @@ def test_a_faulty_fast_path_is_a_warning_unless_training_would_use_it(doctor):
 
 
 def test_a_model_that_does_not_learn_is_a_fault(doctor):
-    with mock.patch.object(LeanOptimizer, "_update"):
+    with mock.patch.object(ZeroOptimizer, "_update"):
         status, output = doctor()
     assert (status, "The loss did not fall" in output) == (1, True)
 
 
 def test_a_run_that_turns_to_nan_is_a_fault(doctor):
-    update, steps = LeanOptimizer._update, iter(range(9))
+    update, steps = ZeroOptimizer._update, iter(range(9))
 
     def spoil_the_third(optimizer, scale):
         update(optimizer, scale)
         if next(steps) == 2:
             optimizer.param_groups[0]["params"][-1].fill_(torch.nan)
 
-    with mock.patch.object(LeanOptimizer, "_update", spoil_the_third):
+    with mock.patch.object(ZeroOptimizer, "_update", spoil_the_third):
         status, output = doctor()
     assert (status, "not finite" in output) == (1, True)
 
@@ -89,7 +89,7 @@ def test_collectives_that_deliver_nothing_are_named(monkeypatch):
     for name in ("all_gather", "reduce_scatter"):
         monkeypatch.setattr(collectives, name, lambda output, *_, **__: output.zero_())
     monkeypatch.setattr(collectives, "dist", mock.MagicMock(P2POp=lambda _, tensor, **__: mock.Mock(tensor=tensor * 0)))
-    monkeypatch.setattr(Axis, "sum_", lambda axis, tensor: tensor)
+    monkeypatch.setattr(Axis, "all_reduce_", lambda axis, tensor: tensor)
     verdict = Verdict(speaks=False)
     collectives.examine_collectives(Mesh(world=Axis(2, 0)), CPU, HostGroup(), verdict)
     assert len(verdict.faults) == 6

@@ -84,7 +84,9 @@ def estimate_over_peak(keys):
         live.peak = 0
         engine.train_step(batches, 1e-4)
     estimate = estimate_memory(workload_of(config, config.model, plan, length))
-    return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / model.mesh.world.max_(torch.tensor(live.peak)).item()
+    return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / model.mesh.world.all_reduce_max_(
+        torch.tensor(live.peak)
+    ).item()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.parallel import ZeroConfig
 from megatron.kernels import fused, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
-from megatron.kernels.rotary import rotate, split_heads
+from megatron.kernels.rotary import apply_rope, split_heads
 from megatron.kernels.triton_grouped import grouped_mm
 from megatron.parallel.mesh import Mesh
 from megatron.train.probe import Probe, largest_difference
@@ -52,7 +52,7 @@ def check_rotary(slots, width, pairs, table_rows):
 
     def twin(grouped):
         query, key, value = split_heads(grouped)
-        return rotate(query, cos, sin), rotate(key, cos, sin), value
+        return apply_rope(query, cos, sin), apply_rope(key, cos, sin), value
 
     grouped = random(2, 150, 2, slots, width)
     assert_same(lambda *both: fused.rotated_heads(*both, cos, sin), twin, grouped, random(2 * slots * width))

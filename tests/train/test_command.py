@@ -75,7 +75,7 @@ def test_the_bf16_block_alone_trains_in_bfloat16(tmp_path, capsys):
 
 def test_running_out_of_memory_names_what_would_help(tmp_path, capsys):
     keys = {**SMALL, "checkpoint_activations": True, "document_masking": True}
-    with mock.patch.object(Engine, "rehearse", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
+    with mock.patch.object(Engine, "dry_run_step", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
         assert train_status(tmp_path / "run", **keys) == 1
     output = capsys.readouterr()
     assert "out of GPU memory" in output.err and "--set train_micro_batch_size_per_gpu=1 " in output.err
@@ -123,9 +123,9 @@ def test_everything_that_can_be_recorded_is(tmp_path, capsys):
 
 
 def test_a_long_run_first_tries_a_step_of_full_length_documents(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.train.start.REHEARSAL_LENGTH", 32)
+    monkeypatch.setattr("megatron.train.start.DRY_RUN_LENGTH", 32)
     for name, keys, rehearsals in [("short", {"seq_length": 16}, 0), ("long", {}, 1), ("packed", MASKED, 1)]:
-        with mock.patch.object(Engine, "rehearse", autospec=True, side_effect=Engine.rehearse) as rehearse:
+        with mock.patch.object(Engine, "dry_run_step", autospec=True, side_effect=Engine.dry_run_step) as rehearse:
             train(tmp_path / name, **SMALL, **keys)
         assert rehearse.call_count == rehearsals
     (batch,) = rehearse.call_args.args[1]

@@ -12,7 +12,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
-from megatron.plan.rates import Rates
+from megatron.plan.rates import LRScheduler
 from megatron.run.cli import main
 from megatron.train import loop
 from megatron.train.health import LossHistory
@@ -188,7 +188,7 @@ def harming(first_step, harm=None, rate=0.0):
             return train_step(trainer, data)
         if harm:
             harm(trainer, data)
-        with mock.patch.object(Rates, "at", return_value=rate):
+        with mock.patch.object(LRScheduler, "at", return_value=rate):
             return train_step(trainer, data)
 
     with mock.patch.object(Trainer, "_train_step", harmed):

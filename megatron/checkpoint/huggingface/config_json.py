@@ -86,8 +86,8 @@ def write_config(family: Family, config: ModelConfig) -> dict[str, Any]:
     window = {"sliding_window_width": config.window_width, "sliding_window_excludes_self": False}
     config = config.model_copy(update=window)
     values = config.model_dump()
-    values.update(num_kv_heads=config.kv_heads, head_dim=config.head_width, ffn_hidden_size=config.mlp_width)
-    values.update(latent_value_head_dim=config.value_width, moe_ffn_hidden_size=expert_width(config))
+    values.update(num_kv_heads=config.kv_heads, head_dim=config.qk_head_dim, ffn_hidden_size=config.mlp_width)
+    values.update(latent_value_head_dim=config.v_head_dim, moe_ffn_hidden_size=expert_width(config))
     values["use_bias_in_attn_linear"] |= config.attention_output_bias
     content = {
         "architectures": [family.architecture],

@@ -45,7 +45,7 @@ def fixed_attention_scale(family: Family, config: ModelConfig) -> float | None:
         return None
     if config.num_layers == _DEPTH_OF_27B[family.model_type]:
         return float((config.hidden_size // config.num_attention_heads) ** -0.5)
-    return float(config.head_width**-0.5)
+    return float(config.qk_head_dim**-0.5)
 
 
 def needs_copy_of_head(family: Family, config: ModelConfig) -> bool:
@@ -95,7 +95,7 @@ def _positions(name: str, config: ModelConfig) -> dict[str, Any]:
     if name == "olmo3" and config.sliding_rotary_emb_base:
         fixed["sliding_rotary_emb_base"] = config.rotary_emb_base
     if name == "deepseek_v3" and scaling and config.query_gain == 1:
-        fixed["attention_scale"] = _yarn_gain(scaling) ** 2 / math.sqrt(config.head_width)
+        fixed["attention_scale"] = _yarn_gain(scaling) ** 2 / math.sqrt(config.qk_head_dim)
     if name == "smollm3":
         fixed["rotary_layers"] = (True, True, True, False)
     return fixed

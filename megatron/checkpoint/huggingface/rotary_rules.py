@@ -80,7 +80,7 @@ def share_of(channels: int, width: int) -> float:
 
 def _read_gpt_j(content: Content, config: ModelConfig) -> dict[str, Any]:
     channels = content.get("rotary_dim", 64)
-    return {"rotary_pct": share_of(config.head_width if channels is None else channels, config.head_width)}
+    return {"rotary_pct": share_of(config.qk_head_dim if channels is None else channels, config.qk_head_dim)}
 
 
 def _read_phi3(content: Content, config: ModelConfig) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def _write_latent(config: ModelConfig) -> dict[str, Any]:
             # DeepSeek's own spelling of the same. At `attention_factor: 1`, vLLM leaves out `mscale_all_dim`.
             del scaling["attention_factor"]
             scaling["mscale"] = scaling["mscale_all_dim"]
-    widths = {"qk_rope_head_dim": config.rotary_width, "qk_nope_head_dim": config.head_width - config.rotary_width}
+    widths = {"qk_rope_head_dim": config.rotary_dim, "qk_nope_head_dim": config.qk_head_dim - config.rotary_dim}
     return content | widths
 
 
@@ -172,7 +172,7 @@ def _written_scaling(config: ModelConfig) -> dict[str, Any] | None:
 
 ROTARY = rotary()
 PARTIAL_ROTARY = rotary(share_key="partial_rotary_factor")
-GPT_J_ROTARY = Rule(_read_gpt_j, lambda config: {"rotary_dim": config.rotary_width})
+GPT_J_ROTARY = Rule(_read_gpt_j, lambda config: {"rotary_dim": config.rotary_dim})
 PHI3_ROTARY = Rule(_read_phi3, _write_phi3)
 LATENT_ROTARY = Rule(_read_latent, _write_latent)
 """With the widths and the scale of latent attention, which config.json states along with it."""

@@ -56,7 +56,7 @@ def merge(name: str, key: str, shards: Sequence[Tensor], config: ModelConfig, we
 def _group_by_kv_head(shard: Tensor, config: ModelConfig, ranks: int) -> Tensor:
     """A shard with grouped-query attention holds its query heads, then its key heads, then its value heads."""
     heads, kv_heads = config.num_attention_heads // ranks, config.kv_heads // ranks
-    query, key, value = shard.split([count * config.head_width for count in (heads, kv_heads, kv_heads)])
+    query, key, value = shard.split([count * config.qk_head_dim for count in (heads, kv_heads, kv_heads)])
     return group_qkv(query, key, value, kv_heads)
 
 

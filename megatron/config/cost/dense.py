@@ -9,19 +9,19 @@ from megatron.config.layers import LayerSpec
 
 def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     model, length = batch.model, batch.seq_length
-    queries, keys = model.num_attention_heads * model.head_width, model.kv_heads * model.head_width
+    queries, keys = model.num_attention_heads * model.qk_head_dim, model.kv_heads * model.qk_head_dim
     own = _latent_projections(batch) if model.latent_kv_rank else _projections(spec, batch)
     # A window cuts the corner off the causal triangle. Without one, a token sees half of the sequence on average.
     window = min(spec.window - (spec.window_step - 1) / 2 if spec.window else length, length)
     mean_keys = window - window**2 / (2 * length) if length else 0
     # KV heads are repeated until the context ranks can divide them.
-    exchanged = math.lcm(model.kv_heads, batch.tensor * batch.parallel.context_parallel_size) * model.head_width
+    exchanged = math.lcm(model.kv_heads, batch.tensor * batch.parallel.context_parallel_size) * model.qk_head_dim
     # q, k, v and the output, which context ranks hold on both sides of their exchange.
     stored = 3 * queries + 2 * exchanged if batch.parallel.context_parallel_size > 1 else 2 * queries + 2 * keys
     stored_scores, passing_scores = _score_bytes(batch)
     return Cost(
         parameters=own.parameters,
-        flops=own.flops + 6 * model.num_attention_heads * (model.head_width + model.value_width) * mean_keys,
+        flops=own.flops + 6 * model.num_attention_heads * (model.qk_head_dim + model.v_head_dim) * mean_keys,
         stored=own.stored + batch.split(stored) + stored_scores,
         kept=batch.split(queries),
         # Of the output, q, k and v. Fused kernels also sum q's in fp32, and k's and v's per query head.
@@ -32,14 +32,14 @@ def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
 def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
     """All around the kernel."""
     model, hidden = batch.model, batch.model.hidden_size
-    queries, keys = model.num_attention_heads * model.head_width, model.kv_heads * model.head_width
+    queries, keys = model.num_attention_heads * model.qk_head_dim, model.kv_heads * model.qk_head_dim
     gates = queries * model.attention_output_gate
     parameters = (queries + 2 * keys + gates) // batch.tensor * (hidden + model.use_bias_in_attn_linear)
     parameters += hidden * (queries // batch.tensor + model.attention_output_bias)
     if model.use_qk_layernorm and model.qk_norm_across_heads:
         parameters += (queries + keys) // batch.tensor
     elif model.use_qk_layernorm:
-        parameters += 2 * norm_parameters(model, model.head_width)
+        parameters += 2 * norm_parameters(model, model.qk_head_dim)
     # The source of q, k and v stays if it is normalised or clipped, or if only q is copied out of it.
     sources = model.use_qk_layernorm + (model.clip_qkv is not None)
     copies_only_queries = spec.rotary == "none" and keys < queries and batch.parallel.context_parallel_size == 1
@@ -49,15 +49,15 @@ def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
 
 def _latent_projections(batch: MicroBatch) -> Cost:
     model, hidden, heads = batch.model, batch.model.hidden_size, batch.model.num_attention_heads
-    kv_rank, query_rank, values = model.latent_kv_rank or 0, model.latent_query_rank or 0, heads * model.value_width
-    narrow = query_rank + kv_rank + model.rotary_width  # each tensor rank computes all of these
-    unturned = heads * (model.head_width - model.rotary_width)
-    by_head = (query_rank or hidden) * heads * model.head_width + kv_rank * (unturned + values) + values * hidden
+    kv_rank, query_rank, values = model.latent_kv_rank or 0, model.latent_query_rank or 0, heads * model.v_head_dim
+    narrow = query_rank + kv_rank + model.rotary_dim  # each tensor rank computes all of these
+    unturned = heads * (model.qk_head_dim - model.rotary_dim)
+    by_head = (query_rank or hidden) * heads * model.qk_head_dim + kv_rank * (unturned + values) + values * hidden
     vectors = narrow * model.use_bias_in_attn_linear + query_rank + kv_rank + hidden * model.attention_output_bias
     return Cost(
         parameters=narrow * hidden + by_head // batch.tensor + vectors,
         flops=6 * (narrow * hidden + by_head),
-        stored=2 * narrow * batch.whole / hidden + batch.split(values * (model.value_width < model.head_width)),
+        stored=2 * narrow * batch.whole / hidden + batch.split(values * (model.v_head_dim < model.qk_head_dim)),
     )
 
 

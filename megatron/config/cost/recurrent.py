@@ -43,10 +43,10 @@ def mamba_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
 def delta_net_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     hidden, sizes = batch.model.hidden_size, delta_sizes(batch.model)
     in_products = sizes.channels * (hidden + sizes.kernel) + 2 * hidden * (sizes.values + sizes.value_heads)
-    numbers = spans.delta_numbers(sizes.key_width, sizes.value_width, spans.GPU_DELTA_CHUNK)
-    states, scratch = span_bytes(batch, sizes.value_heads, sizes.key_width * sizes.value_width, numbers)
+    numbers = spans.delta_numbers(sizes.key_width, sizes.v_head_dim, spans.GPU_DELTA_CHUNK)
+    states, scratch = span_bytes(batch, sizes.value_heads, sizes.key_width * sizes.v_head_dim, numbers)
     return Cost(
-        parameters=(in_products + 2 * sizes.value_heads) // batch.tensor + sizes.value_width,
+        parameters=(in_products + 2 * sizes.value_heads) // batch.tensor + sizes.v_head_dim,
         flops=6 * (in_products + 3 * sizes.key_width * sizes.values),
         stored=batch.split(2 * sizes.channels + 3 * sizes.values) + _in_fp32(batch, 4 * sizes.value_heads) + states,
         gradients=max(batch.split(7 * sizes.values), batch.split(sizes.channels - 2 * sizes.values) + scratch),
@@ -57,11 +57,11 @@ def time_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     hidden, sizes = batch.model.hidden_size, rwkv_sizes(batch.model)
     codes = RWKV_MIXES * RWKV_MIX_RANK
     repeated, per_channel = hidden * (2 * codes + RWKV_DECAY_RANK), 5 * hidden + RWKV_DECAY_RANK
-    states, scratch = span_bytes(batch, sizes.heads, sizes.head_width**2, spans.wkv_numbers(sizes.head_width))
+    states, scratch = span_bytes(batch, sizes.heads, sizes.qk_head_dim**2, spans.wkv_numbers(sizes.qk_head_dim))
     blends = _whole(batch, (RWKV_MIXES + 2) * hidden + codes + RWKV_DECAY_RANK)
     return Cost(
         parameters=repeated + (RWKV_MIXES + 1) * hidden + sizes.inner // batch.tensor * (per_channel + 4),
-        flops=6 * (repeated + sizes.inner * (per_channel + 2 * sizes.head_width)),
+        flops=6 * (repeated + sizes.inner * (per_channel + 2 * sizes.qk_head_dim)),
         stored=blends + batch.split(6 * sizes.inner) + _in_fp32(batch, sizes.inner) + states,
         gradients=max(batch.split(8 * sizes.inner), batch.split(5 * sizes.inner) + scratch),
     )

@@ -139,8 +139,8 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 
 def _numbers_per_token(sequences: Tensors) -> float:
-    *heads, key_width, value_width = _state_shape(sequences)
-    return math.prod(heads) * delta_numbers(key_width, value_width, _chunk(sequences[0]))
+    *heads, key_width, v_head_dim = _state_shape(sequences)
+    return math.prod(heads) * delta_numbers(key_width, v_head_dim, _chunk(sequences[0]))
 
 
 DELTA_RULE = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

@@ -2,6 +2,6 @@
 
 from megatron.config.experts import MOE
 from megatron.model.branch import Builder, FeedForward
-from megatron.model.experts.mixture import Mixture
+from megatron.model.experts.mixture import MoE
 
-FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MOE: Mixture}
+FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MOE: MoE}

@@ -51,7 +51,7 @@ class Balancer:
 
     def start_step(self, loss_weights: Sequence[Tensor], factor: float) -> None:
         """`factor` is what the step's mean loss will have been multiplied by in its backward passes."""
-        tokens = self._mesh.data.sum_(
+        tokens = self._mesh.data.all_reduce_(
             torch.stack([_counted(part).sum(dtype=torch.float64) for part in loss_weights]).sum()
         )
         # Every tensor rank works out the same losses, and their gradients are summed.
@@ -65,7 +65,7 @@ class Balancer:
         """For one micro-batch's pass through this stage."""
         counted, jitters = _counted(loss_weights), bool(self._config.moe_jitter_eps)
         if nudge is None:
-            nudge = counted.new_zeros(*self._mesh.context.share(counted, 1).shape, self._config.moe_num_experts)
+            nudge = counted.new_zeros(*self._mesh.context.shard(counted, 1).shape, self._config.moe_num_experts)
         return {
             # The seed is from the stream that tensor ranks share.
             layer: Routing(
@@ -81,7 +81,7 @@ class Balancer:
         sums = self._choices.new_zeros(len(self._choices), 2 * experts + 1)
         for layer, (row, _) in self._routers.items() if self._mesh.tensor.is_first else ():
             sums[row] = cast(Tensor, self._tallies[layer].grad)
-        choices, probabilities, z_loss = self._mesh.world.sum_(sums).split(experts, 1)
+        choices, probabilities, z_loss = self._mesh.world.all_reduce_(sums).split(experts, 1)
         self._choices = choices.where(choices.any(), self._choices)  # a step may be all padding
         if self._config.moe_choice_bias:
             directions = (choices.sum(1, keepdim=True) - experts * choices).sign().float()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.kernels.grouped import sort_by_expert
 from megatron.model.experts.stacked import Experts
-from megatron.parallel.collectives import exchange, exchange_rows
+from megatron.parallel.collectives import all_to_all, all_to_all_rows
 from megatron.parallel.mesh import Mesh
 
 
@@ -20,17 +20,17 @@ def on_their_ranks(experts: Experts, tokens: Tensor, choices: Tensor, scores: Te
     ranks, held = mesh.expert, experts.count
     routes, order = sort_by_expert(choices, mesh.tensor.size * ranks.size * held)
     counts = routes.ends.diff(prepend=routes.ends.new_zeros(1)).view(mesh.tensor.size, ranks.size, held)
-    arriving = exchange(counts[mesh.tensor.rank], ranks, 0, 0)
+    arriving = all_to_all(counts[mesh.tensor.rank], ranks, 0, 0)
     # The layer's one wait for the device: the exchanges need their sizes on the host.
     *leaving, received = torch.cat([counts, arriving.unsqueeze(0)]).sum(2).tolist()
     sent, first = leaving[mesh.tensor.rank], sum(map(sum, leaving[: mesh.tensor.rank]))
     span = slice(first, first + sum(sent))
 
-    rows = exchange_rows(_Copies.apply(tokens, routes.sources[span], routes.places - first), ranks, sent, received)
-    row_scores = exchange_rows(scores.flatten().gather(0, order[span]), ranks, sent, received)
+    rows = all_to_all_rows(_Copies.apply(tokens, routes.sources[span], routes.places - first), ranks, sent, received)
+    row_scores = all_to_all_rows(scores.flatten().gather(0, order[span]), ranks, sent, received)
     numbers = torch.arange(held, device=tokens.device).repeat(ranks.size)
     row_choices = numbers.repeat_interleave(arriving.flatten(), output_size=len(rows))
-    results = exchange_rows(experts(rows, row_choices.unsqueeze(1), row_scores.unsqueeze(1)), ranks, received, sent)
+    results = all_to_all_rows(experts(rows, row_choices.unsqueeze(1), row_scores.unsqueeze(1)), ranks, received, sent)
     return _Sums.apply(results, routes.sources[span], routes.places - first)
 
 

@@ -15,7 +15,7 @@ from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
-class Mixture(FeedForward):
+class MoE(FeedForward):
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.compiles = mesh, compute.grouped_products and mesh.expert.size == 1

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
 from megatron.kernels.noise import jitter
+from megatron.model.aux_loss import with_loss
 from megatron.model.branch import SequenceContext
-from megatron.model.side_loss import with_loss
 from megatron.parallel.collectives import join_shares
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardedModule, ShardSpec
@@ -95,7 +95,7 @@ class Router(ShardedModule):
         return ranking.topk(self.chosen).indices
 
     def _losses(self, logits: Tensor, scores: Tensor, choices: Tensor, routing: Routing) -> Tensor:
-        counted = self.mesh.context.share(routing.counted, 1).unsqueeze(-1)
+        counted = self.mesh.context.shard(routing.counted, 1).unsqueeze(-1)
         probabilities = scores / (scores.sum(-1, keepdim=True) + 1e-20) if self.sigmoid else scores
         likely = (probabilities * counted).sum((0, 1))
         z_loss = (logits.logsumexp(-1, keepdim=True).square() * counted).sum((0, 1))

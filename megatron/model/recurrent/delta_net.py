@@ -37,7 +37,7 @@ class GatedDeltaNet(Mixer):
         self.decay = Weights(ShardSpec.split((sizes.value_heads, hidden), "other", 0, mesh.tensor))
         for name in ("A_log", "dt_bias"):  # the role has no weight decay
             self.declare(name, ShardSpec.split((sizes.value_heads,), "bias", 0, mesh.tensor))
-        self.norm = Weights(ShardSpec((sizes.value_width,), "gain", partial_gradient=mesh.tensor.size > 1))
+        self.norm = Weights(ShardSpec((sizes.v_head_dim,), "gain", partial_gradient=mesh.tensor.size > 1))
         self.out = RowLinear(sizes.values, hidden, False, mesh, kernel)
         self.recurrence = Recurrence("delta_rule", compute, layer)
         self.fast = compute.fast_products
@@ -50,7 +50,7 @@ class GatedDeltaNet(Mixer):
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        widths = [self.sizes.key_width, self.sizes.key_width, self.group * self.sizes.value_width]
+        widths = [self.sizes.key_width, self.sizes.key_width, self.group * self.sizes.v_head_dim]
         queries, keys, values = self.conv(self.qkv(hidden), context).unflatten(2, (-1, sum(widths))).split(widths, -1)
         strengths = F.linear(hidden, self.strength.weight).float().sigmoid()
         log_decays = -self.A_log.float().exp() * F.softplus(F.linear(hidden, self.decay.weight).float() + self.dt_bias)

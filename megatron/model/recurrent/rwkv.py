@@ -93,7 +93,7 @@ class TimeMix(Mixer):
         return self.out(unstored(self._gated, mixed, *own, self.norm_gain, self.norm_bias, self.gate(for_gate)), onto)
 
     def _heads(self, channels: Tensor) -> Tensor:
-        return channels.unflatten(-1, (-1, self.sizes.head_width))
+        return channels.unflatten(-1, (-1, self.sizes.qk_head_dim))
 
     def _gated(self, mixed: Tensor, *parts: Tensor) -> Tensor:
         """Adds what each token reads of itself, then normalises each head and applies the gate."""
@@ -101,7 +101,7 @@ class TimeMix(Mixer):
         # In fp32: this sum is all that a first token reads, and the norm magnifies its error where it is near 0.
         own = self._heads(receptances * bonus.float() * keys).sum(-1, keepdim=True)
         mixed = torch.addcmul(mixed, own.to(mixed.dtype), self._heads(values))
-        normed = F.layer_norm(mixed, (self.sizes.head_width,), eps=_NORM_EPSILON).flatten(2)
+        normed = F.layer_norm(mixed, (self.sizes.qk_head_dim,), eps=_NORM_EPSILON).flatten(2)
         return torch.addcmul(bias, normed, gain) * F.silu(gate)
 
 

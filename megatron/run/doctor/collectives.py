@@ -94,7 +94,7 @@ def _trials(axis: Axis, pattern: Tensor) -> list[_Trial]:
         return receive.tensor
 
     return [
-        _Trial("all-reduce", axis.sum_, lambda: pattern * size + senders.sum(), 2 * others),
+        _Trial("all-reduce", axis.all_reduce_, lambda: pattern * size + senders.sum(), 2 * others),
         _Trial("reduce-scatter", scattered, lambda: pattern[rank] * size + senders.sum(), others),
         _Trial("all-gather", gathered, lambda: pattern[0] + senders, others),
         _Trial("all-to-all", exchanged, lambda: pattern[rank] + senders, others),
