@@ -53,7 +53,7 @@ class ExpertKeys(Section):
     """How much the bias of `moe_choice_bias` changes in one step."""
     moe_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """The weight of each layer's auxiliary load-balancing loss. That loss is 1 when the load is even. A loaded MoE
-    model [keeps its own value](experts.md#a-loaded-mixture)."""
+    model [keeps its own value](experts.md#fine-tuning-a-pretrained-moe)."""
     moe_z_loss_coeff: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """The weight of each layer's router z-loss, which keeps the router logits small."""
     moe_jitter_eps: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, TRAINING_ONLY] = None
