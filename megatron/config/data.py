@@ -114,7 +114,7 @@ class DataConfig(PreferenceDataKeys):
     eod_mask_loss: bool = False
     """Mask the loss at positions whose input is the end-of-document token."""
     curriculum_learning: Curriculum = Curriculum()
-    """A [sequence length curriculum](training.md#a-growing-sequence-length): early steps train on only the start of
+    """A [sequence length curriculum](training.md#sequence-length-curriculum): early steps train on only the start of
     each sample."""
     num_workers: Step = 2
     """The number of data loader processes per rank."""

@@ -55,7 +55,7 @@ class EvaluationConfig(Section):
     """The lm-evaluation-harness tasks to run, as names or YAML files."""
     eval_tasks_interval: Count | None = None
     """The number of steps between [evaluations on `eval_tasks` during
-    training](experiments.md#scores-while-training)."""
+    training](experiments.md#evaluation-during-training)."""
     eval_tasks_limit: Count | None = None
     """Score only this many examples of each task."""
     eval_num_fewshot: Step | None = None

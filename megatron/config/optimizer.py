@@ -14,7 +14,8 @@ class OptimizerParams(Section):
     """The optimizer's own numbers."""
 
     lr: NonNegative = 1e-3
-    """The peak learning rate. When fine-tuning a loaded model, [the default is lower](training.md#the-default-rate)."""
+    """The peak learning rate. When fine-tuning a loaded model,
+    [the default is lower](training.md#default-learning-rate)."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """The betas of Adam or Lion. Lion's default is `[0.9, 0.99]`."""
     eps: Positive = 1e-8
@@ -72,7 +73,7 @@ class ScheduleConfig(Section):
     warmup_iters: Step | None = None
     """The length of the warmup in steps, in place of `warmup`."""
     cooldown_iters: Count | None = None
-    """Run a [cooldown](experiments.md#a-cooldown): continue from the loaded checkpoint for this many steps while the
+    """Run a [cooldown](experiments.md#cooldown): continue from the loaded checkpoint for this many steps while the
     learning rate decays to `min_lr`."""
     wsd_decay_fraction: Fraction = 0.2
     """The length of the final decay phase of `wsd`, as a fraction of `lr_decay_iters`."""

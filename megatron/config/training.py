@@ -59,7 +59,7 @@ class CheckpointConfig(Section):
     """The run's checkpoint folder, on disk or [in a bucket](buckets.md). If it holds checkpoints, the run resumes from
     them. By default, each start gets a new folder in `runs/`. With `null`, nothing is saved."""
     s3_path: str | None = None
-    """A folder in a bucket that receives [a copy](buckets.md#a-copy-of-a-local-run) of each checkpoint."""
+    """A folder in a bucket that receives [a copy](buckets.md#mirroring-a-local-run) of each checkpoint."""
     s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30)] = 100 << 20
     """The part size of a multipart upload, in bytes."""
     load: str | None = None
