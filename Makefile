@@ -23,7 +23,7 @@ quickstart: install
 
 install: .venv/.installed
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
