@@ -1,7 +1,7 @@
 """Continues prompts, a batch at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,6 +39,8 @@ def generate_tokens(
     context = model.config.max_position_embeddings
     if not all(0 < len(prompt) <= context for prompt in prompts):
         raise ValueError(f"a prompt must have 1 to {context} tokens")
+    require_rows(model, prompts)
+    vocab_size = min(vocab_size, model.config.vocab_rows)
     budgets = [min(max_new_tokens, context - len(prompt)) for prompt in prompts]
     results: list[list[int]] = [[] for _ in prompts]
     running = {row for row, budget in enumerate(budgets) if budget > 0}
@@ -124,6 +126,15 @@ def choose_tokens(
         weights = weights * (weights >= min_p * weights.amax(-1, keepdim=True))
     weights = weights if generator is None else weights.to(generator.device)
     return torch.multinomial(weights, 1, generator=generator)[:, 0].to(logits.device)
+
+
+def require_rows(model: LanguageModel, texts: Iterable[Sequence[int]]) -> None:
+    """A model's tokenizer may have control tokens that its embedding lacks."""
+    rows = model.config.vocab_rows
+    if (largest := max((max(text, default=0) for text in texts), default=0)) >= rows:
+        raise UserError(
+            f"a text spells the control token {largest}, and the model has ids 0 to {rows - 1}. Take that token out."
+        )
 
 
 def require_finite(logits: Tensor) -> None:

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from megatron.infer.generation import require_finite
+from megatron.infer.generation import require_finite, require_rows
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 
@@ -26,6 +26,7 @@ def score_continuations(
     A context that does not fit loses its start. The softmax takes in the padding rows, as it does in training.
     """
     limit, device = model.config.max_position_embeddings, next(model.parameters()).device
+    require_rows(model, (text for pair in pairs for text in pair))
     # The choices of a question share one forward pass where they differ in their last token only.
     sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):

@@ -125,7 +125,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
             # A check must not have to fetch the weights.
             model, stored = settle_token_rows(model, stored, config.data, goes_on, need_tokenizer)
         model = model.model_copy(update={"padded_vocab_size": stored.config.vocab_rows})
-    model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size)
+    model = with_vocabulary(model, tokenizer, config.parallel.model_parallel_size, stored)
     if to_train:
         check_trained_weights(model, config.parallel.stages)
     if stored is not None:

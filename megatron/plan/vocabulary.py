@@ -16,7 +16,16 @@ from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
-from megatron.tokenizer.additions import PlaceTakenError, Token, grew_from, lacking, new_ids, spelt_out, with_tokens_at
+from megatron.tokenizer.additions import (
+    PlaceTakenError,
+    Token,
+    fits_rows,
+    grew_from,
+    lacking,
+    new_ids,
+    spelt_out,
+    with_tokens_at,
+)
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer, completed
 from megatron.tokenizer.kinship import first_difference, sample_vocabulary
 
@@ -194,13 +203,15 @@ def _made_with_another(path: str, description: Description, example: str) -> Use
 
 def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig, notices: list[str]) -> "StoredModel":
     """The model with a row for each of the tokenizer's new tokens, or itself if there is none."""
-    if not (ids := new_ids(stored.tokenizer() or base_tokenizer(keys), tokenizer)):
+    own = stored.tokenizer() or base_tokenizer(keys)
+    if not (ids := new_ids(own, tokenizer)):
         return stored
     from megatron.checkpoint.growing import Grown
 
     rows = before = stored.config.vocab_rows
-    if min(ids) > before:
+    if not fits_rows(own, before, own):
         return stored  # not even its own tokenizer fits, which is refused later
+    ids = sorted({*ids, *range(before, own.vocab_size)})
     if tokenizer.vocab_size > rows:  # the same for any number of tensor ranks
         unsized = stored.config.model_copy(update={"padded_vocab_size": None})
         rows = unsized.with_vocabulary(tokenizer.vocab_size).vocab_rows
@@ -252,9 +263,11 @@ def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_wei
     return unused | untrained_ids(stored, doubtful) if doubtful and read_weights else unused
 
 
-def with_vocabulary(model: ModelConfig, tokenizer: Tokenizer, tensor_ranks: int) -> ModelConfig:
+def with_vocabulary(
+    model: ModelConfig, tokenizer: Tokenizer, tensor_ranks: int, stored: "StoredModel | None"
+) -> ModelConfig:
     model = model.with_vocabulary(tokenizer.vocab_size, tensor_ranks)
-    if tokenizer.vocab_size > model.vocab_rows:
+    if not fits_rows(tokenizer, model.vocab_rows, stored.tokenizer() if stored else None):
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size} tokens, but the model has only {model.vocab_rows} embedding "
             "rows (`padded_vocab_size`). Use the tokenizer that the model was made for."

@@ -134,7 +134,7 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
     own, other = stored.tokenizer(), reference.tokenizer()
     if stored.config.reward_head or reference.config.reward_head:
         raise UserError("--reference is for two language models, and a reward model needs none. Leave it out.")
-    if reference.config.vocab_rows < (own.vocab_size if own else 0) or (
+    if reference.config.vocab_rows < min(own.vocab_size if own else 0, stored.config.vocab_rows) or (
         own and other and first_difference(sample_vocabulary(other), own)
     ):
         raise UserError(

@@ -65,6 +65,19 @@ def new_ids(before: Tokenizer, after: Tokenizer) -> list[int]:
     return [*(i for i in additions(before, after) if i in reserved), *range(before.vocab_size, after.vocab_size)]
 
 
+def fits_rows(tokenizer: Tokenizer, rows: int, own: Tokenizer | None) -> bool:
+    """Whether an embedding of so many rows serves the tokenizer. `own` is the one that came with the embedding.
+
+    That may list control tokens that have no row, as Gemma 3 1B's lists the image token of its larger siblings.
+    """
+    if tokenizer.vocab_size <= rows:
+        return True
+    if own is None or tokenizer.eod_id >= rows:
+        return False
+    spare = {i for i, token in added_tokens(own).items() if token.special}
+    return spare.issuperset(range(rows, tokenizer.vocab_size))
+
+
 def spelt_out(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """The first few, for a message."""
     more = len(ids) - _TOKENS_SHOWN

@@ -102,7 +102,7 @@ class Insight:
 
     def embeddings(self, step: int) -> None:
         if self._config.log_embeddings and self._reporter and self._whole_model:
-            count = min(self._tokenizer.vocab_size, MOST_EMBEDDINGS)
+            count = min(self._tokenizer.vocab_size, self._whole_model.config.vocab_rows, MOST_EMBEDDINGS)
             matrix = self._whole_model.canonical_parameters()["embed.weight"][:count].detach().float().cpu()
             self._reporter.embeddings(step, matrix, [self._tokenizer.decode([token]) for token in range(count)])
 

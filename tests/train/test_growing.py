@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from megatron import api
 from megatron.checkpoint import open_model
 from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
@@ -119,3 +121,41 @@ def test_a_blend_of_two_chat_templates_is_refused(base, tmp_path):
 def test_every_layout_grows_alike(layout, base, tmp_path):
     keys = SHORT | chats(tmp_path, base) | {"load": base, "finetune": True}
     assert_same_run(train(tmp_path / "many", **keys, **layout, num_gpus=2), train(tmp_path / "one", **keys), 1e-4)
+
+
+def test_a_control_token_without_a_row_is_no_obstacle(tmp_path):
+    """Gemma 3 1B's tokenizer has one."""
+    source = tmp_path / "source"
+    tokenizer = chat_tokenizer(source, special=["<image>"])
+    theirs = random_model("llama", vocab_size=len(tokenizer) - 1, eos_token_id=tokenizer.eos_token_id)
+    theirs.save_pretrained(source)
+    ids = tokenizer("It is", return_tensors="pt").input_ids
+    expected = theirs.generate(ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
+    assert api.generate(source, "It is", maximum_tokens=3) == tokenizer.decode(expected)
+    with pytest.raises(UserError, match="control token 2051"):
+        api.generate(source, "<image>")
+
+    records = write_jsonl(tmp_path / "a.jsonl", [{"q": f"{number}?", "a": "<act>"} for number in range(20)])
+    for name, added, rows in (("same", [], 2051), ("grown", ["--added-tokens", "<act>"], 2176)):
+        run = tmp_path / name
+        flags = ["--vocab-file", source, "--prompt-field", "q", "--response-field", "a", *added]
+        assert preprocess(records, run, *flags) == 0
+        keys = {"train_iters": 1, "train_batch_size": 2, "seq_length": 32, "lora_rank": 2, "lr": 0.1}
+        api.train(load=source, data_path=f"{run}_text_document", save=run, **keys)
+        ours = api.load(run)[0](ids)
+        exported = AutoModelForCausalLM.from_pretrained(api.export(run, tmp_path / f"{name}-hf"))
+        assert exported.config.vocab_size == rows
+        torch.testing.assert_close(exported(ids).logits, ours, atol=1e-4, rtol=0)
+        base = AutoModelForCausalLM.from_pretrained(source)
+        if added:
+            base.resize_token_embeddings(len(tokenizer) + 1)
+        adapted = PeftModel.from_pretrained(base, api.export(run, tmp_path / f"{name}-adapter", adapter=True))
+        logits = adapted(ids).logits
+        torch.testing.assert_close(logits, ours[..., : logits.shape[-1]], atol=1e-4, rtol=0)
+
+
+def test_ordinary_tokens_without_rows_are_refused(tmp_path):
+    chat_tokenizer(tmp_path, eos="<|endoftext|>")
+    random_model("llama", vocab_size=2000).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="only 2000 embedding rows"):
+        api.generate(tmp_path, "It is")

@@ -48,7 +48,8 @@ def base_of(stored: StoredModel, origin: Origin | None) -> Base | None:
 
     name = origin.name.partition("@")[0] if origin.commit else origin.name
     tokenizer = stored.tokenizer()
-    added = set(range(config.vocab_rows, tokenizer.vocab_size if tokenizer else 0))
+    ids_with_rows = min(tokenizer.vocab_size, stored.config.vocab_rows) if tokenizer else 0
+    added = set(range(config.vocab_rows, ids_with_rows))
     # The balancer moves a router's bias, although that counts as frozen.
     surely_unchanged = loaded_directly and not stored.config.moe_bias_update_rate
     try:

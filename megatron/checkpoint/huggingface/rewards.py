@@ -57,8 +57,8 @@ def with_padding_token(
     if pad_token_id is None and may_add and isinstance(tokenizer, HuggingFaceTokenizer):
         tokenizer = tokenizer.with_padding_token(_NEW_TOKEN)
         pad_token_id = tokenizer.backend.get_vocab()[_NEW_TOKEN]
-        if pad_token_id >= rows:
-            rows = math.ceil(tokenizer.vocab_size / 8) * 8
+    if tokenizer and pad_token_id is not None and pad_token_id >= rows:
+        rows = math.ceil(tokenizer.vocab_size / 8) * 8
     config = stored.config.model_copy(update={"reward_pad_token_id": pad_token_id, "padded_vocab_size": rows})
     return _Padded(stored, config), tokenizer
 

@@ -33,6 +33,7 @@ from megatron.config.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.additions import fits_rows
 from megatron.tokenizer.protocol import write_json
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
@@ -55,11 +56,8 @@ class ExportOptions:
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
     """Returns a few words on what was written."""
-    if tokenizer is not None and options.save_tokenizer and tokenizer.vocab_size > stored.config.vocab_rows:
-        raise UserError(
-            f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {stored.config.vocab_rows} "
-            "embedding rows. Name the right one with --tokenizer, or add --no_save_tokenizer."
-        )
+    if tokenizer is not None and options.save_tokenizer:
+        _check_rows(stored, tokenizer)
     if stored.config.reward_head:
         stored, tokenizer = with_padding_token(stored, tokenizer, options.pad_token_id, options.save_tokenizer)
     description = Description.of(stored, tokenizer, options.pad_token_id)
@@ -162,3 +160,13 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if largest > torch.finfo(dtype).max:
         raise UserError(f"{name} holds the value {largest:g}, which {dtype} cannot. Use --precision bf16 or fp32.")
     return tensor.to(dtype)
+
+
+def _check_rows(stored: StoredModel, tokenizer: Tokenizer) -> None:
+    rows = stored.config.vocab_rows
+    # The model's own tokenizer is read only if it must be, since --tokenizer may stand in for a damaged one.
+    if tokenizer.vocab_size > rows and not fits_rows(tokenizer, rows, stored.tokenizer()):
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {rows} embedding rows. "
+            "Name the right one with --tokenizer, or add --no_save_tokenizer."
+        )
