@@ -42,8 +42,8 @@ class GenerationConfig(Section):
     sample_input_file: str | None = None
     """The [file of prompts](generation.md#a-file-of-prompts): records, or plain text."""
     sample_output_file: str = "samples.txt"
-    """The file that samples are written to, as JSON Lines. [An existing file is
-    kept](generation.md#the-output-file)."""
+    """The file that samples are written to, as JSON Lines. An existing file is [not
+    overwritten](generation.md#the-output-file) without `--overwrite`."""
     recompute: bool = False
     """Generate without the KV cache."""
 

@@ -86,7 +86,8 @@ class CheckpointConfig(Section):
     checkpoint_in_background: bool = True
     """Asynchronous checkpointing: copy the state to host memory, and write it while training continues."""
     keep_last_n_checkpoints: Count | None = None
-    """Keep only this many of the latest checkpoints, plus those of `extra_save_iters`. By default all are kept."""
+    """Keep this many of the latest checkpoints, plus those of `extra_save_iters` and [a few
+    others](checkpoints.md#which-checkpoints-are-kept). By default all but autosaves are kept."""
     keep_best_checkpoint: str | None = None
     """A metric, such as `valid/loss` or `eval/piqa/acc`. The step with the best value is saved, and is never pruned."""
     no_save_optim: bool = False

@@ -31,8 +31,8 @@ class TuningKeys(Section):
     unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
     """The weights to train even though `freeze` or `lora_rank` would freeze them, as name patterns."""
     trainable_token_ids: TokenIds | None = None
-    """The tokens whose rows are trained in an otherwise frozen embedding or LM head. By default, [the tokens that are
-    new to the loaded model](lora.md#new-tokens). `[]` trains none."""
+    """The tokens whose rows are trained in an otherwise frozen embedding or LM head. By default, [added tokens, and
+    control tokens that the loaded model never trained](lora.md#new-tokens). `[]` trains none."""
 
     @property
     def has_adapters(self) -> bool:
