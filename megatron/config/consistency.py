@@ -144,7 +144,8 @@ def _check_path_list(data: DataConfig, split: str, report: Report) -> None:
     paths_key, weights_key = f"{split}_data_paths", f"{split}_data_weights"
     paths, weights = getattr(data, paths_key) or (), getattr(data, weights_key)
     if paths and data.data_path:
-        report.refuse(paths_key, f"`{paths_key}` and {report.cite('data_path')} exclude each other. Keep one.")
+        remedy = "Keep one." if split == "train" else "Give the training data as `train_data_paths`, which is a list."
+        report.refuse(paths_key, f"`{paths_key}` and {report.cite('data_path')} exclude each other. {remedy}")
     for key in (weights_key, f"{split}_label_data_paths", names_key := f"{split}_data_names"):
         if (entries := getattr(data, key)) and len(entries) != len(paths):
             report.refuse(key, f"`{key}` has {len(entries)} entries for {len(paths)} `{paths_key}`. Give one each.")

@@ -7,9 +7,10 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from megatron.config.data import SPLITS, path_key
+from megatron.config.data import SPLITS, TOKENS_END, path_key
 from megatron.config.feasibility import CAUSAL_ONLY_BACKENDS
 from megatron.config.paths import cache_dir
+from megatron.config.preference_checks import REJECTED_END, REWARDS_END
 from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
 from megatron.data.description import labels_prefix, read_description
@@ -43,6 +44,8 @@ def example_defaults(
             raise
         examples = set()
     new_examples = examples if before is None else examples - _read_before(examples, now, before)
+    if written.get("train_impl") is None:
+        _refuse_bad_responses(now, new_examples)
 
     keys: dict[str, Any] = {}
     if before is not None:
@@ -63,6 +66,28 @@ def example_defaults(
             keys["document_boundaries"] = "index"  # a chat can hold many end tokens, or none
     keys = {key: value for key, value in keys.items() if written.get(key) is None and value != now[key]}
     return keys | _labels(now, earlier, new_examples)
+
+
+def _refuse_bad_responses(now: Mapping[str, Any], new_examples: set[str]) -> None:
+    """The default objective would learn the responses that preference data warns against."""
+    to_insist = "To learn every response all the same, set `train_impl: normal`."
+    for split in (None, "train"):
+        paths = _listed(now, split, "data")
+        named_labels = _listed(now, split, "label_data") or [None] * len(paths)
+        for path, labels in zip(paths, named_labels, strict=True):
+            if labels or path not in new_examples:
+                continue
+            prefix = dataset_prefix(path) or path
+            if prefix.endswith(REJECTED_END):
+                raise UserError(
+                    f"{path} holds the rejected responses of pairs, and the run would learn to give them.\n"
+                    f"Name the chosen side, with `train_impl: dpo` to train on the pairs. {to_insist}"
+                )
+            if place(f"{prefix.removesuffix(TOKENS_END)}{REWARDS_END}.idx").is_file():
+                raise UserError(
+                    f"{path} has rewards beside it, and the run would learn its bad responses like its good ones.\n"
+                    f"To train on the rewards, set `train_impl: kto`. {to_insist}"
+                )
 
 
 def _listed(values: Mapping[str, Any], split: str | None, kind: str) -> list[Any]:

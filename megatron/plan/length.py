@@ -38,6 +38,12 @@ def as_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool,
         rate = before.peak
     else:
         rate = before.at(start + 1)
+    if rate == 0:
+        raise UserError(
+            f"the learning rate of {stored.source} has already fallen to 0, so there is nothing to cool down.\n"
+            "If the run kept a step from before the end of its decay, name that with `iteration`. To train on from "
+            "these weights, take `cooldown_iters` out, and set `finetune: true` and a new `save`."
+        )
     if rate <= floor:
         raise UserError(
             f"the learning rate of {stored.source} is {rate:.3g}, so it cannot fall to `min_lr` {floor:g}. "

@@ -1,9 +1,12 @@
 """The learning rates of one run, which may go on from a checkpoint that was trained on another schedule."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron.config.loading import Settings
 from megatron.config.optimizer import ScheduleConfig
+from megatron.config.report import Report
 from megatron.config.root import RunConfig
 from megatron.config.schedule import decay_steps, learning_rate, warmup_steps
 from megatron.plan.continuation import RATE_KEYS, changed_settings, planned_steps, stored_peak, stored_schedule
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
 
 # A rate that leaves its old course by more than this share has jumped.
 _JUMP = 0.05
+# The presets decay to about this share of their peak.
+_FLOOR_SHARE = 0.1
 
 
 class Pace(NamedTuple):
@@ -78,6 +83,22 @@ def stored_rates(stored: "StoredModel | None") -> LRScheduler | None:
     pace = Pace(*stored.progress.schedule_pace) if stored.progress.schedule_pace else None
     rates = LRScheduler(stored_schedule(stored), stored_peak(stored, 0.0), steps, pace)
     return rates if stored.progress.warmup is None else rates.with_warmup(stored.progress.warmup)
+
+
+def floor_default(config: RunConfig, settings: Settings, before: "StoredModel | None") -> dict[str, float]:
+    """A lower `min_lr`, where `--set` or an extending file has put the peak below the one that was meant for another.
+
+    `before` is the checkpoint that the run goes on from.
+    """
+    params = config.optimizer.optimizer.params
+    floor = config.schedule.min_lr
+    precedence = Report(settings.origins, settings.extended).precedence
+    peak_key = "lr" if "lr" in settings.values else "optimizer.params.lr"
+    if floor <= params.lr or "lr" not in params.model_fields_set or precedence(peak_key) <= precedence("min_lr"):
+        return {}
+    if before is not None and (config.schedule.cooldown_iters or stored_peak(before, math.nan) == params.lr):
+        return {"min_lr": min(floor, stored_schedule(before).min_lr)}
+    return {"min_lr": float(f"{params.lr * _FLOOR_SHARE:.3g}")}
 
 
 def plan_rates(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> LRScheduler:

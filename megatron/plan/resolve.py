@@ -22,12 +22,13 @@ from megatron.plan.continuation import describe_changes, is_restart, with_earlie
 from megatron.plan.example_defaults import example_defaults
 from megatron.plan.length import as_cooldown
 from megatron.plan.objective_defaults import with_objective_defaults
+from megatron.plan.rates import floor_default
 from megatron.plan.run_bucket import home_of
 from megatron.plan.save_folder import checkpoints_in, read_identity
 from megatron.plan.tuning import before_tuning, check_same_start, check_trained_weights
 from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
-from megatron.storage.place import BucketError, place
+from megatron.storage.place import BucketError, names_in, place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
 
@@ -89,8 +90,11 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     inherited = inheritable_keys(stored.config) | upcycling if stored else None
     config, config_notices = build_config(settings, inherited)
     before = stored if goes_on else None
-    if to_train and (settled := example_defaults(config, settings.values, before, need_data=need_tokenizer)):
-        config, config_notices = build_config(replace(settings, values=settings.values | settled), inherited)
+    if to_train:
+        settled = example_defaults(config, settings.values, before, need_data=need_tokenizer)
+        settled |= floor_default(config, settings, before)
+        if settled:
+            config, config_notices = build_config(replace(settings, values=settings.values | settled), inherited)
     notices += config_notices
     if to_train:
         config = with_objective_defaults(config, settings.values, stored, goes_on, notices)
@@ -186,6 +190,11 @@ def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
 def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices: list[str]) -> "StoredModel | None":
     save = keys.save or None
     loads_itself = save is not None and keys.load is not None and _same_path(keys.load, save)
+    if not resuming and loads_itself and _holds_model(str(save)):
+        raise UserError(
+            f"`load` and `save` both name {keys.load}, which holds a model and no run to resume.\n"
+            "To train that model, give `save` a folder of its own."
+        )
     if not resuming and (keys.load is None or loads_itself):
         if keys.iteration:
             raise UserError(f"`iteration` is {keys.iteration}, but neither `save` nor `load` has a checkpoint.")
@@ -199,6 +208,11 @@ def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices:
     if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
         iteration = None  # it is the step of `load` that this run began from
     return open_model(save, iteration, allow_diverged=to_train)  # an unbroken run goes on too, and may recover
+
+
+def _holds_model(folder: str) -> bool:
+    """A Hugging Face model, an adapter, an average or one step."""
+    return any(name.endswith(".safetensors") or name.startswith("pytorch_model") for name in names_in(place(folder)))
 
 
 def _same_path(name: str, folder: str) -> bool:

@@ -10,6 +10,9 @@ from pathlib import Path
 from megatron.messages import UserError, notice
 from megatron.text.file_names import split_by_name
 
+# The folders of a run, of scores and of a map, by names that they all have. The last two repeat their input.
+_OUTPUTS = (("run.json", "metrics.jsonl"), ("run.json", "latest"), ("_scores.json",), ("report.md", "map.png", "site"))
+
 
 def files_below(root: str, split: str = "train") -> list[str]:
     """Sorted by path. Of a folder that `datasets` saved, only the files that hold the rows of `split`."""
@@ -38,6 +41,11 @@ def matches(pattern: str) -> list[str]:
     return sorted({path for folder in folders for path in matches(os.path.join(glob.escape(folder), deep[2]))})
 
 
+def is_output(folder: str) -> bool:
+    """Whether another command has written this folder, which may lie among the data."""
+    return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _OUTPUTS)
+
+
 def _entries(folder: str) -> list[str]:
     try:
         return [os.path.join(folder, name) for name in sorted(os.listdir(folder or ".")) if not name.startswith(".")]
@@ -59,6 +67,8 @@ def _folders_below(root: str) -> list[str]:
         seen.add(real)
         found.append(folder)
         for path in filter(os.path.isdir, _entries(folder)):  # links wait, so that a folder keeps its own name
+            if is_output(path):
+                continue
             waiting.append(path) if os.path.islink(path) else waiting.appendleft(path)
     if repeated:
         notice(f"links that would repeat a folder are not followed: {', '.join(repeated[:5])}")

@@ -18,7 +18,7 @@ from megatron.text.file_names import (
     files_of_split,
     stem,
 )
-from megatron.text.folders import files_below, matches
+from megatron.text.folders import files_below, is_output, matches
 from megatron.text.streams import HEAD_BYTES, decompress, explaining_failures
 
 STANDARD_INPUT = "-"
@@ -74,7 +74,7 @@ def _expand(name: str, split: str, version: int) -> list[str]:
     if name == STANDARD_INPUT or name.startswith(HUB_PREFIX):
         return [name]
     path = local_name(name)
-    found = [path] if os.path.exists(path) else matches(path)
+    found = [path] if os.path.exists(path) else [match for match in matches(path) if not is_output(match)]
     if not found:
         raise UserError(f"The input {name} does not exist. Relative paths start at {Path.cwd()}.")
     files = []

@@ -10,6 +10,7 @@ from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.text.inputs import find_inputs
 from megatron.text.readers import read_records
+from tests.support.runs import write_config
 from tests.support.text_tools import preprocess, texts, write_jsonl
 
 
@@ -215,3 +216,14 @@ def test_merge_and_count_take_a_linked_dataset_once(corpus, tmp_path, capsys):
     assert texts(tmp_path / "all") == ["a\0", "b\0"]
     assert main(["count", str(tmp_path / "parts")]) == 0
     assert "Total" not in capsys.readouterr().out
+
+
+def test_results_that_were_written_among_the_data_are_not_read(corpus, tmp_path):
+    (corpus / "many.jsonl").write_text((json.dumps({"text": "It is a truth universally acknowledged."}) + "\n") * 9)
+    before = read(corpus)
+    keys = {"data_path": corpus, "split": "1", "train_iters": 2, "train_batch_size": 2}
+    config = write_config(tmp_path / "config", **keys, save=corpus / "run")
+    assert main(["train", str(config), "--set", "exit_interval=1"]) == 0
+    assert main(["score", "--model", str(corpus / "run"), "--input", str(corpus), "--output", str(corpus / "s")]) == 0
+    assert read(corpus) == read(f"{corpus}/*") == read(f"{corpus}/**/*.json*") == before
+    assert main(["train", str(config)]) == 0

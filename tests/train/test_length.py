@@ -60,3 +60,24 @@ def test_a_cooldown_starts_at_the_checkpoints_rate_on_other_data(tmp_path, capsy
 def test_a_cooldown_that_cannot_be_is_refused(stable, tmp_path, capsys, keys, words):
     assert train_status(tmp_path / "run", load=stable, cooldown_iters=2, **keys) == 1
     assert words in capsys.readouterr().err
+
+
+def test_a_finished_decay_is_not_advised_a_lower_floor(tmp_path, capsys):
+    run = train(tmp_path / "run", lr_decay_style="linear", min_lr=0, train_iters=2, checkpoint_factor=1)
+    assert train_status(tmp_path / "cool", load=run, min_lr=0, cooldown_iters=1) == 1
+    assert "nothing to cool down" in capsys.readouterr().err
+    train(tmp_path / "cool", load=run, min_lr=0, cooldown_iters=1, iteration=1)
+
+
+def test_a_peak_below_the_files_floor_takes_the_floor_along(tmp_path):
+    keys = {"min_lr": 3e-4, "lr_decay_style": "linear", "warmup": 0, "train_iters": 2, "train_batch_size": 2}
+    config = write_config(tmp_path / "run", **keys)
+    api.train(config, lr=1e-5, exit_interval=1)
+    assert api.train(config, lr=1e-5)["train/lr"] == pytest.approx({1: 1e-5, 2: 5e-6})
+    assert api.check(config, save=None, **{"optimizer.params.lr": 1e-5})["config"]["min_lr"] == 1e-6
+    assert api.check(config, save=None, lr=1e-5, min_lr=3e-4)["config"]["min_lr"] == 3e-4
+
+    # A half-done run keeps the floor that it began with.
+    config = write_config(tmp_path / "begun", **keys)
+    api.train(config, lr=1e-5, min_lr=3e-4, exit_interval=1)
+    assert api.train(config, lr=1e-5)["train/lr"][2] == 3e-4

@@ -19,12 +19,14 @@ from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.experts import expert_layers
 from megatron.data.indexed import IndexedDataset
+from megatron.messages import UserError
 from megatron.model.experts.balancer import Balancer
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.hf_models import export, native_checkpoint, random_model, some_tokens
 from tests.support.runs import assert_same_run, metric, train, write_config
-from tests.support.tuning import documents_of_steps, save_chat_model, write_preference_data
+from tests.support.text_tools import preprocess, write_jsonl
+from tests.support.tuning import documents_of_steps, preference_records, save_chat_model, write_preference_data
 
 NEOX_CHECKPOINTS = Path(__file__).parents[1] / "fixtures" / "neox" / "checkpoints"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2, "moe_intermediate_size": 16}
@@ -193,3 +195,28 @@ def test_the_qwen_preset_has_the_published_weight():
     config = api.check("qwen2/57B-A14B", world_size=32)["config"]
     weight = config["moe_loss_coeff"] * config["num_layers"] / config["moe_top_k"]
     assert weight == pytest.approx(transformers.Qwen2MoeConfig().router_aux_loss_coef, rel=1e-3)
+
+
+def test_bad_responses_are_learnt_only_on_request(runs):
+    rated = {"load": runs["kto"]["load"], "data_path": runs["kto"]["data_path"]}
+    rejected = rated | {"data_path": f"{runs['dpo']['data_path']}_rejected_document"}
+    for keys, advice in ((rated, "train_impl: kto"), (rejected, "train_impl: dpo")):
+        with pytest.raises(UserError, match=advice):
+            resolved(**keys)
+        assert resolved(**keys, train_impl="normal").config.data.label_data_path
+    assert resolved(**rated | {"data_path": f"{runs['dpo']['data_path']}_chosen_document"}).config.data.label_data_path
+
+
+def test_rewards_do_not_outlive_their_examples(runs, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", preference_records())
+    flags = ["--vocab-file", runs["kto"]["load"], "--prompt-field", "prompt", "--response-field", "completion"]
+    assert preprocess(source, tmp_path / "d", *flags, "--reward-field", "label") == 0
+    assert len(list(tmp_path.glob("d_text_reward_document.*"))) == 2
+    assert preprocess(source, tmp_path / "d", *flags) == 0
+    assert not list(tmp_path.glob("d_text_reward_document.*"))
+
+
+def test_a_model_is_not_taken_for_an_empty_run(runs):
+    model = runs["dpo"]["load"]
+    with pytest.raises(UserError, match="give `save` a folder of its own"):
+        resolved(load=model, save=model, finetune=True)

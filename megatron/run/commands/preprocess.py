@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import get_args
 
-from megatron.config.data import TokenizerConfig, TokenizerType
+from megatron.config.data import TOKENS_END, TokenizerConfig, TokenizerType
 from megatron.config.paths import local_name
+from megatron.config.preference_checks import REWARDS_END
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
@@ -204,6 +206,9 @@ def _describe_labelled(
     for first in range(0, len(written.datasets), per_key):
         tokens, *others = written.datasets[first : first + per_key]
         write_description(tokens.prefix, description.model_copy(update=of_examples))
+        if not form.reward_field:  # those of an earlier command belong to the examples that these have replaced
+            for ending in (".idx", ".bin"):
+                Path(tokens.prefix.removesuffix(TOKENS_END) + REWARDS_END + ending).unlink(missing_ok=True)
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
         for dataset, holds in zip(others, ("labels", "rewards"), strict=False):
