@@ -1,4 +1,4 @@
-"""The mixture of experts."""
+"""Mixture of experts (MoE): the router, the experts, expert parallelism and load balancing."""
 
 from megatron.config.experts import MOE
 from megatron.model.branch import Builder, FeedForward

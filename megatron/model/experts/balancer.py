@@ -1,7 +1,7 @@
-"""Balances the experts over whole steps, so that the division of a step among ranks and passes changes nothing.
+"""Load balancing over whole steps, so that the division of a step among ranks and micro-batches changes nothing.
 
-The balance loss is the product of each expert's share of the choices and its mean probability. Only the probability has
-a gradient. The shares are those of the step before, which makes the loss a plain sum over tokens.
+The load-balancing loss multiplies each expert's load (its fraction of the choices) by its mean probability. Only the
+probability has a gradient. The loads are those of the step before, which makes the loss a plain sum over tokens.
 """
 
 from collections.abc import Sequence
@@ -31,9 +31,12 @@ class Balancer:
 
     def __init__(self, model: LanguageModel, device: torch.device, sinkhorn: bool = True) -> None:
         """Without `sinkhorn`, routers of that type choose as they do outside training."""
-        self._config, self._mesh, self._device = model.config, model.mesh, device
+        self._config = model.config
+        self._mesh = model.mesh
+        self._device = device
         self._sinkhorn = sinkhorn
         layers = expert_layers(model.config)
+        # This stage's routers by layer, each with its row in the statistics, which cover all stages.
         self._routers = {
             layer: (row, cast(Router, model.get_submodule(f"blocks.{layer}.mlp.router")))
             for row, layer in enumerate(layers)
@@ -58,32 +61,34 @@ class Balancer:
         self._scale = (factor / self._mesh.tensor.size / tokens.clamp(min=1)).float()
         loads = (self._choices / self._choices.sum(1, keepdim=True)).float()
         self._loads = {layer: loads[row].clone() for layer, (row, _) in self._routers.items()}
-        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)
+        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)  # see `Routing.tally`
         self._tallies = {layer: zeros.clone().requires_grad_() for layer in self._routers}
 
     def routing(self, loss_weights: Tensor, nudge: Tensor | None = None) -> dict[int, Routing]:
         """For one micro-batch's pass through this stage."""
-        counted, jitters = _counted(loss_weights), bool(self._config.moe_jitter_eps)
+        counted = _counted(loss_weights)
         if nudge is None:
             nudge = counted.new_zeros(*self._mesh.context.shard(counted, 1).shape, self._config.moe_num_experts)
-        return {
-            # The seed is from the stream that tensor ranks share.
-            layer: Routing(
-                counted, self._scale, self._loads[layer], tally, nudge, _seed() if jitters else None, self._sinkhorn
-            )
-            for layer, tally in self._tallies.items()
-        }
+        routings = {}
+        for layer, tally in self._tallies.items():
+            seed = None
+            if self._config.moe_jitter_eps:
+                seed = torch.randint(2**62, (1,))  # from the random stream that tensor ranks share
+            routings[layer] = Routing(counted, self._scale, self._loads[layer], tally, nudge, seed, self._sinkhorn)
+        return routings
 
     @torch.no_grad()
     def finish_step(self) -> Routed:
-        """For a step that was applied."""
+        """For a step that was applied: all-reduces the routers' statistics, and updates their biases."""
         experts = self._config.moe_num_experts
         sums = self._choices.new_zeros(len(self._choices), 2 * experts + 1)
-        for layer, (row, _) in self._routers.items() if self._mesh.tensor.is_first else ():
-            sums[row] = cast(Tensor, self._tallies[layer].grad)
+        if self._mesh.tensor.is_first:  # the other tensor ranks measured the same
+            for layer, (row, _) in self._routers.items():
+                sums[row] = cast(Tensor, self._tallies[layer].grad)
         choices, probabilities, z_loss = self._mesh.world.all_reduce_(sums).split(experts, 1)
         self._choices = choices.where(choices.any(), self._choices)  # a step may be all padding
         if self._config.moe_choice_bias:
+            # +1 for an expert with less than the mean load, and -1 for one with more.
             directions = (choices.sum(1, keepdim=True) - experts * choices).sign().float()
             for row, router in self._routers.values():
                 if router.shard_specs["weight"].trainable:
@@ -94,7 +99,3 @@ class Balancer:
 def _counted(loss_weights: Tensor) -> Tensor:
     """Prompts count. What follows a sample's last label is padding, or has as little bearing on the loss."""
     return ((loss_weights != 0).flip(1).cumsum(1).flip(1) > 0).float()
-
-
-def _seed() -> Tensor:
-    return torch.randint(2**62, (1,))
