@@ -20,16 +20,24 @@ _RATE_RANGE = (0.01, 16.0)
 
 
 class GatedDeltaNet(Mixer):
-    """The channels of `qkv` and `conv` are grouped by key head (its query, its key, its values)."""
+    """Linear attention. The state decays by alpha, then what it holds under the key moves towards the value by beta.
+
+    `decay` gives alpha, and `strength` gives beta. The channels of `qkv` and `conv` are grouped by key head (its query,
+    its key, its values).
+    """
 
     A_log: nn.Parameter
     dt_bias: nn.Parameter
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.sizes, self.layer, self.epsilon = delta_sizes(config), layer, config.norm_epsilon
-        sizes, kernel, hidden = self.sizes, linear_kernel(compute), config.hidden_size
-        self.group = sizes.value_heads // sizes.key_heads
+        sizes = delta_sizes(config)
+        kernel = linear_kernel(compute)
+        hidden = config.hidden_size
+        self.sizes = sizes
+        self.layer = layer
+        self.epsilon = config.norm_epsilon
+        self.values_per_key_head = sizes.value_heads // sizes.key_heads
         self.qkv = ColumnLinear(hidden, sizes.channels, False, mesh, kernel)
         self.conv = Convolution(sizes.channels, sizes.kernel, False, compute, layer, mesh)
         self.gate = ColumnLinear(hidden, sizes.values, False, mesh, kernel)
@@ -50,24 +58,30 @@ class GatedDeltaNet(Mixer):
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        widths = [self.sizes.key_width, self.sizes.key_width, self.group * self.sizes.v_head_dim]
+        group = self.values_per_key_head
+        widths = [self.sizes.key_width, self.sizes.key_width, group * self.sizes.v_head_dim]
+        # [batch, seq, channels] -> [batch, seq, key_heads, width] for each of `widths`
         queries, keys, values = self.conv(self.qkv(hidden), context).unflatten(2, (-1, sum(widths))).split(widths, -1)
-        strengths = F.linear(hidden, self.strength.weight).float().sigmoid()
-        log_decays = -self.A_log.float().exp() * F.softplus(F.linear(hidden, self.decay.weight).float() + self.dt_bias)
-        if (depths := depths_of(context)) is not None:
-            log_decays = log_decays.masked_fill(depths == 0, -math.inf)
+
+        # Both are [batch, seq, value_heads].
+        beta = F.linear(hidden, self.strength.weight).float().sigmoid()
+        log_alpha = -self.A_log.float().exp() * F.softplus(F.linear(hidden, self.decay.weight).float() + self.dt_bias)
+        depths = depths_of(context)
+        if depths is not None:  # an alpha of 0 resets the state at a document's first token
+            log_alpha = log_alpha.masked_fill(depths == 0, -math.inf)
+
         sequences = (
-            values.unflatten(3, (self.group, -1)),
-            queries.unsqueeze(3),
+            values.unflatten(3, (group, -1)),  # [batch, seq, key_heads, group, v_head_dim]
+            queries.unsqueeze(3),  # [batch, seq, key_heads, 1, key_width]
             keys.unsqueeze(3),
-            strengths.unflatten(2, (-1, self.group, 1)),
-            log_decays.unflatten(2, (-1, self.group, 1)),
+            beta.unflatten(2, (-1, group, 1)),  # [batch, seq, key_heads, group, 1]
+            log_alpha.unflatten(2, (-1, group, 1)),
         )
-        mixed = self.recurrence(sequences, (), context)
-        gated = unstored(self._gated, mixed, self.norm.weight, self.gate(hidden).view_as(mixed))
+        output = self.recurrence(sequences, (), context)
+        gated = unstored(self._gated_norm, output, self.norm.weight, self.gate(hidden).view_as(output))
         return self.out(gated.flatten(2), onto)
 
-    def _gated(self, mixed: Tensor, gain: Tensor, gate: Tensor) -> Tensor:
-        if self.fast and cpu_pointwise.suits(mixed):
-            return cpu_pointwise.swiglu(gate, cpu_pointwise.rms_norm(mixed, gain, self.epsilon))
-        return F.rms_norm(mixed, gain.shape, gain, self.epsilon) * F.silu(gate)
+    def _gated_norm(self, output: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+        if self.fast and cpu_pointwise.suits(output):
+            return cpu_pointwise.swiglu(gate, cpu_pointwise.rms_norm(output, weight, self.epsilon))
+        return F.rms_norm(output, weight.shape, weight, self.epsilon) * F.silu(gate)

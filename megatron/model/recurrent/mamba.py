@@ -16,21 +16,33 @@ from megatron.parallel.shard import ShardSpec
 
 
 class Mamba(Mixer):
+    """A selective state-space model. The step size dt and the vectors B and C depend on the token:
+
+    state = exp(dt * A) * state + dt * B * x
+    y = C . state + D * x
+    """
+
     A_log: nn.Parameter
     D: nn.Parameter
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.sizes, self.mesh = mamba_sizes(config), mesh
-        kernel, hidden, bias = linear_kernel(compute), config.hidden_size, config.mamba_use_bias_in_linears
-        inner, selected = self.sizes.inner, self.sizes.rank + 2 * self.sizes.state
+        self.sizes = mamba_sizes(config)
+        self.mesh = mesh
+        kernel = linear_kernel(compute)
+        hidden = config.hidden_size
+        bias = config.mamba_use_bias_in_linears
+        inner = self.sizes.inner
         self.up = ColumnLinear(hidden, inner, bias, mesh, kernel)
         self.gate = ColumnLinear(hidden, inner, bias, mesh, kernel)
         self.conv = Convolution(inner, self.sizes.kernel, config.mamba_use_bias_in_conv, compute, layer, mesh)
-        self.x_proj = Weights(
-            ShardSpec.split((selected, inner), "other", 1, mesh.tensor),
-            ShardSpec((selected,), "bias", partial_gradient=mesh.tensor.size > 1) if self.sizes.x_proj_bias else None,
-        )
+
+        # Row-parallel. It gives dt at a low rank, B and C.
+        x_proj_size = self.sizes.rank + 2 * self.sizes.state
+        x_proj_bias = None
+        if self.sizes.x_proj_bias:
+            x_proj_bias = ShardSpec((x_proj_size,), "bias", partial_gradient=mesh.tensor.size > 1)
+        self.x_proj = Weights(ShardSpec.split((x_proj_size, inner), "other", 1, mesh.tensor), x_proj_bias)
         self.dt_proj = _StepWeights(self.sizes, layer, mesh)
         # These roles have no weight decay.
         self.declare("A_log", ShardSpec.split((inner, self.sizes.state), "bias", 0, mesh.tensor))
@@ -50,24 +62,29 @@ class Mamba(Mixer):
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        inputs = self.conv(self.up(hidden), context)
-        selected = summed_for_all(F.linear(inputs, self.x_proj.weight), self.mesh)
+        inputs = self.conv(self.up(hidden), context)  # [batch, seq, inner / tp]
+        projected = summed_for_all(F.linear(inputs, self.x_proj.weight), self.mesh)
         if self.x_proj.bias is not None:
-            selected = selected + self.x_proj.bias
-        steps, writes, reads = selected.split([self.sizes.rank, self.sizes.state, self.sizes.state], -1)
+            projected = projected + self.x_proj.bias
+        dt, b, c = projected.split([self.sizes.rank, self.sizes.state, self.sizes.state], -1)
+
+        # [batch, seq, 1]: true at a document's first token, where the state is reset.
         depths = depths_of(context)
-        opens = torch.zeros_like(steps[..., :1], dtype=torch.bool) if depths is None else depths == 0
+        resets = torch.zeros_like(dt[..., :1], dtype=torch.bool) if depths is None else depths == 0
+
         assert self.dt_proj.bias is not None
-        weights = -self.A_log.float().exp().T.contiguous(), self.dt_proj.bias.float()
-        mixed = self.recurrence((inputs, F.linear(steps, self.dt_proj.weight), writes, reads, opens), weights, context)
-        return self.out(unstored(_gated, mixed, inputs, self.D, self.gate(hidden)), onto)
+        a = -self.A_log.float().exp().T.contiguous()  # [state, inner / tp]
+        weights = (a, self.dt_proj.bias.float())
+        scanned = self.recurrence((inputs, F.linear(dt, self.dt_proj.weight), b, c, resets), weights, context)
+        return self.out(unstored(_skip_and_gate, scanned, inputs, self.D, self.gate(hidden)), onto)
 
 
 class _StepWeights(Weights):
     def __init__(self, sizes: MambaSizes, layer: int, mesh: Mesh) -> None:
         weight = ShardSpec.split((sizes.inner, sizes.rank), "other", 0, mesh.tensor)
         super().__init__(weight, ShardSpec.split((sizes.inner,), "bias", 0, mesh.tensor))
-        self.sizes, self.layer = sizes, layer
+        self.sizes = sizes
+        self.layer = layer
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         if attribute == "bias":
@@ -76,5 +93,5 @@ class _StepWeights(Weights):
         return uniform((self.sizes.inner, self.sizes.rank), -bound, bound, seed, self.layer, "dt_proj")
 
 
-def _gated(mixed: Tensor, inputs: Tensor, skip: Tensor, gate: Tensor) -> Tensor:
-    return torch.addcmul(mixed, inputs, skip) * F.silu(gate)
+def _skip_and_gate(scanned: Tensor, inputs: Tensor, skip: Tensor, gate: Tensor) -> Tensor:
+    return torch.addcmul(scanned, inputs, skip) * F.silu(gate)

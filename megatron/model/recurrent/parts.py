@@ -33,44 +33,56 @@ class Weights(ShardedModule):
 
 
 class Convolution(Weights):
-    """Mixes each channel over the last few tokens, and applies SiLU."""
+    """A short causal depthwise convolution, followed by SiLU."""
 
     def __init__(self, channels: int, taps: int, bias: bool, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         weight = ShardSpec.split((channels, 1, taps), "other", 0, mesh.tensor)
-        super().__init__(weight, ShardSpec.split((channels,), "bias", 0, mesh.tensor) if bias else None)
-        self.layer, self.taps = layer, taps
+        bias_spec = None
+        if bias:
+            bias_spec = ShardSpec.split((channels,), "bias", 0, mesh.tensor)
+        super().__init__(weight, bias_spec)
+        self.layer = layer
+        self.taps = taps
         self.kernel = convolution if compute.chunked_recurrence else plain_convolution
 
     def initial_value(self, attribute: str, seed: int) -> Tensor | None:
-        shape, bound = self.shard_specs[attribute].shape, self.taps**-0.5
-        return uniform(shape, -bound, bound, seed, self.layer, "conv") if attribute == "weight" else None
+        if attribute != "weight":
+            return None
+        bound = self.taps**-0.5
+        return uniform(self.shard_specs[attribute].shape, -bound, bound, seed, self.layer, "conv")
 
     def forward(self, inputs: Tensor, context: SequenceContext) -> Tensor:
-        depths, earlier = depths_of(context), self.taps - 1
+        """[batch, seq, channels], in and out."""
+        depths = depths_of(context)
         if context.cache is None:
             return self.kernel(inputs, self.weight, self.bias, depths)
-        joined = after_cached(inputs, earlier, context, (self.layer, "convolution"))
-        depths = None if depths is None else F.pad(depths, (0, 0, earlier, 0))
-        return self.kernel(joined, self.weight, self.bias, depths)[:, earlier:]
+        # In generation, the last `taps - 1` inputs come from the cache, and their outputs are dropped.
+        history = self.taps - 1
+        joined = after_cached(inputs, history, context, (self.layer, "convolution"))
+        if depths is not None:
+            depths = F.pad(depths, (0, 0, history, 0))
+        return self.kernel(joined, self.weight, self.bias, depths)[:, history:]
 
 
 def uniform(shape: tuple[int, ...], low: float, high: float, *seed: int | str) -> Tensor:
-    return torch.empty(shape).uniform_(low, high, generator=torch.Generator().manual_seed(derive_seed(*seed)))
+    generator = torch.Generator().manual_seed(derive_seed(*seed))
+    return torch.empty(shape).uniform_(low, high, generator=generator)
 
 
 def initial_step_bias(count: int, seed: int, layer: int) -> Tensor:
-    """Its softplus is log-uniform, which gives memories of many lengths."""
+    """The bias of the step size dt. Its softplus is log-uniform, which gives memories of many lengths."""
     low, high = map(math.log, _STEP_RANGE)
+    # log(expm1(x)) is the inverse of softplus.
     return uniform((count,), low, high, seed, layer, "step").exp().expm1().log()
 
 
 def summed_for_all(partial_sum: Tensor, mesh: Mesh) -> Tensor:
-    """The tensor ranks' sum, of which each then makes a use of its own."""
+    """The tensor ranks' sum. Each then makes a use of its own of it, so the gradient is summed too."""
     return enter_tensor_region(leave_tensor_region(partial_sum, mesh), mesh)
 
 
 def unstored(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """For elementwise work that is cheaper to do again than to store, as a compiler finds by itself."""
+    """Checkpoints elementwise work that is cheaper to recompute than to store, as a compiler finds by itself."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
         return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -24,7 +24,10 @@ _STRONGEST_DECAY = 5.0  # exp(-exp(5)) is 0 in fp32 already, and an infinite exp
 class TimeMix(Mixer):
     """Decay, key, value, receptance and gate each read a blend of a token and the one before, in that order.
 
-    Only the five large matrices have weight decay. All else has the role of a bias or a gain.
+    That is the token shift. Its blends and the decay depend on the token, through low-rank pairs (`*_down`, `*_up`).
+    The receptance is the query, and `bonus` is the paper's u, the weight that a token gives its own value.
+
+    Only the five large matrices have weight decay. All else has the role of a bias or a norm weight.
     """
 
     first_blend: nn.Parameter
@@ -40,32 +43,42 @@ class TimeMix(Mixer):
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.config, self.sizes, self.layer = config, rwkv_sizes(config), layer
-        kernel, hidden, inner = linear_kernel(compute), config.hidden_size, self.sizes.inner
-        repeated = {
+        self.config = config
+        self.sizes = rwkv_sizes(config)
+        self.layer = layer
+        kernel = linear_kernel(compute)
+        hidden = config.hidden_size
+        inner = self.sizes.inner
+        replicated = {
             "first_blend": (hidden,),
             "blend": (RWKV_MIXES, hidden),
             "blend_down": (RWKV_MIXES * RWKV_MIX_RANK, hidden),
             "blend_up": (RWKV_MIXES, RWKV_MIX_RANK, hidden),
             "decay_down": (RWKV_DECAY_RANK, hidden),
         }
-        for name, shape in repeated.items():
+        for name, shape in replicated.items():
             self.declare(name, ShardSpec(shape, "bias", partial_gradient=mesh.tensor.size > 1))
         self.declare("decay_up", ShardSpec.split((inner, RWKV_DECAY_RANK), "bias", 0, mesh.tensor))
-        for name in ("decay", "bonus", "norm_gain", "norm_bias"):
-            self.declare(name, ShardSpec.split((inner,), "gain" if name == "norm_gain" else "bias", 0, mesh.tensor))
-        self.key, self.value, self.receptance, self.gate = (
-            ColumnLinear(hidden, inner, False, mesh, kernel) for _ in range(4)
-        )
+        self.declare("decay", ShardSpec.split((inner,), "bias", 0, mesh.tensor))
+        self.declare("bonus", ShardSpec.split((inner,), "bias", 0, mesh.tensor))
+        self.declare("norm_gain", ShardSpec.split((inner,), "gain", 0, mesh.tensor))
+        self.declare("norm_bias", ShardSpec.split((inner,), "bias", 0, mesh.tensor))
+        self.key = ColumnLinear(hidden, inner, False, mesh, kernel)
+        self.value = ColumnLinear(hidden, inner, False, mesh, kernel)
+        self.receptance = ColumnLinear(hidden, inner, False, mesh, kernel)
+        self.gate = ColumnLinear(hidden, inner, False, mesh, kernel)
         self.out = RowLinear(inner, hidden, False, mesh, kernel)
         self.recurrence = Recurrence("wkv", compute, layer)
 
     def initial_value(self, attribute: str, seed: int) -> Tensor | None:
         if attribute in ("blend_up", "decay_up"):  # their partners start as zeros
             return uniform(self.shard_specs[attribute].shape, -0.01, 0.01, seed, self.layer, attribute)
-        layers, channel = self.config.num_layers, torch.arange(self.sizes.inner)
-        height, ramp = self.layer / max(layers - 1, 1), channel / max(self.sizes.inner - 1, 1)
-        usual, gentle = (_initial_blend(self.config, self.layer, power) for power in (1.0, 0.5))
+        layers = self.config.num_layers
+        channel = torch.arange(self.sizes.inner)
+        height = self.layer / max(layers - 1, 1)  # from 0 in the first layer to 1 in the last
+        ramp = channel / max(self.sizes.inner - 1, 1)  # likewise over the channels
+        usual = _initial_blend(self.config, self.layer, 1.0)
+        gentle = _initial_blend(self.config, self.layer, 0.5)
         return {
             "first_blend": usual,
             "blend": torch.stack([usual, usual, usual - 0.3 * height, gentle, gentle]),
@@ -78,42 +91,59 @@ class TimeMix(Mixer):
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
         change = previous_tokens(hidden, context, (self.layer, "time mix")) - hidden
-        codes = F.linear(torch.addcmul(hidden, change, self.first_blend), self.blend_down).tanh()
+        # [batch, seq, RWKV_MIXES * RWKV_MIX_RANK]
+        low_rank = F.linear(torch.addcmul(hidden, change, self.first_blend), self.blend_down).tanh()
         for_decay, for_key, for_value, for_receptance, for_gate = (
             unstored(_blended, hidden, change, *parts)
-            for parts in zip(codes.chunk(RWKV_MIXES, -1), self.blend_up.unbind(), self.blend.unbind(), strict=True)
+            for parts in zip(low_rank.chunk(RWKV_MIXES, -1), self.blend_up.unbind(), self.blend.unbind(), strict=True)
         )
+
+        # All are [batch, seq, inner / tp].
         decays = unstored(_decays, F.linear(for_decay, self.decay_down).tanh(), self.decay_up, self.decay)
-        values, receptances, keys = self.value(for_value), self.receptance(for_receptance), self.key(for_key)
-        readers = receptances
-        if (depths := depths_of(context)) is not None:  # a document's first token neither reads the state nor keeps it
-            readers, decays = receptances * (depths > 0), decays * (depths > 0)
-        mixed = self.recurrence([self._heads(part) for part in (values, readers, keys, decays)], (), context)
-        own = receptances, keys, values, self.bonus
-        return self.out(unstored(self._gated, mixed, *own, self.norm_gain, self.norm_bias, self.gate(for_gate)), onto)
+        values = self.value(for_value)
+        receptances = self.receptance(for_receptance)
+        keys = self.key(for_key)
+        queries = receptances
+        depths = depths_of(context)
+        if depths is not None:  # a document's first token neither reads the state nor keeps it
+            queries = receptances * (depths > 0)
+            decays = decays * (depths > 0)
+
+        wkv = self.recurrence([self._heads(part) for part in (values, queries, keys, decays)], (), context)
+        bonus_inputs = (receptances, keys, values, self.bonus)
+        gated = unstored(self._gated, wkv, *bonus_inputs, self.norm_gain, self.norm_bias, self.gate(for_gate))
+        return self.out(gated, onto)
 
     def _heads(self, channels: Tensor) -> Tensor:
+        """[batch, seq, heads * dim] -> [batch, seq, heads, dim]"""
         return channels.unflatten(-1, (-1, self.sizes.qk_head_dim))
 
-    def _gated(self, mixed: Tensor, *parts: Tensor) -> Tensor:
-        """Adds what each token reads of itself, then normalises each head and applies the gate."""
-        receptances, keys, values, bonus, gain, bias, gate = parts
+    def _gated(self, wkv: Tensor, *parts: Tensor) -> Tensor:
+        """Adds the bonus, which each token reads of itself, then normalises each head (GroupNorm) and gates it."""
+        receptances, keys, values, bonus, norm_weight, norm_bias, gate = parts
         # In fp32: this sum is all that a first token reads, and the norm magnifies its error where it is near 0.
-        own = self._heads(receptances * bonus.float() * keys).sum(-1, keepdim=True)
-        mixed = torch.addcmul(mixed, own.to(mixed.dtype), self._heads(values))
-        normed = F.layer_norm(mixed, (self.sizes.qk_head_dim,), eps=_NORM_EPSILON).flatten(2)
-        return torch.addcmul(bias, normed, gain) * F.silu(gate)
+        self_score = self._heads(receptances * bonus.float() * keys).sum(-1, keepdim=True)
+        wkv = torch.addcmul(wkv, self_score.to(wkv.dtype), self._heads(values))
+        normed = F.layer_norm(wkv, (self.sizes.qk_head_dim,), eps=_NORM_EPSILON).flatten(2)
+        return torch.addcmul(norm_bias, normed, norm_weight) * F.silu(gate)
 
 
 class ChannelMix(FeedForward):
-    """`blend` says how much of the token before goes into the key and into the receptance."""
+    """A squared-ReLU MLP, gated by the sigmoid of the receptance.
+
+    `blend` says how much of the token before goes into the key and into the receptance.
+    """
 
     blend: nn.Parameter
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.config, self.layer, self.mesh = config, layer, mesh
-        kernel, hidden, width = linear_kernel(compute), config.hidden_size, channel_mix_width(config)
+        self.config = config
+        self.layer = layer
+        self.mesh = mesh
+        kernel = linear_kernel(compute)
+        hidden = config.hidden_size
+        width = channel_mix_width(config)
         self.declare("blend", ShardSpec((2, hidden), "bias", partial_gradient=mesh.tensor.size > 1))
         self.key = ColumnLinear(hidden, width, False, mesh, kernel)
         self.receptance = ColumnLinear(hidden, hidden, False, mesh, kernel)
@@ -129,8 +159,10 @@ class ChannelMix(FeedForward):
         if self.mesh.tensor.size > 1:  # each rank's partial sum needs all of the gate
             start, stop = self.mesh.tensor.bounds(self.config.hidden_size)
             gate = summed_for_all(F.pad(gate, (start, self.config.hidden_size - stop)), self.mesh)
-        fed = gate.sigmoid() * self.value(self.key(for_key).relu().square())
-        return fed if onto is None else onto + fed
+        output = gate.sigmoid() * self.value(self.key(for_key).relu().square())
+        if onto is None:
+            return output
+        return onto + output
 
 
 def _initial_blend(config: ModelConfig, layer: int, power: float) -> Tensor:
@@ -138,10 +170,11 @@ def _initial_blend(config: ModelConfig, layer: int, power: float) -> Tensor:
     return 1 - (torch.arange(config.hidden_size) / config.hidden_size) ** (power * (1 - layer / config.num_layers))
 
 
-def _blended(hidden: Tensor, change: Tensor, code: Tensor, up: Tensor, blend: Tensor) -> Tensor:
-    return torch.addcmul(hidden, change, F.linear(code, up.T, blend))
+def _blended(hidden: Tensor, change: Tensor, low_rank: Tensor, up: Tensor, blend: Tensor) -> Tensor:
+    """The paper's ddlerp: moves each token towards the one before, by `blend` plus a term that depends on the data."""
+    return torch.addcmul(hidden, change, F.linear(low_rank, up.T, blend))
 
 
-def _decays(code: Tensor, up: Tensor, base: Tensor) -> Tensor:
-    """In fp32, since 16 bits would round a slow decay to none."""
-    return (F.linear(code, up).float() + base).clamp(max=_STRONGEST_DECAY).exp().neg().exp()
+def _decays(low_rank: Tensor, up: Tensor, base: Tensor) -> Tensor:
+    """exp(-exp(w)), in fp32, since 16 bits would round a slow decay to none."""
+    return (F.linear(low_rank, up).float() + base).clamp(max=_STRONGEST_DECAY).exp().neg().exp()
