@@ -1,4 +1,4 @@
-"""What is trained and added to a frozen matrix: LoRA's product of two thin ones, or the rows of a few tokens."""
+"""What is trained and added to a frozen matrix: LoRA's low-rank update, or the rows of a few tokens."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,10 @@ WHOLE = "lora"
 
 
 class Adapter(ShardedModule):
-    """A matrix's rows repeat a group of `parts`, as those of `qkv` do. Each of `adapted` has factors of its own."""
+    """LoRA: adds `scale * B @ A` to a matrix, where A is [rank, inputs] and B is [outputs, rank].
+
+    The matrix's rows repeat a group of `parts`, as those of `qkv` do. Each of `adapted` has an A and a B of its own.
+    """
 
     def __init__(
         self,
@@ -30,47 +33,57 @@ class Adapter(ShardedModule):
     ) -> None:
         super().__init__()
         assert config.lora_rank is not None
-        self.name, self.parts, self.adapted = name, parts, adapted
-        self.rank, self.scale, self.dropout = config.lora_rank, config.lora_scale, config.lora_dropout
-        (rows, inputs), partial = weight.shape, weight.dim is not None or weight.partial_gradient
+        self.name = name
+        self.parts = parts
+        self.adapted = adapted
+        self.rank = config.lora_rank
+        self.scale = config.lora_scale
+        self.dropout = config.lora_dropout
+        rows, inputs = weight.shape
+        partial_gradient = weight.dim is not None or weight.partial_gradient
+
+        def factor_spec(shape: tuple[int, int], dim: int) -> ShardSpec:
+            # Tensor ranks shard the factor that lies along the matrix's split, and all add to the other's gradient.
+            if weight.dim == dim:
+                return ShardSpec.split(shape, "other", dim, tensor)
+            return ShardSpec(shape, "other", partial_gradient=partial_gradient)
+
         for part in adapted:
-            shapes = {"a": (self.rank, inputs), "b": (rows * parts[part] // sum(parts.values()), self.rank)}
-            for (factor, shape), dim in zip(shapes.items(), (1, 0), strict=True):
-                # Tensor ranks divide the factor that lies along the matrix's split, and all feed the other.
-                spec = ShardSpec(shape, "other", partial_gradient=partial)
-                self.declare(
-                    f"{part}_{factor}", ShardSpec.split(shape, "other", dim, tensor) if weight.dim == dim else spec
-                )
+            part_rows = rows * parts[part] // sum(parts.values())
+            self.declare(f"{part}_a", factor_spec((self.rank, inputs), dim=1))
+            self.declare(f"{part}_b", factor_spec((part_rows, self.rank), dim=0))
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         a, b = self.factors({name: getattr(self, name) for name in self.shard_specs})
-        thin = F.linear(F.dropout(inputs, self.dropout, self.training), a)
-        return torch.addmm(outputs.flatten(0, -2), thin.flatten(0, -2), b.T, alpha=self.scale).view_as(outputs)
+        low_rank = F.linear(F.dropout(inputs, self.dropout, self.training), a)
+        return torch.addmm(outputs.flatten(0, -2), low_rank.flatten(0, -2), b.T, alpha=self.scale).view_as(outputs)
 
     def factors(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """All parts' factors as one pair. The matrix gains `scale` times the second times the first."""
+        """All parts' factors as one A and one B. The As are stacked, and a part's rows of B are zero but for its A."""
         if len(self.parts) == 1:
             return tensors[f"{WHOLE}_a"], tensors[f"{WHOLE}_b"]
-        first, width = tensors[f"{self.adapted[0]}_b"], self.rank * len(self.adapted)
-        groups = len(first) // self.parts[self.adapted[0]]
+        first_b = tensors[f"{self.adapted[0]}_b"]
+        total_rank = self.rank * len(self.adapted)
+        groups = len(first_b) // self.parts[self.adapted[0]]
 
         def rows_of(part: str) -> Tensor:
+            """[groups, the part's rows in a group, total_rank]"""
             if part not in self.adapted:
-                return first.new_zeros(groups, self.parts[part], width)
+                return first_b.new_zeros(groups, self.parts[part], total_rank)
             before = self.rank * self.adapted.index(part)
-            return F.pad(tensors[f"{part}_b"], (before, width - before - self.rank)).view(groups, -1, width)
+            after = total_rank - before - self.rank
+            return F.pad(tensors[f"{part}_b"], (before, after)).view(groups, -1, total_rank)
 
         a = torch.cat([tensors[f"{part}_a"] for part in self.adapted])
-        return a, torch.cat([rows_of(part) for part in self.parts], 1).flatten(0, 1)
+        b = torch.cat([rows_of(part) for part in self.parts], 1).flatten(0, 1)
+        return a, b
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
-        """As in LoRA's paper, the product starts at zero."""
+        """As in LoRA's paper, B is zero, so the update starts at zero."""
         values = torch.zeros(self.shard_specs[attribute].shape)
         if attribute.endswith("_a"):
-            bound, generator = (
-                values.shape[1] ** -0.5,
-                torch.Generator().manual_seed(derive_seed(seed, self.name, attribute)),
-            )
+            bound = values.shape[1] ** -0.5
+            generator = torch.Generator().manual_seed(derive_seed(seed, self.name, attribute))
             values.uniform_(-bound, bound, generator=generator)
         return values
 

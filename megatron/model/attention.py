@@ -1,6 +1,11 @@
-"""Self-attention: the usual mixer of a block."""
+"""Causal self-attention: multi-head and grouped-query (GQA), with RoPE and QK norm.
+
+Tensor parallelism splits the heads, so `heads` in a shape counts this tensor rank's. Context parallelism is Ulysses:
+the projections see a shard of the sequence, and an all-to-all trades it for a shard of the heads around the kernel.
+"""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -18,77 +23,115 @@ from megatron.parallel.mesh import Mesh
 
 
 class AttendingMixer(Mixer):
-    """What comes after queries, keys and values, however those are made."""
+    """What GQA and MLA share once they have queries, keys and values: Ulysses, the KV cache and the kernel."""
 
     out: RowLinear
 
     def __init__(self, config: ModelConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.layer, self.mesh, self.dropout = layer, mesh, config.attention_dropout
-        self.width, self.query_gain = config.qk_head_dim, config.query_gain
+        self.layer = layer
+        self.mesh = mesh
+        self.dropout = config.attention_dropout
+        self.qk_head_dim = config.qk_head_dim
+        self.query_gain = config.query_gain
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
-        self.kv_repeats = mesh.context.size // math.gcd(config.kv_heads // mesh.tensor.size, mesh.context.size)
+        local_kv_heads = config.kv_heads // mesh.tensor.size
+        self.kv_repeats = mesh.context.size // math.gcd(local_kv_heads, mesh.context.size)
 
     @property
     def output_bias(self) -> Tensor | None:
         return self.out.bias
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, context: SequenceContext, seed: Tensor | None) -> Tensor:
-        """All are [batch, sequence, heads, width]."""
+        """Scaled dot-product attention. The inputs and the result are [batch, seq / cp, heads, dim]."""
         assert context.plan is not None
-        if self.query_gain != 1:
+        if self.query_gain != 1:  # turns the kernels' 1 / sqrt(dim) into `attention_scale`
             query = query * self.query_gain
         if self.kv_repeats > 1:
-            key, value = key.repeat_interleave(self.kv_repeats, 2), value.repeat_interleave(self.kv_repeats, 2)
-        query, key, value = (all_to_all(part, self.mesh.context, 2, 1).transpose(1, 2) for part in (query, key, value))
+            key = key.repeat_interleave(self.kv_repeats, 2)
+            value = value.repeat_interleave(self.kv_repeats, 2)
+        query = self._gather_sequence(query)
+        key = self._gather_sequence(key)
+        value = self._gather_sequence(value)
         if context.cache is not None:
             key, value = context.cache.extend(self.layer, key, value)
+
         dropout = self.dropout if self.training else 0.0
-        mixed = attend(query, key, value, context.plan, dropout, seed if dropout else None).transpose(1, 2)
-        return all_to_all(mixed, self.mesh.context, 1, 2)
+        attn_out = attend(query, key, value, context.plan, dropout, seed if dropout else None)
+        # [batch, heads / cp, seq, dim] -> [batch, seq / cp, heads, dim]
+        return all_to_all(attn_out.transpose(1, 2), self.mesh.context, split_dim=1, join_dim=2)
+
+    def _gather_sequence(self, heads: Tensor) -> Tensor:
+        # [batch, seq / cp, heads, dim] -> [batch, heads / cp, seq, dim]
+        return all_to_all(heads, self.mesh.context, split_dim=2, join_dim=1).transpose(1, 2)
 
 
 class Attention(AttendingMixer):
-    """`qkv`'s rows are grouped by KV head (its queries, its key, its value), so any tensor split is one slice."""
+    """GQA, of which multi-head attention is the case with one query head for each KV head.
+
+    The rows of `qkv` are grouped by KV head (its queries, its key, its value), so any tensor-parallel shard is one
+    slice.
+    """
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__(config, layer, mesh)
-        kernel, hidden, heads = linear_kernel(compute), config.hidden_size, config.num_attention_heads
-        self.group, self.clip, bias = heads // config.kv_heads, config.clip_qkv, config.use_bias_in_attn_linear
-        self.qkv = ColumnLinear(hidden, config.kv_heads * (self.group + 2) * self.width, bias, mesh, kernel)
-        gated = config.attention_output_gate
-        self.gate = ColumnLinear(hidden, heads * self.width, bias, mesh, kernel) if gated else None
-        self.out = RowLinear(heads * self.width, hidden, config.attention_output_bias, mesh, kernel)
-        self.query_norm, self.key_norm = (_head_norm(config, count, mesh) for count in (heads, config.kv_heads))
+        kernel = linear_kernel(compute)
+        hidden_size = config.hidden_size
+        heads = config.num_attention_heads
+        bias = config.use_bias_in_attn_linear
+        self.queries_per_kv_head = heads // config.kv_heads
+        self.clip = config.clip_qkv
+
+        qkv_size = config.kv_heads * (self.queries_per_kv_head + 2) * self.qk_head_dim
+        query_size = heads * self.qk_head_dim
+        self.qkv = ColumnLinear(hidden_size, qkv_size, bias, mesh, kernel)
+        self.gate: ColumnLinear | None = None
+        if config.attention_output_gate:
+            self.gate = ColumnLinear(hidden_size, query_size, bias, mesh, kernel)
+        self.out = RowLinear(query_size, hidden_size, config.attention_output_bias, mesh, kernel)
+        self.query_norm = _qk_norm(config, heads, mesh)
+        self.key_norm = _qk_norm(config, config.kv_heads, mesh)
+        # The fused kernel goes from the projection straight to RoPE, with no place for a norm or a clamp.
         self.fused = bool(compute.fused_kernels) and not (config.use_qk_layernorm or self.clip)
         self.fast = compute.fast_products
 
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        mixed = self.mix(*self._heads(hidden, context.rotary), context, dropout_seed).flatten(2)
-        return self.out(mixed if self.gate is None else mixed * self.gate(hidden).sigmoid(), onto)
+        # [batch, seq, hidden] -> [batch, seq, heads * dim]
+        attn_out = self.mix(*self._project_qkv(hidden, context.rotary), context, dropout_seed).flatten(2)
+        if self.gate is not None:
+            attn_out = attn_out * self.gate(hidden).sigmoid()
+        return self.out(attn_out, onto)
 
-    def _heads(self, hidden: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Query, key and value, as [batch, sequence, heads, width]."""
-        groups = (-1, self.group + 2, self.width)
+    def _project_qkv(self, hidden: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The query as [batch, seq, heads, dim], and the key and value as [batch, seq, kv_heads, dim]."""
+        by_kv_head = (-1, self.queries_per_kv_head + 2, self.qk_head_dim)
         if self.fused and self.training and rotary is not None:
-            return rotated_heads(self.qkv(hidden, detach_bias=True).unflatten(-1, groups), self.qkv.bias, *rotary)
-        query, key, value = split_heads(self.qkv(hidden).unflatten(-1, groups))
+            return rotated_heads(self.qkv(hidden, detach_bias=True).unflatten(-1, by_kv_head), self.qkv.bias, *rotary)
+
+        query, key, value = split_heads(self.qkv(hidden).unflatten(-1, by_kv_head))
         if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
+            query = self.query_norm(query)
+            key = self.key_norm(key)
         if self.clip:
-            query, key, value = (part.clamp(-self.clip, self.clip) for part in (query, key, value))
+            query = query.clamp(-self.clip, self.clip)
+            key = key.clamp(-self.clip, self.clip)
+            value = value.clamp(-self.clip, self.clip)
         if rotary is None:
             return query, key, value
-        # As a view, the value would keep the unturned queries and keys alive until the backward pass.
-        turn = cpu_pointwise.rotate if self.fast and cpu_pointwise.suits(query) else apply_rope
-        return turn(query, *rotary), turn(key, *rotary), value.contiguous()
+
+        rope: Callable[[Tensor, Tensor, Tensor], Tensor] = apply_rope
+        if self.fast and cpu_pointwise.suits(query):
+            rope = cpu_pointwise.rotate
+        # As a view, the value would keep the queries and keys from before RoPE alive until the backward pass.
+        return rope(query, *rotary), rope(key, *rotary), value.contiguous()
 
 
-def _head_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:
+def _qk_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:
     if not config.use_qk_layernorm:
         return None
     if config.qk_norm_across_heads:
         return NormAcrossHeads(config, heads, mesh)
-    return Norm(config, config.qk_head_dim, mesh.tensor.size > 1)
+    # All heads share the weight, so each tensor rank has only its own heads' part of the gradient.
+    return Norm(config, config.qk_head_dim, partial_gradient=mesh.tensor.size > 1)

@@ -1,4 +1,4 @@
-"""Losses that arise inside a block. Only hidden states leave a pipeline stage, so these ride on them."""
+"""Auxiliary losses, which arise inside a block. Only hidden states leave a pipeline stage, so these ride on them."""
 
 from typing import Any
 

@@ -1,7 +1,15 @@
-"""One block: a mixer and a feed-forward, each around the residual stream."""
+"""One transformer block: a mixer (usually attention) and a feed-forward, each added to the residual stream.
+
+    sequential:         x = x + attention(norm(x));  x = x + mlp(norm(x))
+    parallel residual:  x = x + attention(norm(x)) + mlp(norm(x))
+
+`norm_placement` puts a norm before each branch, after it, or both.
+
+Under tensor parallelism a branch returns a partial sum, and the block runs the collectives around it. Leaving the
+tensor region is an all-reduce. Under sequence parallelism it is a reduce-scatter, and entering is an all-gather.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,7 +33,7 @@ OVERLAP_OPTIONS: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
 }
-# Work a LayerNorm's output out again for its cast to FP8, rather than write it in 16 bits first.
+# Recompute a LayerNorm's output for its cast to FP8, rather than write it in 16 bits first.
 FP8_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
 
 
@@ -34,40 +42,65 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.spec, self.mesh, self.dropout, self.fp8 = config.layer(layer), mesh, config.hidden_dropout, compute.fp8
+        self.spec = config.layer(layer)
+        self.mesh = mesh
+        self.dropout = config.hidden_dropout
+        self.fp8 = compute.fp8
         self.recomputes = recomputes_inside_blocks(config, compute)
         self.selective = compute.recompute_granularity == "selective"
+
         mlp = build_feed_forward(config, compute, layer, mesh)
         self.parallel_residual = config.gpt_j_residual and mlp is not None
-        self.tile_tokens = compute.mlp_tile_tokens if mlp is not None and mlp.tiles else None
+        self.tile_tokens: int | None = None
+        if mlp is not None and mlp.tiles:
+            self.tile_tokens = compute.mlp_tile_tokens
+
+        pre_norm = config.norm_placement != "after"
+        post_norm = config.norm_placement != "before"
         one_norm = mlp is None or (self.parallel_residual and config.gpt_j_tied)
         # Two norms of one input come after a single entry to the tensor region, which saves a collective each way.
-        self.enters_first = self.parallel_residual and not one_norm
-        partial_gradient = mesh.tensor.size > 1 if self.enters_first else mesh.sequence_parallel
+        self.enters_before_norms = self.parallel_residual and not one_norm
+        # A rank has only part of a norm's gradient if the norm sees a shard of the sequence, or is inside the region.
+        partial_gradient = mesh.sequence_parallel
+        if self.enters_before_norms:
+            partial_gradient = mesh.tensor.size > 1
         norm = partial(Norm, config, config.hidden_size, partial_gradient)
-        before, after = config.norm_placement != "after", config.norm_placement != "before"
-        self.attention_norm = norm() if before else nn.Identity()
+        input_norm: Callable[[], nn.Module] = norm if pre_norm else nn.Identity
+
+        self.attention_norm = input_norm()
         self.attention = build_mixer(config, compute, layer, mesh)
-        self.attention_post_norm = norm() if after else None
-        self.mlp_norm = None if one_norm else norm() if before else nn.Identity()
+        self.attention_post_norm = norm() if post_norm else None
+        self.mlp_norm = None if one_norm else input_norm()
         self.mlp = mlp
-        self.mlp_post_norm = norm() if after and mlp is not None else None
+        self.mlp_post_norm = norm() if post_norm and mlp is not None else None
+
         self.mlp_compiles = mlp is None or mlp.compiles
-        self.adds_onto_stream = mesh.tensor.size == 1 and self.mlp_compiles and not (self.parallel_residual or after)
+        self.fuses_residual = mesh.tensor.size == 1 and self.mlp_compiles and not (self.parallel_residual or post_norm)
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
         """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
-        bias = self.mlp.output_bias if self.mlp is not None and self.parallel_residual else None
-        if bias is not None and bias.requires_grad and self.attention.output_bias is not None:
-            # Their gradients are equal, so Inductor may return one buffer for both, into which both would accumulate.
-            bias.register_hook(torch.clone)
-        # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
-        names = (
-            ["_before_mlp", "_mlp"] if self.tile_tokens else ["_recomputing" if self.mlp_compiles else "_before_mlp"]
-        )
-        options = (OVERLAP_OPTIONS if self.mesh.tensor.size > 1 else {}) | (FP8_OPTIONS if self.fp8 else {})
-        for name in names:
+        if self.mlp is not None and self.parallel_residual:
+            mlp_bias = self.mlp.output_bias
+            if mlp_bias is not None and mlp_bias.requires_grad and self.attention.output_bias is not None:
+                # The two biases have equal gradients, so Inductor may return one buffer for both, into which both
+                # would accumulate.
+                mlp_bias.register_hook(torch.clone)
+
+        if self.tile_tokens:
+            # A loop over tiles stays outside the compiler, which would be free to keep all tiles alive at once.
+            methods = ["_before_mlp", "_mlp"]
+        elif self.mlp_compiles:
+            methods = ["_maybe_recompute"]
+        else:
+            methods = ["_before_mlp"]
+
+        options: dict[str, Any] = {}
+        if self.mesh.tensor.size > 1:
+            options.update(OVERLAP_OPTIONS)
+        if self.fp8:
+            options.update(FP8_OPTIONS)
+        for name in methods:
             self._compiled[name] = torch.compile(
                 getattr(Block, name),
                 backend=backend,
@@ -77,69 +110,97 @@ class Block(nn.Module):
             )
 
     def forward(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        seeds = DropoutSeeds.draw(self.mesh) if self.training and (self.dropout or self.attention.dropout) else None
-        with seeded(seeds.attention, hidden.device) if seeds and self.attention.dropout else nullcontext():
-            return self._call("_recomputing", hidden, context, seeds)
+        """Takes and returns the residual stream: [batch, this rank's shard of seq, hidden]."""
+        seeds = None
+        if self.training and (self.dropout or self.attention.dropout):
+            seeds = DropoutSeeds.draw(self.mesh)
+        if seeds and self.attention.dropout:
+            with seeded(seeds.attention, hidden.device):
+                return self._call("_maybe_recompute", hidden, context, seeds)
+        return self._call("_maybe_recompute", hidden, context, seeds)
 
     def _call(self, name: str, *arguments: object) -> Any:
+        """Calls a method: in a training pass its compiled form, if it has one."""
         if name in self._compiled and self.training and torch.is_grad_enabled():
             return self._compiled[name](self, *arguments)
         return getattr(self, name)(*arguments)
 
-    def _recomputing(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
+    def _maybe_recompute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         if not (self.recomputes and torch.is_grad_enabled()):
             return self._compute(hidden, context, seeds)
         return recomputed(self._compute, self.selective, hidden, context, seeds)
 
     def _compute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
-        if self.adds_onto_stream and not (self.dropout or self.tile_tokens):
-            return self._compute_onto_stream(hidden, context, seeds)
-        stream, normed, mixed = self._call("_before_mlp", hidden, context, seeds)
+        if self.fuses_residual and not (self.dropout or self.tile_tokens):
+            return self._compute_fused_residual(hidden, context, seeds)
+        residual, normed, attn_out = self._call("_before_mlp", hidden, context, seeds)
         if self.mlp is None:
-            return stream
-        if self.tile_tokens:
-            fed = in_tiles(partial(self._call, "_mlp"), self.mlp.inner_parameters(), normed, self.tile_tokens)
-            fed = fed if mixed is None else fed + mixed
-        else:
-            fed = self.mlp(normed, context, mixed)
-        branches: list[Branch] = [self.mlp] if mixed is None else [self.attention, self.mlp]
-        joined = self._join(fed, branches, self.mlp_post_norm, seeds.fed if seeds else None)
-        return (hidden if stream is None else stream) + joined
+            return residual
 
-    def _compute_onto_stream(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
-        """Where nothing comes between a branch's last product and the residual stream, the product adds to it."""
+        if self.tile_tokens:
+            mlp_out = in_tiles(partial(self._call, "_mlp"), self.mlp.inner_parameters(), normed, self.tile_tokens)
+            if attn_out is not None:
+                mlp_out = mlp_out + attn_out
+        else:
+            mlp_out = self.mlp(normed, context, attn_out)
+
+        branches: list[Branch] = [self.mlp]
+        if attn_out is not None:  # `mlp_out` includes it, and one reduction serves both
+            residual = hidden
+            branches = [self.attention, self.mlp]
+        return residual + self._reduce(mlp_out, branches, self.mlp_post_norm, seeds.fed if seeds else None)
+
+    def _compute_fused_residual(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
+        """Where nothing comes between a branch's last matmul and the residual stream, the matmul does the addition."""
         seed = seeds.attention if seeds else None
-        stream = self.attention(self.attention_norm(hidden), context, seed, self.attention.add_bias(hidden))
+        residual = self.attention(self.attention_norm(hidden), context, seed, self.attention.add_bias(hidden))
         if self.mlp is None or self.mlp_norm is None:
-            return stream
-        return self.mlp(self.mlp_norm(stream), context, self.mlp.add_bias(stream))
+            return residual
+        return self.mlp(self.mlp_norm(residual), context, self.mlp.add_bias(residual))
 
     def _before_mlp(
         self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None
     ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """The residual stream if attention has joined it, the MLP's input, and attention's partial sum if not."""
-        enter = partial(enter_tensor_region, mesh=self.mesh)
-        entered = enter(hidden) if self.enters_first else None
-        normed = enter(self.attention_norm(hidden)) if entered is None else self.attention_norm(entered)
-        mixed, stream = self.attention(normed, context, seeds.attention if seeds else None), None
-        # Side by side, the two branches share one reduction, unless each has a dropout mask of its own.
+        """Runs attention, and returns (residual stream, the MLP's input, attention's partial sum).
+
+        Either attention has been added to the residual stream and the last is None, or it has not and the first is.
+        """
+        entered = None
+        if self.enters_before_norms:
+            entered = enter_tensor_region(hidden, self.mesh)
+            normed = self.attention_norm(entered)
+        else:
+            normed = enter_tensor_region(self.attention_norm(hidden), self.mesh)
+        attn_out = self.attention(normed, context, seeds.attention if seeds else None)
+
+        residual = None
+        # With a parallel residual the two branches share one reduction, unless each has a dropout mask of its own.
         if not self.parallel_residual or (seeds and self.dropout):
-            stream = hidden + self._join(
-                mixed, [self.attention], self.attention_post_norm, seeds.mixed if seeds else None
-            )
-        if self.mlp_norm is not None:
-            normed = enter(self.mlp_norm(stream)) if entered is None else self.mlp_norm(entered)
-        return stream, normed, mixed if stream is None else None
+            seed = seeds.mixed if seeds else None
+            residual = hidden + self._reduce(attn_out, [self.attention], self.attention_post_norm, seed)
+
+        if self.mlp_norm is not None:  # without one, the MLP shares attention's input
+            if entered is None:
+                normed = enter_tensor_region(self.mlp_norm(residual), self.mesh)
+            else:
+                normed = self.mlp_norm(entered)
+
+        if residual is None:
+            return None, normed, attn_out
+        return residual, normed, None
 
     def _mlp(self, normed: Tensor) -> Tensor:
+        """One tile: [tokens, hidden]."""
         assert self.mlp is not None
         return self.mlp(normed, SequenceContext())
 
-    def _join(self, partial_sum: Tensor, branches: list[Branch], norm: Norm | None, seed: Tensor | None) -> Tensor:
-        """One reduction over the tensor ranks, then the biases of the branches that were summed."""
+    def _reduce(self, partial_sum: Tensor, branches: list[Branch], norm: Norm | None, seed: Tensor | None) -> Tensor:
+        """One reduction over the tensor ranks, then the summed branches' biases, the post-norm and dropout."""
         total = leave_tensor_region(partial_sum, self.mesh)
         for branch in branches:
             total = branch.add_bias(total)
         if norm is not None:
             total = norm(total)
-        return total if seed is None or not self.dropout else dropout(total, self.dropout, seed)
+        if seed is None or not self.dropout:
+            return total
+        return dropout(total, self.dropout, seed)

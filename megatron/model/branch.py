@@ -1,4 +1,4 @@
-"""The two slots of a block. Each holds a branch, whose result the block adds to the residual stream."""
+"""The interfaces of a block's two branches, the mixer and the feed-forward, which add to the residual stream."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,9 @@ class SequenceContext:
     """What a block needs to know about the sequences of one forward pass."""
 
     plan: AttentionPlan | None = None
+    """The attention kernel, with its mask and biases."""
     rotary: tuple[Tensor, Tensor] | None = None
+    """RoPE's cosine and sine. None in a layer without RoPE."""
     cache: KVCache | None = None
     starts: Tensor | None = None
     """[batch, sequence]: where each token's document starts. For mixers other than attention, which has `plan`."""
@@ -44,15 +46,17 @@ class Branch(ShardedModule):
         return None
 
     def add_bias(self, reduced: Tensor) -> Tensor:
-        return reduced if self.output_bias is None else reduced + self.output_bias
+        if self.output_bias is None:
+            return reduced
+        return reduced + self.output_bias
 
     def inner_parameters(self) -> list[nn.Parameter]:
-        """The trained ones that `forward` uses."""
+        """The trainable parameters that `forward` uses."""
         return [weight for weight in self.parameters() if weight.requires_grad and weight is not self.output_bias]
 
 
 class Mixer(Branch):
-    """Lets each token see earlier ones of its document."""
+    """Attention, or a recurrent layer in its place: lets each token see earlier ones of its document."""
 
     dropout = 0.0
     """Above 0, `forward` gets a seed in training."""
@@ -64,7 +68,7 @@ class Mixer(Branch):
 
 
 class FeedForward(Branch):
-    """Works on each token's channels."""
+    """An MLP, or a layer such as MoE in its place: works on each token's channels."""
 
     tiles = False
     """Whether `mlp_tile_tokens` may run it on [tokens, hidden size], with an empty context."""
@@ -76,4 +80,8 @@ class FeedForward(Branch):
 
 
 def linear_kernel(compute: ComputeConfig) -> LinearKernel:
-    return fp8_linear if compute.fp8 else linear if compute.fast_products else plain_linear
+    if compute.fp8:
+        return fp8_linear
+    if compute.fast_products:
+        return linear
+    return plain_linear

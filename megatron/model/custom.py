@@ -43,7 +43,9 @@ class CustomBranch(Branch):
         return module
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
-        if (value := self._drawn.pop((attribute, seed), None)) is None:
+        """One build of the module gives all its initial values. The others are kept until they are asked for."""
+        value = self._drawn.pop((attribute, seed), None)
+        if value is None:
             drawn = {(path, seed): value.detach() for path, value in self.built(seed).named_parameters("module")}
             value = drawn.pop((attribute, seed))
             self._drawn = drawn
@@ -56,22 +58,27 @@ class CustomMixer(CustomBranch, Mixer):
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        new, starts = hidden.shape[1], context.starts
+        new_tokens = hidden.shape[1]
+        starts = context.starts
         assert starts is not None
         if context.cache is not None:  # the module keeps no state, so it is given all of its inputs so far
             inputs, starts = context.cache.extend(self.layer, hidden[:, None], starts[:, None, :, None])
-            hidden, starts = inputs[:, 0], starts[:, 0, :, 0]
-        mixed = (self.module(hidden, starts) if self.training else self._by_document(hidden, starts))[:, -new:]
-        return mixed if onto is None else onto + mixed
+            hidden = inputs[:, 0]
+            starts = starts[:, 0, :, 0]
+        mixer = self.module if self.training else self._by_document
+        output = mixer(hidden, starts)[:, -new_tokens:]
+        if onto is None:
+            return output
+        return onto + output
 
     def _by_document(self, hidden: Tensor, starts: Tensor) -> Tensor:
         """A module that trains without document masking may ignore `starts`, and must still not see padding."""
         if not starts.any():
             return self.module(hidden, starts)
         rows = []
-        for row, own in zip(hidden, starts, strict=True):
-            documents = row[None].split(own.unique_consecutive(return_counts=True)[1].tolist(), 1)
-            rows.append(torch.cat([self.module(part, own.new_zeros(part.shape[:2])) for part in documents], 1))
+        for row, row_starts in zip(hidden, starts, strict=True):
+            documents = row[None].split(row_starts.unique_consecutive(return_counts=True)[1].tolist(), 1)
+            rows.append(torch.cat([self.module(part, row_starts.new_zeros(part.shape[:2])) for part in documents], 1))
         return torch.cat(rows)
 
 
@@ -79,13 +86,17 @@ class CustomFeedForward(CustomBranch, FeedForward):
     options_key = "mlp_options"
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
-        return self.module(hidden) if onto is None else onto + self.module(hidden)
+        if onto is None:
+            return self.module(hidden)
+        return onto + self.module(hidden)
 
 
 def _role(owner: nn.Module, parameter: Tensor) -> Role:
     if parameter.dim() < 2:
         return "bias"
-    return "input_projection" if isinstance(owner, nn.Linear) else "other"
+    if isinstance(owner, nn.Linear):
+        return "input_projection"
+    return "other"
 
 
 def _refuse_what_cannot_be_stored(name: str, module: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""The output head, with the loss."""
+"""The LM head and its cross-entropy. Tensor ranks split the vocabulary, and the loss never gathers the logits."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,12 +30,17 @@ class Head(ShardedModule):
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.compute, self.rows = mesh, compute, config.vocab_rows
-        self.cap = config.logit_softcap
+        self.mesh = mesh
+        self.compute = compute
+        self.rows = config.vocab_rows
+        self.softcap = config.logit_softcap
         self.kernel: LinearKernel = F.linear
         self.adapter = None
         self.declare("weight", ShardSpec.split((self.rows, config.hidden_size), "embedding", 0, mesh.tensor))
-        self.declare("bias", ShardSpec.split((self.rows,), "bias", 0, mesh.tensor) if config.use_bias_in_head else None)
+        bias = None
+        if config.use_bias_in_head:
+            bias = ShardSpec.split((self.rows,), "bias", 0, mesh.tensor)
+        self.declare("bias", bias)
 
     def forward(
         self,
@@ -55,42 +60,52 @@ class Head(ShardedModule):
             logits = self.kernel(hidden, self.weight, self.bias)
             if self.adapter is not None:
                 logits = shifted(logits, self.adapter.columns, self.adapter(hidden))
-            return join_shares(capped(logits, self.cap), self.mesh.tensor, -1, self.rows)
-        # A GPU would have to be waited for, to learn how many there are.
-        wanted = wanted if wanted is not None and wanted.is_cpu and not wanted.all() else None
+            # [batch, seq, vocab / tp] -> [batch, seq, vocab]
+            return join_shares(capped(logits, self.softcap), self.mesh.tensor, -1, self.rows)
 
-        def taken(values: Tensor) -> Tensor:
-            return values.flatten(0, labels.dim() - 1) if wanted is None else values[wanted]
+        # Only a CPU skips unwanted tokens. On a GPU, learning how many there are would take a host sync.
+        if wanted is not None and (not wanted.is_cpu or wanted.all()):
+            wanted = None
 
-        def in_place(values: Tensor) -> Tensor:
-            return (
-                values.view_as(labels)
-                if wanted is None
-                else values.new_zeros(labels.shape).index_put((wanted,), values)
-            )
+        def select(values: Tensor) -> Tensor:
+            """[batch, seq, ...] -> [tokens, ...]"""
+            if wanted is None:
+                return values.flatten(0, labels.dim() - 1)
+            return values[wanted]
 
-        arguments, options = (
-            (taken(hidden), self.weight, self.bias, taken(labels)),
-            self._options(hidden, z_loss, final),
-        )
-        shifts = None if self.adapter is None else self.adapter(arguments[0])
+        def restore(values: Tensor) -> Tensor:
+            """[tokens] -> [batch, seq]"""
+            if wanted is None:
+                return values.view_as(labels)
+            return values.new_zeros(labels.shape).index_put((wanted,), values)
+
+        token_hidden = select(hidden)
+        arguments = (token_hidden, self.weight, self.bias, select(labels))
+        options = self._options(hidden, z_loss, final)
+        shifts = None
+        if self.adapter is not None:
+            shifts = self.adapter(token_hidden)
+
+        # The fused forms work in chunks of tokens. The plain ones are their reference implementations.
         if loss_weights is None:
             log_probs = fused_log_probs if self.compute.fused_loss else plain_log_probs
-            return in_place(log_probs(*arguments, options, shifts))
+            return restore(log_probs(*arguments, options, shifts))
         head_loss = fused_head_loss if self.compute.fused_loss else plain_head_loss
-        objective, losses = head_loss(*arguments, taken(loss_weights), options, shifts)
-        return objective, in_place(losses)
+        objective, losses = head_loss(*arguments, select(loss_weights), options, shifts)
+        return objective, restore(losses)
 
     def _options(self, hidden: Tensor, z_loss: float, final: bool) -> LossOptions:
-        sharded = self.mesh.tensor.size > 1
-        # From the whole vocabulary, since shards may differ by a row and all ranks must cut alike.
+        vocab_group = None
+        if self.mesh.tensor.size > 1:
+            vocab_group = self.mesh.tensor.group
+        # From the whole vocabulary, since shards may differ by a row and all ranks must cut the same chunks.
         chunk = self.compute.loss_chunk_tokens or default_chunk_tokens(self.rows // self.mesh.tensor.size, hidden)
         return LossOptions(
             z_loss=z_loss,
-            cap=self.cap,
+            cap=self.softcap,
             chunk_tokens=chunk,
             vocab_start=self.shard_specs["weight"].start,
-            vocab_group=self.mesh.tensor.group if sharded else None,
+            vocab_group=vocab_group,
             kernel=kernel_for(hidden.device, self.compute.fused_kernels),
             fast_products=self.compute.fast_products,
             spaced_logits=self.compute.fast_products and not self.compute.fused_kernels,

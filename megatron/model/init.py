@@ -21,12 +21,16 @@ def drawn_ahead(
 ) -> Callable[[str, ShardSpec], Tensor]:
     """`draw`, with the next few of `specs` under way in threads. One thread takes most of a minute for 7B weights."""
     threads = min(torch.get_num_threads(), _MOST_THREADS)
-    pool, matrices = ThreadPoolExecutor(threads), (item for item in specs.items() if len(item[1].shape) > 1)
+    pool = ThreadPoolExecutor(threads)
+    matrices = ((name, spec) for name, spec in specs.items() if len(spec.shape) > 1)
     started: dict[str, Future[Tensor]] = {}
 
     def take(name: str, spec: ShardSpec) -> Tensor:
-        started.update((item[0], pool.submit(draw, *item)) for item in islice(matrices, threads - len(started)))
-        return started.pop(name).result() if name in started else draw(name, spec)
+        for next_name, next_spec in islice(matrices, threads - len(started)):
+            started[next_name] = pool.submit(draw, next_name, next_spec)
+        if name in started:
+            return started.pop(name).result()
+        return draw(name, spec)
 
     return take
 
@@ -34,8 +38,10 @@ def drawn_ahead(
 def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
     """This rank's slice of a parameter, in fp32."""
     factor = scaling_of(config, name, spec).start
-    if spec.role in ("bias", "gain"):
-        return torch.full(spec.local_shape, factor * (spec.role == "gain"))
+    if spec.role == "bias":
+        return torch.full(spec.local_shape, 0.0)
+    if spec.role == "gain":  # a norm weight
+        return torch.full(spec.local_shape, factor)
     if spec.is_stack:  # each expert starts as a matrix of its own, and is drawn only where it is held
         experts, matrix = spec.held_matrices()
         stack = torch.empty(spec.local_shape)
@@ -46,17 +52,24 @@ def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -
 
 
 def _drawn(config: ModelConfig, seed: int, name: str, spec: ShardSpec, factor: float) -> Tensor:
-    method = config.output_layer_init_method if spec.role == "output_projection" else config.init_method
+    """Draws the full tensor, and returns this rank's slice."""
+    method = config.init_method
+    if spec.role == "output_projection":
+        method = config.output_layer_init_method
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     full = torch.empty(spec.shape)
-    base, std = config.base_size, config.init_method_std
-    layers, hidden = base.num_layers or config.num_layers, base.hidden_size or config.hidden_size
+    std = config.init_method_std
+    # Under muP the formulas take the base model's size, and `factor` scales the result.
+    layers = config.base_size.num_layers or config.num_layers
+    hidden = config.base_size.hidden_size or config.hidden_size
     if method == "xavier_uniform":
         nn.init.xavier_uniform_(full, generator=generator)
     elif method == "xavier_normal":
         nn.init.xavier_normal_(full, generator=generator)
     elif method in ("orthogonal", "scaled_orthogonal"):
-        gain = math.sqrt(2 / layers) if method == "scaled_orthogonal" else 1.0
+        gain = 1.0
+        if method == "scaled_orthogonal":
+            gain = math.sqrt(2 / layers)
         nn.init.orthogonal_(full, generator=generator).mul_(gain)
     else:
         deviations = {

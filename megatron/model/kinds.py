@@ -18,10 +18,15 @@ def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: M
     kind = config.layer(layer).mixer
     if kind == ATTENTION and config.latent_kv_rank:
         return MultiHeadLatentAttention(config, compute, layer, mesh)
-    return MIXERS[kind](config, compute, layer, mesh) if kind in MIXERS else CustomMixer(kind, config, layer)
+    if kind in MIXERS:
+        return MIXERS[kind](config, compute, layer, mesh)
+    return CustomMixer(kind, config, layer)
 
 
 def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
-    if (kind := config.layer(layer).feed_forward) in FEED_FORWARDS:
+    kind = config.layer(layer).feed_forward
+    if kind in FEED_FORWARDS:
         return FEED_FORWARDS[kind](config, compute, layer, mesh)
-    return None if kind == NONE else CustomFeedForward(kind, config, layer)
+    if kind == NONE:
+        return None
+    return CustomFeedForward(kind, config, layer)

@@ -11,11 +11,11 @@ class KVCache:
         self.padding = padding
         self.length = 0
         self.states: dict[tuple[int, str], Tensor] = {}
-        """By layer and name. Their sizes do not depend on the number of tokens."""
+        """Recurrent states, by layer and name. Their sizes do not depend on the number of tokens."""
         self._layers: dict[int, list[Tensor]] = {}
 
     def extend(self, layer: int, *parts: Tensor) -> list[Tensor]:
-        """Append each [batch, heads, new, width], and return all so far. The model advances `length` afterwards."""
+        """Append each [batch, heads, new, dim], and return all so far. The model advances `length` afterwards."""
         if layer not in self._layers:
             self._layers[layer] = [part.new_empty(*part.shape[:2], self.capacity, part.shape[3]) for part in parts]
         end = self.length + parts[0].shape[2]
@@ -26,7 +26,7 @@ class KVCache:
         return [held[:, :, :end] for held in self._layers[layer]]
 
     def take_rows(self, joined: "KVCache", real: Tensor) -> None:
-        """From a cache whose one row holds these end to end. `real` is [rows, tokens], and false in the padding."""
+        """Unpack a prefill whose one row holds these rows end to end. `real` is [rows, seq], and false in padding."""
         self.length = real.shape[1]
         for layer in list(joined._layers):
             parts = joined._layers.pop(layer)
@@ -34,4 +34,5 @@ class KVCache:
                 part.new_zeros(len(real), part.shape[1], self.capacity, part.shape[3]) for part in parts
             ]
             for held, part in zip(self._layers[layer], parts, strict=True):
+                # [1, heads, tokens, dim] -> [tokens, heads, dim], scattered into [rows, seq, heads, dim]
                 held[:, :, : self.length].transpose(1, 2)[real.to(part.device)] = part[0].transpose(0, 1)

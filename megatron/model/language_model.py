@@ -1,4 +1,4 @@
-"""The one model. Families are settings, not classes."""
+"""The decoder-only language model: embedding, blocks, final norm and head. Families are settings, not classes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -47,19 +47,34 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig | None = None, mesh: Mesh | None = None) -> None:
         super().__init__()
-        self.config, self.compute, self.mesh = config, compute or ComputeConfig(), mesh or Mesh.single()
-        first, last = self.mesh.pipe.is_first, self.mesh.pipe.is_last
+        self.config = config
+        self.compute = compute or ComputeConfig()
+        self.mesh = mesh or Mesh.single()
         layers = stage_layers(config, self.mesh.pipe.size)[self.mesh.pipe.rank]
-        rows_of = lookup if self.compute.fast_products else F.embedding
-        self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, rows_of) if first else None
-        self.positions = added_positions(config, self.mesh) if first else None
+
+        self.embed: VocabEmbedding | None = None
+        self.positions: nn.Module | None = None
+        if self.mesh.pipe.is_first:
+            embedding_kernel = lookup if self.compute.fast_products else F.embedding
+            self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, embedding_kernel)
+            self.positions = added_positions(config, self.mesh)
+
         self.contexts = Contexts(config, self.compute, self.mesh)
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
-        self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel) if last else None
-        self.head = Head(config, self.compute, self.mesh) if last and not config.reward_head else None
-        self.score = Score(config, self.mesh) if last and config.reward_head else None
-        for norm in (module for module in self.modules() if isinstance(module, Norm)):
-            norm.fast = self.compute.fast_products
+
+        self.final_norm: Norm | None = None
+        self.head: Head | None = None
+        self.score: Score | None = None
+        if self.mesh.pipe.is_last:
+            self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel)
+            if config.reward_head:
+                self.score = Score(config, self.mesh)
+            else:
+                self.head = Head(config, self.compute, self.mesh)
+
+        for module in self.modules():
+            if isinstance(module, Norm):
+                module.fast = self.compute.fast_products
         if config.lora_rank:
             add_adapters(self, config, self.mesh.tensor)
         if config.trainable_token_ids and self.embed is not None:
@@ -83,8 +98,9 @@ class LanguageModel(nn.Module):
 
     def holds_original(self, name: str, spec: ShardSpec) -> bool:
         """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
-        mesh = self.mesh
-        return (spec.dim is not None or mesh.tensor.is_first) and (not self.is_tied(name) or mesh.pipe.is_first)
+        if spec.dim is None and not self.mesh.tensor.is_first:
+            return False
+        return not self.is_tied(name) or self.mesh.pipe.is_first
 
     def is_tied(self, name: str) -> bool:
         """Whether the embedding and the head share this parameter."""
@@ -109,7 +125,8 @@ class LanguageModel(nn.Module):
                 values = source(name, spec)
                 if values.shape != spec.local_shape:
                     raise ValueError(f"{name} has shape {tuple(values.shape)}, not {spec.local_shape}")
-                storage = torch.empty(values.shape, device=device, dtype=torch.float32 if spec.keeps_fp32 else dtype)
+                storage_dtype = torch.float32 if spec.keeps_fp32 else dtype
+                storage = torch.empty(values.shape, device=device, dtype=storage_dtype)
                 created[name] = nn.Parameter(storage.copy_(values), spec.trainable)
                 if on_created is not None and spec.trainable:
                     on_created(created[name])
@@ -125,8 +142,10 @@ class LanguageModel(nn.Module):
 
     def initial_weights(self, seed: int) -> TensorSource:
         def draw(name: str, spec: ShardSpec) -> Tensor:
-            own = self.own_initial_value(name, seed)
-            return initial_tensor(self.config, seed, name, spec) if own is None else spec.slice(own)
+            full = self.own_initial_value(name, seed)
+            if full is None:
+                return initial_tensor(self.config, seed, name, spec)
+            return spec.slice(full)
 
         return draw
 
@@ -152,8 +171,9 @@ class LanguageModel(nn.Module):
         if isinstance(tokens, str):
             raise TypeError("the model takes token ids, and not text. Give it `tokenizer.encode(text)`.")
         ids = torch.as_tensor(tokens, dtype=torch.int64, device=self.embed.weight.device)
-        logits = self.logits(self.hidden_states(ids.unsqueeze(0) if ids.dim() == 1 else ids))
-        return logits[0] if ids.dim() == 1 else logits
+        if ids.dim() == 1:
+            return self.logits(self.hidden_states(ids.unsqueeze(0)))[0]
+        return self.logits(self.hidden_states(ids))
 
     def hidden_states(
         self,
@@ -164,34 +184,45 @@ class LanguageModel(nn.Module):
         incoming: Tensor | None = None,
         routing: Mapping[int, Routing] | None = None,
     ) -> Tensor:
-        """The final norm's output for [batch, sequence] tokens, or the residual stream on an earlier pipeline stage.
+        """The final norm's output for [batch, seq] tokens, or the residual stream on an earlier pipeline stage.
 
-        Whole sequences go in, and this rank's share of them comes out. Tokens attend only within their run of equal
-        `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the experts' routers.
+        Whole sequences go in, and this rank's shard of them comes out. Tokens attend only within their run of equal
+        `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the MoE routers.
         """
-        index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + (cache.length if cache else 0)
+        cached_tokens = cache.length if cache else 0
+        index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + cached_tokens  # [1, seq]
         if positions is None:
-            positions = index if cache is None or cache.padding is None else (index - cache.padding[:, None]).relu()
+            positions = index
+            if cache is not None and cache.padding is not None:  # a row's positions start after its left padding
+                positions = (index - cache.padding[:, None]).relu()
         positions = self.mesh.context.shard(positions, 1)
-        hidden = self._embed(self.mesh.context.shard(tokens, 1), positions) if incoming is None else incoming
+
+        hidden = incoming
+        if hidden is None:
+            hidden = self._embed(self.mesh.context.shard(tokens, 1), positions)
+
+        # Blocks of one kind share their masks and RoPE tables.
         specs = dict.fromkeys(block.spec for block in self._blocks)
         contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
         layers = []
-        for number, block in zip(map(int, self.blocks), self._blocks, strict=True):
+        for layer, block in zip(map(int, self.blocks), self._blocks, strict=True):
             context = contexts[block.spec]
-            if routing and number in routing:
-                context = RoutedContext(**vars(context), routing=routing[number])
+            if routing and layer in routing:
+                context = RoutedContext(**vars(context), routing=routing[layer])
             layers.append(partial(block, context=context))
         hidden = run_layers(layers, hidden, self.config, self.compute)
+
         if cache is not None:
             cache.length += tokens.shape[1]
-        return hidden if self.final_norm is None else self.final_norm(hidden)
+        if self.final_norm is None:
+            return hidden
+        return self.final_norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the padded vocabulary. A reward model has one for each token: its score."""
-        last = self.head or self.score
-        assert last is not None
-        return last(hidden)
+        output_layer = self.head or self.score
+        assert output_layer is not None
+        return output_layer(hidden)
 
     def loss(
         self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0, final: bool = False
@@ -201,30 +232,40 @@ class LanguageModel(nn.Module):
         `final` promises that the sum will be differentiated once, as it is, with no factor on it.
         """
         assert self.head is not None
-        labels, weights = (self.mesh.context.shard(part, -1) for part in (labels, loss_weights))
-        return self.head(hidden, labels, weights, z_loss, final, weights != 0 if weights.is_cpu else None)
+        labels = self.mesh.context.shard(labels, -1)
+        weights = self.mesh.context.shard(loss_weights, -1)
+        wanted = None
+        if weights.is_cpu:  # only there does the head skip masked tokens
+            wanted = weights != 0
+        return self.head(hidden, labels, weights, z_loss, final, wanted)
 
     def log_probs(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Each label's differentiable log-probability, over this context rank's tokens. Perhaps 0 where unweighted."""
         assert self.head is not None
-        share = self.mesh.context.shard
-        return self.head(hidden, share(labels, -1), wanted=None if weights is None else share(weights, -1) != 0)
+        labels = self.mesh.context.shard(labels, -1)
+        wanted = None
+        if weights is not None:
+            wanted = self.mesh.context.shard(weights, -1) != 0
+        return self.head(hidden, labels, wanted=wanted)
 
     @property
     def _blocks(self) -> list[Block]:
         return cast(list[Block], list(self.blocks.values()))
 
     def _declarations(self) -> list[tuple[str, ShardedModule, str]]:
+        """(canonical name, module, attribute) of each parameter. A tied name comes twice if this stage has both."""
         aliases = _TIED if self.config.ties_head else {}
-        return [
-            (aliases.get(f"{path}.{attribute}", f"{path}.{attribute}"), module, attribute)
-            for path, module in self.named_modules()
-            if isinstance(module, ShardedModule)
-            for attribute in module.shard_specs
-        ]
+        declarations = []
+        for path, module in self.named_modules():
+            if isinstance(module, ShardedModule):
+                for attribute in module.shard_specs:
+                    name = f"{path}.{attribute}"
+                    declarations.append((aliases.get(name, name), module, attribute))
+        return declarations
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         assert self.embed is not None
+        # Each tensor rank looks up the tokens in its shard of the vocabulary, so the result is a partial sum.
         hidden = leave_tensor_region(self.embed(tokens), self.mesh)
         if self.config.scale_embeddings:  # Gemma was trained with the factor rounded to the model's format
             hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)

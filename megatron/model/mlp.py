@@ -1,4 +1,4 @@
-"""The usual feed-forward of a block."""
+"""The dense feed-forward: `down(act(up(x)))`, or `down(act(gate(x)) * up(x))` for SwiGLU and the other GLUs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,18 +32,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class MLP(FeedForward):
+    """`gate` and `up` are column-parallel and `down` is row-parallel, so nothing is communicated between them."""
+
     tiles = True
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> None:
         super().__init__()
         kernel = linear_kernel(compute)
-        hidden, width, bias = config.hidden_size, config.mlp_width, config.use_bias_in_mlp
-        self.gate = ColumnLinear(hidden, width, bias, mesh, kernel) if config.gated else None
-        self.up = ColumnLinear(hidden, width, bias, mesh, kernel)
-        self.down = RowLinear(width, hidden, bias, mesh, kernel)
+        hidden_size = config.hidden_size
+        ffn_size = config.mlp_width
+        bias = config.use_bias_in_mlp
+        self.gate: ColumnLinear | None = None
+        if config.gated:
+            self.gate = ColumnLinear(hidden_size, ffn_size, bias, mesh, kernel)
+        self.up = ColumnLinear(hidden_size, ffn_size, bias, mesh, kernel)
+        self.down = RowLinear(ffn_size, hidden_size, bias, mesh, kernel)
+        self.activation = ACTIVATIONS[config.activation]
         self.tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
-        self.activation = partial(F.gelu, approximate="tanh") if self.tanh_gelu else ACTIVATIONS[config.activation]
-        # Under FP8, Inductor does better with GELU, because it takes the largest value in the same pass.
+        if self.tanh_gelu:
+            self.activation = partial(F.gelu, approximate="tanh")
+        # Under FP8, Inductor does better with GELU, because it takes the amax in the same pass.
         self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
         self.fast_swiglu = compute.fast_products and config.activation == "swiglu"
 
@@ -52,6 +60,7 @@ class MLP(FeedForward):
         return self.down.bias
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
+        # [..., hidden] -> [..., ffn_size / tp] -> [..., hidden]
         if self.gate is not None:
             inner = self._gated(self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:
@@ -61,12 +70,12 @@ class MLP(FeedForward):
         return self.down(inner, onto)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        def product(gate: Tensor, up: Tensor) -> Tensor:
+        def glu(gate: Tensor, up: Tensor) -> Tensor:
             return self.activation(gate) * up
 
         if self.fast_swiglu and cpu_pointwise.suits(gate):
             return cpu_pointwise.swiglu(gate, up)
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
-            return product(gate, up)
-        # The activation is cheaper to work out again than to store, as the compiler finds too.
-        return checkpoint(product, gate, up, use_reentrant=False, preserve_rng_state=False)
+            return glu(gate, up)
+        # The activation is cheaper to recompute than to store, as the compiler finds too.
+        return checkpoint(glu, gate, up, use_reentrant=False, preserve_rng_state=False)

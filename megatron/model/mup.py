@@ -15,7 +15,7 @@ from megatron.parallel.shard import ShardSpec
 
 
 class Scaling(NamedTuple):
-    """Factors on what the base model has."""
+    """Factors on the base model's initial values, learning rate and Adam epsilon."""
 
     start: float
     rate: float
@@ -26,14 +26,35 @@ def scaling_of(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = Fal
     width, depth = growth(config)
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")
-    # These turn a growing width into a fixed number of results, as the head and a router do.
-    reads_out = name in ("head.weight", f"head{TOKEN_ROWS}") or (
-        spec.role == "other" and len(spec.shape) == 2 and not is_hidden
+    # A readout turns a growing width into a fixed number of results, as the head and a router do.
+    is_readout = (
+        name in ("head.weight", f"head{TOKEN_ROWS}")
+        or (spec.role == "other" and len(spec.shape) == 2 and not is_hidden)
+        or (config.ties_head and module == "final_norm")  # the shared matrix must stay as it is for the input
     )
-    reads_out |= config.ties_head and module == "final_norm"  # the shared matrix must stay as it is for the input
-    last = (".out", ".down") if config.norm_placement == "before" else ("_post_norm",)
-    multiplier = 1 / width if reads_out else 1 / depth if module.endswith(last) else 1.0
-    gradient = 1.0 if name == "head.bias" else 1 / width / (depth if name.startswith("blocks.") else 1)
-    # The size of Muon's update already grows with the root of the width.
-    start, rate = (math.sqrt(width), math.sqrt(width) if muon else width) if is_hidden else (1, 1)
-    return Scaling(multiplier / start, multiplier / rate, gradient / multiplier)
+    if config.norm_placement == "before":
+        ends_branch = module.endswith((".out", ".down"))
+    else:
+        ends_branch = module.endswith("_post_norm")
+    if is_readout:
+        multiplier = 1 / width
+    elif ends_branch:
+        multiplier = 1 / depth
+    else:
+        multiplier = 1.0
+
+    # Adam's epsilon follows the size of the gradient.
+    if name == "head.bias":
+        gradient_scale = 1.0
+    elif name.startswith("blocks."):
+        gradient_scale = 1 / width / depth
+    else:
+        gradient_scale = 1 / width
+
+    init_divisor = 1.0
+    lr_divisor = 1.0
+    if is_hidden:
+        init_divisor = math.sqrt(width)
+        # The size of Muon's update already grows with the root of the width.
+        lr_divisor = math.sqrt(width) if muon else width
+    return Scaling(multiplier / init_divisor, multiplier / lr_divisor, gradient_scale / multiplier)

@@ -1,4 +1,4 @@
-"""The four normalisations, and one that spans the heads of all tensor ranks."""
+"""LayerNorm with or without parameters, RMSNorm and ScaleNorm, and a QK norm that spans all tensor ranks' heads."""
 
 from functools import partial
 
@@ -13,6 +13,8 @@ from megatron.parallel.shard import Role, ShardedModule, ShardSpec
 
 
 class Norm(ShardedModule):
+    """Over the last dimension. A zero-centered weight is stored as its difference from 1."""
+
     weight: nn.Parameter | None
     bias: nn.Parameter | None
     fast = False
@@ -20,16 +22,26 @@ class Norm(ShardedModule):
 
     def __init__(self, config: ModelConfig, width: int, partial_gradient: bool) -> None:
         super().__init__()
-        self.kind, self.epsilon, self.width = config.norm, config.norm_epsilon, width
+        self.kind = config.norm
+        self.epsilon = config.norm_epsilon
+        self.width = width
         self.zero_centered = config.zero_centered_gains
-        gains = {"layernorm": width, "rmsnorm": width, "scalenorm": 1}.get(self.kind)
         spec = partial(ShardSpec, partial_gradient=partial_gradient)
-        self.declare("weight", spec((gains,), _gain_role(config)) if gains else None)
-        self.declare("bias", spec((width,), "bias") if self.kind == "layernorm" else None)
+        weight = None
+        bias = None
+        if self.kind in ("layernorm", "rmsnorm"):
+            weight = spec((width,), _weight_role(config))
+        elif self.kind == "scalenorm":
+            weight = spec((1,), _weight_role(config))
+        if self.kind == "layernorm":
+            bias = spec((width,), "bias")
+        self.declare("weight", weight)
+        self.declare("bias", bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.fast and self.kind == "rmsnorm" and self.weight is not None and cpu_pointwise.suits(hidden):
-            return cpu_pointwise.rms_norm(hidden, 1 + self.weight if self.zero_centered else self.weight, self.epsilon)
+            weight = 1 + self.weight if self.zero_centered else self.weight
+            return cpu_pointwise.rms_norm(hidden, weight, self.epsilon)
         if self.zero_centered and self.weight is not None:  # in 16 bits, the sum would round a small weight away
             return F.rms_norm(hidden.float(), (self.width,), 1 + self.weight.float(), self.epsilon).to(hidden.dtype)
         if self.kind == "rmsnorm":
@@ -40,23 +52,27 @@ class Norm(ShardedModule):
 
 
 class NormAcrossHeads(ShardedModule):
-    """RMSNorm over the last two dimensions of [batch, sequence, heads, width], with heads split among tensor ranks."""
+    """RMSNorm over the last two dimensions of [batch, seq, heads, dim], with the heads split among tensor ranks."""
 
     weight: nn.Parameter
 
     def __init__(self, config: ModelConfig, heads: int, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.epsilon, self.width = mesh, config.norm_epsilon, heads * config.qk_head_dim
-        self.offset = float(config.zero_centered_gains)
-        self.declare("weight", ShardSpec.split((self.width,), _gain_role(config), 0, mesh.tensor))
+        self.mesh = mesh
+        self.epsilon = config.norm_epsilon
+        self.width = heads * config.qk_head_dim
+        self.offset = 1.0 if config.zero_centered_gains else 0.0
+        self.declare("weight", ShardSpec.split((self.width,), _weight_role(config), 0, mesh.tensor))
 
     def forward(self, heads: Tensor) -> Tensor:
-        values = heads.flatten(2).float()
-        # Leaving and entering again sums over the ranks in both directions.
-        squares = leave_tensor_region(values.square().sum(-1, keepdim=True), self.mesh)
-        scale = (enter_tensor_region(squares, self.mesh) / self.width + self.epsilon).rsqrt()
-        return (values * scale * (self.weight.float() + self.offset)).to(heads.dtype).view_as(heads)
+        values = heads.flatten(2).float()  # [batch, seq, width / tp]
+        # Leaving and entering again sums over the ranks in the forward and in the backward pass.
+        sum_of_squares = leave_tensor_region(values.square().sum(-1, keepdim=True), self.mesh)
+        inverse_rms = (enter_tensor_region(sum_of_squares, self.mesh) / self.width + self.epsilon).rsqrt()
+        return (values * inverse_rms * (self.weight.float() + self.offset)).to(heads.dtype).view_as(heads)
 
 
-def _gain_role(config: ModelConfig) -> Role:
-    return "bias" if config.zero_centered_gains else "gain"  # a bias starts at zero, and has no weight decay either
+def _weight_role(config: ModelConfig) -> Role:
+    if config.zero_centered_gains:
+        return "bias"  # a bias starts at zero, and has no weight decay either
+    return "gain"

@@ -10,7 +10,9 @@ class Outputs:
     """All results are differentiable, and cover whole sequences in every layout."""
 
     def __init__(self, model: LanguageModel, hidden: Tensor) -> None:
-        self._model, self._hidden, self._mesh = model, hidden, model.mesh
+        self._model = model
+        self._hidden = hidden
+        self._mesh = model.mesh
 
     def log_probs(self, labels: Tensor) -> Tensor:
         """[samples, sequence], in fp32. They are computed in chunks, so that all logits never exist at once."""
@@ -26,9 +28,11 @@ class Outputs:
 
     def hidden_states(self) -> Tensor:
         """[samples, sequence, hidden size]: the final norm's output."""
-        hidden, tensor = self._hidden, self._mesh.tensor
-        split = self._mesh.sequence_parallel
-        return self._whole(join_shares(hidden, tensor, 1, hidden.shape[1] * tensor.size) if split else hidden)
+        if not self._mesh.sequence_parallel:
+            return self._whole(self._hidden)
+        length = self._hidden.shape[1] * self._mesh.tensor.size
+        return self._whole(join_shares(self._hidden, self._mesh.tensor, 1, length))
 
-    def _whole(self, share: Tensor) -> Tensor:
-        return join_shares(share, self._mesh.context, 1, share.shape[1] * self._mesh.context.size)
+    def _whole(self, shard: Tensor) -> Tensor:
+        """[batch, seq / cp, ...] -> [batch, seq, ...]"""
+        return join_shares(shard, self._mesh.context, 1, shard.shape[1] * self._mesh.context.size)

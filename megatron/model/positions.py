@@ -1,4 +1,8 @@
-"""The ways in which positions enter: turned into queries and keys, added to scores, or added to embeddings."""
+"""Position encodings.
+
+RoPE rotates queries and keys. ALiBi and T5's relative positions add a bias to the attention scores. Learned and
+sinusoidal positions are added to the embeddings.
+"""
 
 import math
 
@@ -14,79 +18,110 @@ from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
 class Rotary:
-    """Not a module, so that casting the model cannot round its fp32 frequencies."""
+    """RoPE's frequencies, with the scalings that extend the context.
+
+    Linear, Llama 3 and YaRN scaling interpolate each frequency f between f and f / factor, and differ in the ramp that
+    says how far. LongRoPE divides by a list of factors, and has a second list for rows beyond the original context.
+
+    Not a module, so that casting the model cannot round its fp32 frequencies.
+    """
 
     def __init__(self, config: ModelConfig, sliding: bool = False) -> None:
-        width, scaling = config.rotary_dim, None if sliding else config.rope_scaling
-        self.frequencies = _frequencies((sliding and config.sliding_rotary_emb_base) or config.rotary_emb_base, width)
-        self.gain, self.long_frequencies = 1.0, None
+        """`sliding` is for sliding-window layers that have their own base, and no scaling."""
+        base = config.rotary_emb_base
+        scaling = config.rope_scaling
+        if sliding:
+            base = config.sliding_rotary_emb_base or base
+            scaling = None
+        self.frequencies = _frequencies(base, config.rotary_dim)
+        self.long_frequencies: Tensor | None = None
+        self.attention_factor = 1.0
         if scaling is None:
             return
-        self.original = original = scaling.original_max_position_embeddings or config.max_position_embeddings
+
+        self.original_length = scaling.original_max_position_embeddings or config.max_position_embeddings
         if scaling.rope_type == "longrope":
             self.long_frequencies = self.frequencies / torch.tensor(scaling.long_factor)
             self.frequencies = self.frequencies / torch.tensor(scaling.short_factor)
-            self.gain = scaling.attention_factor or math.sqrt(1 + math.log(scaling.factor, original))
+            self.attention_factor = scaling.attention_factor or math.sqrt(
+                1 + math.log(scaling.factor, self.original_length)
+            )
             return
+
         if scaling.rope_type == "linear":
-            stretch = torch.ones_like(self.frequencies)
+            ramp = torch.ones_like(self.frequencies)
         elif scaling.rope_type == "llama3":
-            turns = original * self.frequencies / (2 * math.pi)
-            stretch = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
+            rotations = self.original_length * self.frequencies / (2 * math.pi)  # within the original context
+            ramp = (scaling.high_freq_factor - rotations) / (scaling.high_freq_factor - scaling.low_freq_factor)
         else:
-            stretch = _yarn_ramp(scaling, width, config.rotary_emb_base, original)
-            self.gain = scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
-        stretch = stretch.clamp(0, 1)
-        self.frequencies = self.frequencies / scaling.factor * stretch + self.frequencies * (1 - stretch)
+            ramp = _yarn_ramp(scaling, config.rotary_dim, config.rotary_emb_base, self.original_length)
+            self.attention_factor = scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
+        ramp = ramp.clamp(0, 1)
+        self.frequencies = self.frequencies / scaling.factor * ramp + self.frequencies * (1 - ramp)
 
     def tables(self, positions: Tensor, whole_rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Cosine and sine, [batch, sequence, 1, pairs], in fp32. `positions` may be a share of `whole_rows`."""
-        frequencies = self.frequencies = self.frequencies.to(positions.device)
+        """Cosine and sine, [batch, seq, 1, rotary_dim / 2], in fp32. `positions` may be a shard of `whole_rows`."""
+        self.frequencies = self.frequencies.to(positions.device)
+        frequencies = self.frequencies
         if self.long_frequencies is not None:
             self.long_frequencies = self.long_frequencies.to(positions.device)
-            # Row by row, so that no result depends on the rest of the batch.
-            last = (positions if whole_rows is None else whole_rows).amax(1).view(-1, 1, 1, 1)
-            frequencies = torch.where(last >= self.original, self.long_frequencies, frequencies)
+            if whole_rows is None:
+                whole_rows = positions
+            # LongRoPE switches row by row, so that no result depends on the rest of the batch.
+            last_position = whole_rows.amax(1).view(-1, 1, 1, 1)
+            frequencies = torch.where(last_position >= self.original_length, self.long_frequencies, frequencies)
         angles = positions[:, :, None, None].float() * frequencies
-        return angles.cos() * self.gain, angles.sin() * self.gain
+        return angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
 
 
-def _frequencies(base: float, width: int, device: torch.device | None = None) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
+def _frequencies(base: float, dim: int, device: torch.device | None = None) -> Tensor:
+    """[dim / 2]: the radians per position of each pair of channels."""
+    return 1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32, device=device) / dim)
 
 
-def _yarn_ramp(scaling: RopeScaling, width: int, base: float, original: int) -> Tensor:
-    """Rises from 0, at the last channel that is left alone, to 1, at the first that is stretched in full."""
-    low, high = (
-        width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(base))
-        for turns in (scaling.beta_fast, scaling.beta_slow)
-    )
+def _yarn_ramp(scaling: RopeScaling, dim: int, base: float, original_length: int) -> Tensor:
+    """Rises from 0, at the last pair of channels that is left alone, to 1, at the first that is scaled in full."""
+
+    def pair_with(rotations: float) -> float:
+        """The index of the pair that makes this many rotations within the original context."""
+        return dim * math.log(original_length / (2 * math.pi * rotations)) / (2 * math.log(base))
+
+    low = pair_with(scaling.beta_fast)
+    high = pair_with(scaling.beta_slow)
     if scaling.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, width - 1)
-    return (torch.arange(width // 2, dtype=torch.float32) - low) / (high - low or 0.001)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, dim - 1)
+    return (torch.arange(dim // 2, dtype=torch.float32) - low) / (high - low or 0.001)
 
 
 def alibi_slopes(heads: int) -> Tensor:
     """A geometric series for the largest power of two of heads, then every other term of the series twice as fine."""
-    power = 1 << (heads.bit_length() - 1)
-    exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
-    return 2 ** (-4 * torch.tensor(exponents) / power)
+    power_of_two = 1 << (heads.bit_length() - 1)
+    exponents = [*range(2, 2 * power_of_two + 1, 2), *range(1, 2 * (heads - power_of_two), 2)]
+    return 2 ** (-4 * torch.tensor(exponents) / power_of_two)
 
 
 class RelativePositions(ShardedModule):
-    """T5's table, which all blocks share: a score for each head and range of distances."""
+    """T5's relative position bias, which all blocks share: a learned score for each head and bucket of distances.
+
+    Half of the buckets hold one distance each. The others grow logarithmically, up to `rpe_max_distance`.
+    """
 
     weight: nn.Parameter
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.context_axis, self.gain = mesh.context, math.sqrt(config.qk_head_dim)  # the factor is GPT-NeoX's
-        count, exact, furthest = config.rpe_num_buckets, config.rpe_num_buckets // 2, config.rpe_max_distance
-        distances = torch.arange(furthest + 1)
-        beyond = (distances.clamp(min=exact).float() / exact).log() / math.log(furthest / exact) * (count - exact)
-        self.buckets = distances.minimum(torch.tensor(exact)).add(beyond.long()).clamp(max=count - 1)
-        self.declare("weight", ShardSpec.split((count, config.num_attention_heads), "embedding", 1, mesh.tensor))
+        self.context_axis = mesh.context
+        self.scale = math.sqrt(config.qk_head_dim)  # the factor is GPT-NeoX's
+        num_buckets = config.rpe_num_buckets
+        num_exact = num_buckets // 2
+        distances = torch.arange(config.rpe_max_distance + 1)
+        log_distances = (distances.clamp(min=num_exact).float() / num_exact).log()
+        beyond_exact = log_distances / math.log(config.rpe_max_distance / num_exact) * (num_buckets - num_exact)
+        self.buckets = distances.minimum(torch.tensor(num_exact)).add(beyond_exact.long()).clamp(max=num_buckets - 1)
+        self.declare("weight", ShardSpec.split((num_buckets, config.num_attention_heads), "embedding", 1, mesh.tensor))
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(seed, "relative positions"))
@@ -95,22 +130,27 @@ class RelativePositions(ShardedModule):
     def forward(self) -> Tensor:
         """[this rank's heads, distances], in fp32. The last distance stands for all greater ones."""
         self.buckets = self.buckets.to(self.weight.device)
-        return self.context_axis.shard(self.weight.float(), 1).T[:, self.buckets] * self.gain
+        return self.context_axis.shard(self.weight.float(), 1).T[:, self.buckets] * self.scale
 
 
 def added_positions(config: ModelConfig, mesh: Mesh) -> nn.Module | None:
-    """What turns [batch, sequence] positions into vectors that are added to the embeddings."""
-    kinds = {"learned": LearnedPositions, "sinusoidal": SinusoidalPositions}
-    return kinds[config.pos_emb](config, mesh) if config.pos_emb in kinds else None
+    """The absolute position embedding, if the model has one: [batch, seq] -> [batch, seq, hidden]."""
+    if config.pos_emb == "learned":
+        return LearnedPositions(config, mesh)
+    if config.pos_emb == "sinusoidal":
+        return SinusoidalPositions(config, mesh)
+    return None
 
 
 class SinusoidalPositions(nn.Module):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.sequence_axis, self.width = mesh.tensor if mesh.sequence_parallel else Axis(), config.hidden_size
+        self.sequence_axis = mesh.tensor if mesh.sequence_parallel else Axis()
+        self.hidden_size = config.hidden_size
 
     def forward(self, positions: Tensor) -> Tensor:
-        angles = self.sequence_axis.shard(positions, 1)[..., None] * _frequencies(1e4, self.width, positions.device)
+        positions = self.sequence_axis.shard(positions, 1)
+        angles = positions[..., None] * _frequencies(1e4, self.hidden_size, positions.device)
         return torch.cat([angles.sin(), angles.cos()], -1)
 
 

@@ -1,4 +1,8 @@
-"""Activation checkpointing: storing less for the backward pass, and computing it again there."""
+"""Activation checkpointing: storing less for the backward pass, and recomputing it there.
+
+Full recomputation stores only the inputs. Selective recomputation also stores the attention kernel's output. The
+checkpoint is either inside each block (`recomputes_inside_blocks`) or around groups of blocks (`run_layers`).
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -20,7 +24,7 @@ logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "cont
 
 
 def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:
-    """There a compiler sees the recomputation, and leaves out what no gradient needs, such as the last product."""
+    """There a compiler sees the recomputation, and leaves out what no gradient needs, such as the last matmul."""
     if not compute.checkpoint_activations or compute.checkpoint_in_cpu:
         return False
     if compute.recompute_granularity == "selective":
@@ -41,13 +45,15 @@ def recomputed(function: Callable[..., Tensor], keep_attention: bool, *arguments
 
 
 def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, compute: ComputeConfig) -> Tensor:
+    """Runs the blocks, and checkpoints them in groups unless each does so itself."""
     if not (compute.checkpoint_activations and torch.is_grad_enabled()) or recomputes_inside_blocks(config, compute):
         return _chain(layers, hidden)
-    offload, selective = HostOffload(), compute.recompute_granularity == "selective"
-    count = 1 if selective else compute.checkpoint_num_layers
-    for start in range(0, len(layers), count):
+    offload = HostOffload()
+    selective = compute.recompute_granularity == "selective"
+    group_size = 1 if selective else compute.checkpoint_num_layers
+    for start in range(0, len(layers), group_size):
         with offload.hooks() if compute.checkpoint_in_cpu else nullcontext():
-            hidden = recomputed(partial(_chain, layers[start : start + count]), selective, hidden)
+            hidden = recomputed(partial(_chain, layers[start : start + group_size]), selective, hidden)
     offload.finish()
     return hidden
 
@@ -59,9 +65,11 @@ def _chain(layers: Sequence[Layer], hidden: Tensor) -> Tensor:
 
 
 def _attention_only(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    name = operator.name() if hasattr(operator, "name") else ""
-    keep = "scaled_dot_product" in name or name in ("flex_attention", "deepy::tiled_attention")
-    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+    if hasattr(operator, "name"):
+        name = operator.name()
+        if "scaled_dot_product" in name or name in ("flex_attention", "deepy::tiled_attention"):
+            return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -14,8 +14,9 @@ def scored_positions(config: ModelConfig, tokens: Tensor, ends: Tensor, lengths:
     """Where each row's reward is read. That and `ends`, [rows], count through all of `tokens`, flattened."""
     if config.reward_pad_token_id is None:
         return ends
-    places = torch.arange(tokens.numel(), device=tokens.device)
-    last_real = places.masked_fill(tokens.flatten() == config.reward_pad_token_id, 0).cummax(0).values
+    index = torch.arange(tokens.numel(), device=tokens.device)
+    # For each token, the last one up to it that is not padding.
+    last_real = index.masked_fill(tokens.flatten() == config.reward_pad_token_id, 0).cummax(0).values
     return last_real[ends].maximum(ends - lengths + 1)  # a row of nothing but padding is read at its start
 
 
@@ -29,5 +30,7 @@ class Score(ShardedModule):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[batch, this context rank's tokens, 1], in fp32."""
-        scores, tensor = F.linear(hidden.float(), self.weight.float()), self.mesh.tensor
-        return join_shares(scores, tensor, 1, scores.shape[1] * tensor.size) if self.mesh.sequence_parallel else scores
+        scores = F.linear(hidden.float(), self.weight.float())
+        if not self.mesh.sequence_parallel:
+            return scores
+        return join_shares(scores, self.mesh.tensor, 1, scores.shape[1] * self.mesh.tensor.size)

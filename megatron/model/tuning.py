@@ -1,4 +1,4 @@
-"""Gives a model its adapters and freezes its weights, as the config's patterns say."""
+"""Gives a model its LoRA adapters and freezes its weights, as the config's patterns say."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -19,15 +19,21 @@ _QKV_PARTS = ("query", "key", "value")
 
 def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
     for name, layer in _matrices(model).items():
-        owner, parts = name.rpartition(".")[0], {WHOLE: 1}
-        adapted = [WHOLE] * matches(name, config.lora_targets)
-        if name.endswith(".qkv") and isinstance(attention := model.get_submodule(owner), Attention):
-            named = [part for part in _QKV_PARTS if matches(f"{owner}.{part}", config.lora_targets)]
-            # As a whole where the family stores it so, or where a pattern asks for that.
+        parts = {WHOLE: 1}
+        adapted = []
+        if matches(name, config.lora_targets):
+            adapted = [WHOLE]
+        owner_name = name.rpartition(".")[0]
+        owner = model.get_submodule(owner_name)
+        if name.endswith(".qkv") and isinstance(owner, Attention):
+            named_parts = [part for part in _QKV_PARTS if matches(f"{owner_name}.{part}", config.lora_targets)]
+            # One adapter for all of `qkv` where the family stores it as one matrix, or where a pattern asks for that.
             asked = any(pattern.endswith("qkv") and matches(name, [pattern]) for pattern in config.lora_targets)
-            if named and not (adapted and (asked or not config.gated)):
-                sizes = (attention.group * attention.width, attention.width, attention.width)
-                parts, adapted = dict(zip(_QKV_PARTS, sizes, strict=True)), named
+            as_whole = bool(adapted) and (asked or not config.gated)
+            if named_parts and not as_whole:
+                sizes = (owner.queries_per_kv_head * owner.qk_head_dim, owner.qk_head_dim, owner.qk_head_dim)
+                parts = dict(zip(_QKV_PARTS, sizes, strict=True))
+                adapted = named_parts
         if adapted:
             layer.adapter = Adapter(name, layer.shard_specs["weight"], parts, adapted, config, tensor)
 
@@ -39,21 +45,29 @@ def freeze(declarations: Iterable[tuple[str, ShardedModule, str]], config: Model
 
 
 def check_patterns(whole: nn.Module, weights: Collection[str], config: ModelConfig) -> None:
-    """Of a model that is not divided among pipeline stages."""
+    """Refuses a pattern that matches nothing. `whole` is a model that is not divided among pipeline stages."""
     matrices = list(_matrices(whole))
     matrices += [name.removesuffix("qkv") + part for name in matrices if name.endswith(".qkv") for part in _QKV_PARTS]
-    keys = {"lora_targets": matrices} if config.lora_rank else {}
-    for key, names in (keys | {"freeze": list(weights), "unfreeze": list(weights)}).items():
+    candidates = {}
+    if config.lora_rank:
+        candidates["lora_targets"] = matrices
+    candidates["freeze"] = list(weights)
+    candidates["unfreeze"] = list(weights)
+    for key, names in candidates.items():
         for pattern in getattr(config, key):
             if not any(matches(name, [pattern]) for name in names):
-                what = "matrix that can have an adapter" if key in keys else "weight"
+                what = "weight"
+                if key == "lora_targets":
+                    what = "matrix that can have an adapter"
                 raise UserError(f"`{key}`: the pattern {pattern!r} matches no {what}.\n{_examples(names, config)}")
 
 
 def _examples(names: Iterable[str], config: ModelConfig) -> str:
     modules = (name.removesuffix(".weight").removesuffix(".bias") for name in names if ".adapter." not in name)
     shown = dict.fromkeys(name for name in modules if name.startswith("blocks.0.") or not name.startswith("blocks."))
-    tied = " The head is tied, so it is called embed." * ("embed" in shown and config.ties_head)
+    tied = ""
+    if "embed" in shown and config.ties_head:
+        tied = " The head is tied, so it is called embed."
     return f"The names are {', '.join(shown)}, and so on for each block.{tied}"
 
 
