@@ -1,4 +1,7 @@
-"""A model's weights and work, counted without building it, and their division among pipeline stages."""
+"""A model's parameters and FLOPs, counted without building it, and the split of its layers into pipeline stages.
+
+`tensor` and `expert` are the tensor-parallel and expert-parallel sizes.
+"""
 
 import heapq
 import math
@@ -27,29 +30,37 @@ def non_embedding_parameters(model: ModelConfig) -> int:
 
 
 def unchosen_parameters(model: ModelConfig) -> int:
-    """Those of the experts that one token does not go to."""
+    """The inactive parameters of an MoE: those of the experts that a token is not routed to."""
     one_expert = routed_parameters(model) // model.moe_num_experts
     return len(expert_layers(model)) * (model.moe_num_experts - model.moe_top_k) * one_expert
 
 
 def expert_parameters(model: ModelConfig, blocks: Blocks, tensor: int = 1, expert: int = 1) -> int:
     """The routed experts' part of `block_parameters`."""
-    mixtures = sum(count for spec, count in blocks.items() if spec.feed_forward == MOE)
-    return mixtures * routed_parameters(model, tensor, expert)
+    moe_layers = sum(count for spec, count in blocks.items() if spec.feed_forward == MOE)
+    return moe_layers * routed_parameters(model, tensor, expert)
 
 
 def stage_parameters(
     model: ModelConfig, blocks: Blocks, first: bool, last: bool, tensor: int = 1, expert: int = 1
 ) -> int:
     """What the fullest rank of a pipeline stage holds. A tied head on a stage of its own is a second copy."""
-    rows = math.ceil(model.vocab_rows / tensor)
+    vocab_shard = math.ceil(model.vocab_rows / tensor)
     count = block_parameters(model, blocks, tensor, expert)
     if first:
-        positions = model.max_position_embeddings if model.pos_emb == "learned" else 0
-        count += (rows + positions) * model.hidden_size + model.relative_position_weights // tensor
+        count += vocab_shard * model.hidden_size
+        if model.pos_emb == "learned":
+            count += model.max_position_embeddings * model.hidden_size
+        count += model.relative_position_weights // tensor
     if last:
-        head = rows * (model.hidden_size * (model.no_weight_tying or not first) + model.use_bias_in_head)
-        count += norm_parameters(model, model.hidden_size) + (model.hidden_size if model.reward_head else head)
+        count += norm_parameters(model, model.hidden_size)
+        if model.reward_head:
+            count += model.hidden_size
+        else:
+            if model.no_weight_tying or not first:
+                count += vocab_shard * model.hidden_size
+            if model.use_bias_in_head:
+                count += vocab_shard
     return count
 
 
@@ -64,15 +75,20 @@ def flops_per_token(model: ModelConfig, seq_length: int) -> float:
 
 
 def stage_layers(model: ModelConfig, stages: int) -> list[range]:
-    """Balance matrix-product work. The last stage also runs the head, which counts as its worth in mean blocks."""
-    head = _head_flops(model) * model.num_layers / _block_flops(model, seq_length=0) if model.num_layers else 0
+    """Each stage's layers, balanced by matmul FLOPs: every further layer goes to the stage with the least work.
+
+    The last stage also runs the head, which counts as its worth in average blocks.
+    """
+    extra_load = [0.0] * stages
+    if model.num_layers:
+        extra_load[-1] = _head_flops(model) * model.num_layers / _block_flops(model, seq_length=0)
     counts = [min(model.num_layers, 1)] * stages
-    # Ties go to later stages, which keep fewer micro-batches in flight.
-    loads = sorted((counts[stage] + head * (stage == stages - 1), -stage) for stage in range(stages))
+    # A min-heap of (load, -stage). Ties go to later stages, which keep fewer micro-batches in flight.
+    loads = sorted((counts[stage] + extra_load[stage], -stage) for stage in range(stages))
     for _ in range(model.num_layers - stages):
         stage = -loads[0][1]
         counts[stage] += 1
-        heapq.heapreplace(loads, (counts[stage] + head * (stage == stages - 1), -stage))
+        heapq.heapreplace(loads, (counts[stage] + extra_load[stage], -stage))
     return [range(*bounds) for bounds in pairwise(accumulate(counts, initial=0))]
 
 
@@ -82,4 +98,5 @@ def _block_flops(model: ModelConfig, seq_length: int) -> float:
 
 
 def _head_flops(model: ModelConfig) -> int:
-    return 6 * model.hidden_size * (1 if model.reward_head else model.vocab_rows)
+    outputs = 1 if model.reward_head else model.vocab_rows
+    return 6 * model.hidden_size * outputs

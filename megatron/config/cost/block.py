@@ -17,20 +17,30 @@ FEED_FORWARDS: dict[str, CostOf] = {
 def block_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     """A user's own class counts as the attention or MLP that it stands in for."""
     model = batch.model
-    mixer, feed_forward = MIXERS.get(spec.mixer, attention_cost), FEED_FORWARDS.get(spec.feed_forward, mlp_cost)
-    mixing, feeding = mixer(spec, batch), feed_forward(spec, batch)
+    mixer = MIXERS.get(spec.mixer, attention_cost)(spec, batch)
+    ffn = FEED_FORWARDS.get(spec.feed_forward, mlp_cost)(spec, batch)
     branches = 1 if spec.feed_forward == NONE else 2
-    norms = 1 if model.gpt_j_residual and model.gpt_j_tied else branches
-    norm_inputs = (1 if model.gpt_j_residual else branches) * batch.residual
-    normed = norms * batch.whole
-    if model.norm_placement == "both":  # after a branch alone, a norm stores as much as it would before it
-        norms, norm_inputs = 2 * norms, 2 * norm_inputs
-    dropout_masks = branches * batch.residual / element_bytes(batch.compute) * (model.hidden_dropout > 0)
+
+    norms = branches
+    norm_inputs = branches * batch.residual
+    if model.gpt_j_residual:  # parallel branches read the same residual stream
+        norm_inputs = batch.residual
+        if model.gpt_j_tied:
+            norms = 1
+    norm_outputs = norms * batch.whole
+    if model.norm_placement == "both":  # post-norm alone stores as much as pre-norm
+        norms *= 2
+        norm_inputs *= 2
+
+    dropout_masks = 0.0
+    if model.hidden_dropout > 0:
+        dropout_masks = branches * batch.residual / element_bytes(batch.compute)  # a byte for each element
+
     return Cost(
-        parameters=mixing.parameters + feeding.parameters + norms * norm_parameters(model, model.hidden_size),
-        flops=mixing.flops + feeding.flops,
-        stored=mixing.stored + feeding.stored + norm_inputs + normed + dropout_masks,
-        kept=mixing.kept + feeding.kept,
+        parameters=mixer.parameters + ffn.parameters + norms * norm_parameters(model, model.hidden_size),
+        flops=mixer.flops + ffn.flops,
+        stored=mixer.stored + ffn.stored + norm_inputs + norm_outputs + dropout_masks,
+        kept=mixer.kept + ffn.kept,
         # The feed-forward's backward pass comes first, and frees what it stored, its input too.
-        gradients=max(feeding.gradients, mixing.gradients - feeding.stored - batch.whole),
+        gradients=max(ffn.gradients, mixer.gradients - ffn.stored - batch.whole),
     )

@@ -8,83 +8,163 @@ from megatron.config.layers import LayerSpec
 
 
 def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    model, length = batch.model, batch.seq_length
-    queries, keys = model.num_attention_heads * model.qk_head_dim, model.kv_heads * model.qk_head_dim
-    own = _latent_projections(batch) if model.latent_kv_rank else _projections(spec, batch)
-    # A window cuts the corner off the causal triangle. Without one, a token sees half of the sequence on average.
-    window = min(spec.window - (spec.window_step - 1) / 2 if spec.window else length, length)
-    mean_keys = window - window**2 / (2 * length) if length else 0
+    model = batch.model
+    context_size = batch.parallel.context_parallel_size
+    q_width = model.num_attention_heads * model.qk_head_dim
+    kv_width = model.kv_heads * model.qk_head_dim
+    projections = _mla_projections(batch) if model.latent_kv_rank else _projections(spec, batch)
+
+    # QK^T, and the attention probabilities times V.
+    mean_keys = _mean_keys(spec, batch.seq_length)
+    kernel_flops = 6 * model.num_attention_heads * (model.qk_head_dim + model.v_head_dim) * mean_keys
+
     # KV heads are repeated until the context ranks can divide them.
-    exchanged = math.lcm(model.kv_heads, batch.tensor * batch.parallel.context_parallel_size) * model.qk_head_dim
-    # q, k, v and the output, which context ranks hold on both sides of their exchange.
-    stored = 3 * queries + 2 * exchanged if batch.parallel.context_parallel_size > 1 else 2 * queries + 2 * keys
-    stored_scores, passing_scores = _score_bytes(batch)
+    repeated_kv_width = math.lcm(model.kv_heads, batch.tensor * context_size) * model.qk_head_dim
+    stored_width = 2 * q_width + 2 * kv_width  # q, k, v and the output
+    if context_size > 1:
+        # Under Ulysses the output is held on both sides of the all-to-all.
+        stored_width = 3 * q_width + 2 * repeated_kv_width
+    stored_scores, backward_scores = _score_bytes(batch)
+
     return Cost(
-        parameters=own.parameters,
-        flops=own.flops + 6 * model.num_attention_heads * (model.qk_head_dim + model.v_head_dim) * mean_keys,
-        stored=own.stored + batch.split(stored) + stored_scores,
-        kept=batch.split(queries),
+        parameters=projections.parameters,
+        flops=projections.flops + kernel_flops,
+        stored=projections.stored + batch.split(stored_width) + stored_scores,
+        kept=batch.split(q_width),
         # Of the output, q, k and v. Fused kernels also sum q's in fp32, and k's and v's per query head.
-        gradients=batch.split(6 * queries + 2 * exchanged) + passing_scores,
+        gradients=batch.split(6 * q_width + 2 * repeated_kv_width) + backward_scores,
     )
+
+
+def _mean_keys(spec: LayerSpec, seq_length: int) -> float:
+    """How many keys a query attends to on average: half of the sequence, under a plain causal mask."""
+    if not seq_length:
+        return 0
+    window: float = seq_length
+    if spec.window:
+        window = min(spec.window - (spec.window_step - 1) / 2, seq_length)
+    # A sliding window cuts the corner off the causal triangle.
+    return window - window**2 / (2 * seq_length)
 
 
 def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    """All around the kernel."""
-    model, hidden = batch.model, batch.model.hidden_size
-    queries, keys = model.num_attention_heads * model.qk_head_dim, model.kv_heads * model.qk_head_dim
-    gates = queries * model.attention_output_gate
-    parameters = (queries + 2 * keys + gates) // batch.tensor * (hidden + model.use_bias_in_attn_linear)
-    parameters += hidden * (queries // batch.tensor + model.attention_output_bias)
+    """All of MHA or GQA but the attention kernel: the QKV and output projections, the output gate and QK norm."""
+    model = batch.model
+    hidden = model.hidden_size
+    q_width = model.num_attention_heads * model.qk_head_dim
+    kv_width = model.kv_heads * model.qk_head_dim
+    qkv_width = q_width + 2 * kv_width
+    gate_width = q_width if model.attention_output_gate else 0
+
+    local_outputs = (qkv_width + gate_width) // batch.tensor
+    parameters = local_outputs * hidden + hidden * (q_width // batch.tensor)
+    if model.use_bias_in_attn_linear:
+        parameters += local_outputs
+    if model.attention_output_bias:
+        parameters += hidden
     if model.use_qk_layernorm and model.qk_norm_across_heads:
-        parameters += (queries + keys) // batch.tensor
+        parameters += (q_width + kv_width) // batch.tensor
     elif model.use_qk_layernorm:
         parameters += 2 * norm_parameters(model, model.qk_head_dim)
-    # The source of q, k and v stays if it is normalised or clipped, or if only q is copied out of it.
-    sources = model.use_qk_layernorm + (model.clip_qkv is not None)
-    copies_only_queries = spec.rotary == "none" and keys < queries and batch.parallel.context_parallel_size == 1
-    stored = sources * (queries + 2 * keys) or queries * copies_only_queries
-    return Cost(parameters, 6 * hidden * (2 * queries + 2 * keys + gates), batch.split(stored + 2 * gates))
 
+    stored_width = 0
+    if model.use_qk_layernorm:
+        stored_width += qkv_width  # QK norm saves its input for the backward pass
+    if model.clip_qkv is not None:
+        stored_width += qkv_width  # so does the clamp
+    # The QKV projection's output also stays if only q is copied out of it.
+    copies_only_queries = spec.rotary == "none" and kv_width < q_width and batch.parallel.context_parallel_size == 1
+    if stored_width == 0 and copies_only_queries:
+        stored_width = q_width
 
-def _latent_projections(batch: MicroBatch) -> Cost:
-    model, hidden, heads = batch.model, batch.model.hidden_size, batch.model.num_attention_heads
-    kv_rank, query_rank, values = model.latent_kv_rank or 0, model.latent_query_rank or 0, heads * model.v_head_dim
-    narrow = query_rank + kv_rank + model.rotary_dim  # each tensor rank computes all of these
-    unturned = heads * (model.qk_head_dim - model.rotary_dim)
-    by_head = (query_rank or hidden) * heads * model.qk_head_dim + kv_rank * (unturned + values) + values * hidden
-    vectors = narrow * model.use_bias_in_attn_linear + query_rank + kv_rank + hidden * model.attention_output_bias
     return Cost(
-        parameters=narrow * hidden + by_head // batch.tensor + vectors,
-        flops=6 * (narrow * hidden + by_head),
-        stored=2 * narrow * batch.whole / hidden + batch.split(values * (model.v_head_dim < model.qk_head_dim)),
+        parameters=parameters,
+        flops=6 * hidden * (qkv_width + gate_width + q_width),
+        stored=batch.split(stored_width + 2 * gate_width),
     )
 
 
+def _mla_projections(batch: MicroBatch) -> Cost:
+    """All of multi-head latent attention (MLA) but the attention kernel."""
+    model = batch.model
+    hidden = model.hidden_size
+    heads = model.num_attention_heads
+    kv_rank = model.latent_kv_rank or 0
+    query_rank = model.latent_query_rank or 0
+    v_width = heads * model.v_head_dim
+    k_nope_width = heads * (model.qk_head_dim - model.rotary_dim)  # the keys' channels without RoPE
+
+    # The down-projections give both latents and the shared RoPE key. Each tensor rank computes all of them.
+    down_width = query_rank + kv_rank + model.rotary_dim
+    # The up-projections and the output projection are sharded by head.
+    q_up = (query_rank or hidden) * heads * model.qk_head_dim
+    kv_up = kv_rank * (k_nope_width + v_width)
+    sharded_weights = q_up + kv_up + v_width * hidden
+
+    parameters = down_width * hidden + sharded_weights // batch.tensor
+    parameters += query_rank + kv_rank  # the latents' norm weights
+    if model.use_bias_in_attn_linear:
+        parameters += down_width
+    if model.attention_output_bias:
+        parameters += hidden
+
+    stored = 2 * down_width * batch.whole / hidden
+    if model.v_head_dim < model.qk_head_dim:
+        stored += batch.split(v_width)
+    return Cost(parameters=parameters, flops=6 * (down_width * hidden + sharded_weights), stored=stored)
+
+
 def _score_bytes(batch: MicroBatch) -> tuple[float, float]:
-    """What attention's kernel stores, and what its backward pass adds."""
-    model, backend, size = batch.model, batch.compute.attention_backend, element_bytes(batch.compute)
-    rows, capped = batch.tokens * model.num_attention_heads / batch.tensor, model.attention_softcap is not None
-    if backend == "plain":
-        return rows * batch.seq_length * (FP32 + 2 * (size < FP32) + FP32 * capped), rows * batch.seq_length * 2 * FP32
-    tile = rows * min(QUERY_TILE, batch.seq_length)
-    if model.pos_emb == "rpe" or (backend == "tiled" and capped):  # one tile's scores, their shares, and gradients
-        return 0, tile * (4 + capped) * FP32
-    if backend == "tiled":  # one tile's mask, in fp32 and again in the model's format
-        return 0, (tile if model.pos_emb == "alibi" else batch.tokens * QUERY_TILE) * (FP32 + size)
+    """Bytes of scores and masks: what the attention kernel stores, and what its backward pass adds."""
+    model = batch.model
+    backend = batch.compute.attention_backend
+    element = element_bytes(batch.compute)
+    query_rows = batch.tokens * model.num_attention_heads / batch.tensor
+    softcapped = model.attention_softcap is not None
+
+    if backend == "plain":  # materialises [batch, heads, seq, seq]
+        scores = query_rows * batch.seq_length
+        bytes_per_score = FP32
+        if element < FP32:
+            bytes_per_score += 2  # the attention probabilities again, in 16 bits
+        if softcapped:
+            bytes_per_score += FP32
+        return scores * bytes_per_score, scores * 2 * FP32
+
+    tile_scores = query_rows * min(QUERY_TILE, batch.seq_length)
+    if model.pos_emb == "rpe" or (backend == "tiled" and softcapped):
+        # One tile's scores, attention probabilities, and the gradients of both.
+        copies = 5 if softcapped else 4
+        return 0, tile_scores * copies * FP32
+    if backend == "tiled":
+        # One tile's mask, in fp32 and again in the model's dtype. ALiBi's differs between heads.
+        mask = tile_scores if model.pos_emb == "alibi" else batch.tokens * QUERY_TILE
+        return 0, mask * (FP32 + element)
     return 0, 0
 
 
 def mlp_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    model, hidden, inputs = batch.model, batch.model.hidden_size, 1 + batch.model.gated
-    width, bias = math.ceil(model.mlp_width / batch.tensor), model.use_bias_in_mlp
-    layer = batch.split(model.mlp_width)
-    stored, gradients = (inputs + 1) * layer, inputs * layer
-    if tile := batch.compute.mlp_tile_tokens:
-        stored, gradients = 0, (stored + gradients) * min(tile / batch.tokens, 1) + 2 * batch.whole
+    model = batch.model
+    hidden = model.hidden_size
+    up_projections = 2 if model.gated else 1
+    local_width = math.ceil(model.mlp_width / batch.tensor)
+
+    parameters = (up_projections + 1) * local_width * hidden
+    if model.use_bias_in_mlp:
+        parameters += up_projections * local_width + hidden
+
+    intermediate = batch.split(model.mlp_width)
+    stored = (up_projections + 1) * intermediate  # the activation's inputs and its output
+    gradients = up_projections * intermediate
+    tile_tokens = batch.compute.mlp_tile_tokens
+    if tile_tokens:
+        # A tiled MLP stores nothing. Its backward pass recomputes one tile at a time.
+        gradients = (stored + gradients) * min(tile_tokens / batch.tokens, 1) + 2 * batch.whole
+        stored = 0
+
     return Cost(
-        parameters=inputs * width * (hidden + bias) + hidden * (width + bias),
-        flops=6 * (inputs + 1) * hidden * model.mlp_width,
+        parameters=parameters,
+        flops=6 * (up_projections + 1) * hidden * model.mlp_width,
         stored=stored,
         gradients=gradients,
     )

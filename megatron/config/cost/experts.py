@@ -9,33 +9,62 @@ from megatron.config.experts import MOE, expert_width
 from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 
-_INDEX = 8  # bytes
+_INT64 = 8  # bytes
 
 
 def routed_parameters(model: ModelConfig, tensor: int = 1, expert: int = 1) -> int:
     """One layer's routed experts, on one of `tensor` x `expert` ranks."""
-    inputs, hidden, bias = 1 + model.gated, model.hidden_size, model.moe_use_bias
-    width, count = expert_width(model), model.moe_num_experts
-    width, count = (math.ceil(width / tensor), count) if expert == 1 else (width, count // (tensor * expert))
-    return count * (inputs * width * (hidden + bias) + hidden * (width + bias))
+    up_projections = 2 if model.gated else 1
+    width = expert_width(model)
+    local_experts = model.moe_num_experts
+    if expert == 1:  # each tensor rank holds a slice of every expert
+        width = math.ceil(width / tensor)
+    else:  # expert parallelism: each rank holds whole experts
+        local_experts //= tensor * expert
+
+    per_expert = (up_projections + 1) * width * model.hidden_size
+    if model.moe_use_bias:
+        per_expert += up_projections * width + model.hidden_size
+    return local_experts * per_expert
 
 
 def experts_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    model, hidden, inputs = batch.model, batch.model.hidden_size, 1 + batch.model.gated
-    experts, chosen, expert = model.moe_num_experts, model.moe_top_k, batch.parallel.moe_expert_parallel_size
+    model = batch.model
+    hidden = model.hidden_size
+    up_projections = 2 if model.gated else 1
+    num_experts = model.moe_num_experts
+    top_k = model.moe_top_k
+    expert_parallel_size = batch.parallel.moe_expert_parallel_size
     shared = _shared_cost(spec, batch)
-    scorers = experts + (model.moe_shared_expert_gate and model.moe_shared_ffn_hidden_size > 0)
-    layer = batch.split(chosen * expert_width(model))
-    rows = chosen * batch.whole / (batch.tensor if expert > 1 else 1)  # a copy of each token for each choice
-    router_input = batch.tokens * hidden * FP32 * (element_bytes(batch.compute) < FP32 or bool(model.moe_jitter_eps))
-    routes = batch.tokens * (2 * experts * FP32 + chosen * (4 * _INDEX + 2 * FP32))
-    routed = routed_parameters(model, batch.tensor, expert)
-    fresh_gradient = routed / (inputs + 1) * element_bytes(batch.compute)  # of one matrix, on its way to its sum
+
+    gate_outputs = num_experts  # the router's logits
+    if model.moe_shared_expert_gate and model.moe_shared_ffn_hidden_size > 0:
+        gate_outputs += 1
+    routed = routed_parameters(model, batch.tensor, expert_parallel_size)
+    parameters = routed + gate_outputs * hidden + shared.parameters
+    if model.moe_choice_bias:
+        parameters += num_experts
+
+    intermediate = batch.split(top_k * expert_width(model))
+    stored = (up_projections + 1) * intermediate
+    dispatched = top_k * batch.whole  # a copy of each token for each of its experts
+    if expert_parallel_size > 1:
+        dispatched /= batch.tensor
+        stored += dispatched
+    if element_bytes(batch.compute) < FP32 or model.moe_jitter_eps:
+        stored += batch.tokens * hidden * FP32  # the router's own fp32 input
+    # The router's scores for all experts, and indices and weights for the chosen ones.
+    stored += batch.tokens * (2 * num_experts * FP32 + top_k * (4 * _INT64 + 2 * FP32))
+
+    # One projection's weight gradient, before it is accumulated.
+    weight_gradient = routed / (up_projections + 1) * element_bytes(batch.compute)
+    gradients = up_projections * intermediate + dispatched + max(dispatched, weight_gradient)
+
     return Cost(
-        parameters=routed + scorers * hidden + experts * model.moe_choice_bias + shared.parameters,
-        flops=6 * hidden * (chosen * (inputs + 1) * expert_width(model) + scorers) + shared.flops,
-        stored=(inputs + 1) * layer + rows * (expert > 1) + router_input + routes + shared.stored,
-        gradients=max(inputs * layer + rows + max(rows, fresh_gradient), shared.gradients),
+        parameters=parameters,
+        flops=6 * hidden * (top_k * (up_projections + 1) * expert_width(model) + gate_outputs) + shared.flops,
+        stored=stored + shared.stored,
+        gradients=max(gradients, shared.gradients),
     )
 
 
@@ -44,7 +73,9 @@ def _shared_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
         return Cost()
     untiled = batch.compute.model_copy(update={"mlp_tile_tokens": None})
     cost = mlp_cost(spec, replace(batch, model=shared_expert(batch.model), compute=untiled))
-    return replace(cost, stored=cost.stored + batch.whole * batch.model.moe_shared_expert_gate)
+    if batch.model.moe_shared_expert_gate:  # the gate saves the output that it multiplies
+        return replace(cost, stored=cost.stored + batch.whole)
+    return cost
 
 
 def shared_expert(model: ModelConfig) -> ModelConfig:

@@ -1,6 +1,6 @@
 """What the recurrent mixers cost. It follows megatron.model.recurrent term by term.
 
-The mixing counts as the products with the state that token by token would take, whatever the chunks add.
+A recurrence counts as the FLOPs of its token-by-token form, whatever the chunked algorithm adds.
 """
 
 import math
@@ -22,53 +22,76 @@ from megatron.config.recurrent import (
     rwkv_sizes,
 )
 
-_PLAIN_STATES = 3  # that autograd keeps for each token
+_REFERENCE_STATES = 3  # the states that autograd saves for each token in the reference implementation
 
 
 def mamba_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    model, hidden, sizes = batch.model, batch.model.hidden_size, mamba_sizes(batch.model)
-    selected, bias = sizes.rank + 2 * sizes.state, model.mamba_use_bias_in_linears
-    in_products = 3 * hidden + sizes.kernel + selected + sizes.rank
-    per_channel = in_products + 2 * bias + model.mamba_use_bias_in_conv + sizes.state + 2
+    model = batch.model
+    hidden = model.hidden_size
+    sizes = mamba_sizes(model)
+    x_proj_width = sizes.rank + 2 * sizes.state  # the low-rank dt, B and C
+    # For each inner channel: the up, gate and output projections, the convolution, x_proj and dt_proj.
+    matmul_weights = 3 * hidden + sizes.kernel + x_proj_width + sizes.rank
+
+    per_channel = matmul_weights + sizes.state + 2  # A_log, D and dt's bias
+    replicated = 0
+    if model.mamba_use_bias_in_linears:
+        per_channel += 2
+        replicated += hidden
+    if model.mamba_use_bias_in_conv:
+        per_channel += 1
+    if sizes.x_proj_bias:
+        replicated += x_proj_width
+
     states, scratch = span_bytes(batch, sizes.inner, sizes.state, spans.scan_numbers(sizes.state))
     return Cost(
-        parameters=math.ceil(sizes.inner / batch.tensor) * per_channel + hidden * bias + selected * sizes.x_proj_bias,
-        flops=6 * sizes.inner * (in_products + 2 * sizes.state),
-        # Both sides of the convolution, the steps, the scan's output, the gate, and what it lets through.
-        stored=batch.split(6 * sizes.inner) + _whole(batch, selected) + states,
+        parameters=math.ceil(sizes.inner / batch.tensor) * per_channel + replicated,
+        flops=6 * sizes.inner * (matmul_weights + 2 * sizes.state),
+        # The convolution's input and output, dt, the scan's output, the gate, and the gated output.
+        stored=batch.split(6 * sizes.inner) + _replicated(batch, x_proj_width) + states,
         gradients=batch.split(sizes.inner) + max(_in_fp32(batch, 3 * sizes.inner), scratch),
     )
 
 
 def delta_net_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    hidden, sizes = batch.model.hidden_size, delta_sizes(batch.model)
-    in_products = sizes.channels * (hidden + sizes.kernel) + 2 * hidden * (sizes.values + sizes.value_heads)
+    """Gated DeltaNet, whose state is [key_width, v_head_dim] for each value head."""
+    hidden = batch.model.hidden_size
+    sizes = delta_sizes(batch.model)
+    # The QKV projection and its convolution, the gate and output projections, and each head's decay and beta.
+    matmul_weights = sizes.channels * (hidden + sizes.kernel) + 2 * hidden * (sizes.values + sizes.value_heads)
     numbers = spans.delta_numbers(sizes.key_width, sizes.v_head_dim, spans.GPU_DELTA_CHUNK)
     states, scratch = span_bytes(batch, sizes.value_heads, sizes.key_width * sizes.v_head_dim, numbers)
     return Cost(
-        parameters=(in_products + 2 * sizes.value_heads) // batch.tensor + sizes.v_head_dim,
-        flops=6 * (in_products + 3 * sizes.key_width * sizes.values),
+        parameters=(matmul_weights + 2 * sizes.value_heads) // batch.tensor + sizes.v_head_dim,
+        flops=6 * (matmul_weights + 3 * sizes.key_width * sizes.values),
         stored=batch.split(2 * sizes.channels + 3 * sizes.values) + _in_fp32(batch, 4 * sizes.value_heads) + states,
         gradients=max(batch.split(7 * sizes.values), batch.split(sizes.channels - 2 * sizes.values) + scratch),
     )
 
 
 def time_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    hidden, sizes = batch.model.hidden_size, rwkv_sizes(batch.model)
-    codes = RWKV_MIXES * RWKV_MIX_RANK
-    repeated, per_channel = hidden * (2 * codes + RWKV_DECAY_RANK), 5 * hidden + RWKV_DECAY_RANK
+    """RWKV's time mixing, whose state is [qk_head_dim, qk_head_dim] for each head."""
+    hidden = batch.model.hidden_size
+    sizes = rwkv_sizes(batch.model)
+    mix_width = RWKV_MIXES * RWKV_MIX_RANK
+    # On every tensor rank: the token shift's low-rank matrices, and the decay's down-projection.
+    replicated = hidden * (2 * mix_width + RWKV_DECAY_RANK)
+    # Receptance, key, value, gate and output, and the decay's up-projection.
+    per_channel = 5 * hidden + RWKV_DECAY_RANK
     states, scratch = span_bytes(batch, sizes.heads, sizes.qk_head_dim**2, spans.wkv_numbers(sizes.qk_head_dim))
-    blends = _whole(batch, (RWKV_MIXES + 2) * hidden + codes + RWKV_DECAY_RANK)
+    token_shift = _replicated(batch, (RWKV_MIXES + 2) * hidden + mix_width + RWKV_DECAY_RANK)
     return Cost(
-        parameters=repeated + (RWKV_MIXES + 1) * hidden + sizes.inner // batch.tensor * (per_channel + 4),
-        flops=6 * (repeated + sizes.inner * (per_channel + 2 * sizes.qk_head_dim)),
-        stored=blends + batch.split(6 * sizes.inner) + _in_fp32(batch, sizes.inner) + states,
+        parameters=replicated + (RWKV_MIXES + 1) * hidden + sizes.inner // batch.tensor * (per_channel + 4),
+        flops=6 * (replicated + sizes.inner * (per_channel + 2 * sizes.qk_head_dim)),
+        stored=token_shift + batch.split(6 * sizes.inner) + _in_fp32(batch, sizes.inner) + states,
         gradients=max(batch.split(8 * sizes.inner), batch.split(5 * sizes.inner) + scratch),
     )
 
 
 def channel_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    hidden, width = batch.model.hidden_size, channel_mix_width(batch.model)
+    """RWKV's feed-forward."""
+    hidden = batch.model.hidden_size
+    width = channel_mix_width(batch.model)
     return Cost(
         parameters=hidden * (2 * math.ceil(width / batch.tensor) + math.ceil(hidden / batch.tensor) + 2),
         flops=6 * hidden * (2 * width + hidden),
@@ -78,16 +101,24 @@ def channel_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
 
 
 def span_bytes(batch: MicroBatch, units: int, state_size: int, numbers: float) -> tuple[float, float]:
-    """The states between spans, and the scratch space of one span's backward pass, for that many heads or channels."""
-    held, span = batch.samples * units / batch.tensor, batch.compute.recurrence_span_tokens
+    """Bytes of the states saved between spans, and of the scratch space of one span's backward pass.
+
+    `units` counts heads or channels. `numbers` is the scratch space for one token of one unit, in fp32 elements.
+    """
+    local_units = batch.samples * units / batch.tensor
+    span = batch.compute.recurrence_span_tokens
     if not batch.compute.chunked_recurrence:
-        span, numbers = span or spans.PLAIN_SPAN, _PLAIN_STATES * state_size
-    span = span or spans.span_tokens(spans.GPU_SPAN_NUMBERS, held * numbers)
-    borders = max(batch.seq_length - 1, 0) // span
-    return FP32 * held * state_size * borders, FP32 * held * numbers * min(span, batch.seq_length)
+        span = span or spans.PLAIN_SPAN
+        numbers = _REFERENCE_STATES * state_size
+    span = span or spans.span_tokens(spans.GPU_SPAN_NUMBERS, local_units * numbers)
+    boundaries = max(batch.seq_length - 1, 0) // span
+    states = FP32 * local_units * state_size * boundaries
+    scratch = FP32 * local_units * numbers * min(span, batch.seq_length)
+    return states, scratch
 
 
-def _whole(batch: MicroBatch, width: int) -> float:
+def _replicated(batch: MicroBatch, width: int) -> float:
+    """The bytes of an activation that every tensor rank holds in full."""
     return batch.split(width) * batch.tensor
 
 

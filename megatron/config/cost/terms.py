@@ -8,7 +8,7 @@ from megatron.config.layers import LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
 
-FP32 = 4
+FP32 = 4  # bytes
 
 
 def element_bytes(compute: ComputeConfig) -> int:
@@ -35,15 +35,16 @@ class MicroBatch:
 
     @property
     def whole(self) -> float:
-        """The bytes of a hidden state for each token."""
+        """The bytes of one [tokens, hidden] activation."""
         return self.tokens * self.model.hidden_size * element_bytes(self.compute)
 
     @property
     def residual(self) -> float:
+        """The bytes of the residual stream, which sequence parallelism shards over the tensor ranks."""
         return self.whole / (self.tensor if self.parallel.sequence_parallel else 1)
 
     def split(self, width: float) -> float:
-        """The bytes of that many channels for each token, of which each tensor rank has a share."""
+        """The bytes of this rank's shard of a [tokens, width] activation that the tensor ranks divide."""
         return self.tokens * width / self.tensor * element_bytes(self.compute)
 
 
@@ -52,9 +53,9 @@ class Cost:
     parameters: int = 0
     """Of the largest shard."""
     flops: float = 0
-    """For one token, forward and backward, on all ranks: 6 for each weight in a product, and the mixing."""
+    """For one token, forward and backward, on all ranks: 6 for each matmul weight, plus attention or recurrence."""
     stored: float = 0
-    """Bytes that wait for the backward pass."""
+    """Bytes of activations saved for the backward pass."""
     kept: float = 0
     """Those of them that selective recomputation keeps."""
     gradients: float = 0
