@@ -1,4 +1,7 @@
-"""Collectives that autograd can pass through. Activations are [batch, sequence, ...]."""
+"""Differentiable collectives, each a forward operation paired with its backward one.
+
+Activations are [batch, seq, ...]. Under sequence parallelism they are [batch, seq / tp, ...] outside a tensor region.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,73 +22,82 @@ _Operation = Callable[[Tensor, Axis], Tensor]
 
 
 def enter_tensor_region(hidden: Tensor, mesh: Mesh) -> Tensor:
-    """Give every tensor rank the whole input of a column-sharded product."""
+    """Give every tensor rank the whole input of a column-parallel matmul."""
     if mesh.sequence_parallel:
-        return _communicate(hidden, mesh.tensor, _gathered, _scattered)
-    return _communicate(hidden, mesh.tensor, _unchanged, _summed)
+        return _communicate(hidden, mesh.tensor, _all_gather_sequence, _reduce_scatter_sequence)
+    return _communicate(hidden, mesh.tensor, _identity, _all_reduce)
 
 
 def leave_tensor_region(partial_sum: Tensor, mesh: Mesh) -> Tensor:
-    """Add up the tensor ranks' partial results of a row-sharded product."""
+    """Sum the tensor ranks' partial results of a row-parallel matmul."""
     if mesh.sequence_parallel:
-        return _communicate(partial_sum, mesh.tensor, _scattered, _gathered)
-    return _communicate(partial_sum, mesh.tensor, _summed, _unchanged)
+        return _communicate(partial_sum, mesh.tensor, _reduce_scatter_sequence, _all_gather_sequence)
+    return _communicate(partial_sum, mesh.tensor, _all_reduce, _identity)
 
 
 def join_shares(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
-    """All of `dim` on every rank, for a computation that all of them then repeat."""
+    """All-gather `dim`, for a computation that every rank then repeats.
+
+    Shards may be uneven, so each is zero-padded to `length` and the ranks all-reduce.
+    """
     if axis.size == 1:
         return share
     start, stop = axis.bounds(length)
     padded = F.pad(share.movedim(dim, -1), (start, length - stop))
-    return _communicate(padded, axis, _summed, _unchanged).movedim(-1, dim)
+    return _communicate(padded, axis, _all_reduce, _identity).movedim(-1, dim)
 
 
 def all_to_all(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
-    """All-to-all: trade a share of `split_dim` for all of `join_dim`."""
-    return _communicate(
-        tensor, axis, partial(_exchanged, split_dim, join_dim), partial(_exchanged, join_dim, split_dim)
-    )
+    """Shard `split_dim` and gather `join_dim`, as Ulysses does with heads and sequence."""
+    forward = partial(_all_to_all, split_dim, join_dim)
+    backward = partial(_all_to_all, join_dim, split_dim)
+    return _communicate(tensor, axis, forward, backward)
 
 
 def all_to_all_rows(rows: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
     """An uneven all-to-all. The lists hold the number of rows for each rank, and from each."""
-    return _communicate(rows, axis, partial(_rows_exchanged, sent, received), partial(_rows_exchanged, received, sent))
+    forward = partial(_all_to_all_rows, sent, received)
+    backward = partial(_all_to_all_rows, received, sent)
+    return _communicate(rows, axis, forward, backward)
 
 
 def _communicate(tensor: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:
-    return tensor if axis.size == 1 else _Collective.apply(tensor, axis, forward, backward)
+    if axis.size == 1:
+        return tensor
+    return _Collective.apply(tensor, axis, forward, backward)
 
 
-def _unchanged(tensor: Tensor, axis: Axis) -> Tensor:
+def _identity(tensor: Tensor, axis: Axis) -> Tensor:
     return tensor.view_as(tensor)
 
 
-def _summed(tensor: Tensor, axis: Axis) -> Tensor:
+def _all_reduce(tensor: Tensor, axis: Axis) -> Tensor:
     return axis.all_reduce_(tensor.clone(memory_format=torch.contiguous_format))
 
 
-def _gathered(tensor: Tensor, axis: Axis) -> Tensor:
+def _all_gather_sequence(tensor: Tensor, axis: Axis) -> Tensor:
     parts = tensor.new_empty(axis.size * tensor.shape[0], *tensor.shape[1:])
     all_gather(parts, tensor.contiguous(), group=axis.group)
+    # [tp * batch, seq / tp, ...] -> [batch, tp, seq / tp, ...] -> [batch, seq, ...]
     return parts.unflatten(0, (axis.size, -1)).movedim(0, 1).flatten(1, 2)
 
 
-def _scattered(tensor: Tensor, axis: Axis) -> Tensor:
+def _reduce_scatter_sequence(tensor: Tensor, axis: Axis) -> Tensor:
+    # [batch, seq, ...] -> [tp, batch, seq / tp, ...], because the collective splits the first dimension.
     parts = tensor.unflatten(1, (axis.size, -1)).movedim(1, 0).contiguous()
-    mine = parts.new_empty(parts.shape[1:])
-    reduce_scatter(mine, parts.flatten(0, 1), group=axis.group)
-    return mine
+    shard = parts.new_empty(parts.shape[1:])  # [batch, seq / tp, ...]
+    reduce_scatter(shard, parts.flatten(0, 1), group=axis.group)
+    return shard
 
 
-def _exchanged(split_dim: int, join_dim: int, tensor: Tensor, axis: Axis) -> Tensor:
+def _all_to_all(split_dim: int, join_dim: int, tensor: Tensor, axis: Axis) -> Tensor:
     outgoing = torch.stack(tensor.chunk(axis.size, split_dim)).contiguous()
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=axis.group)
     return torch.cat(incoming.unbind(0), join_dim)
 
 
-def _rows_exchanged(sent: list[int], received: list[int], rows: Tensor, axis: Axis) -> Tensor:
+def _all_to_all_rows(sent: list[int], received: list[int], rows: Tensor, axis: Axis) -> Tensor:
     incoming = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(incoming, rows.contiguous(), received, sent, group=axis.group)
     return incoming
@@ -94,10 +106,13 @@ def _rows_exchanged(sent: list[int], received: list[int], rows: Tensor, axis: Ax
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:
-        ctx.axis, ctx.reverse = axis, backward
+        ctx.axis = axis
+        ctx.reverse = backward
         result = forward(tensor, axis)
-        # Compiled by torch 2.11, a result that was written in place gets a zero gradient. Inductor drops the copy.
-        return result.clone() if torch.compiler.is_compiling() else result
+        if torch.compiler.is_compiling():
+            # Under torch 2.11, a result that was written in place gets a zero gradient. Inductor drops the copy.
+            return result.clone()
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:

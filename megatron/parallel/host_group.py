@@ -12,9 +12,14 @@ class HostGroup:
     """Runs on gloo, so it never waits for a GPU. A thread that talks to other ranks needs one of its own."""
 
     def __init__(self, timeout: timedelta | None = None) -> None:
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        self.size = 1
+        self.rank = 0
+        if dist.is_initialized():
+            self.size = dist.get_world_size()
+            self.rank = dist.get_rank()
+        self._group = None
+        if self.size > 1:
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is set on some rank."""
@@ -29,6 +34,7 @@ class HostGroup:
         if self.size == 1:
             return [value]
         payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        # An all-gather needs equal lengths, and JSON ignores trailing spaces.
         longest = torch.tensor(len(payload))
         dist.all_reduce(longest, op=dist.ReduceOp.MAX, group=self._group)
         padded = torch.nn.functional.pad(payload, (0, int(longest) - len(payload)), value=ord(" "))

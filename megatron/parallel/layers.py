@@ -1,4 +1,7 @@
-"""Matrices split over the tensor ranks. The caller enters and leaves the tensor region, so branches can share that."""
+"""Tensor-parallel layers, as in Megatron-LM.
+
+The caller enters and leaves the tensor region, so that parallel branches can share those collectives.
+"""
 
 from collections.abc import Callable
 
@@ -17,15 +20,18 @@ class SplitLinear(ShardedModule):
 
     def __init__(self, kernel: LinearKernel) -> None:
         super().__init__()
-        self.kernel, self.adapter = kernel, None
+        self.kernel = kernel
+        self.adapter = None
 
-    def _product(self, inputs: Tensor, addend: Tensor | None) -> Tensor:
+    def _matmul(self, inputs: Tensor, addend: Tensor | None) -> Tensor:
         outputs = self.kernel(inputs, self.weight, addend)
-        return outputs if self.adapter is None else self.adapter(inputs, outputs)
+        if self.adapter is None:
+            return outputs
+        return self.adapter(inputs, outputs)
 
 
 class ColumnLinear(SplitLinear):
-    """Each tensor rank computes a slice of the outputs."""
+    """Column-parallel: [..., inputs] -> [..., outputs / tp]."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
         super().__init__(kernel)
@@ -34,11 +40,13 @@ class ColumnLinear(SplitLinear):
 
     def forward(self, inputs: Tensor, detach_bias: bool = False) -> Tensor:
         """`detach_bias` is for a caller whose next kernel gives the bias its gradient."""
-        return self._product(inputs, self.bias.detach() if detach_bias and self.bias is not None else self.bias)
+        if detach_bias and self.bias is not None:
+            return self._matmul(inputs, self.bias.detach())
+        return self._matmul(inputs, self.bias)
 
 
 class RowLinear(SplitLinear):
-    """Each tensor rank takes a slice of the inputs and gives a partial sum, to whose reduction `bias` belongs."""
+    """Row-parallel: [..., inputs / tp] -> a partial sum of [..., outputs]. The caller reduces it, then adds `bias`."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, mesh: Mesh, kernel: LinearKernel) -> None:
         super().__init__(kernel)
@@ -46,12 +54,12 @@ class RowLinear(SplitLinear):
         self.declare("bias", ShardSpec((outputs,), "bias", partial_gradient=mesh.sequence_parallel) if bias else None)
 
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """`onto` is another partial sum, which the product adds to."""
-        return self._product(inputs, onto)
+        """`onto` is another partial sum, which the matmul adds to."""
+        return self._matmul(inputs, onto)
 
 
 class VocabEmbedding(ShardedModule):
-    """Each tensor rank holds a range of the vocabulary, and gives zeros for other tokens: a partial sum."""
+    """Vocab-parallel: each tensor rank holds a range of ids and gives zeros for the others, so a partial sum."""
 
     weight: nn.Parameter
     adapter: nn.Module | None
@@ -65,10 +73,13 @@ class VocabEmbedding(ShardedModule):
     def forward(self, tokens: Tensor) -> Tensor:
         spec = self.shard_specs["weight"]
         if spec.dim is None:
-            return self._rows(tokens, tokens)
-        held = (tokens >= spec.start) & (tokens < spec.stop)
-        return self._rows(tokens, (tokens - spec.start) * held) * held.unsqueeze(-1)
+            return self._embed(tokens, tokens)
+        in_shard = (tokens >= spec.start) & (tokens < spec.stop)  # [batch, seq]
+        # Other ranks' tokens look up row 0, and the mask then zeroes them.
+        return self._embed(tokens, (tokens - spec.start) * in_shard) * in_shard.unsqueeze(-1)
 
-    def _rows(self, tokens: Tensor, places: Tensor) -> Tensor:
-        rows = self.lookup(places, self.weight)
-        return rows if self.adapter is None else rows + self.adapter(tokens)
+    def _embed(self, tokens: Tensor, local_ids: Tensor) -> Tensor:
+        rows = self.lookup(local_ids, self.weight)
+        if self.adapter is None:
+            return rows
+        return rows + self.adapter(tokens)

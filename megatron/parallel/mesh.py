@@ -1,4 +1,4 @@
-"""Which ranks work together, along each axis of parallelism."""
+"""The device mesh: a process group for each axis of parallelism."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,7 +37,7 @@ class Axis:
         return tensor
 
     def bounds(self, length: int) -> tuple[int, int]:
-        """This rank's contiguous share of `length` items. Shares differ by at most one item."""
+        """The start and stop of this rank's shard of `length` items. Shards differ by at most one item."""
         return length * self.rank // self.size, length * (self.rank + 1) // self.size
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
@@ -75,18 +75,24 @@ class Mesh:
     @classmethod
     def create(cls, config: ParallelConfig, timeout: timedelta | None = None) -> "Mesh":
         """Split the default process group. Every rank must call this."""
-        ranks = _rank_grid(config, dist.get_world_size())
-        by_experts = ranks.view(config.stages, -1, config.moe_expert_parallel_size, config.model_parallel_size)
-        made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        ranks = _rank_grid(config, dist.get_world_size())  # [pipe, data, context, tensor]
+        # The same ranks as [pipe, expert replicas, expert, tensor].
+        expert_grid = ranks.view(config.stages, -1, config.moe_expert_parallel_size, config.model_parallel_size)
+        process_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
-        def axis(*dims: int, among: Tensor = ranks) -> Axis:
-            rows = among.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
+        def axis(*dims: int, grid: Tensor = ranks) -> Axis:
+            """The ranks whose place in `grid` differs from this one's only along `dims`."""
+            rows = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))  # [..., group size]
             groups = [tuple(row) for row in rows.reshape(-1, rows.shape[-1]).tolist()]
+            # torch needs every rank to create every group, in the same order. Axes with the same ranks share one.
             for members in groups:
-                if members not in made:
-                    made[members] = dist.new_group(list(members), timeout=timeout)
-            mine = next((members for members in groups if dist.get_rank() in members), None)
-            return Axis() if mine is None else Axis(len(mine), mine.index(dist.get_rank()), made[mine])
+                if members not in process_groups:
+                    process_groups[members] = dist.new_group(list(members), timeout=timeout)
+            rank = dist.get_rank()
+            for members in groups:
+                if rank in members:
+                    return Axis(len(members), members.index(rank), process_groups[members])
+            return Axis()
 
         return cls(
             tensor=axis(3),
@@ -94,20 +100,22 @@ class Mesh:
             data=axis(1),
             pipe=axis(0),
             replicas=axis(1, 2),
-            expert=axis(2, among=by_experts) if config.moe_expert_parallel_size > 1 else Axis(),
-            expert_replicas=axis(1, among=by_experts),
+            expert=axis(2, grid=expert_grid) if config.moe_expert_parallel_size > 1 else Axis(),
+            expert_replicas=axis(1, grid=expert_grid),
             stage=axis(1, 2, 3),
-            ends=axis(0, among=ranks[sorted({0, config.stages - 1})]),
+            ends=axis(0, grid=ranks[sorted({0, config.stages - 1})]),
             world=axis(0, 1, 2, 3),
             sequence_parallel=config.sequence_parallel and config.model_parallel_size > 1,
         )
 
 
 def data_rank_of(rank: int, config: ParallelConfig, data_parallel: int) -> int:
-    """What `Mesh.create` will give as `data.rank`, for use before the ranks have met."""
-    return int((_rank_grid(config, data_parallel * config.ranks_per_replica) == rank).nonzero()[0, 1])
+    """What `Mesh.create` will give as `data.rank`, for use before the rendezvous."""
+    grid = _rank_grid(config, data_parallel * config.ranks_per_replica)
+    coordinates = (grid == rank).nonzero()[0]
+    return int(coordinates[1])
 
 
 def _rank_grid(config: ParallelConfig, world_size: int) -> Tensor:
-    """The ranks, by their place along the pipeline, data, context and tensor axes."""
+    """The global ranks as [pipe, data, context, tensor]."""
     return torch.arange(world_size).view(config.stages, -1, config.context_parallel_size, config.model_parallel_size)

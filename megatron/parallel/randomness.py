@@ -12,6 +12,7 @@ from megatron.parallel.mesh import Mesh
 
 
 def derive_seed(*parts: int | str) -> int:
+    """A 63-bit hash of `parts` that is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
@@ -22,7 +23,7 @@ def seed_step(seed: int, step: int, mesh: Mesh) -> None:
 
 @contextmanager
 def keeping_torch_state() -> Iterator[None]:
-    """Puts back what Deepy sets for the whole process: the generators, and whether products use TF32."""
+    """Restores what Deepy sets for the whole process: the RNG states, and whether matmuls use TF32."""
     tf32 = torch.backends.cuda.matmul.allow_tf32
     try:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
@@ -36,16 +37,23 @@ class DropoutSeeds:
     """For one pass through one block. They are tensors on the host, so that compiled code takes them as inputs."""
 
     attention: Tensor
+    """For the attention probabilities."""
     mixed: Tensor
+    """For the output of attention, or of another mixer."""
     fed: Tensor
+    """For the output of the feed-forward."""
 
     @classmethod
     def draw(cls, mesh: Mesh) -> "DropoutSeeds":
-        """Tensor ranks drop alike where they hold the same values, and differently where they hold their own.
+        """Tensor ranks get the same mask for a replicated activation, and different masks for a sharded one.
 
         The seeds come from the shared stream, so recomputation replays them.
         """
         shared = int(torch.randint(2**62, ()))
-        tokens = mesh.tensor.rank if mesh.sequence_parallel else 0
-        owners = (mesh.tensor.rank, tokens, tokens)
-        return cls(*(torch.tensor([derive_seed(shared, use, owner)]) for use, owner in enumerate(owners)))
+        head_shard = mesh.tensor.rank
+        sequence_shard = mesh.tensor.rank if mesh.sequence_parallel else 0
+        return cls(
+            attention=torch.tensor([derive_seed(shared, 0, head_shard)]),
+            mixed=torch.tensor([derive_seed(shared, 1, sequence_shard)]),
+            fed=torch.tensor([derive_seed(shared, 2, sequence_shard)]),
+        )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megatron.parallel.mesh import Axis, Mesh
 
 Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain", "other"]
+"""A gain is a norm weight, or a scale like one. Biases and gains take no weight decay."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class ShardSpec:
 
     @classmethod
     def split(cls, shape: tuple[int, ...], role: Role, dim: int, axis: Axis) -> "ShardSpec":
-        return cls(shape, role) if axis.size == 1 else cls(shape, role, dim, *axis.bounds(shape[dim]))
+        if axis.size == 1:
+            return cls(shape, role)
+        start, stop = axis.bounds(shape[dim])
+        return cls(shape, role, dim, start, stop)
 
     @classmethod
     def split_experts(cls, shape: tuple[int, ...], role: Role, mesh: Mesh) -> "ShardSpec":
-        """Each tensor rank has a run of the first dimension, which its expert ranks divide."""
+        """Shard [experts, ...] by expert: first over the tensor ranks, then each of those over the expert ranks."""
         holders = Axis(mesh.tensor.size * mesh.expert.size, mesh.tensor.rank * mesh.expert.size + mesh.expert.rank)
         return cls(shape, role, 0, *holders.bounds(shape[0]), axis="expert")
 
@@ -47,25 +51,31 @@ class ShardSpec:
 
     @property
     def is_stack(self) -> bool:
-        """Whether it is one matrix for each expert."""
+        """Whether it is [experts, rows, columns], one matrix for each expert."""
         return len(self.shape) == 3 and self.role.endswith("projection")
 
     def held_matrices(self) -> tuple[range, "ShardSpec"]:
         """Of a stack: the experts in this slice, and the slice of each."""
         if self.dim == 0:
             return range(self.start, self.stop), ShardSpec(self.shape[1:], self.role)
-        return range(self.shape[0]), replace(self, shape=self.shape[1:], dim=self.dim and self.dim - 1)
+        matrix_dim = None if self.dim is None else self.dim - 1
+        return range(self.shape[0]), replace(self, shape=self.shape[1:], dim=matrix_dim)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return tuple(self.stop - self.start if dim == self.dim else size for dim, size in enumerate(self.shape))
+        shape = list(self.shape)
+        if self.dim is not None:
+            shape[self.dim] = self.stop - self.start
+        return tuple(shape)
 
     @property
     def local_size(self) -> int:
         return math.prod(self.local_shape)
 
     def slice(self, full: Tensor) -> Tensor:
-        return full if self.dim is None else full.narrow(self.dim, self.start, self.stop - self.start)
+        if self.dim is None:
+            return full
+        return full.narrow(self.dim, self.start, self.stop - self.start)
 
 
 class ShardedModule(nn.Module):
