@@ -1,7 +1,6 @@
-"""Parameters that share one flat buffer, of which each replica updates an equal share."""
+"""ZeRO's unit of communication: parameters in one flat buffer, of which each replica updates an equal shard."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,81 +17,108 @@ ALIGNMENT = 64
 
 
 class Bucket:
-    """`master` is this replica's share in fp32. After `finish_reduction`, `master.grad` is its summed gradient.
+    """`master` is this replica's shard of the weights in fp32. After `finish_reduction`, `master.grad` is its gradient.
 
-    With `keeps_whole` (ZeRO-1), a step's gradients are summed here and reduced once. Without (ZeRO-2), those of each
-    micro-batch are reduced as they come, and only the share is kept.
+    With `keeps_whole` (ZeRO-1), a step's gradients accumulate here in full and are reduce-scattered once. Without
+    (ZeRO-2), those of each micro-batch are reduce-scattered as they come, and only the shard is kept.
     """
 
     def __init__(
-        self, members: Mapping[str, nn.Parameter], replicas: Axis, keeps_whole: bool, wire: torch.dtype
+        self, members: Mapping[str, nn.Parameter], replicas: Axis, keeps_whole: bool, reduce_dtype: torch.dtype
     ) -> None:
-        self.members, self._replicas, self._wire = dict(members), replicas, wire
-        *starts, end = accumulate((_aligned(member.numel()) for member in members.values()), initial=0)
-        self._starts = dict(zip(members, starts, strict=True))
-        self._weights = next(iter(members.values())).new_zeros(_aligned(-(-end // replicas.size)) * replicas.size)
-        for member, place in zip(members.values(), self._places(self._weights), strict=True):
-            member.data = place.copy_(member.data)
+        self.members = dict(members)
+        self._replicas = replicas
+        self._reduce_dtype = reduce_dtype
+
+        # Padding aligns the start of each parameter, and of each replica's shard.
+        self._starts: dict[str, int] = {}
+        size = 0
+        for name, member in members.items():
+            self._starts[name] = size
+            size += _aligned(member.numel())
+        shard_size = _aligned(-(-size // replicas.size))  # rounded up
+        self._weights = next(iter(members.values())).new_zeros(shard_size * replicas.size)
+        # The parameters become views of the buffer, so that one all-gather updates them all.
+        for member, view in zip(members.values(), self._views(self._weights), strict=True):
+            member.data = view.copy_(member.data)
         # In fp32 the master is the weights themselves.
         self.master = replicas.shard(self._weights, 0).detach().float()
-        self.sums = torch.zeros_like(self._weights if keeps_whole else self.master, dtype=torch.float32)
-        self._totals = self._places(self.sums) if keeps_whole else None
-        self.gradient = self.master.grad = replicas.shard(self.sums, 0) if keeps_whole else self.sums
-        self._in_flight: tuple[Any, Tensor, Tensor] | None = None
-        for member, total in zip(members.values(), self._totals or (), strict=False):
-            attach_gradient_sum(member, total)
+
+        # `sums` accumulates gradients in fp32, and `gradient` is this replica's shard of it.
+        self._main_grads: list[Tensor] | None = None  # under ZeRO-1, each member's view of `sums`
+        if keeps_whole:
+            self.sums = torch.zeros_like(self._weights, dtype=torch.float32)
+            self._main_grads = self._views(self.sums)
+            self.gradient = replicas.shard(self.sums, 0)
+            # Gradient accumulation fusion: a matmul's backward pass may add straight to these.
+            for member, main_grad in zip(members.values(), self._main_grads, strict=True):
+                attach_gradient_sum(member, main_grad)
+        else:
+            self.sums = torch.zeros_like(self.master, dtype=torch.float32)
+            self.gradient = self.sums
+        self.master.grad = self.gradient
+        self._in_flight: tuple[Any, Tensor, Tensor] | None = None  # a reduce-scatter's handle, output and input
 
     def partitions(self, specs: Mapping[str, ShardSpec]) -> Iterator[Partition]:
-        first, end = self._replicas.bounds(len(self._weights))
+        """Where each member overlaps this replica's shard."""
+        shard_start, shard_stop = self._replicas.bounds(len(self._weights))
         for name, start in self._starts.items():
-            low, high = max(start, first), min(start + specs[name].local_size, end)
+            low = max(start, shard_start)
+            high = min(start + specs[name].local_size, shard_stop)
             if low < high:
-                yield Partition(name, specs[name], low - start, high - low, self.master, low - first)
+                yield Partition(
+                    name, specs[name], offset=low - start, count=high - low, flat=self.master, start=low - shard_start
+                )
 
     def take_gradient(self, index: int, member: nn.Parameter) -> None:
-        """For the gradients that no kernel has added to their sum already."""
-        if self._totals is not None and member.grad is not None:
-            self._totals[index].add_(member.grad)
+        """Under ZeRO-1, accumulate and free a gradient that no kernel has added to `sums` already."""
+        if self._main_grads is not None and member.grad is not None:
+            self._main_grads[index].add_(member.grad)
             member.grad = None
 
     def start_reduction(self) -> None:
+        """Launch an asynchronous reduce-scatter of the gradients, whose output is a shard of its input."""
         if self._replicas.size == 1:
             return
         self.finish_reduction()
-        outgoing = self._collected() if self._totals is None else self.sums.to(self._wire)
-        incoming = self.gradient if outgoing is self.sums else self._replicas.shard(outgoing, 0)
+        outgoing = self._flatten_gradients() if self._main_grads is None else self.sums.to(self._reduce_dtype)
+        incoming = self.gradient  # ZeRO-1 with an fp32 reduction works in `sums` itself, with no copy
+        if outgoing is not self.sums:
+            incoming = self._replicas.shard(outgoing, 0)
         work = comm.reduce_scatter_tensor(incoming, outgoing, group=self._replicas.group, async_op=True)
-        self._in_flight = work, incoming, outgoing
+        self._in_flight = (work, incoming, outgoing)
 
     def finish_reduction(self) -> None:
         if self._in_flight is None:
             return
-        (work, incoming, _), self._in_flight = self._in_flight, None
+        work, incoming, _ = self._in_flight
+        self._in_flight = None
         work.wait()
-        if self._totals is None:
+        if self._main_grads is None:  # ZeRO-2 accumulates after the reduction
             self.gradient.add_(incoming)
         elif incoming is not self.gradient:
             self.gradient.copy_(incoming)
 
     def all_gather_params(self) -> Any:
-        """Start to give every replica this one's updated share. Returns what to wait for, if anything."""
-        own = self._replicas.shard(self._weights, 0)
-        if own.dtype != self.master.dtype:
-            own.copy_(self.master)
+        """Launch an asynchronous all-gather of the updated shards. Returns what to wait for, if anything."""
+        shard = self._replicas.shard(self._weights, 0)
+        if shard.dtype != self.master.dtype:
+            shard.copy_(self.master)
         if self._replicas.size == 1:
             return None
-        return comm.all_gather_into_tensor(self._weights, own, group=self._replicas.group, async_op=True)
+        return comm.all_gather_into_tensor(self._weights, shard, group=self._replicas.group, async_op=True)
 
-    def _collected(self) -> Tensor:
-        flat = torch.zeros_like(self._weights, dtype=self._wire)
-        pairs = zip(self._places(flat), self.members.values(), strict=True)
-        places, gradients = zip(*((place, member.grad) for place, member in pairs), strict=True)
-        torch._foreach_copy_(places, gradients)
+    def _flatten_gradients(self) -> Tensor:
+        """Move the members' `.grad` into a new buffer that is laid out like the weights."""
+        flat = torch.zeros_like(self._weights, dtype=self._reduce_dtype)
+        gradients: list[Any] = [member.grad for member in self.members.values()]
+        torch._foreach_copy_(self._views(flat), gradients)
         for member in self.members.values():
             member.grad = None
         return flat
 
-    def _places(self, flat: Tensor) -> list[Tensor]:
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        """Each member's part of a buffer that is laid out like the weights, in the member's shape."""
         return [
             flat[start : start + member.numel()].view(member.shape)
             for member, start in zip(self.members.values(), self._starts.values(), strict=True)
@@ -100,4 +126,5 @@ class Bucket:
 
 
 def _aligned(size: int) -> int:
+    """Rounded up to a multiple of ALIGNMENT."""
     return size + -size % ALIGNMENT

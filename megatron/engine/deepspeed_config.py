@@ -17,7 +17,7 @@ def deepspeed_config(
         "gradient_accumulation_steps": plan.accumulation,
         # The throughput timer would wait for the device around every micro-step.
         "timers": {"throughput": {"enabled": False}},
-        # Stages hand over exactly what they computed, which under sequence parallelism is a share already.
+        # Stages send exactly what they computed, which under sequence parallelism is a shard already.
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
         "gradient_clipping": 0.0,
     }
@@ -32,14 +32,14 @@ def deepspeed_config(
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config | {
         "gradient_clipping": clipping,
-        "zero_optimization": _zero(parallel, parameters),
+        "zero_optimization": _zero_config(parallel, parameters),
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "communication_data_type": parallel.communication_data_type or "fp32",
     }
 
 
-def _zero(parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
+def _zero_config(parallel: ParallelConfig, parameters: int) -> dict[str, Any]:
     settings = parallel.zero_optimization
     zero = settings.model_dump(exclude_none=True, exclude={"offload_optimizer", "offload_param"})
     zero["stage"] = settings.effective_stage

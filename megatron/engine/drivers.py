@@ -18,7 +18,7 @@ from megatron.parallel.mesh import Mesh
 
 
 class MeshAsMpu:
-    """The Mesh in DeepSpeed's words. Context ranks hold the same weights, so to ZeRO they are data ranks."""
+    """The Mesh as DeepSpeed's `mpu`. Context ranks hold the same weights, so to ZeRO they are data-parallel ranks."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
@@ -43,6 +43,8 @@ class MeshAsMpu:
 
 
 class FlatDriver:
+    """Plain gradient accumulation. The stage has the batches, and DeepSpeed updates only after the last of them."""
+
     def __init__(self, stage: Stage, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = stage.model.mesh
         with _quiet():
@@ -62,6 +64,8 @@ class FlatDriver:
 
 
 class PipelineDriver:
+    """Pipeline parallelism, in DeepSpeed's 1F1B schedule."""
+
     def __init__(self, stage: Stage, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         mesh = stage.model.mesh
         topology = PipeModelDataParallelTopology(mesh.pipe.size, mesh.tensor.size, mesh.replicas.size)
@@ -82,7 +86,7 @@ class PipelineDriver:
         self.engine.eval_batch(self._placeholders, bcast_loss=False, num_micro_batches=len(batches))
 
     def _expect(self, shape: torch.Size) -> None:
-        """Stages tell each other the shape of what they send only once."""
+        """Stages exchange the shape of their activations only once, so a new shape needs a reset."""
         if self._shape not in (None, shape):
             self.engine.reset_activation_shape()
         self._shape = shape

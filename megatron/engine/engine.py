@@ -70,38 +70,55 @@ class Engine:
         reference: Reference | None = None,
     ) -> None:
         """`model` has no storage yet. It is filled from `weights` before ZeRO takes its master copy."""
-        self.model, self.mesh, self.device = model, model.mesh, device
+        self.model = model
+        self.mesh = model.mesh
+        self.device = device
         self.optimizer_steps = 0
-        self.balancer = Balancer(model, device, not optimizer.is_noiseless) if expert_layers(model.config) else None
-        specs, zero = model.shard_specs(), parallel.zero_optimization
-        size = sum(spec.local_size for spec in specs.values() if spec.trainable)
-        config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, size)
+        self.balancer: Balancer | None = None
+        if expert_layers(model.config):
+            self.balancer = Balancer(model, device, not optimizer.is_noiseless)
+
+        specs = model.shard_specs()
+        zero = parallel.zero_optimization
+        trainable_size = sum(spec.local_size for spec in specs.values() if spec.trainable)
+        config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, trainable_size)
         zero_internals.adopt_process_group(device)
         self._materialize(weights, config)
         if model.compute.compile:
             model.compile_blocks()
-        # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
+
         offloaded = zero.offload_optimizer.device == "cpu"
+        # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
         apex_fits = device.type == "cuda" and zero.stage < 3 and not offloaded
+        # Offload under ZeRO-1 and 2 returns each group's new weights through a staging buffer on the host.
         staged = offloaded and zero.stage < 3
         self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
-        self._lean, self._holds_whole_weights = zero.is_lean, zero.stage < 3
-        divisor = plan.accumulation * (1 if self._lean else self.mesh.replicas.size)
-        at_start = reference.build(model, device, DTYPES[model.compute.precision]) if reference else None
-        self._stage, self.objective = Stage(model, divisor), self._build_objective(optimizer, at_start)
+
+        self._lean = zero.is_lean  # Deepy's ZeroOptimizer does the sharding, not DeepSpeed's ZeRO
+        self._holds_whole_weights = zero.stage < 3
+        # DeepSpeed averages gradients over micro-batches, and its own ZeRO over replicas too.
+        self._averaged_replicas = 1 if self._lean else self.mesh.replicas.size
+        reference_model = None
+        if reference:
+            reference_model = reference.build(model, device, DTYPES[model.compute.precision])
+        self._stage = Stage(model, gradient_divisor=plan.accumulation * self._averaged_replicas)
+        self.objective = self._build_objective(optimizer, reference_model)
+
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
             lean = ZeroOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
             with zero_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
-                self._driver, partitions = driver(self._stage, lean, config), lean.partitions
+                self._driver = driver(self._stage, lean, config)
+            partitions = lean.partitions
             zero_internals.leave_gradients_alone(self._driver.engine)
         else:
             _hide_frozen_parameters(model)
             self._driver = driver(self._stage, self.optimizer, config)
-            partitions = self._adapt_deepspeeds_zero(staged)
+            partitions = self._adapt_deepspeed_zero(staged)
+
         self._zero = self._driver.engine.optimizer
         zero_internals.restore_loss_scaler(self._zero, None)
-        self.state = ShardedState(self._zero, partitions, model, at_start)
+        self.state = ShardedState(self._zero, partitions, model, reference_model)
         if isinstance(self.optimizer, MuonAdamW):
             factors = {name: scaling_of(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
             self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
@@ -109,26 +126,34 @@ class Engine:
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
         batches = [self.objective.for_training(self.model, batch) for batch in self._prepared(batches)]
+        # Every micro-batch's sum is divided by the global count, so the mean does not depend on how a step is split.
         counted = self.mesh.data.all_reduce_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
-        share = counted.reciprocal().where(counted > 0, 0)
+        inverse_count = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
         loss_scale = zero_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
-        sums = self._train(batches, (share * loss_scale).float())
+
+        sums = self._train(batches, (inverse_count * loss_scale).float())
+
         applied = not zero_internals.step_was_skipped(self._zero)
-        self.optimizer_steps += applied
-        norm = self._driver.engine.get_global_grad_norm() if applied else math.inf
-        routed = self.balancer.finish_step() if self.balancer and applied else None
-        parts, positions = {name: total * share for name, total in sums.items()}, sum(b.tokens.numel() for b in batches)
-        return StepResult(parts, counted, positions, norm, applied, routed)
+        grad_norm = math.inf
+        routed = None
+        if applied:
+            self.optimizer_steps += 1
+            grad_norm = self._driver.engine.get_global_grad_norm()
+            if self.balancer:
+                routed = self.balancer.finish_step()
+        parts = {name: total * inverse_count for name, total in sums.items()}
+        positions = sum(batch.tokens.numel() for batch in batches)
+        return StepResult(parts, counted, positions, grad_norm, applied, routed)
 
     def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
-        def look(hidden: Tensor, batch: Batch) -> None:
+        def on_hidden(hidden: Tensor, batch: Batch) -> None:
             terms, weights = self.objective.evaluate(self.model, hidden, batch)
             if self.mesh.tensor.is_first:
                 observer(batch, terms, weights)
 
-        self._passes(self.model, self._prepared(batches), look)
+        self._forward_only(self.model, self._prepared(batches), on_hidden)
 
     def dry_run_step(self, batches: Sequence[Batch]) -> None:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
@@ -178,66 +203,80 @@ class Engine:
         return CustomObjective(config.train_impl, config.objective_options, self.device)
 
     def _prepared(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        return self.objective.prepare([batch.to(self.device) for batch in batches], self._passes)
+        return self.objective.prepare([batch.to(self.device) for batch in batches], self._forward_only)
 
-    def _passes(self, model: LanguageModel, batches: Sequence[Batch], look: Callable[[Tensor, Batch], None]) -> None:
+    def _forward_only(
+        self, model: LanguageModel, batches: Sequence[Batch], on_hidden: Callable[[Tensor, Batch], None]
+    ) -> None:
+        """Run `model` without gradients, and call `on_hidden` with each micro-batch on the last stage."""
+
         def finish(hidden: Tensor, batch: Batch) -> Tensor:
-            look(hidden, batch)
+            on_hidden(hidden, batch)
             return hidden.new_zeros(())
 
         self._stage.expect(batches, finish, model=model)
         self._driver.evaluate(batches)
 
     def _train(self, batches: Sequence[Batch], scale: Tensor) -> Sums:
+        """The forward and backward passes, and the update. `scale` multiplies each micro-batch's summed loss."""
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         sums = {LOSS: zero}
 
         def finish(hidden: Tensor, batch: Batch) -> Tensor:
-            total, more = self.objective(self.model, hidden, batch, scale)
-            sums.update({name: sums.get(name, zero) + value for name, value in more.items()})
-            return total
+            loss, metrics = self.objective(self.model, hidden, batch, scale)
+            for name, value in metrics.items():
+                sums[name] = sums.get(name, zero) + value
+            return loss
 
+        route = None
         if self.balancer:
-            # The routers' losses get none of the factors that are put on the last stage's result.
-            averaged = 1 if self._lean else self.mesh.replicas.size
-            factor = zero_internals.loss_scale(self._zero) * averaged
-            self.balancer.start_step([batch.loss_weights for batch in batches], factor)
-        self._stage.expect(batches, finish, self.balancer.routing if self.balancer else None)
+            # The routers' auxiliary losses get none of the factors that are put on the last stage's result.
+            aux_loss_scale = zero_internals.loss_scale(self._zero) * self._averaged_replicas
+            self.balancer.start_step([batch.loss_weights for batch in batches], aux_loss_scale)
+            route = self.balancer.routing
+        self._stage.expect(batches, finish, route)
         with self.model.casting_once() if self._holds_whole_weights else nullcontext():
             self._driver.train(batches)
         return sums
 
     def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:
-        dtype, sharder = DTYPES[self.model.compute.precision], None
+        """Give the model its weights. ZeRO-3 shards each as it is made, so that no rank holds them all."""
+        dtype = DTYPES[self.model.compute.precision]
+        sharder = None
         if config.get("zero_optimization", {}).get("stage") == 3:
             sharder = zero_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
             # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
             set_z3_leaf_modules(self.model, [Block])
             for block in self.model.blocks.values():
                 if any(parameter.requires_grad for parameter in block.parameters()):
-                    block.register_forward_pre_hook(_with_gradient)
+                    block.register_forward_pre_hook(_require_input_gradient)
         self.model.materialize(weights, self.device, dtype, sharder)
         specs = self.model.shard_specs()
         for name, parameter in self.model.canonical_parameters().items():
             # Unmarked, only tensor rank 0's slice would count in DeepSpeed's gradient norm.
             parameter.tensor_model_parallel = specs[name].dim is not None  # type: ignore[attr-defined]
 
-    def _adapt_deepspeeds_zero(self, staged: bool) -> list[Partition]:
-        zero, specs = self._driver.engine.optimizer, self.model.trainable_specs()
+    def _adapt_deepspeed_zero(self, staged: bool) -> list[Partition]:
+        """Fit DeepSpeed's ZeRO to offload and tensor parallelism. Returns the partitions that this rank updates."""
+        zero = self._driver.engine.optimizer
+        specs = self.model.trainable_specs()
         parameters = {name: value for name, value in self.model.canonical_parameters().items() if name in specs}
         if staged:
             zero_internals.share_staging_buffer(zero)
         if self.mesh.tensor.size > 1:
             zero_internals.check_replicated_gradients(zero)
-        for name in (name for name, spec in specs.items() if spec.partial_gradient):
-            parameters[name].register_hook(lambda gradient: self.mesh.tensor.all_reduce_(gradient.clone()))
+        for name, spec in specs.items():
+            if spec.partial_gradient:
+                parameters[name].register_hook(lambda gradient: self.mesh.tensor.all_reduce_(gradient.clone()))
         return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
 
 
-def _with_gradient(block: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _require_input_gradient(block: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """ZeRO-3 takes the gradient of a block's input for the end of its backward pass. Frozen layers give it none."""
     hidden, *rest = inputs
-    return inputs if hidden.requires_grad or not torch.is_grad_enabled() else (hidden.detach().requires_grad_(), *rest)
+    if hidden.requires_grad or not torch.is_grad_enabled():
+        return inputs
+    return (hidden.detach().requires_grad_(), *rest)
 
 
 def _hide_frozen_parameters(model: LanguageModel) -> None:

@@ -1,7 +1,10 @@
-"""ZeRO stages 1 and 2 on the device, in any precision: the way from a backward pass to updated weights.
+"""ZeRO stages 1 and 2 on the device, in any precision.
+
+Autograd hooks reduce-scatter each bucket of gradients once it is complete, overlapped with the backward pass. `step`
+then unscales and clips them, updates this rank's shard of the fp32 master weights, and all-gathers the new weights.
 
 DeepSpeed's own optimizers do the same work parameter by parameter, and leave a GPU waiting for the host. This one
-works on whole buckets, lets products add to the fp32 sums, and waits for the device once a step.
+works on whole buckets, lets matmuls accumulate straight into the fp32 gradients, and waits for the device once a step.
 """
 
 import math
@@ -20,7 +23,7 @@ from megatron.engine.zero_internals import new_loss_scaler
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 
-WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+REDUCE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A CPU's running sum of squares loses digits over more elements than this.
 _NORM_CHUNK = 2**22
 
@@ -40,120 +43,152 @@ class ZeroOptimizer(torch.optim.Optimizer):
         clipping: float,
     ) -> None:
         super().__init__(model.parameters(), {"lr": 0.0})
-        self.optimizer, self._model, self._mesh, self._clipping = optimizer, model, model.mesh, clipping
-        self.loss_scaler, self.overflow, self._global_grad_norm = new_loss_scaler(model.compute), False, 0.0
+        self.optimizer = optimizer
+        self._model = model
+        self._mesh = model.mesh
+        self._max_grad_norm = clipping
+        self.loss_scaler = new_loss_scaler(model.compute)
+        self.overflow = False
+        self._global_grad_norm = 0.0  # DeepSpeed reads it by this name
         self._specs = model.shard_specs()
-        zero, replicas = parallel.zero_optimization, model.mesh.replicas
+        zero = parallel.zero_optimization
+        replicas = model.mesh.replicas
         self._keeps_whole = zero.keeps_whole_gradients(replicas.size)
         self._overlaps = zero.overlap_comm is not False
-        wire = WIRE_DTYPES[parallel.communication_data_type or "fp32"]
-        self._buckets = []
+        reduce_dtype = REDUCE_DTYPES[parallel.communication_data_type or "fp32"]
+
+        self._buckets: list[Bucket] = []
         for group in optimizer.param_groups:
-            runs = self._cut(group["params"], zero.bucket_elements(replicas.size))
             buckets = []
-            for members in runs:
+            for members in self._split_into_buckets(group["params"], zero.bucket_elements(replicas.size)):
                 holders = self._specs[next(iter(members))].replicas(model.mesh)
-                buckets.append(Bucket(members, holders, zero.keeps_whole_gradients(holders.size), wire))
+                buckets.append(Bucket(members, holders, zero.keeps_whole_gradients(holders.size), reduce_dtype))
+            # The wrapped optimizer sees only the master shards, so its state is sharded too.
             group["params"] = [bucket.master for bucket in buckets]
             self._buckets += buckets
         # All replicas reduce in one order: that in which a backward pass completes the buckets.
         names = list(self._specs)
         self._buckets.sort(key=lambda bucket: names.index(next(iter(bucket.members))), reverse=True)
         self.partitions = [part for bucket in self._buckets for part in bucket.partitions(self._specs)]
+
+        # ZeRO-1 reduces a bucket once a step, and ZeRO-2 after every micro-batch.
         self._passes_per_reduction = accumulation if self._keeps_whole else 1
         self._reductions_per_step = len(self._buckets) * accumulation // self._passes_per_reduction
-        self._arrived, self._started = dict.fromkeys(self._buckets, 0), 0
-        self._nodes = [
-            self._watch(bucket, *pair) for bucket in self._buckets for pair in enumerate(bucket.members.values())
-        ]
+        self._gradients_seen = dict.fromkeys(self._buckets, 0)  # since each bucket's last reduction
+        self._reductions_started = 0  # in this step
+        self._accumulate_grad_nodes = []
+        for bucket in self._buckets:
+            for index, member in enumerate(bucket.members.values()):
+                self._accumulate_grad_nodes.append(self._register_gradient_hook(bucket, index, member))
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        if self._started != self._reductions_per_step:
-            idle = next(
-                bucket
-                for bucket in self._buckets
-                if self._arrived[bucket] < len(bucket.members) * self._passes_per_reduction
-            )
-            suspects = ", ".join(sorted(idle.members, key=lambda name: ".module." not in name))  # users' own first
+        if self._reductions_started != self._reductions_per_step:
+            incomplete = next(bucket for bucket in self._buckets if not self._is_ready(bucket))
+            # The weights of users' own classes come first.
+            suspects = ", ".join(sorted(incomplete.members, key=lambda name: ".module." not in name))
             raise UserError(
                 f"a weight got no gradient, among {textwrap.shorten(suspects, 200)}. Your own layers "
                 "and objective must use every weight in every micro-batch."
             )
-        self._started = 0
+        self._reductions_started = 0
         for bucket in self._buckets:
             bucket.finish_reduction()
-            self._add_other_holders(bucket)
-        scale = self.loss_scaler.cur_scale
-        self._global_grad_norm = self._norm() / scale
+            self._all_reduce_shared_gradients(bucket)
+
+        # The norm is global, so all ranks agree on an overflow and skip the update together.
+        loss_scale = self.loss_scaler.cur_scale
+        self._global_grad_norm = self._scaled_grad_norm() / loss_scale
         self.overflow = not math.isfinite(self._global_grad_norm)
         self.loss_scaler.update_scale(self.overflow)
         if not self.overflow:
-            self._update(scale)
+            self._update(loss_scale)
         torch._foreach_zero_([bucket.sums for bucket in self._buckets])
 
-    def _cut(self, parameters: list[nn.Parameter], limit: int) -> Iterator[dict[str, nn.Parameter]]:
-        """A bucket's members are held by the same ranks, so that it is summed and counted as a whole."""
-        wanted = set(parameters)
-        runs: dict[object, dict[str, nn.Parameter]] = defaultdict(dict)
-        for name, parameter in self._model.canonical_parameters().items():
-            if parameter in wanted:
-                spec = self._specs[name]
-                run = runs[spec.dim is None, spec.axis, spec.partial_gradient, self._model.is_tied(name)]
-                if run and sum(member.numel() for member in run.values()) + parameter.numel() > limit:
-                    yield dict(run)
-                    run.clear()
-                run[name] = parameter
-        yield from runs.values()
+    def _split_into_buckets(self, parameters: list[nn.Parameter], limit: int) -> Iterator[dict[str, nn.Parameter]]:
+        """Each bucket's members: at most `limit` elements, or one parameter.
 
-    def _watch(self, bucket: Bucket, index: int, member: nn.Parameter) -> Any:
-        """The graph's node for a parameter runs even where a kernel has left it no gradient. It must be kept alive."""
+        They are held by the same ranks, so that a bucket is reduced, and counted in the norm, as a whole.
+        """
+        wanted = set(parameters)
+        open_buckets: dict[object, dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, parameter in self._model.canonical_parameters().items():
+            if parameter not in wanted:
+                continue
+            spec = self._specs[name]
+            sharding = (spec.dim is None, spec.axis, spec.partial_gradient, self._model.is_tied(name))
+            members = open_buckets[sharding]
+            if members and sum(member.numel() for member in members.values()) + parameter.numel() > limit:
+                yield dict(members)
+                members.clear()
+            members[name] = parameter
+        yield from open_buckets.values()
+
+    def _register_gradient_hook(self, bucket: Bucket, index: int, member: nn.Parameter) -> Any:
+        """Hook the AccumulateGrad node, which runs even where a kernel has left no gradient. It must be kept alive."""
         node = torch.autograd.graph.get_gradient_edge(member).node
         node.register_hook(partial(self._on_gradient, bucket, index, member))
         return node
 
+    def _is_ready(self, bucket: Bucket) -> bool:
+        return self._gradients_seen[bucket] >= len(bucket.members) * self._passes_per_reduction
+
     def _on_gradient(self, bucket: Bucket, index: int, member: nn.Parameter, *_: Any) -> None:
+        """Start the reductions that are ready. A bucket waits for its turn, as collectives must match across ranks."""
         bucket.take_gradient(index, member)
-        self._arrived[bucket] += 1
+        self._gradients_seen[bucket] += 1
         while True:
-            due = self._buckets[self._started % len(self._buckets)]
-            if self._arrived[due] < len(due.members) * self._passes_per_reduction:
+            due = self._buckets[self._reductions_started % len(self._buckets)]
+            if not self._is_ready(due):
                 return
             due.start_reduction()
             if not self._overlaps:
                 due.finish_reduction()
             elif (not self._keeps_whole or member.is_cpu) and len(self._buckets) > 1:
-                # Each reduction holds a buffer of its own here, or in gloo, so only two are under way.
-                self._buckets[(self._started - 1) % len(self._buckets)].finish_reduction()
-            self._arrived[due], self._started = 0, self._started + 1
+                # Under ZeRO-2, or in gloo, each reduction holds a buffer of its own, so only two are in flight.
+                previous = self._buckets[(self._reductions_started - 1) % len(self._buckets)]
+                previous.finish_reduction()
+            self._gradients_seen[due] = 0
+            self._reductions_started += 1
 
-    def _add_other_holders(self, bucket: Bucket) -> None:
+    def _all_reduce_shared_gradients(self, bucket: Bucket) -> None:
+        """Sum partial gradients over the tensor ranks, and a tied embedding's over the first and last stage."""
         name = next(iter(bucket.members))
         if self._specs[name].partial_gradient:
             self._mesh.tensor.all_reduce_(bucket.gradient)
         if self._model.is_tied(name):
             self._mesh.ends.all_reduce_(bucket.gradient)
 
-    def _norm(self) -> float:
-        """Each element counts once. Its copies count as zero, which still shows one that is not finite."""
-        pieces: dict[bool, list[Tensor]] = defaultdict(list)
+    def _scaled_grad_norm(self) -> float:
+        """The L2 norm over all ranks, still multiplied by the loss scale. Each element counts once."""
+        chunks_by_originality: dict[bool, list[Tensor]] = defaultdict(list)
         for bucket in self._buckets:
             name = next(iter(bucket.members))
-            pieces[self._model.holds_original(name, self._specs[name])] += bucket.gradient.split(_NORM_CHUNK)
-        squares = [_sum_of_squares(part) * counts for counts, part in pieces.items()]
+            is_original = self._model.holds_original(name, self._specs[name])
+            chunks_by_originality[is_original] += bucket.gradient.split(_NORM_CHUNK)
+        squares = []
+        for is_original, chunks in chunks_by_originality.items():
+            # Copies are multiplied by 0 rather than left out, so that an inf or NaN in one still shows.
+            weight = 1 if is_original else 0
+            squares.append(_sum_of_squares(chunks) * weight)
         return math.sqrt(self._mesh.world.all_reduce_(torch.stack(squares).sum()).item())
 
-    def _update(self, scale: float) -> None:
-        clipped = min(self._clipping / (self._global_grad_norm + 1e-6), 1.0) if self._clipping else 1.0
-        if clipped != scale:
-            torch._foreach_mul_([bucket.gradient for bucket in self._buckets], clipped / scale)
+    def _update(self, loss_scale: float) -> None:
+        clip_coef = 1.0
+        if self._max_grad_norm:
+            clip_coef = min(self._max_grad_norm / (self._global_grad_norm + 1e-6), 1.0)
+        # Unscaling and clipping share one pass over the gradients. An unclipped bf16 step needs neither, and skips it.
+        if clip_coef != loss_scale:
+            torch._foreach_mul_([bucket.gradient for bucket in self._buckets], clip_coef / loss_scale)
         self.optimizer.step()
-        for work in [bucket.all_gather_params() for bucket in self._buckets]:
+        # Launch every all-gather before waiting for any.
+        all_gathers = [bucket.all_gather_params() for bucket in self._buckets]
+        for work in all_gathers:
             if work is not None:
                 work.wait()
 
 
-def _sum_of_squares(pieces: list[Tensor]) -> Tensor:
-    if pieces[0].is_cpu:  # where a product is several times as fast as a norm
-        return torch.stack([piece @ piece for piece in pieces]).double().sum()
-    return nn.utils.get_total_norm(pieces, foreach=True).double().square()
+def _sum_of_squares(chunks: list[Tensor]) -> Tensor:
+    if chunks[0].is_cpu:  # where a dot product is several times as fast as a norm
+        return torch.stack([chunk @ chunk for chunk in chunks]).double().sum()
+    return nn.utils.get_total_norm(chunks, foreach=True).double().square()

@@ -1,4 +1,4 @@
-"""Lion (Chen et al., 2023): every weight moves by the rate, against the sign of a blend of gradient and momentum."""
+"""Lion (Chen et al., 2023): the update is the sign of an interpolation of the momentum and the gradient."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,9 +13,14 @@ class Lion(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for flat in (flat for flat in group["params"] if flat.grad is not None):
-                if "momentum_buffer" not in (state := self.state[flat]):
+            for flat in group["params"]:
+                if flat.grad is None:
+                    continue
+                state = self.state[flat]
+                if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(flat)
-                direction = state["momentum_buffer"].lerp(flat.grad, 1 - group["blend"]).sign_()
-                flat.mul_(1 - group["lr"] * group["weight_decay"]).add_(direction, alpha=-group["lr"])
+                # `blend` is the paper's beta1, and `momentum` its beta2.
+                update = state["momentum_buffer"].lerp(flat.grad, 1 - group["blend"]).sign_()
+                flat.mul_(1 - group["lr"] * group["weight_decay"])
+                flat.add_(update, alpha=-group["lr"])
                 state["momentum_buffer"].lerp_(flat.grad, 1 - group["momentum"])

@@ -18,22 +18,29 @@ from megatron.engine.scattered import ScatteredMatrices
 from megatron.parallel.mesh import Axis
 from megatron.parallel.shard import ShardSpec
 
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients a, b and c
 ITERATIONS = 5
 # Scales an update to the size that AdamW's has, so that one learning rate and weight decay serve both.
 ADAMW_RMS = 0.2
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push all singular values of [count, rows, columns] towards 1, keeping the singular vectors."""
-    linear, cubic, quintic = NEWTON_SCHULZ
+    """Push all singular values of [count, rows, columns] towards 1, keeping the singular vectors.
+
+    This is the quintic Newton-Schulz iteration: X <- aX + (bG + cG^2)X, where G = XX^T.
+    """
+    a, b, c = NEWTON_SCHULZ
+    # A tall matrix is transposed, which makes G the smaller of its two Gram matrices.
     tall = matrices.shape[1] > matrices.shape[2]
+    # Dividing by the Frobenius norm leaves no singular value above 1.
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    wide = ((matrices.mT if tall else matrices) / norms).to(dtype)
+    if tall:
+        matrices = matrices.mT
+    x = (matrices / norms).to(dtype)  # [count, short, long]
     for _ in range(ITERATIONS):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide.mT if tall else wide
+        gram = x @ x.mT  # [count, short, short]
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -41,7 +48,8 @@ class MuonAdamW(torch.optim.AdamW):
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype, **adam: Any) -> None:
         super().__init__(groups, fused=True, **adam)
-        self.momentum, self.dtype = momentum, dtype
+        self.momentum = momentum
+        self.dtype = dtype
 
     def attach(
         self,
@@ -51,7 +59,9 @@ class MuonAdamW(torch.optim.AdamW):
         stage: Axis,
         device: torch.device,
     ) -> None:
-        self.device, self.ranks = device, stage.size
+        """Work out which matrices this rank holds whole, and which are scattered over the ranks of `stage`."""
+        self.device = device
+        self.ranks = stage.size
         matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
         held = {part.name: part for part in partitions if part.name in matrices}
         self.rescaled = [(part, rate_factors[name]) for name, part in held.items() if rate_factors[name] != 1]
@@ -66,6 +76,7 @@ class MuonAdamW(torch.optim.AdamW):
         for group in groups:
             if group["muon"]:
                 self._muon_step(group)
+        # AdamW steps every group that it sees, so Muon's are hidden from it.
         self.param_groups = [group for group in groups if not group["muon"]]
         try:
             super().step()
@@ -75,9 +86,11 @@ class MuonAdamW(torch.optim.AdamW):
     def _muon_step(self, group: dict[str, Any]) -> None:
         """The gradient's own memory holds first the Nesterov direction, and then the update."""
         flats = group["params"]
-        directions, momenta = [flat.grad for flat in flats], [self.state[flat]["momentum_buffer"] for flat in flats]
+        directions = [flat.grad for flat in flats]
+        momenta = [self.state[flat]["momentum_buffer"] for flat in flats]
         torch._foreach_lerp_(momenta, directions, 1 - self.momentum)
         torch._foreach_lerp_(directions, momenta, self.momentum)
+
         pieces = {name: part.within(part.flat.grad) for name, part in self.held.items() if part.flat.grad is not None}
         # Scattered matrices first: nobody then waits in a collective for a rank that is busy with its own.
         for names in self._batches(self.scattered.names, self.ranks):
@@ -85,6 +98,8 @@ class MuonAdamW(torch.optim.AdamW):
         for names in self._batches(self.whole, 1):
             wholes = [pieces[name].view(self.scattered.shapes[name]) for name in names]
             torch._foreach_copy_(wholes, self._updates(torch.stack(wholes).to(self.device)).unbind())
+
+        # muP's learning-rate factors go on the updates, because all matrices share one group.
         for part, factor in self.rescaled:
             if part.flat.grad is not None:
                 part.within(part.flat.grad).mul_(factor)
@@ -92,14 +107,17 @@ class MuonAdamW(torch.optim.AdamW):
         torch._foreach_add_(flats, directions, alpha=-group["lr"])
 
     def _updates(self, directions: Tensor) -> Tensor:
-        size = ADAMW_RMS * math.sqrt(max(directions.shape[1:]))
-        return directions.copy_(orthogonalise(directions, self.dtype)).mul_(size)
+        """Turn [count, rows, columns] of directions into updates, in place."""
+        # An orthogonal matrix has an RMS of 1 / sqrt(max(rows, columns)).
+        scale = ADAMW_RMS * math.sqrt(max(directions.shape[1:]))
+        return directions.copy_(orthogonalise(directions, self.dtype)).mul_(scale)
 
     def _batches(self, names: Sequence[str], ranks: int) -> Iterator[list[str]]:
         """Matrices of one shape, as many as that number of ranks should hold at once."""
         by_shape = defaultdict(list)
         for name in names:
             by_shape[self.scattered.shapes[name]].append(name)
-        for shape, alike in by_shape.items():
+        for shape, same_shape in by_shape.items():
             count = ranks * max(MUON_BATCH // math.prod(shape), 1)
-            yield from (alike[start : start + count] for start in range(0, len(alike), count))
+            for start in range(0, len(same_shape), count):
+                yield same_shape[start : start + count]

@@ -51,6 +51,8 @@ class Objective:
 
 @dataclass(frozen=True)
 class NextToken(Objective):
+    """Next-token cross-entropy, with an optional z-loss."""
+
     z_loss: float
     final: bool
     """Whether the result will be differentiated as it is, with no factor on it."""
@@ -58,15 +60,15 @@ class NextToken(Objective):
     def for_training(self, model: LanguageModel, batch: Batch) -> Batch:
         if not batch.tokens.is_cpu or batch.segment_ids is not None:
             return batch
-        # What follows a row's last label has no bearing on the loss.
+        # What follows a row's last label has no bearing on the loss, so it counts as padding. [batch, seq] -> [batch]
         lengths = ((batch.loss_weights != 0) * torch.arange(1, batch.tokens.shape[1] + 1)).amax(1).clamp(min=1)
-        return (
-            compacted(model, replace(batch, lengths=lengths)) if lengths.sum() < 0.9 * batch.tokens.numel() else batch
-        )
+        if lengths.sum() < 0.9 * batch.tokens.numel():
+            return compacted(model, replace(batch, lengths=lengths))
+        return batch
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         total, losses = model.loss(hidden, batch.labels, batch.loss_weights * scale, self.z_loss, self.final)
-        if not model.mesh.tensor.is_first:
+        if not model.mesh.tensor.is_first:  # all tensor ranks have the same losses, and one reports them
             return total, {}
         return total, {LOSS: (losses * model.mesh.context.shard(batch.loss_weights, 1)).sum()}
 
@@ -78,10 +80,12 @@ class CustomObjective(Objective):
         self._name = name
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every rank must have the same one
-            self._own = constructor(name, {}, options, "objective_options")()
-        if not callable(self._own):
+            self._user_objective = constructor(name, {}, options, "objective_options")()
+        if not callable(self._user_objective):
             raise UserError(f"{name} needs the method `__call__(self, outputs, batch)`.")
-        parts = [self._own, *getattr(self._own, "__dict__", {}).values()]
+
+        # Modules and tensors may be the object itself, or its attributes.
+        parts = [self._user_objective, *getattr(self._user_objective, "__dict__", {}).values()]
         modules = [part for part in parts if isinstance(part, nn.Module)]
         weights = [part for part in parts if isinstance(part, Tensor)] + list(nn.ModuleList(modules).parameters())
         if any(weight.requires_grad for weight in weights):
@@ -90,25 +94,34 @@ class CustomObjective(Objective):
                 "they are, call `requires_grad_(False)`."
             )
         nn.ModuleList(modules).to(device)
-        self.compares_samples = bool(getattr(self._own, "compares_samples", False))
+        self.compares_samples = bool(getattr(self._user_objective, "compares_samples", False))
 
     def count(self, batch: Batch) -> Tensor:
-        count = own if callable(own := getattr(self._own, "count", None)) else super().count
-        return self._number("its count", count(batch), batch).double()
+        count = getattr(self._user_objective, "count", None)
+        if not callable(count):
+            count = super().count
+        return self._as_scalar("its count", count(batch), batch).double()
 
     def __call__(self, model: LanguageModel, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         total, sums = self.sums(Outputs(model, hidden), batch)
-        reports = model.mesh.tensor.is_first and model.mesh.context.is_first
-        return total * scale, {name: value.detach() for name, value in {LOSS: total, **sums}.items() if reports}
+        reported = {}
+        if model.mesh.tensor.is_first and model.mesh.context.is_first:
+            reported = {LOSS: total, **sums}
+        return total * scale, {name: value.detach() for name, value in reported.items()}
 
     def sums(self, outputs: object, batch: Batch) -> tuple[Tensor, Sums]:
-        result = self._own(outputs, batch)
-        total, more = result if isinstance(result, tuple) else (result, {})
-        if not self._number("its loss", total, batch).requires_grad:
+        result = self._user_objective(outputs, batch)
+        if not isinstance(result, tuple):
+            result = (result, {})
+        total, metrics = result
+        if not self._as_scalar("its loss", total, batch).requires_grad:
             raise UserError(f"the loss of {self._name} has no gradient. Compute it from `outputs`, without detaching.")
-        return total, {f"objective/{name}": self._number(f"`{name}`", value, batch) for name, value in more.items()}
+        sums = {}
+        for name, value in metrics.items():
+            sums[f"objective/{name}"] = self._as_scalar(f"`{name}`", value, batch)
+        return total, sums
 
-    def _number(self, what: str, value: Any, batch: Batch) -> Tensor:
+    def _as_scalar(self, what: str, value: Any, batch: Batch) -> Tensor:
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.dim() == 0):
             return torch.as_tensor(value, device=batch.tokens.device)
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
@@ -116,10 +129,13 @@ class CustomObjective(Objective):
 
 
 def compacted(model: LanguageModel, batch: Batch) -> Batch:
-    """Without padding, unless shapes must not change, or a layer might take the rows for one."""
-    config, mesh = model.config, model.mesh
+    """Pack the rows into one sequence without padding, where that is safe."""
+    config = model.config
+    mesh = model.mesh
+    # Here shapes must not change.
     if batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1:
         return batch
+    # These layers might treat the packed rows as a single sample.
     if expert_layers(config) or config.custom_code or config.rotary_switch or "local" in config.attention_config:
         return batch
     return batch.without_padding(mesh.tensor.size * mesh.context.size)

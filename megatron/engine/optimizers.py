@@ -16,17 +16,20 @@ def build_optimizer(
     model: LanguageModel, config: OptimizerConfig, apex_fits: bool, group_limit: int | None = None
 ) -> torch.optim.Optimizer:
     """With `group_limit`, parameter groups are cut to at most that many weights, or to one tensor."""
-    kind, numbers = config.optimizer.type, config.optimizer.params
+    kind = config.optimizer.type
+    hyperparameters = config.optimizer.params
     groups = _parameter_groups(model, config, group_limit)
-    adam: dict[str, Any] = {"lr": numbers.lr, "betas": numbers.betas, "eps": numbers.eps}
+    adam: dict[str, Any] = {"lr": hyperparameters.lr, "betas": hyperparameters.betas, "eps": hyperparameters.eps}
     if kind == "sgd":
-        return torch.optim.SGD(groups, lr=numbers.lr, momentum=numbers.momentum or 0.0)
+        return torch.optim.SGD(groups, lr=hyperparameters.lr, momentum=hyperparameters.momentum or 0.0)
     if kind == "lion":
-        return Lion(groups, numbers.lr, numbers.betas)
+        return Lion(groups, hyperparameters.lr, hyperparameters.betas)
     if kind == "muon":
-        half = model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda
-        dtype = torch.bfloat16 if half else torch.float32
-        return MuonAdamW(groups, 0.95 if numbers.momentum is None else numbers.momentum, dtype, **adam)
+        newton_schulz_dtype = torch.float32
+        if model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda:
+            newton_schulz_dtype = torch.bfloat16
+        momentum = 0.95 if hyperparameters.momentum is None else hyperparameters.momentum
+        return MuonAdamW(groups, momentum, newton_schulz_dtype, **adam)
     if kind == "fusedadam" and apex_fits:
         try:
             from apex.optimizers import FusedAdam
@@ -39,9 +42,13 @@ def build_optimizer(
 
 def state_kinds(group: dict[str, Any]) -> tuple[str, ...]:
     """The per-weight state that the optimizer keeps for a parameter group."""
-    if group.get("muon") or group.get("lion") or ("betas" not in group and group["momentum"]):
+    if group.get("muon") or group.get("lion"):
         return ("momentum_buffer",)
-    return ("exp_avg", "exp_avg_sq") if "betas" in group else ()
+    if "betas" in group:  # Adam
+        return ("exp_avg", "exp_avg_sq")
+    if group["momentum"]:  # SGD
+        return ("momentum_buffer",)
+    return ()
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
@@ -50,29 +57,43 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
 
 
 def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int | None) -> list[dict[str, Any]]:
-    def treatment(name: str) -> tuple[bool, bool, float, float]:
+    """Group the parameters by weight decay, by optimizer, and by muP's factors on the learning rate and epsilon."""
+    specs = model.trainable_specs()
+    parameters = model.canonical_parameters()
+
+    def group_key(name: str) -> tuple[bool, bool, float, float]:
         spec = specs[name]
+        decays = spec.role not in ("bias", "gain")
         muon = config.optimizer.type == "muon" and spec.role.endswith("projection")
         scaling = scaling_of(model.config, name, spec)
-        # Muon's matrices stay one group, and it scales their updates itself.
-        return spec.role not in ("bias", "gain"), muon, *((1.0, 1.0) if muon else (scaling.rate, scaling.epsilon))
+        if muon:  # its matrices stay one group, and it scales their updates itself
+            return decays, muon, 1.0, 1.0
+        return decays, muon, scaling.rate, scaling.epsilon
 
-    specs, parameters = model.trainable_specs(), model.canonical_parameters()
-    treatments = {name: treatment(name) for name in specs}
+    keys = {name: group_key(name) for name in specs}
     groups = []
-    for shared in sorted(set(treatments.values()), reverse=True):
-        decays, muon, rate, epsilon = shared
-        runs: list[list[torch.nn.Parameter]] = [[]]
+    for key in sorted(set(keys.values()), reverse=True):
+        decays, muon, rate_factor, eps_factor = key
+        subgroups: list[list[torch.nn.Parameter]] = [[]]
         size = 0.0
-        for name in (name for name in specs if treatments[name] == shared):
+        for name, spec in specs.items():
+            if keys[name] != key:
+                continue
             # From the full shape, so that tensor ranks with uneven slices cut alike.
-            count = math.prod(specs[name].shape) / model.mesh.tensor.size
+            count = math.prod(spec.shape) / model.mesh.tensor.size
             # Cut before the limit, because pinning rounds a buffer up to a power of two.
             if limit and not muon and size and size + count > limit:
-                runs, size = [*runs, []], 0
-            runs[-1].append(parameters[name])
+                subgroups.append([])
+                size = 0
+            subgroups[-1].append(parameters[name])
             size += count
-        # A step takes the same share off every weight, whatever its rate.
-        numbers = {"weight_decay": decays * config.weight_decay / rate, "eps": config.optimizer.params.eps * epsilon}
-        groups += [{"params": members, "muon": muon, "rate_factor": rate, **numbers} for members in runs]
+        weight_decay = 0.0
+        if decays:
+            # The optimizer multiplies the decay by the group's rate. Dividing makes all weights shrink alike in a step.
+            weight_decay = config.weight_decay / rate_factor
+        eps = config.optimizer.params.eps * eps_factor
+        for members in subgroups:
+            groups.append(
+                {"params": members, "muon": muon, "rate_factor": rate_factor, "weight_decay": weight_decay, "eps": eps}
+            )
     return groups

@@ -36,12 +36,17 @@ class Partition:
 
 
 def matrix_ranges(name: str, spec: ShardSpec, offset: int, count: int) -> Iterator[tuple[str, ShardSpec, int, int]]:
-    """Cuts a flat range of a stack's slice into the same for each expert that it reaches, named `name.expert`."""
+    """Split a flat range of stacked expert weights into one range for each expert, named `name.expert`.
+
+    Yields (name, spec, offset, count). Any other parameter's range is yielded as it is.
+    """
     if not spec.is_stack:
         yield name, spec, offset, count
         return
     experts, matrix = spec.held_matrices()
     size = matrix.local_size
-    for index in range(offset // size, -(-(offset + count) // size)):
-        low, high = max(offset - index * size, 0), min(offset + count - index * size, size)
+    end = offset + count
+    for index in range(offset // size, -(-end // size)):  # the stop is rounded up
+        low = max(offset - index * size, 0)
+        high = min(end - index * size, size)
         yield f"{name}.{experts[index]}", matrix, low, high - low

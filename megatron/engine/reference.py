@@ -1,4 +1,4 @@
-"""The model that DPO and KTO measure against: the one that the run started as. Every checkpoint holds it."""
+"""The reference model of DPO and KTO: a frozen copy of the model that the run started as. Every checkpoint holds it."""
 
 from dataclasses import dataclass
 
@@ -22,21 +22,19 @@ class Reference:
         """It shares the model's frozen weights, so under LoRA it takes no memory. ZeRO does not divide the others."""
         config = model.config.without_adapters().model_copy(update={"freeze": ("*",)})
         parameters = model.canonical_parameters()
-        shared = {
-            name: parameters[name]
-            for name, spec in model.shard_specs().items()
-            if not (spec.trainable or self._has_moved(name) or spec.keeps_fp32)  # a router's bias moves too
-        }
-        return (
-            LanguageModel(config, model.compute, model.mesh)
-            .materialize(self._read, device, dtype, shared=shared)
-            .eval()
-        )
+        shared = {}
+        for name, spec in model.shard_specs().items():
+            # A router's bias, which keeps fp32, changes without being trainable.
+            changes = spec.trainable or self._was_trained(name) or spec.keeps_fp32
+            if not changes:
+                shared[name] = parameters[name]
+        reference = LanguageModel(config, model.compute, model.mesh)
+        return reference.materialize(self._read, device, dtype, shared=shared).eval()
 
-    def _has_moved(self, name: str) -> bool:
+    def _was_trained(self, name: str) -> bool:
         return self.continued is not None and self.continued.has(name, REFERENCE)
 
     def _read(self, name: str, spec: ShardSpec) -> Tensor:
-        if self.continued is not None and self._has_moved(name):
+        if self.continued is not None and self._was_trained(name):
             return read_shard(self.continued, name, spec, REFERENCE)
         return self.start(name, spec)

@@ -19,20 +19,24 @@ class Stage(nn.Module):
     """Every stage reads the batches for itself and takes them in order, so only hidden states cross between stages."""
 
     def __init__(self, model: LanguageModel, gradient_divisor: int) -> None:
-        """DeepSpeed divides gradients by `gradient_divisor`, which is made up for."""
+        """DeepSpeed divides gradients by `gradient_divisor`, so the loss is multiplied by it first."""
         super().__init__()
-        self.model, self.gradient_divisor = model, gradient_divisor
+        self.model = model
+        self.gradient_divisor = gradient_divisor
         self._queue: deque[Batch] = deque()
 
     def expect(
         self, batches: Sequence[Batch], finish: Finish, route: Route | None = None, model: LanguageModel | None = None
     ) -> None:
-        """Another `model`, which is cut into the same stages, takes the place of the trained one."""
-        self._queue, self._finish, self._route = deque(batches), finish, route
+        """Queue the next micro-batches. Another `model`, cut into the same stages, runs in place of the trained one."""
+        self._queue = deque(batches)
+        self._finish = finish
+        self._route = route
         self._hidden_states = (model or self.model).hidden_states
 
     def forward(self, incoming: Tensor | None = None) -> Tensor:
-        batch, pipe = self._queue.popleft(), self.model.mesh.pipe
+        batch = self._queue.popleft()
+        pipe = self.model.mesh.pipe
         hidden = self._hidden_states(
             batch.tokens,
             batch.positions,
@@ -40,4 +44,6 @@ class Stage(nn.Module):
             incoming=None if pipe.is_first else incoming,
             routing=self._route(batch.loss_weights) if self._route else None,
         )
-        return self._finish(hidden, batch) * self.gradient_divisor if pipe.is_last else hidden.contiguous()
+        if pipe.is_last:
+            return self._finish(hidden, batch) * self.gradient_divisor
+        return hidden.contiguous()

@@ -1,4 +1,4 @@
-"""Master weights and optimizer state, out of ZeRO and into it, under canonical names."""
+"""Saves and loads ZeRO's shards of the master weights and optimizer state, under canonical parameter names."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,11 +18,19 @@ class ShardedState:
     def __init__(
         self, zero: Any, partitions: list[Partition], model: LanguageModel, reference: LanguageModel | None
     ) -> None:
-        self._zero, self.partitions = zero, partitions
+        self._zero = zero
+        self.partitions = partitions
         self.originals = [part for part in partitions if model.holds_original(part.name, part.spec)]
-        self._frozen, own = _frozen_shares(model), model.canonical_parameters()
-        earlier = reference.canonical_parameters() if reference else {}
-        self._reference = {name: value.detach().view(-1) for name, value in earlier.items() if value is not own[name]}
+        self._frozen = _frozen_fragments(model)
+
+        # The reference model's weights, flat, apart from those that it shares with the model.
+        self._reference: dict[str, Tensor] = {}
+        if reference:
+            parameters = model.canonical_parameters()
+            for name, value in reference.canonical_parameters().items():
+                if value is not parameters[name]:
+                    self._reference[name] = value.detach().view(-1)
+
         # Made now and not at the first step, so that there is something to load into and to save at step 0.
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
         for flat, group in zero_internals.flat_buffers(zero):
@@ -64,15 +72,19 @@ class ShardedState:
 
     def _views(self, part: Partition, with_optimizer: bool) -> dict[str, Tensor]:
         state = zero_internals.optimizer_state(self._zero, part.flat)
-        kinds = self._kinds[part.flat] if with_optimizer else ()
-        return {WEIGHTS: part.within(part.flat), **{kind: part.within(state[kind]) for kind in kinds}}
+        views = {WEIGHTS: part.within(part.flat)}
+        if with_optimizer:
+            for kind in self._kinds[part.flat]:
+                views[kind] = part.within(state[kind])
+        return views
 
 
-def _frozen_shares(model: LanguageModel) -> list[Fragment]:
-    """ZeRO knows nothing of parameters that are not trainable. Each replica saves a share of the model's own."""
-    shares, parameters = [], model.canonical_parameters()
+def _frozen_fragments(model: LanguageModel) -> list[Fragment]:
+    """ZeRO knows nothing of parameters that are not trainable. Each replica saves a shard of the model's own."""
+    fragments = []
+    parameters = model.canonical_parameters()
     for name, spec in model.shard_specs().items():
         start, stop = spec.replicas(model.mesh).bounds(spec.local_size)
         if not spec.trainable and start < stop and model.holds_original(name, spec):
-            shares.append(Fragment(name, spec, start, {WEIGHTS: parameters[name].detach().view(-1)[start:stop]}))
-    return shares
+            fragments.append(Fragment(name, spec, start, {WEIGHTS: parameters[name].detach().view(-1)[start:stop]}))
+    return fragments

@@ -80,17 +80,20 @@ def partitions_of(
     """The parts of the fp32 master weights that this rank updates."""
     found = []
     for name, parameter in parameters.items():
-        if hasattr(parameter, "ds_id"):
+        if hasattr(parameter, "ds_id"):  # ZeRO-3 partitions each parameter evenly
             group, start, size = zero.grad_position[zero.get_param_id(parameter)]
             offset = replica_rank * size
             count = min(size, specs[name].local_size - offset)  # the rest of its partition is padding
             flat = zero.fp32_partitioned_groups_flat[group]
-        elif (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
-            offset, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        else:  # ZeRO-1 and 2 partition a whole group, so a rank may hold nothing of a parameter
+            mapping = parameter._hp_mapping  # type: ignore[attr-defined]
+            if mapping is None:
+                continue
+            # "lp" is the low-precision parameter, and "hp" its fp32 master.
+            offset = mapping.lp_fragment_address.start
+            count = mapping.lp_fragment_address.numel
             start = mapping.hp_fragment_address.start
             flat = zero.optimizer.param_groups[mapping.param_group_index]["params"][0]
-        else:
-            continue
         if count > 0:
             found.append(Partition(name, specs[name], int(offset), int(count), flat, int(start)))
     return found
@@ -100,7 +103,8 @@ def overwrite(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> Non
     """Under ZeRO-3 a rank holds a partition of the parameter, and all of it only while it is gathered."""
     if parameter.numel():
         parameter.detach().copy_(values)
-    if (partition := getattr(parameter, "ds_tensor", None)) is not None:
+    partition = getattr(parameter, "ds_tensor", None)
+    if partition is not None:
         own = values.flatten()[replica_rank * partition.numel() :][: partition.numel()]
         partition.detach()[: own.numel()].copy_(own)
 
@@ -108,7 +112,7 @@ def overwrite(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> Non
 def flat_buffers(zero: Any) -> list[tuple[Tensor, dict[str, Any]]]:
     """Each fp32 buffer that the inner optimizer updates, with its parameter group."""
     groups = zero.optimizer.param_groups
-    if hasattr(zero, "sub_group_to_group_id"):
+    if hasattr(zero, "sub_group_to_group_id"):  # ZeRO-3
         flats = enumerate(zero.fp32_partitioned_groups_flat)
         return [(flat, groups[zero.sub_group_to_group_id[number]]) for number, flat in flats]
     return [(flat, group) for group in groups for flat in group["params"]]
@@ -132,9 +136,12 @@ def share_staging_buffer(zero: Any) -> None:
 
 
 def new_loss_scaler(compute: ComputeConfig) -> Any:
+    """Only fp16 needs loss scaling. It is dynamic unless the config fixes a scale."""
+    if compute.precision != "fp16":
+        return LossScaler(1.0)
     scaling = compute.fp16
-    if compute.precision != "fp16" or scaling.loss_scale:
-        return LossScaler(scaling.loss_scale if compute.precision == "fp16" else 1.0)
+    if scaling.loss_scale:
+        return LossScaler(scaling.loss_scale)
     return DynamicLossScaler(
         init_scale=2**scaling.initial_scale_power,
         scale_window=scaling.loss_scale_window,
@@ -150,9 +157,11 @@ def loss_scale(zero: Any) -> float:
 
 
 def loss_scaler_state(zero: Any) -> dict[str, float] | None:
-    """None unless the scale adapts."""
+    """None unless loss scaling is dynamic."""
     scaler = getattr(zero, "loss_scaler", None)
-    return {name: getattr(scaler, name) for name in _SCALER_FIELDS} if getattr(scaler, "dynamic", False) else None
+    if not getattr(scaler, "dynamic", False):
+        return None
+    return {name: getattr(scaler, name) for name in _SCALER_FIELDS}
 
 
 def restore_loss_scaler(zero: Any, state: Mapping[str, float] | None) -> None:
@@ -160,8 +169,11 @@ def restore_loss_scaler(zero: Any, state: Mapping[str, float] | None) -> None:
         return
     # The training loop ends a streak of overflows itself, and saves first.
     patch(zero.loss_scaler, "raise_error_at_min_scale", False)
-    for name in set(state or ()) & set(_SCALER_FIELDS):
-        patch(zero.loss_scaler, name, (state or {})[name])
+    if not state:
+        return
+    for name in _SCALER_FIELDS:
+        if name in state:
+            patch(zero.loss_scaler, name, state[name])
 
 
 def step_was_skipped(zero: Any) -> bool:
