@@ -1,7 +1,8 @@
-"""The short causal convolution of each channel, followed by SiLU, which never reaches into an earlier document.
+"""A short depthwise causal conv1d followed by SiLU, which never reaches into an earlier document.
 
 `inputs` is [batch, tokens, channels], and `weight` [channels, 1, taps] with the newest token last. `depths`
-[batch, tokens, 1] counts the earlier tokens of each token's document, or is None where each row is one document.
+[batch, tokens, 1] is each token's position in its document, or None where each row is one document. A token sees the
+one `lag` places before it only if its depth is at least `lag`.
 """
 
 from typing import Any
@@ -14,17 +15,22 @@ from megatron.kernels.recurrence.rule import over_tokens
 
 
 def plain_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
-    tokens, taps = inputs.shape[1], weight.shape[2]
-    padded, total = F.pad(inputs.float(), (0, 0, taps - 1, 0)), 0.0 if bias is None else bias.float()
+    """Reference implementation."""
+    tokens = inputs.shape[1]
+    taps = weight.shape[2]
+    padded = F.pad(inputs.float(), (0, 0, taps - 1, 0))
+    total = 0.0 if bias is None else bias.float()
     for tap in range(taps):
         term = padded[:, tap : tap + tokens] * weight[:, 0, tap]
-        total = total + (term if depths is None else term * (depths >= taps - 1 - tap))
+        if depths is not None:
+            term = term * (depths >= taps - 1 - tap)
+        total = total + term
     assert isinstance(total, Tensor)
     return F.silu(total).to(inputs.dtype)
 
 
 def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
-    """Stores only its inputs. A compiler makes as much of the plain twin."""
+    """Saves only its inputs for the backward pass. torch.compile does as well with the reference implementation."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return plain_convolution(inputs, weight, bias, depths)
     return _Convolution.apply(inputs, weight, bias, depths)
@@ -34,33 +40,42 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight, bias, depths)
-        return F.silu(_sums(inputs, _by_lag(weight), bias, depths), inplace=True).to(inputs.dtype)
+        return F.silu(_pre_activation(inputs, _by_lag(weight), bias, depths), inplace=True).to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         inputs, weight, bias, depths = ctx.saved_tensors
-        factors = _by_lag(weight)
-        room = _sums(inputs, factors, bias, depths)
-        of_sums = torch.ops.aten.silu_backward(grads[0].float(), room)
-        of_inputs, of_factors = of_sums * factors[0], torch.zeros_like(factors)
-        of_bias = None if bias is None else over_tokens(of_sums)
-        of_factors[0] = over_tokens(torch.mul(of_sums, inputs, out=room))
-        for lag in range(1, min(len(factors), inputs.shape[1])):
-            later = of_sums[:, lag:] if depths is None else of_sums[:, lag:].mul_(depths[:, lag:] >= lag)
-            of_inputs[:, :-lag].addcmul_(later, factors[lag])
-            torch.mul(later, inputs[:, :-lag], out=room[:, lag:])
-            room[:, lag - 1] = 0
-            of_factors[lag] = over_tokens(room)
-        return of_inputs, of_factors.flip(0).T.unsqueeze(1), of_bias, None
+        lag_weights = _by_lag(weight)
+        scratch = _pre_activation(inputs, lag_weights, bias, depths)  # its memory is reused below
+        grad_sums = torch.ops.aten.silu_backward(grads[0].float(), scratch)
+        grad_inputs = grad_sums * lag_weights[0]
+        grad_lag_weights = torch.zeros_like(lag_weights)
+        grad_bias = None
+        if bias is not None:
+            grad_bias = over_tokens(grad_sums)
+        grad_lag_weights[0] = over_tokens(torch.mul(grad_sums, inputs, out=scratch))
+        for lag in range(1, min(len(lag_weights), inputs.shape[1])):
+            later = grad_sums[:, lag:]
+            if depths is not None:
+                # In place is safe: a token that is masked at this lag is masked at all greater ones.
+                later.mul_(depths[:, lag:] >= lag)
+            grad_inputs[:, :-lag].addcmul_(later, lag_weights[lag])
+            torch.mul(later, inputs[:, :-lag], out=scratch[:, lag:])
+            scratch[:, lag - 1] = 0  # left over from the previous lag
+            grad_lag_weights[lag] = over_tokens(scratch)
+        return grad_inputs, grad_lag_weights.flip(0).T.unsqueeze(1), grad_bias, None
 
 
 def _by_lag(weight: Tensor) -> Tensor:
+    """[channels, 1, taps] -> fp32 [taps, channels], with the current token's weight first."""
     return weight[:, 0].T.flip(0).float().contiguous()
 
 
-def _sums(inputs: Tensor, factors: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
-    sums = inputs * factors[0] if bias is None else torch.addcmul(bias, inputs, factors[0])
-    for lag in range(1, min(len(factors), inputs.shape[1])):
-        earlier = inputs[:, :-lag] if depths is None else inputs[:, :-lag] * (depths[:, lag:] >= lag)
-        sums[:, lag:].addcmul_(earlier, factors[lag])
+def _pre_activation(inputs: Tensor, lag_weights: Tensor, bias: Tensor | None, depths: Tensor | None) -> Tensor:
+    sums = inputs * lag_weights[0] if bias is None else torch.addcmul(bias, inputs, lag_weights[0])
+    for lag in range(1, min(len(lag_weights), inputs.shape[1])):
+        earlier = inputs[:, :-lag]
+        if depths is not None:
+            earlier = earlier * (depths[:, lag:] >= lag)
+        sums[:, lag:].addcmul_(earlier, lag_weights[lag])
     return sums

@@ -1,4 +1,4 @@
-"""The plain twin of any rule: one token after another, with autograd's own backward pass."""
+"""The reference implementation of any rule: one token after another, with autograd's own backward pass."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,17 +22,22 @@ def _forward(rule: Rule, state: Tensor, sequences: Tensors, weights: Tensors) ->
 
 
 def _backward(
-    rule: Rule, state: Tensor, sequences: Tensors, weights: Tensors, of_outputs: Tensor, of_last: Tensor
+    rule: Rule, state: Tensor, sequences: Tensors, weights: Tensors, grad_outputs: Tensor, grad_last_state: Tensor
 ) -> tuple[Tensor, Tensors, Tensors]:
-    # An operator's body runs with autograd shut out, which `enable_grad` alone does not undo.
-    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)  # by a caller's hooks
-    with autograd, unseen, torch.enable_grad():
-        state, sequences, weights = _leaf(state), list(map(_leaf, sequences)), list(map(_leaf, weights))
-        wanted = [sequence for sequence in sequences if sequence.requires_grad]
+    # A custom operator runs with autograd's dispatch key excluded, which `enable_grad` alone does not undo.
+    allow_autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+    # What the recomputation saves is hidden from the caller's saved-tensor hooks.
+    hide_from_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with allow_autograd, hide_from_hooks, torch.enable_grad():
+        state = _leaf(state)
+        sequences = list(map(_leaf, sequences))
+        weights = list(map(_leaf, weights))
+        differentiable = [sequence for sequence in sequences if sequence.requires_grad]
         results = _forward(rule, state, sequences, weights)
-        of_state, *others = torch.autograd.grad(results, [state, *wanted, *weights], (of_outputs.float(), of_last))
-    return of_state, others[: len(wanted)], others[len(wanted) :]
+        grad_state, *gradients = torch.autograd.grad(
+            results, [state, *differentiable, *weights], (grad_outputs.float(), grad_last_state)
+        )
+    return grad_state, gradients[: len(differentiable)], gradients[len(differentiable) :]
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a recurrence must provide, and the tools that all of them use."""
+"""The interface of a recurrence, and the parallel scan and chunking helpers that the recurrences share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Tensors = Sequence[Tensor]
-# What a decay has shrunk by more than this is dropped. It is far below rounding, and denormal numbers slow a CPU down.
-_NEGLIGIBLE = 1e-18
+# Smaller products of decays are flushed to zero. They are far below rounding error, and denormals slow a CPU down.
+_MIN_DECAY = 1e-18
 
 
 @dataclass(frozen=True)
@@ -20,32 +20,37 @@ class Rule:
     """
 
     step: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
-    """The definition: (state, one token of each sequence, weights) gives the output and the next state."""
+    """Reference implementation: (state, one token of each sequence, weights) -> (output, next state)."""
     forward: Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensor]]
     """The same for a span of tokens."""
     backward: Callable[[Tensor, Tensors, Tensors, Tensor, Tensor], tuple[Tensor, Tensors, Tensors]]
-    """`forward`'s arguments and the gradients of its results give the gradients of its arguments."""
+    """(`forward`'s arguments, gradients of its outputs and last state) -> gradients of (state, sequences, weights)."""
     state_shape: Callable[[Tensors], tuple[int, ...]]
     numbers_per_token: Callable[[Tensors], float]
-    """What `backward` holds, for the whole batch."""
+    """The fp32 numbers that `backward` holds per position, for the whole batch. It sets the length of a span."""
 
 
 def scan_(decays: Tensor, values: Tensor) -> None:
-    """`values[i] += decays[i] * values[i - 1]` for i = 1, 2, ..., by pairs, in a logarithmic number of steps.
+    """In-place parallel scan along dim 0: `values[i] += decays[i] * values[i - 1]` for i = 1, 2, ...
 
-    Decays are only multiplied, so none is too strong.
+    This is the work-efficient (Brent-Kung) scan, in O(log n) steps. Decays are only multiplied, never divided by, so
+    none is too strong.
     """
-    if (paired := len(values) // 2 * 2) == 0:
+    paired = len(values) // 2 * 2
+    if paired == 0:
         return
+    # Fold each even position into the odd one after it. The odd ones then form a recurrence of half the length.
     values[1::2].addcmul_(decays[1::2], values[:paired:2])
     if paired > 2:
         scan_(decays[1::2] * decays[:paired:2], values[1::2])
+    # The odd positions are final, and each even one is one step on from them.
     values[2::2].addcmul_(decays[2::2], values[1:-1:2])
 
 
 def scan_back_(decays: Tensor, values: Tensor) -> None:
-    """The transpose of `scan_`: `values[i - 1] += decays[i] * values[i]`, from the end."""
-    if (paired := len(values) // 2 * 2) == 0:
+    """The transpose of `scan_`, and so its backward pass: `values[i - 1] += decays[i] * values[i]`, from the end."""
+    paired = len(values) // 2 * 2
+    if paired == 0:
         return
     values[1:-1:2].addcmul_(decays[2::2], values[2::2])
     if paired > 2:
@@ -54,23 +59,26 @@ def scan_back_(decays: Tensor, values: Tensor) -> None:
 
 
 def flushed_(decays: Tensor) -> Tensor:
-    return torch.threshold_(decays, _NEGLIGIBLE, 0.0)
+    """Flush negligible decays to zero, in place."""
+    return torch.threshold_(decays, _MIN_DECAY, 0.0)
 
 
 def into_chunks(sequence: Tensor, size: int, fill: float = 0.0) -> Tensor:
-    """An fp32 copy of [batch, tokens, ..., width] as [chunks, batch, ..., size, width], with the last chunk filled."""
-    if missing := -sequence.shape[1] % size:
-        sequence = F.pad(sequence, (0, 0) * (sequence.dim() - 2) + (0, missing), value=fill)
+    """An fp32 copy of [batch, tokens, ..., width] as [chunks, batch, ..., size, width], with the last chunk padded."""
+    padding = -sequence.shape[1] % size
+    if padding:
+        sequence = F.pad(sequence, (0, 0) * (sequence.dim() - 2) + (0, padding), value=fill)
     chunks = sequence.unflatten(1, (-1, size)).movedim((1, 2), (0, -2))
     return chunks.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def out_of_chunks(chunks: Tensor, tokens: int) -> Tensor:
+    """[chunks, batch, ..., size, width] -> [batch, tokens, ..., width], without the padding."""
     return chunks.movedim((0, -2), (1, 2)).flatten(1, 2)[:, :tokens]
 
 
 def over_tokens(terms: Tensor) -> Tensor:
-    """The sum over the first two dimensions. As a product, a CPU does it several times faster."""
+    """The sum over the first two dimensions. As a matmul with ones, a CPU does it several times faster."""
     rows = terms.flatten(0, 1).flatten(1)
     return (rows.new_ones(len(rows)) @ rows).view(terms.shape[2:])
 

@@ -1,10 +1,13 @@
-"""Mamba's recurrence: state = exp(step * rates) * state + step * input * writes, and output = reads . state.
+"""Mamba's selective scan.
 
-Sequences: `inputs` and `raw_steps` [batch, tokens, channels], `writes` and `reads` [batch, tokens, state size], and
-`opens` [batch, tokens, 1], which is 1 where the state is dropped first. Weights: the negative `rates`
-[state size, channels], and the steps' `bias`. The state is [batch, state size, channels].
+    dt = softplus(raw_dt + bias);  state = exp(dt * A) * state + B * dt * input;  output = C . state
 
-Each number of the state has a decay of its own, so no matrix product can stand in for the scan.
+Sequences: `inputs` and `raw_dt` [batch, tokens, channels], `B` and `C` [batch, tokens, state size], and `resets`
+[batch, tokens, 1], which is 1 where the state is zeroed before the token. Weights: the negative `A`
+[state size, channels], and dt's `bias`. The state is [batch, state size, channels].
+
+Each element of the state has its own decay, so there is no chunked matmul form. A span materialises the state after
+every token, with a parallel scan.
 """
 
 import math
@@ -16,67 +19,86 @@ from torch import Tensor
 from megatron.config.spans import scan_numbers
 from megatron.kernels.recurrence.rule import Rule, Tensors, over_tokens, scan_, scan_back_
 
-_ENDLESS_STEP = 1e30
+_RESET_DT = 1e30  # added to dt at a reset, so that the decay exp(dt * A) underflows to 0
 
 
 def _step(state: Tensor, token: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
-    (inputs, raw_steps, writes, reads, opens), (rates, bias) = token, weights
-    steps = F.softplus(raw_steps + bias)
-    state = (steps[:, None] * rates).exp() * state * (1 - opens[:, None])
-    state = state + writes[:, :, None] * (steps * inputs)[:, None]
-    return (reads[:, :, None] * state).sum(1), state
+    inputs, raw_dt, B, C, resets = token
+    A, bias = weights
+    dt = F.softplus(raw_dt + bias)
+    state = (dt[:, None] * A).exp() * state * (1 - resets[:, None])
+    state = state + B[:, :, None] * (dt * inputs)[:, None]
+    return (C[:, :, None] * state).sum(1), state
 
 
 class _Span:
-    """The state after each token. Tensors are [tokens, batch, ...]."""
+    """The forward pass over a span. `decays` and `states` are [tokens, batch, state size, channels]."""
 
     def __init__(self, state: Tensor, sequences: Tensors, weights: Tensors) -> None:
-        self.inputs, raw_steps, self.writes, self.reads, opens = map(_tokens_first, sequences)
-        rates, bias = weights
-        self.raw_steps = raw_steps + bias
-        self.steps = F.softplus(self.raw_steps)
-        self.written = self.steps * self.inputs
-        steps = self.steps.add(opens, alpha=_ENDLESS_STEP).unsqueeze(2)
+        self.inputs, raw_dt, self.B, self.C, resets = map(_tokens_first, sequences)
+        A, bias = weights
+        self.raw_dt = raw_dt + bias
+        self.dt = F.softplus(self.raw_dt)
+        self.dt_inputs = self.dt * self.inputs
+        dt = self.dt.add(resets, alpha=_RESET_DT).unsqueeze(2)
         # A CPU's exp2 keeps its speed where the result underflows. A GPU's would be compiled at run time.
-        self.decays = (steps * (rates / math.log(2))).exp2_() if steps.is_cpu else (steps * rates).exp_()
-        self.states = self.writes.unsqueeze(3) * self.written.unsqueeze(2)
+        if dt.is_cpu:
+            self.decays = (dt * (A / math.log(2))).exp2_()
+        else:
+            self.decays = (dt * A).exp_()
+        self.states = self.B.unsqueeze(3) * self.dt_inputs.unsqueeze(2)
         self.states[0].addcmul_(self.decays[0], state)
         scan_(self.decays, self.states)
 
 
 def _forward(state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
     span = _Span(state, sequences, weights)
-    return _over_state(span.reads, span.states).transpose(0, 1), span.states[-1].clone()
+    return _contract_state(span.C, span.states).transpose(0, 1), span.states[-1].clone()
 
 
 def _backward(
-    state: Tensor, sequences: Tensors, weights: Tensors, of_outputs: Tensor, of_last: Tensor
+    state: Tensor, sequences: Tensors, weights: Tensors, grad_outputs: Tensor, grad_last_state: Tensor
 ) -> tuple[Tensor, Tensors, Tensors]:
-    span, of_outputs = _Span(state, sequences, weights), _tokens_first(of_outputs)
-    of_states = span.reads.unsqueeze(3) * of_outputs.unsqueeze(2)
-    of_states[-1] += of_last
-    scan_back_(span.decays, of_states)
-    of_reads, of_writes = _over_channels(of_outputs, span.states), _over_channels(span.written, of_states)
-    of_written = _over_state(span.writes, of_states)
-    of_exponents = of_states.mul_(span.decays)
-    of_first = of_exponents[0].clone()
-    of_exponents[0] *= state
-    of_exponents[1:] *= span.states[:-1]
-    of_rates = over_tokens(torch.mul(of_exponents, span.steps.unsqueeze(2), out=span.decays))
-    of_steps = of_exponents.mul_(weights[0]).sum(2).addcmul_(of_written, span.inputs).mul_(span.raw_steps.sigmoid_())
-    of_sequences = of_written.mul_(span.steps), of_steps, of_writes, of_reads
-    return of_first, [gradient.transpose(0, 1) for gradient in of_sequences], (of_rates, over_tokens(of_steps))
+    """Recompute the span, and reverse its steps by hand. State-sized buffers are reused once they are spent."""
+    span = _Span(state, sequences, weights)
+    grad_outputs = _tokens_first(grad_outputs)
+    grad_states = span.C.unsqueeze(3) * grad_outputs.unsqueeze(2)
+    grad_states[-1] += grad_last_state
+    scan_back_(span.decays, grad_states)
+    grad_C = _contract_channels(grad_outputs, span.states)
+    grad_B = _contract_channels(span.dt_inputs, grad_states)
+    grad_dt_inputs = _contract_state(span.B, grad_states)
+
+    # The gradient of the exponent dt * A is grad_state * decay * previous state.
+    # Before the last factor, the first token's is the gradient of the incoming state.
+    grad_exponents = grad_states.mul_(span.decays)
+    grad_first_state = grad_exponents[0].clone()
+    grad_exponents[0] *= state
+    grad_exponents[1:] *= span.states[:-1]
+    grad_A = over_tokens(torch.mul(grad_exponents, span.dt.unsqueeze(2), out=span.decays))
+    # dt acts through the exponent and through dt * input. The derivative of softplus is the sigmoid.
+    grad_raw_dt = (
+        grad_exponents.mul_(weights[0]).sum(2).addcmul_(grad_dt_inputs, span.inputs).mul_(span.raw_dt.sigmoid_())
+    )
+    grad_sequences = grad_dt_inputs.mul_(span.dt), grad_raw_dt, grad_B, grad_C
+    return (
+        grad_first_state,
+        [gradient.transpose(0, 1) for gradient in grad_sequences],
+        (grad_A, over_tokens(grad_raw_dt)),
+    )
 
 
 def _tokens_first(sequence: Tensor) -> Tensor:
     return sequence.transpose(0, 1).float().contiguous()
 
 
-def _over_state(factors: Tensor, states: Tensor) -> Tensor:
+def _contract_state(factors: Tensor, states: Tensor) -> Tensor:
+    """[tokens, batch, state size] with [tokens, batch, state size, channels] -> [tokens, batch, channels]."""
     return (factors.unsqueeze(2) @ states).squeeze(2)
 
 
-def _over_channels(factors: Tensor, states: Tensor) -> Tensor:
+def _contract_channels(factors: Tensor, states: Tensor) -> Tensor:
+    """[tokens, batch, channels] with [tokens, batch, state size, channels] -> [tokens, batch, state size]."""
     return (factors.unsqueeze(2) @ states.mT).squeeze(2)
 
 
