@@ -1,1 +1,1 @@
-"""Fast operations, each beside its plain-torch twin."""
+"""Fast operations, each beside its reference implementation in plain torch, which is usually named `plain_*`."""

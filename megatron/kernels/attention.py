@@ -1,4 +1,13 @@
-"""Causal attention. Tensors are [batch, heads, sequence, width], and the queries are the last positions of the keys."""
+"""Causal attention: the choice of a backend, the dispatch to it, and the reference implementation.
+
+Tensors are [batch, heads, seq, head_dim]. With GQA, keys and values have fewer heads than queries. With a KV cache
+there are fewer queries than keys, and the queries are the last positions. The backends are:
+
+- cudnn, flash, efficient: the kernels of torch's `scaled_dot_product_attention` (SDPA), for the causal mask alone.
+- flex: FlexAttention, for any mask, ALiBi and soft-capping.
+- tiled: a loop over tiles of queries, for everything, on any device.
+- plain: the reference implementation.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,11 +20,11 @@ from torch.nn.attention.flex_attention import BlockMask
 from megatron.kernels.cpu_attention import causal_in_tiles, gains_from_tiles
 from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.flex import block_mask_of, flex
-from megatron.kernels.masks import attention_shares, is_grouped, repeat_heads, score_bias
+from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
 from megatron.kernels.tiled_attention import first_keys_of, tiled_attention
 from megatron.messages import UserError
 
-# Each kernel, and those that stand in for it in inference, where a shape may come that it does not take.
+# Each SDPA kernel, then its fallbacks for inference, where a shape may come that it does not support.
 FUSED_BACKENDS = {
     "cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
     "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
@@ -29,19 +38,21 @@ class AttentionPlan:
 
     backend: str
     first_visible: Tensor | None = None
-    """[batch or 1, queries]: the earliest key of each query. Windows, documents and padding all come down to this."""
+    """[batch or 1, queries]: the first key that each query sees. Encodes sliding windows, documents and padding."""
     slopes: Tensor | None = None
     """[heads]: ALiBi's penalty per step of distance."""
     by_distance: Tensor | None = None
-    """[heads, distances]: learned additions to the scores. The last stands for all greater distances."""
+    """[heads, distances]: a learned relative position bias. The last entry stands for all greater distances."""
     cap: float | None = None
-    """A score s becomes cap * tanh(s / cap), before anything is added to it."""
+    """Soft-capping: a score s becomes cap * tanh(s / cap), before anything is added to it."""
     block_mask: BlockMask | None = None
+    """For the flex backend."""
     first_keys: Tensor | None = None
+    """[tiles], for the tiled backend: the first key that any query of each tile sees."""
     pieces: list[int] | None = None
-    """The lengths of the documents of a lone row, which a causal kernel then takes one by one."""
+    """The document lengths of a batch of one row. A causal kernel then runs once per document."""
     bias: Tensor | None = None
-    """For a lone query on a CPU: its `score_bias`, which all layers then share."""
+    """For decoding one token on a CPU: its `score_bias`, which all layers then share."""
 
 
 def usable_backends(
@@ -51,13 +62,16 @@ def usable_backends(
 
     `masked` means anything beyond the causal rule: ALiBi, a cap and a `learned_bias` too.
     """
-    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    generation = 0  # the major compute capability: 8 is Ampere, 9 is Hopper
+    if device.type == "cuda":
+        generation = torch.cuda.get_device_capability(device)[0]
+    efficient_generation = 8 if dtype == torch.bfloat16 else 1
     half_on_ampere = generation >= 8 and dtype != torch.float32 and qk_head_dim % 8 == 0 and qk_head_dim <= 256
     usable = {
         "cudnn": half_on_ampere and not masked,
-        # On a CPU, dropout sends torch to a kernel that holds the square of scores.
+        # On a CPU, dropout sends torch to a kernel that materialises the [seq, seq] scores.
         "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
-        "efficient": generation >= (8 if dtype == torch.bfloat16 else 1) and not masked and qk_head_dim % 8 == 0,
+        "efficient": generation >= efficient_generation and not masked and qk_head_dim % 8 == 0,
         "flex": generation >= 8 and dropout == 0 and 16 <= qk_head_dim <= 256 and not learned_bias,
         "tiled": True,
         "plain": True,
@@ -78,9 +92,10 @@ def choose_backend(
     fixed_shapes: bool = True,
     learned_bias: bool = False,
 ) -> str:
+    """Resolve "auto" to the fastest usable backend, or check that the requested one can run."""
     usable = usable_backends(device, dtype, qk_head_dim, masked, dropout, learned_bias)
     if requested == "auto":
-        # cuDNN and FlexAttention build a kernel for each shape that they meet.
+        # cuDNN and FlexAttention compile a kernel for each new shape.
         return next(name for name in usable if fixed_shapes or name not in ("cudnn", "flex"))
     if requested not in usable:
         raise UserError(
@@ -97,6 +112,7 @@ def plan_attention(
     by_distance: Tensor | None = None,
     cap: float | None = None,
 ) -> AttentionPlan:
+    """Precompute the backend's form of the mask, once for all layers."""
     plan = AttentionPlan(backend, first_visible, slopes, by_distance, cap)
     if backend == "tiled":
         return replace(plan, first_keys=first_keys_of(first_visible))
@@ -109,9 +125,10 @@ def plan_attention(
 def attend(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
-    """torch's fused kernels take no `seed` for their dropout, but draw from the device's generator."""
+    """Attention by the plan's backend. SDPA's kernels ignore `seed`: their dropout uses the device's generator."""
     if plan.bias is not None:
-        # The queries of one KV head go in as that head's sequence, so its keys are read once.
+        # GQA decoding: the queries of one KV head go in as that head's sequence, so its keys are read once.
+        # [batch, heads, 1, head_dim] -> [batch, kv_heads, queries_per_kv_head, head_dim]
         grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
         return F.scaled_dot_product_attention(grouped, key, value, plan.bias).reshape(*query.shape[:3], -1)
     if plan.pieces is not None:
@@ -128,9 +145,11 @@ def attend(
     if plan.backend == "flash" and gains_from_tiles(query):
         return causal_in_tiles(query, key, value)
     if plan.backend == "efficient":
+        # The memory-efficient kernel does not support GQA.
         key, value = repeat_heads(key, query), repeat_heads(value, query)
-    # Training runs the kernel that it names, or fails.
-    kernels = FUSED_BACKENDS[plan.backend][: 1 if query.requires_grad else None]
+    kernels = list(FUSED_BACKENDS[plan.backend])
+    if query.requires_grad:
+        kernels = kernels[:1]  # training runs the kernel that it names, or fails
     # The choice is made inside the compiled region, so that it is part of the compiler's cache key.
     with sdpa_kernel(kernels, set_priority=True):
         return F.scaled_dot_product_attention(
@@ -141,9 +160,9 @@ def attend(
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, dropout: float = 0.0, seed: Tensor | None = None
 ) -> Tensor:
-    """The definition, with the whole square of scores."""
+    """Reference implementation, which materialises the [batch, heads, queries, keys] scores."""
     bias = score_bias(query, 0, key.shape[2], plan.first_visible, plan.slopes)
-    shares = attention_shares(query, key, bias, plan.by_distance, plan.cap)
+    probs = attention_probs(query, key, bias, plan.by_distance, plan.cap)
     if seed is not None:
-        shares = seeded_dropout(shares, dropout, seed)
-    return shares.to(value.dtype) @ repeat_heads(value, query)
+        probs = seeded_dropout(probs, dropout, seed)
+    return probs.to(value.dtype) @ repeat_heads(value, query)

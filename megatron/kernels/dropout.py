@@ -8,12 +8,13 @@ from torch import Tensor
 
 
 def dropout(values: Tensor, probability: float, seed: Tensor) -> Tensor:
+    """Inverted dropout, with the mask drawn from `seed`."""
     return values * _kept(seed, values.shape, probability, values.device) / (1 - probability)
 
 
 @contextmanager
 def seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
-    """For kernels that draw from the device's own generator. It is as before afterwards."""
+    """Seed the device's default generator, for kernels that draw from it, and restore its state afterwards."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
         (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(int(seed))

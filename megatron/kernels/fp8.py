@@ -1,7 +1,7 @@
-"""A linear layer whose three matrix products run in FP8.
+"""A linear layer whose three matmuls (output, input gradient and weight gradient) run in FP8.
 
-Each tensor is scaled by its own largest value at the moment of use. Nothing carries over between steps, so
-checkpoints are the same with FP8 on or off. Weights and inputs are e4m3; gradients need the range of e5m2.
+Scaling is per tensor and dynamic: each tensor is scaled by its own amax at the moment of use. There is no amax history,
+so checkpoints are the same with FP8 on or off. Weights and inputs are e4m3; gradients need the range of e5m2.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,12 +26,13 @@ def require_fp8(device: torch.device) -> None:
     )
 
 
-class _Cast(NamedTuple):
-    """A matrix in FP8, in both layouts: cuBLAS wants a left factor by rows, and a right one by columns."""
+class _Fp8Matrix(NamedTuple):
+    """A matrix in FP8, in both layouts: cuBLAS wants a row-major left operand and a column-major right one."""
 
-    rows: Tensor
-    columns: Tensor
+    row_major: Tensor
+    column_major: Tensor
     scale: Tensor
+    """An fp32 scalar: the original is about the FP8 values times this."""
 
 
 def fp8_linear(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
@@ -39,17 +40,22 @@ def fp8_linear(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
     if not torch.is_grad_enabled():
         # Validation measures the model as it is exported.
         return plain_linear(inputs, weight, addend)
-    bias = addend if addend is not None and addend.dim() == 1 else None
-    outputs = _Fp8Product.apply(inputs.flatten(0, -2), weight, bias, *getattr(weight, "fp8", ()))
+    bias = None
+    if addend is not None and addend.dim() == 1:
+        bias = addend
+    outputs = _Fp8Linear.apply(inputs.flatten(0, -2), weight, bias, *getattr(weight, "fp8", ()))
     outputs = outputs.unflatten(0, inputs.shape[:-1])
-    return outputs if addend is bias else outputs + addend
+    if addend is bias:  # nothing to add, or the matmul has added it
+        return outputs
+    return outputs + addend
 
 
 @contextmanager
 def cast_once(weights: Sequence[Tensor], compiled: bool) -> Iterator[None]:
-    """For the micro-batches of one step, which would otherwise each cast the weights anew."""
+    """Cache the weights' FP8 casts for one step, whose micro-batches would otherwise each cast them again."""
     for weight in weights:
-        weight.fp8 = tuple((_compiled_cast() if compiled else _cast)(weight.detach()))  # type: ignore[attr-defined]
+        cast = _compiled_cast() if compiled else _cast
+        weight.fp8 = tuple(cast(weight.detach()))  # type: ignore[attr-defined]
     try:
         yield
     finally:
@@ -57,11 +63,14 @@ def cast_once(weights: Sequence[Tensor], compiled: bool) -> Iterator[None]:
             del weight.fp8  # type: ignore[attr-defined]
 
 
-def _cast(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, peak: Tensor | None = None) -> _Cast:
-    largest = torch.finfo(dtype).max
-    scale = (matrix.abs().amax() if peak is None else peak).float().clamp(min=1e-12) / largest
-    rows = (matrix.float() * scale.reciprocal()).clamp(-largest, largest).to(dtype).contiguous()
-    return _Cast(rows, rows.T.contiguous().T, scale)
+def _cast(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, amax: Tensor | None = None) -> _Fp8Matrix:
+    """Scale `matrix` so that its amax becomes the format's largest value, and round it to FP8."""
+    fp8_max = torch.finfo(dtype).max
+    if amax is None:
+        amax = matrix.abs().amax()
+    scale = amax.float().clamp(min=1e-12) / fp8_max
+    row_major = (matrix.float() * scale.reciprocal()).clamp(-fp8_max, fp8_max).to(dtype).contiguous()
+    return _Fp8Matrix(row_major, row_major.T.contiguous().T, scale)
 
 
 @cache
@@ -71,35 +80,45 @@ def _compiled_cast() -> Any:
 
 @torch.library.custom_op("deepy::after", mutates_args=())
 def _after(scale: Tensor, wanted: Tensor) -> Tensor:
-    """`scale`, but only once `wanted` exists. The compiler would put that off, and read its source a second time."""
+    """A scheduling barrier: `scale`, but only once `wanted` exists.
+
+    The compiler would otherwise put off computing `wanted`, and read its source a second time.
+    """
     return scale.clone()
 
 
 _after.register_fake(lambda scale, wanted: torch.empty_like(scale))
 
 
-class _Fp8Product(torch.autograd.Function):
+class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, *cast: Tensor) -> Tensor:
-        left, right = _cast(inputs), _Cast(*cast) if cast else _cast(weight)
-        # Without a cast for the step, the weight itself, so that ZeRO-3 can let go of its memory.
-        ctx.save_for_backward(left.columns, left.scale, weight, *cast)
-        scale = _after(left.scale, left.columns)
+        """[tokens, in] x [out, in] -> [tokens, out]. `cast` is the weight's `_Fp8Matrix` from `cast_once`, if any."""
+        left = _cast(inputs)
+        right = _Fp8Matrix(*cast) if cast else _cast(weight)
+        # Without a cached cast, the backward pass casts the weight again, so that ZeRO-3 can free it meanwhile.
+        ctx.save_for_backward(left.column_major, left.scale, weight, *cast)
+        scale = _after(left.scale, left.column_major)
         return torch._scaled_mm(
-            left.rows, right.rows.T, scale, right.scale, bias, out_dtype=inputs.dtype, use_fast_accum=True
+            left.row_major, right.row_major.T, scale, right.scale, bias, out_dtype=inputs.dtype, use_fast_accum=True
         )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, inputs_scale, weight, *cast), (grad,) = ctx.saved_tensors, grads
-        # By column first, as the bias's sum goes, so that both come from one pass.
+        inputs, inputs_scale, weight, *cast = ctx.saved_tensors
+        (grad,) = grads
+        # The amax reduces over tokens first, as the bias's gradient does, so that both come from one pass.
         left = _cast(grad, torch.float8_e5m2, grad.abs().amax(0).amax())
-        right = _Cast(*cast) if cast else _cast(weight)
-        return (
-            torch._scaled_mm(left.rows, right.columns, left.scale, right.scale, out_dtype=grad.dtype),
-            torch._scaled_mm(left.columns.T, inputs, left.scale, inputs_scale, out_dtype=grad.dtype)
-            if ctx.needs_input_grad[1]
-            else None,
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
-            *[None] * len(cast),
+        right = _Fp8Matrix(*cast) if cast else _cast(weight)
+        # [tokens, out] x [out, in] -> [tokens, in]
+        grad_inputs = torch._scaled_mm(
+            left.row_major, right.column_major, left.scale, right.scale, out_dtype=grad.dtype
         )
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            # [out, tokens] x [tokens, in] -> [out, in]
+            grad_weight = torch._scaled_mm(left.column_major.T, inputs, left.scale, inputs_scale, out_dtype=grad.dtype)
+        grad_bias = None
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0)
+        return grad_inputs, grad_weight, grad_bias, *[None] * len(cast)

@@ -1,8 +1,8 @@
-"""The two steps of a block for which Inductor's kernels move far more bytes than need be, on kernels of our own.
+"""RoPE and GELU's backward pass on our own Triton kernels, since Inductor's move far more bytes than needed.
 
-Both follow a product that has added its bias already, detached. They take that bias only to give it its gradient,
-which comes almost free while they write their own. Their twins are `rotary.apply_rope` and `F.gelu`.
-Triton is imported late, since a machine may lack it.
+Both follow a matmul that has already added its bias, detached. They take that bias only to give it its gradient, a
+sum over tokens that comes almost free while they write their own. The reference implementations are
+`rotary.apply_rope` and `F.gelu`. Triton is imported late, since a machine may lack it.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from megatron.kernels.rotary import split_heads
 
 
 def rotated_heads(grouped: Tensor, bias: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Query, key and value as [batch, sequence, heads, width], from qkv's output grouped by KV head."""
+    """`rotary.split_heads`, with RoPE applied to the query and the key."""
     return _RotatedHeads.apply(grouped, bias, cos, sin)
 
 
@@ -28,15 +28,15 @@ class _RotatedHeads(torch.autograd.Function):
     def forward(ctx: Any, grouped: Tensor, bias: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
         if grouped.shape[3] > 3:
-            return _split_turned(grouped, cos, sin)  # grouped queries must be copied out in any case
-        turned = grouped.clone()  # Inductor drops this copy
-        _turn(turned, cos, sin)
-        return split_heads(turned)
+            return _split_turned(grouped, cos, sin)  # GQA's queries must be copied out in any case
+        rotated = grouped.clone()  # Inductor drops this copy
+        _turn(rotated, cos, sin)
+        return split_heads(rotated)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        grouped, sums = _join_gradients(*grads, *ctx.saved_tensors)
-        return grouped, sums.to(grouped.dtype) if ctx.needs_input_grad[1] else None, None, None
+        grouped, grad_bias = _join_gradients(*grads, *ctx.saved_tensors)
+        return grouped, grad_bias.to(grouped.dtype) if ctx.needs_input_grad[1] else None, None, None
 
 
 class _Gelu(torch.autograd.Function):
@@ -48,8 +48,8 @@ class _Gelu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        gradient, sums = _gelu_gradients(grads[0], *ctx.saved_tensors, ctx.tanh)
-        return gradient, sums.to(gradient.dtype), None
+        gradient, grad_bias = _gelu_gradients(grads[0], *ctx.saved_tensors, ctx.tanh)
+        return gradient, grad_bias.to(gradient.dtype), None
 
 
 @torch.library.custom_op("deepy::turn", mutates_args=["grouped"])

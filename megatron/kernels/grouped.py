@@ -1,7 +1,13 @@
-"""Products between tokens and the stacked matrices of the experts that they chose.
+"""Grouped matmuls for MoE: each token times the weights of the experts that it was routed to.
 
-A row is one choice of one token, and rows are sorted by expert. `spread` takes tokens to rows and `collect` takes rows
-back, so each is the other's backward pass. Neither stores the copy of a token that a row stands for.
+A row is one (token, chosen expert) pair, so there are tokens * top_k rows. They are sorted by expert, which makes each
+expert's rows one contiguous span. A stack is all experts' weights in one tensor.
+
+- `spread` is dispatch fused with the up projection: [tokens, hidden] -> [rows, width].
+- `collect` is the down projection fused with combine: [rows, width] -> [tokens, hidden].
+
+Each is the other's backward pass. Neither saves the permuted [rows, hidden] copy of the tokens: it is gathered again
+when needed. Each operator has three implementations: a grouped GPU kernel, the x86 kernel, and a loop over experts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,17 +28,20 @@ X86_FEWEST_ROWS = 16  # for each expert, on average; below it, the kernel spends
 
 
 class Routes(NamedTuple):
+    """The permutation between tokens and rows."""
+
     sources: Tensor
     """[rows]: each row's token."""
     places: Tensor
-    """[tokens, choices]: each token's rows."""
+    """[tokens, top_k]: each token's rows."""
     ends: Tensor
     """int32 [experts]: where each expert's rows end."""
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
-    """From [tokens, choices]. Also gives each row's place in the flattened `choices`."""
+    """The routes for expert ids of [tokens, top_k], and each row's index in the flattened `choices`."""
     chosen, order = choices.flatten().sort(stable=True)
+    # The inverse permutation of `order`.
     places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
     ends = torch.searchsorted(chosen, torch.arange(experts, device=order.device), right=True, out_int32=True)
     return Routes(order // choices.shape[1], places.view_as(choices), ends), order
@@ -40,7 +49,9 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
 
 def spread(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
     """For each stack [experts, width, hidden], every row's token times its expert's matrix: [rows, width]."""
-    second_total = None if second is None else gradient_sum(second)
+    second_total = None
+    if second is not None:
+        second_total = gradient_sum(second)
     return list(_Spread.apply(first, second, gradient_sum(first), second_total, tokens, *routes, triton))
 
 
@@ -52,7 +63,7 @@ def collect(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor
 def grouped_kernel(
     device: torch.device, dtype: torch.dtype, sizes: Sequence[int], triton: bool
 ) -> GroupedProduct | None:
-    """The kernel that serves all experts at once. Without one they take turns, and a GPU must be waited for."""
+    """The grouped matmul for all experts at once. None means a loop over experts, which synchronises with a GPU."""
     if device.type != "cuda":
         return None
     aligned = all(size % _ALIGNMENT == 0 for size in sizes)
@@ -66,6 +77,8 @@ def grouped_kernel(
 
 
 class _Spread(torch.autograd.Function):
+    """Takes one stack, or two for a gated MLP. A `total` is the engine's fp32 gradient sum for its stack."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -79,21 +92,25 @@ class _Spread(torch.autograd.Function):
         ends: Tensor,
         triton: bool,
     ) -> tuple[Tensor, ...]:
-        stacks = [first] if second is None else [first, second]
+        stacks = [first]
+        if second is not None:
+            stacks.append(second)
         ctx.save_for_backward(tokens, sources, places, ends, *stacks)
-        ctx.totals, ctx.triton = (first_total, second_total), triton
+        ctx.totals = (first_total, second_total)
+        ctx.triton = triton
         return tuple(_to_rows(tokens, stacks, sources, ends, False, triton))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tokens, sources, places, ends, *stacks = ctx.saved_tensors
-        of_tokens = _to_tokens(list(grads), stacks, sources, places, ends, False, ctx.triton)
-        of_stacks: list[Tensor | None] = [None, None]
+        grad_tokens = _to_tokens(list(grads), stacks, sources, places, ends, False, ctx.triton)
+        grad_stacks: list[Tensor | None] = [None, None]
         for index, stack in enumerate(stacks):
             if ctx.needs_input_grad[index]:
-                arguments = grads[index], tokens, sources, ends, False, ctx.triton
-                of_stacks[index] = _stack_gradient(stack, ctx.totals[index], *arguments)
-        return *of_stacks, None, None, of_tokens, None, None, None, None
+                grad_stacks[index] = _stack_gradient(
+                    stack, ctx.totals[index], grads[index], tokens, sources, ends, False, ctx.triton
+                )
+        return *grad_stacks, None, None, grad_tokens, None, None, None, None
 
 
 class _Collect(torch.autograd.Function):
@@ -109,45 +126,53 @@ class _Collect(torch.autograd.Function):
         triton: bool,
     ) -> Tensor:
         ctx.save_for_backward(stack, rows, sources, ends)
-        ctx.total, ctx.triton = total, triton
+        ctx.total = total
+        ctx.triton = triton
         return _to_tokens([rows], [stack], sources, places, ends, True, triton)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (stack, rows, sources, ends), grad, of_stack = ctx.saved_tensors, grads[0].contiguous(), None
+        stack, rows, sources, ends = ctx.saved_tensors
+        grad = grads[0].contiguous()
+        grad_stack = None
         if ctx.needs_input_grad[0]:
-            of_stack = _stack_gradient(stack, ctx.total, rows, grad, sources, ends, True, ctx.triton)
-        return of_stack, None, _to_rows(grad, [stack], sources, ends, True, ctx.triton)[0], None, None, None, None
+            grad_stack = _stack_gradient(stack, ctx.total, rows, grad, sources, ends, True, ctx.triton)
+        grad_rows = _to_rows(grad, [stack], sources, ends, True, ctx.triton)[0]
+        return grad_stack, None, grad_rows, None, None, None, None
 
 
 def _stack_gradient(stack: Tensor, total: Tensor | None, *arguments: Any) -> Tensor | None:
-    """None where it has been added to the engine's sum."""
+    """A stack's gradient, or None if it was added to the engine's fp32 sum, `total`."""
     if total is None:
         return _new_gradient(stack, *arguments)
     _add_gradient(total, *arguments)
     return None
 
 
-# With `down`, a stack is [experts, hidden, width]. Without, it is [experts, width, hidden].
+# In the operators below, `down` says that a stack is the down projection's, [experts, hidden, width].
+# Otherwise it is an up projection's, [experts, width, hidden].
 
 
 @torch.library.custom_op("deepy::to_rows", mutates_args=())
 def _to_rows(
     tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down: bool, triton: bool
 ) -> list[Tensor]:
-    stacks = [stack if down else stack.mT for stack in stacks]
-    if kernel := _kernel_for(tokens, stacks[0], triton):
-        copies = tokens.index_select(0, sources)
-        return [kernel(copies, stack, ends) for stack in stacks]
+    """Gather and multiply: [tokens, hidden] -> one [rows, width] for each stack."""
+    if not down:
+        stacks = [stack.mT for stack in stacks]  # [experts, hidden, width]
+    kernel = _kernel_for(tokens, stacks[0], triton)
+    if kernel is not None:
+        permuted = tokens.index_select(0, sources)
+        return [kernel(permuted, stack, ends) for stack in stacks]
     results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
     if _suits_x86(tokens, sources, ends):
         for stack, result in zip(stacks, results, strict=True):
             x86_products.to_rows(result, tokens, stack, sources, _spans(ends))
         return results
     for expert, span in _spans(ends):
-        copies = tokens.index_select(0, sources[span])
+        permuted = tokens.index_select(0, sources[span])
         for stack, result in zip(stacks, results, strict=True):
-            torch.mm(copies, stack[expert], out=result[span])
+            torch.mm(permuted, stack[expert], out=result[span])
     return results
 
 
@@ -160,12 +185,17 @@ def _(tokens: Tensor, stacks: list[Tensor], sources: Tensor, ends: Tensor, down:
 def _to_tokens(
     rows: list[Tensor], stacks: list[Tensor], sources: Tensor, places: Tensor, ends: Tensor, down: bool, triton: bool
 ) -> Tensor:
-    (first, first_stack), *more = zip(rows, (stack.mT if down else stack for stack in stacks), strict=True)
-    if kernel := _kernel_for(first, first_stack, triton):
+    """Multiply, then sum over the stacks and over each token's rows: [rows, width] -> [tokens, hidden]."""
+    if down:
+        stacks = [stack.mT for stack in stacks]  # [experts, width, hidden]
+    (first, first_stack), *more = zip(rows, stacks, strict=True)
+    kernel = _kernel_for(first, first_stack, triton)
+    if kernel is not None:
         results = kernel(first.contiguous(), first_stack, ends)
         for part, stack in more:
             results += kernel(part.contiguous(), stack, ends)
-        return F.embedding_bag(places, results, mode="sum")  # in a fixed order, as `index_add_` is not on a GPU
+        # Sums each token's rows in a fixed order. `index_add_` is not deterministic on a GPU.
+        return F.embedding_bag(places, results, mode="sum")
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
     if _suits_x86(first, sources, ends):
         for part, stack in [(first, first_stack), *more]:
@@ -190,6 +220,7 @@ def _(
 def _add_gradient(
     total: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
 ) -> None:
+    """Add a stack's gradient to `total`. Of `rows` and `tokens`, one is the input and one the output's gradient."""
     if _kernel_for(rows, total, triton):
         total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
         return
@@ -198,17 +229,22 @@ def _add_gradient(
         return
     add = Tensor.addmm_ if total.dtype == rows.dtype else plain_add_product
     for expert, span in _spans(ends):
-        copies = tokens.index_select(0, sources[span])
-        add(total[expert], *((copies.T, rows[span]) if down else (rows[span].T, copies)))
+        permuted = tokens.index_select(0, sources[span])
+        if down:
+            add(total[expert], permuted.T, rows[span])
+        else:
+            add(total[expert], rows[span].T, permuted)
 
 
 @torch.library.custom_op("deepy::new_stack_gradient", mutates_args=())
 def _new_gradient(
     stack: Tensor, rows: Tensor, tokens: Tensor, sources: Tensor, ends: Tensor, down: bool, triton: bool
 ) -> Tensor:
-    if kernel := _kernel_for(rows, stack, triton):
-        rows, copies = rows.contiguous(), tokens.index_select(0, sources)
-        return kernel(copies.T, rows, ends) if down else kernel(rows.T, copies, ends)
+    """As `_add_gradient`, into a new tensor. `stack` gives only the shape."""
+    kernel = _kernel_for(rows, stack, triton)
+    if kernel is not None:
+        rows, permuted = rows.contiguous(), tokens.index_select(0, sources)
+        return kernel(permuted.T, rows, ends) if down else kernel(rows.T, permuted, ends)
     gradient = rows.new_zeros(stack.shape)
     _add_gradient(gradient, rows, tokens, sources, ends, down, triton)
     return gradient
@@ -218,7 +254,9 @@ _new_gradient.register_fake(lambda stack, rows, *_: rows.new_empty(stack.shape))
 
 
 def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct | None:
-    return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton) if len(inputs) else None
+    if len(inputs) == 0:
+        return None
+    return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton)
 
 
 def _suits_x86(inputs: Tensor, sources: Tensor, ends: Tensor) -> bool:
@@ -226,6 +264,6 @@ def _suits_x86(inputs: Tensor, sources: Tensor, ends: Tensor) -> bool:
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Each expert that has rows. On a CPU, one expert's copies of its tokens then stay in the cache."""
+    """Each expert that has rows, with their span. Gathered one expert at a time, tokens stay in a CPU's cache."""
     bounds = enumerate(pairwise([0, *ends.tolist()]))
     return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if start < stop)

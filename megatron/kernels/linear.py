@@ -1,4 +1,8 @@
-"""Linear layers and lookups that add a weight's gradient straight to its fp32 sum, where the engine keeps one."""
+"""Linear layers and embedding lookups with fused gradient accumulation.
+
+Where the engine keeps an fp32 sum of a weight's gradient (Megatron's `main_grad`), the backward pass adds straight to
+it. That saves allocating a weight-sized gradient for each micro-batch, and a pass to add it.
+"""
 
 from typing import Any
 
@@ -16,17 +20,19 @@ def attach_gradient_sum(weight: Tensor, total: Tensor) -> None:
 
 
 def gradient_sum(weight: Tensor) -> Tensor | None:
+    """The fp32 sum attached to `weight`, if any."""
     return getattr(weight, "gradient_sum", None)
 
 
 def plain_linear(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-    """`addend` is a bias, or has the shape of the result."""
-    return (
-        F.linear(inputs, weight, addend) if addend is None or addend.dim() == 1 else F.linear(inputs, weight) + addend
-    )
+    """Reference implementation. `addend` is a bias, or has the shape of the result, as a residual does."""
+    if addend is None or addend.dim() == 1:
+        return F.linear(inputs, weight, addend)
+    return F.linear(inputs, weight) + addend
 
 
 def linear(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+    """As `plain_linear`: [..., in] -> [..., out]."""
     if torch.jit.is_tracing():
         return plain_linear(inputs, weight, addend)
     if addend is not None and addend.dim() > 1:
@@ -35,17 +41,21 @@ def linear(inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
 
 
 def lookup(ids: Tensor, weight: Tensor) -> Tensor:
-    """`F.embedding`, whose gradient would be a whole table that is nearly all zeros."""
+    """`F.embedding` without its dense gradient, a whole table that is nearly all zeros."""
     total = gradient_sum(weight)
-    return F.embedding(ids, weight) if total is None or torch.jit.is_tracing() else _Lookup.apply(ids, weight, total)
+    if total is None or torch.jit.is_tracing():
+        return F.embedding(ids, weight)
+    return _Lookup.apply(ids, weight, total)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, addend: Tensor | None, total: Tensor | None) -> Tensor:
-        # The weight itself and no view of it, so that ZeRO-3 can let go of its memory until the backward pass.
+        # Save the weight itself and no view of it, so that ZeRO-3 can free its memory until the backward pass.
+        # Only the weight's gradient needs the inputs, so a frozen layer does not save them.
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.total, ctx.addend_dims = total, 0 if addend is None else addend.dim()
+        ctx.total = total
+        ctx.addend_dims = 0 if addend is None else addend.dim()
         if addend is None or addend.dim() == 1:
             return product(inputs, weight.T, addend)
         if not torch.compiler.is_compiling():
@@ -57,8 +67,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (grad,) = ctx.saved_tensors, grads
-        grad_inputs, grad_weight, grad_addend = product(grad, weight) if ctx.needs_input_grad[0] else None, None, None
+        inputs, weight = ctx.saved_tensors
+        (grad,) = grads
+        grad_inputs = None
+        grad_weight = None
+        grad_addend = None
+        if ctx.needs_input_grad[0]:
+            grad_inputs = product(grad, weight)
         if ctx.total is not None:
             add_product(ctx.total, grad.T, inputs)
         elif ctx.needs_input_grad[1]:
@@ -71,13 +86,15 @@ class _Linear(torch.autograd.Function):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, total: Tensor) -> Tensor:
-        ctx.ids, ctx.total = ids, total
+        ctx.ids = ids
+        ctx.total = total
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
-        ids, rows = ctx.ids.flatten(), grads[0].flatten(0, -2).float()
-        # On each device, the one of the two that adds a repeated id's rows in a fixed order.
+        ids = ctx.ids.flatten()  # [tokens]
+        rows = grads[0].flatten(0, -2).float()  # [tokens, hidden]
+        # Each device takes the operation that is deterministic on it when an id repeats.
         if rows.is_cuda:
             ctx.total.index_put_((ids,), rows, accumulate=True)
         else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def jitter(values: Tensor, spread: float, seed: Tensor) -> Tensor:
-    """Each of the fp32 values times a uniform number within `spread` of 1."""
+    """Multiplicative jitter: each of the fp32 values times a uniform draw from [1 - spread, 1 + spread]."""
     return values * _factors(seed, values.shape, spread, values.device)
 
 

@@ -1,4 +1,7 @@
-"""Keeps tensors that are saved for the backward pass in host memory, copying beside the computation."""
+"""Activation offloading: tensors saved for the backward pass wait in pinned host memory.
+
+Copies run on a side stream, so that they overlap with the computation.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,23 +11,26 @@ from torch import Tensor
 
 
 @dataclass
-class _Parked:
+class _Offloaded:
     host: Tensor
     device: torch.device
-    previous: "_Parked | None"
+    previous: "_Offloaded | None"
+    """The tensor saved before this one, which the backward pass will want next."""
     returned: Tensor | None = None
+    """The copy back on the device, once it has been started."""
     arrived: torch.cuda.Event | None = None
+    """The end of that copy."""
 
 
 class HostOffload:
-    """For one forward pass. The backward pass wants tensors in reverse order, so fetching one starts the next."""
+    """For one forward pass. The backward pass wants tensors in reverse order, so unpacking one prefetches the next."""
 
     def __init__(self) -> None:
-        self._last: _Parked | None = None
+        self._last: _Offloaded | None = None
         self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self._park, _take)
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
     def finish(self) -> None:
         """Let go of the tensor being copied, once the computation is sure not to reuse its memory too early."""
@@ -32,7 +38,7 @@ class HostOffload:
             torch.cuda.current_stream().wait_event(self._in_flight[1])
             self._in_flight = None
 
-    def _park(self, tensor: Tensor) -> _Parked | Tensor:
+    def _pack(self, tensor: Tensor) -> _Offloaded | Tensor:
         if tensor.numel() == 0:
             return tensor
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
@@ -45,35 +51,36 @@ class HostOffload:
             self._in_flight = tensor, stream.record_event()
         else:
             host.copy_(tensor.detach())
-        self._last = _Parked(host, tensor.device, self._last)
+        self._last = _Offloaded(host, tensor.device, self._last)
         return self._last
 
 
-def _take(parked: _Parked | Tensor) -> Tensor:
-    if isinstance(parked, Tensor):
-        return parked
-    tensor = _fetch(parked)
-    if parked.arrived is not None:
-        torch.cuda.current_stream().wait_event(parked.arrived)
-    if parked.previous is not None:
-        _fetch(parked.previous)
-    parked.returned = None
+def _unpack(offloaded: _Offloaded | Tensor) -> Tensor:
+    if isinstance(offloaded, Tensor):
+        return offloaded
+    tensor = _fetch(offloaded)
+    if offloaded.arrived is not None:
+        torch.cuda.current_stream().wait_event(offloaded.arrived)
+    if offloaded.previous is not None:
+        _fetch(offloaded.previous)
+    offloaded.returned = None
     return tensor
 
 
-def _fetch(parked: _Parked) -> Tensor:
-    if parked.returned is None:
-        parked.returned = torch.empty_like(parked.host, device=parked.device)
-        if parked.device.type == "cuda":
-            stream = _copy_stream(parked.device)
+def _fetch(offloaded: _Offloaded) -> Tensor:
+    """Start the copy back to the device, unless it has been started."""
+    if offloaded.returned is None:
+        offloaded.returned = torch.empty_like(offloaded.host, device=offloaded.device)
+        if offloaded.device.type == "cuda":
+            stream = _copy_stream(offloaded.device)
             # The new tensor's memory may still be in use by kernels that are queued.
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                parked.returned.copy_(parked.host, non_blocking=True)
-            parked.arrived = stream.record_event()
+                offloaded.returned.copy_(offloaded.host, non_blocking=True)
+            offloaded.arrived = stream.record_event()
         else:
-            parked.returned.copy_(parked.host)
-    return parked.returned
+            offloaded.returned.copy_(offloaded.host)
+    return offloaded.returned
 
 
 @cache

@@ -1,7 +1,7 @@
-"""Linear layers for generation on a CPU, where a few rows meet a large matrix and nothing is differentiated.
+"""Linear layers with prepacked weights, for generation on a CPU: a few rows, a large matrix and no gradients.
 
-A library copies the matrix into a layout of its own for every product, which for few rows costs more than the product.
-Here that is done once.
+A BLAS library repacks the weight into its own layout for every matmul, which for few rows costs more than the matmul.
+Here oneDNN packs it once.
 """
 
 import torch

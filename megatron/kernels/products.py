@@ -1,4 +1,4 @@
-"""Matrix products, through the faster of the libraries that the device has."""
+"""Matmuls, through the faster of the libraries that the device has."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,16 +10,22 @@ from megatron.kernels import x86_products
 
 # Below this, preparing oneDNN's kernel for the shape costs more than it saves.
 FEWEST_ROWS = 64
-# A product that cannot be summed in place is made in pieces of this many elements, which stay in a CPU's cache.
+# A matmul that cannot accumulate in place is done in pieces of this many elements, which stay in a CPU's cache.
 _PIECE = 2**20
-# In fp32 numbers. Rows that lie a whole number of pages apart compete for the same few lines of a CPU's cache.
-_PAGE, _GAP = 1024, 32
+# In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
+_PAGE = 1024
+_GAP = 32
 
 
 def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Reference implementation of `left @ right + bias`."""
     if out is None:
-        return left @ right if bias is None else torch.addmm(bias, left, right)
-    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+        if bias is None:
+            return left @ right
+        return torch.addmm(bias, left, right)
+    if bias is None:
+        return torch.mm(left, right, out=out)
+    return torch.addmm(bias, left, right, out=out)
 
 
 def plain_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -30,12 +36,14 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor
     """As `plain_product`, but not differentiable."""
     if _suits_onednn(left):
         result = _onednn_product(left, right, bias)
-        return result if out is None else out.copy_(result)
+        if out is None:
+            return result
+        return out.copy_(result)
     return plain_product(left, right, bias, out)
 
 
 def spaced_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `product`, with gaps between the result's rows where that speeds up the products that write and read it."""
+    """As `product`, with the result's rows padded where that speeds up the matmuls that write and read it."""
     width = right.shape[1]
     if width % _PAGE or not left.is_cpu or left.dtype != torch.float32 or onednn_is_faster():
         return product(left, right, bias)
@@ -44,9 +52,9 @@ def spaced_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
 
 @torch.library.custom_op("deepy::add_product", mutates_args=["total"])
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, inside the product where the library can. `total` may be fp32 for 16-bit factors."""
+    """`total += left @ right`, fused into the matmul where the library can. `total` may be fp32 for 16-bit inputs."""
     if _suits_onednn(left) and right.shape[1] >= FEWEST_ROWS:
-        # oneDNN would first copy a transposed factor, which costs it its lead.
+        # oneDNN would first copy a transposed operand, which costs it its lead.
         if left.T.is_contiguous() and total.is_contiguous() and x86_products.is_available():
             x86_products.add_product(total, left, right)
         else:
@@ -60,15 +68,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def describe_products(device: torch.device, dtype: torch.dtype) -> str:
-    """Empty where they run as torch would run them."""
+    """The matmul library in use, for the log. Empty where it is torch's default."""
     if device.type != "cpu" or dtype != torch.float32 or not onednn_is_faster():
         return ""
-    return "oneDNN products" + " with the x86 kernel" * x86_products.is_available()
+    if x86_products.is_available():
+        return "oneDNN products with the x86 kernel"
+    return "oneDNN products"
 
 
 @cache
 def onednn_is_faster() -> bool:
-    """torch gives fp32 products to Intel's MKL, which uses no AVX-512 on AMD's processors. Only those have SSE4a.
+    """torch gives fp32 matmuls to Intel's MKL, which uses no AVX-512 on AMD's processors. Only those have SSE4a.
 
     The two round differently. A timing could choose otherwise for each node, or for a resumed run.
     """

@@ -1,6 +1,11 @@
-"""Any mask on any device, in memory linear in length: a tile of queries against only the keys that it can see.
+"""Attention with any mask on any device, in memory linear in the sequence length.
 
-The loops over tiles are operators of their own. A compiler would break its graph at them, or keep all tiles alive.
+Queries are split into tiles, and each tile attends to only the range of keys that it can see. A tile holds whole rows
+of scores, so no online softmax is needed. Only the inputs are saved: the backward pass recomputes each tile and
+differentiates it with autograd. Dropout is replayed by seeding the generator alike in both passes.
+
+The loops over tiles are custom operators. torch.compile would break its graph at them, or keep all tiles alive.
+Tensors are [batch, heads, seq, head_dim], and `AttentionPlan` describes the mask's arguments.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,11 +20,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.config.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
-from megatron.kernels.masks import attention_shares, is_grouped, repeat_heads, score_bias
+from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
 
 
 def first_keys_of(first_visible: Tensor | None) -> Tensor | None:
-    """The earliest key of each tile, on the host. This waits for the device, so all layers share one result."""
+    """The first key of each tile, on the host. This synchronises with the device, so all layers share one result."""
     if first_visible is None or first_visible.shape[1] <= QUERY_TILE:
         return None
     return first_visible[:, ::QUERY_TILE].amin(0).cpu()
@@ -37,9 +42,9 @@ def tiled_attention(
     dropout: float,
     seed: Tensor | None,
 ) -> Tensor:
-    keeps_scores = query.requires_grad and (by_distance is not None or cap is not None)
-    if query.shape[2] <= QUERY_TILE and not (dropout or keeps_scores):
-        # One mask is cheap to keep for the backward pass. All of them together would be the square again.
+    saves_scores = query.requires_grad and (by_distance is not None or cap is not None)
+    if query.shape[2] <= QUERY_TILE and not (dropout or saves_scores):
+        # One tile's mask is cheap to save for the backward pass. All tiles' masks would be quadratic again.
         return _attend_tile(0, first_visible, slopes, cap, 0.0, query, key, value, by_distance)
     return _forward(query, key, value, by_distance, first_visible, first_keys, slopes, cap, dropout, seed)
 
@@ -57,11 +62,11 @@ def _forward(
     dropout: float,
     seed: Tensor | None,
 ) -> Tensor:
-    mixed = _by_token(query)
-    with _drawing_from(seed, query.device):
+    output = _empty_seq_major(query)
+    with _dropout_rng(seed, query.device):
         for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, cap, dropout):
-            mixed[:, :, queries] = attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], by_distance)
-    return mixed
+            output[:, :, queries] = attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], by_distance)
+    return output
 
 
 @torch.library.custom_op("deepy::tiled_gradients", mutates_args=())
@@ -78,43 +83,53 @@ def _backward(
     dropout: float,
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    of_query, of_key, of_value = _by_token(query), _by_token(key).zero_(), _by_token(value).zero_()
-    of_table = _zeros_like_table(by_distance, query)
-    # An operator's body runs with autograd shut out, which `enable_grad` alone does not undo.
-    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    # What a tile saves is gone again at once, and is nothing for a caller's hooks.
-    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with _drawing_from(seed, query.device), autograd, unseen, torch.enable_grad():
+    """The gradients of query, key, value and `by_distance`, given the output's gradient `incoming`."""
+    grad_query = _empty_seq_major(query)
+    # A query is in one tile, but a key in many, so the gradients of keys and values accumulate.
+    grad_key = _empty_seq_major(key).zero_()
+    grad_value = _empty_seq_major(value).zero_()
+    grad_table = _zeros_like_table(by_distance, query)
+    # A custom operator runs with autograd's dispatch key excluded, which `enable_grad` alone does not undo.
+    allow_autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+    # What a tile saves is freed at once, so it is hidden from the caller's saved-tensor hooks.
+    hide_from_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with _dropout_rng(seed, query.device), allow_autograd, hide_from_hooks, torch.enable_grad():
         for queries, keys, attend in _tiles(query, key, first_visible, first_keys, slopes, cap, dropout):
             parts = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             leaves = [part.detach().requires_grad_() for part in (*parts, by_distance) if part is not None]
             gradients = torch.autograd.grad(attend(*leaves), leaves, incoming[:, :, queries])
-            of_query[:, :, queries] = gradients[0]
-            of_key[:, :, keys].add_(gradients[1])
-            of_value[:, :, keys].add_(gradients[2])
+            grad_query[:, :, queries] = gradients[0]
+            grad_key[:, :, keys].add_(gradients[1])
+            grad_value[:, :, keys].add_(gradients[2])
             if by_distance is not None:
-                of_table += gradients[3]
-    return of_query, of_key, of_value, of_table
+                grad_table += gradients[3]
+    return grad_query, grad_key, grad_value, grad_table
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.mask = inputs[4:]
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])  # query, key, value, by_distance
+    ctx.constants = inputs[4:]
 
 
-def _gradients(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-    *of_heads, of_table = _backward(incoming, *ctx.saved_tensors, *ctx.mask)
-    return *of_heads, of_table if ctx.needs_input_grad[3] else None, *[None] * len(ctx.mask)
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    grad_query, grad_key, grad_value, grad_table = _backward(grad_output, *ctx.saved_tensors, *ctx.constants)
+    if not ctx.needs_input_grad[3]:
+        grad_table = None
+    return grad_query, grad_key, grad_value, grad_table, *[None] * len(ctx.constants)
 
 
 def _zeros_like_table(by_distance: Tensor | None, query: Tensor) -> Tensor:
-    """An operator cannot return None."""
-    return query.new_zeros(0) if by_distance is None else by_distance.new_zeros(by_distance.shape)
+    """A zero gradient for `by_distance`. Without one it is empty, since a custom operator cannot return None."""
+    if by_distance is None:
+        return query.new_zeros(0)
+    return by_distance.new_zeros(by_distance.shape)
 
 
-_forward.register_fake(lambda query, *_: _by_token(query))
-_backward.register_fake(lambda incoming, *inputs: (*map(_by_token, inputs[:3]), _zeros_like_table(inputs[3], incoming)))
-_forward.register_autograd(_gradients, setup_context=_keep_inputs)
+_forward.register_fake(lambda query, *_: _empty_seq_major(query))
+_backward.register_fake(
+    lambda incoming, *inputs: (*map(_empty_seq_major, inputs[:3]), _zeros_like_table(inputs[3], incoming))
+)
+_forward.register_autograd(_gradients, setup_context=_setup_context)
 
 
 def _tiles(
@@ -128,10 +143,15 @@ def _tiles(
 ) -> Iterator[tuple[slice, slice, Callable[..., Tensor]]]:
     """Each tile's queries and keys, and the attention between them."""
     length = query.shape[2]
-    for number, start in enumerate(range(0, length, QUERY_TILE)):
+    for tile, start in enumerate(range(0, length, QUERY_TILE)):
         queries = slice(start, min(start + QUERY_TILE, length))
-        first_key = 0 if first_keys is None else int(first_keys[number])
-        visible = None if first_visible is None else first_visible[:, queries]
+        first_key = 0
+        if first_keys is not None:
+            first_key = int(first_keys[tile])
+        visible = None
+        if first_visible is not None:
+            visible = first_visible[:, queries]
+        # Causality ends the range at the tile's last query. Cached keys come before the first query.
         keys = slice(first_key, key.shape[2] - length + queries.stop)
         yield queries, keys, partial(_attend_tile, first_key, visible, slopes, cap, dropout)
 
@@ -149,21 +169,23 @@ def _attend_tile(
 ) -> Tensor:
     bias = score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes)
     if by_distance is not None or cap is not None:  # torch's kernels have no cap, and not all differentiate a bias
-        shares = F.dropout(attention_shares(query, key, bias, by_distance, cap), dropout)
-        return shares.to(value.dtype) @ repeat_heads(value, query)
+        probs = F.dropout(attention_probs(query, key, bias, by_distance, cap), dropout)
+        return probs.to(value.dtype) @ repeat_heads(value, query)
     bias = bias.to(query.dtype)
     if not query.is_cuda:
         return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=is_grouped(key, query))
-    # Not cuDNN, because every tile has another shape. This kernel does not take grouped heads.
+    # Not cuDNN, because every tile has another shape. The memory-efficient kernel does not support GQA.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         key, value = repeat_heads(key, query), repeat_heads(value, query)
         return F.scaled_dot_product_attention(query, key, value, bias, dropout)
 
 
-def _by_token(heads: Tensor) -> Tensor:
-    """Room for such a tensor, laid out as the products around attention want it."""
+def _empty_seq_major(heads: Tensor) -> Tensor:
+    """An empty tensor of this shape, stored as [batch, seq, heads, head_dim] for the projections around attention."""
     return heads.new_empty(heads.transpose(1, 2).shape).transpose(1, 2)
 
 
-def _drawing_from(seed: Tensor | None, device: torch.device) -> AbstractContextManager[None]:
-    return nullcontext() if seed is None else seeded(seed, device)
+def _dropout_rng(seed: Tensor | None, device: torch.device) -> AbstractContextManager[None]:
+    if seed is None:
+        return nullcontext()
+    return seeded(seed, device)

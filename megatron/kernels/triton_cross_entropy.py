@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""`torch_cross_entropy` in Triton. Triton reads annotations, so the kernels' arguments carry only Triton's."""
+"""`torch_cross_entropy` in Triton, with one program per token.
+
+Triton reads annotations, so the kernels' arguments carry only Triton's.
+"""
 
 import torch
 import triton
@@ -23,18 +26,19 @@ def row_kernel(
     WRITE_GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """For any vocabulary size: an online softmax over the row's blocks, then a second pass to write the gradient."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
     if COMPUTE_PARTITION:
-        peak = tl.full((), float("-inf"), tl.float32)
-        total = tl.full((), 0.0, tl.float32)
+        row_max = tl.full((), float("-inf"), tl.float32)
+        sum_exp = tl.full((), 0.0, tl.float32)
         for start in range(0, width, BLOCK):
             offsets = start + tl.arange(0, BLOCK)
             values = tl.load(logits + offsets, offsets < width, other=float("-inf")).to(tl.float32)
-            new_peak = tl.maximum(peak, tl.max(values))
-            total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - new_peak))
-            peak = new_peak
-        log_partition = peak + tl.log(total)
+            new_max = tl.maximum(row_max, tl.max(values))
+            sum_exp = sum_exp * tl.exp(row_max - new_max) + tl.sum(tl.exp(values - new_max))
+            row_max = new_max
+        log_partition = row_max + tl.log(sum_exp)
         tl.store(log_partitions + row, log_partition)
     else:
         log_partition = tl.load(log_partitions + row)
@@ -61,27 +65,27 @@ def resident_row_kernel(
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
 ):
-    """Reads a row once and keeps it, in three pieces because a block's size must be a power of two."""
+    """Reads a row once and keeps it in registers, in three pieces because a block's size must be a power of two."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * WIDTH
     column = tl.load(columns + row)
-    held = (column >= 0) & (column < WIDTH)
-    target = tl.load(logits + column, held, 0.0).to(tl.float32)
+    in_shard = (column >= 0) & (column < WIDTH)
+    label_logit = tl.load(logits + column, in_shard, 0.0).to(tl.float32)
     first, second = _piece(logits, 0, FIRST, WIDTH), _piece(logits, FIRST, SECOND, WIDTH)
     third = _piece(logits, FIRST + SECOND, THIRD, WIDTH)
-    peak = tl.maximum(tl.maximum(tl.max(first), tl.max(second)), tl.max(third))
-    first, second, third = tl.exp(first - peak), tl.exp(second - peak), tl.exp(third - peak)
-    total = tl.sum(first) + tl.sum(second) + tl.sum(third)
-    log_partition = peak + tl.log(total)
+    row_max = tl.maximum(tl.maximum(tl.max(first), tl.max(second)), tl.max(third))
+    first, second, third = tl.exp(first - row_max), tl.exp(second - row_max), tl.exp(third - row_max)
+    sum_exp = tl.sum(first) + tl.sum(second) + tl.sum(third)
+    log_partition = row_max + tl.log(sum_exp)
     tl.store(log_partitions + row, log_partition)
     weight = tl.load(weights + row)
-    scale = weight * (1 + 2 * z_loss * log_partition) / total
+    scale = weight * (1 + 2 * z_loss * log_partition) / sum_exp
     _store_piece(logits, first * scale, 0, FIRST, WIDTH)
     _store_piece(logits, second * scale, FIRST, SECOND, WIDTH)
     _store_piece(logits, third * scale, FIRST + SECOND, THIRD, WIDTH)
     # The label's own gradient goes over what another thread has just stored there.
     tl.debug_barrier()
-    tl.store(logits + column, (tl.exp(target - peak) * scale - weight).to(logits.dtype.element_ty), held)
+    tl.store(logits + column, (tl.exp(label_logit - row_max) * scale - weight).to(logits.dtype.element_ty), in_shard)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
-"""`torch._grouped_mm` for the formats, sizes and GPUs in which torch's own waits for the device.
+"""A grouped matmul like `torch._grouped_mm`, for the dtypes, sizes and GPUs where torch's synchronises with the host.
 
+Rows are sorted by expert, and `ends` gives where each expert's rows end. Only the kernels read it.
 Triton reads annotations, so the kernels have only Triton's.
 """
 
@@ -26,27 +27,33 @@ def rows_kernel(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """No tile of rows holds two experts'. There are tiles enough for any load, and the spare ones do nothing."""
-    across: tl.constexpr = (WIDTH + TILE - 1) // TILE
-    tile, experts = tl.program_id(0) // across, tl.arange(0, PADDED_EXPERTS)
+    """[rows, DEPTH] x [EXPERTS, DEPTH, WIDTH] -> [rows, WIDTH], with one program per output tile.
+
+    No tile holds rows of two experts. The grid has enough tiles for any routing, and the spare ones do nothing.
+    """
+    column_tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    tile, experts = tl.program_id(0) // column_tiles, tl.arange(0, PADDED_EXPERTS)
     stops = tl.load(ends + experts, experts < EXPERTS, 0)
     starts = tl.load(ends + experts - 1, (experts > 0) & (experts < EXPERTS), 0)
+    # Find the expert that owns this tile from the running count of tiles. `own` is one-hot, or all false if spare.
     tiles = (stops - starts + TILE - 1) // TILE
     before = tl.cumsum(tiles, 0) - tiles
     own = (before <= tile) & (tile < before + tiles)
     stop = tl.sum(tl.where(own, stops, 0))
     if stop > 0:
         row = (tl.sum(tl.where(own, starts + (tile - before) * TILE, 0)) + tl.arange(0, TILE)[:, None]).to(tl.int64)
-        column = tl.program_id(0) % across * TILE + tl.arange(0, TILE)[None, :]
+        column = tl.program_id(0) % column_tiles * TILE + tl.arange(0, TILE)[None, :]
         matrix = stack + tl.sum(tl.where(own, experts, 0)).to(tl.int64) * DEPTH * WIDTH
-        total = tl.zeros((TILE, TILE), tl.float32)
+        accumulator = tl.zeros((TILE, TILE), tl.float32)
         for first in range(0, DEPTH, STEP):
             depth = first + tl.arange(0, STEP)
-            ours = tl.load(left + row * DEPTH + depth[None, :], (row < stop) & (depth[None, :] < DEPTH), 0.0)
+            left_tile = tl.load(left + row * DEPTH + depth[None, :], (row < stop) & (depth[None, :] < DEPTH), 0.0)
             inside = (depth[:, None] < DEPTH) & (column < WIDTH)
-            theirs = tl.load(matrix + depth[:, None] * DEPTH_STRIDE + column * WIDTH_STRIDE, inside, 0.0)
-            total = tl.dot(ours, theirs, total, input_precision=PRECISION)
-        tl.store(result + row * WIDTH + column, total.to(result.dtype.element_ty), (row < stop) & (column < WIDTH))
+            right_tile = tl.load(matrix + depth[:, None] * DEPTH_STRIDE + column * WIDTH_STRIDE, inside, 0.0)
+            accumulator = tl.dot(left_tile, right_tile, accumulator, input_precision=PRECISION)
+        tl.store(
+            result + row * WIDTH + column, accumulator.to(result.dtype.element_ty), (row < stop) & (column < WIDTH)
+        )
 
 
 @triton.jit
@@ -61,20 +68,21 @@ def stack_kernel(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    across: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    """The weights' gradient: for each expert's rows, [rows, HEIGHT]^T x [rows, WIDTH] -> [HEIGHT, WIDTH]."""
+    column_tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     expert = tl.program_id(1).to(tl.int64)
-    line = tl.program_id(0) // across * TILE + tl.arange(0, TILE)[:, None]
-    column = tl.program_id(0) % across * TILE + tl.arange(0, TILE)[None, :]
+    line = tl.program_id(0) // column_tiles * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(0) % column_tiles * TILE + tl.arange(0, TILE)[None, :]
     first, stop = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
-    total = tl.zeros((TILE, TILE), tl.float32)
+    accumulator = tl.zeros((TILE, TILE), tl.float32)
     while first < stop:
         row = (first + tl.arange(0, STEP)).to(tl.int64)
-        ours = tl.load(left + row[None, :] * HEIGHT + line, (row[None, :] < stop) & (line < HEIGHT), 0.0)
-        theirs = tl.load(right + row[:, None] * WIDTH + column, (row[:, None] < stop) & (column < WIDTH), 0.0)
-        total = tl.dot(ours, theirs, total, input_precision=PRECISION)
+        left_tile = tl.load(left + row[None, :] * HEIGHT + line, (row[None, :] < stop) & (line < HEIGHT), 0.0)
+        right_tile = tl.load(right + row[:, None] * WIDTH + column, (row[:, None] < stop) & (column < WIDTH), 0.0)
+        accumulator = tl.dot(left_tile, right_tile, accumulator, input_precision=PRECISION)
         first += STEP
     place = (expert * HEIGHT + line) * WIDTH + column
-    tl.store(result + place, total.to(result.dtype.element_ty), (line < HEIGHT) & (column < WIDTH))
+    tl.store(result + place, accumulator.to(result.dtype.element_ty), (line < HEIGHT) & (column < WIDTH))
 
 
 def _has_tensor_cores(device: torch.device) -> bool:

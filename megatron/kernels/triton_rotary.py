@@ -1,7 +1,9 @@
 # mypy: allow-untyped-defs
-"""Rotary positions on the output of the qkv product: [batch, sequence, KV heads, queries + key + value, width].
+"""RoPE on the QKV projection's output, `grouped`: [batch, seq, kv_heads, queries_per_kv_head + 2, head_dim].
 
-Triton reads annotations, so the kernels' arguments carry only Triton's.
+In the kernels, HEADS counts KV heads and WIDTH is head_dim. Each KV head has SLOTS vectors: its queries, its key and
+its value. Channel i rotates with channel i + PAIRS. Triton reads annotations, so the kernels' arguments carry only
+Triton's.
 """
 
 import torch
@@ -27,17 +29,19 @@ def turn_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    turning: tl.constexpr = HEADS * (SLOTS - 1)
+    """RoPE in place. A program takes ROWS query or key vectors."""
+    rotated_heads: tl.constexpr = HEADS * (SLOTS - 1)
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head = index // turning, index % turning
+    token, head = index // rotated_heads, index % rotated_heads
     pair = tl.arange(0, COLUMNS)[None, :]
-    inside = (token < tokens) & (pair < PAIRS)
+    mask = (token < tokens) & (pair < PAIRS)
+    # `head` counts only queries and keys, so head // (SLOTS - 1) skips the values before it.
     place = grouped + (token * HEADS * SLOTS + head + head // (SLOTS - 1)) * WIDTH + pair
     angle = token % table_rows * PAIRS + pair
-    cosine, sine = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
-    first, second = tl.load(place, inside).to(tl.float32), tl.load(place + PAIRS, inside).to(tl.float32)
-    tl.store(place, (first * cosine - second * sine).to(grouped.dtype.element_ty), inside)
-    tl.store(place + PAIRS, (second * cosine + first * sine).to(grouped.dtype.element_ty), inside)
+    cosine, sine = tl.load(cos + angle, mask), tl.load(sin + angle, mask)
+    first, second = tl.load(place, mask).to(tl.float32), tl.load(place + PAIRS, mask).to(tl.float32)
+    tl.store(place, (first * cosine - second * sine).to(grouped.dtype.element_ty), mask)
+    tl.store(place + PAIRS, (second * cosine + first * sine).to(grouped.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -60,7 +64,11 @@ def regroup_kernel(
     SPAN: tl.constexpr,
     JOIN: tl.constexpr,
 ):
-    """Copies heads out of `grouped` and turns them, or with JOIN turns their gradients back into it and sums them."""
+    """Copies heads out of `grouped` and applies RoPE.
+
+    With JOIN it is the backward pass: it rotates the gradients by the opposite angle, writes them to `grouped`, and
+    sums each SPAN of tokens for the bias's gradient.
+    """
     # Neighbouring programs take the heads of the same tokens, which lie side by side and share their angles.
     span, head = tl.program_id(0).to(tl.int64) // (HEADS * SLOTS), tl.program_id(0) % (HEADS * SLOTS)
     group, slot = head // SLOTS, head % SLOTS
@@ -74,17 +82,18 @@ def regroup_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, SPAN, ROWS):
         token = span * SPAN + start + tl.arange(0, ROWS)[:, None]
-        inside = (token < tokens) & (channel < WIDTH)
-        turned = inside & (channel < tl.where(slot < SLOTS - 1, 2 * PAIRS, 0))
+        mask = (token < tokens) & (channel < WIDTH)
+        rotated = mask & (channel < tl.where(slot < SLOTS - 1, 2 * PAIRS, 0))
         apart = part + (token * part_heads + part_head) * WIDTH
         together = grouped + (token * HEADS * SLOTS + head) * WIDTH
         source, target = (apart, together) if JOIN else (together, apart)
+        # Channels that do not rotate load cos = 1 and sin = 0, and so are copied.
         angle = token % table_rows * PAIRS + channel % PAIRS
-        own = tl.load(source + channel, inside, 0.0).to(tl.float32)
-        partner = tl.load(source + (channel + PAIRS) % (2 * PAIRS), turned, 0.0).to(tl.float32)
-        sine = tl.load(sin + angle, turned, 0.0) * (1 if JOIN else -1)
-        result = own * tl.load(cos + angle, turned, 1.0) + partner * tl.where(channel < PAIRS, sine, -sine)
-        tl.store(target + channel, result.to(grouped.dtype.element_ty), inside)
+        own = tl.load(source + channel, mask, 0.0).to(tl.float32)
+        partner = tl.load(source + (channel + PAIRS) % (2 * PAIRS), rotated, 0.0).to(tl.float32)
+        sine = tl.load(sin + angle, rotated, 0.0) * (1 if JOIN else -1)
+        result = own * tl.load(cos + angle, rotated, 1.0) + partner * tl.where(channel < PAIRS, sine, -sine)
+        tl.store(target + channel, result.to(grouped.dtype.element_ty), mask)
         total += result
     if JOIN:
         place = sums + (span * HEADS * SLOTS + head) * WIDTH + channel
@@ -92,7 +101,7 @@ def regroup_kernel(
 
 
 def turn_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Turn queries and keys in place. Channels that do not turn are not even read."""
+    """Apply RoPE to queries and keys in place. Channels that do not rotate are not even read."""
     if not grouped.is_contiguous():
         raise ValueError("the kernel overwrites its input, which must be contiguous")
     batch, length, heads, slots, width = grouped.shape
@@ -107,7 +116,7 @@ def turn_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def split_turned(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Copies of query, key and value, as [batch, sequence, heads, width], with the first two turned."""
+    """Copies of query, key and value, as [batch, seq, heads, head_dim], with RoPE applied to the first two."""
     batch, length, heads, slots, width = grouped.shape
     query, key, value = (grouped.new_empty(batch, length, heads * count, width) for count in (slots - 2, 1, 1))
     _regroup((query, key, value), cos, sin, grouped.contiguous(), None)
@@ -115,7 +124,7 @@ def split_turned(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
 
 
 def join_gradients(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn the gradients of [batch, sequence, heads, width] back and group them. Also give their sum over tokens."""
+    """The backward pass of `split_turned`: the gradient of `grouped`, and its fp32 sum over tokens."""
     batch, length, heads, width = key.shape
     grouped = key.new_empty(batch, length, heads, query.shape[2] // heads + 2, width)
     sums = key.new_empty(triton.cdiv(batch * length, TOKENS_PER_SUM), grouped.shape[2:].numel(), dtype=torch.float32)
