@@ -20,13 +20,16 @@ def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str |
     """Returns 0, or the status for a signal. A lone local rank runs in this process, and others run `deepy train`."""
     read = partial(settings_for, "train", configs, overrides, conf_dir)
     align_tensors_to_pages()
-    if (rank := current_rank()) is not None:
+    rank = current_rank()
+    if rank is not None:  # a launcher has started this process
         return run_as_rank(rank, lambda rank: _train(*_resolve(read()), rank))
     settings, run = _resolve(read())
     world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
     check_before_launch(run, _plan(run, world_size).global_batch)
     argv = [f"./{name}" if name.startswith("-") else name for name in configs]
-    argv += [f"--set={override}" for override in overrides] + ([f"--conf_dir={conf_dir}"] if conf_dir else [])
+    argv += [f"--set={override}" for override in overrides]
+    if conf_dir:
+        argv.append(f"--conf_dir={conf_dir}")
     return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
 
 
@@ -37,8 +40,8 @@ def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
 
 
 def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
-    kept = run.progress.global_batch if run.progress else None
-    return plan_batch(run.config.training, run.config.parallel, world_size, kept)
+    resumed_global_batch = run.progress.global_batch if run.progress else None
+    return plan_batch(run.config.training, run.config.parallel, world_size, resumed_global_batch)
 
 
 def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:

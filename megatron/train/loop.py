@@ -1,9 +1,13 @@
-"""The training loop."""
+"""The training loop: fetch a batch, take an optimizer step, log, save a checkpoint, evaluate.
+
+`Trainer._train` is the loop, and the methods below it are its parts. Every rank runs it. A decision that rests on one
+rank's clock, disk or signals goes through a vote on `ranks`, so that all ranks reach the same collectives.
+"""
 
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +48,10 @@ class Halt(Exception):
 
 
 class AutosaveClock:
-    """Each wait is as long as the training before it, so a short run loses little and a long one seldom saves."""
+    """Exponential backoff for `autosave`.
+
+    Each wait is as long as the training before it, so a short run loses little and a long one seldom saves.
+    """
 
     def __init__(self) -> None:
         self._started = time.monotonic()
@@ -81,24 +88,29 @@ class Trainer:
     ranks: HostGroup
     stop: StopRequest
     say: Callable[[str], None]
+    """Prints a line on rank 0, and does nothing on the others."""
     beat: Callable[[str], None]
+    """The hang watchdog's heartbeat. It takes a description of what this rank does next."""
     step: int
     samples_consumed: int
     skipped_steps: int
     unevaluated: bool
-    """Whether this step's validation, scores or test are still to come."""
+    """Whether this step's validation, task scores or test are still to come."""
     resumed: Progress | None
-    """That of the run's own checkpoint, if it goes on from one."""
+    """The progress in the run's own checkpoint, if it resumes from one."""
     stretches: Sequence[tuple[int, str]]
+    """The run's lineage. See `Progress.stretches`."""
     began_from: Mapping[str, Any] | None
     nonfinite_streak: int = 0
+    """Consecutive steps with a non-finite gradient, apart from overflows that a lower loss scale may cure."""
     _recorded_step: int = field(init=False)
     _holds_temporary: bool = field(init=False)
     _clock: AutosaveClock = field(init=False, default_factory=AutosaveClock)
 
-    def run(self, loader: Iterator[StepData], way_on: str) -> None:
-        """`way_on` tells the user how to go on after a stop."""
-        first_step, last_step = self.step, self.splits.train_iters
+    def run(self, loader: Iterator[StepData], resume_hint: str) -> None:
+        """Train to the last step, or to a `Halt`. `resume_hint` tells the user how to go on after a stop."""
+        first_step = self.step
+        last_step = self.splits.train_iters
         self._recorded_step = first_step
         self._holds_temporary = bool(self.resumed and self.resumed.temporary)
         try:
@@ -110,10 +122,12 @@ class Trainer:
             self.saver.wait()
             if halt.problem:
                 raise UserError(f"{halt.problem}\n{self.saver.whereabouts(self.step)}") from None
-            self.say(f"stopped after step {self.step} of {last_step}; {way_on}")
+            self.say(f"stopped after step {self.step} of {last_step}; {resume_hint}")
 
     def _train(self, loader: Iterator[StepData]) -> None:
-        training, last_step = self.config.training, self.splits.train_iters
+        training = self.config.training
+        last_step = self.splits.train_iters
+
         with self.meter.paused():
             self.best.measure_again(self.engine, self.saver, self._measure_for_best)
         if self.step == 0:
@@ -122,14 +136,18 @@ class Trainer:
                 self.insight.graph()
             if is_save_step(self.config.checkpoint, 0) and not self.resumed:
                 self._save()
-        self._evaluate()
+        self._evaluate_if_due()  # `eval_at_start`, or an evaluation that the last attempt did not finish
+
         while self.step < last_step:
+            # Take one optimizer step.
             data = self._fetch(loader, f"step {self.step + 1}")
             self.step += 1
             self._train_step(data)
-            last = self.step == last_step
-            self.unevaluated = last or self.step % training.eval_interval == 0 or self._scores_are_due
-            if last or self.step % self.config.logging.log_interval == 0:
+            is_last = self.step == last_step
+            self.unevaluated = is_last or self.step % training.eval_interval == 0 or self._scores_are_due
+
+            # Log, and give up on a run whose gradients stay non-finite.
+            if is_last or self.step % self.config.logging.log_interval == 0:
                 self._record_training()
             if self.nonfinite_streak >= training.max_nonfinite_steps:
                 raise Halt(
@@ -137,31 +155,37 @@ class Trainer:
                     "None of them changed the weights.\nLook at their batches with `deepy inspect`, or go back to an "
                     "earlier checkpoint with `iteration`, and set `skip_steps` or a lower learning rate."
                 )
-            exits = training.exit_interval and self.step % training.exit_interval == 0 and not last
-            if last or self.saver.is_due(self.step, self.ranks):
-                self._save(last, to_resume=bool(exits))
+
+            # Save before evaluating, so that a job which is killed in an evaluation loses no training.
+            exits = False
+            if training.exit_interval and not is_last:
+                exits = self.step % training.exit_interval == 0
+            if is_last or self.saver.is_due(self.step, self.ranks):
+                self._save(last=is_last, to_resume=exits)
             elif not exits and self._autosave_is_due():
                 self._save(temporary=True, to_resume=True)
-            self._evaluate()
+
+            self._evaluate_if_due()
             if exits:
-                raise Halt
+                raise Halt  # `run` saves this step
 
     def _autosave_is_due(self) -> bool:
-        keys = self.config.checkpoint
-        if not (keys.save and keys.autosave) or keys.checkpoint_minutes:
+        checkpoint = self.config.checkpoint
+        if not (checkpoint.save and checkpoint.autosave) or checkpoint.checkpoint_minutes:
             return False
-        # Training never waits for an earlier save on this one's account.
+        # An autosave never makes training wait for an earlier save that is still being written.
         due, busy = self.ranks.any(self._clock.is_due(), self.saver.is_busy)
         if not due or busy:
             return False
-        if self._has_room_for_autosave(keys.save):
+        save = checkpoint.save
+        if self._has_room_for_autosave(save):
             return True
         self._clock.note_save()
-        self.say(f"warning: step {self.step} is not saved, since {keys.save} has no room for it beside a later one.")
+        self.say(f"warning: step {self.step} is not saved, since {save} has no room for it beside a later one.")
         return False
 
     def _has_room_for_autosave(self, save: str) -> bool:
-        """It must leave room for the next checkpoint, which is written before this one is deleted."""
+        """An autosave must leave room for the next checkpoint, which is written before this one is deleted."""
         if is_url(save):
             return True
         own_bytes = sum(4 * part.count * len(part.tensors) for part in self.engine.state.fragments())
@@ -172,37 +196,49 @@ class Trainer:
         except OSError:
             disk = None  # the save will say what is wrong
         # Some mounts report no size at all.
-        return not self.ranks.any(disk is not None and disk.total > 0 and disk.free < needed)[0]
+        is_full = disk is not None and disk.total > 0 and disk.free < needed
+        return not self.ranks.any(is_full)[0]
 
     def _fetch(self, loader: Iterator[StepData], what: str) -> StepData:
-        """The next batches, unless some rank is asked to stop or cannot read its own."""
+        """The next step's micro-batches. All ranks halt if any one is asked to stop, or cannot read its data."""
         self.beat(what)
-        data = problem = None
+        data = None
+        problem = None
         try:
             data = next(loader)
         except UserError as error:
             problem = str(error)
-        if self.ranks.any(self.stop.requested or data is None)[0] or data is None:
-            raise Halt(next(filter(None, self.ranks.gather(problem)), None))
+        must_halt = self.ranks.any(self.stop.requested or data is None)[0]
+        if must_halt or data is None:
+            problems = self.ranks.gather(problem)
+            raise Halt(next(filter(None, problems), None))
         return data
 
     def _train_step(self, data: StepData) -> None:
+        """Forward and backward over the micro-batches, the optimizer's update, and the bookkeeping."""
         self.samples_consumed += self.plan.global_batch
         if _is_listed(self.step, self.config.training.skip_steps):
             self.skipped_steps += 1
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
         seed_step(self.config.training.seed, self.step, self.engine.mesh)
-        cut = self._length < self.splits.train.rules.seq_length
-        batches = [batch.cut(self._length) for batch in data.batches] if cut else data.batches
-        # Each new length would be compiled anew.
-        eager = torch.compiler.set_stance("force_eager") if cut and self.config.compute.compile else nullcontext()
-        with self.profiler.step(self.step), self.insight.histograms(self.step), eager:
+
+        batches = data.batches
+        truncated_to = None
+        compile_stance: AbstractContextManager[Any] = nullcontext()
+        if self._seq_length < self.splits.train.rules.seq_length:
+            # Sequence length warmup. It runs eagerly, since each new length would trigger a recompilation.
+            truncated_to = self._seq_length
+            batches = [batch.cut(truncated_to) for batch in data.batches]
+            if self.config.compute.compile:
+                compile_stance = torch.compiler.set_stance("force_eager")
+        with self.profiler.step(self.step), self.insight.histograms(self.step), compile_stance:
             result = self.engine.train_step(batches, self.rates.at(self.step))
+
         self.meter.add(result, data.counts)
         if result.routed:
             self.expert_load.add(result.routed)
-        self.health.note(batches, result, self.samples_consumed, self._length if cut else None)
+        self.health.note(batches, result, self.samples_consumed, truncated_to)
         if self.reporter:
             self.reporter.advance(self.step)
         if result.applied:
@@ -211,11 +247,16 @@ class Trainer:
             self._count_nonfinite_step()
 
     @property
-    def _length(self) -> int:
-        curriculum, whole = self.config.data.curriculum_learning, self.splits.train.rules.seq_length
-        return curriculum.length_at(self.step, whole) if curriculum.enabled else whole
+    def _seq_length(self) -> int:
+        """This step's sequence length, which a curriculum may shorten."""
+        curriculum = self.config.data.curriculum_learning
+        full_length = self.splits.train.rules.seq_length
+        if curriculum.enabled:
+            return curriculum.length_at(self.step, full_length)
+        return full_length
 
     def _count_nonfinite_step(self) -> None:
+        """Overflows are normal under fp16 loss scaling, so they join the streak only at the minimum scale."""
         self.skipped_steps += 1
         scaler = self.engine.loss_scaler
         if scaler and scaler["cur_scale"] > self.config.compute.fp16.min_loss_scale:
@@ -225,31 +266,39 @@ class Trainer:
             self.nonfinite_streak += 1
 
     def _record_training(self) -> None:
+        """Log the training metrics since the last record, at most once a step."""
         if self._recorded_step == self.step:
             return
         self._recorded_step = self.step
         values = self.meter.take() | self.expert_load.take() | self.insight.parameter_norm()
         values["train/lr"] = self.rates.at(self.step)
-        values["train/tokens"] = self.samples_consumed * (whole := self.splits.train.rules.seq_length)
-        if (curriculum := self.config.data.curriculum_learning).enabled:
-            values["train/tokens"] -= self.plan.global_batch * curriculum.unread_after(self.step, whole)
-            values["train/seq_length"] = self._length
+        full_length = self.splits.train.rules.seq_length
+        values["train/tokens"] = self.samples_consumed * full_length
+        curriculum = self.config.data.curriculum_learning
+        if curriculum.enabled:
+            values["train/tokens"] -= self.plan.global_batch * curriculum.unread_after(self.step, full_length)
+            values["train/seq_length"] = self._seq_length
         values["train/skipped_steps"] = self.skipped_steps
-        if scaler := self.engine.loss_scaler:
+        scaler = self.engine.loss_scaler
+        if scaler:
             values["train/loss_scale"] = scaler["cur_scale"]
         self._record(values)
 
-    def _evaluate(self) -> None:
+    def _evaluate_if_due(self) -> None:
+        """Run validation and the lm-evaluation-harness tasks, and keep the checkpoint if it is the best so far."""
         if not self.unevaluated:
             return
-        training, last = self.config.training, self.step == self.splits.train_iters
-        if last:
-            self._fail_if_diverged()  # a run that was started again comes straight here
+        is_last = self.step == self.splits.train_iters
+        if is_last:
+            self._fail_if_diverged()  # a run that restarts at its last step comes straight here
         with self.meter.paused():
-            validates = last or not (self.step % training.eval_interval and self._scores_are_due)
-            values = self._validate(last) if validates else {}
-            if self.scores and (last or self._scores_are_due):
-                if (scores := self.scores.measure(self._must_stop_scoring)) is None:
+            only_scores_are_due = self._scores_are_due and self.step % self.config.training.eval_interval != 0
+            values = {}
+            if is_last or not only_scores_are_due:
+                values = self._validate(is_last)
+            if self.scores and (is_last or self._scores_are_due):
+                scores = self.scores.measure(self._must_stop_scoring)
+                if scores is None:
                     raise Halt
                 self._record(scores)
                 values |= scores
@@ -257,22 +306,31 @@ class Trainer:
         self.unevaluated = False
         self.saver.mark_evaluation(self.step, due=False)
 
-    def _validate(self, last: bool) -> dict[str, float]:
+    def _validate(self, is_last: bool) -> dict[str, float]:
+        """Log the validation metrics and return them. The last step also runs the test split."""
         training = self.config.training
-        number, rest = divmod(self.step, training.eval_interval)
-        values = self._record_held_out("valid", number if rest else max(number - 1, 0))
-        if last and not rest and training.eval_moving_window:
-            values = self._record_held_out("valid", number)  # GPT-NeoX closes with one more, whatever came before
+        # Under `eval_moving_window`, the validation that ends the n-th interval reads window n - 1.
+        intervals_done, steps_into_interval = divmod(self.step, training.eval_interval)
+        ends_interval = steps_into_interval == 0
+        window = intervals_done
+        if ends_interval:
+            window = max(intervals_done - 1, 0)
+        values = self._record_held_out("valid", window)
+        if is_last and ends_interval and training.eval_moving_window:
+            # GPT-NeoX closes with one more validation, whatever came before.
+            values = self._record_held_out("valid", intervals_done)
         self._record(self.expert_load.of_each_expert())
         self.insight.samples(self.step)
-        if last:
+        if is_last:
             self._record_held_out("test", 0)
             self.insight.embeddings(self.step)
         return values
 
-    def _record_held_out(self, name: str, number: int) -> dict[str, float]:
+    def _record_held_out(self, name: str, window: int) -> dict[str, float]:
         split = getattr(self.splits, name)
-        values = {} if split is None else self.validation.measure(split, name, number, self._fetch)
+        if split is None:
+            return {}
+        values = self.validation.measure(split, name, window, self._fetch)
         self._record(values)
         return values
 
@@ -286,8 +344,10 @@ class Trainer:
         return self.ranks.any(self.stop.requested)[0]
 
     def _measure_for_best(self) -> Mapping[str, float]:
+        """The metrics that `keep_best_checkpoint` chooses from, for the weights in the engine. Nothing is logged."""
         if self.scores and str(self.best.metric).startswith("eval/"):
-            if (scores := self.scores.measure(self._must_stop_scoring)) is None:
+            scores = self.scores.measure(self._must_stop_scoring)
+            if scores is None:
                 raise Halt
             return scores
         if self.splits.valid is None:
@@ -295,12 +355,14 @@ class Trainer:
         return self.validation.measure(self.splits.valid, "valid", 0, self._fetch)
 
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
+        higher_is_better = self.scores.rising if self.scores else set()
         try:
-            if not self.best.is_beaten(values, self.scores.rising if self.scores else set()):
+            if not self.best.is_beaten(values, higher_is_better):
                 return
         except UserError as error:
             raise Halt(str(error)) from None
         if self.resumed and self.resumed.step == self.step:
+            # These are the weights that the run resumed from, so their checkpoint exists.
             self.best.record(self.step, values, self.resumed.stretch, self.saver)
             return
         self._save()
@@ -313,13 +375,18 @@ class Trainer:
             self.reporter.record(self.step, values)
 
     def _save(self, last: bool = False, temporary: bool = False, to_resume: bool = False) -> None:
-        """A checkpoint that is there only `to_resume` from has the optimizer's state, even under `no_save_optim`."""
+        """Check the weights for divergence, and write a checkpoint.
+
+        The `last` save of a job blocks, and its failure is the job's. A `temporary` one is replaced by the next.
+        One that is there only `to_resume` from has the optimizer's state, even under `no_save_optim`.
+        """
         with_optimizer = to_resume or not self.config.checkpoint.no_save_optim
         self.beat(f"saving step {self.step}")
         with self.meter.paused():
             self.health.examine()
             self.saver.mark_evaluation(self.step, due=self.unevaluated)
-            # Weights that pass for sound in a streak may still be its cause, so no earlier checkpoint makes way.
+            # Weights that look healthy in a streak of non-finite gradients may still be its cause, so earlier
+            # checkpoints are not pruned.
             prune = self.health.diverged or not self.nonfinite_streak
             self.saver.save(self._progress(temporary), with_optimizer, last, prune)
         self._clock.note_save()
@@ -334,6 +401,7 @@ class Trainer:
             raise UserError(f"{self.health.describe(self.step)}\n{self.saver.way_back(self.step)}")
 
     def _progress(self, temporary: bool) -> Progress:
+        balancer = self.engine.balancer
         return Progress(
             step=self.step,
             samples_consumed=self.samples_consumed,
@@ -347,7 +415,7 @@ class Trainer:
             schedule_pace=self.rates.pace,
             validation=self.splits.validation_fingerprint,
             diverged=self.health.diverged,
-            expert_choices=self.engine.balancer.last_choices if self.engine.balancer else None,
+            expert_choices=balancer.last_choices if balancer else None,
             risen=self.health.risen,
             losses=self.health.history.model_dump(mode="json"),
             temporary=temporary,
@@ -357,4 +425,11 @@ class Trainer:
 
 
 def _is_listed(step: int, steps: tuple[int | tuple[int, int], ...]) -> bool:
-    return any(step == entry if isinstance(entry, int) else entry[0] <= step <= entry[1] for entry in steps)
+    """An entry of `steps` is a step number or an inclusive range."""
+    for entry in steps:
+        if isinstance(entry, int):
+            if step == entry:
+                return True
+        elif entry[0] <= step <= entry[1]:
+            return True
+    return False

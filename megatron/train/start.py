@@ -35,24 +35,33 @@ DRY_RUN_LENGTH = 8192
 def start_engine(
     config: RunConfig, run: ResolvedRun, plan: BatchPlan, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> Engine:
+    """Run the start-up checks, build the engine, and initialise or load its state. Every rank must call this."""
     check_custom_layers(config, device)
-    # A half-done run goes on as it began.
-    check_custom_objective(config, device, needs_plain_sum=plan.micro_batch < plan.global_batch and not run.resuming)
+    # A resumed run is exempt, so that it goes on as it began.
+    needs_plain_sum = plan.micro_batch < plan.global_batch and not run.resuming
+    check_custom_objective(config, device, needs_plain_sum=needs_plain_sum)
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:
             notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
+
     model = LanguageModel(config.model, compute, mesh)
-    start = model.initial_weights(config.training.seed) if run.stored is None else partial(read_shard, run.stored)
-    reference = Reference(start, run.stored if run.progress else None) if holds_reference(config) else None
     if run.stored is None:
-        weights = drawn_ahead(start, model.shard_specs())
+        initial_weights = model.initial_weights(config.training.seed)
+    else:
+        initial_weights = partial(read_shard, run.stored)
+    reference = None  # the frozen reference model of a preference objective
+    if holds_reference(config):
+        reference = Reference(initial_weights, run.stored if run.progress else None)
+    if run.stored is None:
+        weights = drawn_ahead(initial_weights, model.shard_specs())
         return Engine(model, weights, config.optimizer, config.parallel, plan, device, reference)
+
     # A restart of a run that has dropped its optimizer's state must not drop it again.
     was_dropped = run.resuming and run.stored.settings.get("no_load_optim")
     with_optimizer = run.progress is not None and bool(was_dropped or not config.checkpoint.no_load_optim)
     _verify_together(run.stored, ranks, everything=with_optimizer)
-    engine = Engine(model, start, config.optimizer, config.parallel, plan, device, reference)
+    engine = Engine(model, initial_weights, config.optimizer, config.parallel, plan, device, reference)
     if with_optimizer and ranks.any(not engine.state.can_load_optimizer(run.stored))[0]:
         # `check_resume` has refused this unless the config asks for it.
         if run.progress and run.progress.step:
@@ -65,7 +74,10 @@ def start_engine(
 
 
 def dry_run_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bool:
-    """Try a step in which every sample is one document of full length, so that no later batch needs more memory."""
+    """Try a step in which every sample is one document of full length, so that no later batch needs more memory.
+
+    It changes no weight. Returns whether the step was run.
+    """
     length = config.data.seq_length or 0
     if length < DRY_RUN_LENGTH and not config.data.document_masking:
         return False
@@ -76,12 +88,22 @@ def dry_run_worst_case(config: RunConfig, engine: Engine, plan: BatchPlan) -> bo
 
 
 def made_up_batch(config: RunConfig, ids: torch.Tensor) -> Batch:
-    """Each row of `ids` is one document. Under a preference objective, its second row is the same reversed."""
-    samples, length, objective = len(ids), ids.shape[1] - 1, config.optimizer.train_impl
-    ids = torch.cat([ids, ids.flip(1)]) if objective in PREFERENCES else ids
-    tokens, labels, numbers = ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), torch.zeros(samples, dtype=torch.int64)
-    batch = Batch(tokens, labels, torch.ones(tokens.shape), None, None, numbers, numbers)
-    if objective in PREFERENCES:
+    """A synthetic micro-batch from `ids`, [samples, seq + 1], each row of which is one document.
+
+    Under a preference objective, a sample's second row is its first reversed.
+    """
+    samples = len(ids)
+    length = ids.shape[1] - 1
+    is_preference = config.optimizer.train_impl in PREFERENCES
+    if is_preference:
+        ids = torch.cat([ids, ids.flip(1)])  # [2 * samples, seq + 1]
+    tokens = ids[:, :-1].contiguous()
+    labels = ids[:, 1:].contiguous()
+    zeros = torch.zeros(samples, dtype=torch.int64)
+    batch = Batch(
+        tokens, labels, torch.ones(tokens.shape), positions=None, segment_ids=None, sample_ids=zeros, source_ids=zeros
+    )
+    if is_preference:
         return replace(batch, lengths=torch.full((len(ids),), length), rewards=torch.ones(samples))
     if config.data.document_masking:
         return replace(batch, positions=torch.arange(length).repeat(samples, 1), segment_ids=0 * tokens.int())
@@ -89,12 +111,22 @@ def made_up_batch(config: RunConfig, ids: torch.Tensor) -> Batch:
 
 
 def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str]:
-    mesh, device = engine.mesh, engine.device
-    specs = LanguageModel(config.model).shard_specs().values()
-    size, trained = (sum(spec.local_size for spec in specs if spec.trainable or every) for every in (True, False))
-    part = f", of which {trained:,} are trained" * config.model.trains_in_part
-    axes = {"data": mesh.data, "tensor": mesh.tensor, "pipeline": mesh.pipe, "context": mesh.context}
-    axes["experts"] = mesh.expert
+    """The lines that a run prints before step 1."""
+    mesh = engine.mesh
+    device = engine.device
+    specs = LanguageModel(config.model).shard_specs().values()  # without a mesh, so each shard is the whole tensor
+    size = sum(spec.local_size for spec in specs)
+    part = ""
+    if config.model.trains_in_part:
+        trained = sum(spec.local_size for spec in specs if spec.trainable)
+        part = f", of which {trained:,} are trained"
+    axes = {
+        "data": mesh.data,
+        "tensor": mesh.tensor,
+        "pipeline": mesh.pipe,
+        "context": mesh.context,
+        "experts": mesh.expert,
+    }
     layout = [f"{name} x{axis.size}" for name, axis in axes.items() if axis.size > 1]
     layout.append(f"ZeRO-{config.parallel.zero_optimization.effective_stage}")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -108,36 +140,50 @@ def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str
 
 
 def describe_path(engine: Engine) -> str:
-    """From the engine's own settings, which are what passed the start-up check."""
+    """The fast paths in use. They are read from the engine's own settings, which are what passed the start-up check."""
     compute = engine.model.compute
+    precision: str = compute.precision
+    if compute.fp8:
+        precision += " with FP8 products"
+    if compute.tf32:
+        precision += " with TF32 products"
     parts = [
-        compute.precision + " with FP8 products" * compute.fp8 + " with TF32 products" * compute.tf32,
+        precision,
         "compiled blocks" if compute.compile else "eager blocks",
         f"{compute.attention_backend} attention",
-        f"{'fused' if compute.fused_loss else 'plain'} head and loss",
-        "Triton kernels" if compute.fused_kernels else "",
-        describe_products(engine.device, DTYPES[compute.precision]) if compute.fast_products else "plain products",
-        _describe_experts(engine) if engine.balancer else "",
-        describe_optimizer(engine.optimizer),
+        "fused head and loss" if compute.fused_loss else "plain head and loss",
     ]
+    if compute.fused_kernels:
+        parts.append("Triton kernels")
+    if compute.fast_products:
+        parts.append(describe_products(engine.device, DTYPES[compute.precision]))
+    else:
+        parts.append("plain products")
+    if engine.balancer:
+        parts.append(_describe_experts(engine))
+    parts.append(describe_optimizer(engine.optimizer))
     return ", ".join(filter(None, parts))
 
 
 def _describe_experts(engine: Engine) -> str:
-    model, compute = engine.model, engine.model.compute
+    model = engine.model
+    compute = model.compute
     sizes = [size for spec in model.shard_specs().values() if spec.is_stack for size in spec.local_shape[1:]]
-    dtype, on_cpu = DTYPES[compute.precision], engine.device.type == "cpu"
+    dtype = DTYPES[compute.precision]
+    on_cpu = engine.device.type == "cpu"
     kernel = grouped_kernel(engine.device, dtype, sizes, bool(compute.fused_kernels))
     if not compute.grouped_products or not (kernel or on_cpu):
         return "experts one by one"
-    in_one_call = on_cpu and dtype == torch.float32 and x86_products.is_available()
-    return "grouped experts" + " with the x86 kernel" * in_one_call
+    if on_cpu and dtype == torch.float32 and x86_products.is_available():
+        return "grouped experts with the x86 kernel"
+    return "grouped experts"
 
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
-    """Each file is checked by one rank, instead of by every rank that reads it."""
-    if isinstance(stored := underneath(stored), DeepyCheckpoint) and not stored.checks_pieces:
+    """Verify a checkpoint's checksums. Each file is checked by one rank, instead of by every rank that reads it."""
+    stored = underneath(stored)
+    if isinstance(stored, DeepyCheckpoint) and not stored.checks_pieces:
         files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
         stored.verify(files[ranks.rank :: ranks.size])
-        ranks.any(False)
+        ranks.any(False)  # a barrier
         stored.verified.update(files)

@@ -71,11 +71,12 @@ from megatron.train.validation import Validation
 
 
 def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
+    """The rendezvous. Its store lets ranks exchange values before there is a process group."""
     return meet(rank, _timeout(config))
 
 
 def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
-    """For a config that names none. It is another at each start, so that no run is taken for this one."""
+    """A folder for a config without `save`. Each start gets a new one, so that no other run is resumed by mistake."""
     folder = from_first_rank(store, rank, f"runs/{new_identity().id}")
     notice(f"`save` is not set, so the checkpoints go to {folder}. With `save: null`, none are kept.")
     return folder
@@ -83,19 +84,21 @@ def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
 
 @contextmanager
 def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) -> Iterator[None]:
-    """No rank goes on until rank 0 has the lock, so that all see the same checkpoints."""
+    """Lock `save` for this job. No rank goes on until rank 0 has the lock, so that all see the same checkpoints."""
     problem = ""
     with ExitStack() as stack:
         if config.checkpoint.save and rank.rank == 0:
             try:
                 if not is_url(config.checkpoint.save):
                     stack.enter_context(claimed(Path(config.checkpoint.save)))
-                if bucket := RunBucket.of(config.checkpoint):
+                bucket = RunBucket.of(config.checkpoint)
+                if bucket:
                     stack.enter_context(leased(bucket.folder))
                     bucket.fetch_records()
             except UserError as error:
                 problem = str(error)
-        if problem := from_first_rank(store, rank, problem):
+        problem = from_first_rank(store, rank, problem)
+        if problem:
             raise UserError(problem)
         yield
         if rank.rank == 0:
@@ -103,6 +106,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) ->
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
+    """One rank's whole job: claim a device, open the data, build the trainer, and run the loop."""
     assert run.tokenizer is not None
     check_version()
     for text in run.notices:
@@ -110,7 +114,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
     device = claim_device(rank)
     config = fit_to_device(run.config, settings, device)
     with ExitStack() as stack:
-        # Before the ranks join, because tokenising can take longer than any timeout between them.
+        # The data is opened before the process group exists: tokenising can outlast any collective's timeout.
         splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch, store)
         check_resume(run, splits.train_iters, splits.validation_fingerprint)
         if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
@@ -123,7 +127,9 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
                 f"{run.progress.step}. They follow from its data, `eval_iters` and the batch size."
             )
         stack.enter_context(explaining_out_of_memory(settings, config, plan))
-        # Before the engine: a forked worker would keep a copy of every page that the first update changes.
+
+        # The loader's workers fork before the engine is built. Otherwise copy-on-write would leave them holding a
+        # copy of every page that the first update changes.
         loader = step_loader(
             splits.train,
             run.samples_consumed,
@@ -133,22 +139,23 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
             pin_memory=device.type == "cuda",
         )
         stack.enter_context(loader)
+
         trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, store, device)
         if device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
         # Deepy's own launchers take Ctrl-C themselves, and interrupt a rank only to end it.
         if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
             stack.enter_context(trainer.stop.taking_ctrl_c())
-        trainer.run(loader, _way_on(settings, config))
+        trainer.run(loader, _resume_hint(settings, config))
         trainer.profiler.finish()
-        # Rank 0 holds the store and the watchdog's links, so it must not leave first.
+        # A barrier: rank 0 hosts the store and the watchdog's links, so it must not exit first.
         trainer.ranks.any(False)
     if trainer.stop.interrupted:
         raise KeyboardInterrupt  # a script or a sweep must not go on to its next run
 
 
 def _timeout(config: RunConfig) -> timedelta:
-    # The watchdog must speak first: it can name the rank, and a collective's timeout cannot.
+    # The watchdog must fire first: it can name the rank that hangs, and a collective's timeout cannot.
     return timedelta(minutes=max(2 * config.parallel.hang_timeout_minutes, 30))
 
 
@@ -156,7 +163,7 @@ def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
     return step > last_step or (step == last_step and not is_unevaluated(run))
 
 
-def _way_on(settings: Settings, config: RunConfig) -> str:
+def _resume_hint(settings: Settings, config: RunConfig) -> str:
     if not config.checkpoint.save:
         return "nothing is saved, as `save: null` asks"
     if "save" not in settings.origins:
@@ -175,51 +182,80 @@ def _build_trainer(
     store: dist.Store,
     device: torch.device,
 ) -> Trainer:
+    """Set up all that the loop needs. Many steps are collectives, and `stack` closes what they open."""
     assert run.tokenizer is not None and config.data.seq_length is not None
+
+    # Create the process groups, and check that all ranks start from the same checkpoint.
     timeout = _timeout(config)
     stop = stack.enter_context(StopRequest())
     join_process_group(rank, store, config.parallel.distributed_backend, timeout)
-    mesh, ranks = Mesh.create(config.parallel, timeout), HostGroup(timeout)
-    step = run.progress.step if run.progress else 0
+    mesh = Mesh.create(config.parallel, timeout)
+    ranks = HostGroup(timeout)
+    step = 0
+    skipped_steps = 0
+    if run.progress:
+        step = run.progress.step
+        skipped_steps = run.progress.skipped_steps
     if len(set(ranks.gather(step))) > 1:
         raise UserError("the ranks see different checkpoints. `save` and `load` must be on a shared file system.")
     if len(set(ranks.gather(run.origin and run.origin.commit))) > 1:
         raise UserError(f"{config.checkpoint.load} changed on the hub while the ranks started. Start the run again.")
     watchdog = stack.enter_context(Watchdog(rank, 60 * config.parallel.hang_timeout_minutes, store))
+
+    # Build the model and the optimizer, and initialise or load them.
     engine = start_engine(config, run, plan, mesh, ranks, device)
     config = with_checked_reference(config, run, splits, engine, plan, ranks)
     config = with_settled_line_break(config, splits.train, run.tokenizer)
-    log_dir = folder_on_disk(folder) if (folder := config.logging.log_dir or config.checkpoint.save) else None
-    resumed = run.stored if run.resuming else None
+
+    # Set up logging. Only rank 0 has the run's identity and a reporter.
+    log_folder = config.logging.log_dir or config.checkpoint.save
+    log_dir = folder_on_disk(log_folder) if log_folder else None
+    resumed = None
+    resumed_progress = None
+    if run.resuming:
+        resumed = run.stored
+        resumed_progress = run.progress
     best = BestKeeper(config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks)
     same_loss = bool(run.stored and run.progress and has_same_training_loss(run.config, run.stored))
-    identity = _settle_identity(run, best.outdated, same_loss) if rank.rank == 0 else None
-    reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits)) if identity else None
-    if reporter and run.progress and run.resuming and same_loss:
-        reporter.recall(with_validation=run.progress.validation == splits.validation_fingerprint)
-    say: Callable[[str], None] = reporter.say if reporter else lambda text: None
+    never_pruned: tuple[str, ...] = ()
+    reporter = None
+    profile_dir = None
+    say: Callable[[str], None] = _say_nothing
+    if rank.rank == 0:
+        identity = _settle_identity(run, best.outdated, same_loss)
+        never_pruned = (*identity.kept, *identity.spared)
+        reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits))
+        if run.progress and run.resuming and same_loss:
+            reporter.recall(with_validation=run.progress.validation == splits.validation_fingerprint)
+        profile_dir = log_dir or Path()
+        say = reporter.say
     for line in describe_run(config, engine, plan):
         say(line)
     if run.stored:
-        say(f"{'resuming' if run.progress else 'starting'} from {run.stored.source}")
+        verb = "resuming" if run.progress else "starting"
+        say(f"{verb} from {run.stored.source}")
+
+    # Fail before step 1 on what would fail later: a broken evaluation task, or a batch that runs out of memory.
     scores = None
     if config.evaluation.eval_tasks_interval:
         watchdog.beat("loading the tasks")
-        rows = config.model.vocab_rows
-        generation = generation_of_run(run.origin, config.to_flat(), rows, run.tokenizer)
-        defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, rows)
+        vocab_rows = config.model.vocab_rows
+        generation = generation_of_run(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
+        defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
         scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
     if dry_run_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
+
+    # Set up checkpointing and the LR schedule.
     history = stages_before_run(run.stored, goes_on=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
-    kept = (*identity.kept, *identity.spared) if identity else ()
-    saver = Saver(config.checkpoint, engine.state, description, kept, partial(HostGroup, timeout), say)
+    saver = Saver(config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say)
     stack.enter_context(saver)
     rates = plan_rates(config, splits.train_iters, run.stored if run.progress else None)
     if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:
         notice(f"`warmup_iters` is {rates.warmup_steps:g}, so the run ends at step {rates.train_iters} as it warms up.")
+
     return Trainer(
         config=config,
         plan=plan,
@@ -232,7 +268,7 @@ def _build_trainer(
         health=Health(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
         saver=saver,
         insight=Insight(config, engine, run.tokenizer, ranks, reporter),
-        profiler=StepProfiler(config.logging, (log_dir or Path()) if reporter else None, say),
+        profiler=StepProfiler(config.logging, profile_dir, say),
         meter=build_meter(config, mesh, ranks, device),
         expert_load=ExpertLoad(config.model),
         reporter=reporter,
@@ -242,23 +278,28 @@ def _build_trainer(
         beat=watchdog.beat,
         step=step,
         samples_consumed=run.samples_consumed,
-        skipped_steps=run.progress.skipped_steps if run.progress else 0,
+        skipped_steps=skipped_steps,
         unevaluated=is_unevaluated(run),
-        resumed=run.progress if run.resuming else None,
+        resumed=resumed_progress,
         stretches=_stretches(run, ranks),
         began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint, ranks),
     )
 
 
+def _say_nothing(text: str) -> None:
+    pass
+
+
 def _read_steps(splits: Splits, plan: BatchPlan, data_rank: int, end: int, steps: int) -> list[list[Batch]]:
+    """Reread this rank's micro-batches of the `steps` steps that end at sample `end`, for the divergence check."""
     start = max(end - steps * plan.global_batch, 0)
     with step_loader(splits.train, start, plan, data_rank, num_workers=0, pin_memory=False) as loader:
         return [data.batches for data in islice(loader, steps)]
 
 
 def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
-    """Those of the checkpoint, and a new one unless this start goes on from the end of the last."""
-    name = ranks.gather(secrets.token_hex(6))[0]
+    """The run's lineage: the checkpoint's stretches, and a new one unless this start resumes at the end of the last."""
+    name = ranks.gather(secrets.token_hex(6))[0]  # rank 0's draw
     if run.progress is None:
         return [(0, name)]
     stretches = list(run.progress.stretches)
@@ -270,23 +311,31 @@ def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
 
 
 def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: bool) -> RunIdentity:
+    """Read or create the run's id, and its lists of the checkpoints that pruning must leave. For rank 0."""
     checkpoint = run.config.checkpoint
     if not checkpoint.save:
         return new_identity()
     save = place(checkpoint.save)
-    identity = found = read_identity(save)
-    if identity is None or not run.resuming:
-        fresh = new_identity(None if run.resuming else checkpoint.iteration)
+    found = read_identity(save)
+    if found is None:
+        identity = new_identity(None if run.resuming else checkpoint.iteration)
+    elif run.resuming:
+        identity = found
+    else:
         # An attempt that died before its first save was still this run.
-        identity = replace(fresh, id=identity.id) if identity else fresh
+        identity = replace(new_identity(checkpoint.iteration), id=found.id)
     if run.resuming and run.progress:
         step = run.progress.step
         if goes_back(run):
             identity = replace(identity, kept=tuple(sorted({*identity.kept, *marks_from(save, step)})))
         # A loss that is measured in another way cannot show that these have been bettered.
-        spared = [outdated_best] if outdated_best else []
-        if not same_loss and (sound := last_sound_step(save, step)) not in (None, step):
-            spared.append(step_folder(save, sound or 0))
+        spared = []
+        if outdated_best:
+            spared.append(outdated_best)
+        if not same_loss:
+            sound_step = last_sound_step(save, step)
+            if sound_step is not None and sound_step != step:
+                spared.append(step_folder(save, sound_step))
         identity = replace(identity, spared=tuple(sorted({*identity.spared, *map(mark_of, spared)})))
     if identity != found:
         write_identity(save, identity)
@@ -294,10 +343,13 @@ def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: b
 
 
 def _reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: int, splits: Splits) -> Reporter:
+    own_folder = None
+    if config.checkpoint.save:
+        own_folder = folder_on_disk(config.checkpoint.save)
     return Reporter(
         config.logging,
         log_dir=log_dir,
-        own_folder=folder_on_disk(config.checkpoint.save) if config.checkpoint.save else None,
+        own_folder=own_folder,
         run_id=run_id,
         start_step=start_step,
         total_steps=splits.train_iters,
