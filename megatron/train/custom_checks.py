@@ -1,4 +1,4 @@
-"""Tries users' own code before training. A layer that sees later tokens would show a splendid loss, and be useless."""
+"""Tests users' own layers before training. One that is not causal would show a very low loss, and be useless."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.model.custom import CustomBranch, CustomMixer
 
-_ROUNDING = 1e-4  # a share of the largest influence. A convolution by FFT leaks this little
+_ROUNDING = 1e-4  # relative to the largest gradient or to the output. A convolution by FFT leaks this little
 _Run = Callable[[Tensor], Tensor]
 
 
@@ -28,32 +28,47 @@ def check_custom_layers(config: RunConfig, device: torch.device) -> None:
 
 
 def _check(branch: CustomBranch, config: ModelConfig, length: int, documents: bool, device: torch.device) -> None:
-    mixes, (module, twin) = isinstance(branch, CustomMixer), (_perturbed(branch).to(device) for _ in range(2))
+    """Check one layer's signature, output shape, causality, determinism and gradients."""
+    is_mixer = isinstance(branch, CustomMixer)
+    module = _perturbed(branch).to(device)
+    second_build = _perturbed(branch).to(device)
     hidden = torch.randn(2, length, config.hidden_size, generator=torch.Generator().manual_seed(1)).to(device)
-    index, second = torch.arange(length, device=device), length * 2 // 5
-    starts = [(second * documents * (index >= second)).repeat(2, 1)] * mixes
+    # Under document masking each sample holds two documents. 0 stands for a single one.
+    second_document = length * 2 // 5 if documents else 0
+    extra_args = []
+    signature = "forward(self, hidden)"
+    if is_mixer:
+        # [batch, seq]: the first position that each token may see.
+        in_second_document = torch.arange(length, device=device) >= second_document
+        extra_args.append(torch.where(in_second_document, second_document, 0).repeat(2, 1))
+        signature = "forward(self, hidden, starts)"
     try:
-        inspect.signature(module.forward).bind(hidden, *starts)
+        inspect.signature(module.forward).bind(hidden, *extra_args)
     except TypeError:
-        raise UserError(f"{branch.name} needs the method `forward(self, hidden{', starts' * mixes})`.") from None
+        raise UserError(f"{branch.name} needs the method `{signature}`.") from None
 
     def run(module: nn.Module, inputs: Tensor) -> Tensor:
-        result = module(inputs.clone(), *starts)
-        if not isinstance(result, Tensor) or result.shape != inputs.shape:
-            found = tuple(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
-            raise UserError(
-                f"{branch.name} must return a tensor of its input's shape {tuple(inputs.shape)}, not {found}."
-            )
-        return result
+        result = module(inputs.clone(), *extra_args)
+        if not isinstance(result, Tensor):
+            found = f"a {type(result).__name__}"
+        elif result.shape != inputs.shape:
+            found = str(tuple(result.shape))
+        else:
+            return result
+        raise UserError(f"{branch.name} must return a tensor of its input's shape {tuple(inputs.shape)}, not {found}.")
 
     with torch.no_grad():
-        fresh, again, rebuilt = (run(one.eval(), hidden) for one in (module, module, twin))
+        fresh = run(module.eval(), hidden)
+        again = run(module.eval(), hidden)
+        rebuilt = run(second_build.eval(), hidden)
     for training in (True, False):
-        if seen := _leak(partial(run, module.train(training)), hidden, mixes, second * documents):
+        seen = _leak(partial(run, module.train(training)), hidden, is_mixer, second_document)
+        if seen:
             when = "" if training else " outside training"
             raise UserError(f"{branch.name} lets a token see {seen}{when}. Its loss would mean nothing, so mend that.")
     with torch.no_grad():
         used = run(module, hidden)
+    # Each of these outputs must equal `fresh`.
     problems = {
         "changes from call to call outside training. Give dropout `training=self.training`, and keep no state.": again,
         "comes out otherwise each time that it is built. Draw its constants with torch, which Deepy seeds.": rebuilt,
@@ -66,49 +81,63 @@ def _check(branch: CustomBranch, config: ModelConfig, length: int, documents: bo
 
 
 def _perturbed(branch: CustomBranch) -> nn.Module:
-    """A projection that starts at zero would hide everything before it."""
-    module, generator = branch.built(seed=0).float(), torch.Generator().manual_seed(0)
+    """The layer with random weights. A zero-initialised projection would hide everything before it."""
+    module = branch.built(seed=0).float()
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in module.parameters():
-            parameter.normal_(0, 0.2 if parameter.dim() < 2 else parameter.shape[-1] ** -0.5, generator=generator)
+            std = 0.2 if parameter.dim() < 2 else parameter.shape[-1] ** -0.5
+            parameter.normal_(0, std, generator=generator)
     return module
 
 
-def _leak(run: _Run, hidden: Tensor, mixes: bool, second_document: int) -> str | None:
-    """Differentiates some of the first sample's outputs, and looks for inputs that must have had no part in them."""
+def _leak(run: _Run, hidden: Tensor, is_mixer: bool, second_document: int) -> str | None:
+    """What a token sees and must not, if anything.
+
+    Backpropagates from some of the first sample's outputs, and looks for a gradient on inputs that must have none.
+    """
     leaf = hidden.clone().requires_grad_()
     result = run(leaf)
-    for what, watched in _watched(hidden.shape[1], mixes, second_document):
-        weights = hidden[1] * watched.to(hidden.device)[:, None]
-        (gradient,) = torch.autograd.grad(result[0], leaf, weights, retain_graph=True, materialize_grads=True)
-        influence = gradient.norm(dim=-1).cpu()
-        own, other = influence > _ROUNDING * influence.max()
-        if other.any() or (own & ~watched).any():
-            return "other samples" if other.any() else what
+    for what, watched in _watched(hidden.shape[1], is_mixer, second_document):
+        grad_output = hidden[1] * watched.to(hidden.device)[:, None]  # [seq, hidden]: random, and 0 where unwatched
+        (gradient,) = torch.autograd.grad(result[0], leaf, grad_output, retain_graph=True, materialize_grads=True)
+        influence = gradient.norm(dim=-1).cpu()  # [2, seq, hidden] -> [2, seq]
+        own_sample, other_sample = influence > _ROUNDING * influence.max()
+        if other_sample.any():
+            return "other samples"
+        if (own_sample & ~watched).any():
+            return what
     return None
 
 
-def _watched(length: int, mixes: bool, second_document: int) -> Iterator[tuple[str, Tensor]]:
-    """Sets of tokens that may see only each other."""
+def _watched(length: int, is_mixer: bool, second_document: int) -> Iterator[tuple[str, Tensor]]:
+    """[seq] masks of tokens that may see only each other, each with the words for what lies outside it."""
     index = torch.arange(length)
     for last in sorted({0, 1, 2, length // 3, length // 2, length - 3, length - 2}):
         yield "later tokens", index <= last
-    if not mixes:
+    if not is_mixer:
         yield "other tokens, which only a mixer may", index % 3 == 2
     elif second_document:
         yield "earlier documents, which lie before `starts`", index >= second_document
 
 
 def _check_weights(name: str, module: nn.Module, result: Tensor) -> None:
-    reached, waiting, seen = set(), [result.grad_fn], set()
+    """Walk the autograd graph. Its leaves must be exactly the module's registered parameters."""
+    reached = set()
+    seen = set()
+    waiting = [result.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            reached.update([node.variable] if hasattr(node, "variable") else [])
-            waiting += [earlier for earlier, _ in node.next_functions]
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):  # AccumulateGrad, the node of a leaf
+            reached.add(node.variable)
+        waiting += [earlier for earlier, _ in node.next_functions]
     if reached - set(module.parameters()):
         raise UserError(
             f"{name} uses a weight that torch does not list. Keep it in an nn.ModuleList or nn.ParameterList."
         )
-    if idle := [path for path, parameter in module.named_parameters() if parameter not in reached]:
-        raise UserError(f"in {name}, `{idle[0]}` gets no gradient. Use it in every pass, or remove it.")
+    unused = [path for path, parameter in module.named_parameters() if parameter not in reached]
+    if unused:
+        raise UserError(f"in {name}, `{unused[0]}` gets no gradient. Use it in every pass, or remove it.")

@@ -1,6 +1,8 @@
-"""The start-up check: each fast path must match its plain twin, on this device and layout, or no rank uses it.
+"""The start-up check: a fast path must match its reference implementation, on this device and layout, to be used.
 
-It starts with everything plain and turns the paths on one at a time, so a fault is laid to the path that has it.
+The check starts with every fast path off and turns them on one at a time, so a fault is blamed on the path that has
+it. Each is tried on a probe, a cut-down model with random weights, whose outputs, losses and gradients are compared
+with the reference's. A path that fails on one rank stays off on all.
 """
 
 import math
@@ -29,14 +31,17 @@ from megatron.parallel.mesh import Axis, Mesh
 from megatron.train.attention_choice import attention_backends
 from megatron.train.probe import Probe, Results, largest_bias, largest_difference
 
-# The largest error that rounding explains, as a share of a tensor's size. docs/doctor.md states the same.
+# The largest relative RMS error that rounding explains. docs/doctor.md states the same.
 TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}
 FP8_RELU_TOLERANCE = 0.4
 FP8_BIAS_TOLERANCE = 7e-2
-# The plain twins hold a square of scores, and all logits. Both lengths exceed a tile of `tiled` attention.
+# Probes are short, since the references materialise the [seq, seq] attention scores and all logits.
+# Both of a block's lengths exceed a tile of `tiled` attention.
 BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
-HEAD_TOKENS, SMALL_VOCABULARY = 128, 256
+HEAD_TOKENS = 128
+SMALL_VOCABULARY = 256
 _PATIENCE_SECONDS = 120
+# The settings that choose every reference implementation.
 PLAIN = {
     "attention_backend": "plain",
     "chunked_recurrence": False,
@@ -47,6 +52,7 @@ PLAIN = {
     "fp8": False,
     "compile": False,
 }
+# What messages call the paths that are either on or off, in the order in which they are tried.
 NAMES = {
     "chunked_recurrence": "recurrence in chunks",
     "fused_loss": "fused head and loss",
@@ -58,21 +64,27 @@ NAMES = {
 }
 
 
+Outcome = tuple[float, str | None]
+"""An attempt's largest relative error, and what went wrong, or None if it passed."""
+
+
 @dataclass(frozen=True)
 class Finding:
-    """The same on all ranks."""
+    """The result of checking one fast path. It is the same on all ranks."""
 
     path: str
     setting: str
     """The key and value that leave this path out."""
     difference: float
-    """From the plain twin, on the rank where it is largest. Infinite if the path did not run."""
+    """The relative error against the reference, on the rank where it is largest. Infinite if the path did not run."""
     problem: str | None
 
     @property
     def remedy(self) -> str:
         lacks_compiler = re.search(r"C(\+\+)? compiler|Python\.h", self.problem or "")
-        cure = "Installing gcc, g++ and Python's headers" if lacks_compiler else "Another release of torch"
+        cure = "Another release of torch"
+        if lacks_compiler:
+            cure = "Installing gcc, g++ and Python's headers"
         return f"{cure} may mend that, and `{self.setting}` skips the attempt."
 
 
@@ -80,14 +92,17 @@ def verify_fast_paths(
     config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device
 ) -> tuple[ComputeConfig, list[Finding]]:
     """`config.compute` with only the paths that passed, and what each showed. Every rank must call this."""
-    wanted, backends = config.compute, attention_backends(config, device)
+    wanted = config.compute
+    backends = attention_backends(config, device)
     if wanted.compile:
-        torch.compiler.reset()  # the graphs of this process's earlier runs would count against torch's limit
+        torch.compiler.reset()  # the graphs of this process's earlier runs would count against the recompile limit
     if not wanted.verify_fast_paths:
         return wanted.model_copy(update={"attention_backend": backends[0]}), []
-    ladder = _Ladder(config, micro_batch, mesh, ranks, device)
-    for backend, following in pairwise(backends):
-        if ladder.climb("attention_backend", backend, following):
+
+    checker = _Checker(config, micro_batch, mesh, ranks, device)
+    # Take the first attention kernel that passes. The last is `plain`, which is the reference and needs no check.
+    for backend, fallback in pairwise(backends):
+        if checker.try_enable("attention_backend", backend, fallback):
             break
     in_use = {
         "chunked_recurrence": any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers),
@@ -95,67 +110,80 @@ def verify_fast_paths(
     }
     for key in NAMES:
         if getattr(wanted, key) and in_use.get(key, True):
-            ladder.climb(key, True, False)
-    compute, findings = ladder.compute, ladder.findings
-    del ladder
+            checker.try_enable(key, True, False)
+
+    compute = checker.compute
+    findings = checker.findings
+    del checker
     if device.type == "cuda":  # the probes' memory is no part of the run's
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     return compute, findings
 
 
-class _Ladder:
-    def __init__(self, config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device) -> None:
-        self.compute, self.ranks = config.compute.model_copy(update=PLAIN), ranks
-        self.findings: list[Finding] = []
-        self._whole, self._block, self._head = _probes(config, micro_batch, mesh, device)
-        self._expected: dict[int, Results] = {}
+class _Checker:
+    """Turns fast paths on one at a time. `compute` has those that have passed so far."""
 
-    def climb(self, key: str, value: Any, otherwise: Any) -> bool:
-        """Turn a path on if it passes on every rank."""
+    def __init__(self, config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device) -> None:
+        self.compute = config.compute.model_copy(update=PLAIN)
+        self.ranks = ranks
+        self.findings: list[Finding] = []
+        self._full_size, self._block, self._head = _probes(config, micro_batch, mesh, device)
+        self._reference_cache: dict[int, Results] = {}  # by the probe's id()
+
+    def try_enable(self, key: str, value: Any, fallback: Any) -> bool:
+        """Turn a path on if it passes on every rank. `fallback` is the value of `key` that leaves it out."""
         candidate = self.compute.model_copy(update={key: value})
-        difference, problem = math.inf, self._agreed(partial(self._try_alone, key, candidate))[1]
+        difference = math.inf
+        _, problem = self._worst_outcome(partial(self._smoke_test, key, candidate))
         if problem is None and key == "compile" and candidate.fp8:
             difference, problem = self._compile_without_fp8(candidate)
         if problem is None:
-            # The twins run outside the attempt: what fails in them is no fast path's fault.
-            twins = [(probe, self._twin(probe)) for probe in self._probes_of(key)]
-            difference, problem = self._agreed(partial(self._compare, twins, candidate))
-        setting = f"{key}: {str(otherwise).lower()}"
+            # The references run outside the attempt: what fails in them is no fast path's fault.
+            references = [(probe, self._reference(probe)) for probe in self._probes_of(key)]
+            difference, problem = self._worst_outcome(partial(self._compare, references, candidate))
+        setting = f"{key}: {str(fallback).lower()}"
         self.findings.append(Finding(NAMES.get(key, f"{value} attention"), setting, difference, problem))
         if problem is None:
             self.compute = candidate
         return problem is None
 
-    def _compile_without_fp8(self, candidate: ComputeConfig) -> tuple[float, str | None]:
-        """Holds the compiler to the bound of 16 bits, which it cannot meet under FP8.
+    def _compile_without_fp8(self, candidate: ComputeConfig) -> Outcome:
+        """Hold torch.compile to the 16-bit tolerance, which it cannot meet under FP8.
 
         A fused kernel changes a tensor's last bits, hence its FP8 scale, hence how each of its values is rounded.
         """
-        self._expected.clear()
-        twin = self._whole.run(self.compute.model_copy(update={"fp8": False}))
+        self._reference_cache.clear()
+        expected = self._full_size.run(self.compute.model_copy(update={"fp8": False}))
         unquantised = candidate.model_copy(update={"fp8": False})
-        outcome = self._agreed(partial(self._compare, [(self._whole, twin)], unquantised))
-        torch.compiler.reset()  # training has no use for these graphs, which count against torch's limit
+        outcome = self._worst_outcome(partial(self._compare, [(self._full_size, expected)], unquantised))
+        torch.compiler.reset()  # training has no use for these graphs, which count against the recompile limit
         return outcome
 
     def _probes_of(self, key: str) -> list[Probe]:
-        both = [self._block, self._head]
-        chosen = {"compile": [self._whole], "fused_loss": [self._head], "fast_products": both, "fused_kernels": both}
-        return chosen.get(key, [self._block])
+        """The probes that exercise a path."""
+        if key == "compile":
+            return [self._full_size]
+        if key == "fused_loss":
+            return [self._head]
+        if key in ("fast_products", "fused_kernels"):
+            return [self._block, self._head]
+        return [self._block]
 
-    def _twin(self, probe: Probe) -> Results:
-        if probe is self._whole:
-            # Plain attention would not fit at the real size. Eager blocks, whose kernels have passed, are the twin.
-            self._expected.clear()
+    def _reference(self, probe: Probe) -> Results:
+        if probe is self._full_size:
+            # Plain attention would not fit at the real size. The reference is eager blocks, whose kernels have passed.
+            self._reference_cache.clear()
             return probe.run(self.compute)
-        if id(probe) not in self._expected:
-            self._expected[id(probe)] = probe.run(self.compute.model_copy(update=PLAIN))
-        return self._expected[id(probe)]
+        if id(probe) not in self._reference_cache:
+            self._reference_cache[id(probe)] = probe.run(self.compute.model_copy(update=PLAIN))
+        return self._reference_cache[id(probe)]
 
-    def _compare(self, twins: Sequence[tuple[Probe, Results]], candidate: ComputeConfig) -> tuple[float, str | None]:
-        differences, biases = [], [(0.0, "")]
-        for probe, expected in twins:
+    def _compare(self, references: Sequence[tuple[Probe, Results]], candidate: ComputeConfig) -> Outcome:
+        """Run the probes under `candidate`. FP8's tolerance is loose, so it is also checked for a wrong scale."""
+        differences = []
+        biases = [(0.0, "")]
+        for probe, expected in references:
             results = probe.run(candidate)
             differences.append(largest_difference(results, expected))
             if candidate.fp8:
@@ -172,29 +200,40 @@ class _Ladder:
             )
         return difference, None
 
-    def _try_alone(self, key: str, candidate: ComputeConfig) -> tuple[float, None]:
-        """A rank that cannot run a path at all must say so before the others wait for it in a collective."""
-        block, device = self._block, self._block.device
-        shared = block.mesh.tensor.size * block.mesh.context.size * block.mesh.expert.size > 1
-        dropout = self._whole.model.attention_dropout if key == "attention_backend" else 0.0
-        if shared and key == "compile":
-            torch.compile(lambda values: 2 * values + 1, dynamic=False)(torch.zeros(64, device=device))
-        elif shared or dropout:  # the kernels' own dropout cannot be compared, but it must run
-            width = block.model.qk_head_dim
-            sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_attention_heads": 1, "num_kv_heads": 1}
-            others = {"moe_ffn_hidden_size": 64, "dim_att": None, "head_size": None, "attention_dropout": dropout}
-            model = block.model.model_copy(update={**sizes, **others, "head_dim": width})
-            replace(block, model=model, mesh=Mesh.single()).run(candidate)
+    def _smoke_test(self, key: str, candidate: ComputeConfig) -> Outcome:
+        """Run a path without collectives. A rank that cannot run it must say so before the others wait in one."""
+        block = self._block
+        has_collectives = block.mesh.tensor.size * block.mesh.context.size * block.mesh.expert.size > 1
+        dropout = 0.0
+        if key == "attention_backend":
+            # An attention kernel's own dropout cannot be compared with the reference's, but it must run.
+            dropout = self._full_size.model.attention_dropout
+        if has_collectives and key == "compile":
+            torch.compile(lambda values: 2 * values + 1, dynamic=False)(torch.zeros(64, device=block.device))
+        elif has_collectives or dropout:
+            # A tiny model with one head, of the real head dimension.
+            tiny = {
+                "hidden_size": 64,
+                "ffn_hidden_size": 64,
+                "num_attention_heads": 1,
+                "num_kv_heads": 1,
+                "moe_ffn_hidden_size": 64,
+                "dim_att": None,
+                "head_size": None,
+                "attention_dropout": dropout,
+                "head_dim": block.model.qk_head_dim,
+            }
+            replace(block, model=block.model.model_copy(update=tiny), mesh=Mesh.single()).run(candidate)
         return 0.0, None
 
-    def _agreed(self, attempt: Callable[[], tuple[float, str | None]]) -> tuple[float, str | None]:
-        """The worst rank's difference and problem."""
+    def _worst_outcome(self, attempt: Callable[[], Outcome]) -> Outcome:
+        """Make the attempt on every rank, and return the worst rank's outcome on all."""
         try:
             outcome = attempt()
         except Exception as error:
             if exhausted_memory(error):
                 raise
-            cause = getattr(error, "inner_exception", error)  # torch's compiler wraps the one that says why
+            cause = getattr(error, "inner_exception", error)  # torch.compile wraps the exception that says why
             text = textwrap.shorten(str(cause).strip().split("\n\n")[0], 400).rstrip(".")
             outcome = math.inf, f"failed with {type(cause).__name__}: {text}"
         # A path that fails between two collectives, on some ranks only, leaves the others waiting in the second.
@@ -206,21 +245,31 @@ class _Ladder:
             outcomes = self.ranks.gather(outcome)
         finally:
             reminder.cancel()
-        rank = max(range(len(outcomes)), key=lambda rank: (outcomes[rank][1] is not None, outcomes[rank][0]))
-        difference, problem = outcomes[rank]
-        return difference, problem and f"on rank {rank} " * (len(outcomes) > 1) + problem
+        # Any problem is worse than none, and then the larger error is the worse.
+        worst_rank = max(range(len(outcomes)), key=lambda rank: (outcomes[rank][1] is not None, outcomes[rank][0]))
+        difference, problem = outcomes[worst_rank]
+        if problem and len(outcomes) > 1:
+            problem = f"on rank {worst_rank} {problem}"
+        return difference, problem
 
 
 def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
-    """A block of each kind at a real micro-batch's size, the same at one that suits the plain twins, and the head."""
-    # Patterns count the layers of the whole model, and might leave a probe nothing to train.
+    """The three probes.
+
+    - full size: one block of each kind at a real micro-batch's shape, for torch.compile
+    - block: the same blocks on sequences that are short enough for the reference implementations
+    - head: no blocks and the real vocabulary, for the output head and the loss
+    """
+    # Freezing patterns count the layers of the whole model, and might leave a probe nothing to train.
     tuning: dict[str, object] = {"freeze": (), "unfreeze": ("embed",), "lora_dropout": 0.0, "reward_head": False}
     if config.model.trainable_token_ids:  # the run's own may lie beyond a probe's vocabulary
         tuning["trainable_token_ids"] = (1, 2)
-    model, length = config.model.model_copy(update=tuning), config.data.seq_length or 0
-    whole = Probe(
+    model = config.model.model_copy(update=tuning)
+    length = config.data.seq_length or 0
+    rows_per_sample = 2 if config.optimizer.train_impl in PAIRWISE else 1
+    full_size = Probe(
         model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),
-        samples=micro_batch * (2 if config.optimizer.train_impl in PAIRWISE else 1),
+        samples=micro_batch * rows_per_sample,
         length=length,
         mesh=replace(mesh, pipe=Axis(), ends=Axis()),
         device=device,
@@ -229,27 +278,39 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
         zero=config.parallel.zero_optimization,
         z_loss=config.optimizer.z_loss,
     )
-    unit = FP8_ALIGNMENT * mesh.tensor.size * mesh.context.size
-    short, shortest = (
-        min(length, max(tokens // unit, 1) * unit) for tokens in (BLOCK_TOKENS[device.type], HEAD_TOKENS)
-    )
+
+    # A rank's slice of a shortened sequence must keep FP8's alignment.
+    multiple = FP8_ALIGNMENT * mesh.tensor.size * mesh.context.size
+    block_length = min(length, max(BLOCK_TOKENS[device.type] // multiple, 1) * multiple)
+    head_length = min(length, max(HEAD_TOKENS // multiple, 1) * multiple)
+
+    # A sliding window shrinks with the sequence, so that it still masks something.
     window = model.sliding_window_width
-    small = {
-        "attention_dropout": 0.0,
-        "sliding_window_width": max(window * short // length, 2) if window and window < length else None,
-    }
-    samples = 1 + (short < 512)
-    if device.type == "cpu" and expert_layers(model):  # enough for the kernel that training will use
+    block_window = None
+    if window and window < length:
+        block_window = max(window * block_length // length, 2)
+    samples = 2 if block_length < 512 else 1
+    if device.type == "cpu" and expert_layers(model):
+        # Enough tokens for each expert that the probe takes the grouped matmul kernel that training will use.
         tokens = X86_FEWEST_ROWS * model.moe_num_experts * mesh.context.size / model.moe_top_k
-        samples = max(samples, math.ceil(min(tokens, whole.samples * length) / short))
-    block = replace(whole, model=whole.model.model_copy(update=small), samples=samples, length=short)
-    head = replace(whole, model=model.model_copy(update={"num_layers": 0}), samples=1, length=shortest)
-    return whole, block, head
+        samples = max(samples, math.ceil(min(tokens, full_size.samples * length) / block_length))
+    block_model = full_size.model.model_copy(update={"attention_dropout": 0.0, "sliding_window_width": block_window})
+    block = replace(full_size, model=block_model, samples=samples, length=block_length)
+
+    head = replace(full_size, model=model.model_copy(update={"num_layers": 0}), samples=1, length=head_length)
+    return full_size, block, head
 
 
 def _tolerance(compute: ComputeConfig, activation: str) -> float:
-    usual = TOLERANCES["fp8" if compute.fp8 else "tf32" if compute.tf32 else compute.precision]
+    if compute.fp8:
+        usual = TOLERANCES["fp8"]
+    elif compute.tf32:
+        usual = TOLERANCES["tf32"]
+    else:
+        usual = TOLERANCES[compute.precision]
     if activation not in ("relu", "reglu"):
         return usual
-    # Rounding moves a few values across ReLU's corner, and each of those changes its gradient wholly.
-    return FP8_RELU_TOLERANCE if compute.fp8 else math.sqrt(usual)
+    # Rounding moves a few pre-activations across ReLU's kink, which switches their gradients on or off.
+    if compute.fp8:
+        return FP8_RELU_TOLERANCE
+    return math.sqrt(usual)

@@ -1,4 +1,4 @@
-"""Tries a user's own objective on made-up outputs. One that gives a mean would train on in silence, and wrongly."""
+"""Tests a user's own objective on synthetic outputs. One that returns a mean would silently train wrongly."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -14,13 +14,20 @@ from megatron.messages import UserError
 
 
 def check_custom_objective(config: RunConfig, device: torch.device, needs_plain_sum: bool) -> None:
-    """It `needs_plain_sum` where a step is divided among several micro-batches."""
-    name, length = config.optimizer.train_impl, config.data.seq_length or 1
+    """Compare the loss of two samples in one micro-batch with the sum of their losses alone.
+
+    The objective `needs_plain_sum` where a step is divided among several micro-batches.
+    """
+    name = config.optimizer.train_impl
+    length = config.data.seq_length or 1
     if not is_import_string(name):
         return
-    objective, ids = CustomObjective(name, config.optimizer.objective_options, device), torch.arange(2)
+    objective = CustomObjective(name, config.optimizer.objective_options, device)
+    ids = torch.arange(2)
     tokens, labels = torch.randint(config.model.vocab_rows, (2, 2, length), generator=torch.Generator().manual_seed(0))
-    batch = Batch(tokens, labels, torch.ones(2, length), None, None, ids, 0 * ids)
+    batch = Batch(
+        tokens, labels, torch.ones(2, length), positions=None, segment_ids=None, sample_ids=ids, source_ids=0 * ids
+    )
     if config.data.document_masking:
         batch = replace(batch, positions=torch.arange(length).repeat(2, 1), segment_ids=0 * tokens.int())
     batch = batch.to(device)
@@ -31,7 +38,8 @@ def check_custom_objective(config: RunConfig, device: torch.device, needs_plain_
         outputs = _MadeUpOutputs(rows, length, config.model.hidden_size, config.model.vocab_rows, device)
         return objective.sums(outputs, part)[0].item()
 
-    together, apart = total(0, 1), total(0) + total(1)
+    together = total(0, 1)
+    apart = total(0) + total(1)
     if apart and math.isclose(2 * together, apart, rel_tol=0.05):
         raise UserError(
             f"{name} gives a mean over its micro-batch. Return the sum: Deepy divides by the count of the whole step."
@@ -47,7 +55,7 @@ def check_custom_objective(config: RunConfig, device: torch.device, needs_plain_
 
 @dataclass(frozen=True)
 class _MadeUpOutputs:
-    """A row's values do not depend on the other rows."""
+    """Stands in for the model's outputs. Each row has its own seed, so its values do not depend on the other rows."""
 
     rows: tuple[int, ...]
     length: int
@@ -72,4 +80,4 @@ class _MadeUpOutputs:
     def _random(self, *width: int) -> Tensor:
         generators = (torch.Generator(self.device).manual_seed(row) for row in self.rows)
         rows = [torch.randn(self.length, *width, generator=generator, device=self.device) for generator in generators]
-        return torch.stack(rows).requires_grad_()
+        return torch.stack(rows).requires_grad_()  # [rows, seq, *width]

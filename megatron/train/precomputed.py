@@ -1,4 +1,6 @@
-"""Holds a DPO run to one reference, where it reads that model's log-probabilities from files."""
+"""Checks that a DPO run's precomputed log-probabilities come from its reference model and its data."""
+
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -45,10 +47,10 @@ def with_checked_reference(
 
 
 def _records(splits: Splits, seq_length: int | None) -> dict[str, Record | None]:
-    """By the prefix of each file of log-probabilities. Those of other data are refused."""
+    """The record of each file of log-probabilities, by its prefix. Files that belong to other data are refused."""
     records: dict[str, Record | None] = {}
-    parts = (split for split in (splits.train, splits.valid, splits.test) if split is not None)
-    for source in (source for split in parts for source in split.sources):
+    splits_in_use = [split for split in (splits.train, splits.valid, splits.test) if split is not None]
+    for source in chain.from_iterable(split.sources for split in splits_in_use):
         assert source.rejected is not None and source.reference is not None and source.rejected.reference is not None
         if source.reference.prefix in records:
             continue
@@ -70,15 +72,20 @@ def _own_reference(run: ResolvedRun, ranks: HostGroup) -> str:
         return _UNKNOWN
     if run.progress is None:
         return reference_id(View(run.stored, run.stored.config.without_adapters()), ranks)
-    return _UNKNOWN if has_lost_reference(run.stored) else reference_id(AsReference(run.stored), ranks)
+    if has_lost_reference(run.stored):
+        return _UNKNOWN
+    return reference_id(AsReference(run.stored), ranks)
 
 
 def _check_by_trying(engine: Engine, splits: Splits, plan: BatchPlan, beta: float) -> None:
-    """For files without a record, such as GPT-NeoX's. A run starts with its reference's log-probabilities."""
-    totals = torch.zeros(2, dtype=torch.float64, device=engine.device)
+    """For files without a record, such as GPT-NeoX's.
+
+    Before step 1 the policy is the reference, so DPO's reward, beta * (log p - log p_ref), must be about 0.
+    """
+    totals = torch.zeros(2, dtype=torch.float64, device=engine.device)  # the sums of |log p - log p_ref| and of tokens
 
     def add(batch: Batch, terms: Terms, weights: Tensor) -> None:
-        tokens = batch.row_sums(batch.loss_weights).chunk(2)[0][:, None]
+        tokens = batch.row_sums(batch.loss_weights).chunk(2)[0][:, None]  # [samples, 1], of the chosen responses
         totals.add_(torch.stack([(terms["chosen_reward"].abs() / beta * weights).sum(), (tokens * weights).sum()]))
 
     starts = range(0, plan.accumulation * plan.micro_batch, plan.micro_batch)

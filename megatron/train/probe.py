@@ -1,4 +1,4 @@
-"""A cut-down model with random weights, on which two ways of computing can be compared."""
+"""A cut-down model with random weights, on which a fast path is compared with its reference implementation."""
 
 import math
 from contextlib import nullcontext
@@ -44,96 +44,116 @@ class Probe:
 
     def run(self, compute: ComputeConfig) -> Results:
         """One forward and one backward pass. Every call sees the same weights, tokens and dropout."""
-        if not self.model.num_layers:  # the head alone has few tokens, which must still make more than one chunk
-            compute = compute.model_copy(update={"loss_chunk_tokens": -(-self.length * 5 // 8)})
+        if not self.model.num_layers:
+            # The head's probe has few tokens, which must still make more than one chunk of the fused loss.
+            chunk_tokens = -(-self.length * 5 // 8)  # 5/8 of them, rounded up
+            compute = compute.model_copy(update={"loss_chunk_tokens": chunk_tokens})
         model = LanguageModel(self.model, compute, self.mesh)
         model.materialize(lambda name, _: self._weights[name], self.device, DTYPES[compute.precision])
         specs = model.trainable_specs()
         parameters = {name: value for name, value in model.canonical_parameters().items() if name in specs}
+        # As in training, a matmul may accumulate a weight's gradient straight into an fp32 buffer.
         for name, parameter in parameters.items():
             if self.zero.is_lean and self.zero.keeps_whole_gradients(specs[name].replicas(self.mesh).size):
                 attach_gradient_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
         if compute.compile:
             model.compile_blocks()
+
         casting = model.casting_once() if self.zero.stage < 3 else nullcontext()
-        with casting, torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+        rng_devices = [self.device] if self.device.type == "cuda" else []
+        with casting, torch.random.fork_rng(devices=rng_devices):
             torch.manual_seed(0)
+            # Each [batch, seq].
             tokens, labels = torch.randint(self.model.vocab_rows, (2, self.samples, self.length)).to(self.device)
-            # Small enough that no sum overflows in fp16, and large enough that no token's gradient vanishes.
-            weights = torch.rand(tokens.shape).to(self.device) * tokens.numel() ** -0.25
-            hidden = model.hidden_states(tokens, *self._documents(), routing=self._routing(model, weights))
-            objective, losses = model.loss(hidden, labels, weights, self.z_loss, final=self.zero.is_lean)
+            # Small enough that no sum overflows in fp16, and large enough that no token's gradient underflows.
+            loss_weights = torch.rand(tokens.shape).to(self.device) * tokens.numel() ** -0.25
+            hidden = model.hidden_states(tokens, *self._documents(), routing=self._routing(model, loss_weights))
+            objective, losses = model.loss(hidden, labels, loss_weights, self.z_loss, final=self.zero.is_lean)
             objective.backward()
         gradients = {f"the gradient of {name}": _whole_gradient(value) for name, value in parameters.items()}
         return {"the output": hidden.detach(), "the loss": losses, **gradients}
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        """Scaled so that every part of a block matters to the result, which a run's own first weights are not."""
-        weights, model = {}, LanguageModel(self.model, mesh=self.mesh)
-        damped = tuple(
+        """This rank's shards, scaled so that every part of a block affects the result, unlike a run's own init."""
+        weights = {}
+        model = LanguageModel(self.model, mesh=self.mesh)
+        damped_prefixes = tuple(
             f"blocks.{number}.attention.{matrix}."
             for number, layer in enumerate(self.model.layers)
             for matrix in _BEFORE_HEAD_NORM.get(layer.mixer, ())
         )
         for name, spec in model.shard_specs().items():
-            # As they start, adapters do nothing, and Mamba's steps are too short for its scan to matter.
-            starts_idle = ".adapter." in name or name.endswith("dt_proj.bias")
-            own = None if starts_idle else model.own_initial_value(name, seed=0)
-            if own is not None:  # other values may make no sense for it
-                weights[name] = spec.slice(own).to(self.device, self.dtype)
+            # At init, LoRA adapters are a no-op, and Mamba's time steps are too short for its scan to matter.
+            is_adapter = ".adapter." in name
+            is_inert_at_init = is_adapter or name.endswith("dt_proj.bias")
+            special_init = None
+            if not is_inert_at_init:
+                special_init = model.own_initial_value(name, seed=0)
+            if special_init is not None:  # other values may make no sense for such a parameter
+                weights[name] = spec.slice(special_init).to(self.device, self.dtype)
                 continue
             generator = torch.Generator(self.device).manual_seed(derive_seed(name, spec.start))
             values = torch.empty(spec.local_shape, device=self.device).uniform_(-1, 1, generator=generator)
-            spread = math.sqrt(3 / spec.shape[-1 if spec.is_stack else 1]) if len(spec.shape) > 1 else 0.2
-            spread /= 4 * self.model.lora_scale if name.endswith("_b") and ".adapter." in name else 1
-            spread /= 16 if name.startswith(damped) and not name.endswith("_a") else 1
-            weights[name] = values.mul_(spread).add_(spec.role == "gain").to(self.dtype)
+            bound = 0.2
+            if len(spec.shape) > 1:
+                fan_in = spec.shape[-1] if spec.is_stack else spec.shape[1]
+                bound = math.sqrt(3 / fan_in)  # a variance of 1 / fan_in
+            if is_adapter and name.endswith("_b"):  # LoRA's B matrix
+                bound /= 4 * self.model.lora_scale
+            if name.startswith(damped_prefixes) and not name.endswith("_a"):
+                bound /= 16
+            mean = 1 if spec.role == "gain" else 0  # norm weights lie around 1
+            weights[name] = values.mul_(bound).add_(mean).to(self.dtype)
         return weights
 
     def _routing(self, model: LanguageModel, loss_weights: Tensor) -> dict[int, Routing] | None:
-        """With the choices fixed, since rounding would flip a few of them, and change those tokens wholly."""
+        """MoE routing with fixed top-k choices. Rounding would flip a few, and change those tokens wholly."""
         if not expert_layers(self.model):
             return None
         balancer = Balancer(model, self.device)
         balancer.start_step([loss_weights], factor=1.0)
+        # [batch, seq, experts]: so large that it decides the choices, whatever the router's scores are.
         nudge = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12
-        nudge[..., 0] = -1e12  # an expert without tokens is a case of its own for a grouped product
+        nudge[..., 0] = -1e12  # an expert without tokens is an edge case for a grouped matmul
         return balancer.routing(loss_weights, self.mesh.context.shard(nudge, 1).contiguous().to(self.device))
 
     def _documents(self) -> tuple[Tensor | None, Tensor | None]:
         """Positions and segment ids: each sample holds a short document and a long one, cut at a place of its own."""
         if not self.has_documents:
             return None, None
-        index = torch.arange(self.length, device=self.device)
-        cuts = self.length // 3 // torch.arange(1, self.samples + 1, device=self.device).unsqueeze(1)
-        return torch.where(index < cuts, index, index - cuts), (index >= cuts).int()
+        index = torch.arange(self.length, device=self.device)  # [seq]
+        cuts = self.length // 3 // torch.arange(1, self.samples + 1, device=self.device).unsqueeze(1)  # [batch, 1]
+        positions = torch.where(index < cuts, index, index - cuts)  # [batch, seq]
+        segment_ids = (index >= cuts).int()
+        return positions, segment_ids
 
 
 def largest_difference(results: Results, expected: Results) -> tuple[float, str]:
-    """The largest error as a share of its tensor's size, and that tensor's name. A NaN counts as infinite."""
-    # A single number, such as ScaleNorm's gain, can cancel to almost nothing by chance.
+    """The largest relative RMS error of any tensor, and that tensor's name. A NaN counts as infinite."""
+    # Scalars are left out. One such as ScaleNorm's weight can have a gradient that cancels to almost nothing by chance.
     names = [name for name, value in expected.items() if value.numel() > 1]
-    sizes = torch.stack([_root_mean_square(expected[name]) for name in names])
-    errors = torch.stack([_root_mean_square(results[name].float() - expected[name]) for name in names])
-    # Some gradients are zero but for rounding, so none is held to a size far below the usual one.
-    shares = (errors / sizes.maximum(sizes.median() / 4)).nan_to_num(math.inf, math.inf)
-    return max(zip(shares.tolist(), names, strict=True))
+    expected_rms = torch.stack([_root_mean_square(expected[name]) for name in names])
+    error_rms = torch.stack([_root_mean_square(results[name].float() - expected[name]) for name in names])
+    # Some gradients are zero but for rounding, so the denominator has a floor.
+    floor = expected_rms.median() / 4
+    relative_errors = (error_rms / expected_rms.maximum(floor)).nan_to_num(math.inf, math.inf)
+    return max(zip(relative_errors.tolist(), names, strict=True))
 
 
 def largest_bias(results: Results, expected: Results) -> tuple[float, str]:
-    """The largest share by which a tensor is too long or too short along the expected one, and that tensor's name.
+    """The largest error of scale, |<result - expected, expected>| / <expected, expected>, and that tensor's name.
 
     Rounding errors point in all directions and cancel in this projection, so it shows a fault that they would hide.
     """
-    sizes = {name: _root_mean_square(value) for name, value in expected.items()}
-    smallest = torch.stack(list(sizes.values())).median() / 4
+    expected_rms = {name: _root_mean_square(value) for name, value in expected.items()}
+    floor = torch.stack(list(expected_rms.values())).median() / 4
     biases = [(0.0, "")]
     for name, value in expected.items():
-        if value.numel() >= _FEWEST_FOR_BIAS and sizes[name] > smallest:
-            wanted = value.float()
-            along = ((results[name].float() - wanted) * wanted).mean() / sizes[name].square()
-            biases.append((along.abs().item(), name))
+        if value.numel() >= _FEWEST_FOR_BIAS and expected_rms[name] > floor:
+            reference = value.float()
+            projection = ((results[name].float() - reference) * reference).mean() / expected_rms[name].square()
+            biases.append((projection.abs().item(), name))
     return max(biases)
 
 
@@ -142,7 +162,12 @@ def _root_mean_square(values: Tensor) -> Tensor:
 
 
 def _whole_gradient(parameter: Tensor) -> Tensor:
-    total = gradient_sum(parameter)
-    if total is None:
-        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    return total if parameter.grad is None else total.add_(parameter.grad)
+    """The sum of the two places where a gradient can land: the fp32 accumulation buffer, and `.grad`."""
+    accumulated = gradient_sum(parameter)
+    if accumulated is None:
+        if parameter.grad is None:
+            return torch.zeros_like(parameter)
+        return parameter.grad
+    if parameter.grad is not None:
+        accumulated.add_(parameter.grad)
+    return accumulated
