@@ -1,4 +1,4 @@
-"""Plain warnings, drawn from a run's records."""
+"""Warnings drawn from a run's metrics: a loss spike, overfitting, a slow data loader and MoE routing collapse."""
 
 import math
 import statistics
@@ -24,6 +24,7 @@ class Alerts:
         self._device = "GPU" if on_gpu else "model"
         self._losses: deque[tuple[int, float]] = deque(maxlen=_SPIKE_WINDOW)
         self._losses_since_validation: list[float] = []
+        # The step, the validation loss, and the mean training loss since the validation before.
         self._validations: list[tuple[int, float, float]] = []
         self._waits: deque[float] = deque(maxlen=_STARVED_RECORDS)
         self._idle_shares: deque[float] = deque(maxlen=_COLLAPSED_RECORDS)
@@ -40,14 +41,15 @@ class Alerts:
         for name, rule in rules.items():
             if not math.isfinite(values.get(name, math.nan)):
                 continue
-            if (warning := rule(step, values[name])) is None:
+            warning = rule(step, values[name])
+            if warning is None:
                 self._active.discard(name)
             elif warning and name not in self._active:
                 self._active.add(name)
                 warnings.append(warning)
         return warnings
 
-    # A rule returns its warning, None once the cause has gone, or "" in between, so that it does not flicker.
+    # A rule returns its warning, None once the cause has gone, or "" in between. This hysteresis stops it flickering.
 
     def _spike(self, step: int, loss: float) -> str | None:
         earlier = list(self._losses)
@@ -85,7 +87,9 @@ class Alerts:
     def _starvation(self, step: int, share: float) -> str | None:
         self._waits.append(share)
         if len(self._waits) < _STARVED_RECORDS or min(self._waits) < _STARVED_SHARE:
-            return None if max(self._waits) < _STARVED_SHARE / 2 else ""
+            if max(self._waits) < _STARVED_SHARE / 2:
+                return None
+            return ""
         return (
             f"the {self._device} waits for data {statistics.fmean(self._waits):.0%} of the time. "
             "Raise `num_workers`, or move the datasets to a faster disk."
@@ -94,7 +98,9 @@ class Alerts:
     def _collapse(self, step: int, share: float) -> str | None:
         self._idle_shares.append(share)
         if len(self._idle_shares) < _COLLAPSED_RECORDS or min(self._idle_shares) < _COLLAPSED_SHARE:
-            return None if max(self._idle_shares) < _COLLAPSED_SHARE / 2 else ""
+            if max(self._idle_shares) < _COLLAPSED_SHARE / 2:
+                return None
+            return ""
         return (
             f"routing has collapsed: {share:.0%} of one layer's experts get under {IDLE_LOAD:.0%} of their share of "
             "the tokens. Raise `moe_loss_coeff`, or `moe_bias_update_rate` if a bias balances them."

@@ -43,10 +43,15 @@ class Pace:
     def time_left(self) -> str:
         if not self._marks or self._marks[-1][0] <= self._marks[0][0]:
             return ""
-        (first, began), (last, now) = self._marks[0], self._marks[-1]
-        minutes, seconds = divmod(round(max(self._total_steps - last, 0) * (now - began) / (last - first)), 60)
+        first_step, first_time = self._marks[0]
+        last_step, last_time = self._marks[-1]
+        steps_left = max(self._total_steps - last_step, 0)
+        seconds_left = round(steps_left * (last_time - first_time) / (last_step - first_step))
+        minutes, seconds = divmod(seconds_left, 60)
         hours, minutes = divmod(minutes, 60)
-        return f"{hours // 24}d {hours % 24}h left" if hours >= 48 else f"{hours}:{minutes:02}:{seconds:02} left"
+        if hours >= 48:
+            return f"{hours // 24}d {hours % 24}h left"
+        return f"{hours}:{minutes:02}:{seconds:02} left"
 
 
 class ConsoleDisplay:
@@ -77,9 +82,12 @@ class ConsoleDisplay:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         shown = {name: form.format(values[name]) for name, form in _FIELDS.items() if name in values}
-        shown |= {name: f"{name[5:]} {value:.4g}" for name, value in values.items() if name.startswith("eval/")}
+        for name, value in values.items():
+            if name.startswith("eval/"):
+                shown[name] = f"{name.removeprefix('eval/')} {value:.4g}"
         parts = list(shown.values())
-        if skipped := values.get("train/skipped_steps"):
+        skipped = values.get("train/skipped_steps")
+        if skipped:
             parts.append(f"{skipped:.0f} skipped")
         if "train/loss" in values:
             if self._bar:

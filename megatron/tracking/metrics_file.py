@@ -51,8 +51,10 @@ class MetricsWriter:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
             size = file.seek(0, os.SEEK_END)
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + lines.encode() + b"\n")
+            # A killed writer may have left half a line, which must not swallow this record.
+            is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            separator = b"\n" if is_torn else b""
+            file.write(separator + lines.encode() + b"\n")
 
 
 @dataclass
@@ -71,14 +73,17 @@ def read_metrics(path: Path) -> Metrics:
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():
             continue
-        if (record := _parse(line)) is None:
+        record = _parse(line)
+        if record is None:
             metrics.unreadable_lines.append(number)
             continue
         if record.get("format", FORMAT) != FORMAT:
             raise UserError(f"{path}:{number} has format {record['format']!r}. Upgrade Deepy to read it.")
-        curves = metrics.runs.setdefault(run := str(record.get("run", "")), {})
-        if isinstance(start := record.get("start_step"), int | float):
-            # A start from step 0 writes that step's records again.
+        run = str(record.get("run", ""))
+        curves = metrics.runs.setdefault(run, {})
+        start = record.get("start_step")
+        if isinstance(start, int | float):
+            # A restart supersedes the records after its checkpoint. One from step 0 writes that step's again too.
             curves.update(_until(curves, start or -1))
             if isinstance(record.get("save"), str):
                 metrics.saves[run] = record["save"]
@@ -114,4 +119,6 @@ def _parse(line: str) -> dict[str, Any] | None:
     step = record.get("step")
     if isinstance(step, float) and step.is_integer():
         step = int(step)
-    return {**record, "step": step} if isinstance(step, int) else None
+    if not isinstance(step, int):
+        return None
+    return {**record, "step": step}

@@ -19,6 +19,7 @@ Curves = Mapping[str, Curve]
 
 _COLUMNS = 3
 _MOST_MARKERS = 40
+# These have no noise, and are never smoothed.
 _EXACT = ("train/lr", "train/tokens", "train/skipped_steps", "train/loss_scale", "train/seq_length")
 _LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 
@@ -32,7 +33,9 @@ def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
 def draw(
     runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False, axis: str = "step", smoothing: float = 0
 ) -> Figure:
-    columns = 2 if len(metrics) == 4 else min(len(metrics), _COLUMNS)
+    columns = min(len(metrics), _COLUMNS)
+    if len(metrics) == 4:
+        columns = 2
     rows = math.ceil(len(metrics) / columns)
     figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.3 * math.ceil(len(runs) / columns)))
     figure.set_layout_engine("constrained")
@@ -59,7 +62,8 @@ def _draw_curve(panel: Axes, curve: Curve, index: int) -> None:
     values = [curve[step] for step in steps]
     panel.plot(steps, values, color=_colour(index), linestyle=_line_style(index), lw=1.2, marker=marker, markersize=3)
     # A gap in a long curve is too narrow to see, so values that were not finite get a cross at the top.
-    if broken := [step for step in steps if not math.isfinite(curve[step])]:
+    broken = [step for step in steps if not math.isfinite(curve[step])]
+    if broken:
         panel.scatter(broken, [0.97] * len(broken), marker="x", c=_colour(index), transform=panel.get_xaxis_transform())
 
 

@@ -57,8 +57,12 @@ class Reporter:
         if self._own_folder and self._log_dir and self._start_step:
             with self._guard(FILE_NAME):
                 self._metrics[self._own_folder].take_over(self._log_dir)
-        chosen = self._config.tensorboard_dir
-        if folder := Path(chosen) if chosen else self._log_dir and self._log_dir / "tensorboard":
+        folder = None
+        if self._config.tensorboard_dir:
+            folder = Path(self._config.tensorboard_dir)
+        elif self._log_dir:
+            folder = self._log_dir / "tensorboard"
+        if folder:
             with self._guard("TensorBoard"):
                 self._boards["TensorBoard"] = TensorBoardLog(folder / self._run_id, self._start_step)
         if self._config.use_wandb:
@@ -81,12 +85,17 @@ class Reporter:
                     board.close()
 
     def recall(self, with_validation: bool) -> None:
-        """Show the alerts the losses from before this start."""
-        if not (self._own_folder and (path := self._own_folder / FILE_NAME).is_file()):
+        """Replay the losses from before this start into the alerts, without printing their warnings."""
+        if not self._own_folder:
+            return
+        path = self._own_folder / FILE_NAME
+        if not path.is_file():
             return
         with self._guard(FILE_NAME):
             curves = read_metrics(path).runs.get(self._id_in_records, {})
-            names = ("train/loss", "valid/loss") if with_validation else ("train/loss",)
+            names = ["train/loss"]
+            if with_validation:
+                names.append("valid/loss")
             losses = {name: curves.get(name, {}) for name in names}
             for step in sorted({step for curve in losses.values() for step in curve if step <= self._start_step}):
                 self._alerts.check(step, {name: curve[step] for name, curve in losses.items() if step in curve})
@@ -126,17 +135,20 @@ class Reporter:
 
     def graph(self, model: torch.nn.Module, tokens: torch.Tensor) -> None:
         """Trace `model(tokens)` for TensorBoard. The model must not need other ranks."""
-        if isinstance(board := self._boards.get("TensorBoard"), TensorBoardLog):
+        board = self._boards.get("TensorBoard")
+        if isinstance(board, TensorBoardLog):
             with self._guard("recording the model's graph"):
                 board.graph(model, tokens)
 
     def embeddings(self, step: int, matrix: torch.Tensor, labels: Sequence[str]) -> None:
-        if isinstance(board := self._boards.get("TensorBoard"), TensorBoardLog):
+        board = self._boards.get("TensorBoard")
+        if isinstance(board, TensorBoardLog):
             with self._guard("recording the embeddings"):
                 board.embeddings(step, matrix, labels)
 
     @contextlib.contextmanager
     def _guard(self, name: str) -> Iterator[None]:
+        """Turn an exception into a warning, once for each `name`."""
         try:
             yield
         except Exception as error:

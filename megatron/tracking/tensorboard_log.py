@@ -15,7 +15,8 @@ from megatron.tracking.histogram import Histogram
 class TensorBoardLog:
     def __init__(self, folder: Path, start_step: int) -> None:
         # purge_step hides what an earlier attempt wrote past the checkpoint. Step 0's records are written again.
-        self._writer = SummaryWriter(str(folder), purge_step=start_step + 1 if start_step else 0, max_queue=1000)
+        purge_step = start_step + 1 if start_step else 0
+        self._writer = SummaryWriter(str(folder), purge_step=purge_step, max_queue=1000)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -25,7 +26,8 @@ class TensorBoardLog:
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         for name, h in histograms.items():
             # TensorBoard knows only each bucket's upper edge, so an empty bucket marks the first lower one.
-            limits, counts = list(h.edges), [0, *h.counts]
+            limits = list(h.edges)
+            counts = [0, *h.counts]
             self._writer.add_histogram_raw(name, h.min, h.max, h.n, h.sum, h.sum_squares, limits, counts, step)
         self._writer.flush()
 

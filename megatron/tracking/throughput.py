@@ -1,4 +1,4 @@
-"""What a device can do, which model FLOPs utilisation (MFU) is measured against."""
+"""A device's peak FLOP/s, the denominator of model FLOPs utilisation (MFU)."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-# The makers' dense peaks in TFLOP/s: (16-bit products with fp32 accumulation, fp32 without TF32).
+# The makers' dense peaks in TFLOP/s: (16-bit matmuls with fp32 accumulation, fp32 without TF32).
 # The first entry whose words are all in the device's name counts.
 _PEAK_TFLOPS = {
     "GB200": (2500, 80),
@@ -35,17 +35,17 @@ _PEAK_TFLOPS = {
 }
 _MEASURING_SECONDS = 0.2
 
-Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def peak_flops(
-    device: torch.device, precision: str, configured_tflops: float | None, product: Product = torch.matmul
+    device: torch.device, precision: str, configured_tflops: float | None, matmul: Matmul = torch.matmul
 ) -> float | None:
-    """One rank's peak in FLOP/s, or None for an unknown GPU. On a CPU, `product` is timed with this rank's threads."""
+    """One rank's peak in FLOP/s, or None for an unknown GPU. On a CPU, `matmul` is timed with this rank's threads."""
     if configured_tflops:
         return configured_tflops * 1e12
     if device.type == "cpu":
-        return _measure_cpu(precision, product)
+        return _measure_cpu(precision, matmul)
     return gpu_peak_flops(torch.cuda.get_device_name(device), precision) if device.type == "cuda" else None
 
 
@@ -59,17 +59,18 @@ def gpu_peak_flops(name: str, precision: str) -> float | None:
     return None
 
 
-def _measure_cpu(precision: str, product: Product) -> float:
-    """The best rate of square matrix products. They grow only while they are quick: 16-bit ones can be very slow."""
+def _measure_cpu(precision: str, matmul: Matmul) -> float:
+    """The best FLOP/s of square matmuls. They grow only while they are quick: 16-bit ones can be very slow."""
     dtype = {"bfloat16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
-    size, best = 128, 0.0
+    size = 128
+    best = 0.0
     deadline = time.perf_counter() + _MEASURING_SECONDS
     while not best or time.perf_counter() < deadline:
         matrix = torch.full((size, size), 1 / size, dtype=dtype)  # not random: the run's generator stays untouched
         seconds = math.inf
         for _ in range(3):
             start = time.perf_counter()
-            product(matrix, matrix.T)
+            matmul(matrix, matrix.T)
             seconds = min(seconds, time.perf_counter() - start)
         best = max(best, 2 * size**3 / seconds)
         if seconds < _MEASURING_SECONDS / 100:

@@ -24,15 +24,19 @@ class WandbLog:
         except ImportError:
             raise RuntimeError(f"it is not installed: run `{install_command('wandb')}`") from None
         # What the config leaves at its default is left unsaid, so that W&B's variables and `wandb login --host` hold.
-        chosen_host = config.wandb_host != LoggingConfig().wandb_host
-        project = None if "wandb_project" in config.model_fields_set else os.environ.get("WANDB_PROJECT")
+        host_option = {}
+        if config.wandb_host != LoggingConfig().wandb_host:
+            host_option["base_url"] = config.wandb_host
+        project = None
+        if "wandb_project" not in config.model_fields_set:
+            project = os.environ.get("WANDB_PROJECT")
         options = wandb.Settings(
             console="off",
             quiet=True,
             login_timeout=_PATIENCE_SECONDS,
             finish_timeout=FINISH_SECONDS,
             finish_timeout_raises=True,
-            **({"base_url": config.wandb_host} if chosen_host else {}),
+            **host_option,
         )
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +74,9 @@ def _under_a_free_id(start: Callable[..., Any], run_id: str, folder: Path | None
     """W&B never takes a deleted run's id again. The id that replaces it is kept, so that restarts share it."""
     record = folder / f".wandb-id-{run_id}" if folder else None
     try:
-        return start(id=record.read_text("utf-8") if record and record.exists() else run_id)
+        if record and record.exists():
+            return start(id=record.read_text("utf-8"))
+        return start(id=run_id)
     except Exception as error:
         if "previously created and deleted" not in str(error):
             raise

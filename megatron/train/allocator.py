@@ -9,10 +9,11 @@ from contextlib import contextmanager
 
 from megatron.launch.hosts import has_gpu_driver
 
-# From glibc's malloc.h, with the values that it would come to by itself.
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+# mallopt's parameters from glibc's malloc.h, with the values that it would come to by itself.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_MAX: 65536}
-_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}  # never trim the heap, and never use mmap
 
 
 def align_tensors_to_pages() -> None:
@@ -26,7 +27,7 @@ def align_tensors_to_pages() -> None:
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """glibc maps each large tensor afresh, and faulting its pages in can take a sixth of a step."""
+    """Make glibc reuse freed memory. It would mmap each large tensor, and the page faults can take 1/6 of a step."""
     tuned_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if tuned_by_user or platform.libc_ver()[0] != "glibc":
         yield

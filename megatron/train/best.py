@@ -19,16 +19,18 @@ from megatron.train.saver import Saver
 
 
 class BestKeeper:
-    """All ranks make the same calls."""
+    """Keeps the best value of `keep_best_checkpoint`'s metric, and `best.json`. All ranks make the same calls."""
 
     def __init__(self, config: CheckpointConfig, resumed: StoredModel | None, measured: str, ranks: HostGroup) -> None:
-        """`resumed` is the run's own checkpoint. `measured` stands for how this start measures its metrics."""
+        """`resumed` is the run's own checkpoint. `measured` is a digest of how this start measures its metrics."""
         self.metric = config.keep_best_checkpoint if config.save else None
         self._run = place(config.save or "")
         self._resumed = resumed
         self._measured = measured
         self._ranks = ranks
-        self._best = read_best(self._run) if self.metric and resumed else None
+        self._best: Best | None = None
+        if self.metric and resumed:
+            self._best = read_best(self._run)
         self.outdated: Place | None = None
         """The best checkpoint, if its value was measured in another way than the values to come."""
         if self._best is None:
@@ -40,13 +42,14 @@ class BestKeeper:
             self.outdated = folder
 
     def measure_again(self, engine: Engine, saver: Saver, measure: Callable[[], Mapping[str, float]]) -> None:
-        """Gives an outdated best a value that can be compared. The engine holds its weights meanwhile."""
+        """Evaluate an outdated best again, so that it can be compared. The engine holds its weights meanwhile."""
         if self.outdated is None:
             return
         assert self._best and self._resumed and self.metric
         best = self._best
         value = math.nan
-        if not self._ranks.any(not _try_weights(engine, self.outdated))[0]:
+        loaded = _try_weights(engine, self.outdated)
+        if not self._ranks.any(not loaded)[0]:
             value = measure().get(self.metric, math.nan)
         engine.hold_weights(self._resumed)
         if math.isfinite(value):
@@ -59,15 +62,25 @@ class BestKeeper:
             self._best = None
 
     def is_beaten(self, values: Mapping[str, float], rising: set[str]) -> bool:
-        """`rising` names the scores of which more is better."""
-        if not (metric := self.metric):
+        """Whether `values` hold a new best. `rising` names the task scores for which higher is better."""
+        metric = self.metric
+        if not metric:
             return False
         if metric not in values:
-            if alike := [name for name in values if name.partition("/")[0] == metric.partition("/")[0]]:
+            # Either its group, such as `valid/`, was not measured at this step, or the name is wrong.
+            group = metric.partition("/")[0]
+            alike = [name for name in values if name.partition("/")[0] == group]
+            if alike:
                 raise UserError(f"`keep_best_checkpoint` names {metric}, and the run has {', '.join(alike[:20])}.")
             return False
-        sign = 1 if metric in rising or metric.endswith(("/accuracy", "/margin", "/chosen_reward")) else -1
-        return math.isfinite(values[metric]) and (not self._best or sign * values[metric] > sign * self._best.value)
+        value = values[metric]
+        if not math.isfinite(value):
+            return False
+        if not self._best:
+            return True
+        if metric in rising or metric.endswith(("/accuracy", "/margin", "/chosen_reward")):
+            return value > self._best.value
+        return value < self._best.value
 
     def record(self, step: int, values: Mapping[str, float], stretch: str | None, saver: Saver) -> None:
         assert self.metric
@@ -81,8 +94,10 @@ class BestKeeper:
 
 def _try_weights(engine: Engine, folder: Place) -> bool:
     try:
-        stored = BucketCheckpoint(folder) if isinstance(folder, BucketPath) else DeepyCheckpoint(folder)
-        engine.hold_weights(stored)
+        if isinstance(folder, BucketPath):
+            engine.hold_weights(BucketCheckpoint(folder))
+        else:
+            engine.hold_weights(DeepyCheckpoint(folder))
     except BucketError:
         raise
     except UserError:  # it is damaged, or from before the vocabulary grew

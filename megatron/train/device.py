@@ -35,7 +35,8 @@ def claim_device(rank: RankInfo) -> torch.device:
 
 def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
     """Settle the keys whose default depends on the device, change or refuse what it cannot do, and say so."""
-    compute, parallel = config.compute, config.parallel
+    compute = config.compute
+    parallel = config.parallel
     if compute.fp8:
         require_fp8(device)
     if device.type == "cuda":
@@ -46,13 +47,15 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
         parallel = parallel.model_copy(update={"distributed_backend": "gloo"})
     faster = faster_precision(compute.precision, device)
     if faster and not compute.tf32:
-        keeping = " `tf32: true` also helps, and keeps fp32 weights." * has_tf32(device)
-        notice(f"{faster.reason} Try `precision: {faster.name}`.{keeping}")
+        advice = f"{faster.reason} Try `precision: {faster.name}`."
+        if has_tf32(device):
+            advice += " `tf32: true` also helps, and keeps fp32 weights."
+        notice(advice)
     return config.model_copy(update={"compute": compute, "parallel": parallel})
 
 
 def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout: timedelta) -> None:
-    """A group that exists already is used, so that a process can run several jobs in turn."""
+    """Initialise torch.distributed. An existing group is reused, so that a process can run several jobs in turn."""
     if dist.is_initialized():
         return
     # Ranks that each see one GPU may have been given one each, or all the same one.
@@ -62,7 +65,7 @@ def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout:
         backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout, device_id=device
     )
     if backend == "nccl":
-        # DeepSpeed's pipeline makes groups of its own, which would give up after 10 minutes.
+        # DeepSpeed's pipeline makes process groups of its own, which would time out after 10 minutes.
         dist.distributed_c10d.default_pg_nccl_timeout = timeout
         if rank.world_size > 1:
             atexit.register(dist.destroy_process_group)
@@ -72,9 +75,10 @@ def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout:
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """For a lone rank, whose process may be a user's script or notebook."""
+    """Restore torch's global state and destroy new process groups. A lone rank may run in a script or notebook."""
     groups = dist.distributed_c10d._world.pg_map
-    before, had_default = set(groups), dist.is_initialized()
+    before = set(groups)
+    had_default = dist.is_initialized()
     try:
         with keeping_torch_state(), torch.inference_mode(False), torch.enable_grad():
             yield
@@ -87,6 +91,7 @@ def leaving_no_trace() -> Iterator[None]:
 
 
 def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:
+    """The first rank to write a GPU's UUID to the store owns that GPU."""
     owner = int(store.compare_set(f"deepy/gpu/{torch.cuda.get_device_properties().uuid}", "", str(rank.rank)))
     if owner != rank.rank:
         raise UserError(f"ranks {owner} and {rank.rank} were given the same GPU. Start one rank per GPU.")
@@ -114,7 +119,8 @@ def _fit_to_cpu(compute: ComputeConfig, names_nccl: bool) -> ComputeConfig:
         "no TF32": compute.tf32,
         "no Triton kernels": compute.fused_kernels,
     }
-    if made := [change for change, applies in changes.items() if applies]:
+    made = [change for change, applies in changes.items() if applies]
+    if made:
         notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(made)}.")
     precision = "fp32" if as_fp32 else compute.precision
     return compute.model_copy(

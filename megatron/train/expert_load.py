@@ -1,4 +1,4 @@
-"""Turns what the routers measured into metrics. A load of 1 is an expert's even share."""
+"""MoE metrics, from the routers' statistics. An expert's load is 1 when it gets an even share of the tokens."""
 
 import torch
 from torch import Tensor
@@ -11,24 +11,35 @@ from megatron.tracking.alerts import IDLE_LOAD
 
 class ExpertLoad:
     def __init__(self, model: ModelConfig) -> None:
-        self._layers, self._chosen = expert_layers(model), model.moe_top_k
-        self._choices: Tensor | None = None
-        self._losses: Tensor | float = 0.0
+        self._layers = expert_layers(model)
+        self._top_k = model.moe_top_k
+        self._choices: Tensor | None = None  # [layers, experts]: the tokens routed to each expert
+        self._losses: Tensor | float = 0.0  # [2]: the load-balancing loss and the router z-loss, summed over tokens
         self._loads: list[list[float]] = []
 
     def add(self, step: Routed) -> None:
-        tokens = step.choices[0].sum() / self._chosen
-        load = step.choices * (step.choices.shape[1] / self._chosen) / tokens.clamp(min=1)
-        self._losses += torch.stack([(load * step.probabilities).sum(1).mean(), step.z_loss.mean()])
-        self._choices = step.choices if self._choices is None else self._choices + step.choices
+        tokens = step.choices[0].sum() / self._top_k
+        num_experts = step.choices.shape[1]
+        load = step.choices * (num_experts / self._top_k) / tokens.clamp(min=1)  # [layers, experts]
+        # Switch Transformer's auxiliary loss: load times router probability, summed over the experts.
+        balance_loss = (load * step.probabilities).sum(1).mean()
+        self._losses += torch.stack([balance_loss, step.z_loss.mean()])
+        if self._choices is None:
+            self._choices = step.choices
+        else:
+            self._choices = self._choices + step.choices
 
     def take(self) -> dict[str, float]:
-        """The figures since the last call."""
-        choices, losses, self._choices, self._losses = self._choices, self._losses, None, 0.0
+        """The metrics since the last call."""
+        choices = self._choices
+        losses = self._losses
+        self._choices = None
+        self._losses = 0.0
         if choices is None or not choices.any():
             return {}
-        balance_loss, z_loss = (losses / (choices[0].sum() / self._chosen)).tolist()
-        loads = (choices / choices.mean(1, keepdim=True)).cpu()
+        tokens = choices[0].sum() / self._top_k
+        balance_loss, z_loss = (losses / tokens).tolist()
+        loads = (choices / choices.mean(1, keepdim=True)).cpu()  # [layers, experts]
         self._loads = loads.tolist()
         return {
             "experts/balance_loss": balance_loss,
@@ -39,6 +50,9 @@ class ExpertLoad:
         }
 
     def of_each_expert(self) -> dict[str, float]:
-        """As `take` last found it. A large model has thousands, which is too many for every record."""
-        rows = zip(self._layers, self._loads, strict=False)
-        return {f"expert_load/{layer}/{expert}": load for layer, row in rows for expert, load in enumerate(row)}
+        """Each expert's load at the last `take`. A large model has thousands, which is too many for every record."""
+        values = {}
+        for layer, loads in zip(self._layers, self._loads, strict=False):
+            for expert, load in enumerate(loads):
+                values[f"expert_load/{layer}/{expert}"] = load
+        return values

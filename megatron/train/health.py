@@ -1,4 +1,4 @@
-"""Tells whether the weights have got worse, so that they never take the place of sound ones.
+"""Divergence detection, so that a checkpoint of bad weights never takes the place of a sound one.
 
 The training loss is compared with the lowest that the run has had. A *rise* beyond its noise only keeps one more
 checkpoint. A *collapse* fails the run, so it must also show on the very batches that had that lowest loss: a stretch of
@@ -196,6 +196,7 @@ class Health:
         return f"the weights of step {step} have diverged{self._evidence}."
 
     def _ceiling(self) -> float:
+        """The loss above which weights have diverged. A uniform guess has a cross-entropy of log(vocabulary)."""
         if not isinstance(self._engine.objective, NextToken):
             return math.inf
         guess = math.log(self._engine.model.config.vocab_rows)
@@ -204,6 +205,7 @@ class Health:
         return DIVERGED_FACTOR * max(guess, self.history.first.loss)
 
     def _collect(self) -> None:
+        """Add the pending steps' losses to the history, with one all-reduce for them all."""
         if not self._pending:
             return
         # [2, steps]: the parts of each step's loss, and what it counted.

@@ -1,4 +1,4 @@
-"""What a run records on request: histograms, the weights' norm, samples, the graph and the embeddings."""
+"""Optional diagnostics: histograms, the parameter norm, generated samples, the graph and the embeddings."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,12 +31,17 @@ class Insight:
     def __init__(
         self, config: RunConfig, engine: Engine, tokenizer: Tokenizer, ranks: HostGroup, reporter: Reporter | None
     ) -> None:
-        self._config, self._engine, self._tokenizer = config.logging, engine, tokenizer
+        self._config = config.logging
+        self._engine = engine
+        self._tokenizer = tokenizer
         self._prompts = list(config.logging.log_sample_prompts)
         if config.generation.prompt_line_break:
             self._prompts = list(map(with_line_break, self._prompts))
-        self._ranks, self._reporter = ranks, reporter
-        model, mesh = engine.model, engine.mesh
+        self._ranks = ranks
+        self._reporter = reporter
+        model = engine.model
+        mesh = engine.mesh
+        # A rank holds the whole model under data parallelism alone, except under ZeRO-3, whose parameters are empty.
         whole = (
             mesh.world.size == mesh.data.size and mesh.expert.size == 1 and all(p.numel() for p in model.parameters())
         )
@@ -48,7 +53,7 @@ class Insight:
 
     @contextmanager
     def histograms(self, step: int) -> Iterator[None]:
-        """Wraps a training step."""
+        """Wraps a training step, and logs histograms of its gradients and of the updated weights."""
         interval = self._config.log_histograms_interval
         if not interval or step % interval:
             yield
@@ -61,8 +66,9 @@ class Insight:
         for fragment in self._engine.state.fragments(with_optimizer=False):
             parts.extend(_summaries(f"weights/{fragment.name}", fragment.tensors[WEIGHTS].float()))
         by_name: dict[str, list[list[float]]] = {}
-        for name, summary in (part for rank_parts in self._ranks.gather(parts) for part in rank_parts):
-            by_name.setdefault(name, []).append(summary)
+        for rank_parts in self._ranks.gather(parts):
+            for name, summary in rank_parts:
+                by_name.setdefault(name, []).append(summary)
         if self._reporter:
             self._reporter.histograms(step, {name: _histogram(rows) for name, rows in by_name.items()})
 
@@ -79,14 +85,17 @@ class Insight:
             return
         from megatron.infer.generation import generate_tokens
 
-        tokenizer, prompts = self._tokenizer, self._prompts
-        limit = self._whole_model.config.max_position_embeddings
-        new = min(SAMPLE_TOKENS, limit // 2)
-        encoded = [encode_prompt(tokenizer, prompt)[new - limit :] or [tokenizer.eod_id] for prompt in prompts]
+        tokenizer = self._tokenizer
+        prompts = self._prompts
+        context_length = self._whole_model.config.max_position_embeddings
+        max_new_tokens = min(SAMPLE_TOKENS, context_length // 2)
+        prompt_room = context_length - max_new_tokens
+        # A long prompt keeps its end, and an empty one becomes the end-of-document token.
+        encoded = [encode_prompt(tokenizer, prompt)[-prompt_room:] or [tokenizer.eod_id] for prompt in prompts]
         continuations = generate_tokens(
             self._whole_model.eval(),
             encoded,
-            max_new_tokens=new,
+            max_new_tokens=max_new_tokens,
             eod_id=tokenizer.eod_id,
             vocab_size=tokenizer.vocab_size,
         )
@@ -108,7 +117,7 @@ class Insight:
 
 
 def _summaries(name: str, values: Tensor) -> Iterator[tuple[str, list[float]]]:
-    """Minimum, maximum, sum and sum of squares, then the counts."""
+    """For each chunk of `values`: its minimum, maximum, sum and sum of squares, then each bin's count."""
     inner_edges = _EDGES[1:-1].to(values.device)
     for chunk in values.split(_CHUNK):
         counts = torch.bucketize(chunk, inner_edges).bincount(minlength=len(_EDGES) - 1)
@@ -117,7 +126,8 @@ def _summaries(name: str, values: Tensor) -> Iterator[tuple[str, list[float]]]:
 
 
 def _histogram(summaries: list[list[float]]) -> Histogram:
-    table = torch.tensor(summaries, dtype=torch.float64)
+    """Merge the summaries of all chunks and ranks, and drop the empty bins at both ends."""
+    table = torch.tensor(summaries, dtype=torch.float64)  # [chunks, 4 + bins]
     total, squares, *counts = table[:, 2:].sum(0).tolist()
     used = [index for index, count in enumerate(counts) if count]
     return Histogram(

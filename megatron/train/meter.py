@@ -1,4 +1,4 @@
-"""Adds up what the steps between two records measured."""
+"""Training metrics between two log records: loss, throughput, MFU, memory and data statistics."""
 
 import math
 import resource
@@ -25,19 +25,25 @@ _COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 
 
 class Meter:
+    """Sums stay on the device until `take`, so that logging adds no host synchronisation to a step."""
+
     _applied: int
     _grad_norm: torch.Tensor | float
 
     def __init__(
         self, mesh: Mesh, ranks: HostGroup, device: torch.device, flops_per_token: float, peak_flops: float | None
     ) -> None:
-        self._mesh, self._ranks, self._device = mesh, ranks, device
-        self._peak_tokens_per_second = peak_flops * mesh.world.size / flops_per_token if peak_flops else None
+        self._mesh = mesh
+        self._ranks = ranks
+        self._device = device
+        self._peak_tokens_per_second = None  # the throughput at an MFU of 100%
+        if peak_flops:
+            self._peak_tokens_per_second = peak_flops * mesh.world.size / flops_per_token
         self._reset()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time spent in here, such as validating and saving, does not count against the speed."""
+        """Time spent in here, such as validating and saving, does not count against the throughput."""
         start = self._now()
         try:
             yield
@@ -56,14 +62,17 @@ class Meter:
         self._counts.update(counts, computed=result.positions, steps=1)
         if result.applied:
             self._applied += 1
-            self._steps_with_loss += result.counted > 0
-            self._parts.update({name: self._parts.get(name, 0) + part for name, part in result.parts.items()})
+            self._steps_with_loss += result.counted > 0  # as a tensor, since an `if` would wait for the device
+            for name, part in result.parts.items():
+                self._parts[name] = self._parts.get(name, 0) + part
             self._grad_norm = result.grad_norm
 
     def take(self) -> dict[str, float]:
-        """The figures since the last call. All ranks call it together."""
+        """The metrics since the last call. All ranks call it together."""
+        # Ranks that share a replica see the same tokens, so these are summed over the data-parallel ranks only.
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
         tokens, padded, masked, cut, documents, computed = self._mesh.data.all_reduce_(counts).tolist()
+        # Each rank holds a part of the loss and of the objective's other metrics.
         sums: Counter[str] = Counter({LOSS: 0})
         for parts in self._ranks.gather({name: part.item() for name, part in self._parts.items()}):
             sums.update(parts)
@@ -71,10 +80,12 @@ class Meter:
         seconds = self._now() - self._started
         worst = torch.tensor([self._data_wait / seconds, _peak_memory(self._device) / 2**30], device=self._device)
         data_wait, memory = self._mesh.world.all_reduce_max_(worst).tolist()
+
         values = {}
         if tokens:
-            values = {
-                **{name: total / steps if steps else math.nan for name, total in sums.items()},
+            for name, total in sums.items():
+                values[name] = total / steps if steps else math.nan
+            values |= {
                 "train/grad_norm": float(self._grad_norm),
                 "train/tokens_per_second": computed / seconds,
                 "train/step_seconds": seconds / self._counts["steps"],
@@ -85,7 +96,8 @@ class Meter:
                 "data/cut_share": cut / (tokens - padded + cut) if cut else 0.0,
             }
             if self._applied and not steps:
-                values = {name: value for name, value in values.items() if name not in sums}  # all labels were masked
+                # All labels were masked, so there is no loss. NaN is kept for steps whose gradient was not finite.
+                values = {name: value for name, value in values.items() if name not in sums}
             if self._peak_tokens_per_second:
                 values["train/mfu"] = computed / seconds / self._peak_tokens_per_second
             if documents:
@@ -98,7 +110,8 @@ class Meter:
         self._parts: Sums = {}
         self._steps_with_loss = torch.zeros((), dtype=torch.float64, device=self._device)
         self._grad_norm = math.inf
-        self._applied, self._data_wait = 0, 0.0
+        self._applied = 0
+        self._data_wait = 0.0
         self._started = time.perf_counter()
 
     def _now(self) -> float:
@@ -111,11 +124,14 @@ def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.d
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
     if config.model.trains_in_part or config.optimizer.train_impl in PREFERENCES:
-        peak = None  # their work is not that of a token in pretraining
+        peak = None  # no MFU: a token of theirs does not cost the FLOPs of one in pretraining
     return Meter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 
 def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    max_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":  # macOS counts bytes, and Linux KiB
+        return max_rss
+    return max_rss * 1024

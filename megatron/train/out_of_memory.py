@@ -20,10 +20,12 @@ def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchP
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not (memory := exhausted_memory(error)):
+        memory = exhausted_memory(error)
+        if not memory:
             raise
         text = f"out of {memory} memory."
-        if found := remedies(settings, config, plan, memory == "GPU"):
+        found = remedies(settings, config, plan, memory == "GPU")
+        if found:
             text += " Each of these lines would help, the cheapest first:"
         for overrides in found:
             text += "\n  " + " ".join(f"--set {override}" for override in overrides)
@@ -38,7 +40,9 @@ def remedies(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: boo
 
     def need(changed: RunConfig, batch: BatchPlan) -> float:
         estimate = estimate_memory(workload_of(changed, config.model, batch, config.data.seq_length or 1))
-        return estimate.device if on_gpu else estimate.device + estimate.host
+        if on_gpu:
+            return estimate.device
+        return estimate.device + estimate.host
 
     world_size = plan.data_parallel * config.parallel.ranks_per_replica
     found = []
@@ -54,16 +58,19 @@ def remedies(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: boo
 
 
 def _candidates(config: RunConfig, plan: BatchPlan, on_gpu: bool) -> Iterator[dict[str, Any]]:
+    """Changes that may save memory, the cheapest first. `remedies` drops those that do not."""
     if plan.micro_batch > 1:
-        micro = divisors(plan.micro_batch, plan.micro_batch // 2)[-1]
-        accumulation = plan.accumulation * plan.micro_batch // micro
-        yield {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
+        micro_batch = divisors(plan.micro_batch, plan.micro_batch // 2)[-1]
+        accumulation = plan.accumulation * plan.micro_batch // micro_batch
+        yield {"train_micro_batch_size_per_gpu": micro_batch, "gradient_accumulation_steps": accumulation}
     if on_gpu and config.compute.precision == "fp32":
         yield {"precision": "bfloat16"}
     yield {"fused_loss": True}
     if config.compute.attention_backend == "plain":
         yield {"attention_backend": "auto"}
-    recomputed: dict[str, Any] = {} if config.compute.checkpoint_activations else {"checkpoint_activations": True}
+    recomputed: dict[str, Any] = {}  # full activation checkpointing
+    if not config.compute.checkpoint_activations:
+        recomputed["checkpoint_activations"] = True
     if config.compute.recompute_granularity == "selective":
         recomputed["recompute_granularity"] = "full"
     yield recomputed

@@ -16,14 +16,19 @@ class StepProfiler:
     """Does nothing unless `profile` is set and it is given a folder."""
 
     def __init__(self, config: LoggingConfig, folder: Path | None, say: Callable[[str], None]) -> None:
-        self._steps = range(config.profile_step_start, config.profile_step_stop + 1) if config.profile else range(0)
-        self._folder, self._say = folder, say
+        self._steps = range(0)
+        if config.profile:
+            self._steps = range(config.profile_step_start, config.profile_step_stop + 1)
+        self._folder = folder
+        self._say = say
         self._profile: profile | None = None
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
         if self._folder is not None and step in self._steps and self._profile is None:
-            activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * torch.cuda.is_available()
+            activities = [ProfilerActivity.CPU]
+            if torch.cuda.is_available():
+                activities.append(ProfilerActivity.CUDA)
             self._profile = profile(activities=activities)
             self._profile.start()
         yield
@@ -33,7 +38,8 @@ class StepProfiler:
     def finish(self) -> None:
         if self._profile is None or self._folder is None:
             return
-        finished, self._profile = self._profile, None
+        finished = self._profile
+        self._profile = None
         finished.stop()
         self._folder.mkdir(parents=True, exist_ok=True)
         trace = self._folder / f"profile-from-step-{self._steps[0]}.json"

@@ -1,4 +1,4 @@
-"""When checkpoints are written, and writing them beside training."""
+"""The checkpoint schedule, and asynchronous saving to a disk or a bucket."""
 
 import time
 from collections import deque
@@ -24,6 +24,7 @@ from megatron.transfers import give_up, giving_up_on_interrupt, renew_patience
 
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:
+    """`extra_save_iters`, and the multiples of `checkpoint_factor`, or its powers under the log scale."""
     factor = config.checkpoint_factor
     if step in (config.extra_save_iters or ()):
         return True
@@ -81,8 +82,9 @@ class Saver:
     A save to the disk never waits for a bucket, since a scheduler's grace time is shorter than an outage. So writing,
     the copy to `s3_path` and the errands each have a thread.
 
-    A run's small files reach a bucket as errands, in order. One that fails stays owed, with those behind it. It is
-    tried again with the next errand or save, and at the latest when this context ends.
+    An errand is the upload or removal of one of the run's small files, such as `best.json`, in a bucket. Errands run in
+    order. One that fails stays queued ("owed"), with those behind it. It is tried again with the next errand or save,
+    and at the latest when this context ends.
     """
 
     def __init__(
@@ -125,6 +127,7 @@ class Saver:
             raise UserError(f"{problem}\nThe run's last results are not in the bucket. The same command delivers them.")
 
     def is_due(self, step: int, voters: HostGroup) -> bool:
+        """Under `checkpoint_minutes` this is a collective, since the ranks' clocks may disagree."""
         minutes = self._config.checkpoint_minutes
         timed = minutes is not None and voters.any(time.monotonic() - self._last_time >= 60 * minutes)[0]
         return self._config.save is not None and (timed or is_save_step(self._config, step))
@@ -138,6 +141,7 @@ class Saver:
         background = self._config.checkpoint_in_background and not last
         fragments = self._state.fragments(with_optimizer)
         if background:
+            # Training goes on changing the tensors, so the writer's thread gets copies.
             fragments = [fragment.snapshot() for fragment in fragments]
         if last:
             renew_patience()
@@ -240,6 +244,7 @@ class Saver:
         self._copier.wait()
 
     def mark_evaluation(self, step: int, due: bool) -> None:
+        """Create or remove the marker which tells a restart that this step's evaluation is still to be done."""
         if self._config.save is None or self._ranks.rank > 0:
             return
         marker = evaluation_marker(self._config.save, step)

@@ -1,6 +1,6 @@
 """Scores on lm-evaluation-harness's tasks, from the weights that are being trained.
 
-Rank 0 runs the harness, and tells the others each list of requests. All then answer it together.
+Rank 0 runs the harness, and broadcasts each list of requests. All ranks then run the model on it together.
 """
 
 import random
@@ -36,7 +36,7 @@ class _Stopped(UserError):
 
 
 class TaskScores:
-    """All ranks make the same calls. The tasks are tried at once, so that a mistake in one costs no training."""
+    """All ranks make the same calls. The tasks get a dry run at start-up, so that a mistake costs no training."""
 
     def __init__(
         self,
@@ -50,10 +50,14 @@ class TaskScores:
         import_extra("lm_eval", "eval", "`eval_tasks_interval`")
         from megatron.infer.tasks import load_tasks
 
-        self._config, self._tokenizer, self._defaults, self._ranks = config, tokenizer, defaults, ranks
-        self._folder, self._stage = stack.enter_context(tempfile.TemporaryDirectory()), _for_any_length(engine)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._ranks = ranks
+        self._folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self._stage = _for_any_length(engine)
         self.rising: set[str] = set()
-        """The scores of which more is better."""
+        """The scores for which higher is better."""
         tokenizer.save_huggingface(Path(self._folder))
         problem = None
         try:
@@ -64,11 +68,12 @@ class TaskScores:
                 self._try_requests()
         except UserError as error:
             problem = str(error)
-        if problem := ranks.gather(problem)[0]:
+        problem = ranks.gather(problem)[0]
+        if problem:
             raise UserError(problem)
 
     def measure(self, must_stop: Callable[[], bool]) -> dict[str, float] | None:
-        """None if `must_stop`, which is asked before each pass, says so."""
+        """The scores by name. None if `must_stop`, which is asked before each forward pass, says so."""
         from megatron.infer.harness import HarnessModel
 
         def before_pass() -> None:
@@ -117,6 +122,7 @@ class TaskScores:
         )
 
     def _lead(self, answers: Any) -> dict[str, Any]:
+        """Rank 0's side: run the harness, and broadcast each list of requests and then the outcome."""
         from megatron.infer.tasks import named_scores
 
         def announced(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
@@ -135,15 +141,18 @@ class TaskScores:
         return self._ranks.gather(outcome)[0]
 
     def _follow(self, answers: Any) -> dict[str, Any]:
-        while "kind" in (told := self._ranks.gather(None)[0]):
+        """The other ranks' side: answer rank 0's requests, until it sends the outcome."""
+        while True:
+            message = self._ranks.gather(None)[0]
+            if "kind" not in message:
+                return message
             with suppress(UserError, AssertionError, ValueError):  # rank 0 meets the same, and reports it
-                getattr(answers, told["kind"])([SimpleNamespace(args=args) for args in told["requests"]])
-        return told
+                getattr(answers, message["kind"])([SimpleNamespace(args=args) for args in message["requests"]])
 
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """The harness seeds every generator."""
+    """The harness reseeds the global generators of Python, NumPy and torch."""
     with ExitStack() as stack:
         stack.enter_context(keeping_torch_state())
         stack.callback(random.setstate, random.getstate())
@@ -152,7 +161,7 @@ def _keeping_random_state() -> Iterator[None]:
 
 
 def _for_any_length(engine: Engine) -> LanguageModel:
-    """This rank's part of the model on the same weights, without the splits that need a sequence of full length."""
+    """This rank's stage on the same weights, without context and sequence parallelism, which need the full length."""
     trained = engine.model
     mesh = replace(engine.mesh, context=Axis(), sequence_parallel=False)
     model = LanguageModel(trained.config, for_inference(trained.compute), mesh)
