@@ -1,10 +1,12 @@
 """Ends a job that has stopped making progress, or has lost a rank, and names the rank."""
 
+import gc
 import sys
 import threading
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from megatron.launch.failures import fail
@@ -124,9 +126,22 @@ class Watchdog:
         fail(self._info, message, consequence=consequence)
 
     def _whereabouts(self) -> tuple[str, bool]:
-        frame = sys._current_frames().get(self._watched_thread)
+        frame = frame_of(self._watched_thread)
         if frame is None:
             return "a finished thread", False
         file = Path(frame.f_code.co_filename)
         place = f"{frame.f_code.co_name} ({'/'.join(file.parts[-2:])}:{frame.f_lineno})"
         return place, "torch/distributed" in file.as_posix()
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """The frame that a thread is running."""
+    # Before Python 3.11.9, a garbage collection inside this call can deadlock the whole interpreter: freeing a
+    # threading.local waits for a lock that the call holds.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if was_enabled:
+            gc.enable()
