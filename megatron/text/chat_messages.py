@@ -23,6 +23,8 @@ ROLE_NAMES = {
     "observation": "tool",
 }
 _OTHER_SPELLINGS = ("from", "value", "function_call", "refusal", "tool_calls")
+# What is left of a system message that was filled from a column with a null in it.
+_NO_SYSTEM_PROMPT = ({"role": "system"}, {"from": "system"})
 _SWITCHES = ("train", "training", "loss")
 _DETAILS = ("train_detail", "training_detail")
 _TEXT_KEYS = ("text", "refusal", "value", "content")
@@ -88,6 +90,8 @@ def read_messages(record: Record, field: str, given: list[Message], tools: list[
     messages = []
     for number, spelt in enumerate(given, 1):
         fields = {key.lower(): entry for key, entry in spelt.items() if entry is not None}
+        if fields in _NO_SYSTEM_PROMPT:
+            continue
         reader = _MessageReader(record, f"message {number} of {field!r}", tools, is_filled)
         messages.append(reader.read(fields, rename))
     return messages

@@ -323,6 +323,14 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(str.lower, value))
 
 
+def _rows_of(message: Message) -> list[Message]:
+    """A `Sequence` of `datasets` stores a list of messages as one list for each key."""
+    columns = list(message.values())
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [message]
+    return [dict(zip(message, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def holds_messages(record: Record, field: str) -> bool:
     value = _given(record, field)
     if isinstance(value, str):
@@ -336,7 +344,7 @@ def _given_messages(record: Record, field: str) -> list[Message]:
     request = _request(record, field)
     value = _structured(request, "messages") if request else _structured(record, field)
     if _is_message(value):
-        return [value]
+        return _rows_of(value)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         problem = f'the field {field!r} must be a list such as [{{"role": "user", "content": "Hello"}}].'
         if isinstance(value, str) and value.startswith(("[{'", "{'")):

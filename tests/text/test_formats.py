@@ -83,6 +83,16 @@ def ids_of(oracle, messages, tools=None):
     return oracle.apply_chat_template(messages, tools=tools, return_dict=False)
 
 
+def test_messages_in_columns_and_a_null_system_prompt_give_the_plain_chats_tokens(run, oracle):
+    chat = [user("Hi"), reply("Hello")]
+    columns = {key: [message[key] for message in chat] for key in ("role", "content")}
+    without_system = [{"role": "system", "content": None}, *chat]
+    sharegpt = {"from": ["system", "human", "gpt"], "value": [None, "Hi", "Hello"]}
+    ids, counted = run([{"messages": messages} for messages in (columns, without_system, sharegpt)], *CHATS)
+    assert ids == [ids_of(oracle, chat)] * 3
+    assert counted == [["Hello<|end|>"]] * 3
+
+
 WHOLE = {"chosen": [*PROMPT, reply("3")], "rejected": [*PROMPT, reply("4")]}
 TEXTS = {"chosen": "3", "rejected": "4"}
 PREFERENCES = {
