@@ -103,6 +103,14 @@ def clear_selection(page, samples):
     page.get_by_text(f"{samples} / {samples} points", exact=True).wait_for()
 
 
+def reopen(page, samples):
+    """The latest map, in its opening view. The tests before this one may have run on another worker."""
+    address = page.url.partition("#")[0]
+    page.goto("about:blank")
+    page.goto(address)
+    page.get_by_text(f"{samples} points", exact=True).wait_for()
+
+
 def ids_of(cards):
     return [int(re.search(r"^id\n(\S+)$", text, re.MULTILINE)[1]) for text in cards.all_inner_texts()]
 
@@ -251,10 +259,7 @@ def pairs(case, page):
 )
 def test_the_map_opens_with_every_point_in_view(pairs, page, size):
     page.set_viewport_size({"width": size[0], "height": size[1]})
-    address = page.url.partition("#")[0]
-    page.goto("about:blank")
-    page.goto(address)
-    page.get_by_text("24 points", exact=True).wait_for()
+    reopen(page, 24)
     canvas = page.locator("canvas").first.bounding_box()
     legend = page.locator("table", has_text="or more").bounding_box()
 
@@ -274,7 +279,7 @@ def test_the_map_opens_with_every_point_in_view(pairs, page, size):
 
 
 def test_a_band_of_the_legend_selects_its_samples(pairs, page):
-    clear_selection(page, 24)
+    reopen(page, 24)
     page.locator("select:visible").first.select_option(label="margin (FLOAT)")
     lowest = page.get_by_text(re.compile("or less$"))
     count = np.count_nonzero(np.array(pairs["margin"]) <= float(lowest.inner_text().split()[0]))
@@ -283,10 +288,10 @@ def test_a_band_of_the_legend_selects_its_samples(pairs, page):
 
     page.get_by_text(f"{count} points", exact=True).wait_for()
     assert 0 < count < 12
-    clear_selection(page, 24)
 
 
 def test_search_reads_rejected_responses(pairs, page):
+    reopen(page, 24)
     query = max(pairs["rejected_response"], key=len)
 
     assert not any(query in text for text in pairs["text"])
