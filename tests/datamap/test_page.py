@@ -19,6 +19,8 @@ from tests.support.scored import paragraphs, read_scores, save_model, score, wri
 for library in ("embedding_atlas", "openTSNE", "matplotlib"):
     pytest.importorskip(library)
 
+pytestmark = pytest.mark.xdist_group("page")  # one browser, and the tests in their order
+
 CODE = "def area(r):\n    if r:\n\t\treturn 3 * r  # <b>twice</b>\n\n    return 0"
 PAIRS = [
     ("中国的首都是北京。", "对。"),
@@ -104,7 +106,7 @@ def clear_selection(page, samples):
 
 
 def reopen(page, samples):
-    """The latest map, in its opening view. The tests before this one may have run on another worker."""
+    """The latest map, in its opening view."""
     address = page.url.partition("#")[0]
     page.goto("about:blank")
     page.goto(address)
