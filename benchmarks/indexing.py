@@ -92,6 +92,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for number, (title, data, tokens, share) in enumerate(cases(folder, args.documents, args.shards)):
+            # A first start hashes the files. Untimed, this fills the page cache, so that no row pays for that alone.
+            warm_up = data | {"data_cache_dir": str(folder / f"warm-up-{number}")}
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                process.submit(measure, warm_up, tokens, share, True).result()
             twin_cpu = 0.0
             for label, compiled in (("numpy", False), ("C++", True), ("C++, again", True)):
                 keys = data | {"data_cache_dir": str(folder / f"cache-{number}-{compiled}")}
