@@ -4,6 +4,7 @@ The standard library's pools share one result pipe, and wait for ever if a worke
 torch's DataLoader raises from a signal handler when a worker dies, in the middle of whatever the trainer is doing.
 """
 
+import gc
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -28,6 +29,8 @@ def fork_workers(serve: Callable[[int, Connection], None], count: int, *, duplex
     workers: list[Worker] = []
 
     def run(number: int, ours: Connection, theirs: Connection) -> None:
+        # The parent's garbage is not this process's to free: a destructor may need threads that a fork does not copy.
+        gc.freeze()
         for parents_end in (ours, *(worker.pipe for worker in workers)):
             parents_end.close()
         serve(number, theirs)
