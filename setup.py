@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the C++ extensions, the presets' place in the wheel, and the requirement lists."""
+"""What pyproject.toml cannot say: the C++ extension, the presets' place in the wheel, and the requirement lists."""
 
 from pathlib import Path
 
@@ -14,23 +14,13 @@ def requirements(name: str) -> list[str]:
     return [line for line in lines if line]
 
 
-def extension(name: str, *flags: str) -> Pybind11Extension:
-    """Where it cannot be built, the install still succeeds, and a twin in Python stands in."""
-    sources = [f"{name.replace('.', '/')}.cpp"]
-    return Pybind11Extension(
-        name, sources, cxx_std=17, optional=True, extra_compile_args=[*flags], extra_link_args=[*flags]
-    )
-
-
 setup(
     packages=[*find_packages(include=["megatron", "megatron.*"]), "megatron.presets"],
     package_dir={"megatron.presets": "configs"},
     package_data={"megatron.presets": ["**/*"], "megatron.datamap": ["*.js", "*.css"]},
     include_package_data=False,
-    ext_modules=[
-        extension("megatron.data.helpers"),
-        extension("megatron.kernels.x86_tiles", "-O3", "-ffp-contract=fast", "-fopenmp"),
-    ],
+    # Optional: where it cannot be built, the install still succeeds, and the NumPy version runs.
+    ext_modules=[Pybind11Extension("megatron.data.helpers", ["megatron/data/helpers.cpp"], cxx_std=17, optional=True)],
     install_requires=requirements("base"),
     extras_require={path.stem: requirements(path.stem) for path in LISTS.glob("*.txt") if path.stem not in NOT_EXTRAS},
 )

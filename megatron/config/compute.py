@@ -50,8 +50,7 @@ class ComputeConfig(Section):
     verify_fast_paths: bool = True
     """Before the first step, compare each fast path with its reference implementation, and disable any that fails."""
     fast_products: bool = True
-    """Fuse gradient accumulation into the weight-gradient matmuls. On a CPU, also use the faster matmul library and
-    faster implementations of RMSNorm, SwiGLU and RoPE."""
+    """Fuse gradient accumulation into the weight-gradient matmuls. On a CPU, also use the faster matmul library."""
     grouped_products: bool = True
     """Run all experts of an MoE layer in one grouped matmul (grouped GEMM). The reference implementation loops over the
     experts, and synchronises with the GPU."""

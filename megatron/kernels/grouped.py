@@ -7,7 +7,7 @@ expert's rows one contiguous span. A stack is all experts' weights in one tensor
 - `collect` is the down projection fused with combine: [rows, width] -> [tokens, hidden].
 
 Each is the other's backward pass. Neither saves the permuted [rows, hidden] copy of the tokens: it is gathered again
-when needed. Each operator has three implementations: a grouped GPU kernel, the x86 kernel, and a loop over experts.
+when needed. Each operator has two implementations: a grouped GPU kernel, and a loop over experts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels import x86_products
 from megatron.kernels.linear import gradient_sum
-from megatron.kernels.products import plain_add_product
+from megatron.kernels.products import add_ragged_product, ragged_product
 
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
-X86_FEWEST_ROWS = 16  # for each expert, on average; below it, the kernel spends its time on copying the matrices
 
 
 class Routes(NamedTuple):
@@ -165,14 +163,10 @@ def _to_rows(
         permuted = tokens.index_select(0, sources)
         return [kernel(permuted, stack, ends) for stack in stacks]
     results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
-    if _suits_x86(tokens, sources, ends):
-        for stack, result in zip(stacks, results, strict=True):
-            x86_products.to_rows(result, tokens, stack, sources, _spans(ends))
-        return results
     for expert, span in _spans(ends):
         permuted = tokens.index_select(0, sources[span])
         for stack, result in zip(stacks, results, strict=True):
-            torch.mm(permuted, stack[expert], out=result[span])
+            result[span] = ragged_product(permuted, stack[expert])
     return results
 
 
@@ -197,14 +191,10 @@ def _to_tokens(
         # Sums each token's rows in a fixed order. `index_add_` is not deterministic on a GPU.
         return F.embedding_bag(places, results, mode="sum")
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
-    if _suits_x86(first, sources, ends):
-        for part, stack in [(first, first_stack), *more]:
-            x86_products.add_to_tokens(sums, part, stack, sources, _spans(ends))
-        return sums
     for expert, span in _spans(ends):
-        results = first[span] @ first_stack[expert]
+        results = ragged_product(first[span], first_stack[expert])
         for part, stack in more:
-            results.addmm_(part[span], stack[expert])
+            results += ragged_product(part[span], stack[expert])
         sums.index_add_(0, sources[span], results.to(sums.dtype))  # no token chooses an expert twice
     return sums.to(first.dtype)
 
@@ -224,16 +214,12 @@ def _add_gradient(
     if _kernel_for(rows, total, triton):
         total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
         return
-    if _suits_x86(rows, sources, ends):
-        x86_products.add_to_stack(total, rows, tokens, sources, _spans(ends), down)
-        return
-    add = Tensor.addmm_ if total.dtype == rows.dtype else plain_add_product
     for expert, span in _spans(ends):
         permuted = tokens.index_select(0, sources[span])
         if down:
-            add(total[expert], permuted.T, rows[span])
+            add_ragged_product(total[expert], permuted, rows[span])
         else:
-            add(total[expert], rows[span].T, permuted)
+            add_ragged_product(total[expert], rows[span], permuted)
 
 
 @torch.library.custom_op("deepy::new_stack_gradient", mutates_args=())
@@ -257,10 +243,6 @@ def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct |
     if len(inputs) == 0:
         return None
     return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton)
-
-
-def _suits_x86(inputs: Tensor, sources: Tensor, ends: Tensor) -> bool:
-    return x86_products.suits(inputs) and len(sources) >= X86_FEWEST_ROWS * len(ends)
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from megatron.kernels import x86_products
 
 # Below this, preparing oneDNN's kernel for the shape costs more than it saves.
 FEWEST_ROWS = 64
@@ -15,6 +14,9 @@ _PIECE = 2**20
 # In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
 _PAGE = 1024
 _GAP = 32
+# oneDNN generates a kernel for each shape, and caches it. An expert's number of rows differs at each step, so it is
+# rounded up to a multiple of this. Without that, generating kernels makes oneDNN slower than MKL.
+_ROW_MULTIPLE = 16
 
 
 def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -54,11 +56,7 @@ def spaced_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, fused into the matmul where the library can. `total` may be fp32 for 16-bit inputs."""
     if _suits_onednn(left) and right.shape[1] >= FEWEST_ROWS:
-        # oneDNN would first copy a transposed operand, which costs it its lead.
-        if left.T.is_contiguous() and total.is_contiguous() and x86_products.is_available():
-            x86_products.add_product(total, left, right)
-        else:
-            _add_in_pieces(total, left, right, _onednn_product)
+        _add_in_pieces(total, left, right, _onednn_product)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
@@ -67,12 +65,27 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         _add_in_pieces(total, left, right, plain_product)
 
 
+def ragged_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, where the number of rows differs from call to call."""
+    if _suits_onednn(left):
+        return _onednn_product(_pad_rows(left), right)[: len(left)]
+    return left @ right
+
+
+def add_ragged_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left.T @ right`, where the number of rows of both differs from call to call."""
+    if _suits_onednn(left):
+        total.add_(_onednn_product(_pad_rows(left).T, _pad_rows(right)))  # rows of zeros add nothing
+    elif total.dtype == left.dtype:
+        total.addmm_(left.T, right)
+    else:
+        total.add_(left.T @ right)
+
+
 def describe_products(device: torch.device, dtype: torch.dtype) -> str:
     """The matmul library in use, for the log. Empty where it is torch's default."""
     if device.type != "cpu" or dtype != torch.float32 or not onednn_is_faster():
         return ""
-    if x86_products.is_available():
-        return "oneDNN products with the x86 kernel"
     return "oneDNN products"
 
 
@@ -95,6 +108,10 @@ def _suits_onednn(left: Tensor) -> bool:
 
 def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+def _pad_rows(matrix: Tensor) -> Tensor:
+    return F.pad(matrix, (0, 0, 0, -len(matrix) % _ROW_MULTIPLE))
 
 
 def _add_in_pieces(total: Tensor, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:

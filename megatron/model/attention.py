@@ -5,13 +5,11 @@ the projections see a shard of the sequence, and an all-to-all trades it for a s
 """
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels import cpu_pointwise
 from megatron.kernels.attention import attend
 from megatron.kernels.fused import rotated_heads
 from megatron.kernels.rotary import apply_rope, split_heads
@@ -93,7 +91,6 @@ class Attention(AttendingMixer):
         self.key_norm = _qk_norm(config, config.kv_heads, mesh)
         # The fused kernel goes from the projection straight to RoPE, with no place for a norm or a clamp.
         self.fused = bool(compute.fused_kernels) and not (config.use_qk_layernorm or self.clip)
-        self.fast = compute.fast_products
 
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
@@ -121,11 +118,8 @@ class Attention(AttendingMixer):
         if rotary is None:
             return query, key, value
 
-        rope: Callable[[Tensor, Tensor, Tensor], Tensor] = apply_rope
-        if self.fast and cpu_pointwise.suits(query):
-            rope = cpu_pointwise.rotate
         # As a view, the value would keep the queries and keys from before RoPE alive until the backward pass.
-        return rope(query, *rotary), rope(key, *rotary), value.contiguous()
+        return apply_rope(query, *rotary), apply_rope(key, *rotary), value.contiguous()
 
 
 def _qk_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:

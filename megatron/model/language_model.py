@@ -72,9 +72,6 @@ class LanguageModel(nn.Module):
             else:
                 self.head = Head(config, self.compute, self.mesh)
 
-        for module in self.modules():
-            if isinstance(module, Norm):
-                module.fast = self.compute.fast_products
         if config.lora_rank:
             add_adapters(self, config, self.mesh.tensor)
         if config.trainable_token_ids and self.embed is not None:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels import cpu_pointwise, fused
+from megatron.kernels import fused
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
@@ -53,7 +53,6 @@ class MLP(FeedForward):
             self.activation = partial(F.gelu, approximate="tanh")
         # Under FP8, Inductor does better with GELU, because it takes the amax in the same pass.
         self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
-        self.fast_swiglu = compute.fast_products and config.activation == "swiglu"
 
     @property
     def output_bias(self) -> Tensor | None:
@@ -73,8 +72,6 @@ class MLP(FeedForward):
         def glu(gate: Tensor, up: Tensor) -> Tensor:
             return self.activation(gate) * up
 
-        if self.fast_swiglu and cpu_pointwise.suits(gate):
-            return cpu_pointwise.swiglu(gate, up)
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
             return glu(gate, up)
         # The activation is cheaper to recompute than to store, as the compiler finds too.

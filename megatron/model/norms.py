@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
-from megatron.kernels import cpu_pointwise
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import Role, ShardedModule, ShardSpec
@@ -17,8 +16,6 @@ class Norm(ShardedModule):
 
     weight: nn.Parameter | None
     bias: nn.Parameter | None
-    fast = False
-    """Whether it may take a fast path."""
 
     def __init__(self, config: ModelConfig, width: int, partial_gradient: bool) -> None:
         super().__init__()
@@ -39,9 +36,6 @@ class Norm(ShardedModule):
         self.declare("bias", bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.fast and self.kind == "rmsnorm" and self.weight is not None and cpu_pointwise.suits(hidden):
-            weight = 1 + self.weight if self.zero_centered else self.weight
-            return cpu_pointwise.rms_norm(hidden, weight, self.epsilon)
         if self.zero_centered and self.weight is not None:  # in 16 bits, the sum would round a small weight away
             return F.rms_norm(hidden.float(), (self.width,), 1 + self.weight.float(), self.epsilon).to(hidden.dtype)
         if self.kind == "rmsnorm":

@@ -24,7 +24,6 @@ from megatron.config.preferences import PAIRWISE
 from megatron.config.recurrent import RECURRENT_MIXERS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES
-from megatron.kernels.grouped import X86_FEWEST_ROWS
 from megatron.messages import exhausted_memory, tell
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
@@ -290,10 +289,6 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
     if window and window < length:
         block_window = max(window * block_length // length, 2)
     samples = 2 if block_length < 512 else 1
-    if device.type == "cpu" and expert_layers(model):
-        # Enough tokens for each expert that the probe takes the grouped matmul kernel that training will use.
-        tokens = X86_FEWEST_ROWS * model.moe_num_experts * mesh.context.size / model.moe_top_k
-        samples = max(samples, math.ceil(min(tokens, full_size.samples * length) / block_length))
     block_model = full_size.model.model_copy(update={"attention_dropout": 0.0, "sliding_window_width": block_window})
     block = replace(full_size, model=block_model, samples=samples, length=block_length)
 

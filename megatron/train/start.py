@@ -15,7 +15,6 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
 from megatron.engine.reference import Reference
-from megatron.kernels import x86_products
 from megatron.kernels.grouped import grouped_kernel
 from megatron.kernels.products import describe_products
 from megatron.messages import notice
@@ -174,8 +173,6 @@ def _describe_experts(engine: Engine) -> str:
     kernel = grouped_kernel(engine.device, dtype, sizes, bool(compute.fused_kernels))
     if not compute.grouped_products or not (kernel or on_cpu):
         return "experts one by one"
-    if on_cpu and dtype == torch.float32 and x86_products.is_available():
-        return "grouped experts with the x86 kernel"
     return "grouped experts"
 
 

@@ -12,7 +12,6 @@ from megatron.config.cost.terms import MicroBatch
 from megatron.config.expert_checks import training_advice
 from megatron.config.experts import expert_layers
 from megatron.config.root import build_config
-from megatron.kernels import cpu_pointwise
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.experts.balancer import Balancer
@@ -120,7 +119,7 @@ def test_only_the_chosen_experts_count_as_work():
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
-def test_the_estimate_of_a_passs_peak(recomputed, monkeypatch):
+def test_the_estimate_of_a_passs_peak(recomputed):
     keys = {**MODELS["qwenmoe"], "moe_ffn_hidden_size": 96, "checkpoint_activations": recomputed, "num_layers": 3}
     config, _ = build(**keys, loss_chunk_tokens=32)
     model = LanguageModel(config.model, config.compute).initialize(0)
@@ -137,11 +136,8 @@ def test_the_estimate_of_a_passs_peak(recomputed, monkeypatch):
             model.loss(model.hidden_states(tokens, routing=balancer.routing(weights)), tokens, weights)[0].backward()
         return live.peak
 
-    with_shortcuts = peak()
-    monkeypatch.setattr(cpu_pointwise, "suits", lambda _: False)  # the estimate is for a GPU, which takes none of them
     estimated = estimate.stored() + max(estimate.working(), estimate.head())
     assert estimated == pytest.approx(peak(), rel=0.05)
-    assert with_shortcuts < estimated
 
 
 def test_check_counts_active_weights_and_proposes_expert_ranks(capsys):

@@ -9,7 +9,6 @@ import zipfile
 
 import pytest
 
-from megatron.kernels import x86_products
 from tests.support.runs import AUSTEN, ROOT, metric
 
 PACKAGED = ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "megatron", "configs", "requirements"]
@@ -53,8 +52,6 @@ def test_the_tiny_preset_learns_english(site, tmp_path):
 
     where = "from megatron.config.paths import presets_dir; from megatron.data import helpers as h; "
     assert run("-c", where + "print(presets_dir(), h.__file__)").count(str(site)) == 2
-    if x86_products.is_available():
-        assert str(site) in run("-c", "from megatron.kernels import x86_tiles; print(x86_tiles.__file__)")
     before = files_under(site)
     deepy = site / "bin" / "deepy"
     (tmp_path / "mine.txt").write_text("A document.\n" * 100)

@@ -55,6 +55,17 @@ def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeyp
     assert max(map(relative_error, *results)) < 1e-5
 
 
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("rows", [1, 63, 64, 65, 200])
+def test_matmuls_of_any_number_of_rows_match_fp64(rows, onednn, monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
+    left, right, weight, total = (random(*shape).detach() for shape in [(rows, 24), (rows, 7), (24, 7), (24, 7)])
+    expected_total = total.double() + left.double().T @ right.double()
+    products.add_ragged_product(total, left, right)
+    assert relative_error(total, expected_total) < 1e-6
+    assert relative_error(products.ragged_product(left, weight), left.double() @ weight.double()) < 1e-6
+
+
 def first_visible_of(lengths, window=None):
     starts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
     return torch.maximum(starts, torch.arange(len(starts)) - (window or len(starts)) + 1)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from megatron.kernels import head_loss, linear, x86_products
+from megatron.kernels import head_loss, linear
 from megatron.model import LanguageModel, attention
 from megatron.model.recurrent import history
 
@@ -50,10 +50,6 @@ def wrong_recurrence_gradient(which):
         return recur(rule, parts, *rest)
 
     return mock.patch.object(history, "recur", wrong)
-
-
-def idle_x86_kernel():
-    return mock.patch.object(x86_products, "add_to_stack")
 
 
 def wrong_loss_gradient():

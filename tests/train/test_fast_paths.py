@@ -10,7 +10,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.config.root import build_config
-from megatron.kernels import capabilities, x86_products
+from megatron.kernels import capabilities
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.train import device
@@ -106,14 +106,6 @@ def test_a_wrong_gradient_of_any_input_of_a_recurrence_is_caught(mixer, inputs):
         with planted.wrong_recurrence_gradient(which):
             compute, _ = verify(precision="bfloat16", **MODELS[mixer])
         assert not compute.chunked_recurrence, which
-
-
-@pytest.mark.skipif(not x86_products.is_available(), reason="needs the x86 kernel")
-def test_the_check_has_enough_tokens_for_the_experts_kernel_that_training_uses():
-    keys = {"moe_num_experts": 64, "moe_top_k": 1, "moe_expert_interval": 1, "moe_ffn_hidden_size": 8}
-    with planted.idle_x86_kernel():
-        compute, _ = verify(seq_length=700, max_position_embeddings=700, **keys)
-    assert not compute.grouped_products
 
 
 def test_fp8_passes_with_the_error_of_its_format_and_draws_no_random_numbers():

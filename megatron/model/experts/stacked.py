@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config.compute import ComputeConfig
 from megatron.config.experts import expert_width
 from megatron.config.model import ModelConfig
-from megatron.kernels import cpu_pointwise
 from megatron.kernels.grouped import collect, sort_by_expert, spread
 from megatron.model.mlp import ACTIVATIONS
 from megatron.parallel.mesh import Mesh
@@ -66,7 +65,6 @@ class Experts(nn.Module):
         self.activation = ACTIVATIONS[config.activation]
         if config.activation == "gelu" and config.bias_gelu_fusion:
             self.activation = partial(F.gelu, approximate="tanh")
-        self.fast_swiglu = compute.fast_products and config.activation == "swiglu"
         # The tensor ranks that hold the same bias of `down`. Their outputs are summed, so each adds a fraction of it.
         self.bias_replicas = 1
         if mesh.expert.size == 1:
@@ -99,10 +97,7 @@ class Experts(nn.Module):
                 projections[index] = projections[index] + F.embedding(choices.flatten()[order], stack.bias)
         scores = scores.flatten().gather(0, order)
 
-        if self.fast_swiglu and cpu_pointwise.suits(tokens):
-            up, gate = projections
-            inner = cpu_pointwise.swiglu(gate, up, scores.unsqueeze(1))
-        elif torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             inner = self._activate(scores, *projections)
         else:  # cheaper to recompute than to store, as the compiler finds too
             inner = checkpoint(self._activate, scores, *projections, use_reentrant=False, preserve_rng_state=False)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.config.recurrent import delta_sizes
-from megatron.kernels import cpu_pointwise
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel
 from megatron.model.recurrent.history import Recurrence, depths_of
 from megatron.model.recurrent.parts import Convolution, Weights, initial_step_bias, uniform, unstored
@@ -48,7 +47,6 @@ class GatedDeltaNet(Mixer):
         self.norm = Weights(ShardSpec((sizes.v_head_dim,), "gain", partial_gradient=mesh.tensor.size > 1))
         self.out = RowLinear(sizes.values, hidden, False, mesh, kernel)
         self.recurrence = Recurrence("delta_rule", compute, layer)
-        self.fast = compute.fast_products
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         if attribute == "dt_bias":
@@ -82,6 +80,4 @@ class GatedDeltaNet(Mixer):
         return self.out(gated.flatten(2), onto)
 
     def _gated_norm(self, output: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
-        if self.fast and cpu_pointwise.suits(output):
-            return cpu_pointwise.swiglu(gate, cpu_pointwise.rms_norm(output, weight, self.epsilon))
         return F.rms_norm(output, weight.shape, weight, self.epsilon) * F.silu(gate)
