@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks.cases import CASES
 from benchmarks.comparison import compare, describe
-from megatron.kernels.capabilities import has_bfloat16
+from megatron.kernels.device import has_bfloat16
 
 
 def main() -> None:

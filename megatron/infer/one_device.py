@@ -19,8 +19,8 @@ from megatron.config.tuning import TuningKeys
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sample, Sampler
 from megatron.infer.stages import load_spread
-from megatron.kernels.capabilities import has_tf32
-from megatron.kernels.packed import PackedLinear, gains_from_packing
+from megatron.kernels.device import has_tf32
+from megatron.kernels.linear import PackedLinear, gains_from_packing
 from megatron.messages import UserError, exhausted_memory, notice
 from megatron.model import LanguageModel
 from megatron.model.head import Head

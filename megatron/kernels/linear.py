@@ -2,6 +2,11 @@
 
 Where the engine keeps an fp32 sum of a weight's gradient (Megatron's `main_grad`), the backward pass adds straight to
 it. That saves allocating a weight-sized gradient for each micro-batch, and a pass to add it.
+
+Linear layers with prepacked weights, for generation on a CPU: a few rows, a large matrix and no gradients.
+
+A BLAS library repacks the weight into its own layout for every matmul, which for few rows costs more than the matmul.
+Here oneDNN packs it once.
 """
 
 from typing import Any
@@ -10,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels.products import add_product, product
+from megatron.kernels.matmul import add_matmul, matmul
 
 
 def attach_gradient_sum(weight: Tensor, total: Tensor) -> None:
@@ -57,12 +62,12 @@ class _Linear(torch.autograd.Function):
         ctx.total = total
         ctx.addend_dims = 0 if addend is None else addend.dim()
         if addend is None or addend.dim() == 1:
-            return product(inputs, weight.T, addend)
+            return matmul(inputs, weight.T, addend)
         if not torch.compiler.is_compiling():
-            return product(inputs, weight.T).add_(addend)
+            return matmul(inputs, weight.T).add_(addend)
         # Inductor drops both copies. Without the second, torch 2.11 would give a zero gradient.
         outputs = addend.clone()
-        add_product(outputs, inputs, weight.T)
+        add_matmul(outputs, inputs, weight.T)
         return outputs.clone()
 
     @staticmethod
@@ -73,11 +78,11 @@ class _Linear(torch.autograd.Function):
         grad_weight = None
         grad_addend = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = product(grad, weight)
+            grad_inputs = matmul(grad, weight)
         if ctx.total is not None:
-            add_product(ctx.total, grad.T, inputs)
+            add_matmul(ctx.total, grad.T, inputs)
         elif ctx.needs_input_grad[1]:
-            grad_weight = product(grad.T, inputs)
+            grad_weight = matmul(grad.T, inputs)
         if ctx.needs_input_grad[2]:
             grad_addend = grad.sum(0) if ctx.addend_dims == 1 else grad
         return grad_inputs, grad_weight, grad_addend, None
@@ -100,3 +105,27 @@ class _Lookup(torch.autograd.Function):
         else:
             ctx.total.index_add_(0, ids, rows)
         return None, None, None
+
+
+_PACKING_MIN_ROWS = 4  # for fewer, the usual library reads the matrix where it lies
+
+
+def gains_from_packing(weight: Tensor, rows: int) -> bool:
+    return (
+        rows >= _PACKING_MIN_ROWS
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+class PackedLinear:
+    """As `plain_linear`, with its own copy of the weight."""
+
+    def __init__(self, weight: Tensor, rows: int) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+    def __call__(self, inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+        if addend is None or addend.dim() == 1:
+            return torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, addend, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, self._packed, None, "add")

@@ -11,8 +11,7 @@ from torch import Tensor
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.kernels.attention import attend
-from megatron.kernels.fused import rotated_heads
-from megatron.kernels.rotary import apply_rope, split_heads
+from megatron.kernels.rope import apply_rope, fused_rope, split_heads
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel
 from megatron.model.norms import Norm, NormAcrossHeads
 from megatron.parallel.collectives import all_to_all
@@ -105,7 +104,7 @@ class Attention(AttendingMixer):
         """The query as [batch, seq, heads, dim], and the key and value as [batch, seq, kv_heads, dim]."""
         by_kv_head = (-1, self.queries_per_kv_head + 2, self.qk_head_dim)
         if self.fused and self.training and rotary is not None:
-            return rotated_heads(self.qkv(hidden, detach_bias=True).unflatten(-1, by_kv_head), self.qkv.bias, *rotary)
+            return fused_rope(self.qkv(hidden, detach_bias=True).unflatten(-1, by_kv_head), self.qkv.bias, *rotary)
 
         query, key, value = split_heads(self.qkv(hidden).unflatten(-1, by_kv_head))
         if self.query_norm is not None and self.key_norm is not None:

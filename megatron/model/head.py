@@ -5,13 +5,13 @@ from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels.cross_entropy import kernel_for
-from megatron.kernels.head_loss import (
+from megatron.kernels.cross_entropy import (
     LossOptions,
     capped,
     default_chunk_tokens,
     fused_head_loss,
     fused_log_probs,
+    kernel_for,
     plain_head_loss,
     plain_log_probs,
     shifted,

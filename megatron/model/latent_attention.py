@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels.rotary import apply_rope
+from megatron.kernels.rope import apply_rope
 from megatron.model.attention import AttendingMixer
 from megatron.model.branch import SequenceContext, linear_kernel
 from megatron.model.norms import Norm

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
-from megatron.kernels import fused
+from megatron.kernels.gelu import fused_gelu
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
@@ -63,7 +63,7 @@ class MLP(FeedForward):
         if self.gate is not None:
             inner = self._gated(self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:
-            inner = fused.gelu(self.up(hidden, detach_bias=True), self.up.bias, self.tanh_gelu)
+            inner = fused_gelu(self.up(hidden, detach_bias=True), self.up.bias, self.tanh_gelu)
         else:
             inner = self.activation(self.up(hidden))
         return self.down(inner, onto)

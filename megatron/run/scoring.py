@@ -26,7 +26,7 @@ from megatron.infer.scoring.pairs import PairScorer
 from megatron.infer.scoring.parts import DatasetInput, Input, RawInput, RecordEncoder
 from megatron.infer.scoring.summary import summarise
 from megatron.infer.stages import load_spread
-from megatron.kernels.capabilities import faster_precision
+from megatron.kernels.device import faster_precision
 from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.messages import UserError, notice, say

@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from megatron.studies.grid import Values, written
-from megatron.studies.sweep import Outcome
+from megatron.studies.sweep import Outcome, Values, written
 
 _PANEL = (4.6, 3.6)
 

@@ -1,27 +1,191 @@
-"""Trains each point of a grid in a folder of its own, one after the other."""
+"""The points of a sweep, from its `--grid` options.
+
+What the points of a sweep must share, so that its table never mixes two experiments.
+
+Trains each point of a grid in a folder of its own, one after the other.
+"""
 
 import gc
+import hashlib
+import io
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from megatron.config import yaml_text
+from megatron.config.keys import own_name
 from megatron.config.loading import Settings
+from megatron.config.report import show
 from megatron.config.root import check_trainable
 from megatron.config.training import CheckpointConfig
+from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice, say
 from megatron.plan.beginning import loads_itself
+from megatron.plan.continuation import changed_settings, in_words, without
+from megatron.plan.reading import position_of, splits_of_run
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import as_new
 from megatron.plan.save_folder import claimed, curves_of_run, evaluation_marker
 from megatron.plan.settings import settings_for
-from megatron.studies.experiment import Record, changes_of, earlier_defaults, start_digest, start_name
-from megatron.studies.grid import Point
 from megatron.tracking.metrics_file import Curves
 from megatron.train import job
+
+MOST_POINTS = 1000
+_OWN_KEYS = ("save", "log_dir", "tensorboard_dir")
+_LONGEST_NAME = 120
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Point:
+    values: Values
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={json.dumps(value)}" for key, value in self.values.items()]
+
+    @property
+    def name(self) -> str:
+        """Of its folder. It does not depend on the order of the options, or on the other points."""
+        plain = ",".join(f"{key}={written(value)}" for key, value in sorted(self.values.items()))
+        safe = re.sub(r"[^\w.,=+-]+", "_", plain, flags=re.ASCII)[:_LONGEST_NAME]
+        return plain if safe == plain else f"{safe}-{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
+
+
+def written(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def parse_axis(option: str) -> list[Values]:
+    """`lr=1e-3,2e-3`, or for keys that change together, `hidden_size,num_attention_heads=[64,2],[128,4]`."""
+    names, equals, text = option.partition("=")
+    keys = [name.strip().replace("-", "_") for name in names.split(",")]
+    values = yaml_text.parse(f"[{text}]", f"--grid {names}").value if equals and all(keys) else None
+    if not values or not isinstance(values, list):
+        raise UserError(f"--grid {show(option)}: write it as key=value,value, such as --grid lr=1e-3,2e-3.")
+    rows = [[value] for value in values] if len(keys) == 1 else values
+    if not all(isinstance(row, list) and len(row) == len(keys) for row in rows):
+        raise UserError(f"--grid {names}: give lists of {len(keys)} values, as in a,b=[1,2],[3,4].")
+    if len({written(row) for row in rows}) < len(rows):
+        raise UserError(f"--grid {names} has a value twice. Give each once.")
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def points_of(axes: Sequence[list[Values]]) -> list[Point]:
+    """The last axis changes fastest."""
+    keys = [own_name(key) for axis in axes for key in axis[0]]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise UserError(f"`{twice[0]}` is in the grid twice. Give all its values in one --grid.")
+    if taken := [key for key in keys if key in _OWN_KEYS]:
+        raise UserError(f"a sweep sets `{taken[0]}` itself, to a folder in --output. Take it out of the grid.")
+    if (count := math.prod(map(len, axes))) > MOST_POINTS:
+        raise UserError(f"the grid has {count:,} points, and the limit is {MOST_POINTS:,}.")
+    return [Point({key: value for part in parts for key, value in part.items()}) for parts in product(*axes)]
+
+
+RECORD_FILE = "sweep.json"
+RECORD_VERSION = 1
+_FILLED_IN_AT_START = {"precompute_model_id"}
+
+
+class Record(BaseModel):
+    """What the points' checkpoints do not tell."""
+
+    version: int = RECORD_VERSION
+    defaults: dict[str, JsonValue] = {}
+    """By dotted key, those of the release that began the sweep, where they differ from today's."""
+    models: dict[str, str] = {}
+    """The digest of each model that a point has started from, by its name."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record | None":
+        path = folder / RECORD_FILE
+        if not path.exists():
+            return None
+        content = read_json(path)
+        if content.get("version") != RECORD_VERSION:
+            raise UserError(f"{path} has format version {content.get('version')!r}. Upgrade Deepy to read it.")
+        try:
+            return cls.model_validate(content)
+        except ValidationError:
+            raise UserError(f"{path} is damaged. Restore it, or give the sweep another --output.") from None
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / RECORD_FILE) as file:
+            file.write(self.model_dump_json(indent=2).encode())
+
+    def defaults_beside(self, written: Mapping[str, Any]) -> dict[str, Any]:
+        """Those for keys that the user has not written, under any name."""
+        taken = {own_name(key) for key, value in _flattened(written) if value is not None}
+        return {key: value for key, value in self.defaults.items() if key not in taken}
+
+
+def earlier_defaults(points: Sequence[tuple[ResolvedRun, ResolvedRun]]) -> dict[str, Any]:
+    """What all these points take from their checkpoints. Each is given as it goes on, and as it would start today."""
+    ignored = CheckpointConfig.model_fields.keys() | _FILLED_IN_AT_START
+    found = []
+    for begun, new in points:
+        today = dict(_flattened(new.config.to_flat()))
+        own = _flattened(begun.config.to_flat())
+        found.append({key: value for key, value in own if key not in ignored and value != today.get(key)})
+        if begun.progress and any(source.version == 1 for source in position_of(begun.progress).sources):
+            found[-1]["sample_order_version"] = 1
+    first = found[0] if found else {}
+    return {key: value for key, value in first.items() if all((key, value) in other.items() for other in found)}
+
+
+def start_name(run: ResolvedRun) -> str | None:
+    keys = run.config.checkpoint
+    return keys.load and keys.load + f" at step {keys.iteration}" * (keys.iteration is not None)
+
+
+def start_digest(run: ResolvedRun) -> str:
+    """Of the model in `load`, without what the run adds to it."""
+    from megatron.checkpoint import open_model
+    from megatron.checkpoint.identity import model_digest
+
+    keys = run.config.checkpoint
+    return model_digest(open_model(str(keys.load), keys.iteration))
+
+
+def changes_of(begun: ResolvedRun, new: ResolvedRun) -> list[str]:
+    """Between a point's checkpoint and the run that its config would start.
+
+    A run that goes on takes some defaults from its checkpoint, which would hide a key that was removed.
+    """
+    assert begun.stored and begun.progress and begun.tokenizer
+    changes = changed_settings(new.config, begun.stored)
+    if new.config.data.precompute_model_id is None:
+        changes = without(changes, _FILLED_IN_AT_START)
+    if changes:
+        return in_words(changes)
+    strict = begun.config.checkpoint.model_copy(update={"allow_data_change": False})
+    config = begun.config.model_copy(update={"checkpoint": strict})
+    try:
+        with redirect_stderr(io.StringIO()):  # the point's own run has given these notes
+            splits = splits_of_run(config, begun.tokenizer, begun.progress, begun.progress.global_batch)
+    except UserError as error:
+        return [f"its training data ({str(error).splitlines()[0].rstrip('.:')})"]
+    if splits.valid and begun.progress.validation not in (None, splits.validation_fingerprint):
+        return ["its validation data"]
+    return []
+
+
+def _flattened(values: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{block}{key}.")
+        else:
+            yield f"{block}{key}", value
 
 
 @dataclass(frozen=True)

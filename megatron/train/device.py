@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.config.compute import ComputeConfig
 from megatron.config.loading import Settings
 from megatron.config.root import RunConfig
-from megatron.kernels.capabilities import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
+from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
 from megatron.launch import RankInfo
 from megatron.messages import UserError, notice

@@ -16,7 +16,7 @@ from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
 from megatron.engine.objectives import LOSS, Sums
-from megatron.kernels.products import product
+from megatron.kernels.matmul import matmul
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.tracking.throughput import peak_flops
@@ -122,7 +122,7 @@ class Meter:
 
 def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> Meter:
     precision = "tf32" if config.compute.tf32 else config.compute.precision
-    peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, product)
+    peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, matmul)
     if config.model.trains_in_part or config.optimizer.train_impl in PREFERENCES:
         peak = None  # no MFU: a token of theirs does not cost the FLOPs of one in pretraining
     return Meter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)

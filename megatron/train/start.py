@@ -15,8 +15,8 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import DTYPES, Engine
 from megatron.engine.optimizers import describe_optimizer
 from megatron.engine.reference import Reference
-from megatron.kernels.grouped import grouped_kernel
-from megatron.kernels.products import describe_products
+from megatron.kernels.grouped_matmul import grouped_kernel
+from megatron.kernels.matmul import describe_matmul_library
 from megatron.messages import notice
 from megatron.model import LanguageModel
 from megatron.model.init import drawn_ahead
@@ -155,7 +155,7 @@ def describe_path(engine: Engine) -> str:
     if compute.fused_kernels:
         parts.append("Triton kernels")
     if compute.fast_products:
-        parts.append(describe_products(engine.device, DTYPES[compute.precision]))
+        parts.append(describe_matmul_library(engine.device, DTYPES[compute.precision]))
     else:
         parts.append("plain products")
     if engine.balancer:

@@ -18,8 +18,7 @@ from megatron.config.model import ModelConfig
 from megatron.infer.conversation import Chat
 from megatron.infer.defaults import ModelDefaults
 from megatron.infer.prompts import Sampler
-from megatron.kernels.linear import plain_linear
-from megatron.kernels.packed import PackedLinear
+from megatron.kernels.linear import PackedLinear, plain_linear
 from megatron.messages import printable
 from megatron.model import LanguageModel
 from megatron.run.cli import main

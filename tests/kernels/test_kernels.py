@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import cross_entropy, flex, linear, products
+from megatron.kernels import attention, cross_entropy, linear, matmul
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
+from megatron.kernels.cross_entropy import LossOptions, fused_head_loss, plain_head_loss
 from megatron.kernels.fp8 import cast_once, fp8_linear, require_fp8
-from megatron.kernels.head_loss import LossOptions, fused_head_loss, plain_head_loss
 from megatron.kernels.offload import HostOffload
 from megatron.messages import UserError
 
@@ -42,10 +42,10 @@ def test_fused_loss_matches_the_plain_one(device, dtype, bound, monkeypatch):
 
 @pytest.mark.parametrize(("cap", "biased"), [(None, True), (None, False), (3.0, True)])
 def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: False)
     monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 4096)
     hidden, weight, bias = (random(*shape) for shape in [(37, 16), (1024, 16), (1024,)])
-    assert not products.spaced_product(hidden.detach(), weight.detach().T).is_contiguous()
+    assert not matmul.padded_matmul(hidden.detach(), weight.detach().T).is_contiguous()
     kernel = cross_entropy.kernel_for(hidden.device, None)
     options, results = LossOptions(0.01, cap, chunk_tokens=10, kernel=kernel, spaced_logits=True), []
     for head_loss in (fused_head_loss, plain_head_loss):
@@ -58,12 +58,12 @@ def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeyp
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [1, 63, 64, 65, 200])
 def test_matmuls_of_any_number_of_rows_match_fp64(rows, onednn, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
     left, right, weight, total = (random(*shape).detach() for shape in [(rows, 24), (rows, 7), (24, 7), (24, 7)])
     expected_total = total.double() + left.double().T @ right.double()
-    products.add_ragged_product(total, left, right)
+    matmul.add_ragged_matmul(total, left, right)
     assert relative_error(total, expected_total) < 1e-6
-    assert relative_error(products.ragged_product(left, weight), left.double() @ weight.double()) < 1e-6
+    assert relative_error(matmul.ragged_matmul(left, weight), left.double() @ weight.double()) < 1e-6
 
 
 def first_visible_of(lengths, window=None):
@@ -75,12 +75,12 @@ def first_visible_of(lengths, window=None):
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=5), st.none() | st.integers(1, 500))
 def test_the_block_mask_lists_exactly_the_blocks_with_visible_keys(lengths, window):
     first = torch.stack([first_visible_of(lengths, window), first_visible_of(lengths[::-1])])
-    mask, length = flex.block_mask_of(first), sum(lengths)
+    mask, length = attention.block_mask_of(first), sum(lengths)
     index = torch.arange(length)
     visible = (index <= index[:, None]) & (index >= first[:, :, None])
     for row in range(2):
-        for block, queries in enumerate(visible[row].split(flex.BLOCK)):
-            tiles = queries.split(flex.BLOCK, 1)
+        for block, queries in enumerate(visible[row].split(attention.BLOCK)):
+            tiles = queries.split(attention.BLOCK, 1)
             partial = mask.kv_indices[row, 0, block, : mask.kv_num_blocks[row, 0, block]].tolist()
             whole = mask.full_kv_indices[row, 0, block, : mask.full_kv_num_blocks[row, 0, block]].tolist()
             assert sorted(partial + whole) == [number for number, tile in enumerate(tiles) if tile.any()]
@@ -191,8 +191,8 @@ def test_offloaded_inputs_leave_the_device_and_come_back(device):
 @pytest.mark.parametrize("addend", [None, (300,), (2, 50, 300)], ids=str)
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, addend, dtype, bound, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(products, "_PIECE", 1)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(matmul, "_PIECE", 1)
     shapes = [(50, 2, 72), (300, 72), *[addend] * bool(addend)]
     inputs, weight, *rest = leaves = [random(*shape, device=device, dtype=dtype) for shape in shapes]
     arguments, incoming = (inputs.transpose(0, 1), weight, *(rest or [None])), random(2, 50, 300).to(weight)
@@ -213,4 +213,4 @@ def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, adden
 )
 def test_the_choice_of_library_follows_from_the_kind_of_cpu(monkeypatch, features, faster):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
-    assert products.onednn_is_faster.__wrapped__() is (faster and torch.backends.mkl.is_available())
+    assert matmul.onednn_is_faster.__wrapped__() is (faster and torch.backends.mkl.is_available())

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.kernels.head_loss import LossOptions, fused_log_probs, plain_log_probs
+from megatron.kernels.cross_entropy import LossOptions, fused_log_probs, plain_log_probs
 
 
 @pytest.mark.parametrize("log_probs", [fused_log_probs, plain_log_probs])

@@ -8,7 +8,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock, load_balancing_loss_func
 
 from megatron.config.root import build_config
-from megatron.kernels import grouped
+from megatron.kernels import grouped_matmul
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.model import LanguageModel
 from megatron.model.branch import SequenceContext
@@ -172,7 +172,7 @@ def test_recomputation_replays_the_jitter_and_counts_once(keys):
 @pytest.mark.parametrize("with_sums", [True, False])
 @pytest.mark.parametrize("as_on_a_gpu", [True, False])
 def test_grouped_products_match_the_loop_with_idle_experts_and_with_no_token(monkeypatch, as_on_a_gpu, with_sums):
-    monkeypatch.setattr(grouped, "grouped_kernel", lambda *_: torch._grouped_mm if as_on_a_gpu else None)
+    monkeypatch.setattr(grouped_matmul, "grouped_kernel", lambda *_: torch._grouped_mm if as_on_a_gpu else None)
     for count in (70, 7, 0):
         results = []
         for grouped_products in (True, False):

@@ -14,7 +14,7 @@ from megatron.config.paths import preset_names
 from megatron.config.reference import key_reference
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.cli import main
-from megatron.run.doctor.patient import patient_config
+from megatron.run.doctor.config import doctor_config
 from tests.support.runs import write_config
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -125,7 +125,7 @@ def test_the_vocabulary_comes_from_the_tokenizer_or_is_a_named_assumption(check,
 
 def test_the_doctor_assumes_the_same_vocabulary(check):
     keys = ["padded_vocab_size=null", "tokenizer_type=SPMTokenizer"]
-    config, notices = patient_config(read_settings(["pythia/14M"], None, keys))
+    config, notices = doctor_config(read_settings(["pythia/14M"], None, keys))
     found = check("pythia/14M", *(f"--set={key}" for key in keys))
     assert config.model.vocab_rows == found["vocabulary_rows"] == 32000
     assert notices == found["notes"][-1:] and "32,000" in notices[0]

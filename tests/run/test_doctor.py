@@ -12,8 +12,8 @@ from megatron.launch.stall import name_ranks
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.run.cli import main
-from megatron.run.doctor import collectives, machine
-from megatron.run.doctor.verdict import Verdict
+from megatron.run.doctor import checks
+from megatron.run.doctor.checks import Verdict
 from tests.support import planted
 from tests.support.runs import deepy, release_process_groups, write_config
 
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def doctor(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(machine, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(checks, "_TIMING_SECONDS", 0)
 
     def run(**keys):
         status = main(["doctor", str(write_config(tmp_path / "run", data_path="absent.jsonl", **keys))])
@@ -85,13 +85,13 @@ def test_fp16_may_first_lower_its_loss_scale(doctor):
 
 
 def test_collectives_that_deliver_nothing_are_named(monkeypatch):
-    monkeypatch.setattr(collectives, "MESSAGE_BYTES", {"cpu": 4096})
+    monkeypatch.setattr(checks, "MESSAGE_BYTES", {"cpu": 4096})
     for name in ("all_gather", "reduce_scatter"):
-        monkeypatch.setattr(collectives, name, lambda output, *_, **__: output.zero_())
-    monkeypatch.setattr(collectives, "dist", mock.MagicMock(P2POp=lambda _, tensor, **__: mock.Mock(tensor=tensor * 0)))
+        monkeypatch.setattr(checks, name, lambda output, *_, **__: output.zero_())
+    monkeypatch.setattr(checks, "dist", mock.MagicMock(P2POp=lambda _, tensor, **__: mock.Mock(tensor=tensor * 0)))
     monkeypatch.setattr(Axis, "all_reduce_", lambda axis, tensor: tensor)
     verdict = Verdict(speaks=False)
-    collectives.examine_collectives(Mesh(world=Axis(2, 0)), CPU, HostGroup(), verdict)
+    checks.examine_collectives(Mesh(world=Axis(2, 0)), CPU, HostGroup(), verdict)
     assert len(verdict.faults) == 6
 
 
@@ -100,9 +100,9 @@ def test_ranks_that_differ_are_named(monkeypatch):
         old = own | {"versions": own["versions"] | {"torch": "2.11.0"}}
         return [own, old, own | {"product_flops": own["product_flops"] / 2}]
 
-    monkeypatch.setattr(machine, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(checks, "_TIMING_SECONDS", 0)
     verdict = Verdict(speaks=False)
-    machine.examine_machines(RankInfo(0, 0, 3, 1), CPU, mock.Mock(gather=gather), verdict)
+    checks.examine_machines(RankInfo(0, 0, 3, 1), CPU, mock.Mock(gather=gather), verdict)
     assert ["different versions of torch" in fault for fault in verdict.faults] == [True]
     assert any(warning.startswith("On rank 2, a product") for warning in verdict.warnings)
     assert name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"

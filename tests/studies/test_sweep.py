@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from megatron.checkpoint import open_model
 from megatron.run.cli import main
-from megatron.studies.grid import Point, parse_axis
+from megatron.studies.sweep import Point, parse_axis
 from megatron.train import job
 from tests.support.runs import AUSTEN, ROOT, assert_same_run, metric, train, write_config
 from tests.support.tuning import save_chat_model, write_preference_data

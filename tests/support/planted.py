@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from megatron.kernels import head_loss, linear
+from megatron.kernels import cross_entropy, linear
 from megatron.model import LanguageModel, attention
 from megatron.model.recurrent import history
 
@@ -23,12 +23,12 @@ class WrongGradient(torch.autograd.Function):
 
 
 def wrong_weight_gradient():
-    add_product = linear.add_product
-    return mock.patch.object(linear, "add_product", lambda total, left, right: add_product(total, 0.8 * left, right))
+    add_product = linear.add_matmul
+    return mock.patch.object(linear, "add_matmul", lambda total, left, right: add_product(total, 0.8 * left, right))
 
 
 def failing_products():
-    return mock.patch.object(linear, "product", side_effect=RuntimeError("no kernel image is available\nand more"))
+    return mock.patch.object(linear, "matmul", side_effect=RuntimeError("no kernel image is available\nand more"))
 
 
 def wrong_key_gradient(*backends, factor=0.7):
@@ -53,12 +53,12 @@ def wrong_recurrence_gradient(which):
 
 
 def wrong_loss_gradient():
-    chunk_loss = head_loss._chunk_loss
+    chunk_loss = cross_entropy._chunk_loss
 
     def wrong(logits, labels, weights, options):
         return chunk_loss(logits, labels, None if weights is None else weights.roll(1), options)
 
-    return mock.patch.object(head_loss, "_chunk_loss", wrong)
+    return mock.patch.object(cross_entropy, "_chunk_loss", wrong)
 
 
 def compiling_with(backend):

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from megatron.config.compute import ComputeConfig
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ZeroConfig
-from megatron.kernels import fused, triton_cross_entropy
+from megatron.kernels import rope, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
-from megatron.kernels.rotary import apply_rope, split_heads
+from megatron.kernels.gelu import fused_gelu
+from megatron.kernels.rope import apply_rope, split_heads
 from megatron.kernels.triton_grouped import grouped_mm
 from megatron.parallel.mesh import Mesh
 from megatron.train.probe import Probe, largest_difference
@@ -55,14 +56,14 @@ def check_rotary(slots, width, pairs, table_rows):
         return apply_rope(query, cos, sin), apply_rope(key, cos, sin), value
 
     grouped = random(2, 150, 2, slots, width)
-    assert_same(lambda *both: fused.rotated_heads(*both, cos, sin), twin, grouped, random(2 * slots * width))
+    assert_same(lambda *both: rope.fused_rope(*both, cos, sin), twin, grouped, random(2 * slots * width))
 
 
 def check_gelu(tanh):
     def twin(inputs):
         return [F.gelu(inputs, approximate="tanh" if tanh else "none")]
 
-    assert_same(lambda *both: [fused.gelu(*both, tanh)], twin, 3 * random(2, 150, 140), random(140))
+    assert_same(lambda *both: [fused_gelu(*both, tanh)], twin, 3 * random(2, 150, 140), random(140))
 
 
 def check_grouped():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron.checkpoint import open_model
-from megatron.kernels import grouped
+from megatron.kernels import grouped_matmul
 from megatron.model.experts.router import Router
 from tests.support.layouts import MODELS, TOP_K
 from tests.support.runs import assert_same_run, metric, poisoning, tensors, train, train_status
@@ -101,8 +101,8 @@ def test_the_start_up_check_passes_in_bfloat16_and_finds_a_wrong_grouped_product
     train(tmp_path / "sound", **keys)
     output = capsys.readouterr()
     assert "grouped experts" in output.out and "does without" not in output.err
-    add = grouped._add_gradient
-    monkeypatch.setattr(grouped, "_add_gradient", lambda total, rows, *rest: add(total, 0.8 * rows, *rest))
+    add = grouped_matmul._add_gradient
+    monkeypatch.setattr(grouped_matmul, "_add_gradient", lambda total, rows, *rest: add(total, 0.8 * rows, *rest))
     train(tmp_path / "faulty", **keys)
     output = capsys.readouterr()
     assert "experts one by one" in output.out and "does without grouped products" in output.err

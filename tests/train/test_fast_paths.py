@@ -10,7 +10,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.config.root import build_config
-from megatron.kernels import capabilities
+from megatron.kernels import device as capabilities
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.train import device
@@ -160,7 +160,7 @@ def test_the_real_compiler_passes_under_fp8(activation):
 
 
 def test_running_out_of_memory_is_not_blamed_on_a_path():
-    with mock.patch("megatron.kernels.linear.product", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch("megatron.kernels.linear.matmul", side_effect=MemoryError), pytest.raises(MemoryError):
         verify()
 
 

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.spans import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_numbers
-from megatron.kernels.recurrence.rule import Rule, Tensors, add_product_, flushed_, into_chunks, out_of_chunks
+from megatron.kernels.recurrence.rule import Rule, Tensors, add_matmul_, flushed_, into_chunks, out_of_chunks
 
 _EPSILON = 1e-6
 
@@ -92,15 +92,15 @@ class _Span:
         self.states = state.new_empty(len(values) + 1, *state.shape)
         self.states[0] = state
         for chunk, state in enumerate(self.states[:-1]):
-            errors = add_product_(self.errors[chunk], self.reading_keys[chunk], state, alpha=-1)
+            errors = add_matmul_(self.errors[chunk], self.reading_keys[chunk], state, alpha=-1)
             torch.matmul(self.inverse[chunk], errors * self.betas[chunk], out=self.corrections[chunk])
             next_state = torch.mul(state, self.chunk_decay[chunk], out=self.states[chunk + 1])
-            add_product_(next_state, self.writing_keys[chunk].mT, self.corrections[chunk])
+            add_matmul_(next_state, self.writing_keys[chunk].mT, self.corrections[chunk])
 
 
 def _forward(state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
     span = _Span(state, sequences)
-    outputs = add_product_(span.scores @ span.corrections, span.reading_queries, span.states[:-1])
+    outputs = add_matmul_(span.scores @ span.corrections, span.reading_queries, span.states[:-1])
     return out_of_chunks(outputs, sequences[0].shape[1]), span.states[-1].clone()
 
 
@@ -137,14 +137,14 @@ def _backward(
     # Queries and keys: through Q K^T, K K^T and their decayed copies.
     grad_query_keys = _sum_over_group(grad_scores.mul_(span.decay_mask))
     grad_key_keys = _sum_over_group(grad_system.mul_(span.decay_mask).mul_(span.betas)).mul_(span.strictly_lower)
-    grad_queries = add_product_(
+    grad_queries = add_matmul_(
         _sum_over_group(grad_reading_queries.mul_(span.decay_from_start)), grad_query_keys, span.keys
     )
     grad_keys = _sum_over_group(
         grad_reading_keys.mul_(span.decay_from_start).addcmul_(grad_writing_keys, span.decay_to_end)
     )
-    add_product_(grad_keys, grad_query_keys.mT, span.queries)
-    add_product_(grad_keys, grad_key_keys + grad_key_keys.mT, span.keys)
+    add_matmul_(grad_keys, grad_query_keys.mT, span.queries)
+    add_matmul_(grad_keys, grad_key_keys + grad_key_keys.mT, span.keys)
 
     # Through the L2 normalisation: remove the component along the vector itself, then scale.
     head_dim = span.keys.shape[-1]
@@ -165,12 +165,12 @@ def _backward_through_states(
     grad_states[-1] = grad_last_state
     grad_scaled_errors = torch.empty_like(grad_corrections)
     for chunk in reversed(range(len(grad_outputs))):
-        grad_chunk = add_product_(grad_corrections[chunk], span.writing_keys[chunk], grad_states[chunk + 1])
+        grad_chunk = add_matmul_(grad_corrections[chunk], span.writing_keys[chunk], grad_states[chunk + 1])
         torch.matmul(span.inverse[chunk].mT, grad_chunk, out=grad_scaled_errors[chunk])
         # This overwrites the chunk's part of `grad_corrections`, which is returned as the values' gradient.
         grad_values = torch.mul(grad_scaled_errors[chunk], span.betas[chunk], out=grad_chunk)
         grad_states[chunk].addcmul_(grad_states[chunk + 1], span.chunk_decay[chunk])
-        add_product_(grad_states[chunk], span.reading_keys[chunk].mT, grad_values, alpha=-1)
+        add_matmul_(grad_states[chunk], span.reading_keys[chunk].mT, grad_values, alpha=-1)
     return grad_states, grad_scaled_errors, grad_corrections
 
 

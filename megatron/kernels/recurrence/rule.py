@@ -1,7 +1,11 @@
-"""The interface of a recurrence, and the parallel scan and chunking helpers that the recurrences share."""
+"""The interface of a recurrence, and the parallel scan and chunking helpers that the recurrences share.
+
+The reference implementation of any rule: one token after another, with autograd's own backward pass.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +87,42 @@ def over_tokens(terms: Tensor) -> Tensor:
     return (rows.new_ones(len(rows)) @ rows).view(terms.shape[2:])
 
 
-def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
+def add_matmul_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
     """`total += alpha * left @ right` for a contiguous `total`, with the same leading dimensions in all three."""
     total.view(-1, *total.shape[-2:]).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=alpha)
     return total
+
+
+def token_by_token(rule: Rule) -> Rule:
+    return replace(rule, forward=partial(_forward, rule), backward=partial(_backward, rule))
+
+
+def _forward(rule: Rule, state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for token in zip(*(sequence.float().unbind(1) for sequence in sequences), strict=True):
+        output, state = rule.step(state, token, weights)
+        outputs.append(output)
+    return torch.stack(outputs, 1), state
+
+
+def _backward(
+    rule: Rule, state: Tensor, sequences: Tensors, weights: Tensors, grad_outputs: Tensor, grad_last_state: Tensor
+) -> tuple[Tensor, Tensors, Tensors]:
+    # A custom operator runs with autograd's dispatch key excluded, which `enable_grad` alone does not undo.
+    allow_autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+    # What the recomputation saves is hidden from the caller's saved-tensor hooks.
+    hide_from_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with allow_autograd, hide_from_hooks, torch.enable_grad():
+        state = _leaf(state)
+        sequences = list(map(_leaf, sequences))
+        weights = list(map(_leaf, weights))
+        differentiable = [sequence for sequence in sequences if sequence.requires_grad]
+        results = _forward(rule, state, sequences, weights)
+        grad_state, *gradients = torch.autograd.grad(
+            results, [state, *differentiable, *weights], (grad_outputs.float(), grad_last_state)
+        )
+    return grad_state, gradients[: len(differentiable)], gradients[len(differentiable) :]
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())

@@ -23,7 +23,7 @@ from megatron.config.spans import WKV_CHUNK, wkv_numbers
 from megatron.kernels.recurrence.rule import (
     Rule,
     Tensors,
-    add_product_,
+    add_matmul_,
     flushed_,
     into_chunks,
     out_of_chunks,
@@ -75,7 +75,7 @@ class _Span:
 
 def _forward(state: Tensor, sequences: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
     span = _Span(state, sequences)
-    outputs = add_product_(span.scores @ span.values, span.receptances, span.states[:-1])
+    outputs = add_matmul_(span.scores @ span.values, span.receptances, span.states[:-1])
     return out_of_chunks(outputs, sequences[0].shape[1]), span.states[-1].clone()
 
 
@@ -95,7 +95,7 @@ def _backward(
     scan_back_(span.chunk_decay, grad_next_states)
     grad_first_state = grad_states[0].addcmul(span.chunk_decay[0], grad_next_states[0])
 
-    grad_values = add_product_(span.scores.mT @ grad_outputs, span.keys, grad_next_states)
+    grad_values = add_matmul_(span.scores.mT @ grad_outputs, span.keys, grad_next_states)
     grad_scores = grad_outputs @ span.values.mT
     grad_receptances = grad_outputs @ states.mT
     grad_keys = span.values @ grad_next_states.mT

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels.grouped import sort_by_expert
+from megatron.kernels.grouped_matmul import sort_by_expert
 from megatron.model.experts.stacked import Experts
 from megatron.parallel.collectives import all_to_all, all_to_all_rows
 from megatron.parallel.mesh import Mesh

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
-from megatron.kernels.noise import jitter
+from megatron.kernels.dropout import jitter
 from megatron.model.aux_loss import with_loss
 from megatron.model.branch import SequenceContext
 from megatron.parallel.collectives import join_shares

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config.compute import ComputeConfig
 from megatron.config.experts import expert_width
 from megatron.config.model import ModelConfig
-from megatron.kernels.grouped import collect, sort_by_expert, spread
+from megatron.kernels.grouped_matmul import combine, dispatch, sort_by_expert
 from megatron.model.mlp import ACTIVATIONS
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import Role, ShardedModule, ShardSpec
@@ -91,7 +91,7 @@ class Experts(nn.Module):
     def _run_grouped(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
         routes, order = sort_by_expert(choices, self.count)
         # Dispatch: [tokens, hidden] -> [tokens * top_k, width] for each stack, sorted by expert.
-        projections = spread(tokens, routes, self.triton, *(stack.weight for stack in self._input_stacks))
+        projections = dispatch(tokens, routes, self.triton, *(stack.weight for stack in self._input_stacks))
         for index, stack in enumerate(self._input_stacks):
             if stack.bias is not None:
                 projections[index] = projections[index] + F.embedding(choices.flatten()[order], stack.bias)
@@ -102,7 +102,7 @@ class Experts(nn.Module):
         else:  # cheaper to recompute than to store, as the compiler finds too
             inner = checkpoint(self._activate, scores, *projections, use_reentrant=False, preserve_rng_state=False)
         # Combine: [tokens * top_k, width] -> [tokens, hidden].
-        return collect(inner, routes, self.triton, self.down.weight)
+        return combine(inner, routes, self.triton, self.down.weight)
 
     def _run_loop(self, tokens: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
         sums = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))

@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     if len(widths) < 2:
         raise UserError("--widths needs two widths or more.")
 
-    from megatron.studies.coordinates import measure, widened
+    from megatron.studies.coord_check import measure, widened
     from megatron.studies.pictures import draw_coordinates
     from megatron.tracking.plot import save_figure
 

@@ -7,7 +7,7 @@ from megatron.config.batch import count_replicas
 from megatron.config.loading import Settings
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.doctor.patient import patient_config
+from megatron.run.doctor.config import doctor_config
 from megatron.train.allocator import align_tensors_to_pages
 
 
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     if (rank := current_rank()) is not None:
         return run_as_rank(rank, lambda rank: _examine(settings_from(arguments), rank))
     settings = settings_from(arguments)
-    config, _ = patient_config(settings)
+    config, _ = doctor_config(settings)
     world_size = planned_world_size(config.launch, config.parallel.ranks_per_replica)
     count_replicas(config.parallel, world_size)
     return launch("doctor", argv, config.launch, world_size, partial(_examine, settings))
@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _examine(settings: Settings, rank: RankInfo) -> int:
     # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
-    from megatron.run.doctor.examination import examine
+    from megatron.run.doctor.checks import examine
 
     examine(settings, rank)
     return 0

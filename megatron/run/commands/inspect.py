@@ -14,8 +14,7 @@ from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError, say
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.inspection.dataset import dataset_lines, describe_dataset
-from megatron.run.inspection.excerpts import Report
+from megatron.run.inspection.dataset import Report, dataset_lines, describe_dataset
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
 USAGE = """deepy inspect DATASET [--labels DATASET] [--document N] [tokenizer options]
@@ -62,8 +61,7 @@ def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
 def _step(args: argparse.Namespace, name: str, is_config: bool) -> tuple[Report, Printer]:
     # Imported late, so that a dataset is inspected without torch.
     from megatron.checkpoint import open_model
-    from megatron.run.inspection.history import step_of_config, step_of_run
-    from megatron.run.inspection.step import step_lines
+    from megatron.run.inspection.step import step_lines, step_of_config, step_of_run
 
     if is_config:
         return step_of_config(settings_from(args), args.step or 1, args.world_size, args.samples), step_lines

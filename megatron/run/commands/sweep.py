@@ -14,8 +14,7 @@ from megatron.files import replacing
 from megatron.launch import current_rank
 from megatron.messages import UserError, say
 from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from
-from megatron.studies.grid import parse_axis, points_of, written
-from megatron.studies.sweep import Outcome, Sweep
+from megatron.studies.sweep import Outcome, Sweep, parse_axis, points_of, written
 
 TABLE, PICTURE = "sweep.csv", "sweep.png"
 

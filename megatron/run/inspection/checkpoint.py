@@ -14,7 +14,7 @@ from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
 from megatron.plan.continuation import planned_steps
-from megatron.run.inspection.excerpts import Report, table
+from megatron.run.inspection.dataset import Report, table
 from megatron.storage.place import place
 
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")

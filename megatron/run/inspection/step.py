@@ -1,4 +1,7 @@
-"""The samples of one training step."""
+"""The samples of one training step.
+
+Works out what a run read, or will read, at a given step.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,14 +9,24 @@ from dataclasses import fields
 
 import numpy as np
 
-from megatron.config.batch import BatchPlan
+from megatron.checkpoint import Progress, StoredModel, open_model
+from megatron.checkpoint.folders import saved_steps, step_folder
+from megatron.checkpoint.pruning import leads_to
+from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.loading import Settings
+from megatron.config.root import RunConfig, build_config, check_trainable
 from megatron.data.loader import collate
 from megatron.data.members import Source
 from megatron.data.order import Excerpt
 from megatron.data.preferences import rows_of_sides
-from megatron.data.splits import Split
-from megatron.run.inspection.excerpts import Report, describe_runs, run_lines, table
-from megatron.tokenizer import Tokenizer
+from megatron.data.splits import DataPosition, Split
+from megatron.launch import planned_world_size
+from megatron.messages import UserError, notice
+from megatron.plan.reading import position_of, splits_of_run
+from megatron.plan.resolve import resolve_run
+from megatron.run.inspection.dataset import Report, describe_runs, run_lines, table
+from megatron.storage.place import place
+from megatron.tokenizer import Tokenizer, build_tokenizer
 
 
 def describe_step(
@@ -95,3 +108,77 @@ def step_lines(report: Report) -> Iterator[str]:
             yield f"  padding, {sample['padded']} positions"
     if hidden := report["global_batch"] - len(report["samples"]):
         yield f"\n{hidden:,} more samples are not shown."
+
+
+def step_of_run(latest: StoredModel, step: int, world_size: int | None, limit: int | None) -> Report:
+    """The config is the one that the run had at that step, as far as its checkpoints tell."""
+    if latest.progress is None:
+        raise UserError(f"{latest.source} keeps no record of its training. Give --step a run's folder or a config.")
+    stored = _first_to_record(latest, step)
+    config, _ = build_config(stored.settings)
+    tokenizer = stored.tokenizer() or build_tokenizer(config.tokenizer)
+    return _step(config, tokenizer, stored.progress, step, world_size or _keys_world_size(config), limit)
+
+
+def step_of_config(settings: Settings, step: int, world_size: int | None, limit: int | None) -> Report:
+    """As `deepy train` would go about it: from `save`, or else from `load`, or else from the beginning."""
+    run = resolve_run(settings)
+    assert run.tokenizer
+    config, progress = run.config, run.progress
+    world_size = world_size or planned_world_size(config.launch, fewest_ranks(config.training, config.parallel))
+    if run.stored and progress and progress.data_position and step <= progress.step:
+        return step_of_run(run.stored, step, world_size, limit)
+    return _step(config, run.tokenizer, progress, step, world_size, limit)
+
+
+def _step(
+    config: RunConfig, tokenizer: Tokenizer, progress: Progress | None, step: int, world_size: int, limit: int | None
+) -> Report:
+    check_trainable(config)
+    training = config.training
+    plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
+    splits = splits_of_run(config, tokenizer, progress, plan.global_batch)
+    if step > splits.train_iters:
+        raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
+    if any(step == skip if isinstance(skip, int) else skip[0] <= step <= skip[1] for skip in training.skip_steps):
+        notice(f"step {step} is in skip_steps, so this batch makes no update.")
+    positions = splits.train.plan.step_samples(step)
+    if len(positions) != plan.global_batch:
+        # The batch size has changed since that step.
+        ranks = config.parallel.ranks_per_replica if len(positions) % plan.data_parallel else world_size
+        plan = plan_batch(
+            training.model_copy(update={"train_batch_size": None}), config.parallel, ranks, len(positions)
+        )
+    return describe_step(splits.train, step, positions, plan, tokenizer, limit)
+
+
+def _keys_world_size(config: RunConfig) -> int:
+    """Checkpoints do not record their ranks, and the machine that inspects one may have other devices."""
+    nodes = max(config.launch.num_nodes, 1)
+    return config.launch.num_gpus * nodes if config.launch.num_gpus else fewest_ranks(config.training, config.parallel)
+
+
+def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
+    """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
+    assert latest.progress
+    run, history = place(latest.source).parent, position_of(latest.progress)
+    for number in saved_steps(run):
+        if step <= number < latest.progress.step:
+            try:
+                stored = open_model(str(step_folder(run, number)))
+            except UserError:
+                continue
+            if not (stored.progress and leads_to(stored.progress, latest.progress)):
+                continue
+            if _leads_to(position_of(stored.progress), number, history):
+                return stored
+    return latest
+
+
+def _leads_to(earlier: DataPosition, steps_done: int, later: DataPosition) -> bool:
+    def past(position: DataPosition) -> tuple[list, list]:
+        mixes = [mix for mix in position.mixes if mix.start < earlier.samples_consumed]
+        return mixes, [pace for pace in position.paces if pace.steps_done < steps_done]
+
+    same_sources = all(a.became(b) for a, b in zip(earlier.sources, later.sources, strict=False))
+    return same_sources and past(earlier) == past(later)

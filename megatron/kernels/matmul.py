@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Below this, preparing oneDNN's kernel for the shape costs more than it saves.
-FEWEST_ROWS = 64
+ONEDNN_MIN_ROWS = 64
 # A matmul that cannot accumulate in place is done in pieces of this many elements, which stay in a CPU's cache.
 _PIECE = 2**20
 # In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
@@ -19,7 +19,7 @@ _GAP = 32
 _ROW_MULTIPLE = 16
 
 
-def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+def plain_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Reference implementation of `left @ right + bias`."""
     if out is None:
         if bias is None:
@@ -30,63 +30,63 @@ def plain_product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: 
     return torch.addmm(bias, left, right, out=out)
 
 
-def plain_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def plain_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     total.add_(left @ right)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """As `plain_product`, but not differentiable."""
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """As `plain_matmul`, but not differentiable."""
     if _suits_onednn(left):
-        result = _onednn_product(left, right, bias)
+        result = _onednn_matmul(left, right, bias)
         if out is None:
             return result
         return out.copy_(result)
-    return plain_product(left, right, bias, out)
+    return plain_matmul(left, right, bias, out)
 
 
-def spaced_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `product`, with the result's rows padded where that speeds up the matmuls that write and read it."""
+def padded_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `matmul`, with the result's rows padded where that speeds up the matmuls that write and read it."""
     width = right.shape[1]
     if width % _PAGE or not left.is_cpu or left.dtype != torch.float32 or onednn_is_faster():
-        return product(left, right, bias)
-    return plain_product(left, right, bias, left.new_empty(len(left), width + _GAP)[:, :width])
+        return matmul(left, right, bias)
+    return plain_matmul(left, right, bias, left.new_empty(len(left), width + _GAP)[:, :width])
 
 
-@torch.library.custom_op("deepy::add_product", mutates_args=["total"])
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+@torch.library.custom_op("deepy::add_matmul", mutates_args=["total"])
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, fused into the matmul where the library can. `total` may be fp32 for 16-bit inputs."""
-    if _suits_onednn(left) and right.shape[1] >= FEWEST_ROWS:
-        _add_in_pieces(total, left, right, _onednn_product)
+    if _suits_onednn(left) and right.shape[1] >= ONEDNN_MIN_ROWS:
+        _add_in_pieces(total, left, right, _onednn_matmul)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        _add_in_pieces(total, left, right, plain_product)
+        _add_in_pieces(total, left, right, plain_matmul)
 
 
-def ragged_product(left: Tensor, right: Tensor) -> Tensor:
+def ragged_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, where the number of rows differs from call to call."""
     if _suits_onednn(left):
-        return _onednn_product(_pad_rows(left), right)[: len(left)]
+        return _onednn_matmul(_pad_rows(left), right)[: len(left)]
     return left @ right
 
 
-def add_ragged_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_ragged_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left.T @ right`, where the number of rows of both differs from call to call."""
     if _suits_onednn(left):
-        total.add_(_onednn_product(_pad_rows(left).T, _pad_rows(right)))  # rows of zeros add nothing
+        total.add_(_onednn_matmul(_pad_rows(left).T, _pad_rows(right)))  # rows of zeros add nothing
     elif total.dtype == left.dtype:
         total.addmm_(left.T, right)
     else:
         total.add_(left.T @ right)
 
 
-def describe_products(device: torch.device, dtype: torch.dtype) -> str:
+def describe_matmul_library(device: torch.device, dtype: torch.dtype) -> str:
     """The matmul library in use, for the log. Empty where it is torch's default."""
     if device.type != "cpu" or dtype != torch.float32 or not onednn_is_faster():
         return ""
-    return "oneDNN products"
+    return "oneDNN matmuls"
 
 
 @cache
@@ -103,10 +103,10 @@ def onednn_is_faster() -> bool:
 def _suits_onednn(left: Tensor) -> bool:
     if not left.is_cpu or left.dtype != torch.float32 or torch.jit.is_tracing() or torch.compiler.is_compiling():
         return False
-    return len(left) >= FEWEST_ROWS and onednn_is_faster()
+    return len(left) >= ONEDNN_MIN_ROWS and onednn_is_faster()
 
 
-def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
@@ -115,6 +115,6 @@ def _pad_rows(matrix: Tensor) -> Tensor:
 
 
 def _add_in_pieces(total: Tensor, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
-    rows = max(_PIECE // total.shape[1], 4 * FEWEST_ROWS)
+    rows = max(_PIECE // total.shape[1], 4 * ONEDNN_MIN_ROWS)
     for piece, factor in zip(total.split(rows), left.split(rows), strict=True):
         piece.add_(multiply(factor, right))

@@ -3,8 +3,8 @@
 A row is one (token, chosen expert) pair, so there are tokens * top_k rows. They are sorted by expert, which makes each
 expert's rows one contiguous span. A stack is all experts' weights in one tensor.
 
-- `spread` is dispatch fused with the up projection: [tokens, hidden] -> [rows, width].
-- `collect` is the down projection fused with combine: [rows, width] -> [tokens, hidden].
+- `dispatch` is dispatch fused with the up projection: [tokens, hidden] -> [rows, width].
+- `combine` is the down projection fused with combine: [rows, width] -> [tokens, hidden].
 
 Each is the other's backward pass. Neither saves the permuted [rows, hidden] copy of the tokens: it is gathered again
 when needed. Each operator has two implementations: a grouped GPU kernel, and a loop over experts.
@@ -19,9 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.linear import gradient_sum
-from megatron.kernels.products import add_ragged_product, ragged_product
+from megatron.kernels.matmul import add_ragged_matmul, ragged_matmul
 
-GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
+GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
 
 
@@ -45,22 +45,22 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
     return Routes(order // choices.shape[1], places.view_as(choices), ends), order
 
 
-def spread(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
+def dispatch(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
     """For each stack [experts, width, hidden], every row's token times its expert's matrix: [rows, width]."""
     second_total = None
     if second is not None:
         second_total = gradient_sum(second)
-    return list(_Spread.apply(first, second, gradient_sum(first), second_total, tokens, *routes, triton))
+    return list(_Dispatch.apply(first, second, gradient_sum(first), second_total, tokens, *routes, triton))
 
 
-def collect(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor:
+def combine(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor:
     """Every row times its expert's matrix of [experts, hidden, width], summed by token: [tokens, hidden]."""
-    return _Collect.apply(stack, gradient_sum(stack), rows, *routes, triton)
+    return _Combine.apply(stack, gradient_sum(stack), rows, *routes, triton)
 
 
 def grouped_kernel(
     device: torch.device, dtype: torch.dtype, sizes: Sequence[int], triton: bool
-) -> GroupedProduct | None:
+) -> GroupedMatmul | None:
     """The grouped matmul for all experts at once. None means a loop over experts, which synchronises with a GPU."""
     if device.type != "cuda":
         return None
@@ -74,7 +74,7 @@ def grouped_kernel(
     return None
 
 
-class _Spread(torch.autograd.Function):
+class _Dispatch(torch.autograd.Function):
     """Takes one stack, or two for a gated MLP. A `total` is the engine's fp32 gradient sum for its stack."""
 
     @staticmethod
@@ -111,7 +111,7 @@ class _Spread(torch.autograd.Function):
         return *grad_stacks, None, None, grad_tokens, None, None, None, None
 
 
-class _Collect(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -166,7 +166,7 @@ def _to_rows(
     for expert, span in _spans(ends):
         permuted = tokens.index_select(0, sources[span])
         for stack, result in zip(stacks, results, strict=True):
-            result[span] = ragged_product(permuted, stack[expert])
+            result[span] = ragged_matmul(permuted, stack[expert])
     return results
 
 
@@ -192,9 +192,9 @@ def _to_tokens(
         return F.embedding_bag(places, results, mode="sum")
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
     for expert, span in _spans(ends):
-        results = ragged_product(first[span], first_stack[expert])
+        results = ragged_matmul(first[span], first_stack[expert])
         for part, stack in more:
-            results += ragged_product(part[span], stack[expert])
+            results += ragged_matmul(part[span], stack[expert])
         sums.index_add_(0, sources[span], results.to(sums.dtype))  # no token chooses an expert twice
     return sums.to(first.dtype)
 
@@ -217,9 +217,9 @@ def _add_gradient(
     for expert, span in _spans(ends):
         permuted = tokens.index_select(0, sources[span])
         if down:
-            add_ragged_product(total[expert], permuted, rows[span])
+            add_ragged_matmul(total[expert], permuted, rows[span])
         else:
-            add_ragged_product(total[expert], rows[span], permuted)
+            add_ragged_matmul(total[expert], rows[span], permuted)
 
 
 @torch.library.custom_op("deepy::new_stack_gradient", mutates_args=())
@@ -239,7 +239,7 @@ def _new_gradient(
 _new_gradient.register_fake(lambda stack, rows, *_: rows.new_empty(stack.shape))
 
 
-def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedProduct | None:
+def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedMatmul | None:
     if len(inputs) == 0:
         return None
     return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton)

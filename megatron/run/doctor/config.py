@@ -18,7 +18,7 @@ _USUAL_LENGTH, _USUAL_MICRO_BATCH = 2048, 4
 _PATIENCE_MINUTES = 10
 
 
-def patient_config(settings: Settings, gpu_precision: Precision | None = None) -> tuple[RunConfig, list[str]]:
+def doctor_config(settings: Settings, gpu_precision: Precision | None = None) -> tuple[RunConfig, list[str]]:
     """`gpu_precision` is the fastest that the GPU has, and None on a CPU. The list holds notices."""
     given = settings.values
     defaults: dict[str, Any] = {"hang_timeout_minutes": _PATIENCE_MINUTES}

@@ -100,7 +100,7 @@ def regroup_kernel(
         tl.store(place, tl.sum(total, 0, keep_dims=True), channel < WIDTH)
 
 
-def turn_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
+def apply_rope_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
     """Apply RoPE to queries and keys in place. Channels that do not rotate are not even read."""
     if not grouped.is_contiguous():
         raise ValueError("the kernel overwrites its input, which must be contiguous")
@@ -115,7 +115,7 @@ def turn_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
     )
 
 
-def split_turned(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_with_rope(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Copies of query, key and value, as [batch, seq, heads, head_dim], with RoPE applied to the first two."""
     batch, length, heads, slots, width = grouped.shape
     query, key, value = (grouped.new_empty(batch, length, heads * count, width) for count in (slots - 2, 1, 1))
@@ -124,7 +124,7 @@ def split_turned(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
 
 
 def join_gradients(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The backward pass of `split_turned`: the gradient of `grouped`, and its fp32 sum over tokens."""
+    """The backward pass of `split_with_rope`: the gradient of `grouped`, and its fp32 sum over tokens."""
     batch, length, heads, width = key.shape
     grouped = key.new_empty(batch, length, heads, query.shape[2] // heads + 2, width)
     sums = key.new_empty(triton.cdiv(batch * length, TOKENS_PER_SUM), grouped.shape[2:].numel(), dtype=torch.float32)
