@@ -28,7 +28,7 @@ def write_scores(name: str, folders: dict[Path, int], count: int, width: int) ->
     import pyarrow as pa
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    from megatron.infer.scoring.folder import EMBEDDING, OWN_COLUMNS, InputEntry, Manifest, begin_or_resume, write_part
+    from megatron.jobs.scoring.folder import EMBEDDING, OWN_COLUMNS, InputEntry, Manifest, start_or_resume, write_part
     from megatron.text.readers import read_records
 
     records = list(islice(read_records([name]), count))
@@ -54,7 +54,7 @@ def write_scores(name: str, folders: dict[Path, int], count: int, width: int) ->
             columns=[],
             part_samples=list(map(len, parts)),
         )
-        for number in begin_or_resume(folder, manifest):
+        for number in start_or_resume(folder, manifest):
             table = pa.Table.from_pylist([rows[row] for row in parts[number]], pa.schema(OWN_COLUMNS))
             vectors = pa.FixedSizeListArray.from_arrays(embeddings[parts[number]].ravel(), width)
             write_part(folder, number, table.append_column(EMBEDDING, vectors))

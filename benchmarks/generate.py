@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from megatron.infer.generation import generate_tokens
-from megatron.infer.one_device import open_job
+from megatron.jobs.loading import open_job
 from megatron.plan.settings import settings_for
 from megatron.text.readers import read_records
 

@@ -94,7 +94,7 @@ def check(
 @_speaking_of_keywords()
 def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
     """Any model as a plain torch module in evaluation mode, for which `model(ids)` gives logits."""
-    from megatron.infer.one_device import open_job
+    from megatron.jobs.loading import open_job
     from megatron.parallel.randomness import keeping_torch_state
 
     # The fast products have no second derivative, and torch's transforms cannot see through them.
@@ -110,7 +110,7 @@ def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
 @_speaking_of_keywords()
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
     """The text that continues the prompt, or each of the prompts."""
-    from megatron.infer import one_device
+    from megatron.jobs import loading
     from megatron.parallel.randomness import keeping_torch_state
 
     texts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -120,9 +120,9 @@ def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | li
         raise UserError(
             f"`{files[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
         )
-    job = one_device.open_job(_settings("generate", (), keys), _model_name(name))
+    job = loading.open_job(_settings("generate", (), keys), _model_name(name))
     with keeping_torch_state():
-        samples = one_device.generate(job, one_device.sampling_config(job), texts)
+        samples = loading.generate(job, loading.sampling_config(job), texts)
         continuations = [sample.text for sample in samples]
     return continuations[0] if isinstance(prompts, str) else continuations
 

@@ -8,19 +8,19 @@ from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View
 from megatron.config.model import ModelConfig
 from megatron.config.tuning import TOKEN_ROWS
 from megatron.model import LanguageModel
-from megatron.model.adapters import Adapter, adapters_of
+from megatron.model.lora import LoRAAdapter, find_adapters
 
 
 class _Merged(View):
     def __init__(self, stored: StoredModel) -> None:
         super().__init__(stored, stored.config.without_adapters())
-        self._adapters: dict[str, Adapter] | None = None
+        self._adapters: dict[str, LoRAAdapter] | None = None
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
         if name in ("embed.weight", "head.weight") and kind == WEIGHTS:
             return with_token_rows(self.stored, name)
         if self._adapters is None:  # not at once, since building a user's own layers needs their leave
-            self._adapters = adapters_of(LanguageModel(self.stored.config))
+            self._adapters = find_adapters(LanguageModel(self.stored.config))
         if (adapter := self._adapters.get(name)) is None or kind != WEIGHTS:
             return self.stored.read(name, kind)
         a, b = read_factors(self.stored, adapter)
@@ -98,5 +98,5 @@ def with_token_rows(stored: StoredModel, name: str) -> Tensor:
     return matrix.float().index_add(0, torch.tensor(ids), offsets)
 
 
-def read_factors(stored: StoredModel, adapter: Adapter) -> tuple[Tensor, Tensor]:
+def read_factors(stored: StoredModel, adapter: LoRAAdapter) -> tuple[Tensor, Tensor]:
     return adapter.factors({name: stored.read(f"{adapter.name}.adapter.{name}") for name in adapter.shard_specs})

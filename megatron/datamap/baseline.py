@@ -13,7 +13,7 @@ from pyarrow import parquet
 from pydantic import BaseModel
 
 from megatron.files import replacing
-from megatron.infer.scoring.folder import ScoreFolder, same_tokens
+from megatron.jobs.scoring.folder import ScoreFolder, same_tokens
 from megatron.messages import UserError, notice
 
 _KEPT = Path("layouts", "baseline.parquet")

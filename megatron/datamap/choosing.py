@@ -12,7 +12,7 @@ import numpy as np
 from megatron.config.paths import expanded
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
-from megatron.infer.scoring.folder import ScoreFolder
+from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions, read_records

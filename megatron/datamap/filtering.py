@@ -13,12 +13,9 @@ from megatron.data.description import TOKENS_END, joint_description, labels_pref
 from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import replacing
-from megatron.infer.scoring.census import PartFacts, describe_part, fingerprint
-from megatron.infer.scoring.columns import restore_record
-from megatron.infer.scoring.folder import InputEntry, ScoreFolder
-from megatron.infer.scoring.membership import UNKNOWN, UNUSED
-from megatron.infer.scoring.opening import with_companions
-from megatron.infer.scoring.parts import DatasetInput, numbered_parts
+from megatron.jobs.scoring.folder import InputEntry, ScoreFolder, restore_record
+from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts
+from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, find_companions, fingerprint, scan_part
 from megatron.messages import UserError, notice
 from megatron.text.file_names import split_by_name
 
@@ -149,11 +146,11 @@ def _write_records(scores: ScoreFolder, keep: np.ndarray, among: np.ndarray, nam
 
 def _datasets(entry: InputEntry) -> dict[str, str]:
     """Scores before version 3 name only what was scored."""
-    return entry.datasets or with_companions(_opened(entry))
+    return entry.datasets or find_companions(_opened(entry))
 
 
-def _opened(entry: InputEntry) -> DatasetInput:
-    return DatasetInput(entry.tokens or "", entry.labels, _opened(entry.rejected) if entry.rejected else None)
+def _opened(entry: InputEntry) -> DatasetSource:
+    return DatasetSource(entry.tokens or "", entry.labels, _opened(entry.rejected) if entry.rejected else None)
 
 
 def _has_pairs(scores: ScoreFolder) -> bool:
@@ -189,8 +186,8 @@ def _check_unchanged(scores: ScoreFolder) -> None:
 
 def _fingerprint_tokens(entries: Sequence[InputEntry]) -> str:
     digests = []
-    for number, (_, part) in numbered_parts(list(map(_opened, entries))):
-        describe_part(part, facts := PartFacts(number, 0), 0)
+    for number, (_, part) in enumerate_parts(list(map(_opened, entries))):
+        scan_part(part, facts := PartStats(number, 0), 0)
         digests.append(facts.token_digest + facts.label_digest)
     return fingerprint(digests)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron.datamap.baseline import Baseline
-from megatron.infer.scoring.folder import EMBEDDING, ScoreFolder
+from megatron.jobs.scoring.folder import EMBEDDING, ScoreFolder
 from megatron.messages import UserError, notice
 
 # The text that the page shows is all in the browser's memory, so each sample gets a share of this much.

@@ -18,7 +18,7 @@ from megatron.datamap.legends import CATEGORY_COLOURS, legends
 from megatron.datamap.samples import Samples
 from megatron.datamap.viewer import write_viewer
 from megatron.files import replacing
-from megatron.infer.scoring.columns import Column, free_name
+from megatron.jobs.scoring.folder import Column, unique_name
 
 # The viewer has one list of labels for all tabs. So layouts lie far apart, and each tab looks at its own.
 _BETWEEN_LAYOUTS = 1000.0
@@ -106,7 +106,7 @@ def _name_fields(samples: Samples, shown_columns: Sequence[str]) -> dict[str, Co
     """The input's fields, under names that the map does not use."""
     fields = [column for column in samples.scores.manifest.columns if column.name not in ("text", "source")]
     used = {*_whole_texts(samples), *shown_columns}
-    return {free_name(column.name, used): column for column in fields}
+    return {unique_name(column.name, used): column for column in fields}
 
 
 def _own_ids(samples: Samples, fields: Mapping[str, Column]) -> dict[str, pa.Array]:

@@ -29,9 +29,9 @@ from megatron.engine.reference import Reference
 from megatron.engine.stage import Stage
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
-from megatron.model.experts.balancer import Balancer, Routed
 from megatron.model.language_model import LanguageModel, TensorSource
-from megatron.model.mup import scaling_of
+from megatron.model.load_balancing import LoadBalancer, RouterStats
+from megatron.model.mup import mup_scaling
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 Observer = Callable[[Batch, Terms, Tensor], None]
@@ -50,7 +50,7 @@ class StepResult:
     """Before clipping."""
     applied: bool
     """False on all ranks if the gradient was not finite on any."""
-    routed: Routed | None = None
+    routed: RouterStats | None = None
     """Of a step that was applied, if the model has experts."""
 
     @property
@@ -74,9 +74,9 @@ class Engine:
         self.mesh = model.mesh
         self.device = device
         self.optimizer_steps = 0
-        self.balancer: Balancer | None = None
+        self.balancer: LoadBalancer | None = None
         if expert_layers(model.config):
-            self.balancer = Balancer(model, device, not optimizer.is_noiseless)
+            self.balancer = LoadBalancer(model, device, not optimizer.is_noiseless)
 
         specs = model.shard_specs()
         zero = parallel.zero_optimization
@@ -120,7 +120,7 @@ class Engine:
         zero_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, partitions, model, reference_model)
         if isinstance(self.optimizer, MuonAdamW):
-            factors = {name: scaling_of(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
+            factors = {name: mup_scaling(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
             self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:

@@ -12,7 +12,7 @@ from megatron.config.experts import expert_layers
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.model import LanguageModel
-from megatron.model.outputs import Outputs
+from megatron.model.language_model import Outputs
 
 LOSS = "train/loss"
 Sums = dict[str, Tensor]

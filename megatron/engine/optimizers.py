@@ -9,7 +9,7 @@ from megatron.config.optimizer import OptimizerConfig
 from megatron.engine.lion import Lion
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
-from megatron.model.mup import scaling_of
+from megatron.model.mup import mup_scaling
 
 
 def build_optimizer(
@@ -65,7 +65,7 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
         spec = specs[name]
         decays = spec.role not in ("bias", "gain")
         muon = config.optimizer.type == "muon" and spec.role.endswith("projection")
-        scaling = scaling_of(model.config, name, spec)
+        scaling = mup_scaling(model.config, name, spec)
         if muon:  # its matrices stay one group, and it scales their updates itself
             return decays, muon, 1.0, 1.0
         return decays, muon, scaling.rate, scaling.epsilon

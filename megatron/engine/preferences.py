@@ -14,8 +14,8 @@ from megatron.config.optimizer import OptimizerConfig
 from megatron.data.batch import Batch
 from megatron.engine.objectives import Objective, Passes, Sums, Terms, compacted
 from megatron.model import LanguageModel
-from megatron.model.outputs import Outputs
-from megatron.model.score import scored_positions
+from megatron.model.head import reward_positions
+from megatron.model.language_model import Outputs
 
 
 class _Preference(Objective):
@@ -89,7 +89,7 @@ class RewardModel(_Pairwise):
         has_extra_token = (batch.row_sums(batch.loss_weights) == 1) & (batch.loss_weights.flatten()[ends] == 0)
         ends = ends - has_extra_token.long()
         assert batch.lengths is not None
-        ends = ends.minimum(scored_positions(self._model.config, batch.tokens, batch.row_ends(), batch.lengths))
+        ends = ends.minimum(reward_positions(self._model.config, batch.tokens, batch.row_ends(), batch.lengths))
         scores = outputs.logits().flatten()[ends].double()  # [2 * pairs]
         terms = self._bradley_terry(scores)
         # The loss sees only differences of scores. The penalty keeps the scores themselves near 0.

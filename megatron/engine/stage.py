@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megatron.data.batch import Batch
 from megatron.model import LanguageModel
-from megatron.model.experts.router import Routing
+from megatron.model.moe import Routing
 
 Finish = Callable[[Tensor, Batch], Tensor]
 """Called on the last stage with a micro-batch's final hidden states. Gives the number to differentiate."""

@@ -39,7 +39,7 @@ def generate_tokens(
     context = model.config.max_position_embeddings
     if not all(0 < len(prompt) <= context for prompt in prompts):
         raise ValueError(f"a prompt must have 1 to {context} tokens")
-    require_rows(model, prompts)
+    validate_token_ids(model, prompts)
     vocab_size = min(vocab_size, model.config.vocab_rows)
     budgets = [min(max_new_tokens, context - len(prompt)) for prompt in prompts]
     results: list[list[int]] = [[] for _ in prompts]
@@ -60,12 +60,12 @@ def generate_tokens(
         elif recompute or stale:
             cache.length, cache.states = 0, {}
         logits = model.logits(_last_hidden_states(model, tokens, padding, cache))[:, 0, :vocab_size]
-        require_finite(logits)
+        validate_logits(logits)
         if repetition_penalty != 1:
             logits = _penalise_repeats(logits, tokens, padding, repetition_penalty)
         if banned:
             logits[:, banned] = -math.inf
-        chosen = choose_tokens(logits, temperature, top_k, top_p, generator, min_p)
+        chosen = sample_tokens(logits, temperature, top_k, top_p, generator, min_p)
         tokens = torch.cat([tokens, chosen[:, None]], 1)
         for row, token in enumerate(chosen.tolist()):
             if row in running and token != eod_id:
@@ -106,7 +106,7 @@ def _penalise_repeats(logits: Tensor, tokens: Tensor, padding: Tensor, penalty: 
     return logits.scatter(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
-def choose_tokens(
+def sample_tokens(
     logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator | None, min_p: float = 0.0
 ) -> Tensor:
     """One token for each row of [batch, vocabulary]. With all four settings at 0 it is the likeliest."""
@@ -128,7 +128,7 @@ def choose_tokens(
     return torch.multinomial(weights, 1, generator=generator)[:, 0].to(logits.device)
 
 
-def require_rows(model: LanguageModel, texts: Iterable[Sequence[int]]) -> None:
+def validate_token_ids(model: LanguageModel, texts: Iterable[Sequence[int]]) -> None:
     """A model's tokenizer may have control tokens that its embedding lacks."""
     rows = model.config.vocab_rows
     if (largest := max((max(text, default=0) for text in texts), default=0)) >= rows:
@@ -137,7 +137,7 @@ def require_rows(model: LanguageModel, texts: Iterable[Sequence[int]]) -> None:
         )
 
 
-def require_finite(logits: Tensor) -> None:
+def validate_logits(logits: Tensor) -> None:
     if logits.numel() and not torch.stack(logits.aminmax()).isfinite().all():
         raise UserError(
             "the model's logits are not finite. If it runs in fp16, add --set precision=bf16 or fp32. "

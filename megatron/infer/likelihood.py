@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from megatron.infer.generation import require_finite, require_rows
+from megatron.infer.generation import validate_logits, validate_token_ids
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 
@@ -26,11 +26,11 @@ def score_continuations(
     A context that does not fit loses its start. The softmax takes in the padding rows, as it does in training.
     """
     limit, device = model.config.max_position_embeddings, next(model.parameters()).device
-    require_rows(model, (text for pair in pairs for text in pair))
+    validate_token_ids(model, (text for pair in pairs for text in pair))
     # The choices of a question share one forward pass where they differ in their last token only.
     sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):
-        check_continuation(continuation, limit)
+        validate_continuation(continuation, limit)
         if continuation:
             sharing[tuple((context + continuation)[-limit - 1 : -1])].append(number)
     results = [(0.0, True)] * len(pairs)
@@ -45,7 +45,7 @@ def score_continuations(
     return results
 
 
-def check_continuation(continuation: Sequence[int], limit: int) -> None:
+def validate_continuation(continuation: Sequence[int], limit: int) -> None:
     if len(continuation) > limit:
         raise UserError(f"an answer of {len(continuation)} tokens does not fit the model's context of {limit}.")
 
@@ -61,7 +61,7 @@ def _score(model: LanguageModel, hidden: Tensor, targets: Tensor) -> tuple[float
     total, greedy = 0.0, True
     for states, wanted in zip(hidden.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True):
         logits = model.logits(states[None])[0].float()
-        require_finite(logits)
+        validate_logits(logits)
         total += logits.log_softmax(-1).gather(-1, wanted[:, None]).double().sum().item()
         greedy = greedy and torch.equal(logits.argmax(-1), wanted)
     return total, greedy

@@ -15,7 +15,7 @@ from megatron.model import KVCache, LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
 
 
-def load_spread(
+def load_on_devices(
     stored: StoredModel,
     device: torch.device,
     count: int,

@@ -1,4 +1,6 @@
-"""One transformer block: a mixer (usually attention) and a feed-forward, each added to the residual stream.
+"""The mixers and feed-forwards that a LayerSpec can name.
+
+One transformer block: a mixer (usually attention) and a feed-forward, each added to the residual stream.
 
     sequential:         x = x + attention(norm(x));  x = x + mlp(norm(x))
     parallel residual:  x = x + attention(norm(x)) + mlp(norm(x))
@@ -17,16 +19,40 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
+from megatron.config.layers import ATTENTION, MLP, NONE
 from megatron.config.model import ModelConfig
 from megatron.kernels.dropout import dropout, seeded
-from megatron.model.branch import Branch, SequenceContext
-from megatron.model.kinds import build_feed_forward, build_mixer
+from megatron.model import mlp, moe, recurrent
+from megatron.model.attention import Attention, MultiHeadLatentAttention
+from megatron.model.branch import Branch, Builder, FeedForward, Mixer, SequenceContext
+from megatron.model.custom import CustomFeedForward, CustomMixer
 from megatron.model.norms import Norm
-from megatron.model.recompute import recomputed, recomputes_inside_blocks
-from megatron.model.tiling import in_tiles
+from megatron.model.recompute import recomputes_inside_blocks, run_checkpointed, run_in_tiles
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
+
+MIXERS: dict[str, Builder[Mixer]] = {ATTENTION: Attention, **recurrent.MIXERS}
+FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MLP: mlp.MLP, **moe.FEED_FORWARDS, **recurrent.FEED_FORWARDS}
+
+
+def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:
+    kind = config.layer(layer).mixer
+    if kind == ATTENTION and config.latent_kv_rank:
+        return MultiHeadLatentAttention(config, compute, layer, mesh)
+    if kind in MIXERS:
+        return MIXERS[kind](config, compute, layer, mesh)
+    return CustomMixer(kind, config, layer)
+
+
+def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
+    kind = config.layer(layer).feed_forward
+    if kind in FEED_FORWARDS:
+        return FEED_FORWARDS[kind](config, compute, layer, mesh)
+    if kind == NONE:
+        return None
+    return CustomFeedForward(kind, config, layer)
+
 
 # Start each collective early and wait for it late, so that the weight gradients are computed while it runs.
 OVERLAP_OPTIONS: dict[str, Any] = {
@@ -128,7 +154,7 @@ class Block(nn.Module):
     def _maybe_recompute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         if not (self.recomputes and torch.is_grad_enabled()):
             return self._compute(hidden, context, seeds)
-        return recomputed(self._compute, self.selective, hidden, context, seeds)
+        return run_checkpointed(self._compute, self.selective, hidden, context, seeds)
 
     def _compute(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         if self.fuses_residual and not (self.dropout or self.tile_tokens):
@@ -138,7 +164,7 @@ class Block(nn.Module):
             return residual
 
         if self.tile_tokens:
-            mlp_out = in_tiles(partial(self._call, "_mlp"), self.mlp.inner_parameters(), normed, self.tile_tokens)
+            mlp_out = run_in_tiles(partial(self._call, "_mlp"), self.mlp.inner_parameters(), normed, self.tile_tokens)
             if attn_out is not None:
                 mlp_out = mlp_out + attn_out
         else:

@@ -18,7 +18,7 @@ from megatron.model.positions import RelativePositions, Rotary, alibi_slopes
 from megatron.parallel.mesh import Mesh
 
 
-class Contexts(nn.Module):
+class ContextBuilder(nn.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
         self.config = config

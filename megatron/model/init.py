@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
-from megatron.model.mup import scaling_of
+from megatron.model.mup import mup_scaling
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardSpec
 
 _MOST_THREADS = 8  # each holds a whole tensor in fp32
 
 
-def drawn_ahead(
+def with_prefetch(
     draw: Callable[[str, ShardSpec], Tensor], specs: Mapping[str, ShardSpec]
 ) -> Callable[[str, ShardSpec], Tensor]:
     """`draw`, with the next few of `specs` under way in threads. One thread takes most of a minute for 7B weights."""
@@ -37,7 +37,7 @@ def drawn_ahead(
 
 def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
     """This rank's slice of a parameter, in fp32."""
-    factor = scaling_of(config, name, spec).start
+    factor = mup_scaling(config, name, spec).start
     if spec.role == "bias":
         return torch.full(spec.local_shape, 0.0)
     if spec.role == "gain":  # a norm weight

@@ -1,4 +1,7 @@
-"""The decoder-only language model: embedding, blocks, final norm and head. Families are settings, not classes."""
+"""The decoder-only language model: embedding, blocks, final norm and head. Families are settings, not classes.
+
+What an objective can ask of a forward pass.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,19 +19,17 @@ from megatron.config.tuning import TOKEN_ROWS
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup
-from megatron.model.adapters import EmbeddingRows, HeadRows
 from megatron.model.block import Block
-from megatron.model.contexts import Contexts
-from megatron.model.experts.router import RoutedContext, Routing
-from megatron.model.head import Head
+from megatron.model.contexts import ContextBuilder
+from megatron.model.head import Head, RewardHead
 from megatron.model.init import initial_tensor
 from megatron.model.kv_cache import KVCache
+from megatron.model.lora import EmbeddingRows, HeadRows, add_adapters, freeze_parameters
+from megatron.model.moe import RoutedContext, Routing
 from megatron.model.norms import Norm
-from megatron.model.positions import added_positions
+from megatron.model.positions import build_position_embedding
 from megatron.model.recompute import run_layers
-from megatron.model.score import Score
-from megatron.model.tuning import add_adapters, freeze
-from megatron.parallel.collectives import leave_tensor_region
+from megatron.parallel.collectives import join_shares, leave_tensor_region
 from megatron.parallel.layers import SplitLinear, VocabEmbedding
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
@@ -57,18 +58,18 @@ class LanguageModel(nn.Module):
         if self.mesh.pipe.is_first:
             embedding_kernel = lookup if self.compute.fast_products else F.embedding
             self.embed = VocabEmbedding(config.vocab_rows, config.hidden_size, self.mesh, embedding_kernel)
-            self.positions = added_positions(config, self.mesh)
+            self.positions = build_position_embedding(config, self.mesh)
 
-        self.contexts = Contexts(config, self.compute, self.mesh)
+        self.contexts = ContextBuilder(config, self.compute, self.mesh)
         self.blocks = nn.ModuleDict({str(layer): Block(config, self.compute, layer, self.mesh) for layer in layers})
 
         self.final_norm: Norm | None = None
         self.head: Head | None = None
-        self.score: Score | None = None
+        self.score: RewardHead | None = None
         if self.mesh.pipe.is_last:
             self.final_norm = Norm(config, config.hidden_size, self.mesh.sequence_parallel)
             if config.reward_head:
-                self.score = Score(config, self.mesh)
+                self.score = RewardHead(config, self.mesh)
             else:
                 self.head = Head(config, self.compute, self.mesh)
 
@@ -78,7 +79,7 @@ class LanguageModel(nn.Module):
             self.embed.adapter = EmbeddingRows(config.trainable_token_ids, self.embed.shard_specs["weight"])
         if config.trainable_token_ids and self.head is not None:
             self.head.adapter = HeadRows(config.trainable_token_ids, self.head.shard_specs["weight"])
-        freeze(self._declarations(), config)
+        freeze_parameters(self._declarations(), config)
 
     @cached_property
     def _owners(self) -> dict[str, tuple[ShardedModule, str]]:
@@ -271,3 +272,35 @@ class LanguageModel(nn.Module):
         if self.training and self.config.hidden_dropout:
             hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
         return hidden
+
+
+class Outputs:
+    """All results are differentiable, and cover whole sequences in every layout."""
+
+    def __init__(self, model: LanguageModel, hidden: Tensor) -> None:
+        self._model = model
+        self._hidden = hidden
+        self._mesh = model.mesh
+
+    def log_probs(self, labels: Tensor) -> Tensor:
+        """[samples, sequence], in fp32. They are computed in chunks, so that all logits never exist at once."""
+        return self._whole(self._model.log_probs(self._hidden, labels))
+
+    def weighted_log_probs(self, labels: Tensor, weights: Tensor) -> Tensor:
+        """`log_probs(labels) * weights`, which spares the head the tokens that do not count."""
+        return self._whole(self._model.log_probs(self._hidden, labels, weights)) * weights
+
+    def logits(self) -> Tensor:
+        """[samples, sequence, padded vocabulary]."""
+        return self._whole(self._model.logits(self._hidden))
+
+    def hidden_states(self) -> Tensor:
+        """[samples, sequence, hidden size]: the final norm's output."""
+        if not self._mesh.sequence_parallel:
+            return self._whole(self._hidden)
+        length = self._hidden.shape[1] * self._mesh.tensor.size
+        return self._whole(join_shares(self._hidden, self._mesh.tensor, 1, length))
+
+    def _whole(self, shard: Tensor) -> Tensor:
+        """[batch, seq / cp, ...] -> [batch, seq, ...]"""
+        return join_shares(shard, self._mesh.context, 1, shard.shape[1] * self._mesh.context.size)

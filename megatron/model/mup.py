@@ -14,7 +14,7 @@ from megatron.config.tuning import TOKEN_ROWS
 from megatron.parallel.shard import ShardSpec
 
 
-class Scaling(NamedTuple):
+class MupScaling(NamedTuple):
     """Factors on the base model's initial values, learning rate and Adam epsilon."""
 
     start: float
@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
     epsilon: float
 
 
-def scaling_of(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = False) -> Scaling:
+def mup_scaling(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = False) -> MupScaling:
     width, depth = growth(config)
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")
@@ -57,4 +57,4 @@ def scaling_of(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = Fal
         init_divisor = math.sqrt(width)
         # The size of Muon's update already grows with the root of the width.
         lr_divisor = math.sqrt(width) if muon else width
-    return Scaling(multiplier / init_divisor, multiplier / lr_divisor, gradient_scale / multiplier)
+    return MupScaling(multiplier / init_divisor, multiplier / lr_divisor, gradient_scale / multiplier)

@@ -133,7 +133,7 @@ class RelativePositions(ShardedModule):
         return self.context_axis.shard(self.weight.float(), 1).T[:, self.buckets] * self.scale
 
 
-def added_positions(config: ModelConfig, mesh: Mesh) -> nn.Module | None:
+def build_position_embedding(config: ModelConfig, mesh: Mesh) -> nn.Module | None:
     """The absolute position embedding, if the model has one: [batch, seq] -> [batch, seq, hidden]."""
     if config.pos_emb == "learned":
         return LearnedPositions(config, mesh)

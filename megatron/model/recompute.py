@@ -2,6 +2,10 @@
 
 Full recomputation stores only the inputs. Selective recomputation also stores the attention kernel's output. The
 checkpoint is either inside each block (`recomputes_inside_blocks`) or around groups of blocks (`run_layers`).
+
+Tiled MLP: runs a per-token function a tile at a time, so that its wide activations never exist for all tokens.
+
+The forward pass stores only the input. The backward pass recomputes each tile and differentiates it at once.
 """
 
 import logging
@@ -34,7 +38,7 @@ def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> boo
     return not (outside or config.attention_dropout)
 
 
-def recomputed(function: Callable[..., Tensor], keep_attention: bool, *arguments: object) -> Tensor:
+def run_checkpointed(function: Callable[..., Tensor], keep_attention: bool, *arguments: object) -> Tensor:
     """`function`'s result, for whose backward pass only the arguments are stored, and perhaps attention's result."""
     if keep_attention:
         return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keeping_attention)
@@ -53,7 +57,7 @@ def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, com
     group_size = 1 if selective else compute.checkpoint_num_layers
     for start in range(0, len(layers), group_size):
         with offload.hooks() if compute.checkpoint_in_cpu else nullcontext():
-            hidden = recomputed(partial(_chain, layers[start : start + group_size]), selective, hidden)
+            hidden = run_checkpointed(partial(_chain, layers[start : start + group_size]), selective, hidden)
     offload.finish()
     return hidden
 
@@ -78,3 +82,53 @@ def _nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:
 
 _keeping_attention = partial(create_selective_checkpoint_contexts, _attention_only)
 _keeping_nothing = partial(create_selective_checkpoint_contexts, _nothing)
+
+
+_Function = Callable[[Tensor], Tensor]
+
+
+def run_in_tiles(function: _Function, parameters: Sequence[Tensor], inputs: Tensor, tile_tokens: int) -> Tensor:
+    """`function` keeps the width of its input, and `parameters` are those that it uses."""
+    rows = inputs.flatten(0, 1)  # [batch, seq, hidden] -> [tokens, hidden]
+    # The input is saved first and the result filled in afterwards. Recomputing a block stops at the last thing
+    # that was saved, and so before this loop.
+    outputs = _Tiled.apply(function, tile_tokens, rows, *parameters)
+    # These hooks discard whatever the function saves for a backward pass.
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0)):
+        for tile, result in zip(rows.split(tile_tokens), outputs.detach().split(tile_tokens), strict=True):
+            result.copy_(function(_leaf(tile)).detach())
+    return outputs.unflatten(0, inputs.shape[:2])
+
+
+def _leaf(tile: Tensor) -> Tensor:
+    """Both passes give the function such an input, so that one compiled graph serves them."""
+    return tile.detach().requires_grad_(torch.is_grad_enabled())
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: _Function, tile_tokens: int, rows: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.function = function
+        ctx.tile_tokens = tile_tokens
+        ctx.parameters = parameters
+        return torch.empty_like(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        grad_rows = torch.empty_like(rows)
+        totals: list[Tensor | None] = [None] * len(ctx.parameters)
+        size = ctx.tile_tokens
+        tiles = zip(rows.split(size), grads[0].split(size), grad_rows.split(size), strict=True)
+        for tile, grad_output, grad_input in tiles:
+            with torch.enable_grad():
+                leaf = _leaf(tile)
+                grad_tile, *grad_parameters = torch.autograd.grad(
+                    ctx.function(leaf), [leaf, *ctx.parameters], grad_output, allow_unused=True
+                )
+            grad_input.copy_(grad_tile)
+            totals = [
+                grad if total is None else total.add_(grad) for total, grad in zip(totals, grad_parameters, strict=True)
+            ]
+        return None, None, grad_rows, *totals

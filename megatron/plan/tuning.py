@@ -27,9 +27,9 @@ def check_trained_weights(model: ModelConfig, stages: int) -> None:
     if not model.trains_in_part:
         return
     from megatron.model import LanguageModel
-    from megatron.model.tuning import check_patterns
+    from megatron.model.lora import validate_patterns
 
-    check_patterns(whole := LanguageModel(model), whole.shard_specs(), model)
+    validate_patterns(whole := LanguageModel(model), whole.shard_specs(), model)
     if not whole.trainable_specs():
         raise UserError("`freeze` leaves no weight to train. Narrow it, or name some in `unfreeze`.")
     for stage in range(stages):

@@ -19,7 +19,7 @@ from megatron.datamap.site import sample_table, write_site
 from megatron.datamap.upload import upload_to_nomic
 from megatron.datamap.viewer import viewer_files
 from megatron.files import replacing
-from megatron.infer.scoring.folder import ScoreFolder
+from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
 
 _DEFAULT_PORT = 5055

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron.files import replacing
-from megatron.infer.one_device import DEFAULT_BATCH_SIZE, InferenceJob, open_job
+from megatron.jobs.loading import DEFAULT_BATCH_SIZE, InferenceJob, open_job
 from megatron.launch import current_rank
 from megatron.messages import UserError, notice
 from megatron.run.arguments import add_config_arguments, settings_from
@@ -37,7 +37,7 @@ def is_spare_rank() -> bool:
     return rank is not None and rank.rank > 0
 
 
-def job_from(args: argparse.Namespace) -> InferenceJob:
+def open_job_from_args(args: argparse.Namespace) -> InferenceJob:
     if isinstance(sys.stdout, io.TextIOWrapper):  # samples and tables hold characters that a locale may lack
         sys.stdout.reconfigure(errors="backslashreplace")
     job = open_job(settings_from(args), args.model, args.batch_size, args.devices)

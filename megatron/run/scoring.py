@@ -15,17 +15,20 @@ from megatron.config.custom import allow
 from megatron.config.data import TokenizerConfig
 from megatron.config.preferences import DEFAULT_BETA
 from megatron.config.tokenizer_choice import tokenizer_config
-from megatron.infer.one_device import explaining_memory
-from megatron.infer.scoring.census import take_census
-from megatron.infer.scoring.folder import MANIFEST, ScoreFolder, read_manifest
-from megatron.infer.scoring.forward import Scorer
-from megatron.infer.scoring.job import ScoringJob
-from megatron.infer.scoring.membership import TrainingRun, spans_from_flag, spans_from_run
-from megatron.infer.scoring.opening import names_datasets, open_datasets, open_raw
-from megatron.infer.scoring.pairs import PairScorer
-from megatron.infer.scoring.parts import DatasetInput, Input, RawInput, RecordEncoder
-from megatron.infer.scoring.summary import summarise
-from megatron.infer.stages import load_spread
+from megatron.infer.stages import load_on_devices
+from megatron.jobs.loading import explain_out_of_memory
+from megatron.jobs.scoring.folder import MANIFEST, ScoreFolder, read_manifest, summarise
+from megatron.jobs.scoring.inputs import DatasetSource, InputSource, RawSource, RecordEncoder
+from megatron.jobs.scoring.job import PairScorer, Scorer, ScoringJob
+from megatron.jobs.scoring.scan import (
+    TrainingRun,
+    names_datasets,
+    open_datasets,
+    open_raw,
+    scan_inputs,
+    spans_from_flag,
+    spans_from_run,
+)
 from megatron.kernels.device import faster_precision
 from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
@@ -67,7 +70,7 @@ def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
         join_process_group(info, meet(info, _MEETING_PATIENCE), "gloo", _MEETING_PATIENCE)
     group = HostGroup(_PATIENCE)
     output = arguments.output
-    with explaining_memory(on_gpu=_LESS_MEMORY, on_host=_LESS_MEMORY):
+    with explain_out_of_memory(on_gpu=_LESS_MEMORY, on_host=_LESS_MEMORY):
         job = _prepare(arguments, group, claim_device(info))
         job.run(output, group)
     if info.rank == 0:
@@ -85,14 +88,14 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
     tokenizer = _tokenizer(arguments, stored)
     max_length = _max_length(arguments.max_length, stored.config.max_position_embeddings)
     inputs = _inputs(arguments, tokenizer, run, max_length)
-    has_pairs = bool(arguments.chosen_field or (isinstance(inputs[0], DatasetInput) and inputs[0].rejected))
+    has_pairs = bool(arguments.chosen_field or (isinstance(inputs[0], DatasetSource) and inputs[0].rejected))
     if not has_pairs and (arguments.reference or stored.config.reward_head):
         subject = "--reference is for" if arguments.reference else f"{stored.source} is a reward model, which scores"
         raise UserError(f"{subject} pairs. Add --chosen-field and --rejected-field, or give their chosen dataset.")
-    parts = take_census(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
-    if isinstance(inputs[0], RawInput):
+    parts = scan_inputs(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
+    if isinstance(inputs[0], RawSource):
         check_counts(sum(map(Counter, group.gather(dict(inputs[0].encode.mark_counts))), Counter()))
-    readers = [given.reader for given in inputs if isinstance(given, RawInput)]
+    readers = [given.reader for given in inputs if isinstance(given, RawSource)]
     if not arguments.text_split and len(whole := [file for r in readers for file in r.whole_text_files]) == 1:
         notice(f"{whole[0]} is one sample. To divide it, add --text-split line or --text-split blank-line.")
     spans = []
@@ -106,7 +109,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         notice(f"{faster.reason} Try --precision {faster.name}, and compare a few losses: some models need fp32.")
 
     def scorer_of(weights: StoredModel) -> Scorer:
-        model = load_spread(merged(weights), device, arguments.devices, _DTYPES[arguments.precision])
+        model = load_on_devices(merged(weights), device, arguments.devices, _DTYPES[arguments.precision])
         return Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
 
     pairs = None
@@ -168,7 +171,7 @@ def _max_length(asked: int | None, context: int) -> int:
 
 def _inputs(
     arguments: argparse.Namespace, tokenizer: Tokenizer | None, run: TrainingRun, max_length: int
-) -> Sequence[Input]:
+) -> Sequence[InputSource]:
     # Unlike in `deepy preprocess`, --max-length also cuts plain documents.
     has_examples = (
         arguments.prompt_field or arguments.instructions or arguments.messages_field or arguments.chosen_field

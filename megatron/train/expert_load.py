@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
-from megatron.model.experts.balancer import Routed
+from megatron.model.load_balancing import RouterStats
 from megatron.tracking.alerts import IDLE_LOAD
 
 
@@ -17,7 +17,7 @@ class ExpertLoad:
         self._losses: Tensor | float = 0.0  # [2]: the load-balancing loss and the router z-loss, summed over tokens
         self._loads: list[list[float]] = []
 
-    def add(self, step: Routed) -> None:
+    def add(self, step: RouterStats) -> None:
         tokens = step.choices[0].sum() / self._top_k
         num_experts = step.choices.shape[1]
         load = step.choices * (num_experts / self._top_k) / tokens.clamp(min=1)  # [layers, experts]

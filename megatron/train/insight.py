@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron.checkpoint.stored import WEIGHTS
 from megatron.config.root import RunConfig
 from megatron.engine.engine import Engine
-from megatron.infer.line_break import with_line_break
+from megatron.jobs.prompts import with_line_break
 from megatron.messages import notice
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup

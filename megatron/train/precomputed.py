@@ -14,7 +14,7 @@ from megatron.data.loader import collate
 from megatron.data.splits import Splits
 from megatron.engine.engine import Engine
 from megatron.engine.objectives import Terms
-from megatron.infer.precompute import Record, pairs_digest, read_record, reference_id
+from megatron.jobs.precompute import LogProbsRecord, pairs_digest, read_record, reference_id
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.plan.resolve import ResolvedRun
@@ -46,9 +46,9 @@ def with_checked_reference(
     return config.model_copy(update={"data": config.data.model_copy(update={"precompute_model_id": wanted})})
 
 
-def _records(splits: Splits, seq_length: int | None) -> dict[str, Record | None]:
+def _records(splits: Splits, seq_length: int | None) -> dict[str, LogProbsRecord | None]:
     """The record of each file of log-probabilities, by its prefix. Files that belong to other data are refused."""
-    records: dict[str, Record | None] = {}
+    records: dict[str, LogProbsRecord | None] = {}
     splits_in_use = [split for split in (splits.train, splits.valid, splits.test) if split is not None]
     for source in chain.from_iterable(split.sources for split in splits_in_use):
         assert source.rejected is not None and source.reference is not None and source.rejected.reference is not None

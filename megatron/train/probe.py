@@ -15,8 +15,8 @@ from megatron.config.parallel import ZeroConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.model import LanguageModel
-from megatron.model.experts.balancer import Balancer
-from megatron.model.experts.router import Routing
+from megatron.model.load_balancing import LoadBalancer
+from megatron.model.moe import Routing
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import derive_seed
 
@@ -111,7 +111,7 @@ class Probe:
         """MoE routing with fixed top-k choices. Rounding would flip a few, and change those tokens wholly."""
         if not expert_layers(self.model):
             return None
-        balancer = Balancer(model, self.device)
+        balancer = LoadBalancer(model, self.device)
         balancer.start_step([loss_weights], factor=1.0)
         # [batch, seq, experts]: so large that it decides the choices, whatever the router's scores are.
         nudge = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12

@@ -19,7 +19,7 @@ from megatron.kernels.grouped_matmul import grouped_kernel
 from megatron.kernels.matmul import describe_matmul_library
 from megatron.messages import notice
 from megatron.model import LanguageModel
-from megatron.model.init import drawn_ahead
+from megatron.model.init import with_prefetch
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.plan.resolve import ResolvedRun
@@ -53,7 +53,7 @@ def start_engine(
     if holds_reference(config):
         reference = Reference(initial_weights, run.stored if run.progress else None)
     if run.stored is None:
-        weights = drawn_ahead(initial_weights, model.shard_specs())
+        weights = with_prefetch(initial_weights, model.shard_specs())
         return Engine(model, weights, config.optimizer, config.parallel, plan, device, reference)
 
     # A restart of a run that has dropped its optimizer's state must not drop it again.

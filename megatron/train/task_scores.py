@@ -17,9 +17,9 @@ import numpy as np
 
 from megatron.config.root import RunConfig
 from megatron.engine.engine import DTYPES, Engine
-from megatron.infer.defaults import ModelDefaults
-from megatron.infer.one_device import DEFAULT_BATCH_SIZE, for_inference
 from megatron.infer.stages import OnRanks
+from megatron.jobs.generate import GenerationDefaults
+from megatron.jobs.loading import DEFAULT_BATCH_SIZE, inference_compute_config
 from megatron.messages import UserError, import_extra, notice
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
@@ -44,11 +44,11 @@ class TaskScores:
         config: RunConfig,
         engine: Engine,
         tokenizer: Tokenizer,
-        defaults: ModelDefaults,
+        defaults: GenerationDefaults,
         ranks: HostGroup,
     ) -> None:
         import_extra("lm_eval", "eval", "`eval_tasks_interval`")
-        from megatron.infer.tasks import load_tasks
+        from megatron.jobs.evaluate import load_tasks
 
         self._config = config
         self._tokenizer = tokenizer
@@ -74,7 +74,7 @@ class TaskScores:
 
     def measure(self, must_stop: Callable[[], bool]) -> dict[str, float] | None:
         """The scores by name. None if `must_stop`, which is asked before each forward pass, says so."""
-        from megatron.infer.harness import HarnessModel
+        from megatron.jobs.evaluate import HarnessModel
 
         def before_pass() -> None:
             if must_stop():
@@ -91,10 +91,12 @@ class TaskScores:
 
     def _try_requests(self) -> None:
         """A request that is refused now would be refused at every interval, and the run would end without scores."""
-        from megatron.infer.harness import DryRun
+        from megatron.jobs.evaluate import DryRunModel
 
         seed = self._config.training.seed
-        answers = DryRun(self._stage, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed)
+        answers = DryRunModel(
+            self._stage, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed
+        )
         try:
             with _keeping_random_state():
                 self._evaluate(answers)
@@ -123,7 +125,7 @@ class TaskScores:
 
     def _lead(self, answers: Any) -> dict[str, Any]:
         """Rank 0's side: run the harness, and broadcast each list of requests and then the outcome."""
-        from megatron.infer.tasks import named_scores
+        from megatron.jobs.evaluate import flatten_scores
 
         def announced(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
             self._ranks.gather({"kind": kind, "requests": [request.args for request in requests]})
@@ -133,7 +135,7 @@ class TaskScores:
             setattr(answers, kind, partial(announced, kind, getattr(answers, kind)))
         outcome: dict[str, Any] = {"scores": {}, "rising": []}
         try:
-            outcome["scores"], outcome["rising"] = named_scores(self._evaluate(answers))
+            outcome["scores"], outcome["rising"] = flatten_scores(self._evaluate(answers))
         except _Stopped:
             outcome["scores"] = None
         except (UserError, AssertionError, ValueError) as error:  # such as logits that are not finite
@@ -164,6 +166,6 @@ def _for_any_length(engine: Engine) -> LanguageModel:
     """This rank's stage on the same weights, without context and sequence parallelism, which need the full length."""
     trained = engine.model
     mesh = replace(engine.mesh, context=Axis(), sequence_parallel=False)
-    model = LanguageModel(trained.config, for_inference(trained.compute), mesh)
+    model = LanguageModel(trained.config, inference_compute_config(trained.compute), mesh)
     shared = trained.canonical_parameters()
     return model.materialize(lambda name, _: shared[name], engine.device, shared=shared).eval()

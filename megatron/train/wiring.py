@@ -26,8 +26,8 @@ from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
 from megatron.engine.zero_internals import check_version
-from megatron.infer.defaults import ModelDefaults
-from megatron.infer.line_break import with_settled_line_break
+from megatron.jobs.generate import GenerationDefaults
+from megatron.jobs.prompts import resolve_prompt_line_break
 from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE
 from megatron.launch.meeting import from_first_rank, meet
@@ -205,7 +205,7 @@ def _build_trainer(
     # Build the model and the optimizer, and initialise or load them.
     engine = start_engine(config, run, plan, mesh, ranks, device)
     config = with_checked_reference(config, run, splits, engine, plan, ranks)
-    config = with_settled_line_break(config, splits.train, run.tokenizer)
+    config = resolve_prompt_line_break(config, splits.train, run.tokenizer)
 
     # Set up logging. Only rank 0 has the run's identity and a reporter.
     log_folder = config.logging.log_dir or config.checkpoint.save
@@ -241,7 +241,7 @@ def _build_trainer(
         watchdog.beat("loading the tasks")
         vocab_rows = config.model.vocab_rows
         generation = generation_of_run(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
-        defaults = ModelDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
+        defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
         scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
     if dry_run_worst_case(config, engine, plan):

@@ -15,8 +15,8 @@ from megatron.config.loading import read_settings
 from megatron.config.root import build_config
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations
-from megatron.infer.scoring.forward import Scorer
-from megatron.infer.scoring.parts import Sample
+from megatron.jobs.scoring.inputs import ScoringInput
+from megatron.jobs.scoring.job import Scorer
 from megatron.model import KVCache
 from tests.support.family_cases import NEWER_CASES
 from tests.support.hf_models import (
@@ -144,7 +144,7 @@ def test_longrope_gives_a_short_text_the_same_scores_beside_a_long_one(tmp_path)
     pairs = [(tokens[:length].tolist(), [5]) for length in (18, 16)]
     together, alone = ([score for score, _ in score_continuations(model, pairs, size)] for size in (2, 1))
     assert together == pytest.approx(alone, abs=1e-5)
-    samples = [Sample(tokens[:length].numpy(), None) for length in (17, 16)]
+    samples = [ScoringInput(tokens[:length].numpy(), None) for length in (17, 16)]
     together, alone = (Scorer(model, batch_size=size).score(samples).embeddings for size in (2, 1))
     assert together == pytest.approx(alone, abs=1e-5)
 

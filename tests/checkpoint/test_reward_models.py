@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from megatron.checkpoint import load_model, open_model
-from megatron.infer.scoring.forward import Scorer
-from megatron.infer.scoring.parts import Sample
+from megatron.jobs.scoring.inputs import ScoringInput
+from megatron.jobs.scoring.job import Scorer
 from megatron.run.cli import main
 from tests.support.hf_models import SIZES, export, native_checkpoint, random_model, word_tokenizer
 from tests.support.runs import metric, train
@@ -32,7 +32,9 @@ def classifier(folder, pad_token_id):
 
 
 def rewards_here(name):
-    return Scorer(load_model(open_model(name))).score([Sample(np.array(ids), None) for ids in TEXTS]).sums.tolist()
+    return (
+        Scorer(load_model(open_model(name))).score([ScoringInput(np.array(ids), None) for ids in TEXTS]).sums.tolist()
+    )
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from megatron.config.experts import expert_layers
 from megatron.config.root import build_config
 from megatron.messages import UserError
 from megatron.model import LanguageModel
-from megatron.model.experts.balancer import Balancer
+from megatron.model.load_balancing import LoadBalancer
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.plan.activations import Activations
 from megatron.run.cli import main
@@ -126,7 +126,11 @@ def test_the_estimate_of_a_passs_peak(recomputed):
     estimate = Activations(
         MicroBatch(config.model, config.compute, samples=4, seq_length=128), Counter(model.config.layers)
     )
-    tokens, weights, balancer = torch.randint(200, (4, 128)), torch.ones(4, 128), Balancer(model, torch.device("cpu"))
+    tokens, weights, balancer = (
+        torch.randint(200, (4, 128)),
+        torch.ones(4, 128),
+        LoadBalancer(model, torch.device("cpu")),
+    )
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
 

@@ -12,8 +12,8 @@ from megatron.kernels import grouped_matmul
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.model import LanguageModel
 from megatron.model.branch import SequenceContext
-from megatron.model.experts.balancer import Balancer
-from megatron.model.experts.router import RoutedContext, sinkhorn_offsets
+from megatron.model.load_balancing import LoadBalancer
+from megatron.model.moe import RoutedContext, sinkhorn_offsets
 
 CPU = torch.device("cpu")
 BASE = {
@@ -47,7 +47,7 @@ def build(**keys):
 
 
 def routed(model, loss_weights, choices=None):
-    balancer = Balancer(model, CPU)
+    balancer = LoadBalancer(model, CPU)
     if choices is not None:
         balancer.continue_from(choices)
     balancer.start_step([loss_weights], factor=1.0)
@@ -153,7 +153,7 @@ def test_the_routers_losses_match_transformers_and_count_prompts_but_not_padding
 def test_recomputation_replays_the_jitter_and_counts_once(keys):
     def step(**more):
         model = build(num_layers=2, moe_z_loss_coeff=0.1, moe_choice_bias=True, **{"moe_jitter_eps": 0.5, **more})
-        tokens, weights, balancer = torch.randint(50, (2, 9)), torch.ones(2, 9), Balancer(model, CPU)
+        tokens, weights, balancer = torch.randint(50, (2, 9)), torch.ones(2, 9), LoadBalancer(model, CPU)
         balancer.start_step([weights], factor=1.0)
         model.loss(model.hidden_states(tokens, routing=balancer.routing(weights)), tokens, weights)[0].backward()
         before = model.blocks["1"].mlp.router.bias.clone()

@@ -4,7 +4,7 @@ import torch
 
 from megatron.config.model import ModelConfig
 from megatron.model import LanguageModel
-from megatron.model.init import drawn_ahead
+from megatron.model.init import with_prefetch
 
 
 def test_weights_drawn_in_threads_are_those_drawn_in_turn():
@@ -12,5 +12,5 @@ def test_weights_drawn_in_threads_are_those_drawn_in_turn():
     model = LanguageModel(ModelConfig(num_layers=3, **sizes))
     draw, specs = model.initial_weights(seed=3), model.shard_specs()
     with mock.patch("torch.get_num_threads", return_value=4):
-        ahead = drawn_ahead(draw, specs)
+        ahead = with_prefetch(draw, specs)
     assert all(torch.equal(ahead(name, spec), draw(name, spec)) for name, spec in specs.items())

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from megatron.model.mup import Scaling
+from megatron.model.mup import MupScaling
 from megatron.run.cli import main
 from tests.support.runs import write_config
 
@@ -35,5 +35,5 @@ def test_changes_keep_their_size_under_mup_alone(tmp_path, capsys, keys):
 
 
 def test_rates_that_are_not_scaled_fail_it(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("megatron.engine.optimizers.scaling_of", lambda *_: Scaling(1, 1, 1))
+    monkeypatch.setattr("megatron.engine.optimizers.mup_scaling", lambda *_: MupScaling(1, 1, 1))
     assert check(tmp_path, capsys)[0] == 1

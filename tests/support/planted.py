@@ -5,8 +5,7 @@ from unittest import mock
 import torch
 
 from megatron.kernels import cross_entropy, linear
-from megatron.model import LanguageModel, attention
-from megatron.model.recurrent import history
+from megatron.model import LanguageModel, attention, recurrent
 
 
 class WrongGradient(torch.autograd.Function):
@@ -41,7 +40,7 @@ def wrong_key_gradient(*backends, factor=0.7):
 
 
 def wrong_recurrence_gradient(which):
-    recur = history.recur
+    recur = recurrent.recur
 
     def wrong(rule, sequences, *rest):
         parts = list(sequences)
@@ -49,7 +48,7 @@ def wrong_recurrence_gradient(which):
             parts[which] = WrongGradient.apply(parts[which], 0.7)
         return recur(rule, parts, *rest)
 
-    return mock.patch.object(history, "recur", wrong)
+    return mock.patch.object(recurrent, "recur", wrong)
 
 
 def wrong_loss_gradient():

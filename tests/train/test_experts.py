@@ -7,7 +7,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.kernels import grouped_matmul
-from megatron.model.experts.router import Router
+from megatron.model.moe import Router
 from tests.support.layouts import MODELS, TOP_K
 from tests.support.runs import assert_same_run, metric, poisoning, tensors, train, train_status
 

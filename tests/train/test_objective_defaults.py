@@ -20,7 +20,7 @@ from megatron.checkpoint.writer import RunDescription
 from megatron.config.experts import expert_layers
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
-from megatron.model.experts.balancer import Balancer
+from megatron.model.load_balancing import LoadBalancer
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.hf_models import export, native_checkpoint, random_model, some_tokens
@@ -148,7 +148,7 @@ def test_a_loaded_mixture_has_the_balance_loss_of_transformers(family, tmp_path)
 
     run = resolved(load=tmp_path)
     ours = load_model(run.stored, config=run.config.model).train()
-    balancer, weights = Balancer(ours, torch.device("cpu")), torch.ones(tokens.shape)
+    balancer, weights = LoadBalancer(ours, torch.device("cpu")), torch.ones(tokens.shape)
     for _ in range(2):  # the shares are those of the step before
         ours.zero_grad()
         balancer.start_step([weights], 1.0)

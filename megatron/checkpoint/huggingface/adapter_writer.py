@@ -31,7 +31,7 @@ from megatron.checkpoint.stored import StoredModel, View
 from megatron.config.tuning import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
-from megatron.model.adapters import Adapter, adapters_of
+from megatron.model.lora import LoRAAdapter, find_adapters
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.protocol import write_json
 
@@ -171,7 +171,7 @@ class _PeftAdapter:
             self.settings["modules_to_save"] = sorted({self._target(_module_of(name)) for name in saved})
 
     def _add_factors(self, whole: set[str]) -> None:
-        adapters = adapters_of(self._model)
+        adapters = find_adapters(self._model)
         pairs = [pair for link in self._map.links for pair in _pairs(link, self._stored, adapters)]
         pairs = [(module, a, b) for module, a, b in pairs if module not in whole]
         if not pairs:
@@ -238,7 +238,7 @@ def _module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _pairs(link: Link, stored: StoredModel, adapters: dict[str, Adapter]) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _pairs(link: Link, stored: StoredModel, adapters: dict[str, LoRAAdapter]) -> Iterator[tuple[str, Tensor, Tensor]]:
     """A family's matrix is made of rows of ours. So its second factor is made of the same rows of our factors."""
     if not adapters.keys() & link.ours.keys():
         return

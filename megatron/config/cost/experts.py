@@ -1,4 +1,4 @@
-"""What a mixture of experts costs. It follows megatron.model.experts term by term, under an even load."""
+"""What a mixture of experts costs. It follows megatron.model.moe term by term, under an even load."""
 
 import math
 from dataclasses import replace

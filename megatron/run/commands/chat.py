@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from megatron.config.report import suggestion
-from megatron.infer.chat_format import ChatFormat
-from megatron.infer.conversation import Chat
-from megatron.infer.one_device import explaining_memory, sampling_config
-from megatron.infer.prompts import LARGEST_INPUT
+from megatron.jobs.chat import Chat
+from megatron.jobs.generate import LARGEST_INPUT
+from megatron.jobs.loading import explain_out_of_memory, sampling_config
+from megatron.jobs.prompts import ChatFormat
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
-from megatron.run.model_arguments import add_model_arguments, is_spare_rank, job_from
+from megatron.run.model_arguments import add_model_arguments, is_spare_rank, open_job_from_args
 
 _REPLY_TOKENS = 1024  # unless the user or the model says otherwise
 _HELP = """\
@@ -30,14 +30,14 @@ def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
-    job = job_from(args)
+    job = open_job_from_args(args)
     ChatFormat(job.tokenizer)  # a model that cannot chat is refused before its weights are read
     keys: dict[str, object] = {"apply_chat_template": True}
     if args.system is not None:
         keys["system_prompt"] = args.system
     if "maximum_tokens" not in {*job.given_keys, *job.defaults.keys}:
         keys["maximum_tokens"] = _REPLY_TOKENS
-    with explaining_memory():
+    with explain_out_of_memory():
         chat = Chat(job.sampler(sampling_config(job).model_copy(update=keys)))
         if isinstance(sys.stdin, io.TextIOWrapper):  # bytes that are no text are refused with their message
             sys.stdin.reconfigure(errors="surrogateescape")

@@ -15,11 +15,11 @@ from megatron.checkpoint.folders import step_folder
 from megatron.checkpoint.opening import DivergedError
 from megatron.config.paths import expanded, local_path
 from megatron.files import read_json
-from megatron.infer.one_device import InferenceJob, explaining_memory
+from megatron.jobs.loading import InferenceJob, explain_out_of_memory
 from megatron.messages import UserError, import_extra, say
 from megatron.plan.beginning import steps_of_run
 from megatron.run.arguments import Parser
-from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, job_from
+from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, open_job_from_args
 from megatron.storage.place import place
 from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter, read_metrics
 
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
         return
     harness = import_extra("lm_eval", "eval", "deepy eval")
     _check_numbers(args)
-    job = _job_to_walk(args) if args.all_checkpoints else job_from(args)
+    job = _job_to_walk(args) if args.all_checkpoints else open_job_from_args(args)
     steps = _steps_to_walk(job) if args.all_checkpoints else []
     config = job.config.evaluation
     names = (config.model_copy(update={"eval_tasks": args.eval_tasks}) if args.eval_tasks else config).task_names
@@ -45,11 +45,10 @@ def main(argv: list[str]) -> None:
         output = _results_file(args.output, prefix, args.overwrite)
     step_files = {step: _results_file(str(walk / f"global_step{step}.json"), prefix, args.overwrite) for step in steps}
 
-    from megatron.infer.harness import HarnessModel
-    from megatron.infer.tasks import load_tasks, named_scores
+    from megatron.jobs.evaluate import HarnessModel, flatten_scores, load_tasks
 
     _check_lengths(args.metadata, max(job.config.model.max_position_embeddings, _LONGEST_MADE_PROMPT))
-    with tempfile.TemporaryDirectory() as folder, explaining_memory(), _explaining_tasks():
+    with tempfile.TemporaryDirectory() as folder, explain_out_of_memory(), _explaining_tasks():
         job.tokenizer.save_huggingface(Path(folder))
         # Tasks such as RULER load a tokenizer by one of these names, to make prompts of a given length.
         metadata = {"pretrained": folder, "tokenizer": folder} | args.metadata
@@ -77,19 +76,19 @@ def main(argv: list[str]) -> None:
         run = place(job.stored.source).parent
         curves = MetricsWriter(walk, str(run), steps[0] - 1)
         for step in steps:
-            one = job_from(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
+            one = open_job_from_args(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
             if one.stored.progress and one.stored.progress.diverged:
                 continue  # opening it has said so
-            curves.record(step, named_scores(evaluate(one, step_files[step]))[0])
+            curves.record(step, flatten_scores(evaluate(one, step_files[step]))[0])
         say(f"wrote {walk / FILE_NAME}, which `deepy plot {walk}` draws")
 
 
 def _job_to_walk(args: argparse.Namespace) -> InferenceJob:
     """A run that has diverged still has sound checkpoints to score."""
     try:
-        return job_from(args)
+        return open_job_from_args(args)
     except DivergedError as error:
-        return job_from(argparse.Namespace(**vars(args) | {"model": str(error.folder)}))
+        return open_job_from_args(argparse.Namespace(**vars(args) | {"model": str(error.folder)}))
 
 
 def _steps_to_walk(job: InferenceJob) -> list[int]:

@@ -12,15 +12,14 @@ from typing import Any
 
 from megatron.config.inference import GenerationConfig
 from megatron.config.paths import local_path
-from megatron.infer.defaults import SAMPLING_KEYS
-from megatron.infer.one_device import InferenceJob, explaining_memory, generate, sampling_config
-from megatron.infer.precompute import precompute
 from megatron.infer.progress import ProgressLine
-from megatron.infer.prompt_files import USUAL_FIELDS, Prompt, is_one_turn, read_prompts
-from megatron.infer.prompts import LARGEST_INPUT, Sample, Sampler, typed_prompts
+from megatron.jobs.generate import LARGEST_INPUT, SAMPLING_KEYS, Completion, TextGenerator, typed_prompts
+from megatron.jobs.loading import InferenceJob, explain_out_of_memory, generate, sampling_config
+from megatron.jobs.precompute import precompute
+from megatron.jobs.prompt_files import USUAL_FIELDS, Prompt, is_one_turn, read_prompts
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
-from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, job_from
+from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, open_job_from_args
 from megatron.run.text_arguments import add_reader_arguments, read_options
 from megatron.text.records import to_json
 
@@ -29,9 +28,9 @@ def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
     if is_spare_rank():
         return
-    job = job_from(args)
+    job = open_job_from_args(args)
     if job.config.generation.text_gen_type == "precompute":
-        with explaining_memory():
+        with explain_out_of_memory():
             return precompute(job)
     config = sampling_config(job)
     prompts = _prompts(args, config)
@@ -39,7 +38,7 @@ def main(argv: list[str]) -> None:
         # `system_prompt` goes with the key, and has been named as ignored.
         config = config.model_copy(update={"apply_chat_template": True, "system_prompt": None})
     output = _output(args, job, is_wanted=prompts is not None and not args.prompt)
-    with explaining_memory():
+    with explain_out_of_memory():
         if prompts is None:
             samples = _interactive(job.sampler(config))
         else:
@@ -126,7 +125,7 @@ def _output(args: argparse.Namespace, job: InferenceJob, is_wanted: bool) -> Out
 
 def _holds_samples(path: Path) -> bool:
     """Lines with a record's fields could be anyone's, so only those with GPT-NeoX's count."""
-    names = {field.name for field in fields(Sample)}
+    names = {field.name for field in fields(Completion)}
     try:
         with path.open("rb") as file:
             return all(json.loads(line).keys() == names for line in iter(lambda: file.readline(LARGEST_INPUT), b""))
@@ -134,7 +133,7 @@ def _holds_samples(path: Path) -> bool:
         return False
 
 
-def _interactive(sampler: Sampler) -> Iterator[Sample]:
+def _interactive(sampler: TextGenerator) -> Iterator[Completion]:
     for prompt in typed_prompts(_typed_lines(), sampler.config.prompt_end):
         try:
             sampler.encode(prompt)
@@ -153,7 +152,7 @@ def _typed_lines() -> Iterator[str]:
         yield line
 
 
-def _shown(samples: Iterable[Sample], as_chat: bool) -> Iterator[Sample]:
+def _shown(samples: Iterable[Completion], as_chat: bool) -> Iterator[Completion]:
     for number, sample in enumerate(samples):
         if number:
             say("-" * 40)
@@ -161,14 +160,14 @@ def _shown(samples: Iterable[Sample], as_chat: bool) -> Iterator[Sample]:
         yield sample
 
 
-def _counted(samples: Iterable[Sample], total: int) -> Iterator[Sample]:
+def _counted(samples: Iterable[Completion], total: int) -> Iterator[Completion]:
     with closing(ProgressLine("Generating", total, "samples")) as progress:
         for sample in samples:
             progress.advance(1)
             yield sample
 
 
-def _write(samples: Iterable[Sample], prompts: Sequence[Prompt], output: OutputFile | None) -> None:
+def _write(samples: Iterable[Completion], prompts: Sequence[Prompt], output: OutputFile | None) -> None:
     """The file is opened at the first sample, so that a mistake before it leaves an earlier file alone."""
     file = None
     messages = set()

@@ -20,9 +20,9 @@ from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.data.locating import Located, Paths, locate
 from megatron.data.samples import beyond_vocabulary
 from megatron.files import read_json, replacing
-from megatron.infer.generation import require_finite
-from megatron.infer.one_device import InferenceJob
+from megatron.infer.generation import validate_logits
 from megatron.infer.progress import ProgressLine
+from megatron.jobs.loading import InferenceJob
 from megatron.messages import UserError, say
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
@@ -30,7 +30,7 @@ from megatron.parallel.host_group import HostGroup
 RECORD_VERSION = 1
 
 
-class Record(BaseModel):
+class LogProbsRecord(BaseModel):
     """What a dataset of log-probabilities was computed from. It lies beside that dataset."""
 
     version: int = RECORD_VERSION
@@ -57,7 +57,9 @@ def precompute(job: InferenceJob) -> None:
         for side, dataset in enumerate(sides):
             target = f"{dataset.prefix}_{data.precompute_model_name}"
             _write_log_probs(job, model, dataset, partial(read, side), target)
-            record = Record(model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target))
+            record = LogProbsRecord(
+                model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target)
+            )
             with replacing(Path(target + RECORD_END)) as file:
                 file.write(record.model_dump_json(indent=2).encode())
             say(f"wrote {target}: the log-probabilities of {job.stored.source}, whose id is {model_id}")
@@ -75,7 +77,7 @@ def pairs_digest(chosen: IndexedDataset, rejected: IndexedDataset, seq_length: i
     return digest(dataset_digest(chosen.prefix), dataset_digest(rejected.prefix), cut_at)
 
 
-def read_record(prefix: str) -> Record | None:
+def read_record(prefix: str) -> LogProbsRecord | None:
     """None if the dataset has no record of its own."""
     path = Path(prefix + RECORD_END)
     if not path.is_file():
@@ -84,7 +86,7 @@ def read_record(prefix: str) -> Record | None:
     if content.get("version") != RECORD_VERSION:
         raise UserError(f"{path} has format version {content.get('version')!r}. Upgrade Deepy to read it.")
     try:
-        record = Record.model_validate(content)
+        record = LogProbsRecord.model_validate(content)
     except ValidationError:
         raise UserError(f"{path} is damaged. Write it again, with `text_gen_type: precompute`.") from None
     return record if record.values == dataset_digest(prefix) else None
@@ -121,5 +123,5 @@ def _log_probs(model: LanguageModel, documents: list[np.ndarray]) -> list[np.nda
     rows = [torch.tensor(tokens[: model.config.max_position_embeddings + 1].astype(np.int64)) for tokens in documents]
     ids = torch.nn.utils.rnn.pad_sequence([*rows, torch.zeros(2, dtype=torch.int64)], batch_first=True)[:-1]
     ids = ids.to(next(model.parameters()).device)
-    require_finite(values := model.log_probs(model.hidden_states(ids[:, :-1]), ids[:, 1:]))
+    validate_logits(values := model.log_probs(model.hidden_states(ids[:, :-1]), ids[:, 1:]))
     return [found[: max(len(row) - 1, 0)] for found, row in zip(values.cpu().numpy(), rows, strict=True)]

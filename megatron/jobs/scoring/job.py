@@ -1,32 +1,156 @@
-"""Scores the parts that a folder lacks, shared out over the ranks."""
+"""Runs the model over samples in batches of like length.
+
+Scores preference pairs: how far the model prefers the chosen side, as training measures it.
+
+Scores the parts that a folder lacks, shared out over the ranks.
+"""
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from megatron.data.digests import dataset_digest
 from megatron.infer.progress import ProgressLine
-from megatron.infer.scoring import folder
-from megatron.infer.scoring.census import PartFacts, all_fields, describe_part, fingerprint
-from megatron.infer.scoring.columns import Column, plan_columns, restore_record
-from megatron.infer.scoring.forward import Scorer, Scores
-from megatron.infer.scoring.membership import UNUSED, Span, split_of
-from megatron.infer.scoring.pairs import PairScorer
-from megatron.infer.scoring.parts import DatasetInput, Input, Part, RawInput, Sample, numbered_parts
+from megatron.jobs.scoring import folder
+from megatron.jobs.scoring.folder import Column, plan_columns, restore_record
+from megatron.jobs.scoring.inputs import DatasetSource, InputSource, Part, RawSource, ScoringInput, enumerate_parts
+from megatron.jobs.scoring.scan import UNUSED, PartStats, SplitRange, all_fields, fingerprint, scan_part, split_of
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
+from megatron.model.head import reward_positions
 from megatron.parallel.host_group import HostGroup
+from megatron.text.examples import IGNORED
 from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer import Tokenizer
+
+Pooling = Literal["last", "mean"]
+
+# Padded tokens in a batch. A CPU is at full speed early, and slows down once activations leave its cache.
+BATCH_TOKENS = {"cuda": 32768, "cpu": 1024}
+_TOLERATED_PADDING = 0.1
+
+
+@dataclass(frozen=True)
+class Scores:
+    counted: np.ndarray
+    losses: np.ndarray
+    """The mean over counted tokens, and NaN where there are none."""
+    embeddings: np.ndarray
+    """Zeros for a sample without tokens."""
+    sums: np.ndarray
+    """Of the counted tokens' log-probabilities. A reward model's score."""
+
+
+def batches_by_length(
+    lengths: np.ndarray, batch_tokens: int, batch_size: int | None, switch: int | None = None
+) -> Iterator[list[int]]:
+    """Positions of the samples that have tokens. The longest come first, so a lack of memory shows at once.
+
+    No sample is padded beyond the length `switch`, where its rotary positions would turn otherwise.
+    """
+    batch: list[int] = []
+    for position in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
+        if batch:
+            width = lengths[batch[0]]
+            if batch_size is not None:
+                full = len(batch) == batch_size
+            else:
+                wasteful = (
+                    lengths[position] < (1 - _TOLERATED_PADDING) * width and len(batch) * width > batch_tokens / 2
+                )
+                full = wasteful or (len(batch) + 1) * width > batch_tokens
+            if full or lengths[position] <= (switch or 0) < width:
+                yield batch
+                batch = []
+        batch.append(position)
+    if batch:
+        yield batch
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: LanguageModel
+    pooling: Pooling = "last"
+    batch_size: int | None = None
+    masked_input_id: int | None = None
+    """Positions with this input token do not count: the end-of-document id under `eod_mask_loss`."""
+
+    @torch.inference_mode()
+    def score(self, samples: Sequence[ScoringInput], on_batch: Callable[[int], None] = lambda tokens: None) -> Scores:
+        device = next(self.model.parameters()).device
+        lengths = np.array([len(sample.tokens) for sample in samples], np.int64)
+        counted, sums = np.zeros(len(samples), np.int32), np.zeros(len(samples))
+        embeddings = np.zeros((len(samples), self.model.config.hidden_size), np.float32)
+        batch_tokens = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"])
+        for batch in batches_by_length(lengths, batch_tokens, self.batch_size, self.model.config.rotary_switch):
+            tokens, targets = self._pad([samples[position] for position in batch])
+            counted[batch] = (targets != IGNORED).sum(1)
+            on_device = (torch.from_numpy(array).to(device) for array in (tokens, targets, lengths[batch]))
+            sums[batch], embeddings[batch] = (result.cpu().numpy() for result in self._run(*on_device))
+            on_batch(int(lengths[batch].sum()))
+        means = np.where(counted > 0, sums / counted.clip(1), np.nan).astype(np.float32)
+        return Scores(counted, means, embeddings, -sums)
+
+    def _pad(self, samples: Sequence[ScoringInput]) -> tuple[np.ndarray, np.ndarray]:
+        """Padding goes on the right, where causal attention hides it from every real token without a mask."""
+        tokens = np.zeros((len(samples), len(samples[0].tokens)), np.int64)
+        targets = np.full_like(tokens, IGNORED)
+        for row, sample in enumerate(samples):
+            tokens[row, : len(sample.tokens)] = sample.tokens
+            targets[row, : len(sample.tokens) - 1] = (sample.tokens if sample.labels is None else sample.labels)[1:]
+        if self.masked_input_id is not None:
+            targets[tokens == self.masked_input_id] = IGNORED
+        return tokens, targets
+
+    def _run(self, tokens: Tensor, targets: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.model.hidden_states(tokens)
+        counts = targets != IGNORED
+        losses = torch.zeros(targets.shape, dtype=torch.float64, device=targets.device)
+        last = hidden[torch.arange(len(lengths), device=lengths.device), lengths - 1]
+        if self.model.config.reward_head:
+            ends = torch.arange(len(lengths), device=lengths.device) * tokens.shape[1] + lengths - 1
+            scored = hidden.flatten(0, 1)[reward_positions(self.model.config, tokens, ends, lengths)]
+            losses[:, 0] = -self.model.logits(scored)[:, 0]
+        elif counts.any():  # the head, the largest product of a small model, is spared prompts and padding
+            labels = targets[counts]
+            losses[counts] = self.model.loss(hidden[counts], labels, torch.ones_like(labels).float())[1].double()
+        if self.pooling == "last":
+            return losses.sum(1), last.float()
+        real = torch.arange(tokens.shape[1], device=tokens.device) < lengths.unsqueeze(1)
+        return losses.sum(1), hidden.float().masked_fill(~real.unsqueeze(2), 0).sum(1) / lengths.unsqueeze(1)
+
+
+@dataclass(frozen=True)
+class PairScorer:
+    reference: Scorer | None
+    beta: float
+
+    def score(
+        self, scorer: Scorer, samples: Sequence[ScoringInput], on_batch: Callable[[int], None]
+    ) -> tuple[Scores, dict[str, np.ndarray]]:
+        """The chosen sides' scores, but with the pairs' losses; and the columns that only pairs have."""
+        sides = [side for sample in samples for side in sample.sides]
+        own = scorer.score(sides, on_batch)
+        rewards = self.beta * (own.sums - (self.reference.score(sides).sums if self.reference else 0))
+        chosen, rejected = rewards[::2], rewards[1::2]
+        counted = own.counted[::2] * (own.counted[1::2] > 0)
+        losses = np.logaddexp(0, rejected - chosen)
+        scores = replace(own, counted=counted, losses=losses, embeddings=own.embeddings[::2])
+        columns = {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+        # Free of the reference and of beta, so that any two models' scores can be compared.
+        columns["raw_margin"] = own.sums[::2] - own.sums[1::2]
+        return scores, columns
 
 
 @dataclass
@@ -34,14 +158,14 @@ class ScoringJob:
     model_name: str
     scorer: Scorer
     tokenizer: Tokenizer | None
-    inputs: Sequence[Input]
-    parts: Sequence[PartFacts]
-    spans: Sequence[Span]
+    inputs: Sequence[InputSource]
+    parts: Sequence[PartStats]
+    spans: Sequence[SplitRange]
     max_length: int
     pairs: PairScorer | None = None
 
     def run(self, output: Path, group: HostGroup) -> None:
-        missing = group.gather(folder.begin_or_resume(output, self._manifest()) if group.rank == 0 else None)[0]
+        missing = group.gather(folder.start_or_resume(output, self._manifest()) if group.rank == 0 else None)[0]
         if group.rank == 0 and len(missing) < len(self.parts):
             left = sum(self.parts[number].samples for number in missing)
             tell(f"Resuming {output}: {left:,} samples are left")
@@ -53,7 +177,7 @@ class ScoringJob:
         # Ranks do not talk while they work, so the first takes its own pace for everyone's.
         weight = total / max(my_total, 1) if group.rank == 0 else 0
         with closing(ProgressLine("Scoring", total, "tokens")) as progress:
-            for number, (_, part) in numbered_parts(self.inputs) if mine else ():
+            for number, (_, part) in enumerate_parts(self.inputs) if mine else ():
                 if number in mine:
                     rows, samples = self._read(number, part, manifest)
                     scores = self._score(samples, rows, lambda tokens: progress.advance(weight * tokens))
@@ -64,7 +188,9 @@ class ScoringJob:
                 f"{output} lacks files that other ranks wrote. --output must be a folder that all hosts share."
             )
 
-    def _score(self, samples: list[Sample], rows: list[dict[str, Any]], on_batch: Callable[[int], None]) -> Scores:
+    def _score(
+        self, samples: list[ScoringInput], rows: list[dict[str, Any]], on_batch: Callable[[int], None]
+    ) -> Scores:
         """Adds to the rows what only pairs have."""
         if self.pairs is None:
             return self.scorer.score(samples, on_batch)
@@ -84,7 +210,7 @@ class ScoringJob:
 
     def _columns(self) -> list[Column]:
         records = sum(part.records - part.bad for part in self.parts)
-        encoders = [given.encode for given in self.inputs if isinstance(given, RawInput)]
+        encoders = [given.encode for given in self.inputs if isinstance(given, RawSource)]
         plain = all(encoder.examples is None and encoder.text_field == "text" for encoder in encoders)
         taken = [*folder.OWN_COLUMNS, folder.EMBEDDING, *(folder.PAIR_COLUMNS if self.pairs else ())]
         return plan_columns(all_fields(self.parts), records, taken, ["source", "text"] if plain else ["source"])
@@ -97,7 +223,7 @@ class ScoringJob:
 
     def _manifest(self) -> folder.Manifest:
         model = self.scorer.model
-        decodes = self.tokenizer if isinstance(self.inputs[0], DatasetInput) else None
+        decodes = self.tokenizer if isinstance(self.inputs[0], DatasetSource) else None
         return folder.Manifest(
             model=self.model_name,
             inputs=[_describe_input(given) for given in self.inputs],
@@ -121,13 +247,15 @@ class ScoringJob:
             part_samples=[part.samples for part in self.parts],
         )
 
-    def _read(self, number: int, part: Part, manifest: folder.Manifest) -> tuple[list[dict[str, Any]], list[Sample]]:
+    def _read(
+        self, number: int, part: Part, manifest: folder.Manifest
+    ) -> tuple[list[dict[str, Any]], list[ScoringInput]]:
         known, entries = self.parts[number], list(part)
         given = self.inputs[known.input]
         name = given.name
         # A folder of format 2 is finished as it began, with the ends cut off its long pairs.
         cuts_prompts = manifest.has_pairs and manifest.version > 2 and given.holds_examples
-        describe_part(entries, found := PartFacts(number, known.input), self.max_length)
+        scan_part(entries, found := PartStats(number, known.input), self.max_length)
         if found.record_digest != known.record_digest:
             raise UserError(f"{name} changed while it was being scored. Score it again into another folder.")
         rows, samples = [], []
@@ -144,7 +272,7 @@ class ScoringJob:
                 next_id, document = next_id + 1, document + sample.is_document
         return rows, samples
 
-    def _describe(self, sample: Sample, input_name: str, columns: Sequence[Column]) -> dict[str, Any]:
+    def _describe(self, sample: ScoringInput, input_name: str, columns: Sequence[Column]) -> dict[str, Any]:
         record = sample.record
         if record is None and self.tokenizer is not None:
             sample = sample.decoded(self.tokenizer)
@@ -172,8 +300,8 @@ class ScoringJob:
         return pa.Table.from_pylist(rows, schema).append_column(folder.EMBEDDING, embeddings)
 
 
-def _describe_input(given: Input) -> folder.InputEntry:
-    if not isinstance(given, DatasetInput):
+def _describe_input(given: InputSource) -> folder.InputEntry:
+    if not isinstance(given, DatasetSource):
         return folder.InputEntry(name=given.name)
     labels = None if given.labels is None else os.path.abspath(given.labels.prefix)
     return folder.InputEntry(
@@ -186,10 +314,10 @@ def _describe_input(given: Input) -> folder.InputEntry:
     )
 
 
-def _file_names(given: Input) -> list[str]:
+def _file_names(given: InputSource) -> list[str]:
     """They become the `source` column."""
     return [
-        ascii(os.path.basename(file)) for file in (given.reader.files if isinstance(given, RawInput) else [given.name])
+        ascii(os.path.basename(file)) for file in (given.reader.files if isinstance(given, RawSource) else [given.name])
     ]
 
 

@@ -29,7 +29,7 @@ _NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScoringInput:
     tokens: np.ndarray
     labels: np.ndarray | None = None
     """Unshifted: the token's id, or IGNORED. None if every token counts."""
@@ -41,11 +41,11 @@ class Sample:
     """The character of `text` at which the last response begins. None for a plain document."""
     differences: frozenset[str] = frozenset()
     """How the tokens differ from the record, in words."""
-    rejected: "Sample | None" = None
+    rejected: "ScoringInput | None" = None
     """Of a pair, whose chosen side this is."""
 
     @property
-    def sides(self) -> "list[Sample]":
+    def sides(self) -> "list[ScoringInput]":
         return [self] if self.rejected is None else [self, self.rejected]
 
     @property
@@ -53,7 +53,7 @@ class Sample:
         """Whether a dataset made of the same input holds it. `deepy preprocess` leaves out empty records."""
         return self.record is None or len(self.tokens) > 0
 
-    def within(self, length: int, is_example: bool) -> "Sample":
+    def within(self, length: int, is_example: bool) -> "ScoringInput":
         """A document loses its end, and an example its prompt first. A pair does so only if it `is_example`."""
         if all(len(side.tokens) <= length for side in self.sides):
             return self
@@ -68,12 +68,12 @@ class Sample:
             tokens, labels = example.tokens, example.labels
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
-    def _taken(self, spans: Sequence[Span]) -> "Sample":
+    def _taken(self, spans: Sequence[Span]) -> "ScoringInput":
         tokens = take(self.tokens, spans)
         labels = None if self.labels is None else take(self.labels, spans)
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
-    def decoded(self, tokenizer: Tokenizer) -> "Sample":
+    def decoded(self, tokenizer: Tokenizer) -> "ScoringInput":
         """With the text of its tokens. The last response is the last run of tokens that count."""
         text, start = tokenizer.decode(self.tokens.tolist()), None
         if self.labels is not None:
@@ -86,11 +86,11 @@ class Sample:
         return replace(self, text=text, response_start=start, rejected=rejected)
 
 
-Part = Iterable[Sequence[Sample] | BadRecord]
+Part = Iterable[Sequence[ScoringInput] | BadRecord]
 """For each record its samples, of which there is at least one. Nothing is tokenised until it is iterated."""
 
 
-class Input(Protocol):
+class InputSource(Protocol):
     name: str
 
     @property
@@ -111,8 +111,8 @@ def digest_tokens(documents: Iterable[np.ndarray]) -> str:
     return digest.hexdigest()[:32]
 
 
-class DatasetInput:
-    def __init__(self, prefix: str, label_prefix: str | None, rejected: "DatasetInput | None" = None) -> None:
+class DatasetSource:
+    def __init__(self, prefix: str, label_prefix: str | None, rejected: "DatasetSource | None" = None) -> None:
         self.name, self.rejected = prefix, rejected
         self.datasets: dict[str, str] = {}
         """All that belong to the input, scored or not: see `opening.with_companions`."""
@@ -141,10 +141,10 @@ class DatasetInput:
             yield map(self._samples, range(start, stop))
             start = stop
 
-    def _samples(self, document: int) -> list[Sample]:
+    def _samples(self, document: int) -> list[ScoringInput]:
         labels = None if self.labels is None else self.labels[document]
         return [
-            Sample(
+            ScoringInput(
                 self.tokens[document], labels, rejected=self.rejected._samples(document)[0] if self.rejected else None
             )
         ]
@@ -167,7 +167,7 @@ class RecordEncoder:
     def _bulk(self) -> BulkEncoder:
         return BulkEncoder(self.tokenizer)
 
-    def __call__(self, record: Record | BadRecord) -> list[Sample] | BadRecord:
+    def __call__(self, record: Record | BadRecord) -> list[ScoringInput] | BadRecord:
         if isinstance(record, BadRecord):
             return record
         try:
@@ -176,9 +176,9 @@ class RecordEncoder:
                 self.marks.count(record, self.mark_counts)
         except BadRecord as bad:
             return bad
-        return samples or [Sample(_NO_TOKENS, text="", record=record)]
+        return samples or [ScoringInput(_NO_TOKENS, text="", record=record)]
 
-    def _document(self, record: Record) -> list[Sample]:
+    def _document(self, record: Record) -> list[ScoringInput]:
         if not (text := self.clean(record.text(self.text_field))):
             return []
         try:
@@ -188,12 +188,14 @@ class RecordEncoder:
                 f"this tokenizer cannot take more than {MAX_UNCUT_BYTES:,} bytes of UTF-8 in one piece.\n"
                 "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
             ) from None
-        return [Sample(tokens, text=text, record=record)]
+        return [ScoringInput(tokens, text=text, record=record)]
 
     @staticmethod
-    def _examples(encoder: ExampleEncoder | PairEncoder, record: Record) -> list[Sample]:
+    def _examples(encoder: ExampleEncoder | PairEncoder, record: Record) -> list[ScoringInput]:
         samples = [
-            Sample(e.tokens, e.labels, start + e.response, e.prompt_cut + e.response_cut, record, len(start), e.losses)
+            ScoringInput(
+                e.tokens, e.labels, start + e.response, e.prompt_cut + e.response_cut, record, len(start), e.losses
+            )
             for e in encoder.encode(record)
             for start in [f"{e.prompt}\n\n"]
         ]
@@ -201,7 +203,7 @@ class RecordEncoder:
 
 
 @dataclass
-class RawInput:
+class RawSource:
     name: str
     reader: Reader
     encode: RecordEncoder
@@ -230,6 +232,6 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
-def numbered_parts(inputs: Sequence[Input]) -> Iterator[tuple[int, tuple[int, Part]]]:
+def enumerate_parts(inputs: Sequence[InputSource]) -> Iterator[tuple[int, tuple[int, Part]]]:
     """Each part's number, with the number of its input."""
     return enumerate((number, part) for number, given in enumerate(inputs) for part in given.parts())

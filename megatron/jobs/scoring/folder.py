@@ -1,17 +1,104 @@
-"""A folder of scores: Parquet files that each appear whole or not at all, and a description of what they score."""
+"""The input's own fields as Parquet columns, and back.
+
+A folder of scores: Parquet files that each appear whole or not at all, and a description of what they score.
+
+What `deepy score` says when it is done.
+"""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 from pydantic import BaseModel, ValidationError
 
 from megatron.files import replacing
-from megatron.infer.scoring.columns import Column
 from megatron.messages import UserError
+from megatron.text.records import is_unicode, to_json
+
+Kind = Literal["null", "bool", "int", "float", "number", "text", "json"]
+"""`number` mixes whole numbers with others. `json` is text that encodes lists, objects or values of mixed types."""
+
+_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "number": pa.float64()}
+_EXACT_IN_A_FLOAT = 1 << 53
+
+
+class Column(BaseModel):
+    field: str
+    """Its name in the input."""
+    name: str
+    kind: Kind
+    optional: bool
+    """Some records lack the field."""
+
+    @property
+    def type(self) -> pa.DataType:
+        return _TYPES.get(self.kind, pa.string())
+
+    def stored(self, fields: Mapping[str, Any]) -> Any:
+        value = fields.get(self.field)
+        if value is None or self.kind not in ("json", "number"):
+            return value
+        return to_json(value) if self.kind == "json" else float(value)
+
+    def restored(self, value: Any) -> Any:
+        if value is not None and self.kind == "json":
+            return json.loads(value)
+        return int(value) if value is not None and self.kind == "number" and value.is_integer() else value
+
+
+def restore_record(columns: Sequence[Column], row: Mapping[str, Any]) -> str:
+    """As JSON. Columns cannot tell a null from a missing field or 1.0 from 1, and do not keep the fields' order."""
+    present = [column for column in columns if row[column.name] is not None or not column.optional]
+    return to_json({column.field: column.restored(row[column.name]) for column in present})
+
+
+def kind_of(value: Any) -> Kind:
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if abs(value) <= _EXACT_IN_A_FLOAT else "json"
+    if isinstance(value, float):
+        return "float"
+    return "text" if isinstance(value, str) and is_unicode(value) else "json"
+
+
+def common_kind(first: Kind, second: Kind) -> Kind:
+    if first == second or "null" in (first, second):
+        return second if first == "null" else first
+    return "number" if {first, second} <= {"int", "float", "number"} else "json"
+
+
+def plan_columns(
+    fields: Mapping[str, tuple[Kind, int]], records: int, taken: Iterable[str], shared: Sequence[str]
+) -> list[Column]:
+    """A column for each field, given its kind and how many records have it.
+
+    A field with a name in `taken` becomes `input_<name>`. Those in `shared` say what the column of that name says.
+    """
+    used = {name.casefold() for name in taken}
+    columns = []
+    for field, (kind, count) in fields.items():
+        name = field.encode(errors="replace").decode()
+        if not (field in shared and kind == "text" and count == records):
+            name = unique_name(name, used)
+        columns.append(Column(field=field, name=name, kind=kind, optional=count < records))
+    return columns
+
+
+def unique_name(name: str, used: set[str]) -> str:
+    """Adds it to `used`, which holds casefolded names because SQL ignores case."""
+    while name.casefold() in used or not name:
+        name = f"input_{name}"
+    used.add(name.casefold())
+    return name
+
 
 # Parquet readers pass over names that start with an underscore or a dot, so the folder reads as one table.
 MANIFEST = "_scores.json"
@@ -107,7 +194,7 @@ def write_part(folder: Path, number: int, table: pa.Table) -> None:
         parquet.write_table(table, file, compression="zstd", use_dictionary=["source", "split", "file"])
 
 
-def begin_or_resume(folder: Path, manifest: Manifest) -> list[int]:
+def start_or_resume(folder: Path, manifest: Manifest) -> list[int]:
     """Returns the parts that are still to be scored."""
     if (folder / MANIFEST).exists():
         stored = read_manifest(folder)
@@ -182,3 +269,41 @@ class ScoreFolder:
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         return pa.concat_tables(self.tables(columns))
+
+
+def summarise(scores: ScoreFolder, bad_records: int) -> str:
+    counts: Counter[str] = Counter()
+    splits: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for table in scores.tables(["split", "token_count", "counted_tokens", "cut_tokens", "loss"]):
+        split, tokens, counted, cut, loss = (column.to_numpy() for column in table.columns)
+        counts.update(
+            tokens=int(tokens.sum()),
+            cut=int((cut > 0).sum()),
+            cut_tokens=int(cut.sum()),
+            uncounted=int((counted == 0).sum()),
+            not_finite=int(((counted > 0) & ~np.isfinite(loss)).sum()),
+        )
+        for name in dict.fromkeys(split[counted > 0]):
+            rows = (split == name) & (counted > 0)
+            splits[name] += rows.sum(), counted[rows].sum(), loss[rows].astype(np.float64) @ counted[rows]
+    lines = [f"{scores.path}: {scores.samples:,} samples, {counts['tokens']:,} tokens"]
+    for name, (samples, counted, total) in splits.items():
+        over = f"  {name}: loss {total / counted:.4f} over {counted:,.0f} tokens of {samples:,.0f} samples"
+        lines.append(_describe_pairs(scores, name) if scores.manifest.has_pairs else over)
+    length = scores.manifest.options["max_length"]
+    remarks = [
+        (counts["cut"], f"Cut to {length:,} tokens: {counts['cut']:,} samples by {counts['cut_tokens']:,} tokens"),
+        (counts["uncounted"], f"No token to count, so no loss: {counts['uncounted']:,} samples"),
+        (counts["not_finite"], f"The loss is not finite: {counts['not_finite']:,} samples"),
+        (bad_records, f"Left out: {bad_records:,} bad records"),
+    ]
+    return "\n".join([*lines, *(remark for count, remark in remarks if count)])
+
+
+def _describe_pairs(scores: ScoreFolder, split: str) -> str:
+    splits, loss, margin = (column.to_numpy() for column in scores.read(["split", "loss", "margin"]).columns)
+    rows = (splits == split) & np.isfinite(loss)
+    figures = (
+        f"loss {loss[rows].mean():.4f}, margin {margin[rows].mean():.4f}, accuracy {(margin[rows] > 0).mean():.1%}"
+    )
+    return f"  {split}: {figures} over {rows.sum():,} pairs"

@@ -1,13 +1,21 @@
-"""What is trained and added to a frozen matrix: LoRA's low-rank update, or the rows of a few tokens."""
+"""What is trained and added to a frozen matrix: LoRA's low-rank update, or the rows of a few tokens.
+
+Gives a model its LoRA adapters and freezes its weights, as the config's patterns say.
+"""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
+from megatron.config.tuning import matches
+from megatron.messages import UserError
+from megatron.model.attention import Attention
+from megatron.parallel.layers import SplitLinear
 from megatron.parallel.mesh import Axis
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardedModule, ShardSpec
@@ -16,7 +24,7 @@ WHOLE = "lora"
 """The name of the one part of a matrix that is adapted as a whole."""
 
 
-class Adapter(ShardedModule):
+class LoRAAdapter(ShardedModule):
     """LoRA: adds `scale * B @ A` to a matrix, where A is [rank, inputs] and B is [outputs, rank].
 
     The matrix's rows repeat a group of `parts`, as those of `qkv` do. Each of `adapted` has an A and a B of its own.
@@ -133,6 +141,67 @@ class HeadRows(_TokenRows):
         return F.linear(hidden, self.rows[self.held].clone())
 
 
-def adapters_of(model: nn.Module) -> dict[str, Adapter]:
+def find_adapters(model: nn.Module) -> dict[str, LoRAAdapter]:
     """By the name of the weight that each adapts."""
-    return {f"{module.name}.weight": module for module in model.modules() if isinstance(module, Adapter)}
+    return {f"{module.name}.weight": module for module in model.modules() if isinstance(module, LoRAAdapter)}
+
+
+_QKV_PARTS = ("query", "key", "value")
+
+
+def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
+    for name, layer in _matrices(model).items():
+        parts = {WHOLE: 1}
+        adapted = []
+        if matches(name, config.lora_targets):
+            adapted = [WHOLE]
+        owner_name = name.rpartition(".")[0]
+        owner = model.get_submodule(owner_name)
+        if name.endswith(".qkv") and isinstance(owner, Attention):
+            named_parts = [part for part in _QKV_PARTS if matches(f"{owner_name}.{part}", config.lora_targets)]
+            # One adapter for all of `qkv` where the family stores it as one matrix, or where a pattern asks for that.
+            asked = any(pattern.endswith("qkv") and matches(name, [pattern]) for pattern in config.lora_targets)
+            as_whole = bool(adapted) and (asked or not config.gated)
+            if named_parts and not as_whole:
+                sizes = (owner.queries_per_kv_head * owner.qk_head_dim, owner.qk_head_dim, owner.qk_head_dim)
+                parts = dict(zip(_QKV_PARTS, sizes, strict=True))
+                adapted = named_parts
+        if adapted:
+            layer.adapter = LoRAAdapter(name, layer.shard_specs["weight"], parts, adapted, config, tensor)
+
+
+def freeze_parameters(declarations: Iterable[tuple[str, ShardedModule, str]], config: ModelConfig) -> None:
+    for name, module, attribute in declarations:
+        if config.freezes(name):
+            module.declare(attribute, replace(module.shard_specs[attribute], trainable=False))
+
+
+def validate_patterns(whole: nn.Module, weights: Collection[str], config: ModelConfig) -> None:
+    """Refuses a pattern that matches nothing. `whole` is a model that is not divided among pipeline stages."""
+    matrices = list(_matrices(whole))
+    matrices += [name.removesuffix("qkv") + part for name in matrices if name.endswith(".qkv") for part in _QKV_PARTS]
+    candidates = {}
+    if config.lora_rank:
+        candidates["lora_targets"] = matrices
+    candidates["freeze"] = list(weights)
+    candidates["unfreeze"] = list(weights)
+    for key, names in candidates.items():
+        for pattern in getattr(config, key):
+            if not any(matches(name, [pattern]) for name in names):
+                what = "weight"
+                if key == "lora_targets":
+                    what = "matrix that can have an adapter"
+                raise UserError(f"`{key}`: the pattern {pattern!r} matches no {what}.\n{_examples(names, config)}")
+
+
+def _examples(names: Iterable[str], config: ModelConfig) -> str:
+    modules = (name.removesuffix(".weight").removesuffix(".bias") for name in names if ".adapter." not in name)
+    shown = dict.fromkeys(name for name in modules if name.startswith("blocks.0.") or not name.startswith("blocks."))
+    tied = ""
+    if "embed" in shown and config.ties_head:
+        tied = " The head is tied, so it is called embed."
+    return f"The names are {', '.join(shown)}, and so on for each block.{tied}"
+
+
+def _matrices(model: nn.Module) -> dict[str, SplitLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, SplitLinear)}

@@ -1,21 +1,77 @@
-"""Text in, text out: prompts to tokens, and the record of each sample."""
+"""What a model's generation config says about how to continue a prompt, in the terms of Deepy's keys.
+
+Text in, text out: prompts to tokens, and the record of each sample.
+"""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from pydantic import ValidationError
 
+from megatron.checkpoint.origin import ids_in
 from megatron.config.inference import GenerationConfig
-from megatron.infer.chat_format import ChatFormat
-from megatron.infer.defaults import ModelDefaults
 from megatron.infer.generation import generate_tokens
-from megatron.infer.line_break import with_line_break
+from megatron.jobs.prompts import ChatFormat, with_line_break
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 from megatron.text.conversations import Conversation
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.control import encode_prompt
+
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
+_KEYS = {key: key for key in (*SAMPLING_KEYS, "repetition_penalty", "prompt_line_break")}
+_KEYS["max_new_tokens"] = "maximum_tokens"
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # those of transformers
+# The other settings that change the text, each with the value at which it does not.
+_LACKING: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("top_h", "penalty_alpha", "dola_layers", "exponential_decay_length_penalty", "max_time")),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
+    "token_healing": False,
+}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    start_id: int
+    end_ids: frozenset[int]
+    banned_ids: tuple[int, ...]
+    samples: bool
+    """Whether the model's makers sample from it. If not, its sampling keys lie idle."""
+    keys: Mapping[str, Any]
+    unused: tuple[str, ...]
+    """Settings that Deepy lacks, or whose values it cannot use."""
+
+    @classmethod
+    def read(cls, content: Mapping[str, Any], eod_id: int, rows: int) -> "GenerationDefaults":
+        def ids(key: str) -> list[int]:
+            return [i for i in ids_in(content.get(key)) if 0 <= i < rows]
+
+        keys = dict(_SAMPLING_DEFAULTS)
+        unused = [key for key, idle in _LACKING.items() if content.get(key) not in (None, [], idle)]
+        for theirs in sorted(_KEYS.keys() & content.keys()):
+            try:
+                keys |= GenerationConfig.model_validate({_KEYS[theirs]: content[theirs]}).model_dump(exclude_unset=True)
+            except ValidationError:
+                unused.append(theirs)
+        samples = bool(content.get("do_sample") and keys["temperature"])
+        ends = frozenset({eod_id, *ids("eos_token_id")})
+        return cls([*ids("bos_token_id"), eod_id][0], ends, tuple(ids("suppress_tokens")), samples, keys, tuple(unused))
+
+    def beside(self, config: GenerationConfig, given: Collection[str]) -> dict[str, Any]:
+        """The keys that hold where the user has `given` those of `config`. `temperature: 0` turns sampling off."""
+        samples = self.samples and not ("temperature" in given and config.temperature == 0)
+        return {
+            key: value
+            for key, value in self.keys.items()
+            if key not in given and (samples or key not in SAMPLING_KEYS) and value != getattr(config, key)
+        }
+
 
 LARGEST_INPUT = 2**28
 # Far above any real text's. A prompt beyond that is refused unread, because tokenising it could exhaust the memory.
@@ -24,7 +80,7 @@ _FEWEST_BYTES_REFUSED = 2**16
 
 
 @dataclass(frozen=True)
-class Sample:
+class Completion:
     """One line of the output file. The fields are GPT-NeoX's."""
 
     context: str
@@ -36,9 +92,14 @@ class Sample:
     duration_seconds: float
 
 
-class Sampler:
+class TextGenerator:
     def __init__(
-        self, model: LanguageModel, tokenizer: Tokenizer, config: GenerationConfig, defaults: ModelDefaults, seed: int
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        config: GenerationConfig,
+        defaults: GenerationDefaults,
+        seed: int,
     ) -> None:
         self.model, self.tokenizer, self.config, self.defaults = model, tokenizer, config, defaults
         self.context = model.config.max_position_embeddings
@@ -73,7 +134,7 @@ class Sampler:
             return with_line_break(as_text(prompt))
         return as_text(prompt)
 
-    def complete(self, prompts: Sequence[str | Conversation]) -> list[Sample]:
+    def complete(self, prompts: Sequence[str | Conversation]) -> list[Completion]:
         started, encoded = time.monotonic(), [self.encode(prompt) for prompt in prompts]
         continuations = self.continue_tokens(encoded)
         seconds = time.monotonic() - started
@@ -110,7 +171,7 @@ class Sampler:
         )
         return [[token for token in new if token not in self._end_ids] for new in continuations]
 
-    def _sample(self, prompt: str, given: list[int], new: list[int], seconds: float) -> Sample:
+    def _sample(self, prompt: str, given: list[int], new: list[int], seconds: float) -> Completion:
         # Decoded together, because SentencePiece drops the space before a first word.
         start, whole = self.tokenizer.decode(given), self.tokenizer.decode(given + new)
         text = whole.removeprefix(start) if prompt and whole.startswith(start) else self.tokenizer.decode(new)
@@ -120,7 +181,7 @@ class Sampler:
         message = (
             f"a sample ended early, where it filled the model's context of {self.context} tokens" if full else None
         )
-        return Sample(prompt, text, len(new), short and not full, message, seconds)
+        return Completion(prompt, text, len(new), short and not full, message, seconds)
 
 
 def as_text(prompt: str | Conversation) -> str:

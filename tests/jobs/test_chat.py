@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from megatron import api
 from megatron.config.inference import GenerationConfig
 from megatron.config.model import ModelConfig
-from megatron.infer.conversation import Chat
-from megatron.infer.defaults import ModelDefaults
-from megatron.infer.prompts import Sampler
+from megatron.jobs.chat import Chat
+from megatron.jobs.generate import GenerationDefaults
+from megatron.jobs.generate import TextGenerator
 from megatron.kernels.linear import PackedLinear, plain_linear
 from megatron.messages import printable
 from megatron.model import LanguageModel
@@ -126,9 +126,9 @@ def byte_chat(**keys):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 400}
     config = ModelConfig(**sizes, padded_vocab_size=518, pos_emb="rotary", init_method_std=0.3, **keys)
     generation = GenerationConfig(apply_chat_template=True, maximum_tokens=6)
-    defaults = ModelDefaults.read({"suppress_tokens": [0, *range(128, 518)]}, 0, 518)
+    defaults = GenerationDefaults.read({"suppress_tokens": [0, *range(128, 518)]}, 0, 518)
     model = LanguageModel(config).initialize(0).eval()
-    return Chat(Sampler(model, with_template(ByteTokenizer(), "default"), generation, defaults, 0))
+    return Chat(TextGenerator(model, with_template(ByteTokenizer(), "default"), generation, defaults, 0))
 
 
 @pytest.mark.parametrize("keys", [{}, {"attention_config": ("mamba", "global")}], ids=["attention", "recurrent"])
@@ -157,7 +157,7 @@ def test_a_reply_is_shown_in_whole_characters_and_cannot_control_the_terminal(mo
     chat, reply = byte_chat(), "😀\x1b]0;x\x07\r\x9b2J"
     script = iter([*reply.encode(), 513])
     chat._sampler.config = chat._sampler.config.model_copy(update={"maximum_tokens": 99})
-    monkeypatch.setattr("megatron.infer.generation.choose_tokens", lambda *_: torch.tensor([next(script)]))
+    monkeypatch.setattr("megatron.infer.generation.sample_tokens", lambda *_: torch.tensor([next(script)]))
     _respond(chat, "a")
     assert capsys.readouterr() == ("😀\\x1b]0;x\\x07\\r\\x9b2J\n", "") and chat.messages[1]["content"] == reply
 

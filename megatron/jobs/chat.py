@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from megatron.infer.prompts import Sampler
+from megatron.jobs.generate import TextGenerator
 from megatron.messages import UserError, notice
 from megatron.model import KVCache, LanguageModel
 from megatron.text.conversations import Conversation, Message
@@ -10,7 +10,7 @@ from megatron.text.conversations import Conversation, Message
 _SMALLEST_CACHE = 2048  # tokens. One for a whole long context could be larger than the model.
 
 
-class KeptCache:
+class PrefixCache:
     """One row's cache, and the tokens that it was filled from."""
 
     def __init__(self, model: LanguageModel) -> None:
@@ -38,9 +38,9 @@ class KeptCache:
 
 
 class Chat:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: TextGenerator) -> None:
         assert sampler.chat_format is not None
-        self._sampler, self._format, self._kept = sampler, sampler.chat_format, KeptCache(sampler.model)
+        self._sampler, self._format, self._kept = sampler, sampler.chat_format, PrefixCache(sampler.model)
         self.system = sampler.config.system_prompt
         self.messages: list[Message] = []
 

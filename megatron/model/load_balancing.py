@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from megatron.config.experts import expert_layers
-from megatron.model.experts.router import Router, Routing
 from megatron.model.language_model import LanguageModel
+from megatron.model.moe import Router, Routing
 
 
-class Routed(NamedTuple):
+class RouterStats(NamedTuple):
     """Sums over all of a step's tokens but padding, for each layer with experts. They are the same on all ranks."""
 
     choices: Tensor
@@ -26,7 +26,7 @@ class Routed(NamedTuple):
     """[layers]."""
 
 
-class Balancer:
+class LoadBalancer:
     """For a model with experts. All ranks make the same calls."""
 
     def __init__(self, model: LanguageModel, device: torch.device, sinkhorn: bool = True) -> None:
@@ -78,7 +78,7 @@ class Balancer:
         return routings
 
     @torch.no_grad()
-    def finish_step(self) -> Routed:
+    def finish_step(self) -> RouterStats:
         """For a step that was applied: all-reduces the routers' statistics, and updates their biases."""
         experts = self._config.moe_num_experts
         sums = self._choices.new_zeros(len(self._choices), 2 * experts + 1)
@@ -93,7 +93,7 @@ class Balancer:
             for row, router in self._routers.values():
                 if router.shard_specs["weight"].trainable:
                     cast(Tensor, router.bias).add_(directions[row], alpha=self._config.moe_bias_update_rate)
-        return Routed(choices, probabilities, z_loss.squeeze(1))
+        return RouterStats(choices, probabilities, z_loss.squeeze(1))
 
 
 def _counted(loss_weights: Tensor) -> Tensor:

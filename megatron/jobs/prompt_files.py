@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from megatron.config.inference import MOST_SAMPLES
-from megatron.infer.prompts import LARGEST_INPUT
+from megatron.jobs.generate import LARGEST_INPUT
 from megatron.messages import UserError, notice
 from megatron.text.conversations import Conversation, holds_messages, instances_of, read_prompt
 from megatron.text.readers import Reader, ReadOptions

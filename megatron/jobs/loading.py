@@ -16,9 +16,8 @@ from megatron.config.parallel import LaunchConfig, ParallelConfig
 from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
 from megatron.config.tuning import TuningKeys
-from megatron.infer.defaults import ModelDefaults
-from megatron.infer.prompts import Sample, Sampler
-from megatron.infer.stages import load_spread
+from megatron.infer.stages import load_on_devices
+from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator
 from megatron.kernels.device import has_tf32
 from megatron.kernels.linear import PackedLinear, gains_from_packing
 from megatron.messages import UserError, exhausted_memory, notice
@@ -48,7 +47,7 @@ class InferenceJob:
     given_keys: frozenset[str]
     stored: StoredModel
     tokenizer: Tokenizer
-    defaults: ModelDefaults
+    defaults: GenerationDefaults
     batch_size: int
     devices: int = 1
 
@@ -64,14 +63,14 @@ class InferenceJob:
             notice("ignored (this device does not have it): tf32")
         if ignored := [key for key in _TRAINING_PATHS if getattr(wanted, key)]:
             notice(f"ignored (only for training): {', '.join(ignored)}")
-        dtype, compute = _DTYPES[precision], for_inference(wanted)
-        return load_spread(self.stored, device, self.devices, dtype, self.config.model, compute)
+        dtype, compute = _DTYPES[precision], inference_compute_config(wanted)
+        return load_on_devices(self.stored, device, self.devices, dtype, self.config.model, compute)
 
     def require_head(self) -> None:
         if self.config.model.reward_head:
             raise UserError(f"{self.stored.source} is a reward model, which writes no text. `deepy score` runs it.")
 
-    def sampler(self, config: GenerationConfig, rows: int = 1) -> Sampler:
+    def sampler(self, config: GenerationConfig, rows: int = 1) -> TextGenerator:
         """`rows` is the number of prompts that it will take at a time."""
         self.require_head()
         model = self.load()
@@ -79,10 +78,10 @@ class InferenceJob:
             if self.config.compute.fast_products and gains_from_packing(layer.weight, rows):
                 layer.kernel = PackedLinear(layer.weight, rows)
                 layer.weight = torch.nn.Parameter(layer.weight.new_empty(0))  # frees the first copy
-        return Sampler(model, self.tokenizer, config, self.defaults, self.config.training.seed)
+        return TextGenerator(model, self.tokenizer, config, self.defaults, self.config.training.seed)
 
 
-def for_inference(compute: ComputeConfig) -> ComputeConfig:
+def inference_compute_config(compute: ComputeConfig) -> ComputeConfig:
     return ComputeConfig(**{key: getattr(compute, key) for key in _INFERENCE_PATHS})
 
 
@@ -121,7 +120,7 @@ def open_job(
         notice(text)
     batch_size = batch_size or run.config.training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
     content = generation_config(run.stored, run.tokenizer)
-    defaults = ModelDefaults.read(content, run.tokenizer.eod_id, run.stored.config.vocab_rows)
+    defaults = GenerationDefaults.read(content, run.tokenizer.eod_id, run.stored.config.vocab_rows)
     if defaults.unused:
         notice(f"ignored (in the model's generation config): {', '.join(defaults.unused)}")
     return InferenceJob(run.config, frozenset(given), run.stored, run.tokenizer, defaults, batch_size, devices)
@@ -137,11 +136,11 @@ def sampling_config(job: InferenceJob) -> GenerationConfig:
 
 def generate(
     job: InferenceJob, config: GenerationConfig, prompts: Sequence[str | Conversation], labels: Sequence[str] = ()
-) -> Iterator[Sample]:
+) -> Iterator[Completion]:
     """One sample for each prompt. All are checked before the first is continued. `labels` name them in errors."""
     if min(job.batch_size, len(prompts)) > _LARGEST_BATCH:
         raise UserError(f"a batch holds at most {_LARGEST_BATCH:,} prompts. Lower --batch_size.")
-    with explaining_memory():
+    with explain_out_of_memory():
         sampler = job.sampler(config, min(job.batch_size, len(prompts)))
         for number, prompt in enumerate(prompts):
             sampler.encode(prompt, labels[number] if labels else f"prompt {number + 1}")
@@ -150,7 +149,7 @@ def generate(
 
 
 @contextmanager
-def explaining_memory(
+def explain_out_of_memory(
     on_gpu: str = "Lower --batch_size, or add --set precision=bf16 or --devices 2.",
     on_host: str = "Lower --batch_size or `maximum_tokens`.",
 ) -> Iterator[None]:
