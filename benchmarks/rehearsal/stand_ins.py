@@ -14,8 +14,8 @@ from megatron.engine import scattered
 from megatron.engine.engine import Engine
 from megatron.model import language_model
 from megatron.parallel.host_group import HostGroup
-from megatron.train import wiring
-from megatron.train.meter import Meter
+from megatron.train import worker
+from megatron.train.metrics import TrainingMeter
 
 # By name, because megatron.engine must be the first to import DeepSpeed.
 ZERO3_RANK_COMPARISON = "deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"
@@ -29,7 +29,7 @@ def standing_in(ranks: int) -> Iterator[None]:
         # torch builds this kernel at run time, which the null driver cannot.
         stack.enter_context(mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor))
         # These read a value back from the device, and would get zero.
-        stack.enter_context(mock.patch.object(Meter, "take", _memory_alone))
+        stack.enter_context(mock.patch.object(TrainingMeter, "take", _memory_alone))
         stack.enter_context(mock.patch.object(Engine, "rehearse", _do_nothing))
         stack.enter_context(mock.patch(ZERO3_RANK_COMPARISON, _do_nothing))
         if ranks > 1:
@@ -42,8 +42,8 @@ def standing_in(ranks: int) -> Iterator[None]:
             dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks, device_id=device)
             stack.callback(dist.destroy_process_group)
             stack.enter_context(mock.patch.object(HostGroup, "__init__", _be_alone))
-            stack.enter_context(mock.patch.object(wiring, "Watchdog", mock.MagicMock()))
-            stack.enter_context(mock.patch.object(wiring, "from_first_rank", lambda store, rank, text: text))
+            stack.enter_context(mock.patch.object(worker, "Watchdog", mock.MagicMock()))
+            stack.enter_context(mock.patch.object(worker, "from_first_rank", lambda store, rank, text: text))
             stack.enter_context(mock.patch.object(scattered, "_pieces_by_rank", _shared_with_rank_1))
         yield
 
@@ -52,7 +52,7 @@ def _unfilled_tensor(config: Any, seed: int, name: str, spec: Any) -> torch.Tens
     return torch.empty(spec.local_shape, device="cuda")
 
 
-def _memory_alone(meter: Meter) -> dict[str, float]:
+def _memory_alone(meter: TrainingMeter) -> dict[str, float]:
     peak = torch.cuda.max_memory_allocated() / 2**30
     return {"train/loss": 1.0, "train/tokens_per_second": 1.0, "train/peak_memory_gib": peak}
 

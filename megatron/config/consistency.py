@@ -12,10 +12,10 @@ from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig
-from megatron.config.preferences import PREFERENCES
 from megatron.config.recurrent import lacks_attention
 from megatron.config.report import Report, show
 from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.section import Section
 from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from megatron.config.curriculum import Curriculum
-from megatron.config.preferences import PreferenceDataKeys
+from megatron.config.schema.objectives import PreferenceDataKeys
 from megatron.config.section import Count, NonNegative, Section, Step
 
 TokenizerType = Literal[

@@ -12,8 +12,8 @@ from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
 from megatron.config.paths import is_url
-from megatron.config.preferences import PREFERENCES
 from megatron.config.report import Report
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.training import CheckpointConfig
 
 CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from megatron.config.preferences import PREFERENCES, PreferenceKeys
+from megatron.config.schema.objectives import PREFERENCES, PreferenceKeys
 from megatron.config.section import Count, Fraction, NonNegative, Positive, Section, Step
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time

@@ -12,8 +12,8 @@ from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.loading import Settings
 from megatron.config.mup import check_mup, with_mup_attention
+from megatron.config.objective_checks import check_preferences, preference_data_meant
 from megatron.config.paths import PATH_ENDINGS, checked_name, checked_url, is_url, presets_dir
-from megatron.config.preference_checks import check_preferences, preference_data_meant
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.report import Report, show
 from megatron.config.section import Section

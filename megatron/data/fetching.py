@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron.config.data import DataConfig
 from megatron.config.paths import cache_dir, is_url
-from megatron.config.preferences import RECORD_END
+from megatron.config.schema.objectives import RECORD_END
 from megatron.data.description import description_names
 from megatron.messages import UserError
 from megatron.storage.fetching import copy_path, fetch_file, fetch_folder, in_parallel

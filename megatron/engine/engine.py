@@ -21,17 +21,17 @@ from megatron.engine.deepspeed_config import deepspeed_config
 from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
 from megatron.engine.lean import ZeroOptimizer
 from megatron.engine.muon import MuonAdamW
-from megatron.engine.objectives import LOSS, CustomObjective, NextToken, Objective, Sums, Terms
 from megatron.engine.optimizers import build_optimizer
 from megatron.engine.partition import Partition
-from megatron.engine.preferences import PREFERENCE_OBJECTIVES
-from megatron.engine.reference import Reference
 from megatron.engine.stage import Stage
 from megatron.engine.state import ShardedState
 from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
 from megatron.model.mup import mup_scaling
+from megatron.objectives.base import LOSS, CrossEntropy, CustomObjective, Objective, Sums, Terms
+from megatron.objectives.preference import PREFERENCE_OBJECTIVES
+from megatron.objectives.reference import Reference
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 Observer = Callable[[Batch, Terms, Tensor], None]
@@ -197,7 +197,7 @@ class Engine:
 
     def _build_objective(self, config: OptimizerConfig, reference: LanguageModel | None) -> Objective:
         if config.train_impl == "normal":
-            return NextToken(config.z_loss, final=self._lean)
+            return CrossEntropy(config.z_loss, final=self._lean)
         if config.train_impl in PREFERENCE_OBJECTIVES:
             return PREFERENCE_OBJECTIVES[config.train_impl](config, self.model, reference)
         return CustomObjective(config.train_impl, config.objective_options, self.device)

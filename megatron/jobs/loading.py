@@ -13,8 +13,8 @@ from megatron.config.inference import GenerationConfig
 from megatron.config.loading import Settings
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
-from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.tuning import TuningKeys
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator

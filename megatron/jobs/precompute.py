@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from megatron.checkpoint.identity import model_digest
 from megatron.checkpoint.stored import StoredModel
-from megatron.config.preferences import RECORD_END
+from megatron.config.schema.objectives import RECORD_END
 from megatron.data.cutting import cut_pair, take
 from megatron.data.description import read_description
 from megatron.data.digests import dataset_digest

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.config.data import SPLITS, TOKENS_END, path_key
 from megatron.config.feasibility import CAUSAL_ONLY_BACKENDS
+from megatron.config.objective_checks import REJECTED_END, REWARDS_END
 from megatron.config.paths import cache_dir
-from megatron.config.preference_checks import REJECTED_END, REWARDS_END
-from megatron.config.preferences import PREFERENCES
 from megatron.config.root import RunConfig
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix

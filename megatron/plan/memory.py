@@ -14,7 +14,7 @@ from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
 from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
-from megatron.config.preferences import PAIRWISE
+from megatron.config.schema.objectives import PAIRWISE
 from megatron.plan.activations import Activations
 from megatron.plan.tuning import count_weights
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from megatron.config.experts import expert_layers
-from megatron.config.preference_checks import without_noise
-from megatron.config.preferences import PREFERENCES
+from megatron.config.objective_checks import without_noise
 from megatron.config.root import RunConfig
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.section import Section
 from megatron.plan.continuation import stored_peak, with_peak
 

@@ -13,9 +13,9 @@ from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
 from megatron.config.loading import Settings, with_overrides
 from megatron.config.model import ModelConfig
+from megatron.config.objective_checks import holds_reference
 from megatron.config.overrides import spell_overrides
 from megatron.config.paths import is_url
-from megatron.config.preference_checks import holds_reference
 from megatron.config.root import RunConfig, build_config, missing_for_training
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts

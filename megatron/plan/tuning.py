@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron.config.cost import stage_layers
 from megatron.config.model import ModelConfig
-from megatron.config.preference_checks import holds_reference
+from megatron.config.objective_checks import holds_reference
 from megatron.config.root import RunConfig
 from megatron.messages import UserError
 

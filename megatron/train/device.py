@@ -1,22 +1,32 @@
-"""This rank's device, what the config must become on it, and the process group."""
+"""This rank's device, what the config must become on it, and the process group.
+
+Turns running out of memory into the settings that would help.
+"""
 
 import atexit
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megatron.config.batch import BatchPlan, plan_batch
 from megatron.config.compute import ComputeConfig
-from megatron.config.loading import Settings
-from megatron.config.root import RunConfig
+from megatron.config.feasibility import divisors
+from megatron.config.loading import Settings, with_overrides
+from megatron.config.overrides import spell_overrides
+from megatron.config.root import RunConfig, build_config
 from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
 from megatron.launch import RankInfo
-from megatron.messages import UserError, notice
+from megatron.messages import UserError, exhausted_memory, notice
 from megatron.parallel.randomness import keeping_torch_state
+from megatron.plan.architecture import inheritable_keys
+from megatron.plan.memory import estimate_memory
+from megatron.plan.summary import workload_of
 
 
 def claim_device(rank: RankInfo) -> torch.device:
@@ -126,3 +136,74 @@ def _fit_to_cpu(compute: ComputeConfig, names_nccl: bool) -> ComputeConfig:
     return compute.model_copy(
         update={"precision": precision, "compile": bool(compute.compile), "tf32": False, "fused_kernels": False}
     )
+
+
+@contextmanager
+def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchPlan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        memory = exhausted_memory(error)
+        if not memory:
+            raise
+        text = f"out of {memory} memory."
+        found = memory_saving_overrides(settings, config, plan, memory == "GPU")
+        if found:
+            text += " Each of these lines would help, the cheapest first:"
+        for overrides in found:
+            text += "\n  " + " ".join(f"--set {override}" for override in overrides)
+        raise UserError(
+            f"{text}\n`deepy check CONFIG --world-size N --gpu-memory GB` estimates the need and proposes a layout, "
+            "on more ranks if need be."
+        ) from None
+
+
+def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: bool) -> list[list[str]]:
+    """Lists of `--set` options that the config's checks accept, and that lower the memory estimate."""
+
+    def need(changed: RunConfig, batch: BatchPlan) -> float:
+        estimate = estimate_memory(workload_of(changed, config.model, batch, config.data.seq_length or 1))
+        if on_gpu:
+            return estimate.device
+        return estimate.device + estimate.host
+
+    world_size = plan.data_parallel * config.parallel.ranks_per_replica
+    found = []
+    for overrides in map(spell_overrides, _candidate_overrides(config, plan, on_gpu)):
+        with suppress(UserError):
+            changed = build_config(with_overrides(settings, overrides), inheritable_keys(config.model))[0]
+            batch = plan_batch(changed.training, changed.parallel, world_size, plan.global_batch)
+            # Both sides as written, since `config` has been fitted to the device.
+            written = build_config(settings, inheritable_keys(config.model))[0]
+            if need(changed, batch) < need(written, plan):
+                found.append(overrides)
+    return found
+
+
+def _candidate_overrides(config: RunConfig, plan: BatchPlan, on_gpu: bool) -> Iterator[dict[str, Any]]:
+    """Changes that may save memory, the cheapest first. `memory_saving_overrides` drops those that do not."""
+    if plan.micro_batch > 1:
+        micro_batch = divisors(plan.micro_batch, plan.micro_batch // 2)[-1]
+        accumulation = plan.accumulation * plan.micro_batch // micro_batch
+        yield {"train_micro_batch_size_per_gpu": micro_batch, "gradient_accumulation_steps": accumulation}
+    if on_gpu and config.compute.precision == "fp32":
+        yield {"precision": "bfloat16"}
+    yield {"fused_loss": True}
+    if config.compute.attention_backend == "plain":
+        yield {"attention_backend": "auto"}
+    recomputed: dict[str, Any] = {}  # full activation checkpointing
+    if not config.compute.checkpoint_activations:
+        recomputed["checkpoint_activations"] = True
+    if config.compute.recompute_granularity == "selective":
+        recomputed["recompute_granularity"] = "full"
+    yield recomputed
+    yield {"mlp_tile_tokens": 4096}
+    if on_gpu:
+        yield recomputed | {"checkpoint_in_cpu": True}
+    if plan.data_parallel > 1:
+        yield {"zero_optimization.stage": 3}
+    if on_gpu:
+        stage = max(config.parallel.zero_optimization.stage, 2)
+        yield {"zero_optimization.stage": stage, "zero_optimization.offload_optimizer.device": "cpu"}
+    else:
+        yield {"checkpoint_in_background": False}

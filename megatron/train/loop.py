@@ -26,15 +26,11 @@ from megatron.parallel.randomness import seed_step
 from megatron.plan.rates import LRScheduler
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
-from megatron.train.best import BestKeeper
-from megatron.train.expert_load import ExpertLoad
-from megatron.train.health import Health
-from megatron.train.insight import Insight
-from megatron.train.meter import Meter
-from megatron.train.profiler import StepProfiler
-from megatron.train.saver import Saver, is_save_step
-from megatron.train.task_scores import TaskScores
-from megatron.train.validation import Validation
+from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, is_save_step
+from megatron.train.diagnostics import Diagnostics, StepProfiler
+from megatron.train.divergence import DivergenceDetector
+from megatron.train.evaluation import TaskEvaluator, Validator
+from megatron.train.metrics import ExpertLoadMeter, TrainingMeter
 
 # The shortest and the longest wait for `autosave`.
 AUTOSAVE_SECONDS = (60.0, 1800.0)
@@ -75,14 +71,14 @@ class Trainer:
     splits: Splits
     rates: LRScheduler
     engine: Engine
-    validation: Validation
-    scores: TaskScores | None
-    best: BestKeeper
-    health: Health
-    saver: Saver
-    meter: Meter
-    expert_load: ExpertLoad
-    insight: Insight
+    validation: Validator
+    scores: TaskEvaluator | None
+    best: BestCheckpointTracker
+    health: DivergenceDetector
+    saver: CheckpointSaver
+    meter: TrainingMeter
+    expert_load: ExpertLoadMeter
+    insight: Diagnostics
     profiler: StepProfiler
     reporter: Reporter | None
     ranks: HostGroup

@@ -12,7 +12,7 @@ from megatron.messages import UserError
 from megatron.plan.settings import settings_for
 from megatron.plan.summary import check, model_with_vocabulary
 from megatron.run.cli import main
-from megatron.train.out_of_memory import explaining_out_of_memory
+from megatron.train.device import explaining_out_of_memory
 
 MODEL = {
     "num_layers": 4,

@@ -12,7 +12,7 @@ from megatron.config.parallel import LaunchConfig
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, supervise
 from megatron.run.cli import main
-from megatron.train import start
+from megatron.train import startup
 from tests.support import planted
 from tests.support.runs import poisoning, release_process_groups
 
@@ -36,14 +36,14 @@ def fast_paths_of(config, rank=0):
 
 @contextmanager
 def keeping_findings(config, rank):
-    verify = start.verify_fast_paths
+    verify = startup.verify_fast_paths
 
     def verify_and_keep(*arguments):
         compute, findings = verify(*arguments)
         Path(f"{config}.paths-{rank}").write_text(json.dumps({finding.path: finding.problem for finding in findings}))
         return compute, findings
 
-    with mock.patch.object(start, "verify_fast_paths", verify_and_keep):
+    with mock.patch.object(startup, "verify_fast_paths", verify_and_keep):
         yield
 
 

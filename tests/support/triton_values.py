@@ -15,7 +15,7 @@ from megatron.kernels.gelu import fused_gelu
 from megatron.kernels.rope import apply_rope, split_heads
 from megatron.kernels.triton_grouped import grouped_mm
 from megatron.parallel.mesh import Mesh
-from megatron.train.probe import Probe, largest_difference
+from megatron.train.fast_paths import Probe, largest_difference
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
 

@@ -123,7 +123,7 @@ def test_everything_that_can_be_recorded_is(tmp_path, capsys):
 
 
 def test_a_long_run_first_tries_a_step_of_full_length_documents(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.train.start.DRY_RUN_LENGTH", 32)
+    monkeypatch.setattr("megatron.train.startup.DRY_RUN_LENGTH", 32)
     for name, keys, rehearsals in [("short", {"seq_length": 16}, 0), ("long", {}, 1), ("packed", MASKED, 1)]:
         with mock.patch.object(Engine, "dry_run_step", autospec=True, side_effect=Engine.dry_run_step) as rehearse:
             train(tmp_path / name, **SMALL, **keys)

@@ -15,7 +15,7 @@ from megatron.checkpoint.folders import saved_steps
 from megatron.plan.rates import LRScheduler
 from megatron.run.cli import main
 from megatron.train import loop
-from megatron.train.health import LossHistory
+from megatron.train.divergence import LossHistory
 from megatron.train.loop import Trainer
 from tests.support.layouts import layout_keys
 from tests.support.ranks import train_in_turn

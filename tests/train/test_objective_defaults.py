@@ -53,7 +53,7 @@ def saving_without(key):
     def describe(settings, *rest, **more):
         return RunDescription({name: value for name, value in settings.items() if name != key}, *rest, **more)
 
-    return mock.patch("megatron.train.wiring.RunDescription", describe)
+    return mock.patch("megatron.train.worker.RunDescription", describe)
 
 
 def test_a_loaded_model_is_tuned_at_trls_rates(runs):

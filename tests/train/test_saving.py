@@ -17,7 +17,7 @@ from megatron.checkpoint import open_model, writer
 from megatron.checkpoint.folders import saved_steps
 from megatron.messages import UserError
 from megatron.plan import save_folder
-from megatron.train import wiring
+from megatron.train import worker
 from megatron.train.loop import Trainer
 from tests.support.runs import assert_same_run, tensors, train, train_status
 
@@ -146,15 +146,15 @@ def test_a_lock_from_another_machine_is_waited_for(tmp_path, unbroken, capsys, m
 
 
 def test_a_run_that_starts_as_its_predecessor_ends_goes_on_from_there(tmp_path, unbroken, capsys):
-    run, claimed = tmp_path / "run", wiring.claimed
+    run, claimed = tmp_path / "run", worker.claimed
 
     def claimed_after_the_predecessor(save):
-        with mock.patch.object(wiring, "claimed", claimed):
+        with mock.patch.object(worker, "claimed", claimed):
             train(run, **KEYS, exit_interval=3)
         capsys.readouterr()
         return claimed(save)
 
-    with mock.patch.object(wiring, "claimed", claimed_after_the_predecessor):
+    with mock.patch.object(worker, "claimed", claimed_after_the_predecessor):
         assert_same_run(train(run, **KEYS), unbroken)
     assert re.findall(r"step (\d)/4 \| loss", capsys.readouterr().out) == ["4"]
 

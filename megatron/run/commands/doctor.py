@@ -8,7 +8,7 @@ from megatron.config.loading import Settings
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.doctor.config import doctor_config
-from megatron.train.allocator import align_tensors_to_pages
+from megatron.train.job import align_tensors_to_pages
 
 
 def main(argv: list[str]) -> int:

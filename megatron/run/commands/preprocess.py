@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import get_args
 
 from megatron.config.data import TOKENS_END, TokenizerConfig, TokenizerType
+from megatron.config.objective_checks import REWARDS_END
 from megatron.config.paths import local_name
-from megatron.config.preference_checks import REWARDS_END
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype

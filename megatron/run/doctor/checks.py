@@ -28,11 +28,10 @@ from torch import Tensor
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig, Precision
 from megatron.config.loading import Settings
-from megatron.config.preference_checks import holds_reference
+from megatron.config.objective_checks import holds_reference
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
-from megatron.engine.reference import Reference
 from megatron.kernels.device import c_compiler, can_build_gpu_kernels, faster_precision, has_bfloat16
 from megatron.kernels.matmul import matmul
 from megatron.launch import RankInfo
@@ -43,19 +42,19 @@ from megatron.launch.stall import name_ranks
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice, say
 from megatron.model import LanguageModel
+from megatron.objectives.reference import Reference
 from megatron.parallel.collectives import all_gather, reduce_scatter
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.parallel.randomness import seed_step
 from megatron.run.cli import installed_version
 from megatron.run.doctor.config import doctor_config, short_plan
-from megatron.train.allocator import keeping_freed_memory
 from megatron.train.custom_checks import check_custom_layers
-from megatron.train.device import claim_device, fit_to_device, join_process_group
+from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
 from megatron.train.fast_paths import verify_fast_paths
-from megatron.train.meter import build_meter
-from megatron.train.out_of_memory import explaining_out_of_memory
-from megatron.train.start import describe_run, made_up_batch
+from megatron.train.job import keeping_freed_memory
+from megatron.train.metrics import build_meter
+from megatron.train.startup import describe_run, synthetic_batch
 
 
 @dataclass
@@ -340,7 +339,7 @@ def examine_short_run(
 def _random_batch(config: RunConfig, samples: int, seed: int) -> Batch:
     shape = samples, (config.data.seq_length or 0) + 1
     ids = torch.randint(min(_FEW_IDS, config.model.vocab_rows), shape, generator=torch.Generator().manual_seed(seed))
-    return made_up_batch(config, ids)
+    return synthetic_batch(config, ids)
 
 
 def examine(settings: Settings, rank: RankInfo) -> None:

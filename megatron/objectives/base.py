@@ -50,7 +50,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class NextToken(Objective):
+class CrossEntropy(Objective):
     """Next-token cross-entropy, with an optional z-loss."""
 
     z_loss: float

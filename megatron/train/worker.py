@@ -53,21 +53,15 @@ from megatron.signals import StopRequest
 from megatron.storage.lease import leased
 from megatron.storage.place import Place, place
 from megatron.tracking.reporter import Reporter
-from megatron.train.allocator import keeping_freed_memory
-from megatron.train.best import BestKeeper
-from megatron.train.device import claim_device, fit_to_device, join_process_group
-from megatron.train.expert_load import ExpertLoad
-from megatron.train.health import Health
-from megatron.train.insight import Insight
+from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, make_up_for_copy
+from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
+from megatron.train.diagnostics import Diagnostics, StepProfiler
+from megatron.train.divergence import DivergenceDetector
+from megatron.train.evaluation import TaskEvaluator, Validator
+from megatron.train.job import keeping_freed_memory
 from megatron.train.loop import Trainer
-from megatron.train.meter import build_meter
-from megatron.train.out_of_memory import explaining_out_of_memory
-from megatron.train.precomputed import with_checked_reference
-from megatron.train.profiler import StepProfiler
-from megatron.train.saver import Saver, make_up_for_copy
-from megatron.train.start import describe_run, dry_run_worst_case, start_engine
-from megatron.train.task_scores import TaskScores
-from megatron.train.validation import Validation
+from megatron.train.metrics import ExpertLoadMeter, build_meter
+from megatron.train.startup import describe_run, dry_run_worst_case, start_engine, with_checked_reference
 
 
 def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
@@ -215,7 +209,9 @@ def _build_trainer(
     if run.resuming:
         resumed = run.stored
         resumed_progress = run.progress
-    best = BestKeeper(config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks)
+    best = BestCheckpointTracker(
+        config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks
+    )
     same_loss = bool(run.stored and run.progress and has_same_training_loss(run.config, run.stored))
     never_pruned: tuple[str, ...] = ()
     reporter = None
@@ -242,7 +238,7 @@ def _build_trainer(
         vocab_rows = config.model.vocab_rows
         generation = generation_of_run(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
         defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
-        scores = TaskScores(stack, config, engine, run.tokenizer, defaults, ranks)
+        scores = TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
     if dry_run_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
@@ -250,7 +246,9 @@ def _build_trainer(
     # Set up checkpointing and the LR schedule.
     history = stages_before_run(run.stored, goes_on=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
-    saver = Saver(config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say)
+    saver = CheckpointSaver(
+        config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say
+    )
     stack.enter_context(saver)
     rates = plan_rates(config, splits.train_iters, run.stored if run.progress else None)
     if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:
@@ -262,15 +260,15 @@ def _build_trainer(
         splits=splits,
         rates=rates,
         engine=engine,
-        validation=Validation(engine, config, plan, run.tokenizer),
+        validation=Validator(engine, config, plan, run.tokenizer),
         scores=scores,
         best=best,
-        health=Health(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
+        health=DivergenceDetector(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
         saver=saver,
-        insight=Insight(config, engine, run.tokenizer, ranks, reporter),
+        insight=Diagnostics(config, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, profile_dir, say),
         meter=build_meter(config, mesh, ranks, device),
-        expert_load=ExpertLoad(config.model),
+        expert_load=ExpertLoadMeter(config.model),
         reporter=reporter,
         ranks=ranks,
         stop=stop,

@@ -5,8 +5,8 @@ from typing import Any
 
 from megatron.config.data import LABELS_END, SPLITS, TOKENS_END, DataConfig, path_key
 from megatron.config.keys import RunConfig
-from megatron.config.preferences import PAIRWISE, PREFERENCES
 from megatron.config.report import Report
+from megatron.config.schema.objectives import PAIRWISE, PREFERENCES
 
 CHOSEN_END, REJECTED_END, REWARDS_END = "_chosen_document", "_rejected_document", "_reward_document"
 # Each further dataset: the one that it is named after, that one's ending, and its own.

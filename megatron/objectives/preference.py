@@ -12,10 +12,10 @@ from torch import Tensor
 
 from megatron.config.optimizer import OptimizerConfig
 from megatron.data.batch import Batch
-from megatron.engine.objectives import Objective, Passes, Sums, Terms, compacted
 from megatron.model import LanguageModel
 from megatron.model.head import reward_positions
 from megatron.model.language_model import Outputs
+from megatron.objectives.base import Objective, Passes, Sums, Terms, compacted
 
 
 class _Preference(Objective):
@@ -75,7 +75,7 @@ class _Pairwise(_Preference):
         return dict(zip(self.metrics, values, strict=True))
 
 
-class Dpo(_Pairwise):
+class DPO(_Pairwise):
     """Direct preference optimisation: a response's reward is beta * log(policy / reference)."""
 
     def _terms(self, outputs: Outputs, batch: Batch) -> Terms:
@@ -97,7 +97,7 @@ class RewardModel(_Pairwise):
         return terms
 
 
-class Kto(_Preference):
+class KTO(_Preference):
     """Kahneman-Tversky optimisation, from single responses that are marked desirable or undesirable.
 
     A response's log-ratio is compared with a KL baseline: the mean log-ratio of responses to prompts that are not
@@ -133,7 +133,7 @@ class Kto(_Preference):
         return dict(zip(self.metrics, (loss, accuracy, margin, reward, kl), strict=True))
 
 
-PREFERENCE_OBJECTIVES: dict[str, Callable[..., Objective]] = {"dpo": Dpo, "kto": Kto, "rm": RewardModel}
+PREFERENCE_OBJECTIVES: dict[str, Callable[..., Objective]] = {"dpo": DPO, "kto": KTO, "rm": RewardModel}
 
 
 def _response_log_probs(outputs: Outputs, batch: Batch) -> Tensor:

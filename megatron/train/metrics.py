@@ -1,4 +1,7 @@
-"""Training metrics between two log records: loss, throughput, MFU, memory and data statistics."""
+"""Training metrics between two log records: loss, throughput, MFU, memory and data statistics.
+
+MoE metrics, from the routers' statistics. An expert's load is 1 when it gets an even share of the tokens.
+"""
 
 import math
 import resource
@@ -9,22 +12,27 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from megatron.config.cost import flops_per_token
-from megatron.config.preferences import PREFERENCES
+from megatron.config.experts import expert_layers
+from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
+from megatron.config.schema.objectives import PREFERENCES
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
-from megatron.engine.objectives import LOSS, Sums
 from megatron.kernels.matmul import matmul
+from megatron.model.load_balancing import RouterStats
+from megatron.objectives.base import LOSS, Sums
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
+from megatron.tracking.alerts import IDLE_LOAD
 from megatron.tracking.throughput import peak_flops
 
 _COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 
 
-class Meter:
+class TrainingMeter:
     """Sums stay on the device until `take`, so that logging adds no host synchronisation to a step."""
 
     _applied: int
@@ -120,12 +128,12 @@ class Meter:
         return time.perf_counter()
 
 
-def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> Meter:
+def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> TrainingMeter:
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, matmul)
     if config.model.trains_in_part or config.optimizer.train_impl in PREFERENCES:
         peak = None  # no MFU: a token of theirs does not cost the FLOPs of one in pretraining
-    return Meter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
+    return TrainingMeter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 
 def _peak_memory(device: torch.device) -> int:
@@ -135,3 +143,52 @@ def _peak_memory(device: torch.device) -> int:
     if sys.platform == "darwin":  # macOS counts bytes, and Linux KiB
         return max_rss
     return max_rss * 1024
+
+
+class ExpertLoadMeter:
+    def __init__(self, model: ModelConfig) -> None:
+        self._layers = expert_layers(model)
+        self._top_k = model.moe_top_k
+        self._choices: Tensor | None = None  # [layers, experts]: the tokens routed to each expert
+        self._losses: Tensor | float = 0.0  # [2]: the load-balancing loss and the router z-loss, summed over tokens
+        self._loads: list[list[float]] = []
+
+    def add(self, step: RouterStats) -> None:
+        tokens = step.choices[0].sum() / self._top_k
+        num_experts = step.choices.shape[1]
+        load = step.choices * (num_experts / self._top_k) / tokens.clamp(min=1)  # [layers, experts]
+        # Switch Transformer's auxiliary loss: load times router probability, summed over the experts.
+        balance_loss = (load * step.probabilities).sum(1).mean()
+        self._losses += torch.stack([balance_loss, step.z_loss.mean()])
+        if self._choices is None:
+            self._choices = step.choices
+        else:
+            self._choices = self._choices + step.choices
+
+    def take(self) -> dict[str, float]:
+        """The metrics since the last call."""
+        choices = self._choices
+        losses = self._losses
+        self._choices = None
+        self._losses = 0.0
+        if choices is None or not choices.any():
+            return {}
+        tokens = choices[0].sum() / self._top_k
+        balance_loss, z_loss = (losses / tokens).tolist()
+        loads = (choices / choices.mean(1, keepdim=True)).cpu()  # [layers, experts]
+        self._loads = loads.tolist()
+        return {
+            "experts/balance_loss": balance_loss,
+            "experts/z_loss": z_loss,
+            "experts/max_load": loads.max().item(),
+            "experts/min_load": loads.min().item(),
+            "experts/idle_share": (loads < IDLE_LOAD).double().mean(1).max().item(),
+        }
+
+    def of_each_expert(self) -> dict[str, float]:
+        """Each expert's load at the last `take`. A large model has thousands, which is too many for every record."""
+        values = {}
+        for layer, loads in zip(self._layers, self._loads, strict=False):
+            for expert, load in enumerate(loads):
+                values[f"expert_load/{layer}/{expert}"] = load
+        return values

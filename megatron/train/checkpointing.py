@@ -1,19 +1,29 @@
-"""The checkpoint schedule, and asynchronous saving to a disk or a bucket."""
+"""The checkpoint schedule, and asynchronous saving to a disk or a bucket.
 
+Follows the metric by which a run keeps its best checkpoint.
+"""
+
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from megatron.checkpoint import pruning
+from megatron.checkpoint.best import BEST_FILE, Best, read_best, write_best
+from megatron.checkpoint.bucket_reader import BucketCheckpoint
 from megatron.checkpoint.folders import find_step_folder, named_latest
 from megatron.checkpoint.manifest import MANIFEST
-from megatron.checkpoint.stored import Progress
+from megatron.checkpoint.pruning import best_folder
+from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.stored import Progress, StoredModel
 from megatron.checkpoint.uploading import copy_to_bucket, save_to_bucket
 from megatron.checkpoint.writer import Fragment, RunDescription, SaveError, save_checkpoint
 from megatron.config.training import CheckpointConfig
+from megatron.engine.engine import Engine
 from megatron.engine.state import ShardedState
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
@@ -76,7 +86,7 @@ class _Worker:
             pending.result()
 
 
-class Saver:
+class CheckpointSaver:
     """All ranks make the same calls. `new_group` gives a group to each thread of this object that talks to other ranks.
 
     A save to the disk never waits for a bucket, since a scheduler's grace time is shorter than an outage. So writing,
@@ -112,7 +122,7 @@ class Saver:
         self._saved_optimizer = False
         self._last_time = time.monotonic()
 
-    def __enter__(self) -> "Saver":
+    def __enter__(self) -> "CheckpointSaver":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -269,3 +279,90 @@ class Saver:
 
     def way_back(self, step: int) -> str:
         return pruning.offer_sound(place(self._config.save), step) if self._config.save else "Lower the learning rate."
+
+
+class BestCheckpointTracker:
+    """Keeps the best value of `keep_best_checkpoint`'s metric, and `best.json`. All ranks make the same calls."""
+
+    def __init__(self, config: CheckpointConfig, resumed: StoredModel | None, measured: str, ranks: HostGroup) -> None:
+        """`resumed` is the run's own checkpoint. `measured` is a digest of how this start measures its metrics."""
+        self.metric = config.keep_best_checkpoint if config.save else None
+        self._run = place(config.save or "")
+        self._resumed = resumed
+        self._measured = measured
+        self._ranks = ranks
+        self._best: Best | None = None
+        if self.metric and resumed:
+            self._best = read_best(self._run)
+        self.outdated: Place | None = None
+        """The best checkpoint, if its value was measured in another way than the values to come."""
+        if self._best is None:
+            return
+        folder = best_folder(self._run, self._best)
+        if not (folder / MANIFEST).is_file():
+            self._best = None
+        elif (self._best.metric, self._best.measured) != (self.metric, measured):
+            self.outdated = folder
+
+    def measure_again(self, engine: Engine, saver: CheckpointSaver, measure: Callable[[], Mapping[str, float]]) -> None:
+        """Evaluate an outdated best again, so that it can be compared. The engine holds its weights meanwhile."""
+        if self.outdated is None:
+            return
+        assert self._best and self._resumed and self.metric
+        best = self._best
+        value = math.nan
+        loaded = _try_weights(engine, self.outdated)
+        if not self._ranks.any(not loaded)[0]:
+            value = measure().get(self.metric, math.nan)
+        engine.hold_weights(self._resumed)
+        if math.isfinite(value):
+            notice(f"the best checkpoint, of step {best.step}, has {self.metric} {value:.4g} as this run measures it.")
+            self._keep(Best(step=best.step, metric=self.metric, value=value, stretch=best.stretch), saver)
+        else:
+            notice(
+                f"{self.outdated} cannot be measured by this run. It is kept, and {BEST_FILE} will name a later one."
+            )
+            self._best = None
+
+    def is_beaten(self, values: Mapping[str, float], rising: set[str]) -> bool:
+        """Whether `values` hold a new best. `rising` names the task scores for which higher is better."""
+        metric = self.metric
+        if not metric:
+            return False
+        if metric not in values:
+            # Either its group, such as `valid/`, was not measured at this step, or the name is wrong.
+            group = metric.partition("/")[0]
+            alike = [name for name in values if name.partition("/")[0] == group]
+            if alike:
+                raise UserError(f"`keep_best_checkpoint` names {metric}, and the run has {', '.join(alike[:20])}.")
+            return False
+        value = values[metric]
+        if not math.isfinite(value):
+            return False
+        if not self._best:
+            return True
+        if metric in rising or metric.endswith(("/accuracy", "/margin", "/chosen_reward")):
+            return value > self._best.value
+        return value < self._best.value
+
+    def record(self, step: int, values: Mapping[str, float], stretch: str | None, saver: CheckpointSaver) -> None:
+        assert self.metric
+        self._keep(Best(step=step, metric=self.metric, value=values[self.metric], stretch=stretch), saver)
+
+    def _keep(self, best: Best, saver: CheckpointSaver) -> None:
+        self._best = best.model_copy(update={"measured": self._measured})
+        if self._ranks.rank == 0:
+            saver.deliver(partial(write_best, self._run, self._best))
+
+
+def _try_weights(engine: Engine, folder: Place) -> bool:
+    try:
+        if isinstance(folder, BucketPath):
+            engine.hold_weights(BucketCheckpoint(folder))
+        else:
+            engine.hold_weights(DeepyCheckpoint(folder))
+    except BucketError:
+        raise
+    except UserError:  # it is damaged, or from before the vocabulary grew
+        return False
+    return True

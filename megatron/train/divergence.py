@@ -16,8 +16,8 @@ from torch import Tensor
 from megatron.checkpoint.stored import Progress
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine, StepResult
-from megatron.engine.objectives import CustomObjective, NextToken, Terms
 from megatron.messages import UserError
+from megatron.objectives.base import CrossEntropy, CustomObjective, Terms
 
 # Diverged weights have this many times the loss of a blind guess, or of the weights that the run started with.
 DIVERGED_FACTOR = 2
@@ -119,7 +119,7 @@ class LossHistory(BaseModel):
         return math.sqrt(statistics.fmean((a - 2 * b + c) ** 2 for a, b, c in triples) / 6)
 
 
-class Health:
+class DivergenceDetector:
     """All ranks make the same calls."""
 
     def __init__(self, engine: Engine, progress: Progress | None, remembers: bool, read_steps: ReadSteps) -> None:
@@ -197,7 +197,7 @@ class Health:
 
     def _ceiling(self) -> float:
         """The loss above which weights have diverged. A uniform guess has a cross-entropy of log(vocabulary)."""
-        if not isinstance(self._engine.objective, NextToken):
+        if not isinstance(self._engine.objective, CrossEntropy):
             return math.inf
         guess = math.log(self._engine.model.config.vocab_rows)
         if self._began_diverged or self.history.first is None:

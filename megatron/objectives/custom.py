@@ -9,8 +9,8 @@ from torch import Tensor
 from megatron.config.custom import is_import_string
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
-from megatron.engine.objectives import CustomObjective
 from megatron.messages import UserError
+from megatron.objectives.base import CustomObjective
 
 
 def check_custom_objective(config: RunConfig, device: torch.device, needs_plain_sum: bool) -> None:
