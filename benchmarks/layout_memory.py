@@ -16,7 +16,7 @@ from benchmarks.harness import random_data, train
 from megatron.config.batch import plan_batch
 from megatron.config.root import build_config
 from megatron.plan.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
-from megatron.plan.summary import workload_of
+from megatron.plan.summary import build_workload
 
 MODEL = {
     "num_layers": 8,
@@ -47,7 +47,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 def predicted_gib(keys: dict[str, Any]) -> float:
     config = build_config(keys)[0]
     plan = plan_batch(config.training, config.parallel, keys["num_gpus"])
-    estimate = estimate_memory(workload_of(config, config.model, plan, keys["seq_length"]))
+    estimate = estimate_memory(build_workload(config, config.model, plan, keys["seq_length"]))
     return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / GIB
 
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from megatron.config.limits import MAX_RANKS
 from megatron.config.loading import Settings
-from megatron.config.paths import is_url, local_name, local_path
 from megatron.messages import UserError, notice
+from megatron.paths import is_url, local_name, local_path
 from megatron.plan.settings import settings_for
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _speaking_of_keywords() -> Iterator[None]:
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
     """Train, or resume, as `deepy train` does. Returns this run's own metrics, by name and step."""
     from megatron.launch import current_rank
-    from megatron.plan.save_folder import curves_of_run
+    from megatron.plan.save_folder import read_run_curves
     from megatron.train import job
 
     if (rank := current_rank()) is not None and rank.world_size > 1:
@@ -72,7 +72,7 @@ def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
         if status:
             raise KeyboardInterrupt  # any other failure has raised
         if save:
-            return curves_of_run(_located(save), log_dir and _located(log_dir))
+            return read_run_curves(_located(save), log_dir and _located(log_dir))
         new_runs = [curves for run, curves in _runs_logged_in(log_dir).items() if run not in earlier_runs]
         return new_runs[-1] if new_runs else {}
 
@@ -218,14 +218,14 @@ def _holds_same_run(settings: Settings) -> bool:
     """A run that is only made longer is the same."""
     from megatron.plan.continuation import LENGTH_KEYS, changed_settings
     from megatron.plan.resolve import resolve_run
-    from megatron.plan.resuming import left_out
+    from megatron.plan.resuming import omitted_keys
 
     try:
         run = resolve_run(settings)
     except UserError:
         return False  # another architecture, say. A mistake in the call is raised again by training
     assert run.stored is not None
-    changes = changed_settings(run.config, run.stored) | left_out(settings, run)
+    changes = changed_settings(run.config, run.stored) | omitted_keys(settings, run)
     return all(key in LENGTH_KEYS and old and new and new > old for key, (old, new) in changes.items())
 
 
@@ -235,8 +235,8 @@ def _located(folder: object) -> str:
 
 
 def _runs_logged_in(log_dir: object) -> dict[str, dict[str, dict[int, float]]]:
-    from megatron.plan.run_bucket import folder_on_disk
+    from megatron.plan.save_folder import local_run_folder
     from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
-    path = folder_on_disk(_located(log_dir)) / FILE_NAME
+    path = local_run_folder(_located(log_dir)) / FILE_NAME
     return read_metrics(path).runs if path.is_file() else {}

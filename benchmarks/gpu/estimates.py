@@ -13,7 +13,7 @@ from benchmarks.rehearsal.case import rehearse
 from benchmarks.sides import Timing
 from megatron.config.batch import plan_batch
 from megatron.plan.memory import GIB, estimate_memory
-from megatron.plan.summary import workload_of
+from megatron.plan.summary import build_workload
 
 MEMORY_TOLERANCE = 0.1
 
@@ -46,7 +46,7 @@ def compare_with_measured(rehearsed: list[str], results: Results, seconds: float
 def _estimated_gib(case: Case) -> float:
     config = case.config
     plan = plan_batch(config.training, config.parallel, 1)
-    return estimate_memory(workload_of(config, config.model, plan, case.length)).device / GIB
+    return estimate_memory(build_workload(config, config.model, plan, case.length)).device / GIB
 
 
 def _estimated_time(case: Case, seconds: float) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
 from megatron.config.batch import plan_batch
 from megatron.config.loading import read_settings
-from megatron.config.paths import preset_names
 from megatron.config.root import build_config
+from megatron.paths import preset_names
 from megatron.plan.memory import GIB, estimate_stage
-from megatron.plan.summary import workload_of
+from megatron.plan.summary import build_workload
 
 TOLERANCE = 0.1
 REPLICAS = 8
@@ -52,7 +52,7 @@ def estimated_gib(case: str, ranks: int) -> float:
     preset, *keys = case.split()
     config, _ = build_config(read_settings([preset], None, ["train_batch_size=null", *keys]))
     plan = plan_batch(config.training, config.parallel, ranks)
-    return estimate_stage(workload_of(config, config.model, plan, config.data.seq_length or 0), 0).device / GIB
+    return estimate_stage(build_workload(config, config.model, plan, config.data.seq_length or 0), 0).device / GIB
 
 
 def peak_gib(case: str, ranks: int, folder: Path) -> float:

@@ -12,8 +12,8 @@ from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.config.data import TokenizerConfig
 from megatron.config.loading import read_settings
-from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.paths import local_path
 from megatron.tokenizer import Tokenizer, build_tokenizer
 from megatron.tokenizer.huggingface import completed
 

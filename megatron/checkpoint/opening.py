@@ -19,8 +19,8 @@ from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.pruning import best_folder, last_sound_step
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
-from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.paths import local_path
 from megatron.storage.fetching import fetch_folder
 from megatron.storage.place import BucketPath, Place, names_in, place
 from megatron.tokenizer.repository import HUB_NAME, Repository

@@ -21,8 +21,8 @@ from megatron.checkpoint.manifest import (
     tensor_file,
 )
 from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.config.errors import show
 from megatron.config.model import ModelConfig
-from megatron.config.report import show
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import Place

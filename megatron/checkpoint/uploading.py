@@ -13,8 +13,8 @@ from megatron.checkpoint.folders import INCOMPLETE, LATEST, named_latest, step_f
 from megatron.checkpoint.manifest import MANIFEST, describe_file, read_manifest
 from megatron.checkpoint.stored import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, Together, describe_folder, write_fragments
-from megatron.config.paths import cache_dir
 from megatron.parallel.host_group import HostGroup
+from megatron.paths import cache_dir
 from megatron.storage.lease import confirm
 from megatron.storage.place import BucketPath
 

@@ -5,19 +5,19 @@ import re
 
 from megatron.config.custom import is_import_string
 from megatron.config.data import DataConfig
-from megatron.config.habits import comma_advice, cuts_a_number
+from megatron.config.errors import Report, show
 from megatron.config.inference import GenerationConfig
-from megatron.config.inheritance import WIDTH_KEYS
 from megatron.config.limits import SMALLEST_LOG_FACTOR
+from megatron.config.loading import WIDTH_KEYS
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
 from megatron.config.parallel import LaunchConfig
 from megatron.config.recurrent import lacks_attention
-from megatron.config.report import Report, show
 from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.section import Section
 from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
+from megatron.config.yaml_text import comma_advice, cuts_a_number
 
 
 def changed(section: Section, *keys: str) -> list[str]:

@@ -1,121 +1,139 @@
-"""Turns flat values into a section, and pydantic's complaints into sentences."""
+"""Collects what is wrong with a config, so that the user sees all of it at once.
 
+Finds the name that a slip of the fingers came from.
+
+Names that merely look alike, such as `eval_batch_size` and `batch_size`, mean different things, so they do not count.
+"""
+
+import difflib
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
 
-from pydantic import ValidationError
+from megatron.config.neox_keys import DISPENSABLE
+from megatron.messages import UserError
 
-from megatron.config.habits import POINTS_BETWEEN_THOUSANDS
-from megatron.config.keys import alternatives, nested_section
-from megatron.config.limits import LARGEST, LARGEST_NUMBER
-from megatron.config.report import Report, show
-from megatron.config.section import Section
-from megatron.config.unknown import refuse_unknown
-
-SectionT = TypeVar("SectionT", bound=Section)
-
-_NULL_IN_GPT_NEOX = ("optimizer", "fp16", "zero_optimization")
-_EXPECTED = {
-    "int": "a whole number",
-    "float": "a number",
-    "finite": "a finite number",
-    "bool": "true or false",
-    "string": "text (put it in quotes)",
-    "tuple": "a list in square brackets",
-    "dict": "a block of keys in braces",
-    "model": "a block of keys in braces",
-}
-# They take fractions, but 10.000 is more likely to mean ten thousand.
-_OFTEN_THOUSANDS = ("checkpoint_factor", "rotary_emb_base", "fp16.loss_scale")
-_ADVICE = {
-    "warmup": "It is a share of the steps: 0.01 is 1%. `warmup_iters` takes a number of steps.",
-    "iteration": "Give the step's number alone.",
-}
-_SEPARATED_DIGITS = re.compile(r"[0-9][,'’\s][0-9]|[1-9][0-9]?\.[0-9]{3}")
+COMMAND_LINE = "--set"
+MAX_PROBLEMS_SHOWN = 20
+_brief = reprlib.Repr()
+_brief.maxstring = 60
+_brief.maxlevel = 3
 
 
-def validate(section: type[SectionT], values: Mapping[str, Any], report: Report) -> SectionT | None:
-    """Build the section from those of `values` that it has fields for. None if the report says why not."""
-    own = {key: value for key, value in values.items() if key in section.model_fields}
-    try:
-        return section.model_validate(_conform_block(own, section, "", report))
-    except ValidationError as error:
-        explained: set[str] = set()
-        for detail in error.errors():
-            key, text = _explain(detail)
-            if key not in explained:  # a union complains once per member
-                explained.add(key)
-                report.refuse(key, text)
-        return None
+class Report:
+    """Keys are dotted paths, such as `optimizer.params.lr`."""
+
+    def __init__(self, origins: Mapping[str, str] | None = None, extended: Sequence[str] = ()) -> None:
+        self.origins = dict(origins or {})
+        self._depths = {path: number - len(extended) for number, path in enumerate(extended)}
+        self.problems: list[str] = []
+        self.written_as: dict[str, str] = {}
+        """For a key that the user has set through another, that other one."""
+        self._remarks: list[str] = []
+        self._ignored: dict[str, list[str]] = {}
+        self._unsupported: dict[str, list[str]] = {}
+
+    def origin(self, key: str) -> str | None:
+        while key and key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins.get(key)
+
+    def precedence(self, key: str) -> int:
+        """1 from `--set`, 0 from a named file, and less from a file that another extends."""
+        origin = self.origin(key) or ""
+        return 1 if origin == COMMAND_LINE else self._depths.get(origin.rpartition(":")[0], 0)
+
+    def cite(self, key: str) -> str:
+        origin = self.origin(key)
+        return f"`{key}` ({origin})" if origin else f"`{key}`"
+
+    def refuse(self, key: str, text: str) -> None:
+        origin = self.origin(key)
+        self.problems.append(f"{origin}: {text}" if origin else text)
+
+    def unsupported(self, key: str, feature: str) -> None:
+        self._unsupported.setdefault(feature, []).append(key)
+
+    def ignore(self, key: str, reason: str) -> None:
+        self._ignored.setdefault(reason, []).append(self.written_as.get(key, key))
+
+    def remark(self, text: str) -> None:
+        self._remarks.append(text)
+
+    @property
+    def notices(self) -> list[str]:
+        remarks = list(dict.fromkeys(self._remarks))[:MAX_PROBLEMS_SHOWN]
+        return [f"ignored ({reason}): {', '.join(keys)}" for reason, keys in self._ignored.items()] + remarks
+
+    def _explain_unsupported(self, feature: str, keys: list[str]) -> str:
+        cited = ", ".join(map(self.cite, keys))
+        if feature in DISPENSABLE:
+            return f"Deepy does not support {feature}. Remove {cited}."
+        return f"Deepy does not support {feature}. Without {cited} it would run, but not as this config means."
+
+    def _with_written_keys(self, problem: str) -> str:
+        """A problem speaks of Deepy's own keys, which the user's file may not hold."""
+        named = set(re.findall(r"`([\w.]+)[`:]", problem))
+        for key, written in self.written_as.items():
+            if written not in named and named & {key, key.removesuffix(".device")}:
+                problem += f" Your `{written}` sets `{key}`."
+        return problem
+
+    def raise_problems(self) -> None:
+        features = [self._explain_unsupported(feature, keys) for feature, keys in self._unsupported.items()]
+        lines = list(dict.fromkeys(map(self._with_written_keys, features + self.problems)))
+        if len(lines) == 1:
+            raise UserError(lines[0])
+        if lines:
+            hidden = len(lines) - MAX_PROBLEMS_SHOWN
+            shown = lines[:MAX_PROBLEMS_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else [])
+            raise UserError("\n  ".join([f"the config has {len(lines)} problems:", *shown]))
 
 
-def _conform_block(block: Mapping[str, Any], section: type[Section], path: str, report: Report) -> dict[str, Any]:
-    conformed = {}
-    for name, value in block.items():
-        if name not in section.model_fields:
-            refuse_unknown(f"{path}{name}", report)
-        elif value is not None or path + name not in _NULL_IN_GPT_NEOX:
-            conformed[name] = _conform(value, section.model_fields[name].annotation, path + name, report)
-    return conformed
+def show(value: Any) -> str:
+    """A value as the user would type it, cut short if it is long."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return _brief.repr(value)
 
 
-def _conform(value: Any, annotation: Any, key: str, report: Report) -> Any:
-    """Accept the spellings that have one meaning, and stop pydantic from taking true for 1."""
-    kinds = list(alternatives(annotation))
-    if isinstance(value, dict) and (section := nested_section(annotation)):
-        return _conform_block(value, section, f"{key}.", report)
-    for choice in (choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)):
-        if value is not None and str(choice).lower() == str(value).strip().lower():
-            return choice
-    if value == "None" and type(None) in kinds:
-        return None
-    if isinstance(value, bool):
-        return value if bool in kinds or str in kinds else show(value)
-    if isinstance(value, int) and str in kinds:
-        return str(value)
-    if isinstance(value, int | float | str) and (int in kinds or float in kinds):
-        _check_number(value, int in kinds, key, report)
-    if value == "" and str in kinds and type(None) in kinds:
-        return None
-    for item in (get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple):
-        if isinstance(value, list | tuple):
-            return [_conform(entry, item, f"{key}.{index}", report) for index, entry in enumerate(value)]
-        if isinstance(value, str) and item is str:
-            return [value]
-    return value
+def suggest_closest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean `{by_lower_case[close[0]]}`?" if close else ""
 
 
-def _check_number(value: float | str, whole: bool, key: str, report: Report) -> None:
-    text = str(value).strip() if not isinstance(value, int) else ""
-    try:
-        number = float(value) if isinstance(value, str) else value
-    except ValueError:
-        if "_" in text and not text[0].isalpha():  # pydantic would take 1e_8 for 1e8, and refuses the rest itself
-            report.refuse(key, f"`{key}` must be a number, not {show(value)}.")
-        return
-    if POINTS_BETWEEN_THOUSANDS.fullmatch(text) and (whole or key in _OFTEN_THOUSANDS) and number % 1 == 0:
-        report.refuse(key, f"`{key}` is {text}, which could be {number:.0f} or {number:.0f}000. Write one of those.")
-    if abs(number) > (limit := LARGEST.get(key, LARGEST_NUMBER)):
-        report.refuse(key, f"`{key}` is too large: {show(value)}. The limit is {limit:,}.")
+_SHORTEST_MISTYPED_WORD = 4  # shorter ones are one letter away from too many others: top_k and top_p, min and max
 
 
-def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
-    names, position = [], ""
-    for part in detail["loc"]:
-        if isinstance(part, int):
-            position = f"item {part + 1} of "
-            break
-        names.append(part)
-    key, kind, value = ".".join(names), detail["type"], detail["input"]
-    if kind == "missing":
-        return key, f"{position}`{key}` is required."
-    if value is None:
-        return key, f"{position}`{key}` has no value. Give it one, or remove it."
-    expected = _EXPECTED.get(kind.partition("_")[0])
-    demand = f"must be {expected}" if expected else detail["msg"].replace("Input should", "must")
-    separated = kind.startswith(("int_", "float_")) and _SEPARATED_DIGITS.search(str(value))
-    advice = " Put nothing between the thousands, and a point before decimals." if separated else ""
-    if key in _ADVICE:
-        advice += f" {_ADVICE[key]}"
-    return key, f"{position}`{key}` {demand.replace('Tuple should', 'must')}, not {show(value)}.{advice}"
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing unless exactly one known name fits."""
+    typed, names = _words(name), set(known)
+    fitting = [other for other in names if _letters(_words(other)) == _letters(typed)]
+    fitting = fitting or [other for other in names if _differ_by_a_slip(typed, _words(other))]
+    return f" Did you mean `{fitting[0]}`?" if len(fitting) == 1 else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _letters(words: list[str]) -> tuple[str, list[str]]:
+    """What is left without separators, except that they still keep numbers apart."""
+    return "".join(words), re.findall(r"\d+", " ".join(words))
+
+
+def _differ_by_a_slip(typed: list[str], known: list[str]) -> bool:
+    differing = [pair for pair in zip(typed, known, strict=False) if pair[0] != pair[1]]
+    if len(typed) != len(known) or len(differing) != 1:
+        return False
+    one, other = differing[0]
+    if max(len(one), len(other)) < _SHORTEST_MISTYPED_WORD or not (one + other).isalpha():
+        return False
+    at = next(index for index, pair in enumerate(zip_longest(one, other)) if pair[0] != pair[1])
+    one, other = one[at:], other[at:]
+    # A letter is replaced, added or left out, or two are swapped.
+    return one[1:] in (other[1:], other) or one == other[1:] or one == other[1::-1] + other[2:]

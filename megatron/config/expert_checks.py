@@ -1,12 +1,12 @@
 """Settings that a mixture of experts cannot work with, and its keys that are idle."""
 
 from megatron.config.consistency import changed
+from megatron.config.errors import Report
 from megatron.config.experts import ExpertKeys, expert_layers, expert_width
 from megatron.config.feasibility import divisors
 from megatron.config.keys import RunConfig
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
-from megatron.config.report import Report
 from megatron.config.retired_experts import NO_EXPERTS
 
 _SIZE = "moe_expert_parallel_size"

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from megatron.config.compute import ComputeConfig
 from megatron.config.consistency import changed
 from megatron.config.custom import is_import_string
+from megatron.config.errors import Report
 from megatron.config.keys import RunConfig
 from megatron.config.layers import ATTENTION, MLP
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ParallelConfig
-from megatron.config.paths import is_url
-from megatron.config.report import Report
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.training import CheckpointConfig
+from megatron.paths import is_url
 
 CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
 _LARGEST_SIZE_OFFERED = 1024

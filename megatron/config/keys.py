@@ -6,7 +6,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys, retired
 from megatron.config.compute import ComputeConfig
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.inference import EvaluationConfig, GenerationConfig
@@ -71,7 +71,7 @@ DOTTED_KEYS = dict(_with_nested(KEYS))
 
 def own_name(key: str) -> str:
     """The key that another name stands for."""
-    alias = fates.RENAMED.get(key) or retired.RENAMED.get(key)
+    alias = neox_keys.RENAMED.get(key) or retired.RENAMED.get(key)
     return alias.target if alias else key
 
 

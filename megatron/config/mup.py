@@ -3,8 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Annotated
 
+from megatron.config.errors import Report
 from megatron.config.recurrent import RWKV
-from megatron.config.report import Report
 from megatron.config.section import TRAINING_ONLY, Count, Section
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron.config.data import LABELS_END, SPLITS, TOKENS_END, DataConfig, path_key
+from megatron.config.errors import Report
 from megatron.config.keys import RunConfig
-from megatron.config.report import Report
 from megatron.config.schema.objectives import PAIRWISE, PREFERENCES
 
 CHOSEN_END, REJECTED_END, REWARDS_END = "_chosen_document", "_rejected_document", "_reward_document"

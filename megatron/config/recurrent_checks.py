@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator
 
 from megatron.config import recurrent
 from megatron.config.consistency import changed
+from megatron.config.errors import Report
 from megatron.config.feasibility import FP8_ALIGNMENT, divisors
-from megatron.config.inheritance import WIDTH_KEYS
 from megatron.config.keys import RunConfig
 from megatron.config.layers import ATTENTION
+from megatron.config.loading import WIDTH_KEYS
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
 from megatron.config.recurrent import CHANNEL_MIX, DELTA_NET, MAMBA, RECURRENT_MIXERS, RWKV
-from megatron.config.report import Report
 
 
 def check_recurrent(config: RunConfig, report: Report) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys, retired
 from megatron.config.keys import SECTIONS, alternatives, nested_section
 from megatron.config.section import Section
 
@@ -34,7 +34,7 @@ def key_reference(introduced: bool = True) -> str:
         "These keys do not change the mathematics of a run, so Deepy ignores them. "
         "A notice names any that is not at its default.",
         ("why", "keys"),
-        ((reason, _names(keys)) for reason, keys in _joined(fates.IGNORED, retired.IGNORED).items()),
+        ((reason, _names(keys)) for reason, keys in _joined(neox_keys.IGNORED, retired.IGNORED).items()),
     )
     lines += _table(
         "Refused keys",
@@ -85,21 +85,21 @@ def _default(field: FieldInfo) -> str:
 
 
 def _alias_rows() -> Iterator[tuple[str, ...]]:
-    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in (fates.RENAMED | retired.RENAMED).items())
-    for key, (target, value) in (fates.SWITCHES | retired.SWITCHES).items():
+    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in (neox_keys.RENAMED | retired.RENAMED).items())
+    for key, (target, value) in (neox_keys.SWITCHES | retired.SWITCHES).items():
         yield f"`{key}: true`", f"`{target}: {value}`"
-    for key, words in fates.VALUE_ALIASES.items():
+    for key, words in neox_keys.VALUE_ALIASES.items():
         yield from ((f"`{key}: {word}`", f"`{key}: {meaning}`") for word, meaning in words.items())
-    yield from ((f"`{key}`", meaning) for key, meaning in fates.TRANSLATED.items())
+    yield from ((f"`{key}`", meaning) for key, meaning in neox_keys.TRANSLATED.items())
 
 
 def _refused_rows() -> Iterator[tuple[str, ...]]:
-    features = _joined(fates.REFUSED, retired.REFUSED)
-    for key, words in (fates.REFUSED_VALUES | {"attention_config": fates.REFUSED_LAYER_KINDS}).items():
+    features = _joined(neox_keys.REFUSED, retired.REFUSED)
+    for key, words in (neox_keys.REFUSED_VALUES | {"attention_config": neox_keys.REFUSED_LAYER_KINDS}).items():
         for word, feature in words.items():
             features.setdefault(feature, []).append(f"{key}: {word}")
     yield from ((feature, _names(keys)) for feature, keys in features.items())
     yield (
         "DeepSpeed settings that change results",
-        f"in `deepspeed_extra_args`, all but {_names(fates.OBSERVING_DEEPSPEED_KEYS)}",
+        f"in `deepspeed_extra_args`, all but {_names(neox_keys.OBSERVING_DEEPSPEED_KEYS)}",
     )

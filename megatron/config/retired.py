@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection
 from typing import Any, Literal
 
-from megatron.config import fates, retired_experts
+from megatron.config import neox_keys, retired_experts
 from megatron.config.data import DataConfig
-from megatron.config.fates import Alias
+from megatron.config.errors import Report
 from megatron.config.model import ModelConfig
-from megatron.config.report import Report
+from megatron.config.neox_keys import Alias
 from megatron.config.section import Count
 
 RENAMED = {
@@ -30,14 +30,14 @@ SWITCHES: dict[str, tuple[str, Any]] = {
 
 IGNORED: dict[str, dict[str, Any]] = {
     "GPT-NeoX overwrote it with `gradient_accumulation_steps`": {"gas": None},
-    fates.KERNELS: {"distribute_checkpointed_activations": False, "zero_allow_untested_optimizer": False},
+    neox_keys.KERNELS: {"distribute_checkpointed_activations": False, "zero_allow_untested_optimizer": False},
     "GPUs are used in their visible order": {"detect_nvlink_pairs": False},
-    fates.WORKED_OUT: {"save_iters": None},
+    neox_keys.WORKED_OUT: {"save_iters": None},
     "samples go to `sample_output_file`": {"genfile": None},
 }
 
 REFUSED: dict[str, dict[str, Any]] = {
-    fates.SPARSE_ATTENTION: {"sparsity": "none"},
+    neox_keys.SPARSE_ATTENTION: {"sparsity": "none"},
     "BERT's order of norm and residual": {"apply_residual_connection_post_layernorm": False},
     "optimizers other than AdamW, SGD and Muon": dict.fromkeys(
         ("onebitadam", "cpu_torch_adam", "sm3", "no_adamw"), False
@@ -71,7 +71,9 @@ KEYS = {*RENAMED, *SWITCHES, *RetiredConfig.model_fields}
 KEYS |= {key for table in (IGNORED, REFUSED) for keys in table.values() for key in keys}
 
 
-def model_meant(model: ModelConfig, old: RetiredConfig, given: Collection[str], report: Report) -> ModelConfig:
+def resolve_retired_model_keys(
+    model: ModelConfig, old: RetiredConfig, given: Collection[str], report: Report
+) -> ModelConfig:
     """`given` holds the keys as the user wrote them, since a retired one also tells the file's age."""
     retired_experts.check_retired_experts(model, model.gated or old.geglu or old.mlp_type == "llama", old, report)
     model = retired_experts.with_dated_interval(model, given, report)
@@ -113,7 +115,7 @@ def _with_llama_mlp(model: ModelConfig, old: RetiredConfig, report: Report) -> M
     return gated
 
 
-def data_meant(data: DataConfig, model: ModelConfig, old: RetiredConfig, report: Report) -> DataConfig:
+def resolve_retired_data_keys(data: DataConfig, model: ModelConfig, old: RetiredConfig, report: Report) -> DataConfig:
     """Only added positions read the position ids. The other kinds depend on distances, which a restart keeps."""
     if model.pos_emb in ("learned", "sinusoidal") and old.reset_attention_mask != old.reset_position_ids:
         key = "reset_attention_mask" if old.reset_attention_mask else "reset_position_ids"

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Literal
 
+from megatron.config.errors import Report
 from megatron.config.experts import ExpertKeys
-from megatron.config.fates import Alias
-from megatron.config.report import Report
+from megatron.config.neox_keys import Alias
 from megatron.config.section import NonNegative, Section
 
 if TYPE_CHECKING:

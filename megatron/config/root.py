@@ -6,23 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron.config import consistency, feasibility, retired
-from megatron.config.errors import validate
+from megatron.config.errors import Report, show
 from megatron.config.expert_checks import check_experts, parallel_meant
-from megatron.config.inheritance import extend_context, overlay
 from megatron.config.keys import KEYS, SECTIONS, RunConfig, nested_section
-from megatron.config.loading import Settings
+from megatron.config.loading import Settings, extend_context, overlay
 from megatron.config.mup import check_mup, with_mup_attention
 from megatron.config.objective_checks import check_preferences, preference_data_meant
-from megatron.config.paths import PATH_ENDINGS, checked_name, checked_url, is_url, presets_dir
+from megatron.config.parsing import KNOWN_KEYS, parse_section, refuse_unknown
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
-from megatron.config.report import Report, show
 from megatron.config.section import Section
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.config.translation import translate
-from megatron.config.unknown import KNOWN, refuse_unknown
 from megatron.config.unused import name_idle_keys
 from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
+from megatron.paths import PATH_ENDINGS, is_url, presets_dir, validate_local_name, validate_url
 
 _URL_ENDINGS = ("data_path", "data_paths", "s3_path", "save", "load")
 _PRESET_PREFIX = "preset:"
@@ -41,13 +39,13 @@ def build_config(
     values = overlay(given, inherited, settings.unset)
     values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key.endswith(PATH_ENDINGS)}
     earlier_problems = len(report.problems)
-    sections = {name: validate(section, values, report) for name, section in SECTIONS.items()}
-    old = validate(retired.RetiredConfig, values, report)
+    sections = {name: parse_section(section, values, report) for name, section in SECTIONS.items()}
+    old = parse_section(retired.RetiredConfig, values, report)
     if old is None or None in sections.values() or len(report.problems) > earlier_problems:
         report.raise_problems()
     assert old is not None
     config = RunConfig.model_validate(sections)
-    model, tokenizer = retired.model_meant(config.model, old, settings.values, report), config.tokenizer
+    model, tokenizer = retired.resolve_retired_model_keys(config.model, old, settings.values, report), config.tokenizer
     if tokenizer.vocab_file and "tokenizer_type" not in values:
         tokenizer = tokenizer_config(None, tokenizer.vocab_file, tokenizer.merge_file)
     objective = config.optimizer.train_impl
@@ -55,7 +53,9 @@ def build_config(
     model = with_mup_attention(model, report)
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
-        "data": preference_data_meant(retired.data_meant(config.data, model, old, report), objective, given, report),
+        "data": preference_data_meant(
+            retired.resolve_retired_data_keys(config.data, model, old, report), objective, given, report
+        ),
         "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
     }
@@ -96,9 +96,9 @@ def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: R
     for key in given:
         if key not in KEYS and key not in retired.RetiredConfig.model_fields:
             refuse_unknown(key, report)
-    for key in sorted(settings.unset - KNOWN - settings.origins.keys()):
+    for key in sorted(settings.unset - KNOWN_KEYS - settings.origins.keys()):
         block, dot, _ = key.partition(".")
-        if not dot or block not in KNOWN or (block in KEYS and nested_section(KEYS[block].annotation)):
+        if not dot or block not in KNOWN_KEYS or (block in KEYS and nested_section(KEYS[block].annotation)):
             refuse_unknown(key, report)
 
 
@@ -150,8 +150,8 @@ def _locate(path: Any, key: str, report: Report) -> Any:
         return str(presets_dir() / path.removeprefix(_PRESET_PREFIX))
     try:
         if is_url(path) and key.endswith(_URL_ENDINGS):
-            return checked_url(path, to_write=key in ("save", "s3_path"))
-        return checked_name(path)
+            return validate_url(path, to_write=key in ("save", "s3_path"))
+        return validate_local_name(path)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")
         return path

@@ -1,14 +1,60 @@
-"""Rewrites GPT-NeoX's and DeepSpeed's spellings into the sections' own keys, and takes out the keys without one."""
+"""Reads `attention_config` and `mlp_config` into the shortest list of kinds that repeats through the blocks.
+
+Rewrites GPT-NeoX's and DeepSpeed's spellings into the sections' own keys, and takes out the keys without one.
+"""
 
 import re
+from collections.abc import Collection, Iterable
+from itertools import chain, islice, repeat
 from typing import Any
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys, retired
 from megatron.config.compute import LossScaling
+from megatron.config.custom import is_import_string
 from megatron.config.data import DATASET_KINDS, SPLITS, path_key
-from megatron.config.layer_lists import read_layer_lists
-from megatron.config.report import COMMAND_LINE, Report, show
-from megatron.config.spelling import did_you_mean
+from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
+from megatron.config.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
+from megatron.config.limits import LARGEST
+
+_MOST = LARGEST["num_layers"]
+
+
+def read_layer_lists(values: dict[str, Any], report: Report) -> None:
+    """Changes `values` in place."""
+    for key, known in (("attention_config", MIXER_KINDS), ("mlp_config", FEED_FORWARD_KINDS)):
+        kinds = listed_kinds(values.pop(key, None))
+        if key == "attention_config" and "flash" in kinds:
+            report.ignore(key, neox_keys.KERNELS)
+            kinds = ["global" if kind == "flash" else kind for kind in kinds]
+        if len(kinds) > _MOST:
+            report.refuse(key, f"`{key}` lists more than {_MOST:,} blocks.")
+        elif kinds and _are_known(kinds, key, known, report):
+            values[key] = shortest_pattern(kinds)
+
+
+def listed_kinds(value: Any) -> list[str]:
+    """Of a kind, a list of kinds, or GPT-NeoX's `[[kind, ...], repeats]`. It stops just past the most blocks."""
+    if not isinstance(value, list):
+        return [] if value is None else [str(value)]
+    if len(value) == 2 and (value[1] == "all" or isinstance(value[1], int)):
+        parts: Iterable[list[str]] = repeat(
+            listed_kinds(value[0]), 1 if value[1] == "all" else min(value[1], _MOST + 1)
+        )
+    else:
+        parts = map(listed_kinds, value)
+    return list(islice(chain.from_iterable(parts), _MOST + 1))
+
+
+def _are_known(kinds: list[str], key: str, known: Collection[str], report: Report) -> bool:
+    unknown = sorted(kind for kind in set(kinds) if kind not in known and not is_import_string(kind))
+    for kind in unknown:
+        if key == "attention_config" and kind in neox_keys.REFUSED_LAYER_KINDS:
+            report.unsupported(key, neox_keys.REFUSED_LAYER_KINDS[kind])
+        else:
+            text = f"`{key}` names the unknown kind {show(kind)}."
+            report.refuse(key, f"{text} Use {', '.join(known)}, or your own class as package.module:Class.")
+    return not unknown
+
 
 Values = dict[str, Any]
 
@@ -103,7 +149,7 @@ def _assign(values: Values, source: str, target: str, value: Any, report: Report
 
 def _rename(values: Values, unset: frozenset[str], report: Report) -> None:
     meant_by_another_name = unset - report.origins.keys()  # unset, although no file has them
-    for key, alias in (fates.RENAMED | retired.RENAMED).items():
+    for key, alias in (neox_keys.RENAMED | retired.RENAMED).items():
         value = _pop(values, key)
         wanted = value != alias.default and alias.target not in meant_by_another_name
         overrides = _from_command_line(key, report) or report.precedence(key) > report.precedence(alias.target)
@@ -111,7 +157,7 @@ def _rename(values: Values, unset: frozenset[str], report: Report) -> None:
             _assign(values, key, alias.target, value, report)
         elif key in meant_by_another_name and not _from_command_line(alias.target, report):
             _pop(values, alias.target)
-    for key, (target, meaning) in (fates.SWITCHES | retired.SWITCHES).items():
+    for key, (target, meaning) in (neox_keys.SWITCHES | retired.SWITCHES).items():
         if _is_on(value := _pop(values, key), key, report):
             _assign(values, key, target, meaning, report)
         elif value is not None:
@@ -125,19 +171,19 @@ def _switch_off(values: Values, switch: str, target: str, meaning: Any, report: 
 
 
 def _drop_keys_without_a_section(values: Values, report: Report) -> None:
-    for module in (fates, retired):
+    for module in (neox_keys, retired):
         for table, record in ((module.IGNORED, report.ignore), (module.REFUSED, report.unsupported)):
             for reason, keys in table.items():
                 for key, default in keys.items():
-                    if not fates.is_harmless(_pop(values, key), default):
+                    if not neox_keys.is_harmless(_pop(values, key), default):
                         record(key, reason)
 
 
 def _translate_words(values: Values, report: Report) -> None:
-    for key, aliases in fates.VALUE_ALIASES.items():
+    for key, aliases in neox_keys.VALUE_ALIASES.items():
         if isinstance(word := _get(values, key), str):
             _put(values, key, aliases.get(word.lower(), word.lower()))
-    for key, features in fates.REFUSED_VALUES.items():
+    for key, features in neox_keys.REFUSED_VALUES.items():
         if isinstance(word := _get(values, key), str) and word.lower() in features:
             report.unsupported(key, features[word.lower()])
             _pop(values, key)
@@ -189,15 +235,15 @@ def _settle_precision(values: Values, report: Report) -> None:
 def _read_data_types(values: Values, report: Report) -> None:
     data_types = _take_block(values, "data_types", {"grad_accum_dtype"}, report)
     if data_types.get("grad_accum_dtype") not in (None, "fp32"):
-        report.ignore("data_types.grad_accum_dtype", fates.FULL_PRECISION)
+        report.ignore("data_types.grad_accum_dtype", neox_keys.FULL_PRECISION)
 
 
 def _check_deepspeed_extras(values: Values, report: Report) -> None:
     extras = values.get("deepspeed_extra_args")
     for name, value in extras.items() if isinstance(extras, dict) else ():
-        key, kind = f"deepspeed_extra_args.{name}", fates.OBSERVING_DEEPSPEED_KEYS.get(name)
+        key, kind = f"deepspeed_extra_args.{name}", neox_keys.OBSERVING_DEEPSPEED_KEYS.get(name)
         if kind is None:
-            allowed = ", ".join(fates.OBSERVING_DEEPSPEED_KEYS)
+            allowed = ", ".join(neox_keys.OBSERVING_DEEPSPEED_KEYS)
             report.refuse(key, f"`{key}` could change the result unchecked. The block takes only {allowed}.")
         elif type(value) is not kind or (kind is int and value < 1):
             wanted = {dict: "a block of keys", bool: "true or false", int: "a whole number above 0"}[kind]

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys, retired
 from megatron.config.curriculum import Curriculum
 from megatron.config.custom import is_import_string
+from megatron.config.errors import Report
 from megatron.config.keys import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, own_name
-from megatron.config.paths import is_url
-from megatron.config.report import Report
 from megatron.config.tuning import TRAINING_ALL
+from megatron.paths import is_url
 
 
 def _keys_of(sections: str) -> set[str]:
@@ -46,7 +46,7 @@ def ignored_by(command: str, values: Mapping[str, Any]) -> list[str]:
     command = command if command in _READ_BY else "train"
     read = _READ_BY["precompute" if command == "generate" and values.get("text_gen_type") == "precompute" else command]
     read = _READ_BY["train and score"] if command == "train" and values.get("eval_tasks_interval") else read
-    switches, ignored = fates.SWITCHES | retired.SWITCHES, []
+    switches, ignored = neox_keys.SWITCHES | retired.SWITCHES, []
     for key, value in values.items():
         target = switches[key][0] if key in switches and value else own_name(key)
         if target in DOTTED_KEYS and target.partition(".")[0] not in read and _is_set(target, value):

@@ -1,4 +1,6 @@
-"""YAML as people type it, read with the line of every key and within fixed limits.
+"""Ways of typing numbers and text that YAML would read as something else.
+
+YAML as people type it, read with the line of every key and within fixed limits.
 
 PyYAML scans and parses. The values are built here from its events, because its own constructor takes `1e-5` for text
 and `010` for eight, lets a repeated key win in silence, and expands aliases without bound.
@@ -13,13 +15,79 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
-from megatron.config import habits
+from megatron.config.errors import show
 from megatron.config.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_KEY_LENGTH, MAX_VALUES
-from megatron.config.report import show
 from megatron.messages import UserError
 
-_AS_PLAIN_SPACES = dict.fromkeys(map(ord, habits.ODD_SPACES), " ")
-_INDENTATION = re.compile(f"^[ {habits.ODD_SPACES}]{{1,200}}", re.MULTILINE)
+ODD_SPACES = "\t\u00a0\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+POINTS_BETWEEN_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+")
+
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("null", "~", ""), None),
+}
+# Other spellings of numbers, such as 007 and 1_000, stay text until it is known that their key wants a number.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
+_FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
+_COMMAS_BETWEEN_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+")
+_ZERO_AFTER_A_COMMA = re.compile(r"(?<![^,\s])(0|[1-9][0-9]*),0[0-9]")
+_PROSE_KEYS = ("log_sample_prompts", "prompt_end")
+
+
+class _Thousandths(float):
+    """Such as 10.000. It prints as it was typed, so that a key that counts can tell it from 10."""
+
+    def __repr__(self) -> str:
+        return f"{self:.3f}"
+
+
+def scalar(text: str) -> Any:
+    """The value of a word without quotes."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if not _FLOAT.fullmatch(text):
+        return text
+    return _Thousandths(text) if POINTS_BETWEEN_THOUSANDS.fullmatch(text) else float(text)
+
+
+def without_stray_comma(text: str, key: str) -> str:
+    """A comma at the end is left over from JSON, except in prose."""
+    return text if key.partition(".")[0] in _PROSE_KEYS else text.removesuffix(",")
+
+
+def has_curly_quotes(text: str) -> bool:
+    return text.startswith(tuple("“”‘’„"))
+
+
+def fault_without_quotes(text: str) -> str | None:
+    if has_curly_quotes(text):
+        return 'these are typographic quotes. Use straight ones (").'
+    if text.startswith(("// ", "/* ")) or re.search(r"\s(//|/\*)\s", text):
+        return "comments start with #. Put text that holds // in quotes."
+    return None
+
+
+def cuts_a_number(text: str) -> bool:
+    """Whether a piece such as the 000 of 1,000 or the 05 of 0,05 follows a comma."""
+    return bool(_ZERO_AFTER_A_COMMA.search(text))
+
+
+def could_be_one_number(text: str) -> bool:
+    return bool(_COMMAS_BETWEEN_THOUSANDS.fullmatch(text))
+
+
+def comma_advice(text: str) -> str:
+    return (
+        f"the comma in {show(text)} separates values. Write one number as in 1000 or 0.5, "
+        "and put a space after a comma between two."
+    )
+
+
+_AS_PLAIN_SPACES = dict.fromkeys(map(ord, ODD_SPACES), " ")
+_INDENTATION = re.compile(f"^[ {ODD_SPACES}]{{1,200}}", re.MULTILINE)
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _NUMBER_SIGN = re.compile(r" #[0-9]+\S*")
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -164,7 +232,7 @@ class _Builder:
                 self._fail("`\\0` stands for a null character. Put text with backslashes in single quotes.")
             return text.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji as pairs
         self._check_unquoted(event)
-        value = habits.scalar(habits.without_stray_comma(text, path))
+        value = scalar(without_stray_comma(text, path))
         if isinstance(value, str) and (rest := _NUMBER_SIGN.match(self._spaced, event.end_mark.index)):
             self._notice(f"{show(rest[0].strip())} after {show(value)} is a comment. To keep it, put both in quotes.")
         return value
@@ -180,7 +248,7 @@ class _Builder:
         return next(found.value for found in yaml.parse(source, yaml.SafeLoader) if isinstance(found, yaml.ScalarEvent))
 
     def _check_unquoted(self, event: Any) -> None:
-        if fault := habits.fault_without_quotes(event.value):
+        if fault := fault_without_quotes(event.value):
             self._fail(fault)
 
     def _follows_a_bare_comma(self, event: Any) -> bool:
@@ -197,11 +265,11 @@ class _Builder:
             runs[-1].append(getattr(event, "value", ""))
             items.append(self._value(event, f"{path}{len(items)}.", depth + 1))
         joined = [",".join(run) for run in runs if len(run) > 1]
-        if cut := next(filter(habits.cuts_a_number, joined), None):
-            self._fail(habits.comma_advice(cut))
-        if joined and all(map(habits.could_be_one_number, joined)):
+        if cut := next(filter(cuts_a_number, joined), None):
+            self._fail(comma_advice(cut))
+        if joined and all(map(could_be_one_number, joined)):
             # [1,500] may well be two numbers. In [1,500, 3,500] the two kinds of comma do two jobs.
-            (self._fail if len(runs) > 1 else self._notice)(habits.comma_advice(joined[0]))
+            (self._fail if len(runs) > 1 else self._notice)(comma_advice(joined[0]))
         return items
 
     def _mapping(self, path: str, depth: int) -> dict[str, Any]:

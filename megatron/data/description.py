@@ -14,12 +14,12 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from megatron.config.data import TokenizerConfig
-from megatron.config.paths import is_url
 from megatron.config.tokenizer_choice import FILE_KEYS
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists
 from megatron.messages import UserError
+from megatron.paths import is_url
 from megatron.storage.place import Place, place
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.additions import Token

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from megatron.config.data import DataConfig
-from megatron.config.paths import cache_dir, is_url
 from megatron.config.schema.objectives import RECORD_END
 from megatron.data.description import description_names
 from megatron.messages import UserError
+from megatron.paths import cache_dir, is_url
 from megatron.storage.fetching import copy_path, fetch_file, fetch_folder, in_parallel
 from megatron.storage.place import BucketPath
 

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, BinaryIO, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron.config.paths import expanded
 from megatron.files import draft_for
 from megatron.messages import UserError
+from megatron.paths import expand_path
 
 if TYPE_CHECKING:
     from megatron.data.watched_file import WatchedFile
@@ -38,7 +38,7 @@ def find_datasets(names: Sequence[str]) -> list[str]:
     """The prefixes that the user means by prefixes, `.bin` or `.idx` files, globs and folders."""
     prefixes: list[str] = []
     previous = ""
-    for name in map(expanded, names):
+    for name in map(expand_path, names):
         if name.endswith(DESCRIPTION_END) and len(names) > 1:  # a shell's glob names the description too
             continue
         prefix = name.removesuffix(".bin").removesuffix(".idx")

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from megatron.config.data import DataConfig
-from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
 from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
 from megatron.data.continuing import open_as_begun
@@ -20,6 +19,7 @@ from megatron.data.preference_checks import check_preference_source
 from megatron.data.samples import SampleRules
 from megatron.data.stream import Split
 from megatron.messages import UserError
+from megatron.paths import cache_dir
 from megatron.tokenizer import Tokenizer
 
 __all__ = ["DataPosition", "Split", "Splits", "build_splits"]

@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from megatron.config.paths import expanded
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
 from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
+from megatron.paths import expand_path
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions, read_records
 from megatron.text.records import Record, fold
@@ -218,7 +218,7 @@ class _IdIndex:
 def _ids_in_file(name: str, index: _IdIndex) -> list[_Id]:
     """The page's export in any of its formats, other records with an `id`, or a text file of ids."""
     ids = []
-    for record in read_records([expanded(name)], ReadOptions(text_split="line", fields=("id",))):
+    for record in read_records([expand_path(name)], ReadOptions(text_split="line", fields=("id",))):
         if list(record.fields) == ["text"]:
             ids += [_Id(word, record) for word in index.divide(record.text("text"))]
         elif record.key("id") is None:

@@ -20,7 +20,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
-from megatron.config.report import suggestion
+from megatron.config.errors import suggest_closest
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations, validate_continuation
 from megatron.jobs.generate import SAMPLING_KEYS, GenerationDefaults
@@ -234,7 +234,7 @@ def _matches(name: str, manager: TaskManager) -> list[str]:
     if matches := [name] if _is_file(name) else fnmatch.filter(manager.all_tasks, name):
         return matches
     raise UserError(
-        f"there is no task {name!r}.{suggestion(name, manager.all_tasks)}\n"
+        f"there is no task {name!r}.{suggest_closest(name, manager.all_tasks)}\n"
         "`lm-eval ls tasks` lists the harness's own. --include_path adds a folder of valid .yaml task files."
     )
 

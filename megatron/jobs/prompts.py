@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron.checkpoint.generation_config import end_of_reply
-from megatron.config.paths import cache_dir
 from megatron.config.root import RunConfig
 from megatron.data.cutting import last_response
 from megatron.data.description import read_description
@@ -17,6 +16,7 @@ from megatron.data.index_cache import IndexCache
 from megatron.data.members import Source
 from megatron.data.stream import Split
 from megatron.messages import UserError
+from megatron.paths import cache_dir
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
 from megatron.text.templates import Template, TemplateError
 from megatron.tokenizer import Tokenizer

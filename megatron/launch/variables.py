@@ -14,11 +14,11 @@ from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from megatron.config.paths import AT_LAUNCH
 from megatron.files import decode_text
 from megatron.launch.entry import PACKED_VARIABLE, pack
 from megatron.launch.failures import REPORT_VARIABLE
 from megatron.messages import UserError
+from megatron.paths import AT_LAUNCH
 
 # These describe a machine, a login or a process's place in a job. Each host has its own.
 _NOT_SENT = re.compile(

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron.config.compute import ComputeConfig
-from megatron.config.cost import stage_layers
 from megatron.config.model import ModelConfig
 from megatron.config.tuning import TOKEN_ROWS
+from megatron.cost.model import stage_layers
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once
 from megatron.kernels.linear import lookup

@@ -24,9 +24,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatron.config.compute import ComputeConfig
-from megatron.config.cost.experts import shared_expert
 from megatron.config.experts import MOE, expert_width
 from megatron.config.model import ModelConfig
+from megatron.cost.layers import shared_expert
 from megatron.kernels.dropout import jitter
 from megatron.kernels.grouped_matmul import combine, dispatch, sort_by_expert
 from megatron.model.branch import Builder, FeedForward, SequenceContext

@@ -1,28 +1,205 @@
-"""How a config differs from the one that a checkpoint was trained with.
+"""Where a checkpoint comes from: the model that its run began from, and the steps that lead to it.
+
+Every checkpoint records these, since `load` may later name or hold another model, and a run may go back.
+
+How a config differs from the one that a checkpoint was trained with.
 
 Every key is compared, a new one too, unless it is listed here as having no bearing on the result.
 """
 
 import hashlib
+import io
 import json
+import os
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron.checkpoint.best import read_best
+from megatron.checkpoint.folders import find_step_folder, named_latest, step_folder, steps_up_to_latest
 from megatron.config.inference import EvaluationConfig, GenerationConfig
 from megatron.config.keys import DOTTED_KEYS, KEYS
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import ScheduleConfig
 from megatron.config.parallel import LaunchConfig, ParallelConfig
-from megatron.config.paths import presets_dir
 from megatron.config.root import RunConfig
-from megatron.config.training import LoggingConfig
-from megatron.plan.beginning import earlier_finetune, earlier_load, loads_itself
+from megatron.config.training import CheckpointConfig, LoggingConfig
+from megatron.messages import UserError
+from megatron.paths import presets_dir
+from megatron.plan.save_folder import read_identity
+from megatron.storage.place import BucketPath, Place, names_in, place
+from megatron.tokenizer.repository import HUB_NAME, Repository
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
+    from megatron.parallel.host_group import HostGroup
+
+
+_ENDINGS = (".safetensors", ".bin", ".pt", "config.json")
+
+
+def loads_itself(keys: CheckpointConfig) -> bool:
+    """GPT-NeoX's configs repeat `save` in `load`, which only says to resume."""
+    return bool(keys.load and keys.save and _full_name(keys.load) == _full_name(keys.save))
+
+
+def describe_load(keys: CheckpointConfig, ranks: "HostGroup") -> dict[str, Any] | None:
+    """All ranks call this. Each reads a share of the weights, unless a manifest has their checksums."""
+    if not keys.load or loads_itself(keys):
+        return None
+    return {
+        "name": _full_name(keys.load),
+        "mark": ranks.gather(_mark(keys.load, keys.iteration) if ranks.rank == 0 else "")[0],
+        "weights": _weights_digest(keys.load, keys.iteration, ranks),
+        "finetune": keys.finetune,
+    }
+
+
+def recorded_load(stored: "StoredModel") -> Mapping[str, Any] | None:
+    """None for a run that began from new weights. Not every checkpoint has a mark, but all have their keys."""
+    if stored.progress and stored.progress.stretches:
+        return stored.progress.began_from
+    keys = CheckpointConfig(load=stored.settings.get("load"), save=stored.settings.get("save"))
+    if not keys.load or loads_itself(keys):
+        return None
+    return {"name": _full_name(keys.load), "mark": "", "finetune": stored.settings.get("finetune", False)}
+
+
+def earlier_load(keys: CheckpointConfig, stored: "StoredModel") -> str | None:
+    """The `load` of the checkpoint's run, spelt as in `keys` if that is the same model."""
+    if keys.load == stored.settings.get("load"):
+        return keys.load
+    began = recorded_load(stored)
+    if began is None:
+        return None
+    if not keys.load or loads_itself(keys):
+        return began["name"]
+    if _full_name(keys.load) == began["name"]:
+        return keys.load
+    # No other model is downloaded only to be compared.
+    is_here = os.path.isdir(os.path.expanduser(keys.load))
+    return keys.load if is_here and _holds_same_model(keys.load, keys.iteration, began) else began["name"]
+
+
+def earlier_finetune(keys: CheckpointConfig, stored: "StoredModel") -> bool:
+    """The `finetune` of the checkpoint's run, or that of `keys` if it makes no difference."""
+    began = recorded_load(stored)
+    if began is None or keys.finetune == stored.settings.get("finetune"):
+        return keys.finetune
+    return bool(began.get("finetune"))
+
+
+def load_has_moved_on(keys: CheckpointConfig, stored: "StoredModel") -> bool:
+    """Whether `load` has the name that it had, and other weights, as when its run has been trained further."""
+    began = recorded_load(stored)
+    if not (began and keys.load and _full_name(keys.load) == began["name"]):
+        return False
+    return _holds_same_model(keys.load, keys.iteration, began) is False
+
+
+def steps_of_run(run: Place) -> list[int]:
+    """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
+    # Imported late, because a manifest needs torch.
+    from megatron.checkpoint.manifest import MANIFEST, UnreadableError, read_manifest
+    from megatron.checkpoint.pruning import leads_to, mark_of
+
+    steps = steps_up_to_latest(run)
+    latest = find_step_folder(run)
+    if latest is None or not (latest / MANIFEST).is_file():
+        return steps
+    last = read_manifest(latest).progress
+    identity = read_identity(run)
+    kept = identity.kept if identity else ()
+    leading = []
+    went_back_to = None
+    for step in steps:
+        folder = step_folder(run, step)
+        # GPT-NeoX's checkpoints have no manifest, and a damaged one is reported when it is opened.
+        with suppress(UnreadableError):
+            progress = read_manifest(folder).progress
+            if not leads_to(progress, last):
+                continue
+            # Without stretches, run.json tells: going back keeps the step that it goes to, and all later ones.
+            if not progress.stretches and mark_of(folder) in kept and mark_of(latest) not in kept:
+                if went_back_to is not None:
+                    continue
+                went_back_to = step
+        leading.append(step)
+    return leading
+
+
+def _full_name(name: str) -> str:
+    path = os.path.expanduser(name)
+    is_local = os.path.exists(path) or path.startswith((".", "/"))
+    return os.path.realpath(path) if is_local else name.rstrip("/")
+
+
+def _holds_same_model(load: str, iteration: int | None, began: Mapping[str, Any]) -> bool | None:
+    """None where that cannot be told, as when the model is gone."""
+    if not (began["mark"] and (mark := _mark(load, iteration))):
+        return None
+    if mark == began["mark"]:
+        return True
+    if not began.get("weights"):
+        return False
+    # A copy, or a commit that changed only the model card, has another mark and the same weights.
+    try:
+        return _known_digest(load, iteration, mark) == began["weights"]
+    except UserError:
+        return None
+
+
+@lru_cache(maxsize=8)
+def _known_digest(load: str, iteration: int | None, mark: str) -> str:
+    """`mark` outdates a remembered result."""
+    return _weights_digest(load, iteration)
+
+
+def _weights_digest(load: str, iteration: int | None, ranks: "HostGroup | None" = None) -> str:
+    """Empty for a Deepy checkpoint, whose mark stands for its content."""
+    from megatron.checkpoint import open_model
+    from megatron.checkpoint.identity import model_digest
+    from megatron.checkpoint.reader import DeepyCheckpoint
+
+    with redirect_stderr(io.StringIO()):  # the run has given these notes as it began
+        stored = open_model(load, iteration, allow_diverged=True)
+    return "" if isinstance(stored, DeepyCheckpoint) else model_digest(stored, ranks)
+
+
+def _mark(load: str, iteration: int | None) -> str:
+    """Changes when the model does, and takes no reading of weights. Empty for one that cannot be reached."""
+    try:
+        folder = place(load)
+        if folder.name == "best" and not names_in(folder) and (best := read_best(folder.parent)):
+            from megatron.checkpoint.pruning import best_folder
+
+            folder = best_folder(folder.parent, best)
+        if isinstance(folder, Path) and not folder.exists():
+            return str(Repository(load, on_hub=True).commit) if HUB_NAME.fullmatch(load) else ""
+        if iteration is not None and names_in(step_folder(folder, iteration)):
+            folder = step_folder(folder, iteration)
+        elif latest := named_latest(folder):
+            folder = folder / latest
+        description = _describe_files(folder)
+    except (OSError, UserError):
+        return ""
+    return hashlib.sha256(description).hexdigest() if description else ""
+
+
+def _describe_files(folder: Place) -> bytes:
+    if (folder / "manifest.json").is_file():
+        return (folder / "manifest.json").read_bytes()  # it has every file's checksum
+    if isinstance(folder, BucketPath):
+        stamps = {name: (stamp.size, stamp.version) for name, stamp in folder.files().items()}
+    else:
+        stamps = {path.name: (path.stat().st_size, str(path.stat().st_mtime_ns)) for path in folder.iterdir()}
+    lines = (f"{name} {size} {time}\n" for name, (size, time) in sorted(stamps.items()) if name.endswith(_ENDINGS))
+    return os.fsencode("".join(lines))
+
 
 Changes = dict[str, tuple[Any, Any]]
 """The checkpoint's value and the config's, by dotted key."""
@@ -53,7 +230,7 @@ LENGTH_KEYS = ("train_iters", "train_epochs", "train_tokens")
 RATE_KEYS = {*SCHEDULE_KEYS, *LENGTH_KEYS, "optimizer.params.lr"}
 START_KEYS = {"load", "finetune"}
 MICRO_BATCH_KEYS = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}
-MEASURING_KEYS = {
+EVALUATION_KEYS = {
     "train_data_names",
     *(key for key in KEYS if key.removeprefix("neg_").startswith(("eval_", "valid_", "test_"))),
 }
@@ -121,14 +298,14 @@ def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
 
 
 def all_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
-    return in_words(changed_settings(config, stored))
+    return format_changes(changed_settings(config, stored))
 
 
-def in_words(changes: Changes) -> list[str]:
+def format_changes(changes: Changes) -> list[str]:
     return [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
 
 
-def without(changes: Changes, keys: Collection[str]) -> Changes:
+def without_keys(changes: Changes, keys: Collection[str]) -> Changes:
     """A block's name stands for all keys in it."""
     return {key: pair for key, pair in changes.items() if key not in keys and key.partition(".")[0] not in keys}
 
@@ -136,10 +313,10 @@ def without(changes: Changes, keys: Collection[str]) -> Changes:
 def has_same_training_loss(config: RunConfig, stored: "StoredModel") -> bool:
     """Whether the losses of the steps to come can be compared with those before the checkpoint."""
     rounding = ("precision", "fp16", "fp16_on_cpu", "tf32", "fp8")
-    return not without(changed_settings(config, stored), {*_UPDATE_KEYS, *MEASURING_KEYS, *rounding})
+    return not without_keys(changed_settings(config, stored), {*_UPDATE_KEYS, *EVALUATION_KEYS, *rounding})
 
 
-def measuring_digest(config: RunConfig, validation: str | None) -> str:
+def evaluation_digest(config: RunConfig, validation: str | None) -> str:
     """Stands for all that a metric of given weights depends on. `validation` stands for the samples."""
     unrelated = _NO_BEARING | _UPDATE_KEYS
     settings = {key: value for key, value in config.to_flat().items() if key not in unrelated}
@@ -149,10 +326,10 @@ def measuring_digest(config: RunConfig, validation: str | None) -> str:
 def describe_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
     """A notice, if training will not go on as it did. Data and validation have notices of their own."""
     paths = {key for key in KEYS if key.endswith(("_path", "_paths", "_file"))}
-    changes = without(changed_settings(config, stored), {*START_KEYS, *MICRO_BATCH_KEYS, *MEASURING_KEYS, *paths})
+    changes = without_keys(changed_settings(config, stored), {*START_KEYS, *MICRO_BATCH_KEYS, *EVALUATION_KEYS, *paths})
     if config.schedule.override_lr_scheduler or config.schedule.cooldown_iters:
-        changes = without(changes, RATE_KEYS)
-    return [f"these differ from the checkpoint's: {', '.join(in_words(changes))}."] if changes else []
+        changes = without_keys(changes, RATE_KEYS)
+    return [f"these differ from the checkpoint's: {', '.join(format_changes(changes))}."] if changes else []
 
 
 def is_restart(config: RunConfig, latest: "StoredModel") -> bool:
@@ -163,7 +340,7 @@ def is_restart(config: RunConfig, latest: "StoredModel") -> bool:
     return (
         latest.settings.get("iteration") == config.checkpoint.iteration
         and not (latest.progress and latest.progress.diverged)
-        and not without(changed_settings(config, latest), {*START_KEYS, *MICRO_BATCH_KEYS, *MEASURING_KEYS})
+        and not without_keys(changed_settings(config, latest), {*START_KEYS, *MICRO_BATCH_KEYS, *EVALUATION_KEYS})
     )
 
 

@@ -1,34 +1,45 @@
-"""Works out what a config means, given what is already on disk: where the run starts, and with which model."""
+"""Works out what a config means, given what is already on disk: where the run starts, and with which model.
+
+The data that a run reads, from where it left off.
+"""
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.origin import Origin
 from megatron.config.custom import allow
-from megatron.config.errors import validate
+from megatron.config.errors import Report
 from megatron.config.expert_checks import training_advice
-from megatron.config.layer_lists import listed_kinds
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
-from megatron.config.paths import checked_url, is_url
-from megatron.config.report import Report
+from megatron.config.parsing import parse_section
 from megatron.config.root import RunConfig, build_config
 from megatron.config.training import CheckpointConfig
+from megatron.config.translation import listed_kinds
+from megatron.data.digests import Store
+from megatron.data.splits import DataPosition, Splits, build_splits
 from megatron.messages import UserError
-from megatron.plan.architecture import check_same_architecture, inheritable_keys
+from megatron.paths import cache_dir, is_url, validate_url
+from megatron.plan.architecture import (
+    before_tuning,
+    check_same_architecture,
+    check_same_start,
+    check_trained_weights,
+    check_upcycling,
+    inheritable_keys,
+    upcycling_defaults,
+    without_experts,
+)
 from megatron.plan.continuation import describe_changes, is_restart, with_earlier_presets, with_stored_schedule
-from megatron.plan.example_defaults import example_defaults
-from megatron.plan.length import as_cooldown
-from megatron.plan.objective_defaults import with_objective_defaults
-from megatron.plan.rates import floor_default
-from megatron.plan.run_bucket import home_of
-from megatron.plan.save_folder import checkpoints_in, read_identity
-from megatron.plan.tuning import before_tuning, check_same_start, check_trained_weights
-from megatron.plan.upcycling import check_upcycling, upcycling_defaults, without_experts
+from megatron.plan.defaults import example_defaults, with_objective_defaults
+from megatron.plan.save_folder import checkpoint_location, checkpoints_in, read_identity
+from megatron.plan.schedule import floor_default, resolve_cooldown, resolve_train_iters, starts_cooldown
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
 from megatron.storage.place import BucketError, names_in, place
+from megatron.text.cache import tokenize_cached
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import completed
 
@@ -61,7 +72,7 @@ class ResolvedRun:
 
     @property
     def is_outdated(self) -> bool:
-        return checkpoints_in(home_of(self.config.checkpoint)) != self.seen
+        return checkpoints_in(checkpoint_location(self.config.checkpoint)) != self.seen
 
 
 def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool = True) -> ResolvedRun:
@@ -71,7 +82,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     """
     notices: list[str] = []
     keys = _checkpoint_keys(settings)
-    if (home := home_of(keys)) != keys.save:
+    if (home := checkpoint_location(keys)) != keys.save:
         notices.append(f"{keys.save} has no checkpoint, so those of {home}, its copy under `s3_path`, are used.")
         keys = keys.model_copy(update={"save": home})
     seen = checkpoints_in(keys.save)
@@ -102,7 +113,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     _allow_code(config, settings)
     progress = None
     if config.schedule.cooldown_iters and to_train:
-        config = as_cooldown(config, stored if goes_on else None, resuming, notices)
+        config = resolve_cooldown(config, stored if goes_on else None, resuming, notices)
     if stored is not None:
         wanted = config.model if goes_on else before_tuning(config.model, stored.config)
         wanted = without_experts(wanted) if upcycling else wanted
@@ -179,11 +190,11 @@ def _checkpoint_keys(settings: Settings) -> CheckpointConfig:
         for key in ("save", "s3_path", "load", "iteration", "finetune")
         if settings.values.get(key) is not None
     }
-    section = validate(CheckpointConfig, keys, report)
+    section = parse_section(CheckpointConfig, keys, report)
     report.raise_problems()
     assert isinstance(section, CheckpointConfig)
     for url in filter(is_url, (section.save, section.s3_path)):
-        checked_url(str(url), to_write=True)
+        validate_url(str(url), to_write=True)
     return section.model_copy(update={"save": section.save and os.path.expanduser(section.save)})
 
 
@@ -235,7 +246,7 @@ def _going_on(
 def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | None":
     from megatron.checkpoint import open_model
 
-    save, iteration = home_of(config.checkpoint), config.checkpoint.iteration
+    save, iteration = checkpoint_location(config.checkpoint), config.checkpoint.iteration
     try:
         latest = open_model(str(save), allow_diverged=True)
     except BucketError:
@@ -250,3 +261,30 @@ def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | 
         f"{save}/latest."
     )
     return latest
+
+
+def build_run_splits(
+    config: RunConfig, tokenizer: Tokenizer, progress: "Progress | None", global_batch: int, store: Store | None = None
+) -> Splits:
+    """Raw text is tokenised into the cache."""
+    data = config.data
+    return build_splits(
+        data,
+        resolve_train_iters(config, progress, global_batch),
+        global_batch,
+        tokenizer,
+        config.model.with_vocabulary(tokenizer.vocab_size, config.parallel.model_parallel_size).vocab_rows,
+        position=data_position_of(progress) if progress else None,
+        start_step=progress.step if progress else 0,
+        allow_change=config.checkpoint.allow_data_change,
+        starts_cooldown=starts_cooldown(config, progress),
+        tokenize=partial(
+            tokenize_cached, tokenizer=tokenizer, text_split=data.text_split, cache_dir=cache_dir(data.data_cache_dir)
+        ),
+        store=store,
+    )
+
+
+def data_position_of(progress: "Progress") -> DataPosition:
+    stored = progress.data_position
+    return DataPosition.from_json(stored) if stored else DataPosition(progress.samples_consumed)

@@ -12,24 +12,30 @@ from megatron.config.loading import Settings, with_overrides
 from megatron.config.root import RunConfig
 from megatron.config.training import CheckpointConfig
 from megatron.messages import UserError
-from megatron.plan.beginning import load_has_moved_on, loads_itself
 from megatron.plan.continuation import (
+    EVALUATION_KEYS,
     LENGTH_KEYS,
-    MEASURING_KEYS,
     MICRO_BATCH_KEYS,
     RATE_KEYS,
     START_KEYS,
     Changes,
     changed_settings,
-    in_words,
+    format_changes,
+    load_has_moved_on,
+    loads_itself,
     planned_steps,
     with_earlier_presets,
-    without,
+    without_keys,
 )
-from megatron.plan.length import in_steps, starts_cooldown
-from megatron.plan.rates import LRScheduler, plan_rates, stored_rates
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.save_folder import evaluation_marker, read_identity
+from megatron.plan.schedule import (
+    LRScheduler,
+    build_lr_scheduler,
+    resolve_train_iters,
+    starts_cooldown,
+    stored_lr_scheduler,
+)
 from megatron.storage.place import place
 
 _DATA_PATH_KEYS = {key for key in DataConfig.model_fields if key.endswith(("_path", "_paths"))}
@@ -38,7 +44,7 @@ _FILE_KEYS = {*_DATA_PATH_KEYS, *TokenizerConfig.model_fields}
 # A half-done run may change these. Any other change needs `allow_config_change`, or going back.
 _FREE_KEYS = {
     *RATE_KEYS,  # unless the rate jumps
-    *MEASURING_KEYS,
+    *EVALUATION_KEYS,
     *MICRO_BATCH_KEYS,
     *("train_batch_size", "skip_steps", "precision", "fp16", "fp16_on_cpu", "tf32", "fp8"),
     *("train_data_weights", "weight_by_num_documents", "weighted_sampler_alpha"),
@@ -52,10 +58,10 @@ def check_before_launch(run: ResolvedRun, global_batch: int) -> None:
     """`check_resume`, where the run's length is known without its data."""
     if not (run.stored and run.progress):
         return
-    last_step = in_steps(run.config, run.progress, global_batch).train_iters
+    last_step = resolve_train_iters(run.config, run.progress, global_batch).train_iters
     same_epochs = run.stored.settings.get("train_epochs") == run.config.training.train_epochs
     if last_step is None and same_epochs and global_batch == run.progress.global_batch:
-        changes = without(changed_settings(run.config, run.stored), MEASURING_KEYS)
+        changes = without_keys(changed_settings(run.config, run.stored), EVALUATION_KEYS)
         if changes.keys().isdisjoint(DataConfig.model_fields):
             last_step = planned_steps(run.stored)
     if last_step is not None:
@@ -88,7 +94,7 @@ def check_resume(run: ResolvedRun, last_step: int, validation: str | None = None
     raise UserError("\n".join(filter(None, problems)))
 
 
-def as_new(settings: Settings, run: ResolvedRun) -> ResolvedRun | None:
+def resolve_as_new(settings: Settings, run: ResolvedRun) -> ResolvedRun | None:
     """The run that these settings would start in an empty `save`. None if they could not, as when `load` is gone."""
     overrides = ["save=null", "s3_path=null"]
     if loads_itself(run.config.checkpoint):
@@ -100,29 +106,29 @@ def as_new(settings: Settings, run: ResolvedRun) -> ResolvedRun | None:
         return None
 
 
-def left_out(settings: Settings, run: ResolvedRun) -> Changes:
+def omitted_keys(settings: Settings, run: ResolvedRun) -> Changes:
     """Keys that the run in `save` was given and these settings lack. Going on hides them: it takes the checkpoint's."""
     assert run.stored
     settings = with_earlier_presets(settings, run.stored)
     stretches = run.progress.stretches if run.progress else ()
     # A run that began without stretches had other defaults, which cannot be told from what its user wrote.
-    if not (run.resuming and stretches and stretches[0][0] == 0 and (new := as_new(settings, run))):
+    if not (run.resuming and stretches and stretches[0][0] == 0 and (new := resolve_as_new(settings, run))):
         return {}
     # These follow from the layout, the start or the checkpoint's schedule.
     ignored = {"padded_vocab_size", "precompute_model_id", *START_KEYS, *changed_settings(run.config, run.stored)}
     if run.config.schedule.use_checkpoint_lr_scheduler:
         ignored |= RATE_KEYS
-    changes = without(changed_settings(new.config, run.stored), ignored)
+    changes = without_keys(changed_settings(new.config, run.stored), ignored)
     if (batch := run.stored.settings.get("train_batch_size")) and not run.config.training.train_batch_size:
         changes["train_batch_size"] = (batch, None)
     return changes
 
 
-def check_left_out(settings: Settings, run: ResolvedRun) -> None:
+def check_omitted_keys(settings: Settings, run: ResolvedRun) -> None:
     """For a finished run."""
-    if not run.config.checkpoint.allow_config_change and (changes := left_out(settings, run)):
+    if not run.config.checkpoint.allow_config_change and (changes := omitted_keys(settings, run)):
         raise UserError(
-            f"{run.config.checkpoint.save} holds a finished run with other settings: {', '.join(in_words(changes))}.\n"
+            f"{run.config.checkpoint.save} holds a finished run with other settings: {', '.join(format_changes(changes))}.\n"
             "For a separate run, choose a new `save`."
         )
 
@@ -132,7 +138,7 @@ def is_unevaluated(run: ResolvedRun) -> bool:
     return bool(save and run.resuming and run.progress and evaluation_marker(save, run.progress.step).is_file())
 
 
-def goes_back(run: ResolvedRun) -> bool:
+def is_rollback(run: ResolvedRun) -> bool:
     """Whether the user has named the step to go on from."""
     if run.progress is None or run.progress.step != run.config.checkpoint.iteration:
         return False
@@ -153,10 +159,10 @@ def describe_finished(run: ResolvedRun, last_step: int) -> str:
     if run.config.schedule.cooldown_iters:
         return f"{text} Its cooldown is complete. {anew}, and no `cooldown_iters`."
     longer = f"raise `{_length_key(run.config)}`"
-    before = stored_rates(run.stored)
+    before = stored_lr_scheduler(run.stored)
     training = run.config.training.model_copy(update={"train_iters": 10 * step})
     extended = run.config.model_copy(update={"training": training})
-    rates = plan_rates(extended, 10 * step, run.stored)
+    rates = build_lr_scheduler(extended, 10 * step, run.stored)
     if rates.at(step + 1) == 0:  # its decay ends at a fixed step
         return f"{text} {anew}."
     if before and (earlier := _step_before_decay(run, before)):
@@ -179,7 +185,7 @@ def _other_settings(run: ResolvedRun, changes: Changes, last_step: int, validati
     step = run.progress.step
     is_finished = step >= last_step
     if is_finished:
-        refused = in_words(_changes_of_result(run, changes))
+        refused = format_changes(_changes_of_result(run, changes))
         if (keys.iteration is None or _is_iteration_of_load(keys)) and load_has_moved_on(keys, run.stored):
             refused.append(f"the model in {keys.load} is not the one that it began from")
         # The digest in a checkpoint without stretches may have been taken of a part of the data.
@@ -187,7 +193,7 @@ def _other_settings(run: ResolvedRun, changes: Changes, last_step: int, validati
         if is_comparable and validation != run.progress.validation:
             refused.append("the validation data is not the same")
     else:
-        refused = in_words(_changes_of_course(run, changes))
+        refused = format_changes(_changes_of_course(run, changes))
     if not refused:
         return None
     text = f"{keys.save} holds a run at step {step} with other settings: {', '.join(refused)}."
@@ -205,8 +211,8 @@ def _changes_of_result(run: ResolvedRun, changes: Changes) -> Changes:
     if not run.config.checkpoint.allow_data_change:
         ignored |= {key for key in changes.keys() & _DATA_PATH_KEYS if _has_only_moved(*changes[key])}
     if is_unevaluated(run):
-        ignored |= MEASURING_KEYS
-    return without(changes, ignored)
+        ignored |= EVALUATION_KEYS
+    return without_keys(changes, ignored)
 
 
 def _has_only_moved(old: Any, new: Any) -> bool:
@@ -224,10 +230,10 @@ def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
         free |= START_KEYS  # it names no other model
     if keys.allow_data_change or starts_cooldown(run.config, run.progress):
         free |= DataConfig.model_fields.keys()
-    if goes_back(run):
+    if is_rollback(run):
         # Any setting may be tried from there, but for those that only step 0 reads.
         free |= {key for key in changes if key not in START_KEYS and "init_method" not in key}
-    return without(changes, free)
+    return without_keys(changes, free)
 
 
 def _lost_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
@@ -265,14 +271,14 @@ def _step_before_decay(run: ResolvedRun, before: LRScheduler) -> int | None:
 def _jump(run: ResolvedRun, changes: Changes, last_step: int) -> str | None:
     assert run.stored and run.progress
     step = run.progress.step
-    before = stored_rates(run.stored)
+    before = stored_lr_scheduler(run.stored)
     if before is None or run.config.schedule.override_lr_scheduler or not 0 < step < last_step:
         return None
-    rates = plan_rates(run.config, last_step, run.stored)
+    rates = build_lr_scheduler(run.config, last_step, run.stored)
     falls = rates.at(step + 1) < before.at(step)
-    if not rates.jumps_from(before, step) or (falls and goes_back(run)):
+    if not rates.jumps_from(before, step) or (falls and is_rollback(run)):
         return None
-    causes = in_words({key: pair for key, pair in changes.items() if key in RATE_KEYS})
+    causes = format_changes({key: pair for key, pair in changes.items() if key in RATE_KEYS})
     if not causes:
         causes = [f"the batch size or the data, with which the last step is {last_step} and not {before.train_iters}"]
     lines = [

@@ -10,15 +10,15 @@ from typing import Any
 from megatron.config import feasibility
 from megatron.config.batch import BatchPlan
 from megatron.config.compute import ComputeConfig
+from megatron.config.errors import Report
 from megatron.config.experts import expert_layers
 from megatron.config.keys import RunConfig
 from megatron.config.limits import MAX_RANKS
 from megatron.config.parallel import ParallelConfig
-from megatron.config.report import Report
 from megatron.config.root import cross_check
 from megatron.messages import UserError
+from megatron.plan.architecture import count_weights
 from megatron.plan.memory import MemoryEstimate, Workload, estimate_memory
-from megatron.plan.tuning import count_weights
 
 GPUS_PER_NODE = 8  # tensor parallelism is not proposed across nodes
 _TILE_TOKENS = 8192

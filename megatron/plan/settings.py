@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from megatron.config.errors import COMMAND_LINE, Report, show
 from megatron.config.keys import KEYS
 from megatron.config.loading import Settings, read_settings
-from megatron.config.paths import PATH_ENDINGS, VARIABLE, expanded, filled_in, is_url
-from megatron.config.report import COMMAND_LINE, Report, show
 from megatron.config.unused import ignored_by
 from megatron.messages import UserError
+from megatron.paths import PATH_ENDINGS, VARIABLE, expand_path, expand_variables, is_url
 from megatron.plan.save_folder import checkpoints_in
 from megatron.storage.place import BucketPath, BucketRefusal
 
@@ -49,7 +49,7 @@ def _path_meant(written: Any, key: str, report: Report) -> Any:
     if not VARIABLE.search(written):
         return written
     try:
-        return _run_folder_meant(written, key, report) if key in ("save", "s3_path") else expanded(written)
+        return _run_folder_meant(written, key, report) if key in ("save", "s3_path") else expand_path(written)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")
         return written
@@ -59,9 +59,9 @@ def _run_folder_meant(written: str, key: str, report: Report) -> str:
     """A run that has saved under the name as written, `$` and all, goes on there."""
     literal = os.path.expanduser(written)
     if not _holds_run(literal, key):
-        return filled_in(written)
+        return expand_variables(written)
     try:
-        meant = filled_in(written)
+        meant = expand_variables(written)
     except UserError:
         return literal
     if meant != literal and _holds_run(meant, key):

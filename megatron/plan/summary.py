@@ -8,26 +8,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
-from megatron.config.cost import non_embedding_parameters, total_parameters, unchosen_parameters
 from megatron.config.custom import constructor, is_import_string
 from megatron.config.data import DataConfig
-from megatron.config.loading import Settings, with_overrides
+from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.model import ModelConfig
 from megatron.config.objective_checks import holds_reference
-from megatron.config.overrides import spell_overrides
-from megatron.config.paths import is_url
 from megatron.config.root import RunConfig, build_config, missing_for_training
+from megatron.cost.model import inactive_parameters, non_embedding_parameters, total_parameters
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
 from megatron.messages import UserError
-from megatron.plan.length import in_steps
+from megatron.paths import is_url
+from megatron.plan.architecture import count_weights
 from megatron.plan.memory import GIB, MemoryEstimate, Workload, estimate_memory
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import check_before_launch
-from megatron.plan.run_bucket import home_of
-from megatron.plan.save_folder import checkpoints_in
+from megatron.plan.save_folder import checkpoint_location, checkpoints_in
+from megatron.plan.schedule import resolve_train_iters
 from megatron.plan.search import Recheck, propose_layout
-from megatron.plan.tuning import count_weights
 from megatron.storage.place import BucketError, BucketPath
 from megatron.text.inputs import HUB_PREFIX
 from megatron.transfers import impatiently
@@ -71,7 +69,7 @@ def resolve_for_planning(settings: Settings) -> ResolvedRun:
     if not elsewhere or load == settings.values.get("save") or _depends_on_loaded_model(settings.values):
         return resolve_run(settings, need_tokenizer=False)
     written = build_config(settings)[0]
-    if checkpoints_in(home_of(written.checkpoint)):  # a run that resumes never opens `load`
+    if checkpoints_in(checkpoint_location(written.checkpoint)):  # a run that resumes never opens `load`
         return resolve_run(settings, need_tokenizer=False)
     about_load = ("load", "iteration", "finetune", "cooldown_iters")
     values = {key: value for key, value in settings.values.items() if key not in about_load}
@@ -105,18 +103,18 @@ def survey(
     found: dict[str, Any] = {
         "config": config.to_flat(),
         "parameters": total_parameters(model) + correction,
-        "active_parameters": total_parameters(model) + correction - unchosen_parameters(model),
+        "active_parameters": total_parameters(model) + correction - inactive_parameters(model),
         "non_embedding_parameters": non_embedding_parameters(model) + correction,
         "trained_parameters": count_weights(model)["trained"] if model.trains_in_part else None,
         "vocabulary_rows": model.vocab_rows,
         "mlp_width": model.mlp_width,
         "world_size": world_size,
         "batch": asdict(batch) if batch else None,
-        "steps": (in_steps(config, run.progress, batch.global_batch) if batch else training).train_iters,
+        "steps": (resolve_train_iters(config, run.progress, batch.global_batch) if batch else training).train_iters,
         **dict.fromkeys(("memory_gib", "fits", "proposal")),
     }
     if batch and config.data.seq_length:
-        workload = workload_of(config, model, batch, config.data.seq_length)
+        workload = build_workload(config, model, batch, config.data.seq_length)
         found |= _memory(config, workload, gpu_gib, partial(_recheck, settings))
         if model.custom_code:
             notes.append(
@@ -137,10 +135,10 @@ def _batch_of(run: ResolvedRun, world_size: int) -> BatchPlan | None:
 
 def _recheck(settings: Settings, changes: dict[str, Any], world_size: int) -> Workload:
     """What a user gets who adds `changes` to the command line."""
-    run = resolve_for_planning(with_overrides(settings, spell_overrides(changes)))
+    run = resolve_for_planning(with_overrides(settings, format_overrides(changes)))
     batch = _batch_of(run, world_size)
     assert batch and run.config.data.seq_length
-    return workload_of(run.config, model_with_vocabulary(run.config, []), batch, run.config.data.seq_length)
+    return build_workload(run.config, model_with_vocabulary(run.config, []), batch, run.config.data.seq_length)
 
 
 def _try_custom_code(config: RunConfig, model: ModelConfig) -> int:
@@ -177,7 +175,7 @@ def default_world_size(config: RunConfig, settings: Settings, notes: list[str]) 
     return stated if type(stated) is int and stated > 0 else fewest
 
 
-def workload_of(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_length: int) -> Workload:
+def build_workload(config: RunConfig, model: ModelConfig, batch: BatchPlan, seq_length: int) -> Workload:
     background = config.checkpoint.checkpoint_in_background  # a run saves even if it names no `save`
     sections = config.compute, config.parallel, config.optimizer
     return Workload(model, *sections, batch, seq_length, background, holds_reference(config))

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.loading import Settings
 from megatron.config.model import ModelConfig
-from megatron.config.paths import cache_dir
 from megatron.config.root import RunConfig
 from megatron.config.tokenizer_choice import FILE_KEYS
 from megatron.data.description import Description, Layout, leading_layout, read_description, require_one_layout
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
+from megatron.paths import cache_dir
 from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.additions import (
     PlaceTakenError,

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from megatron.config.paths import cache_dir
 from megatron.files import locked
 from megatron.messages import UserError, notice
+from megatron.paths import cache_dir
 from megatron.storage.place import BucketPath, Place, Stamp
 from megatron.transfers import giving_up_on_interrupt, transferring
 

@@ -17,9 +17,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from megatron.config.paths import BUCKET_EXTRAS, checked_name, checked_url, expanded, is_url
 from megatron.files import replacing
 from megatron.messages import UserError, install_command
+from megatron.paths import BUCKET_EXTRAS, expand_path, is_url, validate_local_name, validate_url
 from megatron.transfers import Outage, has_answered, persistently
 
 RANGE_BYTES = 16 << 20
@@ -304,8 +304,8 @@ def place(name: str | Path | BucketPath) -> Place:
     if isinstance(name, BucketPath):
         return name
     if not is_url(name):  # a bucket cannot be asked here whether a `$` is part of a name
-        name = expanded(name)
-    return BucketPath(checked_url(str(name), to_write=False)) if is_url(name) else Path(checked_name(str(name)))
+        name = expand_path(name)
+    return BucketPath(validate_url(str(name), to_write=False)) if is_url(name) else Path(validate_local_name(str(name)))
 
 
 def names_in(folder: Place) -> list[str]:

@@ -17,8 +17,7 @@ from megatron.checkpoint import load_model, open_model
 from megatron.config.model import ModelConfig
 from megatron.config.optimizer import ScheduleConfig
 from megatron.messages import UserError
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from megatron.train import job
 
@@ -61,7 +60,7 @@ def measure(
                 raise KeyboardInterrupt
             run = resolve_run(settings_for("train", configs, overrides, conf_dir))
             assert run.tokenizer and run.progress
-            samples = splits_of_run(run.config, run.tokenizer, run.progress, run.progress.global_batch).train
+            samples = build_run_splits(run.config, run.tokenizer, run.progress, run.progress.global_batch).train
         tokens = torch.as_tensor(samples[0].tokens).long().flatten()[:_MOST_TOKENS]
         before, after = (_activations(folder, step, tokens) for step in (0, steps))
     return {name: (after[name] - before[name]).square().mean().sqrt().item() for name in after}

@@ -21,19 +21,17 @@ from typing import Any
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from megatron.config import yaml_text
+from megatron.config.errors import show
 from megatron.config.keys import own_name
 from megatron.config.loading import Settings
-from megatron.config.report import show
 from megatron.config.root import check_trainable
 from megatron.config.training import CheckpointConfig
 from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice, say
-from megatron.plan.beginning import loads_itself
-from megatron.plan.continuation import changed_settings, in_words, without
-from megatron.plan.reading import position_of, splits_of_run
-from megatron.plan.resolve import ResolvedRun, resolve_run
-from megatron.plan.resuming import as_new
-from megatron.plan.save_folder import claimed, curves_of_run, evaluation_marker
+from megatron.plan.continuation import changed_settings, format_changes, loads_itself, without_keys
+from megatron.plan.resolve import ResolvedRun, build_run_splits, data_position_of, resolve_run
+from megatron.plan.resuming import resolve_as_new
+from megatron.plan.save_folder import evaluation_marker, lock_save_folder, read_run_curves
 from megatron.plan.settings import settings_for
 from megatron.tracking.metrics_file import Curves
 from megatron.train import job
@@ -137,7 +135,7 @@ def earlier_defaults(points: Sequence[tuple[ResolvedRun, ResolvedRun]]) -> dict[
         today = dict(_flattened(new.config.to_flat()))
         own = _flattened(begun.config.to_flat())
         found.append({key: value for key, value in own if key not in ignored and value != today.get(key)})
-        if begun.progress and any(source.version == 1 for source in position_of(begun.progress).sources):
+        if begun.progress and any(source.version == 1 for source in data_position_of(begun.progress).sources):
             found[-1]["sample_order_version"] = 1
     first = found[0] if found else {}
     return {key: value for key, value in first.items() if all((key, value) in other.items() for other in found)}
@@ -165,14 +163,14 @@ def changes_of(begun: ResolvedRun, new: ResolvedRun) -> list[str]:
     assert begun.stored and begun.progress and begun.tokenizer
     changes = changed_settings(new.config, begun.stored)
     if new.config.data.precompute_model_id is None:
-        changes = without(changes, _FILLED_IN_AT_START)
+        changes = without_keys(changes, _FILLED_IN_AT_START)
     if changes:
-        return in_words(changes)
+        return format_changes(changes)
     strict = begun.config.checkpoint.model_copy(update={"allow_data_change": False})
     config = begun.config.model_copy(update={"checkpoint": strict})
     try:
         with redirect_stderr(io.StringIO()):  # the point's own run has given these notes
-            splits = splits_of_run(config, begun.tokenizer, begun.progress, begun.progress.global_batch)
+            splits = build_run_splits(config, begun.tokenizer, begun.progress, begun.progress.global_batch)
     except UserError as error:
         return [f"its training data ({str(error).splitlines()[0].rstrip('.:')})"]
     if splits.valid and begun.progress.validation not in (None, splits.validation_fingerprint):
@@ -226,7 +224,7 @@ class Sweep:
                     last_step = None if failed else _last_step(self._resolve(point))
                     if not (failed or last_step):
                         return
-                yield Outcome(point, curves_of_run(str(self.folder / point.name)), last_step)
+                yield Outcome(point, read_run_curves(str(self.folder / point.name)), last_step)
             if not all(finished):
                 self._check(points)  # each run reads the config and the data anew, and they may have changed since
 
@@ -234,7 +232,7 @@ class Sweep:
     def _holding_folder(self) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                stack.enter_context(claimed(self.folder))
+                stack.enter_context(lock_save_folder(self.folder))
             except UserError as error:
                 raise UserError(str(error).replace("`save`", "--output")) from None
             yield
@@ -308,7 +306,7 @@ class Sweep:
         return run
 
     def _as_new(self, point: Point, run: ResolvedRun) -> ResolvedRun | None:
-        return as_new(self._settings(self._overrides(point)), run)
+        return resolve_as_new(self._settings(self._overrides(point)), run)
 
 
 def _text(values: Mapping[str, Any], key: str) -> str | None:

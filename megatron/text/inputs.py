@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron.config.paths import local_name
 from megatron.data.indexed import DESCRIPTION_END
 from megatron.data.position import FORMAT_VERSION
 from megatron.messages import UserError, notice
+from megatron.paths import local_name
 from megatron.text.file_names import (
     COMPRESSED,
     FORMAT_OF_EXTENSION,

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from megatron.config.data import TokenizerConfig
-from megatron.config.paths import local_name, local_path
 from megatron.files import read_json
 from megatron.messages import UserError, notice
+from megatron.paths import local_name, local_path
 from megatron.tokenizer.additions import Token, lacking, with_tokens
 from megatron.tokenizer.bytes import ByteTokenizer
 from megatron.tokenizer.chat_template import with_template

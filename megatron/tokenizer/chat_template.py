@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from megatron.config.paths import local_path
 from megatron.files import read_json
 from megatron.messages import UserError, notice
+from megatron.paths import local_path
 from megatron.tokenizer import default_template
 from megatron.tokenizer.additions import Token, added_tokens, as_huggingface, lacking, with_tokens
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer

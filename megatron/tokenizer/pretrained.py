@@ -7,9 +7,9 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from megatron.config.paths import local_path
 from megatron.files import read_json
 from megatron.messages import UserError
+from megatron.paths import local_path
 from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, Extras, HuggingFaceTokenizer
 from megatron.tokenizer.kimi import kimi_backend
 from megatron.tokenizer.protocol import END_OF_TEXT, MANIFEST

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron.config.paths import local_path
 from megatron.messages import UserError, notice
+from megatron.paths import local_path
 from megatron.transfers import transferring
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)

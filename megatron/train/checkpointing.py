@@ -27,8 +27,7 @@ from megatron.engine.engine import Engine
 from megatron.engine.state import ShardedState
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
-from megatron.plan.run_bucket import RunBucket
-from megatron.plan.save_folder import UNEVALUATED, evaluation_marker
+from megatron.plan.save_folder import UNEVALUATED, RunBucket, evaluation_marker
 from megatron.storage.place import BucketError, BucketPath, Place, place
 from megatron.transfers import give_up, giving_up_on_interrupt, renew_patience
 

@@ -16,8 +16,7 @@ import torch.distributed as dist
 from megatron.config.batch import BatchPlan, plan_batch
 from megatron.config.compute import ComputeConfig
 from megatron.config.feasibility import divisors
-from megatron.config.loading import Settings, with_overrides
-from megatron.config.overrides import spell_overrides
+from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.root import RunConfig, build_config
 from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
@@ -26,7 +25,7 @@ from megatron.messages import UserError, exhausted_memory, notice
 from megatron.parallel.randomness import keeping_torch_state
 from megatron.plan.architecture import inheritable_keys
 from megatron.plan.memory import estimate_memory
-from megatron.plan.summary import workload_of
+from megatron.plan.summary import build_workload
 
 
 def claim_device(rank: RankInfo) -> torch.device:
@@ -162,14 +161,14 @@ def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPl
     """Lists of `--set` options that the config's checks accept, and that lower the memory estimate."""
 
     def need(changed: RunConfig, batch: BatchPlan) -> float:
-        estimate = estimate_memory(workload_of(changed, config.model, batch, config.data.seq_length or 1))
+        estimate = estimate_memory(build_workload(changed, config.model, batch, config.data.seq_length or 1))
         if on_gpu:
             return estimate.device
         return estimate.device + estimate.host
 
     world_size = plan.data_parallel * config.parallel.ranks_per_replica
     found = []
-    for overrides in map(spell_overrides, _candidate_overrides(config, plan, on_gpu)):
+    for overrides in map(format_overrides, _candidate_overrides(config, plan, on_gpu)):
         with suppress(UserError):
             changed = build_config(with_overrides(settings, overrides), inheritable_keys(config.model))[0]
             batch = plan_batch(changed.training, changed.parallel, world_size, plan.global_batch)

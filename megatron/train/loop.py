@@ -15,7 +15,6 @@ import torch
 
 from megatron.checkpoint.stored import Progress
 from megatron.config.batch import BatchPlan
-from megatron.config.paths import is_url
 from megatron.config.root import RunConfig
 from megatron.data.loader import StepData
 from megatron.data.splits import Splits
@@ -23,7 +22,8 @@ from megatron.engine.engine import Engine
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.randomness import seed_step
-from megatron.plan.rates import LRScheduler
+from megatron.paths import is_url
+from megatron.plan.schedule import LRScheduler
 from megatron.signals import StopRequest
 from megatron.tracking.reporter import Reporter
 from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, is_save_step

@@ -14,11 +14,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from megatron.config.cost import flops_per_token
 from megatron.config.experts import expert_layers
 from megatron.config.model import ModelConfig
 from megatron.config.root import RunConfig
 from megatron.config.schema.objectives import PREFERENCES
+from megatron.cost.model import flops_per_token
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
 from megatron.kernels.matmul import matmul

@@ -20,7 +20,6 @@ from megatron.checkpoint.pruning import last_sound_step, mark_of, marks_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.batch import BatchPlan
 from megatron.config.loading import Settings
-from megatron.config.paths import is_url
 from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
@@ -35,20 +34,20 @@ from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh, data_rank_of
-from megatron.plan.beginning import beginning_of, describe_load
-from megatron.plan.continuation import has_same_training_loss, measuring_digest
-from megatron.plan.rates import plan_rates
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import ResolvedRun
-from megatron.plan.resuming import check_left_out, check_resume, describe_finished, goes_back, is_unevaluated
-from megatron.plan.run_bucket import RunBucket, folder_on_disk
+from megatron.paths import is_url
+from megatron.plan.continuation import describe_load, evaluation_digest, has_same_training_loss, recorded_load
+from megatron.plan.resolve import ResolvedRun, build_run_splits
+from megatron.plan.resuming import check_omitted_keys, check_resume, describe_finished, is_rollback, is_unevaluated
 from megatron.plan.save_folder import (
+    RunBucket,
     RunIdentity,
-    claimed,
+    local_run_folder,
+    lock_save_folder,
     new_identity,
     read_identity,
     write_identity,
 )
+from megatron.plan.schedule import build_lr_scheduler
 from megatron.signals import StopRequest
 from megatron.storage.lease import leased
 from megatron.storage.place import Place, place
@@ -84,7 +83,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) ->
         if config.checkpoint.save and rank.rank == 0:
             try:
                 if not is_url(config.checkpoint.save):
-                    stack.enter_context(claimed(Path(config.checkpoint.save)))
+                    stack.enter_context(lock_save_folder(Path(config.checkpoint.save)))
                 bucket = RunBucket.of(config.checkpoint)
                 if bucket:
                     stack.enter_context(leased(bucket.folder))
@@ -109,10 +108,10 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
     config = fit_to_device(run.config, settings, device)
     with ExitStack() as stack:
         # The data is opened before the process group exists: tokenising can outlast any collective's timeout.
-        splits = splits_of_run(config, run.tokenizer, run.progress, plan.global_batch, store)
+        splits = build_run_splits(config, run.tokenizer, run.progress, plan.global_batch, store)
         check_resume(run, splits.train_iters, splits.validation_fingerprint)
         if run.progress and _is_finished(run, run.progress.step, splits.train_iters):
-            check_left_out(settings, run)
+            check_omitted_keys(settings, run)
             notice(describe_finished(run, splits.train_iters))
             return
         if run.progress and run.progress.validation not in (None, splits.validation_fingerprint) and splits.valid:
@@ -203,14 +202,14 @@ def _build_trainer(
 
     # Set up logging. Only rank 0 has the run's identity and a reporter.
     log_folder = config.logging.log_dir or config.checkpoint.save
-    log_dir = folder_on_disk(log_folder) if log_folder else None
+    log_dir = local_run_folder(log_folder) if log_folder else None
     resumed = None
     resumed_progress = None
     if run.resuming:
         resumed = run.stored
         resumed_progress = run.progress
     best = BestCheckpointTracker(
-        config.checkpoint, resumed, measuring_digest(config, splits.validation_fingerprint), ranks
+        config.checkpoint, resumed, evaluation_digest(config, splits.validation_fingerprint), ranks
     )
     same_loss = bool(run.stored and run.progress and has_same_training_loss(run.config, run.stored))
     never_pruned: tuple[str, ...] = ()
@@ -250,7 +249,7 @@ def _build_trainer(
         config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say
     )
     stack.enter_context(saver)
-    rates = plan_rates(config, splits.train_iters, run.stored if run.progress else None)
+    rates = build_lr_scheduler(config, splits.train_iters, run.stored if run.progress else None)
     if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:
         notice(f"`warmup_iters` is {rates.warmup_steps:g}, so the run ends at step {rates.train_iters} as it warms up.")
 
@@ -280,7 +279,7 @@ def _build_trainer(
         unevaluated=is_unevaluated(run),
         resumed=resumed_progress,
         stretches=_stretches(run, ranks),
-        began_from=beginning_of(resumed) if resumed else describe_load(config.checkpoint, ranks),
+        began_from=recorded_load(resumed) if resumed else describe_load(config.checkpoint, ranks),
     )
 
 
@@ -303,7 +302,7 @@ def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
     stretches = list(run.progress.stretches)
     save = run.config.checkpoint.save
     is_at_the_end = save and run.resuming and max(saved_steps(place(save)), default=0) <= run.progress.step
-    if not (stretches and is_at_the_end) or goes_back(run):
+    if not (stretches and is_at_the_end) or is_rollback(run):
         stretches.append((run.progress.step, name))
     return stretches
 
@@ -324,7 +323,7 @@ def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: b
         identity = replace(new_identity(checkpoint.iteration), id=found.id)
     if run.resuming and run.progress:
         step = run.progress.step
-        if goes_back(run):
+        if is_rollback(run):
             identity = replace(identity, kept=tuple(sorted({*identity.kept, *marks_from(save, step)})))
         # A loss that is measured in another way cannot show that these have been bettered.
         spared = []
@@ -343,7 +342,7 @@ def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: b
 def _reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: int, splits: Splits) -> Reporter:
     own_folder = None
     if config.checkpoint.save:
-        own_folder = folder_on_disk(config.checkpoint.save)
+        own_folder = local_run_folder(config.checkpoint.save)
     return Reporter(
         config.logging,
         log_dir=log_dir,

@@ -7,10 +7,10 @@ import pytest
 
 from megatron.config.batch import plan_batch
 from megatron.config.parallel import ParallelConfig
-from megatron.config.paths import expanded
 from megatron.config.root import build_config
 from megatron.config.training import TrainingConfig
 from megatron.messages import UserError
+from megatron.paths import expand_path
 
 MODEL = {"num_layers": 2, "hidden_size": 96, "num_attention_heads": 12, "max_position_embeddings": 64}
 MODEL |= {"seq_length": 64, "pos_emb": "rotary"}
@@ -72,6 +72,6 @@ def test_the_batch_and_the_ranks_that_are_offered_work(micro, accumulation):
 
 
 def test_a_command_in_a_path_does_not_become_a_folders_name(tmp_path):
-    assert "only $NAME" in refusal(expanded, f"{tmp_path}/$(date +%F)/run")
+    assert "only $NAME" in refusal(expand_path, f"{tmp_path}/$(date +%F)/run")
     (tmp_path / "$(kept)").touch()
-    assert expanded(tmp_path / "$(kept)") == str(tmp_path / "$(kept)")
+    assert expand_path(tmp_path / "$(kept)") == str(tmp_path / "$(kept)")

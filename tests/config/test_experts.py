@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from megatron.config.batch import count_replicas, fewest_ranks, plan_batch
-from megatron.config.cost import flops_per_token, stage_parameters
-from megatron.config.cost.terms import MicroBatch
 from megatron.config.expert_checks import training_advice
 from megatron.config.experts import expert_layers
 from megatron.config.root import build_config
+from megatron.cost.layers import MicroBatch
+from megatron.cost.model import flops_per_token, stage_parameters
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.load_balancing import LoadBalancer
 from megatron.parallel.mesh import Axis, Mesh
-from megatron.plan.activations import Activations
+from megatron.plan.memory import Activations
 from megatron.run.cli import main
 from tests.support.layouts import MODELS
 from tests.support.live_tensors import LiveTensors

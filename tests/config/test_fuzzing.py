@@ -2,11 +2,11 @@
 
 import random
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys, retired
 from megatron.config.loading import read_settings
-from megatron.config.paths import presets_dir
 from megatron.config.root import KEYS, build_config
 from megatron.messages import UserError
+from megatron.paths import presets_dir
 
 TINY = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 128}
 PIECES = [*(bytes([byte]) for byte in b"{}[]:,\"'#&*!|>%@-\\\t\n\r .?0e\0\xff"), b"\\U", b"<<: ", b"---\n", b"1e999"]
@@ -45,7 +45,7 @@ def test_damaged_files(tmp_path):
 
 def test_odd_values():
     rng, outcomes = random.Random(0), set()
-    keys = [*KEYS, *fates.RENAMED, *fates.SWITCHES, *fates.TRANSLATED, *NESTED_KEYS, "amp", "data_impl"]
+    keys = [*KEYS, *neox_keys.RENAMED, *neox_keys.SWITCHES, *neox_keys.TRANSLATED, *NESTED_KEYS, "amp", "data_impl"]
     keys += sorted(retired.KEYS)
     for _ in range(1200):
         values = TINY | {"pos_emb": "rotary"}

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.config.layer_lists import listed_kinds
 from megatron.config.layers import shortest_pattern
+from megatron.config.translation import listed_kinds
 
 KINDS = st.lists(st.sampled_from("abc"), min_size=1, max_size=4)
 

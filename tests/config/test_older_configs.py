@@ -6,12 +6,12 @@ import random
 import pytest
 
 from megatron.config import retired
-from megatron.config.cost import total_parameters
+from megatron.config.errors import did_you_mean
 from megatron.config.keys import KEYS
 from megatron.config.loading import read_settings
+from megatron.config.parsing import KNOWN_KEYS
 from megatron.config.root import build_config
-from megatron.config.spelling import did_you_mean
-from megatron.config.unknown import KNOWN
+from megatron.cost.model import total_parameters
 from megatron.messages import UserError
 from megatron.run.cli import main
 
@@ -174,7 +174,7 @@ def test_a_key_that_only_looks_like_another_is_not_sent_there(key):
 
 
 def test_no_key_would_be_mistaken_for_another():
-    names = {key for key in KNOWN if "." not in key}
+    names = {key for key in KNOWN_KEYS if "." not in key}
     assert {key for key in KEYS if did_you_mean(key, names - {key})} == {"label_data_path"}  # label_data_paths
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from megatron.config.keys import KEYS
-from megatron.config.paths import PATH_ENDINGS, local_name
 from megatron.messages import UserError
+from megatron.paths import PATH_ENDINGS, local_name
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from tests.support.runs import AUSTEN, metric, write_config

@@ -2,10 +2,10 @@
 
 import pytest
 
-from megatron.config.cost import total_parameters
 from megatron.config.loading import read_settings
 from megatron.config.recurrent import channel_mix_width, mamba_sizes, rwkv_sizes
 from megatron.config.root import build_config
+from megatron.cost.model import total_parameters
 from megatron.messages import UserError
 from tests.support.recurrent import MODELS, SIZES, config_of
 

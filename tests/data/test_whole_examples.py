@@ -12,8 +12,7 @@ import transformers
 from megatron.checkpoint import open_model
 from megatron.data.description import read_description, write_description
 from megatron.messages import UserError
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from tests.support.runs import metric, train, write_config
@@ -39,7 +38,7 @@ def numbered(count):
 
 def resolved(folder, **keys):
     run = resolve_run(settings_for("train", [str(write_config(folder / "run", **KEYS | keys))]))
-    return run.config, splits_of_run(run.config, run.tokenizer, run.progress, 4)
+    return run.config, build_run_splits(run.config, run.tokenizer, run.progress, 4)
 
 
 def seen(sample, side=None):

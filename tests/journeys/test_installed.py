@@ -50,7 +50,7 @@ def test_the_tiny_preset_learns_english(site, tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stdout + result.stderr
 
-    where = "from megatron.config.paths import presets_dir; from megatron.data import helpers as h; "
+    where = "from megatron.paths import presets_dir; from megatron.data import helpers as h; "
     assert run("-c", where + "print(presets_dir(), h.__file__)").count(str(site)) == 2
     before = files_under(site)
     deepy = site / "bin" / "deepy"

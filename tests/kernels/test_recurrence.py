@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megatron.config import spans
+from megatron.cost import recurrent
 from megatron.kernels.recurrence import delta_rule
 from megatron.kernels.recurrence.convolution import convolution, plain_convolution
 from megatron.kernels.recurrence.rule import scan_, scan_back_
@@ -79,7 +79,7 @@ def test_chunks_give_what_single_tokens_do_however_strong_the_decay(name, decays
         assert_near(
             results(lambda *parts, span=span: recur(name, *parts, span), sequences, weights), expected, 1e-5, 1e-9
         )
-        monkeypatch.setattr(delta_rule, "CPU_DELTA_CHUNK", spans.GPU_DELTA_CHUNK)
+        monkeypatch.setattr(delta_rule, "CPU_DELTA_CHUNK", recurrent.GPU_DELTA_CHUNK)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from megatron.config.compute import ComputeConfig
-from megatron.config.cost import stage_layers
 from megatron.config.model import ModelConfig
+from megatron.cost.model import stage_layers
 from megatron.kernels import tiled_attention
 from megatron.model import KVCache, LanguageModel
 from megatron.model.positions import Rotary, alibi_slopes

@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.config.cost import flops_per_token, stage_parameters, total_parameters
-from megatron.config.cost.terms import MicroBatch
 from megatron.config.optimizer import OptimizerConfig
+from megatron.cost.layers import MicroBatch
+from megatron.cost.model import flops_per_token, stage_parameters, total_parameters
 from megatron.engine.optimizers import build_optimizer
 from megatron.infer.generation import generate_tokens
 from megatron.model import KVCache, LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
-from megatron.plan.activations import Activations
+from megatron.plan.memory import Activations
 from tests.support.live_tensors import LiveTensors
 from tests.support.recurrent import MODELS, ROWS, assert_near, config_of, perturbed_model, some_tokens
 
@@ -180,7 +180,7 @@ def test_the_formulas_count_what_the_model_declares(keys):
 @pytest.mark.parametrize("name", MIXERS)
 def test_the_memory_estimate(name, recomputed, monkeypatch):
     for key in ("scan_numbers", "delta_numbers", "wkv_numbers"):  # scratch space, which LiveTensors does not see
-        monkeypatch.setattr(f"megatron.config.spans.{key}", lambda *sizes: 1e-3)
+        monkeypatch.setattr(f"megatron.cost.recurrent.{key}", lambda *sizes: 1e-3)
     keys = {"recurrence_span_tokens": 32, "loss_chunk_tokens": 32, "checkpoint_activations": recomputed}
     model, tokens = perturbed_model(name, **keys), some_tokens(256)
     estimate = Activations(

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from megatron.config.loading import read_settings
-from megatron.config.paths import preset_names
 from megatron.config.reference import key_reference
+from megatron.paths import preset_names
 from megatron.run.arguments import add_config_arguments, settings_from
 from megatron.run.cli import main
 from megatron.run.doctor.config import doctor_config

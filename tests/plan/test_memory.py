@@ -11,12 +11,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config.cost import stage_layers, stage_parameters, total_parameters
-from megatron.config.cost.terms import MicroBatch
 from megatron.config.root import build_config
+from megatron.cost.layers import MicroBatch
+from megatron.cost.model import stage_layers, stage_parameters, total_parameters
 from megatron.model.language_model import LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
-from megatron.plan.activations import Activations
+from megatron.plan.memory import Activations
 from megatron.run.cli import main
 from tests.support.live_tensors import LiveTensors
 

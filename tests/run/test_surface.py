@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from megatron.config.parsing import KNOWN_KEYS
 from megatron.config.root import build_config
-from megatron.config.unknown import KNOWN
 from megatron.run.cli import COMMANDS
 from tests.support.surface import flags_of
 
@@ -23,7 +23,7 @@ def test_commands_keep_their_flags_and_choices(command):
 
 
 def test_every_key_is_still_known():
-    assert set(RELEASE["keys"]) <= KNOWN
+    assert set(RELEASE["keys"]) <= KNOWN_KEYS
 
 
 def test_a_config_with_every_key_keeps_its_values():

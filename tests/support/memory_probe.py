@@ -67,7 +67,7 @@ def estimate_over_peak(keys):
     from megatron.model.language_model import LanguageModel
     from megatron.parallel.mesh import Mesh
     from megatron.plan.memory import CUBLAS_WORKSPACES, estimate_memory
-    from megatron.plan.summary import workload_of
+    from megatron.plan.summary import build_workload
     from tests.support.live_tensors import LiveTensors
 
     if not dist.is_initialized():
@@ -83,7 +83,7 @@ def estimate_over_peak(keys):
         engine.train_step(batches, 1e-4)
         live.peak = 0
         engine.train_step(batches, 1e-4)
-    estimate = estimate_memory(workload_of(config, config.model, plan, length))
+    estimate = estimate_memory(build_workload(config, config.model, plan, length))
     return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / model.mesh.world.all_reduce_max_(
         torch.tensor(live.peak)
     ).item()

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from megatron.config.data import DataConfig
-from megatron.config.paths import cache_dir
 from megatron.config.training import TrainingConfig
 from megatron.data.indexed import IndexedWriter
 from megatron.data.splits import build_splits
+from megatron.paths import cache_dir
 from megatron.text.cache import tokenize_cached
 
 

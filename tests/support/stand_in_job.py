@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 
 from megatron.config.parallel import LaunchConfig
-from megatron.config.paths import filled_in
 from megatron.launch import current_rank, run_as_rank
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise
 from megatron.launch.remote import launch_on_hosts
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, tell
+from megatron.paths import expand_variables
 from megatron.signals import StopRequest
 from megatron.transfers import transferring
 
@@ -69,7 +69,7 @@ def work(info):
         subprocess.Popen(["sleep", "600"])
     with StopRequest() as stop, Watchdog(info, SETTINGS.get("timeout", 600), store) as watchdog:
         facts = {"pid": os.getpid(), "argv": sys.argv[3:], "folder": os.getcwd(), "environment": dict(os.environ)}
-        facts["path"] = filled_in(SETTINGS.get("path", ""))
+        facts["path"] = expand_variables(SETTINGS.get("path", ""))
         for step in itertools.count(1):
             watchdog.beat(f"step {step}")
             time.sleep(0.1)

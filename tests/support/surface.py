@@ -8,8 +8,8 @@ import importlib
 import json
 from unittest import mock
 
+from megatron.config.parsing import KNOWN_KEYS
 from megatron.config.root import build_config
-from megatron.config.unknown import KNOWN
 from megatron.run.cli import COMMANDS
 
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 16}
@@ -36,4 +36,4 @@ def flags_of(command):
 
 if __name__ == "__main__":
     commands = {command: flags_of(command) for command in (*COMMANDS, "preprocess-chat")}
-    print(json.dumps({"commands": commands, "keys": sorted(KNOWN), "config": build_config(SIZES)[0].to_flat()}))
+    print(json.dumps({"commands": commands, "keys": sorted(KNOWN_KEYS), "config": build_config(SIZES)[0].to_flat()}))

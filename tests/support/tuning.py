@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.hf_models import random_model
 from tests.support.runs import AUSTEN, TINY
@@ -69,7 +68,7 @@ def documents_of_steps(run_folder):
     """For each step of a run, the documents of its samples."""
     run = resolve_run(settings_for("train", [f"{run_folder}.yml"], [f"save={run_folder}-unused"]))
     size, steps = run.config.training.train_batch_size, run.config.training.train_iters
-    train = splits_of_run(run.config, run.tokenizer, None, size).train
+    train = build_run_splits(run.config, run.tokenizer, None, size).train
     return np.reshape([train.origin(at).row.excerpts[0].document for at in range(size * steps)], (steps, size)).tolist()
 
 

@@ -11,10 +11,9 @@ import pytest
 from megatron import api
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
-from megatron.plan.beginning import steps_of_run
-from megatron.plan.continuation import changed_settings
+from megatron.plan.continuation import changed_settings, steps_of_run
 from megatron.plan.resolve import resolve_run
-from megatron.plan.save_folder import curves_of_run
+from megatron.plan.save_folder import read_run_curves
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from megatron.tokenizer import repository
@@ -275,7 +274,7 @@ def test_runs_that_share_a_log_dir_keep_their_own_curves(tmp_path, capsys):
     shared = [json.loads(line) for line in (tmp_path / "logs" / "metrics.jsonl").read_text().splitlines()]
     one, two, three, four = (record["train/loss"] for record in shared if "train/loss" in record)
     for run, losses in ((first, {1: one, 2: four}), (second, {1: two, 2: three})):
-        assert metric(run, "train/loss") == curves_of_run(str(run))["train/loss"] == losses
+        assert metric(run, "train/loss") == read_run_curves(str(run))["train/loss"] == losses
     assert api.train(write_config(second, **keys, seed=5))["train/loss"] == {1: two, 2: three}
     capsys.readouterr()
     assert main(["plot", str(tmp_path / "logs"), "--metrics", "train/loss", "-o", str(tmp_path / "c.svg")]) == 0

@@ -4,8 +4,7 @@ from deepspeed.runtime.data_pipeline.curriculum_scheduler import CurriculumSched
 
 from megatron import api
 from megatron.config.curriculum import Curriculum
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.runs import assert_same_run, metric, tensors, train
 
@@ -36,7 +35,10 @@ def test_lion_under_a_curriculum_equals_its_definition(tmp_path):
     assert metric(run, "train/tokens")[4] == 12 * 104
 
     resolved, model = resolve_run(settings_for("train", [f"{run}.yml"])), api.load(run, iteration=0)[0]
-    samples, weights = splits_of_run(resolved.config, resolved.tokenizer, None, 12).train, model.canonical_parameters()
+    samples, weights = (
+        build_run_splits(resolved.config, resolved.tokenizer, None, 12).train,
+        model.canonical_parameters(),
+    )
     momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
     for step, length in metric(run, "train/seq_length").items():
         rows = [samples[position] for position in range(12 * step - 12, 12 * step)]

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron import api
-from megatron.plan.reading import splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.hf_models import export, load_strictly, logit_gap, native_checkpoint, some_tokens
 from tests.support.layouts import layout_keys
@@ -71,7 +70,7 @@ def test_adam_trains_as_in_the_papers(tmp_path, tied):
         )
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     resolved = resolve_run(settings_for("train", [f"{run}.yml"]))
-    samples, losses = splits_of_run(resolved.config, resolved.tokenizer, None, 12).train, {}
+    samples, losses = build_run_splits(resolved.config, resolved.tokenizer, None, 12).train, {}
     for step in range(4):
         rows = [samples[12 * step + row] for row in range(12)]
         tokens, labels = (torch.stack([torch.as_tensor(row[part]).long() for row in rows]) for part in (0, 1))

@@ -12,7 +12,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.checkpoint.folders import saved_steps
-from megatron.plan.rates import LRScheduler
+from megatron.plan.schedule import LRScheduler
 from megatron.run.cli import main
 from megatron.train import loop
 from megatron.train.divergence import LossHistory

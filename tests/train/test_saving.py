@@ -146,15 +146,15 @@ def test_a_lock_from_another_machine_is_waited_for(tmp_path, unbroken, capsys, m
 
 
 def test_a_run_that_starts_as_its_predecessor_ends_goes_on_from_there(tmp_path, unbroken, capsys):
-    run, claimed = tmp_path / "run", worker.claimed
+    run, claimed = tmp_path / "run", worker.lock_save_folder
 
     def claimed_after_the_predecessor(save):
-        with mock.patch.object(worker, "claimed", claimed):
+        with mock.patch.object(worker, "lock_save_folder", claimed):
             train(run, **KEYS, exit_interval=3)
         capsys.readouterr()
         return claimed(save)
 
-    with mock.patch.object(worker, "claimed", claimed_after_the_predecessor):
+    with mock.patch.object(worker, "lock_save_folder", claimed_after_the_predecessor):
         assert_same_run(train(run, **KEYS), unbroken)
     assert re.findall(r"step (\d)/4 \| loss", capsys.readouterr().out) == ["4"]
 

@@ -13,7 +13,7 @@ from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.stored import WEIGHTS, View
-from megatron.config.report import show
+from megatron.config.errors import show
 from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer

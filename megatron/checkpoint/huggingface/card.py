@@ -19,7 +19,7 @@ from megatron.checkpoint.manifest import Stage
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
-from megatron.config.cost import total_parameters
+from megatron.cost.model import total_parameters
 from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice
 from megatron.storage.fetching import fetch_file

@@ -6,10 +6,10 @@ from typing import Any
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import Content, Family, Unsupported
 from megatron.config import consistency
-from megatron.config.errors import validate
+from megatron.config.errors import Report
 from megatron.config.experts import expert_width
 from megatron.config.model import ModelConfig
-from megatron.config.report import Report
+from megatron.config.parsing import parse_section
 from megatron.config.variant_checks import check_variants
 from megatron.messages import UserError
 
@@ -183,7 +183,7 @@ def _plain_values(family: Family, content: Content) -> dict[str, Any]:
 
 def _validated(values: Content, family: Family, source: str) -> ModelConfig:
     report = _report(family, source)
-    config = validate(ModelConfig, values, report)
+    config = parse_section(ModelConfig, values, report)
     if config is not None and config.padded_vocab_size is None:
         report.refuse("padded_vocab_size", "the vocabulary's size is missing.")
     report.raise_problems()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron.config.errors import show
 from megatron.config.model import ModelConfig
-from megatron.config.report import show
 
 Content = Mapping[str, Any]
 """Of a config.json."""

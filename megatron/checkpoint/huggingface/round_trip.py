@@ -6,7 +6,7 @@ from typing import Any
 from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.files import GENERATION_CONFIG
 from megatron.checkpoint.huggingface.fitting import Fit, same_function
-from megatron.config.report import show
+from megatron.config.errors import show
 from megatron.messages import notice
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer

@@ -7,11 +7,10 @@ from typing import Any
 
 import yaml
 
-from megatron.config import fates, retired
-from megatron.config.inheritance import overlay
-from megatron.config.loading import Settings, read_settings
+from megatron.config import neox_keys, retired
+from megatron.config.errors import show
+from megatron.config.loading import Settings, overlay, read_settings
 from megatron.config.model import ModelConfig
-from megatron.config.report import show
 from megatron.config.root import KEYS, RunConfig, build_config
 from megatron.messages import UserError, notice
 
@@ -88,7 +87,7 @@ def build_leniently(settings: Settings, recorded: Mapping[str, Any], folder: Pat
             )
     with suppress(UserError):
         return build_config(values)[0]
-    if unknown := values.keys() - KEYS.keys() - fates.other_keys() - _RETIRED_KEYS:
+    if unknown := values.keys() - KEYS.keys() - neox_keys.other_keys() - _RETIRED_KEYS:
         notice(f"{folder} has keys that Deepy does not know, and takes to be no part of the model: {sorted(unknown)}")
     # Twice, because a key may be valid only together with a later one.
     for key in 2 * list(values):

@@ -19,7 +19,6 @@ import numpy as np
 
 from megatron.config.data import SPLITS, DataConfig
 from megatron.config.objective_checks import CHOSEN_END, REJECTED_END, REWARDS_END
-from megatron.config.paths import cache_dir
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
@@ -41,6 +40,7 @@ from megatron.jobs.scoring.inputs import (
 )
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
+from megatron.paths import cache_dir
 from megatron.text.cache import files_of, tokenize_cached
 from megatron.text.examples import IGNORED
 from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, separate

@@ -24,7 +24,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron.config.spans import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_numbers
+from megatron.cost.recurrent import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_numbers
 from megatron.kernels.recurrence.rule import Rule, Tensors, add_matmul_, flushed_, into_chunks, out_of_chunks
 
 _EPSILON = 1e-6

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.spans import scan_numbers
+from megatron.cost.recurrent import scan_numbers
 from megatron.kernels.recurrence.rule import Rule, Tensors, over_tokens, scan_, scan_back_
 
 _RESET_DT = 1e30  # added to dt at a reset, so that the decay exp(dt * A) underflows to 0

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.config.spans import CPU_SPAN_NUMBERS, GPU_SPAN_NUMBERS, PLAIN_SPAN, span_tokens
+from megatron.cost.recurrent import CPU_SPAN_NUMBERS, GPU_SPAN_NUMBERS, PLAIN_SPAN, span_tokens
 from megatron.kernels.recurrence.delta_rule import DELTA_RULE
 from megatron.kernels.recurrence.rule import Tensors, token_by_token
 from megatron.kernels.recurrence.selective_scan import SELECTIVE_SCAN

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron.config.spans import WKV_CHUNK, wkv_numbers
+from megatron.cost.recurrent import WKV_CHUNK, wkv_numbers
 from megatron.kernels.recurrence.rule import (
     Rule,
     Tensors,

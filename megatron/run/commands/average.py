@@ -6,9 +6,9 @@ import math
 from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.averaging import average
 from megatron.config.custom import allow
-from megatron.config.paths import local_path
 from megatron.messages import UserError, say
-from megatron.plan.beginning import steps_of_run
+from megatron.paths import local_path
+from megatron.plan.continuation import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.storage.place import place
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from megatron.config.report import suggestion
+from megatron.config.errors import suggest_closest
 from megatron.jobs.chat import Chat
 from megatron.jobs.generate import LARGEST_INPUT
 from megatron.jobs.loading import explain_out_of_memory, sampling_config
@@ -123,7 +123,7 @@ def _respond(chat: Chat, text: str) -> bool:
             del chat.messages[-2:]
         case ["/system", *prompt]:
             chat.system = "".join(prompt).strip()
-        case [word, *_] if word[0] == "/" and word not in _COMMANDS and (hint := suggestion(word, _COMMANDS)):
+        case [word, *_] if word[0] == "/" and word not in _COMMANDS and (hint := suggest_closest(word, _COMMANDS)):
             raise UserError(f"that is no command.{hint}")
         case _:
             _answer(chat, text)

@@ -10,10 +10,10 @@ from megatron.config.experts import expert_layers, expert_width
 from megatron.config.keys import SECTIONS, RunConfig
 from megatron.config.layers import MLP
 from megatron.config.limits import MAX_RANKS
-from megatron.config.overrides import spell_overrides
-from megatron.config.paths import preset_names
+from megatron.config.loading import format_overrides
 from megatron.config.reference import key_reference
 from megatron.messages import UserError, notice, say
+from megatron.paths import preset_names
 from megatron.plan.memory import USABLE_SHARE
 from megatron.plan.summary import check
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
@@ -149,7 +149,7 @@ def _verdict(found: dict[str, Any], gpu_gib: float | None) -> list[str]:
     lines, proposal = ["", f"It does not fit in {room}."], found["proposal"]
     if proposal is None:
         return [*lines, "Nor does any layout with this batch size. Shorten `seq_length`, or use larger GPUs."]
-    options = " ".join(f"--set {override}" for override in spell_overrides(proposal["set"]))
+    options = " ".join(f"--set {override}" for override in format_overrides(proposal["set"]))
     ranks = proposal["world_size"]
     where = (
         "This does" if ranks == found["world_size"] else f"Nor does any layout of these ranks. On {ranks}, this does"

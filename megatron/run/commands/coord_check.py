@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from megatron.config.paths import local_path
 from megatron.config.root import build_config
 from megatron.messages import UserError, say
+from megatron.paths import local_path
 from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from, settings_from
 from megatron.run.commands.preprocess import _positive as positive
 

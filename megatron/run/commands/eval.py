@@ -13,11 +13,11 @@ from typing import Any
 
 from megatron.checkpoint.folders import step_folder
 from megatron.checkpoint.opening import DivergedError
-from megatron.config.paths import expanded, local_path
 from megatron.files import read_json
 from megatron.jobs.loading import InferenceJob, explain_out_of_memory
 from megatron.messages import UserError, import_extra, say
-from megatron.plan.beginning import steps_of_run
+from megatron.paths import expand_path, local_path
+from megatron.plan.continuation import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, open_job_from_args
 from megatron.storage.place import place
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> None:
         job.tokenizer.save_huggingface(Path(folder))
         # Tasks such as RULER load a tokenizer by one of these names, to make prompts of a given length.
         metadata = {"pretrained": folder, "tokenizer": folder} | args.metadata
-        manager, tasks = load_tasks(names, [expanded(path) for path in args.include_path], metadata)
+        manager, tasks = load_tasks(names, [expand_path(path) for path in args.include_path], metadata)
 
         def evaluate(job: InferenceJob, file: OutputFile) -> dict[str, Any]:
             seed = job.config.training.seed

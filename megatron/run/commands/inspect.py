@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import get_args
 
 from megatron.config.data import TokenizerType
-from megatron.config.paths import expanded, is_url
 from megatron.config.tokenizer_choice import FILE_KEYS, tokenizer_config
 from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError, say
+from megatron.paths import expand_path, is_url
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.inspection.dataset import Report, dataset_lines, describe_dataset
 from megatron.tokenizer import Tokenizer, build_tokenizer
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
-    name = expanded(args.configs[0])
+    name = expand_path(args.configs[0])
     if args.step and _is_dataset(name):
         raise UserError("--step does not go with a dataset. Name a run's folder or config files.")
     is_config = name.endswith((".yml", ".yaml")) or (args.step and not (Path(name).is_dir() or is_url(name)))
@@ -53,7 +53,7 @@ def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
 
         return describe_checkpoint(open_model(name, allow_diverged=True)), checkpoint_lines
     _refuse(args, (*CONFIG_OPTIONS, "world_size"), "a dataset")
-    dataset, labels = _open_dataset(name), _open_dataset(expanded(args.labels)) if args.labels else None
+    dataset, labels = _open_dataset(name), _open_dataset(expand_path(args.labels)) if args.labels else None
     count = 3 if args.samples is None else args.samples
     return describe_dataset(dataset, labels, _tokenizer(args), count, args.document or ()), dataset_lines
 

@@ -3,8 +3,8 @@
 import argparse
 from functools import partial
 
-from megatron.config.paths import expanded, local_path
 from megatron.messages import UserError, import_extra
+from megatron.paths import expand_path, local_path
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
 
@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--sentence-model",
-        type=expanded,
+        type=expand_path,
         metavar="NAME",
         help="the sentence embedding model: a sentence-transformers folder or hub id",
     )

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 from megatron.config.data import TOKENS_END
 from megatron.config.objective_checks import REWARDS_END
-from megatron.config.paths import local_name
 from megatron.data.checks import check_labels_line_up
 from megatron.data.description import LABELS_END, joint_description, labels_prefix, read_description, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets
 from megatron.messages import UserError, notice, say
+from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.signals import unwinding_on_signals
 from megatron.text.file_names import files_of_split

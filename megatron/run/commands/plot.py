@@ -5,8 +5,8 @@ import fnmatch
 from functools import partial
 from pathlib import Path
 
-from megatron.config.paths import local_path
 from megatron.messages import UserError, notice, say
+from megatron.paths import local_path
 from megatron.plan.save_folder import read_identity
 from megatron.run.arguments import Parser, check_picture
 from megatron.storage.fetching import fetch_file

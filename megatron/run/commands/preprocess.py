@@ -11,12 +11,12 @@ from typing import get_args
 
 from megatron.config.data import TOKENS_END, TokenizerConfig, TokenizerType
 from megatron.config.objective_checks import REWARDS_END
-from megatron.config.paths import local_name
 from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import place_in_job
 from megatron.messages import UserError, notice, say
+from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import add_text_arguments, cleaner, example_format, read_options
 from megatron.signals import unwinding_on_signals

@@ -9,10 +9,10 @@ from megatron.config.compute import Precision
 from megatron.config.data import TokenizerType
 from megatron.config.objective_checks import CHOSEN_END
 from megatron.config.parallel import LaunchConfig
-from megatron.config.paths import expanded, local_path
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.messages import import_extra
+from megatron.paths import expand_path, local_path
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import _positive as positive
 from megatron.run.text_arguments import add_text_arguments
@@ -24,7 +24,7 @@ _IDLE_FLAGS = ("--workers", "--dataset-impl", "--num-docs", "--log-interval")
 def main(argv: list[str]) -> int:
     arguments = build_parser().parse_args(argv)
     import_extra("pyarrow", "score", "deepy score")
-    names = map(expanded, arguments.input)
+    names = map(expand_path, arguments.input)
     arguments.input = [name + CHOSEN_END if _names_pairs(name) else name for name in names]
 
     def run_here(info: RankInfo) -> int:

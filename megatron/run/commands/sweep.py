@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from megatron.config.keys import own_name
-from megatron.config.paths import local_path
 from megatron.files import replacing
 from megatron.launch import current_rank
 from megatron.messages import UserError, say
+from megatron.paths import local_path
 from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from
 from megatron.studies.sweep import Outcome, Sweep, parse_axis, points_of, written
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from megatron.config.paths import local_path
 from megatron.files import replacing
 from megatron.messages import UserError, notice, say
+from megatron.paths import local_path
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import add_reader_arguments, read_options, token_text
 from megatron.signals import unwinding_on_signals

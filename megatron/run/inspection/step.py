@@ -22,8 +22,7 @@ from megatron.data.preferences import rows_of_sides
 from megatron.data.splits import DataPosition, Split
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
-from megatron.plan.reading import position_of, splits_of_run
-from megatron.plan.resolve import resolve_run
+from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
 from megatron.run.inspection.dataset import Report, describe_runs, run_lines, table
 from megatron.storage.place import place
 from megatron.tokenizer import Tokenizer, build_tokenizer
@@ -137,7 +136,7 @@ def _step(
     check_trainable(config)
     training = config.training
     plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
-    splits = splits_of_run(config, tokenizer, progress, plan.global_batch)
+    splits = build_run_splits(config, tokenizer, progress, plan.global_batch)
     if step > splits.train_iters:
         raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
     if any(step == skip if isinstance(skip, int) else skip[0] <= step <= skip[1] for skip in training.skip_steps):
@@ -161,7 +160,7 @@ def _keys_world_size(config: RunConfig) -> int:
 def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
     """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
     assert latest.progress
-    run, history = place(latest.source).parent, position_of(latest.progress)
+    run, history = place(latest.source).parent, data_position_of(latest.progress)
     for number in saved_steps(run):
         if step <= number < latest.progress.step:
             try:
@@ -170,7 +169,7 @@ def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
                 continue
             if not (stored.progress and leads_to(stored.progress, latest.progress)):
                 continue
-            if _leads_to(position_of(stored.progress), number, history):
+            if _leads_to(data_position_of(stored.progress), number, history):
                 return stored
     return latest
 

@@ -21,7 +21,7 @@ def is_url(name: object) -> bool:
     return isinstance(name, str) and re.match(r"[A-Za-z][\w+.-]+://", name) is not None
 
 
-def checked_url(url: str, to_write: bool) -> str:
+def validate_url(url: str, to_write: bool) -> str:
     """Any storage that can list its files can be read. Saving needs writes that are whole or fail."""
     protocol, _, rest = url.partition("://")
     if to_write and protocol not in BUCKET_EXTRAS:
@@ -33,7 +33,7 @@ def checked_url(url: str, to_write: bool) -> str:
     return url.rstrip("/")
 
 
-def filled_in(name: str) -> str:
+def expand_variables(name: str) -> str:
     """With the values of `~`, `$NAME` and `${NAME}`. An empty one would turn `$SCRATCH/run` into `/run`."""
 
     def value_of(match: re.Match[str]) -> str:
@@ -50,12 +50,12 @@ def filled_in(name: str) -> str:
     return os.path.expanduser(VARIABLE.sub(value_of, name))
 
 
-def expanded(name: str | Path) -> str:
+def expand_path(name: str | Path) -> str:
     """As a shell would pass it on, unless something really has a `$` in its name."""
     literal = os.path.expanduser(name)
     if not VARIABLE.search(literal) or _is_there(literal):
         return literal
-    return filled_in(literal)
+    return expand_variables(literal)
 
 
 def _is_there(literal: str) -> bool:
@@ -68,10 +68,10 @@ def _is_there(literal: str) -> bool:
 
 
 def local_name(name: str | Path) -> str:
-    return checked_name(expanded(name))
+    return validate_local_name(expand_path(name))
 
 
-def checked_name(name: str) -> str:
+def validate_local_name(name: str) -> str:
     """With `~` filled in. What would silently become a folder named `s3:` or `~runs` is refused."""
     path = os.path.expanduser(name)
     if is_url(path):

@@ -1,18 +1,31 @@
-"""The learning rates of one run, which may go on from a checkpoint that was trained on another schedule."""
+"""The learning rates of one run, which may go on from a checkpoint that was trained on another schedule.
+
+The step at which a run ends, where the config gives a cooldown or a number of tokens.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron.config.errors import Report
 from megatron.config.loading import Settings
 from megatron.config.optimizer import ScheduleConfig
-from megatron.config.report import Report
 from megatron.config.root import RunConfig
 from megatron.config.schedule import decay_steps, learning_rate, warmup_steps
-from megatron.plan.continuation import RATE_KEYS, changed_settings, planned_steps, stored_peak, stored_schedule
+from megatron.config.training import TrainingConfig
+from megatron.messages import UserError
+from megatron.plan.continuation import (
+    RATE_KEYS,
+    changed_settings,
+    planned_steps,
+    stored_peak,
+    stored_schedule,
+    with_peak,
+)
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import StoredModel
+    from megatron.checkpoint import Progress, StoredModel
+
 
 # A rate that leaves its old course by more than this share has jumped.
 _JUMP = 0.05
@@ -76,7 +89,7 @@ class LRScheduler:
         return not min(course) * (1 - _JUMP) <= self.at(step + 1) <= max(course) * (1 + _JUMP)
 
 
-def stored_rates(stored: "StoredModel | None") -> LRScheduler | None:
+def stored_lr_scheduler(stored: "StoredModel | None") -> LRScheduler | None:
     """Those that the checkpoint was trained with, if it tells."""
     if not (stored and stored.progress and (steps := planned_steps(stored))):
         return None
@@ -101,9 +114,9 @@ def floor_default(config: RunConfig, settings: Settings, before: "StoredModel | 
     return {"min_lr": float(f"{params.lr * _FLOOR_SHARE:.3g}")}
 
 
-def plan_rates(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> LRScheduler:
+def build_lr_scheduler(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> LRScheduler:
     rates = LRScheduler(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
-    before = stored_rates(continued)
+    before = stored_lr_scheduler(continued)
     if not (continued and continued.progress and before) or config.schedule.override_lr_scheduler:
         return rates
     if _is_laid_out_in_data(config, continued) and train_iters > continued.progress.step:
@@ -125,3 +138,61 @@ def _is_laid_out_in_data(config: RunConfig, continued: "StoredModel") -> bool:
     if config.training.train_iters or config.schedule.lr_decay_iters:
         return False
     return RATE_KEYS.isdisjoint(changed_settings(config, continued))
+
+
+def resolve_train_iters(config: RunConfig, progress: "Progress | None", global_batch: int) -> TrainingConfig:
+    """With `train_tokens` as `train_iters`. It counts the samples read so far, whatever their batch size was."""
+    training, length = config.training, config.data.seq_length
+    if not (training.train_tokens and length):
+        return training
+    step, samples = (progress.step, progress.samples_consumed) if progress else (0, 0)
+    steps_left = -((samples * length - training.train_tokens) // (global_batch * length))
+    return training.model_copy(update={"train_iters": max(step + steps_left, 1), "train_tokens": None})
+
+
+def resolve_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool, notices: list[str]) -> RunConfig:
+    """With the schedule and the length that `cooldown_iters` stands for. Its checkpoints then hold those."""
+    steps, floor = config.schedule.cooldown_iters or 0, config.schedule.min_lr
+    before = stored_lr_scheduler(stored)
+    if not (before and stored and stored.progress and stored.progress.data_position):
+        raise UserError(
+            "`cooldown_iters` goes on from a checkpoint that Deepy has trained. Name its run in `load`, "
+            "without `finetune`."
+        )
+    start = stored.progress.step
+    if resuming and before.schedule.cooldown_iters:
+        start = before.train_iters - before.schedule.cooldown_iters
+        rate = before.peak
+    else:
+        rate = before.at(start + 1)
+    if rate == 0:
+        raise UserError(
+            f"the learning rate of {stored.source} has already fallen to 0, so there is nothing to cool down.\n"
+            "If the run kept a step from before the end of its decay, name that with `iteration`. To train on from "
+            "these weights, take `cooldown_iters` out, and set `finetune: true` and a new `save`."
+        )
+    if rate <= floor:
+        raise UserError(
+            f"the learning rate of {stored.source} is {rate:.3g}, so it cannot fall to `min_lr` {floor:g}. "
+            "Choose an earlier step with `iteration`, or lower `min_lr`."
+        )
+    end = start + steps
+    notices.append(
+        f"cooling down: the rate falls from the checkpoint's {rate:.3g} after step {start} to {floor:g} after step "
+        f"{end}. The config's own peak rate, schedule and length are not used."
+    )
+    schedule = ScheduleConfig(
+        lr_decay_style="wsd",
+        wsd_decay_fraction=steps / end,
+        warmup=0,
+        min_lr=floor,
+        cooldown_iters=steps,
+        override_lr_scheduler=config.schedule.override_lr_scheduler,
+    )
+    training = config.training.model_copy(update={"train_iters": end, "train_epochs": None, "train_tokens": None})
+    return with_peak(config, rate).model_copy(update={"schedule": schedule, "training": training})
+
+
+def starts_cooldown(config: RunConfig, progress: "Progress | None") -> bool:
+    steps = config.schedule.cooldown_iters
+    return bool(steps and progress and progress.step + steps == config.training.train_iters)

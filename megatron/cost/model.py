@@ -1,4 +1,6 @@
-"""A model's parameters and FLOPs, counted without building it, and the split of its layers into pipeline stages.
+"""What a block costs: its two branches, and the norms and dropout around them.
+
+A model's parameters and FLOPs, counted without building it, and the split of its layers into pipeline stages.
 
 `tensor` and `expert` are the tensor-parallel and expert-parallel sizes.
 """
@@ -9,13 +11,62 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from megatron.config.cost.block import block_cost
-from megatron.config.cost.experts import routed_parameters
-from megatron.config.cost.terms import MicroBatch, norm_parameters
 from megatron.config.experts import MOE, expert_layers
-from megatron.config.layers import LayerSpec
+from megatron.config.layers import ATTENTION, MLP, NONE, LayerSpec
 from megatron.config.model import ModelConfig
 from megatron.config.parallel import ParallelConfig
+from megatron.cost import layers, recurrent
+from megatron.cost.layers import (
+    Cost,
+    CostFunction,
+    MicroBatch,
+    attention_cost,
+    element_bytes,
+    mlp_cost,
+    norm_parameters,
+    routed_parameters,
+)
+
+MIXERS: dict[str, CostFunction] = {ATTENTION: attention_cost, **recurrent.MIXERS}
+FEED_FORWARDS: dict[str, CostFunction] = {
+    MLP: mlp_cost,
+    NONE: lambda *_: Cost(),
+    **layers.MOE_FEED_FORWARDS,
+    **recurrent.FEED_FORWARDS,
+}
+
+
+def block_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    """A user's own class counts as the attention or MLP that it stands in for."""
+    model = batch.model
+    mixer = MIXERS.get(spec.mixer, attention_cost)(spec, batch)
+    ffn = FEED_FORWARDS.get(spec.feed_forward, mlp_cost)(spec, batch)
+    branches = 1 if spec.feed_forward == NONE else 2
+
+    norms = branches
+    norm_inputs = branches * batch.residual
+    if model.gpt_j_residual:  # parallel branches read the same residual stream
+        norm_inputs = batch.residual
+        if model.gpt_j_tied:
+            norms = 1
+    norm_outputs = norms * batch.whole
+    if model.norm_placement == "both":  # post-norm alone stores as much as pre-norm
+        norms *= 2
+        norm_inputs *= 2
+
+    dropout_masks = 0.0
+    if model.hidden_dropout > 0:
+        dropout_masks = branches * batch.residual / element_bytes(batch.compute)  # a byte for each element
+
+    return Cost(
+        parameters=mixer.parameters + ffn.parameters + norms * norm_parameters(model, model.hidden_size),
+        flops=mixer.flops + ffn.flops,
+        stored=mixer.stored + ffn.stored + norm_inputs + norm_outputs + dropout_masks,
+        kept=mixer.kept + ffn.kept,
+        # The feed-forward's backward pass comes first, and frees what it stored, its input too.
+        gradients=max(ffn.gradients, mixer.gradients - ffn.stored - batch.whole),
+    )
+
 
 Blocks = Mapping[LayerSpec, int]
 """How many blocks there are of each kind."""
@@ -29,7 +80,7 @@ def non_embedding_parameters(model: ModelConfig) -> int:
     return block_parameters(model, Counter(model.layers)) + norm_parameters(model, model.hidden_size)
 
 
-def unchosen_parameters(model: ModelConfig) -> int:
+def inactive_parameters(model: ModelConfig) -> int:
     """The inactive parameters of an MoE: those of the experts that a token is not routed to."""
     one_expert = routed_parameters(model) // model.moe_num_experts
     return len(expert_layers(model)) * (model.moe_num_experts - model.moe_top_k) * one_expert

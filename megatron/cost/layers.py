@@ -1,10 +1,79 @@
-"""What attention and the MLP cost. It follows megatron.model term by term."""
+"""The terms in which a mixer or feed-forward states what it costs one tensor rank.
+
+What attention and the MLP cost. It follows megatron.model term by term.
+
+What a mixture of experts costs. It follows megatron.model.moe term by term, under an even load.
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from megatron.config.compute import QUERY_TILE
-from megatron.config.cost.terms import FP32, Cost, MicroBatch, element_bytes, norm_parameters
+from megatron.config.compute import QUERY_TILE, ComputeConfig
+from megatron.config.experts import MOE, expert_width
 from megatron.config.layers import LayerSpec
+from megatron.config.model import ModelConfig
+from megatron.config.parallel import ParallelConfig
+
+FP32 = 4  # bytes
+
+
+def element_bytes(compute: ComputeConfig) -> int:
+    return FP32 if compute.precision == "fp32" else 2
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One micro-batch on one rank. Counts of weights depend only on the numbers of tensor and expert ranks."""
+
+    model: ModelConfig
+    compute: ComputeConfig = ComputeConfig()  # noqa: RUF009 (frozen)
+    parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009
+    samples: int = 1
+    seq_length: int = 1
+
+    @property
+    def tokens(self) -> float:
+        return self.samples * self.seq_length / self.parallel.context_parallel_size
+
+    @property
+    def tensor(self) -> int:
+        return self.parallel.model_parallel_size
+
+    @property
+    def whole(self) -> float:
+        """The bytes of one [tokens, hidden] activation."""
+        return self.tokens * self.model.hidden_size * element_bytes(self.compute)
+
+    @property
+    def residual(self) -> float:
+        """The bytes of the residual stream, which sequence parallelism shards over the tensor ranks."""
+        return self.whole / (self.tensor if self.parallel.sequence_parallel else 1)
+
+    def split(self, width: float) -> float:
+        """The bytes of this rank's shard of a [tokens, width] activation that the tensor ranks divide."""
+        return self.tokens * width / self.tensor * element_bytes(self.compute)
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int = 0
+    """Of the largest shard."""
+    flops: float = 0
+    """For one token, forward and backward, on all ranks: 6 for each matmul weight, plus attention or recurrence."""
+    stored: float = 0
+    """Bytes of activations saved for the backward pass."""
+    kept: float = 0
+    """Those of them that selective recomputation keeps."""
+    gradients: float = 0
+    """The most bytes that the backward pass adds."""
+
+
+CostFunction = Callable[[LayerSpec, MicroBatch], Cost]
+
+
+def norm_parameters(model: ModelConfig, width: int) -> int:
+    return {"layernorm": 2 * width, "rmsnorm": width, "scalenorm": 1}.get(model.norm, 0)
 
 
 def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
@@ -168,3 +237,80 @@ def mlp_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
         stored=stored,
         gradients=gradients,
     )
+
+
+_INT64 = 8  # bytes
+
+
+def routed_parameters(model: ModelConfig, tensor: int = 1, expert: int = 1) -> int:
+    """One layer's routed experts, on one of `tensor` x `expert` ranks."""
+    up_projections = 2 if model.gated else 1
+    width = expert_width(model)
+    local_experts = model.moe_num_experts
+    if expert == 1:  # each tensor rank holds a slice of every expert
+        width = math.ceil(width / tensor)
+    else:  # expert parallelism: each rank holds whole experts
+        local_experts //= tensor * expert
+
+    per_expert = (up_projections + 1) * width * model.hidden_size
+    if model.moe_use_bias:
+        per_expert += up_projections * width + model.hidden_size
+    return local_experts * per_expert
+
+
+def experts_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    model = batch.model
+    hidden = model.hidden_size
+    up_projections = 2 if model.gated else 1
+    num_experts = model.moe_num_experts
+    top_k = model.moe_top_k
+    expert_parallel_size = batch.parallel.moe_expert_parallel_size
+    shared = _shared_cost(spec, batch)
+
+    gate_outputs = num_experts  # the router's logits
+    if model.moe_shared_expert_gate and model.moe_shared_ffn_hidden_size > 0:
+        gate_outputs += 1
+    routed = routed_parameters(model, batch.tensor, expert_parallel_size)
+    parameters = routed + gate_outputs * hidden + shared.parameters
+    if model.moe_choice_bias:
+        parameters += num_experts
+
+    intermediate = batch.split(top_k * expert_width(model))
+    stored = (up_projections + 1) * intermediate
+    dispatched = top_k * batch.whole  # a copy of each token for each of its experts
+    if expert_parallel_size > 1:
+        dispatched /= batch.tensor
+        stored += dispatched
+    if element_bytes(batch.compute) < FP32 or model.moe_jitter_eps:
+        stored += batch.tokens * hidden * FP32  # the router's own fp32 input
+    # The router's scores for all experts, and indices and weights for the chosen ones.
+    stored += batch.tokens * (2 * num_experts * FP32 + top_k * (4 * _INT64 + 2 * FP32))
+
+    # One projection's weight gradient, before it is accumulated.
+    weight_gradient = routed / (up_projections + 1) * element_bytes(batch.compute)
+    gradients = up_projections * intermediate + dispatched + max(dispatched, weight_gradient)
+
+    return Cost(
+        parameters=parameters,
+        flops=6 * hidden * (top_k * (up_projections + 1) * expert_width(model) + gate_outputs) + shared.flops,
+        stored=stored + shared.stored,
+        gradients=max(gradients, shared.gradients),
+    )
+
+
+def _shared_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    if not batch.model.moe_shared_ffn_hidden_size:
+        return Cost()
+    untiled = batch.compute.model_copy(update={"mlp_tile_tokens": None})
+    cost = mlp_cost(spec, replace(batch, model=shared_expert(batch.model), compute=untiled))
+    if batch.model.moe_shared_expert_gate:  # the gate saves the output that it multiplies
+        return replace(cost, stored=cost.stored + batch.whole)
+    return cost
+
+
+def shared_expert(model: ModelConfig) -> ModelConfig:
+    """The model whose MLP is this one's shared expert."""
+    return model.model_copy(update={"ffn_hidden_size": model.moe_shared_ffn_hidden_size, "use_bias_in_mlp": False})
+
+
+MOE_FEED_FORWARDS: dict[str, CostFunction] = {MOE: experts_cost}

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from megatron.config import fates, retired
+from megatron.config import neox_keys as fates, retired
 from megatron.config.root import KEYS, build_config
 from megatron.messages import UserError
 

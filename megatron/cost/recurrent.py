@@ -1,12 +1,12 @@
-"""What the recurrent mixers cost. It follows megatron.model.recurrent term by term.
+"""How many tokens a recurrence works on at once. The kernels follow this, and so does the memory estimate.
+
+What the recurrent mixers cost. It follows megatron.model.recurrent term by term.
 
 A recurrence counts as the FLOPs of its token-by-token form, whatever the chunked algorithm adds.
 """
 
 import math
 
-from megatron.config import spans
-from megatron.config.cost.terms import FP32, Cost, CostOf, MicroBatch, element_bytes
 from megatron.config.layers import LayerSpec
 from megatron.config.recurrent import (
     CHANNEL_MIX,
@@ -21,6 +21,34 @@ from megatron.config.recurrent import (
     mamba_sizes,
     rwkv_sizes,
 )
+from megatron.cost.layers import FP32, Cost, CostFunction, MicroBatch, element_bytes
+
+# The fp32 numbers that a span's backward pass may hold. Longer spans need fewer launches, which cost a GPU the most.
+GPU_SPAN_NUMBERS, CPU_SPAN_NUMBERS = 2**28, 2**24
+FEWEST_SPAN_TOKENS, WKV_CHUNK = 32, 32
+GPU_DELTA_CHUNK, CPU_DELTA_CHUNK = 64, 32
+PLAIN_SPAN = 64
+
+
+def span_tokens(most_numbers: int, numbers_per_token: float) -> int:
+    """A power of two, so that it holds whole chunks."""
+    return max(FEWEST_SPAN_TOKENS, 1 << max(int(most_numbers / numbers_per_token).bit_length() - 1, 0))
+
+
+def scan_numbers(state_size: int) -> float:
+    """What the backward pass holds for one token of one of Mamba's channels."""
+    return 4 * state_size + 8
+
+
+def delta_numbers(key_width: int, v_head_dim: int, chunk: int) -> float:
+    """The same for a value head of the gated delta net: vectors, rows of scores, and a share of the chunk's state."""
+    return 7 * v_head_dim + 11 * key_width + 9 * chunk + 2 * key_width * v_head_dim / chunk
+
+
+def wkv_numbers(width: int) -> float:
+    """The same for a head of RWKV."""
+    return 20 * width + 2 * WKV_CHUNK + 2 * width * width / WKV_CHUNK
+
 
 _REFERENCE_STATES = 3  # the states that autograd saves for each token in the reference implementation
 
@@ -43,7 +71,7 @@ def mamba_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     if sizes.x_proj_bias:
         replicated += x_proj_width
 
-    states, scratch = span_bytes(batch, sizes.inner, sizes.state, spans.scan_numbers(sizes.state))
+    states, scratch = span_bytes(batch, sizes.inner, sizes.state, scan_numbers(sizes.state))
     return Cost(
         parameters=math.ceil(sizes.inner / batch.tensor) * per_channel + replicated,
         flops=6 * sizes.inner * (matmul_weights + 2 * sizes.state),
@@ -59,7 +87,7 @@ def delta_net_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     sizes = delta_sizes(batch.model)
     # The QKV projection and its convolution, the gate and output projections, and each head's decay and beta.
     matmul_weights = sizes.channels * (hidden + sizes.kernel) + 2 * hidden * (sizes.values + sizes.value_heads)
-    numbers = spans.delta_numbers(sizes.key_width, sizes.v_head_dim, spans.GPU_DELTA_CHUNK)
+    numbers = delta_numbers(sizes.key_width, sizes.v_head_dim, GPU_DELTA_CHUNK)
     states, scratch = span_bytes(batch, sizes.value_heads, sizes.key_width * sizes.v_head_dim, numbers)
     return Cost(
         parameters=(matmul_weights + 2 * sizes.value_heads) // batch.tensor + sizes.v_head_dim,
@@ -78,7 +106,7 @@ def time_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     replicated = hidden * (2 * mix_width + RWKV_DECAY_RANK)
     # Receptance, key, value, gate and output, and the decay's up-projection.
     per_channel = 5 * hidden + RWKV_DECAY_RANK
-    states, scratch = span_bytes(batch, sizes.heads, sizes.qk_head_dim**2, spans.wkv_numbers(sizes.qk_head_dim))
+    states, scratch = span_bytes(batch, sizes.heads, sizes.qk_head_dim**2, wkv_numbers(sizes.qk_head_dim))
     token_shift = _replicated(batch, (RWKV_MIXES + 2) * hidden + mix_width + RWKV_DECAY_RANK)
     return Cost(
         parameters=replicated + (RWKV_MIXES + 1) * hidden + sizes.inner // batch.tensor * (per_channel + 4),
@@ -108,9 +136,9 @@ def span_bytes(batch: MicroBatch, units: int, state_size: int, numbers: float) -
     local_units = batch.samples * units / batch.tensor
     span = batch.compute.recurrence_span_tokens
     if not batch.compute.chunked_recurrence:
-        span = span or spans.PLAIN_SPAN
+        span = span or PLAIN_SPAN
         numbers = _REFERENCE_STATES * state_size
-    span = span or spans.span_tokens(spans.GPU_SPAN_NUMBERS, local_units * numbers)
+    span = span or span_tokens(GPU_SPAN_NUMBERS, local_units * numbers)
     boundaries = max(batch.seq_length - 1, 0) // span
     states = FP32 * local_units * state_size * boundaries
     scratch = FP32 * local_units * numbers * min(span, batch.seq_length)
@@ -126,5 +154,5 @@ def _in_fp32(batch: MicroBatch, width: int) -> float:
     return batch.split(width) * FP32 / element_bytes(batch.compute)
 
 
-MIXERS: dict[str, CostOf] = {MAMBA: mamba_cost, DELTA_NET: delta_net_cost, RWKV: time_mix_cost}
-FEED_FORWARDS: dict[str, CostOf] = {CHANNEL_MIX: channel_mix_cost}
+MIXERS: dict[str, CostFunction] = {MAMBA: mamba_cost, DELTA_NET: delta_net_cost, RWKV: time_mix_cost}
+FEED_FORWARDS: dict[str, CostFunction] = {CHANNEL_MIX: channel_mix_cost}
