@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron.config.build import RunConfig, build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import RunConfig, build_config
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron.config.data import DataConfig
-from megatron.config.training import TrainingConfig
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.data.numpy_helpers import index_helpers
 from megatron.data.splits import DataPosition, build_splits
 from megatron.tokenizer.bytes import ByteTokenizer

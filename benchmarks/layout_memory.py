@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import random_data, train
-from megatron.config.batch import plan_batch
-from megatron.config.root import build_config
+from megatron.config.build import build_config
+from megatron.config.layout import plan_batch
 from megatron.plan.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
 from megatron.plan.summary import build_workload
 

@@ -11,7 +11,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
 from benchmarks.sides import Timing
-from megatron.config.batch import plan_batch
+from megatron.config.layout import plan_batch
 from megatron.plan.memory import GIB, estimate_memory
 from megatron.plan.summary import build_workload
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
-from megatron.config.batch import plan_batch
+from megatron.config.build import build_config
+from megatron.config.layout import plan_batch
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.paths import preset_names
 from megatron.plan.memory import GIB, estimate_stage
 from megatron.plan.summary import build_workload

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View
-from megatron.config.model import ModelConfig
-from megatron.config.tuning import TOKEN_ROWS
+from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters
 

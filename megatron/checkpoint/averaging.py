@@ -17,7 +17,7 @@ from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard
 from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.checkpoint.writer import RunDescription, describe_folder
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.files import is_draft
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec

@@ -10,8 +10,8 @@ from megatron.checkpoint.huggingface.card import write_card
 from megatron.checkpoint.huggingface.writer import ExportOptions, export_model
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.config.data import TokenizerConfig
 from megatron.config.loading import read_settings
+from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError, notice
 from megatron.paths import local_path
 from megatron.tokenizer import Tokenizer, build_tokenizer

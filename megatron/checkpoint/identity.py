@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import xxhash
 
 from megatron.checkpoint.stored import StoredModel
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 

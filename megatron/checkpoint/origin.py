@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from megatron.checkpoint.licence import Licence, read_licence
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.repository import Repository
 

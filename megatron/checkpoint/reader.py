@@ -22,7 +22,7 @@ from megatron.checkpoint.manifest import (
 )
 from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.config.errors import show
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import Place

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.parallel.mesh import Mesh

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.parallel.shard import ShardSpec
 

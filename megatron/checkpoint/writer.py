@@ -30,7 +30,7 @@ from megatron.checkpoint.manifest import (
 )
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import Progress
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shard import ShardSpec

@@ -1,13 +1,13 @@
 """Settings that a mixture of experts cannot work with, and its keys that are idle."""
 
-from megatron.config.consistency import changed
 from megatron.config.errors import Report
-from megatron.config.experts import ExpertKeys, expert_layers, expert_width
-from megatron.config.feasibility import divisors
-from megatron.config.keys import RunConfig
-from megatron.config.model import ModelConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.layout import divisors
 from megatron.config.retired_experts import NO_EXPERTS
+from megatron.config.schema.layers import ExpertKeys, expert_layers, expert_width
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import ParallelConfig
+from megatron.config.schema.run import RunConfig
+from megatron.config.validate import changed
 
 _SIZE = "moe_expert_parallel_size"
 
@@ -84,7 +84,7 @@ def _name_idle_keys(model: ModelConfig, report: Report) -> None:
             report.ignore(key, reason)
 
 
-def training_advice(model: ModelConfig) -> list[str]:
+def moe_training_advice(model: ModelConfig) -> list[str]:
     """Settings under which a new router learns badly. A `topk` router is unbalanced by default, as in GPT-NeoX."""
     if not expert_layers(model):
         return []

@@ -19,10 +19,10 @@ from typing import Any
 
 from megatron.config import yaml_text
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
-from megatron.config.keys import takes_text
 from megatron.config.limits import MAX_BYTES, MAX_DEPTH, MAX_FILES, MAX_KEY_LENGTH, MAX_TOTAL_BYTES
-from megatron.config.model import ModelConfig
-from megatron.config.rope import RopeScaling
+from megatron.config.schema.layers import RopeScaling
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import takes_text
 from megatron.messages import UserError
 from megatron.paths import expand_path, preset_names, presets_dir
 

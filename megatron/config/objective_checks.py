@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.config.data import LABELS_END, SPLITS, TOKENS_END, DataConfig, path_key
 from megatron.config.errors import Report
-from megatron.config.keys import RunConfig
+from megatron.config.schema.data import LABELS_SUFFIX, SPLITS, TOKENS_SUFFIX, DataConfig, path_key
 from megatron.config.schema.objectives import PAIRWISE, PREFERENCES
+from megatron.config.schema.run import RunConfig
 
 CHOSEN_END, REJECTED_END, REWARDS_END = "_chosen_document", "_rejected_document", "_reward_document"
 # Each further dataset: the one that it is named after, that one's ending, and its own.
 _COMPANIONS = {
-    "label_data": ("data", TOKENS_END, LABELS_END),
+    "label_data": ("data", TOKENS_SUFFIX, LABELS_SUFFIX),
     "neg_data": ("data", CHOSEN_END, REJECTED_END),
-    "neg_label_data": ("neg_data", TOKENS_END, LABELS_END),
-    "reward_data": ("data", TOKENS_END, REWARDS_END),
+    "neg_label_data": ("neg_data", TOKENS_SUFFIX, LABELS_SUFFIX),
+    "reward_data": ("data", TOKENS_SUFFIX, REWARDS_END),
 }
 _USED_BY = {"label_data": PREFERENCES, "neg_data": PAIRWISE, "neg_label_data": PAIRWISE, "reward_data": ("kto",)}
 _NO_NOISE = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "lora_dropout": 0.0, "moe_jitter_eps": None}
@@ -23,7 +23,7 @@ _NO_NOISE = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "lora_dropout": 0.
 def preference_data_meant(data: DataConfig, objective: str, given: Mapping[str, Any], report: Report) -> DataConfig:
     """With every dataset named, so that one path to what `deepy preprocess` wrote is enough."""
     values = data.model_dump()
-    if objective in PAIRWISE and data.data_path and not (data.neg_data_path or data.data_path.endswith(TOKENS_END)):
+    if objective in PAIRWISE and data.data_path and not (data.neg_data_path or data.data_path.endswith(TOKENS_SUFFIX)):
         values["data_path"] += CHOSEN_END
     for split in (None, *SPLITS):
         for kind, objectives in _USED_BY.items():

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from megatron.config import neox_keys, retired
 from megatron.config.errors import MAX_PROBLEMS_SHOWN, Report, did_you_mean, show
-from megatron.config.keys import DOTTED_KEYS, alternatives, nested_section
 from megatron.config.limits import LARGEST, LARGEST_NUMBER
-from megatron.config.section import Section
+from megatron.config.schema.base import Section
+from megatron.config.schema.run import DOTTED_KEYS, allowed_types, nested_section
 from megatron.config.yaml_text import POINTS_BETWEEN_THOUSANDS
 
 _BETAS = "Use `optimizer.params.betas`."
@@ -113,7 +113,7 @@ def _conform_block(block: Mapping[str, Any], section: type[Section], path: str, 
 
 def _conform(value: Any, annotation: Any, key: str, report: Report) -> Any:
     """Accept the spellings that have one meaning, and stop pydantic from taking true for 1."""
-    kinds = list(alternatives(annotation))
+    kinds = list(allowed_types(annotation))
     if isinstance(value, dict) and (section := nested_section(annotation)):
         return _conform_block(value, section, f"{key}.", report)
     for choice in (choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)):

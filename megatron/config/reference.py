@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megatron.config import neox_keys, retired
-from megatron.config.keys import SECTIONS, alternatives, nested_section
-from megatron.config.section import Section
+from megatron.config.schema.base import Section
+from megatron.config.schema.run import SECTIONS, allowed_types, nested_section
 
 _INTRODUCTION = """\
 # Config keys
@@ -74,7 +74,7 @@ def _field_rows(section: type[Section], prefix: str) -> Iterator[tuple[str, ...]
 
 
 def _values(annotation: Any) -> str:
-    kind = next(alternatives(annotation))
+    kind = next(allowed_types(annotation))
     return _names(get_args(kind)) if get_origin(kind) is Literal else _TYPE_NAMES[get_origin(kind) or kind]
 
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 from megatron.config import neox_keys, retired_experts
-from megatron.config.data import DataConfig
 from megatron.config.errors import Report
-from megatron.config.model import ModelConfig
 from megatron.config.neox_keys import Alias
-from megatron.config.section import Count
+from megatron.config.schema.base import Count
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.model import ModelConfig
 
 RENAMED = {
     "save_interval": Alias("checkpoint_factor"),

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Literal
 
 from megatron.config.errors import Report
-from megatron.config.experts import ExpertKeys
 from megatron.config.neox_keys import Alias
-from megatron.config.section import NonNegative, Section
+from megatron.config.schema.base import NonNegative, Section
+from megatron.config.schema.layers import ExpertKeys
 
 if TYPE_CHECKING:
-    from megatron.config.model import ModelConfig
+    from megatron.config.schema.model import ModelConfig
 
 RENAMED = {"num_experts": Alias("moe_num_experts", 1), "expert_interval": Alias("moe_expert_interval")}
 NO_EXPERTS = "only for a model with experts"

@@ -9,12 +9,12 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from megatron.config import neox_keys, retired
-from megatron.config.compute import LossScaling
 from megatron.config.custom import is_import_string
-from megatron.config.data import DATASET_KINDS, SPLITS, path_key
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
-from megatron.config.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
 from megatron.config.limits import LARGEST
+from megatron.config.schema.compute import LossScaling
+from megatron.config.schema.data import DATASET_KINDS, SPLITS, path_key
+from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
 
 _MOST = LARGEST["num_layers"]
 

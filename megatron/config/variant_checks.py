@@ -1,11 +1,11 @@
 """Variants of attention and norms that cannot go together, or with a layout or kernel, and their keys that are idle."""
 
-from megatron.config.consistency import changed
 from megatron.config.errors import Report
-from megatron.config.feasibility import FP8_ALIGNMENT
-from megatron.config.keys import RunConfig
-from megatron.config.layers import ATTENTION
-from megatron.config.model import ModelConfig
+from megatron.config.layout import FP8_ALIGNMENT
+from megatron.config.schema.layers import ATTENTION
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import RunConfig
+from megatron.config.validate import changed
 
 _LARGEST_DISTANCE = 2**20
 

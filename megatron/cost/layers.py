@@ -9,11 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from megatron.config.compute import QUERY_TILE, ComputeConfig
-from megatron.config.experts import MOE, expert_width
-from megatron.config.layers import LayerSpec
-from megatron.config.model import ModelConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.schema.compute import QUERY_TILE, ComputeConfig
+from megatron.config.schema.layers import MOE, LayerSpec, expert_width
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import ParallelConfig
 
 FP32 = 4  # bytes
 

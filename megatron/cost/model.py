@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from megatron.config.experts import MOE, expert_layers
-from megatron.config.layers import ATTENTION, MLP, NONE, LayerSpec
-from megatron.config.model import ModelConfig
-from megatron.config.parallel import ParallelConfig
+from megatron.config.schema.layers import ATTENTION, MLP, MOE, NONE, LayerSpec, expert_layers
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import ParallelConfig
 from megatron.cost import layers, recurrent
 from megatron.cost.layers import (
     Cost,

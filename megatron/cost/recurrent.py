@@ -7,8 +7,7 @@ A recurrence counts as the FLOPs of its token-by-token form, whatever the chunke
 
 import math
 
-from megatron.config.layers import LayerSpec
-from megatron.config.recurrent import (
+from megatron.config.schema.layers import (
     CHANNEL_MIX,
     DELTA_NET,
     MAMBA,
@@ -16,6 +15,7 @@ from megatron.config.recurrent import (
     RWKV_DECAY_RANK,
     RWKV_MIX_RANK,
     RWKV_MIXES,
+    LayerSpec,
     channel_mix_width,
     delta_sizes,
     mamba_sizes,

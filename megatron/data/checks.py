@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists

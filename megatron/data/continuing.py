@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.digests import Digests
 from megatron.data.locating import Tokenize, listed_paths, locate
 from megatron.data.members import Members

@@ -13,8 +13,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from megatron.config.data import TokenizerConfig
-from megatron.config.tokenizer_choice import FILE_KEYS
+from megatron.config.schema.data import TOKENIZER_FILE_KEYS, TokenizerConfig
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists
@@ -95,7 +94,7 @@ class Description(BaseModel):
     def of(
         cls, keys: TokenizerConfig, tokenizer: Tokenizer, layout: Layout | None = None, needs_labels: bool = False
     ) -> "Description":
-        named = {key: value for key in FILE_KEYS if (value := getattr(keys, key))}
+        named = {key: value for key in TOKENIZER_FILE_KEYS if (value := getattr(keys, key))}
         return cls(
             tokenizer_keys=named,
             vocabulary=sample_vocabulary(tokenizer),

@@ -4,7 +4,7 @@ import glob
 import re
 from pathlib import Path
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.config.schema.objectives import RECORD_END
 from megatron.data.description import description_names
 from megatron.messages import UserError

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from megatron.config.batch import BatchPlan
+from megatron.config.layout import BatchPlan
 from megatron.data.batch import Batch
 from megatron.data.forking import end_workers, fork_workers
 from megatron.data.held_out import HeldOutSet

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron.config.data import SPLITS, DataConfig, path_key
+from megatron.config.schema.data import SPLITS, DataConfig, path_key
 from megatron.data.blend import normalise
 from megatron.data.fetching import local_names
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists

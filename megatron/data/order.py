@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.cutting import Span, cut_example
 from megatron.data.index_cache import Arrays, IndexCache
 from megatron.data.members import Source

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.blend import normalise
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.members import Members, Source

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.members import Members, Source
 from megatron.data.position import DataPosition
 from megatron.messages import UserError, notice

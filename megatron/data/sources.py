@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from megatron.config.data import DataConfig
 from megatron.config.objective_checks import CHOSEN_END, wanted_data
+from megatron.config.schema.data import DataConfig
 from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.description import read_description
 from megatron.data.digests import Digests

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from megatron.config.data import DataConfig
-from megatron.config.training import TrainingConfig
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
 from megatron.data.continuing import open_as_begun
 from megatron.data.digests import Digests, Store

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from megatron.config.batch import BatchPlan
-from megatron.config.compute import ComputeConfig
-from megatron.config.parallel import DEEPSPEED_BUCKET, ParallelConfig
+from megatron.config.layout import BatchPlan
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.parallel import DEEPSPEED_BUCKET, ParallelConfig
 
 
 def deepspeed_config(

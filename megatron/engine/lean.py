@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.config.parallel import ParallelConfig
+from megatron.config.schema.parallel import ParallelConfig
 from megatron.engine.buckets import Bucket
 from megatron.engine.zero_internals import new_loss_scaler
 from megatron.messages import UserError

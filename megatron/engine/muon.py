@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.config.optimizer import MUON_BATCH
+from megatron.config.schema.training import MUON_BATCH
 from megatron.engine.partition import Partition
 from megatron.engine.scattered import ScatteredMatrices
 from megatron.parallel.mesh import Axis

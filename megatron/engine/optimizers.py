@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from megatron.config.optimizer import OptimizerConfig
+from megatron.config.schema.training import OptimizerConfig
 from megatron.engine.lion import Lion
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel

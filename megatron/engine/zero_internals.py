@@ -13,7 +13,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from torch import Tensor, nn
 
-from megatron.config.compute import ComputeConfig
+from megatron.config.schema.compute import ComputeConfig
 from megatron.engine.partition import Partition
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from megatron.config.layers import ATTENTION
+from megatron.config.schema.layers import ATTENTION
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megatron.checkpoint import StoredModel, load_model
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 from megatron.parallel.mesh import Axis, Mesh

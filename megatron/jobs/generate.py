@@ -12,7 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from megatron.checkpoint.origin import ids_in
-from megatron.config.inference import GenerationConfig
+from megatron.config.schema.inference import GenerationConfig
 from megatron.infer.generation import generate_tokens
 from megatron.jobs.prompts import ChatFormat, with_line_break
 from megatron.messages import UserError

@@ -8,14 +8,14 @@ import torch
 
 from megatron.checkpoint import StoredModel
 from megatron.checkpoint.generation_config import generation_config
-from megatron.config.compute import ComputeConfig
-from megatron.config.inference import GenerationConfig
+from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
-from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
-from megatron.config.parallel import LaunchConfig, ParallelConfig
-from megatron.config.root import RunConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.inference import GenerationConfig
+from megatron.config.schema.model import TuningKeys
 from megatron.config.schema.objectives import PREFERENCES
-from megatron.config.tuning import TuningKeys
+from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
+from megatron.config.schema.training import OptimizerConfig, ScheduleConfig
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator
 from megatron.kernels.device import has_tf32

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from megatron.config.inference import MOST_SAMPLES
+from megatron.config.schema.inference import MAX_SAMPLES
 from megatron.jobs.generate import LARGEST_INPUT
 from megatron.messages import UserError, notice
 from megatron.text.conversations import Conversation, holds_messages, instances_of, read_prompt
@@ -56,8 +56,8 @@ def read_prompts(name: str, field: str | None, options: ReadOptions, prompt_end:
             if not skip_bad:
                 raise
             skipped.append(str(bad))
-        if len(prompts) > MOST_SAMPLES:
-            raise UserError(f"{name} holds more than {MOST_SAMPLES:,} prompts. Split it.")
+        if len(prompts) > MAX_SAMPLES:
+            raise UserError(f"{name} holds more than {MAX_SAMPLES:,} prompts. Split it.")
     if skipped:
         notice(f"skipped {len(skipped):,} bad records, the first at {skipped[0]}")
     if not prompts:
@@ -68,8 +68,8 @@ def read_prompts(name: str, field: str | None, options: ReadOptions, prompt_end:
 def _divided(record: Record, prompt_end: str, before: int) -> Iterator[Prompt]:
     """As in GPT-NeoX, prompts lose the white space around them."""
     text = record.text("text").replace("\r\n", "\n").replace("\r", "\n")
-    if prompt_end and text.count(prompt_end) > MOST_SAMPLES:
-        raise UserError(f"{record.file} holds more than {MOST_SAMPLES:,} prompts. Split it.")
+    if prompt_end and text.count(prompt_end) > MAX_SAMPLES:
+        raise UserError(f"{record.file} holds more than {MAX_SAMPLES:,} prompts. Split it.")
     parts = filter(None, map(str.strip, text.split(prompt_end) if prompt_end else [text]))
     return (Prompt(part, f"prompt {number}") for number, part in enumerate(parts, before + 1))
 

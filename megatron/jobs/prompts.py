@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron.checkpoint.generation_config import end_of_reply
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
 from megatron.data.cutting import last_response
 from megatron.data.description import read_description
 from megatron.data.index_cache import IndexCache

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.compute import CPU_CHUNK_BYTES, FEWEST_CHUNK_TOKENS, GPU_CHUNK_LOGITS, chunk_tokens
+from megatron.config.schema.compute import CPU_CHUNK_BYTES, GPU_CHUNK_LOGITS, MIN_CHUNK_TOKENS, chunk_tokens
 from megatron.kernels.linear import gradient_sum
 from megatron.kernels.matmul import add_matmul, matmul, padded_matmul, plain_add_matmul, plain_matmul
 from megatron.messages import notice
@@ -110,7 +110,7 @@ class LossOptions:
     z_loss: float = 0.0
     cap: float | None = None
     """Soft-capping: a logit z becomes cap * tanh(z / cap)."""
-    chunk_tokens: int = FEWEST_CHUNK_TOKENS
+    chunk_tokens: int = MIN_CHUNK_TOKENS
     vocab_start: int = 0
     """The first token id of this rank's vocabulary shard."""
     vocab_group: dist.ProcessGroup | None = None

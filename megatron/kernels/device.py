@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron.config.compute import Precision
+from megatron.config.schema.compute import Precision
 
 # oneDNN also accepts bfloat16 on any CPU with AVX-512, but there it converts every value, and is slower than fp32.
 _CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16")

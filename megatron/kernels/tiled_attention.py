@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron.config.compute import QUERY_TILE
+from megatron.config.schema.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
 from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
 

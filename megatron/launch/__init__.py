@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch.failures import run_as_rank
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise

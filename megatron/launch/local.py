@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import hosts, slurm
 from megatron.launch.children import POLL_SECONDS, STOPPING, Children, queued_signals
 from megatron.launch.failures import REPORT_VARIABLE, Failure, JobFailed, first_failure, read_failures, restore_cursor

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import slurm
 from megatron.messages import UserError
 

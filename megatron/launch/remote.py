@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch.children import POLL_SECONDS, STOPPING, Children, queued_signals
 from megatron.launch.failures import MESSAGE_MARK, Failure, JobFailed, first_failure
 from megatron.launch.hosts import HostPlan

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import slurm
 from megatron.launch.entry import PACKED_VARIABLE
 from megatron.launch.hosts import HostPlan

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.attention import attend
 from megatron.kernels.rope import apply_rope, fused_rope, split_heads
 from megatron.model.branch import Mixer, SequenceContext, linear_kernel

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.layers import ATTENTION, MLP, NONE
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.layers import ATTENTION, MLP, NONE
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.dropout import dropout, seeded
 from megatron.model import mlp, moe, recurrent
 from megatron.model.attention import Attention, MultiHeadLatentAttention

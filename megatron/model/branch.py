@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan
 from megatron.kernels.fp8 import fp8_linear
 from megatron.kernels.linear import linear, plain_linear

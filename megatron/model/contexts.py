@@ -7,9 +7,9 @@ may see.
 import torch
 from torch import Tensor, nn
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.layers import ATTENTION, LayerSpec
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.layers import ATTENTION, LayerSpec
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.attention import FUSED_BACKENDS, AttentionPlan, choose_backend, plan_attention
 from megatron.kernels.masks import score_bias
 from megatron.model.branch import SequenceContext

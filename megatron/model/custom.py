@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.custom import constructor
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model.branch import Branch, FeedForward, Mixer, SequenceContext
 from megatron.parallel.randomness import derive_seed

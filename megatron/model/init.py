@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.model.mup import mup_scaling
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardSpec

@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
-from megatron.config.tuning import TOKEN_ROWS
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
 from megatron.cost.model import stage_layers
 from megatron.kernels.dropout import dropout
 from megatron.kernels.fp8 import cast_once

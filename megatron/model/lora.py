@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
-from megatron.config.tuning import matches
+from megatron.config.schema.model import ModelConfig, matches_any
 from megatron.messages import UserError
 from megatron.model.attention import Attention
 from megatron.parallel.layers import SplitLinear
@@ -153,14 +152,14 @@ def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
     for name, layer in _matrices(model).items():
         parts = {WHOLE: 1}
         adapted = []
-        if matches(name, config.lora_targets):
+        if matches_any(name, config.lora_targets):
             adapted = [WHOLE]
         owner_name = name.rpartition(".")[0]
         owner = model.get_submodule(owner_name)
         if name.endswith(".qkv") and isinstance(owner, Attention):
-            named_parts = [part for part in _QKV_PARTS if matches(f"{owner_name}.{part}", config.lora_targets)]
+            named_parts = [part for part in _QKV_PARTS if matches_any(f"{owner_name}.{part}", config.lora_targets)]
             # One adapter for all of `qkv` where the family stores it as one matrix, or where a pattern asks for that.
-            asked = any(pattern.endswith("qkv") and matches(name, [pattern]) for pattern in config.lora_targets)
+            asked = any(pattern.endswith("qkv") and matches_any(name, [pattern]) for pattern in config.lora_targets)
             as_whole = bool(adapted) and (asked or not config.gated)
             if named_parts and not as_whole:
                 sizes = (owner.queries_per_kv_head * owner.qk_head_dim, owner.qk_head_dim, owner.qk_head_dim)
@@ -187,7 +186,7 @@ def validate_patterns(whole: nn.Module, weights: Collection[str], config: ModelC
     candidates["unfreeze"] = list(weights)
     for key, names in candidates.items():
         for pattern in getattr(config, key):
-            if not any(matches(name, [pattern]) for name in names):
+            if not any(matches_any(name, [pattern]) for name in names):
                 what = "weight"
                 if key == "lora_targets":
                     what = "matrix that can have an adapter"

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.gelu import fused_gelu
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
 from megatron.parallel.layers import ColumnLinear, RowLinear

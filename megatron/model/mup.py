@@ -8,9 +8,7 @@ stores a W. So checkpoints hold a plain model, and an export has nothing left to
 import math
 from typing import NamedTuple
 
-from megatron.config.model import ModelConfig
-from megatron.config.mup import growth
-from megatron.config.tuning import TOKEN_ROWS
+from megatron.config.schema.model import TOKEN_ROWS, ModelConfig, mup_ratios
 from megatron.parallel.shard import ShardSpec
 
 
@@ -23,7 +21,7 @@ class MupScaling(NamedTuple):
 
 
 def mup_scaling(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = False) -> MupScaling:
-    width, depth = growth(config)
+    width, depth = mup_ratios(config)
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")
     # A readout turns a growing width into a fixed number of results, as the head and a router do.

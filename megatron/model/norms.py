@@ -5,7 +5,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import Role, ShardedModule, ShardSpec

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
-from megatron.config.rope import RopeScaling
+from megatron.config.schema.layers import RopeScaling
+from megatron.config.schema.model import ModelConfig
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.parallel.randomness import derive_seed
 from megatron.parallel.shard import ShardedModule, ShardSpec

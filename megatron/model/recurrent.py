@@ -21,9 +21,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
-from megatron.config.recurrent import (
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.layers import (
     CHANNEL_MIX,
     DELTA_NET,
     MAMBA,
@@ -37,6 +36,7 @@ from megatron.config.recurrent import (
     mamba_sizes,
     rwkv_sizes,
 )
+from megatron.config.schema.model import ModelConfig
 from megatron.kernels.recurrence.convolution import convolution, plain_convolution
 from megatron.kernels.recurrence.rule import Tensors
 from megatron.kernels.recurrence.spans import continue_from, recur

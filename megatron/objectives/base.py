@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config.custom import constructor
-from megatron.config.experts import expert_layers
+from megatron.config.schema.layers import expert_layers
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.model import LanguageModel

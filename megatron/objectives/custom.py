@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from megatron.config.build import RunConfig
 from megatron.config.custom import is_import_string
-from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.objectives.base import CustomObjective

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.config.optimizer import OptimizerConfig
+from megatron.config.schema.training import OptimizerConfig
 from megatron.data.batch import Batch
 from megatron.model import LanguageModel
 from megatron.model.head import reward_positions

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.config.parallel import ParallelConfig
+from megatron.config.schema.parallel import ParallelConfig
 
 
 @dataclass(frozen=True)

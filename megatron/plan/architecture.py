@@ -10,13 +10,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from megatron.config.build import RunConfig
 from megatron.config.custom import is_import_string
-from megatron.config.experts import MOE, ExpertKeys, expert_layers, expert_width
-from megatron.config.layers import MLP
-from megatron.config.model import ModelConfig
 from megatron.config.objective_checks import holds_reference
-from megatron.config.root import RunConfig
-from megatron.config.tuning import TRAINING_ALL
+from megatron.config.schema.layers import MLP, MOE, ExpertKeys, expert_layers, expert_width
+from megatron.config.schema.model import FULL_TRAINING, ModelConfig
 from megatron.cost.model import stage_layers
 from megatron.messages import UserError
 
@@ -41,7 +39,7 @@ def check_same_architecture(wanted: ModelConfig, stored: ModelConfig, source: st
     allowed = {*renamed, *(() if resuming else _CONTEXT_KEYS)}
     if refused := [key for key in changes if key not in allowed]:
         remedy = "Restore the keys, or choose a new `save`." if resuming else "Leave those keys out to take its own."
-        if not resuming and {*refused} <= {*TRAINING_ALL, "reward_head"}:
+        if not resuming and {*refused} <= {*FULL_TRAINING, "reward_head"}:
             remedy = "To start a new run from its weights, set `finetune: true`."
         differences = "; ".join(changes[key] for key in refused)
         raise UserError(f"the config's architecture differs from that of {source}: {differences}.\n{remedy}")

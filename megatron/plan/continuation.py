@@ -20,14 +20,13 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.checkpoint.best import read_best
 from megatron.checkpoint.folders import find_step_folder, named_latest, step_folder, steps_up_to_latest
-from megatron.config.inference import EvaluationConfig, GenerationConfig
-from megatron.config.keys import DOTTED_KEYS, KEYS
+from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import ScheduleConfig
-from megatron.config.parallel import LaunchConfig, ParallelConfig
-from megatron.config.root import RunConfig
-from megatron.config.training import CheckpointConfig, LoggingConfig
+from megatron.config.schema.inference import EvaluationConfig, GenerationConfig
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
+from megatron.config.schema.run import DOTTED_KEYS, KEYS
+from megatron.config.schema.training import CheckpointConfig, LoggingConfig, ScheduleConfig
 from megatron.messages import UserError
 from megatron.paths import presets_dir
 from megatron.plan.save_folder import read_identity

@@ -11,13 +11,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from megatron.config.data import SPLITS, TOKENS_END, path_key
-from megatron.config.experts import expert_layers
-from megatron.config.feasibility import CAUSAL_ONLY_BACKENDS
+from megatron.config.build import RunConfig
+from megatron.config.layout import CAUSAL_ONLY_BACKENDS
 from megatron.config.objective_checks import REJECTED_END, REWARDS_END, without_noise
-from megatron.config.root import RunConfig
+from megatron.config.schema.base import Section
+from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, path_key
+from megatron.config.schema.layers import expert_layers
 from megatron.config.schema.objectives import PREFERENCES
-from megatron.config.section import Section
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
@@ -91,7 +91,7 @@ def _refuse_bad_responses(now: Mapping[str, Any], new_examples: set[str]) -> Non
                     f"{path} holds the rejected responses of pairs, and the run would learn to give them.\n"
                     f"Name the chosen side, with `train_impl: dpo` to train on the pairs. {to_insist}"
                 )
-            if place(f"{prefix.removesuffix(TOKENS_END)}{REWARDS_END}.idx").is_file():
+            if place(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_END}.idx").is_file():
                 raise UserError(
                     f"{path} has rewards beside it, and the run would learn its bad responses like its good ones.\n"
                     f"To train on the rewards, set `train_impl: kto`. {to_insist}"

@@ -8,13 +8,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from megatron.config.batch import BatchPlan
-from megatron.config.compute import GPU_CHUNK_LOGITS, ComputeConfig, chunk_tokens
-from megatron.config.experts import expert_layers
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import MUON_BATCH, OptimizerConfig
-from megatron.config.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
+from megatron.config.layout import BatchPlan
+from megatron.config.schema.compute import GPU_CHUNK_LOGITS, ComputeConfig, chunk_tokens
+from megatron.config.schema.layers import expert_layers
+from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PAIRWISE
+from megatron.config.schema.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
+from megatron.config.schema.training import MUON_BATCH, OptimizerConfig
 from megatron.cost.layers import FP32, MicroBatch, element_bytes, routed_parameters
 from megatron.cost.model import Blocks, block_cost, block_parameters, expert_parameters, stage_layers, stage_parameters
 from megatron.plan.architecture import count_weights

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.origin import Origin
+from megatron.config.build import RunConfig, build_config
 from megatron.config.custom import allow
 from megatron.config.errors import Report
-from megatron.config.expert_checks import training_advice
+from megatron.config.expert_checks import moe_training_advice
 from megatron.config.loading import Settings
-from megatron.config.model import ModelConfig
 from megatron.config.parsing import parse_section
-from megatron.config.root import RunConfig, build_config
-from megatron.config.training import CheckpointConfig
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.training import CheckpointConfig
 from megatron.config.translation import listed_kinds
 from megatron.data.digests import Store
 from megatron.data.splits import DataPosition, Splits, build_splits
@@ -109,7 +109,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     notices += config_notices
     if to_train:
         config = with_objective_defaults(config, settings.values, stored, goes_on, notices)
-        notices += training_advice(config.model) if stored is None or upcycling else []
+        notices += moe_training_advice(config.model) if stored is None or upcycling else []
     _allow_code(config, settings)
     progress = None
     if config.schedule.cooldown_iters and to_train:

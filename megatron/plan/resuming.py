@@ -7,10 +7,10 @@ from pathlib import PurePath
 from typing import Any
 
 from megatron.checkpoint.folders import saved_steps
-from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.build import RunConfig
 from megatron.config.loading import Settings, with_overrides
-from megatron.config.root import RunConfig
-from megatron.config.training import CheckpointConfig
+from megatron.config.schema.data import DataConfig, TokenizerConfig
+from megatron.config.schema.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.continuation import (
     EVALUATION_KEYS,

@@ -26,7 +26,7 @@ from megatron.checkpoint.folders import (
     named_latest,
     saved_steps,
 )
-from megatron.config.training import CheckpointConfig
+from megatron.config.schema.training import CheckpointConfig
 from megatron.messages import UserError, notice
 from megatron.paths import BUCKET_EXTRAS, cache_dir, is_url
 from megatron.storage.fetching import fetch_file

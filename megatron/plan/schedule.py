@@ -7,12 +7,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron.config.build import RunConfig
 from megatron.config.errors import Report
 from megatron.config.loading import Settings
-from megatron.config.optimizer import ScheduleConfig
-from megatron.config.root import RunConfig
-from megatron.config.schedule import decay_steps, learning_rate, warmup_steps
-from megatron.config.training import TrainingConfig
+from megatron.config.schema.training import ScheduleConfig, TrainingConfig, decay_steps, learning_rate, warmup_steps
 from megatron.messages import UserError
 from megatron.plan.continuation import (
     RATE_KEYS,

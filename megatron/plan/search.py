@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron.config import feasibility
-from megatron.config.batch import BatchPlan
-from megatron.config.compute import ComputeConfig
+from megatron.config import layout
+from megatron.config.build import cross_check
 from megatron.config.errors import Report
-from megatron.config.experts import expert_layers
-from megatron.config.keys import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.config.limits import MAX_RANKS
-from megatron.config.parallel import ParallelConfig
-from megatron.config.root import cross_check
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.layers import expert_layers
+from megatron.config.schema.parallel import ParallelConfig
+from megatron.config.schema.run import RunConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import count_weights
 from megatron.plan.memory import MemoryEstimate, Workload, estimate_memory
@@ -89,7 +89,7 @@ def _problems(config: RunConfig, workload: Workload) -> set[str]:
 def _stage_counts(given: Workload, ranks: int) -> list[int]:
     """Those under which every stage has weights to train."""
     model = given.model
-    counts = feasibility.divisors(ranks, min(model.num_layers, _MOST_STAGES))
+    counts = layout.divisors(ranks, min(model.num_layers, _MOST_STAGES))
     if not model.trains_in_part:
         return counts
     return [count for count in counts if all(count_weights(model, stage, count)["trained"] for stage in range(count))]
@@ -98,10 +98,10 @@ def _stage_counts(given: Workload, ranks: int) -> list[int]:
 def _layouts(given: Workload, ranks: int) -> Iterator[ParallelConfig]:
     model = given.model
     sizes = itertools.product(
-        feasibility.divisors(model.kv_heads, GPUS_PER_NODE),
+        layout.divisors(model.kv_heads, GPUS_PER_NODE),
         _stage_counts(given, ranks),
-        feasibility.divisors(model.num_attention_heads, _MOST_CONTEXT_RANKS),
-        feasibility.divisors(math.gcd(ranks, model.moe_num_experts)) if expert_layers(model) else [1],
+        layout.divisors(model.num_attention_heads, _MOST_CONTEXT_RANKS),
+        layout.divisors(math.gcd(ranks, model.moe_num_experts)) if expert_layers(model) else [1],
     )
     for tensor, stages, context, expert in sizes:
         replicas, left_over = divmod(ranks, tensor * stages * context)
@@ -136,7 +136,7 @@ def _variants(given: Workload, parallel: ParallelConfig, ranks: int, gpu_bytes: 
 
     if not estimate_memory(variant(1, (True, True, True))).fits(gpu_bytes):
         return []
-    choices = itertools.product(feasibility.divisors(share, given.batch.micro_batch), _RECOMPUTE_CHOICES)
+    choices = itertools.product(layout.divisors(share, given.batch.micro_batch), _RECOMPUTE_CHOICES)
     return list(itertools.starmap(variant, choices))
 
 

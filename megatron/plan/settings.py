@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from megatron.config.build import unused_key_notices
 from megatron.config.errors import COMMAND_LINE, Report, show
-from megatron.config.keys import KEYS
 from megatron.config.loading import Settings, read_settings
-from megatron.config.unused import ignored_by
+from megatron.config.schema.run import KEYS
 from megatron.messages import UserError
 from megatron.paths import PATH_ENDINGS, VARIABLE, expand_path, expand_variables, is_url
 from megatron.plan.save_folder import checkpoints_in
@@ -33,7 +33,7 @@ def settings_for(
         key: _path_meant(value, key, report) for key, value in settings.values.items() if key.endswith(PATH_ENDINGS)
     }
     report.raise_problems()
-    notices = (*settings.notices, *report.notices, *ignored_by(command, settings.values))
+    notices = (*settings.notices, *report.notices, *unused_key_notices(command, settings.values))
     return replace(settings, values=settings.values | paths, notices=notices)
 
 

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from megatron.config.batch import BatchPlan, count_replicas, fewest_ranks, plan_batch
+from megatron.config.build import RunConfig, build_config, missing_for_training
 from megatron.config.custom import constructor, is_import_string
-from megatron.config.data import DataConfig
+from megatron.config.layout import BatchPlan, count_replicas, min_world_size, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
-from megatron.config.model import ModelConfig
 from megatron.config.objective_checks import holds_reference
-from megatron.config.root import RunConfig, build_config, missing_for_training
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.cost.model import inactive_parameters, non_embedding_parameters, total_parameters
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
@@ -164,7 +164,7 @@ def model_with_vocabulary(config: RunConfig, notes: list[str]) -> ModelConfig:
 
 def default_world_size(config: RunConfig, settings: Settings, notes: list[str]) -> int:
     """The ranks that the config speaks of, or else the fewest that it can run on."""
-    launch, fewest = config.launch, fewest_ranks(config.training, config.parallel)
+    launch, fewest = config.launch, min_world_size(config.training, config.parallel)
     if launch.hostfile and os.path.exists(launch.hostfile):
         return plan_hosts(launch, fewest).world_size
     if launch.hostfile:

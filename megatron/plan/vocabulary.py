@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
-from megatron.config.model import ModelConfig
-from megatron.config.root import RunConfig
-from megatron.config.tokenizer_choice import FILE_KEYS
+from megatron.config.schema.data import TOKENIZER_FILE_KEYS, DataConfig, TokenizerConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.data.description import Description, Layout, leading_layout, read_description, require_one_layout
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
@@ -59,7 +58,7 @@ def choose_tokenizer(
 
     if stored is None or own is None:
         return finished(base_tokenizer(config.tokenizer))
-    if not any(settings.values.get(key) for key in FILE_KEYS):
+    if not any(settings.values.get(key) for key in TOKENIZER_FILE_KEYS):
         return finished(own)
     try:
         named = base_tokenizer(config.tokenizer)

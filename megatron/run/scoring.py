@@ -12,9 +12,8 @@ import torch.distributed as dist
 from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
 from megatron.config.custom import allow
-from megatron.config.data import TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig, tokenizer_config
 from megatron.config.schema.objectives import DEFAULT_BETA
-from megatron.config.tokenizer_choice import tokenizer_config
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.loading import explain_out_of_memory
 from megatron.jobs.scoring.folder import MANIFEST, ScoreFolder, read_manifest, summarise

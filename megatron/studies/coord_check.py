@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint import load_model, open_model
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import ScheduleConfig
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.training import ScheduleConfig
 from megatron.messages import UserError
 from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for

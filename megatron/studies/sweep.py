@@ -21,11 +21,11 @@ from typing import Any
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from megatron.config import yaml_text
+from megatron.config.build import check_trainable
 from megatron.config.errors import show
-from megatron.config.keys import own_name
 from megatron.config.loading import Settings
-from megatron.config.root import check_trainable
-from megatron.config.training import CheckpointConfig
+from megatron.config.schema.run import own_name
+from megatron.config.schema.training import CheckpointConfig
 from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice, say
 from megatron.plan.continuation import changed_settings, format_changes, loads_itself, without_keys

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megatron.config.data import TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.paths import local_name, local_path

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron.config.training import LoggingConfig
+from megatron.config.schema.training import LoggingConfig
 from megatron.messages import install_command
 from megatron.tracking.histogram import Histogram
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatron.config.training import LoggingConfig
+from megatron.config.schema.training import LoggingConfig
 from megatron.messages import tell
 from megatron.tracking.alerts import Alerts
 from megatron.tracking.comet_log import CometLog

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron.config.training import LoggingConfig
+from megatron.config.schema.training import LoggingConfig
 from megatron.messages import install_command, notice
 from megatron.tracking.histogram import Histogram
 

@@ -22,7 +22,7 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import Progress, StoredModel
 from megatron.checkpoint.uploading import copy_to_bucket, save_to_bucket
 from megatron.checkpoint.writer import Fragment, RunDescription, SaveError, save_checkpoint
-from megatron.config.training import CheckpointConfig
+from megatron.config.schema.training import CheckpointConfig
 from megatron.engine.engine import Engine
 from megatron.engine.state import ShardedState
 from megatron.messages import UserError, notice

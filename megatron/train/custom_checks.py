@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatron.config.model import ModelConfig
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.model.custom import CustomBranch, CustomMixer

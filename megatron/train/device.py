@@ -13,11 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.config.batch import BatchPlan, plan_batch
-from megatron.config.compute import ComputeConfig
-from megatron.config.feasibility import divisors
+from megatron.config.build import RunConfig, build_config
+from megatron.config.layout import BatchPlan, divisors, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
-from megatron.config.root import RunConfig, build_config
+from megatron.config.schema.compute import ComputeConfig
 from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
 from megatron.launch import RankInfo

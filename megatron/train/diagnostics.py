@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from megatron.checkpoint.stored import WEIGHTS
-from megatron.config.root import RunConfig
-from megatron.config.training import LoggingConfig
+from megatron.config.build import RunConfig
+from megatron.config.schema.training import LoggingConfig
 from megatron.engine.engine import Engine
 from megatron.jobs.prompts import with_line_break
 from megatron.messages import notice

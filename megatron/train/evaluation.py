@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.config.batch import BatchPlan
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.data.batch import Batch
 from megatron.data.held_out import HeldOutSet
 from megatron.data.loader import StepData, step_loader

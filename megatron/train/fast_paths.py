@@ -23,15 +23,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.experts import expert_layers
-from megatron.config.feasibility import FP8_ALIGNMENT
-from megatron.config.layers import ATTENTION
-from megatron.config.model import ModelConfig
-from megatron.config.parallel import ZeroConfig
-from megatron.config.recurrent import RECURRENT_MIXERS
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
+from megatron.config.layout import FP8_ALIGNMENT
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS, expert_layers
+from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PAIRWISE
+from megatron.config.schema.parallel import ZeroConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.attention import choose_backend, usable_backends
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum

@@ -12,9 +12,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.build import check_trainable
+from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
-from megatron.config.root import check_trainable
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.launch.hosts import has_gpu_driver
 from megatron.plan.resolve import ResolvedRun, resolve_run
@@ -65,7 +65,7 @@ def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str |
     if rank is not None:  # a launcher has started this process
         return run_as_rank(rank, lambda rank: _train(*_resolve(read()), rank))
     settings, run = _resolve(read())
-    world_size = planned_world_size(run.config.launch, fewest_ranks(run.config.training, run.config.parallel))
+    world_size = planned_world_size(run.config.launch, min_world_size(run.config.training, run.config.parallel))
     check_before_launch(run, _plan(run, world_size).global_batch)
     argv = [f"./{name}" if name.startswith("-") else name for name in configs]
     argv += [f"--set={override}" for override in overrides]

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from megatron.checkpoint.stored import Progress
-from megatron.config.batch import BatchPlan
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.data.loader import StepData
 from megatron.data.splits import Splits
 from megatron.engine.engine import Engine

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from megatron.config.experts import expert_layers
-from megatron.config.model import ModelConfig
-from megatron.config.root import RunConfig
+from megatron.config.build import RunConfig
+from megatron.config.schema.layers import expert_layers
+from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.cost.model import flops_per_token
 from megatron.data.loader import StepData

@@ -13,9 +13,9 @@ from torch import Tensor
 from megatron.checkpoint.adapted import AsReference, has_lost_reference
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, View, read_shard, underneath
-from megatron.config.batch import BatchPlan
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.config.objective_checks import holds_reference
-from megatron.config.root import RunConfig
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.data.batch import Batch
 from megatron.data.loader import collate

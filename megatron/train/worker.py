@@ -18,9 +18,9 @@ from megatron.checkpoint.generation_config import generation_of_run
 from megatron.checkpoint.history import stages_before_run
 from megatron.checkpoint.pruning import last_sound_step, mark_of, marks_from
 from megatron.checkpoint.writer import RunDescription
-from megatron.config.batch import BatchPlan
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.config.loading import Settings
-from megatron.config.root import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits

@@ -16,8 +16,8 @@ from megatron.checkpoint.exporting import export as write
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.forecast import export_notices
 from megatron.checkpoint.huggingface.writer import ExportOptions
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.messages import UserError
 from megatron.run.cli import main
 from tests.support import llama_cpp

@@ -16,7 +16,7 @@ import yaml
 
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.pickles import PickledFiles
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.messages import UserError
 from megatron.plan.architecture import inheritable_keys
 from tests.support.hf_models import export, load_strictly, logits_of, word_tokenizer

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.cost.model import total_parameters
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from megatron.config.batch import plan_batch
-from megatron.config.parallel import ParallelConfig
-from megatron.config.root import build_config
-from megatron.config.training import TrainingConfig
+from megatron.config.build import build_config
+from megatron.config.layout import plan_batch
+from megatron.config.schema.parallel import ParallelConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.messages import UserError
 from megatron.paths import expand_path
 

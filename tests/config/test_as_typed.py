@@ -2,8 +2,8 @@
 
 import pytest
 
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.messages import UserError
 
 TINY = "num_layers: 2\nhidden_size: 64\nnum_attention_heads: 4\nmax_position_embeddings: 128\npos_emb: rotary\n"

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.build import KEYS, SECTIONS, build_config, check_trainable
+from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import read_settings
-from megatron.config.parallel import ParallelConfig
-from megatron.config.root import KEYS, SECTIONS, build_config, check_trainable
-from megatron.config.training import TrainingConfig
+from megatron.config.schema.parallel import ParallelConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.messages import UserError
 
 TINY = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 128}
@@ -230,7 +230,7 @@ def test_a_batch_that_does_not_add_up_is_refused_with_one_that_does(keys, ranks,
 
 def test_the_fewest_ranks_suit_layout_and_batch():
     parallel = ParallelConfig(model_parallel_size=2, pipe_parallel_size=3)
-    assert (fewest_ranks(batch_keys(64, 4, 2), parallel), fewest_ranks(batch_keys(64, 4), parallel)) == (48, 6)
+    assert (min_world_size(batch_keys(64, 4, 2), parallel), min_world_size(batch_keys(64, 4), parallel)) == (48, 6)
 
 
 @settings(max_examples=60)

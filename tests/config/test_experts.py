@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron.config.batch import count_replicas, fewest_ranks, plan_batch
-from megatron.config.expert_checks import training_advice
-from megatron.config.experts import expert_layers
-from megatron.config.root import build_config
+from megatron.config.build import build_config
+from megatron.config.expert_checks import moe_training_advice
+from megatron.config.layout import count_replicas, min_world_size, plan_batch
+from megatron.config.schema.layers import expert_layers
 from megatron.cost.layers import MicroBatch
 from megatron.cost.model import flops_per_token, stage_parameters
 from megatron.messages import UserError
@@ -83,9 +83,9 @@ def test_idle_keys_are_named_and_a_dense_model_has_no_expert_ranks():
     notices = " ".join(build(moe_min_capacity=2, expert_interval=1, moe_shared_expert_gate=True, mlp_tile_tokens=8)[1])
     for text in ("moe_min_capacity", "moe_shared_expert_gate", "mlp_tile_tokens"):
         assert text in notices
-    assert training_advice(build()[0].model) == []
-    assert training_advice(build(**TOP_K, moe_loss_coeff=0)[0].model) == []
-    assert len(training_advice(build(**TOP_K, moe_renormalize=True)[0].model)) == 2
+    assert moe_training_advice(build()[0].model) == []
+    assert moe_training_advice(build(**TOP_K, moe_loss_coeff=0)[0].model) == []
+    assert len(moe_training_advice(build(**TOP_K, moe_renormalize=True)[0].model)) == 2
 
 
 def test_a_config_with_retired_keys_has_that_gpt_neoxs_interval():
@@ -96,7 +96,7 @@ def test_a_config_with_retired_keys_has_that_gpt_neoxs_interval():
 
 def test_expert_ranks_are_data_and_context_ranks():
     config, _ = build(moe_expert_parallel_size=4, context_parallel_size=2, pipe_parallel_size=3, train_batch_size=6)
-    assert fewest_ranks(config.training, config.parallel) == 12
+    assert min_world_size(config.training, config.parallel) == 12
     with pytest.raises(UserError, match="multiple of 12"):
         count_replicas(config.parallel, 18)
     with pytest.raises(UserError, match="Run on 12 ranks"):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.messages import UserError
 
 

@@ -3,8 +3,8 @@
 import random
 
 from megatron.config import neox_keys, retired
+from megatron.config.build import KEYS, build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import KEYS, build_config
 from megatron.messages import UserError
 from megatron.paths import presets_dir
 

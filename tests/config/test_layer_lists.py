@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.config.layers import shortest_pattern
+from megatron.config.schema.layers import shortest_pattern
 from megatron.config.translation import listed_kinds
 
 KINDS = st.lists(st.sampled_from("abc"), min_size=1, max_size=4)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from megatron.config import limits, yaml_text
-from megatron.config.keys import DOTTED_KEYS
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
+from megatron.config.schema.run import DOTTED_KEYS
 from megatron.messages import UserError
 from megatron.run.cli import main
 

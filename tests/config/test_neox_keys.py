@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from megatron.config import neox_keys as fates, retired
-from megatron.config.root import KEYS, build_config
+from megatron.config import neox_keys as fates
+from megatron.config import retired
+from megatron.config.build import KEYS, build_config
 from megatron.messages import UserError
 
 TINY = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 128}

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from megatron.config import retired
+from megatron.config.build import build_config
 from megatron.config.errors import did_you_mean
-from megatron.config.keys import KEYS
 from megatron.config.loading import read_settings
 from megatron.config.parsing import KNOWN_KEYS
-from megatron.config.root import build_config
+from megatron.config.schema.run import KEYS
 from megatron.cost.model import total_parameters
 from megatron.messages import UserError
 from megatron.run.cli import main

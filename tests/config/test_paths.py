@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from megatron.config.keys import KEYS
+from megatron.config.schema.run import KEYS
 from megatron.messages import UserError
 from megatron.paths import PATH_ENDINGS, local_name
 from megatron.plan.settings import settings_for

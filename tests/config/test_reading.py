@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.config import limits, yaml_text
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.root import build_config
 from megatron.messages import UserError
 from megatron.paths import cache_dir, presets_dir
 from megatron.run.arguments import add_config_arguments, settings_from

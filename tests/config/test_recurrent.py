@@ -2,9 +2,9 @@
 
 import pytest
 
+from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.recurrent import channel_mix_width, mamba_sizes, rwkv_sizes
-from megatron.config.root import build_config
+from megatron.config.schema.layers import channel_mix_width, mamba_sizes, rwkv_sizes
 from megatron.cost.model import total_parameters
 from megatron.messages import UserError
 from tests.support.recurrent import MODELS, SIZES, config_of

@@ -2,8 +2,8 @@
 
 import pytest
 
-from megatron.config.layers import LayerSpec
-from megatron.config.root import build_config
+from megatron.config.build import build_config
+from megatron.config.schema.layers import LayerSpec
 from megatron.messages import UserError
 
 TINY = {"num_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 128}

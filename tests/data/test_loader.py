@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from megatron.config.batch import BatchPlan
+from megatron.config.layout import BatchPlan
 from megatron.data.forking import PARENT_SIGNALS
 from megatron.data.loader import step_loader
 from megatron.messages import UserError

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import yaml
 
-from megatron.config.batch import BatchPlan
-from megatron.config.data import DataConfig
-from megatron.config.training import TrainingConfig
+from megatron.config.layout import BatchPlan
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.data.loader import step_loader
 from tests.support.sample_data import IdTokenizer, make_splits, whole_items
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.config.batch import BatchPlan
-from megatron.config.root import build_config
+from megatron.config.build import build_config
+from megatron.config.layout import BatchPlan
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.engine.optimizers import build_optimizer, describe_optimizer

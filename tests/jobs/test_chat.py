@@ -13,11 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron import api
-from megatron.config.inference import GenerationConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.inference import GenerationConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.jobs.chat import Chat
-from megatron.jobs.generate import GenerationDefaults
-from megatron.jobs.generate import TextGenerator
+from megatron.jobs.generate import GenerationDefaults, TextGenerator
 from megatron.kernels.linear import PackedLinear, plain_linear
 from megatron.messages import printable
 from megatron.model import LanguageModel

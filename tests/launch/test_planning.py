@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import RankInfo, current_rank, hosts, launch, planned_world_size
 from megatron.launch.slurm import expand_hosts
 from megatron.launch.stall import Status, describe_stall

@@ -7,7 +7,7 @@ import transformers
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock, load_balancing_loss_func
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.kernels import grouped_matmul
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.model import LanguageModel

@@ -2,7 +2,7 @@ from unittest import mock
 
 import torch
 
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.model.init import with_prefetch
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.cost.model import stage_layers
 from megatron.kernels import tiled_attention
 from megatron.model import KVCache, LanguageModel

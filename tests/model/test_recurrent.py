@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.config.optimizer import OptimizerConfig
+from megatron.config.schema.training import OptimizerConfig
 from megatron.cost.layers import MicroBatch
 from megatron.cost.model import flops_per_token, stage_parameters, total_parameters
 from megatron.engine.optimizers import build_optimizer

@@ -7,7 +7,7 @@ import shlex
 import pytest
 import torch
 
-from megatron.config.batch import plan_batch
+from megatron.config.layout import plan_batch
 from megatron.messages import UserError
 from megatron.plan.settings import settings_for
 from megatron.plan.summary import check, model_with_vocabulary

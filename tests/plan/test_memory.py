@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.cost.layers import MicroBatch
 from megatron.cost.model import stage_layers, stage_parameters, total_parameters
 from megatron.model.language_model import LanguageModel

@@ -12,8 +12,8 @@ import yaml
 
 from megatron.checkpoint import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
-from megatron.config.batch import plan_batch
-from megatron.config.root import build_config
+from megatron.config.build import build_config
+from megatron.config.layout import plan_batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import build_splits
 from megatron.model import LanguageModel

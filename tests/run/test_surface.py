@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from megatron.config.build import build_config
 from megatron.config.parsing import KNOWN_KEYS
-from megatron.config.root import build_config
 from megatron.run.cli import COMMANDS
 from tests.support.surface import flags_of
 

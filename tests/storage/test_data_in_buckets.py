@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron import api
-from megatron.config.data import DataConfig
+from megatron.config.schema.data import DataConfig
 from megatron.data.fetching import local_names
 from megatron.messages import UserError
 from megatron.plan.settings import settings_for

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.model import LanguageModel
 from megatron.parallel.mesh import Mesh
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from megatron.checkpoint import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import main

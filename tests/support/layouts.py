@@ -6,7 +6,7 @@ import torch
 from megatron.checkpoint import open_model
 from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.data.indexed import IndexedWriter
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup

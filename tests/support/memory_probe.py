@@ -7,7 +7,7 @@ import json
 import os
 import sys
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, supervise
 
@@ -60,8 +60,8 @@ def estimate_over_peak(keys):
     import torch
     import torch.distributed as dist
 
-    from megatron.config.batch import plan_batch
-    from megatron.config.root import build_config
+    from megatron.config.build import build_config
+    from megatron.config.layout import plan_batch
     from megatron.data.batch import Batch
     from megatron.engine.engine import Engine
     from megatron.model.language_model import LanguageModel

@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.model import LanguageModel
 
 ROWS = 50

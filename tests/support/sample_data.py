@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from megatron.config.data import DataConfig
-from megatron.config.training import TrainingConfig
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.training import TrainingConfig
 from megatron.data.indexed import IndexedWriter
 from megatron.data.splits import build_splits
 from megatron.paths import cache_dir

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import current_rank, run_as_rank
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise

@@ -8,8 +8,8 @@ import importlib
 import json
 from unittest import mock
 
+from megatron.config.build import build_config
 from megatron.config.parsing import KNOWN_KEYS
-from megatron.config.root import build_config
 from megatron.run.cli import COMMANDS
 
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 16}

@@ -6,9 +6,9 @@ import sys
 import torch
 import torch.nn.functional as F
 
-from megatron.config.compute import ComputeConfig
-from megatron.config.model import ModelConfig
-from megatron.config.parallel import ZeroConfig
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import ZeroConfig
 from megatron.kernels import rope, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
 from megatron.kernels.gelu import fused_gelu

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from megatron.config.data import TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig
 from megatron.data.description import read_description
 from megatron.run.cli import main
 from megatron.tokenizer import build_tokenizer, extended, load_tokenizer

@@ -9,7 +9,7 @@ import tokenizers
 from hypothesis import given, settings
 from transformers import AutoTokenizer, GPTNeoXConfig, LlamaConfig
 
-from megatron.config.data import TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.text.examples import ExampleEncoder, ExampleFormat

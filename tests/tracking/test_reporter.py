@@ -15,7 +15,7 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from megatron.config.training import LoggingConfig
+from megatron.config.schema.training import LoggingConfig
 from megatron.tracking.console import Pace
 from megatron.tracking.metrics_file import read_metrics
 from megatron.tracking.reporter import Histogram, Reporter

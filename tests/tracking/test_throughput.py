@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.cost.model import flops_per_token
 from megatron.tracking.throughput import gpu_peak_flops, peak_flops
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.tracking.reporter import Reporter
 
 MODEL = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1, "max_position_embeddings": 8}

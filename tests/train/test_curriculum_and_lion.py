@@ -3,7 +3,7 @@ import torch
 from deepspeed.runtime.data_pipeline.curriculum_scheduler import CurriculumScheduler
 
 from megatron import api
-from megatron.config.curriculum import Curriculum
+from megatron.config.schema.data import Curriculum
 from megatron.plan.resolve import build_run_splits, resolve_run
 from megatron.plan.settings import settings_for
 from tests.support.runs import assert_same_run, metric, tensors, train

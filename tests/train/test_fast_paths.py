@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron.checkpoint import open_model
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.kernels import device as capabilities
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh

@@ -5,8 +5,7 @@ import json
 import pytest
 import torch
 
-from megatron.config.optimizer import ScheduleConfig
-from megatron.config.schedule import learning_rate
+from megatron.config.schema.training import ScheduleConfig, learning_rate
 from megatron.run.cli import main
 from tests.support.runs import metric, release_process_groups, tensors
 

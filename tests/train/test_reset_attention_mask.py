@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
-from megatron.config.keys import RunConfig
+from megatron.config.schema.run import RunConfig
 from megatron.run.cli import main
 from tests.support.runs import assert_same_run, metric, train
 from tests.support.sample_data import write_dataset

@@ -28,7 +28,7 @@ from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import StoredModel, View
-from megatron.config.tuning import TOKEN_ROWS
+from megatron.config.schema.model import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters

@@ -6,7 +6,7 @@ from torch import Tensor
 from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit
 from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.checkpoint.tensor_names import declared_tensors, group_qkv, parse_name, split_qkv
-from megatron.config.layers import ATTENTION
+from megatron.config.schema.layers import ATTENTION
 from megatron.parallel.shard import ShardSpec
 
 

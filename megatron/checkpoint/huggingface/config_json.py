@@ -5,11 +5,11 @@ from typing import Any
 
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import Content, Family, Unsupported
-from megatron.config import consistency
+from megatron.config import validate
 from megatron.config.errors import Report
-from megatron.config.experts import expert_width
-from megatron.config.model import ModelConfig
 from megatron.config.parsing import parse_section
+from megatron.config.schema.layers import expert_width
+from megatron.config.schema.model import ModelConfig
 from megatron.config.variant_checks import check_variants
 from megatron.messages import UserError
 
@@ -75,7 +75,7 @@ def read_config(content: Content, source: str) -> tuple[Family, ModelConfig]:
     except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
         raise UserError(f"{source}: the settings of its positions or layers are malformed ({error}).") from None
     report = _report(family, source)
-    consistency.check_model(config, None, report)
+    validate.check_model(config, None, report)
     check_variants(config, report)
     report.raise_problems()
     return family, config

@@ -19,7 +19,7 @@ from megatron.checkpoint.huggingface.rewards import padding_id
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import StoredModel
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer

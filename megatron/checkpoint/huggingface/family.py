@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron.config.errors import show
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 
 Content = Mapping[str, Any]
 """Of a config.json."""

@@ -12,9 +12,8 @@ from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.portability import fixed_attention_scale, misread_settings, overlooked_window
 from megatron.checkpoint.origin import Origin
-from megatron.config.experts import expert_layers
-from megatron.config.model import ModelConfig
-from megatron.config.recurrent import RWKV
+from megatron.config.schema.layers import RWKV, expert_layers
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 
 SCALED_QUERIES = "queries with `attention_scale` folded in"

@@ -4,7 +4,7 @@ from tokenizers.models import BPE
 
 from megatron.checkpoint.huggingface.fitting import own_family, portable_fits, usable_fits
 from megatron.checkpoint.origin import Origin
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.huggingface import HuggingFaceTokenizer

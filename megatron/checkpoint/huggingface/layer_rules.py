@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.checkpoint.huggingface.family import Content, Rule, Unsupported
-from megatron.config.layers import ATTENTION, shortest_pattern
-from megatron.config.model import ModelConfig
-from megatron.config.recurrent import DELTA_NET, delta_sizes
+from megatron.config.schema.layers import ATTENTION, DELTA_NET, delta_sizes, shortest_pattern
+from megatron.config.schema.model import ModelConfig
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _Choice = Callable[[Content, int], object]

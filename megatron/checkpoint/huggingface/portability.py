@@ -9,8 +9,8 @@ import math
 from typing import Any
 
 from megatron.checkpoint.huggingface.family import Family
-from megatron.config.model import ModelConfig
-from megatron.config.rope import RopeScaling
+from megatron.config.schema.layers import RopeScaling
+from megatron.config.schema.model import ModelConfig
 
 _LLAMA = ("llama", "mistral", "mixtral")
 _GEMMA = ("gemma2", "gemma3_text")

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from megatron.checkpoint.huggingface.family import Content, Rule, Unsupported
-from megatron.config.model import ModelConfig
-from megatron.config.rope import KEYS_BY_METHOD
+from megatron.config.schema.layers import ROPE_KEYS_BY_METHOD
+from megatron.config.schema.model import ModelConfig
 
 _ORIGINAL = "original_max_position_embeddings"
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -143,12 +143,14 @@ def _require_whole_heads(rope: Content) -> None:
 def _scaling(rope: Content, original: int | None, config: ModelConfig) -> dict[str, Any] | None:
     if (method := _method(rope)) == "default":
         return None
-    if method not in KEYS_BY_METHOD:
-        raise Unsupported("rope_type", method, f"It has {', '.join(KEYS_BY_METHOD)}.")
+    if method not in ROPE_KEYS_BY_METHOD:
+        raise Unsupported("rope_type", method, f"It has {', '.join(ROPE_KEYS_BY_METHOD)}.")
     for key in ("short_mscale", "long_mscale"):
         if rope.get(key):
             raise Unsupported(key, rope[key])
-    scaling = {"rope_type": method} | {key: rope[key] for key in KEYS_BY_METHOD[method] if rope.get(key) is not None}
+    scaling = {"rope_type": method} | {
+        key: rope[key] for key in ROPE_KEYS_BY_METHOD[method] if rope.get(key) is not None
+    }
     if method != "linear":
         scaling[_ORIGINAL] = original or rope.get(_ORIGINAL) or config.max_position_embeddings
     if method in ("yarn", "longrope"):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from megatron.config.model import ModelConfig
-from megatron.config.recurrent import delta_sizes
+from megatron.config.schema.layers import delta_sizes
+from megatron.config.schema.model import ModelConfig
 
 Rows = np.ndarray
 

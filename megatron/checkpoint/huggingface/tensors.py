@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron.checkpoint.huggingface.family import Content, Family, Join
 from megatron.checkpoint.tensor_names import declared_tensors, parse_name
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.parallel.shard import ShardSpec
 
 Shapes = dict[str, tuple[int, ...]]

@@ -29,7 +29,7 @@ from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.stored import StoredModel, underneath
 from megatron.checkpoint.tensor_names import declared_tensors
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer import Tokenizer

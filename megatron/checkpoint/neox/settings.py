@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from megatron.config import neox_keys, retired
+from megatron.config.build import KEYS, RunConfig, build_config
 from megatron.config.errors import show
 from megatron.config.loading import Settings, overlay, read_settings
-from megatron.config.model import ModelConfig
-from megatron.config.root import KEYS, RunConfig, build_config
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError, notice
 
 # Beside the model's own keys, those for features that Deepy lacks and that change what the weights compute.

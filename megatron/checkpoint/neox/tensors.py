@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint.tensor_names import group_qkv, parse_name
-from megatron.config.model import ModelConfig
+from megatron.config.schema.model import ModelConfig
 
 # Today's name first, then those of earlier versions.
 _MODULES = {

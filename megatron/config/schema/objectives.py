@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from megatron.config.section import NonNegative, Positive, Section
+from megatron.config.schema.base import NonNegative, Positive, Section
 
 DEFAULT_BETA = 0.1
 RECORD_END = ".reference.json"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from megatron.config.root import build_config
+from megatron.config.build import build_config
 from megatron.messages import UserError, say
 from megatron.paths import local_path
 from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from, settings_from

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from megatron.config.batch import count_replicas
+from megatron.config.layout import count_replicas
 from megatron.config.loading import Settings
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from

@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from megatron.config.inference import GenerationConfig
+from megatron.config.schema.inference import GenerationConfig
 from megatron.infer.progress import ProgressLine
 from megatron.jobs.generate import LARGEST_INPUT, SAMPLING_KEYS, Completion, TextGenerator, typed_prompts
 from megatron.jobs.loading import InferenceJob, explain_out_of_memory, generate, sampling_config

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import get_args
 
-from megatron.config.data import TokenizerType
-from megatron.config.tokenizer_choice import FILE_KEYS, tokenizer_config
+from megatron.config.schema.data import TOKENIZER_FILE_KEYS, TokenizerType, tokenizer_config
 from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError, say
@@ -95,7 +94,7 @@ def _open_dataset(name: str) -> IndexedDataset:
 
 
 def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
-    keys = {key: value for key in FILE_KEYS if (value := getattr(args, key))}
+    keys = {key: value for key in TOKENIZER_FILE_KEYS if (value := getattr(args, key))}
     if not args.model:
         named = tokenizer_config(args.tokenizer_type, args.vocab_file, args.merge_file)
         return build_tokenizer(named) if keys else None

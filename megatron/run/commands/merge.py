@@ -5,8 +5,8 @@ import os
 import re
 from contextlib import ExitStack
 
-from megatron.config.data import TOKENS_END
 from megatron.config.objective_checks import REWARDS_END
+from megatron.config.schema.data import TOKENS_SUFFIX
 from megatron.data.checks import check_labels_line_up
 from megatron.data.description import LABELS_END, joint_description, labels_prefix, read_description, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets
@@ -93,7 +93,7 @@ def _is_deepys(prefix: str) -> bool:
 
 
 def _companion(prefix: str, ending: str) -> str:
-    return prefix.removesuffix(TOKENS_END) + ending
+    return prefix.removesuffix(TOKENS_SUFFIX) + ending
 
 
 def _refuse_text_among_examples(prefixes: list[str]) -> None:

@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from megatron.config.data import TOKENS_END, TokenizerConfig, TokenizerType
 from megatron.config.objective_checks import REWARDS_END
-from megatron.config.tokenizer_choice import tokenizer_config
+from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, TokenizerType, tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import place_in_job
@@ -208,7 +207,7 @@ def _describe_labelled(
         write_description(tokens.prefix, description.model_copy(update=of_examples))
         if not form.reward_field:  # those of an earlier command belong to the examples that these have replaced
             for ending in (".idx", ".bin"):
-                Path(tokens.prefix.removesuffix(TOKENS_END) + REWARDS_END + ending).unlink(missing_ok=True)
+                Path(tokens.prefix.removesuffix(TOKENS_SUFFIX) + REWARDS_END + ending).unlink(missing_ok=True)
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
         for dataset, holds in zip(others, ("labels", "rewards"), strict=False):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from megatron.config.data import TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError
 from megatron.run.arguments import Parser
 from megatron.run.commands.preprocess import add_common_arguments, write_examples

@@ -5,10 +5,10 @@ import os
 from functools import partial
 from typing import get_args
 
-from megatron.config.compute import Precision
-from megatron.config.data import TokenizerType
 from megatron.config.objective_checks import CHOSEN_END
-from megatron.config.parallel import LaunchConfig
+from megatron.config.schema.compute import Precision
+from megatron.config.schema.data import TokenizerType
+from megatron.config.schema.parallel import LaunchConfig
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.messages import import_extra

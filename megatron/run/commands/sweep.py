@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from megatron.config.keys import own_name
+from megatron.config.schema.run import own_name
 from megatron.files import replacing
 from megatron.launch import current_rank
 from megatron.messages import UserError, say

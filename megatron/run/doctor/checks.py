@@ -25,11 +25,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.config.batch import BatchPlan
-from megatron.config.compute import ComputeConfig, Precision
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.objective_checks import holds_reference
-from megatron.config.root import RunConfig
+from megatron.config.schema.compute import ComputeConfig, Precision
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.kernels.device import c_compiler, can_build_gpu_kernels, faster_precision, has_bfloat16

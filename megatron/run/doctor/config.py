@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from megatron.config.batch import BatchPlan, count_replicas
-from megatron.config.compute import Precision
+from megatron.config.build import RunConfig
+from megatron.config.layout import BatchPlan, count_replicas
 from megatron.config.loading import Settings
-from megatron.config.model import ModelConfig
-from megatron.config.root import RunConfig
+from megatron.config.schema.compute import Precision
+from megatron.config.schema.model import ModelConfig
 from megatron.plan.summary import model_with_vocabulary, resolve_for_planning
 
 # It has every part for which there is a fast path. On a GPU it is Pythia-160M.

@@ -12,9 +12,9 @@ import numpy as np
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.checkpoint.pruning import leads_to
-from megatron.config.batch import BatchPlan, fewest_ranks, plan_batch
+from megatron.config.build import RunConfig, build_config, check_trainable
+from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
-from megatron.config.root import RunConfig, build_config, check_trainable
 from megatron.data.loader import collate
 from megatron.data.members import Source
 from megatron.data.order import Excerpt
@@ -124,7 +124,7 @@ def step_of_config(settings: Settings, step: int, world_size: int | None, limit:
     run = resolve_run(settings)
     assert run.tokenizer
     config, progress = run.config, run.progress
-    world_size = world_size or planned_world_size(config.launch, fewest_ranks(config.training, config.parallel))
+    world_size = world_size or planned_world_size(config.launch, min_world_size(config.training, config.parallel))
     if run.stored and progress and progress.data_position and step <= progress.step:
         return step_of_run(run.stored, step, world_size, limit)
     return _step(config, run.tokenizer, progress, step, world_size, limit)
@@ -154,7 +154,9 @@ def _step(
 def _keys_world_size(config: RunConfig) -> int:
     """Checkpoints do not record their ranks, and the machine that inspects one may have other devices."""
     nodes = max(config.launch.num_nodes, 1)
-    return config.launch.num_gpus * nodes if config.launch.num_gpus else fewest_ranks(config.training, config.parallel)
+    return (
+        config.launch.num_gpus * nodes if config.launch.num_gpus else min_world_size(config.training, config.parallel)
+    )
 
 
 def _first_to_record(latest: StoredModel, step: int) -> StoredModel:

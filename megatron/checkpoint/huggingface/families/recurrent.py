@@ -8,8 +8,8 @@ from megatron.checkpoint.huggingface.families.llama import ATTENTION_BIAS, PROJE
 from megatron.checkpoint.huggingface.family import Content, Family, Join, Key, Rule
 from megatron.checkpoint.huggingface.layer_rules import DELTA_LAYERS
 from megatron.checkpoint.huggingface.rotary_rules import PARTIAL_ROTARY
-from megatron.config.model import ModelConfig
-from megatron.config.recurrent import mamba_sizes
+from megatron.config.schema.layers import mamba_sizes
+from megatron.config.schema.model import ModelConfig
 
 
 def _read_mamba_sizes(content: Content, config: ModelConfig) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatron.config.section import Count, Fraction, NonNegative, Section, Step
+from megatron.config.schema.base import Count, Fraction, NonNegative, Section, Step
 
-MOST_SAMPLES = 10_000_000
+MAX_SAMPLES = 10_000_000
 
 
 class GenerationConfig(Section):
@@ -35,7 +35,7 @@ class GenerationConfig(Section):
     """A value above 1 makes tokens less likely if they are already in the prompt or the generated text."""
     maximum_tokens: Count = 64
     """The maximum number of new tokens per sample."""
-    num_samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
+    num_samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     """The number of samples to generate without a prompt, up to 10,000,000."""
     prompt_end: str = "\n"
     """The separator between prompts that are typed or read from a plain text file."""

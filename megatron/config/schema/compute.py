@@ -2,17 +2,17 @@
 
 from typing import Literal
 
-from megatron.config.section import Count, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import Count, NonNegative, Positive, Section, Step
 
 Precision = Literal["fp32", "bfloat16", "fp16"]
 QUERY_TILE = 512  # of `tiled` attention
 # Each chunk of the loss reads the head's weight twice and rewrites its gradient, so it must not be small.
 GPU_CHUNK_LOGITS, CPU_CHUNK_BYTES = 2**29, 2**27
-FEWEST_CHUNK_TOKENS = 128
+MIN_CHUNK_TOKENS = 128
 
 
 def chunk_tokens(most_logits: int, vocabulary_rows: int) -> int:
-    return max(FEWEST_CHUNK_TOKENS, 1 << max((most_logits // vocabulary_rows).bit_length() - 1, 0))
+    return max(MIN_CHUNK_TOKENS, 1 << max((most_logits // vocabulary_rows).bit_length() - 1, 0))
 
 
 class LossScaling(Section):

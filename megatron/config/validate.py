@@ -4,19 +4,23 @@ import math
 import re
 
 from megatron.config.custom import is_import_string
-from megatron.config.data import DataConfig
 from megatron.config.errors import Report, show
-from megatron.config.inference import GenerationConfig
 from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.loading import WIDTH_KEYS
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
-from megatron.config.parallel import LaunchConfig
-from megatron.config.recurrent import lacks_attention
-from megatron.config.rope import KEYS_BY_METHOD, RopeScaling
+from megatron.config.schema.base import Section
+from megatron.config.schema.data import DataConfig
+from megatron.config.schema.inference import GenerationConfig
+from megatron.config.schema.layers import ROPE_KEYS_BY_METHOD, RopeScaling, lacks_attention
+from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PREFERENCES
-from megatron.config.section import Section
-from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
+from megatron.config.schema.parallel import LaunchConfig
+from megatron.config.schema.training import (
+    CheckpointConfig,
+    LoggingConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    TrainingConfig,
+)
 from megatron.config.yaml_text import comma_advice, cuts_a_number
 
 
@@ -93,7 +97,7 @@ def _check_rope_scaling(scaling: RopeScaling, pairs: int, report: Report) -> Non
         report.refuse("rope_scaling", "`rope_scaling.low_freq_factor` must be below `rope_scaling.high_freq_factor`.")
     tuning = (key for key in RopeScaling.model_fields if key not in ("rope_type", "original_max_position_embeddings"))
     for key in changed(scaling, *tuning):
-        if scaling.rope_type not in (methods := [name for name, keys in KEYS_BY_METHOD.items() if key in keys]):
+        if scaling.rope_type not in (methods := [name for name, keys in ROPE_KEYS_BY_METHOD.items() if key in keys]):
             report.ignore(f"rope_scaling.{key}", f"only for {' and '.join(methods)}")
     if scaling.rope_type != "longrope":
         return

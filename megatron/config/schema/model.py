@@ -1,22 +1,163 @@
-"""The architecture."""
+"""The keys of muP and CompleteP, and the models that they cannot scale.
+
+The keys that train only part of a model: adapters, and frozen weights.
+
+The architecture.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
+from megatron.config.architecture import meaning_of
 from megatron.config.custom import is_import_string
-from megatron.config.experts import ExpertKeys
-from megatron.config.layers import ATTENTION, MIXER_KINDS, MLP, LayerSpec, repeating
-from megatron.config.meaning import meaning_of
-from megatron.config.mup import MupKeys
-from megatron.config.recurrent import RECURRENT_MIXERS, RecurrentKeys
-from megatron.config.rope import RopeScaling
-from megatron.config.section import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Step
-from megatron.config.tuning import TRAINING_ALL, TuningKeys
-from megatron.config.variants import SparsityConfig, VariantKeys
+from megatron.config.errors import Report
+from megatron.config.schema.base import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Section, Step
+from megatron.config.schema.layers import (
+    ATTENTION,
+    MIXER_KINDS,
+    MLP,
+    RECURRENT_MIXERS,
+    RWKV,
+    ExpertKeys,
+    LayerSpec,
+    RecurrentKeys,
+    RopeScaling,
+    SparsityConfig,
+    VariantKeys,
+    repeating,
+)
+
+
+class BaseSize(Section):
+    """A size that is left out is taken to be the model's own."""
+
+    hidden_size: Count | None = None
+    """The base model's hidden size. Its other widths are assumed to scale in proportion."""
+    num_layers: Count | None = None
+    """The base model's number of layers."""
+    head_dim: Count | None = None
+    """The base model's head dimension, if that differs from this model's."""
+
+
+class MupKeys(Section):
+    """A part of ModelConfig."""
+
+    mup_base: Annotated[BaseSize | None, TRAINING_ONLY] = None
+    """The size of the base model on which the hyperparameters were tuned. Setting it enables [muP](mup.md), which
+    transfers them to this model."""
+    use_mup: Annotated[bool | None, TRAINING_ONLY] = None
+    """Set to `false` to ignore `mup_base`, for a comparison without muP."""
+
+    @property
+    def base_size(self) -> BaseSize:
+        return self.mup_base if self.mup_base and self.use_mup is not False else BaseSize()
+
+
+def mup_ratios(model: "ModelConfig") -> tuple[float, float]:
+    """How many times wider and deeper than its base the model is."""
+    base = model.base_size
+    width, depth = base.hidden_size or model.hidden_size, base.num_layers or model.num_layers
+    return model.hidden_size / width, model.num_layers / depth
+
+
+def with_mup_attention(model: "ModelConfig", report: Report) -> "ModelConfig":
+    """Scores are divided by a head's width, and not by its root, as heads grow beyond the base's."""
+    base = model.base_size.head_dim
+    if base in (None, model.qk_head_dim) or not model.qk_head_dim:
+        return model
+    scale = math.sqrt(base or 0) / model.qk_head_dim
+    if model.attention_scale is None:
+        return model.model_copy(update={"attention_scale": scale})
+    if not math.isclose(scale, model.attention_scale):
+        report.ignore("mup_base.head_dim", "`attention_scale` is set")
+    return model
+
+
+def check_mup(model: "ModelConfig", optimizer: str, report: Report) -> None:
+    if model.base_size == BaseSize():
+        if model.use_mup or (model.mup_base and model.use_mup is None):
+            text = "muP needs the size that the settings were tuned at, as in `mup_base: {hidden_size: 256}`."
+            report.refuse("mup_base" if model.mup_base else "use_mup", text)
+        return
+    base, inits = model.base_size, (model.init_method, model.output_layer_init_method)
+    in_norms = (base.hidden_size and model.ties_head) or (base.num_layers and model.norm_placement != "before")
+    plain_gains = model.norm != "non_parametric_layernorm" and not model.zero_centered_gains
+    obstacles = {
+        "SGD. Use Adam, Muon or Lion": optimizer == "sgd",
+        "adapters. Remove `mup_base`": model.lora_rank,
+        "layers of your own. Remove `mup_base`": model.custom_code,
+        "`rwkv` layers. `mamba` and `gated_delta_net` work": any(layer.mixer == RWKV for layer in model.layers),
+        "`norm: scalenorm`. Use rmsnorm": model.norm == "scalenorm",
+        "`scale_embeddings`. Remove it": model.scale_embeddings,
+        "Xavier's or orthogonal initial weights. Use `normal` or `small_init`": any(
+            "xavier" in method or "orthogonal" in method for method in inits
+        ),
+        "this model's norms, which must carry its multipliers. Give them plain gains": in_norms and not plain_gains,
+    }
+    for obstacle in (obstacle for obstacle, present in obstacles.items() if present):
+        report.refuse("mup_base", f"muP does not work with {obstacle}.")
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+TokenIds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+
+TOKEN_ROWS = ".adapter.rows"
+"""After `embed` or `head`, it names what is added to the rows of `trainable_token_ids`."""
+
+
+class TuningKeys(Section):
+    """A part of ModelConfig."""
+
+    lora_rank: Count | None = None
+    """Enables [LoRA](lora.md): freeze the model, and train adapters of this rank on the layers' weight matrices."""
+    lora_alpha: Positive | None = None
+    """LoRA's alpha: an adapter's output is scaled by `lora_alpha / lora_rank`. By default twice the rank."""
+    lora_targets: Patterns = ("blocks",)
+    """The weight matrices that get an adapter, as [name patterns](lora.md#patterns)."""
+    lora_dropout: Annotated[float, Field(ge=0, lt=1), TRAINING_ONLY] = 0.0
+    """The dropout probability on each adapter's input."""
+    freeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    """The weights to freeze, as name patterns."""
+    unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    """The weights to train even though `freeze` or `lora_rank` would freeze them, as name patterns."""
+    trainable_token_ids: TokenIds | None = None
+    """The tokens whose rows are trained in an otherwise frozen embedding or LM head. By default, [added tokens, and
+    control tokens that the loaded model never trained](lora.md#new-tokens). `[]` trains none."""
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_rank or self.trainable_token_ids)
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
+
+    @property
+    def trains_in_part(self) -> bool:
+        return bool(self.lora_rank or self.freeze)
+
+    def freezes(self, name: str) -> bool:
+        if name.endswith(TOKEN_ROWS):  # they train where the whole matrix does not
+            return not self.freezes(f"{name.removesuffix(TOKEN_ROWS)}.weight")
+        # Adapters and a reward model's score are new, so LoRA trains them.
+        old = not matches_any(name, ["adapter", "score"])
+        frozen = bool(self.lora_rank and old) or matches_any(name, self.freeze)
+        return frozen and not (old and matches_any(name, self.unfreeze))
+
+
+FULL_TRAINING = {key: field.default for key, field in TuningKeys.model_fields.items()}
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern stands for whole parts of a dotted name, so `blocks.1` does not match `blocks.10`."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
 
 InitMethod = Literal[
     "normal",
@@ -187,7 +328,7 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
 
     def without_adapters(self) -> "ModelConfig":
         """And with nothing frozen."""
-        return self.model_copy(update=TRAINING_ALL)
+        return self.model_copy(update=FULL_TRAINING)
 
     @property
     def ties_head(self) -> bool:

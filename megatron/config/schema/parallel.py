@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from megatron.config.section import Count, Positive, Section, Step
+from megatron.config.schema.base import Count, Positive, Section, Step
 
 DEEPSPEED_BUCKET = 200_000_000  # elements that DeepSpeed's own ZeRO reduces at a time
 OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time

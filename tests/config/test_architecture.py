@@ -3,8 +3,8 @@
 import pytest
 
 from megatron.checkpoint.huggingface.fitting import usable_fits
-from megatron.config.model import ModelConfig
-from megatron.config.rope import RopeScaling
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.layers import RopeScaling
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 

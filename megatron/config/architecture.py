@@ -3,13 +3,17 @@
 from typing import TYPE_CHECKING, Any
 
 from megatron.config.custom import is_import_string
-from megatron.config.experts import expert_meaning
-from megatron.config.layers import ATTENTION, repeating, shortest_pattern
-from megatron.config.recurrent import recurrent_meaning
-from megatron.config.variants import SparsityConfig
+from megatron.config.schema.layers import (
+    ATTENTION,
+    SparsityConfig,
+    expert_meaning,
+    recurrent_meaning,
+    repeating,
+    shortest_pattern,
+)
 
 if TYPE_CHECKING:
-    from megatron.config.model import ModelConfig
+    from megatron.config.schema.model import ModelConfig
 
 
 def meaning_of(model: "ModelConfig") -> dict[str, Any]:

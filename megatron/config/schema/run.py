@@ -7,14 +7,19 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megatron.config import neox_keys, retired
-from megatron.config.compute import ComputeConfig
-from megatron.config.data import DataConfig, TokenizerConfig
-from megatron.config.inference import EvaluationConfig, GenerationConfig
-from megatron.config.model import ModelConfig
-from megatron.config.optimizer import OptimizerConfig, ScheduleConfig
-from megatron.config.parallel import LaunchConfig, ParallelConfig
-from megatron.config.section import Section
-from megatron.config.training import CheckpointConfig, LoggingConfig, TrainingConfig
+from megatron.config.schema.base import Section
+from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.data import DataConfig, TokenizerConfig
+from megatron.config.schema.inference import EvaluationConfig, GenerationConfig
+from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
+from megatron.config.schema.training import (
+    CheckpointConfig,
+    LoggingConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+    TrainingConfig,
+)
 
 
 class RunConfig(Section):
@@ -39,19 +44,19 @@ class RunConfig(Section):
         return flat
 
 
-def alternatives(annotation: Any) -> Iterator[Any]:
+def allowed_types(annotation: Any) -> Iterator[Any]:
     """The plain types that an annotation allows."""
     if get_origin(annotation) is Annotated:
-        yield from alternatives(get_args(annotation)[0])
+        yield from allowed_types(get_args(annotation)[0])
     elif get_origin(annotation) in (Union, types.UnionType):
         for member in get_args(annotation):
-            yield from alternatives(member)
+            yield from allowed_types(member)
     else:
         yield annotation
 
 
 def nested_section(annotation: Any) -> type[Section] | None:
-    for kind in alternatives(annotation):
+    for kind in allowed_types(annotation):
         if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
             return kind
     return None
@@ -77,4 +82,4 @@ def own_name(key: str) -> str:
 
 def takes_text(key: str) -> bool:
     field = KEYS.get(own_name(key))
-    return field is not None and any(kind in (str, tuple[str, ...]) for kind in alternatives(field.annotation))
+    return field is not None and any(kind in (str, tuple[str, ...]) for kind in allowed_types(field.annotation))
