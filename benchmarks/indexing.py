@@ -23,7 +23,7 @@ from megatron.config.schema.data import DataConfig
 from megatron.config.schema.training import TrainingConfig
 from megatron.data.numpy_helpers import index_helpers
 from megatron.data.splits import DataPosition, build_splits
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 
 SEQ_LENGTH = 2048
 GLOBAL_BATCH = 256

@@ -23,7 +23,7 @@ from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import place
 from megatron.tokenizer.additions import added_tokens
-from megatron.tokenizer.kinship import first_difference, sample_vocabulary
+from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 
 # The cosine between the matrices of models that began apart is about 0. Tuning leaves it near 1.
 _LEAST_RELATED_COSINE = 0.1
@@ -92,7 +92,7 @@ def _check_alike(models: Sequence[StoredModel]) -> None:
                 f"and {other} in {last.source}."
             )
         own, other = model.tokenizer(), last.tokenizer()
-        if own and other and first_difference(sample_vocabulary(own), other):
+        if own and other and find_vocabulary_mismatch(sample_vocabulary(own), other):
             raise UserError(f"{model.source} and {last.source} have different tokenizers, so their mean is no model.")
         if own and other:
             tokens = added_tokens(other)

@@ -14,8 +14,8 @@ from megatron.config.loading import read_settings
 from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError, notice
 from megatron.paths import local_path
-from megatron.tokenizer import Tokenizer, build_tokenizer
-from megatron.tokenizer.huggingface import completed
+from megatron.tokenizer.base import inherit_metadata
+from megatron.tokenizer.build import Tokenizer, build_tokenizer
 
 
 def export(
@@ -56,7 +56,7 @@ def _tokenizer(stored: StoredModel, name: str | None) -> Tokenizer | None:
         kind = "SPMTokenizer" if name.endswith(".model") else "HFTokenizer"
         named = build_tokenizer(TokenizerConfig.model_validate({"tokenizer_type": kind, "vocab_file": name}))
         try:
-            return completed(named, stored.tokenizer())
+            return inherit_metadata(named, stored.tokenizer())
         except UserError:  # the flag also stands in for a damaged tokenizer
             return named
     tokenizer = stored.tokenizer()

@@ -26,7 +26,7 @@ from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import Place
-from megatron.tokenizer import Tokenizer, load_tokenizer
+from megatron.tokenizer.build import Tokenizer, load_tokenizer
 
 
 class DeepyCheckpoint:

@@ -20,10 +20,10 @@ from megatron.data.indexed import DESCRIPTION_END, dataset_exists
 from megatron.messages import UserError
 from megatron.paths import is_url
 from megatron.storage.place import Place, place
-from megatron.tokenizer import Tokenizer
 from megatron.tokenizer.additions import Token
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.kinship import compare_samples, first_difference, sample_vocabulary
+from megatron.tokenizer.base import HuggingFaceTokenizer
+from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.compatibility import compare_samples, find_vocabulary_mismatch, sample_vocabulary
 
 TOKENS_END, LABELS_END = "_document", "_label_document"
 _HASHED_BYTES = 1 << 16  # at each end of the .bin
@@ -114,7 +114,7 @@ class Description(BaseModel):
 
     def difference_from(self, tokenizer: Tokenizer) -> str | None:
         """In words, if the dataset's ids mean other tokens to this tokenizer."""
-        if example := first_difference(self.vocabulary, tokenizer):
+        if example := find_vocabulary_mismatch(self.vocabulary, tokenizer):
             return example
         own = self.vocabulary_digest
         return _compare_digests(own, own and _remembered_digest(tokenizer, own.size))

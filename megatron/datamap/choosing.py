@@ -16,7 +16,7 @@ from megatron.messages import UserError, say
 from megatron.paths import expand_path
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions, read_records
-from megatron.text.records import Record, fold
+from megatron.text.records import Record, fold_case
 
 _LIST_OF_IDS = re.compile(r"[0-9,\s]+")
 # A file with one of these, if the input has no such field, comes from the scores or the page.
@@ -79,7 +79,7 @@ def _marked_bad(scores: ScoreFolder) -> np.ndarray:
     marked = np.zeros(scores.samples, bool)
     marks = ExampleFormat().marks
     for column in scores.manifest.columns:
-        if fold(column.field) in marks.fields:
+        if fold_case(column.field) in marks.fields:
             values = map(column.restored, scores.read([column.name])[column.name].to_pylist())
             marked |= [marks.is_bad(Record({column.field: value}, "", 0)) for value in values]
     return marked
@@ -159,13 +159,13 @@ class _IdIndex:
 
     def __init__(self, scores: ScoreFolder) -> None:
         self._path = scores.path
-        self._fields = {fold(column.field) for column in scores.manifest.columns}
+        self._fields = {fold_case(column.field) for column in scores.manifest.columns}
         table = scores.read(["id", "token_count"])
         self._token_counts = table["token_count"].to_pylist()
         self.rows: dict[str, dict[str, list[int]]] = {"position": {}, "own": defaultdict(list)}
         for row, position in enumerate(table["id"].to_pylist()):
             self.rows["position"][str(position)] = [row]
-        for column in [column for column in scores.manifest.columns if fold(column.field) == "id"][:1]:
+        for column in [column for column in scores.manifest.columns if fold_case(column.field) == "id"][:1]:
             for row, value in enumerate(scores.read([column.name])[column.name].to_pylist()):
                 if value is not None:
                     self.rows["own"][_as_text(column.restored(value))].append(row)
@@ -179,7 +179,7 @@ class _IdIndex:
             return "position"
         if record is None or list(record.fields) == ["text"]:
             return None
-        fields = set(map(fold, record.fields)) - {"id"}
+        fields = set(map(fold_case, record.fields)) - {"id"}
         if (fields - self._fields) & set(_COLUMNS_OF_SCORES):
             return "position"
         return "own" if fields & self._fields else None
@@ -233,7 +233,7 @@ def _ids_in_file(name: str, index: _IdIndex) -> list[_Id]:
 
 def _without_long_texts(fields: dict[str, object]) -> dict[str, object]:
     """An export holds whole samples. Of the other fields only the names are needed."""
-    return {name: value if fold(name) in ("id", "token_count") else None for name, value in fields.items()}
+    return {name: value if fold_case(name) in ("id", "token_count") else None for name, value in fields.items()}
 
 
 def _as_text(value: object) -> str:

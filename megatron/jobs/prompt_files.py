@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from megatron.config.schema.inference import MAX_SAMPLES
 from megatron.jobs.generate import LARGEST_INPUT
 from megatron.messages import UserError, notice
-from megatron.text.conversations import Conversation, holds_messages, instances_of, read_prompt
+from megatron.text.conversations import Conversation, expand_instances, holds_messages, read_prompt
 from megatron.text.readers import Reader, ReadOptions
-from megatron.text.records import BadRecord, Record, fold, measure
+from megatron.text.records import BadRecord, Record, fold_case, total_length
 
 # In the order of choice. `text` is last, because beside another it often holds the answer too.
 USUAL_FIELDS = (
@@ -41,7 +41,7 @@ def read_prompts(name: str, field: str | None, options: ReadOptions, prompt_end:
         try:
             if isinstance(record, BadRecord):
                 raise record
-            size += measure(record.fields)
+            size += total_length(record.fields)
             if size > LARGEST_INPUT:
                 raise too_large
             if record.file in reader.text_files:
@@ -50,7 +50,7 @@ def read_prompts(name: str, field: str | None, options: ReadOptions, prompt_end:
                 prompts += _divided(record, "" if options.text_split else prompt_end, len(prompts))
             else:
                 field = field or _usual_field(record)
-                instances = instances_of(record) if fold(field) == "instruction" else []
+                instances = expand_instances(record) if fold_case(field) == "instruction" else []
                 prompts += [_of_record(instance, field) for instance in instances or [record]]
         except BadRecord as bad:
             if not skip_bad:

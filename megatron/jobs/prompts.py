@@ -18,9 +18,9 @@ from megatron.data.stream import Split
 from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
-from megatron.text.templates import Template, TemplateError
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.text.templates import ChatTemplate, TemplateError
+from megatron.tokenizer.base import HuggingFaceTokenizer
+from megatron.tokenizer.build import Tokenizer
 
 
 class ChatFormat:
@@ -31,7 +31,7 @@ class ChatFormat:
                 "Tune it on chats first, or let it continue a text with `deepy generate`. "
                 "To try a template all the same, add --set chat_template=default."
             )
-        self._backend, self._template = tokenizer.backend, Template(tokenizer)
+        self._backend, self._template = tokenizer.backend, ChatTemplate(tokenizer)
         self.end_ids = frozenset(end_of_reply(tokenizer))
 
     def prompt(self, system: str | None, conversation: Conversation, label: str = "this conversation") -> list[int]:

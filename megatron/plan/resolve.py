@@ -39,9 +39,9 @@ from megatron.plan.save_folder import checkpoint_location, checkpoints_in, read_
 from megatron.plan.schedule import floor_default, resolve_cooldown, resolve_train_iters, starts_cooldown
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
 from megatron.storage.place import BucketError, names_in, place
-from megatron.text.cache import tokenize_cached
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import completed
+from megatron.text.preprocess import tokenize_cached
+from megatron.tokenizer.base import inherit_metadata
+from megatron.tokenizer.build import Tokenizer
 
 if TYPE_CHECKING:
     from megatron.checkpoint import Progress, StoredModel
@@ -135,7 +135,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         return ResolvedRun(config, stored, seen, progress, None, notices)
     model = config.model
     if stored is not None and to_train:
-        stored = grown_for(completed(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
+        stored = grown_for(inherit_metadata(tokenizer, stored.tokenizer()), stored, config.tokenizer, notices)
         if settings.values.get("trainable_token_ids") is None:
             # A check must not have to fetch the weights.
             model, stored = settle_token_rows(model, stored, config.data, goes_on, need_tokenizer)
@@ -144,7 +144,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     if to_train:
         check_trained_weights(model, config.parallel.stages)
     if stored is not None:
-        tokenizer = completed(tokenizer, stored.tokenizer())
+        tokenizer = inherit_metadata(tokenizer, stored.tokenizer())
         origin = origin.trained_as(model) if origin else None
         stored = (
             stored

@@ -14,19 +14,19 @@ from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError
 from megatron.paths import cache_dir
-from megatron.tokenizer import Tokenizer, base_tokenizer, extended
 from megatron.tokenizer.additions import (
-    PlaceTakenError,
     Token,
-    fits_rows,
-    grew_from,
-    lacking,
+    TokenIdConflictError,
+    fits_embedding,
+    format_tokens,
+    is_extension_of,
+    missing_tokens,
     new_ids,
-    spelt_out,
     with_tokens_at,
 )
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer, completed
-from megatron.tokenizer.kinship import first_difference, sample_vocabulary
+from megatron.tokenizer.base import HuggingFaceTokenizer, inherit_metadata
+from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
@@ -46,7 +46,7 @@ def choose_tokenizer(
 
     def finished(base: Tokenizer) -> Tokenizer:
         tokenizer = _with_tokens_of(data, base)  # first, because their ids are fixed
-        tokenizer = extended(tokenizer, config.tokenizer, add_tokens=to_train or stored is None)
+        tokenizer = extend_tokenizer(tokenizer, config.tokenizer, add_tokens=to_train or stored is None)
         if stored and resuming and to_train and not config.checkpoint.allow_data_change:
             _refuse_new_tokens(own or base, tokenizer, stored.source)
         if not (resuming or config.data.allow_untaught_tokens):
@@ -57,30 +57,30 @@ def choose_tokenizer(
         return _fitted(tokenizer, data, notices, config.tokenizer.chat_template)
 
     if stored is None or own is None:
-        return finished(base_tokenizer(config.tokenizer))
+        return finished(build_base_tokenizer(config.tokenizer))
     if not any(settings.values.get(key) for key in TOKENIZER_FILE_KEYS):
         return finished(own)
     try:
-        named = base_tokenizer(config.tokenizer)
+        named = build_base_tokenizer(config.tokenizer)
     except UserError as error:
         if not resuming:
             raise
         notices.append(f"the checkpoint's tokenizer is used, because the config's cannot be: {error}")
         return finished(own)
     unchanged = resuming and not config.checkpoint.allow_data_change
-    if (unchanged or new_ids(named, own)) and grew_from(own, named):
+    if (unchanged or new_ids(named, own)) and is_extension_of(own, named):
         if named.eod_id != own.eod_id and not any(description.layout for description in data.values()):
             notices.append(
                 f"the end token of {stored.source} is kept: id {own.eod_id}, not the config's {named.eod_id}."
             )
-        return finished(completed(own, named))  # the run may have taken its layout and some tokens from its data
+        return finished(inherit_metadata(own, named))  # the run may have taken its layout and some tokens from its data
     difference = f"the config's tokenizer differs from that of {stored.source}"
     if unchanged and own.fingerprint() != named.fingerprint():
         raise UserError(f"{difference}. Restore it, choose a new `save`, or set `allow_data_change: true`.")
     fitted = finished(named)
     if own.fingerprint() in (named.fingerprint(), fitted.fingerprint()):
         return fitted
-    if example := first_difference(sample_vocabulary(own), named):
+    if example := find_vocabulary_mismatch(sample_vocabulary(own), named):
         problem = f"the config's tokenizer is unrelated to that of {stored.source}: {example}"
         if not config.checkpoint.allow_data_change:
             raise UserError(
@@ -136,7 +136,7 @@ def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Token
         if description.added_tokens or (description.layout and description.layout.templates):
             try:
                 tokenizer = with_tokens_at(tokenizer, description.added_tokens)
-            except PlaceTakenError as error:
+            except TokenIdConflictError as error:
                 raise UserError(
                     f"{path} was made with another tokenizer than the run's: {error} in the data, and cannot be in the "
                     "run's.\nPreprocess all its data with the run's tokenizer, and with the same --chat-template and "
@@ -150,7 +150,7 @@ def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], bas
     if not data or not all(map(dataset_prefix, set(_data_paths(config.data)) - data.keys())):
         return
     taught = {token.text for description in data.values() for token in description.added_tokens.values()}
-    for token in lacking(base, map(Token, config.tokenizer.added_tokens)):
+    for token in missing_tokens(base, map(Token, config.tokenizer.added_tokens)):
         if token.text not in taught:
             raise UserError(
                 f"`added_tokens` has {token.text!r}, and {next(iter(data))} was made without it, so it would never be "
@@ -202,19 +202,19 @@ def _made_with_another(path: str, description: Description, example: str) -> Use
 
 def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig, notices: list[str]) -> "StoredModel":
     """The model with a row for each of the tokenizer's new tokens, or itself if there is none."""
-    own = stored.tokenizer() or base_tokenizer(keys)
+    own = stored.tokenizer() or build_base_tokenizer(keys)
     if not (ids := new_ids(own, tokenizer)):
         return stored
     from megatron.checkpoint.growing import Grown
 
     rows = before = stored.config.vocab_rows
-    if not fits_rows(own, before, own):
+    if not fits_embedding(own, before, own):
         return stored  # not even its own tokenizer fits, which is refused later
     ids = sorted({*ids, *range(before, own.vocab_size)})
     if tokenizer.vocab_size > rows:  # the same for any number of tensor ranks
         unsized = stored.config.model_copy(update={"padded_vocab_size": None})
         rows = unsized.with_vocabulary(tokenizer.vocab_size).vocab_rows
-    texts = spelt_out(tokenizer, ids)
+    texts = format_tokens(tokenizer, ids)
     growth = f" The embedding grows from {before:,} rows to {rows:,}." * (rows > before)
     notices.append(f"tokens that are new to {stored.source} start at the mean of the others: {texts}.{growth}")
     return Grown(stored, tokenizer, ids, rows)
@@ -266,7 +266,7 @@ def with_vocabulary(
     model: ModelConfig, tokenizer: Tokenizer, tensor_ranks: int, stored: "StoredModel | None"
 ) -> ModelConfig:
     model = model.with_vocabulary(tokenizer.vocab_size, tensor_ranks)
-    if not fits_rows(tokenizer, model.vocab_rows, stored.tokenizer() if stored else None):
+    if not fits_embedding(tokenizer, model.vocab_rows, stored.tokenizer() if stored else None):
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size} tokens, but the model has only {model.vocab_rows} embedding "
             "rows (`padded_vocab_size`). Use the tokenizer that the model was made for."

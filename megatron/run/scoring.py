@@ -33,12 +33,12 @@ from megatron.launch import RankInfo
 from megatron.launch.meeting import meet
 from megatron.messages import UserError, notice, say
 from megatron.parallel.host_group import HostGroup
-from megatron.run.text_arguments import cleaner, example_format, read_options
+from megatron.run.text_arguments import example_format, read_options, resolve_cleaner
 from megatron.text.examples import ExampleEncoder
 from megatron.text.preferences import PairEncoder
-from megatron.text.rewards import check_counts
-from megatron.tokenizer import Tokenizer, base_tokenizer, extended
-from megatron.tokenizer.kinship import first_difference, sample_vocabulary
+from megatron.text.rewards import validate_label_counts
+from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 from megatron.train.device import claim_device, join_process_group
 
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.
@@ -93,7 +93,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         raise UserError(f"{subject} pairs. Add --chosen-field and --rejected-field, or give their chosen dataset.")
     parts = scan_inputs(inputs, stored.config.vocab_rows, max_length, arguments.skip_bad_records, group)
     if isinstance(inputs[0], RawSource):
-        check_counts(sum(map(Counter, group.gather(dict(inputs[0].encode.mark_counts))), Counter()))
+        validate_label_counts(sum(map(Counter, group.gather(dict(inputs[0].encode.mark_counts))), Counter()))
     readers = [given.reader for given in inputs if isinstance(given, RawSource)]
     if not arguments.text_split and len(whole := [file for r in readers for file in r.whole_text_files]) == 1:
         notice(f"{whole[0]} is one sample. To divide it, add --text-split line or --text-split blank-line.")
@@ -137,7 +137,7 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
     if stored.config.reward_head or reference.config.reward_head:
         raise UserError("--reference is for two language models, and a reward model needs none. Leave it out.")
     if reference.config.vocab_rows < min(own.vocab_size if own else 0, stored.config.vocab_rows) or (
-        own and other and first_difference(sample_vocabulary(other), own)
+        own and other and find_vocabulary_mismatch(sample_vocabulary(other), own)
     ):
         raise UserError(
             f"--reference {name} has another vocabulary than {stored.source}. Name the model that it began as."
@@ -149,15 +149,17 @@ def _tokenizer(arguments: argparse.Namespace, stored: StoredModel) -> Tokenizer 
     added = {"added_tokens": tuple(arguments.added_tokens)}
     if not (arguments.tokenizer_type or arguments.vocab_file or arguments.merge_file):
         own = stored.tokenizer()
-        return own and extended(own, TokenizerConfig.model_validate(added), add_tokens=False)
+        return own and extend_tokenizer(own, TokenizerConfig.model_validate(added), add_tokens=False)
     named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
-    base = base_tokenizer(named)
+    base = build_base_tokenizer(named)
     # With the tokens that `deepy preprocess` adds for the same flags, if the model has been trained with them.
-    grown = extended(base, named.model_copy(update=added | {"chat_template": arguments.chat_template}))
+    grown = extend_tokenizer(base, named.model_copy(update=added | {"chat_template": arguments.chat_template}))
     own = stored.tokenizer()
-    if own is None or (own.vocab_size >= grown.vocab_size and not first_difference(sample_vocabulary(grown), own)):
+    if own is None or (
+        own.vocab_size >= grown.vocab_size and not find_vocabulary_mismatch(sample_vocabulary(grown), own)
+    ):
         return grown
-    return extended(base, named.model_copy(update=added), add_tokens=False)
+    return extend_tokenizer(base, named.model_copy(update=added), add_tokens=False)
 
 
 def _max_length(asked: int | None, context: int) -> int:
@@ -194,11 +196,13 @@ def _inputs(
     if form is not None and form.chosen_field:
         if (arguments.output / MANIFEST).exists() and read_manifest(arguments.output).version < 3:
             form = replace(form, max_length=max_length)  # such a folder's fingerprint is of the pairs as they were cut
-        examples = PairEncoder(tokenizer, form, cleaner(arguments))
+        examples = PairEncoder(tokenizer, form, resolve_cleaner(arguments))
     elif form is not None:
-        examples = ExampleEncoder(tokenizer, form, cleaner(arguments))
+        examples = ExampleEncoder(tokenizer, form, resolve_cleaner(arguments))
     append_eod = arguments.append_eod is not False
     marks = None if form is None else form.marks
-    encoder = RecordEncoder(tokenizer, examples, arguments.jsonl_keys or "text", append_eod, cleaner(arguments), marks)
+    encoder = RecordEncoder(
+        tokenizer, examples, arguments.jsonl_keys or "text", append_eod, resolve_cleaner(arguments), marks
+    )
     options = read_options(arguments, [encoder.text_field] if form is None else form.fields)
     return open_raw(arguments.input, options, encoder, run)

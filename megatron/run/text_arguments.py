@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megatron.messages import UserError, import_extra
-from megatron.text import csv_files, inputs, text_files
+from megatron.text import formats, inputs
 from megatron.text.examples import ExampleFormat
 from megatron.text.readers import ReadOptions
-from megatron.text.records import fold, is_unicode
+from megatron.text.records import fold_case, is_valid_unicode
 
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -43,7 +43,7 @@ def add_cleaning_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
+def resolve_cleaner(arguments: argparse.Namespace) -> Callable[[str], str]:
     return import_extra("ftfy", "data", "--ftfy").fix_text if arguments.ftfy else str
 
 
@@ -51,7 +51,7 @@ def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading input files")
     group.add_argument(
         "--text-split",
-        choices=text_files.SPLITS,
+        choices=formats.TEXT_SPLITS,
         help="what counts as one document in a plain text file (default: file)",
     )
     group.add_argument("--encoding", help="the text encoding of files that have no byte-order mark (default: utf-8)")
@@ -62,7 +62,7 @@ def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--quoting",
-        choices=csv_files.QUOTINGS,
+        choices=formats.QUOTINGS,
         help="whether quotes in a CSV or TSV file enclose cells (csv) or are ordinary text (none) (default: detected)",
     )
     group.add_argument(
@@ -76,7 +76,7 @@ def read_options(arguments: argparse.Namespace, fields: Sequence[str], other_fie
 
 
 def token_text(text: str) -> str:
-    if not text.strip() or not is_unicode(text):
+    if not text.strip() or not is_valid_unicode(text):
         raise argparse.ArgumentTypeError(f"{text!a} cannot be a token: give UTF-8 text that is not blank")
     return text
 
@@ -203,7 +203,7 @@ def example_format(arguments: argparse.Namespace) -> ExampleFormat | None:
     if form.has_segments and (form.template_source or form.only_last):
         raise UserError("Segments bring their own layout and labels. Leave out --chat-template and --only-last.")
     if has_examples:
-        if needed := set(map(fold, form.fields)) & set(map(fold, form.ignored_fields)):
+        if needed := set(map(fold_case, form.fields)) & set(map(fold_case, form.ignored_fields)):
             raise UserError(
                 f"--ignore-fields names {min(needed)}, which the other flags need. Take it out of the list."
             )

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from megatron.text.records import Record, measure, too_deep, truth
+from megatron.text.records import Record, parse_bool, too_deep, total_length
 
 Message = dict[str, Any]
 """A `role` and a `content`, both text, and whatever else the record gives a template. These keys are Deepy's:
@@ -39,7 +39,7 @@ def parsed(record: Record, value: Any) -> Any:
         return value
     try:
         result = json.loads(value, strict=False)
-        measure(result)
+        total_length(result)
     except RecursionError:
         raise record.bad(too_deep()) from None
     except ValueError:
@@ -132,7 +132,7 @@ class _MessageReader:
             message["unlearnt"] = self._unlearnt(details, len(message["content"]))
         if self._is_switched_off(given) or message.get("unlearnt") == [(0, len(message["content"]))]:
             message["weight"] = 0
-        elif truth(given.get("train", given.get("training"))):
+        elif parse_bool(given.get("train", given.get("training"))):
             message["train"] = True
         return message
 
@@ -167,14 +167,16 @@ class _MessageReader:
 
     def _is_switched_off(self, given: Message) -> bool:
         weight = given.get("weight")
-        if weight is not None and truth(weight) is None:
+        if weight is not None and parse_bool(weight) is None:
             raise self._record.bad(f"{self._name} has the weight {weight!r:.20}. Give 1 to learn it, or 0 not to.")
-        return any(truth(given.get(key)) is False for key in ("weight", *_SWITCHES)) or given.get("masked") is True
+        return any(parse_bool(given.get(key)) is False for key in ("weight", *_SWITCHES)) or given.get("masked") is True
 
     def _unlearnt(self, details: Any, length: int) -> list[tuple[int, int]]:
         """axolotl lists stretches by their first and last character. What it does not switch on is not learnt."""
         try:
-            learnt = sorted((int(d["begin_offset"]), int(d["end_offset"]) + 1) for d in details if truth(d["train"]))
+            learnt = sorted(
+                (int(d["begin_offset"]), int(d["end_offset"]) + 1) for d in details if parse_bool(d["train"])
+            )
         except (KeyError, TypeError, ValueError, OverflowError):
             example = '[{"begin_offset": 0, "end_offset": 8, "train": true}]'
             raise self._record.bad(f"in {self._name}, train_detail must be a list such as {example}.") from None

@@ -14,7 +14,7 @@ from megatron.text.chat_messages import (
     tools_as_written,
     without_nulls,
 )
-from megatron.text.records import Record, fold, truth
+from megatron.text.records import Record, fold_case, parse_bool
 
 SYSTEM_ROLES = ("system", "developer")
 SEGMENTS = "segments"  # the field of axolotl's format that needs no template
@@ -61,7 +61,7 @@ def read_prompt(record: Record, field: str) -> Conversation:
     return conversation
 
 
-def instances_of(record: Record) -> list[Record]:
+def expand_instances(record: Record) -> list[Record]:
     """The record with the fields of each of its `instances`, as in Self-Instruct. Without those, the record itself."""
     instances = record.value("instances") if record.key("instances") else [{}]
     if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
@@ -72,16 +72,18 @@ def instances_of(record: Record) -> list[Record]:
 def read_segments(record: Record) -> list[tuple[str, bool]]:
     """Each text, and whether it is learnt."""
     given = parsed(record, record.value(SEGMENTS))
-    if not isinstance(given, list) or not all(isinstance(s, dict) and truth(s.get("label")) is not None for s in given):
+    if not isinstance(given, list) or not all(
+        isinstance(s, dict) and parse_bool(s.get("label")) is not None for s in given
+    ):
         raise record.bad(f'the field {SEGMENTS!r} must be a list such as [{{"label": true, "text": "Hello"}}].')
-    return [(replace(record, fields=segment).text("text"), bool(truth(segment["label"]))) for segment in given]
+    return [(replace(record, fields=segment).text("text"), bool(parse_bool(segment["label"]))) for segment in given]
 
 
 class ConversationReader:
     def __init__(self, fields: Iterable[str], role: str = "assistant", rename_roles: bool = True) -> None:
         """`fields` are those that the user has named, and `role` is who responds."""
         self._fields = list(fields)
-        self._named = set(map(fold, self._fields))
+        self._named = set(map(fold_case, self._fields))
         self._role = role
         self._rename_roles = rename_roles
 
@@ -105,7 +107,7 @@ class ConversationReader:
 
     def instructions(self, record: Record) -> Iterator[Conversation]:
         """Alpaca's input and output, Dolly's context and response, or Self-Instruct's list of instances."""
-        for instance in instances_of(record):
+        for instance in expand_instances(record):
             answers = [name for name in ("output", "response") if instance.key(name)] or ["output"]
             given = [name for name in answers if instance.value(name) not in (None, "")] or answers
             conversation = self.pair(instance, "instruction", given[0])
@@ -150,7 +152,7 @@ class ConversationReader:
     def with_context(self, record: Record, prompt: list[Message], field: str | None) -> list[Message]:
         """Adds Alpaca's `history`, `instruction` and `input`, unless the prompt, from `field`, has them already."""
         said = "\n".join(message["content"] for message in prompt)
-        is_bare = field is not None and fold(field) == "instruction"
+        is_bare = field is not None and fold_case(field) == "instruction"
         before = [text for text in self._texts(record, ["instruction"]) if not _contains(said, text)]
         after = [text for text in self._texts(record, _INPUT_FIELDS) if is_bare or not _contains(said, text)]
         prompt = list(prompt)
@@ -253,7 +255,7 @@ def _is_sharegpt(record: Record, field: str) -> bool:
     """Whether the field has ShareGPT's turns, or is the instruction of LLaMA-Factory's other format."""
     value = _structured(record, field)
     turns = value if isinstance(value, list) else [value]
-    return fold(field) == "instruction" or any(
+    return fold_case(field) == "instruction" or any(
         isinstance(turn, dict) and ("from" in turn or turn.get("role") == "function_call") for turn in turns
     )
 

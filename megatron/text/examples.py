@@ -9,7 +9,6 @@ import numpy as np
 
 from megatron.data.cutting import ignore_headless_response, kept_spans, last_response, prompt_room, take
 from megatron.messages import UserError
-from megatron.text.chat import ChatLayout
 from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
 from megatron.text.conversations import (
     SEGMENTS,
@@ -19,15 +18,15 @@ from megatron.text.conversations import (
     Difference,
     read_segments,
 )
-from megatron.text.fidelity import FidelityCheck, RenderedExample
-from megatron.text.plain import NAME_A_TEMPLATE, PlainLayout
-from megatron.text.records import Record, fold, measure, utf8_length
-from megatron.text.rewards import MARK_FIELDS, Marks, read_reward
-from megatron.tokenizer import Tokenizer, bulk
-from megatron.tokenizer.chat_template import with_template
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.text.records import Record, fold_case, total_length, utf8_length
+from megatron.text.rendering import NAME_A_TEMPLATE, ChatLayout, FidelityCheck, PlainLayout, RenderedExample
+from megatron.text.rewards import MARK_FIELDS, LabelFilter, read_reward
+from megatron.tokenizer import bulk
+from megatron.tokenizer.additions import with_template
+from megatron.tokenizer.base import HuggingFaceTokenizer
+from megatron.tokenizer.build import Tokenizer
 
-IGNORED = -100
+IGNORE_INDEX = -100
 _USUAL_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")
 
 
@@ -57,12 +56,12 @@ class ExampleFormat:
     as_gpt_neox: bool = False
 
     @cached_property
-    def marks(self) -> Marks:
+    def marks(self) -> LabelFilter:
         named = self.response_field or self.messages_field
-        return Marks(
+        return LabelFilter(
             self._mark_fields(),
             response_fields=(named,) if named else ("output", "response"),
-            is_kto_format=bool(self.messages_field) or fold(self.response_field or "") == "completion",
+            is_kto_format=bool(self.messages_field) or fold_case(self.response_field or "") == "completion",
             are_meant=self.filter_by_label,
         )
 
@@ -70,14 +69,14 @@ class ExampleFormat:
         """Those that can mark a response as bad. Beside a response such as `label_text`, they are classes."""
         if self.reward_field or self.chosen_field or self.as_gpt_neox:
             return ()
-        if fold(self.response_field or "").startswith(MARK_FIELDS):
+        if fold_case(self.response_field or "").startswith(MARK_FIELDS):
             return ()
-        taken = set(map(fold, (*self.fields, *self.ignored_fields)))
+        taken = set(map(fold_case, (*self.fields, *self.ignored_fields)))
         return tuple(name for name in MARK_FIELDS if name not in taken)
 
     @property
     def has_segments(self) -> bool:
-        return fold(self.messages_field or "") == SEGMENTS and not self.as_gpt_neox
+        return fold_case(self.messages_field or "") == SEGMENTS and not self.as_gpt_neox
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -150,10 +149,10 @@ class ExampleEncoder:
         for text, is_learnt in segments:
             ids = self._layout.ids(text)
             tokens += ids
-            labels += ids if is_learnt else [IGNORED] * len(ids)
-        if all(label == IGNORED for label in labels[1:]):  # nothing predicts the first token
+            labels += ids if is_learnt else [IGNORE_INDEX] * len(ids)
+        if all(label == IGNORE_INDEX for label in labels[1:]):  # nothing predicts the first token
             return []
-        labels[0] = IGNORED
+        labels[0] = IGNORE_INDEX
         last = max(number for number, (text, is_learnt) in enumerate(segments) if text and is_learnt)
         prompt = "".join(text for text, _ in segments[:last])
         return [Example(np.array(tokens, np.int32), np.array(labels, np.int32), prompt, segments[last][0])]
@@ -223,15 +222,15 @@ class ExampleEncoder:
     def _finished(self, record: Record, example: Example) -> Example:
         form = self._form
         if form.max_length:
-            example = cut_to_length(example, form.max_length - 2 * form.for_reward_model)
+            example = truncate_example(example, form.max_length - 2 * form.for_reward_model)
         if form.for_reward_model:
             tokens = np.append(example.tokens, np.full(2, self.tokenizer.eod_id, np.int32))
-            labels = np.append(np.full(len(tokens) - 1, IGNORED, np.int32), tokens[-1])
+            labels = np.append(np.full(len(tokens) - 1, IGNORE_INDEX, np.int32), tokens[-1])
             example = replace(example, tokens=tokens, labels=labels)
         if form.reward_field:
             reward = read_reward(record, form.reward_field, form.binary_reward)
             # As in a pair, what the template writes after the response counts too.
-            tail = np.arange(len(example.labels)) > np.flatnonzero(example.labels != IGNORED)[-1]
+            tail = np.arange(len(example.labels)) > np.flatnonzero(example.labels != IGNORE_INDEX)[-1]
             example = replace(example, labels=np.where(tail, example.tokens, example.labels), reward=reward)
         return example if form.mask_prompts else replace(example, labels=example.tokens)
 
@@ -258,7 +257,7 @@ class ExampleEncoder:
             counted[span] = False
         if not counted.any():
             raise record.bad("the marks for training leave no whole token to learn.")
-        labels = np.where(counted, tokens, IGNORED)
+        labels = np.where(counted, tokens, IGNORE_INDEX)
         return Example(tokens, labels, _shown(messages[: turns[-1]]), _said(messages[turns[-1]]), losses=losses)
 
     def _accepted(self, record: Record, conversation: Conversation, found: set[Difference]) -> frozenset[str]:
@@ -275,7 +274,7 @@ class ExampleEncoder:
 
 
 def _check_length(record: Record, texts: list) -> None:
-    if measure(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
+    if total_length(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
         raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
 
 
@@ -291,7 +290,7 @@ def _said(message: Message) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def cut_to_length(example: Example, length: int) -> Example:
+def truncate_example(example: Example, length: int) -> Example:
     """Cut out the middle of what precedes the last response, so that the task and the cue to answer both stay.
 
     A response that is too long by itself loses its end, and with it the token that would teach the model to stop there.

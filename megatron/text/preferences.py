@@ -9,9 +9,9 @@ import numpy as np
 from megatron.data.cutting import common_length, kept_spans, prompt_room, take
 from megatron.text.chat_messages import parsed
 from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
-from megatron.text.examples import IGNORED, Example, ExampleEncoder, ExampleFormat
+from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
-from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.build import Tokenizer
 
 _PROMPT_FIELDS = ("prompt", "question", "instruction", "conversations", "conversation", "messages", "input")
 _RANKED_SIDES = ("best answer", "worst answer")
@@ -45,7 +45,7 @@ class PairEncoder:
             raise record.bad(f"{self._both} give the same tokens, so the pair shows no preference.")
         start = common_length(chosen.tokens, rejected.tokens)
         if shared:  # and otherwise the prompt is all that the two texts have in common
-            start = min(start, *(int((example.labels != IGNORED).argmax()) for example in (chosen, rejected)))
+            start = min(start, *(int((example.labels != IGNORE_INDEX).argmax()) for example in (chosen, rejected)))
         if not start:
             raise record.bad(f"{self._both} have no prompt.\n{_NAME_THE_PROMPT}")
         length = self._form.max_length or max(len(chosen.tokens), len(rejected.tokens))
@@ -163,7 +163,7 @@ def _cut(example: Example, start: int, prompt: int, length: int) -> Example:
     """The response begins at `start`. What precedes it keeps `prompt` tokens, from both its ends."""
     tokens = take(example.tokens, kept_spans(start, len(example.tokens), prompt, length))
     end = start + len(tokens) - prompt
-    labels = np.where(np.arange(len(tokens)) < prompt, IGNORED, tokens).astype(np.int32)
+    labels = np.where(np.arange(len(tokens)) < prompt, IGNORE_INDEX, tokens).astype(np.int32)
     return replace(
         example, tokens=tokens, labels=labels, prompt_cut=start - prompt, response_cut=len(example.tokens) - end
     )

@@ -45,7 +45,7 @@ class Record:
         """The record's own spelling of a field's name, whatever its letter case."""
         if name in self.fields:
             return name
-        matches = [key for key in self.fields if fold(key) == fold(name)]
+        matches = [key for key in self.fields if fold_case(key) == fold_case(name)]
         if len(matches) > 1:
             raise self.bad(f"the fields {_listed(matches)} could each be {name!r}. Give the name exactly.")
         return matches[0] if matches else None
@@ -57,10 +57,10 @@ class Record:
         return self.fields[key]
 
     def without(self, names: Iterable[str]) -> "Record":
-        folded = set(map(fold, names))
+        folded = set(map(fold_case, names))
         if not folded:
             return self
-        return replace(self, fields={key: value for key, value in self.fields.items() if fold(key) not in folded})
+        return replace(self, fields={key: value for key, value in self.fields.items() if fold_case(key) not in folded})
 
     def text(self, name: str) -> str:
         """A field as text. A list of strings is joined with blank lines, and a missing value is empty."""
@@ -73,21 +73,21 @@ class Record:
             value = ""
         elif not isinstance(value, str):
             raise self.bad(f"the field {name!r} holds {ascii(value)[:60]}, not text.\n{_advice(self.fields, name)}")
-        if not is_unicode(value):
+        if not is_valid_unicode(value):
             raise self.bad(f"the field {name!r} is not valid Unicode: it holds a stray byte or half a surrogate pair.")
         return value
 
 
-def fold(name: str) -> str:
+def fold_case(name: str) -> str:
     return name.strip().casefold()
 
 
-def truth(value: Any) -> bool | None:
+def parse_bool(value: Any) -> bool | None:
     """What true, false, 1 or 0 says, in JSON or as a CSV's text. None for any other value."""
-    return _TRUTHS.get(fold(str(value))) if isinstance(value, bool | int | float | str) else None
+    return _TRUTHS.get(fold_case(str(value))) if isinstance(value, bool | int | float | str) else None
 
 
-def is_unicode(text: str) -> bool:
+def is_valid_unicode(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
@@ -101,14 +101,14 @@ def to_json(value: Any) -> str:
         return other.decode(errors="surrogateescape") if isinstance(other, bytes) else str(other)
 
     text = json.dumps(value, ensure_ascii=False, default=fallback)
-    return text if is_unicode(text) else json.dumps(value, default=fallback)
+    return text if is_valid_unicode(text) else json.dumps(value, default=fallback)
 
 
 def utf8_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
-def measure(value: Any, length: Callable[[str], int] = len) -> int:
+def total_length(value: Any, length: Callable[[str], int] = len) -> int:
     """Raises RecursionError if the value is nested beyond the limit."""
     return text_length(value, MAX_NESTING, length)
 
@@ -129,8 +129,8 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _advice(fields: Mapping[str, Any], asked: str) -> str:
-    names = {fold(key): key for key in fields}
-    if fold(asked) in names and fold(asked) not in _CHAT_FIELDS:  # the user has found the field already
+    names = {fold_case(key): key for key in fields}
+    if fold_case(asked) in names and fold_case(asked) not in _CHAT_FIELDS:  # the user has found the field already
         return "Give it text. A prompt or a response may also be a list of messages, each with a role and a content."
     for chosen, rejected in _PAIR_FIELDS:
         if chosen in names and rejected in names:

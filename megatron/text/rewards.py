@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from megatron.messages import UserError
-from megatron.text.records import Record, fold, to_json, truth
+from megatron.text.records import Record, fold_case, parse_bool, to_json
 
 _WORDS = {"true": 1.0, "false": -1.0}
 MARK_FIELDS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's
@@ -29,8 +29,8 @@ def read_reward(record: Record, field: str, binary: bool = False) -> float:
     """True is +1 and false is -1. With `binary`, so are a number above 0 and any other."""
     value = record.value(field)
     reward = np.nan
-    if isinstance(value, bool | str) and fold(str(value)) in _WORDS:
-        reward = _WORDS[fold(str(value))]
+    if isinstance(value, bool | str) and fold_case(str(value)) in _WORDS:
+        reward = _WORDS[fold_case(str(value))]
     elif isinstance(value, int | float | Decimal | str):
         with suppress(ValueError, OverflowError):
             reward = float(value)
@@ -40,12 +40,12 @@ def read_reward(record: Record, field: str, binary: bool = False) -> float:
 
 
 def count_rewards(rewards: np.ndarray) -> dict[str, int]:
-    """What `check_counts` needs to know of them."""
+    """What `validate_label_counts` needs to know of them."""
     return {_GRADED: int(((rewards > 0) & (rewards != 1)).sum()), _NEGATIVE: int((rewards < 0).sum())}
 
 
 @dataclass(frozen=True)
-class Marks:
+class LabelFilter:
     """The fields that can mark a response as bad. Many files keep a class there, which must not lose its records."""
 
     fields: tuple[str, ...]
@@ -60,7 +60,7 @@ class Marks:
         return any(_mark(record.value(name)) == BAD for name in filter(record.key, self.fields))
 
     def count(self, record: Record, counts: Counter[str]) -> None:
-        """Adds what `check_counts` needs to tell marks from classes."""
+        """Adds what `validate_label_counts` needs to tell marks from classes."""
         if self.is_bad(record):
             counts[BAD] += 1
         if self.are_meant:
@@ -72,7 +72,7 @@ class Marks:
                 counts[_OTHER] += 1
             elif mark and len(_responses(counts, mark)) < 2:  # two show that they vary
                 counts[f"{mark}: {self._response_digest(record)}"] = 1
-            if mark == BAD and name == "label" and not self.is_kto_format and fold(str(value)) != "false":
+            if mark == BAD and name == "label" and not self.is_kto_format and fold_case(str(value)) != "false":
                 counts[_NUMBERED] += 1
 
     def _response_digest(self, record: Record) -> int:
@@ -85,9 +85,9 @@ class Marks:
 def _mark(value: Any) -> str | None:
     if value != value or value in (None, ""):
         return None
-    if truth(value) is False or str(value).strip() in ("-1", "-1.0"):
+    if parse_bool(value) is False or str(value).strip() in ("-1", "-1.0"):
         return BAD
-    return _GOOD if truth(value) else _OTHER
+    return _GOOD if parse_bool(value) else _OTHER
 
 
 def _responses(counts: Mapping[str, int], mark: str) -> list[str]:
@@ -104,7 +104,7 @@ def _sign_of_classes(counts: Counter[str]) -> str | None:
     return None
 
 
-def check_counts(counts: Counter[str]) -> None:
+def validate_label_counts(counts: Counter[str]) -> None:
     """Refuses labels and rewards that only the whole input shows to be of another kind."""
     if counts[BAD] and (sign := _sign_of_classes(counts)):
         raise UserError(

@@ -15,11 +15,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer, SentencePieceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.control import added_around
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.protocol import Tokenizer
-from megatron.tokenizer.spm import SentencePieceTokenizer
 
 PIECE_CHARACTERS = 1 << 16
 MAX_UNCUT_BYTES = 10_000_000  # of UTF-8. `tokenizers` takes over 100 bytes of memory for each.
@@ -44,7 +42,7 @@ class TooLongError(ValueError):
         self.position = position
 
 
-def cut_between_words(text: str) -> Iterator[str]:
+def split_between_words(text: str) -> Iterator[str]:
     """Pieces of a long text that byte-level BPE tokenises one by one as it does the whole."""
     start = 0
     while len(text) - start > PIECE_CHARACTERS and (cut := _BETWEEN_WORDS.search(text, start + PIECE_CHARACTERS)):
@@ -98,7 +96,7 @@ class BulkEncoder:
 
     def _encode_one(self, position: int, text: str) -> np.ndarray:
         if self._by_words and len(text) > PIECE_CHARACTERS:
-            return np.concatenate([self._encode_piece(position, piece) for piece in cut_between_words(text)])
+            return np.concatenate([self._encode_piece(position, piece) for piece in split_between_words(text)])
         return self._encode_piece(position, text)
 
     def _encode_piece(self, position: int, text: str) -> np.ndarray:

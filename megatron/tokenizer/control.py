@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.protocol import Tokenizer
-from megatron.tokenizer.spm import SentencePieceTokenizer
+from megatron.tokenizer.backends import SentencePieceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 # Datasets write these into messages on purpose, so they are tokens there even if the tokenizer calls them special.
 _MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|\[/?THINK\]")

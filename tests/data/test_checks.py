@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.messages import UserError
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 from tests.support.sample_data import IdTokenizer, make_splits, numbered_dataset, whole_items, write_dataset
 
 DOCUMENTS = [[5, 6, 7, 8, 0]] * 10

@@ -14,8 +14,8 @@ from megatron.data.description import read_description
 from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from megatron.run.cli import main
-from megatron.tokenizer.bytes import ByteTokenizer
-from megatron.tokenizer.kinship import first_difference, sample_vocabulary
+from megatron.tokenizer.backends import ByteTokenizer
+from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.runs import train, train_status, write_config
 from tests.support.sample_data import make_splits, write_dataset
@@ -134,7 +134,7 @@ def test_version_1_opens_and_a_stale_or_damaged_description_is_not_used(tmp_path
     prefix, file = write_dataset(tmp_path / "d", [[5, 6, 2050]]), tmp_path / ".d.deepy.json"
     description = read_description(prefix)
     assert (description.layout.end_id, description.layout.templates) == (2050, {"default": CHATML})
-    assert description.needs_labels and first_difference(description.vocabulary, ByteTokenizer())
+    assert description.needs_labels and find_vocabulary_mismatch(description.vocabulary, ByteTokenizer())
     write_dataset(prefix, [[5, 7, 2050]])
     assert read_description(prefix) is None
     for content in (json.dumps({**json.loads(file.read_bytes()), "format_version": 3}), "[" * 100_000):
@@ -196,7 +196,7 @@ def test_two_chat_templates_are_refused_unless_allowed(tmp_path, capsys):
 def test_a_tokenizer_is_kin_to_its_translation_and_to_its_extension(tmp_path):
     import sentencepiece
 
-    from megatron.tokenizer.spm import SentencePieceTokenizer
+    from megatron.tokenizer.backends import SentencePieceTokenizer
 
     lines = iter(SAMPLE_TEXT.read_text()[:30_000].splitlines())
     options = {"vocab_size": 500, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2, "num_threads": 1}
@@ -204,11 +204,11 @@ def test_a_tokenizer_is_kin_to_its_translation_and_to_its_extension(tmp_path):
     for number, original in enumerate([ByteTokenizer(), SentencePieceTokenizer(tmp_path / "m.model")]):
         original.save_huggingface(tmp_path / str(number))
         translation = from_pretrained(str(tmp_path / str(number)))
-        assert first_difference(sample_vocabulary(original), translation) is None
-        assert first_difference(sample_vocabulary(translation), original) is None
-        assert first_difference(sample_vocabulary(original), from_pretrained(str(SAMPLE_TOKENIZER)))
+        assert find_vocabulary_mismatch(sample_vocabulary(original), translation) is None
+        assert find_vocabulary_mismatch(sample_vocabulary(translation), original) is None
+        assert find_vocabulary_mismatch(sample_vocabulary(original), from_pretrained(str(SAMPLE_TOKENIZER)))
     extended = tokenizers.Tokenizer.from_file(str(SAMPLE_TOKENIZER))
     extended.add_tokens([f"<new {number}>" for number in range(500)])
     extended.save(str(tmp_path / "extended.json"))
     sample = sample_vocabulary(from_pretrained(str(tmp_path / "extended.json")))
-    assert first_difference(sample, from_pretrained(str(SAMPLE_TOKENIZER))) is None
+    assert find_vocabulary_mismatch(sample, from_pretrained(str(SAMPLE_TOKENIZER))) is None

@@ -7,7 +7,7 @@ import pytest
 from megatron.data.splits import DataPosition
 from megatron.messages import UserError
 from megatron.run.cli import main
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 from tests.support.text_tools import preprocess, write_jsonl
 

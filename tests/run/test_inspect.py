@@ -19,7 +19,7 @@ from megatron.data.splits import build_splits
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
 from megatron.run.cli import main
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 from tests.support.sample_data import write_dataset
 
 BYTES = ["--tokenizer-type", "CharLevelTokenizer"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.sample_data import write_dataset
 from tests.support.text_tools import SAMPLE_TOKENIZER

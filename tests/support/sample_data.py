@@ -10,7 +10,7 @@ from megatron.config.schema.training import TrainingConfig
 from megatron.data.indexed import IndexedWriter
 from megatron.data.splits import build_splits
 from megatron.paths import cache_dir
-from megatron.text.cache import tokenize_cached
+from megatron.text.preprocess import tokenize_cached
 
 
 @dataclass

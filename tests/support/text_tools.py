@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLE_TEXT = ROOT / "configs/sample/austen.txt"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from megatron.run.cli import run_command
-from megatron.text.examples import Example, cut_to_length
+from megatron.text.examples import Example, truncate_example
 from tests.support.text_tools import (
     CHATML,
     SAMPLE_TOKENIZER,
@@ -74,7 +74,7 @@ def test_instruction_records_and_cutting(tmp_path, capsys):
 def test_cutting_keeps_the_response(earlier, response, trailing, length):
     counted = np.array([*earlier, False, *[True] * response, *[False] * trailing])
     tokens = np.arange(len(counted))
-    cut = cut_to_length(Example(tokens, np.where(counted, tokens, -100), "", ""), length)
+    cut = truncate_example(Example(tokens, np.where(counted, tokens, -100), "", ""), length)
     first = len(earlier) + 1
     kept = [token for token in cut.labels.tolist() if token >= first]
     assert len(cut.tokens) == len(cut.labels) <= length

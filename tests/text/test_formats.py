@@ -10,7 +10,7 @@ from megatron.data.description import read_description
 from megatron.run.cli import run_command
 from megatron.text.conversations import Conversation, read_prompt
 from megatron.text.records import Record
-from megatron.text.templates import Template
+from megatron.text.templates import ChatTemplate
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.text_tools import (
     chat_tokenizer,
@@ -394,7 +394,7 @@ def test_text_that_spells_a_control_token_stays_text(run, oracle):
     assert counted[1] == f"b{word}c {word}<|end|>" and len(counted) == 2
     parsed = run([{"messages": chat("<s>"), "tools": tools}], *CHATS, "--parse-control-tokens")[0]
     assert parsed == [ids_of(oracle, chat("<s>"), tools)]
-    prompt = Template(from_pretrained(oracle.name_or_path)).encode(Conversation(chat(word)[:4], tools), prompt=True)
+    prompt = ChatTemplate(from_pretrained(oracle.name_or_path)).encode(Conversation(chat(word)[:4], tools), prompt=True)
     assert prompt.ids.tolist() == ids[: len(prompt.ids)]
     pair = {"prompt": "a", "chosen": "b<|end|>c", "rejected": "b"}
     assert run([pair], *SIDES, key="chosen")[0][0].count(oracle.eos_token_id) == 2

@@ -16,9 +16,9 @@ from megatron.data.indexed import IndexedDataset
 from megatron.data.locating import RawText
 from megatron.run.cli import run_command
 from megatron.text import records
-from megatron.text.cache import tokenize_cached
+from megatron.text.preprocess import tokenize_cached
 from megatron.tokenizer import bulk
-from megatron.tokenizer.bytes import ByteTokenizer
+from megatron.tokenizer.backends import ByteTokenizer
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, documents, preprocess, texts, write_jsonl
 
@@ -244,7 +244,9 @@ def test_the_cache_never_replaces_a_file_that_another_node_may_have_mapped(lost,
     if lost:
         os.unlink(f"{prefix}.{lost}")
     with open(f"{prefix}.bin", "rb") as mapped:
-        monkeypatch.setattr("megatron.text.cache.dataset_exists", lambda _: False)  # NFS remembers a failed look-up
+        monkeypatch.setattr(
+            "megatron.text.preprocess.dataset_exists", lambda _: False
+        )  # NFS remembers a failed look-up
         assert (
             tokenize_cached(RawText(str(source)), ByteTokenizer(), text_split="file", cache_dir=tmp_path / "cache")
             == prefix

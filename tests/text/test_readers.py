@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.messages import UserError
-from megatron.text import json_files, records
+from megatron.text import formats, records
 from megatron.text.readers import ReadOptions, read_records
 
 TEXTS = ['"Café," she said; twice.', "two\nlines, 中文\u2028", " padded\t|"]
@@ -199,7 +199,7 @@ def test_an_array_is_read_the_same_wherever_the_buffer_ends(rows, size, indented
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(records, "CHUNK_CHARACTERS", size)
         stream = io.StringIO(json.dumps(rows, indent=2 if indented else None))
-        assert [record.fields for record in json_files.read_values(stream, "a.json")] == rows
+        assert [record.fields for record in formats.read_json_values(stream, "a.json")] == rows
 
 
 def test_damaged_files_raise_only_clear_errors(tmp_path):

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from megatron.config.schema.data import TokenizerConfig
 from megatron.data.description import read_description
 from megatron.run.cli import main
-from megatron.tokenizer import build_tokenizer, extended, load_tokenizer
-from megatron.tokenizer.additions import grew_from, new_ids
+from megatron.tokenizer.additions import is_extension_of, new_ids
+from megatron.tokenizer.build import build_tokenizer, extend_tokenizer, load_tokenizer
 from tests.support.text_tools import SAMPLE_TOKENIZER, counted_runs, documents, preprocess, write_jsonl
 from tests.text.test_templates import FORMATS, SYSTEM, TOOL_USE, TOOLS, said
 from tests.tokenizer.test_kinds import KINDS, PROSE
@@ -22,19 +22,19 @@ DEFAULT = ("--vocab-file", SAMPLE_TOKENIZER, "--chat-template", "default")
 @pytest.mark.parametrize("kind", ["bytes", "folder", "spm-bpe", "tiktoken"])
 def test_any_kind_takes_tokens_and_a_template(kind, tmp_path):
     base, _ = KINDS[kind][0](tmp_path)
-    extended(base, KEYS).save(tmp_path / "saved")
+    extend_tokenizer(base, KEYS).save(tmp_path / "saved")
     tokenizer, exported = load_tokenizer(tmp_path / "saved"), AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert new_ids(base, tokenizer) == exported.convert_tokens_to_ids(NEW) == [*range(base.vocab_size, len(exported))]
     assert tokenizer.encode(PROSE[:900]) == base.encode(PROSE[:900]) and tokenizer.eod_id == base.eod_id
-    assert grew_from(tokenizer, base) and not grew_from(base, tokenizer)
-    assert extended(tokenizer, KEYS).fingerprint() == tokenizer.fingerprint()
+    assert is_extension_of(tokenizer, base) and not is_extension_of(base, tokenizer)
+    assert extend_tokenizer(tokenizer, KEYS).fingerprint() == tokenizer.fingerprint()
     ids = exported.apply_chat_template([said("user", "a<act>")], add_generation_prompt=True, return_dict=False)
     assert ids[: len(base.encode("")) + 1] == [*base.encode(""), base.vocab_size]  # after any start token
     assert exported.decode(ids, skip_special_tokens=True).replace(" ", "") == "user\na<act>\nassistant\n"
 
 
 def test_the_built_in_template_loses_nothing(tmp_path, capsys):
-    tokenizer = extended(
+    tokenizer = extend_tokenizer(
         build_tokenizer(TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=str(SAMPLE_TOKENIZER))), KEYS
     )
     thought = [SYSTEM, said("user", "Why?", name="Ann"), said("assistant", "So.", reasoning_content="Hm.")]
@@ -58,10 +58,10 @@ def test_reserved_tokens_make_room_for_later_ones(tmp_path, capsys):
     base = build_tokenizer(TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=f"{tmp_path}/t"))
     assert base.vocab_size == 400 and base.encode("<|endoftext|><|sep|><|reserved_6|>") == [0, 392, 399]
     assert "<|" not in base.backend.get_vocab()
-    extended(base, KEYS).save(tmp_path / "saved")
+    extend_tokenizer(base, KEYS).save(tmp_path / "saved")
     tokenizer = load_tokenizer(tmp_path / "saved")
     assert new_ids(base, tokenizer) == tokenizer.encode("".join(NEW)) == [*range(393, 401)]
-    assert grew_from(tokenizer, base) and len(AutoTokenizer.from_pretrained(tmp_path / "saved")) == 401
+    assert is_extension_of(tokenizer, base) and len(AutoTokenizer.from_pretrained(tmp_path / "saved")) == 401
     for more, message in (
         (["--reserved-tokens", "144"], "room for 143"),
         (["--reserved-tokens", "-1"], "must be from 0"),

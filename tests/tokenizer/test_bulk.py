@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
 from megatron.tokenizer import bulk
+from megatron.tokenizer.base import HuggingFaceTokenizer
 from megatron.tokenizer.bulk import BulkEncoder
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
 from tests.support.text_tools import SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text
 
 # Merges across the edges of words, without which a word cut in the wrong place would give the same ids.
@@ -89,7 +89,7 @@ def test_a_long_text_in_pieces_with_restarts_and_without_gigatoken(monkeypatch):
     monkeypatch.setattr(bulk, "PIECE_CHARACTERS", 1000)
     monkeypatch.setattr(bulk, "_CACHED_BYTES", 20_000)
     tokenizer, text = variant(**FAST["llama3"]), SAMPLE_TEXT.read_text()[:100_000]
-    assert max(map(len, bulk.cut_between_words(text))) < 1200
+    assert max(map(len, bulk.split_between_words(text))) < 1200
     assert_same(BulkEncoder(tokenizer), tokenizer, [text])
     monkeypatch.setitem(sys.modules, "gigatoken", None)
     encoder = BulkEncoder(tokenizer)

@@ -14,7 +14,7 @@ from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.text.examples import ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
-from megatron.tokenizer import build_tokenizer, load_tokenizer
+from megatron.tokenizer.build import build_tokenizer, load_tokenizer
 from megatron.tokenizer.bulk import BulkEncoder
 from megatron.tokenizer.control import encode_prompt
 from tests.support.text_tools import ROOT, SAMPLE_TEXT, SAMPLE_TOKENIZER, awkward_text

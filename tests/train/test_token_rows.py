@@ -15,7 +15,7 @@ from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer
 from tests.support.hf_models import export, logit_gap, random_model, some_tokens, word_tokenizer
 from tests.support.runs import AUSTEN, assert_same_run, metric, tensors, train, write_config
 from tests.support.text_tools import CHATML, SAMPLE_TOKENIZER, chat_tokenizer, preprocess, write_jsonl

@@ -32,8 +32,8 @@ from megatron.config.schema.model import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.protocol import write_json
+from megatron.tokenizer.base import write_json
+from megatron.tokenizer.build import Tokenizer
 
 _MERGE = "Leave out --adapter to export the merged model."
 

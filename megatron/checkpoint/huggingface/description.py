@@ -22,9 +22,8 @@ from megatron.checkpoint.stored import StoredModel
 from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import SENTENCEPIECE_FILE, added_tokens_of
-from megatron.tokenizer.protocol import write_json
+from megatron.tokenizer.base import SENTENCEPIECE_FILE, added_tokens_decoder, write_json
+from megatron.tokenizer.build import Tokenizer
 
 # These name code, files and tensors that an export does not have.
 _LEFT_BEHIND = re.compile(
@@ -102,7 +101,7 @@ class Description:
                 settings["pad_token"] = token and token.content
         if (folder / SENTENCEPIECE_FILE).exists():
             # llama.cpp's converter then reads that file, and finds only here the tokens that it lacks.
-            settings["added_tokens_decoder"] = added_tokens_of(backend)
+            settings["added_tokens_decoder"] = added_tokens_decoder(backend)
         elif family is PHI3 and isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
             settings["tokenizer_class"] = "GPT2Tokenizer"  # by this name llama.cpp's converter knows Phi-4's BPE
         write_json(folder / "tokenizer_config.json", settings)

@@ -6,9 +6,9 @@ from megatron.checkpoint.huggingface.fitting import own_family, portable_fits, u
 from megatron.checkpoint.origin import Origin
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
-from megatron.tokenizer.spm import SentencePieceTokenizer
+from megatron.tokenizer.backends import SentencePieceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer
+from megatron.tokenizer.build import Tokenizer
 
 # For these, AutoTokenizer passes over the class that the files name.
 _QWENS_RULES_ONLY = ("qwen2", "qwen3_5_moe_text")

@@ -14,8 +14,8 @@ from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import WEIGHTS, StoredModel, View
 from megatron.messages import UserError
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.huggingface import HuggingFaceTokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer
+from megatron.tokenizer.build import Tokenizer
 
 _NEW_TOKEN = "<|padding|>"
 

@@ -32,9 +32,9 @@ from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
-from megatron.tokenizer import Tokenizer
-from megatron.tokenizer.additions import fits_rows
-from megatron.tokenizer.protocol import write_json
+from megatron.tokenizer.additions import fits_embedding
+from megatron.tokenizer.base import write_json
+from megatron.tokenizer.build import Tokenizer
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
 
@@ -165,7 +165,7 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _check_rows(stored: StoredModel, tokenizer: Tokenizer) -> None:
     rows = stored.config.vocab_rows
     # The model's own tokenizer is read only if it must be, since --tokenizer may stand in for a damaged one.
-    if tokenizer.vocab_size > rows and not fits_rows(tokenizer, rows, stored.tokenizer()):
+    if tokenizer.vocab_size > rows and not fits_embedding(tokenizer, rows, stored.tokenizer()):
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {rows} embedding rows. "
             "Name the right one with --tokenizer, or add --no_save_tokenizer."

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from megatron.files import replacing
 from megatron.messages import UserError
-from megatron.text.records import is_unicode, to_json
+from megatron.text.records import is_valid_unicode, to_json
 
 Kind = Literal["null", "bool", "int", "float", "number", "text", "json"]
 """`number` mixes whole numbers with others. `json` is text that encodes lists, objects or values of mixed types."""
@@ -66,7 +66,7 @@ def kind_of(value: Any) -> Kind:
         return "int" if abs(value) <= _EXACT_IN_A_FLOAT else "json"
     if isinstance(value, float):
         return "float"
-    return "text" if isinstance(value, str) and is_unicode(value) else "json"
+    return "text" if isinstance(value, str) and is_valid_unicode(value) else "json"
 
 
 def common_kind(first: Kind, second: Kind) -> Kind:

@@ -14,12 +14,12 @@ from megatron.data.cutting import Span, cut_long_pair, take
 from megatron.data.description import read_description
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
-from megatron.text.examples import IGNORED, Example, ExampleEncoder, cut_to_length
+from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, truncate_example
 from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord, Record
-from megatron.text.rewards import Marks
-from megatron.tokenizer import Tokenizer
+from megatron.text.rewards import LabelFilter
+from megatron.tokenizer.build import Tokenizer
 from megatron.tokenizer.bulk import MAX_UNCUT_BYTES, BulkEncoder, TooLongError
 
 # These decide which samples share a file, so they are part of the score format.
@@ -63,8 +63,8 @@ class ScoringInput:
                 spans = cut_long_pair([self.tokens, self.rejected.tokens], self.labels, length)
             return replace(self._taken(spans[0]), rejected=self.rejected._taken(spans[1]))
         tokens, labels = self.tokens[:length], None if self.labels is None else self.labels[:length]
-        if self.labels is not None and (self.labels != IGNORED).any():
-            example = cut_to_length(Example(self.tokens, self.labels, "", ""), length)
+        if self.labels is not None and (self.labels != IGNORE_INDEX).any():
+            example = truncate_example(Example(self.tokens, self.labels, "", ""), length)
             tokens, labels = example.tokens, example.labels
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
@@ -77,7 +77,7 @@ class ScoringInput:
         """With the text of its tokens. The last response is the last run of tokens that count."""
         text, start = tokenizer.decode(self.tokens.tolist()), None
         if self.labels is not None:
-            runs = np.flatnonzero(np.diff((self.labels != IGNORED).astype(np.int8), prepend=0) > 0)
+            runs = np.flatnonzero(np.diff((self.labels != IGNORE_INDEX).astype(np.int8), prepend=0) > 0)
             if runs.size and runs[-1]:
                 # The prompt may end within a character, so alone it need not decode to a start of the text.
                 prompt = tokenizer.decode(self.tokens[: runs[-1]].tolist())
@@ -159,7 +159,7 @@ class RecordEncoder:
     text_field: str = "text"
     append_eod: bool = True
     clean: Callable[[str], str] = str
-    marks: Marks | None = None
+    marks: LabelFilter | None = None
     mark_counts: Counter[str] = field(default_factory=Counter)
     """Over all the records so far. They tell whether the labels are classes."""
 

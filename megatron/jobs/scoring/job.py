@@ -30,9 +30,9 @@ from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.model.head import reward_positions
 from megatron.parallel.host_group import HostGroup
-from megatron.text.examples import IGNORED
+from megatron.text.examples import IGNORE_INDEX
 from megatron.text.records import BadRecord, to_json
-from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.build import Tokenizer
 
 Pooling = Literal["last", "mean"]
 
@@ -95,7 +95,7 @@ class Scorer:
         batch_tokens = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"])
         for batch in batches_by_length(lengths, batch_tokens, self.batch_size, self.model.config.rotary_switch):
             tokens, targets = self._pad([samples[position] for position in batch])
-            counted[batch] = (targets != IGNORED).sum(1)
+            counted[batch] = (targets != IGNORE_INDEX).sum(1)
             on_device = (torch.from_numpy(array).to(device) for array in (tokens, targets, lengths[batch]))
             sums[batch], embeddings[batch] = (result.cpu().numpy() for result in self._run(*on_device))
             on_batch(int(lengths[batch].sum()))
@@ -105,17 +105,17 @@ class Scorer:
     def _pad(self, samples: Sequence[ScoringInput]) -> tuple[np.ndarray, np.ndarray]:
         """Padding goes on the right, where causal attention hides it from every real token without a mask."""
         tokens = np.zeros((len(samples), len(samples[0].tokens)), np.int64)
-        targets = np.full_like(tokens, IGNORED)
+        targets = np.full_like(tokens, IGNORE_INDEX)
         for row, sample in enumerate(samples):
             tokens[row, : len(sample.tokens)] = sample.tokens
             targets[row, : len(sample.tokens) - 1] = (sample.tokens if sample.labels is None else sample.labels)[1:]
         if self.masked_input_id is not None:
-            targets[tokens == self.masked_input_id] = IGNORED
+            targets[tokens == self.masked_input_id] = IGNORE_INDEX
         return tokens, targets
 
     def _run(self, tokens: Tensor, targets: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.model.hidden_states(tokens)
-        counts = targets != IGNORED
+        counts = targets != IGNORE_INDEX
         losses = torch.zeros(targets.shape, dtype=torch.float64, device=targets.device)
         last = hidden[torch.arange(len(lengths), device=lengths.device), lengths - 1]
         if self.model.config.reward_head:

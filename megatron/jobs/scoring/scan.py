@@ -41,12 +41,12 @@ from megatron.jobs.scoring.inputs import (
 from megatron.messages import UserError, notice
 from megatron.parallel.host_group import HostGroup
 from megatron.paths import cache_dir
-from megatron.text.cache import files_of, tokenize_cached
-from megatron.text.examples import IGNORED
-from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, separate
+from megatron.text.examples import IGNORE_INDEX
+from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, split_input_names
+from megatron.text.preprocess import resolve_files, tokenize_cached
 from megatron.text.readers import Reader, ReadOptions, distinct_files
 from megatron.text.records import BadRecord, to_json
-from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.build import Tokenizer
 
 _BAD_RECORDS_SHOWN = 5
 
@@ -144,10 +144,12 @@ def fingerprint(digests: Sequence[str]) -> str:
 
 
 def _check_ids(samples: Sequence[ScoringInput], vocab_rows: int, name: str) -> None:
-    labels = [sample.labels[sample.labels != IGNORED] for sample in samples if sample.labels is not None]
+    labels = [sample.labels[sample.labels != IGNORE_INDEX] for sample in samples if sample.labels is not None]
     ids = np.concatenate([np.zeros(1, np.int64), *(sample.tokens for sample in samples), *labels])
     if (wrong := ids[(ids < 0) | (ids >= vocab_rows)]).size:
-        remedy = "Name the label dataset with --labels." if wrong[0] == IGNORED else "Use the model's own tokenizer."
+        remedy = (
+            "Name the label dataset with --labels." if wrong[0] == IGNORE_INDEX else "Use the model's own tokenizer."
+        )
         raise UserError(f"{name} holds token id {wrong[0]}, but the model has ids 0 to {vocab_rows - 1}. {remedy}")
 
 
@@ -204,7 +206,7 @@ class TrainingRun:
         known = set(map(os.path.realpath, files))
         raw = [dataset for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
         with redirect_stderr(io.StringIO()):  # the run has said which files it left out
-            return [one.path for one in raw if set(map(os.path.realpath, files_of(self.raw_text(one)))) <= known]
+            return [one.path for one in raw if set(map(os.path.realpath, resolve_files(self.raw_text(one)))) <= known]
 
     def raw_text(self, dataset: RunDataset) -> RawText:
         records = DataPosition.from_json(self.position).sources if self.position else ()
@@ -414,7 +416,7 @@ def open_raw(names: Sequence[str], options: ReadOptions, encoder: RecordEncoder,
             raise UserError(f"The input is read twice, so {file} cannot be a pipe. Save it to a file first.")
     if options.text_split is None and run.reads_raw(files):
         options = replace(options, text_split=run.config.text_split)
-    unread = Counter(distinct_files(files, options, separate(names)))
+    unread = Counter(distinct_files(files, options, split_input_names(names)))
     inputs = []
     for name in names:
         with redirect_stderr(io.StringIO()):  # its notes have been given above

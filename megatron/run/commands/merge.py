@@ -14,7 +14,7 @@ from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.signals import unwinding_on_signals
-from megatron.text.file_names import files_of_split
+from megatron.text.inputs import files_of_split
 
 _KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
 

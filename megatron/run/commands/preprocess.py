@@ -17,18 +17,16 @@ from megatron.launch.ranks import place_in_job
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
-from megatron.run.text_arguments import add_text_arguments, cleaner, example_format, read_options
+from megatron.run.text_arguments import add_text_arguments, example_format, read_options, resolve_cleaner
 from megatron.signals import unwinding_on_signals
-from megatron.text.documents import DocumentEncoder
 from megatron.text.examples import ExampleEncoder, ExampleFormat
-from megatron.text.labelled import Encode, LabelledEncoder
-from megatron.text.pipeline import ChunkEncoder, Progress, Written, write_datasets
+from megatron.text.pipeline import ChunkEncoder, Progress, SharedJob, Written, write_datasets
 from megatron.text.preferences import PairEncoder
+from megatron.text.preprocess import DocumentEncoder, Encode, LabelledEncoder
 from megatron.text.readers import Reader
 from megatron.text.rewards import BAD
-from megatron.text.sharing import SharedJob
-from megatron.tokenizer import Tokenizer, base_tokenizer, extended
-from megatron.tokenizer.additions import additions, as_huggingface, spelt_out
+from megatron.tokenizer.additions import as_huggingface, format_tokens, tokens_added_since
+from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
 
 _MOST_DEFAULT_WORKERS = 8
 _NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
@@ -128,11 +126,11 @@ def _positive(text: str) -> int:
 
 def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, Description]:
     """With all that the flags add, and the description of a dataset that it makes."""
-    base = base_tokenizer(named)
-    tokenizer = extended(base, named.model_copy(update={"chat_template": template}))
-    added = additions(as_huggingface(base), tokenizer) if tokenizer is not base else {}
+    base = build_base_tokenizer(named)
+    tokenizer = extend_tokenizer(base, named.model_copy(update={"chat_template": template}))
+    added = tokens_added_since(as_huggingface(base), tokenizer) if tokenizer is not base else {}
     if added:
-        say(f"Added to the tokenizer: {spelt_out(tokenizer, list(added))}")
+        say(f"Added to the tokenizer: {format_tokens(tokenizer, list(added))}")
     return tokenizer, Description.of(named, tokenizer).model_copy(update={"added_tokens": added})
 
 
@@ -141,7 +139,7 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
     keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
     reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
     append_eod = not arguments.as_gpt_neox if arguments.append_eod is None else arguments.append_eod
-    encoder = DocumentEncoder(tokenizer, keys, append_eod, cleaner(arguments), always_add=arguments.as_gpt_neox)
+    encoder = DocumentEncoder(tokenizer, keys, append_eod, resolve_cleaner(arguments), always_add=arguments.as_gpt_neox)
     _write(arguments, reader, encoder, tokenizer, partial(_describe_documents, arguments, reader, description))
 
 
@@ -165,13 +163,13 @@ def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms:
     """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
     tokenizer, description = _tokenizer(named, arguments.chat_template)
     forms = {key: replace(form, template_source=None) for key, form in forms.items()}  # the tokenizer has it now
-    encoders = [ExampleEncoder(tokenizer, form, cleaner(arguments)) for form in forms.values()]
+    encoders = [ExampleEncoder(tokenizer, form, resolve_cleaner(arguments)) for form in forms.values()]
     _write_labelled(arguments, description, forms, encoders[0], lambda record: [e.encode(record) for e in encoders])
 
 
 def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
     tokenizer, description = _tokenizer(named, arguments.chat_template)
-    encoder = PairEncoder(tokenizer, replace(form, template_source=None), cleaner(arguments))
+    encoder = PairEncoder(tokenizer, replace(form, template_source=None), resolve_cleaner(arguments))
     forms = dict.fromkeys(("chosen", "rejected"), form)
     _write_labelled(arguments, description, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
 

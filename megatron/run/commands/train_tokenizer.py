@@ -16,14 +16,13 @@ from megatron.paths import local_path
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import add_reader_arguments, read_options, token_text
 from megatron.signals import unwinding_on_signals
-from megatron.text.pipeline import skip_or_raise
+from megatron.text.pipeline import WorkerDiedError, consume_apart, skip_or_raise
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord
-from megatron.text.workers import WorkerDiedError, consume_apart
 from megatron.tokenizer.additions import RESERVED
-from megatron.tokenizer.bulk import cut_between_words
-from megatron.tokenizer.pretrained import byte_level
-from megatron.tokenizer.protocol import END_OF_TEXT
+from megatron.tokenizer.base import END_OF_TEXT
+from megatron.tokenizer.bulk import split_between_words
+from megatron.tokenizer.pretrained import build_byte_level_backend
 
 _LARGEST_VOCABULARY = 1 << 24
 _MOST_RESERVED = 1 << 16
@@ -54,7 +53,7 @@ def main(argv: list[str]) -> None:
     )
 
     def train(batches: Iterator[list[str]]) -> str:
-        tokenizer = byte_level(models.BPE())
+        tokenizer = build_byte_level_backend(models.BPE())
         tokenizer.train_from_iterator(chain.from_iterable(batches), trainer)
         return tokenizer.to_str()
 
@@ -163,7 +162,7 @@ def _batches(reader: Reader, arguments: argparse.Namespace, counts: Counter[str]
             for text in texts:
                 counts["characters"] += len(text)
                 for document in separator.split(text):  # their letters would otherwise be learnt as words
-                    for piece in cut_between_words(document):
+                    for piece in split_between_words(document):
                         batch += _cut_long_runs(piece)
         yield batch
 

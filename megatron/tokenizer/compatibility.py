@@ -6,7 +6,7 @@ SentencePiece model and its translation, though their files differ.
 
 from collections.abc import Mapping
 
-from megatron.tokenizer.protocol import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 _SAMPLED_IDS = sorted({int(32 * 1.04**n) for n in range(240)})  # a vocabulary of any size gets a fair number
 _MOST_DIFFERENT = 0.05  # kin may name their reserved tokens differently
@@ -17,7 +17,7 @@ def sample_vocabulary(tokenizer: Tokenizer) -> dict[int, str]:
     return {i: text for i in _SAMPLED_IDS if i < tokenizer.vocab_size and (text := _text(tokenizer, i))}
 
 
-def first_difference(sample: Mapping[int, str], tokenizer: Tokenizer) -> str | None:
+def find_vocabulary_mismatch(sample: Mapping[int, str], tokenizer: Tokenizer) -> str | None:
     """In words, if the sample is of an unrelated tokenizer."""
     return compare_samples(sample, {i: text for i in sample if (text := _text(tokenizer, i))})
 

@@ -1,14 +1,50 @@
-"""A tokenizer that the `tokenizers` library runs."""
+"""What the rest of Deepy asks of a tokenizer, and the small files that every kind writes.
+
+A tokenizer that the `tokenizers` library runs.
+"""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 
-from megatron.tokenizer.protocol import Tokenizer, write_json, write_manifest
+END_OF_TEXT = "<|endoftext|>"
+MANIFEST = "deepy_tokenizer.json"
+FORMAT_VERSION = 1
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    eod_id: int
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of one document, without the end-of-document id."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, special tokens included. Ids beyond the vocabulary give no text."""
+
+    def fingerprint(self) -> str:
+        """A hash of everything that decides the ids."""
+
+    def save(self, folder: Path) -> None:
+        """Write all that `load_tokenizer` needs."""
+
+    def save_huggingface(self, folder: Path) -> None:
+        """Write files from which `AutoTokenizer` gives the same ids."""
+
+
+def write_manifest(folder: Path, kind: str) -> None:
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "kind": kind})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
@@ -72,7 +108,7 @@ class HuggingFaceTokenizer:
     def save_huggingface(self, folder: Path) -> None:
         settings = {**self.extras.settings, **self.special_tokens}
         if "added_tokens_decoder" in settings:  # transformers would take its word over that of tokenizer.json
-            settings["added_tokens_decoder"] = added_tokens_of(self.backend)
+            settings["added_tokens_decoder"] = added_tokens_decoder(self.backend)
         if self.extras.templates:
             templates = {"default": self.chat_template, **self.extras.templates}
             settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
@@ -86,13 +122,13 @@ class HuggingFaceTokenizer:
             (folder / SENTENCEPIECE_FILE).write_bytes(self.extras.sentencepiece_model)
 
 
-def added_tokens_of(backend: tokenizers.Tokenizer) -> dict[int, dict[str, Any]]:
+def added_tokens_decoder(backend: tokenizers.Tokenizer) -> dict[int, dict[str, Any]]:
     """As `added_tokens_decoder` of tokenizer_config.json."""
     added = sorted(backend.get_added_tokens_decoder().items())
     return {i: {name: getattr(token, name) for name in _TOKEN_FIELDS} for i, token in added}
 
 
-def completed(tokenizer: Tokenizer, own: Tokenizer | None) -> Tokenizer:
+def inherit_metadata(tokenizer: Tokenizer, own: Tokenizer | None) -> Tokenizer:
     """A model's `own` tokenizer may be named again by a bare file. What only the model's files say then still holds."""
     if not (isinstance(tokenizer, HuggingFaceTokenizer) and isinstance(own, HuggingFaceTokenizer)):
         return tokenizer
