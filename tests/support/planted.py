@@ -22,8 +22,8 @@ class WrongGradient(torch.autograd.Function):
 
 
 def wrong_weight_gradient():
-    add_product = linear.add_matmul
-    return mock.patch.object(linear, "add_matmul", lambda total, left, right: add_product(total, 0.8 * left, right))
+    add_matmul = linear.add_matmul
+    return mock.patch.object(linear, "add_matmul", lambda total, left, right: add_matmul(total, 0.8 * left, right))
 
 
 def failing_products():

@@ -64,7 +64,7 @@ def test_a_gpu_config_runs_on_the_cpu_and_says_what_changed(tmp_path, capsys):
     assert "gloo in place of nccl and fp32 in place of fp16" in output.err
     assert "scaled_upper_triang_masked_softmax_fusion" in output.err
     path = "path: fp32, eager blocks, flash attention, fused head and loss, torch's fused AdamW"
-    assert path in re.sub("oneDNN products[^,]*, ", "", output.out)
+    assert path in re.sub("oneDNN matmuls, ", "", output.out)
 
 
 def test_the_bf16_block_alone_trains_in_bfloat16(tmp_path, capsys):
