@@ -96,7 +96,7 @@ def cache_dir(configured: str | None = None) -> Path:
 
 
 def presets_dir() -> Path:
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parent
     installed = package / "presets"
     return installed if installed.is_dir() else package.parent / "configs"
 
