@@ -22,7 +22,7 @@ from megatron.plan.settings import settings_for
 if TYPE_CHECKING:
     from torch import nn
 
-    from megatron.tokenizer.build import Tokenizer
+    from megatron.tokenizer.base import Tokenizer
 
 __all__ = ["UserError", "check", "export", "generate", "load", "train"]
 

@@ -12,7 +12,8 @@ from megatron.checkpoint.manifest import TOKENIZER_FOLDER, Piece, damaged, tenso
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.storage.fetching import fetch_folder
 from megatron.storage.place import BucketPath
-from megatron.tokenizer.build import Tokenizer, load_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import load_tokenizer
 
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 

@@ -14,8 +14,9 @@ from megatron.config.loading import read_settings
 from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError, notice
 from megatron.paths import local_path
-from megatron.tokenizer.base import inherit_metadata
-from megatron.tokenizer.build import Tokenizer, build_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_tokenizer
+from megatron.tokenizer.compatibility import inherit_metadata
 
 
 def export(

@@ -7,8 +7,7 @@ from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import StoredModel, underneath
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # With the first, transformers may make the generation config anew from config.json.

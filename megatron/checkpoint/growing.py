@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 BY_TOKEN = ("embed.weight", "head.weight", "head.bias")
 _ROWS_AT_ONCE = 4096

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from megatron.checkpoint.licence import Licence, read_licence
 from megatron.config.schema.model import ModelConfig
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.repository import Repository
 
 _DROPOUT_KEYS = {

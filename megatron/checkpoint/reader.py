@@ -26,7 +26,8 @@ from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import Place
-from megatron.tokenizer.build import Tokenizer, load_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import load_tokenizer
 
 
 class DeepyCheckpoint:

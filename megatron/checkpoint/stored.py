@@ -13,7 +13,7 @@ from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardSpec
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 WEIGHTS = "weights"
 REFERENCE = "reference"

@@ -35,7 +35,7 @@ from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shard import ShardSpec
 from megatron.storage.place import BucketError, Place
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 # What file systems answer when they have no such thing as a sync, as SMB has none for folders.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)

@@ -21,8 +21,7 @@ from megatron.messages import UserError
 from megatron.paths import is_url
 from megatron.storage.place import Place, place
 from megatron.tokenizer.additions import Token
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.compatibility import compare_samples, find_vocabulary_mismatch, sample_vocabulary
 
 TOKENS_END, LABELS_END = "_document", "_label_document"

@@ -20,7 +20,7 @@ from megatron.data.samples import SampleRules
 from megatron.data.stream import Split
 from megatron.messages import UserError
 from megatron.paths import cache_dir
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 __all__ = ["DataPosition", "Split", "Splits", "build_splits"]
 

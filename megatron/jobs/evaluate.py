@@ -26,7 +26,7 @@ from megatron.infer.likelihood import score_continuations, validate_continuation
 from megatron.jobs.generate import SAMPLING_KEYS, GenerationDefaults
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 _DEFAULT_NEW_TOKENS = 256
 _GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "repetition_penalty", *SAMPLING_KEYS}

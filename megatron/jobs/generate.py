@@ -18,7 +18,7 @@ from megatron.jobs.prompts import ChatFormat, with_line_break
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
 from megatron.text.conversations import Conversation
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.control import encode_prompt
 
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")

@@ -26,7 +26,7 @@ from megatron.model.head import Head
 from megatron.parallel.layers import SplitLinear
 from megatron.plan.resolve import resolve_run
 from megatron.text.conversations import Conversation
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 DEFAULT_BATCH_SIZE = 8
 _LARGEST_BATCH = 2**16

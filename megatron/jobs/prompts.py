@@ -19,8 +19,7 @@ from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
 from megatron.text.templates import ChatTemplate, TemplateError
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 
 class ChatFormat:

@@ -40,8 +40,8 @@ from megatron.plan.schedule import floor_default, resolve_cooldown, resolve_trai
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
 from megatron.storage.place import BucketError, names_in, place
 from megatron.text.preprocess import tokenize_cached
-from megatron.tokenizer.base import inherit_metadata
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.compatibility import inherit_metadata
 
 if TYPE_CHECKING:
     from megatron.checkpoint import Progress, StoredModel

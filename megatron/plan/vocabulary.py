@@ -17,16 +17,20 @@ from megatron.paths import cache_dir
 from megatron.tokenizer.additions import (
     Token,
     TokenIdConflictError,
-    fits_embedding,
     format_tokens,
-    is_extension_of,
     missing_tokens,
     new_ids,
     with_tokens_at,
 )
-from megatron.tokenizer.base import HuggingFaceTokenizer, inherit_metadata
-from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
-from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.compatibility import (
+    find_vocabulary_mismatch,
+    fits_embedding,
+    inherit_metadata,
+    is_extension_of,
+    sample_vocabulary,
+)
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel

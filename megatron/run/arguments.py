@@ -24,6 +24,13 @@ class Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
+def positive_int(text: str) -> int:
+    """Parse the value of a flag that takes a whole number above 0."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def add_config_arguments(parser: argparse.ArgumentParser, configs_help: str = _CONFIGS_HELP) -> None:
     """Parse with `parse_intermixed_args`, so that files may also follow an option."""
     parser.add_argument("configs", nargs="*", metavar="CONFIG", help=configs_help)

@@ -37,7 +37,8 @@ from megatron.run.text_arguments import example_format, read_options, resolve_cl
 from megatron.text.examples import ExampleEncoder
 from megatron.text.preferences import PairEncoder
 from megatron.text.rewards import validate_label_counts
-from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 from megatron.train.device import claim_device, join_process_group
 

@@ -2,8 +2,9 @@
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
+from megatron.config.schema.data import TokenizerType
 from megatron.messages import UserError, import_extra
 from megatron.text import formats, inputs
 from megatron.text.examples import ExampleFormat
@@ -35,6 +36,22 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     pairs = add_pair_arguments(parser)
     add_reward_arguments(parser)
     return pairs
+
+
+def add_tokenizer_arguments(parser: argparse.ArgumentParser, title: str = "tokenizer") -> None:
+    """Add the flags that name a tokenizer's kind and files."""
+    group = parser.add_argument_group(title)
+    group.add_argument(
+        "--tokenizer-type",
+        choices=get_args(TokenizerType),
+        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
+    )
+    group.add_argument(
+        "--vocab-file",
+        metavar="FILE",
+        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
+    )
+    group.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
 
 
 def add_cleaning_argument(parser: argparse.ArgumentParser) -> None:

@@ -23,8 +23,7 @@ from megatron.text.rendering import NAME_A_TEMPLATE, ChatLayout, FidelityCheck, 
 from megatron.text.rewards import MARK_FIELDS, LabelFilter, read_reward
 from megatron.tokenizer import bulk
 from megatron.tokenizer.additions import with_template
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 IGNORE_INDEX = -100
 _USUAL_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")

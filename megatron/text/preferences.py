@@ -11,7 +11,7 @@ from megatron.text.chat_messages import parsed
 from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 _PROMPT_FIELDS = ("prompt", "question", "instruction", "conversations", "conversation", "messages", "input")
 _RANKED_SIDES = ("best answer", "worst answer")

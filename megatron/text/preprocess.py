@@ -26,7 +26,7 @@ from megatron.text.pipeline import Encoded, Loss, Progress, write_datasets
 from megatron.text.readers import Chunk, Reader, ReadOptions, distinct_files
 from megatron.text.records import BadRecord, Record
 from megatron.text.rewards import count_rewards
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.bulk import BulkEncoder, TooLongError
 
 

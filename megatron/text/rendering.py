@@ -33,9 +33,8 @@ from megatron.text.templates import (
     spellings,
 )
 from megatron.tokenizer.backends import SentencePieceTokenizer, TiktokenTokenizer
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
-from megatron.tokenizer.control import ControlTokens, added_around, with_start
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.control import ControlTokens, ensure_prefix, special_prefix_and_suffix
 
 _REMEDY = "Name a template that writes it with --chat-template. The built-in one, `default`, writes everything."
 _NORMALISED_AWAY = ("Cc", "Cf", "Mn", "Zl", "Zp", "Zs")  # Unicode's controls, accents and spaces
@@ -297,7 +296,7 @@ class PlainLayout:
         self._parse_control_tokens = parse_control_tokens
         self._control = ControlTokens(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) else None
         self._control_texts = self._control.texts if self._control else ()
-        self._start, _ = added_around(tokenizer)
+        self._start, _ = special_prefix_and_suffix(tokenizer)
         self._end_text = tokenizer.decode([tokenizer.eod_id])
         self._adds_a_space = tokenizer.decode(self.ids("a") * 2).strip() != "aa"
 
@@ -319,7 +318,7 @@ class PlainLayout:
         if prompt and not is_joined and not (has_own_layout and prompt.endswith(self._control_texts)):
             prompt += "\n"
         asked, answered = self._encode(*self._disguised(prompt, response, has_own_layout))
-        tokens = np.array([*with_start(self._start, asked + answered), self._tokenizer.eod_id], np.int32)
+        tokens = np.array([*ensure_prefix(self._start, asked + answered), self._tokenizer.eod_id], np.int32)
         middle = len(tokens) - 1 - len(answered)
         found = []
         if response.strip():
@@ -335,8 +334,8 @@ class PlainLayout:
         if control is None or self._parse_control_tokens or (has_own_layout and not prompt):
             return prompt, response
         if has_own_layout:  # even then, an end token inside a response would teach the model to stop there
-            return prompt, response.replace(self._end_text, control.disguise(self._end_text))
-        return control.disguise(prompt), control.disguise(response)
+            return prompt, response.replace(self._end_text, control.escape(self._end_text))
+        return control.escape(prompt), control.escape(response)
 
     def _encode(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
         """Each is tokenised alone, as in generation, unless the response would so gain a space."""

@@ -189,9 +189,9 @@ class ChatTemplate:
             return conversation
         return replace(
             conversation,
-            messages=self.control.disguise(conversation.messages),
-            tools=self.control.disguise(conversation.tools),
-            template_variables=self.control.disguise(conversation.template_variables),
+            messages=self.control.escape(conversation.messages),
+            tools=self.control.escape(conversation.tools),
+            template_variables=self.control.escape(conversation.template_variables),
         )
 
     def fitted(self, conversation: Conversation, prompt: bool = False) -> Conversation:

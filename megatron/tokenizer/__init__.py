@@ -1,1 +1,1 @@
-"""Tokenizers behind one protocol."""
+"""Tokenizers behind one protocol: `base` defines it, and `build` creates a tokenizer from a config or a checkpoint."""

@@ -1,6 +1,7 @@
-"""What the rest of Deepy asks of a tokenizer, and the small files that every kind writes.
+"""The `Tokenizer` protocol, and its main implementation, which wraps Hugging Face's `tokenizers` library.
 
-A tokenizer that the `tokenizers` library runs.
+Every kind of tokenizer can be saved in two ways. `save` writes it into a checkpoint, with a manifest that names its
+kind. `save_huggingface` writes the files that `AutoTokenizer` loads. The other kinds are in `backends`.
 """
 
 import hashlib
@@ -15,44 +16,37 @@ import tokenizers
 END_OF_TEXT = "<|endoftext|>"
 MANIFEST = "deepy_tokenizer.json"
 FORMAT_VERSION = 1
+SENTENCEPIECE_FILE = "tokenizer.model"
+
+_ADDED_TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
 class Tokenizer(Protocol):
+    """The interface that training, inference and export rely on."""
+
     vocab_size: int
     eod_id: int
+    """The id of the end-of-document (EOS) token."""
 
     def encode(self, text: str) -> list[int]:
-        """The ids of one document, without the end-of-document id."""
+        """Return the ids of one document, without the end-of-document id."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of the ids, special tokens included. Ids beyond the vocabulary give no text."""
+        """Return the text of the ids, including special tokens. Ids outside the vocabulary are skipped."""
 
     def fingerprint(self) -> str:
-        """A hash of everything that decides the ids."""
+        """Return a hash of everything that determines the ids."""
 
     def save(self, folder: Path) -> None:
-        """Write all that `load_tokenizer` needs."""
+        """Write the files that `load_tokenizer` reads."""
 
     def save_huggingface(self, folder: Path) -> None:
-        """Write files from which `AutoTokenizer` gives the same ids."""
-
-
-def write_manifest(folder: Path, kind: str) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "kind": kind})
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-SENTENCEPIECE_FILE = "tokenizer.model"
-_TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+        """Write files from which `AutoTokenizer` produces the same ids."""
 
 
 @dataclass(frozen=True)
 class Extras:
-    """What a tokenizer's files hold that has no bearing on Deepy's ids, and is kept for an export."""
+    """The contents of a tokenizer's files that do not affect its ids. They are kept for export."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Entries of tokenizer_config.json."""
@@ -62,6 +56,8 @@ class Extras:
 
 
 class HuggingFaceTokenizer:
+    """A tokenizer run by the `tokenizers` library. Only this kind can hold added tokens and a chat template."""
+
     kind = "huggingface"
 
     def __init__(
@@ -72,11 +68,12 @@ class HuggingFaceTokenizer:
         extras: Extras | None = None,
     ) -> None:
         """`special_tokens` maps roles such as `bos_token` to tokens. Its `eos_token` ends documents."""
-        # A file saved for fine-tuning may carry these, and they would cut, pad or randomise documents in silence.
+        # A file saved for fine-tuning may enable these, which would silently truncate, pad or randomise documents.
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
+
         self.backend = backend
         self.special_tokens = dict(special_tokens)
         self.chat_template = chat_template
@@ -86,11 +83,11 @@ class HuggingFaceTokenizer:
         self.eod_id = vocabulary[special_tokens["eos_token"]]
 
     def with_padding_token(self, token: str) -> "HuggingFaceTokenizer":
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        """Return a copy that has `token` as its `pad_token`."""
+        backend = copy_backend(self.backend)
         backend.add_special_tokens([token])
-        return HuggingFaceTokenizer(
-            backend, {**self.special_tokens, "pad_token": token}, self.chat_template, self.extras
-        )
+        special_tokens = {**self.special_tokens, "pad_token": token}
+        return HuggingFaceTokenizer(backend, special_tokens, self.chat_template, self.extras)
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
@@ -107,48 +104,53 @@ class HuggingFaceTokenizer:
 
     def save_huggingface(self, folder: Path) -> None:
         settings = {**self.extras.settings, **self.special_tokens}
-        if "added_tokens_decoder" in settings:  # transformers would take its word over that of tokenizer.json
+        if "added_tokens_decoder" in settings:
+            # transformers gives this entry priority over tokenizer.json, so it must be up to date.
             settings["added_tokens_decoder"] = added_tokens_decoder(self.backend)
         if self.extras.templates:
             templates = {"default": self.chat_template, **self.extras.templates}
             settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
         write_pretrained(folder, self.backend, settings)
-        template = folder / "chat_template.jinja"
+
+        template_path = folder / "chat_template.jinja"
         if self.chat_template and not self.extras.templates:
-            template.write_bytes(self.chat_template.encode())
+            template_path.write_bytes(self.chat_template.encode())
         else:
-            template.unlink(missing_ok=True)
+            template_path.unlink(missing_ok=True)
         if self.extras.sentencepiece_model:
             (folder / SENTENCEPIECE_FILE).write_bytes(self.extras.sentencepiece_model)
 
 
+def copy_backend(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Return a copy that can be modified without affecting the original."""
+    return tokenizers.Tokenizer.from_str(backend.to_str())
+
+
 def added_tokens_decoder(backend: tokenizers.Tokenizer) -> dict[int, dict[str, Any]]:
-    """As `added_tokens_decoder` of tokenizer_config.json."""
-    added = sorted(backend.get_added_tokens_decoder().items())
-    return {i: {name: getattr(token, name) for name in _TOKEN_FIELDS} for i, token in added}
-
-
-def inherit_metadata(tokenizer: Tokenizer, own: Tokenizer | None) -> Tokenizer:
-    """A model's `own` tokenizer may be named again by a bare file. What only the model's files say then still holds."""
-    if not (isinstance(tokenizer, HuggingFaceTokenizer) and isinstance(own, HuggingFaceTokenizer)):
-        return tokenizer
-    if tokenizer is own or tokenizer.fingerprint() != own.fingerprint():
-        return tokenizer
-    extras = Extras(
-        {**own.extras.settings, **tokenizer.extras.settings},
-        tokenizer.extras.templates if tokenizer.chat_template else own.extras.templates,
-        tokenizer.extras.sentencepiece_model or own.extras.sentencepiece_model,
-    )
-    special = own.special_tokens | tokenizer.special_tokens
-    return HuggingFaceTokenizer(tokenizer.backend, special, tokenizer.chat_template or own.chat_template, extras)
+    """Return the `added_tokens_decoder` entry of tokenizer_config.json."""
+    entries = {}
+    for token_id, token in sorted(backend.get_added_tokens_decoder().items()):
+        entries[token_id] = {name: getattr(token, name) for name in _ADDED_TOKEN_FIELDS}
+    return entries
 
 
 def write_pretrained(folder: Path, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    # The generic class runs tokenizer.json as it is. A model's own class would rebuild parts of it.
-    generic = {
+    """Write tokenizer.json, and a tokenizer_config.json that holds `settings`."""
+    # The generic class runs tokenizer.json unchanged. A model's own class would rebuild parts of it.
+    defaults = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    write_json(folder / "tokenizer_config.json", {**generic, **settings})
+    write_json(folder / "tokenizer_config.json", {**defaults, **settings})
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+
+
+def write_manifest(folder: Path, kind: str) -> None:
+    """Write the file that tells `load_tokenizer` which kind of tokenizer the folder holds."""
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "kind": kind})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

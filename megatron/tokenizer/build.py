@@ -1,4 +1,4 @@
-"""Tokenizers behind one protocol."""
+"""Building the tokenizer that a config describes, and loading the one that a checkpoint holds."""
 
 from pathlib import Path
 
@@ -11,26 +11,14 @@ from megatron.tokenizer.backends import ByteTokenizer, SentencePieceTokenizer, T
 from megatron.tokenizer.base import FORMAT_VERSION, MANIFEST, HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.pretrained import find_saved_tokenizer, from_gpt2_files, from_pretrained
 
-__all__ = ["Tokenizer", "build_base_tokenizer", "build_tokenizer", "extend_tokenizer", "load_tokenizer"]
-
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    """Build the config's tokenizer, with its chat template and added tokens."""
     return extend_tokenizer(build_base_tokenizer(config), config)
 
 
-def extend_tokenizer(tokenizer: Tokenizer, config: TokenizerConfig, add_tokens: bool = True) -> Tokenizer:
-    """With the config's chat template and tokens. `add_tokens` is false for a model that cannot learn them."""
-    if config.chat_template:
-        tokenizer = with_template(tokenizer, config.chat_template, add_tokens)
-    if tokens := missing_tokens(tokenizer, map(Token, config.added_tokens)):
-        if add_tokens:
-            return with_tokens(tokenizer, tokens)
-        notice(f"`added_tokens` is ignored: only training can add {tokens[0].text!r} to a model.")
-    return tokenizer
-
-
 def build_base_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    """As its files have it."""
+    """Build the tokenizer as its files define it, ignoring the config's `chat_template` and `added_tokens`."""
     kind = config.tokenizer_type
     if kind == "CharLevelTokenizer":
         return ByteTokenizer()
@@ -42,12 +30,14 @@ def build_base_tokenizer(config: TokenizerConfig) -> Tokenizer:
             "To use a model's own tokenizer, choose HFTokenizer and give its folder or hub id as the vocabulary file."
         )
     if kind == "HFTokenizer":
-        saved = find_saved_tokenizer(local_path(config.vocab_file))
-        return load_tokenizer(saved) if saved else from_pretrained(config.vocab_file)
+        saved_folder = find_saved_tokenizer(local_path(config.vocab_file))
+        if saved_folder:
+            return load_tokenizer(saved_folder)
+        return from_pretrained(config.vocab_file)
     if kind == "SPMTokenizer":
         return SentencePieceTokenizer(local_path(config.vocab_file))
     if kind == "TiktokenTokenizer":
-        return TiktokenTokenizer.named(local_name(config.vocab_file))
+        return TiktokenTokenizer.from_name(local_name(config.vocab_file))
     if not config.merge_file:
         raise UserError(
             "GPT2BPETokenizer needs merge_file (--merge-file), and none is given.\n"
@@ -56,8 +46,24 @@ def build_base_tokenizer(config: TokenizerConfig) -> Tokenizer:
     return from_gpt2_files(local_path(config.vocab_file), local_path(config.merge_file))
 
 
+def extend_tokenizer(tokenizer: Tokenizer, config: TokenizerConfig, add_tokens: bool = True) -> Tokenizer:
+    """Apply the config's `chat_template` and `added_tokens`.
+
+    Pass `add_tokens=False` for a model that will not be trained, and so cannot learn new tokens.
+    """
+    if config.chat_template:
+        tokenizer = with_template(tokenizer, config.chat_template, add_tokens)
+    tokens = missing_tokens(tokenizer, map(Token, config.added_tokens))
+    if not tokens:
+        return tokenizer
+    if not add_tokens:
+        notice(f"`added_tokens` is ignored: only training can add {tokens[0].text!r} to a model.")
+        return tokenizer
+    return with_tokens(tokenizer, tokens)
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
-    """Read what `Tokenizer.save` wrote."""
+    """Load the tokenizer that `Tokenizer.save` wrote to `folder`."""
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format_version") == FORMAT_VERSION:
         match manifest.get("kind"):

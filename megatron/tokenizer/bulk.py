@@ -1,8 +1,8 @@
-"""Tokenises many documents at once, with the fastest library that gives the tokenizer's own ids.
+"""Encoding many documents at once, with the fastest library that produces the tokenizer's own ids.
 
-gigatoken is many times faster than `tokenizers`, and differs from it in corners: it has newer Unicode tables, matches
-added tokens before normalising, and ignores some of their options. So it gets only the tokenizers and the texts on
-which the two agree, and `tokenizers` gets the rest.
+gigatoken is many times faster than `tokenizers`, but differs from it in corner cases: it has newer Unicode tables,
+matches added tokens before normalising, and ignores some of their options. So it gets only the tokenizers and the texts
+on which the two agree, and `tokenizers` is the fallback.
 """
 
 import json
@@ -17,91 +17,89 @@ import tokenizers
 
 from megatron.tokenizer.backends import ByteTokenizer, SentencePieceTokenizer
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
-from megatron.tokenizer.control import added_around
+from megatron.tokenizer.control import special_prefix_and_suffix
 
 PIECE_CHARACTERS = 1 << 16
-MAX_UNCUT_BYTES = 10_000_000  # of UTF-8. `tokenizers` takes over 100 bytes of memory for each.
-_CACHED_BYTES = 32 << 20  # gigatoken remembers every word it has met, so it is started afresh after this much text
+"""A longer text is split into pieces of about this size, if that does not change its ids."""
+MAX_UNCUT_BYTES = 10_000_000
+"""The most UTF-8 bytes encoded in one call. `tokenizers` needs over 100 bytes of memory for each."""
+
+# gigatoken caches every word that it has seen, so it is restarted after this much text.
+_CACHED_BYTES = 32 << 20
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
-# Under those two patterns and GPT-2's, no word reaches across these places.
-_CLAUSE_END = r"(?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5])(?=[\u3001\u3002\uff0c])"  # Chinese and Japanese
-_BETWEEN_WORDS = re.compile(rf"(?<=[^\W\d_])(?= [^\W\d_])|(?<=\S\n)(?=[^\W\d_])|{_CLAUSE_END}")
+# Under those two pre-tokenisation patterns and GPT-2's, no word crosses these boundaries.
+_CJK_CLAUSE_END = r"(?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5])(?=[\u3001\u3002\uff0c])"
+_WORD_BOUNDARY = re.compile(rf"(?<=[^\W\d_])(?= [^\W\d_])|(?<=\S\n)(?=[^\W\d_])|{_CJK_CLAUSE_END}")
 _ASCII = bytes(range(128))
 
 
 class TooLongError(ValueError):
-    """A document has a stretch that the tokenizer would have to take whole, and that memory may not hold."""
+    """A text has a span that cannot be split, and that could exhaust memory. `position` is its index in the batch."""
 
     def __init__(self, position: int) -> None:
         super().__init__(f"this tokenizer cannot take more than {MAX_UNCUT_BYTES:,} bytes of UTF-8 in one piece.")
         self.position = position
 
 
-def split_between_words(text: str) -> Iterator[str]:
-    """Pieces of a long text that byte-level BPE tokenises one by one as it does the whole."""
-    start = 0
-    while len(text) - start > PIECE_CHARACTERS and (cut := _BETWEEN_WORDS.search(text, start + PIECE_CHARACTERS)):
-        yield text[start : cut.start()]
-        start = cut.start()
-    yield text[start:]
-
-
 class BulkEncoder:
-    """Gives for each text what `tokenizer.encode` gives, less the start and end tokens that the text has itself.
+    """Produces the same ids as `tokenizer.encode`, but does not add BOS or EOS to a text that already has them.
 
-    With `always_add` it gets them a second time, as in GPT-NeoX.
+    With `always_add` they are added regardless, as in GPT-NeoX.
     """
 
     def __init__(self, tokenizer: Tokenizer, always_add: bool = False) -> None:
         self._tokenizer = tokenizer
         self._always_add = always_add
-        self._backend = tokenizer.backend if isinstance(tokenizer, HuggingFaceTokenizer) else None
-        self._by_words = False
-        self._fast: _Gigatoken | None = None
-        self._before, self._after = added_around(tokenizer)
-        if self._backend is not None:
-            description = json.loads(self._backend.to_str())
-            if _works_by_words(description):
-                self._by_words = True
-                self._fast = _Gigatoken.if_identical(description, self._backend)
-
-    @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
+        self._prefix, self._suffix = special_prefix_and_suffix(tokenizer)
+        self._backend: tokenizers.Tokenizer | None = None
+        self._can_split = False
+        self._gigatoken: _Gigatoken | None = None
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            self._backend = tokenizer.backend
+            spec = json.loads(tokenizer.backend.to_str())
+            self._can_split = _encodes_words_independently(spec)
+            if self._can_split:
+                self._gigatoken = _Gigatoken.build_if_equivalent(spec, tokenizer.backend)
 
     def encode(self, texts: Sequence[str], append_eod: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts end to end, and the number in each."""
-        closing = list(self._after)
-        if append_eod and (self._always_add or closing[-1:] != [self._tokenizer.eod_id]):
-            closing.append(self._tokenizer.eod_id)
-        before = np.array(self._before, np.uint32)
-        after = np.array(closing, np.uint32)
-        end_text = "" if self._always_add else self._tokenizer.decode(closing[-1:])
-        start = [] if self._always_add else self._before
-        parts: list[np.ndarray] = []
-        for position, text in enumerate(texts):
-            has_end = end_text and text.rstrip().endswith(end_text)
-            # A line break after the end token would open the next document.
-            ids = self._encode_one(position, text.rstrip() if has_end else text)
-            head = before[:0] if start and ids[: len(start)].tolist() == start else before
-            tail = after[:0] if has_end and ids[-1:].tolist() == closing[-1:] else after
-            parts += (head, ids, tail)
-        sizes = np.fromiter(map(len, parts), np.int64, len(parts)).reshape(-1, 3).sum(axis=1)
-        return np.concatenate(parts or [before[:0]]), sizes
+        """Return the concatenated ids of all texts, [num_tokens], and the number of ids in each, [num_texts]."""
+        prefix_ids = self._prefix
+        suffix_ids = list(self._suffix)
+        if append_eod and (self._always_add or suffix_ids[-1:] != [self._tokenizer.eod_id]):
+            suffix_ids.append(self._tokenizer.eod_id)
+        prefix = np.array(prefix_ids, np.uint32)
+        suffix = np.array(suffix_ids, np.uint32)
+        empty = np.empty(0, np.uint32)
+        check_prefix = bool(prefix_ids) and not self._always_add
+        end_text = "" if self._always_add else self._tokenizer.decode(suffix_ids[-1:])
 
-    def _encode_one(self, position: int, text: str) -> np.ndarray:
-        if self._by_words and len(text) > PIECE_CHARACTERS:
+        parts: list[np.ndarray] = []  # three for each text: its prefix, its own ids and its suffix
+        for position, text in enumerate(texts):
+            has_end_text = end_text and text.rstrip().endswith(end_text)
+            if has_end_text:
+                text = text.rstrip()  # a line break after EOS would start the next document
+            ids = self._encode_text(position, text)
+            has_prefix = check_prefix and ids[: len(prefix_ids)].tolist() == prefix_ids
+            has_suffix = has_end_text and ids[-1:].tolist() == suffix_ids[-1:]
+            parts += (empty if has_prefix else prefix, ids, empty if has_suffix else suffix)
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts)).reshape(-1, 3).sum(axis=1)
+        return np.concatenate(parts or [empty]), sizes
+
+    def _encode_text(self, position: int, text: str) -> np.ndarray:
+        if self._can_split and len(text) > PIECE_CHARACTERS:
             return np.concatenate([self._encode_piece(position, piece) for piece in split_between_words(text)])
         return self._encode_piece(position, text)
 
     def _encode_piece(self, position: int, text: str) -> np.ndarray:
-        if self._fast is not None and (ids := self._fast.encode(text)) is not None:
-            return ids
+        if self._gigatoken is not None:
+            ids = self._gigatoken.encode(text)
+            if ids is not None:
+                return ids
         if isinstance(self._tokenizer, ByteTokenizer):
             return np.frombuffer(text.encode(), np.uint8)
         if len(text) > MAX_UNCUT_BYTES or len(text.encode()) > MAX_UNCUT_BYTES:
@@ -114,20 +112,34 @@ class BulkEncoder:
         return np.array(encoding.ids, np.uint32)
 
 
-def _works_by_words(description: dict[str, Any]) -> bool:
-    """Whether this is byte-level BPE behind a known word pattern, with nothing that looks past a word."""
-    model, splitter = description["model"], description["pre_tokenizer"] or {}
+def split_between_words(text: str) -> Iterator[str]:
+    """Split a long text into pieces to which byte-level BPE gives the same ids as it gives to the whole."""
+    start = 0
+    while len(text) - start > PIECE_CHARACTERS:
+        boundary = _WORD_BOUNDARY.search(text, start + PIECE_CHARACTERS)
+        if boundary is None:
+            break
+        yield text[start : boundary.start()]
+        start = boundary.start()
+    yield text[start:]
+
+
+def _encodes_words_independently(spec: dict[str, Any]) -> bool:
+    """Return whether a tokenizer.json is byte-level BPE with a known word pattern, and no step looks past a word."""
+    model = spec["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         return False
-    if description["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
+    if spec["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
         return False
-    for token in description["added_tokens"]:
+    for token in spec["added_tokens"]:
         content = token["content"]
         if token["lstrip"] or token["rstrip"] or token["single_word"] or not unicodedata.is_normalized("NFC", content):
             return False
-        if re.search(rf"\S |\n\S|{_CLAUSE_END}", content):  # it could span a place where long texts are cut
+        if re.search(rf"\S |\n\S|{_CJK_CLAUSE_END}", content):  # it could span a boundary where long texts are split
             return False
-    match splitter.get("pretokenizers", [splitter]):
+
+    pre_tokenizer = spec["pre_tokenizer"] or {}
+    match pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
         case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
             return True
         case [{"type": "Digits"}, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
@@ -141,39 +153,45 @@ def _works_by_words(description: dict[str, Any]) -> bool:
 
 
 class _Gigatoken:
-    def __init__(self, description: dict[str, Any]) -> None:
-        self._needs_nfc = description["normalizer"] == {"type": "NFC"}
-        self._description = json.dumps({**description, "normalizer": None})
-        self._agreed: set[str] = set()
+    """A gigatoken encoder that declines any text on which it might disagree with `tokenizers`."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        # gigatoken runs without the normaliser, and gets only texts that are already normalised.
+        self._needs_nfc = spec["normalizer"] == {"type": "NFC"}
+        self._spec_json = json.dumps({**spec, "normalizer": None})
+        self._safe_characters: set[str] = set()
         self._drop_unassigned = tokenizers.normalizers.Replace(tokenizers.Regex(r"\p{Cn}"), "")
         self._restart()
 
     @classmethod
-    def if_identical(cls, description: dict[str, Any], oracle: tokenizers.Tokenizer) -> "_Gigatoken | None":
-        # `tokenizers` finds the tokens that are not normalised first. One pass does the same only if none can overlap.
-        added = description["added_tokens"]
-        in_normalised = {character for token in added if token["normalized"] for character in token["content"]}
-        if any(token["content"][0] in in_normalised for token in added if not token["normalized"]):
+    def build_if_equivalent(cls, spec: dict[str, Any], reference: tokenizers.Tokenizer) -> "_Gigatoken | None":
+        """Return an encoder for this tokenizer.json, or None if gigatoken is missing or could produce other ids."""
+        # `tokenizers` matches the added tokens that are not normalised in a first pass. gigatoken's single pass finds
+        # the same tokens only if the two groups cannot overlap.
+        added = spec["added_tokens"]
+        normalized_characters = set("".join(token["content"] for token in added if token["normalized"]))
+        if any(token["content"][0] in normalized_characters for token in added if not token["normalized"]):
             return None
         try:
-            fast = cls(description)
-        except (ImportError, RuntimeError, ValueError):  # not installed, or it refuses this tokenizer
+            encoder = cls(spec)
+        except (ImportError, RuntimeError, ValueError):  # not installed, or it rejects this tokenizer
             return None
-        # A last guard, against a vocabulary that it reads differently.
-        draw = random.Random(0)
+
+        # Compare the two on random texts, in case gigatoken reads the vocabulary differently.
+        rng = random.Random(0)
         for _ in range(50):
-            text = oracle.decode(draw.choices(range(oracle.get_vocab_size()), k=40), skip_special_tokens=False)
-            ids = fast.encode(text)
-            if ids is not None and ids.tolist() != oracle.encode(text, add_special_tokens=False).ids:
+            text = reference.decode(rng.choices(range(reference.get_vocab_size()), k=40), skip_special_tokens=False)
+            ids = encoder.encode(text)
+            if ids is not None and ids.tolist() != reference.encode(text, add_special_tokens=False).ids:
                 return None
-        return fast
+        return encoder
 
     def encode(self, text: str) -> np.ndarray | None:
-        """None for a text on which the libraries might differ."""
+        """Return the ids, or None for a text on which the libraries might differ."""
         data = text.encode()
         if len(data) != len(text):
-            others = data.translate(None, _ASCII).decode()
-            if not self._agreed.issuperset(others) and not self._admit(set(others) - self._agreed):
+            non_ascii = data.translate(None, _ASCII).decode()
+            if not self._safe_characters.issuperset(non_ascii) and not self._check_new_characters(non_ascii):
                 return None
             if self._needs_nfc and not unicodedata.is_normalized("NFC", text):
                 return None
@@ -182,15 +200,16 @@ class _Gigatoken:
         self._bytes_seen += len(data)
         return self._encoder.encode(data)
 
-    def _admit(self, characters: set[str]) -> bool:
-        """A character is safe if it is old enough for both Python's tables and those of `tokenizers`."""
-        known = "".join(character for character in characters if unicodedata.category(character) != "Cn")
-        self._agreed.update(self._drop_unassigned.normalize_str(known))
-        return self._agreed.issuperset(characters)
+    def _check_new_characters(self, text: str) -> bool:
+        """Return whether every character is in the Unicode tables of both Python and `tokenizers`, and cache those."""
+        characters = set(text) - self._safe_characters
+        assigned = "".join(character for character in characters if unicodedata.category(character) != "Cn")
+        self._safe_characters.update(self._drop_unassigned.normalize_str(assigned))
+        return self._safe_characters.issuperset(characters)
 
     def _restart(self) -> None:
         import gigatoken
 
-        self._encoder: Any = None  # frees the old cache before the new one is made
-        self._encoder = gigatoken.Tokenizer.from_json(self._description)
+        self._encoder: Any = None  # free the old cache before the new one is allocated
+        self._encoder = gigatoken.Tokenizer.from_json(self._spec_json)
         self._bytes_seen = 0

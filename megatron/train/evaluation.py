@@ -37,7 +37,7 @@ from megatron.objectives.base import Terms
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Axis
 from megatron.parallel.randomness import keeping_torch_state
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.transfers import transferring
 
 Fetch = Callable[[Iterator[StepData], str], StepData]

@@ -17,9 +17,9 @@ PARAGRAPHS = AUSTEN.read_text().split("\n\n")
 DYING = """
 import os, sys
 from megatron.run.cli import main
-from megatron.text import sharing
-receipts = iter([sharing.replacing, lambda path: os.kill(os.getpid(), 9)])
-sharing.replacing = lambda path: next(receipts)(path)
+from megatron.text import pipeline
+receipts = iter([pipeline.replacing, lambda path: os.kill(os.getpid(), 9)])
+pipeline.replacing = lambda path: next(receipts)(path)
 main(sys.argv[1:])
 """
 

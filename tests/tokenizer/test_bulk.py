@@ -71,7 +71,7 @@ def assert_same(encoder, tokenizer, texts):
 def test_awkward_text_gives_the_same_ids(name, monkeypatch):
     tokenizer = variant(**(FAST | SLOW)[name])
     encoder = BulkEncoder(tokenizer, always_add=True)
-    assert encoder.is_fast == (name in FAST and find_spec("gigatoken") is not None)
+    assert (encoder._gigatoken is not None) == (name in FAST and find_spec("gigatoken") is not None)
     monkeypatch.setattr(bulk, "PIECE_CHARACTERS", 2)
 
     @settings(max_examples=80 if name in FAST else 25)
@@ -93,7 +93,7 @@ def test_a_long_text_in_pieces_with_restarts_and_without_gigatoken(monkeypatch):
     assert_same(BulkEncoder(tokenizer), tokenizer, [text])
     monkeypatch.setitem(sys.modules, "gigatoken", None)
     encoder = BulkEncoder(tokenizer)
-    assert not encoder.is_fast
+    assert encoder._gigatoken is None
     assert_same(encoder, tokenizer, [text])
 
 

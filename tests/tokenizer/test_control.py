@@ -33,7 +33,7 @@ def test_documents_and_prompts_get_only_the_tokens_that_they_lack(kind, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "llama", "legacy"])
-def test_disguised_tokens_are_text_and_the_others_are_tokens(kind, tmp_path):
+def test_escaped_tokens_are_text_and_the_others_are_tokens(kind, tmp_path):
     oracle = MAKERS[kind](tmp_path)
     control = ControlTokens(from_pretrained(str(tmp_path)))
     end = oracle.eos_token
@@ -43,7 +43,7 @@ def test_disguised_tokens_are_text_and_the_others_are_tokens(kind, tmp_path):
     def check(pieces):
         text = "".join(pieces)
         spelt = oracle.encode(text, add_special_tokens=False, split_special_tokens=True)
-        encoded = control.encode(control.disguise(text) + end)
+        encoded = control.encode(control.escape(text) + end)
         assert encoded.ids.tolist() == [*spelt, oracle.eos_token_id]
         assert encoded.offsets[-1].tolist() == [len(text), len(text + end)]
         assert control.encode(text).ids.tolist() == oracle.encode(text, add_special_tokens=False)
@@ -57,5 +57,5 @@ def test_a_templates_own_tokens_are_for_control_and_markup_is_not(tmp_path):
     backend.add_tokens(["<|User|>", "<gene>"])
     backend.save(str(tmp_path / "tokenizer.json"))
     control = ControlTokens(from_pretrained(str(tmp_path)))
-    ids = control.encode("<|User|>" + control.disguise("<|User|><gene><think>")).ids.tolist()
+    ids = control.encode("<|User|>" + control.escape("<|User|><gene><think>")).ids.tolist()
     assert [ids.count(backend.token_to_id(token)) for token in ("<|User|>", "<gene>", "<think>")] == [1, 1, 1]

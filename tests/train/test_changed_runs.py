@@ -150,8 +150,8 @@ def test_a_model_is_known_by_its_weights_wherever_it_is_copied(half, finished, t
 def test_a_new_commit_on_the_hub_counts_if_it_changes_the_weights(half, finished, tmp_path, capsys, monkeypatch):
     first = api.export(half, tmp_path / "commit1")
     head = mock.Mock(return_value=first)
-    monkeypatch.setattr(repository, "_snapshot", head)
-    monkeypatch.setattr(repository, "_list_files", lambda *_: set())
+    monkeypatch.setattr(repository, "_download_snapshot", head)
+    monkeypatch.setattr(repository, "_list_hub_files", lambda *_: set())
     keys = {"load": "someone/model", "finetune": True, "train_iters": 1}
     run = train(tmp_path / "tuned", **KEYS | keys)
     head.return_value = shutil.copytree(first, tmp_path / "commit2")

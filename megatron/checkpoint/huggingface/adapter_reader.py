@@ -16,7 +16,7 @@ from megatron.checkpoint.stored import WEIGHTS, View
 from megatron.config.errors import show
 from megatron.files import read_json
 from megatron.messages import UserError
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.pretrained import from_repository
 from megatron.tokenizer.repository import Repository
 

@@ -32,8 +32,7 @@ from megatron.config.schema.model import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters
-from megatron.tokenizer.base import write_json
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer, write_json
 
 _MERGE = "Leave out --adapter to export the merged model."
 

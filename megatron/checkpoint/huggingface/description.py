@@ -22,8 +22,7 @@ from megatron.checkpoint.stored import StoredModel
 from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError
-from megatron.tokenizer.base import SENTENCEPIECE_FILE, added_tokens_decoder, write_json
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import SENTENCEPIECE_FILE, Tokenizer, added_tokens_decoder, write_json
 
 # These name code, files and tensors that an export does not have.
 _LEFT_BEHIND = re.compile(

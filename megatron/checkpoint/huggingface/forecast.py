@@ -7,8 +7,7 @@ from megatron.checkpoint.origin import Origin
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.tokenizer.backends import SentencePieceTokenizer
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 # For these, AutoTokenizer passes over the class that the files name.
 _QWENS_RULES_ONLY = ("qwen2", "qwen3_5_moe_text")

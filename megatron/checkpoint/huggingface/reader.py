@@ -17,7 +17,7 @@ from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.files import read_json
 from megatron.messages import UserError, notice
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.pretrained import from_repository
 from megatron.tokenizer.repository import Repository
 

@@ -14,8 +14,7 @@ from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.origin import Origin, ids_in
 from megatron.checkpoint.stored import WEIGHTS, StoredModel, View
 from megatron.messages import UserError
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 _NEW_TOKEN = "<|padding|>"
 

@@ -8,8 +8,7 @@ from megatron.checkpoint.huggingface.files import GENERATION_CONFIG
 from megatron.checkpoint.huggingface.fitting import Fit, same_function
 from megatron.config.errors import show
 from megatron.messages import notice
-from megatron.tokenizer.base import HuggingFaceTokenizer
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 # Tokenizers of one vocabulary part over spaces, digits, contractions, accents and unknown characters.
 _TEXTS = (

@@ -32,9 +32,8 @@ from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
-from megatron.tokenizer.additions import fits_embedding
-from megatron.tokenizer.base import write_json
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer, write_json
+from megatron.tokenizer.compatibility import fits_embedding
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
 

@@ -19,7 +19,8 @@ from megatron.config.retired import GATED_FORMS
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError, notice
-from megatron.tokenizer.build import Tokenizer, build_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_tokenizer
 
 _BUFFERS = ("rotary_emb.", "position_embeddings.inv_freq", "sparse_attn.master_layout", "_extra_state")
 

@@ -19,7 +19,7 @@ from megatron.text.preferences import PairEncoder
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord, Record
 from megatron.text.rewards import LabelFilter
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.bulk import MAX_UNCUT_BYTES, BulkEncoder, TooLongError
 
 # These decide which samples share a file, so they are part of the score format.

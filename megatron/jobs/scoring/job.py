@@ -32,7 +32,7 @@ from megatron.model.head import reward_positions
 from megatron.parallel.host_group import HostGroup
 from megatron.text.examples import IGNORE_INDEX
 from megatron.text.records import BadRecord, to_json
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 Pooling = Literal["last", "mean"]
 

@@ -46,7 +46,7 @@ from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, split_
 from megatron.text.preprocess import resolve_files, tokenize_cached
 from megatron.text.readers import Reader, ReadOptions, distinct_files
 from megatron.text.records import BadRecord, to_json
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 _BAD_RECORDS_SHOWN = 5
 

@@ -9,8 +9,14 @@ from pathlib import Path
 from megatron.config.build import build_config
 from megatron.messages import UserError, say
 from megatron.paths import local_path
-from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from, settings_from
-from megatron.run.commands.preprocess import _positive as positive
+from megatron.run.arguments import (
+    Parser,
+    add_config_arguments,
+    check_picture,
+    overrides_from,
+    positive_int,
+    settings_from,
+)
 
 # A change that grows as the width to this power doubles over a 16-fold range.
 _STEEPEST = 0.25
@@ -63,13 +69,13 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--widths",
         nargs="+",
-        type=positive,
+        type=positive_int,
         metavar="N",
         help="the values of `hidden_size` to compare (default: 1, 2, 4 and 8 times the base width)",
     )
     add(
         "--steps",
-        type=positive,
+        type=positive_int,
         default=4,
         metavar="N",
         help="the number of steps to train at the peak learning rate (default: 4)",

@@ -14,7 +14,8 @@ from megatron.messages import UserError, say
 from megatron.paths import expand_path, is_url
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.inspection.dataset import Report, dataset_lines, describe_dataset
-from megatron.tokenizer.build import Tokenizer, build_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_tokenizer
 
 USAGE = """deepy inspect DATASET [--labels DATASET] [--document N] [tokenizer options]
        deepy inspect MODEL

@@ -5,8 +5,7 @@ from functools import partial
 
 from megatron.messages import UserError, import_extra
 from megatron.paths import expand_path, local_path
-from megatron.run.arguments import Parser
-from megatron.run.commands.preprocess import _positive as positive
+from megatron.run.arguments import Parser, positive_int
 
 _LIBRARIES = ("pyarrow", "embedding_atlas", "matplotlib", "sklearn")
 _CONDITIONS = ("keep_", "drop_", "min_loss", "max_loss")
@@ -66,7 +65,10 @@ def build_parser() -> argparse.ArgumentParser:
         help="the sentence embedding model: a sentence-transformers folder or hub id",
     )
     group.add_argument(
-        "--clusters", type=positive, metavar="N", help="the number of clusters (default: set by the number of samples)"
+        "--clusters",
+        type=positive_int,
+        metavar="N",
+        help="the number of clusters (default: set by the number of samples)",
     )
     group = parser.add_argument_group("filtered dataset")
     group.add_argument(

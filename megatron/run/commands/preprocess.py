@@ -7,17 +7,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from megatron.config.objective_checks import REWARDS_END
-from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, TokenizerType, tokenizer_config
+from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, tokenizer_config
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import place_in_job
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
-from megatron.run.arguments import Parser
-from megatron.run.text_arguments import add_text_arguments, example_format, read_options, resolve_cleaner
+from megatron.run.arguments import Parser, positive_int
+from megatron.run.text_arguments import (
+    add_text_arguments,
+    add_tokenizer_arguments,
+    example_format,
+    read_options,
+    resolve_cleaner,
+)
 from megatron.signals import unwinding_on_signals
 from megatron.text.examples import ExampleEncoder, ExampleFormat
 from megatron.text.pipeline import ChunkEncoder, Progress, SharedJob, Written, write_datasets
@@ -26,7 +31,8 @@ from megatron.text.preprocess import DocumentEncoder, Encode, LabelledEncoder
 from megatron.text.readers import Reader
 from megatron.text.rewards import BAD
 from megatron.tokenizer.additions import as_huggingface, format_tokens, tokens_added_since
-from megatron.tokenizer.build import Tokenizer, build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
 
 _MOST_DEFAULT_WORKERS = 8
 _NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
@@ -62,18 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="KEY",
         help="the fields or columns to read; each becomes one dataset (default: text)",
     )
-    group = parser.add_argument_group("tokenizer")
-    group.add_argument(
-        "--tokenizer-type",
-        choices=get_args(TokenizerType),
-        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
-    )
-    group.add_argument(
-        "--vocab-file",
-        metavar="FILE",
-        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
-    )
-    group.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
+    add_tokenizer_arguments(parser)
     add_text_arguments(parser)
     return parser
 
@@ -102,26 +97,23 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--workers",
-        type=_positive,
+        type=positive_int,
         metavar="N",
         help=f"the number of worker processes (default: one per core, up to {_MOST_DEFAULT_WORKERS})",
     )
     parser.add_argument(
-        "--num-docs", type=_positive, metavar="N", help="the total number of documents, if known, for the progress line"
+        "--num-docs",
+        type=positive_int,
+        metavar="N",
+        help="the total number of documents, if known, for the progress line",
     )
     parser.add_argument(
         "--log-interval",
-        type=_positive,
+        type=positive_int,
         default=1,
         metavar="N",
         help="the minimum number of documents between progress updates (default: 1)",
     )
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, Description]:

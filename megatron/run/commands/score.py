@@ -7,15 +7,13 @@ from typing import get_args
 
 from megatron.config.objective_checks import CHOSEN_END
 from megatron.config.schema.compute import Precision
-from megatron.config.schema.data import TokenizerType
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
 from megatron.messages import import_extra
 from megatron.paths import expand_path, local_path
-from megatron.run.arguments import Parser
-from megatron.run.commands.preprocess import _positive as positive
-from megatron.run.text_arguments import add_text_arguments
+from megatron.run.arguments import Parser, positive_int
+from megatron.run.text_arguments import add_text_arguments, add_tokenizer_arguments
 
 # Flags of `deepy preprocess` that change no token. They are taken, so that its command line can be reused.
 _IDLE_FLAGS = ("--workers", "--dataset-impl", "--num-docs", "--log-interval")
@@ -84,18 +82,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group = parser.add_argument_group("running")
     group.add_argument(
-        "--num-gpus", type=positive, metavar="N", help="the number of local ranks, also on a CPU (default: one per GPU)"
+        "--num-gpus",
+        type=positive_int,
+        metavar="N",
+        help="the number of local ranks, also on a CPU (default: one per GPU)",
     )
     group.add_argument(
         "--devices",
-        type=positive,
+        type=positive_int,
         default=1,
         metavar="N",
         help="split each rank's copy of the model across N GPUs (default: 1)",
     )
     group.add_argument(
         "--batch-size",
-        type=positive,
+        type=positive_int,
         metavar="N",
         help="the number of samples in a batch (default: set by their length)",
     )
@@ -109,18 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group = parser.add_argument_group("plain documents")
     group.add_argument("--jsonl-keys", metavar="KEY", help="the field that holds the text (default: text)")
-    group = parser.add_argument_group("tokenizer (default: the model's own)")
-    group.add_argument(
-        "--tokenizer-type",
-        choices=get_args(TokenizerType),
-        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
-    )
-    group.add_argument(
-        "--vocab-file",
-        metavar="FILE",
-        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
-    )
-    group.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
+    add_tokenizer_arguments(parser, "tokenizer (default: the model's own)")
     for flag in _IDLE_FLAGS:
         parser.add_argument(flag, help=argparse.SUPPRESS)
     add_text_arguments(parser).add_argument(

@@ -19,7 +19,7 @@ from megatron.signals import unwinding_on_signals
 from megatron.text.pipeline import WorkerDiedError, consume_apart, skip_or_raise
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord
-from megatron.tokenizer.additions import RESERVED
+from megatron.tokenizer.additions import RESERVED_TOKEN
 from megatron.tokenizer.base import END_OF_TEXT
 from megatron.tokenizer.bulk import split_between_words
 from megatron.tokenizer.pretrained import build_byte_level_backend
@@ -139,7 +139,7 @@ def _special_tokens(arguments: argparse.Namespace, room: int) -> list[str]:
         raise UserError(f"--reserved-tokens must be from 0 to {_MOST_RESERVED:,}.")
     if short := [token for token in named if token in pre_tokenizers.ByteLevel.alphabet()]:
         raise UserError(f"{short[0]!r} stands for a byte, so it cannot be special. Give a text such as <|sep|>.")
-    reserved = (token for token in map(RESERVED.format, count()) if token not in named)
+    reserved = (token for token in map(RESERVED_TOKEN.format, count()) if token not in named)
     special = [*named, *islice(reserved, arguments.reserved_tokens)]
     if len(special) > room:
         raise UserError(f"--vocab-size has room for {room:,} special and reserved tokens, not {len(special):,}.")

@@ -16,7 +16,7 @@ from megatron.data.members import IGNORED_LABEL
 from megatron.data.sources import SCANNED_TOKENS
 from megatron.data.survey import blocks, last_tokens, windows
 from megatron.messages import UserError
-from megatron.tokenizer.build import Tokenizer
+from megatron.tokenizer.base import Tokenizer
 
 Report = dict[str, Any]
 

@@ -25,7 +25,8 @@ from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
 from megatron.run.inspection.dataset import Report, describe_runs, run_lines, table
 from megatron.storage.place import place
-from megatron.tokenizer.build import Tokenizer, build_tokenizer
+from megatron.tokenizer.base import Tokenizer
+from megatron.tokenizer.build import build_tokenizer
 
 
 def describe_step(
