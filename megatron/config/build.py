@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from megatron.config import layout, neox_keys, retired, validate
+from megatron.config import layout, neox_keys, validate
 from megatron.config.custom import is_import_string
 from megatron.config.errors import Report, show
 from megatron.config.expert_checks import check_experts, parallel_meant
@@ -21,8 +21,8 @@ from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_
 from megatron.config.schema.base import Section
 from megatron.config.schema.data import Curriculum, tokenizer_config
 from megatron.config.schema.model import FULL_TRAINING, check_mup, with_mup_attention
-from megatron.config.schema.run import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, nested_section, own_name
-from megatron.config.translation import translate
+from megatron.config.schema.run import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, nested_section
+from megatron.config.translation import resolve_retired_data_keys, resolve_retired_model_keys, translate
 from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 from megatron.paths import PATH_ENDINGS, is_url, presets_dir, validate_local_name, validate_url
@@ -60,9 +60,9 @@ def unused_key_notices(command: str, values: Mapping[str, Any]) -> list[str]:
     command = command if command in _READ_BY else "train"
     read = _READ_BY["precompute" if command == "generate" and values.get("text_gen_type") == "precompute" else command]
     read = _READ_BY["train and score"] if command == "train" and values.get("eval_tasks_interval") else read
-    switches, ignored = neox_keys.SWITCHES | retired.SWITCHES, []
+    switches, ignored = neox_keys.SWITCHES, []
     for key, value in values.items():
-        target = switches[key][0] if key in switches and value else own_name(key)
+        target = switches[key][0] if key in switches and value else neox_keys.canonical_key(key)
         if target in DOTTED_KEYS and target.partition(".")[0] not in read and _is_set(target, value):
             ignored.append(key)
     return [f"ignored (not used by `deepy {command}`): {', '.join(ignored)}"] if ignored else []
@@ -154,12 +154,12 @@ def build_config(
     values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key.endswith(PATH_ENDINGS)}
     earlier_problems = len(report.problems)
     sections = {name: parse_section(section, values, report) for name, section in SECTIONS.items()}
-    old = parse_section(retired.RetiredConfig, values, report)
+    old = parse_section(neox_keys.RetiredConfig, values, report)
     if old is None or None in sections.values() or len(report.problems) > earlier_problems:
         report.raise_problems()
     assert old is not None
     config = RunConfig.model_validate(sections)
-    model, tokenizer = retired.resolve_retired_model_keys(config.model, old, settings.values, report), config.tokenizer
+    model, tokenizer = resolve_retired_model_keys(config.model, old, settings.values, report), config.tokenizer
     if tokenizer.vocab_file and "tokenizer_type" not in values:
         tokenizer = tokenizer_config(None, tokenizer.vocab_file, tokenizer.merge_file)
     objective = config.optimizer.train_impl
@@ -168,7 +168,7 @@ def build_config(
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
         "data": preference_data_meant(
-            retired.resolve_retired_data_keys(config.data, model, old, report), objective, given, report
+            resolve_retired_data_keys(config.data, model, old, report), objective, given, report
         ),
         "parallel": parallel_meant(config.parallel, model, report),
         "tokenizer": tokenizer,
@@ -208,7 +208,7 @@ def check_trainable(config: RunConfig, also_missing: Sequence[str] = ()) -> None
 def _refuse_unknown_keys(given: Mapping[str, Any], settings: Settings, report: Report) -> None:
     """Validation names those inside blocks."""
     for key in given:
-        if key not in KEYS and key not in retired.RetiredConfig.model_fields:
+        if key not in KEYS and key not in neox_keys.RetiredConfig.model_fields:
             refuse_unknown(key, report)
     for key in sorted(settings.unset - KNOWN_KEYS - settings.origins.keys()):
         block, dot, _ = key.partition(".")

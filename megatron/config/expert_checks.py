@@ -2,7 +2,7 @@
 
 from megatron.config.errors import Report
 from megatron.config.layout import divisors
-from megatron.config.retired_experts import NO_EXPERTS
+from megatron.config.neox_keys import NO_EXPERTS
 from megatron.config.schema.layers import ExpertKeys, expert_layers, expert_width
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig

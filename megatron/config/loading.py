@@ -20,9 +20,10 @@ from typing import Any
 from megatron.config import yaml_text
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
 from megatron.config.limits import MAX_BYTES, MAX_DEPTH, MAX_FILES, MAX_KEY_LENGTH, MAX_TOTAL_BYTES
+from megatron.config.neox_keys import canonical_key
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.run import takes_text
+from megatron.config.schema.run import KEYS, allowed_types
 from megatron.messages import UserError
 from megatron.paths import expand_path, preset_names, presets_dir
 
@@ -140,13 +141,18 @@ def parse_override(override: str) -> tuple[str, yaml_text.Parsed]:
     if bare.lower() in ("null", "~"):
         return key, yaml_text.Parsed(None, {}, [])
     is_yaml = bare.startswith(_QUOTED_OR_LIST) or yaml_text.has_curly_quotes(bare) or bare.lower() in ("true", "false")
-    if bare and takes_text(key) and not is_yaml:
+    if bare and _takes_text(key) and not is_yaml:
         return key, yaml_text.Parsed(bare, {}, [])  # the shell has marked its end, so #, : and & in it are not YAML's
     # Parsed as a list item, so that dashes in the keys of a block are left alone, as they are in a file.
     parsed = yaml_text.parse("- " + text.replace("\n", "\n  "), f"--set {key}")
     if parsed.value[0] is None:
         raise UserError(f"--set {key}: YAML reads {show(text)} as nothing. Put it in quotes.")
     return key, parsed._replace(value=parsed.value[0])
+
+
+def _takes_text(key: str) -> bool:
+    field = KEYS.get(canonical_key(key))
+    return field is not None and any(kind in (str, tuple[str, ...]) for kind in allowed_types(field.annotation))
 
 
 def format_overrides(changes: Mapping[str, Any]) -> list[str]:

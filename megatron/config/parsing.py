@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from megatron.config import neox_keys, retired
+from megatron.config import neox_keys
 from megatron.config.errors import MAX_PROBLEMS_SHOWN, Report, did_you_mean, show
 from megatron.config.limits import LARGEST, LARGEST_NUMBER
 from megatron.config.schema.base import Section
@@ -41,7 +41,7 @@ _FOREIGN = {
     "warmup_steps": "Use `warmup_iters`.",
 }
 _NO_HINT = " Find its counterpart with `deepy check --keys`: without it, the model may differ."
-KNOWN_KEYS = {*DOTTED_KEYS, *neox_keys.other_keys(), *retired.KEYS}
+KNOWN_KEYS = {*DOTTED_KEYS, *neox_keys.ALL_KEYS}
 
 
 def refuse_unknown(key: str, report: Report) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron.config import neox_keys, retired
+from megatron.config import neox_keys
 from megatron.config.schema.base import Section
 from megatron.config.schema.run import SECTIONS, allowed_types, nested_section
 
@@ -26,7 +26,7 @@ _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text"
 def key_reference(introduced: bool = True) -> str:
     """The introduction links to other pages of the manual."""
     lines = [_INTRODUCTION] if introduced else []
-    for section in (*SECTIONS.values(), retired.RetiredConfig):
+    for section in (*SECTIONS.values(), neox_keys.RetiredConfig):
         lines += _table(str(section.__doc__), "", ("key", "values", "default", "meaning"), _field_rows(section, ""))
     lines += _table("Other names", "", ("as written", "meaning"), _alias_rows())
     lines += _table(
@@ -34,7 +34,7 @@ def key_reference(introduced: bool = True) -> str:
         "These keys do not change the mathematics of a run, so Deepy ignores them. "
         "A notice names any that is not at its default.",
         ("why", "keys"),
-        ((reason, _names(keys)) for reason, keys in _joined(neox_keys.IGNORED, retired.IGNORED).items()),
+        ((reason, _names(keys)) for reason, keys in _joined(neox_keys.IGNORED, neox_keys.RETIRED_IGNORED).items()),
     )
     lines += _table(
         "Refused keys",
@@ -85,8 +85,8 @@ def _default(field: FieldInfo) -> str:
 
 
 def _alias_rows() -> Iterator[tuple[str, ...]]:
-    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in (neox_keys.RENAMED | retired.RENAMED).items())
-    for key, (target, value) in (neox_keys.SWITCHES | retired.SWITCHES).items():
+    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in neox_keys.RENAMED.items())
+    for key, (target, value) in neox_keys.SWITCHES.items():
         yield f"`{key}: true`", f"`{target}: {value}`"
     for key, words in neox_keys.VALUE_ALIASES.items():
         yield from ((f"`{key}: {word}`", f"`{key}: {meaning}`") for word, meaning in words.items())
@@ -94,12 +94,12 @@ def _alias_rows() -> Iterator[tuple[str, ...]]:
 
 
 def _refused_rows() -> Iterator[tuple[str, ...]]:
-    features = _joined(neox_keys.REFUSED, retired.REFUSED)
+    features = _joined(neox_keys.REFUSED, neox_keys.RETIRED_REFUSED)
     for key, words in (neox_keys.REFUSED_VALUES | {"attention_config": neox_keys.REFUSED_LAYER_KINDS}).items():
         for word, feature in words.items():
             features.setdefault(feature, []).append(f"{key}: {word}")
     yield from ((feature, _names(keys)) for feature, keys in features.items())
     yield (
         "DeepSpeed settings that change results",
-        f"in `deepspeed_extra_args`, all but {_names(neox_keys.OBSERVING_DEEPSPEED_KEYS)}",
+        f"in `deepspeed_extra_args`, all but {_names(neox_keys.DEEPSPEED_LOGGING_KEYS)}",
     )

@@ -128,7 +128,8 @@ def check_omitted_keys(settings: Settings, run: ResolvedRun) -> None:
     """For a finished run."""
     if not run.config.checkpoint.allow_config_change and (changes := omitted_keys(settings, run)):
         raise UserError(
-            f"{run.config.checkpoint.save} holds a finished run with other settings: {', '.join(format_changes(changes))}.\n"
+            f"{run.config.checkpoint.save} holds a finished run with other settings: "
+            f"{', '.join(format_changes(changes))}.\n"
             "For a separate run, choose a new `save`."
         )
 

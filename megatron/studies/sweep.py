@@ -24,7 +24,7 @@ from megatron.config import yaml_text
 from megatron.config.build import check_trainable
 from megatron.config.errors import show
 from megatron.config.loading import Settings
-from megatron.config.schema.run import own_name
+from megatron.config.neox_keys import canonical_key
 from megatron.config.schema.training import CheckpointConfig
 from megatron.files import read_json, replacing
 from megatron.messages import UserError, notice, say
@@ -80,7 +80,7 @@ def parse_axis(option: str) -> list[Values]:
 
 def points_of(axes: Sequence[list[Values]]) -> list[Point]:
     """The last axis changes fastest."""
-    keys = [own_name(key) for axis in axes for key in axis[0]]
+    keys = [canonical_key(key) for axis in axes for key in axis[0]]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise UserError(f"`{twice[0]}` is in the grid twice. Give all its values in one --grid.")
     if taken := [key for key in keys if key in _OWN_KEYS]:
@@ -123,7 +123,7 @@ class Record(BaseModel):
 
     def defaults_beside(self, written: Mapping[str, Any]) -> dict[str, Any]:
         """Those for keys that the user has not written, under any name."""
-        taken = {own_name(key) for key, value in _flattened(written) if value is not None}
+        taken = {canonical_key(key) for key, value in _flattened(written) if value is not None}
         return {key: value for key, value in self.defaults.items() if key not in taken}
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from megatron.config import neox_keys, retired
+from megatron.config import neox_keys
 from megatron.config.build import KEYS, build_config
 from megatron.config.loading import read_settings
 from megatron.messages import UserError
@@ -46,7 +46,7 @@ def test_damaged_files(tmp_path):
 def test_odd_values():
     rng, outcomes = random.Random(0), set()
     keys = [*KEYS, *neox_keys.RENAMED, *neox_keys.SWITCHES, *neox_keys.TRANSLATED, *NESTED_KEYS, "amp", "data_impl"]
-    keys += sorted(retired.KEYS)
+    keys += sorted(neox_keys.RETIRED_KEYS)
     for _ in range(1200):
         values = TINY | {"pos_emb": "rotary"}
         for key in rng.sample(keys, rng.randint(1, 2)):

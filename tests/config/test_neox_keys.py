@@ -6,8 +6,7 @@ import re
 
 import pytest
 
-from megatron.config import neox_keys as fates
-from megatron.config import retired
+from megatron.config import neox_keys
 from megatron.config.build import KEYS, build_config
 from megatron.messages import UserError
 
@@ -31,25 +30,32 @@ def other_than(default):
 
 
 @pytest.fixture(scope="module")
-def neox_keys(shared):
+def neox_rows(shared):
     with open(shared / "neox/keys.tsv") as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     assert len(rows) == 318
     return {row["key"]: row for row in rows}
 
 
-def test_each_key_has_exactly_one_fate(neox_keys):
-    tables = [KEYS, fates.RENAMED, fates.SWITCHES, fates.TRANSLATED, *fates.IGNORED.values(), *fates.REFUSED.values()]
-    tables += [retired.RENAMED, retired.SWITCHES, retired.RetiredConfig.model_fields]
-    tables += [*retired.IGNORED.values(), *retired.REFUSED.values()]
-    for key in neox_keys.keys() | fates.other_keys() | retired.KEYS:
+def test_each_key_is_in_exactly_one_table(neox_rows):
+    tables = [
+        KEYS,
+        neox_keys.RENAMED,
+        neox_keys.SWITCHES,
+        neox_keys.TRANSLATED,
+        *neox_keys.IGNORED.values(),
+        *neox_keys.REFUSED.values(),
+    ]
+    tables += [neox_keys.RetiredConfig.model_fields]
+    tables += [*neox_keys.RETIRED_IGNORED.values(), *neox_keys.RETIRED_REFUSED.values()]
+    for key in neox_rows.keys() | neox_keys.ALL_KEYS:
         assert sum(key in table for table in tables) == 1, key
-    assert {key for key in fates.other_keys() if "." not in key} <= neox_keys.keys()
+    assert {key for key in neox_keys.ALL_KEYS - neox_keys.RETIRED_KEYS if "." not in key} <= neox_rows.keys()
 
 
-def test_a_key_at_its_default_changes_nothing_and_says_nothing(neox_keys):
+def test_a_key_at_its_default_changes_nothing_and_says_nothing(neox_rows):
     skipped = {*TINY, "git_hash"}
-    defaults = {key: ast.literal_eval(row["default"]) for key, row in neox_keys.items() if key not in skipped}
+    defaults = {key: ast.literal_eval(row["default"]) for key, row in neox_rows.items() if key not in skipped}
     config, notices = build(**defaults)
     plain = build()[0].to_flat()
     assert notices == []
@@ -61,9 +67,9 @@ def test_a_key_at_its_default_changes_nothing_and_says_nothing(neox_keys):
     }
 
 
-def test_each_choice_of_a_key_is_taken_or_refused_as_a_feature(neox_keys):
+def test_each_choice_of_a_key_is_taken_or_refused_as_a_feature(neox_rows):
     refused = set()
-    for key, row in neox_keys.items():
+    for key, row in neox_rows.items():
         for choice in re.findall(r"'(\w+)'", row["type"]) if row["type"].startswith("Literal") else ():
             try:
                 config, _ = build(**{key: choice}, **{"train_impl": "dpo"} if choice == "pairwise" else {})
@@ -80,7 +86,7 @@ def test_each_choice_of_a_key_is_taken_or_refused_as_a_feature(neox_keys):
 
 def test_an_ignored_key_is_named_once_and_changes_nothing():
     plain = build()[0]
-    for reason, keys in [*fates.IGNORED.items(), *retired.IGNORED.items()]:
+    for reason, keys in [*neox_keys.IGNORED.items(), *neox_keys.RETIRED_IGNORED.items()]:
         for key, default in keys.items():
             assert build(**nest(key, other_than(default))) == (plain, [f"ignored ({reason}): {key}"])
 
@@ -95,7 +101,7 @@ def test_ignored_keys_share_a_line_per_reason():
 
 def test_a_refused_key_is_named_with_its_feature_and_removing_it_is_advised_only_where_the_model_stays():
     dispensable = set()
-    for feature, keys in [*fates.REFUSED.items(), *retired.REFUSED.items()]:
+    for feature, keys in [*neox_keys.REFUSED.items(), *neox_keys.RETIRED_REFUSED.items()]:
         for key, default in keys.items():
             with pytest.raises(UserError, match=rf"does not support {re.escape(feature)}\. \w+ `{key}`") as caught:
                 build(**nest(key, other_than(default)))

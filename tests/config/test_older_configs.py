@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from megatron.config import retired
+from megatron.config import neox_keys
 from megatron.config.build import build_config
 from megatron.config.errors import did_you_mean
 from megatron.config.loading import read_settings
@@ -160,7 +160,7 @@ def test_defaults_that_have_changed_since_are_named():
 def test_every_retired_key_on_record_has_a_fate(shared):
     rows = (shared / "neox/FORMATS.md").read_text().partition("## Retired keys")[2].splitlines()
     listed = {key for row in rows if row.startswith("| `") for key in row.split("|")[1].split("`")[1::2]}
-    assert len(listed) == 11 and listed <= retired.KEYS
+    assert len(listed) == 11 and listed <= neox_keys.RETIRED_KEYS
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from megatron.checkpoint.neox.zero import ZeroState, optimizer_files
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.checkpoint.tensor_names import declared_tensors
-from megatron.config.retired import GATED_FORMS
+from megatron.config.neox_keys import GATED_FORMS
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError, notice

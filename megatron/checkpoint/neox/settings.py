@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from megatron.config import neox_keys, retired
+from megatron.config import neox_keys
 from megatron.config.build import KEYS, RunConfig, build_config
 from megatron.config.errors import show
 from megatron.config.loading import Settings, overlay, read_settings
@@ -30,7 +30,7 @@ _ARCHITECTURE_KEYS = {
     "use_mup",
 }
 # Keys of earlier GPT-NeoX versions. What they decide shows in the tensors, or is no part of the model.
-_RETIRED_KEYS = retired.KEYS | {"attention_type"}
+_RETIRED_KEYS = neox_keys.RETIRED_KEYS | {"attention_type"}
 _RECORDED_KEYS = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
 
 
@@ -87,7 +87,7 @@ def build_leniently(settings: Settings, recorded: Mapping[str, Any], folder: Pat
             )
     with suppress(UserError):
         return build_config(values)[0]
-    if unknown := values.keys() - KEYS.keys() - neox_keys.other_keys() - _RETIRED_KEYS:
+    if unknown := values.keys() - KEYS.keys() - neox_keys.ALL_KEYS - _RETIRED_KEYS:
         notice(f"{folder} has keys that Deepy does not know, and takes to be no part of the model: {sorted(unknown)}")
     # Twice, because a key may be valid only together with a later one.
     for key in 2 * list(values):

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron.config import neox_keys, retired
 from megatron.config.schema.base import Section
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.data import DataConfig, TokenizerConfig
@@ -72,14 +71,3 @@ def _with_nested(fields: dict[str, FieldInfo]) -> Iterator[tuple[str, FieldInfo]
 SECTIONS: dict[str, Any] = {name: field.annotation for name, field in RunConfig.model_fields.items()}
 KEYS = {key: field for section in SECTIONS.values() for key, field in section.model_fields.items()}
 DOTTED_KEYS = dict(_with_nested(KEYS))
-
-
-def own_name(key: str) -> str:
-    """The key that another name stands for."""
-    alias = neox_keys.RENAMED.get(key) or retired.RENAMED.get(key)
-    return alias.target if alias else key
-
-
-def takes_text(key: str) -> bool:
-    field = KEYS.get(own_name(key))
-    return field is not None and any(kind in (str, tuple[str, ...]) for kind in allowed_types(field.annotation))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from megatron.config.schema.run import own_name
+from megatron.config.neox_keys import canonical_key
 from megatron.files import replacing
 from megatron.launch import current_rank
 from megatron.messages import UserError, say
@@ -26,8 +26,8 @@ def main(argv: list[str]) -> int:
     check_picture(args.output / PICTURE, "deepy sweep")
     axes = [parse_axis(option) for option in args.grid]
     points, overrides = points_of(axes), overrides_from(args)
-    fixed = {own_name(override.partition("=")[0].strip()) for override in overrides}
-    if both := [key for key in points[0].values if own_name(key) in fixed]:
+    fixed = {canonical_key(override.partition("=")[0].strip()) for override in overrides}
+    if both := [key for key in points[0].values if canonical_key(key) in fixed]:
         raise UserError(f"`{both[0]}` is in --grid and in --set. Keep one.")
     outcomes = []
     for outcome in Sweep(args.configs, overrides, args.conf_dir, args.output).run(points):
