@@ -17,6 +17,7 @@ from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard
 from megatron.checkpoint.tensor_names import declared_tensors
 from megatron.checkpoint.writer import RunDescription, describe_folder
+from megatron.config.architecture import architecture_differences
 from megatron.config.schema.model import ModelConfig
 from megatron.files import is_draft
 from megatron.messages import UserError
@@ -86,7 +87,7 @@ def _check_alike(models: Sequence[StoredModel]) -> None:
         seen.add(location)
         if model.progress and model.progress.diverged:
             raise UserError(f"{model.source} has diverged. Leave it out.")
-        for key, (own, other) in model.config.differences(last.config).items():
+        for key, (own, other) in architecture_differences(model.config, last.config).items():
             raise UserError(
                 f"only models of one architecture have a mean: `{key}` is {own} in {model.source}, "
                 f"and {other} in {last.source}."

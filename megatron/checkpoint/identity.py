@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import xxhash
 
 from megatron.checkpoint.stored import StoredModel
+from megatron.config.architecture import architecture_of
 from megatron.config.schema.model import ModelConfig
 from megatron.model import LanguageModel
 from megatron.parallel.host_group import HostGroup
@@ -22,7 +23,7 @@ def model_digest(stored: StoredModel, ranks: HostGroup | None = None) -> str:
     # Keys at their defaults are left out, so that a release with a new key gives the same digest.
     defaults = {key: field.default for key, field in ModelConfig.model_fields.items()}
     settings = {
-        key: value for key, value in stored.config.meaning().items() if _text(value) != _text(defaults.get(key))
+        key: value for key, value in architecture_of(stored.config).items() if _text(value) != _text(defaults.get(key))
     }
     return xxhash.xxh3_64_hexdigest(_text([settings, tensors]).encode())
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron.checkpoint.stored import WEIGHTS, StoredModel, View
 from megatron.checkpoint.tensor_names import declared_tensors
-from megatron.config.schema.layers import expert_layers
+from megatron.config.architecture import expert_layers
 from megatron.config.schema.model import ModelConfig
 from megatron.model.init import initial_tensor
 

@@ -11,18 +11,18 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from megatron.config import layout, neox_keys, validate
-from megatron.config.custom import is_import_string
 from megatron.config.errors import Report, show
 from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.loading import Settings, extend_context, overlay
 from megatron.config.objective_checks import check_preferences, preference_data_meant
 from megatron.config.parsing import KNOWN_KEYS, parse_section, refuse_unknown
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
-from megatron.config.schema.base import Section
+from megatron.config.schema.base import Section, is_import_string
 from megatron.config.schema.data import Curriculum, tokenizer_config
-from megatron.config.schema.model import FULL_TRAINING, check_mup, with_mup_attention
+from megatron.config.schema.model import FULL_TRAINING
 from megatron.config.schema.run import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.translation import resolve_retired_data_keys, resolve_retired_model_keys, translate
+from megatron.config.validate import check_mup, with_mup_attention
 from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
 from megatron.paths import PATH_ENDINGS, is_url, presets_dir, validate_local_name, validate_url
@@ -99,7 +99,7 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield objective != "kto", kto, "only for `train_impl: kto`"
     yield objective not in ("dpo", "kto", "rm"), "disable_dropout", "only for training on preferences"
     yield not model.lora_rank, "lora_alpha lora_targets lora_dropout", "`lora_rank` is not set"
-    yield not model.trains_in_part, "unfreeze trainable_token_ids", "nothing is frozen"
+    yield not model.has_frozen_weights, "unfreeze trainable_token_ids", "nothing is frozen"
     methods = {model.init_method, model.output_layer_init_method}
     yield not methods & _METHODS_WITH_STD, "init_method_std", f"not used by {' or '.join(sorted(methods))}"
     yield kind != "GPT2BPETokenizer", "merge_file", f"not used by {kind}"

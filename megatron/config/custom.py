@@ -3,7 +3,6 @@
 import inspect
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -11,14 +10,8 @@ from typing import Any
 
 from megatron.messages import UserError
 
-_IMPORT_STRING = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-
 # Importing runs code, so the way in is shut until the user has named a class, or vouched for a checkpoint that does.
 _allowed: set[str] = set()
-
-
-def is_import_string(name: str) -> bool:
-    return _IMPORT_STRING.fullmatch(name) is not None
 
 
 def allow(names: Iterable[str]) -> None:

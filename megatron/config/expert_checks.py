@@ -1,9 +1,10 @@
 """Settings that a mixture of experts cannot work with, and its keys that are idle."""
 
+from megatron.config.architecture import expert_layers, expert_width
 from megatron.config.errors import Report
 from megatron.config.layout import divisors
 from megatron.config.neox_keys import NO_EXPERTS
-from megatron.config.schema.layers import ExpertKeys, expert_layers, expert_width
+from megatron.config.schema.layers import ExpertKeys
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.run import RunConfig

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from megatron.config.custom import is_import_string
 from megatron.config.errors import Report
 from megatron.config.limits import MAX_RANKS
+from megatron.config.schema.base import is_import_string
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
@@ -103,7 +103,7 @@ def check_adapters(config: RunConfig, report: Report) -> None:
     model = config.model
     if model.lora_rank and model.lora_dropout and config.compute.mlp_tile_tokens:
         report.refuse("lora_dropout", "`lora_dropout` does not work with `mlp_tile_tokens`. Remove one.")
-    if model.trains_in_part and config.parallel.zero_optimization.stage == 3:
+    if model.has_frozen_weights and config.parallel.zero_optimization.stage == 3:
         report.remark("ZeRO-3 divides only the trained weights. To divide the frozen ones, use `model_parallel_size`")
 
 

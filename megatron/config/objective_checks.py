@@ -78,7 +78,7 @@ def check_preferences(config: RunConfig, report: Report) -> None:
         )
     if config.data.precompute_model_name and objective == "dpo" and optimizer.dpo_reference_free:
         report.refuse("dpo_reference_free", "`dpo_reference_free` and `precompute_model_name` exclude each other.")
-    if config.data.precompute_model_name and config.model.rotary_switch:
+    if config.data.precompute_model_name and config.model.longrope_threshold:
         text = "under `longrope`, a log-probability depends on the length of the batch that it is computed in."
         report.refuse("precompute_model_name", f"{text} Remove `precompute_model_name`.")
     if objective not in PREFERENCES:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 
+from megatron.config.architecture import channel_mix_width, delta_sizes, mamba_sizes, rwkv_sizes
 from megatron.config.errors import Report
 from megatron.config.layout import FP8_ALIGNMENT, divisors
 from megatron.config.loading import WIDTH_KEYS
@@ -15,7 +16,7 @@ from megatron.config.validate import changed
 
 
 def check_recurrent(config: RunConfig, report: Report) -> None:
-    model, parallel, kinds = config.model, config.parallel, layers.kinds_in(config.model)
+    model, parallel, kinds = config.model, config.parallel, config.model.layer_kinds
     _check_sizes(model, kinds, report)
     if any((layer.mixer, layer.feed_forward) == (ATTENTION, CHANNEL_MIX) for layer in model.layers):
         report.refuse("mlp_config", f"`{CHANNEL_MIX}` works only in a block with a recurrent mixer. Use `auto`.")
@@ -25,7 +26,7 @@ def check_recurrent(config: RunConfig, report: Report) -> None:
 
 
 def check_recurrent_split(model: ModelConfig, parallel: ParallelConfig, report: Report) -> None:
-    kinds = layers.kinds_in(model)
+    kinds = model.layer_kinds
     if parallel.context_parallel_size > 1 and (mixers := sorted(kinds & RECURRENT_MIXERS.keys())):
         text = f"`context_parallel_size` cannot split {' and '.join(mixers)} layers."
         report.refuse("context_parallel_size", f"{text} Set it to 1, and use `model_parallel_size`.")
@@ -33,10 +34,10 @@ def check_recurrent_split(model: ModelConfig, parallel: ParallelConfig, report: 
 
 
 def _check_sizes(model: ModelConfig, kinds: set[str], report: Report) -> None:
-    delta, rwkv = layers.delta_sizes(model), layers.rwkv_sizes(model)
-    if MAMBA in kinds and layers.mamba_sizes(model).inner < 1:
+    delta, rwkv = delta_sizes(model), rwkv_sizes(model)
+    if MAMBA in kinds and mamba_sizes(model).inner < 1:
         report.refuse("expansion_factor", "`expansion_factor` gives Mamba no width. Set `mamba_inner_size`.")
-    if CHANNEL_MIX in kinds and layers.channel_mix_width(model) < 1:
+    if CHANNEL_MIX in kinds and channel_mix_width(model) < 1:
         report.refuse("ffn_dim", "the channel mix's width rounds down to 0. Set `ffn_dim`.")
     if DELTA_NET in kinds and delta.value_heads % delta.key_heads:
         text = f"`linear_num_value_heads` {delta.value_heads} is not a multiple of the {delta.key_heads} key heads."
@@ -53,9 +54,9 @@ def _check_sizes(model: ModelConfig, kinds: set[str], report: Report) -> None:
 
 def _check_tensor_ranks(model: ModelConfig, kinds: set[str], tensor: int, report: Report) -> None:
     counts = {
-        DELTA_NET: (layers.delta_sizes(model).key_heads, "key heads"),
-        RWKV: (layers.rwkv_sizes(model).heads, "heads"),
-        MAMBA: (layers.mamba_sizes(model).inner, "inner channels"),
+        DELTA_NET: (delta_sizes(model).key_heads, "key heads"),
+        RWKV: (rwkv_sizes(model).heads, "heads"),
+        MAMBA: (mamba_sizes(model).inner, "inner channels"),
     }
     counts = {kind: count for kind, count in counts.items() if kind in kinds}
     common = math.gcd(*(count for count, _ in counts.values()), model.kv_heads * (ATTENTION in kinds))
@@ -66,12 +67,12 @@ def _check_tensor_ranks(model: ModelConfig, kinds: set[str], tensor: int, report
 
 
 def _check_fp8(model: ModelConfig, kinds: set[str], tensor: int, report: Report) -> None:
-    delta = layers.delta_sizes(model)
+    delta = delta_sizes(model)
     widths = {
-        MAMBA: [layers.mamba_sizes(model).inner],
+        MAMBA: [mamba_sizes(model).inner],
         DELTA_NET: [delta.channels, delta.values],
-        RWKV: [layers.rwkv_sizes(model).inner],
-        CHANNEL_MIX: [layers.channel_mix_width(model), model.hidden_size],
+        RWKV: [rwkv_sizes(model).inner],
+        CHANNEL_MIX: [channel_mix_width(model), model.hidden_size],
     }
     for kind in sorted(kinds & widths.keys()):
         if odd := [width / tensor for width in widths[kind] if width % (FP8_ALIGNMENT * tensor)]:
@@ -81,14 +82,14 @@ def _check_fp8(model: ModelConfig, kinds: set[str], tensor: int, report: Report)
 
 def explain_recurrent_keys(config: RunConfig, given: Collection[str], report: Report) -> None:
     """`given` holds the user's own keys. Those of a loaded model draw no notice."""
-    model, kinds = config.model, layers.kinds_in(config.model)
+    model, kinds = config.model, config.model.layer_kinds
     for keys, reason in _idle_keys(config, kinds):
         for key in keys:
             if key in given:
                 report.ignore(key, reason)
     if "attention_config" not in given:
         return
-    if layers.lacks_attention(model) and model.pos_emb == "learned" and "pos_emb" not in given:
+    if model.is_attention_free and model.pos_emb == "learned" and "pos_emb" not in given:
         report.remark("this model adds learned positions, as in GPT-NeoX. Recurrent mixers need none: `pos_emb: none`")
     if RWKV in kinds and (unusual := changed(model, "norm", "gpt_j_residual")):
         keys = [f"`{key}`" for key in unusual]
@@ -106,14 +107,14 @@ def _idle_keys(config: RunConfig, kinds: set[str]) -> Iterator[tuple[list[str], 
         yield ["mamba_selective_fp32_params"], "the scan always runs in fp32, on weights in the model's precision"
     if not kinds & RECURRENT_MIXERS.keys():
         yield changed(compute, "chunked_recurrence", "recurrence_span_tokens"), "no block has a recurrent mixer"
-    if layers.lacks_attention(model):
+    if model.is_attention_free:
         keys = (*layers.ATTENTION_KEYS, "attention_dropout", *["head_dim"] * (DELTA_NET not in kinds))
         positions = ["pos_emb"] * (model.pos_emb in layers.POSITIONS_IN_ATTENTION)
         yield positions + changed(model, *keys) + changed(compute, "attention_backend"), "no block has attention"
-    if layers.lacks_mlp(model):
+    if model.is_mlp_free:
         yield changed(model, *layers.MLP_KEYS) + changed(compute, "mlp_tile_tokens"), "no block has an MLP"
         widths = {*WIDTH_KEYS} if CHANNEL_MIX in kinds and not model.ffn_dim else set()
         widths |= {"intermediate_size", "expansion_factor"} if MAMBA in kinds and not model.mamba_inner_size else set()
         yield [key for key in changed(model, *WIDTH_KEYS) if key not in widths], "no block has an MLP"
-    if layers.lacks_feed_forward(model):
+    if model.is_feed_forward_free:
         yield changed(model, "gpt_j_residual"), "no block has an MLP"

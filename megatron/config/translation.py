@@ -15,10 +15,10 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from megatron.config import neox_keys
-from megatron.config.custom import is_import_string
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
 from megatron.config.limits import LARGEST
 from megatron.config.neox_keys import RetiredConfig, RetiredExpertKeys
+from megatron.config.schema.base import is_import_string
 from megatron.config.schema.compute import LossScaling
 from megatron.config.schema.data import DATASET_KINDS, SPLITS, DataConfig, path_key
 from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern

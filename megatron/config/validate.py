@@ -3,15 +3,14 @@
 import math
 import re
 
-from megatron.config.custom import is_import_string
 from megatron.config.errors import Report, show
 from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.loading import WIDTH_KEYS
-from megatron.config.schema.base import Section
+from megatron.config.schema.base import Section, is_import_string
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.inference import GenerationConfig
-from megatron.config.schema.layers import ROPE_KEYS_BY_METHOD, RopeScaling, lacks_attention
-from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.layers import ROPE_KEYS_BY_METHOD, RWKV, RopeScaling
+from megatron.config.schema.model import BaseSize, ModelConfig
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.config.schema.training import (
@@ -36,7 +35,7 @@ def _at_most_one(section: Section, keys: tuple[str, ...], report: Report) -> Non
 
 def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> None:
     heads = model.num_attention_heads
-    if model.head_dim is None and model.hidden_size % heads and not lacks_attention(model):
+    if model.head_dim is None and model.hidden_size % heads and not model.is_attention_free:
         text = f"`hidden_size` {model.hidden_size} is not a multiple of `num_attention_heads` {heads}."
         report.refuse("num_attention_heads", f"{text} Change one, or set `head_dim`.")
     else:
@@ -222,3 +221,41 @@ def check_launch(launch: LaunchConfig, report: Report) -> None:
         report.refuse("num_nodes", f"`num_nodes` must be at least 1, or -1 for all, not {launch.num_nodes}.")
     if (launch.master_port or 0) > 65535:
         report.refuse("master_port", f"`master_port` must be at most 65535, not {launch.master_port}.")
+
+
+def with_mup_attention(model: ModelConfig, report: Report) -> ModelConfig:
+    """Scores are divided by a head's width, and not by its root, as heads grow beyond the base's."""
+    base = model.base_size.head_dim
+    if base in (None, model.qk_head_dim) or not model.qk_head_dim:
+        return model
+    scale = math.sqrt(base or 0) / model.qk_head_dim
+    if model.attention_scale is None:
+        return model.model_copy(update={"attention_scale": scale})
+    if not math.isclose(scale, model.attention_scale):
+        report.ignore("mup_base.head_dim", "`attention_scale` is set")
+    return model
+
+
+def check_mup(model: ModelConfig, optimizer: str, report: Report) -> None:
+    if model.base_size == BaseSize():
+        if model.use_mup or (model.mup_base and model.use_mup is None):
+            text = "muP needs the size that the settings were tuned at, as in `mup_base: {hidden_size: 256}`."
+            report.refuse("mup_base" if model.mup_base else "use_mup", text)
+        return
+    base, inits = model.base_size, (model.init_method, model.output_layer_init_method)
+    in_norms = (base.hidden_size and model.ties_head) or (base.num_layers and model.norm_placement != "before")
+    plain_gains = model.norm != "non_parametric_layernorm" and not model.zero_centered_gains
+    obstacles = {
+        "SGD. Use Adam, Muon or Lion": optimizer == "sgd",
+        "adapters. Remove `mup_base`": model.lora_rank,
+        "layers of your own. Remove `mup_base`": model.custom_code,
+        "`rwkv` layers. `mamba` and `gated_delta_net` work": any(layer.mixer == RWKV for layer in model.layers),
+        "`norm: scalenorm`. Use rmsnorm": model.norm == "scalenorm",
+        "`scale_embeddings`. Remove it": model.scale_embeddings,
+        "Xavier's or orthogonal initial weights. Use `normal` or `small_init`": any(
+            "xavier" in method or "orthogonal" in method for method in inits
+        ),
+        "this model's norms, which must carry its multipliers. Give them plain gains": in_norms and not plain_gains,
+    }
+    for obstacle in (obstacle for obstacle, present in obstacles.items() if present):
+        report.refuse("mup_base", f"muP does not work with {obstacle}.")

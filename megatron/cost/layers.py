@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from megatron.config.architecture import expert_width
 from megatron.config.schema.compute import QUERY_TILE, ComputeConfig
-from megatron.config.schema.layers import MOE, LayerSpec, expert_width
+from megatron.config.schema.layers import MOE, LayerSpec
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
 

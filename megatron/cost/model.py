@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from megatron.config.schema.layers import ATTENTION, MLP, MOE, NONE, LayerSpec, expert_layers
+from megatron.config.architecture import expert_layers
+from megatron.config.schema.layers import ATTENTION, MLP, MOE, NONE, LayerSpec
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.cost import layers, recurrent

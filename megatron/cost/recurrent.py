@@ -7,6 +7,7 @@ A recurrence counts as the FLOPs of its token-by-token form, whatever the chunke
 
 import math
 
+from megatron.config.architecture import channel_mix_width, delta_sizes, mamba_sizes, rwkv_sizes
 from megatron.config.schema.layers import (
     CHANNEL_MIX,
     DELTA_NET,
@@ -16,10 +17,6 @@ from megatron.config.schema.layers import (
     RWKV_MIX_RANK,
     RWKV_MIXES,
     LayerSpec,
-    channel_mix_width,
-    delta_sizes,
-    mamba_sizes,
-    rwkv_sizes,
 )
 from megatron.cost.layers import FP32, Cost, CostFunction, MicroBatch, element_bytes
 
@@ -87,11 +84,11 @@ def delta_net_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     sizes = delta_sizes(batch.model)
     # The QKV projection and its convolution, the gate and output projections, and each head's decay and beta.
     matmul_weights = sizes.channels * (hidden + sizes.kernel) + 2 * hidden * (sizes.values + sizes.value_heads)
-    numbers = delta_numbers(sizes.key_width, sizes.v_head_dim, GPU_DELTA_CHUNK)
-    states, scratch = span_bytes(batch, sizes.value_heads, sizes.key_width * sizes.v_head_dim, numbers)
+    numbers = delta_numbers(sizes.qk_head_dim, sizes.v_head_dim, GPU_DELTA_CHUNK)
+    states, scratch = span_bytes(batch, sizes.value_heads, sizes.qk_head_dim * sizes.v_head_dim, numbers)
     return Cost(
         parameters=(matmul_weights + 2 * sizes.value_heads) // batch.tensor + sizes.v_head_dim,
-        flops=6 * (matmul_weights + 3 * sizes.key_width * sizes.values),
+        flops=6 * (matmul_weights + 3 * sizes.qk_head_dim * sizes.values),
         stored=batch.split(2 * sizes.channels + 3 * sizes.values) + _in_fp32(batch, 4 * sizes.value_heads) + states,
         gradients=max(batch.split(7 * sizes.values), batch.split(sizes.channels - 2 * sizes.values) + scratch),
     )

@@ -76,7 +76,7 @@ def raw_texts(
     """By split and path. `local` has the copies of what lies in buckets."""
     texts = {}
     for split, sources in listed_paths(config).items():
-        own = "train" if config.data_path else config.list_for(split)
+        own = "train" if config.data_path else config.source_split(split)
         for paths in sources:
             name = local.get(paths.data, paths.data)
             if not (paths.neg_data or paths.reward_data or dataset_prefix(name)):
@@ -130,7 +130,7 @@ def listed_paths(config: DataConfig) -> dict[str, list[Paths]]:
         raise UserError("The config names no training data. Set data_path, or train_data_paths.")
     listed = {}
     for name in SPLITS:
-        own, shares = config.list_for(name), config.shares_for(name)
+        own, shares = config.source_split(name), config.split_proportions(name)
         if shares and own != name and not split_shares(shares)[name]:
             continue
         if count := len(getattr(config, f"{own}_data_paths") or ()):

@@ -67,11 +67,11 @@ def _intersect(one: range, other: range) -> bool:
 def _key(split: str, config: DataConfig) -> str:
     if config.data_path:
         return "`split`"
-    return "`blend_split`" if config.shares_for(split) else f"`{split}_data_paths`"
+    return "`blend_split`" if config.split_proportions(split) else f"`{split}_data_paths`"
 
 
 def _remedy(split: str, config: DataConfig) -> str:
-    if config.shares_for(split):
+    if config.split_proportions(split):
         return f"Let each document lie in only one of `train_data_paths`. {TO_ALLOW}"
     return (
         f'Name other data there. Or remove `{split}_data_paths`, and hold out a share with `blend_split: "95,5"`. '
@@ -98,7 +98,7 @@ def _search_other_datasets(held_out: Sequence[tuple[str, Source]], training: lis
             if (holder := next(others, None)) is not None:
                 shared[holder.name] += 1
         # A small share of a small shard is a document or two, which may well be repeated elsewhere by chance.
-        fewest = _FEWEST_SHARED if config.shares_for(name) else min(_FEWEST_SHARED, len(documents))
+        fewest = _FEWEST_SHARED if config.split_proportions(name) else min(_FEWEST_SHARED, len(documents))
         if shared.total() > _MOST_SHARED * len(documents) and shared.total() >= fewest:
             raise UserError(
                 f"About {shared.total() / len(documents):.0%} of the documents of {source.name} in "

@@ -36,7 +36,7 @@ def open_sources(config: DataConfig, located: Located, digests: Digests, scan: b
     def side(name: str, path: str, label_path: str | None) -> Source:
         prefix = located.prefix(name, path)
         count = len(datasets[prefix])
-        shares = config.shares_for(name)
+        shares = config.split_proportions(name)
         labels = label_path and located.prefix(name, label_path)
         return Source(
             name=path,
@@ -88,7 +88,7 @@ def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
 def _weigh(config: DataConfig, name: str, sources: list[Source]) -> Members:
     if config.data_path:
         return Members(sources, [1.0], False)
-    split, name = name, config.list_for(name)
+    split, name = name, config.source_split(name)
     for source in sources:
         if not source.tokens.token_count:
             raise UserError(f"{source.name} holds no tokens. Take it out of {name}_data_paths.")

@@ -11,8 +11,8 @@ from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor
 
 from megatron.checkpoint.stored import Progress, StoredModel, read_shard
+from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
-from megatron.config.schema.layers import expert_layers
 from megatron.config.schema.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.config.schema.training import OptimizerConfig
 from megatron.data.batch import Batch

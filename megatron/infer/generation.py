@@ -53,8 +53,10 @@ def generate_tokens(
     if len(banned) == vocab_size:
         raise UserError("the model's generation config bans every token. Take `suppress_tokens` out of it.")
     while running:
-        # A row that has just outgrown `rotary_switch` turns its earlier tokens anew.
-        stale = any(len(prompt) + tokens.shape[1] - longest - 1 == model.config.rotary_switch for prompt in prompts)
+        # A row that has just outgrown `longrope_threshold` turns its earlier tokens anew.
+        stale = any(
+            len(prompt) + tokens.shape[1] - longest - 1 == model.config.longrope_threshold for prompt in prompts
+        )
         if cache is None:
             cache = KVCache(longest + max(budgets), padding if padding.any() else None)
         elif recompute or stale:
@@ -87,7 +89,7 @@ def _last_hidden_states(model: LanguageModel, tokens: Tensor, padding: Tensor, c
     if (
         cache.length
         or cache.padding is None
-        or config.rotary_switch
+        or config.longrope_threshold
         or any(s.mixer != ATTENTION for s in config.layers)
     ):
         return model.hidden_states(tokens[:, cache.length :], positions, cache=cache)[:, -1:]

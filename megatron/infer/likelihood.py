@@ -35,7 +35,7 @@ def score_continuations(
             sharing[tuple((context + continuation)[-limit - 1 : -1])].append(number)
     results = [(0.0, True)] * len(pairs)
     # Longest first, so that there is little padding, and a lack of memory shows at once.
-    for batch in _batches(sorted(sharing, key=len, reverse=True), batch_size, model.config.rotary_switch):
+    for batch in _batches(sorted(sharing, key=len, reverse=True), batch_size, model.config.longrope_threshold):
         tokens = torch.tensor([[*row, *[0] * (len(batch[0]) - len(row))] for row in batch], device=device)
         for row, hidden in zip(batch, model.hidden_states(tokens), strict=True):
             for number in sharing[row]:

@@ -19,7 +19,7 @@ class PrefixCache:
 
     def for_prompt(self, prompt: Sequence[int], new_tokens: int) -> KVCache:
         """It holds as much of the prompt as can be used again. The caller must `keep` what then goes into it."""
-        cache, context, switch = self._cache, self._config.max_position_embeddings, self._config.rotary_switch
+        cache, context, switch = self._cache, self._config.max_position_embeddings, self._config.longrope_threshold
         pairs = enumerate(zip(self._tokens, prompt[:-1], strict=False))  # the last token must give its logits
         shared = next((i for i, (old, new) in pairs if old != new), min(len(self._tokens), len(prompt) - 1))
         needed = min(len(prompt) + new_tokens, context)

@@ -35,7 +35,7 @@ class AttentionBase(Mixer):
         self.mesh = mesh
         self.dropout = config.attention_dropout
         self.qk_head_dim = config.qk_head_dim
-        self.query_gain = config.query_gain
+        self.query_scale = config.query_scale
         # Context ranks divide the KV heads among them. Where there are too few, each is repeated until they divide.
         local_kv_heads = config.kv_heads // mesh.tensor.size
         self.kv_repeats = mesh.context.size // math.gcd(local_kv_heads, mesh.context.size)
@@ -47,8 +47,8 @@ class AttentionBase(Mixer):
     def mix(self, query: Tensor, key: Tensor, value: Tensor, context: SequenceContext, seed: Tensor | None) -> Tensor:
         """Scaled dot-product attention. The inputs and the result are [batch, seq / cp, heads, dim]."""
         assert context.plan is not None
-        if self.query_gain != 1:  # turns the kernels' 1 / sqrt(dim) into `attention_scale`
-            query = query * self.query_gain
+        if self.query_scale != 1:  # turns the kernels' 1 / sqrt(dim) into `attention_scale`
+            query = query * self.query_scale
         if self.kv_repeats > 1:
             key = key.repeat_interleave(self.kv_repeats, 2)
             value = value.repeat_interleave(self.kv_repeats, 2)

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from megatron.config.schema.layers import expert_layers
+from megatron.config.architecture import expert_layers
 from megatron.model.language_model import LanguageModel
 from megatron.model.moe import Router, Routing
 

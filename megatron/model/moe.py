@@ -23,8 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megatron.config.architecture import expert_width
 from megatron.config.schema.compute import ComputeConfig
-from megatron.config.schema.layers import MOE, expert_width
+from megatron.config.schema.layers import MOE
 from megatron.config.schema.model import ModelConfig
 from megatron.cost.layers import shared_expert
 from megatron.kernels.dropout import jitter

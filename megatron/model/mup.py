@@ -8,7 +8,8 @@ stores a W. So checkpoints hold a plain model, and an export has nothing left to
 import math
 from typing import NamedTuple
 
-from megatron.config.schema.model import TOKEN_ROWS, ModelConfig, mup_ratios
+from megatron.config.architecture import mup_ratios
+from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
 from megatron.parallel.shard import ShardSpec
 
 

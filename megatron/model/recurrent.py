@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megatron.config.architecture import MambaSizes, channel_mix_width, delta_sizes, mamba_sizes, rwkv_sizes
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.layers import (
     CHANNEL_MIX,
@@ -30,11 +31,6 @@ from megatron.config.schema.layers import (
     RWKV_DECAY_RANK,
     RWKV_MIX_RANK,
     RWKV_MIXES,
-    MambaSizes,
-    channel_mix_width,
-    delta_sizes,
-    mamba_sizes,
-    rwkv_sizes,
 )
 from megatron.config.schema.model import ModelConfig
 from megatron.kernels.recurrence.convolution import convolution, plain_convolution
@@ -295,7 +291,7 @@ class GatedDeltaNet(Mixer):
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
         group = self.values_per_key_head
-        widths = [self.sizes.key_width, self.sizes.key_width, group * self.sizes.v_head_dim]
+        widths = [self.sizes.qk_head_dim, self.sizes.qk_head_dim, group * self.sizes.v_head_dim]
         # [batch, seq, channels] -> [batch, seq, key_heads, width] for each of `widths`
         queries, keys, values = self.conv(self.qkv(hidden), context).unflatten(2, (-1, sum(widths))).split(widths, -1)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron.config.architecture import expert_layers
 from megatron.config.custom import constructor
-from megatron.config.schema.layers import expert_layers
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.model import LanguageModel
@@ -136,6 +136,6 @@ def compacted(model: LanguageModel, batch: Batch) -> Batch:
     if batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1:
         return batch
     # These layers might treat the packed rows as a single sample.
-    if expert_layers(config) or config.custom_code or config.rotary_switch or "local" in config.attention_config:
+    if expert_layers(config) or config.custom_code or config.longrope_threshold or "local" in config.attention_config:
         return batch
     return batch.without_padding(mesh.tensor.size * mesh.context.size)

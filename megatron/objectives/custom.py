@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.build import RunConfig
-from megatron.config.custom import is_import_string
+from megatron.config.schema.base import is_import_string
 from megatron.data.batch import Batch
 from megatron.messages import UserError
 from megatron.objectives.base import CustomObjective

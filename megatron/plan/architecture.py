@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from megatron.config.architecture import architecture_differences, expert_layers, expert_width
 from megatron.config.build import RunConfig
-from megatron.config.custom import is_import_string
 from megatron.config.objective_checks import holds_reference
-from megatron.config.schema.layers import MLP, MOE, ExpertKeys, expert_layers, expert_width
+from megatron.config.schema.base import is_import_string
+from megatron.config.schema.layers import MLP, MOE, ExpertKeys
 from megatron.config.schema.model import FULL_TRAINING, ModelConfig
 from megatron.cost.model import stage_layers
 from megatron.messages import UserError
@@ -34,7 +35,10 @@ def inheritable_keys(stored: ModelConfig) -> dict[str, Any]:
 def check_same_architecture(wanted: ModelConfig, stored: ModelConfig, source: str, resuming: bool) -> list[str]:
     """Refuse a difference, or return a notice for one that a new run may make."""
     wanted = wanted.model_copy(update={"padded_vocab_size": wanted.padded_vocab_size or stored.padded_vocab_size})
-    changes = {key: f"{key} is {old} there and {new} here" for key, (old, new) in stored.differences(wanted).items()}
+    changes = {
+        key: f"{key} is {old} there and {new} here"
+        for key, (old, new) in architecture_differences(stored, wanted).items()
+    }
     renamed = _renamed_classes(stored, wanted)
     allowed = {*renamed, *(() if resuming else _CONTEXT_KEYS)}
     if refused := [key for key in changes if key not in allowed]:
@@ -55,7 +59,11 @@ def _renamed_classes(stored: ModelConfig, wanted: ModelConfig) -> list[str]:
     def anonymous(kinds: Sequence[str]) -> list[str | None]:
         return [None if is_import_string(kind) else kind for kind in kinds]
 
-    lists = {key: pair for key, pair in stored.differences(wanted).items() if key in ("attention_config", "mlp_config")}
+    lists = {
+        key: pair
+        for key, pair in architecture_differences(stored, wanted).items()
+        if key in ("attention_config", "mlp_config")
+    }
     return [key for key, (old, new) in lists.items() if anonymous(old) == anonymous(new)]
 
 
@@ -101,7 +109,7 @@ def before_tuning(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
 def check_trained_weights(model: ModelConfig, stages: int) -> None:
     if (last := max(model.trainable_token_ids or [0])) >= model.vocab_rows:
         raise UserError(f"`trainable_token_ids` has the id {last}, and the model has only {model.vocab_rows} rows.")
-    if not model.trains_in_part:
+    if not model.has_frozen_weights:
         return
     from megatron.model import LanguageModel
     from megatron.model.lora import validate_patterns

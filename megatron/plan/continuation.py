@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.checkpoint.best import read_best
 from megatron.checkpoint.folders import find_step_folder, named_latest, step_folder, steps_up_to_latest
+from megatron.config.architecture import architecture_differences
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
 from megatron.config.schema.inference import EvaluationConfig, GenerationConfig
@@ -293,7 +294,9 @@ def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
     before["finetune"] = earlier_finetune(config.checkpoint, stored)
     changes = dict(_differences({key: before[key] for key in now if key in before and key not in ignored}, now))
     rows = config.model.padded_vocab_size or stored.config.padded_vocab_size
-    return changes | stored.config.differences(config.model.model_copy(update={"padded_vocab_size": rows}))
+    return changes | architecture_differences(
+        stored.config, config.model.model_copy(update={"padded_vocab_size": rows})
+    )
 
 
 def all_changes(config: RunConfig, stored: "StoredModel") -> list[str]:

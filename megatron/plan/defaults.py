@@ -11,12 +11,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from megatron.config.architecture import expert_layers
 from megatron.config.build import RunConfig
 from megatron.config.layout import CAUSAL_ONLY_BACKENDS
 from megatron.config.objective_checks import REJECTED_END, REWARDS_END, without_noise
 from megatron.config.schema.base import Section
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, path_key
-from megatron.config.schema.layers import expert_layers
 from megatron.config.schema.objectives import PREFERENCES
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
+from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.compute import GPU_CHUNK_LOGITS, ComputeConfig, chunk_tokens
-from megatron.config.schema.layers import expert_layers
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PAIRWISE
 from megatron.config.schema.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
@@ -104,7 +104,7 @@ def estimate_memory(workload: Workload) -> MemoryEstimate:
     stages = _blocks_per_stage(workload.model, workload.parallel.stages)
     # Of stages in the middle with the same blocks, the earliest has the most micro-batches in flight.
     middle = {frozenset(stages[stage].items()): stage for stage in reversed(range(1, len(stages)))}
-    distinct = range(len(stages)) if workload.model.trains_in_part else {0, len(stages) - 1, *middle.values()}
+    distinct = range(len(stages)) if workload.model.has_frozen_weights else {0, len(stages) - 1, *middle.values()}
     return max((estimate_stage(workload, stage) for stage in distinct), key=lambda found: found.device)
 
 
@@ -167,7 +167,7 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
 
 def _tuning_shares(workload: Workload, stage: int) -> tuple[float, float]:
     """The weights that are trained, and those that are frozen or the reference's, as shares of the plain model's."""
-    if not workload.model.trains_in_part:
+    if not workload.model.has_frozen_weights:
         return 1, workload.holds_reference
     counts = count_weights(workload.model, stage, workload.parallel.stages)
     plain = counts["trained"] + counts["frozen"] - counts["adapters"]

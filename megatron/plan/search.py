@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import layout
+from megatron.config.architecture import expert_layers
 from megatron.config.build import cross_check
 from megatron.config.errors import Report
 from megatron.config.layout import BatchPlan
 from megatron.config.limits import MAX_RANKS
 from megatron.config.schema.compute import ComputeConfig
-from megatron.config.schema.layers import expert_layers
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.run import RunConfig
 from megatron.messages import UserError
@@ -90,7 +90,7 @@ def _stage_counts(given: Workload, ranks: int) -> list[int]:
     """Those under which every stage has weights to train."""
     model = given.model
     counts = layout.divisors(ranks, min(model.num_layers, _MOST_STAGES))
-    if not model.trains_in_part:
+    if not model.has_frozen_weights:
         return counts
     return [count for count in counts if all(count_weights(model, stage, count)["trained"] for stage in range(count))]
 

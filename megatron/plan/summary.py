@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.config.build import RunConfig, build_config, missing_for_training
-from megatron.config.custom import constructor, is_import_string
+from megatron.config.custom import constructor
 from megatron.config.layout import BatchPlan, count_replicas, min_world_size, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.objective_checks import holds_reference
+from megatron.config.schema.base import is_import_string
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.cost.model import inactive_parameters, non_embedding_parameters, total_parameters
@@ -105,7 +106,7 @@ def survey(
         "parameters": total_parameters(model) + correction,
         "active_parameters": total_parameters(model) + correction - inactive_parameters(model),
         "non_embedding_parameters": non_embedding_parameters(model) + correction,
-        "trained_parameters": count_weights(model)["trained"] if model.trains_in_part else None,
+        "trained_parameters": count_weights(model)["trained"] if model.has_frozen_weights else None,
         "vocabulary_rows": model.vocab_rows,
         "mlp_width": model.mlp_width,
         "world_size": world_size,

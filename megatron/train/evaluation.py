@@ -133,7 +133,7 @@ class Validator:
     def _reported_sources(self, split: HeldOutSet | Split, name: str) -> Sequence[str]:
         """The names of the sources that get metrics of their own. A lone source gets them only if the user named it."""
         data = self._config.data
-        given_names = getattr(data, f"{data.list_for(name)}_data_names")
+        given_names = getattr(data, f"{data.source_split(name)}_data_names")
         if given_names:
             return given_names
         if len(split.source_names) > 1:

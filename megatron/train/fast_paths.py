@@ -23,10 +23,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.config.architecture import expert_layers
 from megatron.config.build import RunConfig
 from megatron.config.layout import FP8_ALIGNMENT
 from megatron.config.schema.compute import ComputeConfig
-from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS, expert_layers
+from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import PAIRWISE
 from megatron.config.schema.parallel import ZeroConfig

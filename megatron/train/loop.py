@@ -272,7 +272,7 @@ class Trainer:
         values["train/tokens"] = self.samples_consumed * full_length
         curriculum = self.config.data.curriculum_learning
         if curriculum.enabled:
-            values["train/tokens"] -= self.plan.global_batch * curriculum.unread_after(self.step, full_length)
+            values["train/tokens"] -= self.plan.global_batch * curriculum.skipped_positions(self.step, full_length)
             values["train/seq_length"] = self._seq_length
         values["train/skipped_steps"] = self.skipped_steps
         scaler = self.engine.loss_scaler

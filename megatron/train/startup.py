@@ -126,7 +126,7 @@ def describe_run(config: RunConfig, engine: Engine, plan: BatchPlan) -> list[str
     specs = LanguageModel(config.model).shard_specs().values()  # without a mesh, so each shard is the whole tensor
     size = sum(spec.local_size for spec in specs)
     part = ""
-    if config.model.trains_in_part:
+    if config.model.has_frozen_weights:
         trained = sum(spec.local_size for spec in specs if spec.trainable)
         part = f", of which {trained:,} are trained"
     axes = {

@@ -16,6 +16,7 @@ import yaml
 
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.pickles import PickledFiles
+from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.messages import UserError
 from megatron.plan.architecture import inheritable_keys
@@ -190,7 +191,7 @@ def test_a_window_shows_one_more_token_than_its_width(copy_of, tmp_path):
         torch.testing.assert_close(logits_of(model, tokens), expected, atol=2e-5, rtol=0)
     # The run's own config, which still says 4, goes on with the same window.
     going_on = build_config({"sliding_window_width": 4}, inheritable_keys(stored.config))[0].model
-    assert not going_on.differences(stored.config)
+    assert not architecture_differences(going_on, stored.config)
 
 
 def test_a_parallel_residual_without_mlp_biases_has_no_attention(copy_of, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
+from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
 from megatron.cost.model import total_parameters
@@ -165,4 +166,4 @@ def test_a_preset_is_its_family_s_model(preset, family, settings, count):
     ours, config = build_config(read_settings([preset]))[0].model, AutoConfig.for_model(family, **settings)
     with torch.device("meta"):
         assert total_parameters(ours) == AutoModelForCausalLM.from_config(config).num_parameters() == count
-    assert not ours.differences(read_config(config.to_dict(), family)[1])
+    assert not architecture_differences(ours, read_config(config.to_dict(), family)[1])

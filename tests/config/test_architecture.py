@@ -3,8 +3,9 @@
 import pytest
 
 from megatron.checkpoint.huggingface.fitting import usable_fits
-from megatron.config.schema.model import ModelConfig
+from megatron.config.architecture import architecture_differences, architecture_of
 from megatron.config.schema.layers import RopeScaling
+from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.plan.architecture import check_same_architecture, inheritable_keys
 
@@ -35,7 +36,11 @@ def variants(section, values, key):
 
 @pytest.mark.parametrize("key", ModelConfig.model_fields)
 def test_each_field_changes_the_meaning_or_is_marked_training_only(key):
-    changes = [ModelConfig(**keys).differences(other) for keys in MODELS for other in variants(ModelConfig, keys, key)]
+    changes = [
+        architecture_differences(ModelConfig(**keys), other)
+        for keys in MODELS
+        for other in variants(ModelConfig, keys, key)
+    ]
     assert changes, "OTHER_VALUES has nothing that this key takes"
     assert any(changes) != (key in ModelConfig.training_only_keys())
 
@@ -46,14 +51,18 @@ def test_each_field_of_rope_scaling_changes_the_meaning(key):
         return ModelConfig(**MODELS[1], rope_scaling=scaling)
 
     methods = [YARN, {**YARN, "rope_type": "llama3"}, {**YARN, "rope_type": "longrope"}]
-    assert any(model(keys).differences(model(other)) for keys in methods for other in variants(RopeScaling, keys, key))
+    assert any(
+        architecture_differences(model(keys), model(other))
+        for keys in methods
+        for other in variants(RopeScaling, keys, key)
+    )
 
 
 def test_two_spellings_of_one_model_mean_the_same():
     short = ModelConfig(**SIZES, activation="swish")
     long = {"num_kv_heads": 4, "head_dim": 8, "ffn_hidden_size": 128, "use_bias_in_attn_output": True}
     idle = {"rotary_emb_base": 5, "rms_norm_epsilon": 0.1, "gpt_j_tied": True, "hidden_dropout": 0.1}
-    assert short.meaning() == ModelConfig(**SIZES, **long, **idle, activation="silu").meaning()
+    assert architecture_of(short) == architecture_of(ModelConfig(**SIZES, **long, **idle, activation="silu"))
 
 
 class Extended(ModelConfig):

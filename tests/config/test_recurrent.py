@@ -2,9 +2,9 @@
 
 import pytest
 
+from megatron.config.architecture import architecture_differences, channel_mix_width, mamba_sizes, rwkv_sizes
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.schema.layers import channel_mix_width, mamba_sizes, rwkv_sizes
 from megatron.cost.model import total_parameters
 from megatron.messages import UserError
 from tests.support.recurrent import MODELS, SIZES, config_of
@@ -40,7 +40,7 @@ def test_what_cannot_work_is_refused(name, keys, message):
 )
 def test_an_idle_key_is_named_and_makes_no_other_model(name, keys):
     (plain, no_notices), (config, notices) = (build_config(SIZES | MODELS[name] | more) for more in ({}, keys))
-    assert not no_notices and not plain.model.differences(config.model)
+    assert not no_notices and not architecture_differences(plain.model, config.model)
     assert {key for notice in notices for key in notice.rpartition("): ")[2].split(", ")} == keys.keys()
 
 
@@ -56,8 +56,8 @@ def test_widths_follow_gpt_neox():
         ({"intermediate_size": 70}, (70, 64)),
     ):
         assert (mamba_sizes(model(**keys)).inner, channel_mix_width(model(**keys))) == widths
-    assert model(expansion_factor=3).differences(model()).keys() == {"mamba_inner_size", "ffn_dim"}
-    assert not model(mamba_inner_size=400, head_size=50).differences(model())
+    assert architecture_differences(model(expansion_factor=3), model()).keys() == {"mamba_inner_size", "ffn_dim"}
+    assert not architecture_differences(model(mamba_inner_size=400, head_size=50), model())
 
 
 def test_gpt_neox_s_smallest_mamba_has_the_published_size(shared):

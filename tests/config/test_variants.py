@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron.config.architecture import architecture_of
 from megatron.config.build import build_config
 from megatron.config.schema.layers import LayerSpec
 from megatron.messages import UserError
@@ -53,7 +54,7 @@ def test_refusals(keys, pattern):
 def test_an_idle_key_is_named_and_leaves_the_model_as_it_is(keys):
     config, [notice] = build_config(TINY | keys)
     assert notice.startswith("ignored") and notice.endswith(next(iter(keys)))
-    assert config.model.meaning() == build_config(TINY)[0].model.meaning()
+    assert architecture_of(config.model) == architecture_of(build_config(TINY)[0].model)
 
 
 def test_gpt_neox_s_sparse_config_gives_every_other_block_a_local_window():

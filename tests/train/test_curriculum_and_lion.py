@@ -21,7 +21,7 @@ def test_lengths_equal_deepspeeds(kind):
     expected = list(map(CurriculumScheduler(keys).get_difficulty, range(1, 70)))
     assert [Curriculum(**keys).length_at(step, 512) for step in range(1, 70)] == expected
     for steps in (0, 1, 5, 21, 69):
-        assert Curriculum(**keys).unread_after(steps, 512) == 512 * steps - sum(expected[:steps])
+        assert Curriculum(**keys).skipped_positions(steps, 512) == 512 * steps - sum(expected[:steps])
 
 
 def test_lion_under_a_curriculum_equals_its_definition(tmp_path):

@@ -17,7 +17,7 @@ from megatron.checkpoint.huggingface.config_json import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import RunDescription
-from megatron.config.schema.layers import expert_layers
+from megatron.config.architecture import expert_layers
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
 from megatron.model.load_balancing import LoadBalancer

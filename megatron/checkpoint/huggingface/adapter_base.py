@@ -13,6 +13,7 @@ from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import StoredModel
 from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.config.architecture import architecture_differences
 from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.tokenizer.additions import new_ids
@@ -39,7 +40,7 @@ def base_of(stored: StoredModel, origin: Origin | None) -> Base | None:
     if origin is None:
         return None
     config = read_config(origin.config, origin.name)[1]
-    if config.differences(stored.config.without_adapters()).keys() - _CARRIED:
+    if architecture_differences(config, stored.config.without_adapters()).keys() - _CARRIED:
         return None
     load = stored.settings.get("load")
     loaded_directly = bool(load) and Path(origin.name) == Path(str(load))
@@ -69,7 +70,7 @@ def base_of(stored: StoredModel, origin: Origin | None) -> Base | None:
 
 
 def _has_frozen_weights(model: HuggingFaceModel, stored: StoredModel, added: set[int]) -> bool:
-    if model.config.differences(stored.config.without_adapters()).keys() - _CARRIED:
+    if architecture_differences(model.config, stored.config.without_adapters()).keys() - _CARRIED:
         return False
     for name, spec in declared_tensors(stored.config).items():
         if spec.trainable or ".adapter." in name or name == "score.weight":

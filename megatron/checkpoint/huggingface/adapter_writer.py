@@ -28,6 +28,7 @@ from megatron.checkpoint.huggingface.tensors import Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import StoredModel, View
+from megatron.config.architecture import architecture_differences
 from megatron.config.schema.model import TOKEN_ROWS
 from megatron.messages import UserError
 from megatron.model import LanguageModel
@@ -92,7 +93,7 @@ def _write_base(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, 
 def _fit(stored: StoredModel, origin: Origin | None, options: ExportOptions) -> Fit:
     own_family = FAMILIES[origin.config["model_type"]] if origin else None
     fit = usable_fits(stored.config.without_adapters(), stored.source, options.family, own_family)[0]
-    if "num_kv_heads" in fit.config.differences(stored.config):
+    if "num_kv_heads" in architecture_differences(fit.config, stored.config):
         raise UserError(f"{fit.family.architecture} has no grouped queries, so the adapters do not fit it. {_MERGE}")
     if SCALED_QUERIES in fit.additions:
         raise UserError(f"{fit.family.architecture} has no `attention_scale`, so the adapters do not fit it. {_MERGE}")

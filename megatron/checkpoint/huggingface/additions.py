@@ -16,7 +16,7 @@ class FittedWeights:
     def __init__(self, stored: StoredModel, fit: Fit) -> None:
         self.stored, self.config = stored, fit.config
         self.own = declared_tensors(stored.config)
-        self.query_factor = stored.config.query_gain / fit.config.query_gain if SCALED_QUERIES in fit.additions else 1
+        self.query_factor = stored.config.query_scale / fit.config.query_scale if SCALED_QUERIES in fit.additions else 1
 
     def read(self, name: str, spec: ShardSpec) -> Tensor:
         if name not in self.own:

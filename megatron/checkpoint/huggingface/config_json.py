@@ -6,9 +6,9 @@ from typing import Any
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.family import Content, Family, Unsupported
 from megatron.config import validate
+from megatron.config.architecture import expert_width
 from megatron.config.errors import Report
 from megatron.config.parsing import parse_section
-from megatron.config.schema.layers import expert_width
 from megatron.config.schema.model import ModelConfig
 from megatron.config.variant_checks import check_variants
 from megatron.messages import UserError

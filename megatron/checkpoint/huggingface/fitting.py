@@ -12,7 +12,8 @@ from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
 from megatron.checkpoint.huggingface.family import Family
 from megatron.checkpoint.huggingface.portability import fixed_attention_scale, misread_settings, overlooked_window
 from megatron.checkpoint.origin import Origin
-from megatron.config.schema.layers import RWKV, expert_layers
+from megatron.config.architecture import architecture_differences, expert_layers
+from megatron.config.schema.layers import RWKV
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 
@@ -105,7 +106,9 @@ def explain_misreading(family: Family, misread: dict[str, tuple[Any, Any]]) -> s
 
 
 def same_function(first: ModelConfig, second: ModelConfig) -> bool:
-    return not first.differences(second) and first.max_position_embeddings == second.max_position_embeddings
+    return (
+        not architecture_differences(first, second) and first.max_position_embeddings == second.max_position_embeddings
+    )
 
 
 def _setting(key: str, value: Any) -> str:
@@ -129,7 +132,7 @@ def _fit(family: Family, config: ModelConfig, is_own_family: bool = False) -> Fi
         cause = " ".join(str(error).replace(f"{family.architecture}: ", "").split()).rstrip(".")
         return Fit(family, config, [], obstacles or [f"this model ({cause})"], written=False)
     additions = []
-    for key, (ours, theirs) in config.differences(fitted).items():
+    for key, (ours, theirs) in architecture_differences(config, fitted).items():
         if key == "attention_scale" and not (config.clip_qkv or config.latent_kv_rank):
             additions.append(SCALED_QUERIES)
         elif key == "sliding_window_width" and theirs is None and ours >= config.max_position_embeddings:

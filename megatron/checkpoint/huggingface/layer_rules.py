@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.checkpoint.huggingface.family import Content, Rule, Unsupported
-from megatron.config.schema.layers import ATTENTION, DELTA_NET, delta_sizes, shortest_pattern
+from megatron.config.architecture import delta_sizes
+from megatron.config.schema.layers import ATTENTION, DELTA_NET, shortest_pattern
 from megatron.config.schema.model import ModelConfig
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -56,7 +57,7 @@ def _read_rotary_layers(content: Content, config: ModelConfig) -> dict[str, Any]
 
 
 def _write_rotary_layers(config: ModelConfig) -> dict[str, Any]:
-    return {"no_rope_layers": [int(config.turns(number)) for number in range(config.num_layers)]}
+    return {"no_rope_layers": [int(config.uses_rope(number)) for number in range(config.num_layers)]}
 
 
 def _read_switched_window(content: Content, config: ModelConfig) -> dict[str, Any]:

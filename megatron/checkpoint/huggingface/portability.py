@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from megatron.checkpoint.huggingface.family import Family
+from megatron.config.architecture import architecture_differences
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
 
@@ -30,7 +31,7 @@ def misread_settings(family: Family, config: ModelConfig) -> dict[str, tuple[Any
     fixed = _activation(name, config) | _windows(name, config) | _positions(name, config) | _others(name, config)
     if scale := fixed_attention_scale(family, config):
         fixed["attention_scale"] = scale
-    return config.differences(config.model_copy(update=fixed))
+    return architecture_differences(config, config.model_copy(update=fixed))
 
 
 def overlooked_window(misread: dict[str, tuple[Any, Any]]) -> int | None:
@@ -94,7 +95,7 @@ def _positions(name: str, config: ModelConfig) -> dict[str, Any]:
     fixed: dict[str, Any] = {"rope_scaling": scaling}
     if name == "olmo3" and config.sliding_rotary_emb_base:
         fixed["sliding_rotary_emb_base"] = config.rotary_emb_base
-    if name == "deepseek_v3" and scaling and config.query_gain == 1:
+    if name == "deepseek_v3" and scaling and config.query_scale == 1:
         fixed["attention_scale"] = _yarn_gain(scaling) ** 2 / math.sqrt(config.qk_head_dim)
     if name == "smollm3":
         fixed["rotary_layers"] = (True, True, True, False)

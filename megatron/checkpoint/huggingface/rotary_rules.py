@@ -94,7 +94,7 @@ def _read_phi3(content: Content, config: ModelConfig) -> dict[str, Any]:
 
 def _write_phi3(config: ModelConfig) -> dict[str, Any]:
     content = PARTIAL_ROTARY.write(config)
-    if not config.rotary_switch:
+    if not config.longrope_threshold:
         return content | {"rope_scaling": None}
     # transformers 4 takes the method and the two lists, and nothing else.
     scaling = content["rope_scaling"]
@@ -117,8 +117,8 @@ def _read_latent(content: Content, config: ModelConfig) -> dict[str, Any]:
 
 def _write_latent(config: ModelConfig) -> dict[str, Any]:
     content = ROTARY.write(config)
-    if (scaling := content.get("rope_scaling")) and scaling["factor"] > 1 and config.query_gain != 1:
-        scaling["mscale_all_dim"] = (math.sqrt(config.query_gain) - 1) / (0.1 * math.log(scaling["factor"]))
+    if (scaling := content.get("rope_scaling")) and scaling["factor"] > 1 and config.query_scale != 1:
+        scaling["mscale_all_dim"] = (math.sqrt(config.query_scale) - 1) / (0.1 * math.log(scaling["factor"]))
         if scaling.get("attention_factor") == 1:
             # DeepSeek's own spelling of the same. At `attention_factor: 1`, vLLM leaves out `mscale_all_dim`.
             del scaling["attention_factor"]
@@ -169,7 +169,7 @@ def _written_scaling(config: ModelConfig) -> dict[str, Any] | None:
     if (scaling := config.rope_scaling) is None:
         return None
     bounds = {"low_freq_factor", "high_freq_factor"} if scaling.rope_type == "llama3" else set()  # have no default
-    return scaling.in_use(config.max_position_embeddings) | scaling.model_dump(include=bounds)
+    return scaling.active_values(config.max_position_embeddings) | scaling.model_dump(include=bounds)
 
 
 ROTARY = rotary()

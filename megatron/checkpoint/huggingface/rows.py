@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron.config.schema.layers import delta_sizes
+from megatron.config.architecture import delta_sizes
 from megatron.config.schema.model import ModelConfig
 
 Rows = np.ndarray
@@ -48,7 +48,7 @@ def latent_and_shared_key(adjacent: bool, config: ModelConfig, rows: Rows) -> li
 
 def stacked_delta_qkv(config: ModelConfig, qkv: Rows) -> list[Rows]:
     sizes = delta_sizes(config)
-    return one_after_another(config, *_ungrouped(qkv, sizes.key_heads, sizes.key_width, sizes.key_width))
+    return one_after_another(config, *_ungrouped(qkv, sizes.key_heads, sizes.qk_head_dim, sizes.qk_head_dim))
 
 
 def _ungrouped(qkv: Rows, groups: int, queries: int, keys: int) -> list[Rows]:

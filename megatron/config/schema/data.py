@@ -56,7 +56,7 @@ class Curriculum(Section):
         length = math.floor(grown * (largest - self.min_difficulty) + self.min_difficulty)
         return min(max(length - length % numbers.difficulty_step, numbers.difficulty_step), largest)
 
-    def unread_after(self, steps: int, seq_length: int) -> int:
+    def skipped_positions(self, steps: int, seq_length: int) -> int:
         """How many positions of one sample a step the first so many steps have left out."""
         numbers = self.schedule_config
         growing = min(steps, max(numbers.total_curriculum_step or 0, *numbers.max_step, 0))
@@ -177,13 +177,13 @@ class DataConfig(PreferenceDataKeys):
     data_cache_dir: str | None = None
     """The cache folder for sample indexes and tokenised text. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
 
-    def list_for(self, split: str) -> str:
+    def source_split(self, split: str) -> str:
         """The split whose paths, weights and names this one reads."""
         return "train" if self.blend_split and not getattr(self, f"{split}_data_paths") else split
 
-    def shares_for(self, split: str) -> str | None:
+    def split_proportions(self, split: str) -> str | None:
         """The shares by which this split's datasets are divided. None where they are used whole."""
-        return self.split if self.data_path else self.blend_split if self.list_for(split) == "train" else None
+        return self.split if self.data_path else self.blend_split if self.source_split(split) == "train" else None
 
 
 TOKENIZER_FILE_KEYS = ("tokenizer_type", "vocab_file", "merge_file")

@@ -9,18 +9,13 @@ The keys of the recurrent mixers, and the sizes that follow from them.
 What sets one block apart from another.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
 from megatron.config.schema.base import TRAINING_ONLY, Count, NonNegative, Positive, Section, Step
-
-if TYPE_CHECKING:
-    from megatron.config.schema.model import ModelConfig
-
 
 _ORIGINAL = "original_max_position_embeddings"
 ROPE_KEYS_BY_METHOD = {
@@ -60,7 +55,7 @@ class RopeScaling(Section):
     long_factor: tuple[Positive, ...] | None = None
     """For `longrope`: the scaling factor of each pair of dimensions, for sequences beyond the original length."""
 
-    def in_use(self, max_position_embeddings: int) -> dict[str, Any]:
+    def active_values(self, max_position_embeddings: int) -> dict[str, Any]:
         """The entries that the method reads and that are not at their default, with the original length filled in."""
         values = {_ORIGINAL: max_position_embeddings} | self.model_dump(mode="json", exclude_defaults=True)
         return {key: values[key] for key in ("rope_type", *ROPE_KEYS_BY_METHOD[self.rope_type]) if key in values}
@@ -188,43 +183,6 @@ class ExpertKeys(Section):
         return self.moe_top_groups < self.moe_num_groups
 
 
-def expert_layers(model: "ModelConfig") -> list[int]:
-    return [number for number, layer in enumerate(model.layers) if layer.feed_forward == MOE]
-
-
-def expert_width(model: "ModelConfig") -> int:
-    return model.moe_ffn_hidden_size or model.mlp_width
-
-
-def aux_loss_ratio(model: "ModelConfig") -> float:
-    """`router_aux_loss_coef` of `transformers` over the `moe_loss_coeff` that is as strong.
-
-    Under an even load, its one loss for all layers is top-k. Deepy's is 1 in each layer, and they are added up.
-    """
-    return len(expert_layers(model)) / model.moe_top_k
-
-
-def expert_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:
-    """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    sparse = len(expert_layers(model))
-    if not sparse:
-        return {}, dict.fromkeys(ExpertKeys.model_fields, False)
-    spelt_out = {
-        "moe_ffn_hidden_size": expert_width(model),
-        "moe_router_score": model.router_score,
-        "moe_num_groups": model.moe_num_groups if model.limits_groups else 1,
-    }
-    in_use = {
-        **dict.fromkeys(("moe_expert_interval", "moe_first_layer"), False),  # in `mlp_config`
-        "moe_router_type": False,  # but for the scores, it decides only how the router is trained
-        "moe_top_groups": model.limits_groups,
-        "moe_shared_expert_gate": model.moe_shared_ffn_hidden_size > 0,
-    }
-    if sparse == model.num_layers:
-        in_use |= dict.fromkeys(("ffn_hidden_size", "use_bias_in_mlp"), False)
-    return spelt_out, in_use
-
-
 MAMBA, DELTA_NET, RWKV, CHANNEL_MIX = "mamba", "gated_delta_net", "rwkv", "channel_mix"
 RECURRENT_MIXERS = {MAMBA: "none", DELTA_NET: "auto", RWKV: CHANNEL_MIX}
 """Each with the feed-forward that goes with it."""
@@ -290,112 +248,6 @@ ATTENTION_KEYS = (
 )
 POSITIONS_IN_ATTENTION = ("rotary", "alibi", "rpe")
 MLP_KEYS = ("activation", "bias_gelu_fusion", "use_bias_in_mlp", "mlp_multiple_of")
-
-
-class MambaSizes(NamedTuple):
-    inner: int
-    state: int
-    kernel: int
-    rank: int
-    x_proj_bias: bool
-
-
-class DeltaSizes(NamedTuple):
-    key_heads: int
-    value_heads: int
-    key_width: int
-    v_head_dim: int
-    kernel: int
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.v_head_dim
-
-    @property
-    def channels(self) -> int:
-        """Of queries, keys and values together."""
-        return 2 * self.key_heads * self.key_width + self.values
-
-
-class RwkvSizes(NamedTuple):
-    inner: int
-    qk_head_dim: int
-
-    @property
-    def heads(self) -> int:
-        return self.inner // self.qk_head_dim
-
-
-def mamba_sizes(model: "ModelConfig") -> MambaSizes:
-    inner = model.mamba_inner_size or model.intermediate_size or int((model.expansion_factor or 2) * model.hidden_size)
-    rank = model.mamba_time_step_rank or math.ceil(model.hidden_size / 16)
-    bias = model.mamba_use_bias_in_linears if model.mamba_use_bias_in_x_proj is None else model.mamba_use_bias_in_x_proj
-    return MambaSizes(inner, model.mamba_state_size, model.mamba_conv_kernel, rank, bias)
-
-
-def delta_sizes(model: "ModelConfig") -> DeltaSizes:
-    heads, width = (
-        model.linear_num_key_heads or model.num_attention_heads,
-        model.linear_key_head_dim or model.qk_head_dim,
-    )
-    value_heads, v_head_dim = model.linear_num_value_heads or heads, model.linear_value_head_dim or width
-    return DeltaSizes(heads, value_heads, width, v_head_dim, model.linear_conv_kernel_dim)
-
-
-def rwkv_sizes(model: "ModelConfig") -> RwkvSizes:
-    inner = model.dim_att or model.hidden_size
-    return RwkvSizes(inner, model.head_size or max(inner // model.num_attention_heads, 1))
-
-
-def channel_mix_width(model: "ModelConfig") -> int:
-    nominal = model.intermediate_size or int((model.expansion_factor or 3.5) * model.hidden_size)
-    return model.ffn_dim or model.ffn_hidden_size or nominal // 32 * 32
-
-
-def kinds_in(model: "ModelConfig") -> set[str]:
-    """Its mixers and feed-forwards."""
-    return {kind for layer in model.layers for kind in (layer.mixer, layer.feed_forward)}
-
-
-def lacks_attention(model: "ModelConfig") -> bool:
-    return not model.custom_code and all(layer.mixer in RECURRENT_MIXERS for layer in model.layers)
-
-
-def lacks_mlp(model: "ModelConfig") -> bool:
-    """Said only of a model with a recurrent mixer."""
-    kinds = {layer.feed_forward for layer in model.layers}
-    return not model.custom_code and kinds <= {"none", CHANNEL_MIX} and bool(kinds_in(model) & RECURRENT_MIXERS.keys())
-
-
-def lacks_feed_forward(model: "ModelConfig") -> bool:
-    return lacks_mlp(model) and CHANNEL_MIX not in kinds_in(model)
-
-
-def recurrent_meaning(model: "ModelConfig") -> tuple[dict[str, Any], dict[str, bool]]:
-    """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    mamba, delta, rwkv, kinds = mamba_sizes(model), delta_sizes(model), rwkv_sizes(model), kinds_in(model)
-    spelt_out: dict[str, Any] = {
-        "mamba_inner_size": mamba.inner,
-        "mamba_time_step_rank": mamba.rank,
-        "mamba_use_bias_in_x_proj": mamba.x_proj_bias,
-        "linear_num_key_heads": delta.key_heads,
-        "linear_num_value_heads": delta.value_heads,
-        "linear_key_head_dim": delta.key_width,
-        "linear_value_head_dim": delta.v_head_dim,
-        "dim_att": rwkv.inner,
-        "head_size": rwkv.qk_head_dim,
-        "ffn_dim": channel_mix_width(model),
-    }
-    idle = [key for kind, keys in KEYS_OF.items() if kind not in kinds for key in keys]
-    if lacks_attention(model):
-        idle += ["num_attention_heads", "head_dim", "rotary_pct", "rotary_emb_base", "rope_scaling", *ATTENTION_KEYS]
-        if model.pos_emb in POSITIONS_IN_ATTENTION:
-            spelt_out["pos_emb"] = "none"
-    if lacks_mlp(model):
-        idle += ["ffn_hidden_size", *MLP_KEYS]
-    if lacks_feed_forward(model):
-        idle += ["gpt_j_residual", "gpt_j_tied"]
-    return spelt_out, dict.fromkeys(idle, False)
 
 
 ATTENTION, MLP, NONE = "attention", "mlp", "none"

@@ -10,20 +10,27 @@ from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
-from megatron.config.architecture import meaning_of
-from megatron.config.custom import is_import_string
-from megatron.config.errors import Report
-from megatron.config.schema.base import TRAINING_ONLY, Count, Fraction, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import (
+    TRAINING_ONLY,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Step,
+    is_import_string,
+)
 from megatron.config.schema.layers import (
     ATTENTION,
+    CHANNEL_MIX,
     MIXER_KINDS,
     MLP,
+    NONE,
     RECURRENT_MIXERS,
-    RWKV,
     ExpertKeys,
     LayerSpec,
     RecurrentKeys,
@@ -57,51 +64,6 @@ class MupKeys(Section):
     @property
     def base_size(self) -> BaseSize:
         return self.mup_base if self.mup_base and self.use_mup is not False else BaseSize()
-
-
-def mup_ratios(model: "ModelConfig") -> tuple[float, float]:
-    """How many times wider and deeper than its base the model is."""
-    base = model.base_size
-    width, depth = base.hidden_size or model.hidden_size, base.num_layers or model.num_layers
-    return model.hidden_size / width, model.num_layers / depth
-
-
-def with_mup_attention(model: "ModelConfig", report: Report) -> "ModelConfig":
-    """Scores are divided by a head's width, and not by its root, as heads grow beyond the base's."""
-    base = model.base_size.head_dim
-    if base in (None, model.qk_head_dim) or not model.qk_head_dim:
-        return model
-    scale = math.sqrt(base or 0) / model.qk_head_dim
-    if model.attention_scale is None:
-        return model.model_copy(update={"attention_scale": scale})
-    if not math.isclose(scale, model.attention_scale):
-        report.ignore("mup_base.head_dim", "`attention_scale` is set")
-    return model
-
-
-def check_mup(model: "ModelConfig", optimizer: str, report: Report) -> None:
-    if model.base_size == BaseSize():
-        if model.use_mup or (model.mup_base and model.use_mup is None):
-            text = "muP needs the size that the settings were tuned at, as in `mup_base: {hidden_size: 256}`."
-            report.refuse("mup_base" if model.mup_base else "use_mup", text)
-        return
-    base, inits = model.base_size, (model.init_method, model.output_layer_init_method)
-    in_norms = (base.hidden_size and model.ties_head) or (base.num_layers and model.norm_placement != "before")
-    plain_gains = model.norm != "non_parametric_layernorm" and not model.zero_centered_gains
-    obstacles = {
-        "SGD. Use Adam, Muon or Lion": optimizer == "sgd",
-        "adapters. Remove `mup_base`": model.lora_rank,
-        "layers of your own. Remove `mup_base`": model.custom_code,
-        "`rwkv` layers. `mamba` and `gated_delta_net` work": any(layer.mixer == RWKV for layer in model.layers),
-        "`norm: scalenorm`. Use rmsnorm": model.norm == "scalenorm",
-        "`scale_embeddings`. Remove it": model.scale_embeddings,
-        "Xavier's or orthogonal initial weights. Use `normal` or `small_init`": any(
-            "xavier" in method or "orthogonal" in method for method in inits
-        ),
-        "this model's norms, which must carry its multipliers. Give them plain gains": in_norms and not plain_gains,
-    }
-    for obstacle in (obstacle for obstacle, present in obstacles.items() if present):
-        report.refuse("mup_base", f"muP does not work with {obstacle}.")
 
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -139,7 +101,7 @@ class TuningKeys(Section):
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
     @property
-    def trains_in_part(self) -> bool:
+    def has_frozen_weights(self) -> bool:
         return bool(self.lora_rank or self.freeze)
 
     def freezes(self, name: str) -> bool:
@@ -290,19 +252,19 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
             feed_forward = "moe" if self.has_experts(number) else MLP
         if mixer != ATTENTION:
             return LayerSpec(mixer, feed_forward, None)
-        spec = LayerSpec(mixer, feed_forward, None, rotary="usual" if self.turns(number) else "none")
+        spec = LayerSpec(mixer, feed_forward, None, rotary="usual" if self.uses_rope(number) else "none")
         if kind == "local":
             sparsity = self.sparsity_config or SparsityConfig()
             return replace(spec, window=sparsity.window, window_step=sparsity.block)
-        if not self.slides(number):
+        if not self.uses_sliding_window(number):
             return spec
-        own_base = self.sliding_rotary_emb_base and self.turns(number)
+        own_base = self.sliding_rotary_emb_base and self.uses_rope(number)
         return replace(spec, window=self.window_width, rotary="sliding" if own_base else spec.rotary)
 
-    def slides(self, number: int) -> bool:
+    def uses_sliding_window(self, number: int) -> bool:
         return repeating(self.sliding_window_layers or (True,), number)
 
-    def turns(self, number: int) -> bool:
+    def uses_rope(self, number: int) -> bool:
         return self.pos_emb == "rotary" and repeating(self.rotary_layers or (True,), number)
 
     @property
@@ -316,13 +278,45 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     def layers(self) -> list[LayerSpec]:
         return list(_layers_of(self))
 
+    @property
+    def layer_kinds(self) -> set[str]:
+        """The kinds of mixer and of feed-forward that occur in the model."""
+        return {kind for layer in self.layers for kind in (layer.mixer, layer.feed_forward)}
+
+    @property
+    def has_attention(self) -> bool:
+        return any(layer.mixer == ATTENTION for layer in self.layers)
+
+    @property
+    def recurrent_mixers(self) -> set[str]:
+        return self.layer_kinds & RECURRENT_MIXERS.keys()
+
+    # A user's own class may read any key, so the next three are false for a model that has one.
+
+    @property
+    def is_attention_free(self) -> bool:
+        """Whether all mixers are recurrent."""
+        return not self.custom_code and all(layer.mixer in RECURRENT_MIXERS for layer in self.layers)
+
+    @property
+    def is_mlp_free(self) -> bool:
+        """Whether this is a recurrent model with no MLP and no experts. It may have RWKV's channel mix."""
+        if self.custom_code or not self.recurrent_mixers:
+            return False
+        return all(layer.feed_forward in (NONE, CHANNEL_MIX) for layer in self.layers)
+
+    @property
+    def is_feed_forward_free(self) -> bool:
+        """Whether this is a recurrent model with no feed-forward of any kind."""
+        return self.is_mlp_free and CHANNEL_MIX not in self.layer_kinds
+
     def one_block_of_each_kind(self) -> "ModelConfig":
         numbers = {spec: number for number, spec in enumerate(self.layers)}.values()
         lists = {
             "attention_config": tuple(repeating(self.attention_config, number) for number in numbers),
             "mlp_config": tuple(self.layer(number).feed_forward for number in numbers),
-            "sliding_window_layers": tuple(map(self.slides, numbers)),
-            "rotary_layers": tuple(map(self.turns, numbers)),
+            "sliding_window_layers": tuple(map(self.uses_sliding_window, numbers)),
+            "rotary_layers": tuple(map(self.uses_rope, numbers)),
         }
         return self.model_copy(update={"num_layers": len(numbers), **lists})
 
@@ -356,7 +350,7 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
         return (self.latent_kv_rank and self.latent_value_head_dim) or self.qk_head_dim
 
     @property
-    def query_gain(self) -> float:
+    def query_scale(self) -> float:
         """What turns the kernels' own scale of the scores into `attention_scale`."""
         gain = self.attention_scale * math.sqrt(self.qk_head_dim) if self.attention_scale else 1.0
         return 1.0 if math.isclose(gain, 1, rel_tol=1e-6) else gain
@@ -372,7 +366,7 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
         return self.rpe_num_buckets * self.num_attention_heads * used
 
     @property
-    def rotary_switch(self) -> int | None:
+    def longrope_threshold(self) -> int | None:
         """The length beyond which all of a sequence is turned at other frequencies, its first tokens too."""
         scaling = self.rope_scaling
         if scaling is None or scaling.rope_type != "longrope":
@@ -412,15 +406,6 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     @classmethod
     def training_only_keys(cls) -> set[str]:
         return {key for key, field in cls.model_fields.items() if TRAINING_ONLY in field.metadata}
-
-    def meaning(self) -> dict[str, Any]:
-        """All that decides the function computed, by config key, so that two spellings of a model compare equal."""
-        return meaning_of(self)
-
-    def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
-        """This model's value and the other's, for each key in which their meanings differ."""
-        ours, theirs = self.meaning(), other.meaning()
-        return {key: (ours[key], theirs[key]) for key in ours if key in theirs and ours[key] != theirs[key]}
 
     def with_vocabulary(self, tokenizer_size: int, tensor_parallel_size: int = 1) -> "ModelConfig":
         """Fill in `padded_vocab_size` unless it is known already."""

@@ -93,7 +93,7 @@ class Scorer:
         counted, sums = np.zeros(len(samples), np.int32), np.zeros(len(samples))
         embeddings = np.zeros((len(samples), self.model.config.hidden_size), np.float32)
         batch_tokens = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"])
-        for batch in batches_by_length(lengths, batch_tokens, self.batch_size, self.model.config.rotary_switch):
+        for batch in batches_by_length(lengths, batch_tokens, self.batch_size, self.model.config.longrope_threshold):
             tokens, targets = self._pad([samples[position] for position in batch])
             counted[batch] = (targets != IGNORE_INDEX).sum(1)
             on_device = (torch.from_numpy(array).to(device) for array in (tokens, targets, lengths[batch]))

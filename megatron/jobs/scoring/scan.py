@@ -185,15 +185,15 @@ class TrainingRun:
 
     def datasets(self) -> list[RunDataset]:
         listed = listed_paths(self.config) if self.config.data_path or self.config.train_data_paths else {}
-        divided = listed.get("train", []) if self.config.shares_for("train") else []
-        whole = {split: sources for split, sources in listed.items() if not self.config.shares_for(split)}
+        divided = listed.get("train", []) if self.config.split_proportions("train") else []
+        whole = {split: sources for split, sources in listed.items() if not self.config.split_proportions(split)}
         return [RunDataset(paths, None) for paths in divided] + [
             RunDataset(paths, split) for split, sources in whole.items() for paths in sources
         ]
 
     @property
     def shares(self) -> str:
-        return self.config.shares_for("train") or "1"
+        return self.config.split_proportions("train") or "1"
 
     def dataset_at(self, prefix: str) -> RunDataset | None:
         places = (

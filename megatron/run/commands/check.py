@@ -6,10 +6,11 @@ import math
 import textwrap
 from typing import Any
 
+from megatron.config.architecture import expert_layers, expert_width
 from megatron.config.limits import MAX_RANKS
 from megatron.config.loading import format_overrides
 from megatron.config.reference import key_reference
-from megatron.config.schema.layers import MLP, expert_layers, expert_width
+from megatron.config.schema.layers import MLP
 from megatron.config.schema.run import SECTIONS, RunConfig
 from megatron.messages import UserError, notice, say
 from megatron.paths import preset_names

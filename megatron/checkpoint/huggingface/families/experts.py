@@ -17,7 +17,8 @@ from megatron.checkpoint.huggingface.families.recurrent import QWEN3_5
 from megatron.checkpoint.huggingface.family import Content, Join, Key, Rule
 from megatron.checkpoint.huggingface.layer_rules import SWITCHED_WINDOW, windows
 from megatron.checkpoint.huggingface.rotary_rules import LATENT_ROTARY, ROTARY
-from megatron.config.schema.layers import MLP, MOE, aux_loss_ratio, expert_layers, expert_width, shortest_pattern
+from megatron.config.architecture import aux_loss_ratio, expert_layers, expert_width
+from megatron.config.schema.layers import MLP, MOE, shortest_pattern
 from megatron.config.schema.model import ModelConfig
 
 _FIXED = {**LLAMA.fixed, "mlp_config": [MOE], "moe_router_type": "topk", "moe_router_score": "softmax"}

@@ -154,7 +154,7 @@ _GEMMA = {
 }
 _GEMMA_SCALE = Rule(
     lambda content, config: {"attention_scale": content.get("query_pre_attn_scalar", 256) ** -0.5},
-    lambda config: {"query_pre_attn_scalar": max(round(config.qk_head_dim / config.query_gain**2), 1)},
+    lambda config: {"query_pre_attn_scalar": max(round(config.qk_head_dim / config.query_scale**2), 1)},
 )
 
 GEMMA2 = replace(

@@ -8,7 +8,7 @@ from megatron.checkpoint.huggingface.families.llama import ATTENTION_BIAS, PROJE
 from megatron.checkpoint.huggingface.family import Content, Family, Join, Key, Rule
 from megatron.checkpoint.huggingface.layer_rules import DELTA_LAYERS
 from megatron.checkpoint.huggingface.rotary_rules import PARTIAL_ROTARY
-from megatron.config.schema.layers import mamba_sizes
+from megatron.config.architecture import mamba_sizes
 from megatron.config.schema.model import ModelConfig
 
 
