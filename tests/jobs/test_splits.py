@@ -3,9 +3,9 @@
 import pytest
 
 from megatron.run.cli import main
+from tests.support.flags import flags_of
 from tests.support.runs import metric, train
 from tests.support.scored import paragraphs, score, write_records
-from tests.support.surface import flags_of
 
 pytest.importorskip("pyarrow")
 
