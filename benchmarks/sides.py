@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.cases import Case
 from benchmarks.harness import Job, Training, random_data
 from benchmarks.kernel_times import KernelTime, kernel_times
-from megatron.checkpoint.huggingface.config_json import write_config
+from megatron.checkpoint.huggingface.config import write_config
 from megatron.checkpoint.huggingface.families import FAMILIES
 
 

@@ -163,10 +163,10 @@ def diverge(attempt: Attempt) -> str:
 def sound_step(save: Path) -> int:
     """The newest step that a kill or a divergence cannot cost the run."""
     from megatron.checkpoint.folders import find_step_folder
-    from megatron.checkpoint.pruning import last_sound_step
+    from megatron.checkpoint.retention import last_healthy_step
 
     latest = find_step_folder(save)
-    return (latest and last_sound_step(save, int(latest.name.removeprefix("global_step")))) or 0
+    return (latest and last_healthy_step(save, int(latest.name.removeprefix("global_step")))) or 0
 
 
 def is_alive(process: psutil.Process) -> bool:

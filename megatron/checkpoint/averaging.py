@@ -8,14 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.adapted import merged
-from megatron.checkpoint.history import all_stages
-from megatron.checkpoint.huggingface.destination import FILE_LIST, staged, written_earlier
-from megatron.checkpoint.huggingface.shards import write_shard
+from megatron.checkpoint.huggingface.files import FILE_LIST, staged, write_shard, written_earlier
 from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Piece, TensorEntry, describe_file, tensor_file
 from megatron.checkpoint.opening import origin_of
-from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard
-from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.checkpoint.provenance import all_stages
+from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard, tensor_specs
+from megatron.checkpoint.views import merge_adapters
 from megatron.checkpoint.writer import RunDescription, describe_folder
 from megatron.config.architecture import architecture_differences
 from megatron.config.schema.model import ModelConfig
@@ -35,11 +33,11 @@ def average(
 ) -> None:
     """`shares` add up to 1. The settings, the tokenizer and the origin are those of the last model."""
     _check_room(folder)
-    models = [merged(model) for model in models]
+    models = [merge_adapters(model) for model in models]
     _check_alike(models)
     if not allow_unrelated:
         _check_related(models)
-    last, specs = models[-1], declared_tensors(models[-1].config)
+    last, specs = models[-1], tensor_specs(models[-1].config)
     shapes = {name: spec.shape for name, spec in specs.items()}
     entries = {
         name: TensorEntry(shape=shape, kinds=(WEIGHTS,), pieces=[Piece(rank=0, count=math.prod(shape))]).model_dump()
@@ -135,6 +133,6 @@ def _middle_matrices(config: ModelConfig) -> dict[str, ShardSpec]:
     block = f"blocks.{config.num_layers // 2}."
     return {
         name: spec
-        for name, spec in declared_tensors(config).items()
+        for name, spec in tensor_specs(config).items()
         if name.startswith(block) and spec.role.endswith("projection")
     }

@@ -11,7 +11,7 @@ BEST_FILE = "best.json"
 VERSION = 1
 
 
-class Best(BaseModel):
+class BestRecord(BaseModel):
     version: int = VERSION
     step: int
     metric: str
@@ -22,16 +22,16 @@ class Best(BaseModel):
     """Stands for the samples and the settings that the value was measured with."""
 
 
-def read_best(run: Place) -> Best | None:
+def read_best(run: Place) -> BestRecord | None:
     if not (path := run / BEST_FILE).is_file():
         return None
     if (content := read_json(fetch_file(path))).get("version") != VERSION:
         raise UserError(f"{path} has format {content.get('version')!r}. Upgrade Deepy to read it.")
     try:
-        return Best.model_validate(content)
+        return BestRecord.model_validate(content)
     except ValidationError:
         raise UserError(f"{path} is damaged. Remove it, and the run keeps its best checkpoint from now on.") from None
 
 
-def write_best(run: Place, best: Best) -> None:
+def write_best(run: Place, best: BestRecord) -> None:
     write_whole(run / BEST_FILE, best.model_dump_json().encode())

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.checkpoint import StoredModel, open_model
-from megatron.checkpoint.adapted import merged
-from megatron.checkpoint.huggingface.adapter_writer import export_adapter
 from megatron.checkpoint.huggingface.card import write_card
+from megatron.checkpoint.huggingface.peft_writer import export_adapter
 from megatron.checkpoint.huggingface.writer import ExportOptions, export_model
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.views import merge_adapters
 from megatron.config.loading import read_settings
 from megatron.config.schema.data import TokenizerConfig
 from megatron.messages import UserError, notice
@@ -35,7 +35,7 @@ def export(
     source = Path(stored.source).resolve()
     if folder.resolve() in (source, source.parent if stored.progress else source):
         raise UserError(f"{folder} is the model that is being read. Choose another --output_dir.")
-    write, weights = (export_adapter, stored) if options.adapter else (export_model, merged(stored))
+    write, weights = (export_adapter, stored) if options.adapter else (export_model, merge_adapters(stored))
     summary = write(weights, _tokenizer(stored, tokenizer), folder, options)
     write_card(stored, folder, options.adapter)
     _note_forgotten_origin(stored)

@@ -7,8 +7,8 @@ from megatron.messages import UserError, notice
 from megatron.storage.place import BucketPath, Place, names_in
 
 LATEST = "latest"
-UNFINISHED = ".unfinished-"
-INCOMPLETE = ".incomplete"
+UNFINISHED_PREFIX = ".unfinished-"
+INCOMPLETE_SUFFIX = ".incomplete"
 """In a bucket, a folder does not count while a file with this ending stands beside it."""
 _STEP_FOLDER = re.compile(r"global_step(\d+)")
 _SET_ASIDE = re.compile(r"global_step(\d+)(\.replaced\d+)?")
@@ -29,18 +29,18 @@ def _steps_of(folders: set[str]) -> list[int]:
 
 def _whole_folders(run: Place) -> set[str]:
     names = set(names_in(run))
-    whole = {name for name in names if _SET_ASIDE.fullmatch(name) and name + INCOMPLETE not in names}
+    whole = {name for name in names if _SET_ASIDE.fullmatch(name) and name + INCOMPLETE_SUFFIX not in names}
     return whole if isinstance(run, BucketPath) else {name for name in whole if (run / name).is_dir()}
 
 
-def named_latest(run: Place) -> str | None:
+def read_latest(run: Place) -> str | None:
     return (run / LATEST).read_bytes().decode("utf-8-sig", "replace").strip() if (run / LATEST).is_file() else None
 
 
 def find_step_folder(run: _Run, iteration: int | None = None) -> _Run | None:
     """The folder of `iteration`, or else the one that `latest` names. None if the run has no checkpoint."""
     # Read before the listing, so that a save in between cannot make it name a folder that was not listed.
-    name = named_latest(run) if iteration is None else None
+    name = read_latest(run) if iteration is None else None
     steps = _steps_of(folders := _whole_folders(run))
     if name is not None:
         if name not in folders:

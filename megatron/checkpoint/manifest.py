@@ -20,7 +20,7 @@ FORMAT = "deepy-checkpoint"
 VERSION = 1
 
 
-class UnreadableError(UserError):
+class UnreadableCheckpointError(UserError):
     """The checkpoint itself is at fault, and not the way to it."""
 
 
@@ -96,7 +96,7 @@ def describe_file(path: Place) -> FileEntry:
 
 
 def damaged(folder: Place, file: str, problem: str) -> UserError:
-    return UnreadableError(f"the checkpoint {folder} is damaged: {file} {problem}.\n{offer_previous(folder)}")
+    return UnreadableCheckpointError(f"the checkpoint {folder} is damaged: {file} {problem}.\n{offer_previous(folder)}")
 
 
 def read_manifest(folder: Place) -> Manifest:
@@ -107,7 +107,7 @@ def read_manifest(folder: Place) -> Manifest:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise damaged(folder, MANIFEST, "is not a Deepy manifest")
     if isinstance(content.get("version"), int) and content["version"] > VERSION:
-        raise UnreadableError(
+        raise UnreadableCheckpointError(
             f"{folder} has checkpoint format {content['version']}, and this Deepy reads up to {VERSION}. Upgrade Deepy."
         )
     if content.pop("sha256", None) != _digest(content):

@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpoint.best import read_best
-from megatron.checkpoint.bucket_reader import BucketCheckpoint
 from megatron.checkpoint.folders import find_step_folder, step_folder
-from megatron.checkpoint.huggingface.adapter_reader import ADAPTER_FILES, BASE_FOLDER, AdaptedModel, read_adapter_config
-from megatron.checkpoint.huggingface.destination import written_earlier
-from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
+from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, written_earlier
+from megatron.checkpoint.huggingface.peft_reader import ADAPTER_FILES, BASE_FOLDER, AdaptedModel, read_adapter_config
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.manifest import MANIFEST
-from megatron.checkpoint.neox.files import is_neox_folder
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
+from megatron.checkpoint.neox.weights import is_neox_folder
 from megatron.checkpoint.origin import Origin
-from megatron.checkpoint.pruning import best_folder, last_sound_step
-from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel, underneath
+from megatron.checkpoint.reader import BucketCheckpoint, DeepyCheckpoint
+from megatron.checkpoint.retention import best_folder, last_healthy_step
+from megatron.checkpoint.stored import StoredModel, unwrap_views
 from megatron.messages import UserError, notice
 from megatron.paths import local_path
 from megatron.storage.fetching import fetch_folder
@@ -64,7 +62,7 @@ def open_model(
 
 
 def _report_divergence(folder: Place, step: int, allowed: bool) -> None:
-    sound = last_sound_step(folder.parent, step)
+    sound = last_healthy_step(folder.parent, step)
     other = "" if sound is None else f" The last sound checkpoint is {step_folder(folder.parent, sound)}."
     text = f"the weights of {folder} have diverged.{other}"
     if not allowed:
@@ -74,7 +72,7 @@ def _report_divergence(folder: Place, step: int, allowed: bool) -> None:
 
 def origin_of(stored: StoredModel) -> Origin | None:
     """The Hugging Face model that this one is, or was trained from."""
-    if isinstance(stored := underneath(stored), HuggingFaceModel):
+    if isinstance(stored := unwrap_views(stored), HuggingFaceModel):
         return stored.origin
     return stored.manifest.origin if isinstance(stored, DeepyCheckpoint) else None
 

@@ -1,16 +1,26 @@
-"""What every kind of stored model offers, whoever wrote it."""
+"""What every kind of stored model offers, whoever wrote it.
 
-from collections.abc import Mapping, Sequence
+The names, shapes and row order of Deepy's tensors, as the readers and writers of other formats need them.
+
+A digest of the function that a stored model computes, whatever its name, format or floating-point type.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import xxhash
 from torch import Tensor
 
+from megatron.config.architecture import architecture_of
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model import LanguageModel
+from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shard import ShardSpec
 from megatron.tokenizer.base import Tokenizer
@@ -99,8 +109,8 @@ class View:
         return self.stored.tokenizer()
 
 
-def underneath(stored: StoredModel) -> StoredModel:
-    return underneath(stored.stored) if isinstance(stored, View) else stored
+def unwrap_views(stored: StoredModel) -> StoredModel:
+    return unwrap_views(stored.stored) if isinstance(stored, View) else stored
 
 
 def read_shard(
@@ -129,3 +139,52 @@ def load_model(
     """A model ready for inference. `config` may change what leaves shapes alone, such as rotary scaling."""
     model = LanguageModel(config or stored.config, compute, mesh)
     return model.materialize(lambda name, spec: read_shard(stored, name, spec), device, dtype).eval()
+
+
+_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)")
+
+
+def tensor_specs(config: ModelConfig) -> dict[str, ShardSpec]:
+    return LanguageModel(config).shard_specs()
+
+
+def parse_tensor_name(name: str) -> tuple[int | None, str, str]:
+    """`blocks.3.mlp.up.bias` gives (3, `mlp.up`, `bias`). The layer is None outside the blocks."""
+    match = _NAME.fullmatch(name)
+    assert match is not None, name
+    return None if match[1] is None else int(match[1]), match[2], match[3]
+
+
+def group_qkv(query: Tensor, key: Tensor, value: Tensor, kv_heads: int) -> Tensor:
+    """Three weights or biases as one, with each KV head's queries, key and value together."""
+    return torch.cat([part.unflatten(0, (kv_heads, -1)) for part in (query, key, value)], 1).flatten(0, 1)
+
+
+def split_qkv(grouped: Tensor, config: ModelConfig) -> list[Tensor]:
+    width, group = config.qk_head_dim, config.num_attention_heads // config.kv_heads
+    parts = grouped.unflatten(0, (config.kv_heads, -1)).split([group * width, width, width], 1)
+    return [part.flatten(0, 1) for part in parts]
+
+
+def model_digest(stored: StoredModel, ranks: HostGroup | None = None) -> str:
+    """Reads every weight, one tensor at a time. With `ranks`, all must call this, and each reads its share."""
+    names = sorted(LanguageModel(stored.config).shard_specs())
+    if ranks is None:
+        tensors = _tensor_digests(stored, names)
+    else:
+        shares = ranks.gather(_tensor_digests(stored, names[ranks.rank :: ranks.size]))
+        tensors = {name: digest for share in shares for name, digest in share.items()}
+    # Keys at their defaults are left out, so that a release with a new key gives the same digest.
+    defaults = {key: field.default for key, field in ModelConfig.model_fields.items()}
+    settings = {
+        key: value for key, value in architecture_of(stored.config).items() if _text(value) != _text(defaults.get(key))
+    }
+    return xxhash.xxh3_64_hexdigest(_text([settings, tensors]).encode())
+
+
+def _tensor_digests(stored: StoredModel, names: Iterable[str]) -> dict[str, str]:
+    return {name: xxhash.xxh3_128_hexdigest(stored.read(name).float().flatten().numpy().data) for name in names}
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)

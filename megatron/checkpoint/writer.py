@@ -1,10 +1,16 @@
-"""Writes a Deepy checkpoint. Each rank writes what it owns, and the folder appears only once it is whole."""
+"""Writes a Deepy checkpoint. Each rank writes what it owns, and the folder appears only once it is whole.
+
+Puts a checkpoint into a bucket, where nothing can be renamed.
+
+A folder does not count while a marker stands beside it. So every change sets the marker first, and removes it last.
+"""
 
 import errno
+import hashlib
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -16,7 +22,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron.checkpoint.folders import LATEST, UNFINISHED, step_folder
+from megatron.checkpoint.folders import INCOMPLETE_SUFFIX, LATEST, UNFINISHED_PREFIX, read_latest, step_folder
 from megatron.checkpoint.manifest import (
     MANIFEST,
     TOKENIZER_FOLDER,
@@ -26,6 +32,7 @@ from megatron.checkpoint.manifest import (
     Stage,
     TensorEntry,
     describe_file,
+    read_manifest,
     tensor_file,
 )
 from megatron.checkpoint.origin import Origin
@@ -34,7 +41,9 @@ from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shard import ShardSpec
-from megatron.storage.place import BucketError, Place
+from megatron.paths import cache_dir
+from megatron.storage.lease import confirm
+from megatron.storage.place import BucketError, BucketPath, Place
 from megatron.tokenizer.base import Tokenizer
 
 # What file systems answer when they have no such thing as a sync, as SMB has none for folders.
@@ -109,7 +118,7 @@ def save_checkpoint(
 ) -> Path:
     """Every rank must call this. `run` must be on a file system that they share."""
     final = step_folder(run, progress.step)
-    staging, together = run / f"{UNFINISHED}{final.name}", Together(ranks, final)
+    staging, together = run / f"{UNFINISHED_PREFIX}{final.name}", Together(ranks, final)
     try:
         together.first(lambda: _prepare(run, staging))
         parts = together.each(lambda: write_fragments(staging, fragments, ranks.rank))
@@ -122,7 +131,7 @@ def save_checkpoint(
 
 
 def _prepare(run: Path, staging: Path) -> None:
-    for leftover in run.glob(f"{UNFINISHED}*"):
+    for leftover in run.glob(f"{UNFINISHED_PREFIX}*"):
         shutil.rmtree(leftover, ignore_errors=True)
     staging.mkdir(parents=True)
 
@@ -220,7 +229,7 @@ def _publish(staging: Path, final: Path, manifest: Manifest) -> None:
 def _set_aside(folder: Path, identical: bool) -> None:
     """A run that went back to an earlier step meets its old checkpoints again. They are kept under another name."""
     if identical:
-        folder.rename(folder.with_name(f"{UNFINISHED}copy-{folder.name}"))
+        folder.rename(folder.with_name(f"{UNFINISHED_PREFIX}copy-{folder.name}"))
         return
     names = (folder.with_name(f"{folder.name}.replaced{number}") for number in count(1))
     folder.rename(next(name for name in names if not name.exists()))
@@ -240,3 +249,101 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def save_to_bucket(
+    run: BucketPath, fragments: Sequence[Fragment], progress: Progress, description: RunDescription, ranks: HostGroup
+) -> BucketPath:
+    """Every rank must call this. Each writes its files into its own cache, and uploads them from there."""
+    final = step_folder(run, progress.step)
+    staging = cache_dir() / "uploads" / f"{hashlib.sha256(run.url.encode()).hexdigest()[:16]}-{ranks.rank}"
+    together = Together(ranks, final)
+
+    def write() -> dict:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        return write_fragments(staging, fragments, ranks.rank)
+
+    def describe() -> None:
+        (staging / MANIFEST).write_bytes(describe_folder(staging, parts, progress, description).to_json().encode())
+
+    try:
+        parts = together.each(write)
+        together.first(describe)
+        files = (path.relative_to(staging).as_posix() for path in sorted(staging.rglob("*")) if path.is_file())
+        _upload(staging, [name for name in files if name != MANIFEST], final, together)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return final
+
+
+def copy_to_bucket(folder: Path, run: BucketPath, ranks: HostGroup | None = None) -> BucketPath:
+    """The ranks share the files of a checkpoint that they all see. Without `ranks`, this process sends them all."""
+    final, files = run / folder.name, sorted(read_manifest(folder).files)
+    _upload(folder, files[ranks.rank :: ranks.size] if ranks else files, final, Together(ranks, final))
+    return final
+
+
+def remove_from_bucket(folder: BucketPath) -> None:
+    _marker(folder).touch()
+    _empty(folder)
+    _marker(folder).unlink()
+
+
+def _upload(folder: Path, files: Iterable[str], final: BucketPath, together: Together) -> None:
+    def send() -> None:
+        for name in files:
+            (final / name).upload(folder / name)
+
+    def publish() -> None:
+        confirm(final.parent)
+        (final / MANIFEST).upload(folder / MANIFEST)
+        _marker(final).unlink()
+        (final.parent / LATEST).write_bytes(final.name.encode())
+
+    if together.first(lambda: _make_room(final, (folder / MANIFEST).read_bytes())):
+        together.each(send)
+    together.first(publish)
+
+
+def _make_room(final: BucketPath, manifest: bytes) -> bool:
+    """False if this very checkpoint is there already."""
+    confirm(run := final.parent)
+    for name in run.names():
+        if name.startswith("global_step") and name.endswith(INCOMPLETE_SUFFIX):
+            remove_from_bucket(run / name.removesuffix(INCOMPLETE_SUFFIX))
+    if (final / MANIFEST).is_file() and (final / MANIFEST).read_bytes() == manifest and _is_whole(final):
+        return False
+    if final.names():
+        _set_aside_in_bucket(final)
+    _marker(final).touch()
+    _empty(final)
+    return True
+
+
+def _is_whole(folder: BucketPath) -> bool:
+    """A run may be saving a step again because its first copy is damaged."""
+    files = read_manifest(folder).files.items()
+    return all((folder / name).is_file() and describe_file(folder / name) == entry for name, entry in files)
+
+
+def _set_aside_in_bucket(folder: BucketPath) -> None:
+    """A run that went back meets its old checkpoints again. `latest` follows the copy, so that it names a whole one."""
+    run, taken = folder.parent, folder.parent.names()
+    copy = run / next(name for number in count(1) if (name := f"{folder.name}.replaced{number}") not in taken)
+    _marker(copy).touch()
+    for name in folder.files():
+        (copy / name).copy_from(folder / name)
+    _marker(copy).unlink()
+    if read_latest(run) in (folder.name, None):
+        (run / LATEST).write_bytes(copy.name.encode())
+
+
+def _empty(folder: BucketPath) -> None:
+    # The manifest goes first, for a reader that names this very folder.
+    for name in sorted(folder.files(), key=lambda name: name != MANIFEST):
+        (folder / name).unlink()
+
+
+def _marker(folder: BucketPath) -> BucketPath:
+    return folder.parent / f"{folder.name}{INCOMPLETE_SUFFIX}"

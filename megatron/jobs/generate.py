@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from megatron.checkpoint.origin import ids_in
+from megatron.checkpoint.origin import flatten_ids
 from megatron.config.schema.inference import GenerationConfig
 from megatron.infer.generation import generate_tokens
 from megatron.jobs.prompts import ChatFormat, with_line_break
@@ -50,7 +50,7 @@ class GenerationDefaults:
     @classmethod
     def read(cls, content: Mapping[str, Any], eod_id: int, rows: int) -> "GenerationDefaults":
         def ids(key: str) -> list[int]:
-            return [i for i in ids_in(content.get(key)) if 0 <= i < rows]
+            return [i for i in flatten_ids(content.get(key)) if 0 <= i < rows]
 
         keys = dict(_SAMPLING_DEFAULTS)
         unused = [key for key, idle in _LACKING.items() if content.get(key) not in (None, [], idle)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from megatron.checkpoint import StoredModel
-from megatron.checkpoint.generation_config import generation_config
+from megatron.checkpoint.provenance import generation_config
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
 from megatron.config.schema.compute import ComputeConfig

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
-from megatron.checkpoint.identity import model_digest
-from megatron.checkpoint.stored import StoredModel
+from megatron.checkpoint.stored import StoredModel, model_digest
 from megatron.config.schema.objectives import RECORD_END
 from megatron.data.cutting import cut_pair, take
 from megatron.data.description import read_description

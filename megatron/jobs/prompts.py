@@ -8,7 +8,7 @@ The data decides, since a response that begins with a space gets none, and nor d
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron.checkpoint.generation_config import end_of_reply
+from megatron.checkpoint.provenance import end_of_reply_ids
 from megatron.config.build import RunConfig
 from megatron.data.cutting import last_response
 from megatron.data.description import read_description
@@ -31,7 +31,7 @@ class ChatFormat:
                 "To try a template all the same, add --set chat_template=default."
             )
         self._backend, self._template = tokenizer.backend, ChatTemplate(tokenizer)
-        self.end_ids = frozenset(end_of_reply(tokenizer))
+        self.end_ids = frozenset(end_of_reply_ids(tokenizer))
 
     def prompt(self, system: str | None, conversation: Conversation, label: str = "this conversation") -> list[int]:
         """It ends with the cue for the assistant to answer. A system prompt of its own wins over `system`."""

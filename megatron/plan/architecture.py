@@ -127,7 +127,7 @@ def check_trained_weights(model: ModelConfig, stages: int) -> None:
 
 def check_same_start(config: RunConfig, continued: "StoredModel") -> None:
     """Weights that have been trained must not come to pass for those of the model that the run started as."""
-    from megatron.checkpoint.adapted import has_lost_reference
+    from megatron.checkpoint.views import has_lost_reference
 
     if config.model.lora_rank and (dropped := sorted({*continued.config.unfreeze} - {*config.model.unfreeze})):
         raise UserError(

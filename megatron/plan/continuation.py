@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron.checkpoint.best import read_best
-from megatron.checkpoint.folders import find_step_folder, named_latest, step_folder, steps_up_to_latest
+from megatron.checkpoint.folders import find_step_folder, read_latest, step_folder, steps_up_to_latest
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
@@ -104,8 +104,8 @@ def load_has_moved_on(keys: CheckpointConfig, stored: "StoredModel") -> bool:
 def steps_of_run(run: Place) -> list[int]:
     """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
     # Imported late, because a manifest needs torch.
-    from megatron.checkpoint.manifest import MANIFEST, UnreadableError, read_manifest
-    from megatron.checkpoint.pruning import leads_to, mark_of
+    from megatron.checkpoint.manifest import MANIFEST, UnreadableCheckpointError, read_manifest
+    from megatron.checkpoint.retention import is_ancestor, manifest_digest
 
     steps = steps_up_to_latest(run)
     latest = find_step_folder(run)
@@ -119,12 +119,12 @@ def steps_of_run(run: Place) -> list[int]:
     for step in steps:
         folder = step_folder(run, step)
         # GPT-NeoX's checkpoints have no manifest, and a damaged one is reported when it is opened.
-        with suppress(UnreadableError):
+        with suppress(UnreadableCheckpointError):
             progress = read_manifest(folder).progress
-            if not leads_to(progress, last):
+            if not is_ancestor(progress, last):
                 continue
             # Without stretches, run.json tells: going back keeps the step that it goes to, and all later ones.
-            if not progress.stretches and mark_of(folder) in kept and mark_of(latest) not in kept:
+            if not progress.stretches and manifest_digest(folder) in kept and manifest_digest(latest) not in kept:
                 if went_back_to is not None:
                     continue
                 went_back_to = step
@@ -162,8 +162,8 @@ def _known_digest(load: str, iteration: int | None, mark: str) -> str:
 def _weights_digest(load: str, iteration: int | None, ranks: "HostGroup | None" = None) -> str:
     """Empty for a Deepy checkpoint, whose mark stands for its content."""
     from megatron.checkpoint import open_model
-    from megatron.checkpoint.identity import model_digest
     from megatron.checkpoint.reader import DeepyCheckpoint
+    from megatron.checkpoint.stored import model_digest
 
     with redirect_stderr(io.StringIO()):  # the run has given these notes as it began
         stored = open_model(load, iteration, allow_diverged=True)
@@ -175,14 +175,14 @@ def _mark(load: str, iteration: int | None) -> str:
     try:
         folder = place(load)
         if folder.name == "best" and not names_in(folder) and (best := read_best(folder.parent)):
-            from megatron.checkpoint.pruning import best_folder
+            from megatron.checkpoint.retention import best_folder
 
             folder = best_folder(folder.parent, best)
         if isinstance(folder, Path) and not folder.exists():
             return str(Repository(load, on_hub=True).commit) if HUB_NAME.fullmatch(load) else ""
         if iteration is not None and names_in(step_folder(folder, iteration)):
             folder = step_folder(folder, iteration)
-        elif latest := named_latest(folder):
+        elif latest := read_latest(folder):
             folder = folder / latest
         description = _describe_files(folder)
     except (OSError, UserError):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from megatron.checkpoint.huggingface.forecast import export_notices
+from megatron.checkpoint.huggingface.portability import export_notices
 from megatron.checkpoint.origin import Origin
 from megatron.config.build import RunConfig, build_config
 from megatron.config.custom import allow
@@ -91,9 +91,9 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     if stored is not None and goes_on:
         settings = with_earlier_presets(settings, stored)
     if stored is not None and not goes_on:
-        from megatron.checkpoint.adapted import merged
+        from megatron.checkpoint.views import merge_adapters
 
-        stored = merged(stored)
+        stored = merge_adapters(stored)
     if stored is not None and settings.values.get("padded_vocab_size") not in (None, stored.config.vocab_rows):
         notices.append(f"`padded_vocab_size` is ignored: {stored.source} has {stored.config.vocab_rows} rows.")
         settings = replace(settings, values={**settings.values, "padded_vocab_size": None})
@@ -167,8 +167,7 @@ def _origin_of(stored: "StoredModel | None") -> Origin | None:
 
 def _with_additions(stored: "StoredModel", model: ModelConfig, seed: int, upcycling: bool) -> "StoredModel":
     """With the experts, adapters and reward head that a new run gives it."""
-    from megatron.checkpoint.adapted import WithNewWeights
-    from megatron.checkpoint.upcycling import Upcycled
+    from megatron.checkpoint.views import Upcycled, WithNewWeights
 
     if upcycling:
         stored = Upcycled(stored, before_tuning(model, stored.config), seed)

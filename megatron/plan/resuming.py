@@ -239,7 +239,7 @@ def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
 
 def _lost_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
     """Adam's first steps from an empty state are as large as the rate allows, and here no warm-up softens them."""
-    from megatron.checkpoint.stored import underneath
+    from megatron.checkpoint.stored import unwrap_views
     from megatron.model import LanguageModel
 
     assert run.stored
@@ -249,7 +249,7 @@ def _lost_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
     has_none = choice.type == "sgd" and not choice.params.momentum
     if is_meant or has_none or changes.keys() & {"optimizer.type", "optimizer.params.momentum"}:
         return None
-    stored = underneath(run.stored)
+    stored = unwrap_views(run.stored)
     names = LanguageModel(stored.config).shard_specs()
     if any(stored.has(name, kind) for name in names for kind in ("exp_avg", "momentum_buffer")):
         return None

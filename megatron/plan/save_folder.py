@@ -23,7 +23,7 @@ import psutil
 from megatron.checkpoint.best import BEST_FILE, read_best, write_best
 from megatron.checkpoint.folders import (
     LATEST,
-    named_latest,
+    read_latest,
     saved_steps,
 )
 from megatron.config.schema.training import CheckpointConfig
@@ -84,7 +84,7 @@ def checkpoints_in(save: str | None) -> set[tuple[str, object]]:
     """Empty while the run has none, and different after every save."""
     if save and isinstance(run := place(save), BucketPath):
         found: set[tuple[str, object]] = {(str(step), None) for step in saved_steps(run)}
-        if latest := named_latest(run):
+        if latest := read_latest(run):
             return found | {(LATEST, latest)}
         run.require_bucket()
         return found

@@ -209,7 +209,7 @@ def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig
     own = stored.tokenizer() or build_base_tokenizer(keys)
     if not (ids := new_ids(own, tokenizer)):
         return stored
-    from megatron.checkpoint.growing import Grown
+    from megatron.checkpoint.views import WithResizedVocab
 
     rows = before = stored.config.vocab_rows
     if not fits_embedding(own, before, own):
@@ -221,7 +221,7 @@ def grown_for(tokenizer: Tokenizer, stored: "StoredModel", keys: TokenizerConfig
     texts = format_tokens(tokenizer, ids)
     growth = f" The embedding grows from {before:,} rows to {rows:,}." * (rows > before)
     notices.append(f"tokens that are new to {stored.source} start at the mean of the others: {texts}.{growth}")
-    return Grown(stored, tokenizer, ids, rows)
+    return WithResizedVocab(stored, tokenizer, ids, rows)
 
 
 def settle_token_rows(
@@ -231,15 +231,14 @@ def settle_token_rows(
 
     A run that goes on keeps its own, and gains only the tokens that it adds now.
     """
-    from megatron.checkpoint.adapted import WithMoreTokenRows
-    from megatron.checkpoint.growing import Grown
+    from megatron.checkpoint.views import WithMoreTokenRows, WithResizedVocab
 
     if not _frozen_token_matrices(model):
         return model, stored
-    added = stored.new_ids if isinstance(stored, Grown) else ()
+    added = stored.new_ids if isinstance(stored, WithResizedVocab) else ()
     ids = {*added, *(model.trainable_token_ids or ())}
     if not goes_on:
-        before = stored.stored if isinstance(stored, Grown) else stored
+        before = stored.stored if isinstance(stored, WithResizedVocab) else stored
         ids |= _unlearnt(before, {i: text for i, text in _control_tokens(data).items() if i not in ids}, read_weights)
     if ids == set(model.trainable_token_ids or ()):
         return model, stored
@@ -255,7 +254,7 @@ def _frozen_token_matrices(model: ModelConfig) -> list[str]:
 
 def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_weights: bool) -> set[int]:
     """A base model often has a chat's control tokens without having seen them, and may even have the template."""
-    from megatron.checkpoint.growing import untrained_ids
+    from megatron.checkpoint.views import find_untrained_ids
 
     tokens = {i: text for i, text in control_tokens.items() if i < stored.config.vocab_rows}
     unused = set()
@@ -263,7 +262,7 @@ def _unlearnt(stored: "StoredModel", control_tokens: Mapping[int, str], read_wei
         uses = " ".join([own.chat_template or "", *own.extras.templates.values(), *own.special_tokens.values()])
         unused = {i for i, text in tokens.items() if text not in uses}
     doubtful = sorted(tokens.keys() - unused)
-    return unused | untrained_ids(stored, doubtful) if doubtful and read_weights else unused
+    return unused | find_untrained_ids(stored, doubtful) if doubtful and read_weights else unused
 
 
 def with_vocabulary(

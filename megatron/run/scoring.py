@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.checkpoint import StoredModel, open_model
-from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
+from megatron.checkpoint.views import AsReference, has_lost_reference, merge_adapters
 from megatron.config.custom import allow
 from megatron.config.schema.data import TokenizerConfig, tokenizer_config
 from megatron.config.schema.objectives import DEFAULT_BETA
@@ -109,7 +109,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         notice(f"{faster.reason} Try --precision {faster.name}, and compare a few losses: some models need fp32.")
 
     def scorer_of(weights: StoredModel) -> Scorer:
-        model = load_on_devices(merged(weights), device, arguments.devices, _DTYPES[arguments.precision])
+        model = load_on_devices(merge_adapters(weights), device, arguments.devices, _DTYPES[arguments.precision])
         return Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
 
     pairs = None

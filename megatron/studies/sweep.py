@@ -149,7 +149,7 @@ def start_name(run: ResolvedRun) -> str | None:
 def start_digest(run: ResolvedRun) -> str:
     """Of the model in `load`, without what the run adds to it."""
     from megatron.checkpoint import open_model
-    from megatron.checkpoint.identity import model_digest
+    from megatron.checkpoint.stored import model_digest
 
     keys = run.config.checkpoint
     return model_digest(open_model(str(keys.load), keys.iteration))

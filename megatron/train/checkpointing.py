@@ -12,16 +12,21 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from megatron.checkpoint import pruning
-from megatron.checkpoint.best import BEST_FILE, Best, read_best, write_best
-from megatron.checkpoint.bucket_reader import BucketCheckpoint
-from megatron.checkpoint.folders import find_step_folder, named_latest
+from megatron.checkpoint import retention
+from megatron.checkpoint.best import BEST_FILE, BestRecord, read_best, write_best
+from megatron.checkpoint.folders import find_step_folder, read_latest
 from megatron.checkpoint.manifest import MANIFEST
-from megatron.checkpoint.pruning import best_folder
-from megatron.checkpoint.reader import DeepyCheckpoint
+from megatron.checkpoint.reader import BucketCheckpoint, DeepyCheckpoint
+from megatron.checkpoint.retention import best_folder
 from megatron.checkpoint.stored import Progress, StoredModel
-from megatron.checkpoint.uploading import copy_to_bucket, save_to_bucket
-from megatron.checkpoint.writer import Fragment, RunDescription, SaveError, save_checkpoint
+from megatron.checkpoint.writer import (
+    Fragment,
+    RunDescription,
+    SaveError,
+    copy_to_bucket,
+    save_checkpoint,
+    save_to_bucket,
+)
 from megatron.config.schema.training import CheckpointConfig
 from megatron.engine.engine import Engine
 from megatron.engine.state import ShardedState
@@ -52,7 +57,7 @@ def make_up_for_copy(config: CheckpointConfig) -> None:
     bucket = RunBucket.of(config)
     if bucket and bucket.is_copy and (folder := find_step_folder(bucket.on_disk)) and (folder / MANIFEST).is_file():
         bucket.send_records()
-        if named_latest(bucket.folder) != folder.name:
+        if read_latest(bucket.folder) != folder.name:
             notice(f"saved {copy_to_bucket(folder, bucket.folder)}")
             bucket.send_best()
         for name in bucket.folder.names():
@@ -216,9 +221,9 @@ class CheckpointSaver:
             return
         keys = self._config
         with suppress(BucketError):  # the next save prunes these too
-            pruning.prune(run, step, keys.keep_last_n_checkpoints, keys.extra_save_iters or (), self._kept)
+            retention.prune(run, step, keys.keep_last_n_checkpoints, keys.extra_save_iters or (), self._kept)
             if self._bucket and self._bucket.is_copy:  # the copy keeps all but the temporary ones
-                pruning.prune(self._bucket.folder, step, None, (), self._kept)
+                retention.prune(self._bucket.folder, step, None, (), self._kept)
 
     def deliver(self, errand: Callable[[], None]) -> None:
         """For one rank's write of a small file into `save`. In a bucket, training does not wait for it."""
@@ -277,7 +282,9 @@ class CheckpointSaver:
         return f"Step {step} is saved." if self._saved_step == step else "No checkpoint was written."
 
     def way_back(self, step: int) -> str:
-        return pruning.offer_sound(place(self._config.save), step) if self._config.save else "Lower the learning rate."
+        return (
+            retention.rollback_hint(place(self._config.save), step) if self._config.save else "Lower the learning rate."
+        )
 
 
 class BestCheckpointTracker:
@@ -290,7 +297,7 @@ class BestCheckpointTracker:
         self._resumed = resumed
         self._measured = measured
         self._ranks = ranks
-        self._best: Best | None = None
+        self._best: BestRecord | None = None
         if self.metric and resumed:
             self._best = read_best(self._run)
         self.outdated: Place | None = None
@@ -316,7 +323,7 @@ class BestCheckpointTracker:
         engine.hold_weights(self._resumed)
         if math.isfinite(value):
             notice(f"the best checkpoint, of step {best.step}, has {self.metric} {value:.4g} as this run measures it.")
-            self._keep(Best(step=best.step, metric=self.metric, value=value, stretch=best.stretch), saver)
+            self._keep(BestRecord(step=best.step, metric=self.metric, value=value, stretch=best.stretch), saver)
         else:
             notice(
                 f"{self.outdated} cannot be measured by this run. It is kept, and {BEST_FILE} will name a later one."
@@ -346,9 +353,9 @@ class BestCheckpointTracker:
 
     def record(self, step: int, values: Mapping[str, float], stretch: str | None, saver: CheckpointSaver) -> None:
         assert self.metric
-        self._keep(Best(step=step, metric=self.metric, value=values[self.metric], stretch=stretch), saver)
+        self._keep(BestRecord(step=step, metric=self.metric, value=values[self.metric], stretch=stretch), saver)
 
-    def _keep(self, best: Best, saver: CheckpointSaver) -> None:
+    def _keep(self, best: BestRecord, saver: CheckpointSaver) -> None:
         self._best = best.model_copy(update={"measured": self._measured})
         if self._ranks.rank == 0:
             saver.deliver(partial(write_best, self._run, self._best))

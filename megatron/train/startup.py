@@ -10,9 +10,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.adapted import AsReference, has_lost_reference
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel, View, read_shard, underneath
+from megatron.checkpoint.stored import StoredModel, View, read_shard, unwrap_views
+from megatron.checkpoint.views import AsReference, has_lost_reference
 from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
 from megatron.config.objective_checks import holds_reference
@@ -188,7 +188,7 @@ def _describe_experts(engine: Engine) -> str:
 
 def _verify_together(stored: StoredModel, ranks: HostGroup, everything: bool) -> None:
     """Verify a checkpoint's checksums. Each file is checked by one rank, instead of by every rank that reads it."""
-    stored = underneath(stored)
+    stored = unwrap_views(stored)
     if isinstance(stored, DeepyCheckpoint) and not stored.checks_pieces:
         files = sorted(name for name in stored.manifest.files if everything or name.startswith("weights"))
         stored.verify(files[ranks.rank :: ranks.size])

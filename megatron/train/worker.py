@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 
 from megatron.checkpoint.folders import saved_steps, step_folder
-from megatron.checkpoint.generation_config import generation_of_run
-from megatron.checkpoint.history import stages_before_run
-from megatron.checkpoint.pruning import last_sound_step, mark_of, marks_from
+from megatron.checkpoint.provenance import build_generation_config, stages_before_run
+from megatron.checkpoint.retention import last_healthy_step, manifest_digest, manifest_digests_from
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
@@ -235,7 +234,7 @@ def _build_trainer(
     if config.evaluation.eval_tasks_interval:
         watchdog.beat("loading the tasks")
         vocab_rows = config.model.vocab_rows
-        generation = generation_of_run(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
+        generation = build_generation_config(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
         defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
         scores = TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
@@ -324,16 +323,16 @@ def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: b
     if run.resuming and run.progress:
         step = run.progress.step
         if is_rollback(run):
-            identity = replace(identity, kept=tuple(sorted({*identity.kept, *marks_from(save, step)})))
+            identity = replace(identity, kept=tuple(sorted({*identity.kept, *manifest_digests_from(save, step)})))
         # A loss that is measured in another way cannot show that these have been bettered.
         spared = []
         if outdated_best:
             spared.append(outdated_best)
         if not same_loss:
-            sound_step = last_sound_step(save, step)
+            sound_step = last_healthy_step(save, step)
             if sound_step is not None and sound_step != step:
                 spared.append(step_folder(save, sound_step))
-        identity = replace(identity, spared=tuple(sorted({*identity.spared, *map(mark_of, spared)})))
+        identity = replace(identity, spared=tuple(sorted({*identity.spared, *map(manifest_digest, spared)})))
     if identity != found:
         write_identity(save, identity)
     return identity

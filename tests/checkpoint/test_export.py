@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.shards import plan_shards
+from megatron.checkpoint.huggingface.files import plan_shards
 from megatron.infer.generation import generate_tokens
 from tests.support.hf_models import (
     SIZES,

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.infer.generation import generate_tokens
 from megatron.messages import UserError

@@ -9,7 +9,7 @@ import torch
 
 from megatron.checkpoint import open_model
 from megatron.checkpoint.pickles import PickledFiles
-from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.checkpoint.stored import tensor_specs
 
 DATA_RANKS = 3
 SCALER = {"cur_scale": 512.0, "cur_iter": 30, "last_overflow_iter": 7, "cur_hysteresis": 1}
@@ -82,7 +82,7 @@ def test_masters_and_moments_of_many_ranks(name, neox_reference, tmp_path, deeps
     write_zero_files(folder, deepspeed_object)
     plain, stored = open_model(source), open_model(folder)
     assert (stored.progress.optimizer_steps, stored.progress.loss_scaler) == (28, SCALER)
-    for tensor in declared_tensors(plain.config):
+    for tensor in tensor_specs(plain.config):
         # Where the weights are a sum of two ranks' equal biases, the moments are those of one.
         summed = name == "pythia_mp2" and tensor.endswith(("out.bias", "down.bias"))
         for kind, factor in FACTORS.items():

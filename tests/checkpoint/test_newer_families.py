@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.huggingface.config_json import read_config
-from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_READ
+from megatron.checkpoint.huggingface.config import read_config
+from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_SUPPORTED
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
@@ -37,7 +37,7 @@ from tests.support.hf_models import (
 )
 from tests.support.runs import train
 
-NEWER_FAMILIES = [name for name, family in FAMILIES.items() if family not in WIDELY_READ]
+NEWER_FAMILIES = [name for name, family in FAMILIES.items() if family not in WIDELY_SUPPORTED]
 
 
 def saved(case, folder):

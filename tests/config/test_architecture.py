@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron.checkpoint.huggingface.fitting import usable_fits
+from megatron.checkpoint.huggingface.portability import usable_fits
 from megatron.config.architecture import architecture_differences, architecture_of
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
@@ -70,7 +70,7 @@ class Extended(ModelConfig):
 
 
 def test_a_new_key_is_checked_on_resume_and_on_export(monkeypatch):
-    monkeypatch.setattr("megatron.checkpoint.huggingface.config_json.ModelConfig", Extended)
+    monkeypatch.setattr("megatron.checkpoint.huggingface.config.ModelConfig", Extended)
     plain, capped = (Extended(**SIZES, padded_vocab_size=64, logit_cap=cap) for cap in (None, 30))
     assert inheritable_keys(capped)["logit_cap"] == 30
     assert check_same_architecture(capped, capped, "run", resuming=True) == []

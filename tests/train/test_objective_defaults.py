@@ -13,7 +13,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from megatron import api
 from megatron.checkpoint import open_model
-from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import RunDescription

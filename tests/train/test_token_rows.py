@@ -9,8 +9,7 @@ import tokenizers
 import torch
 
 from megatron.checkpoint import load_model, open_model
-from megatron.checkpoint.adapted import AsReference, has_lost_reference, merged
-from megatron.checkpoint.growing import untrained_ids
+from megatron.checkpoint.views import AsReference, find_untrained_ids, has_lost_reference, merge_adapters
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
@@ -109,7 +108,7 @@ def test_new_rows_train_as_pefts_do(family, settings, more, new_data, tmp_path, 
         descend(theirs, loss)
     assert_same_gradients(in_peft(2), theirs)
     for name in filter(start.has, ("embed.weight", "head.weight")):
-        moved = (merged(open_model(run)).read(name) != start.read(name)).any(1)
+        moved = (merge_adapters(open_model(run)).read(name) != start.read(name)).any(1)
         assert moved.nonzero().flatten().tolist() == [START, STOP]
 
 
@@ -124,7 +123,7 @@ def test_dpos_reference_stays_the_starting_model(tuning, new_data, tmp_path):
     assert tensors(whole)["head.adapter.rows"].any(1).all()
     stored = open_model(whole)
     assert not has_lost_reference(stored)
-    start = load_model(merged(open_model(whole, 0)))
+    start = load_model(merge_adapters(open_model(whole, 0)))
     assert logit_gap(load_model(AsReference(stored)), start, some_tokens()) == 0
     assert logit_gap(load_model(stored), start, some_tokens()) > 0.01
 
@@ -156,11 +155,11 @@ def test_control_tokens_that_the_base_never_trained(data, tmp_path):
 def test_a_run_gains_rows_for_the_tokens_that_it_adds_on_the_way(earlier, tmp_path):
     keys = FROM_THE_MODEL | {"data_path": AUSTEN, "added_tokens": earlier}
     keys |= {"load": save_plain_model(tmp_path / "base"), "lora_rank": 2, "optimizer": ADAM}
-    before = merged(open_model(train(tmp_path / "run", **keys, exit_interval=1))).read("head.weight")
+    before = merge_adapters(open_model(train(tmp_path / "run", **keys, exit_interval=1))).read("head.weight")
     keys |= {"added_tokens": [*keys["added_tokens"], "Bennet"], "allow_data_change": True}
     start = resolve_run(settings_for("train", [str(write_config(tmp_path / "run", **keys))])).stored
     count = len(keys["added_tokens"])
-    assert torch.equal(merged(start).read("head.weight")[: START + count - 1], before[: START + count - 1])
+    assert torch.equal(merge_adapters(start).read("head.weight")[: START + count - 1], before[: START + count - 1])
     rows = tensors(train(tmp_path / "run", **keys))["head.adapter.rows"]
     assert len(rows) == count and rows.any(1).all()
 
@@ -186,4 +185,4 @@ def test_frozen_rows_do_not_meet_a_new_vocabulary(tied, tuning, advised, tmp_pat
 @pytest.mark.extended
 def test_a_real_base_model_is_told_from_its_chat_version(hub_folder):
     for name, expected in {"SmolLM2-135M": {1, 2}, "SmolLM2-135M-Instruct": set()}.items():
-        assert untrained_ids(open_model(hub_folder(f"HuggingFaceTB/{name}")), [0, 1, 2, 30, 5000]) == expected
+        assert find_untrained_ids(open_model(hub_folder(f"HuggingFaceTB/{name}")), [0, 1, 2, 30, 5000]) == expected

@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
-from megatron.checkpoint.history import CARD_KEY, all_stages, public_name
-from megatron.checkpoint.huggingface.config_json import read_config
+from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
 from megatron.checkpoint.huggingface.writer import llama_cpp_advice
-from megatron.checkpoint.licence import CARD, LICENCE_FILE
 from megatron.checkpoint.manifest import Stage
 from megatron.checkpoint.opening import origin_of
+from megatron.checkpoint.origin import CARD, LICENCE_FILE
+from megatron.checkpoint.provenance import CARD_KEY, all_stages, public_name
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
 from megatron.cost.model import total_parameters

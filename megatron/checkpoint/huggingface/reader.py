@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.config_json import classifier_keys, fp8_block_shape, read_config, text_model_of
+from megatron.checkpoint.huggingface.config import classifier_keys, fp8_block_shape, read_config, text_model_of
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
-from megatron.checkpoint.huggingface.tensors import TensorMap
+from megatron.checkpoint.huggingface.weights import TensorMap
 from megatron.checkpoint.origin import Origin, describe_origin
-from megatron.checkpoint.stored import WEIGHTS, Progress
-from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.checkpoint.stored import WEIGHTS, Progress, tensor_specs
 from megatron.files import read_json
 from megatron.messages import UserError, notice
 from megatron.tokenizer.base import Tokenizer
@@ -98,7 +97,7 @@ class HuggingFaceModel:
 
     @cached_property
     def _names(self) -> set[str]:
-        return set(declared_tensors(self.config))
+        return set(tensor_specs(self.config))
 
     @cached_property
     def _map(self) -> TensorMap:

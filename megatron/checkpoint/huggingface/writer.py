@@ -10,25 +10,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.additions import FittedWeights
-from megatron.checkpoint.huggingface.description import Description
-from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged
-from megatron.checkpoint.huggingface.family import Family
-from megatron.checkpoint.huggingface.files import CONFIG, INDEX
-from megatron.checkpoint.huggingface.fitting import Fit, explain_misreading, own_family, portable_fits, usable_fits
+from megatron.checkpoint.huggingface.families.base import Family
+from megatron.checkpoint.huggingface.files import CONFIG, FILE_LIST, INDEX, check_room, plan_shards, staged, write_shard
+from megatron.checkpoint.huggingface.metadata import Description, find_difference, with_padding_token
 from megatron.checkpoint.huggingface.portability import (
+    Fit,
+    explain_misreading,
     misread_settings,
     needs_copy_of_head,
     overlooked_window,
+    own_family,
+    portable_fits,
     rope_flags,
+    usable_fits,
 )
-from megatron.checkpoint.huggingface.rewards import with_padding_token
-from megatron.checkpoint.huggingface.round_trip import find_difference
-from megatron.checkpoint.huggingface.shards import plan_shards, write_shard
-from megatron.checkpoint.huggingface.tensors import Link, TensorMap
+from megatron.checkpoint.huggingface.weights import FittedWeights, Link, TensorMap
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
-from megatron.checkpoint.stored import StoredModel, underneath
-from megatron.checkpoint.tensor_names import declared_tensors
+from megatron.checkpoint.stored import StoredModel, tensor_specs, unwrap_views
 from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
@@ -62,7 +60,7 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
     description = Description.of(stored, tokenizer, options.pad_token_id)
     fits = usable_fits(stored.config, stored.source, options.family, own_family(description.origin))
     # What GPT-NeoX's own script converts is not refused here.
-    if not (options.transformers_only or isinstance(underneath(stored), NeoXCheckpoint)):
+    if not (options.transformers_only or isinstance(unwrap_views(stored), NeoXCheckpoint)):
         fits = portable_fits(fits, stored.source, description.origin, stored.settings.get("seq_length"))
     dtype = options.dtype or _own_dtype(stored)
     type_name = str(dtype).removeprefix("torch.")
@@ -135,9 +133,7 @@ def _own_dtype(stored: StoredModel) -> torch.dtype:
     if stored.settings.get("precision") in PRECISIONS:
         return PRECISIONS[stored.settings["precision"]]
     # Some models keep their norms in a wider type than their matrices.
-    last = (
-        name for name in declared_tensors(stored.config) if name.startswith(("final_norm.", "blocks.0.attention.out."))
-    )
+    last = (name for name in tensor_specs(stored.config) if name.startswith(("final_norm.", "blocks.0.attention.out.")))
     dtypes = {stored.read(name).dtype for name in last}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 

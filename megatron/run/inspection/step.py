@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron.checkpoint import Progress, StoredModel, open_model
 from megatron.checkpoint.folders import saved_steps, step_folder
-from megatron.checkpoint.pruning import leads_to
+from megatron.checkpoint.retention import is_ancestor
 from megatron.config.build import RunConfig, build_config, check_trainable
 from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
@@ -170,7 +170,7 @@ def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
                 stored = open_model(str(step_folder(run, number)))
             except UserError:
                 continue
-            if not (stored.progress and leads_to(stored.progress, latest.progress)):
+            if not (stored.progress and is_ancestor(stored.progress, latest.progress)):
                 continue
             if _leads_to(data_position_of(stored.progress), number, history):
                 return stored

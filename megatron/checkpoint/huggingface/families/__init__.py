@@ -1,15 +1,15 @@
 """One table per architecture of `transformers`: its config keys and its tensor names, beside Deepy's."""
 
-from megatron.checkpoint.huggingface.families import experts, llama, recurrent
-from megatron.checkpoint.huggingface.families.gpt import GPT_2, GPT_J, GPT_NEOX
+from megatron.checkpoint.huggingface.families import dense, moe
+from megatron.checkpoint.huggingface.families.dense import GPT_2, GPT_J, GPT_NEOX
 
-WIDELY_READ = (GPT_NEOX, llama.LLAMA, llama.MISTRAL, llama.QWEN2, GPT_J, GPT_2)
+WIDELY_SUPPORTED = (GPT_NEOX, dense.LLAMA, dense.MISTRAL, dense.QWEN2, GPT_J, GPT_2)
 """Most other programs read these too, so an export takes one of them where it can."""
 _NEWER = (
-    *(llama.QWEN3, llama.GEMMA2, llama.GEMMA3, llama.OLMO2, llama.OLMO3, llama.PHI3, llama.SMOLLM3),
-    *(experts.MIXTRAL, experts.QWEN2_MOE, experts.QWEN3_MOE, experts.OLMOE, experts.DEEPSEEK_V3),
-    *(recurrent.MAMBA, recurrent.QWEN3_5, experts.QWEN3_5_MOE),
+    *(dense.QWEN3, dense.GEMMA2, dense.GEMMA3, dense.OLMO2, dense.OLMO3, dense.PHI3, dense.SMOLLM3),
+    *(moe.MIXTRAL, moe.QWEN2_MOE, moe.QWEN3_MOE, moe.OLMOE, moe.DEEPSEEK_V3),
+    *(dense.MAMBA, dense.QWEN3_5, moe.QWEN3_5_MOE),
 )
-FAMILIES = {family.model_type: family for family in (*WIDELY_READ, *_NEWER)}
+FAMILIES = {family.model_type: family for family in (*WIDELY_SUPPORTED, *_NEWER)}
 
-__all__ = ["FAMILIES", "GPT_NEOX", "WIDELY_READ"]
+__all__ = ["FAMILIES", "GPT_NEOX", "WIDELY_SUPPORTED"]

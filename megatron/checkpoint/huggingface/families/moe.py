@@ -5,18 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megatron.checkpoint.huggingface import rows
-from megatron.checkpoint.huggingface.families.llama import (
+from megatron.checkpoint.huggingface.families import base
+from megatron.checkpoint.huggingface.families.base import Content, Join, Key, Rule
+from megatron.checkpoint.huggingface.families.dense import (
     ATTENTION_BIAS,
     LLAMA,
     MISTRAL,
     NORMS_ACROSS_HEADS,
+    QWEN3_5,
     usual_keys,
 )
-from megatron.checkpoint.huggingface.families.recurrent import QWEN3_5
-from megatron.checkpoint.huggingface.family import Content, Join, Key, Rule
-from megatron.checkpoint.huggingface.layer_rules import SWITCHED_WINDOW, windows
-from megatron.checkpoint.huggingface.rotary_rules import LATENT_ROTARY, ROTARY
+from megatron.checkpoint.huggingface.families.rules import LATENT_ROTARY, ROTARY, SWITCHED_WINDOW, windows
 from megatron.config.architecture import aux_loss_ratio, expert_layers, expert_width
 from megatron.config.schema.layers import MLP, MOE, shortest_pattern
 from megatron.config.schema.model import ModelConfig
@@ -203,8 +202,8 @@ def _latent_joins(content: Content) -> tuple[Join, ...]:
     adjacent = bool(content.get("rope_interleave", True))
     query = "self_attn.q_b_proj" if content.get("q_lora_rank", 1536) else "self_attn.q_proj"
     return (
-        Join(("attention.query",), (query,), partial(rows.latent_query, adjacent)),
-        Join(("attention.kv_down",), ("self_attn.kv_a_proj_with_mqa",), partial(rows.latent_and_shared_key, adjacent)),
+        Join(("attention.query",), (query,), partial(base.latent_query, adjacent)),
+        Join(("attention.kv_down",), ("self_attn.kv_a_proj_with_mqa",), partial(base.latent_and_shared_key, adjacent)),
     )
 
 

@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from megatron.checkpoint import uploading
-from megatron.checkpoint.best import Best, read_best
-from megatron.checkpoint.folders import UNFINISHED, saved_steps, step_folder
-from megatron.checkpoint.manifest import MANIFEST, Manifest, UnreadableError, describe_file, read_manifest
+from megatron.checkpoint import writer
+from megatron.checkpoint.best import BestRecord, read_best
+from megatron.checkpoint.folders import UNFINISHED_PREFIX, saved_steps, step_folder
+from megatron.checkpoint.manifest import MANIFEST, Manifest, UnreadableCheckpointError, describe_file, read_manifest
 from megatron.checkpoint.stored import Progress
 from megatron.messages import UserError
 from megatron.storage.place import BucketPath, Place, names_in
@@ -24,12 +24,12 @@ def prune(
     if not outdated:
         return
     best = read_best(run)
-    spared = {*kept_steps, last_sound_step(run, step), best and best.step}
+    spared = {*kept_steps, last_healthy_step(run, step), best and best.step}
     for old in outdated:
         folder = step_folder(run, old)
         # One that cannot be read or renamed stays.
         with suppress(OSError, UserError):
-            if not (old in spared or mark_of(folder) in kept_marks):
+            if not (old in spared or manifest_digest(folder) in kept_marks):
                 _remove(folder, old)
 
 
@@ -45,7 +45,7 @@ def _outdated_steps(run: Place, step: int, keep_last: int | None) -> Iterator[in
         elif keep_last is None:
             if old < step and _is_sound(progress):
                 return  # its own save deleted the temporary ones before it
-        elif counted < keep_last and leads_to(progress, newest):
+        elif counted < keep_last and is_ancestor(progress, newest):
             counted += 1
         elif old not in (manifest.config.get("extra_save_iters") or ()):
             yield old
@@ -53,22 +53,22 @@ def _outdated_steps(run: Place, step: int, keep_last: int | None) -> Iterator[in
 
 def _remove(folder: Place, step: int) -> None:
     if isinstance(folder, BucketPath):
-        uploading.remove(folder)
+        writer.remove_from_bucket(folder)
     else:
         # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-        shutil.rmtree(folder.rename(folder.with_name(f"{UNFINISHED}pruned-{step}")), ignore_errors=True)
+        shutil.rmtree(folder.rename(folder.with_name(f"{UNFINISHED_PREFIX}pruned-{step}")), ignore_errors=True)
 
 
-def mark_of(folder: Place) -> str:
+def manifest_digest(folder: Place) -> str:
     """Names a checkpoint, in a way that tells it from a later one of the same step."""
     return describe_file(folder / MANIFEST).sha256
 
 
-def marks_from(run: Place, step: int) -> set[str]:
-    return {mark_of(step_folder(run, later)) for later in _own_steps(run) if later >= step}
+def manifest_digests_from(run: Place, step: int) -> set[str]:
+    return {manifest_digest(step_folder(run, later)) for later in _own_steps(run) if later >= step}
 
 
-def leads_to(earlier: Progress, later: Progress) -> bool:
+def is_ancestor(earlier: Progress, later: Progress) -> bool:
     """False for a checkpoint of a stretch that the run went back from, or of another run."""
 
     def before_it(progress: Progress) -> list[str]:
@@ -77,25 +77,25 @@ def leads_to(earlier: Progress, later: Progress) -> bool:
     return earlier.step <= later.step and before_it(earlier) == before_it(later)
 
 
-def best_folder(run: Place, best: Best) -> Place:
+def best_folder(run: Place, best: BestRecord) -> Place:
     """A run that went back may have saved the same step again, and set the best one aside."""
     usual = step_folder(run, best.step)
     set_aside = [run / name for name in names_in(run) if name.startswith(f"{usual.name}.replaced")]
     for folder in [usual, *set_aside]:
-        with suppress(UnreadableError):
+        with suppress(UnreadableCheckpointError):
             if read_manifest(folder).progress.stretch == best.stretch:
                 return folder
     return usual
 
 
-def last_sound_step(run: Place, step: int) -> int | None:
+def last_healthy_step(run: Place, step: int) -> int | None:
     """The newest checkpoint, up to `step`, from before the loss rose. Or else the newest that has not diverged."""
     newest = None
     fallback = None
     for old, manifest in _newest_first(run, step):
         progress = manifest.progress
         newest = newest or progress
-        if progress.diverged or not leads_to(progress, newest):
+        if progress.diverged or not is_ancestor(progress, newest):
             continue
         if _is_sound(progress):
             return old
@@ -108,9 +108,9 @@ def _is_sound(progress: Progress) -> bool:
     return not (progress.diverged or progress.risen)
 
 
-def offer_sound(run: Place, step: int) -> str:
+def rollback_hint(run: Place, step: int) -> str:
     """The remedy for a run that has diverged by `step`."""
-    if (sound := last_sound_step(run, step)) is None:
+    if (sound := last_healthy_step(run, step)) is None:
         return "No checkpoint is from before that. Start again in a new `save`, with a lower learning rate."
     return f"The last sound checkpoint is {step_folder(run, sound)}. To go on from there, add: --set iteration={sound}"
 
@@ -123,5 +123,5 @@ def _newest_first(run: Place, step: int) -> Iterator[tuple[int, Manifest]]:
     """Deepy's readable checkpoints up to `step`."""
     for old in reversed(saved_steps(run)):
         if old <= step:
-            with suppress(UnreadableError):
+            with suppress(UnreadableCheckpointError):
                 yield old, read_manifest(step_folder(run, old))

@@ -1,4 +1,7 @@
-"""Renames and rearranges tensors between Deepy's layout and a family's, as few at a time as belong together."""
+"""Renames and rearranges tensors between Deepy's layout and a family's, as few at a time as belong together.
+
+Makes the tensors that a family needs and a model lacks.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.family import Content, Family, Join
-from megatron.checkpoint.tensor_names import declared_tensors, parse_name
+from megatron.checkpoint.huggingface.families.base import Content, Family, Join
+from megatron.checkpoint.huggingface.portability import SCALED_QUERIES, Fit
+from megatron.checkpoint.stored import StoredModel, group_qkv, parse_tensor_name, read_shard, split_qkv, tensor_specs
+from megatron.config.schema.layers import ATTENTION
 from megatron.config.schema.model import ModelConfig
 from megatron.parallel.shard import ShardSpec
 
@@ -92,7 +97,7 @@ class TensorMap:
     def __init__(self, family: Family, config: ModelConfig, content: Content, stacked_experts: bool = False) -> None:
         self._family, self._config, self._stacked = family, config, stacked_experts
         self._joins = {module: join for join in (*family.joins, *family.joins_of(content)) for module in join.ours}
-        self._specs = declared_tensors(config)
+        self._specs = tensor_specs(config)
         self.links: list[Link] = []
         self.link_of: dict[str, Link] = {}
         for name in self._specs:
@@ -101,7 +106,7 @@ class TensorMap:
                 self.link_of |= dict.fromkeys(link.ours, link)
 
     def _link(self, name: str) -> Link:
-        family, (layer, module, kind) = self._family, parse_name(name)
+        family, (layer, module, kind) = self._family, parse_tensor_name(name)
         if module == "score":
             return Link({name: self._specs[name]}, [name])
         prefix = "" if module == "head" else family.base
@@ -127,3 +132,33 @@ class TensorMap:
         if module == "moe.experts.down":
             return _StackedExperts(ours(module), [f"{experts}down_proj"])
         return _StackedExperts(ours("moe.experts.gate", "moe.experts.up"), [f"{experts}gate_up_proj"])
+
+
+class FittedWeights:
+    """The tensors of `fit.config`, made from those of the stored model."""
+
+    def __init__(self, stored: StoredModel, fit: Fit) -> None:
+        self.stored, self.config = stored, fit.config
+        self.own = tensor_specs(stored.config)
+        self.query_factor = stored.config.query_scale / fit.config.query_scale if SCALED_QUERIES in fit.additions else 1
+
+    def read(self, name: str, spec: ShardSpec) -> Tensor:
+        if name not in self.own:
+            name = name.replace(".mlp_norm.", ".attention_norm.")
+        if name not in self.own:
+            return torch.full(spec.shape, float(spec.role == "gain"))
+        tensor = read_shard(self.stored, name, self.own[name])
+        source = self.stored.config
+        if ".attention.query_norm." in name and self.query_factor != 1:
+            offset = source.zero_centered_gains and name.endswith(".weight")
+            return (tensor.float() + int(offset)) * self.query_factor - int(offset)
+        factor = 1 if source.use_qk_layernorm else self.query_factor
+        attends = ".attention.qkv." in name and source.layer(parse_tensor_name(name)[0] or 0).mixer == ATTENTION
+        if not attends or (self.config.kv_heads == source.kv_heads and factor == 1):
+            return tensor
+        query, *shared = split_qkv(tensor.float(), source)
+        copies = self.config.kv_heads // source.kv_heads
+        key, value = (
+            part.unflatten(0, (source.kv_heads, -1)).repeat_interleave(copies, 0).flatten(0, 1) for part in shared
+        )
+        return group_qkv(query * factor, key, value, self.config.kv_heads)

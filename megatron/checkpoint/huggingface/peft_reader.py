@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.growing import BY_TOKEN
-from megatron.checkpoint.huggingface.destination import written_earlier
-from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, WeightFiles
+from megatron.checkpoint.huggingface.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    ADAPTER_WEIGHTS,
+    WeightFiles,
+    written_earlier,
+)
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
-from megatron.checkpoint.huggingface.tensors import Link, TensorMap
+from megatron.checkpoint.huggingface.weights import Link, TensorMap
 from megatron.checkpoint.stored import WEIGHTS, View
+from megatron.checkpoint.views import VOCAB_TENSORS
 from megatron.config.errors import show
 from megatron.files import read_json
 from megatron.messages import UserError
@@ -216,7 +221,7 @@ class AdaptedModel(View):
         if name == "head.weight" and self.stored.config.ties_head:
             name = "embed.weight"
         tensor = self.stored.read(name)
-        if name not in BY_TOKEN or len(tensor) == self.config.vocab_rows:
+        if name not in VOCAB_TENSORS or len(tensor) == self.config.vocab_rows:
             return tensor
         # As `resize_token_embeddings` does, but for its noise.
         resized = tensor.float().mean(0).to(tensor.dtype).expand(self.config.vocab_rows, *tensor.shape[1:]).clone()

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.checkpoint.huggingface.family import Content, Family, Unsupported
+from megatron.checkpoint.huggingface.families.base import Content, Family, Unsupported
 from megatron.config import validate
 from megatron.config.architecture import expert_width
 from megatron.config.errors import Report

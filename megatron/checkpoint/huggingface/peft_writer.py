@@ -1,8 +1,11 @@
-"""Writes a run's adapters alone, as PEFT loads them."""
+"""Finds the Hugging Face model that a run's adapters belong on, if there is one.
+
+Writes a run's adapters alone, as PEFT loads them.
+"""
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +14,109 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron.checkpoint.adapted import merged, read_factors
-from megatron.checkpoint.growing import BY_TOKEN
-from megatron.checkpoint.huggingface.adapter_base import Base, base_of
-from megatron.checkpoint.huggingface.adapter_reader import BASE_FOLDER, TOKEN_ROWS_END
-from megatron.checkpoint.huggingface.additions import FittedWeights
 from megatron.checkpoint.huggingface.card import write_card
-from megatron.checkpoint.huggingface.config_json import write_config
-from megatron.checkpoint.huggingface.description import Description
-from megatron.checkpoint.huggingface.destination import FILE_LIST, check_room, staged, written_earlier
+from megatron.checkpoint.huggingface.config import read_config, write_config
 from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS
-from megatron.checkpoint.huggingface.fitting import SCALED_QUERIES, Fit, usable_fits
-from megatron.checkpoint.huggingface.rewards import base_keeps_rewards, with_padding_token
-from megatron.checkpoint.huggingface.tensors import Link, TensorMap
+from megatron.checkpoint.huggingface.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    FILE_LIST,
+    check_room,
+    staged,
+    written_earlier,
+)
+from megatron.checkpoint.huggingface.metadata import Description, base_keeps_rewards, with_padding_token
+from megatron.checkpoint.huggingface.peft_reader import BASE_FOLDER, TOKEN_ROWS_END
+from megatron.checkpoint.huggingface.portability import SCALED_QUERIES, Fit, usable_fits
+from megatron.checkpoint.huggingface.reader import HuggingFaceModel
+from megatron.checkpoint.huggingface.weights import FittedWeights, Link, TensorMap
 from megatron.checkpoint.huggingface.writer import ExportOptions, cast, export_model
 from megatron.checkpoint.origin import Origin
-from megatron.checkpoint.stored import StoredModel, View
+from megatron.checkpoint.stored import StoredModel, View, tensor_specs
+from megatron.checkpoint.views import VOCAB_TENSORS, merge_adapters, read_factors
 from megatron.config.architecture import architecture_differences
 from megatron.config.schema.model import TOKEN_ROWS
+from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters
+from megatron.tokenizer.additions import new_ids
 from megatron.tokenizer.base import Tokenizer, write_json
+from megatron.tokenizer.repository import Repository
+
+# An adapter can hold these changes itself.
+_CARRIED = {"reward_head", "padded_vocab_size"}
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    revision: str | None
+    rows: int
+    """Of its embedding."""
+    added_ids: frozenset[int] = frozenset()
+    """The run's tokens that it lacks."""
+    sees_images: bool = False
+    """Its language model is then one part of it, and has longer names."""
+
+
+def base_of(stored: StoredModel, origin: Origin | None) -> Base | None:
+    """The run's origin, unless training has changed that since in a way that the adapters do not hold."""
+    if origin is None:
+        return None
+    config = read_config(origin.config, origin.name)[1]
+    if architecture_differences(config, stored.config.without_adapters()).keys() - _CARRIED:
+        return None
+    load = stored.settings.get("load")
+    loaded_directly = bool(load) and Path(origin.name) == Path(str(load))
+    if load and not loaded_directly and stored.settings.get("finetune"):
+        return None
+
+    name = origin.name.partition("@")[0] if origin.commit else origin.name
+    tokenizer = stored.tokenizer()
+    ids_with_rows = min(tokenizer.vocab_size, stored.config.vocab_rows) if tokenizer else 0
+    added = set(range(config.vocab_rows, ids_with_rows))
+    # The balancer moves a router's bias, although that counts as frozen.
+    surely_unchanged = loaded_directly and not stored.config.moe_bias_update_rate
+    try:
+        files = Repository(f"{name}@{origin.commit}", on_hub=True) if origin.commit else Repository(name)
+        model = HuggingFaceModel(files)
+        if tokenizer and (own := model.tokenizer()):
+            added.update(new_ids(own, tokenizer))
+        # A commit cannot have changed, and its weights need not be fetched. A folder can have.
+        if not (surely_unchanged and origin.commit) and not _has_frozen_weights(model, stored, added):
+            return None
+        sees_images = "text_config" in read_json(files.require(CONFIG))
+    except UserError:  # it is on another machine
+        if not surely_unchanged:
+            return None
+        sees_images = not origin.config.get("architectures")  # only the outer config has them
+    return Base(name, origin.commit, config.vocab_rows, frozenset(added), sees_images)
+
+
+def _has_frozen_weights(model: HuggingFaceModel, stored: StoredModel, added: set[int]) -> bool:
+    if architecture_differences(model.config, stored.config.without_adapters()).keys() - _CARRIED:
+        return False
+    for name, spec in tensor_specs(stored.config).items():
+        if spec.trainable or ".adapter." in name or name == "score.weight":
+            continue
+        ours = stored.read(name)
+        theirs = model.read(name)
+        if name in VOCAB_TENSORS:
+            kept = [i for i in range(min(len(theirs), len(ours))) if i not in added]
+            ours = ours[kept]
+            theirs = theirs[kept]
+        if not _is_rounding_of(ours, theirs):
+            return False
+    return True
+
+
+def _is_rounding_of(ours: Tensor, theirs: Tensor) -> bool:
+    """A run holds its frozen weights in the precision that it computes in."""
+    return any(torch.equal(ours, theirs.to(dtype).float()) for dtype in (torch.bfloat16, torch.float16, torch.float32))
+
 
 _MERGE = "Leave out --adapter to export the merged model."
 
@@ -108,7 +191,7 @@ class _PeftAdapter:
         self._fit = fit
         self._base = base
         self._model = LanguageModel(stored.config)
-        self._merged = FittedWeights(merged(stored), fit)
+        self._merged = FittedWeights(merge_adapters(stored), fit)
         self._map = TensorMap(fit.family, fit.config, origin.config if origin else write_config(fit.family, fit.config))
         self._ids = sorted({*base.added_ids, *(stored.config.trainable_token_ids or ())})
         # `transformers` loads Qwen3.5 with or without its vision tower, as the class asks.
@@ -161,7 +244,7 @@ class _PeftAdapter:
             parts = link.outwards([self._merged.read(name, spec) for name, spec in link.ours.items()])
             for theirs, part in zip(link.theirs, parts, strict=True):
                 if _module_of(theirs) in modules:
-                    saved[theirs] = part[:rows] if link.ours.keys() & BY_TOKEN else part
+                    saved[theirs] = part[:rows] if link.ours.keys() & VOCAB_TENSORS else part
         [embedding] = self._map.link_of["embed.weight"].theirs
         if embedding in saved and self._stored.config.ties_head:  # PEFT's copy of one is no longer tied to the other
             saved[f"{self._fit.family.modules['head']}.weight"] = saved[embedding].clone()
