@@ -1,4 +1,4 @@
-"""Paths as users write them, and the two folders that Deepy finds by itself."""
+"""Expand and validate paths and URLs as users write them, and locate the cache and the presets."""
 
 import glob
 import os
@@ -8,13 +8,13 @@ from pathlib import Path
 from megatron.messages import UserError
 
 BUCKET_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-"""The protocols to which a run can save, and the extra that each needs."""
+"""The protocols to which a run can save, and the pip extra that each needs."""
 PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
-"""Of the keys that hold paths."""
+"""The suffixes of the config keys that hold paths."""
 AT_LAUNCH = "DEEPY_AT_LAUNCH_"
-"""Before a variable's name, on another host: its value where the job was started. A path is the same on every host."""
+"""The prefix under which the launcher passes its own variables to other hosts, so that paths expand alike on all."""
 VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([^{}]*)\}|(\([^()]*\)))")
-"""Also `${NAME:-default}` and `$(command)`, which must not become a folder's name in silence either."""
+"""Matches `$NAME` and `${NAME}`. It also matches `${NAME:-default}` and `$(command)`, so that they can be refused."""
 
 
 def is_url(name: object) -> bool:
@@ -22,7 +22,10 @@ def is_url(name: object) -> bool:
 
 
 def validate_url(url: str, to_write: bool) -> str:
-    """Any storage that can list its files can be read. Saving needs writes that are whole or fail."""
+    """Return a bucket's URL without its trailing slash, or raise `UserError`.
+
+    Any storage that can list its files can be read. Saving also needs atomic writes.
+    """
     protocol, _, rest = url.partition("://")
     if to_write and protocol not in BUCKET_EXTRAS:
         raise UserError(f"{url} is a URL that Deepy cannot save to. Name a folder, or one in s3:// or gs://.")
@@ -34,11 +37,15 @@ def validate_url(url: str, to_write: bool) -> str:
 
 
 def expand_variables(name: str) -> str:
-    """With the values of `~`, `$NAME` and `${NAME}`. An empty one would turn `$SCRATCH/run` into `/run`."""
+    """Expand `~`, `$NAME` and `${NAME}`.
+
+    A variable that is unset or empty is an error, because it would turn `$SCRATCH/run` into `/run`.
+    """
 
     def value_of(match: re.Match[str]) -> str:
         variable = match[1] or match[2] or match[3]
-        if value := os.environ.get(AT_LAUNCH + variable) or os.environ.get(variable):
+        value = os.environ.get(AT_LAUNCH + variable) or os.environ.get(variable)
+        if value:
             return value
         if not variable.isidentifier():
             raise UserError(f"{name} has {match[0]}, and only $NAME and ${{NAME}} are filled in. Write one of those.")
@@ -51,56 +58,60 @@ def expand_variables(name: str) -> str:
 
 
 def expand_path(name: str | Path) -> str:
-    """As a shell would pass it on, unless something really has a `$` in its name."""
+    """Expand `~` and variables as a shell would, unless a file or folder really has the `$` in its name."""
     literal = os.path.expanduser(name)
-    if not VARIABLE.search(literal) or _is_there(literal):
+    if not VARIABLE.search(literal) or _exists_literally(literal):
         return literal
     return expand_variables(literal)
 
 
-def _is_there(literal: str) -> bool:
-    """As a file, a dataset's prefix or a glob, or as something new in a folder such as `share$data`."""
-    if os.path.lexists(literal) or os.path.lexists(f"{literal}.idx") or any(glob.iglob(literal)):
-        return True
-    parts = literal.split("/")
-    last = max(number for number, part in enumerate(parts) if "$" in part)
-    return not VARIABLE.fullmatch(parts[last]) and os.path.isdir("/".join(parts[: last + 1]))
-
-
 def local_name(name: str | Path) -> str:
+    """Expand and validate the name of a file or folder that must be on a disk."""
     return validate_local_name(expand_path(name))
 
 
 def validate_local_name(name: str) -> str:
-    """With `~` filled in. What would silently become a folder named `s3:` or `~runs` is refused."""
+    """Return the name with `~` expanded. Refuse one that would silently become a folder such as `s3:` or `~runs`."""
     path = os.path.expanduser(name)
     if is_url(path):
         raise UserError(f"{path} is a URL, and this must be a file or folder on a disk.")
-    first = path.partition("/")[0]
+    first_part = path.partition("/")[0]
     protocol, colon, rest = path.partition(":")
-    if colon and protocol.lower() in BUCKET_EXTRAS and not os.path.lexists(first):
+    if colon and protocol.lower() in BUCKET_EXTRAS and not os.path.lexists(first_part):
         raise UserError(f"{path} would be a local folder. A bucket is written {protocol}://{rest.lstrip('/')}.")
-    if first.startswith("~") and not os.path.lexists(first):
-        raise UserError(f"{path} begins with {first}, but there is no such user. Your own home is written as ~/.")
+    if first_part.startswith("~") and not os.path.lexists(first_part):
+        raise UserError(f"{path} begins with {first_part}, but there is no such user. Your own home is written as ~/.")
     return path
 
 
 def local_path(name: str | Path) -> Path:
+    """Return `local_name(name)` as a `Path`."""
     return Path(local_name(name))
 
 
 def cache_dir(configured: str | None = None) -> Path:
-    """Where indexes and tokenised text go. The folder may not exist yet."""
+    """Return the folder for sample indexes and tokenised text. It may not exist yet."""
     named = configured or os.environ.get("DEEPY_CACHE")
     return local_path(named) if named else Path(os.path.expanduser("~/.cache/deepy"))
 
 
 def presets_dir() -> Path:
+    """Return the folder of the shipped presets: inside the installed package, or `configs/` in a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "presets"
     return installed if installed.is_dir() else package.parent / "configs"
 
 
 def preset_names() -> list[str]:
+    """Return the names of the shipped presets, such as `pythia/70M`."""
     folder = presets_dir()
     return sorted(path.relative_to(folder).as_posix().removesuffix(".yml") for path in folder.rglob("*.yml"))
+
+
+def _exists_literally(path: str) -> bool:
+    """Return whether a path with a `$` names a file, a dataset or a glob, or lies in a folder such as `share$data`."""
+    if os.path.lexists(path) or os.path.lexists(f"{path}.idx") or any(glob.iglob(path)):
+        return True
+    parts = path.split("/")
+    last = max(index for index, part in enumerate(parts) if "$" in part)
+    return not VARIABLE.fullmatch(parts[last]) and os.path.isdir("/".join(parts[: last + 1]))

@@ -1,10 +1,13 @@
-"""Finds and reads config files, with those that they extend.
+"""Load config files and `--set` options into one flat set of keys, and record where each key was set.
 
-`--set key=value`.
+From the lowest precedence to the highest, a key's value comes from:
 
-Lays the user's keys over the architecture of a loaded model.
+1. the model in `load`, if it is a key of the architecture (`overlay`);
+2. a file that another file `extends`;
+3. a file named on the command line, of which only one may set the key;
+4. `--set key=value`.
 
-Joins config files and `--set` options into one flat set of keys.
+The values are still untyped here. `megatron.config.build` turns them into a `RunConfig`.
 """
 
 import copy
@@ -28,14 +31,195 @@ from megatron.messages import UserError
 from megatron.paths import expand_path, preset_names, presets_dir
 
 EXTENDS = "extends"
+# Three ways to state the MLP's width.
+WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size", "expansion_factor")
+
+_MAX_NOTICES = 10
+_QUOTE_OR_LIST_PREFIXES = ('"', "'", "[", "- ")
+# For these keys, null turns a loaded model's feature off. For any other, it keeps the model's value.
+_NULL_TURNS_OFF = ("rope_scaling", "sliding_window_width")
 
 
-class _TooMuch(UserError):
-    """Nothing more is read after this."""
+@dataclass(frozen=True)
+class Settings:
+    """The user's keys from all files and options, before translation and parsing."""
+
+    values: dict[str, Any]
+    """Top-level keys, with underscores, and their values as given."""
+    origins: dict[str, str]
+    """`file:line` or `--set` for each key, and for nested keys under their dotted paths."""
+    files: dict[str, str]
+    """The text of each file."""
+    unset: frozenset[str] = frozenset()
+    """Keys that a null removed, in `--set` or in an extending file."""
+    notices: tuple[str, ...] = ()
+    """Notes on input that the user may have meant differently. `build_config` passes them on."""
+    extended: tuple[str, ...] = ()
+    """The files that others extend, from the lowest precedence to the highest."""
 
 
-class ConfigFiles:
-    """A file that cannot be read becomes a problem in the report, so that all such files are named at once."""
+def read_settings(names: Sequence[str], conf_dir: str | None = None, overrides: Sequence[str] = ()) -> Settings:
+    """Read and merge the named files or presets, and apply the `key=value` overrides."""
+    report = Report()
+    files = _ConfigFiles(names, conf_dir, report)
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    unset: set[str] = set()
+    notices: list[str] = []
+    named_origins: dict[str, str] = {}
+    for path, parsed in (files.extended | files.named).items():
+        if path in files.named:
+            _refuse_repeated_keys(path, parsed, named_origins, report)
+        unset |= _merge_into(values, parsed.value)
+        notices += parsed.notices
+        lines = dict.fromkeys(parsed.value, 1) | parsed.lines  # a key merged in by `<<` has no line of its own
+        for key, line in lines.items():
+            origins[key] = f"{path}:{line}"
+    settings = Settings(values, origins, files.texts, frozenset(unset), tuple(notices), tuple(files.extended))
+    return with_overrides(settings, overrides, report)
+
+
+def with_overrides(settings: Settings, overrides: Sequence[str], report: Report | None = None) -> Settings:
+    """Return the settings with each `key=value` applied, as by `--set`.
+
+    Problems that `report` already holds are raised together with those of the overrides.
+    """
+    report = report or Report()
+    values = copy.deepcopy(settings.values)
+    origins = dict(settings.origins)
+    unset = set(settings.unset)
+    notices = list(settings.notices)
+    for override in overrides:
+        try:
+            key, parsed = _parse_override(override)
+            _apply_override(key, parsed.value, values, origins)
+        except UserError as error:
+            report.problems.append(str(error))
+            continue
+        notices += parsed.notices
+        if parsed.value is None:
+            unset.add(key)
+        else:
+            unset.discard(key)
+    report.raise_problems()
+    unset -= values.keys()
+    return replace(
+        settings, values=values, origins=origins, unset=frozenset(unset), notices=tuple(notices[:_MAX_NOTICES])
+    )
+
+
+def format_overrides(changes: Mapping[str, Any]) -> list[str]:
+    """Format values as arguments for `--set`. Text is not quoted, so it must be a plain word."""
+    overrides = []
+    for key, value in changes.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        overrides.append(f"{key}={text}")
+    return overrides
+
+
+def overlay(values: Mapping[str, Any], base: Mapping[str, Any], unset: frozenset[str]) -> dict[str, Any]:
+    """Return the user's `values`, completed by `base`, which holds the architecture keys of a loaded model."""
+    dropped = set(unset.intersection(_NULL_TURNS_OFF))
+    if any(values.get(key) is not None for key in WIDTH_KEYS):
+        dropped.update(WIDTH_KEYS, ["mlp_multiple_of"])
+    inherited = {key: value for key, value in base.items() if key not in dropped}
+
+    merged = dict(inherited)
+    for key, value in values.items():
+        if value is not None or key in _NULL_TURNS_OFF or key not in inherited:
+            merged[key] = value
+
+    # A `rope_scaling` block replaces the model's, and inherits only its method.
+    scaling = values.get("rope_scaling")
+    inherited_scaling = inherited.get("rope_scaling")
+    if isinstance(scaling, dict) and isinstance(inherited_scaling, dict) and "rope_type" in inherited_scaling:
+        merged["rope_scaling"] = {"rope_type": inherited_scaling["rope_type"]} | scaling
+    return merged
+
+
+def extend_context(
+    model: ModelConfig, seq_length: int | None, base: Mapping[str, Any], given: bool, report: Report
+) -> ModelConfig:
+    """Fill in the two lengths that RoPE scaling needs, so that a user sets only `seq_length` and `rope_scaling`.
+
+    They are `max_position_embeddings` and `rope_scaling.original_max_position_embeddings`. `base` holds the keys of the
+    loaded model. `given` says whether `rope_scaling` is the user's, and not inherited from `base`.
+    """
+    scaling = model.rope_scaling
+    if scaling is None or scaling.factor < 1:  # validation refuses such a factor
+        return model
+    base_length = base.get("max_position_embeddings")
+    if base_length == model.max_position_embeddings and (seq_length or 0) > model.max_position_embeddings:
+        model = model.model_copy(update={"max_position_embeddings": seq_length})
+    length = model.max_position_embeddings
+    stated = scaling.original_max_position_embeddings
+
+    base_scaling = RopeScaling.model_validate(base["rope_scaling"]) if base.get("rope_scaling") else None
+    if base_scaling and base_length:
+        # A model that is already scaled keeps the length that its frequencies were made for.
+        original = stated or base_scaling.original_max_position_embeddings or base_length / base_scaling.factor
+        if given and not stated:
+            _check_rescaling(scaling, base_scaling, original, base_length, length, report)
+    else:
+        original = stated or base_length or length / scaling.factor
+
+    scaled_length = round(original * scaling.factor)
+    if length > max(scaled_length, base_length or 0):
+        report.remark(
+            f"`rope_scaling` stretches {original:,.0f} positions to {scaled_length:,}, short of the {length:,} in use. "
+            f"A factor of {math.ceil(length / original)} covers them"
+        )
+    if scaling.rope_type == "linear" or stated:
+        return model
+    if original < 1 or not float(original).is_integer():
+        key = "rope_scaling.original_max_position_embeddings"
+        report.refuse(key, f"`{key}` is required, since `max_position_embeddings` / factor is not whole.")
+        return model
+    scaling = scaling.model_copy(update={"original_max_position_embeddings": int(original)})
+    return model.model_copy(update={"rope_scaling": scaling})
+
+
+def _check_rescaling(
+    scaling: RopeScaling, base_scaling: RopeScaling, original: float, base_length: int, length: int, report: Report
+) -> None:
+    """Note or refuse a new `rope_scaling` for a model that is already scaled.
+
+    A factor counts from the original length, as in `transformers`, so that a resumed run is not scaled twice. The user
+    may expect it to count from the model's present length instead.
+    """
+    old_length = max(round(original * base_scaling.factor), base_length)
+    new_length = round(original * scaling.factor)
+    is_unchanged = scaling.rope_type == base_scaling.rope_type and scaling.factor == base_scaling.factor
+    if is_unchanged and length <= old_length:
+        return
+    text = (
+        f"the loaded model is already stretched from {original:,.0f} positions to {old_length:,} "
+        f"({base_scaling.rope_type}). `rope_scaling` replaces that, and its factor {scaling.factor:g} counts from the "
+        f"{original:,.0f}, which gives {new_length:,}."
+    )
+    if new_length >= max(old_length, length) and scaling.factor > base_scaling.factor:
+        report.remark(text)
+        return
+    combined_factor = scaling.factor * old_length / original
+    report.refuse(
+        "rope_scaling.factor",
+        f"{text} For {scaling.factor:g} times the present length, write `factor: {combined_factor:g}`. "
+        f"If you mean it as written, add `original_max_position_embeddings: {original:.0f}` beside it.",
+    )
+
+
+# Files
+
+
+class _LimitError(UserError):
+    """A limit for all files together is exceeded, so no further file is read."""
+
+
+class _ConfigFiles:
+    """Reads the named files, and those that they extend.
+
+    A file that cannot be read becomes a problem in the report, so that all such files are named at once.
+    """
 
     def __init__(self, names: Sequence[str], conf_dir: str | None, report: Report) -> None:
         if len(names) > MAX_FILES:
@@ -44,72 +228,85 @@ class ConfigFiles:
             )
         self.texts: dict[str, str] = {}
         self.named: dict[str, yaml_text.Parsed] = {}
-        self.extended: dict[str, yaml_text.Parsed] = {}
-        """Each wins over those before it."""
-        self._size, self._bytes, self._bases = yaml_text.Size(), 0, set[str]()
+        self.extended: dict[str, yaml_text.Parsed] = {}  # from the lowest precedence to the highest
+        self._extended_real_paths: set[str] = set()
+        self._total_size = yaml_text.Size()
+        self._total_bytes = 0
+
+        folders = [conf_dir, ""] if conf_dir else [""]
         for name in names:
             try:
-                path = str(_find_config(name, [*([conf_dir] if conf_dir else []), ""]))
+                path = str(_find_config(name, folders))
                 if path in self.named:
                     raise UserError(f"{path} is named twice. Name it once.")
                 self.named[path] = self._read(path, ())
-            except _TooMuch:
+            except _LimitError:
                 raise
             except UserError as error:
                 report.problems.append(str(error))
-        if both := [path for path in self.named if os.path.realpath(path) in self._bases]:
-            raise UserError(f"{both[0]} is named, and another named file extends it. Leave it out.")
+        for path in self.named:
+            if os.path.realpath(path) in self._extended_real_paths:
+                raise UserError(f"{path} is named, and another named file extends it. Leave it out.")
 
-    def _read(self, path: str, extending: tuple[str, ...]) -> yaml_text.Parsed:
+    def _read(self, path: str, chain: tuple[str, ...]) -> yaml_text.Parsed:
+        """Parse one file, and read those that it extends. `chain` holds the real paths of the files that led here."""
         data = _read_bytes(path)
-        self._bytes += len(data)
-        if self._bytes > MAX_TOTAL_BYTES:
-            raise _TooMuch(f"with {path}, the config files exceed {MAX_TOTAL_BYTES // 2**20} MiB, the limit for all.")
-        if len(self.texts) == MAX_FILES or len(extending) > MAX_DEPTH:
-            raise _TooMuch(f"`{EXTENDS}` may reach {MAX_FILES} files, {MAX_DEPTH} deep. {path} is beyond that.")
+        self._total_bytes += len(data)
+        if self._total_bytes > MAX_TOTAL_BYTES:
+            raise _LimitError(
+                f"with {path}, the config files exceed {MAX_TOTAL_BYTES // 2**20} MiB, the limit for all."
+            )
+        if len(self.texts) == MAX_FILES or len(chain) > MAX_DEPTH:
+            raise _LimitError(f"`{EXTENDS}` may reach {MAX_FILES} files, {MAX_DEPTH} deep. {path} is beyond that.")
         self.texts[path] = yaml_text.decode(data, path)
-        parsed = yaml_text.parse(self.texts[path], path, self._size)
+        parsed = yaml_text.parse(self.texts[path], path, self._total_size)
         document = {} if parsed.value is None else parsed.value
         if not isinstance(document, dict):
             raise UserError(f"{path}:1: expected lines of `key: value`, with a space after the colon: {show(document)}")
         bases = document.pop(EXTENDS, None) or []
-        for name in bases if isinstance(bases, list) else [bases]:
-            self._extend(name, path, parsed.lines.get(EXTENDS, 1), (*extending, os.path.realpath(path)))
+        if not isinstance(bases, list):
+            bases = [bases]
+        for name in bases:
+            self._read_base(name, path, parsed.lines.get(EXTENDS, 1), (*chain, os.path.realpath(path)))
         return parsed._replace(value=document)
 
-    def _extend(self, name: object, path: str, line: int, extending: tuple[str, ...]) -> None:
+    def _read_base(self, name: object, path: str, line: int, chain: tuple[str, ...]) -> None:
+        """Read the file `name`, which `path` extends at `line`, unless another file has already extended it."""
         if not isinstance(name, str):
             raise UserError(
                 f"{path}:{line}: `{EXTENDS}` takes a file or a preset, or a list of them, not {show(name)}."
             )
         try:
-            base = str(_find_config(name, [os.path.dirname(path)], apart_from=path))
+            base = str(_find_config(name, [os.path.dirname(path)], exclude=path))
         except UserError as error:
             raise UserError(f"{path}:{line}: `{EXTENDS}`: {error}") from None
-        if (real := os.path.realpath(base)) in extending:
+        real_path = os.path.realpath(base)
+        if real_path in chain:
             raise UserError(f"{path}:{line}: this extends {base}, which leads back here. Remove one `{EXTENDS}`.")
-        if real not in self._bases:
-            self._bases.add(real)
-            self.extended[base] = self._read(base, extending)
+        if real_path not in self._extended_real_paths:
+            self._extended_real_paths.add(real_path)
+            self.extended[base] = self._read(base, chain)
 
 
-def _find_config(name: str, folders: Sequence[str], apart_from: str = "") -> Path:
-    """Look in the folders, and then among the presets. So a file can extend the preset whose name it has."""
+def _find_config(name: str, folders: Sequence[str], exclude: str = "") -> Path:
+    """Find a config in `folders`, or else among the presets. `exclude` lets a file extend the preset of its name."""
     if not any(os.path.lexists(os.path.join(folder, name)) for folder in folders):
         name = expand_path(name)
-    candidates = [Path(expand_path(folder), name + end) for folder in folders for end in ("", ".yml", ".yaml")]
+    candidates = [Path(expand_path(folder), name + suffix) for folder in folders for suffix in ("", ".yml", ".yaml")]
     for path in candidates:
-        if os.path.exists(path) and not os.path.isdir(path) and path != Path(apart_from):
+        if os.path.exists(path) and not os.path.isdir(path) and path != Path(exclude):
             return path
+
     presets = {preset.lower(): preset for preset in preset_names()}
-    wanted = name.removeprefix("./").removeprefix("configs/").removesuffix(".yml")
-    if wanted.lower() in presets:
-        return presets_dir() / f"{presets[wanted.lower()]}.yml"
+    preset = name.removeprefix("./").removeprefix("configs/").removesuffix(".yml")
+    if preset.lower() in presets:
+        return presets_dir() / f"{presets[preset.lower()]}.yml"
+
     if os.path.isdir(candidates[0]):
         raise UserError(f"{candidates[0]} is a folder. Name the config files in it.")
     if re.match(r"[\w.-]+=", name):
         raise UserError(f"there is no config file {name}. To set a key, put --set before each one.")
-    hint = did_you_mean(wanted, presets.values()) or " `deepy check --presets` lists the presets."
+    hint = did_you_mean(preset, presets.values()) or " `deepy check --presets` lists the presets."
     raise UserError(f"there is no config file {candidates[0]}, and no preset of that name.{hint}")
 
 
@@ -124,11 +321,39 @@ def _read_bytes(path: str) -> bytes:
     return data
 
 
-_QUOTED_OR_LIST = ('"', "'", "[", "- ")
+def _refuse_repeated_keys(path: str, parsed: yaml_text.Parsed, seen: dict[str, str], report: Report) -> None:
+    """Refuse the top-level keys that an earlier named file has set, and add the origins of the others to `seen`."""
+    for key in parsed.value:
+        origin = f"{path}:{parsed.lines.get(key, 1)}"
+        first_origin = seen.setdefault(key, origin)
+        if first_origin != origin:
+            report.problems.append(
+                f"{origin}: `{key}` is already set at {first_origin}. "
+                f"Remove one, or override it with --set {key}=VALUE."
+            )
 
 
-def parse_override(override: str) -> tuple[str, yaml_text.Parsed]:
-    key, equals, text = yaml_text.visible(override).partition("=")
+def _merge_into(values: dict[str, Any], update: dict[str, Any]) -> set[str]:
+    """Merge `update` into `values`, blocks key by key. Return the top-level keys that a null removed."""
+    unset = set()
+    for key, value in update.items():
+        if value is None and values.get(key) is not None:
+            del values[key]
+            unset.add(key)
+        elif isinstance(value, dict) and isinstance(values.get(key), dict):
+            values[key] = dict(values[key])  # a YAML alias may share the block with another key
+            _merge_into(values[key], value)
+        else:
+            values[key] = value
+    return unset
+
+
+# `--set key=value`
+
+
+def _parse_override(override: str) -> tuple[str, yaml_text.Parsed]:
+    """Split `key=value` into the dotted key and the parsed value, which is None to unset the key."""
+    key, equals, text = yaml_text.strip_invisible(override).partition("=")
     top, *nested = (part.strip() for part in key.split("."))
     if not equals or not top or not all(nested):
         raise UserError(f"--set {show(override)}: write it as key=value, such as --set optimizer.params.lr=3e-4.")
@@ -137,12 +362,19 @@ def parse_override(override: str) -> tuple[str, yaml_text.Parsed]:
     key = ".".join([top.replace("-", "_"), *nested])
     if not text:  # most often a shell variable that is not set
         raise UserError(f"--set {key}= has no value. Write {key}=null to unset the key, or {key}='\"\"' for no text.")
-    bare = yaml_text.without_stray_comma(text.strip(), key)
-    if bare.lower() in ("null", "~"):
+
+    stripped = yaml_text.strip_trailing_comma(text.strip(), key)
+    if stripped.lower() in ("null", "~"):
         return key, yaml_text.Parsed(None, {}, [])
-    is_yaml = bare.startswith(_QUOTED_OR_LIST) or yaml_text.has_curly_quotes(bare) or bare.lower() in ("true", "false")
-    if bare and _takes_text(key) and not is_yaml:
-        return key, yaml_text.Parsed(bare, {}, [])  # the shell has marked its end, so #, : and & in it are not YAML's
+    is_yaml = (
+        stripped.startswith(_QUOTE_OR_LIST_PREFIXES)
+        or yaml_text.starts_with_curly_quote(stripped)
+        or stripped.lower() in ("true", "false")
+    )
+    if stripped and _takes_text(key) and not is_yaml:
+        # The shell has already delimited the text, so #, : and & in it are not YAML syntax.
+        return key, yaml_text.Parsed(stripped, {}, [])
+
     # Parsed as a list item, so that dashes in the keys of a block are left alone, as they are in a file.
     parsed = yaml_text.parse("- " + text.replace("\n", "\n  "), f"--set {key}")
     if parsed.value[0] is None:
@@ -155,184 +387,27 @@ def _takes_text(key: str) -> bool:
     return field is not None and any(kind in (str, tuple[str, ...]) for kind in allowed_types(field.annotation))
 
 
-def format_overrides(changes: Mapping[str, Any]) -> list[str]:
-    """For values that Deepy advises: numbers, switches and plain words."""
-    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
-
-
-def apply_override(key: str, value: Any, values: dict[str, Any], origins: dict[str, str]) -> None:
-    *parents, last = key.split(".")
+def _apply_override(key: str, value: Any, values: dict[str, Any], origins: dict[str, str]) -> None:
+    """Set the dotted `key` in `values`, creating blocks on the way. A `value` of None removes the key."""
+    *parents, name = key.split(".")
     block = values
     for depth, parent in enumerate(parents):
-        name = ".".join(parents[: depth + 1])
+        parent_key = ".".join(parents[: depth + 1])
         if block.get(parent) is None:
             if value is None:
                 return
-            block[parent], origins[name] = {}, COMMAND_LINE
+            block[parent] = {}
+            origins[parent_key] = COMMAND_LINE
         if not isinstance(block[parent], dict):
-            raise UserError(f"--set {key}: `{name}` is not a block of keys. Set it as a whole.")
+            raise UserError(f"--set {key}: `{parent_key}` is not a block of keys. Set it as a whole.")
         block = block[parent]
-    if isinstance(block.get(last), dict):
-        for stale in [name for name in origins if name.startswith(f"{key}.")]:
-            del origins[stale]
+
+    if isinstance(block.get(name), dict):  # the whole block is replaced, so its keys no longer come from a file
+        for inner_key in list(origins):
+            if inner_key.startswith(f"{key}."):
+                del origins[inner_key]
     if value is None:
-        block.pop(last, None)
+        block.pop(name, None)
     else:
-        block[last], origins[key] = value, COMMAND_LINE
-
-
-WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size", "expansion_factor")
-_ORIGINAL = "rope_scaling.original_max_position_embeddings"
-_NULL_TURNS_OFF = ("rope_scaling", "sliding_window_width")
-
-
-def overlay(values: Mapping[str, Any], base: Mapping[str, Any], unset: frozenset[str]) -> dict[str, Any]:
-    inherited = {key: value for key, value in base.items() if not (key in unset and key in _NULL_TURNS_OFF)}
-    if any(values.get(key) is not None for key in WIDTH_KEYS):
-        inherited = {key: value for key, value in inherited.items() if key not in (*WIDTH_KEYS, "mlp_multiple_of")}
-    given = {
-        key: value
-        for key, value in values.items()
-        if value is not None or key in _NULL_TURNS_OFF or key not in inherited
-    }
-    scaling, inherited_scaling = given.get("rope_scaling"), inherited.get("rope_scaling")
-    if isinstance(scaling, dict) and isinstance(inherited_scaling, dict) and "rope_type" in inherited_scaling:
-        given["rope_scaling"] = {"rope_type": inherited_scaling["rope_type"]} | scaling
-    return inherited | given
-
-
-def extend_context(
-    model: ModelConfig, seq_length: int | None, base: Mapping[str, Any], given: bool, report: Report
-) -> ModelConfig:
-    """Fill in the two lengths that rotary scaling needs, so that `seq_length` and `rope_scaling` are all one sets.
-
-    `given` says whether the scaling is the user's, and not merely that of `base`.
-    """
-    scaling, base_length = model.rope_scaling, base.get("max_position_embeddings")
-    if scaling is None or scaling.factor < 1:  # which is refused later
-        return model
-    if base_length == model.max_position_embeddings and (seq_length or 0) > model.max_position_embeddings:
-        model = model.model_copy(update={"max_position_embeddings": seq_length})
-    length, stated = model.max_position_embeddings, scaling.original_max_position_embeddings
-    before = RopeScaling.model_validate(base["rope_scaling"]) if base.get("rope_scaling") else None
-    if before and base_length:  # it keeps the length that its frequencies were made for
-        original = stated or before.original_max_position_embeddings or base_length / before.factor
-        if given and not stated:
-            _check_second_stretch(scaling, before, original, base_length, length, report)
-    else:
-        original = stated or base_length or length / scaling.factor
-    if length > max(reach := round(original * scaling.factor), base_length or 0):
-        report.remark(
-            f"`rope_scaling` stretches {original:,.0f} positions to {reach:,}, short of the {length:,} in use. "
-            f"A factor of {math.ceil(length / original)} covers them"
-        )
-    if scaling.rope_type == "linear" or stated:
-        return model
-    if original < 1 or not float(original).is_integer():
-        report.refuse(_ORIGINAL, f"`{_ORIGINAL}` is required, since `max_position_embeddings` / factor is not whole.")
-        return model
-    scaling = scaling.model_copy(update={"original_max_position_embeddings": int(original)})
-    return model.model_copy(update={"rope_scaling": scaling})
-
-
-def _check_second_stretch(
-    scaling: RopeScaling, before: RopeScaling, original: float, base_length: int, length: int, report: Report
-) -> None:
-    """A factor counts from the original length, as in `transformers`, so that a resumed run is not stretched again."""
-    old_reach, reach = max(round(original * before.factor), base_length), round(original * scaling.factor)
-    if (scaling.rope_type, scaling.factor) == (before.rope_type, before.factor) and length <= old_reach:
-        return
-    text = (
-        f"the loaded model is already stretched from {original:,.0f} positions to {old_reach:,} ({before.rope_type}). "
-        f"`rope_scaling` replaces that, and its factor {scaling.factor:g} counts from the {original:,.0f}, "
-        f"which gives {reach:,}."
-    )
-    if reach >= max(old_reach, length) and scaling.factor > before.factor:
-        report.remark(text)
-        return
-    combined = scaling.factor * old_reach / original
-    report.refuse(
-        "rope_scaling.factor",
-        f"{text} For {scaling.factor:g} times the present length, write `factor: {combined:g}`. "
-        f"If you mean it as written, add `original_max_position_embeddings: {original:.0f}` beside it.",
-    )
-
-
-_MOST_NOTICES = 10
-
-
-@dataclass(frozen=True)
-class Settings:
-    values: dict[str, Any]
-    """Top-level keys, with underscores, and their values as given."""
-    origins: dict[str, str]
-    """`file:line` or `--set` for each key, and for nested keys under their dotted paths."""
-    files: dict[str, str]
-    """The text of each file."""
-    unset: frozenset[str] = frozenset()
-    """Keys that `--set key=null` took out."""
-    notices: tuple[str, ...] = ()
-    """What may have been meant otherwise than it is taken. `build_config` passes these on."""
-    extended: tuple[str, ...] = ()
-    """The files that others extend. Each wins over those before it."""
-
-
-def read_settings(names: Sequence[str], conf_dir: str | None = None, overrides: Sequence[str] = ()) -> Settings:
-    values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    unset: set[str] = set()
-    report, joined = Report(), dict[str, str]()
-    files = ConfigFiles(names, conf_dir, report)
-    notices = [text for parsed in (files.extended | files.named).values() for text in parsed.notices]
-    for path, parsed in (files.extended | files.named).items():
-        if path in files.named:
-            _refuse_repeats(path, parsed, joined, report)
-        unset |= _lay_over(values, parsed.value)
-        origins |= {key: f"{path}:{line}" for key, line in (dict.fromkeys(parsed.value, 1) | parsed.lines).items()}
-    settings = Settings(values, origins, files.texts, frozenset(unset), tuple(notices), (*files.extended,))
-    return with_overrides(settings, overrides, report)
-
-
-def with_overrides(settings: Settings, overrides: Sequence[str], report: Report | None = None) -> Settings:
-    """As if each `key=value` had been given to `--set`. The problems that `report` holds are raised with theirs."""
-    report = report or Report()
-    values = copy.deepcopy(settings.values)
-    origins = dict(settings.origins)
-    unset = set(settings.unset)
-    notices = list(settings.notices)
-    for override in overrides:
-        try:
-            key, parsed = parse_override(override)
-            apply_override(key, parsed.value, values, origins)
-            notices += parsed.notices
-            (unset.add if parsed.value is None else unset.discard)(key)
-        except UserError as error:
-            report.problems.append(str(error))
-    report.raise_problems()
-    unset -= values.keys()
-    return replace(
-        settings, values=values, origins=origins, unset=frozenset(unset), notices=(*notices[:_MOST_NOTICES],)
-    )
-
-
-def _refuse_repeats(path: str, parsed: yaml_text.Parsed, joined: dict[str, str], report: Report) -> None:
-    for key in parsed.value:
-        origin = f"{path}:{parsed.lines.get(key, 1)}"
-        if joined.setdefault(key, origin) != origin:
-            remedy = f"Remove one, or override it with --set {key}=VALUE."
-            report.problems.append(f"{origin}: `{key}` is already set at {joined[key]}. {remedy}")
-
-
-def _lay_over(values: dict[str, Any], given: dict[str, Any]) -> set[str]:
-    """Blocks are merged key by key. Returns the keys that a null took out."""
-    unset = set()
-    for key, value in given.items():
-        if value is None and values.get(key) is not None:
-            del values[key]
-            unset.add(key)
-        elif isinstance(value, dict) and isinstance(values.get(key), dict):
-            values[key] = dict(values[key])  # a YAML alias may share it with another key
-            _lay_over(values[key], value)
-        else:
-            values[key] = value
-    return unset
+        block[name] = value
+        origins[key] = COMMAND_LINE
