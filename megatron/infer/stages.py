@@ -59,17 +59,13 @@ class _OnDevices(_Staged):
         incoming: Tensor | None = None,
         routing: Mapping[int, Any] | None = None,
     ) -> Tensor:
-        length, padding = (cache.length, cache.padding) if cache else (0, None)
+        end = cache.end if cache else 0
         for stage in self._stages:
-            ids, places, segments, incoming, own_padding = _onto(
-                stage, tokens, positions, segment_ids, incoming, padding
-            )
+            ids, places, segments, incoming = _onto(stage, tokens, positions, segment_ids, incoming)
             if cache:
-                cache.length, cache.padding = length, own_padding
+                cache.end = end  # each stage advances it
             with _current(stage):
                 incoming = stage.hidden_states(ids, places, segments, cache, incoming)
-        if cache:
-            cache.padding = padding
         assert incoming is not None
         return incoming.to(tokens.device)
 

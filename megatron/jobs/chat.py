@@ -15,7 +15,7 @@ class PrefixCache:
 
     def __init__(self, model: LanguageModel) -> None:
         self._config = model.config
-        self._cache, self._tokens = KVCache(0), list[int]()
+        self._cache, self._tokens = KVCache(1, 0), list[int]()
 
     def for_prompt(self, prompt: Sequence[int], new_tokens: int) -> KVCache:
         """It holds as much of the prompt as can be used again. The caller must `keep` what then goes into it."""
@@ -23,18 +23,18 @@ class PrefixCache:
         pairs = enumerate(zip(self._tokens, prompt[:-1], strict=False))  # the last token must give its logits
         shared = next((i for i, (old, new) in pairs if old != new), min(len(self._tokens), len(prompt) - 1))
         needed = min(len(prompt) + new_tokens, context)
-        cannot_go_back = cache.states and shared < cache.length  # a recurrent state holds all its tokens in one
-        turns_otherwise = switch and (cache.length > switch) != (len(prompt) > switch)
+        cannot_go_back = cache.states and shared < cache.end  # a recurrent state holds all its tokens in one
+        turns_otherwise = switch and (cache.end > switch) != (len(prompt) > switch)
         if needed > cache.capacity or cannot_go_back or turns_otherwise or not shared:
-            self._cache = KVCache(min(max(2 * needed, _SMALLEST_CACHE), context))
+            self._cache = KVCache(1, min(max(2 * needed, _SMALLEST_CACHE), context))
         else:
-            cache.length = shared
+            cache.truncate(shared)
         self._tokens = []
         return self._cache
 
     def keep(self, tokens: Sequence[int], interrupted: bool = False) -> None:
         """An interrupted pass leaves the keys and values sound, but some recurrent states may be a token ahead."""
-        self._tokens = [] if interrupted and self._cache.states else list(tokens[: self._cache.length])
+        self._tokens = [] if interrupted and self._cache.states else list(tokens[: self._cache.end])
 
 
 class Chat:

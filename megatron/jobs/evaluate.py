@@ -23,6 +23,7 @@ from transformers import PreTrainedTokenizerFast
 from megatron.config.errors import suggest_closest
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations, validate_continuation
+from megatron.infer.sampling import SamplingParams
 from megatron.jobs.generate import SAMPLING_KEYS, GenerationDefaults
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
@@ -161,12 +162,14 @@ class HarnessModel(TemplateLM):
             max_new_tokens=options["max_gen_toks"],
             eod_id=self.eod_id,
             vocab_size=self.model.config.vocab_rows,
-            temperature=sampling.get("temperature") or 0.0,
-            top_k=sampling.get("top_k") or 0,
-            top_p=sampling.get("top_p") or 0.0,
-            min_p=sampling.get("min_p") or 0.0,
-            repetition_penalty=settings.get("repetition_penalty") or 1.0,
-            banned_ids=self.defaults.banned_ids,
+            sampling=SamplingParams(
+                temperature=sampling.get("temperature") or 0.0,
+                top_k=sampling.get("top_k") or 0,
+                top_p=sampling.get("top_p") or 0.0,
+                min_p=sampling.get("min_p") or 0.0,
+                repetition_penalty=settings.get("repetition_penalty") or 1.0,
+                banned_ids=self.defaults.banned_ids,
+            ),
             generator=self.generator,
             should_stop=should_stop,
         )

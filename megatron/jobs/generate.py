@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from megatron.checkpoint.origin import flatten_ids
 from megatron.config.schema.inference import GenerationConfig
 from megatron.infer.generation import generate_tokens
+from megatron.infer.sampling import SamplingParams
 from megatron.jobs.prompts import ChatFormat, with_line_break
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
@@ -158,12 +159,14 @@ class TextGenerator:
             max_new_tokens=config.maximum_tokens,
             eod_id=self.tokenizer.eod_id,
             vocab_size=self.tokenizer.vocab_size,
-            temperature=config.temperature,
-            top_k=config.top_k,
-            top_p=config.top_p,
-            min_p=config.min_p,
-            repetition_penalty=config.repetition_penalty,
-            banned_ids=self.defaults.banned_ids,
+            sampling=SamplingParams(
+                config.temperature,
+                config.top_k,
+                config.top_p,
+                config.min_p,
+                config.repetition_penalty,
+                self.defaults.banned_ids,
+            ),
             generator=self.generator,
             recompute=config.recompute,
             should_stop=has_ended,

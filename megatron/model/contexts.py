@@ -69,7 +69,7 @@ class ContextBuilder(nn.Module):
 
         first_visible = starts
         window_cuts = False
-        cached_tokens = cache.length if cache else 0
+        cached_tokens = cache.end if cache else 0
         if spec.window is not None and spec.window < index.shape[1] + cached_tokens:
             window_cuts = True
             # The window moves on by `window_step` tokens at a time, counted from the document's start.
@@ -81,10 +81,10 @@ class ContextBuilder(nn.Module):
 
         if cache is not None and index.shape[1] == 1 and hidden.is_cpu and not self.config.alters_scores:
             # Decoding one token: its mask is a single row, which all blocks of this kind share.
-            bias = score_bias(hidden[:, None], 0, cache.length + 1, first_visible, None).to(hidden.dtype)
+            bias = score_bias(hidden[:, None], 0, cache.end + 1, first_visible, None).to(hidden.dtype)
             return SequenceContext(AttentionPlan("tiled", bias=bias), tables, cache)
 
-        if cache is not None and (cache.length > 0 or masked or self.compute.attention_backend == "flex"):
+        if cache is not None and (cache.end > 0 or masked or self.compute.attention_backend == "flex"):
             # The causal kernels put the first query at the first key, and shapes change with every token.
             backend = "tiled"
         elif window_cuts and not self.training and self.compute.attention_backend in FUSED_BACKENDS:
@@ -122,9 +122,10 @@ def _document_starts(index: Tensor, segment_ids: Tensor | None, cache: KVCache |
         # A running maximum carries the index of a segment's first token through the segment.
         opens_segment = segment_ids != segment_ids.roll(1, 1)
         limits.append((index * opens_segment).cummax(1).values)
-    if cache is not None and cache.padding is not None:
+    padding = cache.padding_on(index.device) if cache else None
+    if padding is not None:
         # A padding token sees itself, so that no row of scores is empty.
-        limits.append(torch.minimum(cache.padding.unsqueeze(1), index))
+        limits.append(torch.minimum(padding.unsqueeze(1), index))
     if not limits:
         return None
     return torch.stack(torch.broadcast_tensors(*limits)).amax(0)

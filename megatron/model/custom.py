@@ -62,9 +62,12 @@ class CustomMixer(CustomBranch, Mixer):
         starts = context.starts
         assert starts is not None
         if context.cache is not None:  # the module keeps no state, so it is given all of its inputs so far
-            inputs, starts = context.cache.extend(self.layer, hidden[:, None], starts[:, None, :, None])
+            # The cache may move its rows, so it keeps each token's position in its document in place of `starts`.
+            index = torch.arange(context.cache.end + new_tokens, device=starts.device)
+            positions = index[-new_tokens:] - starts
+            inputs, positions = context.cache.extend(self.layer, hidden[:, None], positions[:, None, :, None])
             hidden = inputs[:, 0]
-            starts = starts[:, 0, :, 0]
+            starts = index - positions[:, 0, :, 0]
         mixer = self.module if self.training else self._by_document
         output = mixer(hidden, starts)[:, -new_tokens:]
         if onto is None:

@@ -186,12 +186,13 @@ class LanguageModel(nn.Module):
         Whole sequences go in, and this rank's shard of them comes out. Tokens attend only within their run of equal
         `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the MoE routers.
         """
-        cached_tokens = cache.length if cache else 0
+        cached_tokens = cache.end if cache else 0
         index = torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + cached_tokens  # [1, seq]
         if positions is None:
             positions = index
-            if cache is not None and cache.padding is not None:  # a row's positions start after its left padding
-                positions = (index - cache.padding[:, None]).relu()
+            padding = cache.padding_on(tokens.device) if cache else None
+            if padding is not None:  # a row's positions start after its left padding
+                positions = (index - padding[:, None]).relu()
         positions = self.mesh.context.shard(positions, 1)
 
         hidden = incoming
@@ -210,7 +211,7 @@ class LanguageModel(nn.Module):
         hidden = run_layers(layers, hidden, self.config, self.compute)
 
         if cache is not None:
-            cache.length += tokens.shape[1]
+            cache.end += tokens.shape[1]
         if self.final_norm is None:
             return hidden
         return self.final_norm(hidden)

@@ -49,7 +49,7 @@ def document_positions(context: SequenceContext) -> Tensor | None:
     assert context.starts is not None
     if not context.restarts:
         return None
-    seen = context.cache.length if context.cache else 0
+    seen = context.cache.end if context.cache else 0
     index = torch.arange(seen, seen + context.starts.shape[1], device=context.starts.device)
     return (index - context.starts).unsqueeze(2)
 

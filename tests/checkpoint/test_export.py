@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.files import plan_shards
 from megatron.infer.generation import generate_tokens
+from megatron.infer.sampling import SamplingParams
 from tests.support.hf_models import (
     SIZES,
     assert_same_tensors,
@@ -143,7 +144,9 @@ def test_padding_rows_are_kept_for_tokens_that_are_added_later(tmp_path, capsys)
     options = {"max_new_tokens": 20, "temperature": 5.0}
     assert theirs.generation_config.suppress_tokens is None
     assert theirs.generate(prompts, do_sample=True, top_k=0, **options).max() > 1000
-    assert max(map(max, generate_tokens(ours, prompts.tolist(), eod_id=3, vocab_size=1001, **options))) < 1001
+    hot = SamplingParams(options.pop("temperature"))
+    sampled = generate_tokens(ours, prompts.tolist(), eod_id=3, vocab_size=1001, sampling=hot, **options)
+    assert max(map(max, sampled)) < 1001
 
 
 def test_padding_rows_survive_import_and_another_tensor_split(tmp_path):

@@ -16,6 +16,7 @@ from megatron.config.loading import read_settings
 from megatron.cost.model import total_parameters
 from megatron.infer.generation import generate_tokens
 from megatron.infer.likelihood import score_continuations
+from megatron.infer.sampling import SamplingParams
 from megatron.jobs.scoring.inputs import ScoringInput
 from megatron.jobs.scoring.job import Scorer
 from megatron.model import KVCache
@@ -76,14 +77,15 @@ def test_a_family_computes_as_in_transformers_and_survives_an_export(case, tmp_p
             assert (weight.grad - expected[name]).norm() <= 1e-4 * max(expected[name].norm(), 0.01), name
 
     with torch.no_grad():  # the second row is padded on the left, and its first piece is beyond `longrope`'s switch
-        cache = KVCache(40, padding=torch.tensor([0, 6]))
+        cache = KVCache(2, 40)
+        cache.start_batch(padding=[0, 6])
         cached = torch.cat(
             [ours.logits(ours.hidden_states(x, cache=cache)) for x in tokens.split([24, 1, 14, 1], 1)], 1
         )
     torch.testing.assert_close(cached[:1], logits_of(original, tokens[:1]), atol=1e-4, rtol=0)
     torch.testing.assert_close(cached[1:, 6:], logits_of(original, tokens[1:, 6:]), atol=1e-4, rtol=0)
     prompts, options = [tokens[0, :14].tolist(), tokens[1, :11].tolist()], {"eod_id": 3, "vocab_size": ROWS}
-    options |= {"max_new_tokens": 9, "banned_ids": [3]}
+    options |= {"max_new_tokens": 9, "sampling": SamplingParams(banned_ids=(3,))}
     assert generate_tokens(ours, prompts, **options) == generate_tokens(ours, prompts, recompute=True, **options)
 
     exported = export(tmp_path / "original", tmp_path / "exported")

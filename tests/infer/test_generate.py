@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.checkpoint import load_model, open_model
-from megatron.infer.generation import generate_tokens, sample_tokens
+from megatron.infer.generation import generate_tokens
+from megatron.infer.sampling import SamplingParams, sample_tokens
 from megatron.jobs.generate import typed_prompts
 from megatron.run.cli import main
 from tests.support.hf_models import (
@@ -68,7 +69,9 @@ def test_sampling_follows_the_distribution_of_transformers(temperature, top_k, t
     logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0, 1.6, -0.4, 0.7]])
     scores = TopKLogitsWarper(top_k or 8)(None, logits / (temperature or 1))
     expected = TopPLogitsWarper(top_p or 1.0)(None, scores).softmax(-1)[0]
-    drawn = sample_tokens(logits.expand(20000, -1), temperature, top_k, top_p, torch.Generator().manual_seed(0))
+    drawn = sample_tokens(
+        logits.expand(20000, -1), SamplingParams(temperature, top_k, top_p), torch.Generator().manual_seed(0)
+    )
     shares = drawn.bincount(minlength=8) / len(drawn)
     assert torch.equal(shares > 0, expected > 0)
     assert (shares - expected).abs().max() < 0.012
@@ -199,7 +202,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps():
     from transformers import MinPLogitsWarper
 
     logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0, 1.6, -0.4, 0.7]])
-    drawn = sample_tokens(logits.expand(2000, -1), 2, 0, 0, torch.Generator().manual_seed(0), min_p=0.5)
+    drawn = sample_tokens(logits.expand(2000, -1), SamplingParams(2, min_p=0.5), torch.Generator().manual_seed(0))
     assert torch.equal(drawn.bincount(minlength=8) > 0, MinPLogitsWarper(0.5)(None, logits / 2)[0].isfinite())
 
 

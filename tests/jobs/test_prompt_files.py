@@ -171,8 +171,8 @@ def prompted(monkeypatch):
         found.extend(prompts)
         return generate_tokens(model, prompts, **options)
 
-    for module in ("generation", "prompts"):
-        monkeypatch.setattr(f"megatron.infer.{module}.generate_tokens", recording)
+    for module in ("infer.generation", "jobs.generate"):
+        monkeypatch.setattr(f"megatron.{module}.generate_tokens", recording)
     return found
 
 

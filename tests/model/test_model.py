@@ -166,7 +166,8 @@ def test_logits_follow_the_definition_on_every_attention_path(keys, small_tiles)
 @torch.no_grad()
 def test_a_padded_cache_gives_the_logits_of_whole_sequences(keys, small_tiles):
     model, tokens = build(keys), random_tokens()
-    cache = KVCache(19, padding=torch.tensor([0, 6]))
+    cache = KVCache(2, 19)
+    cache.start_batch(padding=[0, 6])
     pieces = [model.logits(model.hidden_states(piece, cache=cache)) for piece in tokens.split([9, 1, 6, 1, 1, 1], 1)]
     cached = torch.cat(pieces, 1)
     torch.testing.assert_close(cached[0], model(tokens[:1])[0], atol=2e-5, rtol=0)

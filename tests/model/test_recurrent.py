@@ -11,6 +11,7 @@ from megatron.cost.layers import MicroBatch
 from megatron.cost.model import flops_per_token, stage_parameters, total_parameters
 from megatron.engine.optimizers import build_optimizer
 from megatron.infer.generation import generate_tokens
+from megatron.infer.sampling import SamplingParams
 from megatron.model import KVCache, LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.plan.memory import Activations
@@ -88,7 +89,8 @@ def test_packed_documents_are_computed_as_if_each_were_alone(name, chunked):
 def test_a_cache_of_constant_size_continues_padded_rows(name):
     model, tokens = perturbed_model(name, recurrence_span_tokens=32), some_tokens(90)
     for padding in (0, 37):
-        cache, pieces, sizes = KVCache(90, torch.tensor([0, padding]) if padding else None), [], set()
+        cache, pieces, sizes = KVCache(2, 90), [], set()
+        cache.start_batch([0, padding])
         for piece in tokens.split([1, 2, 45, 1, 1, 39, 1], 1):
             pieces.append(model.hidden_states(piece, cache=cache))
             sizes.add(sum(state.untyped_storage().nbytes() for state in cache.states.values()))
@@ -97,7 +99,7 @@ def test_a_cache_of_constant_size_continues_padded_rows(name):
         torch.testing.assert_close((cached[0], cached[1, padding:]), expected, atol=1e-4, rtol=0)
         assert len(sizes) == 1
     prompts = [tokens[0, :40].tolist(), [7]]
-    options = {"max_new_tokens": 6, "eod_id": 3, "banned_ids": [3], "vocab_size": ROWS}
+    options = {"max_new_tokens": 6, "eod_id": 3, "sampling": SamplingParams(banned_ids=(3,)), "vocab_size": ROWS}
     one_by_one = [generate_tokens(model, [prompt], recompute=True, **options)[0] for prompt in prompts]
     assert generate_tokens(model, prompts, **options) == one_by_one
 
