@@ -77,7 +77,7 @@ def choose(conditions: Conditions, samples: Samples, layouts: Sequence[Layout]) 
 def _marked_bad(scores: ScoreFolder) -> np.ndarray:
     """The rows whose label marks their response as bad. They have no tokens, but KTO learns from them."""
     marked = np.zeros(scores.samples, bool)
-    marks = ExampleFormat().marks
+    marks = ExampleFormat().label_filter
     for column in scores.manifest.columns:
         if fold_case(column.field) in marks.fields:
             values = map(column.restored, scores.read([column.name])[column.name].to_pylist())
@@ -127,7 +127,7 @@ class _Id:
     """Where it was read. None for the command line."""
 
     def error(self, problem: str) -> UserError:
-        return UserError(problem) if self.record is None else self.record.bad(problem)
+        return UserError(problem) if self.record is None else self.record.error(problem)
 
 
 def _with_ids(scores: ScoreFolder, kind: str | None, names: Sequence[str], action: str) -> np.ndarray:
@@ -211,7 +211,7 @@ class _IdIndex:
         if kind == "own" or record is None or record.key("token_count") is None:
             return rows
         if _as_text(record.value("token_count")) != str(self._token_counts[rows[0]]):
-            raise record.bad(f"this is not sample {entry.text} of {self._path}. Export from these scores' map.")
+            raise record.error(f"this is not sample {entry.text} of {self._path}. Export from these scores' map.")
         return rows
 
 
@@ -222,7 +222,7 @@ def _ids_in_file(name: str, index: _IdIndex) -> list[_Id]:
         if list(record.fields) == ["text"]:
             ids += [_Id(word, record) for word in index.divide(record.text("text"))]
         elif record.key("id") is None:
-            raise record.bad("there is no field 'id'. Give an export of the map's page, or a text file of ids.")
+            raise record.error("there is no field 'id'. Give an export of the map's page, or a text file of ids.")
         else:
             record.fields = _without_long_texts(record.fields)
             ids.append(_Id(_as_text(record.value("id")), record))

@@ -86,23 +86,23 @@ def _usual_field(record: Record) -> str:
             )
         return name
     raise UserError(
-        f"{record.place}: no field has a usual name for a prompt. Name it with --prompt-field. "
+        f"{record.location}: no field has a usual name for a prompt. Name it with --prompt-field. "
         f"The record has {', '.join(repr(name[:40]) for name in list(record.fields)[:20]) or 'none'}."
     )
 
 
 def _of_record(record: Record, field: str) -> Prompt:
     if record.key(field) is None:
-        raise record.bad(f"there is no field {field!r}. Name the field of the prompt with --prompt-field.")
+        raise record.error(f"there is no field {field!r}. Name the field of the prompt with --prompt-field.")
     conversation = read_prompt(record, field)
     messages = list(conversation.messages)
     while messages and messages[-1]["role"] == "assistant":  # the answer that the model is to find
         messages.pop()
     if not any(message["content"].strip() for message in messages):
-        raise record.bad(f"the prompt in {field!r} is empty. To leave such records out, add --skip-bad-records.")
+        raise record.error(f"the prompt in {field!r} is empty. To leave such records out, add --skip-bad-records.")
     conversation = replace(conversation, messages=messages)
     is_chat = holds_messages(record, field) or not is_one_turn(conversation)
-    return Prompt(conversation, f"the prompt in {record.place}", record, is_chat)
+    return Prompt(conversation, f"the prompt in {record.location}", record, is_chat)
 
 
 def is_one_turn(conversation: Conversation) -> bool:

@@ -201,7 +201,7 @@ def _inputs(
     elif form is not None:
         examples = ExampleEncoder(tokenizer, form, resolve_cleaner(arguments))
     append_eod = arguments.append_eod is not False
-    marks = None if form is None else form.marks
+    marks = None if form is None else form.label_filter
     encoder = RecordEncoder(
         tokenizer, examples, arguments.jsonl_keys or "text", append_eod, resolve_cleaner(arguments), marks
     )

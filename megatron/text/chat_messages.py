@@ -41,7 +41,7 @@ def parsed(record: Record, value: Any) -> Any:
         result = json.loads(value, strict=False)
         total_length(result)
     except RecursionError:
-        raise record.bad(too_deep()) from None
+        raise record.error(too_deep()) from None
     except ValueError:
         return value
     return result
@@ -107,7 +107,7 @@ class _MessageReader:
     def read(self, given: Message, rename: bool) -> Message:
         role = given.get("role", given.get("from"))
         if not isinstance(role, str):
-            raise self._record.bad(f"{self._name} needs a role and a content, both text.")
+            raise self._record.error(f"{self._name} needs a role and a content, both text.")
         role = role.lower()
         content = given.get("content", given.get("value", given.get("refusal")))
         calls = parsed(self._record, given.get("tool_calls")) or given.get("function_call")
@@ -150,7 +150,7 @@ class _MessageReader:
         if isinstance(content, str):
             return {"content": content}
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-            raise self._record.bad(f"{self._name} needs a role and a content, both text.")
+            raise self._record.error(f"{self._name} needs a role and a content, both text.")
         result: Message = {"content": ""}
         for part in content:
             text = _part_text(part)
@@ -168,7 +168,7 @@ class _MessageReader:
     def _is_switched_off(self, given: Message) -> bool:
         weight = given.get("weight")
         if weight is not None and parse_bool(weight) is None:
-            raise self._record.bad(f"{self._name} has the weight {weight!r:.20}. Give 1 to learn it, or 0 not to.")
+            raise self._record.error(f"{self._name} has the weight {weight!r:.20}. Give 1 to learn it, or 0 not to.")
         return any(parse_bool(given.get(key)) is False for key in ("weight", *_SWITCHES)) or given.get("masked") is True
 
     def _unlearnt(self, details: Any, length: int) -> list[tuple[int, int]]:
@@ -179,7 +179,7 @@ class _MessageReader:
             )
         except (KeyError, TypeError, ValueError, OverflowError):
             example = '[{"begin_offset": 0, "end_offset": 8, "train": true}]'
-            raise self._record.bad(f"in {self._name}, train_detail must be a list such as {example}.") from None
+            raise self._record.error(f"in {self._name}, train_detail must be a list such as {example}.") from None
         gaps = []
         position = 0
         for start, end in [*learnt, (length, length)]:
@@ -193,12 +193,12 @@ class _MessageReader:
         function = call.get("function") or call
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
             example = '{"name": "add", "arguments": {"a": 1}}'
-            raise self._record.bad(f"{self._name} must give each tool call as {example}.")
+            raise self._record.error(f"{self._name} must give each tool call as {example}.")
         name = function["name"]
         written = function.get("arguments") or function.get("parameters") or {}
         arguments = parsed(self._record, written)
         if not isinstance(arguments, dict):
-            raise self._record.bad(f"in {self._name}, the arguments of {name:.40} are not a JSON object.")
+            raise self._record.error(f"in {self._name}, the arguments of {name:.40} are not a JSON object.")
         if self._is_filled and not isinstance(written, str):
             required = self._required(name)
             arguments = {

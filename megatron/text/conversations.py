@@ -57,7 +57,7 @@ def read_prompt(record: Record, field: str) -> Conversation:
     conversation = reader.conversation(record, reader.with_context(record, reader.side(record, field, "user"), field))
     for what, remedy in conversation.losses:
         if remedy:
-            raise record.bad(f"{what}. Remove that from the file.")
+            raise record.error(f"{what}. Remove that from the file.")
     return conversation
 
 
@@ -65,7 +65,7 @@ def expand_instances(record: Record) -> list[Record]:
     """The record with the fields of each of its `instances`, as in Self-Instruct. Without those, the record itself."""
     instances = record.value("instances") if record.key("instances") else [{}]
     if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
-        raise record.bad("the field 'instances' must be a list of objects with an input and an output.")
+        raise record.error("the field 'instances' must be a list of objects with an input and an output.")
     return [replace(record, fields={**record.fields, **fields}) for fields in instances]
 
 
@@ -75,7 +75,7 @@ def read_segments(record: Record) -> list[tuple[str, bool]]:
     if not isinstance(given, list) or not all(
         isinstance(s, dict) and parse_bool(s.get("label")) is not None for s in given
     ):
-        raise record.bad(f'the field {SEGMENTS!r} must be a list such as [{{"label": true, "text": "Hello"}}].')
+        raise record.error(f'the field {SEGMENTS!r} must be a list such as [{{"label": true, "text": "Hello"}}].')
     return [(replace(record, fields=segment).text("text"), bool(parse_bool(segment["label"]))) for segment in given]
 
 
@@ -171,7 +171,7 @@ class ConversationReader:
         """With the record's system prompt, tools and template variables."""
         variables = without_nulls(_structured(record, "chat_template_kwargs")) or {}
         if not isinstance(variables, dict):
-            raise record.bad("the field 'chat_template_kwargs' must be an object.")
+            raise record.error("the field 'chat_template_kwargs' must be an object.")
         tools, losses = self._tools(record)
         losses += [_unread(name, "is not text") for name in _MEDIA_FIELDS if self._is_beside(record, name)]
         if any(message.get("has_media") for message in messages):
@@ -199,7 +199,7 @@ class ConversationReader:
             value = record.value(name)
             parts = value if isinstance(value, list) else [value]
             if not all(type(part) in (str, bytes, int, float) for part in parts):
-                raise record.bad(f"the field {name!r} belongs in the prompt, and is not text.\n{_to_ignore(name)}")
+                raise record.error(f"the field {name!r} belongs in the prompt, and is not text.\n{_to_ignore(name)}")
             texts.append(record.text(name) if isinstance(value, list) else _answer(record, name))
         return [text for text in dict.fromkeys(texts) if text.strip()]
 
@@ -211,7 +211,7 @@ class ConversationReader:
             return self._messages(record, "history")
         if not isinstance(history, list) or not all(map(_is_text_pair, history)):
             example = '[["Hello", "Hi"]]'
-            raise record.bad(
+            raise record.error(
                 f"the field 'history' must be a list of pairs, such as {example}.\n{_to_ignore('history')}"
             )
         speakers = ("user", self._role)
@@ -223,7 +223,7 @@ class ConversationReader:
             return None
         system = content_text(record.value(field))
         if system is None:
-            raise record.bad(f"the field {field!r} must be the text of a system prompt.\n{_to_ignore(field)}")
+            raise record.error(f"the field {field!r} must be the text of a system prompt.\n{_to_ignore(field)}")
         opening = {"role": "system", "content": system}
         if not system.strip() or _occurs(opening, messages):
             return None
@@ -351,5 +351,5 @@ def _given_messages(record: Record, field: str) -> list[Message]:
         problem = f'the field {field!r} must be a list such as [{{"role": "user", "content": "Hello"}}].'
         if isinstance(value, str) and value.startswith(("[{'", "{'")):
             problem += " It is in Python's notation, as pandas writes lists to a CSV. Save the data as JSON Lines."
-        raise record.bad(problem)
+        raise record.error(problem)
     return value

@@ -55,7 +55,7 @@ class ExampleFormat:
     as_gpt_neox: bool = False
 
     @cached_property
-    def marks(self) -> LabelFilter:
+    def label_filter(self) -> LabelFilter:
         named = self.response_field or self.messages_field
         return LabelFilter(
             self._mark_fields(),
@@ -91,7 +91,7 @@ class Example:
     response: str
     prompt_cut: int = 0  # tokens removed
     response_cut: int = 0
-    losses: frozenset[str] = frozenset()  # how the tokens differ from the record, harmlessly or as allowed
+    differences: frozenset[str] = frozenset()  # how the tokens differ from the record, harmlessly or as allowed
     reward: float | None = None
 
 
@@ -127,7 +127,7 @@ class ExampleEncoder:
     def encode(self, record: Record) -> list[Example]:
         """Usually one example. An empty response gives none, and nor does one that is marked as bad."""
         form = self._form
-        if form.marks.is_bad(record):
+        if form.label_filter.is_bad(record):
             return []
         record = record.without(form.ignored_fields)
         if form.has_segments:
@@ -184,13 +184,15 @@ class ExampleEncoder:
         messages = [{**message, "content": self._clean(message["content"])} for message in conversation.messages]
         for message, given in zip(messages, conversation.messages, strict=True):
             if message.get("unlearnt") and len(message["content"]) != len(given["content"]):
-                raise record.bad("--ftfy moves the stretches of a message that are marked for training. Leave it out.")
+                raise record.error(
+                    "--ftfy moves the stretches of a message that are marked for training. Leave it out."
+                )
         _check_length(record, [messages, conversation.tools])
         conversation = replace(conversation, messages=messages)
         if not isinstance(self._layout, ChatLayout) or self._form.as_gpt_neox:
             return conversation
         if not self._form.messages_field and len(messages) == 2 and self._layout.has_written(messages[0]["content"]):
-            raise record.bad("the prompt has been through the chat template already.\nAdd --no-chat-template.")
+            raise record.error("the prompt has been through the chat template already.\nAdd --no-chat-template.")
         if not self._form.parse_control_tokens:
             conversation = replace(conversation, messages=list(map(self._without_own_end, messages)))
         return self._layout.template.fitted(conversation)
@@ -255,9 +257,9 @@ class ExampleEncoder:
         for span in laid.unlearnt:
             counted[span] = False
         if not counted.any():
-            raise record.bad("the marks for training leave no whole token to learn.")
+            raise record.error("the marks for training leave no whole token to learn.")
         labels = np.where(counted, tokens, IGNORE_INDEX)
-        return Example(tokens, labels, _shown(messages[: turns[-1]]), _said(messages[turns[-1]]), losses=losses)
+        return Example(tokens, labels, _shown(messages[: turns[-1]]), _said(messages[turns[-1]]), differences=losses)
 
     def _accepted(self, record: Record, conversation: Conversation, found: set[Difference]) -> frozenset[str]:
         """All differences, in words. One that matters makes the record a bad one, unless the user has allowed it."""
@@ -268,13 +270,13 @@ class ExampleEncoder:
             differences.append(Difference("a message has an unknown role, and does not count in the loss", rename))
         for what, remedy in differences:
             if remedy and not self._form.allow_lossy:
-                raise record.bad(f"{what}.\n{remedy} To go on all the same, add --allow-lossy.")
+                raise record.error(f"{what}.\n{remedy} To go on all the same, add --allow-lossy.")
         return frozenset(difference.what for difference in differences)
 
 
 def _check_length(record: Record, texts: list) -> None:
     if total_length(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
-        raise record.bad(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
+        raise record.error(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
 
 
 def _shown(messages: list[Message]) -> str:

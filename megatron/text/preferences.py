@@ -42,17 +42,17 @@ class PairEncoder:
         sides, shared = self._conversations(record)
         chosen, rejected = (self._example(record, field, side) for field, side in zip(self._fields, sides, strict=True))
         if np.array_equal(chosen.tokens, rejected.tokens):
-            raise record.bad(f"{self._both} give the same tokens, so the pair shows no preference.")
+            raise record.error(f"{self._both} give the same tokens, so the pair shows no preference.")
         start = common_length(chosen.tokens, rejected.tokens)
         if shared:  # and otherwise the prompt is all that the two texts have in common
             start = min(start, *(int((example.labels != IGNORE_INDEX).argmax()) for example in (chosen, rejected)))
         if not start:
-            raise record.bad(f"{self._both} have no prompt.\n{_NAME_THE_PROMPT}")
+            raise record.error(f"{self._both} have no prompt.\n{_NAME_THE_PROMPT}")
         length = self._form.max_length or max(len(chosen.tokens), len(rejected.tokens))
         prompt = prompt_room(start, max(len(chosen.tokens), len(rejected.tokens)) - start, length)
         chosen, rejected = (_cut(example, start, prompt, length) for example in (chosen, rejected))
         if np.array_equal(chosen.tokens, rejected.tokens):
-            raise record.bad(f"{self._both} differ only in what --max-length {length} cuts off. Raise it.")
+            raise record.error(f"{self._both} differ only in what --max-length {length} cuts off. Raise it.")
         return chosen, rejected
 
     @property
@@ -64,19 +64,19 @@ class PairEncoder:
         reader = self._examples.reader
         first, second = (reader.side(record, field, self._role) for field in self._fields)
         if first == second:
-            raise record.bad(f"{self._both} are the same, so the pair shows no preference.")
+            raise record.error(f"{self._both} are the same, so the pair shows no preference.")
         prompt_field = self._form.prompt_field or self._prompt_field(record, first, second)
         if prompt_field is None:
             shared = _common_messages(first, second)
             if len(first) == len(second) == 1:
                 self._check_whole_texts(record, first[0]["content"], second[0]["content"])
             elif not shared:
-                raise record.bad(f"{self._both} do not begin with the same message.\n{_NAME_THE_PROMPT}")
+                raise record.error(f"{self._both} do not begin with the same message.\n{_NAME_THE_PROMPT}")
         else:
             reader = reader.also_reading(prompt_field)
             chosen, rejected = (reader.joined(record, prompt_field, field) for field in self._fields)
             if not any(message["content"].strip() for message in chosen.prompt):
-                raise record.bad(f"the prompt in {prompt_field!r} is empty.")
+                raise record.error(f"the prompt in {prompt_field!r} is empty.")
             first, second = ([*side.prompt, *side.response] for side in (chosen, rejected))
             is_whole = chosen.was_repeated or rejected.was_repeated
             shared = _common_messages(first, second) if is_whole else len(chosen.prompt)
@@ -96,13 +96,13 @@ class PairEncoder:
 
     def _check_whole_texts(self, record: Record, first: str, second: str) -> None:
         if self.uses_chat_template:
-            raise record.bad(
+            raise record.error(
                 f"a chat template cannot tell the prompt from the response in {self._both}.\n"
                 f"{_NAME_THE_PROMPT} If both texts begin with it, add --no-chat-template."
             )
         for field, own, other in zip(self._fields, (first, second), (second, first), strict=True):
             if other.startswith(own.rstrip()):
-                raise record.bad(f"the response in {field!r} is empty: nothing follows what both texts begin with.")
+                raise record.error(f"the response in {field!r} is empty: nothing follows what both texts begin with.")
 
     def _conversation(
         self, record: Record, reader: ConversationReader, field: str, side: list[Message], shared: int
@@ -110,7 +110,7 @@ class PairEncoder:
         prompt: list[Message] = [{**message, "weight": 0} for message in side[:shared]]
         response = side[shared:]
         if response and response[0]["role"] != self._role:
-            raise record.bad(
+            raise record.error(
                 f"after the prompt, {field!r} goes on with a message from {response[0]['role']!r:.40}. "
                 f"Both sides must have the same prompt, and then a response from {self._role!r}."
             )
@@ -123,7 +123,7 @@ class PairEncoder:
     def _example(self, record: Record, field: str, side: Conversation) -> Example:
         examples = self._examples.uncut(record, side, closed=False, divisible=False)
         if not examples:
-            raise record.bad(f"the response in {field!r} is empty.")
+            raise record.error(f"the response in {field!r} is empty.")
         return examples[0]
 
 
@@ -131,12 +131,12 @@ def _with_ranked_sides(record: Record, field: str) -> Record:
     """Nectar's records list answers with ranks, of which 1 is the best."""
     answers = parsed(record, record.value(field))
     if not isinstance(answers, list) or not all(map(_is_ranked, answers)):
-        raise record.bad(
+        raise record.error(
             f"--chosen-field and --rejected-field both name {field!r}, which is no list such as "
             '[{"answer": "Yes", "rank": 1}].\nGive each flag a field of its own.'
         )
     if len({answer["rank"] for answer in answers}) < 2:
-        raise record.bad(f"the answers in {field!r} do not differ in rank, so they show no preference.")
+        raise record.error(f"the answers in {field!r} do not differ in rank, so they show no preference.")
     ranked = [answer["answer"] for answer in sorted(answers, key=lambda answer: answer["rank"])]
     best, worst = _RANKED_SIDES
     return replace(record, fields={**record.fields, best: ranked[0], worst: ranked[-1]})

@@ -68,7 +68,7 @@ class DocumentEncoder:
                 tokens, sizes = self._bulk.encode([text for _, text in kept], self._append_eod)
             except TooLongError as error:
                 remedy = "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
-                raise UserError(str(kept[error.position][0].bad(f"{error}\n{remedy}"))) from None
+                raise UserError(str(kept[error.position][0].error(f"{error}\n{remedy}"))) from None
             encoded.datasets.append((tokens.astype(self._dtype), sizes))
         return encoded
 
@@ -90,7 +90,7 @@ class LabelledEncoder:
 
     def __call__(self, chunk: Chunk) -> Encoded:
         encoded = Encoded()
-        marks = self._form.marks
+        marks = self._form.label_filter
         by_key: list[list[Example]] = [[] for _ in self._keys]
         for record in chunk:
             try:
@@ -107,8 +107,8 @@ class LabelledEncoder:
                 encoded.counts["empty"] += 1
                 continue
             encoded.counts["records"] += 1
-            for loss in {loss for examples in found for example in examples for loss in example.losses}:
-                encoded.losses.setdefault(loss, Loss(record.place)).records += 1
+            for loss in {loss for examples in found for example in examples for loss in example.differences}:
+                encoded.losses.setdefault(loss, Loss(record.location)).records += 1
             for examples, more in zip(by_key, found, strict=True):
                 examples += more
         for examples in by_key:

@@ -202,7 +202,7 @@ class Reader:
                     size += records.total_length(item.fields) if isinstance(item, Record) else 0
                 except RecursionError:  # in a table. JSON was measured when it was parsed.
                     assert isinstance(item, Record)
-                    item = item.bad(records.too_deep())
+                    item = item.error(records.too_deep())
                 pending.append(item)
                 if size < records.CHUNK_CHARACTERS and len(pending) < _CHUNK_RECORDS:
                     continue

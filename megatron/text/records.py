@@ -35,11 +35,11 @@ class Record:
     is_from_csv: bool = False  # so it can hold a list only as JSON text
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
 
-    def bad(self, problem: str) -> BadRecord:
-        return BadRecord(f"{self.place}: {problem}")
+    def error(self, problem: str) -> BadRecord:
+        return BadRecord(f"{self.location}: {problem}")
 
     def key(self, name: str) -> str | None:
         """The record's own spelling of a field's name, whatever its letter case."""
@@ -47,13 +47,13 @@ class Record:
             return name
         matches = [key for key in self.fields if fold_case(key) == fold_case(name)]
         if len(matches) > 1:
-            raise self.bad(f"the fields {_listed(matches)} could each be {name!r}. Give the name exactly.")
+            raise self.error(f"the fields {_listed(matches)} could each be {name!r}. Give the name exactly.")
         return matches[0] if matches else None
 
     def value(self, name: str) -> Any:
         key = self.key(name)
         if key is None:
-            raise self.bad(f"there is no field {name!r}, only {_listed(self.fields)}.\n{_advice(self.fields, name)}")
+            raise self.error(f"there is no field {name!r}, only {_listed(self.fields)}.\n{_advice(self.fields, name)}")
         return self.fields[key]
 
     def without(self, names: Iterable[str]) -> "Record":
@@ -72,9 +72,11 @@ class Record:
         elif value is None:
             value = ""
         elif not isinstance(value, str):
-            raise self.bad(f"the field {name!r} holds {ascii(value)[:60]}, not text.\n{_advice(self.fields, name)}")
+            raise self.error(f"the field {name!r} holds {ascii(value)[:60]}, not text.\n{_advice(self.fields, name)}")
         if not is_valid_unicode(value):
-            raise self.bad(f"the field {name!r} is not valid Unicode: it holds a stray byte or half a surrogate pair.")
+            raise self.error(
+                f"the field {name!r} is not valid Unicode: it holds a stray byte or half a surrogate pair."
+            )
         return value
 
 

@@ -86,7 +86,7 @@ class FidelityCheck:
             if not found.times or (found.times > 1 and not part.is_name):
                 fault = "repeats" if found.times else "drops"
                 if part.kind in ESSENTIAL:
-                    raise record.bad(f"the chat template {fault} {name}.\n{_REMEDY}")
+                    raise record.error(f"the chat template {fault} {name}.\n{_REMEDY}")
                 if part.kind == REASONING and part.turn not in wanted:
                     continue  # nor would the model see it in use
                 is_harmless = found.times > 1 or part.kind == SPEAKER
@@ -94,15 +94,17 @@ class FidelityCheck:
                 continue
             # A token at either end may be shared with the neighbour.
             if not flags.all() if part.turn in wanted else flags[1:-1].any():
-                raise record.bad(f"{name} cannot be told apart in what the chat template writes.\n{_REMEDY}")
+                raise record.error(f"{name} cannot be told apart in what the chat template writes.\n{_REMEDY}")
             if part.kind == CALL and part.turn in laid.turns:
                 turn = self._spelt(laid.tokens[laid.turns[part.turn]])
                 if missing := [word for word in part.details if not self._holds(turn, word)]:
-                    raise record.bad(f"the tokens lack {missing[0][:40]!r} from the arguments of {name}.\n{_REMEDY}")
+                    raise record.error(f"the tokens lack {missing[0][:40]!r} from the arguments of {name}.\n{_REMEDY}")
             if change := self._change(part, laid.tokens[found.tokens]):
                 differences.add(change)
         if lost := [turn for turn in turns if not counted[laid.turns.get(turn, slice(0, 0))].any()]:
-            raise record.bad(f"the chat template writes nothing for the response in message {lost[0] + 1}.\n{_REMEDY}")
+            raise record.error(
+                f"the chat template writes nothing for the response in message {lost[0] + 1}.\n{_REMEDY}"
+            )
         return differences
 
     def _change(self, part: Part, tokens: np.ndarray) -> Difference | None:
@@ -164,11 +166,11 @@ class ChatLayout:
             text = self.template.write(disguised)
             whole = Rendering(self.template.write(marked.conversation), marked.parts)
         except TemplateError as error:
-            raise record.bad(
+            raise record.error(
                 f"the chat template refuses this conversation: {error}\nAnother template is named with --chat-template."
             ) from None
         if not is_valid_unicode(text):
-            raise record.bad(NOT_UNICODE)
+            raise record.error(NOT_UNICODE)
         ids, offsets = self.template.control.encode(text)
         starts, ends = offsets.T
         aligned, unexplained = _align(whole.text, text)
@@ -305,11 +307,11 @@ class PlainLayout:
         *before, last = conversation.messages
         is_pair = [m["role"] for m in before if m["role"] not in SYSTEM_ROLES] == ["user"] and turns == [len(before)]
         if not is_pair or any(map(last.get, ("tool_calls", "unlearnt", *REASONING_KEYS))):
-            raise record.bad(f"a record with several turns or a tool call needs a chat template.\n{NAME_A_TEMPLATE}")
+            raise record.error(f"a record with several turns or a tool call needs a chat template.\n{NAME_A_TEMPLATE}")
         prompt = "\n\n".join(message["content"] for message in before)
         response = last["content"]
         if not is_valid_unicode(prompt + response):
-            raise record.bad(NOT_UNICODE)
+            raise record.error(NOT_UNICODE)
         if response.rstrip().endswith(self._end_text):  # the record's own end token is the one that follows below
             response = response.rstrip().removesuffix(self._end_text)
         # Such as a prompt that has been through a template, or one for filling in the middle.

@@ -35,7 +35,9 @@ def read_reward(record: Record, field: str, binary: bool = False) -> float:
         with suppress(ValueError, OverflowError):
             reward = float(value)
     if not abs(reward) <= _LARGEST:
-        raise record.bad(f"the field {field!r} holds {ascii(value)[:60]}. Give true, false, or a number such as -0.5.")
+        raise record.error(
+            f"the field {field!r} holds {ascii(value)[:60]}. Give true, false, or a number such as -0.5."
+        )
     return (1.0 if reward > 0 else -1.0) if binary else reward
 
 

@@ -184,7 +184,7 @@ class RecordEncoder:
         try:
             tokens, _ = self._bulk.encode([text], self.append_eod)
         except TooLongError:
-            raise record.bad(
+            raise record.error(
                 f"this tokenizer cannot take more than {MAX_UNCUT_BYTES:,} bytes of UTF-8 in one piece.\n"
                 "Divide the document. A text file is divided by --text-split line or --text-split blank-line."
             ) from None
@@ -194,7 +194,7 @@ class RecordEncoder:
     def _examples(encoder: ExampleEncoder | PairEncoder, record: Record) -> list[ScoringInput]:
         samples = [
             ScoringInput(
-                e.tokens, e.labels, start + e.response, e.prompt_cut + e.response_cut, record, len(start), e.losses
+                e.tokens, e.labels, start + e.response, e.prompt_cut + e.response_cut, record, len(start), e.differences
             )
             for e in encoder.encode(record)
             for start in [f"{e.prompt}\n\n"]
