@@ -16,6 +16,7 @@ from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.origin import Origin, flatten_ids, read_card_head
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, View, unwrap_views
+from megatron.config.schema.objectives import objective_spec
 from megatron.data.position import DataPosition
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.repository import Repository
@@ -78,8 +79,8 @@ def _start(stored: StoredModel) -> str | None:
 
 
 def _objective(settings: Mapping[str, Any]) -> str:
-    name = str(settings.get("train_impl") or "normal")
-    return "next token" if name == "normal" else name
+    objective = objective_spec(settings.get("train_impl"))
+    return objective.label or objective.name
 
 
 def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, int]:

@@ -15,6 +15,7 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, View, tensor_specs
 from megatron.config.architecture import expert_layers
 from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
+from megatron.config.schema.objectives import REFERENCE_MODEL, objective_spec
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.model.lora import LoRAAdapter, find_adapters
@@ -86,7 +87,8 @@ class AsReference(View):
 
 def has_lost_reference(stored: StoredModel) -> bool:
     """Whether it has been trained against a reference that it does not hold."""
-    if stored.settings.get("train_impl") not in ("dpo", "kto") or stored.config.lora_rank:
+    objective = objective_spec(stored.settings.get("train_impl"))
+    if REFERENCE_MODEL not in objective.frozen_models or stored.config.lora_rank:
         return False
     if not isinstance(stored, DeepyCheckpoint):
         return True

@@ -14,12 +14,13 @@ from megatron.config import layout, neox_keys, validate
 from megatron.config.errors import Report, show
 from megatron.config.expert_checks import check_experts, parallel_meant
 from megatron.config.loading import Settings, extend_context, overlay
-from megatron.config.objective_checks import check_preferences, preference_data_meant
+from megatron.config.objective_checks import check_objective, resolve_objective_data
 from megatron.config.parsing import KNOWN_KEYS, parse_section, refuse_unknown
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
 from megatron.config.schema.base import Section, is_import_string
 from megatron.config.schema.data import Curriculum, tokenizer_config
 from megatron.config.schema.model import FULL_TRAINING
+from megatron.config.schema.objectives import cite_objectives, inactive_objective_keys
 from megatron.config.schema.run import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, nested_section
 from megatron.config.translation import resolve_retired_data_keys, resolve_retired_model_keys, translate
 from megatron.config.validate import check_mup, with_mup_attention
@@ -91,13 +92,9 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield model.activation != "gelu", "bias_gelu_fusion", f"`activation` is {model.activation}"
     for options, kinds in (("mixer_options", "attention_config"), ("mlp_options", "mlp_config")):
         yield not any(map(is_import_string, getattr(model, kinds))), options, f"`{kinds}` names no class"
-    yield not is_import_string(config.optimizer.train_impl), "objective_options", "`train_impl` names no class"
-    objective = config.optimizer.train_impl
     yield not data.precompute_model_name, "precompute_model_id", "`precompute_model_name` is not set"
-    yield objective != "dpo", "dpo_beta dpo_reference_free precompute_model_name", "only for `train_impl: dpo`"
-    kto = "kto_beta kto_desirable_weight kto_undesirable_weight kto_own_baseline"
-    yield objective != "kto", kto, "only for `train_impl: kto`"
-    yield objective not in ("dpo", "kto", "rm"), "disable_dropout", "only for training on preferences"
+    for key, reason in inactive_objective_keys(config.optimizer.objective):
+        yield True, key, reason
     yield not model.lora_rank, "lora_alpha lora_targets lora_dropout", "`lora_rank` is not set"
     yield not model.has_frozen_weights, "unfreeze trainable_token_ids", "nothing is frozen"
     methods = {model.init_method, model.output_layer_init_method}
@@ -162,12 +159,13 @@ def build_config(
     model, tokenizer = resolve_retired_model_keys(config.model, old, settings.values, report), config.tokenizer
     if tokenizer.vocab_file and "tokenizer_type" not in values:
         tokenizer = tokenizer_config(None, tokenizer.vocab_file, tokenizer.merge_file)
-    objective = config.optimizer.train_impl
-    model = model.model_copy(update={"reward_head": True}) if objective == "rm" else model
+    objective = config.optimizer.objective
+    if objective.has_score_head:
+        model = model.model_copy(update={"reward_head": True})
     model = with_mup_attention(model, report)
     meant = {
         "model": extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report),
-        "data": preference_data_meant(
+        "data": resolve_objective_data(
             resolve_retired_data_keys(config.data, model, old, report), objective, given, report
         ),
         "parallel": parallel_meant(config.parallel, model, report),
@@ -183,6 +181,7 @@ def build_config(
 
 def missing_for_training(config: RunConfig) -> list[str]:
     data, training = config.data, config.training
+    reward_objectives = cite_objectives(lambda spec: spec.has_score_head)
     needs = {
         "`seq_length`": data.seq_length,
         "`train_iters` or `train_epochs`": (
@@ -192,7 +191,8 @@ def missing_for_training(config: RunConfig) -> list[str]:
             training.train_micro_batch_size_per_gpu or training.train_batch_size
         ),
         "`data_path` or `train_data_paths`": data.data_path or data.train_data_paths,
-        "`train_impl: rm` for a reward model": not config.model.reward_head or config.optimizer.train_impl == "rm",
+        f"{reward_objectives} for a reward model": not config.model.reward_head
+        or config.optimizer.objective.has_score_head,
     }
     return [keys for keys, value in needs.items() if not value]
 
@@ -223,7 +223,6 @@ def cross_check(config: RunConfig, report: Report) -> None:
     validate.check_data(config.data, report)
     validate.check_training(config.training, config.checkpoint, config.logging, report)
     validate.check_optimizer(config.optimizer, config.schedule, report)
-    validate.check_objective(config.optimizer, report)
     validate.check_generation(config.generation, report)
     validate.check_launch(config.launch, report)
     layout.check_split(config.model, config.parallel, config.data.seq_length, report)
@@ -233,7 +232,7 @@ def cross_check(config: RunConfig, report: Report) -> None:
     layout.check_scoring(config, report)
     layout.check_buckets(config.checkpoint, report)
     check_mup(config.model, config.optimizer.optimizer.type, report)
-    check_preferences(config, report)
+    check_objective(config, report)
     check_experts(config, report)
     check_recurrent(config, report)
     layout.check_zero(config.parallel, config.optimizer, report)

@@ -13,7 +13,6 @@ from megatron.config.schema.base import is_import_string
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.run import RunConfig
 from megatron.config.schema.training import CheckpointConfig, OptimizerConfig, TrainingConfig
@@ -91,7 +90,7 @@ def check_curriculum(config: RunConfig, report: Report) -> None:
     multiple = _sequence_pieces(config.parallel) * (FP8_ALIGNMENT if config.compute.fp8 else 1)
     if any(length % multiple for length in lengths):
         report.refuse(key, f"in this layout and precision, the lengths of `{key}` must be multiples of {multiple}.")
-    if config.optimizer.train_impl in PREFERENCES:
+    if config.optimizer.objective.reads_whole_examples:
         report.refuse(key, f"`{key}` would cut off the responses that `train_impl` compares. Remove it.")
 
 

@@ -6,12 +6,11 @@ import re
 from megatron.config.errors import Report, show
 from megatron.config.limits import SMALLEST_LOG_FACTOR
 from megatron.config.loading import WIDTH_KEYS
-from megatron.config.schema.base import Section, is_import_string
+from megatron.config.schema.base import Section
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.inference import GenerationConfig
 from megatron.config.schema.layers import ROPE_KEYS_BY_METHOD, RWKV, RopeScaling
 from megatron.config.schema.model import BaseSize, ModelConfig
-from megatron.config.schema.objectives import PREFERENCES
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.config.schema.training import (
     CheckpointConfig,
@@ -181,16 +180,6 @@ def check_training(
         report.refuse(key, f"`{key}` must be a whole number of steps, not {factor:g}.")
     if logging.profile and logging.profile_step_start > logging.profile_step_stop:
         report.refuse("profile_step_start", "`profile_step_start` must not come after `profile_step_stop`.")
-
-
-def check_objective(optimizer: OptimizerConfig, report: Report) -> None:
-    if optimizer.train_impl in ("normal", *PREFERENCES):
-        return
-    if not is_import_string(optimizer.train_impl):
-        text = f"`train_impl` must be normal, {', '.join(PREFERENCES)}, or your own class as package.module:Class,"
-        report.refuse("train_impl", f"{text} not {show(optimizer.train_impl)}.")
-    elif optimizer.z_loss:
-        report.refuse("z_loss", f"`z_loss` is no part of {optimizer.train_impl}. Remove the key.")
 
 
 def check_optimizer(optimizer: OptimizerConfig, schedule: ScheduleConfig, report: Report) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from megatron.config.objective_checks import CHOSEN_END, wanted_data
+from megatron.config.objective_checks import describe_required_data
 from megatron.config.schema.data import DataConfig
+from megatron.config.schema.objectives import CHOSEN_END, cite_objectives
 from megatron.data.blend import normalise, weights_by_documents
 from megatron.data.description import read_description
 from megatron.data.digests import Digests
@@ -69,9 +70,10 @@ def open_sources(config: DataConfig, located: Located, digests: Digests, scan: b
 
 def _check_kind(paths: Paths, prefix_of: Callable[[str], str]) -> None:
     if (other := paths.neg_data or paths.reward_data) and not dataset_exists(prefix_of(other)):
-        raise UserError(f"There is no dataset {other}.\n{wanted_data(bool(paths.neg_data))}")
+        raise UserError(f"There is no dataset {other}.\n{describe_required_data(bool(paths.neg_data))}")
     if not dataset_exists(prefix_of(paths.data)) and dataset_exists(paths.data + CHOSEN_END):
-        raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with `train_impl: dpo` or `rm`.")
+        pairwise = cite_objectives(lambda spec: spec.is_pairwise)
+        raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with {pairwise}.")
 
 
 def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:

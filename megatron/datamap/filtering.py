@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.config.objective_checks import CHOSEN_END, REJECTED_END, REWARDS_END
+from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
 from megatron.data.description import TOKENS_END, joint_description, labels_prefix, write_description
 from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron.checkpoint.stored import Progress, StoredModel, read_shard
 from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
+from megatron.config.schema.objectives import REFERENCE_MODEL
 from megatron.config.schema.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.config.schema.training import OptimizerConfig
 from megatron.data.batch import Batch
@@ -29,8 +30,7 @@ from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
 from megatron.model.mup import mup_scaling
-from megatron.objectives.base import LOSS, CrossEntropy, CustomObjective, Objective, Sums, Terms
-from megatron.objectives.preference import PREFERENCE_OBJECTIVES
+from megatron.objectives.base import LOSS, ObjectiveContext, Sums, Terms, build_objective
 from megatron.objectives.reference import Reference
 
 DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
@@ -98,11 +98,11 @@ class Engine:
         self._holds_whole_weights = zero.stage < 3
         # DeepSpeed averages gradients over micro-batches, and its own ZeRO over replicas too.
         self._averaged_replicas = 1 if self._lean else self.mesh.replicas.size
-        reference_model = None
+        frozen_models = {}
         if reference:
-            reference_model = reference.build(model, device, DTYPES[model.compute.precision])
+            frozen_models[REFERENCE_MODEL] = reference.build(model, device, DTYPES[model.compute.precision])
         self._stage = Stage(model, gradient_divisor=plan.accumulation * self._averaged_replicas)
-        self.objective = self._build_objective(optimizer, reference_model)
+        self.objective = build_objective(ObjectiveContext(optimizer, model, frozen_models, device, self._lean))
 
         driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
         if self._lean:
@@ -118,14 +118,14 @@ class Engine:
 
         self._zero = self._driver.engine.optimizer
         zero_internals.restore_loss_scaler(self._zero, None)
-        self.state = ShardedState(self._zero, partitions, model, reference_model)
+        self.state = ShardedState(self._zero, partitions, model, frozen_models.get(REFERENCE_MODEL))
         if isinstance(self.optimizer, MuonAdamW):
             factors = {name: mup_scaling(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
             self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """One update from this rank's micro-batches. The loss is a mean over all ranks."""
-        batches = [self.objective.for_training(self.model, batch) for batch in self._prepared(batches)]
+        batches = [self.objective.for_training(batch) for batch in self._prepared(batches)]
         # Every micro-batch's sum is divided by the global count, so the mean does not depend on how a step is split.
         counted = self.mesh.data.all_reduce_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
         inverse_count = counted.reciprocal().where(counted > 0, 0)
@@ -149,7 +149,7 @@ class Engine:
 
     def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
         def on_hidden(hidden: Tensor, batch: Batch) -> None:
-            terms, weights = self.objective.evaluate(self.model, hidden, batch)
+            terms, weights = self.objective.evaluate(hidden, batch)
             if self.mesh.tensor.is_first:
                 observer(batch, terms, weights)
 
@@ -195,13 +195,6 @@ class Engine:
         with self.optimizer.register_step_pre_hook(before_update):
             yield
 
-    def _build_objective(self, config: OptimizerConfig, reference: LanguageModel | None) -> Objective:
-        if config.train_impl == "normal":
-            return CrossEntropy(config.z_loss, final=self._lean)
-        if config.train_impl in PREFERENCE_OBJECTIVES:
-            return PREFERENCE_OBJECTIVES[config.train_impl](config, self.model, reference)
-        return CustomObjective(config.train_impl, config.objective_options, self.device)
-
     def _prepared(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         return self.objective.prepare([batch.to(self.device) for batch in batches], self._forward_only)
 
@@ -223,7 +216,7 @@ class Engine:
         sums = {LOSS: zero}
 
         def finish(hidden: Tensor, batch: Batch) -> Tensor:
-            loss, metrics = self.objective(self.model, hidden, batch, scale)
+            loss, metrics = self.objective(hidden, batch, scale)
             for name, value in metrics.items():
                 sums[name] = sums.get(name, zero) + value
             return loss

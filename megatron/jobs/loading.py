@@ -8,13 +8,13 @@ import torch
 
 from megatron.checkpoint import StoredModel
 from megatron.checkpoint.provenance import generation_config
-from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.inference import GenerationConfig
 from megatron.config.schema.model import TuningKeys
-from megatron.config.schema.objectives import PREFERENCES
+from megatron.config.schema.objectives import objective_spec
 from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
+from megatron.config.schema.run import RunConfig
 from megatron.config.schema.training import OptimizerConfig, ScheduleConfig
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator
@@ -98,7 +98,7 @@ def open_job(
     values = {key: value for key, value in given.items() if key not in _TRAINING_KEYS}
     values["override_lr_scheduler"] = True  # so that the run's schedule draws no notice
     values["keep_best_checkpoint"] = values["eval_tasks_interval"] = None
-    if given.get("train_impl") in PREFERENCES:  # the data keys depend on it
+    if objective_spec(given.get("train_impl")).datasets:  # the data keys depend on it
         values["train_impl"] = given["train_impl"]
     precomputing = given.get("text_gen_type") == "precompute"
     if precomputing:  # the reference is the start, with any new tokens, however far the run has come

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from megatron.config.architecture import expert_layers
-from megatron.config.build import RunConfig
 from megatron.config.layout import CAUSAL_ONLY_BACKENDS
-from megatron.config.objective_checks import REJECTED_END, REWARDS_END, without_noise
+from megatron.config.objective_checks import uses_precomputed_reference, without_noise
 from megatron.config.schema.base import Section
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, path_key
-from megatron.config.schema.objectives import PREFERENCES
+from megatron.config.schema.objectives import REJECTED_END, REWARDS_END
+from megatron.config.schema.run import RunConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
@@ -59,7 +59,7 @@ def example_defaults(
     if before is not None:
         # A run that began before the key existed was not asked for it.
         keys["allow_mixed_templates"] = earlier.get("allow_mixed_templates", len(examples) > 1 and not new_examples)
-    if config.optimizer.train_impl not in PREFERENCES:  # those have one example a row, and name their labels
+    if not config.optimizer.objective.reads_whole_examples:  # those have one example a row, and name their labels
         keys["pack_impl"] = written.get("pack_impl") or earlier.get("pack_impl", "packed")
         if new_examples and keys["pack_impl"] == "packed" and written.get("pack_impl") is None:
             keys["pack_impl"] = "auto"
@@ -165,9 +165,7 @@ def _labels(now: Mapping[str, Any], earlier: Mapping[str, Any], new_examples: se
     return keys
 
 
-# Adam's peak rate for tuning all weights. docs/training.md has the same table.
-_SUPERVISED_RATE = 2e-5
-_PREFERENCE_RATES = {"dpo": 1e-6, "kto": 1e-6, "rm": 1e-5}
+# Factors on the objective's `finetune_lr`. docs/training.md lists them.
 _LORA_FACTOR = 10
 # Lion moves every weight by the whole rate, and SGD by the rate times a clipped gradient. Muon is scaled to match Adam.
 _OPTIMIZER_FACTORS = {"lion": 0.2, "sgd": 50}
@@ -188,7 +186,9 @@ def with_objective_defaults(
             defaults = _as_it_began(config, stored)
         elif _is_neox_run(config, written, stored):
             rate = config.optimizer.optimizer.params.lr
-            defaults = {"disable_dropout": config.optimizer.train_impl != "rm"}
+            defaults = {
+                "disable_dropout": "disable_dropout" not in config.optimizer.objective.keys
+            }  # GPT-NeoX keeps dropout
         else:
             rate = max(tuning_rate(config), config.schedule.min_lr)
             defaults = _balance_defaults(config, stored)
@@ -201,7 +201,7 @@ def with_objective_defaults(
 
 
 def tuning_rate(config: RunConfig) -> float:
-    rate = _PREFERENCE_RATES.get(config.optimizer.train_impl, _SUPERVISED_RATE)
+    rate = config.optimizer.objective.finetune_lr
     rate *= _OPTIMIZER_FACTORS.get(config.optimizer.optimizer.type, 1)
     if config.model.lora_rank:
         rate *= _LORA_FACTOR
@@ -215,7 +215,7 @@ def _is_neox_run(config: RunConfig, written: Mapping[str, Any], stored: "StoredM
     return (
         isinstance(stored, NeoXCheckpoint)
         and all(key in written for key in _REQUIRED_BY_NEOX)
-        and config.optimizer.train_impl in ("normal", "rm")
+        and config.optimizer.objective.runs_in_neox
         and not config.model.lora_rank
         and expert_layers(config.model) == expert_layers(stored.config)
     )
@@ -226,31 +226,34 @@ def _as_it_began(config: RunConfig, stored: "StoredModel") -> dict[str, Any]:
     assert stored.progress is not None
     before = stored.settings
     defaults = {key: before[key] for key in _BALANCE_KEYS if key in before}
-    objective = config.optimizer.train_impl
-    if before.get("train_impl") != objective:
+    objective = config.optimizer.objective
+    if before.get("train_impl") != objective.name:
         return defaults
-    if objective in PREFERENCES:
+    if "disable_dropout" in objective.keys:
         defaults["disable_dropout"] = before.get("disable_dropout", False)
-    if objective == "dpo" and config.data.precompute_model_name:
+    if uses_precomputed_reference(config):
         defaults["precompute_model_id"] = before.get("precompute_model_id")
-    if objective == "kto" and config.training.train_batch_size in (None, stored.progress.global_batch):
+    if "kto_own_baseline" in objective.keys and config.training.train_batch_size in (
+        None,
+        stored.progress.global_batch,
+    ):
         defaults["kto_own_baseline"] = before.get("kto_own_baseline", stored.progress.global_batch == 1)
     return defaults
 
 
 def _balance_defaults(config: RunConfig, stored: "StoredModel") -> dict[str, Any]:
     """A loaded mixture keeps its routers' losses, as in TRL, whose reward trainer alone has none."""
-    model, objective = config.model, config.optimizer.train_impl
+    model, objective = config.model, config.optimizer.objective
     if not expert_layers(model):
         return {}
     if not expert_layers(stored.config):
         needs_loss = model.moe_router_type == "topk" and not model.moe_choice_bias
         return {"moe_loss_coeff": _UPCYCLED_LOSS_COEFF} if needs_loss else {}
     defaults: dict[str, Any] = {}
-    if objective != "rm":
+    if not objective.has_score_head:
         defaults["moe_loss_coeff"] = stored.config.moe_loss_coeff
         defaults["moe_z_loss_coeff"] = stored.config.moe_z_loss_coeff
-    if objective in PREFERENCES and model.moe_choice_bias:
+    if not objective.loss_per_token and model.moe_choice_bias:
         # The bias moves at its own rate, and would change the rewards far faster than the weights do.
         defaults["moe_bias_update_rate"] = 0.0
     return defaults

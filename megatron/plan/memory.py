@@ -12,7 +12,6 @@ from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.compute import GPU_CHUNK_LOGITS, ComputeConfig, chunk_tokens
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.objectives import PAIRWISE
 from megatron.config.schema.parallel import DEEPSPEED_BUCKET, OFFLOAD_GROUP, ParallelConfig
 from megatron.config.schema.training import MUON_BATCH, OptimizerConfig
 from megatron.cost.layers import FP32, MicroBatch, element_bytes, routed_parameters
@@ -132,7 +131,7 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     trained, unchanging = _tuning_shares(workload, stage)
     share = trained * (held + routed * (parallel.moe_expert_parallel_size - 1)) / replicas  # fewer ranks share those
 
-    rows = batch.micro_batch * (2 if workload.optimizer.train_impl in PAIRWISE else 1)
+    rows = batch.micro_batch * workload.optimizer.objective.rows_per_sample
     sizes = Activations(MicroBatch(model, workload.compute, parallel, rows, workload.seq_length), blocks)
     in_flight = min(parallel.stages - stage, batch.accumulation)
     stored = in_flight * sizes.stored()

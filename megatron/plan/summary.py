@@ -7,14 +7,14 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from megatron.config.build import RunConfig, build_config, missing_for_training
+from megatron.config.build import build_config, missing_for_training
 from megatron.config.custom import constructor
 from megatron.config.layout import BatchPlan, count_replicas, min_world_size, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.objective_checks import holds_reference
-from megatron.config.schema.base import is_import_string
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import RunConfig
 from megatron.cost.model import inactive_parameters, non_embedding_parameters, total_parameters
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
@@ -144,8 +144,9 @@ def _recheck(settings: Settings, changes: dict[str, Any], world_size: int) -> Wo
 
 def _try_custom_code(config: RunConfig, model: ModelConfig) -> int:
     """Finds a misspelt class or option. Returns how many more weights the model has than its cost counts."""
-    if is_import_string(objective := config.optimizer.train_impl):
-        constructor(objective, {}, config.optimizer.objective_options, "objective_options")
+    objective = config.optimizer.objective
+    if objective.is_custom:
+        constructor(objective.name, {}, config.optimizer.objective_options, "objective_options")
     if not model.custom_code:
         return 0
     from megatron.model import LanguageModel

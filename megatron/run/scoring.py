@@ -13,7 +13,7 @@ from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.views import AsReference, has_lost_reference, merge_adapters
 from megatron.config.custom import allow
 from megatron.config.schema.data import TokenizerConfig, tokenizer_config
-from megatron.config.schema.objectives import DEFAULT_BETA
+from megatron.config.schema.objectives import DEFAULT_BETA, REFERENCE_MODEL, objective_spec
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.loading import explain_out_of_memory
 from megatron.jobs.scoring.folder import MANIFEST, ScoreFolder, read_manifest, summarise
@@ -114,10 +114,9 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
 
     pairs = None
     if has_pairs:
-        reference, beta = (
-            _reference(arguments.reference, stored),
-            stored.settings.get(f"{stored.settings.get('train_impl')}_beta"),
-        )
+        reference = _reference(arguments.reference, stored)
+        beta_key = objective_spec(stored.settings.get("train_impl")).beta_key
+        beta = stored.settings.get(beta_key) if beta_key else None
         pairs = PairScorer(scorer_of(reference) if reference else None, beta or (DEFAULT_BETA if reference else 1.0))
     return ScoringJob(
         stored.source, scorer_of(stored), tokenizer, inputs, parts, group.gather(spans)[0], max_length, pairs
@@ -128,7 +127,8 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
     """By default that of the model's run, so that the margins are those of training."""
     run = stored.settings
     if name in (None, "none"):
-        if name or run.get("train_impl") not in ("dpo", "kto") or run.get("dpo_reference_free"):
+        objective = objective_spec(run.get("train_impl"))
+        if name or REFERENCE_MODEL not in objective.frozen_models or run.get("dpo_reference_free"):
             return None
         if has_lost_reference(stored):
             raise UserError(f"{stored.source} does not hold its reference. Add --reference with that model, or none.")

@@ -331,7 +331,7 @@ class BestCheckpointTracker:
             self._best = None
 
     def is_beaten(self, values: Mapping[str, float], rising: set[str]) -> bool:
-        """Whether `values` hold a new best. `rising` names the task scores for which higher is better."""
+        """Whether `values` hold a new best. `rising` names the metrics for which higher is better."""
         metric = self.metric
         if not metric:
             return False
@@ -347,7 +347,7 @@ class BestCheckpointTracker:
             return False
         if not self._best:
             return True
-        if metric in rising or metric.endswith(("/accuracy", "/margin", "/chosen_reward")):
+        if metric in rising or metric.endswith("/accuracy"):
             return value > self._best.value
         return value < self._best.value
 

@@ -17,7 +17,7 @@ from megatron.checkpoint.stored import Progress
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine, StepResult
 from megatron.messages import UserError
-from megatron.objectives.base import CrossEntropy, CustomObjective, Terms
+from megatron.objectives.base import Terms
 
 # Diverged weights have this many times the loss of a blind guess, or of the weights that the run started with.
 DIVERGED_FACTOR = 2
@@ -161,7 +161,7 @@ class DivergenceDetector:
         loss = self._loss_on([self._batches])
         self._evidence = f": their loss is {loss:.4g}"
         self.diverged = not math.isfinite(loss) or loss > self._ceiling()
-        if isinstance(self._engine.objective, CustomObjective):
+        if not self._engine.objective.evaluates_training_loss:
             self._examine_custom(loss)
             return
         self.risen = history.has_risen(loss)
@@ -197,7 +197,7 @@ class DivergenceDetector:
 
     def _ceiling(self) -> float:
         """The loss above which weights have diverged. A uniform guess has a cross-entropy of log(vocabulary)."""
-        if not isinstance(self._engine.objective, CrossEntropy):
+        if not self._engine.objective.is_cross_entropy:
             return math.inf
         guess = math.log(self._engine.model.config.vocab_rows)
         if self._began_diverged or self.history.first is None:

@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
+from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.held_out import HeldOutSet
 from megatron.data.loader import StepData, step_loader
-from megatron.data.splits import Split
+from megatron.data.stream import Split
 from megatron.engine.engine import DTYPES, Engine
 from megatron.infer.stages import OnRanks
 from megatron.jobs.generate import GenerationDefaults
@@ -80,7 +80,7 @@ class Validator:
         # [2, seq]: the loss's sum and its count.
         by_position = torch.zeros(2, length, dtype=torch.float64, device=engine.device)
         byte_counts = torch.zeros_like(source_weights)
-        has_bits_per_byte = self._config.optimizer.train_impl == "normal"
+        has_bits_per_byte = engine.objective.is_cross_entropy
         # Every context rank holds the whole batch, so only the first counts its bytes.
         counts_bytes = has_bits_per_byte and name not in self._cached_bytes and mesh.context.is_first
 

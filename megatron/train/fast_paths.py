@@ -24,13 +24,12 @@ import torch
 from torch import Tensor
 
 from megatron.config.architecture import expert_layers
-from megatron.config.build import RunConfig
 from megatron.config.layout import FP8_ALIGNMENT
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.objectives import PAIRWISE
 from megatron.config.schema.parallel import ZeroConfig
+from megatron.config.schema.run import RunConfig
 from megatron.engine.engine import DTYPES
 from megatron.kernels.attention import choose_backend, usable_backends
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
@@ -448,10 +447,9 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
         tuning["trainable_token_ids"] = (1, 2)
     model = config.model.model_copy(update=tuning)
     length = config.data.seq_length or 0
-    rows_per_sample = 2 if config.optimizer.train_impl in PAIRWISE else 1
     full_size = Probe(
         model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),
-        samples=micro_batch * rows_per_sample,
+        samples=micro_batch * config.optimizer.objective.rows_per_sample,
         length=length,
         mesh=replace(mesh, pipe=Axis(), ends=Axis()),
         device=device,

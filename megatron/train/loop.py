@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from megatron.checkpoint.stored import Progress
-from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
+from megatron.config.schema.run import RunConfig
 from megatron.data.loader import StepData
 from megatron.data.splits import Splits
 from megatron.engine.engine import Engine
@@ -351,7 +351,9 @@ class Trainer:
         return self.validation.measure(self.splits.valid, "valid", 0, self._fetch)
 
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
-        higher_is_better = self.scores.rising if self.scores else set()
+        higher_is_better = {f"valid/{metric}" for metric in self.engine.objective.higher_is_better}
+        if self.scores:
+            higher_is_better |= self.scores.rising
         try:
             if not self.best.is_beaten(values, higher_is_better):
                 return

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from megatron.config.architecture import expert_layers
-from megatron.config.build import RunConfig
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.objectives import PREFERENCES
+from megatron.config.schema.run import RunConfig
 from megatron.cost.model import flops_per_token
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
@@ -131,7 +130,7 @@ class TrainingMeter:
 def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> TrainingMeter:
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, matmul)
-    if config.model.has_frozen_weights or config.optimizer.train_impl in PREFERENCES:
+    if config.model.has_frozen_weights or not config.optimizer.objective.loss_per_token:
         peak = None  # no MFU: a token of theirs does not cost the FLOPs of one in pretraining
     return TrainingMeter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 

@@ -13,10 +13,9 @@ from torch import Tensor
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, View, read_shard, unwrap_views
 from megatron.checkpoint.views import AsReference, has_lost_reference
-from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
-from megatron.config.objective_checks import holds_reference
-from megatron.config.schema.objectives import PREFERENCES
+from megatron.config.objective_checks import holds_reference, uses_precomputed_reference
+from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.loader import collate
 from megatron.data.splits import Splits
@@ -103,7 +102,7 @@ def synthetic_batch(config: RunConfig, ids: torch.Tensor) -> Batch:
     """
     samples = len(ids)
     length = ids.shape[1] - 1
-    is_preference = config.optimizer.train_impl in PREFERENCES
+    is_preference = config.optimizer.objective.reads_whole_examples
     if is_preference:
         ids = torch.cat([ids, ids.flip(1)])  # [2 * samples, seq + 1]
     tokens = ids[:, :-1].contiguous()
@@ -205,7 +204,7 @@ def with_checked_reference(
     config: RunConfig, run: ResolvedRun, splits: Splits, engine: Engine, plan: BatchPlan, ranks: HostGroup
 ) -> RunConfig:
     """With `precompute_model_id` filled in, for the checkpoints. Every rank must call this, before the first step."""
-    if config.optimizer.train_impl != "dpo" or not config.data.precompute_model_name:
+    if not uses_precomputed_reference(config):
         return config
     records = _records(splits, config.data.seq_length)
     wanted = config.data.precompute_model_id
@@ -219,7 +218,8 @@ def with_checked_reference(
                 f"against them as they are, set `precompute_model_id: {record.model_id}`."
             )
     if is_new and None in records.values():
-        _check_by_trying(engine, splits, plan, config.optimizer.dpo_beta)
+        beta_key = config.optimizer.objective.beta_key
+        _check_by_trying(engine, splits, plan, getattr(config.optimizer, beta_key) if beta_key else 1.0)
     return config.model_copy(update={"data": config.data.model_copy(update={"precompute_model_id": wanted})})
 
 

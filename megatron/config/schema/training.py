@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from megatron.config.schema.base import Count, Fraction, NonNegative, Positive, Section, Step
-from megatron.config.schema.objectives import PREFERENCES, PreferenceKeys
+from megatron.config.schema.objectives import ObjectiveKeys, ObjectiveSpec, objective_spec
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
 
@@ -42,7 +42,7 @@ class OptimizerChoice(Section):
     """The optimizer's hyperparameters."""
 
 
-class OptimizerConfig(PreferenceKeys):
+class OptimizerConfig(ObjectiveKeys):
     """Optimizer"""
 
     optimizer: OptimizerChoice = OptimizerChoice()
@@ -61,9 +61,13 @@ class OptimizerConfig(PreferenceKeys):
     losses do not include it."""
 
     @property
+    def objective(self) -> ObjectiveSpec:
+        return objective_spec(self.train_impl)
+
+    @property
     def is_noiseless(self) -> bool:
         """Whether a training pass computes what a pass in evaluation does."""
-        return self.disable_dropout and self.train_impl in PREFERENCES
+        return self.disable_dropout and "disable_dropout" in self.objective.keys
 
 
 class ScheduleConfig(Section):

@@ -29,6 +29,7 @@ from megatron.jobs.scoring.scan import UNUSED, PartStats, SplitRange, all_fields
 from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.model.head import reward_positions
+from megatron.objectives.preference import bradley_terry, implicit_rewards
 from megatron.parallel.host_group import HostGroup
 from megatron.text.examples import IGNORE_INDEX
 from megatron.text.records import BadRecord, to_json
@@ -142,12 +143,14 @@ class PairScorer:
         """The chosen sides' scores, but with the pairs' losses; and the columns that only pairs have."""
         sides = [side for sample in samples for side in sample.sides]
         own = scorer.score(sides, on_batch)
-        rewards = self.beta * (own.sums - (self.reference.score(sides).sums if self.reference else 0))
-        chosen, rejected = rewards[::2], rewards[1::2]
+        reference_log_probs = None
+        if self.reference:
+            reference_log_probs = torch.from_numpy(self.reference.score(sides).sums)
+        rewards = implicit_rewards(torch.from_numpy(own.sums), reference_log_probs, self.beta)
+        terms = bradley_terry(rewards[::2], rewards[1::2])
         counted = own.counted[::2] * (own.counted[1::2] > 0)
-        losses = np.logaddexp(0, rejected - chosen)
-        scores = replace(own, counted=counted, losses=losses, embeddings=own.embeddings[::2])
-        columns = {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+        scores = replace(own, counted=counted, losses=terms["loss"].numpy(), embeddings=own.embeddings[::2])
+        columns = {name: terms[name].numpy() for name in ("margin", "chosen_reward", "rejected_reward")}
         # Free of the reference and of beta, so that any two models' scores can be compared.
         columns["raw_margin"] = own.sums[::2] - own.sums[1::2]
         return scores, columns

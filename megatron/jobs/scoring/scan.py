@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron.config.objective_checks import CHOSEN_END, REJECTED_END, REWARDS_END
 from megatron.config.schema.data import SPLITS, DataConfig
+from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
 from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache

@@ -5,8 +5,8 @@ import os
 import re
 from contextlib import ExitStack
 
-from megatron.config.objective_checks import REWARDS_END
 from megatron.config.schema.data import TOKENS_SUFFIX
+from megatron.config.schema.objectives import REWARDS_END
 from megatron.data.checks import check_labels_line_up
 from megatron.data.description import LABELS_END, joint_description, labels_prefix, read_description, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from megatron.config.objective_checks import REWARDS_END
 from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, tokenizer_config
+from megatron.config.schema.objectives import REWARDS_END
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import place_in_job

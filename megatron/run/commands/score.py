@@ -5,8 +5,8 @@ import os
 from functools import partial
 from typing import get_args
 
-from megatron.config.objective_checks import CHOSEN_END
 from megatron.config.schema.compute import Precision
+from megatron.config.schema.objectives import CHOSEN_END
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
