@@ -95,11 +95,11 @@ def check(
 def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
     """Any model as a plain torch module in evaluation mode, for which `model(ids)` gives logits."""
     from megatron.jobs.loading import open_job
-    from megatron.parallel.randomness import keeping_torch_state
+    from megatron.parallel.randomness import preserve_torch_state
 
     # The fast products have no second derivative, and torch's transforms cannot see through them.
     job = open_job(_settings("generate", (), {"fast_products": False, **keys}), _model_name(name))
-    with keeping_torch_state():
+    with preserve_torch_state():
         return job.load(), job.tokenizer
 
 
@@ -111,7 +111,7 @@ def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
     """The text that continues the prompt, or each of the prompts."""
     from megatron.jobs import loading
-    from megatron.parallel.randomness import keeping_torch_state
+    from megatron.parallel.randomness import preserve_torch_state
 
     texts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not all(isinstance(text, str) for text in texts):
@@ -121,7 +121,7 @@ def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | li
             f"`{files[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
         )
     job = loading.open_job(_settings("generate", (), keys), _model_name(name))
-    with keeping_torch_state():
+    with preserve_torch_state():
         samples = loading.generate(job, loading.sampling_config(job), texts)
         continuations = [sample.text for sample in samples]
     return continuations[0] if isinstance(prompts, str) else continuations

@@ -24,7 +24,7 @@ _DRAFT = re.compile(
 _DRAFT_PATIENCE_SECONDS = 3600
 
 
-def marked_encoding(head: bytes) -> str | None:
+def bom_encoding(head: bytes) -> str | None:
     """The encoding that a byte-order mark names, if the bytes begin with one."""
     encoding = json.detect_encoding(head)
     return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None
@@ -32,7 +32,7 @@ def marked_encoding(head: bytes) -> str | None:
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, unless a byte-order mark says otherwise."""
-    return data.decode(marked_encoding(data) or "utf-8", errors)
+    return data.decode(bom_encoding(data) or "utf-8", errors)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def _remove(draft: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name only once it is whole and on the disk."""
     try:
         with draft_for(path) as draft:
@@ -159,7 +159,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Only spares other processes the same work: where no lock can be had, this goes on without one."""
     descriptor = None
     with suppress(OSError):

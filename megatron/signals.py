@@ -22,7 +22,7 @@ class StopRequest:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "StopRequest":
-        self._stack.enter_context(handling(STOP_SIGNALS, self._note))
+        self._stack.enter_context(handle_signals(STOP_SIGNALS, self._note))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a supervisor holds it back until here
         return self
 
@@ -44,7 +44,7 @@ class StopRequest:
                     os.write(2, b"\nstopping after this step; press Ctrl-C again to end at once, without saving\n")
 
         is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-        with handling([] if is_ignored else [signal.SIGINT], note):
+        with handle_signals([] if is_ignored else [signal.SIGINT], note):
             yield
 
     def _note(self, number: int, frame: FrameType | None) -> None:
@@ -52,7 +52,7 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def blocking(numbers: Iterable[int]) -> Iterator[None]:
+def block_signals(numbers: Iterable[int]) -> Iterator[None]:
     """Processes that are started in here go on blocking these signals."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
@@ -62,7 +62,7 @@ def blocking(numbers: Iterable[int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def handle_signals(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         numbers = ()  # Python lets no other thread handle signals
     ignored = {number for number in _TERMINAL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN}
@@ -74,7 +74,7 @@ def handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], 
             signal.signal(number, signal.SIG_DFL if before is None else before)
 
 
-def unwinding_on_signals() -> contextlib.AbstractContextManager[None]:
+def unwind_on_signals() -> contextlib.AbstractContextManager[None]:
     """A scheduler's SIGTERM and a closed terminal unwind like Ctrl-C, which removes the unfinished files."""
     heeded = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    return handling(heeded, lambda number, frame: sys.exit(128 + number))
+    return handle_signals(heeded, lambda number, frame: sys.exit(128 + number))

@@ -16,11 +16,11 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from megatron.messages import UserError, notice
 
-PATIENCE_SECONDS = 300.0
-FIRST_PATIENCE_SECONDS = 45.0
+RETRY_SECONDS = 300.0
+FIRST_CONTACT_RETRY_SECONDS = 45.0
 """For a server that has never answered. Its address may be wrong."""
-FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 10.0
+INITIAL_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 10.0
 _FEWEST_TRIES = 3  # one try of a large upload can outlast the patience by itself
 
 _Result = TypeVar("_Result")
@@ -54,19 +54,19 @@ def has_answered(server: str) -> bool:
     return server in _answered
 
 
-def persistently(server: str, request: Callable[[], _Result]) -> _Result:
+def with_retries(server: str, request: Callable[[], _Result]) -> _Result:
     """Repeats `request` while it raises Outage."""
     failed_at: list[float] = []
 
     def must_stop(state: RetryCallState) -> bool:
         failed_at.append(time.monotonic())
         if _given_up.is_set():
-            if failed_at[-1] - _given_up_at < PATIENCE_SECONDS:
+            if failed_at[-1] - _given_up_at < RETRY_SECONDS:
                 return True
             _given_up.clear()
-        patience = PATIENCE_SECONDS if server in _answered else FIRST_PATIENCE_SECONDS
+        patience = RETRY_SECONDS if server in _answered else FIRST_CONTACT_RETRY_SECONDS
         if len(failed_at) >= _FEWEST_TRIES and failed_at[-1] - failed_at[0] >= patience:
-            give_up()
+            stop_retries()
             return True
         if len(failed_at) >= _FEWEST_TRIES and server not in _announced and state.outcome:
             _announced.add(server)
@@ -77,7 +77,7 @@ def persistently(server: str, request: Callable[[], _Result]) -> _Result:
     retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, Outage)),
         stop=must_stop,
-        wait=wait_random_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS),
+        wait=wait_random_exponential(INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS),
         sleep=_pause,
         reraise=True,
     )
@@ -85,7 +85,7 @@ def persistently(server: str, request: Callable[[], _Result]) -> _Result:
         result = retrying(request)
     if failed_at or _given_up.is_set():
         _announced.discard(server)
-        renew_patience()
+        resume_retries()
     _answered.add(server)
     return result
 
@@ -94,32 +94,32 @@ def _pause(seconds: float) -> None:
     _given_up.wait(seconds)
 
 
-def give_up() -> None:
+def stop_retries() -> None:
     """Every request, on any thread, ends with its next failure."""
     global _given_up_at
     _given_up_at = time.monotonic()
     _given_up.set()
 
 
-def renew_patience() -> None:
+def resume_retries() -> None:
     _given_up.clear()
 
 
 @contextmanager
-def impatiently() -> Iterator[None]:
+def failing_fast() -> Iterator[None]:
     """For work that can do without a server. Until one has answered, a request ends with its first failure."""
-    give_up()
+    stop_retries()
     try:
         yield
     finally:
-        renew_patience()
+        resume_retries()
 
 
 @contextmanager
-def giving_up_on_interrupt() -> Iterator[None]:
+def stop_retries_on_interrupt() -> Iterator[None]:
     """Only the main thread sees Ctrl-C. It would then wait for the other threads to run out of patience."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        give_up()
+        stop_retries()
         raise

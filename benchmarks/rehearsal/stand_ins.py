@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from megatron.engine import scattered
+from megatron.engine import muon
 from megatron.engine.engine import Engine
 from megatron.model import language_model
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.train import worker
 from megatron.train.metrics import TrainingMeter
 
@@ -43,8 +43,8 @@ def standing_in(ranks: int) -> Iterator[None]:
             stack.callback(dist.destroy_process_group)
             stack.enter_context(mock.patch.object(HostGroup, "__init__", _be_alone))
             stack.enter_context(mock.patch.object(worker, "Watchdog", mock.MagicMock()))
-            stack.enter_context(mock.patch.object(worker, "from_first_rank", lambda store, rank, text: text))
-            stack.enter_context(mock.patch.object(scattered, "_pieces_by_rank", _shared_with_rank_1))
+            stack.enter_context(mock.patch.object(worker, "broadcast_text", lambda store, rank, text: text))
+            stack.enter_context(mock.patch.object(muon, "_pieces_by_rank", _shared_with_rank_1))
         yield
 
 
@@ -62,7 +62,7 @@ def _shared_with_rank_1(specs: Any, held: Any, *args: Any) -> dict[str, dict[int
     pieces: dict[str, dict[int, Any]] = {name: {} for name in specs}
     for name, part in held.items():
         holders = [0] if part.count == math.prod(part.spec.shape) else [0, 1]
-        pieces[name] = dict.fromkeys(holders, scattered._Piece(part.spec, part.offset, part.count))
+        pieces[name] = dict.fromkeys(holders, muon._Piece(part.spec, part.offset, part.count))
     return pieces
 
 

@@ -19,8 +19,8 @@ from megatron.config.architecture import architecture_differences
 from megatron.config.schema.model import ModelConfig
 from megatron.files import is_draft
 from megatron.messages import UserError
-from megatron.parallel.shard import ShardSpec
-from megatron.storage.place import place
+from megatron.parallel.layers import ShardSpec
+from megatron.storage.bucket import storage_path
 from megatron.tokenizer.additions import added_tokens
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 
@@ -107,7 +107,7 @@ def _check_related(models: Sequence[StoredModel]) -> None:
     """By the weights themselves, since a model need not record where it began."""
     last = models[-1]
     for model in models[:-1]:
-        if model.progress and last.progress and place(model.source).parent == place(last.source).parent:
+        if model.progress and last.progress and storage_path(model.source).parent == storage_path(last.source).parent:
             continue  # however far one run has moved
         cosine = _cosine(model, last)
         if cosine < _LEAST_RELATED_COSINE:

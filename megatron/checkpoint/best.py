@@ -4,8 +4,8 @@ from pydantic import BaseModel, ValidationError
 
 from megatron.files import read_json
 from megatron.messages import UserError
-from megatron.storage.fetching import fetch_file
-from megatron.storage.place import Place, write_whole
+from megatron.storage.bucket import StoragePath, write_atomically
+from megatron.storage.cache import fetch_file
 
 BEST_FILE = "best.json"
 VERSION = 1
@@ -22,7 +22,7 @@ class BestRecord(BaseModel):
     """Stands for the samples and the settings that the value was measured with."""
 
 
-def read_best(run: Place) -> BestRecord | None:
+def read_best(run: StoragePath) -> BestRecord | None:
     if not (path := run / BEST_FILE).is_file():
         return None
     if (content := read_json(fetch_file(path))).get("version") != VERSION:
@@ -33,5 +33,5 @@ def read_best(run: Place) -> BestRecord | None:
         raise UserError(f"{path} is damaged. Remove it, and the run keeps its best checkpoint from now on.") from None
 
 
-def write_best(run: Place, best: BestRecord) -> None:
-    write_whole(run / BEST_FILE, best.model_dump_json().encode())
+def write_best(run: StoragePath, best: BestRecord) -> None:
+    write_atomically(run / BEST_FILE, best.model_dump_json().encode())

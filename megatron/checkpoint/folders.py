@@ -4,7 +4,7 @@ import re
 from typing import TypeVar, cast
 
 from megatron.messages import UserError, notice
-from megatron.storage.place import BucketPath, Place, names_in
+from megatron.storage.bucket import BucketPath, StoragePath, list_folder
 
 LATEST = "latest"
 UNFINISHED_PREFIX = ".unfinished-"
@@ -12,14 +12,14 @@ INCOMPLETE_SUFFIX = ".incomplete"
 """In a bucket, a folder does not count while a file with this ending stands beside it."""
 _STEP_FOLDER = re.compile(r"global_step(\d+)")
 _SET_ASIDE = re.compile(r"global_step(\d+)(\.replaced\d+)?")
-_Run = TypeVar("_Run", bound=Place)
+_Run = TypeVar("_Run", bound=StoragePath)
 
 
 def step_folder(run: _Run, step: int) -> _Run:
     return cast(_Run, run / f"global_step{step}")
 
 
-def saved_steps(run: Place) -> list[int]:
+def saved_steps(run: StoragePath) -> list[int]:
     return _steps_of(_whole_folders(run))
 
 
@@ -27,13 +27,13 @@ def _steps_of(folders: set[str]) -> list[int]:
     return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, folders) if match)
 
 
-def _whole_folders(run: Place) -> set[str]:
-    names = set(names_in(run))
+def _whole_folders(run: StoragePath) -> set[str]:
+    names = set(list_folder(run))
     whole = {name for name in names if _SET_ASIDE.fullmatch(name) and name + INCOMPLETE_SUFFIX not in names}
     return whole if isinstance(run, BucketPath) else {name for name in whole if (run / name).is_dir()}
 
 
-def read_latest(run: Place) -> str | None:
+def read_latest(run: StoragePath) -> str | None:
     return (run / LATEST).read_bytes().decode("utf-8-sig", "replace").strip() if (run / LATEST).is_file() else None
 
 
@@ -56,13 +56,13 @@ def find_step_folder(run: _Run, iteration: int | None = None) -> _Run | None:
     return step_folder(run, steps[-1] if iteration is None else iteration)
 
 
-def steps_up_to_latest(run: Place) -> list[int]:
+def steps_up_to_latest(run: StoragePath) -> list[int]:
     """Later ones are left from before the run went back."""
     latest = (folder := find_step_folder(run)) and _SET_ASIDE.fullmatch(folder.name)
     return [step for step in saved_steps(run) if latest and step <= int(latest[1])]
 
 
-def offer_previous(folder: Place) -> str:
+def offer_previous(folder: StoragePath) -> str:
     """The remedy for a checkpoint that cannot be read."""
     match = _STEP_FOLDER.fullmatch(folder.name)
     earlier = [step for step in saved_steps(folder.parent) if match and step < int(match[1])]

@@ -12,7 +12,7 @@ from megatron.checkpoint.folders import offer_previous
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import Progress
 from megatron.messages import UserError
-from megatron.storage.place import Place
+from megatron.storage.bucket import StoragePath
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
@@ -89,17 +89,17 @@ def tensor_file(kind: str, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"
 
 
-def describe_file(path: Place) -> FileEntry:
+def describe_file(path: StoragePath) -> FileEntry:
     with path.open("rb") as file:
         digest = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
         return FileEntry(bytes=file.tell(), sha256=digest)
 
 
-def damaged(folder: Place, file: str, problem: str) -> UserError:
+def damaged(folder: StoragePath, file: str, problem: str) -> UserError:
     return UnreadableCheckpointError(f"the checkpoint {folder} is damaged: {file} {problem}.\n{offer_previous(folder)}")
 
 
-def read_manifest(folder: Place) -> Manifest:
+def read_manifest(folder: StoragePath) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError) as error:

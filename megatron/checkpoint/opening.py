@@ -19,15 +19,15 @@ from megatron.checkpoint.retention import best_folder, last_healthy_step
 from megatron.checkpoint.stored import StoredModel, unwrap_views
 from megatron.messages import UserError, notice
 from megatron.paths import local_path
-from megatron.storage.fetching import fetch_folder
-from megatron.storage.place import BucketPath, Place, names_in, place
+from megatron.storage.bucket import BucketPath, StoragePath, list_folder, storage_path
+from megatron.storage.cache import fetch_folder
 from megatron.tokenizer.repository import HUB_NAME, Repository
 
 _KINDS = "a run's folder, one of its global_step folders, or a Hugging Face folder or hub id"
 
 
 class DivergedError(UserError):
-    def __init__(self, text: str, folder: Place) -> None:
+    def __init__(self, text: str, folder: StoragePath) -> None:
         super().__init__(text)
         self.folder = folder
 
@@ -47,7 +47,7 @@ def open_model(
 
     Unless `allow_diverged`, weights that have diverged must be named by their step.
     """
-    path = place(name)
+    path = storage_path(name)
     try:
         stored = _open(str(name), path, iteration, fallback or {}, overrides or {})
     except OSError as error:
@@ -56,12 +56,12 @@ def open_model(
         holds = f"step {stored.progress.step}" if stored.progress else "one model, without steps"
         raise UserError(f"step {iteration} was asked for, and {stored.source} holds {holds}. Remove `iteration`.")
     if stored.progress and stored.progress.diverged:
-        is_named = iteration is not None or place(stored.source).name == path.name
-        _report_divergence(place(stored.source), stored.progress.step, allowed=allow_diverged or is_named)
+        is_named = iteration is not None or storage_path(stored.source).name == path.name
+        _report_divergence(storage_path(stored.source), stored.progress.step, allowed=allow_diverged or is_named)
     return stored
 
 
-def _report_divergence(folder: Place, step: int, allowed: bool) -> None:
+def _report_divergence(folder: StoragePath, step: int, allowed: bool) -> None:
     sound = last_healthy_step(folder.parent, step)
     other = "" if sound is None else f" The last sound checkpoint is {step_folder(folder.parent, sound)}."
     text = f"the weights of {folder} have diverged.{other}"
@@ -78,9 +78,9 @@ def origin_of(stored: StoredModel) -> Origin | None:
 
 
 def _open(
-    name: str, path: Place, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
+    name: str, path: StoragePath, iteration: int | None, fallback: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> StoredModel:
-    if path.name == "best" and not names_in(path) and (best := read_best(path.parent)):
+    if path.name == "best" and not list_folder(path) and (best := read_best(path.parent)):
         path = best_folder(path.parent, best)
     if isinstance(path, BucketPath):
         return _open_in_bucket(find_step_folder(path, iteration) or path, fallback, overrides)

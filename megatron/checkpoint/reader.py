@@ -30,9 +30,9 @@ from megatron.checkpoint.stored import WEIGHTS, Progress
 from megatron.config.errors import show
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
-from megatron.parallel.shard import ShardSpec
-from megatron.storage.fetching import fetch_folder
-from megatron.storage.place import BucketPath, Place
+from megatron.parallel.layers import ShardSpec
+from megatron.storage.bucket import BucketPath, StoragePath
+from megatron.storage.cache import fetch_folder
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import load_tokenizer
 
@@ -40,7 +40,7 @@ from megatron.tokenizer.build import load_tokenizer
 class DeepyCheckpoint:
     """A StoredModel. No file is used before its checksum has been checked."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
         self.source = str(folder)
         self.manifest = read_manifest(folder)

@@ -10,11 +10,11 @@ from megatron.checkpoint.folders import UNFINISHED_PREFIX, saved_steps, step_fol
 from megatron.checkpoint.manifest import MANIFEST, Manifest, UnreadableCheckpointError, describe_file, read_manifest
 from megatron.checkpoint.stored import Progress
 from megatron.messages import UserError
-from megatron.storage.place import BucketPath, Place, names_in
+from megatron.storage.bucket import BucketPath, StoragePath, list_folder
 
 
 def prune(
-    run: Place, step: int, keep_last: int | None, kept_steps: Collection[int], kept_marks: Collection[str]
+    run: StoragePath, step: int, keep_last: int | None, kept_steps: Collection[int], kept_marks: Collection[str]
 ) -> None:
     """Once `step` is saved: the temporary checkpoints before it, and all others but the last `keep_last`.
 
@@ -33,7 +33,7 @@ def prune(
                 _remove(folder, old)
 
 
-def _outdated_steps(run: Place, step: int, keep_last: int | None) -> Iterator[int]:
+def _outdated_steps(run: StoragePath, step: int, keep_last: int | None) -> Iterator[int]:
     newest = None
     counted = 0
     for old, manifest in _newest_first(run, step):
@@ -51,7 +51,7 @@ def _outdated_steps(run: Place, step: int, keep_last: int | None) -> Iterator[in
             yield old
 
 
-def _remove(folder: Place, step: int) -> None:
+def _remove(folder: StoragePath, step: int) -> None:
     if isinstance(folder, BucketPath):
         writer.remove_from_bucket(folder)
     else:
@@ -59,12 +59,12 @@ def _remove(folder: Place, step: int) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f"{UNFINISHED_PREFIX}pruned-{step}")), ignore_errors=True)
 
 
-def manifest_digest(folder: Place) -> str:
+def manifest_digest(folder: StoragePath) -> str:
     """Names a checkpoint, in a way that tells it from a later one of the same step."""
     return describe_file(folder / MANIFEST).sha256
 
 
-def manifest_digests_from(run: Place, step: int) -> set[str]:
+def manifest_digests_from(run: StoragePath, step: int) -> set[str]:
     return {manifest_digest(step_folder(run, later)) for later in _own_steps(run) if later >= step}
 
 
@@ -77,10 +77,10 @@ def is_ancestor(earlier: Progress, later: Progress) -> bool:
     return earlier.step <= later.step and before_it(earlier) == before_it(later)
 
 
-def best_folder(run: Place, best: BestRecord) -> Place:
+def best_folder(run: StoragePath, best: BestRecord) -> StoragePath:
     """A run that went back may have saved the same step again, and set the best one aside."""
     usual = step_folder(run, best.step)
-    set_aside = [run / name for name in names_in(run) if name.startswith(f"{usual.name}.replaced")]
+    set_aside = [run / name for name in list_folder(run) if name.startswith(f"{usual.name}.replaced")]
     for folder in [usual, *set_aside]:
         with suppress(UnreadableCheckpointError):
             if read_manifest(folder).progress.stretch == best.stretch:
@@ -88,7 +88,7 @@ def best_folder(run: Place, best: BestRecord) -> Place:
     return usual
 
 
-def last_healthy_step(run: Place, step: int) -> int | None:
+def last_healthy_step(run: StoragePath, step: int) -> int | None:
     """The newest checkpoint, up to `step`, from before the loss rose. Or else the newest that has not diverged."""
     newest = None
     fallback = None
@@ -108,18 +108,18 @@ def _is_sound(progress: Progress) -> bool:
     return not (progress.diverged or progress.risen)
 
 
-def rollback_hint(run: Place, step: int) -> str:
+def rollback_hint(run: StoragePath, step: int) -> str:
     """The remedy for a run that has diverged by `step`."""
     if (sound := last_healthy_step(run, step)) is None:
         return "No checkpoint is from before that. Start again in a new `save`, with a lower learning rate."
     return f"The last sound checkpoint is {step_folder(run, sound)}. To go on from there, add: --set iteration={sound}"
 
 
-def _own_steps(run: Place) -> list[int]:
+def _own_steps(run: StoragePath) -> list[int]:
     return [step for step in saved_steps(run) if (step_folder(run, step) / MANIFEST).is_file()]
 
 
-def _newest_first(run: Place, step: int) -> Iterator[tuple[int, Manifest]]:
+def _newest_first(run: StoragePath, step: int) -> Iterator[tuple[int, Manifest]]:
     """Deepy's readable checkpoints up to `step`."""
     for old in reversed(saved_steps(run)):
         if old <= step:

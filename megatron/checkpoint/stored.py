@@ -20,9 +20,8 @@ from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
+from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.tokenizer.base import Tokenizer
 
 WEIGHTS = "weights"

@@ -39,11 +39,10 @@ from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import Progress
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
+from megatron.parallel.mesh import HostGroup
 from megatron.paths import cache_dir
-from megatron.storage.lease import confirm
-from megatron.storage.place import BucketError, BucketPath, Place
+from megatron.storage.bucket import BucketError, BucketPath, StoragePath, confirm_lease
 from megatron.tokenizer.base import Tokenizer
 
 # What file systems answer when they have no such thing as a sync, as SMB has none for folders.
@@ -89,7 +88,7 @@ class Together:
     """The steps of a save. If one fails on any rank, all raise."""
 
     ranks: HostGroup | None
-    final: Place
+    final: StoragePath
 
     def each(self, action: Callable[[], Any]) -> list[Any]:
         try:
@@ -296,7 +295,7 @@ def _upload(folder: Path, files: Iterable[str], final: BucketPath, together: Tog
             (final / name).upload(folder / name)
 
     def publish() -> None:
-        confirm(final.parent)
+        confirm_lease(final.parent)
         (final / MANIFEST).upload(folder / MANIFEST)
         _marker(final).unlink()
         (final.parent / LATEST).write_bytes(final.name.encode())
@@ -308,7 +307,7 @@ def _upload(folder: Path, files: Iterable[str], final: BucketPath, together: Tog
 
 def _make_room(final: BucketPath, manifest: bytes) -> bool:
     """False if this very checkpoint is there already."""
-    confirm(run := final.parent)
+    confirm_lease(run := final.parent)
     for name in run.names():
         if name.startswith("global_step") and name.endswith(INCOMPLETE_SUFFIX):
             remove_from_bucket(run / name.removesuffix(INCOMPLETE_SUFFIX))

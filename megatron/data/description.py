@@ -19,7 +19,7 @@ from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import DESCRIPTION_END, dataset_exists
 from megatron.messages import UserError
 from megatron.paths import is_url
-from megatron.storage.place import Place, place
+from megatron.storage.bucket import StoragePath, storage_path
 from megatron.tokenizer.additions import Token
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.compatibility import compare_samples, find_vocabulary_mismatch, sample_vocabulary
@@ -170,13 +170,17 @@ def read_description(prefix: str, cache: IndexCache | None = None) -> Descriptio
     names = description_names(prefix)
     if not is_url(prefix):
         names += description_names(os.path.realpath(f"{prefix}.idx").removesuffix(".idx"))
-    for path in map(place, dict.fromkeys(names)):
-        if path.is_file() and place(f"{prefix}.bin").is_file() and (found := _read_if_current(path, prefix, cache)):
+    for path in map(storage_path, dict.fromkeys(names)):
+        if (
+            path.is_file()
+            and storage_path(f"{prefix}.bin").is_file()
+            and (found := _read_if_current(path, prefix, cache))
+        ):
             return found
     return None
 
 
-def _read_if_current(path: Place, prefix: str, cache: IndexCache | None) -> Description | None:
+def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -> Description | None:
     try:
         description = Description.model_validate_json(path.read_bytes())
         if description.dataset != _size_and_ends(prefix):
@@ -255,7 +259,7 @@ def description_names(prefix: str) -> list[str]:
 
 
 def _size_and_ends(prefix: str) -> str:
-    with place(f"{prefix}.bin").open("rb", buffering=0) as file:
+    with storage_path(f"{prefix}.bin").open("rb", buffering=0) as file:
         head, size = file.read(_HASHED_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(size - _HASHED_BYTES, 0))
         return hashlib.sha256(b"%d " % size + head + file.read()).hexdigest()[:32]

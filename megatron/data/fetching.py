@@ -9,14 +9,14 @@ from megatron.config.schema.objectives import RECORD_END
 from megatron.data.description import description_names
 from megatron.messages import UserError
 from megatron.paths import cache_dir, is_url
-from megatron.storage.fetching import copy_path, fetch_file, fetch_folder, in_parallel
-from megatron.storage.place import BucketPath
+from megatron.storage.bucket import BucketPath
+from megatron.storage.cache import cached_path, fetch_file, fetch_folder, fetch_in_parallel
 
 
 def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:
     """For each path, one on this machine that means the same."""
     urls, cache = list(filter(is_url, paths)), cache_dir(config.data_cache_dir)
-    copies = in_parallel(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
+    copies = fetch_in_parallel(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
     return {path: path for path in paths} | dict(zip(urls, copies, strict=True))
 
 
@@ -26,7 +26,7 @@ def _fetch(remote: BucketPath, cache: Path, config: DataConfig) -> str:
         if config.precompute_model_name and BucketPath(f"{prefix}_{config.precompute_model_name}.idx").is_file():
             _fetch_dataset(f"{prefix}_{config.precompute_model_name}", cache)
             fetch_file(BucketPath(f"{prefix}_{config.precompute_model_name}{RECORD_END}"), cache)
-        return str(copy_path(BucketPath(prefix), cache))
+        return str(cached_path(BucketPath(prefix), cache))
     if (file := fetch_file(remote, cache)).is_file():
         return str(file)
     if wildcard := re.fullmatch(r"([^*?[]+)/([^/]*[*?[].*)", remote.url):

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
-from megatron.signals import STOP_SIGNALS, blocking
+from megatron.signals import STOP_SIGNALS, block_signals
 
 # What to do about these is the parent's decision.
 PARENT_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
@@ -36,7 +36,7 @@ def fork_workers(serve: Callable[[int, Connection], None], count: int, *, duplex
         serve(number, theirs)
 
     try:
-        with blocking(PARENT_SIGNALS):
+        with block_signals(PARENT_SIGNALS):
             for number in range(count):
                 ours, theirs = context.Pipe(duplex)
                 process = context.Process(target=run, args=(number, ours, theirs), daemon=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.indexed import map_file
-from megatron.files import draft_for, locked
+from megatron.files import draft_for, file_lock
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 2
@@ -43,7 +43,7 @@ class IndexCache:
         path = self.folder / f"{digest(*inputs)}.v{FORMAT_VERSION}"
         if found := _read(path):
             return found
-        with locked(path.with_suffix(".lock")):
+        with file_lock(path.with_suffix(".lock")):
             existed = os.path.exists(path)
             if found := _read(path):
                 return found

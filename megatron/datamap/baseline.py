@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 from pydantic import BaseModel
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import ScoreFolder, same_tokens
 from megatron.messages import UserError, notice
 
@@ -131,7 +131,7 @@ def keep_baseline(baseline: Baseline | None, folder: Path) -> None:
     if baseline is None:
         (folder / _KEPT).unlink(missing_ok=True)
         return
-    with replacing(folder / _KEPT) as file:
+    with atomic_file(folder / _KEPT) as file:
         parquet.write_table(baseline.table.replace_schema_metadata({"deepy": baseline.origin.model_dump_json()}), file)
 
 

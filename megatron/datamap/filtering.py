@@ -12,7 +12,7 @@ from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_
 from megatron.data.description import TOKENS_END, joint_description, labels_prefix, write_description
 from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import InputEntry, ScoreFolder, restore_record
 from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts
 from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, find_companions, fingerprint, scan_part
@@ -136,7 +136,7 @@ def _write_records(scores: ScoreFolder, keep: np.ndarray, among: np.ndarray, nam
     names = [column.name for column in columns]
     exact = "record_json" in scores.manifest.own_columns
     start = 0
-    with replacing(Path(name)) as file:
+    with atomic_file(Path(name)) as file:
         for table in scores.tables([*names, "record_json"] if exact else names):
             for row in table.filter(wanted[start : start + len(table)]).to_pylist():
                 file.write(f"{(exact and row['record_json']) or restore_record(columns, row)}\n".encode())

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from megatron.datamap.clusters import Layout
 from megatron.datamap.samples import Samples
-from megatron.files import replacing
+from megatron.files import atomic_file
 
 _LABELLED = 8
 _PANEL_INCHES = (8, 7)
@@ -40,7 +40,7 @@ def draw_picture(samples: Samples, layouts: Sequence[Layout], path: Path) -> Non
             axes.set_axis_off()
             _label(axes, layout, values, samples.weights)
         figure.colorbar(dots, ax=panels, label=title, shrink=0.6, extend="both")
-    with replacing(path) as file:
+    with atomic_file(path) as file:
         figure.savefig(file, format="png", dpi=130)
 
 

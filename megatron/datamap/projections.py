@@ -13,7 +13,7 @@ from megatron.datamap.clusters import Layout, rank_clusters
 from megatron.datamap.geometry import default_cluster_count, find_clusters, project, reduce_dimensions
 from megatron.datamap.samples import Samples
 from megatron.datamap.sentences import DEFAULT_MODEL, embed_sentences
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.messages import UserError, tell
 
 _RULES_VERSION = 1  # raise it when kept layouts must be made again
@@ -73,7 +73,7 @@ class MapFolder:
         if count != kept["count"]:
             kept |= {"count": np.array(count), "numbers": find_clusters(kept["points"], count)}
             kept |= {"key": np.array(self._key), "description": np.array(description)}
-            with replacing(self._kept / f"{kind}.npz") as file:
+            with atomic_file(self._kept / f"{kind}.npz") as file:
                 np.savez(file, allow_pickle=False, **kept)
         ranked = rank_clusters(kind, self._samples, kept["points"], kept["numbers"])
         return Layout(kind, description, kept["points"], ranked)

@@ -17,7 +17,7 @@ from megatron.datamap.clusters import Layout
 from megatron.datamap.legends import CATEGORY_COLOURS, legends
 from megatron.datamap.samples import Samples
 from megatron.datamap.viewer import write_viewer
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import Column, unique_name
 
 # The viewer has one list of labels for all tabs. So layouts lie far apart, and each tab looks at its own.
@@ -62,7 +62,7 @@ def write_site(samples: Samples, table: pa.Table, layouts: Sequence[Layout], fol
     for name in (name for name in _PARTS[::-1] if name in samples.table.column_names):
         table = table.add_column(table.column_names.index("text") + 1, name, samples.table[name])
     table, labels = _with_points(table.append_column("__shortened", samples.table["shortened"]), layouts)
-    with replacing(folder / "data" / "dataset.parquet") as file:
+    with atomic_file(folder / "data" / "dataset.parquet") as file:
         file.write(content := _as_parquet(table))
     props = {
         "data": {"id": "id", "text": "text"},
@@ -75,7 +75,7 @@ def write_site(samples: Samples, table: pa.Table, layouts: Sequence[Layout], fol
     metadata["ownIds"] = list(own_ids)
     metadata["bounds"] = {f"{layout.kind}-map": _bounds(table, layout) for layout in layouts}
     metadata["digest"] = _digest(content + json.dumps(metadata).encode())
-    with replacing(folder / "data" / "metadata.json") as file:
+    with atomic_file(folder / "data" / "metadata.json") as file:
         file.write(json.dumps(metadata).encode())
     for stale in set(folder.glob("data/records-*.parquet")) - {folder / "data" / f["name"] for f in records["files"]}:
         stale.unlink()
@@ -137,7 +137,7 @@ def _write_records(samples: Samples, fields: Mapping[str, Column], folder: Path)
         content = _as_parquet(table.rename_columns([*own, *fields]))
         # Named by content, so that a tab left open never joins one map's samples to another's records.
         name = f"records-{_digest(content)}.parquet"
-        with replacing(folder / name) as file:
+        with atomic_file(folder / name) as file:
             file.write(content)
         files.append({"name": name, "first": table["id"][0].as_py(), "last": table["id"][-1].as_py()})
     nested = [name for name, column in fields.items() if column.kind == "json"]

@@ -5,7 +5,7 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.messages import UserError, import_extra, install_command
 
 VIEWER_VERSION = "0.22.0"
@@ -62,13 +62,13 @@ def write_viewer(folder: Path) -> None:
         folder, "viewer.js", f'import * as deepy from "./{page}";' + _edited(source / _SCRIPT, _EDITS)
     )
     links = {_SCRIPT: f"assets/{script}", "</head>": f'  <link rel="stylesheet" href="./assets/{style}">\n  </head>'}
-    with replacing(folder / "index.html") as file:
+    with atomic_file(folder / "index.html") as file:
         file.write(_edited(source / "index.html", links).encode())
 
 
 def _write_asset(folder: Path, name: str, text: str) -> str:
     """Returns an address that changes with the text, so that no browser uses an earlier copy."""
-    with replacing(folder / "assets" / name) as file:
+    with atomic_file(folder / "assets" / name) as file:
         file.write(text.encode())
     return f"{name}?{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 

@@ -17,15 +17,14 @@ from megatron.config.schema.objectives import REFERENCE_MODEL
 from megatron.config.schema.parallel import OFFLOAD_GROUP, ParallelConfig
 from megatron.config.schema.training import OptimizerConfig
 from megatron.data.batch import Batch
-from megatron.engine import zero_internals
-from megatron.engine.deepspeed_config import deepspeed_config
-from megatron.engine.drivers import FlatDriver, MeshAsMpu, PipelineDriver
-from megatron.engine.lean import ZeroOptimizer
+from megatron.engine import deepspeed_internals
 from megatron.engine.muon import MuonAdamW
 from megatron.engine.optimizers import build_optimizer
 from megatron.engine.partition import Partition
-from megatron.engine.stage import Stage
+from megatron.engine.schedules import AccumulationSchedule, MeshAsMpu, PipelineSchedule, Stage
+from megatron.engine.sharding import deepspeed_config
 from megatron.engine.state import ShardedState
+from megatron.engine.zero import ZeroOptimizer
 from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
@@ -82,7 +81,7 @@ class Engine:
         zero = parallel.zero_optimization
         trainable_size = sum(spec.local_size for spec in specs.values() if spec.trainable)
         config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, trainable_size)
-        zero_internals.adopt_process_group(device)
+        deepspeed_internals.adopt_process_group(device)
         self._materialize(weights, config)
         if model.compute.compile:
             model.compile_blocks()
@@ -104,20 +103,20 @@ class Engine:
         self._stage = Stage(model, gradient_divisor=plan.accumulation * self._averaged_replicas)
         self.objective = build_objective(ObjectiveContext(optimizer, model, frozen_models, device, self._lean))
 
-        driver = PipelineDriver if self.mesh.pipe.size > 1 else FlatDriver
+        driver = PipelineSchedule if self.mesh.pipe.size > 1 else AccumulationSchedule
         if self._lean:
             lean = ZeroOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
-            with zero_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
+            with deepspeed_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
                 self._driver = driver(self._stage, lean, config)
             partitions = lean.partitions
-            zero_internals.leave_gradients_alone(self._driver.engine)
+            deepspeed_internals.leave_gradients_alone(self._driver.engine)
         else:
             _hide_frozen_parameters(model)
             self._driver = driver(self._stage, self.optimizer, config)
             partitions = self._adapt_deepspeed_zero(staged)
 
         self._zero = self._driver.engine.optimizer
-        zero_internals.restore_loss_scaler(self._zero, None)
+        deepspeed_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, partitions, model, frozen_models.get(REFERENCE_MODEL))
         if isinstance(self.optimizer, MuonAdamW):
             factors = {name: mup_scaling(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
@@ -131,11 +130,11 @@ class Engine:
         inverse_count = counted.reciprocal().where(counted > 0, 0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
-        loss_scale = zero_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
+        loss_scale = deepspeed_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
 
         sums = self._train(batches, (inverse_count * loss_scale).float())
 
-        applied = not zero_internals.step_was_skipped(self._zero)
+        applied = not deepspeed_internals.step_was_skipped(self._zero)
         grad_norm = math.inf
         routed = None
         if applied:
@@ -159,18 +158,18 @@ class Engine:
         """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
         scaler = self.loss_scaler
         self._train(self._prepared(batches), torch.full((), math.nan, device=self.device))
-        if not zero_internals.step_was_skipped(self._zero):
+        if not deepspeed_internals.step_was_skipped(self._zero):
             raise RuntimeError("DeepSpeed applied a gradient that is not finite")
-        zero_internals.restore_loss_scaler(self._zero, scaler)
+        deepspeed_internals.restore_loss_scaler(self._zero, scaler)
 
     @property
     def loss_scaler(self) -> dict[str, float] | None:
-        return zero_internals.loss_scaler_state(self._zero)
+        return deepspeed_internals.loss_scaler_state(self._zero)
 
     def continue_from(self, progress: Progress) -> None:
         self.optimizer_steps = progress.optimizer_steps
         self.state.set_optimizer_steps(progress.optimizer_steps)
-        zero_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
+        deepspeed_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
         if self.balancer and progress.expert_choices:
             self.balancer.continue_from(progress.expert_choices)
 
@@ -178,7 +177,7 @@ class Engine:
         """Evaluate these weights from now on. Training needs those back that the run started this launch with."""
         specs = self.model.shard_specs()
         for name, parameter in self.model.canonical_parameters().items():
-            zero_internals.overwrite(parameter, read_shard(stored, name, specs[name]), self.mesh.replicas.rank)
+            deepspeed_internals.overwrite(parameter, read_shard(stored, name, specs[name]), self.mesh.replicas.rank)
 
     @contextmanager
     def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
@@ -224,7 +223,7 @@ class Engine:
         route = None
         if self.balancer:
             # The routers' auxiliary losses get none of the factors that are put on the last stage's result.
-            aux_loss_scale = zero_internals.loss_scale(self._zero) * self._averaged_replicas
+            aux_loss_scale = deepspeed_internals.loss_scale(self._zero) * self._averaged_replicas
             self.balancer.start_step([batch.loss_weights for batch in batches], aux_loss_scale)
             route = self.balancer.routing
         self._stage.expect(batches, finish, route)
@@ -237,7 +236,7 @@ class Engine:
         dtype = DTYPES[self.model.compute.precision]
         sharder = None
         if config.get("zero_optimization", {}).get("stage") == 3:
-            sharder = zero_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
+            sharder = deepspeed_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
             # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
             set_z3_leaf_modules(self.model, [Block])
             for block in self.model.blocks.values():
@@ -255,13 +254,13 @@ class Engine:
         specs = self.model.trainable_specs()
         parameters = {name: value for name, value in self.model.canonical_parameters().items() if name in specs}
         if staged:
-            zero_internals.share_staging_buffer(zero)
+            deepspeed_internals.share_staging_buffer(zero)
         if self.mesh.tensor.size > 1:
-            zero_internals.check_replicated_gradients(zero)
+            deepspeed_internals.check_replicated_gradients(zero)
         for name, spec in specs.items():
             if spec.partial_gradient:
                 parameters[name].register_hook(lambda gradient: self.mesh.tensor.all_reduce_(gradient.clone()))
-        return zero_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
+        return deepspeed_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
 
 
 def _require_input_gradient(block: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron.checkpoint.stored import REFERENCE, WEIGHTS, StoredModel, read_shard
 from megatron.checkpoint.writer import Fragment
-from megatron.engine import zero_internals
+from megatron.engine import deepspeed_internals
 from megatron.engine.optimizers import state_kinds
 from megatron.engine.partition import Partition
 from megatron.model import LanguageModel
@@ -33,9 +33,9 @@ class ShardedState:
 
         # Made now and not at the first step, so that there is something to load into and to save at step 0.
         self._kinds: dict[Tensor, tuple[str, ...]] = {}
-        for flat, group in zero_internals.flat_buffers(zero):
+        for flat, group in deepspeed_internals.flat_buffers(zero):
             self._kinds[flat] = state_kinds(group)
-            state = zero_internals.optimizer_state(zero, flat)
+            state = deepspeed_internals.optimizer_state(zero, flat)
             state.clear()
             state.update({kind: torch.zeros_like(flat) for kind in self._kinds[flat]})
         self.set_optimizer_steps(0)
@@ -64,14 +64,14 @@ class ShardedState:
                 view.copy_(part.of(read_shard(stored, part.name, part.spec, kind, elements)))
 
     def set_optimizer_steps(self, steps: int) -> None:
-        for flat, group in zero_internals.flat_buffers(self._zero):
+        for flat, group in deepspeed_internals.flat_buffers(self._zero):
             if "exp_avg" in self._kinds[flat]:
-                state = zero_internals.optimizer_state(self._zero, flat)
+                state = deepspeed_internals.optimizer_state(self._zero, flat)
                 state["step"] = torch.tensor(float(steps), device=flat.device)
                 group["step"] = steps  # apex counts here
 
     def _views(self, part: Partition, with_optimizer: bool) -> dict[str, Tensor]:
-        state = zero_internals.optimizer_state(self._zero, part.flat)
+        state = deepspeed_internals.optimizer_state(self._zero, part.flat)
         views = {WEIGHTS: part.within(part.flat)}
         if with_optimizer:
             for kind in self._kinds[part.flat]:

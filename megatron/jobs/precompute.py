@@ -18,13 +18,13 @@ from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.data.locating import Located, Paths, locate
 from megatron.data.samples import beyond_vocabulary
-from megatron.files import read_json, replacing
+from megatron.files import atomic_file, read_json
 from megatron.infer.generation import validate_logits
 from megatron.infer.progress import ProgressLine
 from megatron.jobs.loading import InferenceJob
 from megatron.messages import UserError, say
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 
 RECORD_VERSION = 1
 
@@ -59,7 +59,7 @@ def precompute(job: InferenceJob) -> None:
             record = LogProbsRecord(
                 model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target)
             )
-            with replacing(Path(target + RECORD_END)) as file:
+            with atomic_file(Path(target + RECORD_END)) as file:
                 file.write(record.model_dump_json(indent=2).encode())
             say(f"wrote {target}: the log-probabilities of {job.stored.source}, whose id is {model_id}")
 

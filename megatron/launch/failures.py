@@ -14,10 +14,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, describe_os_error, tell
-from megatron.signals import handling
+from megatron.signals import handle_signals
 
 # Set by Deepy's launchers, which show the error themselves: a folder for reports, or REPORT_ON_STDOUT.
 REPORT_VARIABLE = "DEEPY_REPORT_TO"
@@ -72,7 +72,7 @@ def run_as_rank(info: RankInfo, body: Callable[[RankInfo], int]) -> int:
         _exit(130)
     except Exception as error:
         # The supervisor interrupts all ranks once one has ended, which must not cut this report short.
-        with handling([signal.SIGINT], lambda number, frame: None):
+        with handle_signals([signal.SIGINT], lambda number, frame: None):
             _fail_from(info, error)
     # The work is done and saved, so a process group that will not shut down must not hold the allocation.
     timer = threading.Timer(_TEARDOWN_SECONDS, _exit, [status or 0])
@@ -124,7 +124,7 @@ def _report(failure: Failure) -> bool:
         if target == REPORT_ON_STDOUT:
             send_message(failure=asdict(failure))
         elif target:
-            with replacing(Path(target, f"{failure.rank}.json")) as file:
+            with atomic_file(Path(target, f"{failure.rank}.json")) as file:
                 file.write(json.dumps(asdict(failure)).encode())
     except (OSError, UserError):
         return False

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.files import decode_text
-from megatron.launch import slurm
+from megatron.launch import ranks
 from megatron.messages import UserError
 
 # DeepSpeed, and so GPT-NeoX, uses this file when it exists and no other is named.
@@ -94,7 +94,7 @@ def _read_text(path: Path) -> str:
 def _listed_hosts(config: LaunchConfig) -> Slots | None:
     if config.hostfile:
         return read_hostfile(Path(config.hostfile))
-    if config.launcher == "slurm" and (allocated := slurm.allocated_hosts()):
+    if config.launcher == "slurm" and (allocated := ranks.slurm_allocated_hosts()):
         return {host: list(range(config.num_gpus or gpu_count() or 1)) for host in allocated}
     return read_hostfile(DEFAULT_HOSTFILE) if DEFAULT_HOSTFILE.is_file() else None
 

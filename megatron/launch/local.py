@@ -1,5 +1,9 @@
-"""Starts and supervises the ranks of a job on one machine."""
+"""Child processes that never outlive their parent, and the signals that a launcher acts on.
 
+Starts and supervises the ranks of a job on one machine.
+"""
+
+import contextlib
 import os
 import signal
 import socket
@@ -8,16 +12,79 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from megatron.config.schema.parallel import LaunchConfig
-from megatron.launch import hosts, slurm
-from megatron.launch.children import POLL_SECONDS, STOPPING, Children, queued_signals
+from megatron.launch import hosts, ranks
 from megatron.launch.failures import REPORT_VARIABLE, Failure, JobFailed, first_failure, read_failures, restore_cursor
 from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError, notice
-from megatron.signals import STOP_SIGNALS, blocking
+from megatron.signals import STOP_SIGNALS, block_signals, handle_signals
+
+POLL_SECONDS = 0.05
+STOPPING_NOTICE = "stopping after this step. Press Ctrl-C again to end at once, without saving."
+
+
+class Children:
+    """Each child leads a process group, so that its loader workers end with it."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> "Children":
+        # The pipe closes however this process ends, by SIGKILL too. The shell then kills the groups written to it.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", 'while read -r id; do ids="$ids -$id"; done; kill -s KILL -- $ids'],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.signal_groups(signal.SIGKILL)
+        self._reaper.kill()
+        self._reaper.communicate()
+        self.wait(10)
+
+    def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(command, start_new_session=True, **options)
+        self.processes.append(process)
+        assert self._reaper.stdin
+        self._reaper.stdin.write(b"%d\n" % process.pid)
+        return process
+
+    def signal_leaders(self, number: int) -> None:
+        for process in self.processes:
+            process.send_signal(number)
+
+    def signal_groups(self, number: int) -> None:
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(process.poll() is None for process in self.processes) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def queued_signals() -> Iterator[list[int]]:
+    """Collects signals in a list, so that none interrupts a launcher halfway through starting or stopping ranks."""
+    received: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+
+    with handle_signals([*STOP_SIGNALS, signal.SIGINT, signal.SIGTSTP], note):
+        yield received
+
 
 PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 # Time for interrupted ranks to close their logs. A rank inside a collective does not react, and is killed.
@@ -31,7 +98,7 @@ def python_command(module: str, argv: Sequence[str]) -> list[str]:
 
 def local_variables(config: LaunchConfig, plan: hosts.HostPlan) -> dict[str, str]:
     """What all ranks of a job on this machine have in their environment."""
-    if len(allocated := slurm.allocated_hosts()) > 1:
+    if len(allocated := ranks.slurm_allocated_hosts()) > 1:
         notice(f"Slurm allocated {len(allocated)} nodes, but this job uses one. Start it with srun to use them all.")
     variables = {"MASTER_ADDR": config.master_addr or "127.0.0.1", "MASTER_PORT": str(_port(config.master_port))}
     (slots,) = plan.slots.values()
@@ -60,7 +127,7 @@ def supervise(command: Sequence[str], world_size: int, variables: Mapping[str, s
             own = RankInfo(rank, rank, world_size, world_size).variables()
             stdin = subprocess.DEVNULL if rank else None
             # A rank that is still importing has no logs to close, and would answer an interrupt with a traceback.
-            with blocking([signal.SIGINT]):
+            with block_signals([signal.SIGINT]):
                 ranks.start(command, env={**shared, **own, REPORT_VARIABLE: reports}, stdin=stdin)
         status, message = _watch(ranks, received, Path(reports), saves)
         ranks.signal_leaders(signal.SIGINT)
@@ -80,7 +147,7 @@ def _watch(ranks: Children, received: list[int], reports: Path, saves: bool) -> 
             number = received.pop(0)
             if number == signal.SIGINT and saves and not status:
                 status = 128 + number
-                notice(STOPPING)
+                notice(STOPPING_NOTICE)
                 number = signal.SIGUSR1
             if number in STOP_SIGNALS:
                 forwarded.add(number)

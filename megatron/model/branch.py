@@ -12,9 +12,8 @@ from megatron.kernels.attention import AttentionPlan
 from megatron.kernels.fp8 import fp8_linear
 from megatron.kernels.linear import linear, plain_linear
 from megatron.model.kv_cache import KVCache
-from megatron.parallel.layers import LinearKernel
+from megatron.parallel.layers import LinearKernel, ShardedModule
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.shard import ShardedModule
 
 _Built = TypeVar("_Built")
 Builder = Callable[[ModelConfig, ComputeConfig, int, Mesh], _Built]

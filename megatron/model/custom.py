@@ -10,8 +10,8 @@ from megatron.config.custom import constructor
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError
 from megatron.model.branch import Branch, FeedForward, Mixer, SequenceContext
+from megatron.parallel.layers import Role, ShardSpec
 from megatron.parallel.randomness import derive_seed
-from megatron.parallel.shard import Role, ShardSpec
 
 _GLOBAL_GENERATOR = threading.Lock()  # initial weights are drawn in threads, and a user's module takes no generator
 

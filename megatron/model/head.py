@@ -21,10 +21,9 @@ from megatron.kernels.cross_entropy import (
     shifted,
 )
 from megatron.model.lora import HeadRows
-from megatron.parallel.collectives import enter_tensor_region, join_shares
-from megatron.parallel.layers import LinearKernel
+from megatron.parallel.collectives import all_gather_uneven, enter_tensor_region
+from megatron.parallel.layers import LinearKernel, ShardedModule, ShardSpec
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
 class Head(ShardedModule):
@@ -65,7 +64,7 @@ class Head(ShardedModule):
             if self.adapter is not None:
                 logits = shifted(logits, self.adapter.columns, self.adapter(hidden))
             # [batch, seq, vocab / tp] -> [batch, seq, vocab]
-            return join_shares(capped(logits, self.softcap), self.mesh.tensor, -1, self.rows)
+            return all_gather_uneven(capped(logits, self.softcap), self.mesh.tensor, -1, self.rows)
 
         # Only a CPU skips unwanted tokens. On a GPU, learning how many there are would take a host sync.
         if wanted is not None and (not wanted.is_cpu or wanted.all()):
@@ -141,4 +140,4 @@ class RewardHead(ShardedModule):
         scores = F.linear(hidden.float(), self.weight.float())
         if not self.mesh.sequence_parallel:
             return scores
-        return join_shares(scores, self.mesh.tensor, 1, scores.shape[1] * self.mesh.tensor.size)
+        return all_gather_uneven(scores, self.mesh.tensor, 1, scores.shape[1] * self.mesh.tensor.size)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from megatron.config.schema.model import ModelConfig
 from megatron.model.mup import mup_scaling
+from megatron.parallel.layers import ShardSpec
 from megatron.parallel.randomness import derive_seed
-from megatron.parallel.shard import ShardSpec
 
 _MOST_THREADS = 8  # each holds a whole tensor in fp32
 

@@ -28,11 +28,10 @@ from megatron.model.moe import RoutedContext, Routing
 from megatron.model.norms import Norm
 from megatron.model.positions import build_position_embedding
 from megatron.model.recompute import run_layers
-from megatron.parallel.collectives import join_shares, leave_tensor_region
-from megatron.parallel.layers import SplitLinear, VocabEmbedding
+from megatron.parallel.collectives import all_gather_uneven, leave_tensor_region
+from megatron.parallel.layers import ShardedModule, ShardSpec, SplitLinear, VocabEmbedding
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
-from megatron.parallel.shard import ShardedModule, ShardSpec
 
 TensorSource = Callable[[str, ShardSpec], Tensor]
 """Gives this rank's slice of the parameter with that canonical name."""
@@ -299,8 +298,8 @@ class Outputs:
         if not self._mesh.sequence_parallel:
             return self._whole(self._hidden)
         length = self._hidden.shape[1] * self._mesh.tensor.size
-        return self._whole(join_shares(self._hidden, self._mesh.tensor, 1, length))
+        return self._whole(all_gather_uneven(self._hidden, self._mesh.tensor, 1, length))
 
     def _whole(self, shard: Tensor) -> Tensor:
         """[batch, seq / cp, ...] -> [batch, seq, ...]"""
-        return join_shares(shard, self._mesh.context, 1, shard.shape[1] * self._mesh.context.size)
+        return all_gather_uneven(shard, self._mesh.context, 1, shard.shape[1] * self._mesh.context.size)

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from megatron.config.schema.model import ModelConfig, matches_any
 from megatron.messages import UserError
 from megatron.model.attention import Attention
-from megatron.parallel.layers import SplitLinear
+from megatron.parallel.layers import ShardedModule, ShardSpec, SplitLinear
 from megatron.parallel.mesh import Axis
 from megatron.parallel.randomness import derive_seed
-from megatron.parallel.shard import ShardedModule, ShardSpec
 
 WHOLE = "lora"
 """The name of the one part of a matrix that is adapted as a whole."""

@@ -32,9 +32,9 @@ from megatron.kernels.dropout import jitter
 from megatron.kernels.grouped_matmul import combine, dispatch, sort_by_expert
 from megatron.model.branch import Builder, FeedForward, SequenceContext
 from megatron.model.mlp import ACTIVATIONS, MLP
-from megatron.parallel.collectives import all_to_all, all_to_all_rows, join_shares
+from megatron.parallel.collectives import all_gather_uneven, all_to_all, all_to_all_rows
+from megatron.parallel.layers import Role, ShardedModule, ShardSpec
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.shard import Role, ShardedModule, ShardSpec
 
 
 def attach_aux_loss(values: Tensor, loss: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ class Router(ShardedModule):
 
         if routing is not None:
             if self.sinkhorn and routing.sinkhorn:
-                whole_logits = join_shares(logits, self.mesh.context, 1, routing.counted.shape[1])
+                whole_logits = all_gather_uneven(logits, self.mesh.context, 1, routing.counted.shape[1])
                 ranking = ranking + sinkhorn_offsets(whole_logits, routing.counted)
             ranking = ranking + routing.nudge
 

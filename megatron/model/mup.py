@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megatron.config.architecture import mup_ratios
 from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 
 
 class MupScaling(NamedTuple):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from megatron.config.schema.model import ModelConfig
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
+from megatron.parallel.layers import Role, ShardedModule, ShardSpec
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.shard import Role, ShardedModule, ShardSpec
 
 
 class Norm(ShardedModule):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
+from megatron.parallel.layers import ShardedModule, ShardSpec
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.parallel.randomness import derive_seed
-from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
 class Rotary:

@@ -38,10 +38,9 @@ from megatron.kernels.recurrence.rule import Tensors
 from megatron.kernels.recurrence.spans import continue_from, recur
 from megatron.model.branch import Builder, FeedForward, Mixer, SequenceContext, linear_kernel
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
-from megatron.parallel.layers import ColumnLinear, RowLinear
+from megatron.parallel.layers import ColumnLinear, RowLinear, ShardedModule, ShardSpec
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import derive_seed
-from megatron.parallel.shard import ShardedModule, ShardSpec
 
 
 def document_positions(context: SequenceContext) -> Tensor | None:

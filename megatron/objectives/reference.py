@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.checkpoint.stored import REFERENCE, StoredModel, read_shard
 from megatron.model import LanguageModel
 from megatron.model.language_model import TensorSource
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 
 
 @dataclass(frozen=True)

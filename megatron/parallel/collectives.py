@@ -35,7 +35,7 @@ def leave_tensor_region(partial_sum: Tensor, mesh: Mesh) -> Tensor:
     return _communicate(partial_sum, mesh.tensor, _all_reduce, _identity)
 
 
-def join_shares(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+def all_gather_uneven(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
     """All-gather `dim`, for a computation that every rank then repeats.
 
     Shards may be uneven, so each is zero-padded to `length` and the ranks all-reduce.

@@ -22,7 +22,7 @@ def seed_step(seed: int, step: int, mesh: Mesh) -> None:
 
 
 @contextmanager
-def keeping_torch_state() -> Iterator[None]:
+def preserve_torch_state() -> Iterator[None]:
     """Restores what Deepy sets for the whole process: the RNG states, and whether matmuls use TF32."""
     tf32 = torch.backends.cuda.matmul.allow_tf32
     try:

@@ -31,12 +31,12 @@ from megatron.config.schema.training import CheckpointConfig, LoggingConfig, Sch
 from megatron.messages import UserError
 from megatron.paths import presets_dir
 from megatron.plan.save_folder import read_identity
-from megatron.storage.place import BucketPath, Place, names_in, place
+from megatron.storage.bucket import BucketPath, StoragePath, list_folder, storage_path
 from megatron.tokenizer.repository import HUB_NAME, Repository
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
-    from megatron.parallel.host_group import HostGroup
+    from megatron.parallel.mesh import HostGroup
 
 
 _ENDINGS = (".safetensors", ".bin", ".pt", "config.json")
@@ -101,7 +101,7 @@ def load_has_moved_on(keys: CheckpointConfig, stored: "StoredModel") -> bool:
     return _holds_same_model(keys.load, keys.iteration, began) is False
 
 
-def steps_of_run(run: Place) -> list[int]:
+def steps_of_run(run: StoragePath) -> list[int]:
     """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
     # Imported late, because a manifest needs torch.
     from megatron.checkpoint.manifest import MANIFEST, UnreadableCheckpointError, read_manifest
@@ -173,14 +173,14 @@ def _weights_digest(load: str, iteration: int | None, ranks: "HostGroup | None" 
 def _mark(load: str, iteration: int | None) -> str:
     """Changes when the model does, and takes no reading of weights. Empty for one that cannot be reached."""
     try:
-        folder = place(load)
-        if folder.name == "best" and not names_in(folder) and (best := read_best(folder.parent)):
+        folder = storage_path(load)
+        if folder.name == "best" and not list_folder(folder) and (best := read_best(folder.parent)):
             from megatron.checkpoint.retention import best_folder
 
             folder = best_folder(folder.parent, best)
         if isinstance(folder, Path) and not folder.exists():
             return str(Repository(load, on_hub=True).commit) if HUB_NAME.fullmatch(load) else ""
-        if iteration is not None and names_in(step_folder(folder, iteration)):
+        if iteration is not None and list_folder(step_folder(folder, iteration)):
             folder = step_folder(folder, iteration)
         elif latest := read_latest(folder):
             folder = folder / latest
@@ -190,7 +190,7 @@ def _mark(load: str, iteration: int | None) -> str:
     return hashlib.sha256(description).hexdigest() if description else ""
 
 
-def _describe_files(folder: Place) -> bytes:
+def _describe_files(folder: StoragePath) -> bytes:
     if (folder / "manifest.json").is_file():
         return (folder / "manifest.json").read_bytes()  # it has every file's checksum
     if isinstance(folder, BucketPath):

@@ -25,7 +25,7 @@ from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.plan.continuation import stored_peak, with_peak
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 
 if TYPE_CHECKING:
     from megatron.checkpoint import StoredModel
@@ -91,7 +91,7 @@ def _refuse_bad_responses(now: Mapping[str, Any], new_examples: set[str]) -> Non
                     f"{path} holds the rejected responses of pairs, and the run would learn to give them.\n"
                     f"Name the chosen side, with `train_impl: dpo` to train on the pairs. {to_insist}"
                 )
-            if place(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_END}.idx").is_file():
+            if storage_path(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_END}.idx").is_file():
                 raise UserError(
                     f"{path} has rewards beside it, and the run would learn its bad responses like its good ones.\n"
                     f"To train on the rewards, set `train_impl: kto`. {to_insist}"
@@ -153,7 +153,7 @@ def _labels(now: Mapping[str, Any], earlier: Mapping[str, Any], new_examples: se
             return had[path]
         beside = labels_prefix(dataset_prefix(path) or path)
         is_wanted = path in new_examples or os.path.basename(path) in had_labels
-        return beside if is_wanted and place(f"{beside}.idx").is_file() else None
+        return beside if is_wanted and storage_path(f"{beside}.idx").is_file() else None
 
     keys: dict[str, Any] = {}
     for split in _LISTS:

@@ -38,7 +38,7 @@ from megatron.plan.defaults import example_defaults, with_objective_defaults
 from megatron.plan.save_folder import checkpoint_location, checkpoints_in, read_identity
 from megatron.plan.schedule import floor_default, resolve_cooldown, resolve_train_iters, starts_cooldown
 from megatron.plan.vocabulary import choose_tokenizer, grown_for, settle_token_rows, with_vocabulary
-from megatron.storage.place import BucketError, names_in, place
+from megatron.storage.bucket import BucketError, list_folder, storage_path
 from megatron.text.preprocess import tokenize_cached
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.compatibility import inherit_metadata
@@ -214,7 +214,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices:
 
     if save is None or not resuming:
         return open_model(str(keys.load), keys.iteration)
-    iteration, identity = keys.iteration, read_identity(place(save))
+    iteration, identity = keys.iteration, read_identity(storage_path(save))
     if iteration is not None and keys.load and not loads_itself and identity and identity.load_iteration == iteration:
         iteration = None  # it is the step of `load` that this run began from
     return open_model(save, iteration, allow_diverged=to_train)  # an unbroken run goes on too, and may recover
@@ -222,7 +222,9 @@ def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices:
 
 def _holds_model(folder: str) -> bool:
     """A Hugging Face model, an adapter, an average or one step."""
-    return any(name.endswith(".safetensors") or name.startswith("pytorch_model") for name in names_in(place(folder)))
+    return any(
+        name.endswith(".safetensors") or name.startswith("pytorch_model") for name in list_folder(storage_path(folder))
+    )
 
 
 def _same_path(name: str, folder: str) -> bool:

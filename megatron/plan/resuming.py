@@ -36,7 +36,7 @@ from megatron.plan.schedule import (
     starts_cooldown,
     stored_lr_scheduler,
 )
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 
 _DATA_PATH_KEYS = {key for key in DataConfig.model_fields if key.endswith(("_path", "_paths"))}
 # Files may move, so what these keys name is compared by its content, where it is opened.
@@ -148,7 +148,7 @@ def is_rollback(run: ResolvedRun) -> bool:
 
 def _is_iteration_of_load(keys: CheckpointConfig) -> bool:
     """Whether `iteration` picks the step of `load` that the run began from, and none of its own."""
-    identity = read_identity(place(keys.save)) if keys.save else None
+    identity = read_identity(storage_path(keys.save)) if keys.save else None
     return bool(keys.load and not loads_itself(keys) and identity and identity.load_iteration == keys.iteration)
 
 
@@ -265,7 +265,7 @@ def _step_before_decay(run: ResolvedRun, before: LRScheduler) -> int | None:
     save = run.config.checkpoint.save
     if not (save and run.resuming and before.schedule.lr_decay_style == "wsd"):
         return None
-    steps = [step for step in saved_steps(place(save)) if 0 < step < run.progress.step]
+    steps = [step for step in saved_steps(storage_path(save)) if 0 < step < run.progress.step]
     return max((step for step in steps if math.isclose(before.at(step), before.peak)), default=None)
 
 

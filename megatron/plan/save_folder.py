@@ -29,9 +29,8 @@ from megatron.checkpoint.folders import (
 from megatron.config.schema.training import CheckpointConfig
 from megatron.messages import UserError, notice
 from megatron.paths import BUCKET_EXTRAS, cache_dir, is_url
-from megatron.storage.fetching import fetch_file
-from megatron.storage.lease import confirm
-from megatron.storage.place import BucketPath, Place, place, write_whole
+from megatron.storage.bucket import BucketPath, StoragePath, confirm_lease, storage_path, write_atomically
+from megatron.storage.cache import fetch_file
 from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
 
 RUN_FILE = "run.json"
@@ -57,7 +56,7 @@ def new_identity(load_iteration: int | None = None) -> RunIdentity:
     return RunIdentity(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}", load_iteration)
 
 
-def read_identity(save: Place) -> RunIdentity | None:
+def read_identity(save: StoragePath) -> RunIdentity | None:
     try:
         content = json.loads((save / RUN_FILE).read_bytes())
         kept = tuple(content.get("kept", ()))
@@ -66,15 +65,15 @@ def read_identity(save: Place) -> RunIdentity | None:
         return None
 
 
-def write_identity(save: Place, identity: RunIdentity) -> None:
-    write_whole(save / RUN_FILE, json.dumps(asdict(identity)).encode())
+def write_identity(save: StoragePath, identity: RunIdentity) -> None:
+    write_atomically(save / RUN_FILE, json.dumps(asdict(identity)).encode())
 
 
 def read_run_curves(save: str, log_dir: str | None = None) -> Curves:
     """Those of the run in `save`, whatever other runs have written beside them."""
-    identity = read_identity(place(save))
+    identity = read_identity(storage_path(save))
     for folder in filter(None, (save, log_dir)):
-        path = fetch_file(place(folder) / FILE_NAME)
+        path = fetch_file(storage_path(folder) / FILE_NAME)
         if identity and path.is_file() and (curves := read_metrics(path).runs.get(identity.id)):
             return curves
     return {}
@@ -82,7 +81,7 @@ def read_run_curves(save: str, log_dir: str | None = None) -> Curves:
 
 def checkpoints_in(save: str | None) -> set[tuple[str, object]]:
     """Empty while the run has none, and different after every save."""
-    if save and isinstance(run := place(save), BucketPath):
+    if save and isinstance(run := storage_path(save), BucketPath):
         found: set[tuple[str, object]] = {(str(step), None) for step in saved_steps(run)}
         if latest := read_latest(run):
             return found | {(LATEST, latest)}
@@ -92,9 +91,9 @@ def checkpoints_in(save: str | None) -> set[tuple[str, object]]:
     return {(path.name, path.lstat().st_mtime_ns) for path in paths}
 
 
-def evaluation_marker(save: str, step: int) -> Place:
+def evaluation_marker(save: str, step: int) -> StoragePath:
     """Exists from the save of a step until its validation and test are done, so that a restart makes up for them."""
-    return place(save) / f"{UNEVALUATED}{step}"
+    return storage_path(save) / f"{UNEVALUATED}{step}"
 
 
 @contextmanager
@@ -169,7 +168,7 @@ class RunBucket:
         return cls(BucketPath(keys.s3_path.rstrip("/"), keys.s3_chunk_size, acl) / name, Path(keys.save), True)
 
     def send_records(self) -> None:
-        confirm(self.folder)
+        confirm_lease(self.folder)
         for name in self._records:
             if name == BEST_FILE:
                 self.send_best()

@@ -14,7 +14,7 @@ from megatron.config.schema.run import KEYS
 from megatron.messages import UserError
 from megatron.paths import PATH_ENDINGS, VARIABLE, expand_path, expand_variables, is_url
 from megatron.plan.save_folder import checkpoints_in
-from megatron.storage.place import BucketPath, BucketRefusal
+from megatron.storage.bucket import BucketPath, BucketPermissionError
 
 # As in `--set save=run,train_iters=5`. A folder such as `lr=0.1,seed=2` has an earlier `=`.
 _SECOND_KEY = re.compile(r"(?:^|/)[^/=]*[,;\s](\w+)=[^/]*$")
@@ -75,7 +75,7 @@ def _holds_run(folder: str, key: str) -> bool:
     if not is_url(folder):
         return key == "save" and os.path.isdir(folder) and bool(checkpoints_in(folder))
     remote = BucketPath(folder.rstrip("/"))
-    with suppress(BucketRefusal):  # the credentials may be for the other folder alone
+    with suppress(BucketPermissionError):  # the credentials may be for the other folder alone
         if not VARIABLE.search(remote.bucket.url):
             return any(key == "s3_path" or name.startswith("global_step") for name in remote.names())
     return False

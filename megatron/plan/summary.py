@@ -27,9 +27,9 @@ from megatron.plan.resuming import check_before_launch
 from megatron.plan.save_folder import checkpoint_location, checkpoints_in
 from megatron.plan.schedule import resolve_train_iters
 from megatron.plan.search import Recheck, propose_layout
-from megatron.storage.place import BucketError, BucketPath
+from megatron.storage.bucket import BucketError, BucketPath
 from megatron.text.inputs import HUB_PREFIX
-from megatron.transfers import impatiently
+from megatron.transfers import failing_fast
 
 JSON_FORMAT_VERSION = 1
 _USUAL_VOCABULARY = {"SPMTokenizer": 32000}
@@ -48,7 +48,7 @@ class Checked(NamedTuple):
 
 def check(settings: Settings, world_size: int | None = None, gpu_gib: float | None = None) -> Checked:
     """Needs no GPU, and starts and prints nothing."""
-    with impatiently():  # a plan is often made on a machine that cannot reach the run's bucket
+    with failing_fast():  # a plan is often made on a machine that cannot reach the run's bucket
         run = resolve_for_planning(settings)
         notes = list(run.notices)
         world_size = world_size or default_world_size(run.config, settings, notes)

@@ -18,7 +18,7 @@ from megatron.datamap.server import open_server
 from megatron.datamap.site import sample_table, write_site
 from megatron.datamap.upload import upload_to_nomic
 from megatron.datamap.viewer import viewer_files
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
 
@@ -41,7 +41,7 @@ def make_map(arguments: argparse.Namespace) -> None:
     keep_baseline(samples.baseline, output)
     write_site(samples, table, layouts, output / "site")
     draw_picture(samples, layouts, output / "map.png")
-    with replacing(output / "report.md") as file:
+    with atomic_file(output / "report.md") as file:
         file.write(Report(samples).markdown(layouts).encode(errors="replace"))
     for layout in layouts:
         say(f"Highest loss in the {layout.kind} layout, of {len(layout.clusters)} clusters:")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.jobs.loading import DEFAULT_BATCH_SIZE, InferenceJob, open_job
 from megatron.launch import current_rank
 from megatron.messages import UserError, notice
@@ -79,7 +79,7 @@ class OutputFile:
             self.path.write_bytes(content)
             return
         self._make_room()
-        with replacing(self.path.resolve()) as file:
+        with atomic_file(self.path.resolve()) as file:
             file.write(content)
 
     def _make_room(self) -> None:

@@ -30,9 +30,9 @@ from megatron.jobs.scoring.scan import (
 )
 from megatron.kernels.device import faster_precision
 from megatron.launch import RankInfo
-from megatron.launch.meeting import meet
+from megatron.launch.rendezvous import rendezvous
 from megatron.messages import UserError, notice, say
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.run.text_arguments import example_format, read_options, resolve_cleaner
 from megatron.text.examples import ExampleEncoder
 from megatron.text.preferences import PairEncoder
@@ -67,7 +67,7 @@ _RAW_FLAGS = (
 
 def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
     if info.world_size > 1:
-        join_process_group(info, meet(info, _MEETING_PATIENCE), "gloo", _MEETING_PATIENCE)
+        join_process_group(info, rendezvous(info, _MEETING_PATIENCE), "gloo", _MEETING_PATIENCE)
     group = HostGroup(_PATIENCE)
     output = arguments.output
     with explain_out_of_memory(on_gpu=_LESS_MEMORY, on_host=_LESS_MEMORY):

@@ -26,7 +26,7 @@ from megatron.config.errors import show
 from megatron.config.loading import Settings
 from megatron.config.neox_keys import canonical_key
 from megatron.config.schema.training import CheckpointConfig
-from megatron.files import read_json, replacing
+from megatron.files import atomic_file, read_json
 from megatron.messages import UserError, notice, say
 from megatron.plan.continuation import changed_settings, format_changes, loads_itself, without_keys
 from megatron.plan.resolve import ResolvedRun, build_run_splits, data_position_of, resolve_run
@@ -118,7 +118,7 @@ class Record(BaseModel):
             raise UserError(f"{path} is damaged. Restore it, or give the sweep another --output.") from None
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / RECORD_FILE) as file:
+        with atomic_file(folder / RECORD_FILE) as file:
             file.write(self.model_dump_json(indent=2).encode())
 
     def defaults_beside(self, written: Mapping[str, Any]) -> dict[str, Any]:

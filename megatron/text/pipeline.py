@@ -30,7 +30,7 @@ from pydantic import BaseModel
 from megatron.data.forking import end_workers, fork_workers
 from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
-from megatron.files import locked, remove_abandoned_drafts, replacing
+from megatron.files import atomic_file, file_lock, remove_abandoned_drafts
 from megatron.messages import StatusLine, UserError, notice, say
 from megatron.text.readers import Chunk, Reader, is_heavy
 from megatron.text.records import BadRecord
@@ -272,10 +272,10 @@ class SharedJob:
         order = sorted(range(len(self._parts)), key=lambda number: -sum(map(os.path.getsize, self._parts[number])))
         for number in [*order[rank::ranks], *reversed(order)]:
             if self._is_wanted(number):
-                with locked(self._folder / f"{number}.lock"):
+                with file_lock(self._folder / f"{number}.lock"):
                     if self._is_wanted(number):
                         self._write_part(number, write)
-        with locked(self._home / "lock"):
+        with file_lock(self._home / "lock"):
             if self._is_joined():
                 say(f"rank {rank}: {self._prefix} is complete")
             else:
@@ -298,7 +298,7 @@ class SharedJob:
             text_files=reader.text_files,
             whole_text_files=reader.whole_text_files,
         )
-        with replacing(self._receipt(number)) as file:
+        with atomic_file(self._receipt(number)) as file:
             file.write(receipt.model_dump_json().encode())
 
     def _join(self) -> Written:
@@ -322,7 +322,7 @@ class SharedJob:
         return Written(writers, counts, losses)
 
     def _finish(self) -> None:
-        with replacing(self._home / "joined") as file:
+        with atomic_file(self._home / "joined") as file:
             file.write(self._result().encode())
         for path in (Path(f"{self._prefix}{end}.{kind}") for end in self._outputs for kind in ("bin", "idx")):
             remove_abandoned_drafts(path.parent, taken_over=path)  # of a rank that was killed while joining

@@ -18,7 +18,7 @@ from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import dataset_exists, token_dtype
 from megatron.data.locating import RawText
 from megatron.data.overlap import TO_ALLOW
-from megatron.files import draft_for, locked
+from megatron.files import draft_for, file_lock
 from megatron.messages import UserError, notice, tell
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleFormat
 from megatron.text.inputs import find_inputs, format_by_name, split_input_names
@@ -154,7 +154,7 @@ def tokenize_cached(text: RawText, tokenizer: Tokenizer, *, text_split: str, cac
     options = ReadOptions(text_split=text_split, other_fields=False)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(Path(f"{folder}.lock")):
+        with file_lock(Path(f"{folder}.lock")):
             if not dataset_exists(folder / _DATASET):
                 tell(f"Tokenising {text.path} into {folder}")
                 if text.version > 1:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TextIO
 
-from megatron.files import marked_encoding
+from megatron.files import bom_encoding
 from megatron.messages import UserError, import_extra
 from megatron.text.records import BadRecord
 
@@ -92,7 +92,7 @@ def decompress(name: str, stream: BinaryIO) -> tuple[bytes, BinaryIO]:
 
 def decode(name: str, head: bytes, stream: BinaryIO, encoding: str | None) -> tuple[str, TextIO]:
     """The start of the text, and a stream of all of it, with every kind of line end turned into LF."""
-    marked = marked_encoding(head)
+    marked = bom_encoding(head)
     codec = marked or encoding or "utf-8"
     try:
         start = head.decode(codec, "deepy-mark")

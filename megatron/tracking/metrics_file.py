@@ -2,6 +2,8 @@
 
 Every record names its run. The first one after each start also has `format` and `start_step`, which tells readers
 that the run's earlier records past that step are superseded.
+
+Puts a run's curves on an axis of tokens or time, and smooths them.
 """
 
 import json
@@ -13,7 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron.files import marked_encoding
+import numpy as np
+
+from megatron.files import bom_encoding
 from megatron.messages import UserError
 
 FILE_NAME = "metrics.jsonl"
@@ -102,7 +106,7 @@ def _until(curves: Curves, last_step: float) -> Curves:
 def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
-            encoding = marked_encoding(file.read(4)) or "utf-8"
+            encoding = bom_encoding(file.read(4)) or "utf-8"
         with path.open(encoding=encoding, errors="replace") as text:
             yield from text
     except OSError as error:
@@ -122,3 +126,47 @@ def _parse(line: str) -> dict[str, Any] | None:
     if not isinstance(step, int):
         return None
     return {**record, "step": step}
+
+
+Curve = Mapping[float, float]
+AXIS_LABELS = {"step": "step", "tokens": "tokens", "time": "seconds of training"}
+_SOURCES = {"tokens": "train/tokens", "time": "train/step_seconds"}
+
+
+def convert_axis(axis: str, curves: Curves, label: str, start: int = 0) -> dict[str, Curve]:
+    """The curves with `axis` in place of the step. `start` is the step at which the run's own clock begins."""
+    if axis == "step":
+        return {name: dict(curve.items()) for name, curve in curves.items()}
+    source = curves.get(_SOURCES[axis])
+    if not source:
+        raise UserError(f"{label} has not recorded {_SOURCES[axis]}, which that axis needs. Use --x step.")
+    steps, values = (np.array(column) for column in zip(*sorted(source.items()), strict=True))
+    first_step = 0
+    if axis == "time":
+        # Each record has the mean seconds of the steps since the record before.
+        values = np.cumsum(values * np.diff(steps, prepend=start))
+        first_step = start
+    steps = np.append(first_step, steps)
+    values = np.append(0, values)
+    # Steps between two records are interpolated, and those after the last are extrapolated at its pace.
+    pace = (values[-1] - values[-2]) / max(steps[-1] - steps[-2], 1)
+
+    def place(step: int) -> float:
+        return float(np.interp(step, steps, values) + pace * max(step - steps[-1], 0))
+
+    return {name: {place(step): value for step, value in curve.items()} for name, curve in curves.items()}
+
+
+def smooth_curve(curve: Curve, weight: float) -> Curve:
+    """A bias-corrected exponential moving average. A value that is not finite stays as it is."""
+    total = 0.0
+    count = 0.0
+    result = {}
+    for place, value in sorted(curve.items()):
+        if math.isfinite(value):
+            total = weight * total + value
+            count = weight * count + 1
+            result[place] = total / count
+        else:
+            result[place] = value
+    return result

@@ -12,8 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from matplotlib.typing import LineStyleType
 
-from megatron.files import replacing
-from megatron.tracking.axes import LABELS, Curve, smoothed
+from megatron.files import atomic_file
+from megatron.tracking.metrics_file import AXIS_LABELS, Curve, smooth_curve
 
 Curves = Mapping[str, Curve]
 
@@ -26,7 +26,7 @@ _LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 
 def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
     # Names are the user's text: a dollar sign does not begin a formula.
-    with matplotlib.rc_context({"text.parse_math": False}), replacing(path) as file:
+    with matplotlib.rc_context({"text.parse_math": False}), atomic_file(path) as file:
         drawing().savefig(file, dpi=130, format=path.suffix[1:].lower())
 
 
@@ -45,7 +45,7 @@ def draw(
             curve = curves.get(metric, {})
             if smoothing and metric.startswith("train/") and metric not in _EXACT:
                 panel.plot(*zip(*sorted(curve.items()), strict=True), color=_colour(index), lw=0.8, alpha=0.25)
-                curve = smoothed(curve, smoothing)
+                curve = smooth_curve(curve, smoothing)
             _draw_curve(panel, curve, index)
         _label(panel, metric, log_y, axis)
     for panel in panels[1:]:
@@ -69,7 +69,7 @@ def _draw_curve(panel: Axes, curve: Curve, index: int) -> None:
 
 def _label(panel: Axes, metric: str, log_y: bool, axis: str) -> None:
     positive = [value for line in panel.lines for value in np.asarray(line.get_ydata()) if 0 < value < math.inf]
-    panel.set(title=metric, xlabel=LABELS[axis])
+    panel.set(title=metric, xlabel=AXIS_LABELS[axis])
     if axis == "tokens":
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     panel.grid(alpha=0.3)

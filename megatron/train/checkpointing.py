@@ -31,10 +31,10 @@ from megatron.config.schema.training import CheckpointConfig
 from megatron.engine.engine import Engine
 from megatron.engine.state import ShardedState
 from megatron.messages import UserError, notice
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.plan.save_folder import UNEVALUATED, RunBucket, evaluation_marker
-from megatron.storage.place import BucketError, BucketPath, Place, place
-from megatron.transfers import give_up, giving_up_on_interrupt, renew_patience
+from megatron.storage.bucket import BucketError, BucketPath, StoragePath, storage_path
+from megatron.transfers import resume_retries, stop_retries, stop_retries_on_interrupt
 
 
 def is_save_step(config: CheckpointConfig, step: int) -> bool:
@@ -131,10 +131,10 @@ class CheckpointSaver:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None and not issubclass(kind, Exception):
-            give_up()
+            stop_retries()
         if kind is not None and self._ranks.size > 1:
             return  # a failure must not wait for a save that the other ranks may never finish
-        with giving_up_on_interrupt():
+        with stop_retries_on_interrupt():
             self.wait()
             problem = self._wait_for_errands()
         if problem and kind is None:
@@ -151,14 +151,14 @@ class CheckpointSaver:
         step = progress.step
         if self._config.save is None or (self.has_saved(step) and (self._saved_optimizer or not with_optimizer)):
             return
-        run = place(self._config.save)
+        run = storage_path(self._config.save)
         background = self._config.checkpoint_in_background and not last
         fragments = self._state.fragments(with_optimizer)
         if background:
             # Training goes on changing the tensors, so the writer's thread gets copies.
             fragments = [fragment.snapshot() for fragment in fragments]
         if last:
-            renew_patience()
+            resume_retries()
         written: list[Path] = []
 
         def write() -> None:
@@ -197,7 +197,7 @@ class CheckpointSaver:
                 raise
             self._say(f"warning: {error} Training goes on, and the next save will be tried.")
 
-    def _write(self, run: Place, fragments: list[Fragment], progress: Progress) -> Place:
+    def _write(self, run: StoragePath, fragments: list[Fragment], progress: Progress) -> StoragePath:
         if not isinstance(run, BucketPath):
             return save_checkpoint(run, fragments, progress, self._description, self._ranks)
         assert self._bucket
@@ -215,7 +215,7 @@ class CheckpointSaver:
             self._owe(self._bucket.send_best)
         return copied
 
-    def _prune(self, run: Place, step: int) -> None:
+    def _prune(self, run: StoragePath, step: int) -> None:
         # While an errand is owed, `best.json` may not yet name a checkpoint that has to stay.
         if self._ranks.rank > 0 or self._wait_for_errands():
             return
@@ -283,7 +283,9 @@ class CheckpointSaver:
 
     def way_back(self, step: int) -> str:
         return (
-            retention.rollback_hint(place(self._config.save), step) if self._config.save else "Lower the learning rate."
+            retention.rollback_hint(storage_path(self._config.save), step)
+            if self._config.save
+            else "Lower the learning rate."
         )
 
 
@@ -293,14 +295,14 @@ class BestCheckpointTracker:
     def __init__(self, config: CheckpointConfig, resumed: StoredModel | None, measured: str, ranks: HostGroup) -> None:
         """`resumed` is the run's own checkpoint. `measured` is a digest of how this start measures its metrics."""
         self.metric = config.keep_best_checkpoint if config.save else None
-        self._run = place(config.save or "")
+        self._run = storage_path(config.save or "")
         self._resumed = resumed
         self._measured = measured
         self._ranks = ranks
         self._best: BestRecord | None = None
         if self.metric and resumed:
             self._best = read_best(self._run)
-        self.outdated: Place | None = None
+        self.outdated: StoragePath | None = None
         """The best checkpoint, if its value was measured in another way than the values to come."""
         if self._best is None:
             return
@@ -361,7 +363,7 @@ class BestCheckpointTracker:
             saver.deliver(partial(write_best, self._run, self._best))
 
 
-def _try_weights(engine: Engine, folder: Place) -> bool:
+def _try_weights(engine: Engine, folder: StoragePath) -> bool:
     try:
         if isinstance(folder, BucketPath):
             engine.hold_weights(BucketCheckpoint(folder))

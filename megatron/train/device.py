@@ -21,7 +21,7 @@ from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has
 from megatron.kernels.fp8 import require_fp8
 from megatron.launch import RankInfo
 from megatron.messages import UserError, exhausted_memory, notice
-from megatron.parallel.randomness import keeping_torch_state
+from megatron.parallel.randomness import preserve_torch_state
 from megatron.plan.architecture import inheritable_keys
 from megatron.plan.memory import estimate_memory
 from megatron.plan.summary import build_workload
@@ -88,7 +88,7 @@ def leaving_no_trace() -> Iterator[None]:
     before = set(groups)
     had_default = dist.is_initialized()
     try:
-        with keeping_torch_state(), torch.inference_mode(False), torch.enable_grad():
+        with preserve_torch_state(), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         if had_default:

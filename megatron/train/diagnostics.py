@@ -18,7 +18,7 @@ from megatron.engine.engine import Engine
 from megatron.jobs.prompts import with_line_break
 from megatron.messages import notice
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.control import encode_prompt
 from megatron.tracking.reporter import Histogram, Reporter

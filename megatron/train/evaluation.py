@@ -34,9 +34,8 @@ from megatron.jobs.loading import DEFAULT_BATCH_SIZE, inference_compute_config
 from megatron.messages import UserError, import_extra, notice
 from megatron.model import LanguageModel
 from megatron.objectives.base import Terms
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Axis
-from megatron.parallel.randomness import keeping_torch_state
+from megatron.parallel.mesh import Axis, HostGroup
+from megatron.parallel.randomness import preserve_torch_state
 from megatron.tokenizer.base import Tokenizer
 from megatron.transfers import transferring
 
@@ -277,7 +276,7 @@ class TaskEvaluator:
 def _keeping_random_state() -> Iterator[None]:
     """The harness reseeds the global generators of Python, NumPy and torch."""
     with ExitStack() as stack:
-        stack.enter_context(keeping_torch_state())
+        stack.enter_context(preserve_torch_state())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         yield

@@ -37,8 +37,7 @@ from megatron.messages import exhausted_memory, tell
 from megatron.model import LanguageModel
 from megatron.model.load_balancing import LoadBalancer
 from megatron.model.moe import Routing
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Axis, Mesh
+from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.parallel.randomness import derive_seed
 
 

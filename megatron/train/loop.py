@@ -20,7 +20,7 @@ from megatron.data.loader import StepData
 from megatron.data.splits import Splits
 from megatron.engine.engine import Engine
 from megatron.messages import UserError
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.parallel.randomness import seed_step
 from megatron.paths import is_url
 from megatron.plan.schedule import LRScheduler

@@ -23,8 +23,7 @@ from megatron.engine.engine import StepResult
 from megatron.kernels.matmul import matmul
 from megatron.model.load_balancing import RouterStats
 from megatron.objectives.base import LOSS, Sums
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh
+from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.tracking.alerts import IDLE_LOAD
 from megatron.tracking.throughput import peak_flops
 

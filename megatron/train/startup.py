@@ -30,8 +30,7 @@ from megatron.model.init import with_prefetch
 from megatron.objectives.base import Terms
 from megatron.objectives.custom import check_custom_objective
 from megatron.objectives.reference import Reference
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh
+from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.plan.resolve import ResolvedRun
 from megatron.train.custom_checks import check_custom_layers
 from megatron.train.fast_paths import verify_fast_paths

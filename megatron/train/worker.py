@@ -23,16 +23,15 @@ from megatron.config.loading import Settings
 from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
-from megatron.engine.zero_internals import check_version
+from megatron.engine.deepspeed_internals import check_version
 from megatron.jobs.generate import GenerationDefaults
 from megatron.jobs.prompts import resolve_prompt_line_break
 from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE
-from megatron.launch.meeting import from_first_rank, meet
+from megatron.launch.rendezvous import broadcast_text, rendezvous
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh, data_rank_of
+from megatron.parallel.mesh import HostGroup, Mesh, data_rank_of
 from megatron.paths import is_url
 from megatron.plan.continuation import describe_load, evaluation_digest, has_same_training_loss, recorded_load
 from megatron.plan.resolve import ResolvedRun, build_run_splits
@@ -48,8 +47,7 @@ from megatron.plan.save_folder import (
 )
 from megatron.plan.schedule import build_lr_scheduler
 from megatron.signals import StopRequest
-from megatron.storage.lease import leased
-from megatron.storage.place import Place, place
+from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
 from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, make_up_for_copy
 from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
@@ -64,12 +62,12 @@ from megatron.train.startup import describe_run, dry_run_worst_case, start_engin
 
 def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
     """The rendezvous. Its store lets ranks exchange values before there is a process group."""
-    return meet(rank, _timeout(config))
+    return rendezvous(rank, _timeout(config))
 
 
 def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
     """A folder for a config without `save`. Each start gets a new one, so that no other run is resumed by mistake."""
-    folder = from_first_rank(store, rank, f"runs/{new_identity().id}")
+    folder = broadcast_text(store, rank, f"runs/{new_identity().id}")
     notice(f"`save` is not set, so the checkpoints go to {folder}. With `save: null`, none are kept.")
     return folder
 
@@ -85,11 +83,11 @@ def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) ->
                     stack.enter_context(lock_save_folder(Path(config.checkpoint.save)))
                 bucket = RunBucket.of(config.checkpoint)
                 if bucket:
-                    stack.enter_context(leased(bucket.folder))
+                    stack.enter_context(hold_lease(bucket.folder))
                     bucket.fetch_records()
             except UserError as error:
                 problem = str(error)
-        problem = from_first_rank(store, rank, problem)
+        problem = broadcast_text(store, rank, problem)
         if problem:
             raise UserError(problem)
         yield
@@ -300,18 +298,18 @@ def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
         return [(0, name)]
     stretches = list(run.progress.stretches)
     save = run.config.checkpoint.save
-    is_at_the_end = save and run.resuming and max(saved_steps(place(save)), default=0) <= run.progress.step
+    is_at_the_end = save and run.resuming and max(saved_steps(storage_path(save)), default=0) <= run.progress.step
     if not (stretches and is_at_the_end) or is_rollback(run):
         stretches.append((run.progress.step, name))
     return stretches
 
 
-def _settle_identity(run: ResolvedRun, outdated_best: Place | None, same_loss: bool) -> RunIdentity:
+def _settle_identity(run: ResolvedRun, outdated_best: StoragePath | None, same_loss: bool) -> RunIdentity:
     """Read or create the run's id, and its lists of the checkpoints that pruning must leave. For rank 0."""
     checkpoint = run.config.checkpoint
     if not checkpoint.save:
         return new_identity()
-    save = place(checkpoint.save)
+    save = storage_path(checkpoint.save)
     found = read_identity(save)
     if found is None:
         identity = new_identity(None if run.resuming else checkpoint.iteration)

@@ -14,7 +14,7 @@ from megatron import api
 from megatron.checkpoint import Progress, load_model, open_model
 from megatron.checkpoint.opening import origin_of
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for
 from tests.support import llama_cpp

@@ -15,7 +15,7 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.engine.optimizers import build_optimizer, describe_optimizer
 from megatron.launch import RankInfo
-from megatron.launch.meeting import meet
+from megatron.launch.rendezvous import rendezvous
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
@@ -29,7 +29,7 @@ KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddi
 def build(monkeypatch):
     rank = RankInfo(rank=0, local_rank=0, world_size=1, local_world_size=1)
     monkeypatch.setenv("LOCAL_RANK", "0")
-    join_process_group(rank, meet(rank, timedelta(minutes=5)), "gloo", timedelta(minutes=5))
+    join_process_group(rank, rendezvous(rank, timedelta(minutes=5)), "gloo", timedelta(minutes=5))
 
     def engine_and_twin(accumulation=1, **keys):
         config = build_config({**KEYS, **keys})[0]

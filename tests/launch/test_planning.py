@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.launch import RankInfo, current_rank, hosts, launch, planned_world_size
-from megatron.launch.slurm import expand_hosts
-from megatron.launch.stall import Status, describe_stall
+from megatron.launch.ranks import expand_slurm_hosts
+from megatron.launch.watchdog import Status, describe_stall
 from megatron.messages import UserError
 from tests.support.jobs import SSH, jobs  # noqa: F401
 
@@ -103,7 +103,7 @@ def test_the_config_names_the_master_where_the_launcher_does_not(environment):
 
 def test_slurm_node_lists():
     expected = ["gpu08", "gpu09", "gpu10", "gpu12", "login", "r1n3-ib", "r2n3-ib"]
-    assert expand_hosts("gpu[08-10,12],login,r[1-2]n[3]-ib") == expected
+    assert expand_slurm_hosts("gpu[08-10,12],login,r[1-2]n[3]-ib") == expected
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megatron.launch.children import STOPPING
-from megatron.launch.variables import Courier
+from megatron.launch.local import STOPPING_NOTICE
+from megatron.launch.remote import EnvironmentSender
 from megatron.messages import UserError
 from tests.support.jobs import PDSH, ROOT, SSH, free_port, jobs  # noqa: F401
 
@@ -89,7 +89,7 @@ def test_no_rank_outlives_the_supervisor(jobs, number, status):
         jobs.wait_until(lambda: "Press Ctrl-C again" in jobs.output())
         supervisor.send_signal(number)
     assert jobs.finish(supervisor, seconds=30) == [status]
-    assert jobs.output() in ("", f"note: {STOPPING}\n") and not saved(jobs)
+    assert jobs.output() in ("", f"note: {STOPPING_NOTICE}\n") and not saved(jobs)
 
 
 def test_ctrl_c_lets_all_ranks_save(jobs):
@@ -236,12 +236,12 @@ def test_a_host_whose_tmp_cannot_be_written_gets_the_environment_in_its_home(job
     monkeypatch.setenv("PATH", jobs.stand_in_programs(ssh=SSH))
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
     monkeypatch.setenv("PDSH_SSH_ARGS_APPEND", "-tt -n")
-    monkeypatch.setattr("megatron.launch.variables._PLACES", (str(tmp_path / "absent"), "~"))
+    monkeypatch.setattr("megatron.launch.remote._SCRIPT_FOLDERS", (str(tmp_path / "absent"), "~"))
     with pytest.raises(UserError, match="neither in /tmp nor in the home folder on alpha"):
-        Courier("pdsh", ["alpha"]).send(tmp_path / "exports")
+        EnvironmentSender("pdsh", ["alpha"]).send(tmp_path / "exports")
     home.mkdir()
     (home / ".deepspeed_env").write_text('OPTIONS={"a": "it\'s"}\n')
-    Courier("pdsh", ["alpha"]).send(tmp_path / "exports")
+    EnvironmentSender("pdsh", ["alpha"]).send(tmp_path / "exports")
     name, _, value = (tmp_path / "exports").read_text().strip().replace("%n", "0").partition("=")
     answer = subprocess.run([shell, "-c", f'export {name}="{value}"; printenv OPTIONS'], capture_output=True, text=True)
     assert (answer.stdout, answer.stderr) == ('{"a": "it\'s"}\n', "")
@@ -251,7 +251,7 @@ def test_a_host_whose_tmp_cannot_be_written_gets_the_environment_in_its_home(job
 def test_a_host_that_cannot_be_reached_is_named_and_the_others_keep_no_secret(jobs, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", jobs.stand_in_programs(ssh=SSH))
     before = set(Path("/tmp").glob("deepy-*-0"))
-    courier = Courier("pdsh", ["alpha", "unreachable"])
+    courier = EnvironmentSender("pdsh", ["alpha", "unreachable"])
     with pytest.raises(UserError, match="ssh cannot log in to unreachable"):
         courier.send(tmp_path / "exports")
     left = set(Path("/tmp").glob("deepy-*-0")) - before

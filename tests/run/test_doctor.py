@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.engine.lean import ZeroOptimizer
+from megatron.engine.zero import ZeroOptimizer
 from megatron.launch import RankInfo
-from megatron.launch.stall import name_ranks
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Axis, Mesh
+from megatron.launch.watchdog import format_ranks
+from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.run.cli import main
 from megatron.run.doctor import checks
 from megatron.run.doctor.checks import Verdict
@@ -105,4 +104,4 @@ def test_ranks_that_differ_are_named(monkeypatch):
     checks.examine_machines(RankInfo(0, 0, 3, 1), CPU, mock.Mock(gather=gather), verdict)
     assert ["different versions of torch" in fault for fault in verdict.faults] == [True]
     assert any(warning.startswith("On rank 2, a product") for warning in verdict.warnings)
-    assert name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
+    assert format_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"

@@ -62,9 +62,9 @@ def test_commands_clear_what_killed_ones_left(tmp_path):
 def test_live_drafts_and_users_files_stay(tmp_path):
     for name in (".notes.partial", "a.0123abcd.partial"):
         (tmp_path / name).write_text("mine")
-    with files.replacing(tmp_path / "a") as first:
+    with files.atomic_file(tmp_path / "a") as first:
         first.write(b"first")
-        with files.replacing(tmp_path / "a") as second:
+        with files.atomic_file(tmp_path / "a") as second:
             second.write(b"second")
     assert (tmp_path / "a").read_text() == "first"
     assert len(drafts_in(tmp_path)) == 2

@@ -17,7 +17,7 @@ from megatron.config.layout import plan_batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import build_splits
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.run.cli import main
 from megatron.tokenizer.backends import ByteTokenizer
 from tests.support.sample_data import write_dataset

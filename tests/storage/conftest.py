@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from megatron import transfers
-from megatron.storage import lease
+from megatron.storage import bucket as lease
 from tests.support.buckets import new_bucket, serving
 
 
@@ -17,7 +17,7 @@ def server(request, tmp_path_factory):
 def three_quick_tries(monkeypatch):
     for name in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS", "LONGEST_PAUSE_SECONDS"):
         monkeypatch.setattr(transfers, name, 0)
-    transfers.renew_patience()
+    transfers.resume_retries()
 
 
 @pytest.fixture

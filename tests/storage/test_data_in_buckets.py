@@ -11,8 +11,8 @@ from megatron.data.fetching import local_names
 from megatron.messages import UserError
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
-from megatron.storage.fetching import fetch_file, fetch_folder
-from megatron.storage.place import BucketPath
+from megatron.storage.bucket import BucketPath
+from megatron.storage.cache import fetch_file, fetch_folder
 from tests.support.runs import AUSTEN, ROOT, assert_same_run, train, train_status
 
 pytestmark = pytest.mark.xdist_group("buckets")

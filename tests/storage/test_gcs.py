@@ -6,7 +6,7 @@ import fsspec
 import pytest
 from fsspec.registry import _registry
 
-from megatron.storage.place import BucketError, BucketPath
+from megatron.storage.bucket import BucketError, BucketPath
 
 
 class HttpError(Exception):

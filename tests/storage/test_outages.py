@@ -16,9 +16,10 @@ import s3fs
 from megatron import api, transfers
 from megatron.checkpoint.manifest import describe_file
 from megatron.messages import UserError
-from megatron.storage import lease, place
-from megatron.storage.fetching import fetch_file
-from megatron.storage.place import BucketError, BucketPath
+from megatron.storage import bucket as lease
+from megatron.storage import bucket as place
+from megatron.storage.bucket import BucketError, BucketPath
+from megatron.storage.cache import fetch_file
 from megatron.tracking.metrics_file import read_metrics
 from megatron.train.loop import Trainer
 from tests.support.buckets import CUT
@@ -191,8 +192,8 @@ def test_a_copy_names_no_best_checkpoint_that_it_lacks(bucket, tmp_path):
 
 
 def test_an_outage_does_not_hand_a_live_runs_lock_to_another(bucket, monkeypatch):
-    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 30)
-    monkeypatch.setattr(transfers, "LONGEST_PAUSE_SECONDS", 0.3)
+    monkeypatch.setattr(transfers, "RETRY_SECONDS", 30)
+    monkeypatch.setattr(transfers, "MAX_BACKOFF_SECONDS", 0.3)
     run = BucketPath(f"{bucket.url}/run")
     bucket.files.pipe_file(f"{run}/.lock-1", b"process 1 on elsewhere\n0")
     reads = []
@@ -206,7 +207,7 @@ def test_an_outage_does_not_hand_a_live_runs_lock_to_another(bucket, monkeypatch
                 bucket.files.pipe_file(f"{run}/.lock-1", b"process 1 on elsewhere\n1")
 
     bucket.fail(fault)
-    with pytest.raises(UserError, match="another run"), lease.leased(run):
+    with pytest.raises(UserError, match="another run"), lease.hold_lease(run):
         pass
 
 
@@ -230,7 +231,7 @@ def test_only_a_failure_that_may_pass_is_repeated(bucket, monkeypatch):
 
 
 def test_check_does_not_wait_for_a_bucket_behind_a_firewall(bucket, monkeypatch):
-    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 300)
+    monkeypatch.setattr(transfers, "RETRY_SECONDS", 300)
     monkeypatch.setattr(transfers, "_pause", lambda seconds: pytest.fail("a request was repeated"))
     monkeypatch.setattr(place, "FIRST_ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -251,7 +252,7 @@ def test_credentials_that_have_worked_are_waited_for(bucket, monkeypatch):
 
 
 def test_patience_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
-    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(transfers, "RETRY_SECONDS", 600)
     tries = []
 
     def failing():
@@ -261,18 +262,18 @@ def test_patience_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
     def count_tries(server):
         tries.clear()
         with pytest.raises(transfers.Outage):
-            transfers.persistently(server, failing)
+            transfers.with_retries(server, failing)
         return len(tries)
 
     assert [count_tries("new"), count_tries("new")] == [3, 1]
-    transfers.persistently("known", lambda: None)
+    transfers.with_retries("known", lambda: None)
     tries.clear()
     waiting = threading.Thread(target=count_tries, args=["known"], daemon=True)
     waiting.start()
     while len(tries) < 10:
         assert waiting.is_alive()
         time.sleep(0.01)
-    with pytest.raises(KeyboardInterrupt), transfers.giving_up_on_interrupt():
+    with pytest.raises(KeyboardInterrupt), transfers.stop_retries_on_interrupt():
         raise KeyboardInterrupt
     waiting.join(30)
     assert not waiting.is_alive()

@@ -13,10 +13,10 @@ from megatron.checkpoint import open_model
 from megatron.checkpoint.stored import read_shard
 from megatron.messages import UserError
 from megatron.model import LanguageModel
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 from megatron.run.cli import main
-from megatron.storage import lease
-from megatron.storage.place import BucketError, BucketPath
+from megatron.storage import bucket as lease
+from megatron.storage.bucket import BucketError, BucketPath
 from megatron.tracking.metrics_file import read_metrics
 from tests.support.runs import ROOT, metric, tensors, train, train_status, write_config
 

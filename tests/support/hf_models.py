@@ -10,7 +10,7 @@ from megatron.checkpoint import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.run.cli import main
 from megatron.tokenizer.pretrained import from_pretrained
 

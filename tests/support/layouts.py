@@ -9,7 +9,7 @@ from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.data.indexed import IndexedWriter
 from megatron.model import LanguageModel
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from tests.support.ranks import FAULTS, fast_paths_of, train_in_turn
 from tests.support.runs import AUSTEN, TINY, metric, tensors, train, write_config
 

@@ -7,7 +7,7 @@ import pytest
 
 from megatron.messages import UserError
 from megatron.run.cli import main
-from megatron.tracking.axes import against, smoothed
+from megatron.tracking.metrics_file import convert_axis, smooth_curve
 from tests.support.runs import train
 
 CURVES = {
@@ -18,16 +18,16 @@ CURVES = {
 
 
 def test_steps_between_and_beyond_the_records_are_placed():
-    assert against("tokens", CURVES, "run", 100)["valid/loss"] == {1000: 5, 1200: 4, 1340: 3}
-    assert against("time", CURVES, "run", 100)["valid/loss"] == {0: 5, 22.5: 4, 26: 3}
+    assert convert_axis("tokens", CURVES, "run", 100)["valid/loss"] == {1000: 5, 1200: 4, 1340: 3}
+    assert convert_axis("time", CURVES, "run", 100)["valid/loss"] == {0: 5, 22.5: 4, 26: 3}
     with pytest.raises(UserError, match="has not recorded train/step_seconds"):
-        against("time", {"train/loss": {1: 1.0}}, "run")
+        convert_axis("time", {"train/loss": {1: 1.0}}, "run")
 
 
 def test_smoothing_is_that_of_pandas_and_keeps_gaps():
     values = [5.0, 3.0, math.nan, 4.0, 1.0]
     expected = pd.Series(values).ewm(alpha=0.1, ignore_na=True).mean().where(pd.notna(values))
-    assert list(smoothed(dict(enumerate(values)), 0.9).values()) == pytest.approx(list(expected), nan_ok=True)
+    assert list(smooth_curve(dict(enumerate(values)), 0.9).values()) == pytest.approx(list(expected), nan_ok=True)
 
 
 def test_a_real_run_is_drawn_on_each_axis(tmp_path):

@@ -16,9 +16,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from megatron.config.schema.training import LoggingConfig
-from megatron.tracking.console import Pace
 from megatron.tracking.metrics_file import read_metrics
-from megatron.tracking.reporter import Histogram, Reporter
+from megatron.tracking.reporter import Histogram, Pace, Reporter
 from tests.support.browser import page  # noqa: F401
 
 
@@ -220,7 +219,7 @@ def test_a_log_gets_plain_lines_and_warnings(capsys):
 
 def test_a_terminal_gets_a_bar():
     program = """
-from megatron.tracking.console import ConsoleDisplay
+from megatron.tracking.reporter import ConsoleDisplay
 display = ConsoleDisplay(0, 10)
 display.advance(1), display.advance(4)
 display.record(4, {"train/loss": 2.5, "train/tokens_per_second": 1234567.0, "train/mfu": 0.5})

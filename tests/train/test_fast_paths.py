@@ -11,8 +11,7 @@ import torch
 from megatron.checkpoint import open_model
 from megatron.config.build import build_config
 from megatron.kernels import device as capabilities
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Mesh
+from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.train import device
 from megatron.train.fast_paths import verify_fast_paths
 from tests.support import planted

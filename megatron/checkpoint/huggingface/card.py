@@ -20,10 +20,10 @@ from megatron.checkpoint.provenance import CARD_KEY, all_stages, public_name
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
 from megatron.cost.model import total_parameters
-from megatron.files import read_json, replacing
+from megatron.files import atomic_file, read_json
 from megatron.messages import UserError, notice
-from megatron.storage.fetching import fetch_file
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
+from megatron.storage.cache import fetch_file
 from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
 _SEAL = "<!-- Deepy rewrites this card at the next export, unless it has been edited: {} -->\n"
@@ -51,7 +51,7 @@ def _seal(text: str) -> str:
 def _write(path: Path, text: str, may_replace: bool) -> None:
     data = text.encode(errors="replace")
     if may_replace or not path.exists():
-        with replacing(path) as file:
+        with atomic_file(path) as file:
             file.write(data)
     elif path.is_dir() or path.read_bytes() != data:
         notice(f"{path} is not Deepy's own, so it stays as it is. Check that it is true of this model.")
@@ -110,9 +110,9 @@ def _stages(stages: Sequence[Stage]) -> Iterator[str]:
 
 def _scores(stored: StoredModel) -> dict[str, str]:
     """What the run recorded at this very step. A log that several runs share does not tell which one this is."""
-    run = place(stored.source).parent
+    run = storage_path(stored.source).parent
     try:
-        runs = read_metrics(fetch_file(place(stored.settings.get("log_dir") or run) / FILE_NAME)).runs
+        runs = read_metrics(fetch_file(storage_path(stored.settings.get("log_dir") or run) / FILE_NAME)).runs
         curves = runs[json.loads((run / "run.json").read_bytes())["id"]]
     except (UserError, OSError, ValueError, KeyError, TypeError):
         return {}

@@ -16,7 +16,7 @@ from megatron.checkpoint.huggingface.portability import SCALED_QUERIES, Fit
 from megatron.checkpoint.stored import StoredModel, group_qkv, parse_tensor_name, read_shard, split_qkv, tensor_specs
 from megatron.config.schema.layers import ATTENTION
 from megatron.config.schema.model import ModelConfig
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import parquet
 from pydantic import BaseModel, ValidationError
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.messages import UserError
 from megatron.text.records import is_valid_unicode, to_json
 
@@ -190,7 +190,7 @@ def part_path(folder: Path, number: int) -> Path:
 
 
 def write_part(folder: Path, number: int, table: pa.Table) -> None:
-    with replacing(part_path(folder, number)) as file:
+    with atomic_file(part_path(folder, number)) as file:
         parquet.write_table(table, file, compression="zstd", use_dictionary=["source", "split", "file"])
 
 
@@ -213,7 +213,7 @@ def start_or_resume(folder: Path, manifest: Manifest) -> list[int]:
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    with replacing(folder / MANIFEST) as file:
+    with atomic_file(folder / MANIFEST) as file:
         file.write(json.dumps(manifest.model_dump(), indent=1).encode())
 
 

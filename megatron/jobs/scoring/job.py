@@ -30,7 +30,7 @@ from megatron.messages import UserError, tell
 from megatron.model import LanguageModel
 from megatron.model.head import reward_positions
 from megatron.objectives.preference import bradley_terry, implicit_rewards
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.text.examples import IGNORE_INDEX
 from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer.base import Tokenizer

@@ -39,7 +39,7 @@ from megatron.jobs.scoring.inputs import (
     enumerate_parts,
 )
 from megatron.messages import UserError, notice
-from megatron.parallel.host_group import HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.paths import cache_dir
 from megatron.text.examples import IGNORE_INDEX
 from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, split_input_names

@@ -10,7 +10,7 @@ from megatron.messages import UserError, say
 from megatron.paths import local_path
 from megatron.plan.continuation import steps_of_run
 from megatron.run.arguments import Parser
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 
 
 def main(argv: list[str]) -> None:
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
 def _open(name: str, last: int | None) -> list[StoredModel]:
     if last is None:
         return [open_model(name)]
-    steps = steps_of_run(place(name))
+    steps = steps_of_run(storage_path(name))
     if not 0 < last <= len(steps):
         raise UserError(f"--last is {last}, and {name} holds {len(steps)} checkpoints. Name a run that has enough.")
     return [open_model(name, step) for step in steps[-last:]]

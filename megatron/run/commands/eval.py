@@ -20,7 +20,7 @@ from megatron.paths import expand_path, local_path
 from megatron.plan.continuation import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, open_job_from_args
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 from megatron.tracking.metrics_file import FILE_NAME, MetricsWriter, read_metrics
 
 _LONGEST_MADE_PROMPT = 2**20
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> None:
         if not steps:
             evaluate(job, output)
             return
-        run = place(job.stored.source).parent
+        run = storage_path(job.stored.source).parent
         curves = MetricsWriter(walk, str(run), steps[0] - 1)
         for step in steps:
             one = open_job_from_args(argparse.Namespace(**vars(args) | {"model": str(step_folder(run, step))}))
@@ -94,7 +94,7 @@ def _job_to_walk(args: argparse.Namespace) -> InferenceJob:
 def _steps_to_walk(job: InferenceJob) -> list[int]:
     if job.config.checkpoint.iteration is not None:
         raise UserError("--all-checkpoints and `iteration` exclude each other. Keep one.")
-    if not (job.stored.progress and (steps := steps_of_run(place(job.stored.source).parent))):
+    if not (job.stored.progress and (steps := steps_of_run(storage_path(job.stored.source).parent))):
         raise UserError(f"{job.stored.source} is one model, and --all-checkpoints needs a run's folder.")
     return steps
 

@@ -13,7 +13,7 @@ from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists,
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
-from megatron.signals import unwinding_on_signals
+from megatron.signals import unwind_on_signals
 from megatron.text.inputs import files_of_split
 
 _KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
         if os.path.realpath(f"{name}.idx") in read:
             raise UserError(f"The output {name} is one of the inputs. Delete it, or choose another --output-prefix.")
     try:
-        with unwinding_on_signals(), ExitStack() as stack:
+        with unwind_on_signals(), ExitStack() as stack:
             tokens, *others = [_join(group, name, stack) for name, group in inputs.items()]
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error}") from None

@@ -9,10 +9,9 @@ from megatron.messages import UserError, notice, say
 from megatron.paths import local_path
 from megatron.plan.save_folder import read_identity
 from megatron.run.arguments import Parser, check_picture
-from megatron.storage.fetching import fetch_file
-from megatron.storage.place import Place, place
-from megatron.tracking.axes import LABELS, against
-from megatron.tracking.metrics_file import FILE_NAME, Curves, read_metrics
+from megatron.storage.bucket import StoragePath, storage_path
+from megatron.storage.cache import fetch_file
+from megatron.tracking.metrics_file import AXIS_LABELS, FILE_NAME, Curves, convert_axis, read_metrics
 
 _USUAL_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
 _MOST_PANELS = 60
@@ -25,7 +24,7 @@ def main(argv: list[str]) -> None:
     found = {label: run for path in arguments.runs for label, run in _read_runs(path).items()}
     runs = {label: curves for label, (curves, _) in found.items()}
     metrics = _choose_metrics(runs, arguments.metrics)
-    placed = {label: against(arguments.x, curves, label, start) for label, (curves, start) in found.items()}
+    placed = {label: convert_axis(arguments.x, curves, label, start) for label, (curves, start) in found.items()}
 
     from megatron.tracking.plot import draw, save_figure
 
@@ -39,7 +38,11 @@ def main(argv: list[str]) -> None:
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy plot", description="Plot the metrics of one or more runs.")
     parser.add_argument(
-        "runs", nargs="+", type=place, metavar="RUN", help=f"a run's `save` folder, its `log_dir`, or its {FILE_NAME}"
+        "runs",
+        nargs="+",
+        type=storage_path,
+        metavar="RUN",
+        help=f"a run's `save` folder, its `log_dir`, or its {FILE_NAME}",
     )
     parser.add_argument(
         "-o",
@@ -57,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         "gradient norm, throughput and MFU)",
     )
     parser.add_argument("--log-y", action="store_true", help="use a logarithmic vertical axis")
-    parser.add_argument("--x", choices=LABELS, default="step", help="the horizontal axis (default: step)")
+    parser.add_argument("--x", choices=AXIS_LABELS, default="step", help="the horizontal axis (default: step)")
     parser.add_argument(
         "--smooth",
         type=_weight,
@@ -74,7 +77,7 @@ def _weight(text: str) -> float:
     return weight
 
 
-def _read_runs(given: Place) -> dict[str, tuple[Curves, int]]:
+def _read_runs(given: StoragePath) -> dict[str, tuple[Curves, int]]:
     """Each run's curves, and the step that it began from."""
     is_folder = given.is_dir() if isinstance(given, Path) else not given.is_file()
     path = given / FILE_NAME if is_folder else given

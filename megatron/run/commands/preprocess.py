@@ -12,7 +12,7 @@ from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, tokenize
 from megatron.config.schema.objectives import REWARDS_END
 from megatron.data.description import Description, Layout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
-from megatron.launch.ranks import place_in_job
+from megatron.launch.ranks import detect_rank
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser, positive_int
@@ -23,7 +23,7 @@ from megatron.run.text_arguments import (
     read_options,
     resolve_cleaner,
 )
-from megatron.signals import unwinding_on_signals
+from megatron.signals import unwind_on_signals
 from megatron.text.examples import ExampleEncoder, ExampleFormat
 from megatron.text.pipeline import ChunkEncoder, Progress, SharedJob, Written, write_datasets
 from megatron.text.preferences import PairEncoder
@@ -234,7 +234,7 @@ def _write(
     if arguments.dataset_impl != "mmap":
         notice(f"--dataset-impl {arguments.dataset_impl} is ignored: the same tokens are written in the mmap format.")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    place, prefix = place_in_job(), local_name(arguments.output_prefix)
+    place, prefix = detect_rank(), local_name(arguments.output_prefix)
     divides = len(reader.files) > 1 and all(map(os.path.isfile, reader.files))
     shared = place if place and place.world_size > 1 and divides else None
     workers = arguments.workers or min(
@@ -248,7 +248,7 @@ def _write(
             reader, encoder, prefix, progress, workers=workers, skip_bad=skip_bad, allow_empty=bool(shared)
         )
 
-    with unwinding_on_signals():
+    with unwind_on_signals():
         if shared is None:
             describe(write(reader, prefix))
             return

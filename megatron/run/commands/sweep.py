@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from megatron.config.neox_keys import canonical_key
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.launch import current_rank
 from megatron.messages import UserError, say
 from megatron.paths import local_path
@@ -61,7 +61,7 @@ def _report(outcomes: Sequence[Outcome], metric: str, highest: bool, path: Path)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     say("\n".join(["", *("  ".join(map(str.ljust, row[:-1], widths)).rstrip() for row in rows)]))
     csv.writer(text := io.StringIO()).writerows(rows)
-    with replacing(path) as file:
+    with atomic_file(path) as file:
         file.write(text.getvalue().encode())
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from megatron.files import replacing
+from megatron.files import atomic_file
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_path
 from megatron.run.arguments import Parser
 from megatron.run.text_arguments import add_reader_arguments, read_options, token_text
-from megatron.signals import unwinding_on_signals
+from megatron.signals import unwind_on_signals
 from megatron.text.pipeline import WorkerDiedError, consume_apart, skip_or_raise
 from megatron.text.readers import Reader
 from megatron.text.records import BadRecord
@@ -60,12 +60,12 @@ def main(argv: list[str]) -> None:
     counts: Counter[str] = Counter()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with unwinding_on_signals():
+        with unwind_on_signals():
             tokenizer = Tokenizer.from_str(consume_apart(train, _batches(reader, arguments, counts)))
         tokenizer.add_special_tokens(special)
         if not counts["characters"]:
             raise UserError(f"There is no text in {', '.join(reader.files[:3])}.")
-        with replacing(output) as file:
+        with atomic_file(output) as file:
             file.write(tokenizer.to_str().encode() + b"\n")
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error}") from None

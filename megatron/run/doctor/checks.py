@@ -37,15 +37,13 @@ from megatron.kernels.matmul import matmul
 from megatron.launch import RankInfo
 from megatron.launch.hosts import has_gpu_driver
 from megatron.launch.local import threads_per_rank
-from megatron.launch.meeting import meet
-from megatron.launch.stall import name_ranks
-from megatron.launch.watchdog import Watchdog
+from megatron.launch.rendezvous import rendezvous
+from megatron.launch.watchdog import Watchdog, format_ranks
 from megatron.messages import UserError, notice, say
 from megatron.model import LanguageModel
 from megatron.objectives.reference import Reference
 from megatron.parallel.collectives import all_gather, reduce_scatter
-from megatron.parallel.host_group import HostGroup
-from megatron.parallel.mesh import Axis, Mesh
+from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.parallel.randomness import seed_step
 from megatron.run.cli import installed_version
 from megatron.run.doctor.config import doctor_config, short_plan
@@ -105,7 +103,7 @@ def examine_machines(rank: RankInfo, device: torch.device, ranks: HostGroup, ver
 
     software = _ranks_by(", ".join(" ".join(pair) for pair in machine.versions.items()) for machine in machines)
     verdict.show(
-        "versions", (f"{name_ranks(group)}: " * (len(software) > 1) + text for text, group in software.items())
+        "versions", (f"{format_ranks(group)}: " * (len(software) > 1) + text for text, group in software.items())
     )
     for name in _MUST_AGREE:
         if len({machine.versions.get(name) for machine in machines}) > 1:
@@ -114,17 +112,17 @@ def examine_machines(rank: RankInfo, device: torch.device, ranks: HostGroup, ver
     lines = []
     for text, group in _ranks_by(f"on {machine.host}: {machine.device}" for machine in machines).items():
         slowest = min(machines[number].product_flops for number in group)
-        lines.append(f"{name_ranks(group)} {text}, {slowest / 1e9:,.0f} GFLOP/s in a matrix product")
+        lines.append(f"{format_ranks(group)} {text}, {slowest / 1e9:,.0f} GFLOP/s in a matrix product")
     verdict.show("devices", lines)
     usual = statistics.median_high(machine.product_flops for machine in machines)
     if slow := [number for number, machine in enumerate(machines) if machine.product_flops < _SLOW_SHARE * usual]:
         verdict.warnings.append(
-            f"On {name_ranks(slow)}, a product runs at under {_SLOW_SHARE:.0%} of the usual speed, and every step "
+            f"On {format_ranks(slow)}, a product runs at under {_SLOW_SHARE:.0%} of the usual speed, and every step "
             "waits for the slowest rank. Look for another job or for throttling there, or leave it out with `exclude`."
         )
     for text in dict.fromkeys(text for machine in machines for text in machine.warnings):
         group = [number for number, machine in enumerate(machines) if text in machine.warnings]
-        verdict.warnings.append(f"On {name_ranks(group)}, {text}")
+        verdict.warnings.append(f"On {format_ranks(group)}, {text}")
 
 
 def _ranks_by(texts: Iterable[str]) -> dict[str, list[int]]:
@@ -223,7 +221,7 @@ def _examine_group(label: str, axis: Axis, device: torch.device, ranks: HostGrou
         lines.append(f"{trial.name:<18}{'WRONG' if wrong else 'ok':<7}{rates[-1] / 1e9:8.2f} GB/s")
         if wrong:
             verdict.faults.append(
-                f"{trial.name} among {label} delivered wrong values to {name_ranks(wrong)}. Try again with "
+                f"{trial.name} among {label} delivered wrong values to {format_ranks(wrong)}. Try again with "
                 "NCCL_P2P_DISABLE=1, and without those ranks' nodes, to tell the links from the devices."
             )
     verdict.show(f"collectives among {label}, {MESSAGE_BYTES[device.type] // 2**20} MiB each", lines)
@@ -369,7 +367,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
     if (faster := faster_precision(config.compute.precision, device)) and not (usual or config.compute.tf32):
         verdict.warnings.append(f"`precision: {faster.name}` would be faster: {faster.reason}")
     plan, patience = short_plan(config, rank.world_size), timedelta(minutes=config.parallel.hang_timeout_minutes)
-    store = meet(rank, 2 * patience)
+    store = rendezvous(rank, 2 * patience)
     join_process_group(rank, store, config.parallel.distributed_backend, 2 * patience)
     mesh, ranks = Mesh.create(config.parallel, 2 * patience), HostGroup(2 * patience)
     with ExitStack() as stack:

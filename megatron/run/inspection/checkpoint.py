@@ -12,10 +12,10 @@ from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import read_shard
 from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 from megatron.plan.continuation import planned_steps
 from megatron.run.inspection.dataset import Report, table
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 SHOWN_KEYS = (
@@ -46,7 +46,7 @@ def describe_checkpoint(stored: StoredModel) -> Report:
     tokenizer = stored.tokenizer()
     return {
         "checkpoint": stored.source,
-        "saved_steps": saved_steps(place(stored.source).parent) if progress else [],
+        "saved_steps": saved_steps(storage_path(stored.source).parent) if progress else [],
         "progress": progress,
         "train_iters": planned_steps(stored),
         "model": stored.config.model_dump(mode="json"),

@@ -24,7 +24,7 @@ from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
 from megatron.run.inspection.dataset import Report, describe_runs, run_lines, table
-from megatron.storage.place import place
+from megatron.storage.bucket import storage_path
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_tokenizer
 
@@ -163,7 +163,7 @@ def _keys_world_size(config: RunConfig) -> int:
 def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
     """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
     assert latest.progress
-    run, history = place(latest.source).parent, data_position_of(latest.progress)
+    run, history = storage_path(latest.source).parent, data_position_of(latest.progress)
     for number in saved_steps(run):
         if step <= number < latest.progress.step:
             try:

@@ -2,6 +2,11 @@
 
 fsspec's own `exists`, `isdir` and `glob` take a failed request for "not there". A run would then start afresh beside
 its checkpoints. Here only the server's "not found" means that, and any other failure is a BucketError.
+
+Keeps a second run out of a folder in a bucket, which has no locks.
+
+The folder belongs to whoever created its highest `.lock-<n>`. The holder rewrites that file now and then. Another run
+may create the next one once the file is empty, or has stayed the same for a while. No two clocks are compared.
 """
 
 import errno
@@ -9,18 +14,23 @@ import io
 import logging
 import math
 import os
+import re
+import secrets
+import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from megatron.files import replacing
-from megatron.messages import UserError, install_command
+from megatron.files import atomic_file
+from megatron.messages import UserError, install_command, notice
 from megatron.paths import BUCKET_EXTRAS, expand_path, is_url, validate_local_name, validate_url
-from megatron.transfers import Outage, has_answered, persistently
+from megatron.transfers import Outage, has_answered, with_retries
 
 RANGE_BYTES = 16 << 20
 RANGES_AT_ONCE = 8
@@ -44,11 +54,11 @@ class BucketOutage(BucketError, Outage):
     pass
 
 
-class BucketRefusal(BucketError):
+class BucketPermissionError(BucketError):
     """The credentials do not allow it."""
 
 
-class Stamp(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     version: str
     """Changes when the object does."""
@@ -95,10 +105,10 @@ class BucketPath:
             self.bucket._request("read", find)
         except FileNotFoundError:
             raise BucketError(f"the bucket {self.bucket} does not exist. Create it, or correct its name.") from None
-        except BucketRefusal:
+        except BucketPermissionError:
             pass  # credentials may well be for one folder alone
 
-    def stamp(self) -> Stamp | None:
+    def stamp(self) -> ObjectInfo | None:
         """None unless this is a file."""
         with suppress(FileNotFoundError):
             info = self._request("read", lambda client, key: client.info(key, **self._time_limit(client)))
@@ -119,10 +129,10 @@ class BucketPath:
             return self._request("listed", list_names)
         return []
 
-    def files(self) -> dict[str, Stamp]:
+    def files(self) -> dict[str, ObjectInfo]:
         """All that lie below this folder, by their names from here."""
 
-        def list_files(client: Any, key: str) -> dict[str, Stamp]:
+        def list_files(client: Any, key: str) -> dict[str, ObjectInfo]:
             return {
                 name[len(key) + 1 :]: _stamp(info)
                 for name, info in client.find(key, detail=True).items()
@@ -203,7 +213,7 @@ class BucketPath:
     def _request(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
         """Every request passes through here. `action` gets fsspec's client and this path's key."""
         attempt = partial(self._attempt, done, action)
-        return persistently(self.bucket.url, attempt) if self.patient else attempt()
+        return with_retries(self.bucket.url, attempt) if self.patient else attempt()
 
     def _attempt(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
         from fsspec.core import url_to_fs
@@ -232,7 +242,7 @@ class BucketPath:
         text = f"{self.url} cannot be {done}: {' '.join(cause.split())}."
         if _may_pass(error, has_answered(self.bucket.url)):
             return BucketOutage(f"{text} Check the network and the endpoint.")
-        kind = BucketRefusal if _is_forbidden(error) else BucketError
+        kind = BucketPermissionError if _is_forbidden(error) else BucketError
         return kind(f"{text} Check the credentials, the endpoint and the name.")
 
 
@@ -297,10 +307,10 @@ def _may_pass(error: Exception, has_worked: bool) -> bool:
     return not isinstance(error, FileExistsError | FileNotFoundError | ValueError | TypeError | NotImplementedError)
 
 
-Place = Path | BucketPath
+StoragePath = Path | BucketPath
 
 
-def place(name: str | Path | BucketPath) -> Place:
+def storage_path(name: str | Path | BucketPath) -> StoragePath:
     if isinstance(name, BucketPath):
         return name
     if not is_url(name):  # a bucket cannot be asked here whether a `$` is part of a name
@@ -308,21 +318,110 @@ def place(name: str | Path | BucketPath) -> Place:
     return BucketPath(validate_url(str(name), to_write=False)) if is_url(name) else Path(validate_local_name(str(name)))
 
 
-def names_in(folder: Place) -> list[str]:
+def list_folder(folder: StoragePath) -> list[str]:
     """Empty if there is no such folder."""
     if isinstance(folder, BucketPath):
         return folder.names()
     return os.listdir(folder) if folder.is_dir() else []
 
 
-def write_whole(path: Place, data: bytes) -> None:
+def write_atomically(path: StoragePath, data: bytes) -> None:
     if isinstance(path, BucketPath):
         path.write_bytes(data)
     else:
-        with replacing(path) as file:
+        with atomic_file(path) as file:
             file.write(data)
 
 
-def _stamp(info: dict[str, Any]) -> Stamp:
+def _stamp(info: dict[str, Any]) -> ObjectInfo:
     keys = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
-    return Stamp(info["size"], next((str(info[key]) for key in keys if info.get(key)), ""))
+    return ObjectInfo(info["size"], next((str(info[key]) for key in keys if info.get(key)), ""))
+
+
+RENEWAL_SECONDS = 10.0
+EXPIRY_SECONDS = 60.0
+_TOKEN = secrets.token_hex(8)  # containers can have the same host name and process id
+
+
+@contextmanager
+def hold_lease(run: BucketPath) -> Iterator[None]:
+    run.require_bucket()
+    # The renewals repeat anyway, and a lock that is not released expires.
+    lock = replace(_take(run), patient=False)
+    ending = threading.Event()
+
+    def renew() -> None:
+        for renewal in count(1):
+            if ending.wait(RENEWAL_SECONDS):
+                return
+            with suppress(BucketError):
+                lock.write_bytes(_text(renewal))
+
+    (renewer := threading.Thread(target=renew, name="lease", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ending.set()
+        renewer.join()
+        with suppress(BucketError):
+            lock.write_bytes(b"")
+
+
+def confirm_lease(run: BucketPath) -> None:
+    """For the holder, before it changes the folder. A run that was cut off for a while may have lost it."""
+    if _TOKEN not in (text := _newest(run)[1]):
+        raise BucketError(f"another run ({_holder(text)}) has taken over {run}. Stop one of the two.")
+
+
+def _take(run: BucketPath) -> BucketPath:
+    watched = None
+    silent_seconds = 0.0
+    while True:
+        asked_at = time.monotonic()
+        number, text = found = _newest(run)
+        # The holder cannot renew during an outage, so that time does not count against it.
+        silent_seconds += min(time.monotonic() - asked_at, RENEWAL_SECONDS / 10)
+        if _TOKEN in text:
+            for earlier in _numbers(run)[:-1]:
+                _lock(run, earlier).unlink()
+            return _lock(run, number)
+        if text and watched not in (None, found):
+            raise UserError(
+                f"another run ({_holder(text)}) is writing to {run}. Stop it, or give this one its own `save`."
+            )
+        if text and watched is None:
+            watched = found
+            silent_seconds = 0.0
+            notice(f"{run} is locked ({_holder(text)}). If that run is gone, this one starts in {EXPIRY_SECONDS:g} s.")
+        if text and silent_seconds < EXPIRY_SECONDS:
+            time.sleep(RENEWAL_SECONDS / 10)
+            silent_seconds += RENEWAL_SECONDS / 10
+            continue
+        try:
+            _lock(run, number + 1).create(_text(0))
+        except BucketError:
+            if _newest(run)[0] == number:  # so no other run was quicker
+                raise
+
+
+def _newest(run: BucketPath) -> tuple[int, str]:
+    while numbers := _numbers(run):
+        with suppress(FileNotFoundError):  # a new holder has just cleared it away
+            return numbers[-1], _lock(run, numbers[-1]).read_bytes().decode(errors="replace")
+    return 0, ""
+
+
+def _numbers(run: BucketPath) -> list[int]:
+    return sorted(int(match[1]) for name in run.names() if (match := re.fullmatch(r"\.lock-([1-9][0-9]*)", name)))
+
+
+def _lock(run: BucketPath, number: int) -> BucketPath:
+    return run / f".lock-{number}"
+
+
+def _text(renewal: int) -> bytes:
+    return f"process {os.getpid()} on {socket.gethostname()}\n{_TOKEN} {renewal}\n".encode()
+
+
+def _holder(text: str) -> str:
+    return text.partition("\n")[0][:200] or "which has ended"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from megatron.config.schema.compute import ComputeConfig
 from megatron.engine.partition import Partition
 from megatron.messages import UserError
-from megatron.parallel.shard import ShardSpec
+from megatron.parallel.layers import ShardSpec
 
 DEEPSPEED_VERSION = "0.20.3"
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

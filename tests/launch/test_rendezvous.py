@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from megatron.launch import RankInfo, meeting
+from megatron.launch import RankInfo, rendezvous
 from megatron.messages import UserError
 from tests.support.jobs import free_port
 
@@ -19,7 +19,7 @@ def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():
     for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(3) as ranks:
             asked = [
-                ranks.submit(meeting._name_attempt, store, RankInfo(r, 0, 3, 1), timedelta(minutes=1)) for r in order
+                ranks.submit(rendezvous._name_attempt, store, RankInfo(r, 0, 3, 1), timedelta(minutes=1)) for r in order
             ]
         (name,) = {answer.result() for answer in asked}
         names.append(name)
@@ -28,11 +28,11 @@ def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():
 
 def test_a_rank_that_is_left_waiting_says_so(monkeypatch, capsys):
     monkeypatch.setattr(dist, "is_initialized", lambda: False)
-    monkeypatch.setattr(meeting, "REMINDER_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous, "REMINDER_SECONDS", 0.1)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     with pytest.raises(UserError, match=r"the 8 ranks did not meet at 127\.0\.0\.1:"):
-        meeting.meet(RankInfo(0, 0, 8, 8), timedelta(seconds=1))
+        rendezvous.rendezvous(RankInfo(0, 0, 8, 8), timedelta(seconds=1))
     assert "rank 0 is waiting for all 8 ranks" in capsys.readouterr().err
 
 
@@ -49,12 +49,12 @@ def test_a_rank_that_is_left_waiting_says_so(monkeypatch, capsys):
 def test_gloo_is_kept_off_loopback_where_the_hosts_name_points_there(monkeypatch, rank, routes, given, expected):
     addresses = {"lo": "127.0.0.1", "eth0": "10.9.0.1", "ib0": "10.1.0.1"}
     interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
-    monkeypatch.setattr(meeting.psutil, "net_if_addrs", lambda: interfaces)
-    monkeypatch.setattr(meeting, "_own_address_towards", routes.__getitem__)
+    monkeypatch.setattr(rendezvous.psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(rendezvous, "_own_address_towards", routes.__getitem__)
     monkeypatch.setattr(socket, "gethostname", lambda: "here")
     monkeypatch.setenv("MASTER_ADDR", "first")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", given)
     store = dist.HashStore()
     store.set("deepy/address/1", "10.1.0.2")
-    meeting._choose_interface(store, RankInfo(rank, 0, 2, 1))
+    rendezvous._choose_interface(store, RankInfo(rank, 0, 2, 1))
     assert os.environ["GLOO_SOCKET_IFNAME"] == expected

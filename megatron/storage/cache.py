@@ -10,30 +10,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from megatron.files import locked
+from megatron.files import file_lock
 from megatron.messages import UserError, notice
 from megatron.paths import cache_dir
-from megatron.storage.place import BucketPath, Place, Stamp
-from megatron.transfers import giving_up_on_interrupt, transferring
+from megatron.storage.bucket import BucketPath, ObjectInfo, StoragePath
+from megatron.transfers import stop_retries_on_interrupt, transferring
 
 THREADS = 8
 _Result = TypeVar("_Result")
 _ANNOUNCED_BYTES = 100_000_000
 
 
-def copy_path(remote: BucketPath, cache: Path) -> Path:
+def cached_path(remote: BucketPath, cache: Path) -> Path:
     parts = remote.url.replace("://", "/", 1).split("/")
     if ".." in parts:
         raise UserError(f"{remote} has `..` in its name, so it cannot be fetched. Rename it.")
     return cache.joinpath("fetched", *parts)
 
 
-def fetch_file(remote: Place, cache: Path | None = None) -> Path:
+def fetch_file(remote: StoragePath, cache: Path | None = None) -> Path:
     """The copy, which exists only if the file does."""
     if not isinstance(remote, BucketPath):
         return remote
     cache = cache or cache_dir()
-    copy = copy_path(remote, cache)
+    copy = cached_path(remote, cache)
     if stamp := remote.stamp():
         _fetch(remote, stamp, cache)
     elif copy.is_file():
@@ -49,26 +49,26 @@ def fetch_folder(remote: BucketPath, cache: Path | None = None, pattern: str = "
     wanted = {name: stamp for name, stamp in remote.files().items() if matches(name)}
     if not wanted:
         return None
-    _remove_stale(copy := copy_path(remote, cache), pattern, wanted)
-    in_parallel(lambda name: _fetch(remote / name, wanted[name], cache), wanted)
+    _remove_stale(copy := cached_path(remote, cache), pattern, wanted)
+    fetch_in_parallel(lambda name: _fetch(remote / name, wanted[name], cache), wanted)
     return copy
 
 
-def in_parallel(fetch: Callable[[str], _Result], names: Iterable[str]) -> list[_Result]:
-    with ThreadPoolExecutor(THREADS) as threads, giving_up_on_interrupt():
+def fetch_in_parallel(fetch: Callable[[str], _Result], names: Iterable[str]) -> list[_Result]:
+    with ThreadPoolExecutor(THREADS) as threads, stop_retries_on_interrupt():
         return list(threads.map(fetch, names))
 
 
-def _remove_stale(copy: Path, pattern: str, wanted: Mapping[str, Stamp]) -> None:
+def _remove_stale(copy: Path, pattern: str, wanted: Mapping[str, ObjectInfo]) -> None:
     for name in glob.glob(pattern, root_dir=copy, recursive=True, include_hidden=True):
         if name not in wanted and (copy / name).is_file():
             (copy / name).unlink(missing_ok=True)
 
 
-def _fetch(remote: BucketPath, stamp: Stamp, cache: Path) -> None:
-    copy = copy_path(remote, cache)
+def _fetch(remote: BucketPath, stamp: ObjectInfo, cache: Path) -> None:
+    copy = cached_path(remote, cache)
     record = cache / "fetched" / ".versions" / hashlib.sha256(remote.url.encode()).hexdigest()[:32]
-    with transferring(), locked(record.with_suffix(".lock")):
+    with transferring(), file_lock(record.with_suffix(".lock")):
         with suppress(OSError):
             if stamp.version and (copy.stat().st_size, record.read_text()) == stamp:
                 return
@@ -87,7 +87,7 @@ def _fetch(remote: BucketPath, stamp: Stamp, cache: Path) -> None:
             raise UserError(f"{remote} cannot be fetched: {error}. DEEPY_CACHE names another place for it.") from None
 
 
-def _download(remote: BucketPath, stamp: Stamp, record: Path) -> Path:
+def _download(remote: BucketPath, stamp: ObjectInfo, record: Path) -> Path:
     """Returns the draft. It outlives a failure, and the next try at the same version goes on from its end."""
     draft = record.with_suffix(".partial")
     begun = record.with_suffix(".begun")

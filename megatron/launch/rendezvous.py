@@ -19,7 +19,7 @@ REMINDER_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 
 
-def meet(info: RankInfo, timeout: timedelta) -> dist.Store:
+def rendezvous(info: RankInfo, timeout: timedelta) -> dist.Store:
     """Returns once all ranks have started. A process that runs several jobs in turn keeps its first store."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
@@ -44,7 +44,7 @@ def meet(info: RankInfo, timeout: timedelta) -> dist.Store:
     return store
 
 
-def from_first_rank(store: dist.Store, info: RankInfo, text: str) -> str:
+def broadcast_text(store: dist.Store, info: RankInfo, text: str) -> str:
     """Rank 0's `text` on every rank, before there is a process group."""
     key = f"deepy/told/{store.add(f'deepy/tellings/{info.rank}', 1)}"
     if info.rank == 0:

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from megatron.engine import zero_internals
+from megatron.engine import deepspeed_internals
 from megatron.messages import UserError
 from tests.support.runs import ROOT
 
@@ -22,13 +22,13 @@ OWNERS = {
     "_broadcast_model": "runtime.engine",
     "enable_backward_allreduce": "runtime.engine",
     "pipeline_enable_backward_allreduce": "runtime.pipe.engine",
-    **dict.fromkeys(zero_internals._SCALER_FIELDS, "runtime.fp16.loss_scaler"),
+    **dict.fromkeys(deepspeed_internals._SCALER_FIELDS, "runtime.fp16.loss_scaler"),
 }
 
 
 def test_each_patched_name_exists():
-    patched = re.findall(r'patch\([^,]+, "(\w+)"', inspect.getsource(zero_internals))
-    assert {*patched, *zero_internals._SCALER_FIELDS} == OWNERS.keys()
+    patched = re.findall(r'patch\([^,]+, "(\w+)"', inspect.getsource(deepspeed_internals))
+    assert {*patched, *deepspeed_internals._SCALER_FIELDS} == OWNERS.keys()
     for name, module in OWNERS.items():
         source = inspect.getsource(importlib.import_module(f"deepspeed.{module}"))
         assert re.search(rf'def {name}\(|self\.{name} = |\["{name}"\] = ', source), name
@@ -36,17 +36,17 @@ def test_each_patched_name_exists():
 
 def test_patching_an_absent_name_raises():
     owner = types.SimpleNamespace(present=1)
-    zero_internals.patch(owner, "present", 2)
+    deepspeed_internals.patch(owner, "present", 2)
     with pytest.raises(AttributeError, match="has no `absent`"):
-        zero_internals.patch(owner, "absent", 2)
+        deepspeed_internals.patch(owner, "absent", 2)
     assert vars(owner) == {"present": 2}
 
 
 def test_only_the_pinned_version_is_taken(monkeypatch):
-    pinned = zero_internals.DEEPSPEED_VERSION
+    pinned = deepspeed_internals.DEEPSPEED_VERSION
     assert f"deepspeed=={pinned} " in (ROOT / "requirements/base.txt").read_text()
     monkeypatch.setattr("deepspeed.__version__", f"{pinned}+1a2b3c")
-    zero_internals.check_version()
+    deepspeed_internals.check_version()
     monkeypatch.setattr("deepspeed.__version__", f"{pinned}1")
     with pytest.raises(UserError, match=f"pip install deepspeed=={pinned}$"):
-        zero_internals.check_version()
+        deepspeed_internals.check_version()
