@@ -9,8 +9,6 @@ from megatron.messages import UserError
 
 BUCKET_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The protocols to which a run can save, and the pip extra that each needs."""
-PATH_ENDINGS = ("_path", "_paths", "_file", "_dir", "hostfile", "save", "load")
-"""The suffixes of the config keys that hold paths."""
 AT_LAUNCH = "DEEPY_AT_LAUNCH_"
 """The prefix under which the launcher passes its own variables to other hosts, so that paths expand alike on all."""
 VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([^{}]*)\}|(\([^()]*\)))")

@@ -17,42 +17,51 @@ from megatron.config.loading import Settings, extend_context, overlay
 from megatron.config.objective_checks import check_objective, resolve_objective_data
 from megatron.config.parsing import KNOWN_KEYS, parse_section, refuse_unknown
 from megatron.config.recurrent_checks import check_recurrent, explain_recurrent_keys
-from megatron.config.schema.base import Section, is_import_string
+from megatron.config.schema.base import (
+    Affects,
+    FastPath,
+    IgnoredBy,
+    PathKind,
+    ReadBy,
+    Section,
+    is_import_string,
+)
 from megatron.config.schema.data import Curriculum, tokenizer_config
-from megatron.config.schema.model import FULL_TRAINING
 from megatron.config.schema.objectives import cite_objectives, inactive_objective_keys
-from megatron.config.schema.run import DOTTED_KEYS, KEYS, SECTIONS, RunConfig, nested_section
+from megatron.config.schema.run import (
+    DOTTED_KEYS,
+    KEYS,
+    PATH_KEYS,
+    SECTIONS,
+    RunConfig,
+    keys_with,
+    nested_section,
+)
 from megatron.config.translation import resolve_retired_data_keys, resolve_retired_model_keys, translate
 from megatron.config.validate import check_mup, with_mup_attention
 from megatron.config.variant_checks import check_variants, check_variants_in_run
 from megatron.messages import UserError
-from megatron.paths import PATH_ENDINGS, is_url, presets_dir, validate_local_name, validate_url
+from megatron.paths import is_url, presets_dir, validate_local_name, validate_url
 
 
 def _keys_of(sections: str) -> set[str]:
     return {key for name in sections.split() for key in SECTIONS[name].model_fields}
 
 
-_INITIAL_WEIGHTS = {"init_method", "output_layer_init_method", "init_method_std", "mup_base", "use_mup"}
 _METHODS_WITH_STD = {"normal", "scaled_normal", "single_residual_scaled_normal"}
-_FINDING_A_MODEL = {*_keys_of("model tokenizer"), "save", "load", "iteration", "trust_code", "seq_length", "seed"}
-_RUNNING_A_MODEL = (_FINDING_A_MODEL - _INITIAL_WEIGHTS - {"hidden_dropout", "attention_dropout", *FULL_TRAINING}) | {
-    *("precision", "fp16", "fp16_on_cpu", "tf32", "attention_backend", "fast_products"),
-    *("fused_kernels", "compile", "fp8"),  # named when the model is loaded
-    "train_micro_batch_size_per_gpu",
-}
-_PROMPT_FILES = {"text_gen_type", "num_samples", "prompt_end", "sample_input_file", "sample_output_file"}
+_READ_FOR_INFERENCE = (
+    (_keys_of("model tokenizer") | keys_with(ReadBy.INFERENCE, *FastPath))
+    - keys_with(IgnoredBy.INFERENCE, Affects.INITIAL_WEIGHTS, Affects.DROPOUT)
+    - {"grouped_products", "chunked_recurrence", "recurrence_span_tokens"}
+)
 _READ_BY = {
     "train": KEYS.keys() - _keys_of("generation evaluation"),
-    "train and score": KEYS.keys() - _keys_of("generation") - {"eval_results_prefix"},
-    "generate": _RUNNING_A_MODEL | _keys_of("generation"),
-    "chat": _RUNNING_A_MODEL | (_keys_of("generation") - _PROMPT_FILES),
-    "precompute": _RUNNING_A_MODEL | _keys_of("data") | {"text_gen_type", "train_impl"},
-    "eval": _RUNNING_A_MODEL | (_keys_of("evaluation") - {"eval_tasks_interval"}),
-    "doctor": _FINDING_A_MODEL
-    | _keys_of("optimizer compute parallel launch")
-    | {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}
-    | {"document_masking", "peak_theoretical_tflops"},
+    "train and score": KEYS.keys() - _keys_of("generation") - keys_with(IgnoredBy.TRAIN),
+    "generate": _READ_FOR_INFERENCE | _keys_of("generation"),
+    "chat": _READ_FOR_INFERENCE | (_keys_of("generation") - keys_with(IgnoredBy.CHAT)),
+    "precompute": _READ_FOR_INFERENCE | _keys_of("data") | keys_with(ReadBy.PRECOMPUTE),
+    "eval": _READ_FOR_INFERENCE | (_keys_of("evaluation") - keys_with(IgnoredBy.EVAL)),
+    "doctor": _keys_of("model tokenizer optimizer compute parallel launch") | keys_with(ReadBy.DOCTOR),
 }
 
 
@@ -133,7 +142,6 @@ def _conditions(config: RunConfig) -> Iterator[tuple[object, str, str]]:
     yield prompts != "unconditional", "num_samples", f"`text_gen_type` is {prompts}"
 
 
-_URL_ENDINGS = ("data_path", "data_paths", "s3_path", "save", "load")
 _PRESET_PREFIX = "preset:"
 
 
@@ -148,7 +156,7 @@ def build_config(
     translate(given, settings.unset, report)
     _refuse_unknown_keys(given, settings, report)
     values = overlay(given, inherited, settings.unset)
-    values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key.endswith(PATH_ENDINGS)}
+    values |= {key: _locate(values[key], key, report) for key in KEYS if key in values and key in PATH_KEYS}
     earlier_problems = len(report.problems)
     sections = {name: parse_section(section, values, report) for name, section in SECTIONS.items()}
     old = parse_section(neox_keys.RetiredConfig, values, report)
@@ -262,8 +270,8 @@ def _locate(path: Any, key: str, report: Report) -> Any:
     if path.startswith(_PRESET_PREFIX):
         return str(presets_dir() / path.removeprefix(_PRESET_PREFIX))
     try:
-        if is_url(path) and key.endswith(_URL_ENDINGS):
-            return validate_url(path, to_write=key in ("save", "s3_path"))
+        if is_url(path) and key not in keys_with(PathKind.LOCAL):
+            return validate_url(path, to_write=key in keys_with(PathKind.OUTPUT))
         return validate_local_name(path)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")

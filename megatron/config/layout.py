@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from megatron.config.errors import Report
 from megatron.config.limits import MAX_RANKS
 from megatron.config.schema.base import is_import_string
-from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS, ComputeConfig
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
@@ -20,7 +20,6 @@ from megatron.config.validate import changed
 from megatron.messages import UserError
 from megatron.paths import is_url
 
-CAUSAL_ONLY_BACKENDS = ("cudnn", "flash", "efficient")
 _LARGEST_SIZE_OFFERED = 1024
 FP8_ALIGNMENT = 16
 

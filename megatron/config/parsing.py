@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from megatron.config import neox_keys
 from megatron.config.errors import MAX_PROBLEMS_SHOWN, Report, did_you_mean, show
-from megatron.config.limits import LARGEST, LARGEST_NUMBER
+from megatron.config.limits import LARGEST_NUMBER
 from megatron.config.schema.base import Section
-from megatron.config.schema.run import DOTTED_KEYS, allowed_types, nested_section
+from megatron.config.schema.run import DOTTED_KEYS, LIMITS, allowed_types, nested_section
 from megatron.config.yaml_text import POINTS_BETWEEN_THOUSANDS
 
 _BETAS = "Use `optimizer.params.betas`."
@@ -147,7 +147,7 @@ def _check_number(value: float | str, whole: bool, key: str, report: Report) -> 
         return
     if POINTS_BETWEEN_THOUSANDS.fullmatch(text) and (whole or key in _OFTEN_THOUSANDS) and number % 1 == 0:
         report.refuse(key, f"`{key}` is {text}, which could be {number:.0f} or {number:.0f}000. Write one of those.")
-    if abs(number) > (limit := LARGEST.get(key, LARGEST_NUMBER)):
+    if abs(number) > (limit := LIMITS.get(key, LARGEST_NUMBER)):
         report.refuse(key, f"`{key}` is too large: {show(value)}. The limit is {limit:,}.")
 
 

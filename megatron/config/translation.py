@@ -16,17 +16,19 @@ from typing import Any
 
 from megatron.config import neox_keys
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
-from megatron.config.limits import LARGEST
 from megatron.config.neox_keys import RetiredConfig, RetiredExpertKeys
-from megatron.config.schema.base import is_import_string
+from megatron.config.schema.base import (
+    is_import_string,
+)
 from megatron.config.schema.compute import LossScaling
 from megatron.config.schema.data import DATASET_KINDS, SPLITS, DataConfig, path_key
 from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
 from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import LIMITS
 
 Values = dict[str, Any]
 
-_MAX_LAYERS = LARGEST["num_layers"]
+_MAX_LAYERS = LIMITS["num_layers"]
 _LION_BETAS = (0.9, 0.99)
 
 _SINGLE_DATASET_KEYS = tuple(path_key(None, kind) for kind in DATASET_KINDS)

@@ -9,12 +9,13 @@ import torch
 from megatron.checkpoint import StoredModel
 from megatron.checkpoint.provenance import generation_config
 from megatron.config.loading import Settings
+from megatron.config.schema.base import FastPath
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.inference import GenerationConfig
 from megatron.config.schema.model import TuningKeys
 from megatron.config.schema.objectives import objective_spec
 from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
-from megatron.config.schema.run import RunConfig
+from megatron.config.schema.run import RunConfig, keys_with
 from megatron.config.schema.training import OptimizerConfig, ScheduleConfig
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator
@@ -32,11 +33,8 @@ DEFAULT_BATCH_SIZE = 8
 _LARGEST_BATCH = 2**16
 _DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
-_TRAINING_PATHS = ("fused_kernels", "compile", "fp8")
-_INFERENCE_PATHS = (
-    *("attention_backend", "fast_products", "grouped_products"),
-    *("chunked_recurrence", "recurrence_span_tokens"),
-)
+_TRAINING_PATHS = sorted(keys_with(FastPath.TRAINING))
+_INFERENCE_PATHS = keys_with(FastPath.TRAINING_AND_INFERENCE)
 _TRAINING_SECTIONS = (ParallelConfig, LaunchConfig, OptimizerConfig, ScheduleConfig, TuningKeys)
 _TRAINING_KEYS = {key for section in _TRAINING_SECTIONS for key in section.model_fields}
 

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from megatron.config.schema.compute import ATTENTION_BACKENDS
 from megatron.kernels.cpu_attention import causal_in_tiles, gains_from_tiles
 from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
@@ -127,17 +128,21 @@ def usable_backends(
         generation = torch.cuda.get_device_capability(device)[0]
     efficient_generation = 8 if dtype == torch.bfloat16 else 1
     half_on_ampere = generation >= 8 and dtype != torch.float32 and qk_head_dim % 8 == 0 and qk_head_dim <= 256
-    usable = {
-        "cudnn": half_on_ampere and not masked,
+    runs_on_device = {
+        "cudnn": half_on_ampere,
         # On a CPU, dropout sends torch to a kernel that materialises the [seq, seq] scores.
-        "flash": not masked and (half_on_ampere or (device.type == "cpu" and dropout == 0)),
-        "efficient": generation >= efficient_generation and not masked and qk_head_dim % 8 == 0,
-        "flex": generation >= 8 and dropout == 0 and 16 <= qk_head_dim <= 256 and not learned_bias,
+        "flash": half_on_ampere or (device.type == "cpu" and dropout == 0),
+        "efficient": generation >= efficient_generation and qk_head_dim % 8 == 0,
+        "flex": generation >= 8 and 16 <= qk_head_dim <= 256,
         "tiled": True,
         "plain": True,
     }
-    names = [name for name, can in usable.items() if can]
-    if usable["cudnn"] and generation < 9:  # before Hopper, FlashAttention is the faster
+    names = [
+        name
+        for name, backend in ATTENTION_BACKENDS.items()
+        if runs_on_device[name] and backend.supports(masked, dropout, learned_bias)
+    ]
+    if "cudnn" in names and generation < 9:  # before Hopper, FlashAttention is the faster
         names[:2] = "flash", "cudnn"
     return names
 
@@ -155,8 +160,7 @@ def choose_backend(
     """Resolve "auto" to the fastest usable backend, or check that the requested one can run."""
     usable = usable_backends(device, dtype, qk_head_dim, masked, dropout, learned_bias)
     if requested == "auto":
-        # cuDNN and FlexAttention compile a kernel for each new shape.
-        return next(name for name in usable if fixed_shapes or name not in ("cudnn", "flex"))
+        return next(name for name in usable if fixed_shapes or ATTENTION_BACKENDS[name].dynamic_shapes)
     if requested not in usable:
         raise UserError(
             f"attention_backend: {requested} cannot run this model's attention on {device.type} in {dtype}. "

@@ -7,10 +7,10 @@ may see.
 import torch
 from torch import Tensor, nn
 
-from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS, ComputeConfig
 from megatron.config.schema.layers import ATTENTION, LayerSpec
 from megatron.config.schema.model import ModelConfig
-from megatron.kernels.attention import FUSED_BACKENDS, AttentionPlan, choose_backend, plan_attention
+from megatron.kernels.attention import AttentionPlan, choose_backend, plan_attention
 from megatron.kernels.masks import score_bias
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
@@ -87,7 +87,7 @@ class ContextBuilder(nn.Module):
         if cache is not None and (cache.end > 0 or masked or self.compute.attention_backend == "flex"):
             # The causal kernels put the first query at the first key, and shapes change with every token.
             backend = "tiled"
-        elif window_cuts and not self.training and self.compute.attention_backend in FUSED_BACKENDS:
+        elif window_cuts and not self.training and self.compute.attention_backend in CAUSAL_ONLY_BACKENDS:
             # These kernels take no mask. They suit a run whose samples fit the window, but a request may be longer.
             backend = "tiled"
         else:

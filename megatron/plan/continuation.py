@@ -4,7 +4,7 @@ Every checkpoint records these, since `load` may later name or hold another mode
 
 How a config differs from the one that a checkpoint was trained with.
 
-Every key is compared, a new one too, unless it is listed here as having no bearing on the result.
+Every key is compared, a new one too, unless its field is marked `Affects.NOTHING`.
 """
 
 import hashlib
@@ -23,11 +23,11 @@ from megatron.checkpoint.folders import find_step_folder, read_latest, step_fold
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
-from megatron.config.schema.inference import EvaluationConfig, GenerationConfig
+from megatron.config.schema.base import Affects
+from megatron.config.schema.inference import EvaluationConfig
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.parallel import LaunchConfig, ParallelConfig
-from megatron.config.schema.run import DOTTED_KEYS, KEYS
-from megatron.config.schema.training import CheckpointConfig, LoggingConfig, ScheduleConfig
+from megatron.config.schema.run import DOTTED_KEYS, PATH_KEYS, keys_with
+from megatron.config.schema.training import CheckpointConfig, ScheduleConfig
 from megatron.messages import UserError
 from megatron.paths import presets_dir
 from megatron.plan.save_folder import read_identity
@@ -204,44 +204,15 @@ def _describe_files(folder: StoragePath) -> bytes:
 Changes = dict[str, tuple[Any, Any]]
 """The checkpoint's value and the config's, by dotted key."""
 
-_SCHEDULE_SWITCHES = ("override_lr_scheduler", "use_checkpoint_lr_scheduler")
-_NO_BEARING = {
-    *LoggingConfig.model_fields,
-    *GenerationConfig.model_fields,
-    "eval_results_prefix",
-    # Every layout and every kernel computes the same step.
-    *LaunchConfig.model_fields,
-    *ParallelConfig.model_fields,
-    *("compile", "verify_fast_paths", "fast_products", "grouped_products", "fused_kernels", "attention_backend"),
-    *("chunked_recurrence", "recurrence_span_tokens", "fused_loss", "loss_chunk_tokens", "mlp_tile_tokens"),
-    *("checkpoint_activations", "checkpoint_num_layers", "recompute_granularity", "checkpoint_in_cpu"),
-    *("num_workers", "data_cache_dir"),
-    # Where and when the run saves and stops.
-    *("save", "s3_path", "s3_chunk_size", "autosave", "checkpoint_factor", "checkpoint_scale", "checkpoint_minutes"),
-    *("extra_save_iters", "checkpoint_in_background", "keep_last_n_checkpoints", "keep_best_checkpoint"),
-    *("no_save_optim", "exit_interval", "max_nonfinite_steps"),
-    # What one start of the run is asked or allowed to do.
-    *("iteration", "no_load_optim", "trust_code", "allow_data_change", "allow_config_change", *_SCHEDULE_SWITCHES),
-    *("allow_data_overlap", "allow_mixed_templates", "allow_untaught_tokens"),
-}
-
-SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key not in _SCHEDULE_SWITCHES)
+_NO_EFFECT_KEYS = keys_with(Affects.NOTHING)
+RATE_KEYS = keys_with(Affects.LEARNING_RATE)
+START_KEYS = keys_with(Affects.START)
+MICRO_BATCH_KEYS = keys_with(Affects.MICRO_BATCH)
+EVALUATION_KEYS = keys_with(Affects.EVALUATION)
+SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key in RATE_KEYS)
 LENGTH_KEYS = ("train_iters", "train_epochs", "train_tokens")
-RATE_KEYS = {*SCHEDULE_KEYS, *LENGTH_KEYS, "optimizer.params.lr"}
-START_KEYS = {"load", "finetune"}
-MICRO_BATCH_KEYS = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}
-EVALUATION_KEYS = {
-    "train_data_names",
-    *(key for key in KEYS if key.removeprefix("neg_").startswith(("eval_", "valid_", "test_"))),
-}
 # These decide which weights a run comes to, and not what loss given weights have.
-_UPDATE_KEYS = {
-    *RATE_KEYS,
-    *START_KEYS,
-    *MICRO_BATCH_KEYS,
-    *("optimizer", "weight_decay", "gradient_clipping", "z_loss", "train_batch_size", "skip_steps", "seed"),
-    *("eval_interval", "eval_tasks_interval", "eval_at_start", "freeze", "unfreeze"),
-}
+_UPDATE_KEYS = RATE_KEYS | START_KEYS | MICRO_BATCH_KEYS | keys_with(Affects.UPDATES)
 # By preset and key, the values that earlier releases shipped. Add to this when you change a preset's numbers.
 _EARLIER_PRESETS: dict[tuple[str, str], tuple[Any, ...]] = {("qwen2/57B-A14B.yml", "moe_loss_coeff"): (0.001,)}
 
@@ -270,7 +241,7 @@ def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
     """Whatever makes the config give another result than the checkpoint's run."""
     now = config.to_flat()
     before = dict(stored.settings)
-    ignored = set(_NO_BEARING)
+    ignored = set(_NO_EFFECT_KEYS)
     # One function has several spellings, so the architecture is compared by its meaning.
     ignored |= ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()
     if now["train_batch_size"]:
@@ -314,21 +285,22 @@ def without_keys(changes: Changes, keys: Collection[str]) -> Changes:
 
 def has_same_training_loss(config: RunConfig, stored: "StoredModel") -> bool:
     """Whether the losses of the steps to come can be compared with those before the checkpoint."""
-    rounding = ("precision", "fp16", "fp16_on_cpu", "tf32", "fp8")
+    rounding = keys_with(Affects.ROUNDING)
     return not without_keys(changed_settings(config, stored), {*_UPDATE_KEYS, *EVALUATION_KEYS, *rounding})
 
 
 def evaluation_digest(config: RunConfig, validation: str | None) -> str:
     """Stands for all that a metric of given weights depends on. `validation` stands for the samples."""
-    unrelated = _NO_BEARING | _UPDATE_KEYS
+    unrelated = _NO_EFFECT_KEYS | _UPDATE_KEYS
     settings = {key: value for key, value in config.to_flat().items() if key not in unrelated}
     return hashlib.sha256(json.dumps([validation, settings], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def describe_changes(config: RunConfig, stored: "StoredModel") -> list[str]:
     """A notice, if training will not go on as it did. Data and validation have notices of their own."""
-    paths = {key for key in KEYS if key.endswith(("_path", "_paths", "_file"))}
-    changes = without_keys(changed_settings(config, stored), {*START_KEYS, *MICRO_BATCH_KEYS, *EVALUATION_KEYS, *paths})
+    changes = without_keys(
+        changed_settings(config, stored), {*START_KEYS, *MICRO_BATCH_KEYS, *EVALUATION_KEYS, *PATH_KEYS}
+    )
     if config.schedule.override_lr_scheduler or config.schedule.cooldown_iters:
         changes = without_keys(changes, RATE_KEYS)
     return [f"these differ from the checkpoint's: {', '.join(format_changes(changes))}."] if changes else []

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from megatron.config.architecture import expert_layers
-from megatron.config.layout import CAUSAL_ONLY_BACKENDS
 from megatron.config.objective_checks import uses_precomputed_reference, without_noise
 from megatron.config.schema.base import Section
+from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, path_key
 from megatron.config.schema.objectives import REJECTED_END, REWARDS_END
 from megatron.config.schema.run import RunConfig

@@ -9,7 +9,9 @@ from typing import Any
 from megatron.checkpoint.folders import saved_steps
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings, with_overrides
+from megatron.config.schema.base import MAY_CHANGE_ON_RESUME, Affects, PathKind
 from megatron.config.schema.data import DataConfig, TokenizerConfig
+from megatron.config.schema.run import keys_with
 from megatron.config.schema.training import CheckpointConfig
 from megatron.messages import UserError
 from megatron.plan.continuation import (
@@ -38,7 +40,7 @@ from megatron.plan.schedule import (
 )
 from megatron.storage.bucket import storage_path
 
-_DATA_PATH_KEYS = {key for key in DataConfig.model_fields if key.endswith(("_path", "_paths"))}
+_DATA_PATH_KEYS = keys_with(PathKind.DATASET)
 # Files may move, so what these keys name is compared by its content, where it is opened.
 _FILE_KEYS = {*_DATA_PATH_KEYS, *TokenizerConfig.model_fields}
 # A half-done run may change these. Any other change needs `allow_config_change`, or going back.
@@ -46,11 +48,10 @@ _FREE_KEYS = {
     *RATE_KEYS,  # unless the rate jumps
     *EVALUATION_KEYS,
     *MICRO_BATCH_KEYS,
-    *("train_batch_size", "skip_steps", "precision", "fp16", "fp16_on_cpu", "tf32", "fp8"),
-    *("train_data_weights", "weight_by_num_documents", "weighted_sampler_alpha"),
-    # The place in the data has a check of its own.
+    *keys_with(Affects.ROUNDING),
+    # The position in the data has a check of its own, which covers the files and most of the marked keys.
     *_FILE_KEYS,
-    *("seed", "seq_length", "split", "blend_split", "text_split", "pack_impl", "allow_chopped"),
+    *keys_with(MAY_CHANGE_ON_RESUME),
 }
 
 
@@ -233,7 +234,7 @@ def _changes_of_course(run: ResolvedRun, changes: Changes) -> Changes:
         free |= DataConfig.model_fields.keys()
     if is_rollback(run):
         # Any setting may be tried from there, but for those that only step 0 reads.
-        free |= {key for key in changes if key not in START_KEYS and "init_method" not in key}
+        free |= changes.keys() - keys_with(Affects.START, Affects.INITIAL_WEIGHTS)
     return without_keys(changes, free)
 
 

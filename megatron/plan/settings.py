@@ -10,9 +10,10 @@ from typing import Any
 from megatron.config.build import unused_key_notices
 from megatron.config.errors import COMMAND_LINE, Report, show
 from megatron.config.loading import Settings, read_settings
-from megatron.config.schema.run import KEYS
+from megatron.config.neox_keys import canonical_key
+from megatron.config.schema.run import KEYS, PATH_KEYS
 from megatron.messages import UserError
-from megatron.paths import PATH_ENDINGS, VARIABLE, expand_path, expand_variables, is_url
+from megatron.paths import VARIABLE, expand_path, expand_variables, is_url
 from megatron.plan.save_folder import checkpoints_in
 from megatron.storage.bucket import BucketPath, BucketPermissionError
 
@@ -30,7 +31,9 @@ def settings_for(
     settings = read_settings(configs, conf_dir, overrides)
     report = Report(settings.origins)
     paths = {
-        key: _path_meant(value, key, report) for key, value in settings.values.items() if key.endswith(PATH_ENDINGS)
+        key: _path_meant(value, key, report)
+        for key, value in settings.values.items()
+        if canonical_key(key) in PATH_KEYS
     }
     report.raise_problems()
     notices = (*settings.notices, *report.notices, *unused_key_notices(command, settings.values))

@@ -12,9 +12,10 @@ from megatron.config.custom import constructor
 from megatron.config.layout import BatchPlan, count_replicas, min_world_size, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.objective_checks import holds_reference
+from megatron.config.schema.base import PathKind
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.run import RunConfig
+from megatron.config.schema.run import RunConfig, keys_with
 from megatron.cost.model import inactive_parameters, non_embedding_parameters, total_parameters
 from megatron.data.indexed import dataset_exists
 from megatron.launch.hosts import plan_hosts
@@ -212,8 +213,9 @@ def _is_there(path: str) -> bool:
 
 def _note_missing_data(data: DataConfig, notes: list[str]) -> None:
     unreachable: set[str] = set()
+    dataset_keys = keys_with(PathKind.DATASET)
     for key, value in data:
-        if not value or not key.endswith(("data_path", "data_paths")):
+        if not value or key not in dataset_keys:
             continue
         absent = []
         for path in [value] if isinstance(value, str) else filter(None, value):

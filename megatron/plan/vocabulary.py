@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
+from megatron.config.schema.base import PathKind
 from megatron.config.schema.data import TOKENIZER_FILE_KEYS, DataConfig, TokenizerConfig
 from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import keys_with
 from megatron.data.description import Description, Layout, leading_layout, read_description, require_one_layout
 from megatron.data.index_cache import IndexCache
 from megatron.data.locating import dataset_prefix
@@ -113,7 +115,8 @@ def _refuse_new_tokens(own: Tokenizer, tokenizer: Tokenizer, source: str) -> Non
 
 def _data_paths(config: DataConfig) -> list[str]:
     """Training data first."""
-    keys = [key for key in DataConfig.model_fields if key.endswith(("data_path", "data_paths"))]
+    dataset_keys = keys_with(PathKind.DATASET)
+    keys = [key for key in DataConfig.model_fields if key in dataset_keys]
     given = filter(None, (getattr(config, key) for key in sorted(keys, key=lambda key: "train" not in key)))
     return [path for value in given for path in ([value] if isinstance(value, str) else value) if path]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron.config import limits, yaml_text
+from megatron.config import yaml_text
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
-from megatron.config.schema.run import DOTTED_KEYS
+from megatron.config.schema.run import DOTTED_KEYS, LIMITS
 from megatron.messages import UserError
 from megatron.run.cli import main
 
@@ -44,7 +44,7 @@ def test_a_billion_layers_are_refused(check):
 
 def test_each_limit_is_enforced_and_in_the_docs():
     page = (Path(__file__).resolve().parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
-    for key, limit in limits.LARGEST.items():
+    for key, limit in LIMITS.items():
         assert key in DOTTED_KEYS and re.search(rf"`{key}`.*\| {limit:,} \|", page), key
         with pytest.raises(UserError, match=f"`{key}` is too large"):
             build_config(read_settings(["tiny"], None, [f"{key}={limit + 1}"]))

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from megatron.config.schema.run import KEYS
+from megatron.config.schema.run import PATH_KEYS
 from megatron.messages import UserError
-from megatron.paths import PATH_ENDINGS, local_name
+from megatron.paths import local_name
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from tests.support.runs import AUSTEN, metric, write_config
@@ -22,7 +22,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def test_every_path_key_is_filled_in_or_refused_by_name(scratch, monkeypatch):
-    for key in (key for key in KEYS if key.endswith(PATH_ENDINGS)):
+    for key in PATH_KEYS:
         listed = key.endswith("_paths")
         override = f"{key}=['${{SCRATCH}}/a']" if listed else f"{key}=$SCRATCH/a"
         monkeypatch.setenv("SCRATCH", str(scratch))

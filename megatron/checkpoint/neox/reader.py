@@ -21,15 +21,17 @@ from megatron.config.build import KEYS, RunConfig, build_config
 from megatron.config.errors import show
 from megatron.config.loading import Settings, overlay, read_settings
 from megatron.config.neox_keys import GATED_FORMS
+from megatron.config.schema.base import Affects
 from megatron.config.schema.layers import ATTENTION, MLP
 from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import keys_with
 from megatron.messages import UserError, notice
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_tokenizer
 
 # Beside the model's own keys, those for features that Deepy lacks and that change what the weights compute.
 _ARCHITECTURE_KEYS = {
-    *(key for key in ModelConfig.model_fields if "init_method" not in key and "dropout" not in key),
+    *(ModelConfig.model_fields.keys() - keys_with(Affects.INITIAL_WEIGHTS, Affects.DROPOUT)),
     "apply_residual_connection_post_layernorm",
     "geglu",
     "moe_num_experts",

@@ -1,14 +1,57 @@
 """How a step is computed: number formats, kernels, and trading time for memory."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from megatron.config.schema.base import Count, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import (
+    Affects,
+    Count,
+    FastPath,
+    Limit,
+    NonNegative,
+    Positive,
+    ReadBy,
+    Section,
+    Step,
+)
 
 Precision = Literal["fp32", "bfloat16", "fp16"]
 QUERY_TILE = 512  # of `tiled` attention
 # Each chunk of the loss reads the head's weight twice and rewrites its gradient, so it must not be small.
 GPU_CHUNK_LOGITS, CPU_CHUNK_BYTES = 2**29, 2**27
 MIN_CHUNK_TOKENS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackend:
+    """What an attention kernel supports beyond the causal mask. `kernels/attention.py` adds what the device allows."""
+
+    masks: bool = False
+    """Document masks, sliding windows, `local` layers, ALiBi and soft-capping."""
+    learned_bias: bool = False
+    """T5's relative position bias, which needs a gradient."""
+    dropout: bool = True
+    dynamic_shapes: bool = True
+    """False if it compiles a kernel for each new shape, which makes it too slow for inference."""
+
+    def supports(self, masked: bool, dropout: float, learned_bias: bool) -> bool:
+        if masked and not self.masks:
+            return False
+        if dropout and not self.dropout:
+            return False
+        return self.learned_bias or not learned_bias
+
+
+ATTENTION_BACKENDS = {
+    "cudnn": AttentionBackend(dynamic_shapes=False),
+    "flash": AttentionBackend(),
+    "efficient": AttentionBackend(),
+    "flex": AttentionBackend(masks=True, dropout=False, dynamic_shapes=False),
+    "tiled": AttentionBackend(masks=True, learned_bias=True),
+    "plain": AttentionBackend(masks=True, learned_bias=True),
+}
+"""The values of `attention_backend` other than `auto`, the fastest first."""
+CAUSAL_ONLY_BACKENDS = tuple(name for name, backend in ATTENTION_BACKENDS.items() if not backend.masks)
 
 
 def chunk_tokens(most_logits: int, vocabulary_rows: int) -> int:
@@ -22,7 +65,7 @@ class LossScaling(Section):
     """The same as `precision: fp16`."""
     loss_scale: NonNegative = 0.0
     """A fixed loss scale. 0 selects dynamic loss scaling."""
-    initial_scale_power: Step = 16
+    initial_scale_power: Annotated[Step, Limit(127)] = 16  # the scale is an fp32 number
     """The initial loss scale is 2 to this power."""
     loss_scale_window: Count = 1000
     """The number of steps without an overflow after which the loss scale doubles."""
@@ -35,51 +78,55 @@ class LossScaling(Section):
 class ComputeConfig(Section):
     """Precision, speed and memory"""
 
-    precision: Precision = "fp32"
+    precision: Annotated[Precision, Affects.ROUNDING, ReadBy.INFERENCE] = "fp32"
     """The dtype of weights and activations. `bf16: {enabled: true}` and `fp16: {enabled: true}` also set it."""
-    fp16: LossScaling = LossScaling()
+    fp16: Annotated[LossScaling, Affects.ROUNDING, ReadBy.INFERENCE] = LossScaling()
     """The loss scaling settings for fp16 training."""
-    fp16_on_cpu: bool = False
+    fp16_on_cpu: Annotated[bool, Affects.ROUNDING, ReadBy.INFERENCE] = False
     """Use real fp16 on a CPU, which is slow, to test loss scaling. Otherwise a CPU runs an fp16 config in fp32."""
-    tf32: bool = False
+    tf32: Annotated[bool, Affects.ROUNDING, ReadBy.INFERENCE] = False
     """With fp32, let a GPU round matmul inputs to TF32's 10-bit mantissa, which is several times faster."""
-    fp8: bool = False
+    fp8: Annotated[bool, Affects.ROUNDING, FastPath.TRAINING] = False
     """Run the layers' matmuls in FP8. Needs bfloat16, and a GPU of compute capability 8.9 or later."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Affects.NOTHING, FastPath.TRAINING] = None
     """Compile each layer with `torch.compile`. By default it is on with a GPU, and off without one."""
-    verify_fast_paths: bool = True
+    verify_fast_paths: Annotated[bool, Affects.NOTHING] = True
     """Before the first step, compare each fast path with its reference implementation, and disable any that fails."""
-    fast_products: bool = True
+    fast_products: Annotated[bool, Affects.NOTHING, FastPath.TRAINING_AND_INFERENCE] = True
     """Fuse gradient accumulation into the weight-gradient matmuls. On a CPU, also use the faster matmul library."""
-    grouped_products: bool = True
+    grouped_products: Annotated[bool, Affects.NOTHING, FastPath.TRAINING_AND_INFERENCE] = True
     """Run all experts of an MoE layer in one grouped matmul (grouped GEMM). The reference implementation loops over the
     experts, and synchronises with the GPU."""
-    fused_kernels: bool | None = None
+    fused_kernels: Annotated[bool | None, Affects.NOTHING, FastPath.TRAINING] = None
     """Use Deepy's Triton kernels for RoPE, GELU and the loss, and for the experts if torch has no grouped matmul
     kernel. By default it is on with a GPU."""
-    attention_backend: Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"] = "auto"
+    attention_backend: Annotated[
+        Literal["auto", "cudnn", "flash", "efficient", "flex", "tiled", "plain"],
+        Affects.NOTHING,
+        FastPath.TRAINING_AND_INFERENCE,
+    ] = "auto"
     """The attention kernel. `flash` is FlashAttention, and `flex` is FlexAttention. `plain` is the reference
     implementation, which materialises the full attention matrix."""
-    chunked_recurrence: bool = True
+    chunked_recurrence: Annotated[bool, Affects.NOTHING, FastPath.TRAINING_AND_INFERENCE] = True
     """Run recurrent layers one chunk of tokens at a time. The reference implementation runs token by token, and is far
     slower."""
-    recurrence_span_tokens: Count | None = None
+    recurrence_span_tokens: Annotated[Count | None, Affects.NOTHING, FastPath.TRAINING_AND_INFERENCE] = None
     """The number of tokens whose chunks a recurrent layer processes at once. By default it follows from the layer's
     sizes and the device."""
-    fused_loss: bool = True
+    fused_loss: Annotated[bool, Affects.NOTHING] = True
     """Compute the LM head and the cross-entropy in chunks, so that the full logits are never in memory."""
-    loss_chunk_tokens: Count | None = None
+    loss_chunk_tokens: Annotated[Count | None, Affects.NOTHING] = None
     """The number of tokens in each chunk of `fused_loss`. By default it follows from the vocabulary size and the
     device."""
-    checkpoint_activations: bool = False
+    checkpoint_activations: Annotated[bool, Affects.NOTHING] = False
     """Activation checkpointing (gradient checkpointing): recompute activations in the backward pass instead of storing
     them."""
-    checkpoint_num_layers: Count = 1
+    checkpoint_num_layers: Annotated[Count, Affects.NOTHING] = 1
     """The number of layers in each activation checkpointing segment."""
-    recompute_granularity: Literal["full", "selective"] = "full"
+    recompute_granularity: Annotated[Literal["full", "selective"], Affects.NOTHING] = "full"
     """What activation checkpointing recomputes. `selective` stores the attention output, which is the most expensive
     part to recompute at long context."""
-    checkpoint_in_cpu: bool = False
+    checkpoint_in_cpu: Annotated[bool, Affects.NOTHING] = False
     """Offload the stored input of each activation checkpointing segment to pinned host memory."""
-    mlp_tile_tokens: Count | None = None
+    mlp_tile_tokens: Annotated[Count | None, Affects.NOTHING] = None
     """Tiled MLP: run the MLP on this many tokens at a time, and recompute each tile in the backward pass."""

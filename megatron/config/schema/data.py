@@ -10,7 +10,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatron.config.schema.base import Count, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import (
+    MAY_CHANGE_ON_RESUME,
+    Affects,
+    Count,
+    DataPath,
+    DataPaths,
+    HeldOutDataPaths,
+    Limit,
+    NonNegative,
+    PathKind,
+    Positive,
+    ReadBy,
+    Section,
+    Step,
+)
 from megatron.config.schema.objectives import PreferenceDataKeys
 
 
@@ -85,10 +99,10 @@ class TokenizerConfig(Section):
     tokenizer_type: TokenizerType = "GPT2BPETokenizer"
     """The kind of tokenizer. With a `vocab_file` and no `merge_file`, the default is `HFTokenizer`. If no tokenizer key
     is set, the loaded model's tokenizer is used."""
-    vocab_file: str | None = None
+    vocab_file: Annotated[str | None, PathKind.LOCAL] = None
     """The vocabulary file. For `HFTokenizer`, it may also be a folder, a hub id or a Deepy run. For
     `TiktokenTokenizer`, it is the name of an encoding."""
-    merge_file: str | None = None
+    merge_file: Annotated[str | None, PathKind.LOCAL] = None
     """The merges file of `GPT2BPETokenizer`."""
     chat_template: str | None = None
     """The tokenizer's chat template: `default`, a Jinja file, or a model's folder or hub id. Training adds any control
@@ -100,58 +114,58 @@ class TokenizerConfig(Section):
 class DataConfig(PreferenceDataKeys):
     """Data"""
 
-    seq_length: Count | None = None
+    seq_length: Annotated[Count | None, Limit(2**27), MAY_CHANGE_ON_RESUME, ReadBy.INFERENCE, ReadBy.DOCTOR] = None
     """The sequence length: the number of tokens in a training sample."""
-    data_path: str | None = None
+    data_path: DataPath = None
     """The dataset: a `.bin/.idx` prefix, or raw text, which is tokenised once and cached. `split` divides it into
     training, validation and test data."""
-    split: str = "969, 30, 1"
+    split: Annotated[str, MAY_CHANGE_ON_RESUME] = "969, 30, 1"
     """The proportions of the documents in `data_path` that go to training, validation and test."""
-    text_split: Literal["file", "line", "blank-line"] = "file"
+    text_split: Annotated[Literal["file", "line", "blank-line"], MAY_CHANGE_ON_RESUME] = "file"
     """What counts as one document when a data path names a plain text file."""
-    train_data_paths: tuple[str, ...] | None = None
+    train_data_paths: DataPaths = None
     """The training datasets to blend, in place of `data_path`."""
-    valid_data_paths: tuple[str, ...] | None = None
+    valid_data_paths: HeldOutDataPaths = None
     """The validation datasets."""
-    test_data_paths: tuple[str, ...] | None = None
+    test_data_paths: HeldOutDataPaths = None
     """The test datasets."""
-    train_data_weights: tuple[NonNegative, ...] | None = None
+    train_data_weights: Annotated[tuple[NonNegative, ...] | None, MAY_CHANGE_ON_RESUME] = None
     """The sampling weight of each training dataset in the blend. By default they are equal."""
-    valid_data_weights: tuple[NonNegative, ...] | None = None
+    valid_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION] = None
     """The sampling weight of each validation dataset."""
-    test_data_weights: tuple[NonNegative, ...] | None = None
+    test_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION] = None
     """The sampling weight of each test dataset."""
-    blend_split: str | None = None
+    blend_split: Annotated[str | None, MAY_CHANGE_ON_RESUME] = None
     """The proportions of each training dataset's documents that go to training, validation and test, in the same form
     as `split`."""
-    train_data_names: tuple[_Name, ...] | None = None
+    train_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
     """The name in the metrics of each dataset that `blend_split` divides. By default its path."""
-    valid_data_names: tuple[_Name, ...] | None = None
+    valid_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
     """The name in the metrics of each validation dataset."""
-    test_data_names: tuple[_Name, ...] | None = None
+    test_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
     """The name in the metrics of each test dataset."""
-    weight_by_num_documents: bool = False
+    weight_by_num_documents: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
     """Derive the sampling weights from the datasets' document counts."""
-    weighted_sampler_alpha: NonNegative = 1.0
+    weighted_sampler_alpha: Annotated[NonNegative, MAY_CHANGE_ON_RESUME] = 1.0
     """With `weight_by_num_documents`, a dataset that holds a fraction p of the documents gets the weight p^alpha (1 -
     p)."""
-    label_data_path: str | None = None
+    label_data_path: DataPath = None
     """The label dataset of `data_path`, which gives the loss mask: tokens labelled -100 do not count in the loss. By
     default, the one that `deepy preprocess` wrote with the examples. Set it to the value of `data_path` to count every
     token."""
-    train_label_data_paths: tuple[str | None, ...] | None = None
+    train_label_data_paths: Annotated[tuple[str | None, ...] | None, PathKind.DATASET] = None
     """The label dataset of each training dataset. A null entry takes the default."""
-    valid_label_data_paths: tuple[str | None, ...] | None = None
+    valid_label_data_paths: Annotated[tuple[str | None, ...] | None, PathKind.DATASET, Affects.EVALUATION] = None
     """The label dataset of each validation dataset."""
-    test_label_data_paths: tuple[str | None, ...] | None = None
+    test_label_data_paths: Annotated[tuple[str | None, ...] | None, PathKind.DATASET, Affects.EVALUATION] = None
     """The label dataset of each test dataset."""
-    pack_impl: Literal["packed", "pack_until_overflow", "unpacked", "auto"] = "packed"
+    pack_impl: Annotated[Literal["packed", "pack_until_overflow", "unpacked", "auto"], MAY_CHANGE_ON_RESUME] = "packed"
     """The sequence packing method. `packed` concatenates the documents and cuts the stream into samples.
     `pack_until_overflow` packs whole documents. `unpacked` pads each document. `auto` keeps the examples that `deepy
     preprocess` wrote whole, and cuts plain text. A run that has such examples defaults to `auto`."""
-    allow_chopped: bool = True
+    allow_chopped: Annotated[bool, MAY_CHANGE_ON_RESUME] = True
     """When samples hold whole documents, truncate a document that is too long. With `false`, it is dropped."""
-    document_masking: bool = False
+    document_masking: Annotated[bool, ReadBy.DOCTOR] = False
     """Mask attention between the documents in a sample, and restart positions at each document. It is on by default
     when training packs whole examples."""
     document_boundaries: Literal["index", "eod"] = "index"
@@ -161,20 +175,20 @@ class DataConfig(PreferenceDataKeys):
     sample_order_version: Literal[1, 2] = 2
     """The version of the rules by which a new run reads its data. 1 selects the rules of the first release. A sweep
     that was started with that release sets 1 itself."""
-    allow_data_overlap: bool = False
+    allow_data_overlap: Annotated[bool, Affects.NOTHING] = False
     """Allow the validation or test data to include documents that are also trained on."""
-    allow_mixed_templates: bool = False
+    allow_mixed_templates: Annotated[bool, Affects.NOTHING] = False
     """Allow training on examples with different chat templates or EOS tokens. The model keeps the first template."""
-    allow_untaught_tokens: bool = False
+    allow_untaught_tokens: Annotated[bool, Affects.NOTHING] = False
     """Allow a token in `added_tokens` even though no dataset was made with it, so that the run cannot learn it."""
     eod_mask_loss: bool = False
     """Mask the loss at positions whose input is the end-of-document token."""
     curriculum_learning: Curriculum = Curriculum()
     """A [sequence length curriculum](training.md#sequence-length-curriculum): early steps train on only the start of
     each sample."""
-    num_workers: Step = 2
+    num_workers: Annotated[Step, Limit(2**10), Affects.NOTHING] = 2
     """The number of data loader processes per rank."""
-    data_cache_dir: str | None = None
+    data_cache_dir: Annotated[str | None, PathKind.LOCAL, Affects.NOTHING] = None
     """The cache folder for sample indexes and tokenised text. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
 
     def source_split(self, split: str) -> str:

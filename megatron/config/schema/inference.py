@@ -4,7 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatron.config.schema.base import Count, Fraction, NonNegative, Section, Step
+from megatron.config.schema.base import (
+    Affects,
+    Count,
+    Fraction,
+    IgnoredBy,
+    NonNegative,
+    PathKind,
+    ReadBy,
+    Section,
+    Step,
+)
 
 MAX_SAMPLES = 10_000_000
 
@@ -12,7 +22,11 @@ MAX_SAMPLES = 10_000_000
 class GenerationConfig(Section):
     """Generation"""
 
-    text_gen_type: Literal["unconditional", "input-file", "interactive", "precompute"] | None = None
+    shared_markers = (Affects.NOTHING,)
+
+    text_gen_type: Annotated[
+        Literal["unconditional", "input-file", "interactive", "precompute"] | None, ReadBy.PRECOMPUTE, IgnoredBy.CHAT
+    ] = None
     """Where the prompts come from. `precompute` writes [the reference model's
     log-probabilities](preferences.md#the-reference) instead of generating text."""
     apply_chat_template: bool = False
@@ -35,13 +49,13 @@ class GenerationConfig(Section):
     """A value above 1 makes tokens less likely if they are already in the prompt or the generated text."""
     maximum_tokens: Count = 64
     """The maximum number of new tokens per sample."""
-    num_samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    num_samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), IgnoredBy.CHAT] = 1
     """The number of samples to generate without a prompt, up to 10,000,000."""
-    prompt_end: str = "\n"
+    prompt_end: Annotated[str, IgnoredBy.CHAT] = "\n"
     """The separator between prompts that are typed or read from a plain text file."""
-    sample_input_file: str | None = None
+    sample_input_file: Annotated[str | None, PathKind.LOCAL, IgnoredBy.CHAT] = None
     """The [file of prompts](generation.md#a-file-of-prompts): records, or plain text."""
-    sample_output_file: str = "samples.txt"
+    sample_output_file: Annotated[str, PathKind.LOCAL, IgnoredBy.CHAT] = "samples.txt"
     """The file that samples are written to, as JSON Lines. An existing file is [not
     overwritten](generation.md#the-output-file) without `--overwrite`."""
     recompute: bool = False
@@ -51,16 +65,18 @@ class GenerationConfig(Section):
 class EvaluationConfig(Section):
     """Evaluation"""
 
+    shared_markers = (Affects.EVALUATION,)
+
     eval_tasks: tuple[str, ...] | None = None
     """The lm-evaluation-harness tasks to run, as names or YAML files."""
-    eval_tasks_interval: Count | None = None
+    eval_tasks_interval: Annotated[Count | None, Affects.UPDATES, IgnoredBy.EVAL] = None
     """The number of steps between [evaluations on `eval_tasks` during
     training](experiments.md#evaluation-during-training)."""
     eval_tasks_limit: Count | None = None
     """Score only this many examples of each task."""
     eval_num_fewshot: Step | None = None
     """The number of few-shot examples in each prompt. By default the task's own."""
-    eval_results_prefix: str = ""
+    eval_results_prefix: Annotated[str, Affects.NOTHING, IgnoredBy.TRAIN] = ""
     """A prefix for the name of the results file."""
 
     @property

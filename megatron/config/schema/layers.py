@@ -15,7 +15,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
-from megatron.config.schema.base import TRAINING_ONLY, Count, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import (
+    TRAINING_ONLY,
+    Count,
+    Limit,
+    NonNegative,
+    Positive,
+    Section,
+    Step,
+)
 
 _ORIGINAL = "original_max_position_embeddings"
 ROPE_KEYS_BY_METHOD = {
@@ -31,7 +39,7 @@ class RopeScaling(Section):
 
     rope_type: Literal["linear", "yarn", "llama3", "longrope"]
     """The scaling method: linear position interpolation, YaRN, Llama 3's method or LongRoPE."""
-    factor: Positive
+    factor: Annotated[Positive, Limit(2**20)]
     """The ratio of the new context length to the original length. For a model that is already scaled, it is still
     relative to the original length."""
     original_max_position_embeddings: Count | None = None
@@ -124,19 +132,19 @@ MOE = "moe"
 class ExpertKeys(Section):
     """A part of ModelConfig."""
 
-    moe_num_experts: Count = 1
+    moe_num_experts: Annotated[Count, Limit(2**16)] = 1
     """The number of experts. A value above 1 replaces the MLP with a [mixture of experts (MoE)](experts.md)."""
-    moe_top_k: Count = 1
+    moe_top_k: Annotated[Count, Limit(2**16)] = 1
     """The number of experts that each token is routed to."""
-    moe_expert_interval: Count = 1
+    moe_expert_interval: Annotated[Count, Limit(10_000)] = 1
     """One layer in this many is an MoE layer."""
-    moe_first_layer: Step = 0
+    moe_first_layer: Annotated[Step, Limit(10_000)] = 0
     """The index of the first MoE layer, counted from 0."""
-    moe_ffn_hidden_size: Count | None = None
+    moe_ffn_hidden_size: Annotated[Count | None, Limit(2**24)] = None
     """The hidden size of each expert. By default the MLP's."""
     moe_use_bias: bool = False
     """Use biases in the routed experts."""
-    moe_shared_ffn_hidden_size: Step = 0
+    moe_shared_ffn_hidden_size: Annotated[Step, Limit(2**24)] = 0
     """The hidden size of a shared expert, which processes every token. 0 means no shared expert."""
     moe_shared_expert_gate: bool = False
     """Multiply the shared expert's output by a learned sigmoid gate."""
@@ -150,10 +158,10 @@ class ExpertKeys(Section):
     """Normalise the selected experts' scores so that they sum to 1."""
     moe_routed_scale: Positive = 1.0
     """A multiplier on the selected experts' scores, applied after `moe_renormalize`."""
-    moe_num_groups: Count = 1
+    moe_num_groups: Annotated[Count, Limit(2**16)] = 1
     """Group-limited routing: divide the experts into this many groups. Groups are ranked by the sum of their two
     highest scores."""
-    moe_top_groups: Count = 1
+    moe_top_groups: Annotated[Count, Limit(2**16)] = 1
     """Each token selects its experts from only this many of the highest-ranked groups."""
     moe_choice_bias: bool = False
     """Auxiliary-loss-free load balancing. Each expert has a bias that is added to its score for selection only. After

@@ -16,8 +16,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from megatron.config.schema.base import (
     TRAINING_ONLY,
+    Affects,
     Count,
     Fraction,
+    IgnoredBy,
+    Limit,
     NonNegative,
     Positive,
     Section,
@@ -55,6 +58,8 @@ class BaseSize(Section):
 class MupKeys(Section):
     """A part of ModelConfig."""
 
+    shared_markers = (IgnoredBy.INFERENCE,)
+
     mup_base: Annotated[BaseSize | None, TRAINING_ONLY] = None
     """The size of the base model on which the hyperparameters were tuned. Setting it enables [muP](mup.md), which
     transfers them to this model."""
@@ -76,17 +81,19 @@ TOKEN_ROWS = ".adapter.rows"
 class TuningKeys(Section):
     """A part of ModelConfig."""
 
-    lora_rank: Count | None = None
+    shared_markers = (IgnoredBy.INFERENCE,)
+
+    lora_rank: Annotated[Count | None, Limit(2**16)] = None
     """Enables [LoRA](lora.md): freeze the model, and train adapters of this rank on the layers' weight matrices."""
     lora_alpha: Positive | None = None
     """LoRA's alpha: an adapter's output is scaled by `lora_alpha / lora_rank`. By default twice the rank."""
     lora_targets: Patterns = ("blocks",)
     """The weight matrices that get an adapter, as [name patterns](lora.md#patterns)."""
-    lora_dropout: Annotated[float, Field(ge=0, lt=1), TRAINING_ONLY] = 0.0
+    lora_dropout: Annotated[float, Field(ge=0, lt=1), TRAINING_ONLY, Affects.DROPOUT] = 0.0
     """The dropout probability on each adapter's input."""
-    freeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    freeze: Annotated[Patterns, TRAINING_ONLY, Affects.UPDATES] = ()
     """The weights to freeze, as name patterns."""
-    unfreeze: Annotated[Patterns, TRAINING_ONLY] = ()
+    unfreeze: Annotated[Patterns, TRAINING_ONLY, Affects.UPDATES] = ()
     """The weights to train even though `freeze` or `lora_rank` would freeze them, as name patterns."""
     trainable_token_ids: TokenIds | None = None
     """The tokens whose rows are trained in an otherwise frozen embedding or LM head. By default, [added tokens, and
@@ -143,16 +150,16 @@ _EPSILON_KEYS = {"rmsnorm": "rms_norm_epsilon", "scalenorm": "scalenorm_epsilon"
 class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """Model"""
 
-    num_layers: Count
+    num_layers: Annotated[Count, Limit(10_000)]
     """The number of transformer layers (blocks)."""
-    hidden_size: Count
+    hidden_size: Annotated[Count, Limit(2**20)]
     """The hidden size: the width of the residual stream."""
-    num_attention_heads: Count
+    num_attention_heads: Annotated[Count, Limit(2**12)]
     """The number of attention (query) heads."""
-    num_kv_heads: Count | None = None
+    num_kv_heads: Annotated[Count | None, Limit(2**12)] = None
     """The number of key and value heads, for grouped-query attention (GQA). 1 gives multi-query attention. By default,
     one per query head."""
-    head_dim: Count | None = None
+    head_dim: Annotated[Count | None, Limit(2**16)] = None
     """The head dimension. By default `hidden_size / num_attention_heads`."""
     max_position_embeddings: Count
     """The model's maximum context length, in tokens."""
@@ -168,14 +175,14 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     `none` or `package.module:Class`. `auto` chooses from the layer's mixer and the MoE keys."""
     mlp_options: dict[str, JsonValue] = {}  # noqa: RUF012
     """Keyword arguments for a custom feed-forward class."""
-    ffn_hidden_size: Count | None = None
+    ffn_hidden_size: Annotated[Count | None, Limit(2**24)] = None
     """The exact hidden size of the MLP. Hugging Face calls this `intermediate_size`."""
-    intermediate_size: Count | None = None
+    intermediate_size: Annotated[Count | None, Limit(2**24)] = None
     """The hidden size of the MLP by GPT-NeoX's rule, under which a gated MLP gets about a third of this value. Use
     `ffn_hidden_size` to set the size exactly."""
-    expansion_factor: Positive | None = None
+    expansion_factor: Annotated[Positive | None, Limit(2**10)] = None
     """`intermediate_size` as a multiple of `hidden_size`. By default 4."""
-    mlp_multiple_of: Count = 1
+    mlp_multiple_of: Annotated[Count, Limit(2**20)] = 1
     """Round the MLP size that follows from `intermediate_size` up to a multiple of this."""
     activation: Activation = "gelu"
     """The MLP's activation function. `geglu` (GeGLU), `geglu_tanh`, `reglu`, `swiglu` (SwiGLU), `bilinear` and `glu`
@@ -224,20 +231,20 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     reward_pad_token_id: Step | None = None
     """The reward is read at the last token that does not have this id, as in `transformers`. Loading a classifier sets
     it. By default, the reward is read at the very last token."""
-    make_vocab_size_divisible_by: Count = 128
+    make_vocab_size_divisible_by: Annotated[Count, Limit(2**20)] = 128
     """A new model's vocabulary is padded to a multiple of this value times `model_parallel_size`."""
-    padded_vocab_size: Count | None = None
+    padded_vocab_size: Annotated[Count | None, Limit(2**24)] = None
     """The number of rows in the embedding. By default the loaded model's, or else the tokenizer's size after
     padding."""
-    init_method: Annotated[InitMethod, TRAINING_ONLY] = "normal"
+    init_method: Annotated[InitMethod, TRAINING_ONLY, Affects.INITIAL_WEIGHTS] = "normal"
     """The weight initialisation of the embeddings, the LM head and each layer's input projections."""
-    output_layer_init_method: Annotated[InitMethod, TRAINING_ONLY] = "scaled_normal"
+    output_layer_init_method: Annotated[InitMethod, TRAINING_ONLY, Affects.INITIAL_WEIGHTS] = "scaled_normal"
     """The weight initialisation of each layer's output projections."""
-    init_method_std: Annotated[Positive, TRAINING_ONLY] = 0.02
+    init_method_std: Annotated[Positive, TRAINING_ONLY, Affects.INITIAL_WEIGHTS] = 0.02
     """The base standard deviation of the `normal` initialisation methods."""
-    hidden_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
+    hidden_dropout: Annotated[NonNegative, TRAINING_ONLY, Affects.DROPOUT] = 0.0
     """The dropout probability on the embedding and on each residual branch."""
-    attention_dropout: Annotated[NonNegative, TRAINING_ONLY] = 0.0
+    attention_dropout: Annotated[NonNegative, TRAINING_ONLY, Affects.DROPOUT] = 0.0
     """The dropout probability on the attention probabilities."""
 
     def __hash__(self) -> int:

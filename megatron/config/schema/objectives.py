@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from megatron.config.schema.base import NonNegative, Positive, Section
+from megatron.config.schema.base import (
+    DataPath,
+    DataPaths,
+    HeldOutDataPaths,
+    NonNegative,
+    Positive,
+    Section,
+)
 
 DEFAULT_OBJECTIVE = "normal"
 DEFAULT_BETA = 0.1
@@ -201,31 +208,31 @@ class PreferenceDataKeys(Section):
 
     dataset_impl: Literal["gpt2", "pairwise"] = "gpt2"
     """Whether a sample is one sequence (`gpt2`) or a preference pair (`pairwise`). It follows from `train_impl`."""
-    neg_data_path: str | None = None
+    neg_data_path: DataPath = None
     """The rejected responses of the preference pairs in `data_path`. By default, the dataset that `deepy preprocess`
     wrote with it."""
-    neg_train_data_paths: tuple[str, ...] | None = None
+    neg_train_data_paths: DataPaths = None
     """The rejected responses of each training dataset."""
-    neg_valid_data_paths: tuple[str, ...] | None = None
+    neg_valid_data_paths: HeldOutDataPaths = None
     """The rejected responses of each validation dataset."""
-    neg_test_data_paths: tuple[str, ...] | None = None
+    neg_test_data_paths: HeldOutDataPaths = None
     """The rejected responses of each test dataset."""
-    neg_label_data_path: str | None = None
+    neg_label_data_path: DataPath = None
     """The label dataset of `neg_data_path`. By default, the one that was written with it."""
-    neg_train_label_data_paths: tuple[str, ...] | None = None
+    neg_train_label_data_paths: DataPaths = None
     """The label dataset of each entry of `neg_train_data_paths`."""
-    neg_valid_label_data_paths: tuple[str, ...] | None = None
+    neg_valid_label_data_paths: HeldOutDataPaths = None
     """The label dataset of each entry of `neg_valid_data_paths`."""
-    neg_test_label_data_paths: tuple[str, ...] | None = None
+    neg_test_label_data_paths: HeldOutDataPaths = None
     """The label dataset of each entry of `neg_test_data_paths`."""
-    reward_data_path: str | None = None
+    reward_data_path: DataPath = None
     """For KTO: the dataset that holds a reward for each example in `data_path`. By default, the one that was written
     with it."""
-    train_reward_data_paths: tuple[str, ...] | None = None
+    train_reward_data_paths: DataPaths = None
     """The reward dataset of each training dataset."""
-    valid_reward_data_paths: tuple[str, ...] | None = None
+    valid_reward_data_paths: HeldOutDataPaths = None
     """The reward dataset of each validation dataset."""
-    test_reward_data_paths: tuple[str, ...] | None = None
+    test_reward_data_paths: HeldOutDataPaths = None
     """The reward dataset of each test dataset."""
     precompute_model_name: str | None = None
     """For DPO: read the reference model's precomputed log-probabilities from `<dataset>_<this name>`, instead of

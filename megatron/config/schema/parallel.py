@@ -1,9 +1,17 @@
 """How a run is spread over devices and started on them."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from megatron.config.schema.base import Count, Positive, Section, Step
+from megatron.config.schema.base import (
+    Affects,
+    Count,
+    Limit,
+    PathKind,
+    Positive,
+    Section,
+    Step,
+)
 
 DEEPSPEED_BUCKET = 200_000_000  # elements that DeepSpeed's own ZeRO reduces at a time
 OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
@@ -72,16 +80,18 @@ class ZeroConfig(Section):
 class ParallelConfig(Section):
     """Parallelism"""
 
-    model_parallel_size: Count = 1
+    shared_markers = (Affects.NOTHING,)
+
+    model_parallel_size: Annotated[Count, Limit(2**12)] = 1
     """The tensor parallel size: the number of ranks that each weight matrix is sharded across."""
     sequence_parallel: bool = False
     """Sequence parallelism: the tensor parallel ranks also shard the sequence between matmuls."""
-    pipe_parallel_size: Step = 0
+    pipe_parallel_size: Annotated[Step, Limit(10_000)] = 0
     """The number of pipeline parallel stages. 0 and 1 both mean no pipeline."""
-    context_parallel_size: Count = 1
+    context_parallel_size: Annotated[Count, Limit(2**12)] = 1
     """The context parallel size: the number of ranks that each sequence is sharded across. For attention, they exchange
     heads in an all-to-all."""
-    moe_expert_parallel_size: Count = 1
+    moe_expert_parallel_size: Annotated[Count, Limit(2**12)] = 1
     """The expert parallel size: the number of data and context parallel ranks that the [experts](experts.md) are
     sharded across. These ranks exchange tokens."""
     zero_optimization: ZeroConfig = ZeroConfig()
@@ -93,7 +103,7 @@ class ParallelConfig(Section):
     as `comms_logger`."""
     distributed_backend: Literal["nccl", "gloo"] = "nccl"
     """The `torch.distributed` backend. Without a GPU, gloo is used."""
-    hang_timeout_minutes: Positive = 30.0
+    hang_timeout_minutes: Annotated[Positive, Limit(10**9)] = 30.0
     """If a rank makes no progress for this many minutes, end the job and name that rank."""
 
     @property
@@ -113,12 +123,14 @@ class ParallelConfig(Section):
 class LaunchConfig(Section):
     """Launching"""
 
-    num_gpus: Count | None = None
+    shared_markers = (Affects.NOTHING,)
+
+    num_gpus: Annotated[Count | None, Limit(2**10)] = None
     """The number of ranks per node, also on a CPU. By default, one per GPU. Without a GPU, the default is the fewest
     that the parallel layout needs."""
-    num_nodes: int = -1
+    num_nodes: Annotated[int, Limit(2**16)] = -1
     """Use only this many nodes of the hostfile. -1 uses all."""
-    hostfile: str | None = None
+    hostfile: Annotated[str | None, PathKind.LOCAL] = None
     """A hostfile, with one `host slots=N` line per node."""
     include: str | None = None
     """The hosts and slots to use, such as `host1@host2:0,2`."""

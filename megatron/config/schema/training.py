@@ -12,7 +12,19 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from megatron.config.schema.base import Count, Fraction, NonNegative, Positive, Section, Step
+from megatron.config.schema.base import (
+    MAY_CHANGE_ON_RESUME,
+    Affects,
+    Count,
+    Fraction,
+    Limit,
+    NonNegative,
+    PathKind,
+    Positive,
+    ReadBy,
+    Section,
+    Step,
+)
 from megatron.config.schema.objectives import ObjectiveKeys, ObjectiveSpec, objective_spec
 
 MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
@@ -21,7 +33,7 @@ MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
 class OptimizerParams(Section):
     """The optimizer's own numbers."""
 
-    lr: NonNegative = 1e-3
+    lr: Annotated[NonNegative, Affects.LEARNING_RATE] = 1e-3
     """The peak learning rate. When fine-tuning a loaded model,
     [the default is lower](training.md#default-learning-rate)."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -45,18 +57,18 @@ class OptimizerChoice(Section):
 class OptimizerConfig(ObjectiveKeys):
     """Optimizer"""
 
-    optimizer: OptimizerChoice = OptimizerChoice()
+    optimizer: Annotated[OptimizerChoice, Affects.UPDATES] = OptimizerChoice()
     """The optimizer and its hyperparameters, such as `{type: Adam, params: {lr: 1e-3}}`."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: Annotated[NonNegative, Affects.UPDATES] = 0.1
     """The weight decay. It applies to all parameters except norms and biases."""
-    gradient_clipping: NonNegative = 1.0
+    gradient_clipping: Annotated[NonNegative, Affects.UPDATES] = 1.0
     """The maximum global gradient norm. 0 disables clipping."""
-    train_impl: str = "normal"
+    train_impl: Annotated[str, ReadBy.PRECOMPUTE] = "normal"
     """The training objective. `normal` is next-token cross-entropy. `dpo` (DPO), `kto` (KTO) and `rm` (a reward model)
     train on [preferences](preferences.md). `package.module:Class` is [a custom objective](extending.md)."""
     objective_options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for a custom objective class."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Affects.UPDATES] = 0.0
     """The weight of the z-loss: the squared log-partition function or, for a reward model, the squared scores. Reported
     losses do not include it."""
 
@@ -73,27 +85,29 @@ class OptimizerConfig(ObjectiveKeys):
 class ScheduleConfig(Section):
     """Learning-rate schedule"""
 
-    lr_decay_style: Literal["constant", "linear", "cosine", "exponential", "wsd"] = "linear"
+    lr_decay_style: Annotated[Literal["constant", "linear", "cosine", "exponential", "wsd"], Affects.LEARNING_RATE] = (
+        "linear"
+    )
     """The LR schedule after warmup. `wsd` (warmup-stable-decay) holds the peak learning rate, then decays it linearly
     to `min_lr`."""
-    lr_decay_iters: Count | None = None
+    lr_decay_iters: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """The step at which the learning rate decay ends. By default `train_iters`."""
-    lr_decay_fraction: Fraction | None = None
+    lr_decay_fraction: Annotated[Fraction | None, Affects.LEARNING_RATE] = None
     """`lr_decay_iters` as a fraction of `train_iters`."""
-    warmup: Fraction = 0.01
+    warmup: Annotated[Fraction, Affects.LEARNING_RATE] = 0.01
     """The length of the learning rate warmup, as a fraction of `lr_decay_iters`."""
-    warmup_iters: Step | None = None
+    warmup_iters: Annotated[Step | None, Affects.LEARNING_RATE] = None
     """The length of the warmup in steps, in place of `warmup`."""
-    cooldown_iters: Count | None = None
+    cooldown_iters: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """Run a [cooldown](experiments.md#cooldown): continue from the loaded checkpoint for this many steps while the
     learning rate decays to `min_lr`."""
-    wsd_decay_fraction: Fraction = 0.2
+    wsd_decay_fraction: Annotated[Fraction, Affects.LEARNING_RATE] = 0.2
     """The length of the final decay phase of `wsd`, as a fraction of `lr_decay_iters`."""
-    min_lr: NonNegative = 0.0
+    min_lr: Annotated[NonNegative, Affects.LEARNING_RATE] = 0.0
     """The minimum learning rate after warmup."""
-    override_lr_scheduler: bool = False
+    override_lr_scheduler: Annotated[bool, Affects.NOTHING] = False
     """When resuming, use the config's LR schedule even if the learning rate jumps as a result."""
-    use_checkpoint_lr_scheduler: bool = False
+    use_checkpoint_lr_scheduler: Annotated[bool, Affects.NOTHING] = False
     """When resuming, use the checkpoint's LR schedule."""
 
 
@@ -136,102 +150,106 @@ def _multiplied_out(count: object) -> object:
 class TrainingConfig(Section):
     """Training"""
 
-    train_iters: Count | None = None
+    train_iters: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """The number of training steps."""
-    train_epochs: Count | None = None
+    train_epochs: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """The number of epochs over the training data, in place of `train_iters`."""
-    train_tokens: Annotated[Count | None, BeforeValidator(_multiplied_out)] = None
+    train_tokens: Annotated[Count | None, BeforeValidator(_multiplied_out), Affects.LEARNING_RATE] = None
     """The number of tokens to train on, such as `3e9` or `3B`, in place of `train_iters`. It is rounded up to a whole
     step."""
-    train_batch_size: Count | None = None
+    train_batch_size: Annotated[Count | None, Limit(2**24), Affects.UPDATES, MAY_CHANGE_ON_RESUME, ReadBy.DOCTOR] = None
     """The global batch size: the number of samples per step, over all ranks."""
-    train_micro_batch_size_per_gpu: Count | None = None
+    train_micro_batch_size_per_gpu: Annotated[
+        Count | None, Limit(2**24), Affects.MICRO_BATCH, ReadBy.INFERENCE, ReadBy.DOCTOR
+    ] = None
     """The micro-batch size: the number of samples in one forward pass on one rank."""
-    gradient_accumulation_steps: Count | None = None
+    gradient_accumulation_steps: Annotated[Count | None, Limit(2**24), Affects.MICRO_BATCH, ReadBy.DOCTOR] = None
     """The number of micro-batches whose gradients are accumulated in each step. By default it follows from the global
     and micro-batch sizes, or else it is 1."""
-    seed: Step = 1234
+    seed: Annotated[Step, Affects.UPDATES, MAY_CHANGE_ON_RESUME, ReadBy.INFERENCE, ReadBy.DOCTOR] = 1234
     """The random seed for weight initialisation, sample order and dropout."""
-    eval_interval: Count = 1000
+    eval_interval: Annotated[Count, Affects.EVALUATION, Affects.UPDATES] = 1000
     """The number of steps between validations."""
-    eval_iters: Step = 100
+    eval_iters: Annotated[Step, Affects.EVALUATION] = 100
     """The maximum number of batches, of `train_batch_size` samples each, in a validation or the test. 0 disables
     both."""
-    eval_moving_window: bool = False
+    eval_moving_window: Annotated[bool, Affects.EVALUATION] = False
     """Validate on the next `eval_iters` batches each time, as GPT-NeoX does, instead of always on the same samples."""
-    eval_at_start: bool = False
+    eval_at_start: Annotated[bool, Affects.EVALUATION, Affects.UPDATES] = False
     """Also validate before the first step."""
-    eval_position_buckets: Step = 0
+    eval_position_buckets: Annotated[Step, Limit(2**16), Affects.EVALUATION] = 0
     """Also report the validation loss by token position, in this many equal ranges."""
-    exit_interval: Count | None = None
+    exit_interval: Annotated[Count | None, Affects.NOTHING] = None
     """Save a checkpoint and exit at every step that is a multiple of this."""
-    skip_steps: tuple[Count | tuple[Count, Count], ...] = ()
+    skip_steps: Annotated[tuple[Count | tuple[Count, Count], ...], Affects.UPDATES, MAY_CHANGE_ON_RESUME] = ()
     """Steps whose batches are skipped without an update, as step numbers or `[first, last]` ranges."""
-    max_nonfinite_steps: Count = 10
+    max_nonfinite_steps: Annotated[Count, Affects.NOTHING] = 10
     """Save and stop after this many consecutive steps with a NaN or infinite gradient."""
 
 
 class CheckpointConfig(Section):
     """Checkpoints"""
 
-    save: str | None = None
+    save: Annotated[str | None, PathKind.OUTPUT, Affects.NOTHING, ReadBy.INFERENCE, ReadBy.DOCTOR] = None
     """The run's checkpoint folder, on disk or [in a bucket](buckets.md). If it holds checkpoints, the run resumes from
     them. By default, each start gets a new folder in `runs/`. With `null`, nothing is saved."""
-    s3_path: str | None = None
+    s3_path: Annotated[str | None, PathKind.OUTPUT, Affects.NOTHING] = None
     """A folder in a bucket that receives [a copy](buckets.md#mirroring-a-local-run) of each checkpoint."""
-    s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30)] = 100 << 20
+    s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30), Affects.NOTHING] = 100 << 20
     """The part size of a multipart upload, in bytes."""
-    load: str | None = None
+    load: Annotated[str | None, PathKind.MODEL, Affects.START, ReadBy.INFERENCE, ReadBy.DOCTOR] = None
     """The model to start from when `save` holds no checkpoint: a Deepy or GPT-NeoX folder, or a Hugging Face folder or
     hub id."""
-    finetune: bool = False
+    finetune: Annotated[bool, Affects.START] = False
     """Load only the weights from `load`, and start at step 0."""
-    trust_code: bool = False
+    trust_code: Annotated[bool, Affects.NOTHING, ReadBy.INFERENCE, ReadBy.DOCTOR] = False
     """Import [custom classes](extending.md) that are named only by the checkpoint. This runs their code."""
-    iteration: Step | None = None
+    iteration: Annotated[Step | None, Affects.NOTHING, ReadBy.INFERENCE, ReadBy.DOCTOR] = None
     """Load this step instead of the latest. No checkpoint is deleted, and restarting the run does not roll it back a
     second time."""
-    checkpoint_factor: Positive | None = None
+    checkpoint_factor: Annotated[Positive | None, Affects.NOTHING] = None
     """The checkpoint interval: save at every step that is a multiple of this."""
-    checkpoint_scale: Literal["linear", "log"] = "linear"
+    checkpoint_scale: Annotated[Literal["linear", "log"], Affects.NOTHING] = "linear"
     """With `log`, save at the powers of `checkpoint_factor` instead of its multiples."""
-    extra_save_iters: tuple[Step, ...] | None = None
+    extra_save_iters: Annotated[tuple[Step, ...] | None, Affects.NOTHING] = None
     """Additional steps at which to save. Step 0 saves the initial weights."""
-    checkpoint_minutes: Positive | None = None
+    checkpoint_minutes: Annotated[Positive | None, Affects.NOTHING] = None
     """Also save whenever this many minutes have passed since the last save."""
-    autosave: bool = True
+    autosave: Annotated[bool, Affects.NOTHING] = True
     """If `checkpoint_minutes` is not set, save after one minute, and then at growing intervals of up to 30 minutes. An
     autosave is deleted once a later checkpoint exists."""
-    checkpoint_in_background: bool = True
+    checkpoint_in_background: Annotated[bool, Affects.NOTHING] = True
     """Asynchronous checkpointing: copy the state to host memory, and write it while training continues."""
-    keep_last_n_checkpoints: Count | None = None
+    keep_last_n_checkpoints: Annotated[Count | None, Affects.NOTHING] = None
     """Keep this many of the latest checkpoints, plus those of `extra_save_iters` and [a few
     others](checkpoints.md#which-checkpoints-are-kept). By default all but autosaves are kept."""
-    keep_best_checkpoint: str | None = None
+    keep_best_checkpoint: Annotated[str | None, Affects.NOTHING] = None
     """A metric, such as `valid/loss` or `eval/piqa/acc`. The step with the best value is saved, and is never pruned."""
-    no_save_optim: bool = False
+    no_save_optim: Annotated[bool, Affects.NOTHING] = False
     """Save only the weights, without the optimizer state. Autosaves still include that state, and so does the
     checkpoint of a run that stops early."""
-    no_load_optim: bool = False
+    no_load_optim: Annotated[bool, Affects.NOTHING] = False
     """Reset the optimizer state when resuming. The state is not reset again if the run's own checkpoint was already
     trained with this key."""
-    allow_data_change: bool = False
+    allow_data_change: Annotated[bool, Affects.NOTHING] = False
     """Resume even if the datasets, the seed or `seq_length` differ from the checkpoint's. It also allows training a
     loaded model with a tokenizer that is unrelated to its own."""
-    allow_config_change: bool = False
+    allow_config_change: Annotated[bool, Affects.NOTHING] = False
     """Resume even if [other settings](checkpoints.md#changing-a-run) differ from the checkpoint's."""
 
 
 class LoggingConfig(Section):
     """Logging"""
 
+    shared_markers = (Affects.NOTHING,)
+
     log_interval: Count = 100
     """The number of steps between logs of the training metrics."""
-    log_dir: str | None = None
+    log_dir: Annotated[str | None, PathKind.LOCAL] = None
     """The folder for `metrics.jsonl`. By default `save`."""
-    tensorboard_dir: str | None = None
+    tensorboard_dir: Annotated[str | None, PathKind.LOCAL] = None
     """The folder for TensorBoard's event files. By default `tensorboard` in `log_dir`."""
-    peak_theoretical_tflops: Positive | None = None
+    peak_theoretical_tflops: Annotated[Positive | None, ReadBy.DOCTOR] = None
     """The peak TFLOPS of one device, used to compute MFU. It is not needed for GPUs that Deepy knows."""
     log_param_norm: bool = False
     """Also log the norm of the parameters."""
