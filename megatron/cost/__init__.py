@@ -1,1 +1,1 @@
-"""TODO."""
+"""A model's parameters, FLOPs and activation memory, computed from its config without torch."""

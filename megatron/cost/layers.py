@@ -1,8 +1,7 @@
-"""The terms in which a mixer or feed-forward states what it costs one tensor rank.
+"""What attention, the MLP and an MoE layer cost one rank: parameters, FLOPs and activation memory.
 
-What attention and the MLP cost. It follows megatron.model term by term.
-
-What a mixture of experts costs. It follows megatron.model.moe term by term, under an even load.
+Each `*_cost` function follows its module in `megatron.model` term by term, and the tests compare the two. A matmul
+counts 6 FLOPs per weight and token: 2 in the forward pass and 4 in the backward pass.
 """
 
 import math
@@ -11,20 +10,25 @@ from dataclasses import dataclass, replace
 
 from megatron.config.architecture import expert_width
 from megatron.config.schema.compute import QUERY_TILE, ComputeConfig
-from megatron.config.schema.layers import MOE, LayerSpec
+from megatron.config.schema.layers import LayerSpec
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
 
 FP32 = 4  # bytes
+_INT64 = 8
 
 
 def element_bytes(compute: ComputeConfig) -> int:
+    """Return the bytes of one element of a weight or an activation."""
     return FP32 if compute.precision == "fp32" else 2
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch on one rank. Counts of weights depend only on the numbers of tensor and expert ranks."""
+    """One micro-batch on one rank, with the sizes in bytes that the cost functions build on.
+
+    Parameter counts depend only on `model` and on the tensor-parallel and expert-parallel sizes.
+    """
 
     model: ModelConfig
     compute: ComputeConfig = ComputeConfig()  # noqa: RUF009 (frozen)
@@ -34,49 +38,54 @@ class MicroBatch:
 
     @property
     def tokens(self) -> float:
+        """The tokens on this rank. Context parallelism divides the sequence."""
         return self.samples * self.seq_length / self.parallel.context_parallel_size
 
     @property
-    def tensor(self) -> int:
+    def tensor_size(self) -> int:
         return self.parallel.model_parallel_size
 
     @property
-    def whole(self) -> float:
+    def hidden_bytes(self) -> float:
         """The bytes of one [tokens, hidden] activation."""
         return self.tokens * self.model.hidden_size * element_bytes(self.compute)
 
     @property
-    def residual(self) -> float:
+    def residual_bytes(self) -> float:
         """The bytes of the residual stream, which sequence parallelism shards over the tensor ranks."""
-        return self.whole / (self.tensor if self.parallel.sequence_parallel else 1)
+        return self.hidden_bytes / (self.tensor_size if self.parallel.sequence_parallel else 1)
 
-    def split(self, width: float) -> float:
-        """The bytes of this rank's shard of a [tokens, width] activation that the tensor ranks divide."""
-        return self.tokens * width / self.tensor * element_bytes(self.compute)
+    def sharded_bytes(self, width: float) -> float:
+        """Return the bytes of this rank's shard of a [tokens, width] activation that the tensor ranks divide."""
+        return self.tokens * width / self.tensor_size * element_bytes(self.compute)
 
 
 @dataclass(frozen=True)
 class Cost:
+    """What a mixer, a feed-forward or a whole block costs."""
+
     parameters: int = 0
-    """Of the largest shard."""
+    """On the rank that holds the most."""
     flops: float = 0
     """For one token, forward and backward, on all ranks: 6 for each matmul weight, plus attention or recurrence."""
     stored: float = 0
     """Bytes of activations saved for the backward pass."""
     kept: float = 0
-    """Those of them that selective recomputation keeps."""
+    """The part of `stored` that selective recomputation keeps."""
     gradients: float = 0
-    """The most bytes that the backward pass adds."""
+    """The peak bytes that the backward pass adds."""
 
 
 CostFunction = Callable[[LayerSpec, MicroBatch], Cost]
 
 
 def norm_parameters(model: ModelConfig, width: int) -> int:
+    """Return the parameters of one norm over `width` channels."""
     return {"layernorm": 2 * width, "rmsnorm": width, "scalenorm": 1}.get(model.norm, 0)
 
 
 def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    """Return the cost of MHA, GQA or MLA, projections included."""
     model = batch.model
     context_size = batch.parallel.context_parallel_size
     q_width = model.num_attention_heads * model.qk_head_dim
@@ -88,7 +97,7 @@ def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     kernel_flops = 6 * model.num_attention_heads * (model.qk_head_dim + model.v_head_dim) * mean_keys
 
     # KV heads are repeated until the context ranks can divide them.
-    repeated_kv_width = math.lcm(model.kv_heads, batch.tensor * context_size) * model.qk_head_dim
+    repeated_kv_width = math.lcm(model.kv_heads, batch.tensor_size * context_size) * model.qk_head_dim
     stored_width = 2 * q_width + 2 * kv_width  # q, k, v and the output
     if context_size > 1:
         # Under Ulysses the output is held on both sides of the all-to-all.
@@ -98,15 +107,15 @@ def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     return Cost(
         parameters=projections.parameters,
         flops=projections.flops + kernel_flops,
-        stored=projections.stored + batch.split(stored_width) + stored_scores,
-        kept=batch.split(q_width),
+        stored=projections.stored + batch.sharded_bytes(stored_width) + stored_scores,
+        kept=batch.sharded_bytes(q_width),
         # Of the output, q, k and v. Fused kernels also sum q's in fp32, and k's and v's per query head.
-        gradients=batch.split(6 * q_width + 2 * repeated_kv_width) + backward_scores,
+        gradients=batch.sharded_bytes(6 * q_width + 2 * repeated_kv_width) + backward_scores,
     )
 
 
 def _mean_keys(spec: LayerSpec, seq_length: int) -> float:
-    """How many keys a query attends to on average: half of the sequence, under a plain causal mask."""
+    """Return how many keys a query attends to on average: half of the sequence, under a plain causal mask."""
     if not seq_length:
         return 0
     window: float = seq_length
@@ -117,7 +126,7 @@ def _mean_keys(spec: LayerSpec, seq_length: int) -> float:
 
 
 def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    """All of MHA or GQA but the attention kernel: the QKV and output projections, the output gate and QK norm."""
+    """Return the cost of MHA or GQA outside the attention kernel: the projections, the output gate and QK norm."""
     model = batch.model
     hidden = model.hidden_size
     q_width = model.num_attention_heads * model.qk_head_dim
@@ -125,14 +134,14 @@ def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
     qkv_width = q_width + 2 * kv_width
     gate_width = q_width if model.attention_output_gate else 0
 
-    local_outputs = (qkv_width + gate_width) // batch.tensor
-    parameters = local_outputs * hidden + hidden * (q_width // batch.tensor)
+    local_outputs = (qkv_width + gate_width) // batch.tensor_size
+    parameters = local_outputs * hidden + hidden * (q_width // batch.tensor_size)
     if model.use_bias_in_attn_linear:
         parameters += local_outputs
     if model.attention_output_bias:
         parameters += hidden
     if model.use_qk_layernorm and model.qk_norm_across_heads:
-        parameters += (q_width + kv_width) // batch.tensor
+        parameters += (q_width + kv_width) // batch.tensor_size
     elif model.use_qk_layernorm:
         parameters += 2 * norm_parameters(model, model.qk_head_dim)
 
@@ -149,12 +158,12 @@ def _projections(spec: LayerSpec, batch: MicroBatch) -> Cost:
     return Cost(
         parameters=parameters,
         flops=6 * hidden * (qkv_width + gate_width + q_width),
-        stored=batch.split(stored_width + 2 * gate_width),
+        stored=batch.sharded_bytes(stored_width + 2 * gate_width),
     )
 
 
 def _mla_projections(batch: MicroBatch) -> Cost:
-    """All of multi-head latent attention (MLA) but the attention kernel."""
+    """Return the cost of multi-head latent attention (MLA) outside the attention kernel."""
     model = batch.model
     hidden = model.hidden_size
     heads = model.num_attention_heads
@@ -170,25 +179,25 @@ def _mla_projections(batch: MicroBatch) -> Cost:
     kv_up = kv_rank * (k_nope_width + v_width)
     sharded_weights = q_up + kv_up + v_width * hidden
 
-    parameters = down_width * hidden + sharded_weights // batch.tensor
+    parameters = down_width * hidden + sharded_weights // batch.tensor_size
     parameters += query_rank + kv_rank  # the latents' norm weights
     if model.use_bias_in_attn_linear:
         parameters += down_width
     if model.attention_output_bias:
         parameters += hidden
 
-    stored = 2 * down_width * batch.whole / hidden
+    stored = 2 * down_width * batch.hidden_bytes / hidden
     if model.v_head_dim < model.qk_head_dim:
-        stored += batch.split(v_width)
+        stored += batch.sharded_bytes(v_width)
     return Cost(parameters=parameters, flops=6 * (down_width * hidden + sharded_weights), stored=stored)
 
 
 def _score_bytes(batch: MicroBatch) -> tuple[float, float]:
-    """Bytes of scores and masks: what the attention kernel stores, and what its backward pass adds."""
+    """Return the bytes of scores and masks: what the attention kernel stores, and what its backward pass adds."""
     model = batch.model
     backend = batch.compute.attention_backend
     element = element_bytes(batch.compute)
-    query_rows = batch.tokens * model.num_attention_heads / batch.tensor
+    query_rows = batch.tokens * model.num_attention_heads / batch.tensor_size
     softcapped = model.attention_softcap is not None
 
     if backend == "plain":  # materialises [batch, heads, seq, seq]
@@ -213,22 +222,23 @@ def _score_bytes(batch: MicroBatch) -> tuple[float, float]:
 
 
 def mlp_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    """Return the cost of a plain or gated MLP."""
     model = batch.model
     hidden = model.hidden_size
-    up_projections = 2 if model.gated else 1
-    local_width = math.ceil(model.mlp_width / batch.tensor)
+    up_projections = _up_projections(model)
+    local_width = math.ceil(model.mlp_width / batch.tensor_size)
 
     parameters = (up_projections + 1) * local_width * hidden
     if model.use_bias_in_mlp:
         parameters += up_projections * local_width + hidden
 
-    intermediate = batch.split(model.mlp_width)
+    intermediate = batch.sharded_bytes(model.mlp_width)
     stored = (up_projections + 1) * intermediate  # the activation's inputs and its output
     gradients = up_projections * intermediate
     tile_tokens = batch.compute.mlp_tile_tokens
     if tile_tokens:
         # A tiled MLP stores nothing. Its backward pass recomputes one tile at a time.
-        gradients = (stored + gradients) * min(tile_tokens / batch.tokens, 1) + 2 * batch.whole
+        gradients = (stored + gradients) * min(tile_tokens / batch.tokens, 1) + 2 * batch.hidden_bytes
         stored = 0
 
     return Cost(
@@ -239,12 +249,9 @@ def mlp_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     )
 
 
-_INT64 = 8  # bytes
-
-
 def routed_parameters(model: ModelConfig, tensor: int = 1, expert: int = 1) -> int:
-    """One layer's routed experts, on one of `tensor` x `expert` ranks."""
-    up_projections = 2 if model.gated else 1
+    """Return the parameters of one layer's routed experts, on one of `tensor` x `expert` ranks."""
+    up_projections = _up_projections(model)
     width = expert_width(model)
     local_experts = model.moe_num_experts
     if expert == 1:  # each tensor rank holds a slice of every expert
@@ -258,28 +265,29 @@ def routed_parameters(model: ModelConfig, tensor: int = 1, expert: int = 1) -> i
     return local_experts * per_expert
 
 
-def experts_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+def moe_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+    """Return the cost of an MoE layer, assuming that its experts have an even load."""
     model = batch.model
     hidden = model.hidden_size
-    up_projections = 2 if model.gated else 1
+    up_projections = _up_projections(model)
     num_experts = model.moe_num_experts
     top_k = model.moe_top_k
     expert_parallel_size = batch.parallel.moe_expert_parallel_size
-    shared = _shared_cost(spec, batch)
+    shared = _shared_expert_cost(spec, batch)
 
     gate_outputs = num_experts  # the router's logits
     if model.moe_shared_expert_gate and model.moe_shared_ffn_hidden_size > 0:
         gate_outputs += 1
-    routed = routed_parameters(model, batch.tensor, expert_parallel_size)
+    routed = routed_parameters(model, batch.tensor_size, expert_parallel_size)
     parameters = routed + gate_outputs * hidden + shared.parameters
     if model.moe_choice_bias:
         parameters += num_experts
 
-    intermediate = batch.split(top_k * expert_width(model))
+    intermediate = batch.sharded_bytes(top_k * expert_width(model))
     stored = (up_projections + 1) * intermediate
-    dispatched = top_k * batch.whole  # a copy of each token for each of its experts
+    dispatched = top_k * batch.hidden_bytes  # a copy of each token for each of its experts
     if expert_parallel_size > 1:
-        dispatched /= batch.tensor
+        dispatched /= batch.tensor_size
         stored += dispatched
     if element_bytes(batch.compute) < FP32 or model.moe_jitter_eps:
         stored += batch.tokens * hidden * FP32  # the router's own fp32 input
@@ -298,19 +306,21 @@ def experts_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     )
 
 
-def _shared_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
+def _shared_expert_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     if not batch.model.moe_shared_ffn_hidden_size:
         return Cost()
     untiled = batch.compute.model_copy(update={"mlp_tile_tokens": None})
     cost = mlp_cost(spec, replace(batch, model=shared_expert(batch.model), compute=untiled))
     if batch.model.moe_shared_expert_gate:  # the gate saves the output that it multiplies
-        return replace(cost, stored=cost.stored + batch.whole)
+        return replace(cost, stored=cost.stored + batch.hidden_bytes)
     return cost
 
 
 def shared_expert(model: ModelConfig) -> ModelConfig:
-    """The model whose MLP is this one's shared expert."""
+    """Return a config whose MLP has the shape of this model's shared expert."""
     return model.model_copy(update={"ffn_hidden_size": model.moe_shared_ffn_hidden_size, "use_bias_in_mlp": False})
 
 
-MOE_FEED_FORWARDS: dict[str, CostFunction] = {MOE: experts_cost}
+def _up_projections(model: ModelConfig) -> int:
+    """A gated MLP has a gate projection beside its up-projection."""
+    return 2 if model.gated else 1

@@ -25,7 +25,7 @@ class Activations:
         self._costs = [(block_cost(spec, batch), count) for spec, count in blocks.items()]
         self._selective = self._compute.recompute_granularity == "selective"
         self._stretch = 1 if self._selective else self._compute.checkpoint_num_layers
-        self._inputs = math.ceil(self._count / self._stretch) * batch.residual
+        self._inputs = math.ceil(self._count / self._stretch) * batch.residual_bytes
 
     def stored(self) -> float:
         """What stays on the device from the forward pass to the backward pass."""
@@ -40,14 +40,17 @@ class Activations:
     def working(self) -> float:
         """The most that the backward pass of a block adds: what is recomputed, and gradients on their way."""
         recomputed = min(self._stretch, self._count) * self._compute.checkpoint_activations
-        prefetched = self._batch.residual * (self.on_host() > 0)
+        prefetched = self._batch.residual_bytes * (self.on_host() > 0)
         largest = max(recomputed * cost.stored + cost.gradients for cost, _ in self._costs)
-        return largest + prefetched + 2 * self._batch.whole
+        return largest + prefetched + 2 * self._batch.hidden_bytes
 
     def head(self, makes_gradient: bool = True) -> float:
         """The final norm, the logits that exist at once, and the head's gradient unless it goes straight to its sum."""
         batch, size = self._batch, element_bytes(self._compute)
-        rows, states = math.ceil(batch.model.vocab_rows / batch.tensor), batch.residual + 2 * batch.whole
+        rows, states = (
+            math.ceil(batch.model.vocab_rows / batch.tensor_size),
+            batch.residual_bytes + 2 * batch.hidden_bytes,
+        )
         if batch.model.reward_head:
             return states
         if not self._compute.fused_loss:

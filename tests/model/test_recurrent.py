@@ -181,7 +181,7 @@ def test_the_formulas_count_what_the_model_declares(keys):
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize("name", MIXERS)
 def test_the_memory_estimate(name, recomputed, monkeypatch):
-    for key in ("scan_numbers", "delta_numbers", "wkv_numbers"):  # scratch space, which LiveTensors does not see
+    for key in ("scan_scratch_elements", "delta_scratch_elements", "wkv_scratch_elements"):  # unseen by LiveTensors
         monkeypatch.setattr(f"megatron.cost.recurrent.{key}", lambda *sizes: 1e-3)
     keys = {"recurrence_span_tokens": 32, "loss_chunk_tokens": 32, "checkpoint_activations": recomputed}
     model, tokens = perturbed_model(name, **keys), some_tokens(256)

@@ -24,7 +24,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron.cost.recurrent import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_numbers
+from megatron.cost.recurrent import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_scratch_elements
 from megatron.kernels.recurrence.rule import Rule, Tensors, add_matmul_, flushed_, into_chunks, out_of_chunks
 
 _EPSILON = 1e-6
@@ -192,7 +192,7 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 def _numbers_per_token(sequences: Tensors) -> float:
     *heads, key_width, v_head_dim = _state_shape(sequences)
-    return math.prod(heads) * delta_numbers(key_width, v_head_dim, _chunk_size(sequences[0]))
+    return math.prod(heads) * delta_scratch_elements(key_width, v_head_dim, _chunk_size(sequences[0]))
 
 
 DELTA_RULE = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.cost.recurrent import scan_numbers
+from megatron.cost.recurrent import scan_scratch_elements
 from megatron.kernels.recurrence.rule import Rule, Tensors, over_tokens, scan_, scan_back_
 
 _RESET_DT = 1e30  # added to dt at a reset, so that the decay exp(dt * A) underflows to 0
@@ -108,7 +108,7 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 def _numbers_per_token(sequences: Tensors) -> float:
     batch, state_size, channels = _state_shape(sequences)
-    return batch * channels * scan_numbers(state_size)
+    return batch * channels * scan_scratch_elements(state_size)
 
 
 SELECTIVE_SCAN = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)

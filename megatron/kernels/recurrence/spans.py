@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.cost.recurrent import CPU_SPAN_NUMBERS, GPU_SPAN_NUMBERS, PLAIN_SPAN, span_tokens
+from megatron.cost.recurrent import CPU_SPAN_ELEMENTS, GPU_SPAN_ELEMENTS, REFERENCE_SPAN_TOKENS, span_tokens
 from megatron.kernels.recurrence.delta_rule import DELTA_RULE
 from megatron.kernels.recurrence.rule import Tensors, token_by_token
 from megatron.kernels.recurrence.selective_scan import SELECTIVE_SCAN
@@ -74,9 +74,9 @@ def _backward(
 def _spans(name: str, sequences: Tensors, span: int | None) -> list[slice]:
     """Each span's tokens. Unless `span` gives the length, a chunked rule's follows from a memory budget."""
     if not span:
-        span = PLAIN_SPAN
+        span = REFERENCE_SPAN_TOKENS
         if name in _CHUNKED:
-            budget = GPU_SPAN_NUMBERS if sequences[0].is_cuda else CPU_SPAN_NUMBERS
+            budget = GPU_SPAN_ELEMENTS if sequences[0].is_cuda else CPU_SPAN_ELEMENTS
             span = span_tokens(budget, RULES[name].numbers_per_token(sequences))
     return [slice(start, start + span) for start in range(0, sequences[0].shape[1], span)]
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron.cost.recurrent import WKV_CHUNK, wkv_numbers
+from megatron.cost.recurrent import WKV_CHUNK, wkv_scratch_elements
 from megatron.kernels.recurrence.rule import (
     Rule,
     Tensors,
@@ -140,7 +140,7 @@ def _state_shape(sequences: Tensors) -> tuple[int, ...]:
 
 def _numbers_per_token(sequences: Tensors) -> float:
     batch, heads, head_dim, _ = _state_shape(sequences)
-    return batch * heads * wkv_numbers(head_dim)
+    return batch * heads * wkv_scratch_elements(head_dim)
 
 
 WKV = Rule(_step, _forward, _backward, _state_shape, _numbers_per_token)
