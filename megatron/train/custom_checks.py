@@ -1,4 +1,9 @@
-"""Tests users' own layers before training. One that is not causal would show a very low loss, and be useless."""
+"""Tests a user's own layers before training.
+
+A layer that is not causal would show a very low loss and be useless, and one with hidden state would not survive a
+resume. Each layer is therefore run alone, with random weights, on two random samples. Causality is tested through
+autograd: an output that has a gradient with respect to an input can see that input.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,34 +12,41 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatron.config.build import RunConfig
 from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.run import RunConfig
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.model.custom import CustomBranch, CustomMixer
 
-_ROUNDING = 1e-4  # relative to the largest gradient or to the output. A convolution by FFT leaks this little
-_Run = Callable[[Tensor], Tensor]
+# Relative to the largest gradient, or to the output's norm. Rounding in an FFT convolution leaks less than this.
+_TOLERANCE = 1e-4
+
+_Forward = Callable[[Tensor], Tensor]
 
 
 def check_custom_layers(config: RunConfig, device: torch.device) -> None:
+    """Raise a `UserError` if one of the model's custom layers is unsafe to train."""
     if not config.model.custom_code:
         return
     if any(name.startswith("__main__:") for name in config.model.custom_code):
         notice("a layer's class is in this script or notebook. To open the model elsewhere, move it to a file")
     for module in LanguageModel(config.model.one_block_of_each_kind()).modules():
         if isinstance(module, CustomBranch):
-            _check(module, config.model, config.data.seq_length or 1, config.data.document_masking, device)
+            _check_layer(module, config.model, config.data.seq_length or 1, config.data.document_masking, device)
 
 
-def _check(branch: CustomBranch, config: ModelConfig, length: int, documents: bool, device: torch.device) -> None:
+def _check_layer(
+    branch: CustomBranch, config: ModelConfig, length: int, has_documents: bool, device: torch.device
+) -> None:
     """Check one layer's signature, output shape, causality, determinism and gradients."""
     is_mixer = isinstance(branch, CustomMixer)
-    module = _perturbed(branch).to(device)
-    second_build = _perturbed(branch).to(device)
+    module = _with_random_weights(branch).to(device)
+    second_build = _with_random_weights(branch).to(device)
     hidden = torch.randn(2, length, config.hidden_size, generator=torch.Generator().manual_seed(1)).to(device)
-    # Under document masking each sample holds two documents. 0 stands for a single one.
-    second_document = length * 2 // 5 if documents else 0
+    # Where the second document starts. Without document masking, each sample is a single one.
+    second_document = 0
+    if has_documents:
+        second_document = length * 2 // 5
     extra_args = []
     signature = "forward(self, hidden)"
     if is_mixer:
@@ -62,10 +74,10 @@ def _check(branch: CustomBranch, config: ModelConfig, length: int, documents: bo
         again = run(module.eval(), hidden)
         rebuilt = run(second_build.eval(), hidden)
     for training in (True, False):
-        seen = _leak(partial(run, module.train(training)), hidden, is_mixer, second_document)
-        if seen:
+        leak = _find_leak(partial(run, module.train(training)), hidden, is_mixer, second_document)
+        if leak:
             when = "" if training else " outside training"
-            raise UserError(f"{branch.name} lets a token see {seen}{when}. Its loss would mean nothing, so mend that.")
+            raise UserError(f"{branch.name} lets a token see {leak}{when}. Its loss would mean nothing, so fix that.")
     with torch.no_grad():
         used = run(module, hidden)
     # Each of these outputs must equal `fresh`.
@@ -75,13 +87,13 @@ def _check(branch: CustomBranch, config: ModelConfig, length: int, documents: bo
         "has state that changes in training, and that a checkpoint would lose.": used,
     }
     for problem, result in problems.items():
-        if (result - fresh).norm() > _ROUNDING * fresh.norm():
+        if (result - fresh).norm() > _TOLERANCE * fresh.norm():
             raise UserError(f"{branch.name} {problem}")
-    _check_weights(branch.name, module, run(module.train(), hidden))
+    _check_gradients(branch.name, module, run(module.train(), hidden))
 
 
-def _perturbed(branch: CustomBranch) -> nn.Module:
-    """The layer with random weights. A zero-initialised projection would hide everything before it."""
+def _with_random_weights(branch: CustomBranch) -> nn.Module:
+    """Build the layer with random weights, because a zero-initialised projection would hide everything before it."""
     module = branch.built(seed=0).float()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -91,27 +103,27 @@ def _perturbed(branch: CustomBranch) -> nn.Module:
     return module
 
 
-def _leak(run: _Run, hidden: Tensor, is_mixer: bool, second_document: int) -> str | None:
-    """What a token sees and must not, if anything.
+def _find_leak(run: _Forward, hidden: Tensor, is_mixer: bool, second_document: int) -> str | None:
+    """Return a description of what a token sees and must not, or None.
 
-    Backpropagates from some of the first sample's outputs, and looks for a gradient on inputs that must have none.
+    This backpropagates from some of the first sample's outputs, and looks for a gradient on inputs that must have none.
     """
     leaf = hidden.clone().requires_grad_()
     result = run(leaf)
-    for what, watched in _watched(hidden.shape[1], is_mixer, second_document):
-        grad_output = hidden[1] * watched.to(hidden.device)[:, None]  # [seq, hidden]: random, and 0 where unwatched
+    for what, visible in _visibility_masks(hidden.shape[1], is_mixer, second_document):
+        grad_output = hidden[1] * visible.to(hidden.device)[:, None]  # [seq, hidden]: random, and 0 outside the mask
         (gradient,) = torch.autograd.grad(result[0], leaf, grad_output, retain_graph=True, materialize_grads=True)
         influence = gradient.norm(dim=-1).cpu()  # [2, seq, hidden] -> [2, seq]
-        own_sample, other_sample = influence > _ROUNDING * influence.max()
+        own_sample, other_sample = influence > _TOLERANCE * influence.max()
         if other_sample.any():
             return "other samples"
-        if (own_sample & ~watched).any():
+        if (own_sample & ~visible).any():
             return what
     return None
 
 
-def _watched(length: int, is_mixer: bool, second_document: int) -> Iterator[tuple[str, Tensor]]:
-    """[seq] masks of tokens that may see only each other, each with the words for what lies outside it."""
+def _visibility_masks(length: int, is_mixer: bool, second_document: int) -> Iterator[tuple[str, Tensor]]:
+    """Yield [seq] masks of tokens that may see only each other, each with a description of the tokens outside it."""
     index = torch.arange(length)
     for last in sorted({0, 1, 2, length // 3, length // 2, length - 3, length - 2}):
         yield "later tokens", index <= last
@@ -121,19 +133,20 @@ def _watched(length: int, is_mixer: bool, second_document: int) -> Iterator[tupl
         yield "earlier documents, which lie before `starts`", index >= second_document
 
 
-def _check_weights(name: str, module: nn.Module, result: Tensor) -> None:
+def _check_gradients(name: str, module: nn.Module, result: Tensor) -> None:
     """Walk the autograd graph. Its leaves must be exactly the module's registered parameters."""
     reached = set()
     seen = set()
-    waiting = [result.grad_fn]
-    while waiting:
-        node = waiting.pop()
+    stack = [result.grad_fn]
+    while stack:
+        node = stack.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
         if hasattr(node, "variable"):  # AccumulateGrad, the node of a leaf
             reached.add(node.variable)
-        waiting += [earlier for earlier, _ in node.next_functions]
+        stack += [parent for parent, _ in node.next_functions]
+
     if reached - set(module.parameters()):
         raise UserError(
             f"{name} uses a weight that torch does not list. Keep it in an nn.ModuleList or nn.ParameterList."

@@ -1,6 +1,7 @@
-"""How a CPU run gets its tensors' memory. This module does not import torch.
+"""The entry point of a training job: validate the config, start the ranks, and run `worker` on each.
 
-A whole training job: validates, starts the ranks, and is what each rank runs. It starts without torch.
+This module does not import torch, so that a mistake in the config is reported, and the other ranks are started, without
+waiting for that import. It also tunes the CPU's memory allocator, part of which must happen before torch is imported.
 """
 
 import ctypes
@@ -22,17 +23,41 @@ from megatron.plan.resuming import check_before_launch
 from megatron.plan.settings import settings_for
 from megatron.plan.summary import missing_start
 
-# mallopt's parameters from glibc's malloc.h, with the values that it would come to by itself.
-_TRIM_THRESHOLD = -1
-_MMAP_MAX = -4
-_USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_MAX: 65536}
-_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}  # never trim the heap, and never use mmap
+# mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_MALLOC_DEFAULTS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_MAX: 65536}  # the values that glibc would reach by itself
+_MALLOC_KEEP_MEMORY = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}  # never trim the heap, and never use mmap
+
+
+def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str | None = None) -> int:
+    """Run a training job, and return 0 or the exit status for a signal.
+
+    A single local rank runs in this process. Otherwise each rank is a new `deepy train` process, which comes back to
+    this function with its rank set.
+    """
+    read_settings = partial(settings_for, "train", configs, overrides, conf_dir)
+    align_tensors_to_pages()
+    rank = current_rank()
+    if rank is not None:  # a launcher has started this process
+        return run_as_rank(rank, lambda rank: _run_rank(*_resolve_trainable(read_settings()), rank))
+    settings, run = _resolve_trainable(read_settings())
+    world_size = planned_world_size(run.config.launch, min_world_size(run.config.training, run.config.parallel))
+    check_before_launch(run, _plan_batch(run, world_size).global_batch)
+    # A file name that starts with a dash must not be parsed as a flag.
+    argv = [f"./{name}" if name.startswith("-") else name for name in configs]
+    argv += [f"--set={override}" for override in overrides]
+    if conf_dir:
+        argv.append(f"--conf_dir={conf_dir}")
+    return launch("train", argv, run.config.launch, world_size, partial(_run_rank, settings, run))
 
 
 def align_tensors_to_pages() -> None:
-    """Packed end to end, equal tensors collide in the cache, and a step between them can take five times as long.
+    """Make torch align large CPU tensors to pages, unless it has been imported already.
 
-    torch reads this variable once, when it first allocates. It asks for huge pages too, and warns if there are none.
+    Tensors of equal size that lie end to end collide in the cache, and an operation between them can take five times as
+    long. torch reads this variable once, when it first allocates. It then asks for huge pages too, and warns if there
+    are none.
     """
     if "torch" not in sys.modules and not has_gpu_driver() and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -40,54 +65,29 @@ def align_tensors_to_pages() -> None:
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Make glibc reuse freed memory. It would mmap each large tensor, and the page faults can take 1/6 of a step."""
+    """Make glibc reuse freed memory within this context.
+
+    By default it maps each large tensor afresh with mmap, and the page faults can take a sixth of a step.
+    """
     tuned_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if tuned_by_user or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)  # a step reuses little of what start-up has freed
-    for setting in _KEEPING.items():
+    for setting in _MALLOC_KEEP_MEMORY.items():
         libc.mallopt(*setting)
     try:
         yield
     finally:
-        for setting in _USUAL.items():
+        for setting in _MALLOC_DEFAULTS.items():
             libc.mallopt(*setting)
         libc.malloc_trim(0)
 
 
-def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str | None = None) -> int:
-    """Returns 0, or the status for a signal. A lone local rank runs in this process, and others run `deepy train`."""
-    read = partial(settings_for, "train", configs, overrides, conf_dir)
-    align_tensors_to_pages()
-    rank = current_rank()
-    if rank is not None:  # a launcher has started this process
-        return run_as_rank(rank, lambda rank: _train(*_resolve(read()), rank))
-    settings, run = _resolve(read())
-    world_size = planned_world_size(run.config.launch, min_world_size(run.config.training, run.config.parallel))
-    check_before_launch(run, _plan(run, world_size).global_batch)
-    argv = [f"./{name}" if name.startswith("-") else name for name in configs]
-    argv += [f"--set={override}" for override in overrides]
-    if conf_dir:
-        argv.append(f"--conf_dir={conf_dir}")
-    return launch("train", argv, run.config.launch, world_size, partial(_train, settings, run))
-
-
-def _resolve(settings: Settings) -> tuple[Settings, ResolvedRun]:
-    run = resolve_run(settings)
-    check_trainable(run.config, missing_start(settings, run))
-    return settings, run
-
-
-def _plan(run: ResolvedRun, world_size: int) -> BatchPlan:
-    resumed_global_batch = run.progress.global_batch if run.progress else None
-    return plan_batch(run.config.training, run.config.parallel, world_size, resumed_global_batch)
-
-
-def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
-    _plan(run, rank.world_size)
-    # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
+def _run_rank(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
+    """Meet the other ranks, lock the save folder, and train."""
+    _plan_batch(run, rank.world_size)  # refuse a batch size that does not fit, before the slow imports
     from megatron.train.device import leaving_no_trace
     from megatron.train.worker import holding_save_folder, meet_ranks, new_save_folder, train_on_rank
 
@@ -95,9 +95,20 @@ def _train(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
         store = meet_ranks(run.config, rank)
         if "save" not in settings.values and "save" not in settings.unset:
             values = {**settings.values, "save": new_save_folder(store, rank)}
-            settings, run = _resolve(replace(settings, values=values))
+            settings, run = _resolve_trainable(replace(settings, values=values))
         with holding_save_folder(run.config, rank, store):
             if run.is_outdated:  # the run's last attempt was still saving
-                settings, run = _resolve(settings)
-            train_on_rank(settings, run, _plan(run, rank.world_size), rank, store)
+                settings, run = _resolve_trainable(settings)
+            train_on_rank(settings, run, _plan_batch(run, rank.world_size), rank, store)
     return 0
+
+
+def _resolve_trainable(settings: Settings) -> tuple[Settings, ResolvedRun]:
+    run = resolve_run(settings)
+    check_trainable(run.config, missing_start(settings, run))
+    return settings, run
+
+
+def _plan_batch(run: ResolvedRun, world_size: int) -> BatchPlan:
+    resumed_global_batch = run.progress.global_batch if run.progress else None
+    return plan_batch(run.config.training, run.config.parallel, world_size, resumed_global_batch)

@@ -117,7 +117,7 @@ class Trainer:
                 self._save(last=True, to_resume=self.step < last_step)
             self.saver.wait()
             if halt.problem:
-                raise UserError(f"{halt.problem}\n{self.saver.whereabouts(self.step)}") from None
+                raise UserError(f"{halt.problem}\n{self.saver.describe_saved(self.step)}") from None
             self.say(f"stopped after step {self.step} of {last_step}; {resume_hint}")
 
     def _train(self, loader: Iterator[StepData]) -> None:
@@ -355,7 +355,7 @@ class Trainer:
         if self.scores:
             higher_is_better |= self.scores.rising
         try:
-            if not self.best.is_beaten(values, higher_is_better):
+            if not self.best.is_new_best(values, higher_is_better):
                 return
         except UserError as error:
             raise Halt(str(error)) from None
@@ -396,7 +396,7 @@ class Trainer:
 
     def _fail_if_diverged(self) -> None:
         if self.health.diverged:
-            raise UserError(f"{self.health.describe(self.step)}\n{self.saver.way_back(self.step)}")
+            raise UserError(f"{self.health.describe(self.step)}\n{self.saver.rollback_hint(self.step)}")
 
     def _progress(self, temporary: bool) -> Progress:
         balancer = self.engine.balancer

@@ -17,9 +17,9 @@ from megatron.checkpoint.folders import saved_steps, step_folder
 from megatron.checkpoint.provenance import build_generation_config, stages_before_run
 from megatron.checkpoint.retention import last_healthy_step, manifest_digest, manifest_digests_from
 from megatron.checkpoint.writer import RunDescription
-from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
 from megatron.config.loading import Settings
+from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
@@ -49,7 +49,7 @@ from megatron.plan.schedule import build_lr_scheduler
 from megatron.signals import StopRequest
 from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
-from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, make_up_for_copy
+from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, finish_bucket_copy
 from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
 from megatron.train.diagnostics import Diagnostics, StepProfiler
 from megatron.train.divergence import DivergenceDetector
@@ -92,7 +92,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) ->
             raise UserError(problem)
         yield
         if rank.rank == 0:
-            make_up_for_copy(config.checkpoint)
+            finish_bucket_copy(config.checkpoint)
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
