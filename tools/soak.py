@@ -156,7 +156,7 @@ def diverge(attempt: Attempt) -> str:
     """Returns the way back that the run offers."""
     attempt.finish(status=1)
     offer = re.search(r"--set (iteration=\d+)", attempt.log.read_text())
-    attempt.expect(offer, "no sound checkpoint was offered")
+    attempt.expect(offer, "no healthy checkpoint was offered")
     return offer[1] if offer else ""
 
 

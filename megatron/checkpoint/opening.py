@@ -63,7 +63,7 @@ def open_model(
 
 def _report_divergence(folder: StoragePath, step: int, allowed: bool) -> None:
     sound = last_healthy_step(folder.parent, step)
-    other = "" if sound is None else f" The last sound checkpoint is {step_folder(folder.parent, sound)}."
+    other = "" if sound is None else f" The last healthy checkpoint is {step_folder(folder.parent, sound)}."
     text = f"the weights of {folder} have diverged.{other}"
     if not allowed:
         raise DivergedError(f"{text}\nName the step that you mean: by its folder, or with `iteration`.", folder)

@@ -112,7 +112,9 @@ def rollback_hint(run: StoragePath, step: int) -> str:
     """The remedy for a run that has diverged by `step`."""
     if (sound := last_healthy_step(run, step)) is None:
         return "No checkpoint is from before that. Start again in a new `save`, with a lower learning rate."
-    return f"The last sound checkpoint is {step_folder(run, sound)}. To go on from there, add: --set iteration={sound}"
+    return (
+        f"The last healthy checkpoint is {step_folder(run, sound)}. To go on from there, add: --set iteration={sound}"
+    )
 
 
 def _own_steps(run: StoragePath) -> list[int]:

@@ -236,10 +236,10 @@ PLAIN = {
 NAMES = {
     "chunked_recurrence": "recurrence in chunks",
     "fused_loss": "fused head and loss",
-    "fast_products": "fast products",
-    "grouped_products": "grouped products",
+    "fast_products": "fast matmuls",
+    "grouped_products": "grouped matmuls",
     "fused_kernels": "Triton kernels",
-    "fp8": "FP8 products",
+    "fp8": "FP8 matmuls",
     "compile": "compiled blocks",
 }
 
@@ -265,7 +265,7 @@ class Finding:
         cure = "Another release of torch"
         if lacks_compiler:
             cure = "Installing gcc, g++ and Python's headers"
-        return f"{cure} may mend that, and `{self.setting}` skips the attempt."
+        return f"{cure} may fix that, and `{self.setting}` skips the attempt."
 
 
 def verify_fast_paths(

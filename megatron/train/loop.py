@@ -392,7 +392,7 @@ class Trainer:
         if last:
             self._fail_if_diverged()
         elif self.health.diverged:
-            self.say(f"warning: {self.health.describe(self.step)} The last sound checkpoint is kept.")
+            self.say(f"warning: {self.health.describe(self.step)} The last healthy checkpoint is kept.")
 
     def _fail_if_diverged(self) -> None:
         if self.health.diverged:

@@ -151,9 +151,9 @@ def describe_path(engine: Engine) -> str:
     compute = engine.model.compute
     precision: str = compute.precision
     if compute.fp8:
-        precision += " with FP8 products"
+        precision += " with FP8 matmuls"
     if compute.tf32:
-        precision += " with TF32 products"
+        precision += " with TF32 matmuls"
     parts = [
         precision,
         "compiled blocks" if compute.compile else "eager blocks",
@@ -165,7 +165,7 @@ def describe_path(engine: Engine) -> str:
     if compute.fast_products:
         parts.append(describe_matmul_library(engine.device, DTYPES[compute.precision]))
     else:
-        parts.append("plain products")
+        parts.append("plain matmuls")
     if engine.balancer:
         parts.append(_describe_experts(engine))
     parts.append(describe_optimizer(engine.optimizer))

@@ -48,7 +48,7 @@ def test_a_faulty_fast_path_is_a_warning_unless_training_would_use_it(doctor):
     with planted.wrong_weight_gradient():
         status, output = doctor()
         assert status == 0
-        assert re.search(r"fast products +FAILED.*plain products.*could be faster.*fast_products: false", output, re.S)
+        assert re.search(r"fast matmuls +FAILED.*plain matmuls.*could be faster.*fast_products: false", output, re.S)
         status, output = doctor(verify_fast_paths=False)
         assert status == 1
         assert re.search(r"do not train here yet.*`verify_fast_paths` is off", output, re.S)

@@ -166,7 +166,7 @@ class Matrix:
         assert problems == fast_paths_of(f"{folder}.yml", ranks - 1)
         assert ("compiled blocks" in problems) == ("compiled" in case)
         if any(word in case for word in FAULTS):
-            assert problems.pop("fast products").startswith(f"on rank {ranks - 1} ")
+            assert problems.pop("fast matmuls").startswith(f"on rank {ranks - 1} ")
         assert not any(problems.values())
         assert min(metric(reference, "train/grad_norm").values()) > COMMON["gradient_clipping"]
         for name in ("train/loss", "valid/loss", "valid/loss_by_position/16-31", "test/loss"):

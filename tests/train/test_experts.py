@@ -105,4 +105,4 @@ def test_the_start_up_check_passes_in_bfloat16_and_finds_a_wrong_grouped_product
     monkeypatch.setattr(grouped_matmul, "_add_gradient", lambda total, rows, *rest: add(total, 0.8 * rows, *rest))
     train(tmp_path / "faulty", **keys)
     output = capsys.readouterr()
-    assert "experts one by one" in output.out and "does without grouped products" in output.err
+    assert "experts one by one" in output.out and "does without grouped matmuls" in output.err

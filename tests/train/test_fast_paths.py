@@ -35,10 +35,8 @@ def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_p
         caught = train(tmp_path / "caught", **SHORT)
         output = capsys.readouterr()
         unchecked = train(tmp_path / "unchecked", **SHORT, verify_fast_paths=False)
-    assert re.search(
-        r"does without fast products, which got the gradient of blocks\.0\.\S+ wrong by 20\.0%", output.err
-    )
-    assert re.search(r"^path: .*plain products", output.out, re.MULTILINE)
+    assert re.search(r"does without fast matmuls, which got the gradient of blocks\.0\.\S+ wrong by 20\.0%", output.err)
+    assert re.search(r"^path: .*plain matmuls", output.out, re.MULTILINE)
     assert_same_run(caught, sound, 1e-5)
     with pytest.raises(AssertionError):
         assert_same_run(unchecked, sound, 1e-5)

@@ -51,7 +51,7 @@ def test_diverged_weights_are_exported_only_on_request(tmp_path, capsys):
     capsys.readouterr()
     export = ["export", "--input_dir", str(run), "--output_dir", str(tmp_path / "hf")]
     assert main(export) == 1
-    assert f"The last sound checkpoint is {run / 'global_step2'}" in capsys.readouterr().err
+    assert f"The last healthy checkpoint is {run / 'global_step2'}" in capsys.readouterr().err
     assert not (tmp_path / "hf").exists()
     assert main([*export, "--iteration", "8"]) == 0
     assert train_status(tmp_path / "tuned", **KEYS, load=run, finetune=True) == 1

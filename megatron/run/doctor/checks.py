@@ -401,5 +401,5 @@ def _examine_fast_paths(
             )
         elif finding.problem:
             verdict.faults.append(f"`verify_fast_paths` is off, but {finding.path} {finding.problem}. Turn it on.")
-    verdict.show("fast paths, against their plain twins", lines or ["none is turned on"])
+    verdict.show("fast paths, against their reference implementations", lines or ["none is turned on"])
     return compute
