@@ -119,7 +119,7 @@ class Engine:
         deepspeed_internals.restore_loss_scaler(self._zero, None)
         self.state = ShardedState(self._zero, partitions, model, frozen_models.get(REFERENCE_MODEL))
         if isinstance(self.optimizer, MuonAdamW):
-            factors = {name: mup_scaling(model.config, name, spec, muon=True).rate for name, spec in specs.items()}
+            factors = {name: mup_scaling(model.config, name, spec, muon=True).lr for name, spec in specs.items()}
             self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:

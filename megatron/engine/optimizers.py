@@ -91,7 +91,7 @@ def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int 
         scaling = mup_scaling(model.config, name, spec)
         if muon:  # its matrices stay one group, and it scales their updates itself
             return decays, muon, 1.0, 1.0
-        return decays, muon, scaling.rate, scaling.epsilon
+        return decays, muon, scaling.lr, scaling.epsilon
 
     keys = {name: group_key(name) for name in specs}
     groups = []

@@ -1,9 +1,7 @@
-"""Causal self-attention: multi-head and grouped-query (GQA), with RoPE and QK norm.
+"""Causal self-attention with RoPE and QK norm: multi-head, grouped-query (GQA) and multi-head latent (MLA).
 
 Tensor parallelism splits the heads, so `heads` in a shape counts this tensor rank's. Context parallelism is Ulysses:
 the projections see a shard of the sequence, and an all-to-all trades it for a shard of the heads around the kernel.
-
-DeepSeek's multi-head latent attention (MLA): all keys and values of a token come from one low-rank latent.
 """
 
 import math
@@ -22,6 +20,9 @@ from megatron.model.norms import Norm, NormAcrossHeads
 from megatron.parallel.collectives import all_to_all
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
+
+# MLA's latents have this norm, whatever the model's other norms are.
+_LATENT_NORM = {"norm": "rmsnorm", "rms_norm_epsilon": 1e-6, "zero_centered_gains": False}
 
 
 class AttentionBase(Mixer):
@@ -91,8 +92,8 @@ class Attention(AttentionBase):
         if config.attention_output_gate:
             self.gate = ColumnLinear(hidden_size, query_size, bias, mesh, kernel)
         self.out = RowLinear(query_size, hidden_size, config.attention_output_bias, mesh, kernel)
-        self.query_norm = _qk_norm(config, heads, mesh)
-        self.key_norm = _qk_norm(config, config.kv_heads, mesh)
+        self.query_norm = _build_qk_norm(config, heads, mesh)
+        self.key_norm = _build_qk_norm(config, config.kv_heads, mesh)
         # The fused kernel goes from the projection straight to RoPE, with no place for a norm or a clamp.
         self.fused = bool(compute.fused_kernels) and not (config.use_qk_layernorm or self.clip)
 
@@ -106,7 +107,7 @@ class Attention(AttentionBase):
         return self.out(attn_out, onto)
 
     def _project_qkv(self, hidden: Tensor, rotary: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The query as [batch, seq, heads, dim], and the key and value as [batch, seq, kv_heads, dim]."""
+        """Return the query as [batch, seq, heads, dim], and the key and value as [batch, seq, kv_heads, dim]."""
         by_kv_head = (-1, self.queries_per_kv_head + 2, self.qk_head_dim)
         if self.fused and self.training and rotary is not None:
             return fused_rope(self.qkv(hidden, detach_bias=True).unflatten(-1, by_kv_head), self.qkv.bias, *rotary)
@@ -126,21 +127,10 @@ class Attention(AttentionBase):
         return apply_rope(query, *rotary), apply_rope(key, *rotary), value.contiguous()
 
 
-def _qk_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:
-    if not config.use_qk_layernorm:
-        return None
-    if config.qk_norm_across_heads:
-        return NormAcrossHeads(config, heads, mesh)
-    # All heads share the weight, so each tensor rank has only its own heads' part of the gradient.
-    return Norm(config, config.qk_head_dim, partial_gradient=mesh.tensor.size > 1)
-
-
-_LATENT_NORM = {"norm": "rmsnorm", "rms_norm_epsilon": 1e-6, "zero_centered_gains": False}
-
-
 class MultiHeadLatentAttention(AttentionBase):
-    """A key is a RoPE part that all heads share, followed by a part without positions (NoPE) of the head's own.
+    """DeepSeek's MLA: all keys and values of a token come from one low-rank latent.
 
+    A key is a RoPE part that all heads share, followed by a part without positions (NoPE) of the head's own.
     `kv_down` gives the latent, and then the RoPE part. From the latent, `kv` gives each head's NoPE part and value.
     With `latent_query_rank`, the queries come from a latent too.
     """
@@ -200,3 +190,12 @@ class MultiHeadLatentAttention(AttentionBase):
         padding = (0, self.qk_head_dim - self.v_head_dim)
         attn_out = self.mix(query, key, F.pad(value, padding), context, dropout_seed)
         return self.out(attn_out[..., : self.v_head_dim].flatten(2), onto)
+
+
+def _build_qk_norm(config: ModelConfig, heads: int, mesh: Mesh) -> Norm | NormAcrossHeads | None:
+    if not config.use_qk_layernorm:
+        return None
+    if config.qk_norm_across_heads:
+        return NormAcrossHeads(config, heads, mesh)
+    # All heads share the weight, so each tensor rank has only its own heads' part of the gradient.
+    return Norm(config, config.qk_head_dim, partial_gradient=mesh.tensor.size > 1)

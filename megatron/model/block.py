@@ -1,6 +1,4 @@
-"""The mixers and feed-forwards that a LayerSpec can name.
-
-One transformer block: a mixer (usually attention) and a feed-forward, each added to the residual stream.
+"""One transformer block: a mixer (usually attention) and a feed-forward, each added to the residual stream.
 
     sequential:         x = x + attention(norm(x));  x = x + mlp(norm(x))
     parallel residual:  x = x + attention(norm(x)) + mlp(norm(x))
@@ -18,42 +16,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron.config.schema import layers
 from megatron.config.schema.compute import ComputeConfig
-from megatron.config.schema.layers import ATTENTION, MLP, NONE
 from megatron.config.schema.model import ModelConfig
 from megatron.kernels.dropout import dropout, seeded
-from megatron.model import mlp, moe, recurrent
 from megatron.model.attention import Attention, MultiHeadLatentAttention
 from megatron.model.branch import Branch, Builder, FeedForward, Mixer, SequenceContext
 from megatron.model.custom import CustomFeedForward, CustomMixer
+from megatron.model.mlp import MLP
+from megatron.model.moe import MoE
 from megatron.model.norms import Norm
 from megatron.model.recompute import recomputes_inside_blocks, run_checkpointed, run_in_tiles
+from megatron.model.recurrent import ChannelMix, GatedDeltaNet, Mamba, TimeMix
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import DropoutSeeds
 
-MIXERS: dict[str, Builder[Mixer]] = {ATTENTION: Attention, **recurrent.MIXERS}
-FEED_FORWARDS: dict[str, Builder[FeedForward]] = {MLP: mlp.MLP, **moe.FEED_FORWARDS, **recurrent.FEED_FORWARDS}
-
-
-def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:
-    kind = config.layer(layer).mixer
-    if kind == ATTENTION and config.latent_kv_rank:
-        return MultiHeadLatentAttention(config, compute, layer, mesh)
-    if kind in MIXERS:
-        return MIXERS[kind](config, compute, layer, mesh)
-    return CustomMixer(kind, config, layer)
-
-
-def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
-    kind = config.layer(layer).feed_forward
-    if kind in FEED_FORWARDS:
-        return FEED_FORWARDS[kind](config, compute, layer, mesh)
-    if kind == NONE:
-        return None
-    return CustomFeedForward(kind, config, layer)
-
-
+# What a `LayerSpec` can name. Any other name is the import path of a user's class.
+MIXERS: dict[str, Builder[Mixer]] = {
+    layers.ATTENTION: Attention,
+    layers.MAMBA: Mamba,
+    layers.DELTA_NET: GatedDeltaNet,
+    layers.RWKV: TimeMix,
+}
+FEED_FORWARDS: dict[str, Builder[FeedForward]] = {
+    layers.MLP: MLP,
+    layers.MOE: MoE,
+    layers.CHANNEL_MIX: ChannelMix,
+}
 # Start each collective early and wait for it late, so that the weight gradients are computed while it runs.
 OVERLAP_OPTIONS: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
@@ -105,7 +95,7 @@ class Block(nn.Module):
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def compile_for_training(self, backend: str = "inductor") -> None:
-        """Evaluation and generation stay eager, so their shapes and modes never cause a recompilation."""
+        """Compile the training pass. Evaluation and generation stay eager, so that they never cause a recompilation."""
         if self.mlp is not None and self.parallel_residual:
             mlp_bias = self.mlp.output_bias
             if mlp_bias is not None and mlp_bias.requires_grad and self.attention.output_bias is not None:
@@ -136,7 +126,7 @@ class Block(nn.Module):
             )
 
     def forward(self, hidden: Tensor, context: SequenceContext) -> Tensor:
-        """Takes and returns the residual stream: [batch, this rank's shard of seq, hidden]."""
+        """Take and return the residual stream: [batch, this rank's shard of seq, hidden]."""
         seeds = None
         if self.training and (self.dropout or self.attention.dropout):
             seeds = DropoutSeeds.draw(self.mesh)
@@ -146,7 +136,7 @@ class Block(nn.Module):
         return self._call("_maybe_recompute", hidden, context, seeds)
 
     def _call(self, name: str, *arguments: object) -> Any:
-        """Calls a method: in a training pass its compiled form, if it has one."""
+        """Call a method: in a training pass its compiled form, if it has one."""
         if name in self._compiled and self.training and torch.is_grad_enabled():
             return self._compiled[name](self, *arguments)
         return getattr(self, name)(*arguments)
@@ -187,7 +177,7 @@ class Block(nn.Module):
     def _before_mlp(
         self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None
     ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """Runs attention, and returns (residual stream, the MLP's input, attention's partial sum).
+        """Run attention, and return (residual stream, the MLP's input, attention's partial sum).
 
         Either attention has been added to the residual stream and the last is None, or it has not and the first is.
         """
@@ -230,3 +220,21 @@ class Block(nn.Module):
         if seed is None or not self.dropout:
             return total
         return dropout(total, self.dropout, seed)
+
+
+def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> Mixer:
+    kind = config.layer(layer).mixer
+    if kind == layers.ATTENTION and config.latent_kv_rank:
+        return MultiHeadLatentAttention(config, compute, layer, mesh)
+    if kind in MIXERS:
+        return MIXERS[kind](config, compute, layer, mesh)
+    return CustomMixer(kind, config, layer)
+
+
+def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
+    kind = config.layer(layer).feed_forward
+    if kind in FEED_FORWARDS:
+        return FEED_FORWARDS[kind](config, compute, layer, mesh)
+    if kind == layers.NONE:
+        return None
+    return CustomFeedForward(kind, config, layer)

@@ -19,6 +19,8 @@ from megatron.parallel.mesh import Mesh
 
 
 class ContextBuilder(nn.Module):
+    """Holds what all blocks share for encoding positions: RoPE's frequencies, ALiBi's slopes or T5's bias."""
+
     def __init__(self, config: ModelConfig, compute: ComputeConfig, mesh: Mesh) -> None:
         super().__init__()
         self.config = config
@@ -38,7 +40,7 @@ class ContextBuilder(nn.Module):
             slopes = mesh.tensor.shard(alibi_slopes(config.num_attention_heads), 0)
             self.slopes = mesh.context.shard(slopes, 0)
 
-    def of(
+    def build(
         self,
         spec: LayerSpec,
         hidden: Tensor,
@@ -47,7 +49,10 @@ class ContextBuilder(nn.Module):
         segment_ids: Tensor | None,
         cache: KVCache | None,
     ) -> SequenceContext:
-        """`index` is [1, seq]: each token's place in its row, after the cached ones. `positions` is a context shard."""
+        """Return the context of the blocks that `spec` describes.
+
+        `index`, [1, seq], is each token's column, counting the cached ones. `positions` is this context rank's shard.
+        """
         starts = _document_starts(index, segment_ids, cache)
         if spec.mixer != ATTENTION:
             restarts = starts is not None
@@ -116,7 +121,7 @@ class ContextBuilder(nn.Module):
 
 
 def _document_starts(index: Tensor, segment_ids: Tensor | None, cache: KVCache | None) -> Tensor | None:
-    """[batch, seq]: where each token's document starts, or None where that is always at the first token."""
+    """Return the column at which each token's document starts, [batch, seq], or None if that is always the first."""
     limits = []
     if segment_ids is not None:
         # A running maximum carries the index of a segment's first token through the segment.

@@ -23,18 +23,20 @@ class CustomBranch(Branch):
 
     def __init__(self, name: str, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.name, self.layer = name, layer
+        self.name = name
+        self.layer = layer
         options = getattr(config, self.options_key)
         self._construct = constructor(name, {"config": config, "layer": layer}, options, self.options_key)
         self._drawn: dict[tuple[str, int], Tensor] = {}
         # Not the run's seed: a buffer is never stored, so it must come out the same wherever the model is loaded.
-        self.module = self.built(seed=0)
-        _refuse_what_cannot_be_stored(name, self.module)
+        self.module = self.build_module(seed=0)
+        _validate_storable(name, self.module)
         for path, parameter in list(self.module.named_parameters("module")):
             owner = self.get_submodule(path.rpartition(".")[0])
             self.declare(path, ShardSpec(tuple(parameter.shape), _role(owner, parameter)))
 
-    def built(self, seed: int) -> nn.Module:
+    def build_module(self, seed: int) -> nn.Module:
+        """Construct the user's module, with initial weights that follow `seed` and the layer."""
         with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, self.options_key, self.layer))
             module = self._construct()
@@ -46,7 +48,7 @@ class CustomBranch(Branch):
         """One build of the module gives all its initial values. The others are kept until they are asked for."""
         value = self._drawn.pop((attribute, seed), None)
         if value is None:
-            drawn = {(path, seed): value.detach() for path, value in self.built(seed).named_parameters("module")}
+            drawn = {(path, seed): value.detach() for path, value in self.build_module(seed).named_parameters("module")}
             value = drawn.pop((attribute, seed))
             self._drawn = drawn
         return value.float()
@@ -75,13 +77,18 @@ class CustomMixer(CustomBranch, Mixer):
         return onto + output
 
     def _by_document(self, hidden: Tensor, starts: Tensor) -> Tensor:
-        """A module that trains without document masking may ignore `starts`, and must still not see padding."""
+        """Run the module on each document alone.
+
+        A module that trains without document masking may ignore `starts`, and must still not see padding.
+        """
         if not starts.any():
             return self.module(hidden, starts)
         rows = []
         for row, row_starts in zip(hidden, starts, strict=True):
-            documents = row[None].split(row_starts.unique_consecutive(return_counts=True)[1].tolist(), 1)
-            rows.append(torch.cat([self.module(part, row_starts.new_zeros(part.shape[:2])) for part in documents], 1))
+            _, lengths = row_starts.unique_consecutive(return_counts=True)
+            documents = row[None].split(lengths.tolist(), 1)  # each [1, length, hidden]
+            outputs = [self.module(document, row_starts.new_zeros(document.shape[:2])) for document in documents]
+            rows.append(torch.cat(outputs, 1))
         return torch.cat(rows)
 
 
@@ -102,7 +109,8 @@ def _role(owner: nn.Module, parameter: Tensor) -> Role:
     return "other"
 
 
-def _refuse_what_cannot_be_stored(name: str, module: nn.Module) -> None:
+def _validate_storable(name: str, module: nn.Module) -> None:
+    """Refuse a module that would not come back the same from a checkpoint."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     uses = Counter(parameters.values())
     constant = "Only a constant can stay, as a buffer with `persistent=False`."

@@ -1,7 +1,4 @@
-"""The LM head and its cross-entropy. Tensor ranks split the vocabulary, and the loss never gathers the logits.
-
-What a reward model has in place of the head: one number for each token.
-"""
+"""The output layers: the LM head, and a reward model's scalar head."""
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +24,8 @@ from megatron.parallel.mesh import Mesh
 
 
 class Head(ShardedModule):
+    """The LM head with its cross-entropy. Tensor ranks split the vocabulary, and the loss never gathers the logits."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
     adapter: HeadRows | None
@@ -54,7 +53,7 @@ class Head(ShardedModule):
         final: bool = False,
         wanted: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Logits; with labels, their log-probabilities; with weights too, the loss.
+        """Return the logits. With `labels`, return their log-probabilities, and with `loss_weights` too, the loss.
 
         All go through this one call, where ZeRO-3 gathers the weight. Tokens that are not `wanted` may be given 0.
         """
@@ -117,17 +116,9 @@ class Head(ShardedModule):
         )
 
 
-def reward_positions(config: ModelConfig, tokens: Tensor, ends: Tensor, lengths: Tensor) -> Tensor:
-    """Where each row's reward is read. That and `ends`, [rows], count through all of `tokens`, flattened."""
-    if config.reward_pad_token_id is None:
-        return ends
-    index = torch.arange(tokens.numel(), device=tokens.device)
-    # For each token, the last one up to it that is not padding.
-    last_real = index.masked_fill(tokens.flatten() == config.reward_pad_token_id, 0).cummax(0).values
-    return last_real[ends].maximum(ends - lengths + 1)  # a row of nothing but padding is read at its start
-
-
 class RewardHead(ShardedModule):
+    """What a reward model has in place of the LM head: one score for each token."""
+
     weight: nn.Parameter
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
@@ -136,8 +127,21 @@ class RewardHead(ShardedModule):
         self.declare("weight", ShardSpec((1, config.hidden_size), "other", partial_gradient=mesh.sequence_parallel))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[batch, this context rank's tokens, 1], in fp32."""
+        """Return the scores in fp32: [batch, this context rank's tokens, 1]."""
         scores = F.linear(hidden.float(), self.weight.float())
         if not self.mesh.sequence_parallel:
             return scores
         return all_gather_uneven(scores, self.mesh.tensor, 1, scores.shape[1] * self.mesh.tensor.size)
+
+
+def reward_positions(config: ModelConfig, tokens: Tensor, ends: Tensor, lengths: Tensor) -> Tensor:
+    """Return where each row's reward is read: at its last token that is not padding.
+
+    The result and `ends`, both [rows], index the flattened `tokens`.
+    """
+    if config.reward_pad_token_id is None:
+        return ends
+    index = torch.arange(tokens.numel(), device=tokens.device)
+    # For each token, the last one up to it that is not padding.
+    last_real = index.masked_fill(tokens.flatten() == config.reward_pad_token_id, 0).cummax(0).values
+    return last_real[ends].maximum(ends - lengths + 1)  # a row of nothing but padding is read at its start

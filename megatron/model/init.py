@@ -13,14 +13,14 @@ from megatron.model.mup import mup_scaling
 from megatron.parallel.layers import ShardSpec
 from megatron.parallel.randomness import derive_seed
 
-_MOST_THREADS = 8  # each holds a whole tensor in fp32
+_MAX_THREADS = 8  # each holds a whole tensor in fp32
 
 
 def with_prefetch(
     draw: Callable[[str, ShardSpec], Tensor], specs: Mapping[str, ShardSpec]
 ) -> Callable[[str, ShardSpec], Tensor]:
-    """`draw`, with the next few of `specs` under way in threads. One thread takes most of a minute for 7B weights."""
-    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    """Wrap `draw`, so that threads draw the next few of `specs` ahead. One thread takes most of a minute for 7B."""
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads)
     matrices = ((name, spec) for name, spec in specs.items() if len(spec.shape) > 1)
     started: dict[str, Future[Tensor]] = {}
@@ -36,8 +36,8 @@ def with_prefetch(
 
 
 def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
-    """This rank's slice of a parameter, in fp32."""
-    factor = mup_scaling(config, name, spec).start
+    """Return this rank's slice of a parameter's initial value, in fp32."""
+    factor = mup_scaling(config, name, spec).init
     if spec.role == "bias":
         return torch.full(spec.local_shape, 0.0)
     if spec.role == "gain":  # a norm weight
@@ -46,13 +46,13 @@ def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -
         experts, matrix = spec.held_matrices()
         stack = torch.empty(spec.local_shape)
         for place, expert in zip(stack, experts, strict=True):
-            place.copy_(_drawn(config, seed, f"{name}.{expert}", matrix, factor))
+            place.copy_(_draw_matrix(config, seed, f"{name}.{expert}", matrix, factor))
         return stack
-    return _drawn(config, seed, name, spec, factor)
+    return _draw_matrix(config, seed, name, spec, factor)
 
 
-def _drawn(config: ModelConfig, seed: int, name: str, spec: ShardSpec, factor: float) -> Tensor:
-    """Draws the full tensor, and returns this rank's slice."""
+def _draw_matrix(config: ModelConfig, seed: int, name: str, spec: ShardSpec, factor: float) -> Tensor:
+    """Draw the full tensor, and return this rank's slice."""
     method = config.init_method
     if spec.role == "output_projection":
         method = config.output_layer_init_method

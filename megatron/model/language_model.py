@@ -1,6 +1,7 @@
 """The decoder-only language model: embedding, blocks, final norm and head. Families are settings, not classes.
 
-What an objective can ask of a forward pass.
+A forward pass has two calls. `hidden_states` runs the blocks, and `logits`, `log_probs` or `loss` then runs the head,
+so that a loss never needs all logits at once. `Outputs` is the same second half as an objective sees it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -90,10 +91,11 @@ class LanguageModel(nn.Module):
         return {name: spec for name, spec in self.shard_specs().items() if spec.trainable}
 
     def canonical_parameters(self) -> dict[str, nn.Parameter]:
+        """Return this rank's parameters under the names that they have in a checkpoint."""
         return {name: module.get_parameter(attribute) for name, module, attribute in self._declarations()}
 
     def holds_original(self, name: str, spec: ShardSpec) -> bool:
-        """False for the copies that other tensor ranks hold, and for the last stage's copy of a tied embedding."""
+        """Return false for a replica: a later tensor rank's copy, or the last stage's copy of a tied embedding."""
         if spec.dim is None and not self.mesh.tensor.is_first:
             return False
         return not self.is_tied(name) or self.mesh.pipe.is_first
@@ -110,7 +112,7 @@ class LanguageModel(nn.Module):
         on_created: Callable[[nn.Parameter], None] | None = None,
         shared: Mapping[str, nn.Parameter] | None = None,
     ) -> "LanguageModel":
-        """Fill the parameters one at a time, but for those `shared` with another model.
+        """Allocate and fill the parameters one at a time, except those that are `shared` with another model.
 
         `on_created` lets ZeRO-3 shard each before the next exists.
         """
@@ -137,6 +139,8 @@ class LanguageModel(nn.Module):
         return self.materialize(self.initial_weights(seed), device, dtype)
 
     def initial_weights(self, seed: int) -> TensorSource:
+        """Return a source of random initial weights, which are the same in every parallel layout."""
+
         def draw(name: str, spec: ShardSpec) -> Tensor:
             full = self.own_initial_value(name, seed)
             if full is None:
@@ -146,7 +150,7 @@ class LanguageModel(nn.Module):
         return draw
 
     def own_initial_value(self, name: str, seed: int) -> Tensor | None:
-        """The whole tensor, where its module rather than its role decides how it starts."""
+        """Return a parameter's whole initial tensor if its module draws that, and None if its role decides."""
         module, attribute = self._owners[name]
         return module.initial_value(attribute, seed)
 
@@ -155,14 +159,14 @@ class LanguageModel(nn.Module):
             block.compile_for_training(backend)
 
     def casting_once(self) -> AbstractContextManager[None]:
-        """Around passes between which no weight changes. Under FP8 they then share one cast of the weights."""
+        """Return a context for passes between which no weight changes. Under FP8 they share one cast of the weights."""
         if not self.compute.fp8:
             return nullcontext()
         matrices = [module.weight for module in self.modules() if isinstance(module, SplitLinear)]
         return cast_once(matrices, bool(self.compute.compile))
 
     def forward(self, tokens: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        """The logits that follow each id of one sequence, or of a batch of them."""
+        """Return the logits that follow each id of one sequence, or of a batch of them."""
         assert self.embed is not None
         if isinstance(tokens, str):
             raise TypeError("the model takes token ids, and not text. Give it `tokenizer.encode(text)`.")
@@ -180,7 +184,7 @@ class LanguageModel(nn.Module):
         incoming: Tensor | None = None,
         routing: Mapping[int, Routing] | None = None,
     ) -> Tensor:
-        """The final norm's output for [batch, seq] tokens, or the residual stream on an earlier pipeline stage.
+        """Return the final norm's output for [batch, seq] tokens, or the residual stream on an earlier pipeline stage.
 
         Whole sequences go in, and this rank's shard of them comes out. Tokens attend only within their run of equal
         `segment_ids`. `incoming` is the previous stage's output. `routing`, by layer, trains the MoE routers.
@@ -200,7 +204,7 @@ class LanguageModel(nn.Module):
 
         # Blocks of one kind share their masks and RoPE tables.
         specs = dict.fromkeys(block.spec for block in self._blocks)
-        contexts = {spec: self.contexts.of(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
+        contexts = {spec: self.contexts.build(spec, hidden, index, positions, segment_ids, cache) for spec in specs}
         layers = []
         for layer, block in zip(map(int, self.blocks), self._blocks, strict=True):
             context = contexts[block.spec]
@@ -216,7 +220,7 @@ class LanguageModel(nn.Module):
         return self.final_norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Over the padded vocabulary. A reward model has one for each token: its score."""
+        """Return logits over the padded vocabulary. A reward model has one for each token: its score."""
         output_layer = self.head or self.score
         assert output_layer is not None
         return output_layer(hidden)
@@ -224,7 +228,7 @@ class LanguageModel(nn.Module):
     def loss(
         self, hidden: Tensor, labels: Tensor, loss_weights: Tensor, z_loss: float = 0.0, final: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum to differentiate, and each counted token's cross-entropy, over this context rank's tokens.
+        """Return the weighted sum to differentiate, and each counted token's cross-entropy, on this context rank.
 
         `final` promises that the sum will be differentiated once, as it is, with no factor on it.
         """
@@ -237,7 +241,7 @@ class LanguageModel(nn.Module):
         return self.head(hidden, labels, weights, z_loss, final, wanted)
 
     def log_probs(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each label's differentiable log-probability, over this context rank's tokens. Perhaps 0 where unweighted."""
+        """Return each label's differentiable log-probability, on this context rank. It may be 0 where its weight is."""
         assert self.head is not None
         labels = self.mesh.context.shard(labels, -1)
         wanted = None
@@ -274,7 +278,7 @@ class LanguageModel(nn.Module):
 
 
 class Outputs:
-    """All results are differentiable, and cover whole sequences in every layout."""
+    """What an objective can ask of a forward pass. All of it is differentiable, and covers whole sequences."""
 
     def __init__(self, model: LanguageModel, hidden: Tensor) -> None:
         self._model = model
@@ -282,24 +286,24 @@ class Outputs:
         self._mesh = model.mesh
 
     def log_probs(self, labels: Tensor) -> Tensor:
-        """[samples, sequence], in fp32. They are computed in chunks, so that all logits never exist at once."""
-        return self._whole(self._model.log_probs(self._hidden, labels))
+        """Return each label's log-probability in fp32, [batch, seq]. The logits exist only a chunk at a time."""
+        return self._gather_sequence(self._model.log_probs(self._hidden, labels))
 
     def weighted_log_probs(self, labels: Tensor, weights: Tensor) -> Tensor:
-        """`log_probs(labels) * weights`, which spares the head the tokens that do not count."""
-        return self._whole(self._model.log_probs(self._hidden, labels, weights)) * weights
+        """Return `log_probs(labels) * weights`. The head may skip the tokens whose weight is 0."""
+        return self._gather_sequence(self._model.log_probs(self._hidden, labels, weights)) * weights
 
     def logits(self) -> Tensor:
-        """[samples, sequence, padded vocabulary]."""
-        return self._whole(self._model.logits(self._hidden))
+        """Return [batch, seq, padded vocabulary]."""
+        return self._gather_sequence(self._model.logits(self._hidden))
 
     def hidden_states(self) -> Tensor:
-        """[samples, sequence, hidden size]: the final norm's output."""
+        """Return the final norm's output: [batch, seq, hidden]."""
         if not self._mesh.sequence_parallel:
-            return self._whole(self._hidden)
+            return self._gather_sequence(self._hidden)
         length = self._hidden.shape[1] * self._mesh.tensor.size
-        return self._whole(all_gather_uneven(self._hidden, self._mesh.tensor, 1, length))
+        return self._gather_sequence(all_gather_uneven(self._hidden, self._mesh.tensor, 1, length))
 
-    def _whole(self, shard: Tensor) -> Tensor:
+    def _gather_sequence(self, shard: Tensor) -> Tensor:
         """[batch, seq / cp, ...] -> [batch, seq, ...]"""
         return all_gather_uneven(shard, self._mesh.context, 1, shard.shape[1] * self._mesh.context.size)

@@ -27,7 +27,7 @@ class RouterStats(NamedTuple):
 
 
 class LoadBalancer:
-    """For a model with experts. All ranks make the same calls."""
+    """Carries the routers' statistics from one step to the next. All ranks must make the same calls."""
 
     def __init__(self, model: LanguageModel, device: torch.device, sinkhorn: bool = True) -> None:
         """Without `sinkhorn`, routers of that type choose as they do outside training."""
@@ -53,38 +53,42 @@ class LoadBalancer:
         self._choices.copy_(torch.tensor(choices))
 
     def start_step(self, loss_weights: Sequence[Tensor], factor: float) -> None:
-        """`factor` is what the step's mean loss will have been multiplied by in its backward passes."""
+        """Begin a step. `factor` is what its mean loss will have been multiplied by in its backward passes."""
         tokens = self._mesh.data.all_reduce_(
-            torch.stack([_counted(part).sum(dtype=torch.float64) for part in loss_weights]).sum()
+            torch.stack([_token_mask(part).sum(dtype=torch.float64) for part in loss_weights]).sum()
         )
         # Every tensor rank works out the same losses, and their gradients are summed.
         self._scale = (factor / self._mesh.tensor.size / tokens.clamp(min=1)).float()
         loads = (self._choices / self._choices.sum(1, keepdim=True)).float()
         self._loads = {layer: loads[row].clone() for layer, (row, _) in self._routers.items()}
-        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)  # see `Routing.tally`
-        self._tallies = {layer: zeros.clone().requires_grad_() for layer in self._routers}
+        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)  # see `Routing.stats`
+        self._stats = {layer: zeros.clone().requires_grad_() for layer in self._routers}
 
-    def routing(self, loss_weights: Tensor, nudge: Tensor | None = None) -> dict[int, Routing]:
-        """For one micro-batch's pass through this stage."""
-        counted = _counted(loss_weights)
-        if nudge is None:
-            nudge = counted.new_zeros(*self._mesh.context.shard(counted, 1).shape, self._config.moe_num_experts)
+    def routing(self, loss_weights: Tensor, choice_offsets: Tensor | None = None) -> dict[int, Routing]:
+        """Return each router's inputs, by layer, for one micro-batch's pass through this stage."""
+        token_mask = _token_mask(loss_weights)
+        if choice_offsets is None:
+            choice_offsets = token_mask.new_zeros(
+                *self._mesh.context.shard(token_mask, 1).shape, self._config.moe_num_experts
+            )
         routings = {}
-        for layer, tally in self._tallies.items():
+        for layer, stats in self._stats.items():
             seed = None
             if self._config.moe_jitter_eps:
                 seed = torch.randint(2**62, (1,))  # from the random stream that tensor ranks share
-            routings[layer] = Routing(counted, self._scale, self._loads[layer], tally, nudge, seed, self._sinkhorn)
+            routings[layer] = Routing(
+                token_mask, self._scale, self._loads[layer], stats, choice_offsets, seed, self._sinkhorn
+            )
         return routings
 
     @torch.no_grad()
     def finish_step(self) -> RouterStats:
-        """For a step that was applied: all-reduces the routers' statistics, and updates their biases."""
+        """After a step that was applied, all-reduce the routers' statistics and update their biases."""
         experts = self._config.moe_num_experts
         sums = self._choices.new_zeros(len(self._choices), 2 * experts + 1)
         if self._mesh.tensor.is_first:  # the other tensor ranks measured the same
             for layer, (row, _) in self._routers.items():
-                sums[row] = cast(Tensor, self._tallies[layer].grad)
+                sums[row] = cast(Tensor, self._stats[layer].grad)
         choices, probabilities, z_loss = self._mesh.world.all_reduce_(sums).split(experts, 1)
         self._choices = choices.where(choices.any(), self._choices)  # a step may be all padding
         if self._config.moe_choice_bias:
@@ -96,6 +100,6 @@ class LoadBalancer:
         return RouterStats(choices, probabilities, z_loss.squeeze(1))
 
 
-def _counted(loss_weights: Tensor) -> Tensor:
-    """Prompts count. What follows a sample's last label is padding, or has as little bearing on the loss."""
+def _token_mask(loss_weights: Tensor) -> Tensor:
+    """Return 1 up to each sample's last label, prompts included, and 0 after it, where no token affects the loss."""
     return ((loss_weights != 0).flip(1).cumsum(1).flip(1) > 0).float()

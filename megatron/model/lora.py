@@ -1,6 +1,7 @@
-"""What is trained and added to a frozen matrix: LoRA's low-rank update, or the rows of a few tokens.
+"""Parameter-efficient fine-tuning: LoRA adapters, trainable rows for a few tokens, and frozen weights.
 
-Gives a model its LoRA adapters and freezes its weights, as the config's patterns say.
+An adapter is a submodule of the layer that it adapts, which adds the adapter's output to its own. The base weight never
+changes. The config's patterns (`lora_targets`, `freeze`, `unfreeze`) match the canonical names.
 """
 
 from bisect import bisect_left
@@ -20,6 +21,7 @@ from megatron.parallel.randomness import derive_seed
 
 WHOLE = "lora"
 """The name of the one part of a matrix that is adapted as a whole."""
+_QKV_PARTS = ("query", "key", "value")
 
 
 class LoRAAdapter(ShardedModule):
@@ -65,7 +67,10 @@ class LoRAAdapter(ShardedModule):
         return torch.addmm(outputs.flatten(0, -2), low_rank.flatten(0, -2), b.T, alpha=self.scale).view_as(outputs)
 
     def factors(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """All parts' factors as one A and one B. The As are stacked, and a part's rows of B are zero but for its A."""
+        """Join all parts' factors into one A and one B.
+
+        The As are stacked, and a part's rows of B are zero outside the columns of its own A.
+        """
         if len(self.parts) == 1:
             return tensors[f"{WHOLE}_a"], tensors[f"{WHOLE}_b"]
         first_b = tensors[f"{self.adapted[0]}_b"]
@@ -112,6 +117,8 @@ class _TokenRows(ShardedModule):
 
 
 class EmbeddingRows(_TokenRows):
+    """Trainable offsets to the embeddings of the tokens `ids`, which must be sorted."""
+
     ids: Tensor
 
     def __init__(self, ids: Sequence[int], matrix: ShardSpec) -> None:
@@ -119,12 +126,14 @@ class EmbeddingRows(_TokenRows):
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, sequence, hidden]: each token's offset, which is zero for most."""
+        """Return each token's offset, which is zero for most: [batch, seq] -> [batch, seq, hidden]."""
         places = torch.searchsorted(self.ids, tokens.contiguous()).clamp(max=len(self.ids) - 1)
         return F.embedding(places, self.rows) * (self.ids[places] == tokens).unsqueeze(-1)
 
 
 class HeadRows(_TokenRows):
+    """Trainable offsets to the head's rows for the tokens `ids`, which must be sorted."""
+
     columns: Tensor
     """Those of this rank's logits that have an offset."""
 
@@ -134,21 +143,14 @@ class HeadRows(_TokenRows):
         self.register_buffer("columns", torch.tensor(ids)[self.held] - matrix.start, persistent=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[..., columns]: what the offsets add to those logits."""
+        """Return what the offsets add to the logits in `columns`: [..., hidden] -> [..., columns]."""
         # A copy, since a view would keep the memory that ZeRO-3 lets go of.
         return F.linear(hidden, self.rows[self.held].clone())
 
 
-def find_adapters(model: nn.Module) -> dict[str, LoRAAdapter]:
-    """By the name of the weight that each adapts."""
-    return {f"{module.name}.weight": module for module in model.modules() if isinstance(module, LoRAAdapter)}
-
-
-_QKV_PARTS = ("query", "key", "value")
-
-
 def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
-    for name, layer in _matrices(model).items():
+    """Give an adapter to each matrix that `lora_targets` matches. A pattern may also name a part of the fused `qkv`."""
+    for name, layer in _linear_layers(model).items():
         parts = {WHOLE: 1}
         adapted = []
         if matches_any(name, config.lora_targets):
@@ -168,15 +170,21 @@ def add_adapters(model: nn.Module, config: ModelConfig, tensor: Axis) -> None:
             layer.adapter = LoRAAdapter(name, layer.shard_specs["weight"], parts, adapted, config, tensor)
 
 
+def find_adapters(model: nn.Module) -> dict[str, LoRAAdapter]:
+    """Return the LoRA adapters, by the name of the weight that each adapts."""
+    return {f"{module.name}.weight": module for module in model.modules() if isinstance(module, LoRAAdapter)}
+
+
 def freeze_parameters(declarations: Iterable[tuple[str, ShardedModule, str]], config: ModelConfig) -> None:
+    """Mark the frozen parameters as not trainable. A declaration is (canonical name, module, attribute)."""
     for name, module, attribute in declarations:
         if config.freezes(name):
             module.declare(attribute, replace(module.shard_specs[attribute], trainable=False))
 
 
 def validate_patterns(whole: nn.Module, weights: Collection[str], config: ModelConfig) -> None:
-    """Refuses a pattern that matches nothing. `whole` is a model that is not divided among pipeline stages."""
-    matrices = list(_matrices(whole))
+    """Refuse a pattern that matches nothing. `whole` is a model that is not divided among pipeline stages."""
+    matrices = list(_linear_layers(whole))
     matrices += [name.removesuffix("qkv") + part for name in matrices if name.endswith(".qkv") for part in _QKV_PARTS]
     candidates = {}
     if config.lora_rank:
@@ -189,10 +197,12 @@ def validate_patterns(whole: nn.Module, weights: Collection[str], config: ModelC
                 what = "weight"
                 if key == "lora_targets":
                     what = "matrix that can have an adapter"
-                raise UserError(f"`{key}`: the pattern {pattern!r} matches no {what}.\n{_examples(names, config)}")
+                raise UserError(
+                    f"`{key}`: the pattern {pattern!r} matches no {what}.\n{_describe_names(names, config)}"
+                )
 
 
-def _examples(names: Iterable[str], config: ModelConfig) -> str:
+def _describe_names(names: Iterable[str], config: ModelConfig) -> str:
     modules = (name.removesuffix(".weight").removesuffix(".bias") for name in names if ".adapter." not in name)
     shown = dict.fromkeys(name for name in modules if name.startswith("blocks.0.") or not name.startswith("blocks."))
     tied = ""
@@ -201,5 +211,5 @@ def _examples(names: Iterable[str], config: ModelConfig) -> str:
     return f"The names are {', '.join(shown)}, and so on for each block.{tied}"
 
 
-def _matrices(model: nn.Module) -> dict[str, SplitLinear]:
+def _linear_layers(model: nn.Module) -> dict[str, SplitLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, SplitLinear)}

@@ -6,16 +6,20 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.kernels.gelu import fused_gelu
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
+from megatron.model.recompute import checkpoint_elementwise
 from megatron.parallel.layers import ColumnLinear, RowLinear
 from megatron.parallel.mesh import Mesh
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+Activation = Callable[[Tensor], Tensor]
+
+_TANH_GELU = partial(F.gelu, approximate="tanh")
+# For a GLU, the function that is applied to the gate.
+_ACTIVATIONS: dict[str, Activation] = {
     "gelu": F.gelu,
     "relu": F.relu,
     "softsign": F.softsign,
@@ -23,12 +27,19 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "mish": F.mish,
     "geglu": F.gelu,
-    "geglu_tanh": partial(F.gelu, approximate="tanh"),
+    "geglu_tanh": _TANH_GELU,
     "reglu": F.relu,
     "swiglu": F.silu,
     "glu": torch.sigmoid,
     "bilinear": torch.positive,
 }
+
+
+def resolve_activation(config: ModelConfig) -> Activation:
+    """Return the activation of the model's MLPs and experts. `bias_gelu_fusion` selects GELU's tanh approximation."""
+    if config.activation == "gelu" and config.bias_gelu_fusion:
+        return _TANH_GELU
+    return _ACTIVATIONS[config.activation]
 
 
 class MLP(FeedForward):
@@ -47,10 +58,8 @@ class MLP(FeedForward):
             self.gate = ColumnLinear(hidden_size, ffn_size, bias, mesh, kernel)
         self.up = ColumnLinear(hidden_size, ffn_size, bias, mesh, kernel)
         self.down = RowLinear(ffn_size, hidden_size, bias, mesh, kernel)
-        self.activation = ACTIVATIONS[config.activation]
-        self.tanh_gelu = config.activation == "gelu" and config.bias_gelu_fusion
-        if self.tanh_gelu:
-            self.activation = partial(F.gelu, approximate="tanh")
+        self.activation = resolve_activation(config)
+        self.tanh_gelu = self.activation is _TANH_GELU
         # Under FP8, Inductor does better with GELU, because it takes the amax in the same pass.
         self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
 
@@ -61,18 +70,12 @@ class MLP(FeedForward):
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
         # [..., hidden] -> [..., ffn_size / tp] -> [..., hidden]
         if self.gate is not None:
-            inner = self._gated(self.gate(hidden), self.up(hidden))
+            inner = checkpoint_elementwise(self._glu, self.gate(hidden), self.up(hidden))
         elif self.fused and self.training and self.up.bias is not None:
             inner = fused_gelu(self.up(hidden, detach_bias=True), self.up.bias, self.tanh_gelu)
         else:
             inner = self.activation(self.up(hidden))
         return self.down(inner, onto)
 
-    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        def glu(gate: Tensor, up: Tensor) -> Tensor:
-            return self.activation(gate) * up
-
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
-            return glu(gate, up)
-        # The activation is cheaper to recompute than to store, as the compiler finds too.
-        return checkpoint(glu, gate, up, use_reentrant=False, preserve_rng_state=False)
+    def _glu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation(gate) * up

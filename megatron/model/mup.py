@@ -1,8 +1,8 @@
 """muP for width (arXiv 2203.03466) and CompleteP for depth (arXiv 2505.01618), with no multiplier in the model.
 
 The papers multiply the head's input by 1 / width, and each branch's result by 1 / depth. Under Adam, a weight W behind
-a multiplier a trains exactly as a W does with its start and its rate times a, and its epsilon divided by a. Deepy
-stores a W. So checkpoints hold a plain model, and an export has nothing left to fold in.
+a multiplier a trains exactly as a W does with its initial value and learning rate times a, and its epsilon divided
+by a. Deepy stores a W. So checkpoints hold a plain model, and an export has nothing left to fold in.
 """
 
 import math
@@ -16,12 +16,13 @@ from megatron.parallel.layers import ShardSpec
 class MupScaling(NamedTuple):
     """Factors on the base model's initial values, learning rate and Adam epsilon."""
 
-    start: float
-    rate: float
+    init: float
+    lr: float
     epsilon: float
 
 
 def mup_scaling(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = False) -> MupScaling:
+    """Return the factors for one parameter. All are 1 for a model that has the size of its base model."""
     width, depth = mup_ratios(config)
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")

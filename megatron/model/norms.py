@@ -12,7 +12,7 @@ from megatron.parallel.mesh import Mesh
 
 
 class Norm(ShardedModule):
-    """Over the last dimension. A zero-centered weight is stored as its difference from 1."""
+    """Normalises the last dimension. A zero-centered weight is stored as its difference from 1."""
 
     weight: nn.Parameter | None
     bias: nn.Parameter | None

@@ -60,7 +60,10 @@ class Rotary:
         self.frequencies = self.frequencies / scaling.factor * ramp + self.frequencies * (1 - ramp)
 
     def tables(self, positions: Tensor, whole_rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Cosine and sine, [batch, seq, 1, rotary_dim / 2], in fp32. `positions` may be a shard of `whole_rows`."""
+        """Return cosine and sine in fp32, [batch, seq, 1, rotary_dim / 2].
+
+        Under context parallelism, `positions` is a shard of `whole_rows`.
+        """
         self.frequencies = self.frequencies.to(positions.device)
         frequencies = self.frequencies
         if self.long_frequencies is not None:
@@ -97,7 +100,10 @@ def _yarn_ramp(scaling: RopeScaling, dim: int, base: float, original_length: int
 
 
 def alibi_slopes(heads: int) -> Tensor:
-    """A geometric series for the largest power of two of heads, then every other term of the series twice as fine."""
+    """Return ALiBi's slope for each head.
+
+    The largest power of two of the heads get a geometric series. The rest get the terms half-way between its terms.
+    """
     power_of_two = 1 << (heads.bit_length() - 1)
     exponents = [*range(2, 2 * power_of_two + 1, 2), *range(1, 2 * (heads - power_of_two), 2)]
     return 2 ** (-4 * torch.tensor(exponents) / power_of_two)
@@ -134,7 +140,7 @@ class RelativePositions(ShardedModule):
 
 
 def build_position_embedding(config: ModelConfig, mesh: Mesh) -> nn.Module | None:
-    """The absolute position embedding, if the model has one: [batch, seq] -> [batch, seq, hidden]."""
+    """Build the absolute position embedding, if the model has one: [batch, seq] -> [batch, seq, hidden]."""
     if config.pos_emb == "learned":
         return LearnedPositions(config, mesh)
     if config.pos_emb == "sinusoidal":

@@ -3,9 +3,8 @@
 Full recomputation stores only the inputs. Selective recomputation also stores the attention kernel's output. The
 checkpoint is either inside each block (`recomputes_inside_blocks`) or around groups of blocks (`run_layers`).
 
-Tiled MLP: runs a per-token function a tile at a time, so that its wide activations never exist for all tokens.
-
-The forward pass stores only the input. The backward pass recomputes each tile and differentiates it at once.
+A tiled MLP (`run_in_tiles`) goes further, and works on a tile of tokens at a time in both passes. Its wide activations
+then never exist for all tokens.
 """
 
 import logging
@@ -27,29 +26,8 @@ Layer = Callable[[Tensor], Tensor]
 logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
 
 
-def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:
-    """There a compiler sees the recomputation, and leaves out what no gradient needs, such as the last matmul."""
-    if not compute.checkpoint_activations or compute.checkpoint_in_cpu:
-        return False
-    if compute.recompute_granularity == "selective":
-        return True
-    outside = compute.checkpoint_num_layers > 1 or compute.mlp_tile_tokens
-    # The attention kernels draw their dropout from the device's generator, which only the outer form replays.
-    return not (outside or config.attention_dropout)
-
-
-def run_checkpointed(function: Callable[..., Tensor], keep_attention: bool, *arguments: object) -> Tensor:
-    """`function`'s result, for whose backward pass only the arguments are stored, and perhaps attention's result."""
-    if keep_attention:
-        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keeping_attention)
-    if torch.compiler.is_compiling():
-        # Without a policy, the compiler overlooks the operations inside an autograd.Function, and stores their results.
-        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_keeping_nothing)
-    return checkpoint(function, *arguments, use_reentrant=False)
-
-
 def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, compute: ComputeConfig) -> Tensor:
-    """Runs the blocks, and checkpoints them in groups unless each does so itself."""
+    """Run the blocks, and checkpoint them in groups unless each does so itself."""
     if not (compute.checkpoint_activations and torch.is_grad_enabled()) or recomputes_inside_blocks(config, compute):
         return _chain(layers, hidden)
     offload = HostOffload()
@@ -62,33 +40,42 @@ def run_layers(layers: Sequence[Layer], hidden: Tensor, config: ModelConfig, com
     return hidden
 
 
-def _chain(layers: Sequence[Layer], hidden: Tensor) -> Tensor:
-    for layer in layers:
-        hidden = layer(hidden)
-    return hidden
+def recomputes_inside_blocks(config: ModelConfig, compute: ComputeConfig) -> bool:
+    """Return whether each block checkpoints itself, as opposed to `run_layers` doing it from outside.
+
+    Inside, a compiler sees the recomputation, and leaves out what no gradient needs, such as the last matmul.
+    """
+    if not compute.checkpoint_activations or compute.checkpoint_in_cpu:
+        return False
+    if compute.recompute_granularity == "selective":
+        return True
+    outside = compute.checkpoint_num_layers > 1 or compute.mlp_tile_tokens
+    # The attention kernels draw their dropout from the device's generator, which only the outer form replays.
+    return not (outside or config.attention_dropout)
 
 
-def _attention_only(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    if hasattr(operator, "name"):
-        name = operator.name()
-        if "scaled_dot_product" in name or name in ("flex_attention", "deepy::tiled_attention"):
-            return CheckpointPolicy.MUST_SAVE
-    return CheckpointPolicy.PREFER_RECOMPUTE
+def run_checkpointed(function: Callable[..., Tensor], keep_attention: bool, *arguments: object) -> Tensor:
+    """Call `function`, and store only its arguments for the backward pass, and attention's output if asked to."""
+    if keep_attention:
+        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_selective_contexts)
+    if torch.compiler.is_compiling():
+        # Without a policy, the compiler overlooks the operations inside an autograd.Function, and stores their results.
+        return checkpoint(function, *arguments, use_reentrant=False, context_fn=_full_contexts)
+    return checkpoint(function, *arguments, use_reentrant=False)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.PREFER_RECOMPUTE
+def checkpoint_elementwise(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """Checkpoint elementwise work that is cheaper to recompute than to store. A compiler finds that out by itself."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
-_keeping_attention = partial(create_selective_checkpoint_contexts, _attention_only)
-_keeping_nothing = partial(create_selective_checkpoint_contexts, _nothing)
+def run_in_tiles(function: Layer, parameters: Sequence[Tensor], inputs: Tensor, tile_tokens: int) -> Tensor:
+    """Apply a per-token `function` to `tile_tokens` tokens at a time, and store only `inputs` for the backward pass.
 
-
-_Function = Callable[[Tensor], Tensor]
-
-
-def run_in_tiles(function: _Function, parameters: Sequence[Tensor], inputs: Tensor, tile_tokens: int) -> Tensor:
-    """`function` keeps the width of its input, and `parameters` are those that it uses."""
+    `function` must keep the width of its input, and `parameters` are those that it uses.
+    """
     rows = inputs.flatten(0, 1)  # [batch, seq, hidden] -> [tokens, hidden]
     # The input is saved first and the result filled in afterwards. Recomputing a block stops at the last thing
     # that was saved, and so before this loop.
@@ -100,14 +87,11 @@ def run_in_tiles(function: _Function, parameters: Sequence[Tensor], inputs: Tens
     return outputs.unflatten(0, inputs.shape[:2])
 
 
-def _leaf(tile: Tensor) -> Tensor:
-    """Both passes give the function such an input, so that one compiled graph serves them."""
-    return tile.detach().requires_grad_(torch.is_grad_enabled())
-
-
 class _Tiled(torch.autograd.Function):
+    """Recomputes each tile in the backward pass, and differentiates it at once. `run_in_tiles` fills the output."""
+
     @staticmethod
-    def forward(ctx: Any, function: _Function, tile_tokens: int, rows: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, function: Layer, tile_tokens: int, rows: Tensor, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.function = function
         ctx.tile_tokens = tile_tokens
@@ -128,7 +112,34 @@ class _Tiled(torch.autograd.Function):
                     ctx.function(leaf), [leaf, *ctx.parameters], grad_output, allow_unused=True
                 )
             grad_input.copy_(grad_tile)
-            totals = [
-                grad if total is None else total.add_(grad) for total, grad in zip(totals, grad_parameters, strict=True)
-            ]
+            for index, grad in enumerate(grad_parameters):
+                total = totals[index]
+                totals[index] = grad if total is None else total.add_(grad)
         return None, None, grad_rows, *totals
+
+
+def _leaf(tile: Tensor) -> Tensor:
+    """Detach a tile. Both passes give the function such an input, so that one compiled graph serves them."""
+    return tile.detach().requires_grad_(torch.is_grad_enabled())
+
+
+def _chain(layers: Sequence[Layer], hidden: Tensor) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden)
+    return hidden
+
+
+def _save_attention(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    if hasattr(operator, "name"):
+        name = operator.name()
+        if "scaled_dot_product" in name or name in ("flex_attention", "deepy::tiled_attention"):
+            return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _save_nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_selective_contexts = partial(create_selective_checkpoint_contexts, _save_attention)
+_full_contexts = partial(create_selective_checkpoint_contexts, _save_nothing)

@@ -1,75 +1,34 @@
-"""How a recurrent branch sees earlier tokens: never beyond a document's start, and in generation through the cache.
+"""Recurrent mixers, which carry a state of constant size along the sequence: Mamba, the gated delta net and RWKV-6.
 
-The small layers that the recurrent mixers share.
-
-Mamba, version 1 (Gu and Dao, arXiv 2312.00752). Tensor ranks divide the inner channels.
-
-The gated delta net (Yang et al., arXiv 2412.06464), as Qwen3.5 has it. Tensor ranks divide the key heads.
-
-RWKV-6, or Finch (Peng et al., arXiv 2404.05892): its time mix and its channel mix.
-
-Tensor ranks divide the heads and the channel mix's width. Each repeats the small token shifts.
-
-Mixers that carry a state of constant size along the sequence.
+Each projects its input, runs a `Recurrence` over the sequence, gates the result and projects it back. The state and
+the short history of a convolution or a token shift are reset at each document's first token. In generation both live
+in `KVCache.states`, with the batch as their first dimension, so that the cache can replace one row's.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megatron.config.architecture import MambaSizes, channel_mix_width, delta_sizes, mamba_sizes, rwkv_sizes
 from megatron.config.schema.compute import ComputeConfig
-from megatron.config.schema.layers import (
-    CHANNEL_MIX,
-    DELTA_NET,
-    MAMBA,
-    RWKV,
-    RWKV_DECAY_RANK,
-    RWKV_MIX_RANK,
-    RWKV_MIXES,
-)
+from megatron.config.schema.layers import RWKV_DECAY_RANK, RWKV_MIX_RANK, RWKV_MIXES
 from megatron.config.schema.model import ModelConfig
 from megatron.kernels.recurrence.convolution import convolution, plain_convolution
 from megatron.kernels.recurrence.rule import Tensors
 from megatron.kernels.recurrence.spans import continue_from, recur
-from megatron.model.branch import Builder, FeedForward, Mixer, SequenceContext, linear_kernel
+from megatron.model.branch import FeedForward, Mixer, SequenceContext, linear_kernel
+from megatron.model.recompute import checkpoint_elementwise
 from megatron.parallel.collectives import enter_tensor_region, leave_tensor_region
 from megatron.parallel.layers import ColumnLinear, RowLinear, ShardedModule, ShardSpec
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.randomness import derive_seed
 
-
-def document_positions(context: SequenceContext) -> Tensor | None:
-    """[batch, seq, 1]: how many tokens precede each in its document. None where each row is one document."""
-    assert context.starts is not None
-    if not context.restarts:
-        return None
-    seen = context.cache.end if context.cache else 0
-    index = torch.arange(seen, seen + context.starts.shape[1], device=context.starts.device)
-    return (index - context.starts).unsqueeze(2)
-
-
-def after_cached(inputs: Tensor, count: int, context: SequenceContext, key: tuple[int, str]) -> Tensor:
-    """`inputs` after the `count` tokens before them, which start as zeros. The last `count` are kept for next time."""
-    assert context.cache is not None
-    earlier = context.cache.states.get(key)
-    # [batch, seq, channels] -> [batch, count + seq, channels]
-    joined = F.pad(inputs, (0, 0, count, 0)) if earlier is None else torch.cat([earlier, inputs], 1)
-    context.cache.states[key] = joined[:, inputs.shape[1] :].clone()
-    return joined
-
-
-def token_shift(hidden: Tensor, context: SequenceContext, key: tuple[int, str]) -> Tensor:
-    """RWKV's token shift: each token's predecessor, or zeros for the first of a document."""
-    joined = F.pad(hidden, (0, 0, 1, 0)) if context.cache is None else after_cached(hidden, 1, context, key)
-    depths = document_positions(context)
-    if depths is None:
-        return joined[:, :-1]
-    return joined[:, :-1] * (depths > 0)
+_DT_INIT_RANGE = (0.001, 0.1)  # the step size of Mamba and the gated delta net
+_A_INIT_RANGE = (0.01, 16.0)  # the decay rate of the gated delta net
+_RWKV_NORM_EPSILON = 6.4e-4
+_RWKV_MAX_DECAY = 5.0  # exp(-exp(5)) is 0 in fp32 already, and an infinite exp would give a NaN gradient
 
 
 class Recurrence:
@@ -93,9 +52,6 @@ class Recurrence:
         outputs, state = continue_from(states.get(self.cache_key), rule, sequences, weights, self.span)
         states[self.cache_key] = state
         return outputs
-
-
-_STEP_RANGE = (0.001, 0.1)
 
 
 class Weights(ShardedModule):
@@ -127,50 +83,28 @@ class ShortConvolution(Weights):
         if attribute != "weight":
             return None
         bound = self.taps**-0.5
-        return uniform(self.shard_specs[attribute].shape, -bound, bound, seed, self.layer, "conv")
+        return _uniform(self.shard_specs[attribute].shape, -bound, bound, seed, self.layer, "conv")
 
     def forward(self, inputs: Tensor, context: SequenceContext) -> Tensor:
         """[batch, seq, channels], in and out."""
-        depths = document_positions(context)
+        positions = _document_positions(context)
         if context.cache is None:
-            return self.kernel(inputs, self.weight, self.bias, depths)
+            return self.kernel(inputs, self.weight, self.bias, positions)
         # In generation, the last `taps - 1` inputs come from the cache, and their outputs are dropped.
         history = self.taps - 1
-        joined = after_cached(inputs, history, context, (self.layer, "convolution"))
-        if depths is not None:
-            depths = F.pad(depths, (0, 0, history, 0))
-        return self.kernel(joined, self.weight, self.bias, depths)[:, history:]
-
-
-def uniform(shape: tuple[int, ...], low: float, high: float, *seed: int | str) -> Tensor:
-    generator = torch.Generator().manual_seed(derive_seed(*seed))
-    return torch.empty(shape).uniform_(low, high, generator=generator)
-
-
-def initial_step_bias(count: int, seed: int, layer: int) -> Tensor:
-    """The bias of the step size dt. Its softplus is log-uniform, which gives memories of many lengths."""
-    low, high = map(math.log, _STEP_RANGE)
-    # log(expm1(x)) is the inverse of softplus.
-    return uniform((count,), low, high, seed, layer, "step").exp().expm1().log()
-
-
-def _all_reduce_both_ways(partial_sum: Tensor, mesh: Mesh) -> Tensor:
-    """The tensor ranks' sum. Each then makes a use of its own of it, so the gradient is summed too."""
-    return enter_tensor_region(leave_tensor_region(partial_sum, mesh), mesh)
-
-
-def checkpoint_elementwise(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """Checkpoints elementwise work that is cheaper to recompute than to store, as a compiler finds by itself."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
-        return function(*arguments)
-    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+        joined = _prepend_cached(inputs, history, context, (self.layer, "convolution"))
+        if positions is not None:
+            positions = F.pad(positions, (0, 0, history, 0))
+        return self.kernel(joined, self.weight, self.bias, positions)[:, history:]
 
 
 class Mamba(Mixer):
-    """A selective state-space model. The step size dt and the vectors B and C depend on the token:
+    """Mamba, version 1 (Gu and Dao, arXiv 2312.00752): a selective state-space model.
 
-    state = exp(dt * A) * state + dt * B * x
-    y = C . state + D * x
+        state = exp(dt * A) * state + dt * B * x
+        y = C . state + D * x
+
+    The step size dt and the vectors B and C depend on the token. Tensor ranks divide the inner channels.
     """
 
     A_log: nn.Parameter
@@ -194,7 +128,7 @@ class Mamba(Mixer):
         if self.sizes.x_proj_bias:
             x_proj_bias = ShardSpec((x_proj_size,), "bias", partial_gradient=mesh.tensor.size > 1)
         self.x_proj = Weights(ShardSpec.split((x_proj_size, inner), "other", 1, mesh.tensor), x_proj_bias)
-        self.dt_proj = _StepWeights(self.sizes, layer, mesh)
+        self.dt_proj = _DtProjection(self.sizes, layer, mesh)
         # These roles have no weight decay.
         self.declare("A_log", ShardSpec.split((inner, self.sizes.state), "bias", 0, mesh.tensor))
         self.declare("D", ShardSpec.split((inner,), "gain", 0, mesh.tensor))
@@ -220,8 +154,8 @@ class Mamba(Mixer):
         dt, b, c = projected.split([self.sizes.rank, self.sizes.state, self.sizes.state], -1)
 
         # [batch, seq, 1]: true at a document's first token, where the state is reset.
-        depths = document_positions(context)
-        resets = torch.zeros_like(dt[..., :1], dtype=torch.bool) if depths is None else depths == 0
+        positions = _document_positions(context)
+        resets = torch.zeros_like(dt[..., :1], dtype=torch.bool) if positions is None else positions == 0
 
         assert self.dt_proj.bias is not None
         a = -self.A_log.float().exp().T.contiguous()  # [state, inner / tp]
@@ -230,7 +164,9 @@ class Mamba(Mixer):
         return self.out(checkpoint_elementwise(_skip_and_gate, scanned, inputs, self.D, self.gate(hidden)), onto)
 
 
-class _StepWeights(Weights):
+class _DtProjection(Weights):
+    """Mamba's projection from the low-rank dt to one step size for each channel."""
+
     def __init__(self, sizes: MambaSizes, layer: int, mesh: Mesh) -> None:
         weight = ShardSpec.split((sizes.inner, sizes.rank), "other", 0, mesh.tensor)
         super().__init__(weight, ShardSpec.split((sizes.inner,), "bias", 0, mesh.tensor))
@@ -239,23 +175,23 @@ class _StepWeights(Weights):
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         if attribute == "bias":
-            return initial_step_bias(self.sizes.inner, seed, self.layer)
+            return _initial_dt_bias(self.sizes.inner, seed, self.layer)
         bound = self.sizes.rank**-0.5
-        return uniform((self.sizes.inner, self.sizes.rank), -bound, bound, seed, self.layer, "dt_proj")
+        return _uniform((self.sizes.inner, self.sizes.rank), -bound, bound, seed, self.layer, "dt_proj")
 
 
 def _skip_and_gate(scanned: Tensor, inputs: Tensor, skip: Tensor, gate: Tensor) -> Tensor:
     return torch.addcmul(scanned, inputs, skip) * F.silu(gate)
 
 
-_RATE_RANGE = (0.01, 16.0)
-
-
 class GatedDeltaNet(Mixer):
-    """Linear attention. The state decays by alpha, then what it holds under the key moves towards the value by beta.
+    """The gated delta net (Yang et al., arXiv 2412.06464), as Qwen3.5 has it: a form of linear attention.
 
-    `decay` gives alpha, and `strength` gives beta. The channels of `qkv` and `conv` are grouped by key head (its query,
-    its key, its values).
+    The state decays by alpha, and then what it holds under the key moves towards the value by beta. `decay` gives
+    alpha, and `strength` gives beta.
+
+    Tensor ranks divide the key heads, so the channels of `qkv` and `conv` are grouped by key head (its query, its key,
+    its values).
     """
 
     A_log: nn.Parameter
@@ -283,8 +219,8 @@ class GatedDeltaNet(Mixer):
 
     def initial_value(self, attribute: str, seed: int) -> Tensor:
         if attribute == "dt_bias":
-            return initial_step_bias(self.sizes.value_heads, seed, self.layer)
-        return uniform((self.sizes.value_heads,), *_RATE_RANGE, seed, self.layer, "A_log").log()
+            return _initial_dt_bias(self.sizes.value_heads, seed, self.layer)
+        return _uniform((self.sizes.value_heads,), *_A_INIT_RANGE, seed, self.layer, "A_log").log()
 
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
@@ -297,9 +233,9 @@ class GatedDeltaNet(Mixer):
         # Both are [batch, seq, value_heads].
         beta = F.linear(hidden, self.strength.weight).float().sigmoid()
         log_alpha = -self.A_log.float().exp() * F.softplus(F.linear(hidden, self.decay.weight).float() + self.dt_bias)
-        depths = document_positions(context)
-        if depths is not None:  # an alpha of 0 resets the state at a document's first token
-            log_alpha = log_alpha.masked_fill(depths == 0, -math.inf)
+        positions = _document_positions(context)
+        if positions is not None:  # an alpha of 0 resets the state at a document's first token
+            log_alpha = log_alpha.masked_fill(positions == 0, -math.inf)
 
         sequences = (
             values.unflatten(3, (group, -1)),  # [batch, seq, key_heads, group, v_head_dim]
@@ -316,17 +252,15 @@ class GatedDeltaNet(Mixer):
         return F.rms_norm(output, weight.shape, weight, self.epsilon) * F.silu(gate)
 
 
-_NORM_EPSILON = 6.4e-4
-_STRONGEST_DECAY = 5.0  # exp(-exp(5)) is 0 in fp32 already, and an infinite exp would give a NaN gradient
-
-
 class TimeMix(Mixer):
-    """Decay, key, value, receptance and gate each read a blend of a token and the one before, in that order.
+    """The mixer of RWKV-6, or Finch (Peng et al., arXiv 2404.05892).
 
-    That is the token shift. Its blends and the decay depend on the token, through low-rank pairs (`*_down`, `*_up`).
+    Decay, key, value, receptance and gate, in that order, each read a blend of a token and the one before. That is
+    the token shift. Its blends and the decay depend on the token, through low-rank pairs (`*_down`, `*_up`).
     The receptance is the query, and `bonus` is the paper's u, the weight that a token gives its own value.
 
-    Only the five large matrices have weight decay. All else has the role of a bias or a norm weight.
+    Tensor ranks divide the heads, and each repeats the small token shift. Only the five large matrices have weight
+    decay. All else has the role of a bias or a norm weight.
     """
 
     first_blend: nn.Parameter
@@ -371,29 +305,29 @@ class TimeMix(Mixer):
 
     def initial_value(self, attribute: str, seed: int) -> Tensor | None:
         if attribute in ("blend_up", "decay_up"):  # their partners start as zeros
-            return uniform(self.shard_specs[attribute].shape, -0.01, 0.01, seed, self.layer, attribute)
+            return _uniform(self.shard_specs[attribute].shape, -0.01, 0.01, seed, self.layer, attribute)
         layers = self.config.num_layers
         channel = torch.arange(self.sizes.inner)
-        height = self.layer / max(layers - 1, 1)  # from 0 in the first layer to 1 in the last
+        depth = self.layer / max(layers - 1, 1)  # from 0 in the first layer to 1 in the last
         ramp = channel / max(self.sizes.inner - 1, 1)  # likewise over the channels
-        usual = _initial_blend(self.config, self.layer, 1.0)
-        gentle = _initial_blend(self.config, self.layer, 0.5)
+        blend = _initial_blend(self.config, self.layer, 1.0)
+        weaker_blend = _initial_blend(self.config, self.layer, 0.5)
         return {
-            "first_blend": usual,
-            "blend": torch.stack([usual, usual, usual - 0.3 * height, gentle, gentle]),
-            "decay": 5 * ramp ** (0.7 + 1.3 * height) - 6,
-            "bonus": height * (1 - ramp) + 0.1 * ((channel + 1) % 3 - 1),
+            "first_blend": blend,
+            "blend": torch.stack([blend, blend, blend - 0.3 * depth, weaker_blend, weaker_blend]),
+            "decay": 5 * ramp ** (0.7 + 1.3 * depth) - 6,
+            "bonus": depth * (1 - ramp) + 0.1 * ((channel + 1) % 3 - 1),
             "norm_gain": torch.full_like(ramp, ((1 + self.layer) / layers) ** 0.7),
         }.get(attribute)
 
     def forward(
         self, hidden: Tensor, context: SequenceContext, dropout_seed: Tensor | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        change = token_shift(hidden, context, (self.layer, "time mix")) - hidden
+        change = _token_shift(hidden, context, (self.layer, "time mix")) - hidden
         # [batch, seq, RWKV_MIXES * RWKV_MIX_RANK]
         low_rank = F.linear(torch.addcmul(hidden, change, self.first_blend), self.blend_down).tanh()
         for_decay, for_key, for_value, for_receptance, for_gate = (
-            checkpoint_elementwise(_blended, hidden, change, *parts)
+            checkpoint_elementwise(_ddlerp, hidden, change, *parts)
             for parts in zip(low_rank.chunk(RWKV_MIXES, -1), self.blend_up.unbind(), self.blend.unbind(), strict=True)
         )
 
@@ -403,10 +337,10 @@ class TimeMix(Mixer):
         receptances = self.receptance(for_receptance)
         keys = self.key(for_key)
         queries = receptances
-        depths = document_positions(context)
-        if depths is not None:  # a document's first token neither reads the state nor keeps it
-            queries = receptances * (depths > 0)
-            decays = decays * (depths > 0)
+        positions = _document_positions(context)
+        if positions is not None:  # a document's first token neither reads the state nor keeps it
+            queries = receptances * (positions > 0)
+            decays = decays * (positions > 0)
 
         wkv = self.recurrence([self._heads(part) for part in (values, queries, keys, decays)], (), context)
         bonus_inputs = (receptances, keys, values, self.bonus)
@@ -425,12 +359,12 @@ class TimeMix(Mixer):
         # In fp32: this sum is all that a first token reads, and the norm magnifies its error where it is near 0.
         self_score = self._heads(receptances * bonus.float() * keys).sum(-1, keepdim=True)
         wkv = torch.addcmul(wkv, self_score.to(wkv.dtype), self._heads(values))
-        normed = F.layer_norm(wkv, (self.sizes.qk_head_dim,), eps=_NORM_EPSILON).flatten(2)
+        normed = F.layer_norm(wkv, (self.sizes.qk_head_dim,), eps=_RWKV_NORM_EPSILON).flatten(2)
         return torch.addcmul(norm_bias, normed, norm_weight) * F.silu(gate)
 
 
 class ChannelMix(FeedForward):
-    """A squared-ReLU MLP, gated by the sigmoid of the receptance.
+    """RWKV-6's feed-forward: a squared-ReLU MLP, gated by the sigmoid of the receptance. Tensor ranks divide its width.
 
     `blend` says how much of the token before goes into the key and into the receptance.
     """
@@ -454,7 +388,7 @@ class ChannelMix(FeedForward):
         return _initial_blend(self.config, self.layer, 1.0).repeat(2, 1)
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:
-        change = token_shift(hidden, context, (self.layer, "channel mix")) - hidden
+        change = _token_shift(hidden, context, (self.layer, "channel mix")) - hidden
         for_key, for_receptance = (torch.addcmul(hidden, change, blend) for blend in self.blend.unbind())
         gate = self.receptance(for_receptance)
         if self.mesh.tensor.size > 1:  # each rank's partial sum needs all of the gate
@@ -467,19 +401,61 @@ class ChannelMix(FeedForward):
 
 
 def _initial_blend(config: ModelConfig, layer: int, power: float) -> Tensor:
-    """From all of the token before in the first channel to none of it, and less in later layers."""
+    """Return the previous token's share: 1 in the first channel, near 0 in the last, and less in later layers."""
     return 1 - (torch.arange(config.hidden_size) / config.hidden_size) ** (power * (1 - layer / config.num_layers))
 
 
-def _blended(hidden: Tensor, change: Tensor, low_rank: Tensor, up: Tensor, blend: Tensor) -> Tensor:
-    """The paper's ddlerp: moves each token towards the one before, by `blend` plus a term that depends on the data."""
+def _ddlerp(hidden: Tensor, change: Tensor, low_rank: Tensor, up: Tensor, blend: Tensor) -> Tensor:
+    """Move each token towards the one before, by `blend` plus a term that depends on the data."""
     return torch.addcmul(hidden, change, F.linear(low_rank, up.T, blend))
 
 
 def _decays(low_rank: Tensor, up: Tensor, base: Tensor) -> Tensor:
     """exp(-exp(w)), in fp32, since 16 bits would round a slow decay to none."""
-    return (F.linear(low_rank, up).float() + base).clamp(max=_STRONGEST_DECAY).exp().neg().exp()
+    return (F.linear(low_rank, up).float() + base).clamp(max=_RWKV_MAX_DECAY).exp().neg().exp()
 
 
-MIXERS: dict[str, Builder[Mixer]] = {MAMBA: Mamba, DELTA_NET: GatedDeltaNet, RWKV: TimeMix}
-FEED_FORWARDS: dict[str, Builder[FeedForward]] = {CHANNEL_MIX: ChannelMix}
+def _document_positions(context: SequenceContext) -> Tensor | None:
+    """Return each token's position in its document, [batch, seq, 1], or None if each row is one document."""
+    assert context.starts is not None
+    if not context.restarts:
+        return None
+    seen = context.cache.end if context.cache else 0
+    index = torch.arange(seen, seen + context.starts.shape[1], device=context.starts.device)
+    return (index - context.starts).unsqueeze(2)
+
+
+def _token_shift(hidden: Tensor, context: SequenceContext, key: tuple[int, str]) -> Tensor:
+    """Return each token's predecessor, or zeros for the first token of a document."""
+    joined = F.pad(hidden, (0, 0, 1, 0)) if context.cache is None else _prepend_cached(hidden, 1, context, key)
+    positions = _document_positions(context)
+    if positions is None:
+        return joined[:, :-1]
+    return joined[:, :-1] * (positions > 0)
+
+
+def _prepend_cached(inputs: Tensor, count: int, context: SequenceContext, key: tuple[int, str]) -> Tensor:
+    """Prepend the `count` tokens before `inputs`, at first zeros, and cache the last `count` for next time."""
+    assert context.cache is not None
+    earlier = context.cache.states.get(key)
+    # [batch, seq, channels] -> [batch, count + seq, channels]
+    joined = F.pad(inputs, (0, 0, count, 0)) if earlier is None else torch.cat([earlier, inputs], 1)
+    context.cache.states[key] = joined[:, inputs.shape[1] :].clone()
+    return joined
+
+
+def _initial_dt_bias(count: int, seed: int, layer: int) -> Tensor:
+    """Draw the bias of the step size dt. Its softplus is log-uniform, which gives memories of many lengths."""
+    low, high = map(math.log, _DT_INIT_RANGE)
+    # log(expm1(x)) is the inverse of softplus.
+    return _uniform((count,), low, high, seed, layer, "step").exp().expm1().log()
+
+
+def _uniform(shape: tuple[int, ...], low: float, high: float, *seed: int | str) -> Tensor:
+    generator = torch.Generator().manual_seed(derive_seed(*seed))
+    return torch.empty(shape).uniform_(low, high, generator=generator)
+
+
+def _all_reduce_both_ways(partial_sum: Tensor, mesh: Mesh) -> Tensor:
+    """Sum over the tensor ranks. Each rank uses the sum in its own way, so the gradient is summed too."""
+    return enter_tensor_region(leave_tensor_region(partial_sum, mesh), mesh)

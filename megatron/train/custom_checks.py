@@ -94,7 +94,7 @@ def _check_layer(
 
 def _with_random_weights(branch: CustomBranch) -> nn.Module:
     """Build the layer with random weights, because a zero-initialised projection would hide everything before it."""
-    module = branch.built(seed=0).float()
+    module = branch.build_module(seed=0).float()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in module.parameters():
