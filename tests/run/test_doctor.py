@@ -89,8 +89,8 @@ def test_collectives_that_deliver_nothing_are_named(monkeypatch):
         monkeypatch.setattr(checks, name, lambda output, *_, **__: output.zero_())
     monkeypatch.setattr(checks, "dist", mock.MagicMock(P2POp=lambda _, tensor, **__: mock.Mock(tensor=tensor * 0)))
     monkeypatch.setattr(Axis, "all_reduce_", lambda axis, tensor: tensor)
-    verdict = Verdict(speaks=False)
-    checks.examine_collectives(Mesh(world=Axis(2, 0)), CPU, HostGroup(), verdict)
+    verdict = Verdict(prints=False)
+    checks.check_collectives(Mesh(world=Axis(2, 0)), CPU, HostGroup(), verdict)
     assert len(verdict.faults) == 6
 
 
@@ -100,8 +100,8 @@ def test_ranks_that_differ_are_named(monkeypatch):
         return [own, old, own | {"product_flops": own["product_flops"] / 2}]
 
     monkeypatch.setattr(checks, "_TIMING_SECONDS", 0)
-    verdict = Verdict(speaks=False)
-    checks.examine_machines(RankInfo(0, 0, 3, 1), CPU, mock.Mock(gather=gather), verdict)
+    verdict = Verdict(prints=False)
+    checks.check_machines(RankInfo(0, 0, 3, 1), CPU, mock.Mock(gather=gather), verdict)
     assert ["different versions of torch" in fault for fault in verdict.faults] == [True]
-    assert any(warning.startswith("On rank 2, a product") for warning in verdict.warnings)
+    assert any(warning.startswith("On rank 2, a matmul") for warning in verdict.warnings)
     assert format_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"

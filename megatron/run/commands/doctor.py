@@ -1,4 +1,4 @@
-"""`deepy doctor`: validates, starts the ranks, and is what each rank runs."""
+"""`deepy doctor`: validate the config and start the ranks, each of which runs this command again."""
 
 import argparse
 from functools import partial
@@ -14,13 +14,14 @@ from megatron.train.job import align_tensors_to_pages
 def main(argv: list[str]) -> int:
     arguments = build_parser().parse_intermixed_args(argv)
     align_tensors_to_pages()
-    if (rank := current_rank()) is not None:
-        return run_as_rank(rank, lambda rank: _examine(settings_from(arguments), rank))
+    rank = current_rank()
+    if rank is not None:
+        return run_as_rank(rank, lambda rank: _run_rank(settings_from(arguments), rank))
     settings = settings_from(arguments)
     config, _ = doctor_config(settings)
     world_size = planned_world_size(config.launch, config.parallel.ranks_per_replica)
     count_replicas(config.parallel, world_size)
-    return launch("doctor", argv, config.launch, world_size, partial(_examine, settings))
+    return launch("doctor", argv, config.launch, world_size, partial(_run_rank, settings))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,9 +35,9 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _examine(settings: Settings, rank: RankInfo) -> int:
+def _run_rank(settings: Settings, rank: RankInfo) -> int:
     # Imported late, so that a mistake is reported, and other ranks are started, without waiting for torch.
-    from megatron.run.doctor.checks import examine
+    from megatron.run.doctor.checks import run_doctor
 
-    examine(settings, rank)
+    run_doctor(settings, rank)
     return 0

@@ -1,1 +1,1 @@
-"""`deepy doctor`: finds out whether a machine or an allocation trains rightly, and how fast."""
+"""`deepy doctor`: check that a machine or an allocation trains correctly, and how fast."""
