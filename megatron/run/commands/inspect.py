@@ -1,4 +1,4 @@
-"""`deepy inspect`: describes a dataset, a checkpoint or the batch of a step."""
+"""`deepy inspect`: describe a dataset, a checkpoint or the batch of a step."""
 
 import argparse
 import json
@@ -13,17 +13,20 @@ from megatron.data.locating import dataset_prefix
 from megatron.messages import UserError, say
 from megatron.paths import expand_path, is_url
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
-from megatron.run.inspection.dataset import Report, dataset_lines, describe_dataset
+from megatron.run.inspection.dataset import describe_dataset, format_dataset
+from megatron.run.inspection.report import Report
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_tokenizer
 
-USAGE = """deepy inspect DATASET [--labels DATASET] [--document N] [tokenizer options]
+_USAGE = """deepy inspect DATASET [--labels DATASET] [--document N] [tokenizer options]
        deepy inspect MODEL
        deepy inspect (RUN | CONFIG...) --step N [--world-size N]"""
-DATASET_OPTIONS = ("labels", "document", "tokenizer_type", "vocab_file", "merge_file", "model")
-CONFIG_OPTIONS = ("conf_dir", "overrides", "hostfile")
+_DATASET_OPTIONS = ("labels", "document", "tokenizer_type", "vocab_file", "merge_file", "model")
+_CONFIG_OPTIONS = ("conf_dir", "overrides", "hostfile")
+_DEFAULT_PREVIEWS = 3
+_YAML_SUFFIXES = (".yml", ".yaml")
 
-Printer = Callable[[Report], Iterator[str]]
+Formatter = Callable[[Report], Iterator[str]]
 
 
 def main(argv: list[str]) -> int:
@@ -31,44 +34,60 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     if not args.configs:
         parser.error("name a dataset, a model, a run's folder or config files")
-    report, lines = _inspect(args)
-    say(json.dumps(report) if args.json else "\n".join(lines(report)))
+    report, format_report = _inspect(args)
+    if args.json:
+        say(json.dumps(report))
+    else:
+        say("\n".join(format_report(report)))
     return 1 if report.get("problems") else 0
 
 
-def _inspect(args: argparse.Namespace) -> tuple[Report, Printer]:
+def _inspect(args: argparse.Namespace) -> tuple[Report, Formatter]:
+    """Work out what the first argument names, and describe it."""
     name = expand_path(args.configs[0])
     if args.step and _is_dataset(name):
         raise UserError("--step does not go with a dataset. Name a run's folder or config files.")
-    is_config = name.endswith((".yml", ".yaml")) or (args.step and not (Path(name).is_dir() or is_url(name)))
-    if is_config or args.step:
-        _refuse(args, DATASET_OPTIONS, "the batch of a step")
-        return _step(args, name, bool(is_config))
+    if args.step or name.endswith(_YAML_SUFFIXES):
+        return _inspect_step(args, name)
     if len(args.configs) > 1:
         raise UserError("Inspect one dataset or model at a time. For config files, add --step N.")
     if _is_model(name):
-        _refuse(args, (*DATASET_OPTIONS, *CONFIG_OPTIONS, "world_size", "samples"), "a model")
-        from megatron.checkpoint import open_model
-        from megatron.run.inspection.checkpoint import checkpoint_lines, describe_checkpoint
-
-        return describe_checkpoint(open_model(name, allow_diverged=True)), checkpoint_lines
-    _refuse(args, (*CONFIG_OPTIONS, "world_size"), "a dataset")
-    dataset, labels = _open_dataset(name), _open_dataset(expand_path(args.labels)) if args.labels else None
-    count = 3 if args.samples is None else args.samples
-    return describe_dataset(dataset, labels, _tokenizer(args), count, args.document or ()), dataset_lines
+        return _inspect_model(args, name)
+    return _inspect_dataset(args, name)
 
 
-def _step(args: argparse.Namespace, name: str, is_config: bool) -> tuple[Report, Printer]:
-    # Imported late, so that a dataset is inspected without torch.
+def _inspect_dataset(args: argparse.Namespace, name: str) -> tuple[Report, Formatter]:
+    _refuse_options(args, (*_CONFIG_OPTIONS, "world_size"), "a dataset")
+    dataset = _open_dataset(name)
+    labels = None
+    if args.labels:
+        labels = _open_dataset(expand_path(args.labels))
+    num_previews = _DEFAULT_PREVIEWS if args.samples is None else args.samples
+    return describe_dataset(dataset, labels, _load_tokenizer(args), num_previews, args.document or ()), format_dataset
+
+
+def _inspect_model(args: argparse.Namespace, name: str) -> tuple[Report, Formatter]:
+    _refuse_options(args, (*_DATASET_OPTIONS, *_CONFIG_OPTIONS, "world_size", "samples"), "a model")
+    # Imported late, here and below, so that a dataset is inspected without torch.
     from megatron.checkpoint import open_model
-    from megatron.run.inspection.step import step_lines, step_of_config, step_of_run
+    from megatron.run.inspection.checkpoint import describe_checkpoint, format_checkpoint
 
-    if is_config:
-        return step_of_config(settings_from(args), args.step or 1, args.world_size, args.samples), step_lines
+    return describe_checkpoint(open_model(name, allow_diverged=True)), format_checkpoint
+
+
+def _inspect_step(args: argparse.Namespace, name: str) -> tuple[Report, Formatter]:
+    _refuse_options(args, _DATASET_OPTIONS, "the batch of a step")
+    from megatron.checkpoint import open_model
+    from megatron.run.inspection.step import describe_step_of_config, describe_step_of_run, format_step
+
+    is_run = not name.endswith(_YAML_SUFFIXES) and (Path(name).is_dir() or is_url(name))
+    if not is_run:  # a YAML file or a preset
+        return describe_step_of_config(settings_from(args), args.step or 1, args.world_size, args.samples), format_step
     if len(args.configs) > 1:
         raise UserError("With --step, name either one run's folder or config files.")
-    _refuse(args, CONFIG_OPTIONS, "a run's folder")
-    return step_of_run(open_model(name, allow_diverged=True), args.step, args.world_size, args.samples), step_lines
+    _refuse_options(args, _CONFIG_OPTIONS, "a run's folder")
+    latest = open_model(name, allow_diverged=True)
+    return describe_step_of_run(latest, args.step, args.world_size, args.samples), format_step
 
 
 def _is_dataset(name: str) -> bool:
@@ -76,7 +95,7 @@ def _is_dataset(name: str) -> bool:
 
 
 def _is_model(name: str) -> bool:
-    """A folder without datasets, or what can only be a hub id, or anything in a bucket."""
+    """Return whether `name` is a folder without datasets, a path in a bucket, or something that must be a hub id."""
     if is_url(name):
         return True
     path = Path(name)
@@ -94,12 +113,12 @@ def _open_dataset(name: str) -> IndexedDataset:
     return IndexedDataset(prefix)
 
 
-def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
-    keys = {key: value for key in TOKENIZER_FILE_KEYS if (value := getattr(args, key))}
+def _load_tokenizer(args: argparse.Namespace) -> Tokenizer | None:
+    given_keys = tuple(key for key in TOKENIZER_FILE_KEYS if getattr(args, key))
     if not args.model:
-        named = tokenizer_config(args.tokenizer_type, args.vocab_file, args.merge_file)
-        return build_tokenizer(named) if keys else None
-    _refuse(args, tuple(keys), "--model, which brings its own tokenizer")
+        config = tokenizer_config(args.tokenizer_type, args.vocab_file, args.merge_file)
+        return build_tokenizer(config) if given_keys else None
+    _refuse_options(args, given_keys, "--model, which brings its own tokenizer")
     from megatron.checkpoint import open_model
 
     tokenizer = open_model(args.model, allow_diverged=True).tokenizer()
@@ -108,7 +127,7 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | None:
     return tokenizer
 
 
-def _refuse(args: argparse.Namespace, options: tuple[str, ...], subject: str) -> None:
+def _refuse_options(args: argparse.Namespace, options: tuple[str, ...], subject: str) -> None:
     for option in options:
         if getattr(args, option) not in (None, []):
             flag = "set" if option == "overrides" else option.replace("_", "-")
@@ -126,7 +145,7 @@ def _at_least(smallest: int) -> Callable[[str], int]:
 
 def build_parser() -> argparse.ArgumentParser:
     description = "Describe a dataset or a model, or print the exact batch of a training step."
-    parser = Parser(prog="deepy inspect", usage=USAGE, description=description)
+    parser = Parser(prog="deepy inspect", usage=_USAGE, description=description)
     add_config_arguments(parser, "what to inspect: a dataset, a model, a run, or YAML files and preset names")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     parser.add_argument(

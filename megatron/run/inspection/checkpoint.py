@@ -1,4 +1,4 @@
-"""A stored model: Deepy's, GPT-NeoX's or Hugging Face's."""
+"""The report on a stored model in any format: its progress, architecture, integrity and weight statistics."""
 
 import math
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
 from megatron.parallel.layers import ShardSpec
 from megatron.plan.continuation import planned_steps
-from megatron.run.inspection.dataset import Report, table
+from megatron.run.inspection.report import Report, format_table
 from megatron.storage.bucket import storage_path
 
-OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
-SHOWN_KEYS = (
+_OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum_buffer")
+_SHOWN_KEYS = (
     "num_layers",
     "hidden_size",
     "num_attention_heads",
@@ -31,96 +31,130 @@ SHOWN_KEYS = (
 
 
 def describe_checkpoint(stored: StoredModel) -> Report:
-    """Reads every weight, one tensor at a time, and checks every checksum that there is."""
+    """Verify every checksum that the format has, and read every weight, one tensor at a time."""
     files = None
     if isinstance(stored, DeepyCheckpoint):
         stored.verify()
-        files = {"checked": len(stored.manifest.files), "bytes": sum(f.bytes for f in stored.manifest.files.values())}
-    if isinstance(stored, DeepyCheckpoint) and stored.config.custom_code:  # building it would import that code
-        specs = {name: ShardSpec(entry.shape, "other") for name, entry in stored.manifest.tensors.items()}
-    else:
-        specs = LanguageModel(stored.config).shard_specs()
-    tensors = [_tensor(name, read_shard(stored, name, spec)) for name, spec in specs.items()]
-    progress = asdict(stored.progress) if stored.progress else None
-    position = progress.pop("data_position") if progress else None
+        entries = stored.manifest.files.values()
+        files = {"checked": len(entries), "bytes": sum(entry.bytes for entry in entries)}
+
+    specs = _tensor_specs(stored)
+    tensors = []
+    problems = []
+    for name, spec in specs.items():
+        tensor = _describe_tensor(name, read_shard(stored, name, spec))
+        tensors.append(tensor)
+        if tensor["non_finite"]:
+            problems.append(f"{name} has {tensor['non_finite']:,} values that are not finite")
+
+    progress = None
+    steps = []
+    sources = []
+    if stored.progress:
+        progress = asdict(stored.progress)
+        steps = saved_steps(storage_path(stored.source).parent)
+        position = progress.pop("data_position")
+        if position:
+            sources = _describe_sources(DataPosition.from_json(position))
+
     tokenizer = stored.tokenizer()
     return {
         "checkpoint": stored.source,
-        "saved_steps": saved_steps(storage_path(stored.source).parent) if progress else [],
+        "saved_steps": steps,
         "progress": progress,
         "train_iters": planned_steps(stored),
         "model": stored.config.model_dump(mode="json"),
         "parameters": sum(math.prod(spec.shape) for spec in specs.values()),
-        "optimizer_states": [kind for kind in OPTIMIZER_STATES if any(stored.has(name, kind) for name in specs)],
+        "optimizer_states": [kind for kind in _OPTIMIZER_STATES if any(stored.has(name, kind) for name in specs)],
         "tokenizer": tokenizer and {"vocab_size": tokenizer.vocab_size, "eod_id": tokenizer.eod_id},
-        "sources": _sources(DataPosition.from_json(position)) if position else [],
+        "sources": sources,
         "files": files,
         "tensors": tensors,
-        "problems": [
-            f"{t['name']} has {t['non_finite']:,} values that are not finite" for t in tensors if t["non_finite"]
-        ],
+        "problems": problems,
     }
 
 
-def _tensor(name: str, values: torch.Tensor) -> Report:
-    finite = values.isfinite()
-    kept = values.float().where(finite, 0.0)
+def format_checkpoint(report: Report) -> Iterator[str]:
+    yield f"checkpoint {report['checkpoint']}"
+    yield from format_table(_summary_rows(report))
+    if report["sources"]:
+        yield f"\n  {'samples read':>14}  {'weight':>6}  source"
+        for row in report["sources"]:
+            yield f"  {row['samples']:>14,}  {row['weight']:>6.3f}  {row['name']}"
+
+    width = max(len(row["name"]) for row in report["tensors"])
+    yield f"\n  {'tensor':<{width}}  {'shape':<16}{'mean':>11}{'std':>11}{'largest':>11}"
+    for row in report["tensors"]:
+        numbers = f"{row['mean']:>11.3g}{row['std']:>11.3g}{row['largest']:>11.3g}"
+        yield f"  {row['name']:<{width}}  {row['shape']!s:<16}{numbers}"
+
+    yield ""
+    for text in report["problems"]:
+        yield f"problem: {text}."
+    if not report["problems"]:
+        checksums = "this format has no checksums"
+        if report["files"]:
+            checksums = f"all {report['files']['checked']} files match their checksums"
+        yield f"integrity: every weight is there and finite, and {checksums}."
+
+
+def _tensor_specs(stored: StoredModel) -> dict[str, ShardSpec]:
+    if isinstance(stored, DeepyCheckpoint) and stored.config.custom_code:
+        # Building the model would import the user's code, so the manifest gives the shapes.
+        return {name: ShardSpec(entry.shape, "other") for name, entry in stored.manifest.tensors.items()}
+    return LanguageModel(stored.config).shard_specs()
+
+
+def _describe_tensor(name: str, values: torch.Tensor) -> Report:
+    """Return a tensor's statistics, in which a NaN or an infinity counts as 0."""
+    is_finite = values.isfinite()
+    finite = values.float().where(is_finite, 0.0)
     return {
         "name": name,
         "shape": list(values.shape),
         "dtype": str(values.dtype).removeprefix("torch."),
-        "mean": kept.mean().item(),
-        "std": kept.std(correction=0).item(),
-        "largest": kept.abs().max().item(),
-        "non_finite": values.numel() - int(finite.sum()),
+        "mean": finite.mean().item(),
+        "std": finite.std(correction=0).item(),
+        "largest": finite.abs().max().item(),
+        "non_finite": values.numel() - int(is_finite.sum()),
     }
 
 
-def _sources(position: DataPosition) -> list[Report]:
-    weights = dict(zip(position.mixes[-1].members, position.mixes[-1].weights, strict=True)) if position.mixes else {}
-    pairs = enumerate(zip(position.sources, position.consumed, strict=True))
-    return [{"name": source.name, "weight": weights.get(at, 0.0), "samples": count} for at, (source, count) in pairs]
+def _describe_sources(position: DataPosition) -> list[Report]:
+    """List every dataset that the run has read, with its weight in the current blend."""
+    weights = {}
+    if position.mixes:
+        current = position.mixes[-1]
+        weights = dict(zip(current.members, current.weights, strict=True))
+    sources = []
+    for index, (source, num_samples) in enumerate(zip(position.sources, position.consumed, strict=True)):
+        sources.append({"name": source.name, "weight": weights.get(index, 0.0), "samples": num_samples})
+    return sources
 
 
-def checkpoint_lines(report: Report) -> Iterator[str]:
-    yield f"checkpoint {report['checkpoint']}"
-    yield from table(_summary(report))
-    if report["sources"]:
-        yield f"\n  {'samples read':>14}  {'weight':>6}  source"
-        yield from (f"  {row['samples']:>14,}  {row['weight']:>6.3f}  {row['name']}" for row in report["sources"])
-    width = max(len(row["name"]) for row in report["tensors"])
-    yield f"\n  {'tensor':<{width}}  {'shape':<16}{'mean':>11}{'std':>11}{'largest':>11}"
-    for row in report["tensors"]:
-        numbers = "".join(f"{row[key]:>11.3g}" for key in ("mean", "std", "largest"))
-        yield f"  {row['name']:<{width}}  {row['shape']!s:<16}{numbers}"
-    yield ""
-    yield from (f"problem: {text}." for text in report["problems"])
-    if not report["problems"]:
-        files = report["files"]
-        checksums = f"all {files['checked']} files match their checksums" if files else "this format has no checksums"
-        yield f"integrity: every weight is there and finite, and {checksums}."
-
-
-def _summary(report: Report) -> list[tuple[str, object]]:
+def _summary_rows(report: Report) -> list[tuple[str, object]]:
     rows: list[tuple[str, object]] = []
-    if progress := report["progress"]:
-        planned = f" of {report['train_iters']:,}" if report["train_iters"] else ""
-        skipped = f" ({progress['skipped_steps']:,} skipped)" if progress["skipped_steps"] else ""
-        rows += [
-            ("step", f"{progress['step']:,}{planned}{skipped}"),
-            ("samples read", f"{progress['samples_consumed']:,}, at {progress['global_batch']:,} per step"),
-        ]
+    progress = report["progress"]
+    if progress:
+        step = f"{progress['step']:,}"
+        if report["train_iters"]:
+            step += f" of {report['train_iters']:,}"
+        if progress["skipped_steps"]:
+            step += f" ({progress['skipped_steps']:,} skipped)"
+        rows.append(("step", step))
+        rows.append(("samples read", f"{progress['samples_consumed']:,}, at {progress['global_batch']:,} per step"))
     if report["saved_steps"]:
         rows.append(("saved steps", ", ".join(map(str, report["saved_steps"]))))
-    rows += [("parameters", f"{report['parameters']:,}"), *((key, report["model"][key]) for key in SHOWN_KEYS)]
+    rows.append(("parameters", f"{report['parameters']:,}"))
+    for key in _SHOWN_KEYS:
+        rows.append((key, report["model"][key]))
+    rows.append(("optimizer state", ", ".join(report["optimizer_states"]) or "none"))
+
     tokenizer = report["tokenizer"]
-    rows += [
-        ("optimizer state", ", ".join(report["optimizer_states"]) or "none"),
-        (
-            "tokenizer",
-            f"{tokenizer['vocab_size']:,} ids, end of document {tokenizer['eod_id']}" if tokenizer else "none",
-        ),
-    ]
+    if tokenizer:
+        rows.append(("tokenizer", f"{tokenizer['vocab_size']:,} ids, end of document {tokenizer['eod_id']}"))
+    else:
+        rows.append(("tokenizer", "none"))
     if report["files"]:
         rows.append(("size", f"{report['files']['bytes'] / 1e6:,.1f} MB"))
     return rows

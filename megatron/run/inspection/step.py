@@ -1,6 +1,6 @@
-"""The samples of one training step.
+"""The report on one training step: the exact samples that a run read, or will read, and on which rank.
 
-Works out what a run read, or will read, at a given step.
+The sample order is a function of the config and the checkpoint's data position, so it is rebuilt, and not logged.
 """
 
 from collections import Counter
@@ -23,71 +23,45 @@ from megatron.data.splits import DataPosition, Split
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
-from megatron.run.inspection.dataset import Report, describe_runs, run_lines, table
+from megatron.run.inspection.report import Report, describe_spans, format_spans, format_table
 from megatron.storage.bucket import storage_path
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_tokenizer
 
 
-def describe_step(
-    train: Split, step: int, positions: range, plan: BatchPlan, tokenizer: Tokenizer, limit: int | None
-) -> Report:
-    """Counts all samples at `positions`, and describes the first `limit` of them."""
-    counts: Counter[str] = Counter()
-    for position in positions:
-        counts.update(train[position].counts)
-    batch = collate([train[position] for position in positions[: plan.micro_batch]])
-    tensors = {field.name: getattr(batch, field.name) for field in fields(batch)}
-    return {
-        "step": step,
-        "first_sample": positions.start,
-        "global_batch": plan.global_batch,
-        "micro_batch": plan.micro_batch,
-        "accumulation": plan.accumulation,
-        "data_parallel": plan.data_parallel,
-        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items() if tensor is not None},
-        "counts": dict(counts),
-        "samples": [_sample(train, position, at, plan, tokenizer) for at, position in enumerate(positions[:limit])],
-    }
+def describe_step_of_run(latest: StoredModel, step: int, world_size: int | None, max_samples: int | None) -> Report:
+    """Describe a step under the config that the run had then, as far as its checkpoints tell."""
+    if latest.progress is None:
+        raise UserError(f"{latest.source} keeps no record of its training. Give --step a run's folder or a config.")
+    stored = _first_checkpoint_after(latest, step)
+    config, _ = build_config(stored.settings)
+    tokenizer = stored.tokenizer() or build_tokenizer(config.tokenizer)
+    world_size = world_size or _configured_world_size(config)
+    return _describe_step(config, tokenizer, stored.progress, step, world_size, max_samples)
 
 
-def _sample(train: Split, position: int, place: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
-    sample, origin = train[position], train.origin(position)
-    source = train.sources[origin.source_id]
-    sides = [("", source)]
-    if source.rejected is not None:
-        sides = [("chosen", source), ("rejected", source.rejected)]
-    documents = []
-    rows = rows_of_sides(source, origin.row, train.rules.seq_length)
-    for (side, own), row, weights in zip(sides, rows, np.atleast_2d(sample.loss_weights), strict=True):
-        excerpts = row.excerpts
-        documents += [part | {"side": side} if side else part for part in _documents(own, excerpts, weights, tokenizer)]
-    micro_step, rank = divmod(place // plan.micro_batch, plan.data_parallel)
-    arrays = {
-        name: value.tolist() for name, value in sample._asdict().items() if isinstance(value, np.ndarray | np.floating)
-    }
-    where = {"sample": position, "rank": rank, "micro_step": micro_step, "source": source.name}
-    return where | arrays | {"padded": sample.counts["padded"], "documents": documents}
+def describe_step_of_config(settings: Settings, step: int, world_size: int | None, max_samples: int | None) -> Report:
+    """Describe a step as `deepy train` would reach it: from `save`, or else from `load`, or else from scratch."""
+    run = resolve_run(settings)
+    assert run.tokenizer
+    config = run.config
+    progress = run.progress
+    world_size = world_size or planned_world_size(config.launch, min_world_size(config.training, config.parallel))
+    if run.stored and progress and progress.data_position and step <= progress.step:
+        return describe_step_of_run(run.stored, step, world_size, max_samples)
+    return _describe_step(config, run.tokenizer, progress, step, world_size, max_samples)
 
 
-def _documents(source: Source, excerpts: list[Excerpt], weights: np.ndarray, tokenizer: Tokenizer) -> Iterator[Report]:
-    # A token counts where it is predicted, which is one position before its own.
-    counted, start = np.concatenate([[False], weights > 0]).tolist(), 0
-    for excerpt in excerpts:
-        runs = describe_runs(source.tokens.read(*excerpt).tolist(), counted[start : start + excerpt.length], tokenizer)
-        yield excerpt._asdict() | {"of": int(source.tokens.sizes[excerpt.document]), "runs": runs}
-        start += excerpt.length
-
-
-def step_lines(report: Report) -> Iterator[str]:
-    counts, first = report["counts"], report["first_sample"]
-    counted = counts["tokens"] - counts["padded"] - counts["masked"]
+def format_step(report: Report) -> Iterator[str]:
+    first = report["first_sample"]
     yield f"step {report['step']}: samples {first} to {first + report['global_batch'] - 1}"
     layout = "{global_batch} = {micro_batch} per micro-batch x {accumulation} micro-steps x {data_parallel} ranks"
+    counts = report["counts"]
+    in_loss = counts["tokens"] - counts["padded"] - counts["masked"]
     positions = (
-        f"{counts['tokens']:,}: {counted:,} in the loss, {counts['masked']:,} masked, {counts['padded']:,} padding"
+        f"{counts['tokens']:,}: {in_loss:,} in the loss, {counts['masked']:,} masked, {counts['padded']:,} padding"
     )
-    yield from table(
+    yield from format_table(
         [
             ("batch", layout.format(**report)),
             ("shapes", ", ".join(f"{name} {shape}" for name, shape in report["shapes"].items())),
@@ -96,91 +70,156 @@ def step_lines(report: Report) -> Iterator[str]:
         ]
     )
     for sample in report["samples"]:
-        yield "\nsample {sample} (rank {rank}, micro-step {micro_step}) from {source}".format(**sample)
-        for part in sample["documents"]:
-            span = f"tokens {part['offset']} to {part['offset'] + part['length'] - 1} of {part['of']}"
-            extent = "whole" if part["length"] == part["of"] else span
-            yield f"  {part.get('side', 'document')} {part['document']}, {extent}"
-            yield from (f"    {line}" for line in run_lines(part["runs"]))
-        if "rewards" in sample:
-            yield f"  reward {sample['rewards']:g}"
-        if sample["padded"]:
-            yield f"  padding, {sample['padded']} positions"
-    if hidden := report["global_batch"] - len(report["samples"]):
-        yield f"\n{hidden:,} more samples are not shown."
+        yield from _format_sample(sample)
+    num_hidden = report["global_batch"] - len(report["samples"])
+    if num_hidden:
+        yield f"\n{num_hidden:,} more samples are not shown."
 
 
-def step_of_run(latest: StoredModel, step: int, world_size: int | None, limit: int | None) -> Report:
-    """The config is the one that the run had at that step, as far as its checkpoints tell."""
-    if latest.progress is None:
-        raise UserError(f"{latest.source} keeps no record of its training. Give --step a run's folder or a config.")
-    stored = _first_to_record(latest, step)
-    config, _ = build_config(stored.settings)
-    tokenizer = stored.tokenizer() or build_tokenizer(config.tokenizer)
-    return _step(config, tokenizer, stored.progress, step, world_size or _keys_world_size(config), limit)
+def _format_sample(sample: Report) -> Iterator[str]:
+    yield "\nsample {sample} (rank {rank}, micro-step {micro_step}) from {source}".format(**sample)
+    for part in sample["documents"]:
+        extent = "whole"
+        if part["length"] != part["of"]:
+            extent = f"tokens {part['offset']} to {part['offset'] + part['length'] - 1} of {part['of']}"
+        yield f"  {part.get('side', 'document')} {part['document']}, {extent}"
+        for line in format_spans(part["runs"]):
+            yield f"    {line}"
+    if "rewards" in sample:
+        yield f"  reward {sample['rewards']:g}"
+    if sample["padded"]:
+        yield f"  padding, {sample['padded']} positions"
 
 
-def step_of_config(settings: Settings, step: int, world_size: int | None, limit: int | None) -> Report:
-    """As `deepy train` would go about it: from `save`, or else from `load`, or else from the beginning."""
-    run = resolve_run(settings)
-    assert run.tokenizer
-    config, progress = run.config, run.progress
-    world_size = world_size or planned_world_size(config.launch, min_world_size(config.training, config.parallel))
-    if run.stored and progress and progress.data_position and step <= progress.step:
-        return step_of_run(run.stored, step, world_size, limit)
-    return _step(config, run.tokenizer, progress, step, world_size, limit)
-
-
-def _step(
-    config: RunConfig, tokenizer: Tokenizer, progress: Progress | None, step: int, world_size: int, limit: int | None
+def _describe_step(
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    progress: Progress | None,
+    step: int,
+    world_size: int,
+    max_samples: int | None,
 ) -> Report:
+    """Count the tokens of all of a step's samples, and describe the first `max_samples` of them."""
     check_trainable(config)
     training = config.training
     plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
     splits = build_run_splits(config, tokenizer, progress, plan.global_batch)
     if step > splits.train_iters:
         raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
-    if any(step == skip if isinstance(skip, int) else skip[0] <= step <= skip[1] for skip in training.skip_steps):
+    if _is_skipped(config, step):
         notice(f"step {step} is in skip_steps, so this batch makes no update.")
-    positions = splits.train.plan.step_samples(step)
-    if len(positions) != plan.global_batch:
-        # The batch size has changed since that step.
-        ranks = config.parallel.ranks_per_replica if len(positions) % plan.data_parallel else world_size
-        plan = plan_batch(
-            training.model_copy(update={"train_batch_size": None}), config.parallel, ranks, len(positions)
-        )
-    return describe_step(splits.train, step, positions, plan, tokenizer, limit)
+    train = splits.train
+    positions = train.plan.step_samples(step)
+    if len(positions) != plan.global_batch:  # the batch size has changed since that step
+        if len(positions) % plan.data_parallel:
+            world_size = config.parallel.ranks_per_replica
+        without_batch_size = training.model_copy(update={"train_batch_size": None})
+        plan = plan_batch(without_batch_size, config.parallel, world_size, len(positions))
+
+    counts: Counter[str] = Counter()
+    for position in positions:
+        counts.update(train[position].counts)
+    batch = collate([train[position] for position in positions[: plan.micro_batch]])
+    shapes = {}
+    for field in fields(batch):
+        tensor = getattr(batch, field.name)
+        if tensor is not None:
+            shapes[field.name] = list(tensor.shape)
+    samples = []
+    for index, position in enumerate(positions[:max_samples]):
+        samples.append(_describe_sample(train, position, index, plan, tokenizer))
+    return {
+        "step": step,
+        "first_sample": positions.start,
+        "global_batch": plan.global_batch,
+        "micro_batch": plan.micro_batch,
+        "accumulation": plan.accumulation,
+        "data_parallel": plan.data_parallel,
+        "shapes": shapes,
+        "counts": dict(counts),
+        "samples": samples,
+    }
 
 
-def _keys_world_size(config: RunConfig) -> int:
-    """Checkpoints do not record their ranks, and the machine that inspects one may have other devices."""
-    nodes = max(config.launch.num_nodes, 1)
-    return (
-        config.launch.num_gpus * nodes if config.launch.num_gpus else min_world_size(config.training, config.parallel)
-    )
+def _is_skipped(config: RunConfig, step: int) -> bool:
+    for entry in config.training.skip_steps:
+        first, last = (entry, entry) if isinstance(entry, int) else entry
+        if first <= step <= last:
+            return True
+    return False
 
 
-def _first_to_record(latest: StoredModel, step: int) -> StoredModel:
-    """The earliest checkpoint from `step` on that leads to `latest`. A run that was set back leaves others behind."""
+def _describe_sample(train: Split, position: int, index: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
+    """Describe the sample at `position` in the run's order, which is number `index` within its step."""
+    sample = train[position]
+    origin = train.origin(position)
+    source = train.sources[origin.source_id]
+    sides = [("", source)]
+    if source.rejected is not None:
+        sides = [("chosen", source), ("rejected", source.rejected)]
+    rows = rows_of_sides(source, origin.row, train.rules.seq_length)
+    documents = []
+    for (side, side_source), row, weights in zip(sides, rows, np.atleast_2d(sample.loss_weights), strict=True):
+        for document in _describe_excerpts(side_source, row.excerpts, weights, tokenizer):
+            if side:
+                document["side"] = side
+            documents.append(document)
+
+    # A step's micro-batches go to the data ranks in turn.
+    micro_step, rank = divmod(index // plan.micro_batch, plan.data_parallel)
+    report = {"sample": position, "rank": rank, "micro_step": micro_step, "source": source.name}
+    for name, value in sample._asdict().items():
+        if isinstance(value, np.ndarray | np.floating):
+            report[name] = value.tolist()
+    return report | {"padded": sample.counts["padded"], "documents": documents}
+
+
+def _describe_excerpts(
+    source: Source, excerpts: list[Excerpt], loss_weights: np.ndarray, tokenizer: Tokenizer
+) -> Iterator[Report]:
+    # A token's loss weight stands where it is predicted, which is one position before its own.
+    loss_mask = np.concatenate([[False], loss_weights > 0]).tolist()
+    start = 0
+    for excerpt in excerpts:
+        end = start + excerpt.length
+        spans = describe_spans(source.tokens.read(*excerpt).tolist(), loss_mask[start:end], tokenizer)
+        yield excerpt._asdict() | {"of": int(source.tokens.sizes[excerpt.document]), "runs": spans}
+        start = end
+
+
+def _configured_world_size(config: RunConfig) -> int:
+    """Return the world size that the keys imply. Checkpoints record none, and this machine may have other devices."""
+    if config.launch.num_gpus:
+        return config.launch.num_gpus * max(config.launch.num_nodes, 1)
+    return min_world_size(config.training, config.parallel)
+
+
+def _first_checkpoint_after(latest: StoredModel, step: int) -> StoredModel:
+    """Return the earliest ancestor of `latest` from `step` on. A run that was rolled back has other checkpoints too."""
     assert latest.progress
-    run, history = storage_path(latest.source).parent, data_position_of(latest.progress)
+    run = storage_path(latest.source).parent
+    latest_position = data_position_of(latest.progress)
     for number in saved_steps(run):
-        if step <= number < latest.progress.step:
-            try:
-                stored = open_model(str(step_folder(run, number)))
-            except UserError:
-                continue
-            if not (stored.progress and is_ancestor(stored.progress, latest.progress)):
-                continue
-            if _leads_to(data_position_of(stored.progress), number, history):
-                return stored
+        if not step <= number < latest.progress.step:
+            continue
+        try:
+            stored = open_model(str(step_folder(run, number)))
+        except UserError:
+            continue
+        if not (stored.progress and is_ancestor(stored.progress, latest.progress)):
+            continue
+        if _shares_history(data_position_of(stored.progress), number, latest_position):
+            return stored
     return latest
 
 
-def _leads_to(earlier: DataPosition, steps_done: int, later: DataPosition) -> bool:
-    def past(position: DataPosition) -> tuple[list, list]:
-        mixes = [mix for mix in position.mixes if mix.start < earlier.samples_consumed]
-        return mixes, [pace for pace in position.paces if pace.steps_done < steps_done]
+def _shares_history(earlier: DataPosition, steps_done: int, later: DataPosition) -> bool:
+    """Return whether both positions have the same datasets, blends and batch sizes up to `earlier`."""
 
-    same_sources = all(a.became(b) for a, b in zip(earlier.sources, later.sources, strict=False))
-    return same_sources and past(earlier) == past(later)
+    def history(position: DataPosition) -> tuple[list, list]:
+        mixes = [mix for mix in position.mixes if mix.start < earlier.samples_consumed]
+        paces = [pace for pace in position.paces if pace.steps_done < steps_done]
+        return mixes, paces
+
+    same_sources = all(old.became(new) for old, new in zip(earlier.sources, later.sources, strict=False))
+    return same_sources and history(earlier) == history(later)
