@@ -1,4 +1,13 @@
-"""What can be said about the data before the first step."""
+"""What can be said about the data before the first step.
+
+What can be said about pairs, rewards and precomputed log-probabilities before the first step.
+
+Keeps the documents that a run trains on out of its validation and its test.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -6,10 +15,18 @@ from megatron.config.schema.data import DataConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
-from megatron.data.members import IGNORED_LABEL, Members, Source
 from megatron.data.order import OrderRules
-from megatron.data.samples import beyond_vocabulary
-from megatron.data.survey import blocks, last_tokens, windows
+from megatron.data.position import DataPosition
+from megatron.data.samples import out_of_vocabulary_error, pair_spans
+from megatron.data.sources import (
+    ANY_LENGTH,
+    IGNORED_LABEL,
+    Source,
+    SplitSources,
+    iter_blocks,
+    iter_windows,
+    last_tokens,
+)
 from megatron.messages import UserError, notice
 
 MANY_EPOCHS = 4
@@ -26,11 +43,11 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, cache: I
     for source in distinct:
         _, smallest, largest = source.token_survey
         if smallest < 0 or largest >= vocab_size:
-            raise beyond_vocabulary(source.name, smallest if smallest < 0 else largest, vocab_size)
+            raise out_of_vocabulary_error(source.name, smallest if smallest < 0 else largest, vocab_size)
         if source.labels is not None and source.label_survey:
             check_labels_line_up(source.tokens, source.labels)
             if source.label_survey.largest >= vocab_size:
-                raise beyond_vocabulary(source.labels.prefix, source.label_survey.largest, vocab_size)
+                raise out_of_vocabulary_error(source.labels.prefix, source.label_survey.largest, vocab_size)
             # Pairs compare responses, and teach no way to end one.
             if not source.examples and not any(one.rejected for one in sources):
                 _check_learns_to_stop(source.labels, eod_id)
@@ -54,7 +71,9 @@ def _check_needs_no_labels(source: Source, cache: IndexCache) -> None:
     if description is not None:
         needed = description.needs_labels
     else:
-        needed = labels is not None and belong and any((window == IGNORED_LABEL).any() for window in windows(labels))
+        needed = (
+            labels is not None and belong and any((window == IGNORED_LABEL).any() for window in iter_windows(labels))
+        )
     if not needed:
         return
     problem = f"{source.name} holds fine-tuning examples, and without their labels the prompts are trained on too."
@@ -70,7 +89,7 @@ def _check_needs_no_labels(source: Source, cache: IndexCache) -> None:
 
 def _check_learns_to_stop(labels: IndexedDataset, eod_id: int) -> None:
     """For datasets that do not describe themselves. Of the others, the run has taken the end token."""
-    if not any((window == eod_id).any() for window in windows(labels)):
+    if not any((window == eod_id).any() for window in iter_windows(labels)):
         notice(
             f"warning: the responses in {labels.prefix} lack the tokenizer's end token ({eod_id}), so the model may "
             "never stop. Name the tokenizer that made them in vocab_file, or preprocess again, with a --max-length "
@@ -87,7 +106,7 @@ def check_labels_line_up(tokens: IndexedDataset, labels: IndexedDataset) -> None
         counts = f"{labels.sizes[at]:,} labels for {tokens.sizes[at]:,} tokens"
         raise UserError(f"{problem}: document {at:,} has {counts}.\n{_LABEL_REMEDY}")
     given = equal = 0
-    read = blocks if tokens.token_count <= COMPARED_LABELS else windows
+    read = iter_blocks if tokens.token_count <= COMPARED_LABELS else iter_windows
     for token_window, label_window in zip(read(tokens), read(labels), strict=True):
         given += int((label_window != IGNORED_LABEL).sum())
         equal += int((label_window == token_window).sum())
@@ -100,7 +119,9 @@ def _has_separators(source: Source, eod_id: int) -> bool:
     return 2 * int((endings == eod_id).sum()) >= len(endings)
 
 
-def check_split(name: str, members: Members, usable: list[int], config: DataConfig, rules: list[OrderRules]) -> None:
+def check_split(
+    name: str, members: SplitSources, usable: list[int], config: DataConfig, rules: list[OrderRules]
+) -> None:
     """`usable` counts the documents of each source that give samples, and `rules` has an entry for each source.
 
     Only `data_path` may leave a split without any, and never the training split.
@@ -122,7 +143,7 @@ def check_split(name: str, members: Members, usable: list[int], config: DataConf
                 _report_long_documents([entry[0] for entry in alike], sum(entry[1] for entry in alike), alike[0][2])
 
 
-def _check_training_size(members: Members, config: DataConfig, rules: list[OrderRules]) -> None:
+def _check_training_size(members: SplitSources, config: DataConfig, rules: list[OrderRules]) -> None:
     drawn = members.drawn
     tokens = sum(source.token_count for source in drawn)
     if all(own.pack_impl == "packed" for own in rules) and 0 < tokens <= rules[0].seq_length:
@@ -215,3 +236,174 @@ def report_unread_ends(names: list[str], epochs: list[float], requested: list[in
             f"{name} is read in GPT-NeoX's order, so this run sees only the first {share:.1%} of it. "
             "To draw on all of it, give train_epochs in place of train_iters, or write it with `deepy preprocess`."
         )
+
+
+_REMEDY = "Use the datasets that one `deepy preprocess` wrote together."
+
+
+def check_preference_source(source: Source, seq_length: int, cache: IndexCache) -> None:
+    sides = [source] if source.rejected is None else [source, source.rejected]
+    for other in (sides[-1].tokens, source.rewards):
+        if other is not None and len(other) != len(source.tokens):
+            counts = f"{source.name} has {len(source.tokens):,} documents and {other.prefix} has {len(other):,}"
+            raise UserError(f"{counts}, but they are read side by side.\n{_REMEDY}")
+    for side in sides:
+        if not (answered := side.has_label(ANY_LENGTH, cache)).all():
+            first, more = side.documents[int(answered.argmin())], int((~answered).sum()) - 1
+            raise UserError(
+                f"Document {first:,} of {side.name}{f', like {more:,} more,' * bool(more)} has no response: none of "
+                "its tokens has a label.\nTake such records out, and preprocess again."
+            )
+    if source.reference is not None:
+        _check_references(source, sides, seq_length)
+    if source.rewards is not None:
+        _check_rewards(source.rewards)
+
+
+def _check_references(source: Source, sides: list[Source], seq_length: int) -> None:
+    """Those of a shortened pair must have been computed on it as it is shortened."""
+    longest = np.maximum(sides[0].tokens.sizes, sides[1].tokens.sizes)
+    shortened = np.flatnonzero(longest > seq_length) if source.examples else np.empty(0, np.int64)
+    spans = [pair_spans(source, document, seq_length) for document in shortened.tolist()]
+    for number, side in enumerate(sides):
+        reference = side.reference
+        assert reference is not None
+        needed = np.minimum(side.tokens.sizes - 1, seq_length)
+        needed[shortened] = [sum(span.length for span in pair[number]) - 1 for pair in spans]
+        fits = len(reference) == len(needed) and reference.dtype.kind == "f"
+        if not fits or (reference.sizes < needed).any() or (reference.sizes != needed)[shortened].any():
+            raise UserError(
+                f"{reference.prefix} does not hold a log-probability for each token of {side.tokens.prefix} that "
+                f"`seq_length: {seq_length}` keeps.\n"
+                "Write it again, with `deepy generate` and `text_gen_type: precompute`."
+            )
+
+
+def _check_rewards(rewards: IndexedDataset) -> None:
+    if (rewards.sizes != 1).any() or not np.isfinite(rewards.tokens).all():
+        raise UserError(f"{rewards.prefix} must hold one finite number for each document.\n{_REMEDY}")
+    if (desirable := int((rewards.tokens > 0).sum())) in (0, len(rewards)):
+        kind = "above 0, so all examples are desirable" if desirable else "0 or less, so no example is desirable"
+        notice(f"every reward in {rewards.prefix} is {kind}. KTO works best with both kinds.")
+
+
+PROBES = 256
+"""The documents of each held-out dataset that are looked for in other datasets."""
+SEARCHED_TOKENS = 1 << 30
+# Any corpus repeats some documents by chance, above all short ones.
+_MOST_SHARED = 0.2
+_FEWEST_SHARED = 5
+_SHORTEST_PROBE = 8
+_SIGNED_TOKENS = 8
+ALLOW_OVERLAP_HINT = "To measure on training data, set `allow_data_overlap: true`."
+
+
+def check_held_out(members: Mapping[str, SplitSources], config: DataConfig) -> None:
+    """`members` holds the splits that the run reads."""
+    training = members["train"].drawn
+    held_out = [(name, source) for name in members if name != "train" for source in members[name].drawn]
+    trained_ranges: dict[str, list[Source]] = {}
+    for source in training:
+        trained_ranges.setdefault(source.token_survey.digest, []).append(source)
+    for name, source in held_out:
+        for trained in trained_ranges.get(source.token_survey.digest, ()):
+            if not _intersect(source.documents, trained.documents):
+                continue
+            problem = f"{source.name} in {_key(name, config)} is the same data as {trained.name}, which is trained on"
+            if source.as_gpt_neox and trained.as_gpt_neox:  # its configs often name one dataset for all splits
+                notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
+            else:
+                raise UserError(f"{problem}.\n{_remedy(name, config)}")
+    by_size = sorted((source for source in training if source.version > 1), key=lambda source: source.token_count)
+    totals = accumulate(source.token_count for source in by_size)
+    searched = [source for source, total in zip(by_size, totals, strict=True) if total <= SEARCHED_TOKENS]
+    _search_other_datasets([entry for entry in held_out if not entry[1].as_gpt_neox], searched, config)
+
+
+def check_not_trained_before(members: Mapping[str, SplitSources], position: DataPosition, config: DataConfig) -> None:
+    """A config that goes on from a checkpoint may hold out what that was trained on, by another list or `split`."""
+    before = [position.sources[member] for member in position.mixes[-1].members if position.consumed[member]]
+    still_read = {source.fingerprint for source in members["train"].drawn}
+    gone = [record for record in before if record.content not in still_read]
+    for name in members.keys() - {"train"}:
+        for source in members[name].drawn:
+            for record in gone:
+                same_dataset = record.dataset == source.token_survey.digest
+                if same_dataset and _intersect(source.documents, range(*record.documents)):
+                    raise UserError(
+                        f"{_key(name, config)} holds out documents of {source.name} that the checkpoint was trained "
+                        f"on.\nDivide the data as that run did. {ALLOW_OVERLAP_HINT}"
+                    )
+
+
+def _intersect(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def _key(split: str, config: DataConfig) -> str:
+    if config.data_path:
+        return "`split`"
+    return "`blend_split`" if config.split_proportions(split) else f"`{split}_data_paths`"
+
+
+def _remedy(split: str, config: DataConfig) -> str:
+    if config.split_proportions(split):
+        return f"Let each document lie in only one of `train_data_paths`. {ALLOW_OVERLAP_HINT}"
+    return (
+        f'Name other data there. Or remove `{split}_data_paths`, and hold out a share with `blend_split: "95,5"`. '
+        f"{ALLOW_OVERLAP_HINT}"
+    )
+
+
+def _search_other_datasets(held_out: Sequence[tuple[str, Source]], training: list[Source], config: DataConfig) -> None:
+    """Finds a held-out file that also went into a training dataset, as by a merge."""
+    probes = [_probes(source) for _, source in held_out]
+    wanted = {tokens.tobytes(): tokens for documents in probes for tokens in documents}
+    if not wanted:
+        return
+    sizes = np.array([len(tokens) for tokens in wanted.values()])
+    signatures = _signatures(np.concatenate(list(wanted.values())), np.cumsum(sizes) - sizes, sizes)
+    holders: dict[bytes, list[Source]] = {}
+    for source in training:
+        for content in set(_candidates(source, sizes, signatures)) & wanted.keys():
+            holders.setdefault(content, []).append(source)
+    for (name, source), documents in zip(held_out, probes, strict=True):
+        shared: Counter[str] = Counter()
+        for tokens in documents:
+            others = (one for one in holders.get(tokens.tobytes(), ()) if one.token_survey != source.token_survey)
+            if (holder := next(others, None)) is not None:
+                shared[holder.name] += 1
+        # A small share of a small shard is a document or two, which may well be repeated elsewhere by chance.
+        fewest = _FEWEST_SHARED if config.split_proportions(name) else min(_FEWEST_SHARED, len(documents))
+        if shared.total() > _MOST_SHARED * len(documents) and shared.total() >= fewest:
+            raise UserError(
+                f"About {shared.total() / len(documents):.0%} of the documents of {source.name} in "
+                f"{_key(name, config)} are also in {shared.most_common(1)[0][0]}, which is trained on.\n"
+                f"Take them out of the training data. {ALLOW_OVERLAP_HINT}"
+            )
+
+
+def _probes(source: Source) -> list[np.ndarray]:
+    """Distinct documents, spread over the source."""
+    long_enough = source.documents.start + np.flatnonzero(source.sizes >= _SHORTEST_PROBE)
+    chosen = long_enough[:: max(-(-len(long_enough) // PROBES), 1)]
+    documents = (source.tokens[document].astype(np.int64) for document in chosen.tolist())
+    return list({tokens.tobytes(): tokens for tokens in documents}.values())  # a crawl repeats its error pages
+
+
+def _candidates(source: Source, sizes: np.ndarray, signatures: np.ndarray) -> Iterator[bytes]:
+    """The documents that have the length and the signature of a probe."""
+    own_sizes = source.tokens.sizes
+    documents = source.documents.start + np.flatnonzero(np.isin(source.sizes, sizes))
+    starts = np.cumsum(own_sizes, dtype=np.int64)[documents] - own_sizes[documents]
+    alike = np.isin(_signatures(source.tokens.tokens, starts, own_sizes[documents]), signatures)
+    return (source.tokens[document].astype(np.int64).tobytes() for document in documents[alike].tolist())
+
+
+def _signatures(tokens: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A hash of each document's length and of a few tokens spread over it. It may overflow."""
+    sizes = sizes.astype(np.int64)
+    signatures = sizes
+    for number in range(_SIGNED_TOKENS):
+        signatures = signatures * 1_000_003 + tokens[starts + sizes * number // _SIGNED_TOKENS]
+    return signatures

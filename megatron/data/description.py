@@ -29,7 +29,7 @@ _HASHED_BYTES = 1 << 16  # at each end of the .bin
 _RESERVED = re.compile(r"[<\[].{2,}[>\]]")  # related tokenizers name such tokens differently
 
 
-class Layout(BaseModel):
+class ExampleLayout(BaseModel):
     """How fine-tuning examples are written. The tuned model must be prompted, and must stop, in the same way."""
 
     model_config = ConfigDict(frozen=True)
@@ -43,7 +43,7 @@ class Layout(BaseModel):
     """The added tokens that the layout uses."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, templated: bool) -> "Layout":
+    def of(cls, tokenizer: Tokenizer, templated: bool) -> "ExampleLayout":
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             return cls(end_id=tokenizer.eod_id)
         templates = {"default": tokenizer.chat_template or "", **tokenizer.extras.templates} if templated else {}
@@ -66,7 +66,7 @@ class VocabularyDigest(BaseModel):
     digest: str
 
 
-class Description(BaseModel):
+class DatasetDescription(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format_version: Literal[1, 2] = 2
@@ -83,7 +83,7 @@ class Description(BaseModel):
     vocabulary_digest: VocabularyDigest | None = None
     gpt_neox_script: bool = False
     """Whether one of GPT-NeoX's scripts wrote the dataset. Training then reads it as GPT-NeoX does."""
-    layout: Layout | None = None
+    layout: ExampleLayout | None = None
     """None for plain documents."""
     needs_labels: bool = False
     added_tokens: dict[int, Token] = {}
@@ -91,8 +91,12 @@ class Description(BaseModel):
 
     @classmethod
     def of(
-        cls, keys: TokenizerConfig, tokenizer: Tokenizer, layout: Layout | None = None, needs_labels: bool = False
-    ) -> "Description":
+        cls,
+        keys: TokenizerConfig,
+        tokenizer: Tokenizer,
+        layout: ExampleLayout | None = None,
+        needs_labels: bool = False,
+    ) -> "DatasetDescription":
         named = {key: value for key in TOKENIZER_FILE_KEYS if (value := getattr(keys, key))}
         return cls(
             tokenizer_keys=named,
@@ -142,7 +146,7 @@ def _compare_digests(one: VocabularyDigest | None, other: VocabularyDigest | Non
     return None
 
 
-def write_description(prefix: str, description: Description | None) -> None:
+def write_description(prefix: str, description: DatasetDescription | None) -> None:
     """For a finished dataset. None removes an earlier one's."""
     path, hidden = map(Path, description_names(prefix))
     try:
@@ -163,7 +167,7 @@ def write_description(prefix: str, description: Description | None) -> None:
         raise UserError(f"{path} cannot be written: {error.strerror}. Make room there, and run this again.") from None
 
 
-def read_description(prefix: str, cache: IndexCache | None = None) -> Description | None:
+def read_description(prefix: str, cache: IndexCache | None = None) -> DatasetDescription | None:
     """None for a dataset that has none, such as GPT-NeoX's, or that another program has since written."""
     if not (is_url(prefix) or dataset_exists(prefix)):
         return None
@@ -180,9 +184,9 @@ def read_description(prefix: str, cache: IndexCache | None = None) -> Descriptio
     return None
 
 
-def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -> Description | None:
+def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -> DatasetDescription | None:
     try:
-        description = Description.model_validate_json(path.read_bytes())
+        description = DatasetDescription.model_validate_json(path.read_bytes())
         if description.dataset != _size_and_ends(prefix):
             return None
     except (OSError, ValidationError) as error:
@@ -199,13 +203,13 @@ def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -
     return description if description.content == content else None
 
 
-def joint_description(prefixes: list[str], mix_templates: bool = True) -> Description | None:
+def merge_descriptions(prefixes: list[str], mix_templates: bool = True) -> DatasetDescription | None:
     """That of the examples, if any input has some. Inputs that have none are taken to be like the others."""
     described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
     if not described:
         return None
     layouts = {prefix: found.layout for prefix, found in described.items() if found.layout}
-    name = leading_layout(layouts) if layouts else next(iter(described))
+    name = primary_layout_name(layouts) if layouts else next(iter(described))
     joint = described[name]
     added = dict(joint.added_tokens)
     for prefix, description in described.items():
@@ -229,12 +233,12 @@ def joint_description(prefixes: list[str], mix_templates: bool = True) -> Descri
     return joint.model_copy(update=joined)
 
 
-def leading_layout(layouts: Mapping[str, Layout]) -> str:
+def primary_layout_name(layouts: Mapping[str, ExampleLayout]) -> str:
     """The dataset whose layout a model keeps: the first with a chat template, or else the first."""
     return next((name for name, layout in layouts.items() if layout.templates), next(iter(layouts)))
 
 
-def require_one_layout(layouts: Mapping[str, Layout], to_insist: str) -> None:
+def require_one_layout(layouts: Mapping[str, ExampleLayout], to_insist: str) -> None:
     """A model keeps one template and one end token, so it could not be prompted as the other examples were."""
     firsts: dict[bool, str] = {}  # examples without a template may join those that have one
     for name, layout in layouts.items():

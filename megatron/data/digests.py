@@ -2,12 +2,15 @@
 
 A large file is known by its stamp for as long as it is not touched. Descriptions and checkpoints record digests by
 stamp. Any other file is hashed in pieces, which threads and ranks divide among them, and which the cache keeps.
+
+Notices that a mapped file is changed in place. Reading it would then give other tokens, or kill the process.
 """
 
 import os
 import random
 import threading
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
@@ -189,3 +192,50 @@ def _pieces_of(path: str) -> list[_Piece]:
     size = os.path.getsize(path)
     stamp = file_stamp(path) if size >= CACHED_BYTES else None
     return [_Piece(path, stamp, start, min(size - start, PIECE_BYTES)) for start in range(0, size, PIECE_BYTES)]
+
+
+_PROBES = 16
+_PROBE_BYTES = 256
+
+
+class WatchedFile:
+    """A file whose times change is compared in a few places, or in full after `compare_whole`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        self._seen = os.stat(path)
+        self._probes = self._probe()
+        self._whole: tuple[Digests, str] | None = None
+
+    def compare_whole(self, digests: Digests, digest: str) -> None:
+        self._whole = (digests, digest)
+
+    def check(self) -> None:
+        try:
+            now = os.stat(self._path)
+        except OSError:
+            return  # the mapping outlives a file that is moved or deleted, and one that a rename replaces
+        if not os.path.samestat(now, self._seen):
+            return
+        if now.st_size != self._seen.st_size:
+            raise self._changed(f"it had {self._seen.st_size:,} bytes, and now has {now.st_size:,}")
+        # The time alone proves nothing: people touch files to keep a scratch disk from purging them.
+        touched = (now.st_mtime_ns, now.st_ctime_ns) != (self._seen.st_mtime_ns, self._seen.st_ctime_ns)
+        if touched and self._differs():
+            raise self._changed("it holds other bytes now")
+        self._seen = now
+
+    def _differs(self) -> bool:
+        if self._whole is None:
+            return self._probe() != self._probes
+        digests, digest = self._whole
+        return digests.of_files([self._path])[self._path] != digest
+
+    def _probe(self) -> int:
+        last = max(self._seen.st_size - _PROBE_BYTES, 0)
+        starts = sorted({last * number // (_PROBES - 1) for number in range(_PROBES)})
+        with open(self._path, "rb", buffering=0) as file:
+            return zlib.crc32(b"".join(os.pread(file.fileno(), _PROBE_BYTES, start) for start in starts))
+
+    def _changed(self, how: str) -> UserError:
+        return UserError(f"{self._path} changed while it was being read: {how}.\nPut it back as it was.")

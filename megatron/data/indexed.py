@@ -19,7 +19,7 @@ from megatron.messages import UserError
 from megatron.paths import expand_path
 
 if TYPE_CHECKING:
-    from megatron.data.watched_file import WatchedFile
+    from megatron.data.digests import WatchedFile
 
 DESCRIPTION_END = ".deepy.json"
 _MAGIC = b"MMIDIDX\0\0"

@@ -17,10 +17,8 @@ import torch
 from megatron.config.layout import BatchPlan
 from megatron.data.batch import Batch
 from megatron.data.forking import end_workers, fork_workers
-from megatron.data.held_out import HeldOutSet
-from megatron.data.preferences import with_mismatch
-from megatron.data.samples import Sample
-from megatron.data.stream import Split
+from megatron.data.samples import TrainingSample, add_mismatched_row
+from megatron.data.streams import HeldOutSet, SampleStream
 from megatron.messages import UserError, notice
 
 
@@ -32,14 +30,16 @@ class StepData:
     """Over those: `tokens` (all positions), `padded`, `masked` (real but not counted), `cut`, `documents` (begun)."""
 
 
-def collate(samples: list[Sample]) -> Batch:
+def collate(samples: list[TrainingSample]) -> Batch:
     return _tensors(_stack(samples))
 
 
-def _stack(samples: list[Sample]) -> list[np.ndarray | None]:
+def _stack(samples: list[TrainingSample]) -> list[np.ndarray | None]:
     """The fields of a Batch. Where samples have two rows, all first rows come first."""
     columns = [
-        column for name, column in zip(Sample._fields, zip(*samples, strict=True), strict=True) if name != "counts"
+        column
+        for name, column in zip(TrainingSample._fields, zip(*samples, strict=True), strict=True)
+        if name != "counts"
     ]
     arrays = [None if column[0] is None else np.array(column) for column in columns]
     if samples[0].tokens.ndim == 1:
@@ -60,7 +60,7 @@ class _StepArrays(NamedTuple):
 
 @dataclass(frozen=True)
 class _Steps:
-    split: Split | HeldOutSet
+    split: SampleStream | HeldOutSet
     start: int
     plan: BatchPlan
     data_rank: int
@@ -73,14 +73,14 @@ class _Steps:
         counts = {key: float(sum(s.counts[key] for group in groups for s in group)) for key in groups[0][0].counts}
         return _StepArrays([_stack(group) for group in groups], counts)
 
-    def _sample(self, position: int) -> Sample:
+    def _sample(self, position: int) -> TrainingSample:
         if (sample := self.split[position]).rewards is None:
             return sample
         # The one before it in the whole step, so that no layout changes which.
         other = position - 1
         if (position - self.start) % self.plan.global_batch == 0:
             other += max(self.plan.global_batch, 2)  # a step's only sample takes the next step's
-        return with_mismatch(sample, self.split[other])
+        return add_mismatched_row(sample, self.split[other])
 
 
 class StepLoader(Iterator[StepData]):
@@ -149,10 +149,10 @@ class StepLoader(Iterator[StepData]):
 
 
 def step_loader(
-    split: Split | HeldOutSet, start: int, plan: BatchPlan, data_rank: int, *, num_workers: int, pin_memory: bool
+    split: SampleStream | HeldOutSet, start: int, plan: BatchPlan, data_rank: int, *, num_workers: int, pin_memory: bool
 ) -> StepLoader:
     """One rank's share of each step, from sample `start` on."""
-    if isinstance(split, Split):
+    if isinstance(split, SampleStream):
         # Once here, and not in every worker, the blend finds its way to the start.
         split.origin(start)
     return StepLoader(_Steps(split, start, plan, data_rank), num_workers, pin_memory)

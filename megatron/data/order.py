@@ -1,4 +1,6 @@
-"""Which tokens make up each sample of one source.
+"""A shuffle that needs no memory, so that any sample of any epoch can be looked up at once.
+
+Which tokens make up each sample of one source.
 
 A source is an endless stream: first GPT-NeoX's order for a given number of samples, then fresh epochs.
 The first order is fixed when a run begins, so that a longer run extends the stream and never reorders it.
@@ -12,11 +14,39 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.config.schema.data import DataConfig
-from megatron.data.cutting import Span, cut_example
 from megatron.data.index_cache import Arrays, IndexCache
-from megatron.data.members import Source
 from megatron.data.numpy_helpers import index_helpers
-from megatron.data.permutation import permute, scramble
+from megatron.data.sources import Source
+from megatron.data.truncation import Span, truncate_example
+
+ROUNDS = 8
+_WORD = (1 << 64) - 1
+
+
+def splitmix64(*numbers: int) -> int:
+    """Hash integers to 64 bits with SplitMix64's output function. Stored data positions rely on these values."""
+    state = 0
+    for number in numbers:
+        state = (state + number + 0x9E3779B97F4A7C15) & _WORD
+        state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+        state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _WORD
+        state ^= state >> 31
+    return state
+
+
+def permute(index: int, length: int, key: int) -> int:
+    """Where `index` goes in the permutation of range(length) that `key` picks."""
+    # A Feistel network permutes a power of four. Applying it until the result is in range permutes the range.
+    half_bits = ((length - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = index >> half_bits, index & mask
+        for round_number in range(ROUNDS):
+            left, right = right, left ^ (splitmix64(key + right * ROUNDS + round_number) & mask)
+        index = left << half_bits | right
+        if index < length:
+            return index
+
 
 # A smaller index is built in about the time that writing it takes.
 CACHED_ENTRIES = 1 << 20
@@ -99,9 +129,9 @@ class PackedOrder:
             documents, offsets, shuffle = self._first
             return _stretch(documents, offsets, int(shuffle[index]) * width, width + 1)
         epoch, place = divmod(index - self.first_length, self.epoch_length)
-        key = scramble(self._rules.seed, epoch)
+        key = splitmix64(self._rules.seed, epoch)
         # Each epoch cuts the ring of documents at other places.
-        start = scramble(key) + permute(place, self.epoch_length, key) * width
+        start = splitmix64(key) + permute(place, self.epoch_length, key) * width
         documents, offsets = self._ring
         return _stretch(documents, offsets, start % self._source.token_count, width + 1)
 
@@ -128,7 +158,7 @@ class PackedOrder:
         return self._cache.get(inputs, build, worth_keeping=len(self._source.documents) >= CACHED_ENTRIES)
 
 
-class SinglePass:
+class SinglePassOrder:
     """Documents end to end in the file's order, cut every `seq_length` tokens. The last sample may be short."""
 
     def __init__(self, source: Source, rules: OrderRules) -> None:
@@ -140,11 +170,11 @@ class SinglePass:
     def row(self, index: int) -> Row:
         """Shuffled, so that the first few are spread over the whole source."""
         width = self._rules.seq_length
-        start = permute(index, self.epoch_length, scramble(self._rules.seed)) * width
+        start = permute(index, self.epoch_length, splitmix64(self._rules.seed)) * width
         return _stretch(self._documents, self._offsets, start, min(width + 1, self._tokens - start))
 
 
-class WholeOrder:
+class WholeDocumentOrder:
     """Whole documents: as many as fit in a sample (`pack_until_overflow`), or one (`unpacked`)."""
 
     def __init__(self, source: Source, rules: OrderRules, requested: int, cache: IndexCache) -> None:
@@ -189,7 +219,7 @@ class WholeOrder:
         if index < self.first_length:
             return self._first_packed_row(index) if self._packs else self._first_single_row(index)
         epoch, place = divmod(index - self.first_length, self.epoch_length)
-        row = permute(place, self.epoch_length, scramble(self._rules.seed, epoch))
+        row = permute(place, self.epoch_length, splitmix64(self._rules.seed, epoch))
         if not self._packs:
             return self._row(self._in_file_order, row, row + 1)
         documents, starts = self._packing
@@ -209,7 +239,7 @@ class WholeOrder:
             row = int(self._first[0][index])
         else:
             rest = self.first_length - self._requested
-            row = self._requested + permute(index - self._requested, rest, scramble(self._rules.seed))
+            row = self._requested + permute(index - self._requested, rest, splitmix64(self._rules.seed))
         row %= len(self._in_file_order)
         return self._row(self._in_file_order, row, row + 1)
 
@@ -219,7 +249,7 @@ class WholeOrder:
         document, size = whole[0]  # one that is too long fills a row alone
         labels = self._source.labels
         if size > self._capacity and self._source.examples and labels is not None:
-            return Row.of_spans(document, cut_example(labels[document], self._capacity), size)
+            return Row.of_spans(document, truncate_example(labels[document], self._capacity), size)
         excerpts = [Excerpt(document, 0, min(size, self._capacity)) for document, size in whole]
         cut = sum(max(size - self._capacity, 0) for _, size in whole)
         return Row(excerpts, int(documents[stop % len(documents)]), cut)
@@ -260,12 +290,12 @@ class WholeOrder:
         return documents, np.concatenate([*starts, [len(documents)]])
 
 
-Order = PackedOrder | WholeOrder
+Order = PackedOrder | WholeDocumentOrder
 
 
 def build_order(source: Source, rules: OrderRules, requested: int, cache: IndexCache) -> Order:
     """`requested` is the sample count that GPT-NeoX's order is built for. With 0, fresh epochs start at once."""
-    return (PackedOrder if rules.pack_impl == "packed" else WholeOrder)(source, rules, requested, cache)
+    return (PackedOrder if rules.pack_impl == "packed" else WholeDocumentOrder)(source, rules, requested, cache)
 
 
 def usable_documents(source: Source, rules: OrderRules, cache: IndexCache) -> np.ndarray:

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from megatron.config.schema.data import DataConfig
-from megatron.data.blend import normalise
 from megatron.data.index_cache import IndexCache, digest
-from megatron.data.members import Members, Source
 from megatron.data.order import Order, OrderRules, build_order
 from megatron.data.position import DataPosition, Mix, SourceRecord
+from megatron.data.sources import Source, SplitSources
+from megatron.data.streams import normalise
 from megatron.messages import UserError, notice
 
 # GPT-NeoX's index grows with the number of epochs. It is built when either limit holds.
@@ -25,8 +25,8 @@ BLEND_MARGIN = 1.005
 
 
 @dataclass(frozen=True)
-class Planner:
-    members: Members
+class OrderPlanner:
+    members: SplitSources
     config: DataConfig
     seed: int
     cache: IndexCache
@@ -44,7 +44,7 @@ class Planner:
         """GPT-NeoX's order for a run of this many samples, as far as its index is of a practical size."""
         margin = 1 if self.config.data_path else BLEND_MARGIN  # also for a list of one path
         requested = [
-            math.ceil(samples * weight * margin) if takes_first_order(source, rules) else 0
+            math.ceil(samples * weight * margin) if uses_neox_order(source, rules) else 0
             for source, rules, weight in zip(self.members.sources, self.rules, self.members.weights, strict=True)
         ]
         costs = [order.cost() for order in self._orders(requested)]
@@ -153,7 +153,7 @@ class Planner:
         return DataPosition(0, self.settings(), records, mixes=(mix,))
 
 
-def takes_first_order(source: Source, rules: OrderRules) -> bool:
+def uses_neox_order(source: Source, rules: OrderRules) -> bool:
     """Whether a source begins in GPT-NeoX's order. Under `unpacked`, that reads only the start of a long dataset."""
     if source.version == 1 or rules.pack_impl == "packed":
         return True
@@ -162,7 +162,7 @@ def takes_first_order(source: Source, rules: OrderRules) -> bool:
     return not source.examples
 
 
-def record_of(source: Source, position: DataPosition, cache: IndexCache) -> SourceRecord | None:
+def find_source_record(source: Source, position: DataPosition, cache: IndexCache) -> SourceRecord | None:
     """What a position says of the source with this content, if the run has met it."""
     if found := next((record for record in position.sources if record.content == source.fingerprint), None):
         return found

@@ -5,31 +5,35 @@ from dataclasses import dataclass, replace
 
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.training import TrainingConfig
-from megatron.data.checks import check_datasets, check_split, report_repeats, report_unread_ends
-from megatron.data.continuing import open_as_begun
+from megatron.data.checks import (
+    check_datasets,
+    check_held_out,
+    check_not_trained_before,
+    check_preference_source,
+    check_split,
+    report_repeats,
+    report_unread_ends,
+)
 from megatron.data.digests import Digests, Store
-from megatron.data.held_out import HeldOutSet
 from megatron.data.index_cache import IndexCache
-from megatron.data.locating import Tokenize, split_shares
+from megatron.data.opening import Tokenize, open_run_sources, split_shares
 from megatron.data.order import usable_documents
-from megatron.data.order_plan import Planner
-from megatron.data.overlap import check_held_out, check_not_trained_before
+from megatron.data.order_plan import OrderPlanner
 from megatron.data.position import DataPosition, Pace
-from megatron.data.preference_checks import check_preference_source
 from megatron.data.samples import SampleRules
-from megatron.data.stream import Split
+from megatron.data.streams import HeldOutSet, SampleStream
 from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.tokenizer.base import Tokenizer
 
-__all__ = ["DataPosition", "Split", "Splits", "build_splits"]
+__all__ = ["DataPosition", "SampleStream", "Splits", "build_splits"]
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Split
-    valid: HeldOutSet | Split | None
-    test: HeldOutSet | Split | None
+    train: SampleStream
+    valid: HeldOutSet | SampleStream | None
+    test: HeldOutSet | SampleStream | None
     train_iters: int
 
     @property
@@ -59,7 +63,7 @@ def build_splits(
         raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
     cache = IndexCache(cache_dir(config.data_cache_dir))
     digests = Digests(cache, position.known_digests if position else None, store)
-    members = open_as_begun(config, position, digests, tokenize)
+    members = open_run_sources(config, position, digests, tokenize)
     vocab_size = min(vocab_rows, tokenizer.vocab_size)
     sources = [source for split in members.values() for source in split.sources]
     rejected = [source.rejected for source in sources if source.rejected]
@@ -72,7 +76,7 @@ def build_splits(
     rules = SampleRules(config.seq_length, vocab_size, config.document_masking, masked_input_id, boundary_id)
     planners = {}
     for name in (name for name in members if _is_wanted(name, config, training)):
-        planner = Planner(members[name], config, training.seed, cache)
+        planner = OrderPlanner(members[name], config, training.seed, cache)
         each = zip(planner.members.sources, planner.rules, strict=True)
         usable = [int(usable_documents(source, own, cache).sum()) for source, own in each]
         check_split(name, planner.members, usable, config, planner.rules)
@@ -88,7 +92,7 @@ def build_splits(
             check_not_trained_before(read, position, config)
     train, train_iters = _training_split(planners["train"], plan, rules, training, now)
 
-    def held_out(name: str, passes: int) -> HeldOutSet | Split | None:
+    def held_out(name: str, passes: int) -> HeldOutSet | SampleStream | None:
         if name not in planners:
             return None
         if not training.eval_moving_window:
@@ -106,7 +110,7 @@ def _is_wanted(name: str, config: DataConfig, training: TrainingConfig) -> bool:
 
 
 def _training_plan(
-    planner: Planner, training: TrainingConfig, now: Pace, stored: DataPosition | None, allow_change: bool
+    planner: OrderPlanner, training: TrainingConfig, now: Pace, stored: DataPosition | None, allow_change: bool
 ) -> DataPosition:
     if stored and stored.mixes:
         weights = planner.members.weights if training.train_iters else planner.epoch_weights()
@@ -125,8 +129,8 @@ def _training_plan(
 
 
 def _training_split(
-    planner: Planner, plan: DataPosition, rules: SampleRules, training: TrainingConfig, now: Pace
-) -> tuple[Split, int]:
+    planner: OrderPlanner, plan: DataPosition, rules: SampleRules, training: TrainingConfig, now: Pace
+) -> tuple[SampleStream, int]:
     train_iters = training.train_iters or _steps_for_epochs(planner, plan, training, now)
     end = now.start + max(train_iters - now.steps_done, 0) * now.global_batch
     split, samples = _prepared(planner, plan, rules, end)
@@ -138,14 +142,16 @@ def _training_split(
     return split, train_iters
 
 
-def _prepared(planner: Planner, plan: DataPosition, rules: SampleRules, end: int) -> tuple[Split, list[float]]:
+def _prepared(
+    planner: OrderPlanner, plan: DataPosition, rules: SampleRules, end: int
+) -> tuple[SampleStream, list[float]]:
     """The split with its indexes built, and about how many samples each source gives before position `end`."""
     mix, orders = plan.mixes[-1], planner.orders(plan)
     shares = zip(mix.members, mix.weights, strict=True)
     samples = [mix.consumed[member] + weight * (end - mix.start) for member, weight in shares]
     for order, count in zip(orders, samples, strict=True):
         order.prepare(0 if mix.replay else math.ceil(count))
-    return Split(planner.members.sources, orders, plan, rules), samples
+    return SampleStream(planner.members.sources, orders, plan, rules), samples
 
 
 def _group(training: TrainingConfig, now: Pace) -> int:
@@ -154,7 +160,7 @@ def _group(training: TrainingConfig, now: Pace) -> int:
     return now.global_batch if now.global_batch % steps else now.global_batch // steps
 
 
-def _steps_for_epochs(planner: Planner, plan: DataPosition, training: TrainingConfig, now: Pace) -> int:
+def _steps_for_epochs(planner: OrderPlanner, plan: DataPosition, training: TrainingConfig, now: Pace) -> int:
     epochs, mix = training.train_epochs or 0, plan.mixes[-1]
     if planner.is_packed:
         length = (mix.period if mix.replay else planner.for_epochs(_group(training, now)).mixes[0].period) or 0

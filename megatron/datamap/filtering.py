@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
-from megatron.data.description import TOKENS_END, joint_description, labels_prefix, write_description
+from megatron.data.description import TOKENS_END, labels_prefix, merge_descriptions, write_description
 from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import atomic_file
@@ -203,7 +203,7 @@ def _write_datasets(scores: ScoreFolder, keep: np.ndarray, among: np.ndarray, na
     prefixes = {kind: prefix for kind, prefix in prefixes.items() if any(kind in given for given in inputs)}
     if "reward_data" in prefixes and not all("reward_data" in given for given in inputs):
         raise UserError(f"Only some inputs of {scores.path} have rewards. Score and filter each kind by itself.")
-    description = joint_description([entry.tokens or "" for entry in entries])
+    description = merge_descriptions([entry.tokens or "" for entry in entries])
     with ExitStack() as stack:
         writers = []
         for kind, prefix in prefixes.items():

@@ -1,13 +1,22 @@
-"""A short report in Markdown: clusters by loss and, against a baseline, what changed."""
+"""A short report in Markdown: clusters by loss and, against a baseline, what changed.
+
+The map as a PNG.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
 
-from megatron.datamap.clusters import Cluster, Layout
-from megatron.datamap.samples import Samples
+from megatron.datamap.layouts import Cluster, MapLayout
+from megatron.datamap.samples import MapSamples
+from megatron.files import atomic_file
 
 _RANKED, _DESCRIBED, _CHANGED = 30, 5, 5
 _EXAMPLE_CHARACTERS = 320
@@ -16,13 +25,13 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~!$#:@]")
 
 
 class Report:
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: MapSamples) -> None:
         self.samples = samples
         self.loss, self.change = samples.column("loss"), samples.change
         self.counted, self.weights = samples.column("counted_tokens"), samples.weights
         self.source, self.split = samples.column("source"), samples.column("split")
 
-    def markdown(self, layouts: Sequence[Layout]) -> str:
+    def markdown(self, layouts: Sequence[MapLayout]) -> str:
         blocks = ["# Data map", self._introduction()]
         if self.samples.scores.manifest.has_pairs:
             blocks += self._disagreements(layouts)
@@ -51,7 +60,7 @@ class Report:
             lines.append(f"{hidden:,} more samples have no finite loss.")
         return "\n".join(lines)
 
-    def _disagreements(self, layouts: Sequence[Layout]) -> Iterator[str]:
+    def _disagreements(self, layouts: Sequence[MapLayout]) -> Iterator[str]:
         margin = self.samples.column("margin")
         wrong = self.samples.disagreements
         yield "## Where the model disagrees with the labels"
@@ -65,7 +74,7 @@ class Report:
         yield "The pairs with the lowest margins:"
         yield self._examples(np.argsort(margin)[:_CHANGED])
 
-    def _ranking(self, layout: Layout) -> Iterator[str]:
+    def _ranking(self, layout: MapLayout) -> Iterator[str]:
         yield f"## Clusters by loss: {layout.kind} layout"
         shown = f" These are the first {_RANKED}." if len(layout.clusters) > _RANKED else ""
         yield f"{len(layout.clusters)} clusters of {_text(layout.description)}.{shown}"
@@ -87,7 +96,7 @@ class Report:
             yield "The most central samples, and the one with the highest loss:"
             yield self._examples(dict.fromkeys([*cluster.members[:2], worst]))
 
-    def _comparison(self, layout: Layout, change: np.ndarray) -> Iterator[str]:
+    def _comparison(self, layout: MapLayout, change: np.ndarray) -> Iterator[str]:
         by_change = sorted(layout.clusters, key=lambda cluster: self._mean(change, cluster.members))
         least = self.samples.least_change
         learned = [cluster for cluster in by_change if self._mean(change, cluster.members) <= -least]
@@ -101,7 +110,7 @@ class Report:
         yield f"## Training loss fell while validation loss rose: {layout.kind} layout"
         yield from self._overfitted(layout, change)
 
-    def _overfitted(self, layout: Layout, change: np.ndarray) -> Iterator[str]:
+    def _overfitted(self, layout: MapLayout, change: np.ndarray) -> Iterator[str]:
         judged = []
         for cluster in layout.clusters:
             train, valid = (cluster.members[self.split[cluster.members] == name] for name in ("train", "valid"))
@@ -191,3 +200,57 @@ def _text(text: str) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+_LABELLED = 8
+_PANEL_INCHES = (8, 7)
+# Grey in the middle, so that a sample that did not change is still seen on white.
+_CHANGE_COLOURS = LinearSegmentedColormap.from_list("change", ["#2166ac", "#d9d9d9", "#b2182b"])
+
+
+def draw_picture(samples: MapSamples, layouts: Sequence[MapLayout], path: Path) -> None:
+    """A column for each layout: by loss, and under it by change."""
+    loss, change = samples.column("loss"), samples.change
+    low, high = np.quantile(loss, [0.05, 0.95])
+    rows: list[tuple[str, np.ndarray, dict[str, Any]]]
+    rows = [("loss", loss, {"cmap": "viridis", "vmin": low, "vmax": high})]
+    if change is not None:
+        limit = np.quantile(abs(change), 0.95) or 1.0
+        rows.append(("change in loss", change, {"cmap": _CHANGE_COLOURS, "vmin": -limit, "vmax": limit}))
+    figure = Figure((_PANEL_INCHES[0] * len(layouts), _PANEL_INCHES[1] * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), len(layouts), squeeze=False)
+    size = np.clip(30_000 / len(samples), 0.5, 24)
+    # Shuffled, because drawing the highest losses last would make every crowded place look bad.
+    order = np.random.default_rng(0).permutation(len(samples))
+    for panels, (title, values, colours) in zip(grid, rows, strict=True):
+        for axes, layout in zip(panels, layouts, strict=True):
+            dots = axes.scatter(*layout.points[order].T, c=values[order], s=size, linewidths=0, **colours)
+            axes.set_title(f"{layout.kind.capitalize()} layout, by {title}")
+            axes.set_axis_off()
+            _label(axes, layout, values, samples.weights)
+        figure.colorbar(dots, ax=panels, label=title, shrink=0.6, extend="both")
+    with atomic_file(path) as file:
+        figure.savefig(file, format="png", dpi=130)
+
+
+def _label(axes: Axes, layout: MapLayout, values: np.ndarray, weights: np.ndarray) -> None:
+    """The clusters of largest value, as far as their labels stay clear of each other."""
+    room = np.ptp(layout.points, axis=0) * [0.25, 0.035]
+    placed: list[tuple[float, float]] = []
+    for cluster in sorted(
+        layout.clusters, key=lambda c: -abs(np.average(values[c.members], weights=weights[c.members]))
+    ):
+        if len(placed) == _LABELLED or any((abs(np.subtract(cluster.centre, other)) < room).all() for other in placed):
+            continue
+        placed.append(cluster.centre)
+        # The bundled font has no Chinese or Japanese.
+        words = [word for word in cluster.keywords[:3] if max(word) < "\u0590"]
+        axes.annotate(
+            f"{cluster.name} {', '.join(words)}",
+            cluster.centre,
+            xytext=(0, 10),
+            textcoords="offset points",
+            ha="center",
+            fontsize=8,
+            bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1.5},
+        )

@@ -11,13 +11,13 @@ from pydantic import BaseModel, ValidationError
 
 from megatron.checkpoint.stored import StoredModel, model_digest
 from megatron.config.schema.objectives import RECORD_END
-from megatron.data.cutting import cut_pair, take
 from megatron.data.description import read_description
 from megatron.data.digests import dataset_digest
 from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
-from megatron.data.locating import Located, Paths, locate
-from megatron.data.samples import beyond_vocabulary
+from megatron.data.opening import LocatedData, SourcePaths, locate_datasets
+from megatron.data.samples import out_of_vocabulary_error
+from megatron.data.truncation import take_spans, truncate_pair
 from megatron.files import atomic_file, read_json
 from megatron.infer.generation import validate_logits
 from megatron.infer.progress import ProgressLine
@@ -45,7 +45,7 @@ def precompute(job: InferenceJob) -> None:
     data = job.config.data
     if data.dataset_impl != "pairwise" or not data.precompute_model_name:
         raise UserError("`text_gen_type: precompute` needs the config of a DPO run that has `precompute_model_name`.")
-    located = locate(data)
+    located = locate_datasets(data)
     model = job.load()
     model_id = reference_id(job.stored)
     sources = (paths for split in located.paths.values() for paths in split)
@@ -92,21 +92,23 @@ def read_record(prefix: str) -> LogProbsRecord | None:
 
 
 def _reader(
-    sides: list[IndexedDataset], paths: Paths, located: Located, seq_length: int | None
+    sides: list[IndexedDataset], paths: SourcePaths, located: LocatedData, seq_length: int | None
 ) -> Callable[[int, int], np.ndarray]:
     """Gives a side's tokens in a document, less the part of a long prompt that training cuts out."""
     description = read_description(sides[0].prefix)
     if not (description and description.holds_examples and seq_length):
         return lambda side, document: sides[side][document]
     labels = IndexedDataset(located.prefixes[str(paths.label_data)])
-    return lambda side, document: take(sides[side][document], cut_pair(sides, labels, document, seq_length)[side])
+    return lambda side, document: take_spans(
+        sides[side][document], truncate_pair(sides, labels, document, seq_length)[side]
+    )
 
 
 def _write_log_probs(
     job: InferenceJob, model: LanguageModel, dataset: IndexedDataset, read: Callable[[int], np.ndarray], target: str
 ) -> None:
     if (largest := int(dataset.tokens.max(initial=0))) >= job.tokenizer.vocab_size:
-        raise beyond_vocabulary(dataset.prefix, largest, job.tokenizer.vocab_size)
+        raise out_of_vocabulary_error(dataset.prefix, largest, job.tokenizer.vocab_size)
     progress = ProgressLine("Precomputing", len(dataset), "documents")
     with IndexedWriter(target, np.float32) as writer, closing(progress):
         for start in range(0, len(dataset), job.batch_size):

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from megatron.checkpoint.provenance import end_of_reply_ids
 from megatron.config.build import RunConfig
-from megatron.data.cutting import last_response
 from megatron.data.description import read_description
 from megatron.data.index_cache import IndexCache
-from megatron.data.members import Source
-from megatron.data.stream import Split
+from megatron.data.sources import Source
+from megatron.data.streams import SampleStream
+from megatron.data.truncation import last_response
 from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
@@ -62,7 +62,7 @@ def with_line_break(prompt: str) -> str:
     return prompt if not prompt or prompt[-1].isspace() else f"{prompt}\n"
 
 
-def resolve_prompt_line_break(config: RunConfig, train: Split, tokenizer: Tokenizer) -> RunConfig:
+def resolve_prompt_line_break(config: RunConfig, train: SampleStream, tokenizer: Tokenizer) -> RunConfig:
     """With `prompt_line_break` filled in, for the checkpoints. It is true if it holds for most of the training data."""
     if config.generation.prompt_line_break is not None:
         return config

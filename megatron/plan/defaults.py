@@ -20,7 +20,7 @@ from megatron.config.schema.objectives import REJECTED_END, REWARDS_END
 from megatron.config.schema.run import RunConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
-from megatron.data.locating import dataset_prefix
+from megatron.data.opening import dataset_prefix
 from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from megatron.paths import cache_dir

@@ -11,9 +11,15 @@ from megatron.config.schema.base import PathKind
 from megatron.config.schema.data import TOKENIZER_FILE_KEYS, DataConfig, TokenizerConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import keys_with
-from megatron.data.description import Description, Layout, leading_layout, read_description, require_one_layout
+from megatron.data.description import (
+    DatasetDescription,
+    ExampleLayout,
+    primary_layout_name,
+    read_description,
+    require_one_layout,
+)
 from megatron.data.index_cache import IndexCache
-from megatron.data.locating import dataset_prefix
+from megatron.data.opening import dataset_prefix
 from megatron.messages import UserError
 from megatron.paths import cache_dir
 from megatron.tokenizer.additions import (
@@ -121,7 +127,7 @@ def _data_paths(config: DataConfig) -> list[str]:
     return [path for value in given for path in ([value] if isinstance(value, str) else value) if path]
 
 
-def _described_datasets(config: DataConfig) -> dict[str, Description]:
+def _described_datasets(config: DataConfig) -> dict[str, DatasetDescription]:
     """Datasets of labels and rewards have no description."""
     paths = _data_paths(config)
     cache = IndexCache(cache_dir(config.data_cache_dir))
@@ -135,7 +141,7 @@ def _control_tokens(config: DataConfig) -> dict[int, str]:
     return {i: text for layout in layouts for i, text in layout.control_tokens.items()}
 
 
-def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Tokenizer:
+def _with_tokens_of(data: dict[str, DatasetDescription], tokenizer: Tokenizer) -> Tokenizer:
     for path, description in data.items():
         if example := description.difference_from(tokenizer):
             raise _made_with_another(path, description, example)
@@ -152,7 +158,7 @@ def _with_tokens_of(data: dict[str, Description], tokenizer: Tokenizer) -> Token
     return tokenizer
 
 
-def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], base: Tokenizer) -> None:
+def _refuse_untaught_tokens(config: RunConfig, data: dict[str, DatasetDescription], base: Tokenizer) -> None:
     """Raw text is tokenised with the run's tokenizer. Other data has only the tokens that it was made with."""
     if not data or not all(map(dataset_prefix, set(_data_paths(config.data)) - data.keys())):
         return
@@ -166,12 +172,14 @@ def _refuse_untaught_tokens(config: RunConfig, data: dict[str, Description], bas
             )
 
 
-def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[str], template: str | None) -> Tokenizer:
+def _fitted(
+    tokenizer: Tokenizer, data: dict[str, DatasetDescription], notices: list[str], template: str | None
+) -> Tokenizer:
     """With the layout of the data's examples, which wins over the config's `template`."""
     layouts = {path: description.layout for path, description in data.items() if description.layout}
     if not layouts:
         return tokenizer
-    path = leading_layout(layouts)
+    path = primary_layout_name(layouts)
     layout = layouts[path]
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         if layout.end_id != tokenizer.eod_id:
@@ -185,7 +193,7 @@ def _fitted(tokenizer: Tokenizer, data: dict[str, Description], notices: list[st
     return _with_layout(tokenizer, layout, path, notices)
 
 
-def _with_layout(tokenizer: HuggingFaceTokenizer, layout: Layout, path: str, notices: list[str]) -> Tokenizer:
+def _with_layout(tokenizer: HuggingFaceTokenizer, layout: ExampleLayout, path: str, notices: list[str]) -> Tokenizer:
     end = tokenizer.backend.id_to_token(layout.end_id) or tokenizer.special_tokens["eos_token"]
     special = {**tokenizer.special_tokens, **layout.special_tokens, "eos_token": end}
     template, extras = tokenizer.chat_template, tokenizer.extras
@@ -200,7 +208,7 @@ def _with_layout(tokenizer: HuggingFaceTokenizer, layout: Layout, path: str, not
     return fitted
 
 
-def _made_with_another(path: str, description: Description, example: str) -> UserError:
+def _made_with_another(path: str, description: DatasetDescription, example: str) -> UserError:
     return UserError(
         f"{path} was made with another tokenizer than the run's: {example}.\n"
         f"Preprocess it with the run's, or give the config the data's: {description.tokenizer_name}."

@@ -7,17 +7,13 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
-from megatron.datamap.baseline import Baseline, keep_baseline, kept_baseline, open_baseline
-from megatron.datamap.choosing import Conditions, choose
 from megatron.datamap.filtering import check_destination, write_filtered
-from megatron.datamap.picture import draw_picture
-from megatron.datamap.projections import MapFolder
-from megatron.datamap.report import Report
-from megatron.datamap.samples import read_samples
-from megatron.datamap.server import open_server
+from megatron.datamap.layouts import LayoutCache
+from megatron.datamap.report import Report, draw_picture
+from megatron.datamap.samples import Baseline, load_saved_baseline, open_baseline, read_samples, save_baseline
+from megatron.datamap.selection import FilterConditions, select_samples
 from megatron.datamap.site import sample_table, write_site
-from megatron.datamap.upload import upload_to_nomic
-from megatron.datamap.viewer import viewer_files
+from megatron.datamap.viewers import open_server, upload_to_nomic, viewer_files
 from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
@@ -35,10 +31,10 @@ def make_map(arguments: argparse.Namespace) -> None:
     if arguments.filtered:
         check_destination(scores, arguments.filtered)
     samples = read_samples(scores, _baseline(arguments, scores, output))
-    layouts = MapFolder(output, samples).layouts(arguments.layout, arguments.sentence_model, arguments.clusters)
+    layouts = LayoutCache(output, samples).layouts(arguments.layout, arguments.sentence_model, arguments.clusters)
 
     table = sample_table(samples, layouts)
-    keep_baseline(samples.baseline, output)
+    save_baseline(samples.baseline, output)
     write_site(samples, table, layouts, output / "site")
     draw_picture(samples, layouts, output / "map.png")
     with atomic_file(output / "report.md") as file:
@@ -51,8 +47,10 @@ def make_map(arguments: argparse.Namespace) -> None:
 
     # Only now, so that a mistake in a condition never leaves the report with other clusters than the kept ones.
     if arguments.filtered:
-        conditions = Conditions(**{field.name: getattr(arguments, field.name) for field in fields(Conditions)})
-        say(write_filtered(scores, choose(conditions, samples, layouts), arguments.filtered))
+        conditions = FilterConditions(
+            **{field.name: getattr(arguments, field.name) for field in fields(FilterConditions)}
+        )
+        say(write_filtered(scores, select_samples(conditions, samples, layouts), arguments.filtered))
     if arguments.upload_nomic:
         say(upload_to_nomic(samples, table, arguments.upload_nomic, arguments.public))
     if arguments.serve:
@@ -64,7 +62,7 @@ def make_map(arguments: argparse.Namespace) -> None:
 def _baseline(arguments: argparse.Namespace, scores: ScoreFolder, output: Path) -> Baseline | None:
     if arguments.baseline:
         return open_baseline(arguments.baseline, scores)
-    return None if arguments.no_baseline else kept_baseline(output, scores)
+    return None if arguments.no_baseline else load_saved_baseline(output, scores)
 
 
 def _serve(site: Path, port: int) -> None:

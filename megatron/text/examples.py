@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from megatron.data.cutting import ignore_headless_response, kept_spans, last_response, prompt_room, take
+from megatron.data.truncation import kept_prompt_length, kept_spans, last_response, mask_partial_response, take_spans
 from megatron.messages import UserError
 from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
 from megatron.text.conversations import (
@@ -299,13 +299,13 @@ def truncate_example(example: Example, length: int) -> Example:
     if len(example.tokens) <= length:
         return example
     start, end = last_response(example.labels)
-    prompt = prompt_room(start, end - start, length)
+    prompt = kept_prompt_length(start, end - start, length)
     spans = kept_spans(start, end, prompt, length)
-    labels = take(example.labels, spans)
-    ignore_headless_response(labels, spans)
+    labels = take_spans(example.labels, spans)
+    mask_partial_response(labels, spans)
     return replace(
         example,
-        tokens=take(example.tokens, spans),
+        tokens=take_spans(example.tokens, spans),
         labels=labels,
         prompt_cut=start - prompt,
         response_cut=end - start - (len(labels) - prompt),

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 import numpy as np
 
-from megatron.data.cutting import common_length, kept_spans, prompt_room, take
+from megatron.data.truncation import common_prefix_length, kept_prompt_length, kept_spans, take_spans
 from megatron.text.chat_messages import parsed
 from megatron.text.conversations import NO_COINCIDENCE, Conversation, ConversationReader, Difference, Message
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
@@ -43,13 +43,13 @@ class PairEncoder:
         chosen, rejected = (self._example(record, field, side) for field, side in zip(self._fields, sides, strict=True))
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise record.error(f"{self._both} give the same tokens, so the pair shows no preference.")
-        start = common_length(chosen.tokens, rejected.tokens)
+        start = common_prefix_length(chosen.tokens, rejected.tokens)
         if shared:  # and otherwise the prompt is all that the two texts have in common
             start = min(start, *(int((example.labels != IGNORE_INDEX).argmax()) for example in (chosen, rejected)))
         if not start:
             raise record.error(f"{self._both} have no prompt.\n{_NAME_THE_PROMPT}")
         length = self._form.max_length or max(len(chosen.tokens), len(rejected.tokens))
-        prompt = prompt_room(start, max(len(chosen.tokens), len(rejected.tokens)) - start, length)
+        prompt = kept_prompt_length(start, max(len(chosen.tokens), len(rejected.tokens)) - start, length)
         chosen, rejected = (_cut(example, start, prompt, length) for example in (chosen, rejected))
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise record.error(f"{self._both} differ only in what --max-length {length} cuts off. Raise it.")
@@ -161,7 +161,7 @@ def _common_messages(first: list[Message], second: list[Message]) -> int:
 
 def _cut(example: Example, start: int, prompt: int, length: int) -> Example:
     """The response begins at `start`. What precedes it keeps `prompt` tokens, from both its ends."""
-    tokens = take(example.tokens, kept_spans(start, len(example.tokens), prompt, length))
+    tokens = take_spans(example.tokens, kept_spans(start, len(example.tokens), prompt, length))
     end = start + len(tokens) - prompt
     labels = np.where(np.arange(len(tokens)) < prompt, IGNORE_INDEX, tokens).astype(np.int32)
     return replace(

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron.data.checks import ALLOW_OVERLAP_HINT
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import dataset_exists, token_dtype
-from megatron.data.locating import RawText
-from megatron.data.overlap import TO_ALLOW
+from megatron.data.opening import RawText
 from megatron.files import draft_for, file_lock
 from megatron.messages import UserError, notice, tell
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleFormat
@@ -178,7 +178,9 @@ def resolve_files(text: RawText) -> list[str]:
         rest = [file for file in files if os.path.realpath(file) not in held_out]
         key = f"`{other.split}_data_paths`"
         if not rest and len(files) < len(held_out):
-            raise UserError(f"{other.path} in {key} takes in all of {text.path}, which is trained on.\n{TO_ALLOW}")
+            raise UserError(
+                f"{other.path} in {key} takes in all of {text.path}, which is trained on.\n{ALLOW_OVERLAP_HINT}"
+            )
         if 0 < len(rest) < len(files):  # the very same data is refused once it is opened, if that split is read at all
             notice(f"training leaves out the {len(files) - len(rest):,} files of {text.path} that are in {key}.")
             files = rest

@@ -24,9 +24,8 @@ from torch import Tensor
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
-from megatron.data.held_out import HeldOutSet
 from megatron.data.loader import StepData, step_loader
-from megatron.data.stream import Split
+from megatron.data.streams import HeldOutSet, SampleStream
 from megatron.engine.engine import DTYPES, Engine
 from megatron.infer.stages import OnRanks
 from megatron.jobs.generate import GenerationDefaults
@@ -52,10 +51,10 @@ class Validator:
         self._cached_bytes: dict[str, Tensor] = {}
         """Each source's weighted byte count, for the splits that read the same samples each time."""
 
-    def measure(self, split: HeldOutSet | Split, name: str, window: int, fetch: Fetch) -> dict[str, float]:
+    def measure(self, split: HeldOutSet | SampleStream, name: str, window: int, fetch: Fetch) -> dict[str, float]:
         """Metrics named `<name>/loss...`. All ranks call this together.
 
-        A `HeldOutSet` is read whole. Of a `Split`, the `window`-th group of `eval_iters` batches is read.
+        A `HeldOutSet` is read whole. Of a `SampleStream`, the `window`-th group of `eval_iters` batches is read.
         Each metric is a weighted sum over a count, and both are all-reduced before the division.
         """
         engine = self._engine
@@ -129,7 +128,7 @@ class Validator:
                 totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
         return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}
 
-    def _reported_sources(self, split: HeldOutSet | Split, name: str) -> Sequence[str]:
+    def _reported_sources(self, split: HeldOutSet | SampleStream, name: str) -> Sequence[str]:
         """The names of the sources that get metrics of their own. A lone source gets them only if the user named it."""
         data = self._config.data
         given_names = getattr(data, f"{data.source_split(name)}_data_names")

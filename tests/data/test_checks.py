@@ -49,9 +49,9 @@ def test_an_id_beyond_the_vocabulary(tmp_path, value):
 
 
 def test_a_large_dataset_is_scanned_whole_if_that_is_quick_and_again_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.data.survey.HASHED_WHOLE_TOKENS", 0)
-    monkeypatch.setattr("megatron.data.survey.CACHED_TOKENS", 0)
-    monkeypatch.setattr("megatron.data.survey.WINDOW_TOKENS", 2)
+    monkeypatch.setattr("megatron.data.sources.HASHED_WHOLE_TOKENS", 0)
+    monkeypatch.setattr("megatron.data.sources.CACHED_TOKENS", 0)
+    monkeypatch.setattr("megatron.data.sources.WINDOW_TOKENS", 2)
     tokens = np.ones(2000, int)
     keys = {"data_path": write_dataset(tmp_path / "d", [tokens]), "train_iters": 1, "tokenizer": IdTokenizer(50)}
     make_splits(**keys)
@@ -59,7 +59,7 @@ def test_a_large_dataset_is_scanned_whole_if_that_is_quick_and_again_when_it_cha
     write_dataset(tmp_path / "d", [tokens])
     with pytest.raises(UserError, match="token id 99"):
         make_splits(**keys)
-    monkeypatch.setattr("megatron.data.sources.SCANNED_TOKENS", 0)
+    monkeypatch.setattr("megatron.data.opening.SCANNED_TOKENS", 0)
     train = make_splits(**keys).train
     with pytest.raises(UserError, match=r"Document 0 of .*d holds token id 99"):
         whole_items(train, range(249))

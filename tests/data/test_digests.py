@@ -133,7 +133,7 @@ def test_a_resume_with_an_empty_cache_reads_only_what_was_touched(read, tmp_path
 
 
 def test_a_loader_does_not_read_a_large_corpus_again_when_it_is_touched(read, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.data.sources.SCANNED_TOKENS", 0)
+    monkeypatch.setattr("megatron.data.opening.SCANNED_TOKENS", 0)
     train = make_splits(**KEYS, data_path=numbered_dataset(tmp_path / "d", [200] * 50)).train
     read.clear()
     (tmp_path / "d.bin").touch()

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron.data import numpy_helpers
-from megatron.data.blend import Blend, normalise
-from megatron.data.locating import split_ranges
-from megatron.data.permutation import permute
+from megatron.data.opening import split_ranges
+from megatron.data.order import permute
+from megatron.data.streams import Blend, normalise
 from megatron.messages import UserError
 from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 

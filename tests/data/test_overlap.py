@@ -77,7 +77,7 @@ def test_a_held_out_file_of_two_documents_is_refused_only_if_both_are_trained_on
 
 
 def test_a_corpus_too_large_to_search_hides_no_overlap_with_a_small_one(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.data.overlap.SEARCHED_TOKENS", 3000)
+    monkeypatch.setattr("megatron.data.checks.SEARCHED_TOKENS", 3000)
     write_jsonl(tmp_path / "large.jsonl", rows("the large corpus") * 9)
     with pytest.raises(UserError, match="are also in all"):
         make_splits(**KEYS, train_data_paths=["large.jsonl", "all"], valid_data_paths=["b_text_document"])

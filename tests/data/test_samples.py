@@ -121,7 +121,7 @@ def test_long_documents_are_left_out_on_request(tmp_path, pack_impl, capsys):
 
 
 def test_unpacked_passes_over_documents_with_nothing_to_learn(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron.data.survey.BLOCK_TOKENS", 5)
+    monkeypatch.setattr("megatron.data.sources.BLOCK_TOKENS", 5)
     tokens = [[1, 2], [3] * 12, [4] * 12, [5, 6], [7, 8], [9]]
     labels = [[-100] * 2, [-100] * 9 + [3] * 3, [-100] * 8 + [4] * 4, [-100] * 2, [-100, 8], [-100]]
     keys = {

@@ -28,7 +28,7 @@ def without_pictures(monkeypatch):
     """They take most of a small map's time, and other tests look at them."""
     monkeypatch.setattr("megatron.run.mapping.draw_picture", lambda *_: None)
     monkeypatch.setattr("megatron.datamap.site.write_viewer", lambda *_: None)
-    monkeypatch.setattr("megatron.datamap.projections.project", lambda vectors: vectors[:, :2])
+    monkeypatch.setattr("megatron.datamap.layouts.project", lambda vectors: vectors[:, :2])
 
 
 @pytest.fixture(scope="module")

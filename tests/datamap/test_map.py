@@ -9,7 +9,7 @@ import urllib.request
 import numpy as np
 import pytest
 
-from megatron.data.description import Description, Layout, read_description, write_description
+from megatron.data.description import DatasetDescription, ExampleLayout, read_description, write_description
 from megatron.data.indexed import IndexedDataset
 from megatron.run.cli import main
 from tests.support.browser import page  # noqa: F401
@@ -173,7 +173,9 @@ def test_datasets_and_records_of_several_samples_are_filtered_whole(tmp_path, ca
     labels = [np.r_[-100, -100, tokens[2:]] for tokens in documents]
     prefix = write_dataset(tmp_path / "d_document", documents)
     write_dataset(tmp_path / "d_label_document", labels)
-    description = Description(tokenizer_keys={}, vocabulary={}, layout=Layout(end_id=0), needs_labels=True)
+    description = DatasetDescription(
+        tokenizer_keys={}, vocabulary={}, layout=ExampleLayout(end_id=0), needs_labels=True
+    )
     write_description(prefix, description)
     losses = np.array(score(tmp_path / "model", prefix, tmp_path / "s")["loss"])
     limit = np.median(losses)

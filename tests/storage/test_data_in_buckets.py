@@ -7,7 +7,7 @@ import pytest
 
 from megatron import api
 from megatron.config.schema.data import DataConfig
-from megatron.data.fetching import local_names
+from megatron.data.opening import local_names
 from megatron.messages import UserError
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main

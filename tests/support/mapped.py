@@ -30,7 +30,7 @@ def section(folder, title):
 
 @contextmanager
 def served(site):
-    from megatron.datamap.server import open_server
+    from megatron.datamap.viewers import open_server
 
     with open_server(site, 0) as server:
         assert server.server_address[0] == "127.0.0.1"

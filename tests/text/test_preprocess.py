@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 
 from megatron.data.indexed import IndexedDataset
-from megatron.data.locating import RawText
+from megatron.data.opening import RawText
 from megatron.run.cli import run_command
 from megatron.text import records
 from megatron.text.preprocess import tokenize_cached

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatron.data.cutting import Span, cut_long_pair, take
 from megatron.data.description import read_description
 from megatron.data.indexed import IndexedDataset
+from megatron.data.truncation import Span, take_spans, truncate_long_pair
 from megatron.messages import UserError
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, truncate_example
 from megatron.text.preferences import PairEncoder
@@ -60,7 +60,7 @@ class ScoringInput:
         if self.rejected is not None:
             spans = [[Span(0, length)], [Span(0, length)]]
             if is_example and self.labels is not None:
-                spans = cut_long_pair([self.tokens, self.rejected.tokens], self.labels, length)
+                spans = truncate_long_pair([self.tokens, self.rejected.tokens], self.labels, length)
             return replace(self._taken(spans[0]), rejected=self.rejected._taken(spans[1]))
         tokens, labels = self.tokens[:length], None if self.labels is None else self.labels[:length]
         if self.labels is not None and (self.labels != IGNORE_INDEX).any():
@@ -69,8 +69,8 @@ class ScoringInput:
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
     def _taken(self, spans: Sequence[Span]) -> "ScoringInput":
-        tokens = take(self.tokens, spans)
-        labels = None if self.labels is None else take(self.labels, spans)
+        tokens = take_spans(self.tokens, spans)
+        labels = None if self.labels is None else take_spans(self.labels, spans)
         return replace(self, tokens=tokens, labels=labels, cut=self.cut + len(self.tokens) - len(tokens))
 
     def decoded(self, tokenizer: Tokenizer) -> "ScoringInput":

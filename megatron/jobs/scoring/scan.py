@@ -23,10 +23,18 @@ from megatron.data.description import LABELS_END, TOKENS_END
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists, find_datasets
-from megatron.data.locating import Located, Paths, RawText, dataset_prefix, listed_paths, raw_texts, split_ranges
-from megatron.data.order_plan import record_of
+from megatron.data.opening import (
+    LocatedData,
+    RawText,
+    SourcePaths,
+    dataset_prefix,
+    listed_paths,
+    open_sources,
+    raw_texts,
+    split_ranges,
+)
+from megatron.data.order_plan import find_source_record
 from megatron.data.position import DataPosition
-from megatron.data.sources import open_sources
 from megatron.jobs.scoring.folder import Kind, common_kind, kind_of
 from megatron.jobs.scoring.inputs import (
     DatasetSource,
@@ -162,7 +170,7 @@ SplitRange = tuple[int, int, str]
 
 @dataclass(frozen=True)
 class RunDataset:
-    paths: Paths
+    paths: SourcePaths
     split: str | None
     """None if `split` or `blend_split` divides it."""
 
@@ -225,9 +233,9 @@ class TrainingRun:
         alone = self.config.model_copy(update={"data_path": dataset.path, "precompute_model_name": None})
         alone = alone.model_copy(update={"split": "1" if dataset.split else self.shares})
         position = DataPosition.from_json(self.position)
-        located = Located({"train": [dataset.paths]}, prefixes)
+        located = LocatedData({"train": [dataset.paths]}, prefixes)
         [source] = open_sources(alone, located, Digests(cache, position.known_digests), scan=False)["train"].sources
-        return record_of(source, position, cache) is not None
+        return find_source_record(source, position, cache) is not None
 
 
 def split_of(spans: Sequence[SplitRange], document: int) -> str:

@@ -9,7 +9,7 @@ from typing import get_args
 
 from megatron.config.schema.data import TOKENIZER_FILE_KEYS, TokenizerType, tokenizer_config
 from megatron.data.indexed import IndexedDataset
-from megatron.data.locating import dataset_prefix
+from megatron.data.opening import dataset_prefix
 from megatron.messages import UserError, say
 from megatron.paths import expand_path, is_url
 from megatron.run.arguments import Parser, add_config_arguments, settings_from

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from megatron.config.schema.data import TOKENS_SUFFIX
 from megatron.config.schema.objectives import REWARDS_END
 from megatron.data.checks import check_labels_line_up
-from megatron.data.description import LABELS_END, joint_description, labels_prefix, read_description, write_description
+from megatron.data.description import LABELS_END, labels_prefix, merge_descriptions, read_description, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     if len({prefix.endswith(LABELS_END) for prefix in prefixes}) > 1:
         raise UserError("The inputs mix token datasets with other label datasets. Name only the token datasets.")
     _refuse_text_among_examples(prefixes)
-    description = joint_description(prefixes, arguments.allow_mixed_templates)
+    description = merge_descriptions(prefixes, arguments.allow_mixed_templates)
     inputs = {output: prefixes} | _companion_inputs(prefixes, output, bool(description and description.needs_labels))
     read = {os.path.realpath(f"{prefix}.idx") for group in inputs.values() for prefix in group}
     for name in inputs:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, tokenizer_config
 from megatron.config.schema.objectives import REWARDS_END
-from megatron.data.description import Description, Layout, write_description
+from megatron.data.description import DatasetDescription, ExampleLayout, write_description
 from megatron.data.indexed import IndexedDataset, token_dtype
 from megatron.launch.ranks import detect_rank
 from megatron.messages import UserError, notice, say
@@ -116,14 +116,14 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, Description]:
+def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, DatasetDescription]:
     """With all that the flags add, and the description of a dataset that it makes."""
     base = build_base_tokenizer(named)
     tokenizer = extend_tokenizer(base, named.model_copy(update={"chat_template": template}))
     added = tokens_added_since(as_huggingface(base), tokenizer) if tokenizer is not base else {}
     if added:
         say(f"Added to the tokenizer: {format_tokens(tokenizer, list(added))}")
-    return tokenizer, Description.of(named, tokenizer).model_copy(update={"added_tokens": added})
+    return tokenizer, DatasetDescription.of(named, tokenizer).model_copy(update={"added_tokens": added})
 
 
 def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> None:
@@ -136,7 +136,7 @@ def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> N
 
 
 def _describe_documents(
-    arguments: argparse.Namespace, reader: Reader, description: Description, written: Written
+    arguments: argparse.Namespace, reader: Reader, description: DatasetDescription, written: Written
 ) -> None:
     for dataset in written.datasets:
         write_description(dataset.prefix, description.model_copy(update={"gpt_neox_script": arguments.as_gpt_neox}))
@@ -168,7 +168,7 @@ def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: Ex
 
 def _write_labelled(
     arguments: argparse.Namespace,
-    description: Description,
+    description: DatasetDescription,
     forms: Mapping[str, ExampleFormat],
     encoder: ExampleEncoder | PairEncoder,
     encode: Encode,
@@ -182,7 +182,7 @@ def _write_labelled(
 
 def _describe_labelled(
     arguments: argparse.Namespace,
-    description: Description,
+    description: DatasetDescription,
     forms: Mapping[str, ExampleFormat],
     encoder: ExampleEncoder | PairEncoder,
     written: Written,
@@ -190,7 +190,7 @@ def _describe_labelled(
     form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
     counts, per_key = written.counts, len(written.datasets) // len(forms)
     token_datasets = written.datasets[::per_key]
-    of_examples = {"layout": Layout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
+    of_examples = {"layout": ExampleLayout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
     of_examples["gpt_neox_script"] = form.as_gpt_neox
     for first in range(0, len(written.datasets), per_key):
         tokens, *others = written.datasets[first : first + per_key]

@@ -7,9 +7,8 @@ import numpy as np
 
 from megatron.data.checks import check_labels_line_up
 from megatron.data.indexed import IndexedDataset
-from megatron.data.members import IGNORED_LABEL
-from megatron.data.sources import SCANNED_TOKENS
-from megatron.data.survey import blocks, last_tokens, windows
+from megatron.data.opening import SCANNED_TOKENS
+from megatron.data.sources import IGNORED_LABEL, iter_blocks, iter_windows, last_tokens
 from megatron.messages import UserError
 from megatron.run.inspection.report import Report, describe_spans, format_spans, format_table
 from megatron.tokenizer.base import Tokenizer
@@ -99,7 +98,7 @@ def _length_histogram(sizes: np.ndarray) -> list[Report]:
 
 def _scan_ids(dataset: IndexedDataset) -> Report:
     """Find the smallest and largest id, and count ignored labels. A large dataset is only sampled."""
-    chunks = blocks(dataset) if dataset.token_count <= SCANNED_TOKENS else windows(dataset)
+    chunks = iter_blocks(dataset) if dataset.token_count <= SCANNED_TOKENS else iter_windows(dataset)
     num_read = 0
     num_ignored = 0
     extremes = []

@@ -16,10 +16,10 @@ from megatron.config.build import RunConfig, build_config, check_trainable
 from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
 from megatron.data.loader import collate
-from megatron.data.members import Source
 from megatron.data.order import Excerpt
-from megatron.data.preferences import rows_of_sides
-from megatron.data.splits import DataPosition, Split
+from megatron.data.samples import preference_rows
+from megatron.data.sources import Source
+from megatron.data.splits import DataPosition, SampleStream
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
@@ -149,7 +149,7 @@ def _is_skipped(config: RunConfig, step: int) -> bool:
     return False
 
 
-def _describe_sample(train: Split, position: int, index: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
+def _describe_sample(train: SampleStream, position: int, index: int, plan: BatchPlan, tokenizer: Tokenizer) -> Report:
     """Describe the sample at `position` in the run's order, which is number `index` within its step."""
     sample = train[position]
     origin = train.origin(position)
@@ -157,7 +157,7 @@ def _describe_sample(train: Split, position: int, index: int, plan: BatchPlan, t
     sides = [("", source)]
     if source.rejected is not None:
         sides = [("chosen", source), ("rejected", source.rejected)]
-    rows = rows_of_sides(source, origin.row, train.rules.seq_length)
+    rows = preference_rows(source, origin.row, train.rules.seq_length)
     documents = []
     for (side, side_source), row, weights in zip(sides, rows, np.atleast_2d(sample.loss_weights), strict=True):
         for document in _describe_excerpts(side_source, row.excerpts, weights, tokenizer):

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from megatron.datamap.clusters import Layout
-from megatron.datamap.samples import Samples
+from megatron.datamap.layouts import MapLayout
+from megatron.datamap.samples import MapSamples
 from megatron.jobs.scoring.folder import ScoreFolder
 from megatron.messages import UserError, say
 from megatron.paths import expand_path
@@ -24,7 +24,7 @@ _COLUMNS_OF_SCORES = ("input_id", "token_count", "counted_tokens", "loss", "loss
 
 
 @dataclass(frozen=True)
-class Conditions:
+class FilterConditions:
     min_loss: float | None = None
     max_loss: float | None = None
     keep_clusters: Sequence[str] | None = None
@@ -39,7 +39,7 @@ class Conditions:
     """`own` or `position`. None where the ids themselves must tell."""
 
 
-def choose(conditions: Conditions, samples: Samples, layouts: Sequence[Layout]) -> np.ndarray:
+def select_samples(conditions: FilterConditions, samples: MapSamples, layouts: Sequence[MapLayout]) -> np.ndarray:
     """For each row of the scores, whether it meets every condition.
 
     A sample that is not on the map is in no cluster and has no outcome, so a condition that drops those spares it.
@@ -89,7 +89,7 @@ def _words(names: Sequence[str]) -> list[str]:
     return " ".join(names).replace(",", " ").split()
 
 
-def _in_clusters(layouts: Sequence[Layout], names: Sequence[str], action: str) -> np.ndarray:
+def _in_clusters(layouts: Sequence[MapLayout], names: Sequence[str], action: str) -> np.ndarray:
     clusters = {cluster.name: cluster for layout in layouts for cluster in layout.clusters}
     members = np.zeros(len(layouts[0].points), bool)
     for name in map(str.upper, _words(names)):
@@ -101,7 +101,7 @@ def _in_clusters(layouts: Sequence[Layout], names: Sequence[str], action: str) -
     return members
 
 
-def _with_outcomes(samples: Samples, names: Sequence[str], action: str) -> np.ndarray:
+def _with_outcomes(samples: MapSamples, names: Sequence[str], action: str) -> np.ndarray:
     if (outcomes := samples.outcomes) is None:
         raise UserError("An outcome comes from comparing two models. Add --baseline with the earlier model's scores.")
     members = np.zeros(len(samples), bool)
@@ -113,7 +113,7 @@ def _with_outcomes(samples: Samples, names: Sequence[str], action: str) -> np.nd
     return members
 
 
-def _disagreements(samples: Samples, action: str) -> np.ndarray:
+def _disagreements(samples: MapSamples, action: str) -> np.ndarray:
     if not samples.scores.manifest.has_pairs:
         raise UserError(f"{samples.scores.path} holds no pairs, so there are no disagreements. Use --max-loss.")
     say(f"{action} the {samples.disagreements.sum():,} pairs whose chosen side the model does not prefer")

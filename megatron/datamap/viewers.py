@@ -1,10 +1,24 @@
-"""Embedding Atlas's viewer, with the jobs that its settings do not reach handed to `page.js`."""
+"""Embedding Atlas's viewer, with the jobs that its settings do not reach handed to `page.js`.
+
+Serves a map's folder to this machine alone.
+
+Sends a map's samples to Nomic Atlas. Nothing else in Deepy imports `nomic`.
+"""
 
 import hashlib
 import shutil
+from functools import partial
+from http import HTTPStatus
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib import resources
 from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
+import numpy as np
+import pyarrow as pa
+
+from megatron.datamap.samples import MapSamples
 from megatron.files import atomic_file
 from megatron.messages import UserError, import_extra, install_command
 
@@ -83,3 +97,66 @@ def _edited(path: Path, edits: dict[str, str]) -> str:
             )
         text = text.replace(old, new)
     return text
+
+
+class _Handler(SimpleHTTPRequestHandler):
+    extensions_map = {".js": "text/javascript", ".wasm": "application/wasm", ".md": "text/plain; charset=utf-8"}  # noqa: RUF012
+
+    def send_head(self) -> BinaryIO | None:
+        # A page elsewhere could point a name of its own at 127.0.0.1, and read the samples.
+        if urlsplit(f"//{self.headers.get('Host', '')}").hostname not in ("127.0.0.1", "localhost"):
+            self.send_error(HTTPStatus.FORBIDDEN, "Open the map as localhost or 127.0.0.1")
+            return None
+        return super().send_head()
+
+    def end_headers(self) -> None:
+        self.send_header("Cache-Control", "no-store")  # the next map on this port has the same file names
+        super().end_headers()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+def open_server(folder: Path, port: int) -> ThreadingHTTPServer:
+    try:
+        return ThreadingHTTPServer(("127.0.0.1", port), partial(_Handler, directory=str(folder)))
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Port {port} cannot be used: {error}. Give another --port, or 0 for any free one.") from None
+
+
+_ACCESS = {True: "PUBLIC", False: "private"}
+
+
+def upload_to_nomic(samples: MapSamples, table: pa.Table, name: str, public: bool) -> str:
+    """`table` holds what the local map shows of each sample. Returns a line that says where it went."""
+    nomic = import_extra("nomic", "nomic", "--upload-nomic")
+    table = table.set_column(table.column_names.index("id"), "id", table["id"].cast(pa.string()))
+    table = table.set_column(table.column_names.index("text"), "text", table["text"].cast(pa.string()))
+    embeddings = np.concatenate(list(samples.embeddings()))
+    try:
+        # If the name is taken, the client opens that dataset as it is, whatever `is_public` says.
+        dataset = nomic.AtlasDataset(name, description="", unique_id_field="id", is_public=public)
+        _check_destination(dataset, public)
+        dataset.add_data(data=table, embeddings=embeddings)
+        # The client only logs a batch that was refused, as when the plan's limit is reached.
+        if (arrived := nomic.AtlasDataset(dataset_id=dataset.id).total_datums) != len(table):
+            raise UserError(
+                f"Only {arrived:,} of {len(table):,} samples reached {dataset.identifier}.\n"
+                "Check your plan's limit, delete that dataset on Nomic's site, and upload again."
+            )
+        dataset.create_index(name=name, modality="embedding")
+    except UserError:
+        raise
+    except Exception as error:  # it raises bare Exceptions
+        raise UserError(f"Nomic Atlas did not take the upload: {error}\nThe local map is complete.") from None
+    return f"Uploaded {len(table):,} samples to Nomic Atlas as the {_ACCESS[public]} dataset {dataset.identifier}"
+
+
+def _check_destination(dataset: Any, public: bool) -> None:
+    if (found := dataset.meta.get("is_public")) is None:
+        raise UserError(f"Nomic Atlas does not say who can see {dataset.identifier}, so nothing was uploaded.")
+    if found != public or dataset.total_datums:
+        raise UserError(
+            f"Nomic Atlas has a {_ACCESS[found]} dataset {dataset.identifier} of {dataset.total_datums:,} samples, so "
+            f"nothing was uploaded.\nFor a new {_ACCESS[public]} one, give --upload-nomic another name."
+        )
