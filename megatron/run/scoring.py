@@ -13,7 +13,7 @@ from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.views import AsReference, has_lost_reference, merge_adapters
 from megatron.config.custom import allow
 from megatron.config.schema.data import TokenizerConfig, tokenizer_config
-from megatron.config.schema.objectives import DEFAULT_BETA, REFERENCE_MODEL, objective_spec
+from megatron.config.schema.objectives import DEFAULT_BETA, objective_spec
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.loading import explain_out_of_memory
 from megatron.jobs.scoring.folder import MANIFEST, ScoreFolder, read_manifest, summarise
@@ -128,7 +128,7 @@ def _reference(name: str | None, stored: StoredModel) -> StoredModel | None:
     run = stored.settings
     if name in (None, "none"):
         objective = objective_spec(run.get("train_impl"))
-        if name or REFERENCE_MODEL not in objective.frozen_models or run.get("dpo_reference_free"):
+        if name or not objective.uses_reference(run):
             return None
         if has_lost_reference(stored):
             raise UserError(f"{stored.source} does not hold its reference. Add --reference with that model, or none.")

@@ -177,6 +177,16 @@ def test_scores_of_pairs_are_those_of_validation(objective, runs, tmp_path, caps
     assert f"accuracy {metric(run, 'valid/accuracy')[2]:.1%} over 8 pairs" in capsys.readouterr().out
 
 
+def test_a_kto_run_is_scored_against_its_reference_despite_an_ignored_dpo_key(runs, tmp_path):
+    run = train(tmp_path / "run", **runs["kto"] | {"train_iters": 1, "dpo_reference_free": True})
+    pairs = f"{runs['dpo']['data_path']}_chosen_document"
+    assert (
+        main(["score", f"--model={run / 'global_step0'}", f"--input={pairs}", f"--output={tmp_path / 'scores'}"]) == 0
+    )
+    # At step 0 the model is its own reference.
+    assert not any(pyarrow.parquet.read_table(tmp_path / "scores")["margin"].to_pylist())
+
+
 def test_data_of_another_kind_is_named(runs, tmp_path, refused):
     for objective, data, advice in [("dpo", "kto", "--chosen-field"), ("kto", "dpo", "--reward-field")]:
         config = write_config(tmp_path / "run", **runs[objective] | {"data_path": runs[data]["data_path"]})
