@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_DOWNLOAD = "from megatron.checkpoint import open_model; import sys; open_model(sys.argv[1]).read('final_norm.weight')"
+_DOWNLOAD = (
+    "from megatron.checkpoint.opening import open_model; import sys; open_model(sys.argv[1]).read('final_norm.weight')"
+)
 _PEER = (
     "import sys, torch, transformers; "
     "transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).save_pretrained(sys.argv[2])"

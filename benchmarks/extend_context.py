@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Run, train
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 
 FACTOR = 4
 BY_POSITION = "valid/loss_by_position/"

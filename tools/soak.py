@@ -162,7 +162,7 @@ def diverge(attempt: Attempt) -> str:
 
 def sound_step(save: Path) -> int:
     """The newest step that a kill or a divergence cannot cost the run."""
-    from megatron.checkpoint.folders import find_step_folder
+    from megatron.checkpoint.format import find_step_folder
     from megatron.checkpoint.retention import last_healthy_step
 
     latest = find_step_folder(save)

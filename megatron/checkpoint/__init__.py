@@ -1,17 +1,8 @@
-"""Stored models: Deepy's own, GPT-NeoX's and Hugging Face's."""
+"""Reading and writing stored models: Deepy's checkpoints, GPT-NeoX's, and Hugging Face's.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+`opening.open_model` opens any of them as a `stored.StoredModel`, `writer` saves a run's state, and `exporting` writes
+a Hugging Face folder.
 
-if TYPE_CHECKING:
-    from megatron.checkpoint.opening import open_model
-    from megatron.checkpoint.stored import Progress, StoredModel, load_model
-
-__all__ = ["Progress", "StoredModel", "load_model", "open_model"]
-
-
-def __getattr__(name: str) -> Any:
-    """These need torch, which `deepy check` does without when it asks whether a new model can be exported."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'opening' if name == 'open_model' else 'stored'}"), name)
+Planning imports `format`, `retention`, `origin`, and `config`, `families` and `portability` in `huggingface`. These
+modules must not import torch.
+"""

@@ -1,22 +1,32 @@
-"""Writes the weighted mean of stored models as a checkpoint, with two tensors in memory at a time."""
+"""Checkpoint averaging (a model soup): writes the weighted mean of several models as a Deepy checkpoint.
+
+The mean is accumulated in fp64 one parameter at a time, so only two tensors are in memory. The result has weights
+only, and its manifest's `averaged` field lists the models.
+"""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from megatron.checkpoint.huggingface.files import FILE_LIST, staged, write_shard, written_earlier
-from megatron.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Piece, TensorEntry, describe_file, tensor_file
-from megatron.checkpoint.opening import origin_of
-from megatron.checkpoint.provenance import all_stages
-from megatron.checkpoint.stored import WEIGHTS, Progress, StoredModel, read_shard, tensor_specs
+from megatron.checkpoint.format import (
+    MANIFEST,
+    TOKENIZER_FOLDER,
+    Piece,
+    Progress,
+    TensorEntry,
+    describe_file,
+    tensor_file,
+)
+from megatron.checkpoint.huggingface.files import FILE_LIST_KEY, previous_output, staged_output, write_shard
+from megatron.checkpoint.provenance import origin_of, training_stages
+from megatron.checkpoint.stored import WEIGHTS, StoredModel, read_shard, tensor_specs
 from megatron.checkpoint.views import merge_adapters
-from megatron.checkpoint.writer import RunDescription, describe_folder
+from megatron.checkpoint.writer import RunDescription, build_manifest
 from megatron.config.architecture import architecture_differences
-from megatron.config.schema.model import ModelConfig
 from megatron.files import is_draft
 from megatron.messages import UserError
 from megatron.parallel.layers import ShardSpec
@@ -24,93 +34,115 @@ from megatron.storage.bucket import storage_path
 from megatron.tokenizer.additions import added_tokens
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 
-# The cosine between the matrices of models that began apart is about 0. Tuning leaves it near 1.
-_LEAST_RELATED_COSINE = 0.1
+# The cosine similarity of two models' matrices is about 0 for different initialisations, and near 1 after fine-tuning.
+_MIN_RELATED_COSINE = 0.1
 
 
 def average(
-    models: Sequence[StoredModel], shares: Sequence[float], folder: Path, allow_unrelated: bool = False
+    models: Sequence[StoredModel], weights: Sequence[float], folder: Path, allow_unrelated: bool = False
 ) -> None:
-    """`shares` add up to 1. The settings, the tokenizer and the origin are those of the last model."""
-    _check_room(folder)
+    """Write the mean of `models` to `folder`. The `weights` must add up to 1.
+
+    The settings, tokenizer, origin and history are those of the last model.
+    """
+    _validate_output_folder(folder)
     models = [merge_adapters(model) for model in models]
-    _check_alike(models)
+    _validate_compatible(models)
     if not allow_unrelated:
-        _check_related(models)
-    last, specs = models[-1], tensor_specs(models[-1].config)
-    shapes = {name: spec.shape for name, spec in specs.items()}
-    entries = {
-        name: TensorEntry(shape=shape, kinds=(WEIGHTS,), pieces=[Piece(rank=0, count=math.prod(shape))]).model_dump()
-        for name, shape in shapes.items()
-    }
+        _validate_related(models)
+
+    last = models[-1]
+    specs = tensor_specs(last.config)
+    shapes = {}
+    entries = {}
+    for name, spec in specs.items():
+        shapes[name] = spec.shape
+        piece = Piece(rank=0, count=math.prod(spec.shape))
+        entries[name] = TensorEntry(shape=spec.shape, kinds=(WEIGHTS,), pieces=[piece]).model_dump()
     settings = {**last.settings, **last.config.model_dump(mode="json")}
-    description = RunDescription(settings, last.tokenizer(), origin=origin_of(last), history=all_stages(last))
-    with staged(folder) as staging:
+    description = RunDescription(settings, last.tokenizer(), origin=origin_of(last), history=training_stages(last))
+
+    with staged_output(folder) as staging:
         path = staging / tensor_file(WEIGHTS, 0)
-        metadata = {FILE_LIST: json.dumps([path.name, TOKENIZER_FOLDER, MANIFEST])}
-        write_shard(path, shapes, dict.fromkeys(shapes, torch.float32), _means(models, shares, specs), metadata)
-        part = {"files": {path.name: describe_file(path).model_dump()}, "tensors": entries}
-        manifest = describe_folder(staging, [part], Progress(0, 0, 1, 0), description)
-        manifest.averaged = {model.source: share for model, share in zip(models, shares, strict=True)}
+        dtypes = dict.fromkeys(shapes, torch.float32)
+        metadata = {FILE_LIST_KEY: json.dumps([path.name, TOKENIZER_FOLDER, MANIFEST])}
+        write_shard(path, shapes, dtypes, _mean_tensors(models, weights, specs), metadata)
+        index = {"files": {path.name: describe_file(path).model_dump()}, "tensors": entries}
+        placeholder = Progress(step=0, samples_consumed=0, global_batch=1, optimizer_steps=0)
+        manifest = build_manifest(staging, [index], placeholder, description)
+        manifest.averaged = {model.source: weight for model, weight in zip(models, weights, strict=True)}
         (staging / MANIFEST).write_bytes(manifest.to_json().encode())
 
 
-def _check_room(folder: Path) -> None:
-    """The folder may hold what a killed attempt left, and nothing else."""
-    if not folder.exists():
-        return
-    if folder.is_dir():
-        names = {path.name for path in folder.iterdir() if not is_draft(path)}
-        half_moved = {tensor_file(WEIGHTS, 0), TOKENIZER_FOLDER} & written_earlier(folder)
-        if names <= half_moved:
-            return
-    raise UserError(f"{folder} is already there. Give --output a new folder.")
-
-
-def _means(models: Sequence[StoredModel], shares: Sequence[float], specs: dict[str, ShardSpec]) -> Iterator[Tensor]:
+def _mean_tensors(
+    models: Sequence[StoredModel], weights: Sequence[float], specs: Mapping[str, ShardSpec]
+) -> Iterator[Tensor]:
     for name, spec in specs.items():
         total = torch.zeros(spec.shape, dtype=torch.float64)
-        for model, share in zip(models, shares, strict=True):
-            total.add_(read_shard(model, name, spec), alpha=share)
+        for model, weight in zip(models, weights, strict=True):
+            total.add_(read_shard(model, name, spec), alpha=weight)
             if not total.sum().isfinite():
                 raise UserError(f"{name} of {model.source} holds NaN or infinity. Leave that model out.")
         yield total.float()
 
 
-def _check_alike(models: Sequence[StoredModel]) -> None:
-    last, seen = models[-1], set()
+def _validate_output_folder(folder: Path) -> None:
+    """Refuse a folder that holds anything but the leftovers of a killed attempt."""
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        names = {path.name for path in folder.iterdir() if not is_draft(path)}
+        leftovers = {tensor_file(WEIGHTS, 0), TOKENIZER_FOLDER} & previous_output(folder)
+        if names <= leftovers:
+            return
+    raise UserError(f"{folder} is already there. Give --output a new folder.")
+
+
+def _validate_compatible(models: Sequence[StoredModel]) -> None:
+    """Require distinct models that have not diverged, with one architecture and one tokenizer."""
+    last = models[-1]
+    seen = set()
     for model in models:
-        if (location := Path(model.source).resolve()) in seen:
+        path = Path(model.source).resolve()
+        if path in seen:
             raise UserError(f"{model.source} is named twice. To count it for more, use --weights.")
-        seen.add(location)
+        seen.add(path)
         if model.progress and model.progress.diverged:
             raise UserError(f"{model.source} has diverged. Leave it out.")
-        for key, (own, other) in architecture_differences(model.config, last.config).items():
+        differences = architecture_differences(model.config, last.config)
+        if differences:
+            key, (value, last_value) = next(iter(differences.items()))
             raise UserError(
-                f"only models of one architecture have a mean: `{key}` is {own} in {model.source}, "
-                f"and {other} in {last.source}."
+                f"only models of one architecture have a mean: `{key}` is {value} in {model.source}, "
+                f"and {last_value} in {last.source}."
             )
-        own, other = model.tokenizer(), last.tokenizer()
-        if own and other and find_vocabulary_mismatch(sample_vocabulary(own), other):
-            raise UserError(f"{model.source} and {last.source} have different tokenizers, so their mean is no model.")
-        if own and other:
-            tokens = added_tokens(other)
-            for i, token in added_tokens(own).items():
-                if i in tokens and tokens[i].text != token.text:
-                    raise UserError(
-                        f"id {i} is {token.text!r} in {model.source} and {tokens[i].text!r} in {last.source}, so "
-                        "their mean would know neither. Leave one out."
-                    )
+        _validate_same_tokenizer(model, last)
 
 
-def _check_related(models: Sequence[StoredModel]) -> None:
-    """By the weights themselves, since a model need not record where it began."""
+def _validate_same_tokenizer(model: StoredModel, last: StoredModel) -> None:
+    tokenizer = model.tokenizer()
+    last_tokenizer = last.tokenizer()
+    if not (tokenizer and last_tokenizer):
+        return
+    if find_vocabulary_mismatch(sample_vocabulary(tokenizer), last_tokenizer):
+        raise UserError(f"{model.source} and {last.source} have different tokenizers, so their mean is no model.")
+    last_tokens = added_tokens(last_tokenizer)
+    for i, token in added_tokens(tokenizer).items():
+        if i in last_tokens and last_tokens[i].text != token.text:
+            raise UserError(
+                f"id {i} is {token.text!r} in {model.source} and {last_tokens[i].text!r} in {last.source}, so "
+                "their mean would know neither. Leave one out."
+            )
+
+
+def _validate_related(models: Sequence[StoredModel]) -> None:
+    """Require a common starting point. The weights are compared, since a model need not record where it started."""
     last = models[-1]
     for model in models[:-1]:
         if model.progress and last.progress and storage_path(model.source).parent == storage_path(last.source).parent:
-            continue  # however far one run has moved
-        cosine = _cosine(model, last)
-        if cosine < _LEAST_RELATED_COSINE:
+            continue  # checkpoints of one run are related, however far the weights have moved
+        cosine = _cosine_similarity(model, last)
+        if cosine < _MIN_RELATED_COSINE:
             raise UserError(
                 f"{model.source} and {last.source} are unrelated: the cosine between their weights is {cosine:.2f}, "
                 "so their mean would be a poor model.\nName checkpoints of one run, or models that were tuned from one "
@@ -118,21 +150,17 @@ def _check_related(models: Sequence[StoredModel]) -> None:
             )
 
 
-def _cosine(first: StoredModel, second: StoredModel) -> float:
-    """NaN, which is below no bound, if there is nothing to compare."""
-    products = torch.zeros(3, dtype=torch.float64)
-    for name, spec in _middle_matrices(first.config).items():
-        one = read_shard(first, name, spec).float()
-        other = read_shard(second, name, spec).float()
-        products += torch.stack([(one * other).sum(), one.square().sum(), other.square().sum()])
-    return float(products[0] / (products[1] * products[2]).sqrt())
+def _cosine_similarity(first: StoredModel, second: StoredModel) -> float:
+    """Compare the matrices of the middle block. If it has none, return NaN, which is below no threshold.
 
-
-def _middle_matrices(config: ModelConfig) -> dict[str, ShardSpec]:
-    """Those of one block. Gains and biases start alike in any two models, so they say nothing."""
-    block = f"blocks.{config.num_layers // 2}."
-    return {
-        name: spec
-        for name, spec in tensor_specs(config).items()
-        if name.startswith(block) and spec.role.endswith("projection")
-    }
+    Norm weights and biases are left out, because they start at the same values in any two models.
+    """
+    block = f"blocks.{first.config.num_layers // 2}."
+    sums = torch.zeros(3, dtype=torch.float64)
+    for name, spec in tensor_specs(first.config).items():
+        if name.startswith(block) and spec.role.endswith("projection"):
+            x = read_shard(first, name, spec).float()
+            y = read_shard(second, name, spec).float()
+            sums += torch.stack([(x * y).sum(), x.square().sum(), y.square().sum()])
+    dot, x_squared, y_squared = sums
+    return float(dot / (x_squared * y_squared).sqrt())

@@ -1,4 +1,8 @@
-"""Reads `torch.save` files without running code from them, and without holding them in memory."""
+"""Reads `torch.save` files without running code from them, and without loading them into memory.
+
+GPT-NeoX's checkpoints and older Hugging Face models are pickles. They are opened with `weights_only=True` and
+memory-mapped. The DeepSpeed, numpy and argparse objects that GPT-NeoX stores are replaced by inert stubs.
+"""
 
 import pickle
 import re
@@ -12,21 +16,8 @@ from torch import Tensor
 
 from megatron.messages import UserError
 
-_MAPPED_BYTES = 128 << 20
-
-
-class Record:
-    """Stands in for an object of DeepSpeed or numpy. It keeps the attributes and has no behaviour."""
-
-    def __new__(cls, *arguments: object) -> "Record":
-        return super().__new__(cls)
-
-    def __setstate__(self, state: object) -> None:
-        if isinstance(state, dict):
-            self.__dict__.update(state)
-
-
-_STAND_INS = (
+_MAX_MAPPED_BYTES = 128 << 20
+_STUBBED_GLOBALS = (
     "argparse.Namespace",
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
@@ -39,45 +30,71 @@ _STAND_INS = (
     "numpy.dtype",
     "numpy.ndarray",
 )
-# A class each, because torch takes a class off its list together with one of its names.
-_ALLOWED: list[Any] = [(type("Record", (Record,), {}), name) for name in _STAND_INS]
+
+
+class _Stub:
+    """Replaces a pickled object. It keeps the object's attributes, and has no behaviour."""
+
+    def __new__(cls, *arguments: object) -> "_Stub":
+        return super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.__dict__.update(state)
+
+
+# Each name needs its own subclass, because torch drops a class from its allowlist together with any one of its names.
+_SAFE_GLOBALS: list[Any] = [(type("Stub", (_Stub,), {}), name) for name in _STUBBED_GLOBALS]
 
 
 class PickledFiles:
-    """Keeps files mapped between reads. Pages that were read count as memory in use, so it lets go now and then."""
+    """A cache of memory-mapped pickles.
+
+    Mapped pages count as resident memory once they have been read, so the cache is cleared after every
+    `_MAX_MAPPED_BYTES` that are copied out of it.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[Path, dict[str, Any]] = {}
+        self._contents: dict[Path, dict[str, Any]] = {}
         self._copied_bytes = 0
 
     def load(self, path: Path) -> dict[str, Any]:
-        if path not in self._open:
-            self._open[path] = _load(path)
-        return self._open[path]
+        """Return the file's content. Its tensors are memory-mapped, so pass one through `copy` to keep it."""
+        if path not in self._contents:
+            self._contents[path] = _load_safely(path)
+        return self._contents[path]
 
     def copy(self, mapped: Tensor) -> Tensor:
+        """Return a contiguous copy of a mapped tensor."""
         self._copied_bytes += mapped.nbytes
-        if self._copied_bytes > _MAPPED_BYTES:
-            self._open.clear()
+        if self._copied_bytes > _MAX_MAPPED_BYTES:
+            self._contents.clear()
             self._copied_bytes = 0
         return mapped.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load_safely(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
-        with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(_SAFE_GLOBALS), warnings.catch_warnings(action="ignore"):
+            # torch can map only its zip format.
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UserError(
-                f"{path} holds a Python object of type {found[1]}. Unpickling it could run code, so it is refused.\n"
-                "If you trust the file, load it with torch.load and save it again without that object."
-            ) from None
-        if isinstance(error, PermissionError):
-            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        raise UserError(f"{path} is cut short, damaged or not from torch.save. Copy or download it again.") from None
+        raise UserError(_explain_load_error(path, error)) from None
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, where a dictionary of tensors is expected.")
     return content
+
+
+def _explain_load_error(path: Path, error: Exception) -> str:
+    if isinstance(error, pickle.UnpicklingError):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused:
+            return (
+                f"{path} holds a Python object of type {refused[1]}. Unpickling it could run code, so it is refused.\n"
+                "If you trust the file, load it with torch.load and save it again without that object."
+            )
+    if isinstance(error, PermissionError):
+        return f"{path} cannot be read: {error.strerror}."
+    return f"{path} is cut short, damaged or not from torch.save. Copy or download it again."

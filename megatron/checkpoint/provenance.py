@@ -1,6 +1,9 @@
-"""The runs that a model's weights have been through. Checkpoints and model cards hand the list on.
+"""What a model inherits from the models and runs before it: its origin, training history and generation config.
 
-A stored model's generation config: its origin's, with what the run changed. Export, generate and eval share it.
+The history is a list of `Stage`s, one for each run. Checkpoints carry it in their manifest, and exports in their model
+card, so it survives any chain of training, exporting and fine-tuning.
+
+The generation config is the origin's, updated for what training changed. Export, generation and evaluation all use it.
 """
 
 from collections.abc import Mapping
@@ -9,11 +12,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from megatron.checkpoint.huggingface.peft_reader import AdaptedModel
+from megatron.checkpoint.format import Progress, Stage
+from megatron.checkpoint.huggingface.peft_reader import PeftModel
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
-from megatron.checkpoint.manifest import Stage
-from megatron.checkpoint.opening import origin_of
-from megatron.checkpoint.origin import Origin, flatten_ids, read_card_head
+from megatron.checkpoint.origin import Origin, flatten_ids, read_card_metadata
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel, View, unwrap_views
 from megatron.config.schema.objectives import objective_spec
@@ -21,124 +23,102 @@ from megatron.data.position import DataPosition
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.repository import Repository
 
-CARD_KEY = "deepy_stages"
+CARD_STAGES_KEY = "deepy_stages"
+"""The key of a model card's front matter that holds the training history."""
+SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _STAGES = TypeAdapter(tuple[Stage, ...])
+# With `_from_model_config`, transformers may rebuild the generation config from config.json.
+_DROPPED_GENERATION_KEYS = ("_from_model_config", "transformers_version", "_commit_hash")
 
 
-def earlier_stages(stored: StoredModel) -> tuple[Stage, ...]:
-    """Those before the run that wrote `stored`, oldest first."""
+def origin_of(stored: StoredModel) -> Origin | None:
+    """Return the Hugging Face model that `stored` is, or was trained from."""
+    stored = unwrap_views(stored)
+    if isinstance(stored, HuggingFaceModel):
+        return stored.origin
     if isinstance(stored, DeepyCheckpoint):
-        return stored.manifest.history
-    if isinstance(stored, HuggingFaceModel | AdaptedModel) and (stages := _stages_in_card(stored.repository)):
-        return stages
-    return earlier_stages(stored.stored) if isinstance(stored, View) else ()
+        return stored.manifest.origin
+    return None
 
 
-def _stages_in_card(model: Repository) -> tuple[Stage, ...]:
-    try:
-        return _STAGES.validate_python(read_card_head(model).get(CARD_KEY, ()))
-    except ValidationError:  # anyone may have edited the card
-        return ()
-
-
-def all_stages(stored: StoredModel) -> tuple[Stage, ...]:
-    earlier = earlier_stages(stored)
+def training_stages(stored: StoredModel) -> tuple[Stage, ...]:
+    """Return every run that the weights have been through, oldest first, including the one that wrote `stored`."""
+    earlier = _earlier_stages(stored)
     progress = stored.progress
-    length = stored.settings.get("seq_length")
-    if not (progress and progress.step and length):
+    seq_length = stored.settings.get("seq_length")
+    if not (progress and progress.step and seq_length):
         return earlier
     stage = Stage(
-        objective=_objective(stored.settings),
-        start=None if earlier else _start(stored),
+        objective=_objective_name(stored.settings),
+        start=None if earlier else _starting_model(stored),
         steps=progress.step,
-        tokens=progress.samples_consumed * length,
-        data=_tokens_by_source(progress.data_position, length) if progress.data_position else {},
+        tokens=progress.samples_consumed * seq_length,
+        data=_tokens_by_dataset(progress, seq_length),
     )
     return (*earlier, stage)
 
 
-def stages_before_run(stored: StoredModel | None, goes_on: bool) -> tuple[Stage, ...]:
-    """For a run that starts from `stored`. One that `goes_on` counts its steps and data as its own."""
+def stages_before_run(stored: StoredModel | None, resumes: bool) -> tuple[Stage, ...]:
+    """Return the history for a run that starts from `stored`. A run that `resumes` it continues its last stage."""
     if stored is None:
         return ()
-    return earlier_stages(stored) if goes_on else all_stages(stored)
-
-
-def public_name(origin: Origin) -> str:
-    """Folders go by their names alone, since a card gets published."""
-    return f"{origin.name.partition('@')[0]}@{origin.commit}" if origin.commit else Path(origin.name).name
-
-
-def _start(stored: StoredModel) -> str | None:
-    origin = origin_of(stored)
-    load = stored.settings.get("load") if stored.settings.get("finetune") else None
-    if load and not (origin and Path(origin.name) == Path(load)):
-        return Path(load).name  # such as a run whose checkpoints keep no history
-    return public_name(origin) if origin else None
-
-
-def _objective(settings: Mapping[str, Any]) -> str:
-    objective = objective_spec(settings.get("train_impl"))
-    return objective.label or objective.name
-
-
-def _tokens_by_source(stored: Mapping[str, Any], length: int) -> dict[str, int]:
-    position = DataPosition.from_json(stored)
-    totals: dict[str, int] = {}
-    for source, samples in zip(position.sources, position.consumed, strict=True):
-        name = Path(source.name).name
-        totals[name] = totals.get(name, 0) + samples * length
-    return totals
-
-
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# With the first, transformers may make the generation config anew from config.json.
-_LEFT_BEHIND = ("_from_model_config", "transformers_version", "_commit_hash")
+    return _earlier_stages(stored) if resumes else training_stages(stored)
 
 
 def generation_config(stored: StoredModel, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """As the content of generation_config.json."""
-    files = unwrap_views(stored)
-    untrained = isinstance(files, HuggingFaceModel) and tokenizer and files.origin.eod_id == tokenizer.eod_id
-    return build_generation_config(
-        origin_of(stored), None if untrained else stored.settings, stored.config.vocab_rows, tokenizer
-    )
+    """Return the content of generation_config.json for a stored model that is used with `tokenizer`."""
+    settings: Mapping[str, Any] | None = stored.settings
+    on_disk = unwrap_views(stored)
+    if isinstance(on_disk, HuggingFaceModel) and tokenizer and on_disk.origin.eod_id == tokenizer.eod_id:
+        settings = None
+    return build_generation_config(origin_of(stored), settings, stored.config.vocab_rows, tokenizer)
 
 
 def build_generation_config(
-    origin: Origin | None, settings: Mapping[str, Any] | None, rows: int, tokenizer: Tokenizer | None
+    origin: Origin | None, settings: Mapping[str, Any] | None, vocab_rows: int, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
-    """`settings` are None for a model that Deepy has not changed, which has learned no new end."""
+    """Return the content of generation_config.json for a run with these `settings`.
+
+    `settings` is None for a model that Deepy has not changed, and that has therefore learned no new stop token.
+    """
     content: dict[str, Any] = {}
     if tokenizer is not None:
-        start = [*tokenizer.encode(""), tokenizer.eod_id][0]
-        content = {"bos_token_id": start, "eos_token_id": tokenizer.eod_id, "pad_token_id": tokenizer.eod_id}
+        prefix = tokenizer.encode("")
+        content["bos_token_id"] = prefix[0] if prefix else tokenizer.eod_id
+        content["eos_token_id"] = tokenizer.eod_id
+        content["pad_token_id"] = tokenizer.eod_id
     if origin:
-        origin = origin.under(tokenizer)
-        content |= {key: origin.config[key] for key in TOKEN_IDS if origin.config.get(key) is not None}
+        origin = origin.for_tokenizer(tokenizer)
+        content |= {key: origin.config[key] for key in SPECIAL_TOKEN_KEYS if origin.config.get(key) is not None}
         content |= {key: value for key, value in origin.generation.items() if value is not None}
-    if settings and settings.get("prompt_line_break") is not None:  # Deepy's own entry, which transformers passes over
+
+    # This entry is Deepy's own, and transformers ignores it.
+    if settings and settings.get("prompt_line_break") is not None:
         content.pop("prompt_line_break", None)
-        content |= {"prompt_line_break": True} if settings["prompt_line_break"] else {}
+        if settings["prompt_line_break"]:
+            content["prompt_line_break"] = True
+
     if tokenizer is not None:
-        ends = list(flatten_ids(content["eos_token_id"]))
-        if settings is not None and (missing := [i for i in _learned_ends(settings, tokenizer) if i not in ends]):
-            content["eos_token_id"] = missing + ends
-        # Earlier versions banned the padding rows, and with them any token that is added later.
-        if content.get("suppress_tokens") == list(range(tokenizer.vocab_size, rows)):
+        if settings is not None:
+            stop_ids = list(flatten_ids(content["eos_token_id"]))
+            missing = [i for i in _trained_stop_ids(settings, tokenizer) if i not in stop_ids]
+            if missing:
+                content["eos_token_id"] = missing + stop_ids
+        # Earlier releases suppressed the padding rows, which would also suppress any token that is added later.
+        if content.get("suppress_tokens") == list(range(tokenizer.vocab_size, vocab_rows)):
             del content["suppress_tokens"]
-    return {key: value for key, value in content.items() if key not in _LEFT_BEHIND}
 
-
-def _learned_ends(settings: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
-    """The tokens that ended documents and replies in training."""
-    on_labels = any(value for key, value in settings.items() if "label_data_path" in key)
-    return list(dict.fromkeys([tokenizer.eod_id, *(end_of_reply_ids(tokenizer) if on_labels else ())]))
+    for key in _DROPPED_GENERATION_KEYS:
+        content.pop(key, None)
+    return content
 
 
 def end_of_reply_ids(tokenizer: Tokenizer) -> list[int]:
-    """The special token that the chat template puts after a reply. In Gemma and Qwen's base models it is no `eos`."""
+    """Return the special token that the chat template puts after a reply, as a list of at most one id.
+
+    In Gemma and in Qwen's base models, this token is not the EOS token.
+    """
     if not isinstance(tokenizer, HuggingFaceTokenizer) or not tokenizer.chat_template:
         return []
     from transformers.utils.chat_template_utils import render_jinja_template
@@ -147,8 +127,67 @@ def end_of_reply_ids(tokenizer: Tokenizer) -> list[int]:
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
     try:
         [text], _ = render_jinja_template([chat], chat_template=tokenizer.chat_template, **tokenizer.special_tokens)
-    except Exception:  # a template can raise anything, and one that refuses this chat shows no end
+    except Exception:  # a template can raise anything, and one that refuses this chat reveals no token
         return []
-    after = tokenizer.backend.encode(text.partition(reply)[2].lstrip(), add_special_tokens=False).ids
+    after_reply = text.partition(reply)[2].lstrip()
+    ids = tokenizer.backend.encode(after_reply, add_special_tokens=False).ids
     added = tokenizer.backend.get_added_tokens_decoder()
-    return [i for i in after[:1] if i in added and added[i].special]
+    if ids and ids[0] in added and added[ids[0]].special:
+        return [ids[0]]
+    return []
+
+
+def _trained_stop_ids(settings: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens that ended documents and replies in training."""
+    ids = [tokenizer.eod_id]
+    has_labels = any(value for key, value in settings.items() if "label_data_path" in key)
+    if has_labels:
+        ids += end_of_reply_ids(tokenizer)
+    return list(dict.fromkeys(ids))
+
+
+def _earlier_stages(stored: StoredModel) -> tuple[Stage, ...]:
+    """Return the stages before the run that wrote `stored`."""
+    if isinstance(stored, DeepyCheckpoint):
+        return stored.manifest.history
+    if isinstance(stored, HuggingFaceModel | PeftModel):
+        stages = _read_stages_from_card(stored.repository)
+        if stages:
+            return stages
+    if isinstance(stored, View):
+        return _earlier_stages(stored.stored)
+    return ()
+
+
+def _read_stages_from_card(repository: Repository) -> tuple[Stage, ...]:
+    try:
+        return _STAGES.validate_python(read_card_metadata(repository).get(CARD_STAGES_KEY, ()))
+    except ValidationError:  # anyone may have edited the card
+        return ()
+
+
+def _starting_model(stored: StoredModel) -> str | None:
+    """Return the publishable name of the model that the run started from, or None for random weights."""
+    origin = origin_of(stored)
+    load = stored.settings.get("load")
+    if load and stored.settings.get("finetune"):
+        is_origin = origin is not None and Path(origin.name) == Path(load)
+        if not is_origin:
+            return Path(load).name  # such as a run whose checkpoints keep no history
+    return origin.public_name if origin else None
+
+
+def _objective_name(settings: Mapping[str, Any]) -> str:
+    objective = objective_spec(settings.get("train_impl"))
+    return objective.label or objective.name
+
+
+def _tokens_by_dataset(progress: Progress, seq_length: int) -> dict[str, int]:
+    if not progress.data_position:
+        return {}
+    position = DataPosition.from_json(progress.data_position)
+    totals: dict[str, int] = {}
+    for source, num_samples in zip(position.sources, position.consumed, strict=True):
+        name = Path(source.name).name
+        totals[name] = totals.get(name, 0) + num_samples * seq_length
+    return totals

@@ -1,20 +1,20 @@
-"""What every kind of stored model offers, whoever wrote it.
+"""`StoredModel`, the interface of every model on disk, and the functions that work on any such model.
 
-The names, shapes and row order of Deepy's tensors, as the readers and writers of other formats need them.
-
-A digest of the function that a stored model computes, whatever its name, format or floating-point type.
+A stored model returns whole tensors, one at a time, under the names and layouts of `LanguageModel`. Each format's
+reader translates to these, so that loading, averaging and exporting are written once and need the memory of only a
+few tensors. A `View` wraps a stored model to change it as it is read; views.py has most of them.
 """
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
+from megatron.checkpoint.format import Progress
 from megatron.config.architecture import architecture_of
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
@@ -24,79 +24,51 @@ from megatron.parallel.layers import ShardSpec
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.tokenizer.base import Tokenizer
 
+# Two kinds of tensor that can be stored for a parameter. The other kinds are optimizer states.
 WEIGHTS = "weights"
 REFERENCE = "reference"
+"""The weights of the frozen reference model, as DPO and KTO use it."""
 
+VOCAB_TENSORS = ("embed.weight", "head.weight", "head.bias")
+"""The tensors that have one row for each token."""
 
-@dataclass(frozen=True)
-class Progress:
-    """How far a run has come."""
-
-    step: int
-    samples_consumed: int
-    global_batch: int
-    optimizer_steps: int
-    """Updates that were applied, which Adam's bias correction counts."""
-    skipped_steps: int = 0
-    data_position: Mapping[str, Any] | None = None
-    loss_scaler: Mapping[str, float] | None = None
-    train_iters: int | None = None
-    """The steps that the run was planned for, also under `train_epochs`."""
-    warmup: float | None = None
-    """The `warmup` in force, which is less than the config's in a run that was made longer."""
-    schedule_pace: tuple[int, int, float, float] | None = None
-    """Where the run stands in its schedule, if a new batch size has changed its number of steps."""
-    validation: str | None = None
-    """Stands for the samples that validation read."""
-    diverged: bool = False
-    """Whether these weights' loss is not finite, is far worse than guessing, or has collapsed."""
-    expert_choices: Sequence[Sequence[int]] | None = None
-    """For each layer with experts, how often each was chosen in the last step. The next balance loss uses it."""
-    risen: bool = False
-    """Whether the loss is clearly above the lowest that the run has had."""
-    losses: Mapping[str, Any] | None = None
-    """What the run remembers of its training loss, in order to tell that."""
-    temporary: bool = False
-    """Whether `autosave` wrote this checkpoint, so that the next one takes its place."""
-    stretches: Sequence[tuple[int, str]] = ()
-    """The stretches of training that lead here: the step after which each began, and its id. Going back begins one."""
-    began_from: Mapping[str, Any] | None = None
-    """The `name` of the model that `load` gave the run, a `mark` of its files, a digest of its `weights` unless it
-    is a Deepy checkpoint, and `finetune`."""
-
-    @property
-    def stretch(self) -> str | None:
-        return self.stretches[-1][1] if self.stretches else None
+_TENSOR_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)")
 
 
 class StoredModel(Protocol):
-    """Tensors are whole, under the canonical names and layouts of LanguageModel, and are read one at a time."""
+    """A model in any format, read one whole tensor at a time."""
 
     source: str
     """The folder or hub id, for messages."""
     config: ModelConfig
-    """With `padded_vocab_size` filled in."""
+    """The architecture, with `padded_vocab_size` filled in."""
     settings: Mapping[str, Any]
     """The flat config keys of the run that wrote it. Empty for a Hugging Face model."""
     progress: Progress | None
-    """None for a Hugging Face model."""
+    """None for a Hugging Face model or an average."""
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
-        """`kind` is WEIGHTS, REFERENCE or an optimizer state: `exp_avg`, `exp_avg_sq` or `momentum_buffer`."""
+        """Return whether the parameter `name` has a tensor of `kind`.
+
+        `kind` is WEIGHTS, REFERENCE or an optimizer state: `exp_avg`, `exp_avg_sq` or `momentum_buffer`.
+        """
 
     def read(self, name: str, kind: str = WEIGHTS) -> Tensor:
-        """On the CPU, in the stored type. Weights are the fp32 masters where those exist."""
+        """Return a whole tensor on the CPU, in its stored dtype. Weights are the fp32 masters where those exist."""
 
     def tokenizer(self) -> Tokenizer | None:
-        """None where the model names none, or its files are gone."""
+        """Return the model's tokenizer, or None if it has none or its files are gone."""
 
 
 class View:
-    """A StoredModel that reads another one as the model of `config`."""
+    """A StoredModel that presents another one as the model of `config`. Subclasses override what differs."""
 
     def __init__(self, stored: StoredModel, config: ModelConfig) -> None:
-        self.stored, self.config, self.source = stored, config, stored.source
-        self.settings, self.progress = stored.settings, stored.progress
+        self.stored = stored
+        self.config = config
+        self.source = stored.source
+        self.settings = stored.settings
+        self.progress = stored.progress
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
         return self.stored.has(name, kind)
@@ -109,22 +81,10 @@ class View:
 
 
 def unwrap_views(stored: StoredModel) -> StoredModel:
-    return unwrap_views(stored.stored) if isinstance(stored, View) else stored
-
-
-def read_shard(
-    stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS, elements: range | None = None
-) -> Tensor:
-    """With `elements`, only that flat range of the result is sure to be filled."""
-    if not stored.has(name, kind):
-        raise UserError(f"{stored.source} has no {kind} for {name}, which this model needs.")
-    if read_for := getattr(stored, "read_for", None):
-        full = read_for(name, kind, spec, range(spec.local_size) if elements is None else elements)
-    else:
-        full = stored.read(name, kind)
-    if full.shape != spec.shape:
-        raise UserError(f"{stored.source}: {name} has shape {tuple(full.shape)}, and this model needs {spec.shape}.")
-    return spec.slice(full)
+    """Return the model on disk, below any views."""
+    while isinstance(stored, View):
+        stored = stored.stored
+    return stored
 
 
 def load_model(
@@ -135,55 +95,88 @@ def load_model(
     compute: ComputeConfig | None = None,
     mesh: Mesh | None = None,
 ) -> LanguageModel:
-    """A model ready for inference. `config` may change what leaves shapes alone, such as rotary scaling."""
+    """Load a model for inference. `config` may override settings that leave shapes alone, such as RoPE scaling."""
     model = LanguageModel(config or stored.config, compute, mesh)
     return model.materialize(lambda name, spec: read_shard(stored, name, spec), device, dtype).eval()
 
 
-_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)")
+def read_shard(
+    stored: StoredModel, name: str, spec: ShardSpec, kind: str = WEIGHTS, elements: range | None = None
+) -> Tensor:
+    """Read this rank's slice of a tensor, and check the tensor's shape.
+
+    A ZeRO rank passes the flat range of the slice that it owns as `elements`. The rest of the result may then be NaN.
+    """
+    if not stored.has(name, kind):
+        raise UserError(f"{stored.source} has no {kind} for {name}, which this model needs.")
+    # Deepy's own checkpoints can skip the pieces that only other ranks need.
+    read_partly = getattr(stored, "read_partly", None)
+    if read_partly is None:
+        full = stored.read(name, kind)
+    else:
+        if elements is None:
+            elements = range(spec.local_size)
+        full = read_partly(name, kind, spec, elements)
+    if full.shape != spec.shape:
+        raise UserError(f"{stored.source}: {name} has shape {tuple(full.shape)}, and this model needs {spec.shape}.")
+    return spec.slice(full)
+
+
+def model_digest(stored: StoredModel, ranks: HostGroup | None = None) -> str:
+    """Return a hash of the model's architecture and weights, which does not depend on its name, format or dtype.
+
+    This reads every weight. With `ranks`, all of them must call it, and they divide the reading. Checkpoints and
+    datasets store the result, so it must stay the same across releases.
+    """
+    names = sorted(tensor_specs(stored.config))
+    if ranks is None:
+        tensor_digests = _hash_tensors(stored, names)
+    else:
+        tensor_digests = {}
+        for digests in ranks.gather(_hash_tensors(stored, names[ranks.rank :: ranks.size])):
+            tensor_digests.update(digests)
+
+    # Keys at their defaults are left out, so that a release with a new key gives the same digest.
+    defaults = {key: field.default for key, field in ModelConfig.model_fields.items()}
+    settings = {}
+    for key, value in architecture_of(stored.config).items():
+        if _canonical_json(value) != _canonical_json(defaults.get(key)):
+            settings[key] = value
+    return xxhash.xxh3_64_hexdigest(_canonical_json([settings, tensor_digests]).encode())
 
 
 def tensor_specs(config: ModelConfig) -> dict[str, ShardSpec]:
+    """Return the spec of each tensor of the unsharded model, by name. No memory is allocated for them."""
     return LanguageModel(config).shard_specs()
 
 
 def parse_tensor_name(name: str) -> tuple[int | None, str, str]:
-    """`blocks.3.mlp.up.bias` gives (3, `mlp.up`, `bias`). The layer is None outside the blocks."""
-    match = _NAME.fullmatch(name)
+    """Split `blocks.3.mlp.up.bias` into (3, `mlp.up`, `bias`). The layer is None outside the blocks."""
+    match = _TENSOR_NAME.fullmatch(name)
     assert match is not None, name
-    return None if match[1] is None else int(match[1]), match[2], match[3]
+    layer = None if match[1] is None else int(match[1])
+    return layer, match[2], match[3]
 
 
 def group_qkv(query: Tensor, key: Tensor, value: Tensor, kv_heads: int) -> Tensor:
-    """Three weights or biases as one, with each KV head's queries, key and value together."""
-    return torch.cat([part.unflatten(0, (kv_heads, -1)) for part in (query, key, value)], 1).flatten(0, 1)
+    """Fuse three weights or biases into Deepy's `qkv` layout: for each KV head, its query heads, key and value."""
+    # [heads * head_dim, ...] -> [kv_heads, rows of one group, ...]
+    groups = [part.unflatten(0, (kv_heads, -1)) for part in (query, key, value)]
+    return torch.cat(groups, 1).flatten(0, 1)
 
 
 def split_qkv(grouped: Tensor, config: ModelConfig) -> list[Tensor]:
-    width, group = config.qk_head_dim, config.num_attention_heads // config.kv_heads
-    parts = grouped.unflatten(0, (config.kv_heads, -1)).split([group * width, width, width], 1)
+    """Split a fused `qkv` weight or bias into query, key and value. This is the inverse of `group_qkv`."""
+    head_dim = config.qk_head_dim
+    queries_per_kv_head = config.num_attention_heads // config.kv_heads
+    groups = grouped.unflatten(0, (config.kv_heads, -1))
+    parts = groups.split([queries_per_kv_head * head_dim, head_dim, head_dim], 1)
     return [part.flatten(0, 1) for part in parts]
 
 
-def model_digest(stored: StoredModel, ranks: HostGroup | None = None) -> str:
-    """Reads every weight, one tensor at a time. With `ranks`, all must call this, and each reads its share."""
-    names = sorted(LanguageModel(stored.config).shard_specs())
-    if ranks is None:
-        tensors = _tensor_digests(stored, names)
-    else:
-        shares = ranks.gather(_tensor_digests(stored, names[ranks.rank :: ranks.size]))
-        tensors = {name: digest for share in shares for name, digest in share.items()}
-    # Keys at their defaults are left out, so that a release with a new key gives the same digest.
-    defaults = {key: field.default for key, field in ModelConfig.model_fields.items()}
-    settings = {
-        key: value for key, value in architecture_of(stored.config).items() if _text(value) != _text(defaults.get(key))
-    }
-    return xxhash.xxh3_64_hexdigest(_text([settings, tensors]).encode())
-
-
-def _tensor_digests(stored: StoredModel, names: Iterable[str]) -> dict[str, str]:
+def _hash_tensors(stored: StoredModel, names: Iterable[str]) -> dict[str, str]:
     return {name: xxhash.xxh3_128_hexdigest(stored.read(name).float().flatten().numpy().data) for name in names}
 
 
-def _text(value: object) -> str:
+def _canonical_json(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=str)

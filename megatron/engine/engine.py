@@ -10,7 +10,8 @@ import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor
 
-from megatron.checkpoint.stored import Progress, StoredModel, read_shard
+from megatron.checkpoint.format import Progress
+from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.objectives import REFERENCE_MODEL

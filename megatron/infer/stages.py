@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.checkpoint import StoredModel, load_model
+from megatron.checkpoint.stored import StoredModel, load_model
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.messages import UserError

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron.checkpoint import StoredModel
 from megatron.checkpoint.provenance import generation_config
+from megatron.checkpoint.stored import StoredModel
 from megatron.config.loading import Settings
 from megatron.config.schema.base import FastPath
 from megatron.config.schema.compute import ComputeConfig

@@ -20,7 +20,7 @@ from megatron.cost.model import stage_layers
 from megatron.messages import UserError
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import StoredModel
+    from megatron.checkpoint.stored import StoredModel
 
 
 # Changing these on purpose is how a model's context is extended.

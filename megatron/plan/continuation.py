@@ -18,8 +18,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron.checkpoint.best import read_best
-from megatron.checkpoint.folders import find_step_folder, read_latest, step_folder, steps_up_to_latest
+from megatron.checkpoint.format import find_step_folder, read_latest, step_folder, steps_up_to_latest
+from megatron.checkpoint.retention import read_best
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings
@@ -35,7 +35,7 @@ from megatron.storage.bucket import BucketPath, StoragePath, list_folder, storag
 from megatron.tokenizer.repository import HUB_NAME, Repository
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import StoredModel
+    from megatron.checkpoint.stored import StoredModel
     from megatron.parallel.mesh import HostGroup
 
 
@@ -104,7 +104,7 @@ def load_has_moved_on(keys: CheckpointConfig, stored: "StoredModel") -> bool:
 def steps_of_run(run: StoragePath) -> list[int]:
     """The saved steps that lead to the latest one, without those of stretches that the run went back from."""
     # Imported late, because a manifest needs torch.
-    from megatron.checkpoint.manifest import MANIFEST, UnreadableCheckpointError, read_manifest
+    from megatron.checkpoint.format import MANIFEST, UnreadableCheckpointError, read_manifest
     from megatron.checkpoint.retention import is_ancestor, manifest_digest
 
     steps = steps_up_to_latest(run)
@@ -161,7 +161,7 @@ def _known_digest(load: str, iteration: int | None, mark: str) -> str:
 
 def _weights_digest(load: str, iteration: int | None, ranks: "HostGroup | None" = None) -> str:
     """Empty for a Deepy checkpoint, whose mark stands for its content."""
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
     from megatron.checkpoint.reader import DeepyCheckpoint
     from megatron.checkpoint.stored import model_digest
 

@@ -28,7 +28,7 @@ from megatron.plan.continuation import stored_peak, with_peak
 from megatron.storage.bucket import storage_path
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import StoredModel
+    from megatron.checkpoint.stored import StoredModel
 
 
 _LISTS = (None, *SPLITS)  # None is `data_path`

@@ -44,7 +44,8 @@ from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.compatibility import inherit_metadata
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import Progress, StoredModel
+    from megatron.checkpoint.format import Progress
+    from megatron.checkpoint.stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         check_trained_weights(model, config.parallel.stages)
     if stored is not None:
         tokenizer = inherit_metadata(tokenizer, stored.tokenizer())
-        origin = origin.trained_as(model) if origin else None
+        origin = origin.without_overridden_dropout(model) if origin else None
         stored = (
             stored
             if goes_on and not upcycling
@@ -160,7 +161,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
 def _origin_of(stored: "StoredModel | None") -> Origin | None:
     if stored is None:
         return None
-    from megatron.checkpoint.opening import origin_of
+    from megatron.checkpoint.provenance import origin_of
 
     return origin_of(stored)
 
@@ -210,7 +211,7 @@ def _open_start(keys: CheckpointConfig, resuming: bool, to_train: bool, notices:
             raise UserError(f"`iteration` is {keys.iteration}, but neither `save` nor `load` has a checkpoint.")
         return None
     # Imported late, so that checking a new run's config needs no torch.
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
 
     if save is None or not resuming:
         return open_model(str(keys.load), keys.iteration)
@@ -245,7 +246,7 @@ def _going_on(
 
 
 def _latest_if_restart(config: RunConfig, notices: list[str]) -> "StoredModel | None":
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
 
     save, iteration = checkpoint_location(config.checkpoint), config.checkpoint.iteration
     try:

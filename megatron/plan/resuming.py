@@ -6,7 +6,7 @@ from contextlib import redirect_stderr
 from pathlib import PurePath
 from typing import Any
 
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
 from megatron.config.build import RunConfig
 from megatron.config.loading import Settings, with_overrides
 from megatron.config.schema.base import MAY_CHANGE_ON_RESUME, Affects, PathKind

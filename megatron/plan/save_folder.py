@@ -20,12 +20,8 @@ from typing import TextIO
 
 import psutil
 
-from megatron.checkpoint.best import BEST_FILE, read_best, write_best
-from megatron.checkpoint.folders import (
-    LATEST,
-    read_latest,
-    saved_steps,
-)
+from megatron.checkpoint.format import LATEST, read_latest, saved_steps
+from megatron.checkpoint.retention import BEST_FILE, read_best, write_best
 from megatron.config.schema.training import CheckpointConfig
 from megatron.messages import UserError, notice
 from megatron.paths import BUCKET_EXTRAS, cache_dir, is_url

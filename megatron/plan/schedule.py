@@ -22,7 +22,8 @@ from megatron.plan.continuation import (
 )
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import Progress, StoredModel
+    from megatron.checkpoint.format import Progress
+    from megatron.checkpoint.stored import StoredModel
 
 
 # A rate that leaves its old course by more than this share has jumped.

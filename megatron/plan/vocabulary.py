@@ -41,7 +41,7 @@ from megatron.tokenizer.compatibility import (
 )
 
 if TYPE_CHECKING:
-    from megatron.checkpoint import StoredModel
+    from megatron.checkpoint.stored import StoredModel
 
 
 def choose_tokenizer(

@@ -9,7 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megatron.checkpoint import StoredModel, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import StoredModel
 from megatron.checkpoint.views import AsReference, has_lost_reference, merge_adapters
 from megatron.config.custom import allow
 from megatron.config.schema.data import TokenizerConfig, tokenizer_config

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.training import ScheduleConfig
 from megatron.messages import UserError

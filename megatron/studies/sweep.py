@@ -148,7 +148,7 @@ def start_name(run: ResolvedRun) -> str | None:
 
 def start_digest(run: ResolvedRun) -> str:
     """Of the model in `load`, without what the run adds to it."""
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
     from megatron.checkpoint.stored import model_digest
 
     keys = run.config.checkpoint

@@ -14,12 +14,10 @@ from functools import partial
 from pathlib import Path
 
 from megatron.checkpoint import retention
-from megatron.checkpoint.best import BEST_FILE, BestRecord, read_best, write_best
-from megatron.checkpoint.folders import find_step_folder, read_latest
-from megatron.checkpoint.manifest import MANIFEST
+from megatron.checkpoint.format import MANIFEST, Progress, find_step_folder, read_latest
 from megatron.checkpoint.reader import BucketCheckpoint, DeepyCheckpoint
-from megatron.checkpoint.retention import best_folder
-from megatron.checkpoint.stored import Progress, StoredModel
+from megatron.checkpoint.retention import BEST_FILE, BestRecord, best_folder, read_best, write_best
+from megatron.checkpoint.stored import StoredModel
 from megatron.checkpoint.writer import (
     Fragment,
     RunDescription,

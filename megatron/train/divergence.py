@@ -18,7 +18,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from megatron.checkpoint.stored import Progress
+from megatron.checkpoint.format import Progress
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine, StepResult
 from megatron.messages import UserError

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from megatron.checkpoint.stored import Progress
+from megatron.checkpoint.format import Progress
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.run import RunConfig
 from megatron.data.loader import StepData

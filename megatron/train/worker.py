@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron.checkpoint.folders import saved_steps, step_folder
+from megatron.checkpoint.format import saved_steps, step_folder
 from megatron.checkpoint.provenance import build_generation_config, stages_before_run
 from megatron.checkpoint.retention import last_healthy_step, manifest_digest, manifest_digests_from
 from megatron.checkpoint.writer import RunDescription
@@ -240,7 +240,7 @@ def _build_trainer(
         say("the worst-case batch fits in memory")
 
     # Set up checkpointing and the LR schedule.
-    history = stages_before_run(run.stored, goes_on=run.progress is not None)
+    history = stages_before_run(run.stored, resumes=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
     saver = CheckpointSaver(
         config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say

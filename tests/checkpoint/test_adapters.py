@@ -11,8 +11,10 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron import api
-from megatron.checkpoint import Progress, load_model, open_model
-from megatron.checkpoint.opening import origin_of
+from megatron.checkpoint.format import Progress
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.provenance import origin_of
+from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.parallel.mesh import HostGroup
 from megatron.plan.resolve import resolve_run

@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.run.cli import main
 from tests.support.hf_models import export, random_model, word_tokenizer
 from tests.support.mock_hub import NAME, serving

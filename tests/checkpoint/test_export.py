@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.files import plan_shards
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.infer.generation import generate_tokens
 from megatron.infer.sampling import SamplingParams
 from tests.support.hf_models import (

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from tests.support.hf_models import (
     assert_same_tensors,
     export,

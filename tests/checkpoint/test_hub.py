@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.messages import UserError
 from megatron.tokenizer.pretrained import from_pretrained
 from tests.support.hf_models import assert_same_tensors, edit_json, export, random_model, tensors_in, word_tokenizer

@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.infer.generation import generate_tokens
 from megatron.messages import UserError
 from tests.support.hf_models import (

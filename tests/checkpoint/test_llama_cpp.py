@@ -11,11 +11,12 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from megatron import api
-from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.exporting import export as write
 from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.portability import export_notices
 from megatron.checkpoint.huggingface.writer import ExportOptions
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
 from megatron.messages import UserError

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.pickles import PickledFiles
+from megatron.checkpoint.stored import load_model
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.messages import UserError

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.pickles import PickledFiles
 from megatron.checkpoint.stored import tensor_specs
 

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES, WIDELY_SUPPORTED
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings

@@ -2,8 +2,8 @@
 
 import pytest
 
-from megatron.checkpoint import open_model
-from megatron.checkpoint.manifest import MANIFEST, read_manifest
+from megatron.checkpoint.format import MANIFEST, read_manifest
+from megatron.checkpoint.opening import open_model
 from megatron.messages import UserError
 from tests.support.hf_models import native_checkpoint
 

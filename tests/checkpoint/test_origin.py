@@ -10,8 +10,9 @@ import sentencepiece
 import tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from megatron.checkpoint import load_model, open_model
 from megatron.checkpoint.huggingface.config import revise_config
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.config.schema.layers import RopeScaling
 from megatron.run.cli import main
 from megatron.tokenizer.pretrained import from_pretrained

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.messages import UserError
 from megatron.run.cli import main
 from tests.support.family_cases import DEEPSEEK, NEWER_CASES

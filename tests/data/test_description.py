@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.data.description import read_description
 from megatron.data.position import DataPosition
 from megatron.messages import UserError

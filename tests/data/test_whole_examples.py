@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.data.description import read_description, write_description
 from megatron.messages import UserError
 from megatron.plan.resolve import build_run_splits, resolve_run

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.infer.generation import generate_tokens
 from megatron.infer.sampling import SamplingParams, sample_tokens
 from megatron.jobs.generate import typed_prompts

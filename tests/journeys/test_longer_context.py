@@ -2,7 +2,8 @@
 
 import torch
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.run.cli import main
 from tests.support.runs import train, train_status
 

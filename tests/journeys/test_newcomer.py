@@ -6,7 +6,8 @@ import sys
 
 import torch
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from tests.support.runs import AUSTEN, ROOT, metric
 
 PREPROCESS = (

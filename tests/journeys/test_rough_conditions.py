@@ -11,7 +11,7 @@ from importlib.metadata import packages_distributions
 
 import pytest
 
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
 from megatron.run.cli import main
 from tests.support.runs import AUSTEN, ROOT, train, train_status, write_config
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from megatron.checkpoint import Progress
+from megatron.checkpoint.format import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.config.layout import plan_batch

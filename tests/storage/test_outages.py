@@ -14,7 +14,7 @@ import pytest
 import s3fs
 
 from megatron import api, transfers
-from megatron.checkpoint.manifest import describe_file
+from megatron.checkpoint.format import describe_file
 from megatron.messages import UserError
 from megatron.storage import bucket as lease
 from megatron.storage import bucket as place

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron import api
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import read_shard
 from megatron.messages import UserError
 from megatron.model import LanguageModel

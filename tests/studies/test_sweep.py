@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.run.cli import main
 from megatron.studies.sweep import Point, parse_axis
 from megatron.train import job

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 from safetensors.torch import load_file
 
-from megatron.checkpoint import Progress
+from megatron.checkpoint.format import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.model import LanguageModel

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from megatron.checkpoint import open_model
-from megatron.checkpoint.stored import WEIGHTS, Progress
+from megatron.checkpoint.format import Progress
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import WEIGHTS
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.data.indexed import IndexedWriter

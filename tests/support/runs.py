@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.model import LanguageModel
 from megatron.run.cli import main
 

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from megatron import api
-from megatron.checkpoint import open_model
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
+from megatron.checkpoint.opening import open_model
 from megatron.plan.continuation import changed_settings, steps_of_run
 from megatron.plan.resolve import resolve_run
 from megatron.plan.save_folder import read_run_curves

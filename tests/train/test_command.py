@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.data.indexed import IndexedWriter
 from megatron.engine.engine import Engine
 from tests.support.runs import AUSTEN, deepy, metric, tensors, train, train_status, write_config

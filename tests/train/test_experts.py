@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.kernels import grouped_matmul
 from megatron.model.moe import Router
 from tests.support.layouts import MODELS, TOP_K

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.config.build import build_config
 from megatron.kernels import device as capabilities
 from megatron.parallel.mesh import HostGroup, Mesh

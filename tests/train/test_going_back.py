@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron import api
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
 from megatron.run.cli import main
 from tests.support.runs import metric, poisoning, tensors, train, train_status, write_config
 

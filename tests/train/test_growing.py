@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron import api
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.messages import UserError
 from megatron.plan.resolve import resolve_run
 from megatron.plan.settings import settings_for

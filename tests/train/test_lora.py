@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatron import api
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.data.indexed import IndexedDataset
 from tests.support.hf_models import export, load_strictly, logit_gap, random_model, some_tokens
 from tests.support.runs import assert_same_run, metric, tensors, train, write_config

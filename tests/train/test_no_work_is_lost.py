@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.checkpoint import open_model
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
+from megatron.checkpoint.opening import open_model
 from megatron.plan.schedule import LRScheduler
 from megatron.run.cli import main
 from megatron.train import loop

@@ -12,9 +12,9 @@ import trl
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from megatron import api
-from megatron.checkpoint import open_model
 from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.families import FAMILIES
+from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import RunDescription
 from megatron.config.architecture import expert_layers

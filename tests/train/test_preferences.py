@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from megatron import api
-from megatron.checkpoint import open_model
+from megatron.checkpoint.opening import open_model
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.run.cli import main
 from tests.support.hf_models import export

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron.checkpoint import open_model
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
+from megatron.checkpoint.opening import open_model
 from tests.support.runs import AUSTEN, assert_same_run, metric, poisoning, tensors, train, train_status
 
 SMALL = {"train_batch_size": 2, "train_iters": 4}

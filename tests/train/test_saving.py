@@ -13,8 +13,9 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.checkpoint import open_model, writer
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint import writer
+from megatron.checkpoint.format import saved_steps
+from megatron.checkpoint.opening import open_model
 from megatron.messages import UserError
 from megatron.plan import save_folder
 from megatron.train import worker

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
 from megatron.train.loop import Trainer
 from tests.support.runs import AUSTEN, assert_same_run, metric, train, train_status
 from tests.support.sample_data import write_dataset

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from megatron import api
-from megatron.checkpoint import open_model
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
+from megatron.checkpoint.opening import open_model
 from megatron.infer.stages import OnRanks
 from megatron.run.cli import main
 from megatron.tracking.metrics_file import read_metrics

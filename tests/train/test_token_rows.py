@@ -8,7 +8,8 @@ import pytest
 import tokenizers
 import torch
 
-from megatron.checkpoint import load_model, open_model
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.views import AsReference, find_untrained_ids, has_lost_reference, merge_adapters
 from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError

@@ -1,4 +1,10 @@
-"""Exports any stored model as a Hugging Face folder, holding one tensor at a time."""
+"""Export: writes any stored model as a Hugging Face folder.
+
+1. portability.py ranks the architectures that can express the model.
+2. metadata.py writes the config and tokenizer files for the best one, and checks that `transformers` loads them as the
+   run had them. If it does not, the next architecture is tried.
+3. The weights are converted and streamed into safetensors shards, so memory use does not grow with the model.
+"""
 
 import json
 import math
@@ -10,27 +16,36 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron.checkpoint.huggingface.config import origin_family
 from megatron.checkpoint.huggingface.families.base import Family
-from megatron.checkpoint.huggingface.files import CONFIG, FILE_LIST, INDEX, check_room, plan_shards, staged, write_shard
-from megatron.checkpoint.huggingface.metadata import Description, find_difference, with_padding_token
+from megatron.checkpoint.huggingface.files import (
+    CONFIG,
+    FILE_LIST_KEY,
+    plan_shards,
+    staged_output,
+    validate_no_foreign_files,
+    write_shard,
+    write_shard_index,
+)
+from megatron.checkpoint.huggingface.metadata import (
+    ExportMetadata,
+    build_metadata,
+    find_round_trip_problem,
+    with_padding_token,
+)
 from megatron.checkpoint.huggingface.portability import (
     Fit,
-    explain_misreading,
-    misread_settings,
+    llama_cpp_advice,
     needs_copy_of_head,
-    overlooked_window,
-    own_family,
     portable_fits,
-    rope_flags,
     usable_fits,
 )
 from megatron.checkpoint.huggingface.weights import FittedWeights, Link, TensorMap
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.stored import StoredModel, tensor_specs, unwrap_views
-from megatron.config.schema.model import ModelConfig
 from megatron.files import read_json
 from megatron.messages import UserError, notice
-from megatron.tokenizer.base import Tokenizer, write_json
+from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.compatibility import fits_embedding
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
@@ -39,84 +54,101 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 @dataclass(frozen=True)
 class ExportOptions:
     family: Family | None = None
-    """By default that of the model's origin, or else the one that fits best."""
+    """By default the family of the model's origin, or else the one that fits best."""
     dtype: torch.dtype | None = None
     """By default the precision that the model was trained or stored in."""
     save_tokenizer: bool = True
     pad_token_id: int | None = None
     max_shard_bytes: int = 5 * 10**9
     adapter: bool = False
-    """Write the adapters alone, and do not merge them."""
+    """Write the LoRA adapters alone, in PEFT's format, instead of merging them."""
     transformers_only: bool = False
-    """Write a model that llama.cpp would compute differently."""
+    """Write the model even if llama.cpp would compute it differently."""
 
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, options: ExportOptions) -> str:
-    """Returns a few words on what was written."""
+    """Write the model's config, tokenizer and weights to `folder`, and return a summary for the user."""
     if tokenizer is not None and options.save_tokenizer:
-        _check_rows(stored, tokenizer)
+        _validate_vocab_size(stored, tokenizer)
     if stored.config.reward_head:
         stored, tokenizer = with_padding_token(stored, tokenizer, options.pad_token_id, options.save_tokenizer)
-    description = Description.of(stored, tokenizer, options.pad_token_id)
-    fits = usable_fits(stored.config, stored.source, options.family, own_family(description.origin))
-    # What GPT-NeoX's own script converts is not refused here.
+    metadata = build_metadata(stored, tokenizer, options.pad_token_id)
+    fits = usable_fits(stored.config, stored.source, options.family, origin_family(metadata.origin))
+    # A model that GPT-NeoX's own script converts is never refused for llama.cpp's sake.
     if not (options.transformers_only or isinstance(unwrap_views(stored), NeoXCheckpoint)):
-        fits = portable_fits(fits, stored.source, description.origin, stored.settings.get("seq_length"))
-    dtype = options.dtype or _own_dtype(stored)
-    type_name = str(dtype).removeprefix("torch.")
-    with staged(folder) as staging:
-        fit = _describe(staging, description, fits, tokenizer if options.save_tokenizer else None, type_name)
-        if advice := llama_cpp_advice(fit.family, fit.config):
+        fits = portable_fits(fits, stored.source, metadata.origin, stored.settings.get("seq_length"))
+    dtype = options.dtype or _default_dtype(stored)
+    dtype_name = str(dtype).removeprefix("torch.")
+
+    with staged_output(folder) as staging:
+        fit = _write_metadata(staging, metadata, fits, tokenizer if options.save_tokenizer else None, dtype_name)
+        advice = llama_cpp_advice(fit.family, fit.config)
+        if advice:
             notice(advice)
-        tensor_map = TensorMap(fit.family, fit.config, content := read_json(staging / CONFIG))
+
+        content = read_json(staging / CONFIG)
+        tensor_map = TensorMap(fit.family, fit.config, content)
         links = list(tensor_map.links)
-        parameters = sum(math.prod(shape) for link in links for shape in link.shapes.values())
         if needs_copy_of_head(fit.family, fit.config):
-            links.append(Link(tensor_map.link_of["embed.weight"].ours, [f"{fit.family.modules['head']}.weight"]))
-        shapes = {theirs: shape for link in links for theirs, shape in link.shapes.items()}
-        dtypes = {theirs: _dtype_of(link, dtype) for link in links for theirs in link.theirs}
+            links.append(Link(tensor_map.link_of["embed.weight"].specs, [fit.family.head_weight]))
+        shapes: dict[str, tuple[int, ...]] = {}
+        dtypes: dict[str, torch.dtype] = {}
+        for link in links:
+            shapes.update(link.hf_shapes)
+            dtypes.update(dict.fromkeys(link.hf_names, _link_dtype(link, dtype)))
         shards = plan_shards(shapes, dtypes, options.max_shard_bytes)
         if len(shards) > 1:
-            places = {name: file for file, shard in shards.items() for name in shard}
-            size = sum(math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
-            write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+            write_shard_index(staging, shards, dtypes)
+
         files = sorted([*shards, *(path.name for path in staging.iterdir())])
-        check_room(folder, files)
-        tensors = _converted(FittedWeights(stored, fit), links, dtype)
+        validate_no_foreign_files(folder, files)
+        tensors = _convert_tensors(FittedWeights(stored, fit), links, dtype)
         for file, shard in shards.items():
-            write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST: json.dumps(files)})
-    summary = f"{content['architectures'][0]}, {parameters:,} parameters in {type_name}"
+            write_shard(staging / file, shard, dtypes, tensors, {FILE_LIST_KEY: json.dumps(files)})
+
+    num_parameters = sum(math.prod(shape) for link in tensor_map.links for shape in link.hf_shapes.values())
+    summary = f"{content['architectures'][0]}, {num_parameters:,} parameters in {dtype_name}"
     if fit.additions:
         summary += f", with {' and '.join(dict.fromkeys(fit.additions))}"
     return summary
 
 
-def llama_cpp_advice(family: Family, config: ModelConfig) -> str | None:
-    """What whoever runs the export in llama.cpp must know."""
-    misread = misread_settings(family, config)
-    if misread.keys() == {"sliding_window_width"} and (width := overlooked_window(misread)):
-        return f"llama.cpp overlooks `sliding_window_width: {width}`, so it is right only for texts up to that length."
-    if misread:
-        return f"llama.cpp computes another function than this model. {explain_misreading(family, misread)}"
-    if flags := rope_flags(family, config):
-        return f"llama.cpp's converter drops this model's RoPE settings, so run it there with `{' '.join(flags)}`."
-    return None
+def checked_cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a tensor for export. Refuse one that is not finite, or that would overflow `dtype`."""
+    largest = float(torch.stack(tensor.aminmax()).abs().max())
+    if not math.isfinite(largest):
+        raise UserError(f"{name} holds NaN or infinity, so the model is of no use. Export an earlier step.")
+    if largest > torch.finfo(dtype).max:
+        raise UserError(f"{name} holds the value {largest:g}, which {dtype} cannot. Use --precision bf16 or fp32.")
+    return tensor.to(dtype)
 
 
-def _describe(
-    staging: Path, description: Description, fits: list[Fit], tokenizer: Tokenizer | None, type_name: str
+def _validate_vocab_size(stored: StoredModel, tokenizer: Tokenizer) -> None:
+    rows = stored.config.vocab_rows
+    # The model's own tokenizer is read only if necessary, since --tokenizer may be replacing a damaged one.
+    if tokenizer.vocab_size > rows and not fits_embedding(tokenizer, rows, stored.tokenizer()):
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {rows} embedding rows. "
+            "Name the right one with --tokenizer, or add --no_save_tokenizer."
+        )
+
+
+def _write_metadata(
+    staging: Path, metadata: ExportMetadata, fits: list[Fit], tokenizer: Tokenizer | None, dtype_name: str
 ) -> Fit:
-    """Writes all but the weights, for the first family under which transformers reads them as the run meant them."""
+    """Write all but the weights for each fit in turn, and return the first that `transformers` loads correctly."""
     failures: list[str] = []
-    # Settings that transformers refuses, in the source as well, must not keep trained weights from their owner.
-    for attempt, fit in product([description, description.bare()], fits):
+    # The origin's own files may have settings that transformers refuses. That must not block the export of trained
+    # weights, so all fits are tried again without those settings.
+    for attempt, fit in product([metadata, metadata.without_origin()], fits):
         if tokenizer is not None:
-            description.write_tokenizer(staging, tokenizer, fit.family)
-        attempt.write_configs(staging, fit, type_name)
-        if difference := find_difference(staging, fit, tokenizer):
-            failures.append(f"as {fit.family.architecture}, {difference}")
+            metadata.write_tokenizer(staging, tokenizer, fit.family)
+        attempt.write_configs(staging, fit, dtype_name)
+        problem = find_round_trip_problem(staging, fit, tokenizer)
+        if problem:
+            failures.append(f"as {fit.family.architecture}, {problem}")
             continue
-        if attempt is not description:
+        if attempt is not metadata:
             notice(
                 f"of its source's config and generation config, the export keeps only token ids, because {failures[0]}"
             )
@@ -129,39 +161,25 @@ def _describe(
     )
 
 
-def _own_dtype(stored: StoredModel) -> torch.dtype:
+def _default_dtype(stored: StoredModel) -> torch.dtype:
+    """Return the run's precision, or else the dtype in which the weights are stored."""
     if stored.settings.get("precision") in PRECISIONS:
         return PRECISIONS[stored.settings["precision"]]
-    # Some models keep their norms in a wider type than their matrices.
-    last = (name for name in tensor_specs(stored.config) if name.startswith(("final_norm.", "blocks.0.attention.out.")))
-    dtypes = {stored.read(name).dtype for name in last}
+    # Check a norm and a matrix, since some models keep their norms in a wider dtype than their matrices.
+    prefixes = ("final_norm.", "blocks.0.attention.out.")
+    dtypes = {stored.read(name).dtype for name in tensor_specs(stored.config) if name.startswith(prefixes)}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def _converted(weights: FittedWeights, links: list[Link], dtype: torch.dtype) -> Iterator[Tensor]:
+def _link_dtype(link: Link, default: torch.dtype) -> torch.dtype:
+    if any(spec.keeps_fp32 for spec in link.specs.values()):
+        return torch.float32
+    return default
+
+
+def _convert_tensors(weights: FittedWeights, links: list[Link], default_dtype: torch.dtype) -> Iterator[Tensor]:
     for link in links:
-        own = _dtype_of(link, dtype)
-        yield from link.outwards([cast(name, weights.read(name, spec), own) for name, spec in link.ours.items()])
-
-
-def _dtype_of(link: Link, usual: torch.dtype) -> torch.dtype:
-    return torch.float32 if any(spec.keeps_fp32 for spec in link.ours.values()) else usual
-
-
-def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = float(torch.stack(tensor.aminmax()).abs().max())
-    if not math.isfinite(largest):
-        raise UserError(f"{name} holds NaN or infinity, so the model is of no use. Export an earlier step.")
-    if largest > torch.finfo(dtype).max:
-        raise UserError(f"{name} holds the value {largest:g}, which {dtype} cannot. Use --precision bf16 or fp32.")
-    return tensor.to(dtype)
-
-
-def _check_rows(stored: StoredModel, tokenizer: Tokenizer) -> None:
-    rows = stored.config.vocab_rows
-    # The model's own tokenizer is read only if it must be, since --tokenizer may stand in for a damaged one.
-    if tokenizer.vocab_size > rows and not fits_embedding(tokenizer, rows, stored.tokenizer()):
-        raise UserError(
-            f"the tokenizer has {tokenizer.vocab_size} tokens, and {stored.source} only {rows} embedding rows. "
-            "Name the right one with --tokenizer, or add --no_save_tokenizer."
+        dtype = _link_dtype(link, default_dtype)
+        yield from link.to_hf(
+            [checked_cast(name, weights.read(name, spec), dtype) for name, spec in link.specs.items()]
         )

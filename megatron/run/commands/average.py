@@ -3,8 +3,9 @@
 import argparse
 import math
 
-from megatron.checkpoint import StoredModel, open_model
 from megatron.checkpoint.averaging import average
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.stored import StoredModel
 from megatron.config.custom import allow
 from megatron.messages import UserError, say
 from megatron.paths import local_path

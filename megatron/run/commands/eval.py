@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpoint.folders import step_folder
+from megatron.checkpoint.format import step_folder
 from megatron.checkpoint.opening import DivergedError
 from megatron.files import read_json
 from megatron.jobs.loading import InferenceJob, explain_out_of_memory

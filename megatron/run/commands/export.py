@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from megatron.checkpoint.exporting import export
-from megatron.checkpoint.huggingface.families import FAMILIES, GPT_NEOX
+from megatron.checkpoint.huggingface.families import FAMILIES
 from megatron.checkpoint.huggingface.writer import PRECISIONS, ExportOptions
 from megatron.messages import say
 from megatron.run.arguments import Parser
 
-_ARCHITECTURES = {"neox": GPT_NEOX, **FAMILIES}
+_ARCHITECTURES = {"neox": FAMILIES["gpt_neox"], **FAMILIES}
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 

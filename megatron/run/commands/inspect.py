@@ -69,7 +69,7 @@ def _inspect_dataset(args: argparse.Namespace, name: str) -> tuple[Report, Forma
 def _inspect_model(args: argparse.Namespace, name: str) -> tuple[Report, Formatter]:
     _refuse_options(args, (*_DATASET_OPTIONS, *_CONFIG_OPTIONS, "world_size", "samples"), "a model")
     # Imported late, here and below, so that a dataset is inspected without torch.
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
     from megatron.run.inspection.checkpoint import describe_checkpoint, format_checkpoint
 
     return describe_checkpoint(open_model(name, allow_diverged=True)), format_checkpoint
@@ -77,7 +77,7 @@ def _inspect_model(args: argparse.Namespace, name: str) -> tuple[Report, Formatt
 
 def _inspect_step(args: argparse.Namespace, name: str) -> tuple[Report, Formatter]:
     _refuse_options(args, _DATASET_OPTIONS, "the batch of a step")
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
     from megatron.run.inspection.step import describe_step_of_config, describe_step_of_run, format_step
 
     is_run = not name.endswith(_YAML_SUFFIXES) and (Path(name).is_dir() or is_url(name))
@@ -119,7 +119,7 @@ def _load_tokenizer(args: argparse.Namespace) -> Tokenizer | None:
         config = tokenizer_config(args.tokenizer_type, args.vocab_file, args.merge_file)
         return build_tokenizer(config) if given_keys else None
     _refuse_options(args, given_keys, "--model, which brings its own tokenizer")
-    from megatron.checkpoint import open_model
+    from megatron.checkpoint.opening import open_model
 
     tokenizer = open_model(args.model, allow_diverged=True).tokenizer()
     if tokenizer is None:

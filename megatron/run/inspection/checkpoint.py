@@ -6,10 +6,9 @@ from dataclasses import asdict
 
 import torch
 
-from megatron.checkpoint import StoredModel
-from megatron.checkpoint.folders import saved_steps
+from megatron.checkpoint.format import saved_steps
 from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import read_shard
+from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
 from megatron.parallel.layers import ShardSpec

@@ -9,9 +9,10 @@ from dataclasses import fields
 
 import numpy as np
 
-from megatron.checkpoint import Progress, StoredModel, open_model
-from megatron.checkpoint.folders import saved_steps, step_folder
+from megatron.checkpoint.format import Progress, saved_steps, step_folder
+from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.retention import is_ancestor
+from megatron.checkpoint.stored import StoredModel
 from megatron.config.build import RunConfig, build_config, check_trainable
 from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings

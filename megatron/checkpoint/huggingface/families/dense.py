@@ -1,40 +1,52 @@
-"""The families with LayerNorm and an MLP without a gate.
+"""The families without experts: the GPT models, Llama and its variants, and the recurrent models.
 
-Llama, and the dense families that are a few settings away from it.
-
-The families with recurrent mixers.
+Most tables are an earlier one with a few entries replaced. The default of each `Key` is that of the family's config
+class in `transformers`, since a config.json may leave such keys out.
 """
 
 from dataclasses import replace
 from typing import Any
 
-from megatron.checkpoint.huggingface.families import base
-from megatron.checkpoint.huggingface.families.base import Content, Family, Join, Key, Rule
+from megatron.checkpoint.huggingface.families.base import (
+    ConfigJson,
+    Family,
+    Join,
+    Key,
+    Rule,
+    concatenate_rows,
+    gated_query_qkv,
+    interleaved_rope_qkv,
+    separate_qkv,
+    stacked_delta_qkv,
+    stacked_qkv,
+)
 from megatron.checkpoint.huggingface.families.rules import (
     DELTA_LAYERS,
-    GPT_J_ROTARY,
-    PARTIAL_ROTARY,
-    PHI3_ROTARY,
-    ROTARY,
-    ROTARY_LAYERS,
+    GPT_J_ROPE,
+    PARTIAL_ROPE,
+    PHI3_ROPE,
+    ROPE,
+    ROPE_LAYERS,
     all_but_every,
-    has_rotary,
-    rotary,
-    rotary_by_layer_type,
-    windows,
+    layer_has_rope,
+    rope_by_layer_type_rule,
+    rope_rule,
+    sliding_window_rule,
 )
 from megatron.config.architecture import mamba_sizes
 from megatron.config.schema.model import ModelConfig
 
-_ALIASES = {
+# GPT-style models: LayerNorm, and an MLP without a gate.
+
+_GPT_KEY_ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
+# These two rules only write.
 _EMBEDDING_DROPOUT = Rule(lambda *_: {}, lambda config: {"embd_pdrop": config.hidden_dropout})
-# llama.cpp's converter reads this older name.
-_CONTEXT = Rule(lambda *_: {}, lambda config: {"n_ctx": config.max_position_embeddings})
+_N_CTX = Rule(lambda *_: {}, lambda config: {"n_ctx": config.max_position_embeddings})  # for llama.cpp's converter
 
 GPT_NEOX = Family(
     model_type="gpt_neox",
@@ -55,9 +67,9 @@ GPT_NEOX = Family(
     fixed={"pos_emb": "rotary", "rotary_pct": 0.25},
     activation=Key("hidden_act", "gelu"),
     tied_head=Key("tie_word_embeddings", False),
-    rules=(rotary("rotary_emb_base", "rotary_pct"),),
-    base="gpt_neox.",
-    block="layers",
+    rules=(rope_rule("rotary_emb_base", "rotary_pct"),),
+    base_prefix="gpt_neox.",
+    blocks_name="layers",
     modules={
         "embed": "embed_in",
         "attention_norm": "input_layernorm",
@@ -94,11 +106,11 @@ GPT_J = Family(
     },
     activation=Key("activation_function", "gelu_new"),
     tied_head=Key("tie_word_embeddings", False),
-    aliases=_ALIASES,
-    rules=(GPT_J_ROTARY, _EMBEDDING_DROPOUT),
-    joins=(Join(("attention.qkv",), ("attn.q_proj", "attn.k_proj", "attn.v_proj"), base.qkv_in_adjacent_pairs),),
-    base="transformer.",
-    block="h",
+    key_aliases=_GPT_KEY_ALIASES,
+    rules=(GPT_J_ROPE, _EMBEDDING_DROPOUT),
+    joins=(Join(("attention.qkv",), ("attn.q_proj", "attn.k_proj", "attn.v_proj"), interleaved_rope_qkv),),
+    base_prefix="transformer.",
+    blocks_name="h",
     modules={
         "embed": "wte",
         "attention_norm": "ln_1",
@@ -129,11 +141,11 @@ GPT_2 = Family(
     tied_head=Key("tie_word_embeddings", True),
     required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     transposed=True,
-    aliases=_ALIASES,
-    rules=(_EMBEDDING_DROPOUT, _CONTEXT),
-    joins=(Join(("attention.qkv",), ("attn.c_attn",), base.stacked_qkv),),
-    base="transformer.",
-    block="h",
+    key_aliases=_GPT_KEY_ALIASES,
+    rules=(_EMBEDDING_DROPOUT, _N_CTX),
+    joins=(Join(("attention.qkv",), ("attn.c_attn",), stacked_qkv),),
+    base_prefix="transformer.",
+    blocks_name="h",
     modules={
         "embed": "wte",
         "positions": "wpe",
@@ -148,7 +160,9 @@ GPT_2 = Family(
 )
 
 
-_KEYS = {
+# Llama and its variants: RMSNorm, RoPE and a gated MLP.
+
+_LLAMA_KEYS = {
     "padded_vocab_size": Key("vocab_size", 32000),
     "num_layers": Key("num_hidden_layers", 32),
     "hidden_size": Key("hidden_size", 4096),
@@ -162,27 +176,27 @@ _KEYS = {
 }
 ATTENTION_BIAS = {"use_bias_in_attn_linear": Key("attention_bias", False)}
 _BIASES = {**ATTENTION_BIAS, "use_bias_in_mlp": Key("mlp_bias", False)}
-_TIED = Key("tie_word_embeddings", True)
-PROJECTIONS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_TIED_BY_DEFAULT = Key("tie_word_embeddings", True)
+_QKV_PROJECTIONS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
 
-def usual_keys(**defaults: Any) -> dict[str, Key]:
-    """Llama's keys, with other defaults by their names in config.json."""
-    return {ours: Key(key.name, defaults.get(key.name, key.default)) for ours, key in _KEYS.items()}
+def llama_keys(**defaults: Any) -> dict[str, Key]:
+    """Return Llama's keys, with the given defaults in place of Llama's. Arguments are named as in config.json."""
+    return {name: Key(key.name, defaults.get(key.name, key.default)) for name, key in _LLAMA_KEYS.items()}
 
 
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    keys=usual_keys() | _BIASES,
+    keys=llama_keys() | _BIASES,
     fixed={"pos_emb": "rotary", "norm": "rmsnorm", "use_bias_in_attn_linear": False, "use_bias_in_mlp": False},
     activation=Key("hidden_act", "silu"),
     tied_head=Key("tie_word_embeddings", False),
     gated=True,
-    rules=(ROTARY,),
+    rules=(ROPE,),
     required={"partial_rotary_factor": 1.0},
-    base="model.",
-    block="layers",
+    base_prefix="model.",
+    blocks_name="layers",
     modules={
         "embed": "embed_tokens",
         "attention_norm": "input_layernorm",
@@ -196,35 +210,48 @@ LLAMA = Family(
         "final_norm": "norm",
         "head": "lm_head",
     },
-    joins=(Join(("attention.qkv",), PROJECTIONS, base.separate_qkv),),
+    joins=(Join(("attention.qkv",), _QKV_PROJECTIONS, separate_qkv),),
+)
+
+# Given `layer_types`, transformers loads a different class than Mistral's. So that list is read, but never written.
+_MISTRAL_WINDOW = Rule(
+    read=sliding_window_rule(lambda content, layer: True).read,
+    write=lambda config: {"sliding_window": config.sliding_window_width},
 )
 
 MISTRAL = replace(
     LLAMA,
     model_type="mistral",
     architecture="MistralForCausalLM",
-    keys=usual_keys(num_key_value_heads=8, intermediate_size=14336, max_position_embeddings=131072),
-    # With `layer_types`, transformers loads another class. So that list is read, and never written.
-    rules=(ROTARY, Rule(windows(lambda *_: True).read, lambda config: {"sliding_window": config.sliding_window_width})),
-    uneven_heads=True,
+    keys=llama_keys(num_key_value_heads=8, intermediate_size=14336, max_position_embeddings=131072),
+    rules=(ROPE, _MISTRAL_WINDOW),
+    allows_uneven_heads=True,
 )
 
-_QWEN = {"vocab_size": 151936, "num_key_value_heads": 32, "intermediate_size": 22016, "max_position_embeddings": 32768}
+_QWEN_DEFAULTS = {
+    "vocab_size": 151936,
+    "num_key_value_heads": 32,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+}
 
 QWEN2 = replace(
     MISTRAL,
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
-    keys=usual_keys(**_QWEN),
+    keys=llama_keys(**_QWEN_DEFAULTS),
     fixed={**LLAMA.fixed, "use_bias_in_attn_linear": True, "use_bias_in_attn_output": False},
-    rules=(ROTARY, windows(lambda content, number: number >= content.get("max_window_layers", 28), switched=True)),
+    rules=(
+        ROPE,
+        sliding_window_rule(lambda content, layer: layer >= content.get("max_window_layers", 28), has_switch=True),
+    ),
 )
 
 QWEN3 = replace(
     QWEN2,
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
-    keys=usual_keys(**_QWEN, head_dim=128) | ATTENTION_BIAS,
+    keys=llama_keys(**_QWEN_DEFAULTS, head_dim=128) | ATTENTION_BIAS,
     fixed={**LLAMA.fixed, "use_qk_layernorm": True},
 )
 
@@ -232,7 +259,7 @@ SMOLLM3 = replace(
     MISTRAL,
     model_type="smollm3",
     architecture="SmolLM3ForCausalLM",
-    keys=usual_keys(
+    keys=llama_keys(
         vocab_size=128256,
         num_hidden_layers=36,
         hidden_size=2048,
@@ -242,37 +269,43 @@ SMOLLM3 = replace(
     )
     | _BIASES,
     fixed={**LLAMA.fixed, "rotary_emb_base": 2e6},
-    tied_head=_TIED,
-    rules=(ROTARY, ROTARY_LAYERS, windows(lambda *layer: not has_rotary(*layer), None, switched=True)),
+    tied_head=_TIED_BY_DEFAULT,
+    rules=(
+        ROPE,
+        ROPE_LAYERS,
+        sliding_window_rule(
+            lambda content, layer: not layer_has_rope(content, layer), default_width=None, has_switch=True
+        ),
+    ),
 )
 
 PHI3 = replace(
     MISTRAL,
     model_type="phi3",
     architecture="Phi3ForCausalLM",
-    keys=usual_keys(
+    keys=llama_keys(
         vocab_size=32064, hidden_size=3072, intermediate_size=8192, max_position_embeddings=4096, rms_norm_eps=1e-5
     )
     | {"sliding_window_width": Key("sliding_window", None), "hidden_dropout": Key("resid_pdrop", 0.0)},
-    rules=(PHI3_ROTARY,),
+    rules=(PHI3_ROPE,),
     required={},
-    once_remote=True,
+    had_remote_code=True,
     joins=(
-        Join(("attention.qkv",), ("self_attn.qkv_proj",), base.stacked_qkv),
-        Join(("mlp.gate", "mlp.up"), ("mlp.gate_up_proj",), base.one_after_another),
+        Join(("attention.qkv",), ("self_attn.qkv_proj",), stacked_qkv),
+        Join(("mlp.gate", "mlp.up"), ("mlp.gate_up_proj",), concatenate_rows),
     ),
 )
 
 _POST_NORMS = {"attention_post_norm": "post_attention_layernorm", "mlp_post_norm": "post_feedforward_layernorm"}
-NORMS_ACROSS_HEADS = {"use_qk_layernorm": True, "qk_norm_across_heads": True}
+QK_NORM_ACROSS_HEADS = {"use_qk_layernorm": True, "qk_norm_across_heads": True}
 
 OLMO2 = replace(
     MISTRAL,
     model_type="olmo2",
     architecture="Olmo2ForCausalLM",
-    keys=usual_keys(vocab_size=50304, rms_norm_eps=1e-5) | ATTENTION_BIAS,
-    fixed={**LLAMA.fixed, **NORMS_ACROSS_HEADS, "norm_placement": "after"},
-    rules=(ROTARY,),
+    keys=llama_keys(vocab_size=50304, rms_norm_eps=1e-5) | ATTENTION_BIAS,
+    fixed={**LLAMA.fixed, **QK_NORM_ACROSS_HEADS, "norm_placement": "after"},
+    rules=(ROPE,),
     modules={**LLAMA.modules, **_POST_NORMS},
 )
 
@@ -281,10 +314,10 @@ OLMO3 = replace(
     model_type="olmo3",
     architecture="Olmo3ForCausalLM",
     fixed={**OLMO2.fixed, "rotary_emb_base": 5e5},
-    rules=(windows(all_but_every(4)), rotary_by_layer_type(5e5)),
+    rules=(sliding_window_rule(all_but_every(4)), rope_by_layer_type_rule(5e5)),
 )
 
-_GEMMA = {
+_GEMMA_DEFAULTS = {
     "num_hidden_layers": 26,
     "hidden_size": 2304,
     "num_attention_heads": 8,
@@ -292,9 +325,9 @@ _GEMMA = {
     "head_dim": 256,
     "intermediate_size": 9216,
 }
-_GEMMA_SCALE = Rule(
-    lambda content, config: {"attention_scale": content.get("query_pre_attn_scalar", 256) ** -0.5},
-    lambda config: {"query_pre_attn_scalar": max(round(config.qk_head_dim / config.query_scale**2), 1)},
+_GEMMA_ATTENTION_SCALE = Rule(
+    read=lambda content, config: {"attention_scale": content.get("query_pre_attn_scalar", 256) ** -0.5},
+    write=lambda config: {"query_pre_attn_scalar": max(round(config.qk_head_dim / config.query_scale**2), 1)},
 )
 
 GEMMA2 = replace(
@@ -302,15 +335,15 @@ GEMMA2 = replace(
     model_type="gemma2",
     architecture="Gemma2ForCausalLM",
     keys={
-        **usual_keys(**_GEMMA, vocab_size=256000, max_position_embeddings=8192),
+        **llama_keys(**_GEMMA_DEFAULTS, vocab_size=256000, max_position_embeddings=8192),
         **ATTENTION_BIAS,
         "attention_softcap": Key("attn_logit_softcapping", 50.0),
         "logit_softcap": Key("final_logit_softcapping", 30.0),
     },
     fixed={**LLAMA.fixed, "norm_placement": "both", "zero_centered_gains": True, "scale_embeddings": True},
     activation=Key("hidden_activation", "gelu_pytorch_tanh"),
-    tied_head=_TIED,
-    rules=(ROTARY, windows(all_but_every(2)), _GEMMA_SCALE),
+    tied_head=_TIED_BY_DEFAULT,
+    rules=(ROPE, sliding_window_rule(all_but_every(2)), _GEMMA_ATTENTION_SCALE),
     required={**LLAMA.required, "use_bidirectional_attention": False},
     modules={**LLAMA.modules, **_POST_NORMS, "mlp_norm": "pre_feedforward_layernorm"},
 )
@@ -320,31 +353,36 @@ GEMMA3 = replace(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
     keys={
-        **usual_keys(**_GEMMA, vocab_size=262208, max_position_embeddings=131072),
+        **llama_keys(**_GEMMA_DEFAULTS, vocab_size=262208, max_position_embeddings=131072),
         **ATTENTION_BIAS,
         "logit_softcap": Key("final_logit_softcapping", None),
     },
     fixed={**GEMMA2.fixed, "use_qk_layernorm": True, "rotary_emb_base": 1e6},
     rules=(
-        windows(all_but_every(6, "sliding_window_pattern")),
-        rotary_by_layer_type(1e4, "rope_local_base_freq"),
-        _GEMMA_SCALE,
+        sliding_window_rule(all_but_every(6, "sliding_window_pattern")),
+        rope_by_layer_type_rule(1e4, "rope_local_base_freq"),
+        _GEMMA_ATTENTION_SCALE,
     ),
-    required={**GEMMA2.required, "attn_logit_softcapping": None},  # which transformers reads and does not apply
-    respellings={"model.language_model.": "model.", "language_model.": ""},
-    unused=lambda content: r"(model\.)?(vision_tower|multi_modal_projector)\.",
+    required={**GEMMA2.required, "attn_logit_softcapping": None},  # transformers reads it but ignores it
+    name_aliases={"model.language_model.": "model.", "language_model.": ""},
+    unused_pattern=lambda content: r"(model\.)?(vision_tower|multi_modal_projector)\.",
 )
 
 
-def _read_mamba_sizes(content: Content, config: ModelConfig) -> dict[str, Any]:
+# Models with recurrent mixers.
+
+
+def _read_mamba_sizes(content: ConfigJson, config: ModelConfig) -> dict[str, Any]:
     inner = content.get("intermediate_size") or int(content.get("expand", 2) * config.hidden_size)
     rank = content.get("time_step_rank", "auto")
-    return {"mamba_inner_size": inner, "mamba_time_step_rank": mamba_sizes(config).rank if rank == "auto" else rank}
+    if rank == "auto":
+        rank = mamba_sizes(config).rank
+    return {"mamba_inner_size": inner, "mamba_time_step_rank": rank}
 
 
 def _write_mamba_sizes(config: ModelConfig) -> dict[str, Any]:
     sizes = mamba_sizes(config)
-    expand = max(sizes.inner // config.hidden_size, 1)  # a whole number, over which the width itself wins
+    expand = max(sizes.inner // config.hidden_size, 1)  # must be an integer; `intermediate_size` overrides it
     return {"intermediate_size": sizes.inner, "expand": expand, "time_step_rank": sizes.rank}
 
 
@@ -374,19 +412,22 @@ MAMBA = Family(
     tied_head=Key("tie_word_embeddings", True),
     rules=(Rule(_read_mamba_sizes, _write_mamba_sizes),),
     required={"hidden_act": "silu"},
-    uneven_heads=True,
-    base="backbone.",
-    block="layers",
+    allows_uneven_heads=True,
+    base_prefix="backbone.",
+    blocks_name="layers",
     modules={
         "embed": "embeddings",
         "attention_norm": "norm",
         "mamba.conv": "mixer.conv1d",
-        **{f"mamba.{name}": f"mixer.{name}" for name in ("x_proj", "dt_proj", "A_log", "D")},
+        "mamba.x_proj": "mixer.x_proj",
+        "mamba.dt_proj": "mixer.dt_proj",
+        "mamba.A_log": "mixer.A_log",
+        "mamba.D": "mixer.D",
         "mamba.out": "mixer.out_proj",
         "final_norm": "norm_f",
         "head": "lm_head",
     },
-    joins=(Join(("mamba.up", "mamba.gate"), ("mixer.in_proj",), base.one_after_another),),
+    joins=(Join(("mamba.up", "mamba.gate"), ("mixer.in_proj",), concatenate_rows),),
 )
 
 QWEN3_5 = replace(
@@ -394,7 +435,7 @@ QWEN3_5 = replace(
     model_type="qwen3_5_text",
     architecture="Qwen3_5ForCausalLM",
     keys={
-        **usual_keys(
+        **llama_keys(
             vocab_size=248320,
             num_attention_heads=16,
             num_key_value_heads=4,
@@ -410,22 +451,24 @@ QWEN3_5 = replace(
         "linear_conv_kernel_dim": Key("linear_conv_kernel_dim", 4),
     },
     fixed={**QWEN3.fixed, "zero_centered_gains": True, "attention_output_gate": True, "rotary_pct": 0.25},
-    rules=(PARTIAL_ROTARY, DELTA_LAYERS),
-    respellings={"model.language_model.": "model."},
-    unused=lambda content: r"mtp\.|model\.visual\.",  # one predicts further tokens, and the other sees
-    required={"hidden_act": "silu", "attn_output_gate": True},  # the activation is the delta net's too
-    stated={"mtp_num_hidden_layers": 0},
+    rules=(PARTIAL_ROPE, DELTA_LAYERS),
+    name_aliases={"model.language_model.": "model."},
+    unused_pattern=lambda content: r"mtp\.|model\.visual\.",  # multi-token prediction, and the vision tower
+    required={"hidden_act": "silu", "attn_output_gate": True},  # the DeltaNet uses `hidden_act` too
+    always_written={"mtp_num_hidden_layers": 0},
     modules={
         **QWEN3.modules,
         "gated_delta_net.gate": "linear_attn.in_proj_z",
         "gated_delta_net.strength": "linear_attn.in_proj_b",
         "gated_delta_net.decay": "linear_attn.in_proj_a",
-        **{f"gated_delta_net.{name}": f"linear_attn.{name}" for name in ("A_log", "dt_bias", "norm")},
+        "gated_delta_net.A_log": "linear_attn.A_log",
+        "gated_delta_net.dt_bias": "linear_attn.dt_bias",
+        "gated_delta_net.norm": "linear_attn.norm",
         "gated_delta_net.out": "linear_attn.out_proj",
     },
     joins=(
-        Join(("attention.qkv", "attention.gate"), PROJECTIONS, base.qkv_with_gates),
-        Join(("gated_delta_net.qkv",), ("linear_attn.in_proj_qkv",), base.stacked_delta_qkv),
-        Join(("gated_delta_net.conv",), ("linear_attn.conv1d",), base.stacked_delta_qkv),
+        Join(("attention.qkv", "attention.gate"), _QKV_PROJECTIONS, gated_query_qkv),
+        Join(("gated_delta_net.qkv",), ("linear_attn.in_proj_qkv",), stacked_delta_qkv),
+        Join(("gated_delta_net.conv",), ("linear_attn.conv1d",), stacked_delta_qkv),
     ),
 )
