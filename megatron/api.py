@@ -27,11 +27,13 @@ if TYPE_CHECKING:
 __all__ = ["UserError", "check", "export", "generate", "load", "train"]
 
 _Name = str | os.PathLike[str]
-_OTHER_LIBRARIES_KEYS = {
+# Keywords from other libraries, each with what to do instead.
+_FOREIGN_KEYWORDS = {
     "device": "Deepy takes a GPU if there is one. Move a loaded model with `model.to(device)`.",
     "max_new_tokens": "Deepy calls it `maximum_tokens`.",
 }
-_GOING_ON = (
+# Keys that only make sense for a run that already has checkpoints.
+_RESUME_KEYS = (
     "cooldown_iters",
     "override_lr_scheduler",
     "use_checkpoint_lr_scheduler",
@@ -41,47 +43,50 @@ _GOING_ON = (
 
 
 @contextmanager
-def _speaking_of_keywords() -> Iterator[None]:
+def _python_errors() -> Iterator[None]:
+    """Take `--set` out of error messages, since a caller of these functions wrote keywords."""
     try:
         yield
     except UserError as error:
         raise UserError(re.sub(r"(?m)^( *)--set: ", r"\1", str(error))) from None
 
 
-@_speaking_of_keywords()
+@_python_errors()
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
     """Train, or resume, as `deepy train` does. Returns this run's own metrics, by name and step."""
     from megatron.launch import current_rank
     from megatron.plan.save_folder import read_run_curves
     from megatron.train import job
 
-    if (rank := current_rank()) is not None and rank.world_size > 1:
+    rank = current_rank()
+    if rank is not None and rank.world_size > 1:
         raise UserError("`api.train` starts its own ranks. Under torchrun or srun, run `deepy train` or train.py.")
     settings = _settings("train", configs, keys)
-    if _saves_as_a_preset(settings):
-        keys["save"] = _folder_for(configs, keys, settings.values["save"])
+    if _saves_to_preset_folder(settings):
+        keys["save"] = _choose_save_folder(configs, keys, settings.values["save"])
         settings = _settings("train", configs, keys)
     save = settings.values.get("save")
     log_dir = settings.values.get("log_dir")
     with tempfile.TemporaryDirectory() as scratch:
         if not (save or log_dir):
-            log_dir = keys["log_dir"] = scratch
+            log_dir = scratch  # the metrics must be written somewhere, to be returned
+            keys["log_dir"] = scratch
         earlier_runs = set() if save else set(_runs_logged_in(log_dir))
         status = job.train(_config_names(configs), _overrides(keys))
         gc.collect()  # the engine's parts refer to each other, and would keep their memory
         if status:
             raise KeyboardInterrupt  # any other failure has raised
         if save:
-            return read_run_curves(_located(save), log_dir and _located(log_dir))
+            return read_run_curves(_resolve_folder(save), log_dir and _resolve_folder(log_dir))
         new_runs = [curves for run, curves in _runs_logged_in(log_dir).items() if run not in earlier_runs]
         return new_runs[-1] if new_runs else {}
 
 
-@_speaking_of_keywords()
+@_python_errors()
 def check(
     *configs: _Name, world_size: int | None = None, gpu_memory: float | None = None, **keys: Any
 ) -> dict[str, Any]:
-    """What `deepy check --json` prints. `gpu_memory` is in GiB."""
+    """Validate a config, and return what `deepy check --json` prints. `gpu_memory` is in GiB."""
     from megatron.plan import summary
 
     if world_size is not None and not (isinstance(world_size, int) and 1 <= world_size <= MAX_RANKS):
@@ -91,13 +96,13 @@ def check(
     return summary.check(_settings("check", configs, keys), world_size, gpu_memory).as_json()
 
 
-@_speaking_of_keywords()
+@_python_errors()
 def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
-    """Any model as a plain torch module in evaluation mode, for which `model(ids)` gives logits."""
+    """Load any model with its tokenizer, as a torch module in evaluation mode for which `model(ids)` gives logits."""
     from megatron.jobs.loading import open_job
     from megatron.parallel.randomness import preserve_torch_state
 
-    # The fast products have no second derivative, and torch's transforms cannot see through them.
+    # The fast matmuls have no second derivative, and torch's transforms cannot see through them.
     job = open_job(_settings("generate", (), {"fast_products": False, **keys}), _model_name(name))
     with preserve_torch_state():
         return job.load(), job.tokenizer
@@ -107,18 +112,19 @@ def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
 def generate(name: _Name, prompts: str, **keys: Any) -> str: ...
 @overload
 def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
-@_speaking_of_keywords()
+@_python_errors()
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
-    """The text that continues the prompt, or each of the prompts."""
+    """Return the text that continues the prompt, or each of the prompts."""
     from megatron.jobs import loading
     from megatron.parallel.randomness import preserve_torch_state
 
     texts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not all(isinstance(text, str) for text in texts):
         raise UserError("a prompt must be text. To go on from token ids, use `load`.")
-    if files := sorted(keys.keys() & {"text_gen_type", "sample_input_file", "sample_output_file", "num_samples"}):
+    command_keys = sorted(keys.keys() & {"text_gen_type", "sample_input_file", "sample_output_file", "num_samples"})
+    if command_keys:
         raise UserError(
-            f"`{files[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
+            f"`{command_keys[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
         )
     job = loading.open_job(_settings("generate", (), keys), _model_name(name))
     with preserve_torch_state():
@@ -168,19 +174,19 @@ def _config_names(configs: Sequence[_Name]) -> list[str]:
 
 
 def _overrides(keys: Mapping[str, Any]) -> list[str]:
-    """Ranks are other processes, so every value travels as the text of a `--set`."""
+    """Turn keywords into `--set` values. Ranks are other processes, so every value must travel as text."""
     overrides = []
     for key, value in keys.items():
-        if key in _OTHER_LIBRARIES_KEYS:
-            raise UserError(f"`{key}` is not a key. {_OTHER_LIBRARIES_KEYS[key]}")
+        if key in _FOREIGN_KEYWORDS:
+            raise UserError(f"`{key}` is not a key. {_FOREIGN_KEYWORDS[key]}")
         try:
-            overrides.append(f"{key}={json.dumps(value, default=_plain)}")
+            overrides.append(f"{key}={json.dumps(value, default=_to_json_value)}")
         except TypeError as error:
             raise UserError(f"`{key}` cannot be a config's value: {error}.") from None
     return overrides
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type):
@@ -192,20 +198,21 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds an instance of {type(value).__name__}. Pass numbers, text, lists, dicts or a class")
 
 
-def _saves_as_a_preset(settings: Settings) -> bool:
-    """Whether `save` is a folder that a shipped preset names, and the call does not ask to go on from its run."""
+def _saves_to_preset_folder(settings: Settings) -> bool:
+    """Return whether `save` comes from a shipped preset, and the call does not ask to resume the run there."""
     from megatron.plan.continuation import preset_of
 
     if not (settings.values.get("save") and preset_of(settings, "save")):
         return False
-    return settings.values.get("iteration") is None and not any(settings.values.get(key) for key in _GOING_ON)
+    return settings.values.get("iteration") is None and not any(settings.values.get(key) for key in _RESUME_KEYS)
 
 
-def _folder_for(configs: Sequence[_Name], keys: Mapping[str, Any], save: str) -> str:
-    """The first of `save`, `save-2` and so on that is free or holds this call's run."""
+def _choose_save_folder(configs: Sequence[_Name], keys: Mapping[str, Any], save: str) -> str:
+    """Return the first of `save`, `save-2` and so on that is free or holds this call's run."""
     from megatron.plan.save_folder import checkpoints_in
 
-    folder, number = save, 1
+    folder = save
+    number = 1
     while checkpoints_in(folder) and not _holds_same_run(_settings("train", configs, {**keys, "save": folder})):
         number += 1
         folder = f"{save}-{number}"
@@ -215,7 +222,7 @@ def _folder_for(configs: Sequence[_Name], keys: Mapping[str, Any], save: str) ->
 
 
 def _holds_same_run(settings: Settings) -> bool:
-    """A run that is only made longer is the same."""
+    """Return whether `save` holds the run that these settings describe. One that is only made longer is the same."""
     from megatron.plan.continuation import LENGTH_KEYS, changed_settings
     from megatron.plan.resolve import resolve_run
     from megatron.plan.resuming import omitted_keys
@@ -229,7 +236,7 @@ def _holds_same_run(settings: Settings) -> bool:
     return all(key in LENGTH_KEYS and old and new and new > old for key, (old, new) in changes.items())
 
 
-def _located(folder: object) -> str:
+def _resolve_folder(folder: object) -> str:
     name = str(folder)
     return name if is_url(name) else local_name(name)
 
@@ -238,5 +245,5 @@ def _runs_logged_in(log_dir: object) -> dict[str, dict[str, dict[int, float]]]:
     from megatron.plan.save_folder import local_run_folder
     from megatron.tracking.metrics_file import FILE_NAME, read_metrics
 
-    path = local_run_folder(_located(log_dir)) / FILE_NAME
+    path = local_run_folder(_resolve_folder(log_dir)) / FILE_NAME
     return read_metrics(path).runs if path.is_file() else {}

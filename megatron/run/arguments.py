@@ -1,4 +1,4 @@
-"""The parser of every command, and the arguments of those that read config files."""
+"""The parser that every command uses, and the arguments that several of them share."""
 
 import argparse
 import importlib.util
@@ -14,7 +14,7 @@ _CONFIGS_HELP = "YAML files or preset names, which are merged into one config"
 
 
 class Parser(argparse.ArgumentParser):
-    """Prints as the rest of Deepy does. An error can quote a file's name."""
+    """An argument parser that prints through `messages`, since an error can quote a file's name."""
 
     def print_help(self, file: object = None) -> None:
         say(self.format_help().rstrip())
@@ -32,7 +32,7 @@ def positive_int(text: str) -> int:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, configs_help: str = _CONFIGS_HELP) -> None:
-    """Parse with `parse_intermixed_args`, so that files may also follow an option."""
+    """Add the config files and `--set`. Parse with `parse_intermixed_args`, so that files may follow an option."""
     parser.add_argument("configs", nargs="*", metavar="CONFIG", help=configs_help)
     parser.add_argument(
         "-d", "--conf_dir", "--conf-dir", metavar="DIR", help="look for the config files in this folder first"
@@ -51,16 +51,19 @@ def add_config_arguments(parser: argparse.ArgumentParser, configs_help: str = _C
 
 
 def overrides_from(args: argparse.Namespace) -> list[str]:
-    hostfile = [f"hostfile={json.dumps(args.hostfile, ensure_ascii=False)}"] if args.hostfile else []
-    return [*args.overrides, *hostfile]
+    """Return the `--set` values, with `--hostfile` as one more."""
+    overrides = list(args.overrides)
+    if args.hostfile:
+        overrides.append(f"hostfile={json.dumps(args.hostfile, ensure_ascii=False)}")
+    return overrides
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
     return settings_for(args.command, args.configs, overrides_from(args), args.conf_dir)
 
 
-def check_picture(path: Path, command: str) -> None:
-    """Before the work whose result it will show."""
+def validate_plot_path(path: Path, command: str) -> None:
+    """Refuse a plot that could not be written. Call it before the work that the plot will show."""
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError(f"`{command}` needs matplotlib. Run: {install_command('plot')}")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -1,4 +1,4 @@
-"""The `deepy` command: picks a subcommand and turns a user's mistake into a short message."""
+"""The `deepy` command: pick a subcommand, and turn a user's mistake into a short message."""
 
 import importlib
 import sys
@@ -33,11 +33,14 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if not arguments or arguments[0] in ("-h", "--help"):
-        return _guarded(lambda: say(_usage())) or (0 if arguments else 2)
+    if not arguments:
+        return _run_reporting_errors(lambda: say(_usage())) or 2
+    if arguments[0] in ("-h", "--help"):
+        return _run_reporting_errors(lambda: say(_usage()))
     if arguments[0] == "--version":
-        return _guarded(lambda: say(installed_version("deepy-lm")))
+        return _run_reporting_errors(lambda: say(installed_version("deepy-lm")))
     # GPT-NeoX's spelling names a script: `deepy.py train.py`.
     command = Path(arguments[0]).name.removesuffix(".py")
     if command not in COMMANDS:
@@ -48,15 +51,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(command: str, argv: Sequence[str] | None = None) -> int:
     """Run one module of megatron.run.commands. It is imported late, so that light commands start without torch."""
-    return _guarded(lambda: command_module(command).main(list(sys.argv[1:] if argv is None else argv)))
+    return _run_reporting_errors(lambda: command_module(command).main(list(sys.argv[1:] if argv is None else argv)))
 
 
 def command_module(command: str) -> ModuleType:
-    """It has `main(argv)` and `build_parser()`."""
+    """Import a command's module, which has `main(argv)` and `build_parser()`."""
     return importlib.import_module(f"megatron.run.commands.{command.replace('-', '_')}")
 
 
-def _guarded(action: Callable[[], int | None]) -> int:
+def _run_reporting_errors(action: Callable[[], int | None]) -> int:
+    """Return the action's exit status. Print a mistake or an exhausted resource without a traceback."""
     try:
         with warnings.catch_warnings():  # a library's warning can quote the user's text too
             warnings.showwarning = lambda *parts, **_: tell(warnings.formatwarning(*parts[:4]), end="")
@@ -67,7 +71,8 @@ def _guarded(action: Callable[[], int | None]) -> int:
     except OSError as error:
         tell(f"error: {describe_os_error(error)}")
     except (MemoryError, RuntimeError) as error:
-        if not (memory := exhausted_memory(error)):
+        memory = exhausted_memory(error)
+        if not memory:
             raise
         tell(f"error: out of {memory} memory. Make the input or the batch smaller, or use a larger machine.")
     except SystemExit as ending:  # from --help, a bad flag, or a signal that unwinds the command

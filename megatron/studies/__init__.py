@@ -1,1 +1,1 @@
-"""Questions that take several runs: sweeps, and the coordinate check."""
+"""Experiments that take several runs: hyperparameter sweeps, and muP's coordinate check."""

@@ -1,7 +1,6 @@
 """`deepy coord-check`: see whether activations keep their size as a model gets wider."""
 
 import argparse
-import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,51 +11,48 @@ from megatron.paths import local_path
 from megatron.run.arguments import (
     Parser,
     add_config_arguments,
-    check_picture,
     overrides_from,
     positive_int,
     settings_from,
+    validate_plot_path,
 )
-
-# A change that grows as the width to this power doubles over a 16-fold range.
-_STEEPEST = 0.25
 
 
 def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
-    check_picture(args.output, "deepy coord-check")
+    validate_plot_path(args.output, "deepy coord-check")
     settings = settings_from(args)
-    model = build_config(replace(settings, values=settings.values | {"use_mup": None}))[0].model
-    base = model.base_size.hidden_size or model.hidden_size
-    widths = sorted(set(args.widths or [base * factor for factor in (1, 2, 4, 8)]))
+    config, _ = build_config(replace(settings, values=settings.values | {"use_mup": None}))
+    model = config.model
+    base_width = model.base_size.hidden_size or model.hidden_size
+    widths = sorted(set(args.widths or [base_width * factor for factor in (1, 2, 4, 8)]))
     if len(widths) < 2:
         raise UserError("--widths needs two widths or more.")
 
-    from megatron.studies.coord_check import measure, widened
-    from megatron.studies.pictures import draw_coordinates
+    # Imported late, so that a mistake is reported without waiting for torch.
+    from megatron.studies.coord_check import MAX_SLOPE, keys_at_width, measure_changes, steepest_slope
+    from megatron.studies.plots import draw_coordinates
     from megatron.tracking.plot import save_figure
 
-    shapes = {width: widened(model, width) | {"mup_base.hidden_size": base} for width in widths}
-    changes: dict[str, dict[str, dict[int, float]]] = {"muP": {}, "standard": {}}
-    for title, found in changes.items():
+    shapes = {width: keys_at_width(model, width) for width in widths}
+    changes: dict[str, dict[str, dict[int, float]]] = {"muP": {}, "standard": {}}  # then by activation, and by width
+    for title, by_activation in changes.items():
         for width, shape in shapes.items():
-            keys = shape | {"use_mup": title == "muP"}
-            sizes = measure(args.configs, overrides_from(args), args.conf_dir, keys, args.steps)
+            keys = shape | {"mup_base.hidden_size": base_width, "use_mup": title == "muP"}
+            sizes = measure_changes(args.configs, overrides_from(args), args.conf_dir, keys, args.steps)
             say(f"{title:<8} {width:>6}  " + "  ".join(f"{name} {size:.3g}" for name, size in sizes.items()))
             for name, size in sizes.items():
-                found.setdefault(name, {})[width] = size
+                by_activation.setdefault(name, {})[width] = size
     save_figure(partial(draw_coordinates, changes), args.output)
-    slopes = {title: max(map(_slope, found.values()), key=abs) for title, found in changes.items()}
-    say(f"the steepest change goes as width^{slopes['muP']:.2f} under muP, and width^{slopes['standard']:.2f} without")
-    holds = abs(slopes["muP"]) <= _STEEPEST
-    say(f"muP {'holds' if holds else 'does not hold'} at these widths. Wrote {args.output}")
-    return int(not holds)
 
-
-def _slope(sizes: dict[int, float]) -> float:
-    """From the narrowest to the widest. What is frozen does not change at all."""
-    (narrow, first), *_, (wide, last) = sizes.items()
-    return math.log(last / first) / math.log(wide / narrow) if first and last else 0.0
+    mup_slope = steepest_slope(changes["muP"])
+    standard_slope = steepest_slope(changes["standard"])
+    say(f"the steepest change goes as width^{mup_slope:.2f} under muP, and width^{standard_slope:.2f} without")
+    if abs(mup_slope) <= MAX_SLOPE:
+        say(f"muP holds at these widths. Wrote {args.output}")
+        return 0
+    say(f"muP does not hold at these widths. Wrote {args.output}")
+    return 1
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -65,22 +61,21 @@ def build_parser() -> argparse.ArgumentParser:
         description="Run muP's coordinate check: train a few steps at several widths, with and without muP.",
     )
     add_config_arguments(parser)
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--widths",
         nargs="+",
         type=positive_int,
         metavar="N",
         help="the values of `hidden_size` to compare (default: 1, 2, 4 and 8 times the base width)",
     )
-    add(
+    parser.add_argument(
         "--steps",
         type=positive_int,
         default=4,
         metavar="N",
         help="the number of steps to train at the peak learning rate (default: 4)",
     )
-    add(
+    parser.add_argument(
         "-o",
         "--output",
         type=local_path,

@@ -1,38 +1,48 @@
-"""`deepy plot`: draws the curves of one or several runs."""
+"""`deepy plot`: draw the curves of one or several runs."""
 
 import argparse
 import fnmatch
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_path
 from megatron.plan.save_folder import read_identity
-from megatron.run.arguments import Parser, check_picture
+from megatron.run.arguments import Parser, validate_plot_path
 from megatron.storage.bucket import StoragePath, storage_path
 from megatron.storage.cache import fetch_file
 from megatron.tracking.metrics_file import AXIS_LABELS, FILE_NAME, Curves, convert_axis, read_metrics
 
-_USUAL_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
-_MOST_PANELS = 60
+_DEFAULT_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
+_MAX_PANELS = 60
+
+
+@dataclass(frozen=True)
+class _Run:
+    curves: Curves
+    start_step: int
 
 
 def main(argv: list[str]) -> None:
-    arguments = build_parser().parse_args(argv)
-    output = arguments.output
-    check_picture(output, "deepy plot")
-    found = {label: run for path in arguments.runs for label, run in _read_runs(path).items()}
-    runs = {label: curves for label, (curves, _) in found.items()}
-    metrics = _choose_metrics(runs, arguments.metrics)
-    placed = {label: convert_axis(arguments.x, curves, label, start) for label, (curves, start) in found.items()}
+    args = build_parser().parse_args(argv)
+    validate_plot_path(args.output, "deepy plot")
+    runs: dict[str, _Run] = {}
+    for path in args.runs:
+        runs |= _read_runs(path)
+    metrics = _choose_metrics(runs, args.metrics)
+    curves = {label: convert_axis(args.x, run.curves, label, run.start_step) for label, run in runs.items()}
 
     from megatron.tracking.plot import draw, save_figure
 
-    save_figure(partial(draw, placed, metrics, arguments.log_y, arguments.x, arguments.smooth), output)
-    for label, curves in runs.items():
-        last = {name: max(curves[name].items()) for name in metrics if name in curves}
-        say("\n".join([label, *(f"  {name} {value:.6g} at step {step}" for name, (step, value) in last.items())]))
-    say(f"wrote {output}")
+    save_figure(partial(draw, curves, metrics, args.log_y, args.x, args.smooth), args.output)
+    for label, run in runs.items():
+        say(label)
+        for name in metrics:
+            if name in run.curves:
+                step, value = max(run.curves[name].items())
+                say(f"  {name} {value:.6g} at step {step}")
+    say(f"wrote {args.output}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -63,7 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--x", choices=AXIS_LABELS, default="step", help="the horizontal axis (default: step)")
     parser.add_argument(
         "--smooth",
-        type=_weight,
+        type=_smoothing_weight,
         default=0.0,
         metavar="W",
         help="smooth the training curves by a moving average with this weight on the past, such as 0.9",
@@ -71,45 +81,63 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _weight(text: str) -> float:
-    if not 0 <= (weight := float(text)) < 1:
+def _smoothing_weight(text: str) -> float:
+    weight = float(text)
+    if not 0 <= weight < 1:
         raise argparse.ArgumentTypeError(f"{text} is not from 0 to below 1")
     return weight
 
 
-def _read_runs(given: StoragePath) -> dict[str, tuple[Curves, int]]:
-    """Each run's curves, and the step that it began from."""
+def _read_runs(given: StoragePath) -> dict[str, _Run]:
+    """Read a metrics file, or the one in a folder, and return its runs by their labels in the legend."""
+    # In a bucket, a folder is only a prefix of other names.
     is_folder = given.is_dir() if isinstance(given, Path) else not given.is_file()
     path = given / FILE_NAME if is_folder else given
-    if not (copy := fetch_file(path)).exists():
+    local_copy = fetch_file(path)
+    if not local_copy.exists():
         raise UserError(f"{path} does not exist. Name a run's `save` folder, or its `log_dir`.")
-    metrics = read_metrics(copy)
-    runs = {run: {name: c for name, c in curves.items() if c} for run, curves in metrics.runs.items()}
-    runs = {run: curves for run, curves in runs.items() if curves}
-    if is_folder and (identity := read_identity(given)) and identity.id in runs:
-        runs = {identity.id: runs[identity.id]}  # others may have used this run's folder as their `log_dir`
-    if not runs:
+    metrics = read_metrics(local_copy)
+
+    curves_by_id = {}
+    for run_id, all_curves in metrics.runs.items():
+        curves = {name: curve for name, curve in all_curves.items() if curve}
+        if curves:
+            curves_by_id[run_id] = curves
+    identity = read_identity(given) if is_folder else None
+    if identity and identity.id in curves_by_id:  # others may have used this run's folder as their `log_dir`
+        curves_by_id = {identity.id: curves_by_id[identity.id]}
+    if not curves_by_id:
         raise UserError(
             f"{path} holds no records. Each line should be a JSON object with a whole `step` and numbers.\n"
             "A run writes its first one after `log_interval` steps."
         )
-    if unreadable := metrics.unreadable_lines:
-        more = f" and {len(unreadable) - 1} more lines" if len(unreadable) > 1 else ""
-        notice(f"left out {path}:{unreadable[0]}{more}: not a whole record, as when a run is killed while writing.")
-    label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
-    saves = [metrics.saves.get(run) for run in runs]
-    names = {run: save if save and saves.count(save) == 1 else run for run, save in zip(runs, saves, strict=True)}
-    labels = {run: f"{label} ({names[run]})" if len(runs) > 1 else label for run in runs}
-    return {labels[run]: (curves, metrics.starts.get(run, 0)) for run, curves in runs.items()}
+    if metrics.unreadable_lines:
+        first, *others = metrics.unreadable_lines
+        more = f" and {len(others)} more lines" if others else ""
+        notice(f"left out {path}:{first}{more}: not a whole record, as when a run is killed while writing.")
+
+    file_label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
+    save_folders = [metrics.saves.get(run_id) for run_id in curves_by_id]
+    runs = {}
+    for (run_id, curves), save in zip(curves_by_id.items(), save_folders, strict=True):
+        label = file_label
+        if len(curves_by_id) > 1:  # runs that share a file are told apart by their `save`, or else by their ids
+            name = save if save and save_folders.count(save) == 1 else run_id
+            label = f"{file_label} ({name})"
+        runs[label] = _Run(curves, metrics.starts.get(run_id, 0))
+    return runs
 
 
-def _choose_metrics(runs: dict[str, Curves], patterns: list[str] | None) -> list[str]:
-    recorded = list(dict.fromkeys(name for curves in runs.values() for name in curves))
-    chosen = [] if patterns else [name for name in _USUAL_METRICS if name in recorded] or recorded
+def _choose_metrics(runs: dict[str, _Run], patterns: list[str] | None) -> list[str]:
+    recorded = list(dict.fromkeys(name for run in runs.values() for name in run.curves))
+    chosen = []
+    if not patterns:
+        chosen = [name for name in _DEFAULT_METRICS if name in recorded] or recorded
     for pattern in patterns or ():
-        if not (matches := [name for name in recorded if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
-            raise UserError(f"no run has a metric {pattern!r}. They have: {', '.join(recorded[:_MOST_PANELS])}.")
+        matches = [name for name in recorded if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise UserError(f"no run has a metric {pattern!r}. They have: {', '.join(recorded[:_MAX_PANELS])}.")
         chosen += [name for name in matches if name not in chosen]
-    if len(chosen) > _MOST_PANELS:
-        raise UserError(f"that makes {len(chosen)} panels, and {_MOST_PANELS} fit. Choose fewer with --metrics.")
+    if len(chosen) > _MAX_PANELS:
+        raise UserError(f"that makes {len(chosen)} panels, and {_MAX_PANELS} fit. Choose fewer with --metrics.")
     return chosen

@@ -13,22 +13,29 @@ from megatron.files import atomic_file
 from megatron.launch import current_rank
 from megatron.messages import UserError, say
 from megatron.paths import local_path
-from megatron.run.arguments import Parser, add_config_arguments, check_picture, overrides_from
-from megatron.studies.sweep import Outcome, Sweep, parse_axis, points_of, written
+from megatron.run.arguments import Parser, add_config_arguments, overrides_from, validate_plot_path
+from megatron.studies.sweep import Outcome, Sweep, format_value, grid_points, parse_axis
 
-TABLE, PICTURE = "sweep.csv", "sweep.png"
+_TABLE_FILE = "sweep.csv"
+_PLOT_FILE = "sweep.png"
 
 
 def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
-    if (rank := current_rank()) is not None and rank.world_size > 1:
+    rank = current_rank()
+    if rank is not None and rank.world_size > 1:
         raise UserError("a sweep starts the ranks of its runs itself. Run it once, and set `num_gpus`.")
-    check_picture(args.output / PICTURE, "deepy sweep")
+    table_path = args.output / _TABLE_FILE
+    plot_path = args.output / _PLOT_FILE
+    validate_plot_path(plot_path, "deepy sweep")
     axes = [parse_axis(option) for option in args.grid]
-    points, overrides = points_of(axes), overrides_from(args)
-    fixed = {canonical_key(override.partition("=")[0].strip()) for override in overrides}
-    if both := [key for key in points[0].values if canonical_key(key) in fixed]:
-        raise UserError(f"`{both[0]}` is in --grid and in --set. Keep one.")
+    points = grid_points(axes)
+    overrides = overrides_from(args)
+    fixed_keys = {canonical_key(override.partition("=")[0].strip()) for override in overrides}
+    for key in points[0].values:
+        if canonical_key(key) in fixed_keys:
+            raise UserError(f"`{key}` is in --grid and in --set. Keep one.")
+
     outcomes = []
     for outcome in Sweep(args.configs, overrides, args.conf_dir, args.output).run(points):
         if outcome.last_step and args.metric not in outcome.curves:
@@ -39,28 +46,37 @@ def main(argv: list[str]) -> int:
         say(f"the sweep stopped in run {len(outcomes) + 1} of {len(points)}; the same command goes on from there")
         return 0
 
-    from megatron.studies.pictures import draw_sweep
+    from megatron.studies.plots import draw_sweep
     from megatron.tracking.plot import save_figure
 
-    _report(outcomes, args.metric, args.highest, args.output / TABLE)
-    save_figure(partial(draw_sweep, outcomes, axes, args.metric, args.highest), args.output / PICTURE)
-    say(f"wrote {args.output / TABLE} and {args.output / PICTURE}")
+    _write_table(outcomes, args.metric, args.highest, table_path)
+    save_figure(partial(draw_sweep, outcomes, axes, args.metric, args.highest), plot_path)
+    say(f"wrote {table_path} and {plot_path}")
     return 0 if any(outcome.last_step for outcome in outcomes) else 1
 
 
-def _report(outcomes: Sequence[Outcome], metric: str, highest: bool, path: Path) -> None:
-    """The best run comes first, and those without a value last."""
+def _write_table(outcomes: Sequence[Outcome], metric: str, highest: bool, path: Path) -> None:
+    """Print the runs and save them as CSV, with the best first and those without a value last."""
 
-    def rank(outcome: Outcome) -> float:
-        return math.inf if math.isnan(value := outcome.final(metric)) else -value if highest else value
+    def sort_key(outcome: Outcome) -> float:
+        value = outcome.final(metric)
+        if math.isnan(value):
+            return math.inf
+        return -value if highest else value
 
     rows = [[*outcomes[0].point.values, metric, "run"]]
-    for outcome in sorted(outcomes, key=rank):
+    for outcome in sorted(outcomes, key=sort_key):
         value = f"{outcome.final(metric):.6g}" if outcome.last_step else "failed"
-        rows.append([*map(written, outcome.point.values.values()), value, outcome.point.name])
+        rows.append([*map(format_value, outcome.point.values.values()), value, outcome.point.name])
+
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say("\n".join(["", *("  ".join(map(str.ljust, row[:-1], widths)).rstrip() for row in rows)]))
-    csv.writer(text := io.StringIO()).writerows(rows)
+    lines = [""]
+    for row in rows:
+        lines.append("  ".join(map(str.ljust, row[:-1], widths)).rstrip())  # the run's name only repeats its values
+    say("\n".join(lines))
+
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
     with atomic_file(path) as file:
         file.write(text.getvalue().encode())
 
@@ -70,20 +86,21 @@ def build_parser() -> argparse.ArgumentParser:
         prog="deepy sweep", description="Run a hyperparameter grid search. Running the same command again resumes it."
     )
     add_config_arguments(parser)
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--grid",
         required=True,
         action="append",
         metavar="KEY=A,B",
         help="a key and the values to try; `KEY,KEY=[A,B],[C,D]` varies several keys together; repeatable",
     )
-    add("--output", required=True, type=local_path, metavar="DIR", help="the folder for the runs, a table and a plot")
-    add(
+    parser.add_argument(
+        "--output", required=True, type=local_path, metavar="DIR", help="the folder for the runs, a table and a plot"
+    )
+    parser.add_argument(
         "--metric",
         default="valid/loss",
         metavar="NAME",
         help="the metric by which runs are ranked, at their last step (default: valid/loss)",
     )
-    add("--highest", action="store_true", help="rank the highest value first (default: the lowest)")
+    parser.add_argument("--highest", action="store_true", help="rank the highest value first (default: the lowest)")
     return parser
