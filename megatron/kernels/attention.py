@@ -1,12 +1,10 @@
-"""Masked attention on a GPU, through FlexAttention, which skips the blocks that a mask hides.
-
-Causal attention: the choice of a backend, the dispatch to it, and the reference implementation.
+"""Causal attention: the choice of a backend, the dispatch to it, and the reference implementation.
 
 Tensors are [batch, heads, seq, head_dim]. With GQA, keys and values have fewer heads than queries. With a KV cache
 there are fewer queries than keys, and the queries are the last positions. The backends are:
 
 - cudnn, flash, efficient: the kernels of torch's `scaled_dot_product_attention` (SDPA), for the causal mask alone.
-- flex: FlexAttention, for any mask, ALiBi and soft-capping.
+- flex: FlexAttention, on a GPU, for any mask, ALiBi and soft-capping. It skips the blocks that a mask hides.
 - tiled: a loop over tiles of queries, for everything, on any device.
 - plain: the reference implementation.
 """
@@ -28,61 +26,7 @@ from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, sc
 from megatron.kernels.tiled_attention import first_keys_of, tiled_attention
 from megatron.messages import UserError
 
-BLOCK = 128
-
-
-def block_mask_of(first_visible: Tensor) -> BlockMask:
-    """The block mask for `first_visible`, [batch or 1, seq]. torch's builder would evaluate every query-key pair."""
-    rows, length = first_visible.shape
-    num_blocks = -(-length // BLOCK)
-    # The kernel asks about the queries that pad the last block, too.
-    padded = torch.cat([first_visible, first_visible[:, -1:].expand(-1, num_blocks * BLOCK - length)], 1).int()
-    earliest, latest = padded.view(rows, 1, num_blocks, BLOCK).aminmax(dim=-1, keepdim=True)
-    key_block = torch.arange(num_blocks, device=padded.device)
-    query_block = key_block.view(-1, 1)
-    # [batch or 1, 1, query blocks, key blocks]. The kernel evaluates `visible` only in blocks that are partly visible.
-    any_visible = (key_block <= query_block) & ((key_block + 1) * BLOCK > earliest)
-    all_visible = (key_block < query_block) & (key_block * BLOCK >= latest)
-
-    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= padded[row % rows, query])
-
-    return BlockMask.from_kv_blocks(
-        *_listed(any_visible & ~all_visible),
-        *_listed(all_visible),
-        BLOCK_SIZE=BLOCK,
-        mask_mod=visible,
-        seq_lengths=(length, length),
-    )
-
-
-def flex(
-    query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slopes: Tensor | None, cap: float | None
-) -> Tensor:
-    def cap_and_alibi(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
-        if cap is not None:
-            score = (score / cap).tanh() * cap
-        return score if slopes is None else score + slopes[head] * (key_index - query_index)
-
-    # Uncompiled, FlexAttention materialises the [seq, seq] scores.
-    kernel: Callable[..., object] = flex_attention
-    if query.is_cuda and not torch.compiler.is_compiling():
-        kernel = _compiled()
-    score_mod = None if slopes is None and cap is None else cap_and_alibi
-    result = kernel(query, key, value, score_mod, block_mask, enable_gqa=key.shape[1] != query.shape[1])
-    assert isinstance(result, Tensor)
-    return result
-
-
-@cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, dynamic=False)
-
-
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """BlockMask's format: how many key blocks each query block has, and rows that start with their indices."""
-    marks = blocks.int()
-    return marks.sum(-1, dtype=torch.int32), marks.argsort(dim=-1, descending=True, stable=True).int()
+FLEX_BLOCK = 128  # the side of a block of FlexAttention's mask
 
 
 # Each SDPA kernel, then its fallbacks for inference, where a shape may come that it does not support.
@@ -183,7 +127,7 @@ def plan_attention(
     if backend != "flex":
         return plan
     assert first_visible is not None
-    return replace(plan, block_mask=block_mask_of(first_visible))
+    return replace(plan, block_mask=build_block_mask(first_visible))
 
 
 def attend(
@@ -205,7 +149,7 @@ def attend(
         mask = plan.first_visible, plan.first_keys, plan.slopes
         return tiled_attention(query, key, value, plan.by_distance, *mask, plan.cap, dropout, seed)
     if plan.block_mask is not None:
-        return flex(query, key, value, plan.block_mask, plan.slopes, plan.cap)
+        return _flex_attention(query, key, value, plan.block_mask, plan.slopes, plan.cap)
     if plan.backend == "flash" and gains_from_tiles(query):
         return causal_in_tiles(query, key, value)
     if plan.backend == "efficient":
@@ -230,3 +174,57 @@ def plain_attention(
     if seed is not None:
         probs = seeded_dropout(probs, dropout, seed)
     return probs.to(value.dtype) @ repeat_heads(value, query)
+
+
+def build_block_mask(first_visible: Tensor) -> BlockMask:
+    """The block mask for `first_visible`, [batch or 1, seq]. torch's builder would evaluate every query-key pair."""
+    rows, length = first_visible.shape
+    num_blocks = -(-length // FLEX_BLOCK)
+    # The kernel asks about the queries that pad the last block, too.
+    padded = torch.cat([first_visible, first_visible[:, -1:].expand(-1, num_blocks * FLEX_BLOCK - length)], 1).int()
+    earliest, latest = padded.view(rows, 1, num_blocks, FLEX_BLOCK).aminmax(dim=-1, keepdim=True)
+    key_block = torch.arange(num_blocks, device=padded.device)
+    query_block = key_block.view(-1, 1)
+    # [batch or 1, 1, query blocks, key blocks]. The kernel evaluates `visible` only in blocks that are partly visible.
+    any_visible = (key_block <= query_block) & ((key_block + 1) * FLEX_BLOCK > earliest)
+    all_visible = (key_block < query_block) & (key_block * FLEX_BLOCK >= latest)
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= padded[row % rows, query])
+
+    return BlockMask.from_kv_blocks(
+        *_to_block_lists(any_visible & ~all_visible),
+        *_to_block_lists(all_visible),
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=visible,
+        seq_lengths=(length, length),
+    )
+
+
+def _to_block_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """BlockMask's format: how many key blocks each query block has, and rows that start with their indices."""
+    marks = blocks.int()
+    return marks.sum(-1, dtype=torch.int32), marks.argsort(dim=-1, descending=True, stable=True).int()
+
+
+def _flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, slopes: Tensor | None, cap: float | None
+) -> Tensor:
+    def cap_and_alibi(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        if cap is not None:
+            score = (score / cap).tanh() * cap
+        return score if slopes is None else score + slopes[head] * (key_index - query_index)
+
+    # Uncompiled, FlexAttention materialises the [seq, seq] scores.
+    kernel: Callable[..., object] = flex_attention
+    if query.is_cuda and not torch.compiler.is_compiling():
+        kernel = _compiled_flex_attention()
+    score_mod = None if slopes is None and cap is None else cap_and_alibi
+    result = kernel(query, key, value, score_mod, block_mask, enable_gqa=key.shape[1] != query.shape[1])
+    assert isinstance(result, Tensor)
+    return result
+
+
+@cache
+def _compiled_flex_attention() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, dynamic=False)

@@ -1,6 +1,4 @@
-"""Cross-entropy kernels that overwrite a chunk of logits with its own gradient, and the choice among them.
-
-Fused linear cross-entropy: the LM head's matmul and the loss, a chunk of tokens at a time.
+"""Fused linear cross-entropy: the LM head's matmul and the loss, a chunk of tokens at a time.
 
 The full [tokens, vocab] logits never exist. Each chunk's logits are overwritten with their own gradient, multiplied
 into the gradients of the inputs, and freed. Under tensor parallelism each rank holds a shard of the vocabulary, and
@@ -25,8 +23,9 @@ from megatron.kernels.linear import gradient_sum
 from megatron.kernels.matmul import add_matmul, matmul, padded_matmul, plain_add_matmul, plain_matmul
 from megatron.messages import notice
 
+_MAX_CPU_CHUNK_TOKENS = 512  # a CPU's matmuls gain nothing from larger chunks
 CrossEntropyKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
-_CACHED_LOGITS = 2**21
+_CACHED_LOGITS = 2**21  # as many as stay in a CPU's cache
 
 
 def torch_cross_entropy(
@@ -58,7 +57,7 @@ def torch_cross_entropy(
     return log_partition
 
 
-def _in_cached_pieces(
+def _cross_entropy_in_pieces(
     logits: Tensor, columns: Tensor, weights: Tensor | None, log_partition: Tensor | None, z_loss: float
 ) -> Tensor:
     """`torch_cross_entropy` goes over its rows five times, so a CPU gives it only as many as stay in its cache."""
@@ -72,14 +71,14 @@ def _in_cached_pieces(
     return torch.cat(results)
 
 
-def kernel_for(device: torch.device, fused_kernels: bool | None) -> CrossEntropyKernel:
-    """Training settles `fused_kernels` in its start-up check. Where nobody has, a GPU tries the kernel out here."""
+def choose_kernel(device: torch.device, fused_kernels: bool | None) -> CrossEntropyKernel:
+    """Return the kernel for a chunk of logits. If no start-up check has set `fused_kernels`, a GPU tests it here."""
     if fused_kernels or (fused_kernels is None and device.type == "cuda" and _triton_works(device)):
         from megatron.kernels.triton_cross_entropy import triton_cross_entropy
 
         return triton_cross_entropy
     if device.type == "cpu":
-        return _in_cached_pieces
+        return _cross_entropy_in_pieces
     return torch_cross_entropy
 
 
@@ -91,8 +90,9 @@ def _triton_works(device: torch.device) -> bool:
     weights = torch.tensor([1.0, 1.0, 0.0, 1.0], device=device)
     try:
         for mode in (None, weights):
-            ours, reference = logits.clone(), logits.clone()
-            partition = kernel_for(device, True)(ours, columns, mode, None, 1e-3)
+            ours = logits.clone()
+            reference = logits.clone()
+            partition = choose_kernel(device, True)(ours, columns, mode, None, 1e-3)
             torch.testing.assert_close(
                 (partition, ours), (torch_cross_entropy(reference, columns, mode, None, 1e-3), reference)
             )
@@ -100,9 +100,6 @@ def _triton_works(device: torch.device) -> bool:
         notice(f"the Triton loss kernel does not work here, so torch's operations stand in: {error}")
         return False
     return True
-
-
-_MAX_CPU_CHUNK_TOKENS = 512  # a CPU's matmuls gain nothing from larger chunks
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,4 @@
-"""Dropout that follows from a seed alone, so that it is the same eager, compiled and recomputed.
-
-Noise that follows from a seed alone, so that it is the same eager, compiled and recomputed.
-"""
+"""Dropout and router jitter, drawn from a given seed, so that they are the same eager, compiled and recomputed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +9,7 @@ from torch import Tensor
 
 def dropout(values: Tensor, probability: float, seed: Tensor) -> Tensor:
     """Inverted dropout, with the mask drawn from `seed`."""
-    return values * _kept(seed, values.shape, probability, values.device) / (1 - probability)
+    return values * _keep_mask(seed, values.shape, probability, values.device) / (1 - probability)
 
 
 @contextmanager
@@ -20,30 +17,31 @@ def seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
     """Seed the device's default generator, for kernels that draw from it, and restore its state afterwards."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
-        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(int(seed))
+        generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(int(seed))
         yield
 
 
 @torch.library.custom_op("deepy::kept", mutates_args=())
-def _kept(seed: Tensor, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
+def _keep_mask(seed: Tensor, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
     generator = torch.Generator(device).manual_seed(int(seed))
     return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - probability, generator=generator)
 
 
-@_kept.register_fake
+@_keep_mask.register_fake
 def _(seed: Tensor, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.bool, device=device)
 
 
 def jitter(values: Tensor, spread: float, seed: Tensor) -> Tensor:
     """Multiplicative jitter: each of the fp32 values times a uniform draw from [1 - spread, 1 + spread]."""
-    return values * _factors(seed, values.shape, spread, values.device)
+    return values * _jitter_factors(seed, values.shape, spread, values.device)
 
 
 @torch.library.custom_op("deepy::jitter_factors", mutates_args=())
-def _factors(seed: Tensor, shape: Sequence[int], spread: float, device: torch.device) -> Tensor:
+def _jitter_factors(seed: Tensor, shape: Sequence[int], spread: float, device: torch.device) -> Tensor:
     generator = torch.Generator(device).manual_seed(int(seed))
     return torch.empty(shape, device=device).uniform_(1 - spread, 1 + spread, generator=generator)
 
 
-_factors.register_fake(lambda seed, shape, spread, device: torch.empty(shape, device=device))
+_jitter_factors.register_fake(lambda seed, shape, spread, device: torch.empty(shape, device=device))

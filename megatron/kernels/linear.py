@@ -3,10 +3,7 @@
 Where the engine keeps an fp32 sum of a weight's gradient (Megatron's `main_grad`), the backward pass adds straight to
 it. That saves allocating a weight-sized gradient for each micro-batch, and a pass to add it.
 
-Linear layers with prepacked weights, for generation on a CPU: a few rows, a large matrix and no gradients.
-
-A BLAS library repacks the weight into its own layout for every matmul, which for few rows costs more than the matmul.
-Here oneDNN packs it once.
+`PackedLinear` is for generation on a CPU, which has a few rows, a large matrix and no gradients.
 """
 
 from typing import Any
@@ -16,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.matmul import add_matmul, matmul
+
+_PACKING_MIN_ROWS = 4  # for fewer, the usual library reads the matrix where it lies
 
 
 def attach_gradient_sum(weight: Tensor, total: Tensor) -> None:
@@ -51,6 +50,32 @@ def lookup(ids: Tensor, weight: Tensor) -> Tensor:
     if total is None or torch.jit.is_tracing():
         return F.embedding(ids, weight)
     return _Lookup.apply(ids, weight, total)
+
+
+def gains_from_packing(weight: Tensor, rows: int) -> bool:
+    """Return whether `PackedLinear` is faster for matmuls of this many rows."""
+    return (
+        rows >= _PACKING_MIN_ROWS
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+class PackedLinear:
+    """A replacement for `plain_linear` with its own prepacked copy of the weight.
+
+    A BLAS library repacks the weight into its own layout for every matmul, which for few rows costs more than the
+    matmul. Here oneDNN packs it once.
+    """
+
+    def __init__(self, weight: Tensor, rows: int) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+    def __call__(self, inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+        if addend is None or addend.dim() == 1:
+            return torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, addend, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, self._packed, None, "add")
 
 
 class _Linear(torch.autograd.Function):
@@ -105,27 +130,3 @@ class _Lookup(torch.autograd.Function):
         else:
             ctx.total.index_add_(0, ids, rows)
         return None, None, None
-
-
-_PACKING_MIN_ROWS = 4  # for fewer, the usual library reads the matrix where it lies
-
-
-def gains_from_packing(weight: Tensor, rows: int) -> bool:
-    return (
-        rows >= _PACKING_MIN_ROWS
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-    )
-
-
-class PackedLinear:
-    """As `plain_linear`, with its own copy of the weight."""
-
-    def __init__(self, weight: Tensor, rows: int) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-
-    def __call__(self, inputs: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-        if addend is None or addend.dim() == 1:
-            return torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, addend, "none", [], "")
-        return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, self._packed, None, "add")

@@ -10,10 +10,10 @@ from torch import Tensor
 # Below this, preparing oneDNN's kernel for the shape costs more than it saves.
 ONEDNN_MIN_ROWS = 64
 # A matmul that cannot accumulate in place is done in pieces of this many elements, which stay in a CPU's cache.
-_PIECE = 2**20
+_PIECE_ELEMENTS = 2**20
 # In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
-_PAGE = 1024
-_GAP = 32
+_PAGE_ELEMENTS = 1024
+_ROW_PADDING = 32
 # oneDNN generates a kernel for each shape, and caches it. An expert's number of rows differs at each step, so it is
 # rounded up to a multiple of this. Without that, generating kernels makes oneDNN slower than MKL.
 _ROW_MULTIPLE = 16
@@ -36,7 +36,7 @@ def plain_add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """As `plain_matmul`, but not differentiable."""
-    if _suits_onednn(left):
+    if _use_onednn(left):
         result = _onednn_matmul(left, right, bias)
         if out is None:
             return result
@@ -47,15 +47,15 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor 
 def padded_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `matmul`, with the result's rows padded where that speeds up the matmuls that write and read it."""
     width = right.shape[1]
-    if width % _PAGE or not left.is_cpu or left.dtype != torch.float32 or onednn_is_faster():
+    if width % _PAGE_ELEMENTS or not left.is_cpu or left.dtype != torch.float32 or onednn_is_faster():
         return matmul(left, right, bias)
-    return plain_matmul(left, right, bias, left.new_empty(len(left), width + _GAP)[:, :width])
+    return plain_matmul(left, right, bias, left.new_empty(len(left), width + _ROW_PADDING)[:, :width])
 
 
 @torch.library.custom_op("deepy::add_matmul", mutates_args=["total"])
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, fused into the matmul where the library can. `total` may be fp32 for 16-bit inputs."""
-    if _suits_onednn(left) and right.shape[1] >= ONEDNN_MIN_ROWS:
+    if _use_onednn(left) and right.shape[1] >= ONEDNN_MIN_ROWS:
         _add_in_pieces(total, left, right, _onednn_matmul)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
@@ -67,14 +67,14 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def ragged_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, where the number of rows differs from call to call."""
-    if _suits_onednn(left):
+    if _use_onednn(left):
         return _onednn_matmul(_pad_rows(left), right)[: len(left)]
     return left @ right
 
 
 def add_ragged_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left.T @ right`, where the number of rows of both differs from call to call."""
-    if _suits_onednn(left):
+    if _use_onednn(left):
         total.add_(_onednn_matmul(_pad_rows(left).T, _pad_rows(right)))  # rows of zeros add nothing
     elif total.dtype == left.dtype:
         total.addmm_(left.T, right)
@@ -91,16 +91,17 @@ def describe_matmul_library(device: torch.device, dtype: torch.dtype) -> str:
 
 @cache
 def onednn_is_faster() -> bool:
-    """torch gives fp32 matmuls to Intel's MKL, which uses no AVX-512 on AMD's processors. Only those have SSE4a.
+    """Return whether this is an AMD processor with AVX-512, which MKL, torch's library for fp32, leaves unused.
 
-    The two round differently. A timing could choose otherwise for each node, or for a resumed run.
+    Only AMD's processors have SSE4a. The choice is not made by timing, because the two libraries round differently,
+    and a timing could choose otherwise on each node, or for a resumed run.
     """
-    has = torch.cpu.get_capabilities()
+    features = torch.cpu.get_capabilities()
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return libraries and bool(has.get("sse4a") and has.get("avx512_f"))
+    return libraries and bool(features.get("sse4a") and features.get("avx512_f"))
 
 
-def _suits_onednn(left: Tensor) -> bool:
+def _use_onednn(left: Tensor) -> bool:
     if not left.is_cpu or left.dtype != torch.float32 or torch.jit.is_tracing() or torch.compiler.is_compiling():
         return False
     return len(left) >= ONEDNN_MIN_ROWS and onednn_is_faster()
@@ -115,6 +116,6 @@ def _pad_rows(matrix: Tensor) -> Tensor:
 
 
 def _add_in_pieces(total: Tensor, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
-    rows = max(_PIECE // total.shape[1], 4 * ONEDNN_MIN_ROWS)
+    rows = max(_PIECE_ELEMENTS // total.shape[1], 4 * ONEDNN_MIN_ROWS)
     for piece, factor in zip(total.split(rows), left.split(rows), strict=True):
         piece.add_(multiply(factor, right))

@@ -29,7 +29,7 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_fused_loss_matches_the_plain_one(device, dtype, bound, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 1000)
-    options = LossOptions(0.01, chunk_tokens=10, kernel=cross_entropy.kernel_for(torch.device(device), None))
+    options = LossOptions(0.01, chunk_tokens=10, kernel=cross_entropy.choose_kernel(torch.device(device), None))
     inputs = [random(*shape, device=device, dtype=dtype) for shape in [(37, 16), (301, 16), (301,)]]
     labels = torch.arange(37, device=device) * 8
     weights = (labels % 3 > 0).float()
@@ -46,7 +46,7 @@ def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeyp
     monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 4096)
     hidden, weight, bias = (random(*shape) for shape in [(37, 16), (1024, 16), (1024,)])
     assert not matmul.padded_matmul(hidden.detach(), weight.detach().T).is_contiguous()
-    kernel = cross_entropy.kernel_for(hidden.device, None)
+    kernel = cross_entropy.choose_kernel(hidden.device, None)
     options, results = LossOptions(0.01, cap, chunk_tokens=10, kernel=kernel, spaced_logits=True), []
     for head_loss in (fused_head_loss, plain_head_loss):
         arguments = hidden, weight, bias if biased else None, torch.arange(37) * 28, torch.ones(37), options
@@ -75,12 +75,12 @@ def first_visible_of(lengths, window=None):
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=5), st.none() | st.integers(1, 500))
 def test_the_block_mask_lists_exactly_the_blocks_with_visible_keys(lengths, window):
     first = torch.stack([first_visible_of(lengths, window), first_visible_of(lengths[::-1])])
-    mask, length = attention.block_mask_of(first), sum(lengths)
+    mask, length = attention.build_block_mask(first), sum(lengths)
     index = torch.arange(length)
     visible = (index <= index[:, None]) & (index >= first[:, :, None])
     for row in range(2):
-        for block, queries in enumerate(visible[row].split(attention.BLOCK)):
-            tiles = queries.split(attention.BLOCK, 1)
+        for block, queries in enumerate(visible[row].split(attention.FLEX_BLOCK)):
+            tiles = queries.split(attention.FLEX_BLOCK, 1)
             partial = mask.kv_indices[row, 0, block, : mask.kv_num_blocks[row, 0, block]].tolist()
             whole = mask.full_kv_indices[row, 0, block, : mask.full_kv_num_blocks[row, 0, block]].tolist()
             assert sorted(partial + whole) == [number for number, tile in enumerate(tiles) if tile.any()]
@@ -192,7 +192,7 @@ def test_offloaded_inputs_leave_the_device_and_come_back(device):
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_a_linear_layer_matches_torchs_and_adds_to_the_sum(device, onednn, addend, dtype, bound, monkeypatch):
     monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(matmul, "_PIECE", 1)
+    monkeypatch.setattr(matmul, "_PIECE_ELEMENTS", 1)
     shapes = [(50, 2, 72), (300, 72), *[addend] * bool(addend)]
     inputs, weight, *rest = leaves = [random(*shape, device=device, dtype=dtype) for shape in shapes]
     arguments, incoming = (inputs.transpose(0, 1), weight, *(rest or [None])), random(2, 50, 300).to(weight)

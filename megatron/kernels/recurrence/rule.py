@@ -1,6 +1,6 @@
-"""The interface of a recurrence, and the parallel scan and chunking helpers that the recurrences share.
+"""What the recurrences share: their interface, a parallel scan, chunking, and the reference implementation.
 
-The reference implementation of any rule: one token after another, with autograd's own backward pass.
+The reference implementation of any rule takes one token after another, with autograd's own backward pass.
 """
 
 from collections.abc import Callable, Sequence
