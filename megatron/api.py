@@ -144,13 +144,14 @@ def export(
 ) -> Path:
     """Write any model in Hugging Face's format, as `deepy export` does. Returns the folder."""
     from megatron.checkpoint import exporting
-    from megatron.checkpoint.huggingface.writer import PRECISIONS, ExportOptions
+    from megatron.checkpoint.huggingface.writer import ExportOptions
+    from megatron.kernels.device import DTYPES
 
-    if precision is not None and precision not in PRECISIONS:
-        raise UserError(f"`precision` must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    if precision is not None and precision not in DTYPES:
+        raise UserError(f"`precision` must be one of {', '.join(DTYPES)}, not {precision!r}.")
     if iteration is not None and not isinstance(iteration, int):
         raise UserError(f"`iteration` must be a step's number, not {iteration!r}.")
-    dtype = PRECISIONS[precision] if precision else None
+    dtype = DTYPES[precision] if precision else None
     options = ExportOptions(dtype=dtype, adapter=adapter, transformers_only=transformers_only)
     exporting.export(_model_name(name), os.fspath(output_dir), options, iteration)
     return local_path(os.fspath(output_dir))

@@ -1,7 +1,8 @@
-"""Waiting for a server: the one policy by which requests outlast an outage, and whether any is under way.
+"""The retry policy for all requests to object storage, and a record of whether a transfer is under way.
 
-A request that fails for a passing reason is repeated for PATIENCE_SECONDS. Once one has given up, the next ones get no
-patience of their own until a server answers, so that an outage does not cost that time once for every request.
+A request that raises `Outage` is retried with exponential backoff for RETRY_SECONDS. Once one has given up, the next
+ones fail at once, like a circuit breaker, until a server answers or that time has passed again. Otherwise an outage
+would cost the whole time once for every request.
 """
 
 import math
@@ -21,93 +22,94 @@ FIRST_CONTACT_RETRY_SECONDS = 45.0
 """For a server that has never answered. Its address may be wrong."""
 INITIAL_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 10.0
-_FEWEST_TRIES = 3  # one try of a large upload can outlast the patience by itself
+_MIN_ATTEMPTS = 3  # one attempt at a large upload can take longer than RETRY_SECONDS
 
 _Result = TypeVar("_Result")
-_under_way: set[object] = set()
-_answered: set[str] = set()
-_announced: set[str] = set()
-_given_up = threading.Event()
-_given_up_at = -math.inf
+_active_transfers: set[object] = set()
+_responsive_servers: set[str] = set()
+_announced_outages: set[str] = set()
+_retries_stopped = threading.Event()
+_retries_stopped_at = -math.inf
 
 
 class Outage(UserError):
-    """A failure that may pass."""
+    """A transient failure, which a retry may get past."""
 
 
 @contextmanager
 def transferring() -> Iterator[None]:
-    """The hang watchdog leaves this time out. Only for work whose client has timeouts of its own."""
+    """Mark a transfer, whose time the hang watchdog leaves out. Use it only where the client has its own timeouts."""
     token = object()
-    _under_way.add(token)
+    _active_transfers.add(token)
     try:
         yield
     finally:
-        _under_way.discard(token)
+        _active_transfers.discard(token)
 
 
 def is_transferring() -> bool:
-    return bool(_under_way)
+    return bool(_active_transfers)
 
 
 def has_answered(server: str) -> bool:
-    return server in _answered
+    """Return whether any request of this process to `server` has succeeded."""
+    return server in _responsive_servers
 
 
 def with_retries(server: str, request: Callable[[], _Result]) -> _Result:
-    """Repeats `request` while it raises Outage."""
+    """Call `request` and return its result, retrying while it raises Outage."""
     failed_at: list[float] = []
 
-    def must_stop(state: RetryCallState) -> bool:
+    def should_stop(state: RetryCallState) -> bool:
         failed_at.append(time.monotonic())
-        if _given_up.is_set():
-            if failed_at[-1] - _given_up_at < RETRY_SECONDS:
+        if _retries_stopped.is_set():
+            if failed_at[-1] - _retries_stopped_at < RETRY_SECONDS:
                 return True
-            _given_up.clear()
-        patience = RETRY_SECONDS if server in _answered else FIRST_CONTACT_RETRY_SECONDS
-        if len(failed_at) >= _FEWEST_TRIES and failed_at[-1] - failed_at[0] >= patience:
+            _retries_stopped.clear()
+        time_limit = RETRY_SECONDS if server in _responsive_servers else FIRST_CONTACT_RETRY_SECONDS
+        if len(failed_at) >= _MIN_ATTEMPTS and failed_at[-1] - failed_at[0] >= time_limit:
             stop_retries()
             return True
-        if len(failed_at) >= _FEWEST_TRIES and server not in _announced and state.outcome:
-            _announced.add(server)
-            text = f"{state.outcome.exception()} Trying again for up to {patience:g} s."
+        if len(failed_at) >= _MIN_ATTEMPTS and server not in _announced_outages and state.outcome:
+            _announced_outages.add(server)
+            text = f"{state.outcome.exception()} Trying again for up to {time_limit:g} s."
             notice(text, from_any_rank=os.environ.get("LOCAL_RANK", "0") == "0")
         return False
 
     retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, Outage)),
-        stop=must_stop,
+        stop=should_stop,
         wait=wait_random_exponential(INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS),
         sleep=_pause,
         reraise=True,
     )
     with transferring():
         result = retrying(request)
-    if failed_at or _given_up.is_set():
-        _announced.discard(server)
+    if failed_at or _retries_stopped.is_set():
+        _announced_outages.discard(server)
         resume_retries()
-    _answered.add(server)
+    _responsive_servers.add(server)
     return result
 
 
 def _pause(seconds: float) -> None:
-    _given_up.wait(seconds)
+    _retries_stopped.wait(seconds)  # returns early if another thread stops the retries
 
 
 def stop_retries() -> None:
-    """Every request, on any thread, ends with its next failure."""
-    global _given_up_at
-    _given_up_at = time.monotonic()
-    _given_up.set()
+    """Make every request, on any thread, end with its next failure."""
+    global _retries_stopped_at
+    _retries_stopped_at = time.monotonic()
+    _retries_stopped.set()
 
 
 def resume_retries() -> None:
-    _given_up.clear()
+    _retries_stopped.clear()
 
 
 @contextmanager
 def failing_fast() -> Iterator[None]:
-    """For work that can do without a server. Until one has answered, a request ends with its first failure."""
+    """Retry nothing until a server has answered. This is for work that can do without one."""
     stop_retries()
     try:
         yield
@@ -117,7 +119,7 @@ def failing_fast() -> Iterator[None]:
 
 @contextmanager
 def stop_retries_on_interrupt() -> Iterator[None]:
-    """Only the main thread sees Ctrl-C. It would then wait for the other threads to run out of patience."""
+    """Stop all retries at Ctrl-C. Only the main thread sees it, and would then wait for the other threads' retries."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):

@@ -193,7 +193,7 @@ class BucketCheckpoint(DeepyCheckpoint):
         """Return each tensor's byte range in a safetensors file. The library itself reads only local files."""
         path = self.folder / file
         expected = self.manifest.files.get(file)
-        stamp = None if expected is None else path.stamp()
+        stamp = None if expected is None else path.info()
         if expected is None or stamp is None:
             raise damage_error(self.folder, file, "is missing")
         if stamp.size != expected.bytes:

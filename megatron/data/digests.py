@@ -21,8 +21,9 @@ import numpy as np
 import xxhash
 
 from megatron.data.index_cache import Arrays, IndexCache, digest
-from megatron.messages import StatusLine, UserError
+from megatron.messages import UserError
 from megatron.paths import cache_dir
+from megatron.progress import StatusLine
 
 PIECE_BYTES = 1 << 32  # checkpoints store digests, so this is part of their format
 CACHED_BYTES = 1 << 23  # a smaller file is hashed in a millisecond

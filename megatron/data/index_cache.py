@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.data.indexed import map_file
-from megatron.files import draft_for, file_lock
+from megatron.files import atomic_cache_file, file_lock
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 2
@@ -59,28 +59,16 @@ class IndexCache:
         if not self._writable:
             return
         try:
-            with draft_for(path) as partial, partial.open("wb") as file:
+            with atomic_cache_file(path) as file:
                 for array in (_checksums(arrays), *arrays):
                     file.write(bytes(-file.tell() % ALIGNMENT))
                     np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
-                file.flush()
-                os.fsync(file.fileno())
-                _publish(partial, path)
         except OSError as error:
             self._writable = False
             notice(
                 f"indexes cannot be cached in {self.folder} ({error.strerror or error}), so each start rebuilds them. "
                 "Set data_cache_dir to a writable folder."
             )
-
-
-def _publish(partial: Path, path: Path) -> None:
-    """The first writer wins. On NFS, replacing its file would pull it from under the nodes that have it mapped."""
-    try:
-        os.link(partial, path)
-    except OSError:
-        if not path.exists():  # the file system has no links
-            partial.rename(path)
 
 
 def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:

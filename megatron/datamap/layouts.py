@@ -32,8 +32,8 @@ from threadpoolctl import threadpool_info
 
 from megatron.datamap.samples import MapSamples
 from megatron.files import atomic_file
-from megatron.infer.progress import ProgressLine
 from megatron.messages import UserError, import_extra, tell
+from megatron.progress import ProgressLine
 
 KEYWORDS = 6
 # Chinese and Japanese are written without spaces, so pairs of their characters stand in for words.

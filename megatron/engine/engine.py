@@ -26,6 +26,7 @@ from megatron.engine.schedules import AccumulationSchedule, MeshAsMpu, PipelineS
 from megatron.engine.sharding import deepspeed_config
 from megatron.engine.state import ShardedState
 from megatron.engine.zero import ZeroOptimizer
+from megatron.kernels.device import DTYPES
 from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
@@ -33,7 +34,6 @@ from megatron.model.mup import mup_scaling
 from megatron.objectives.base import LOSS, ObjectiveContext, Sums, Terms, build_objective
 from megatron.objectives.reference import Reference
 
-DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 Observer = Callable[[Batch, Terms, Tensor], None]
 """Called on the last stage's first tensor rank, with a micro-batch and what `Objective.evaluate` gives."""
 

@@ -281,7 +281,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if self._specs[name].partial_gradient:
             self._mesh.tensor.all_reduce_(bucket.gradient)
         if self._model.is_tied(name):
-            self._mesh.ends.all_reduce_(bucket.gradient)
+            self._mesh.embedding.all_reduce_(bucket.gradient)
 
     def _scaled_grad_norm(self) -> float:
         """The L2 norm over all ranks, still multiplied by the loss scale. Each element counts once."""

@@ -19,7 +19,7 @@ from megatron.config.schema.run import RunConfig, keys_with
 from megatron.config.schema.training import OptimizerConfig, ScheduleConfig
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.generate import Completion, GenerationDefaults, TextGenerator
-from megatron.kernels.device import has_tf32
+from megatron.kernels.device import DTYPES, has_tf32
 from megatron.kernels.linear import PackedLinear, gains_from_packing
 from megatron.messages import UserError, exhausted_memory, notice
 from megatron.model import LanguageModel
@@ -31,7 +31,6 @@ from megatron.tokenizer.base import Tokenizer
 
 DEFAULT_BATCH_SIZE = 8
 _LARGEST_BATCH = 2**16
-_DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _SPLITS = ("model_parallel_size", "pipe_parallel_size", "context_parallel_size", "num_gpus", "num_nodes")
 _TRAINING_PATHS = sorted(keys_with(FastPath.TRAINING))
 _INFERENCE_PATHS = keys_with(FastPath.TRAINING_AND_INFERENCE)
@@ -61,7 +60,7 @@ class InferenceJob:
             notice("ignored (this device does not have it): tf32")
         if ignored := [key for key in _TRAINING_PATHS if getattr(wanted, key)]:
             notice(f"ignored (only for training): {', '.join(ignored)}")
-        dtype, compute = _DTYPES[precision], inference_compute_config(wanted)
+        dtype, compute = DTYPES[precision], inference_compute_config(wanted)
         return load_on_devices(self.stored, device, self.devices, dtype, self.config.model, compute)
 
     def require_head(self) -> None:

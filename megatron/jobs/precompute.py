@@ -20,11 +20,11 @@ from megatron.data.samples import out_of_vocabulary_error
 from megatron.data.truncation import take_spans, truncate_pair
 from megatron.files import atomic_file, read_json
 from megatron.infer.generation import validate_logits
-from megatron.infer.progress import ProgressLine
 from megatron.jobs.loading import InferenceJob
 from megatron.messages import UserError, say
 from megatron.model import LanguageModel
 from megatron.parallel.mesh import HostGroup
+from megatron.progress import ProgressLine
 
 RECORD_VERSION = 1
 

@@ -62,11 +62,11 @@ class AttentionBase(Mixer):
         dropout = self.dropout if self.training else 0.0
         attn_out = attend(query, key, value, context.plan, dropout, seed if dropout else None)
         # [batch, heads / cp, seq, dim] -> [batch, seq / cp, heads, dim]
-        return all_to_all(attn_out.transpose(1, 2), self.mesh.context, split_dim=1, join_dim=2)
+        return all_to_all(attn_out.transpose(1, 2), self.mesh.context, split_dim=1, concat_dim=2)
 
     def _gather_sequence(self, heads: Tensor) -> Tensor:
         # [batch, seq / cp, heads, dim] -> [batch, heads / cp, seq, dim]
-        return all_to_all(heads, self.mesh.context, split_dim=2, join_dim=1).transpose(1, 2)
+        return all_to_all(heads, self.mesh.context, split_dim=2, concat_dim=1).transpose(1, 2)
 
 
 class Attention(AttentionBase):

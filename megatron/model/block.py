@@ -164,7 +164,7 @@ class Block(nn.Module):
         if attn_out is not None:  # `mlp_out` includes it, and one reduction serves both
             residual = hidden
             branches = [self.attention, self.mlp]
-        return residual + self._reduce(mlp_out, branches, self.mlp_post_norm, seeds.fed if seeds else None)
+        return residual + self._reduce(mlp_out, branches, self.mlp_post_norm, seeds.mlp_out if seeds else None)
 
     def _compute_fused_residual(self, hidden: Tensor, context: SequenceContext, seeds: DropoutSeeds | None) -> Tensor:
         """Where nothing comes between a branch's last matmul and the residual stream, the matmul does the addition."""
@@ -192,7 +192,7 @@ class Block(nn.Module):
         residual = None
         # With a parallel residual the two branches share one reduction, unless each has a dropout mask of its own.
         if not self.parallel_residual or (seeds and self.dropout):
-            seed = seeds.mixed if seeds else None
+            seed = seeds.attn_out if seeds else None
             residual = hidden + self._reduce(attn_out, [self.attention], self.attention_post_norm, seed)
 
         if self.mlp_norm is not None:  # without one, the MLP shares attention's input

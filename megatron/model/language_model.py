@@ -273,7 +273,7 @@ class LanguageModel(nn.Module):
         if self.positions is not None:
             hidden = hidden + self.positions(positions).to(hidden.dtype)
         if self.training and self.config.hidden_dropout:
-            hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).fed)
+            hidden = dropout(hidden, self.config.hidden_dropout, DropoutSeeds.draw(self.mesh).mlp_out)
         return hidden
 
 

@@ -1,6 +1,8 @@
 """Differentiable collectives, each a forward operation paired with its backward one.
 
-Activations are [batch, seq, ...]. Under sequence parallelism they are [batch, seq / tp, ...] outside a tensor region.
+A tensor region is the stretch from a column-parallel matmul to the row-parallel one that follows it. Entering and
+leaving it are Megatron-LM's operators f and g. Activations are [batch, seq, ...]. Under sequence parallelism they are
+[batch, seq / tp, ...] outside a tensor region.
 """
 
 from collections.abc import Callable
@@ -35,27 +37,27 @@ def leave_tensor_region(partial_sum: Tensor, mesh: Mesh) -> Tensor:
     return _communicate(partial_sum, mesh.tensor, _all_reduce, _identity)
 
 
-def all_gather_uneven(share: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+def all_gather_uneven(shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
     """All-gather `dim`, for a computation that every rank then repeats.
 
     Shards may be uneven, so each is zero-padded to `length` and the ranks all-reduce.
     """
     if axis.size == 1:
-        return share
+        return shard
     start, stop = axis.bounds(length)
-    padded = F.pad(share.movedim(dim, -1), (start, length - stop))
+    padded = F.pad(shard.movedim(dim, -1), (start, length - stop))
     return _communicate(padded, axis, _all_reduce, _identity).movedim(-1, dim)
 
 
-def all_to_all(tensor: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
-    """Shard `split_dim` and gather `join_dim`, as Ulysses does with heads and sequence."""
-    forward = partial(_all_to_all, split_dim, join_dim)
-    backward = partial(_all_to_all, join_dim, split_dim)
+def all_to_all(tensor: Tensor, axis: Axis, split_dim: int, concat_dim: int) -> Tensor:
+    """Shard `split_dim` and gather `concat_dim`, as Ulysses does with heads and sequence."""
+    forward = partial(_all_to_all, split_dim, concat_dim)
+    backward = partial(_all_to_all, concat_dim, split_dim)
     return _communicate(tensor, axis, forward, backward)
 
 
 def all_to_all_rows(rows: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
-    """An uneven all-to-all. The lists hold the number of rows for each rank, and from each."""
+    """Exchange uneven numbers of rows: `sent[i]` go to rank i, and `received[i]` come from it."""
     forward = partial(_all_to_all_rows, sent, received)
     backward = partial(_all_to_all_rows, received, sent)
     return _communicate(rows, axis, forward, backward)
@@ -90,11 +92,11 @@ def _reduce_scatter_sequence(tensor: Tensor, axis: Axis) -> Tensor:
     return shard
 
 
-def _all_to_all(split_dim: int, join_dim: int, tensor: Tensor, axis: Axis) -> Tensor:
+def _all_to_all(split_dim: int, concat_dim: int, tensor: Tensor, axis: Axis) -> Tensor:
     outgoing = torch.stack(tensor.chunk(axis.size, split_dim)).contiguous()
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=axis.group)
-    return torch.cat(incoming.unbind(0), join_dim)
+    return torch.cat(incoming.unbind(0), concat_dim)
 
 
 def _all_to_all_rows(sent: list[int], received: list[int], rows: Tensor, axis: Axis) -> Tensor:
@@ -104,6 +106,8 @@ def _all_to_all_rows(sent: list[int], received: list[int], rows: Tensor, axis: A
 
 
 class _Collective(torch.autograd.Function):
+    """Applies one operation in the forward pass, and another to the gradient."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:
         ctx.axis = axis

@@ -1,8 +1,8 @@
-"""One declaration per parameter: its full shape, this rank's slice of it, and what it is for.
+"""Sharded parameters, and the tensor-parallel layers of Megatron-LM that are built from them.
 
-Tensor-parallel layers, as in Megatron-LM.
-
-The caller enters and leaves the tensor region, so that parallel branches can share those collectives.
+A `ShardedModule` declares each parameter with a `ShardSpec`: its full shape, this rank's slice of it, and its role.
+The layers run no collectives. Their caller enters and leaves the tensor region, so that parallel branches can share
+those collectives.
 """
 
 import math
@@ -17,11 +17,16 @@ from megatron.parallel.mesh import Axis, Mesh
 
 Role = Literal["embedding", "input_projection", "output_projection", "bias", "gain", "other"]
 """A gain is a norm weight, or a scale like one. Biases and gains take no weight decay."""
+LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Computes `inputs @ weight.T`, plus an addend if there is one."""
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Drives initialisation, weight decay, saving, loading and the gradient's sum and norm."""
+    """Describes one parameter on this rank: the range [start, stop) of `dim`, out of a tensor of the full `shape`.
+
+    Initialisation, weight decay, saving, loading, gradient reduction and the gradient norm all follow from it.
+    """
 
     shape: tuple[int, ...]
     role: Role
@@ -32,14 +37,15 @@ class ShardSpec:
     partial_gradient: bool = False
     """Tensor ranks hold the same tensor but feed it different inputs, so the engine must add up their gradients."""
     axis: Literal["tensor", "expert"] = "tensor"
-    """Who splits `dim`: the tensor ranks, or the expert ranks too."""
+    """Whether the tensor ranks alone split `dim`, or the expert ranks too."""
     trainable: bool = True
-    """Otherwise it has no gradient, master copy or optimizer state. It is still saved and loaded."""
+    """A frozen parameter has no gradient, master copy or optimizer state. It is still saved and loaded."""
     keeps_fp32: bool = False
-    """In any precision. Only for a parameter that is not trainable."""
+    """Whether it stays in fp32 in any precision. Only for a frozen parameter."""
 
     @classmethod
     def split(cls, shape: tuple[int, ...], role: Role, dim: int, axis: Axis) -> "ShardSpec":
+        """Shard `dim` over the ranks of `axis`."""
         if axis.size == 1:
             return cls(shape, role)
         start, stop = axis.bounds(shape[dim])
@@ -52,7 +58,7 @@ class ShardSpec:
         return cls(shape, role, 0, *holders.bounds(shape[0]), axis="expert")
 
     def replicas(self, mesh: Mesh) -> Axis:
-        """The ranks that hold this slice, and over which its gradient is summed and its optimizer state sharded."""
+        """Return the ranks that hold this same slice. They sum its gradient and shard its optimizer state."""
         return mesh.expert_replicas if self.axis == "expert" else mesh.replicas
 
     @property
@@ -61,7 +67,7 @@ class ShardSpec:
         return len(self.shape) == 3 and self.role.endswith("projection")
 
     def held_matrices(self) -> tuple[range, "ShardSpec"]:
-        """Of a stack: the experts in this slice, and the slice of each."""
+        """For stacked experts, return the experts in this slice, and the spec of one expert's matrix."""
         if self.dim == 0:
             return range(self.start, self.stop), ShardSpec(self.shape[1:], self.role)
         matrix_dim = None if self.dim is None else self.dim - 1
@@ -79,6 +85,7 @@ class ShardSpec:
         return math.prod(self.local_shape)
 
     def slice(self, full: Tensor) -> Tensor:
+        """Return a view of this rank's slice of the full tensor."""
         if self.dim is None:
             return full
         return full.narrow(self.dim, self.start, self.stop - self.start)
@@ -103,18 +110,18 @@ class ShardedModule(nn.Module):
         self.assign(name, nn.Parameter(torch.empty(spec.local_shape, device="meta"), spec.trainable))
 
     def assign(self, name: str, parameter: nn.Parameter) -> None:
+        """Set the parameter with this name, which may be dotted."""
         path, _, attribute = name.rpartition(".")
         setattr(self.get_submodule(path), attribute, parameter)
 
     def initial_value(self, attribute: str, seed: int) -> Tensor | None:
-        """The whole tensor, for a parameter that does not start as its role says."""
+        """Return the full initial tensor of a parameter with a special init, or None if its role decides the init."""
         return None
 
 
-LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-
 class SplitLinear(ShardedModule):
+    """What column- and row-parallel layers share: a matmul kernel, and an optional LoRA adapter."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
     adapter: nn.Module | None
@@ -140,7 +147,7 @@ class ColumnLinear(SplitLinear):
         self.declare("bias", ShardSpec.split((outputs,), "bias", 0, mesh.tensor) if bias else None)
 
     def forward(self, inputs: Tensor, detach_bias: bool = False) -> Tensor:
-        """`detach_bias` is for a caller whose next kernel gives the bias its gradient."""
+        """Apply the layer. Set `detach_bias` if the caller's next kernel computes the bias's gradient."""
         if detach_bias and self.bias is not None:
             return self._matmul(inputs, self.bias.detach())
         return self._matmul(inputs, self.bias)
@@ -155,12 +162,12 @@ class RowLinear(SplitLinear):
         self.declare("bias", ShardSpec((outputs,), "bias", partial_gradient=mesh.sequence_parallel) if bias else None)
 
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """`onto` is another partial sum, which the matmul adds to."""
+        """Return this rank's partial sum. The matmul adds it to `onto`, another partial sum, if that is given."""
         return self._matmul(inputs, onto)
 
 
 class VocabEmbedding(ShardedModule):
-    """Vocab-parallel: each tensor rank holds a range of ids and gives zeros for the others, so a partial sum."""
+    """Vocab-parallel: each tensor rank holds a range of ids and returns zeros for the others. The caller sums them."""
 
     weight: nn.Parameter
     adapter: nn.Module | None

@@ -1,6 +1,7 @@
-"""The device mesh: a process group for each axis of parallelism.
+"""The process groups of a job.
 
-Agreement between all ranks on small host values.
+`Mesh` has a group for each axis of parallelism, on the training backend. `HostGroup` spans all ranks on gloo, for
+flags and other small values on the host.
 """
 
 import json
@@ -17,7 +18,7 @@ from megatron.config.schema.parallel import ParallelConfig
 
 @dataclass(frozen=True)
 class Axis:
-    """A group of ranks. With a size of 1 its collectives are identities."""
+    """A group of ranks, and this process's rank within it. With a size of 1 its collectives are identities."""
 
     size: int = 1
     rank: int = 0
@@ -42,10 +43,11 @@ class Axis:
         return tensor
 
     def bounds(self, length: int) -> tuple[int, int]:
-        """The start and stop of this rank's shard of `length` items. Shards differ by at most one item."""
+        """Return the start and stop of this rank's shard of `length` items. Shards differ by at most one item."""
         return length * self.rank // self.size, length * (self.rank + 1) // self.size
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
+        """Return a view of this rank's shard of `dim`."""
         if self.size == 1:
             return tensor
         start, stop = self.bounds(tensor.shape[dim])
@@ -54,7 +56,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered with the tensor axis innermost, then context, data and pipe."""
+    """This rank's place on each axis. Ranks are numbered with tensor innermost, then context, data and pipe."""
 
     tensor: Axis = Axis()
     context: Axis = Axis()
@@ -68,13 +70,14 @@ class Mesh:
     """The replicas that hold the same experts."""
     stage: Axis = Axis()
     """All ranks of this pipeline stage."""
-    ends: Axis = Axis()
+    embedding: Axis = Axis()
     """The first and the last stage, which both hold a tied embedding. A stage between them is alone."""
     world: Axis = Axis()
     sequence_parallel: bool = False
 
     @classmethod
     def single(cls) -> "Mesh":
+        """Return the mesh of one process, which needs no process group."""
         return cls()
 
     @classmethod
@@ -86,7 +89,7 @@ class Mesh:
         process_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
         def axis(*dims: int, grid: Tensor = ranks) -> Axis:
-            """The ranks whose place in `grid` differs from this one's only along `dims`."""
+            """Return the ranks whose place in `grid` differs from this one's only along `dims`."""
             rows = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))  # [..., group size]
             groups = [tuple(row) for row in rows.reshape(-1, rows.shape[-1]).tolist()]
             # torch needs every rank to create every group, in the same order. Axes with the same ranks share one.
@@ -108,26 +111,17 @@ class Mesh:
             expert=axis(2, grid=expert_grid) if config.moe_expert_parallel_size > 1 else Axis(),
             expert_replicas=axis(1, grid=expert_grid),
             stage=axis(1, 2, 3),
-            ends=axis(0, grid=ranks[sorted({0, config.stages - 1})]),
+            embedding=axis(0, grid=ranks[sorted({0, config.stages - 1})]),
             world=axis(0, 1, 2, 3),
             sequence_parallel=config.sequence_parallel and config.model_parallel_size > 1,
         )
 
 
-def data_rank_of(rank: int, config: ParallelConfig, data_parallel: int) -> int:
-    """What `Mesh.create` will give as `data.rank`, for use before the rendezvous."""
-    grid = _rank_grid(config, data_parallel * config.ranks_per_replica)
-    coordinates = (grid == rank).nonzero()[0]
-    return int(coordinates[1])
-
-
-def _rank_grid(config: ParallelConfig, world_size: int) -> Tensor:
-    """The global ranks as [pipe, data, context, tensor]."""
-    return torch.arange(world_size).view(config.stages, -1, config.context_parallel_size, config.model_parallel_size)
-
-
 class HostGroup:
-    """Runs on gloo, so it never waits for a GPU. A thread that talks to other ranks needs one of its own."""
+    """Collectives on small host values, over all ranks.
+
+    They run on gloo, so they never wait for a GPU. A thread that talks to other ranks needs a group of its own.
+    """
 
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.size = 1
@@ -140,7 +134,7 @@ class HostGroup:
             self._group = dist.new_group(backend="gloo", timeout=timeout)
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether it is set on some rank."""
+        """Return, for each flag, whether it is set on some rank."""
         if self.size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
@@ -148,7 +142,7 @@ class HostGroup:
         return votes.bool().tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON-able value, on every rank. JSON, because torch's object collectives unpickle."""
+        """All-gather one value from each rank. Values travel as JSON, because torch's object collectives unpickle."""
         if self.size == 1:
             return [value]
         payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
@@ -159,3 +153,15 @@ class HostGroup:
         received = [torch.empty_like(padded) for _ in range(self.size)]
         dist.all_gather(received, padded, group=self._group)
         return [json.loads(part.numpy().tobytes()) for part in received]
+
+
+def data_rank_of(rank: int, config: ParallelConfig, data_parallel: int) -> int:
+    """Return what `Mesh.create` will give as `data.rank`, for use before the rendezvous."""
+    grid = _rank_grid(config, data_parallel * config.ranks_per_replica)
+    coordinates = (grid == rank).nonzero()[0]
+    return int(coordinates[1])
+
+
+def _rank_grid(config: ParallelConfig, world_size: int) -> Tensor:
+    """Return the global ranks as [pipe, data, context, tensor]."""
+    return torch.arange(world_size).view(config.stages, -1, config.context_parallel_size, config.model_parallel_size)

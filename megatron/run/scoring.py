@@ -29,9 +29,9 @@ from megatron.jobs.scoring.scan import (
     spans_from_flag,
     spans_from_run,
 )
-from megatron.kernels.device import faster_precision
+from megatron.kernels.device import DTYPES, faster_precision
 from megatron.launch import RankInfo
-from megatron.launch.rendezvous import rendezvous
+from megatron.launch.rendezvous import claim_device, join_process_group, rendezvous
 from megatron.messages import UserError, notice, say
 from megatron.parallel.mesh import HostGroup
 from megatron.run.text_arguments import example_format, read_options, resolve_cleaner
@@ -41,12 +41,10 @@ from megatron.text.rewards import validate_label_counts
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
-from megatron.train.device import claim_device, join_process_group
 
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.
 _PATIENCE = timedelta(days=7)
 _MEETING_PATIENCE = timedelta(minutes=30)
-_DTYPES = {"fp32": torch.float32, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _LESS_MEMORY = (
     "Lower --batch-size, which keeps what has been scored, "
     "or start afresh with --precision bfloat16 or a lower --max-length."
@@ -110,7 +108,7 @@ def _prepare(arguments: argparse.Namespace, group: HostGroup, device: torch.devi
         notice(f"{faster.reason} Try --precision {faster.name}, and compare a few losses: some models need fp32.")
 
     def scorer_of(weights: StoredModel) -> Scorer:
-        model = load_on_devices(merge_adapters(weights), device, arguments.devices, _DTYPES[arguments.precision])
+        model = load_on_devices(merge_adapters(weights), device, arguments.devices, DTYPES[arguments.precision])
         return Scorer(model, arguments.pooling, arguments.batch_size, masked_id)
 
     pairs = None

@@ -1,12 +1,9 @@
-"""A path in a bucket, with those methods of `Path` that a run's folder needs.
+"""Paths in object storage, and the lease that keeps a second run out of a folder there.
+
+`BucketPath` has those methods of `Path` that a run's folder needs, so most code takes either as a `StoragePath`.
 
 fsspec's own `exists`, `isdir` and `glob` take a failed request for "not there". A run would then start afresh beside
 its checkpoints. Here only the server's "not found" means that, and any other failure is a BucketError.
-
-Keeps a second run out of a folder in a bucket, which has no locks.
-
-The folder belongs to whoever created its highest `.lock-<n>`. The holder rewrites that file now and then. Another run
-may create the next one once the file is empty, or has stayed the same for a while. No two clocks are compared.
 """
 
 import errno
@@ -33,14 +30,18 @@ from megatron.paths import BUCKET_EXTRAS, expand_path, is_url, validate_local_na
 from megatron.transfers import Outage, has_answered, with_retries
 
 RANGE_BYTES = 16 << 20
-RANGES_AT_ONCE = 8
-FIRST_ANSWER_SECONDS = 15.0
-MOST_PARTS = 10_000  # S3's limit for one object
+PARALLEL_RANGES = 8
+FIRST_CONTACT_TIMEOUT_SECONDS = 15.0
+MAX_PARTS = 10_000  # S3's limit for one object
 _PART_MULTIPLE = 256 << 10  # GCS takes no other size
 # S3 answers these with status 400, although another try can succeed.
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "ExpiredToken", "TokenRefreshRequired")
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "ExpiredToken", "TokenRefreshRequired")
 # The clients' errors for a wrong setup, which they raise without asking a server.
 _SETUP_ERRORS = ("Credential", "Profile", "ParamValidation", "Config", "Region", "SSO", "Token")
+
+RENEWAL_SECONDS = 10.0
+EXPIRY_SECONDS = 60.0
+_LEASE_TOKEN = secrets.token_hex(8)  # containers can have the same host name and process id
 
 _Result = TypeVar("_Result")
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it logs a traceback for each error that it raises
@@ -51,14 +52,16 @@ class BucketError(UserError):
 
 
 class BucketOutage(BucketError, Outage):
-    pass
+    """A failure that a retry may get past."""
 
 
 class BucketPermissionError(BucketError):
-    """The credentials do not allow it."""
+    """The credentials do not allow the request."""
 
 
 class ObjectInfo(NamedTuple):
+    """The size and version of an object in a bucket."""
+
     size: int
     version: str
     """Changes when the object does."""
@@ -66,12 +69,14 @@ class ObjectInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class BucketPath:
+    """A file or folder in a bucket, such as `s3://bucket/run`."""
+
     url: str
     part_bytes: int | None = None
     """The size of an upload's parts."""
     acl: str | None = None
-    patient: bool = True
-    """Whether its requests wait for the end of an outage."""
+    retry: bool = True
+    """Whether its requests are retried during an outage."""
 
     def __str__(self) -> str:
         return self.url
@@ -85,18 +90,20 @@ class BucketPath:
 
     @property
     def parent(self) -> "BucketPath":
-        return self if self.url.count("/") == 2 else replace(self, url=self.url.rpartition("/")[0])
+        if self.url.count("/") == 2:  # the bucket itself
+            return self
+        return replace(self, url=self.url.rpartition("/")[0])
 
     @property
     def bucket(self) -> "BucketPath":
         return replace(self, url="/".join(self.url.split("/")[:3]))
 
     def require_bucket(self) -> None:
-        """A missing bucket looks like an empty folder to everything that only reads."""
+        """Raise if the bucket does not exist. To every read, a missing bucket looks like an empty folder."""
 
         def find(client: Any, key: str) -> None:
             try:
-                client.info(key, **self._time_limit(client))
+                client.info(key, **self._timeout_option(client))
             except FileNotFoundError:
                 # gcsfs also says so of an empty bucket, if the role may list its objects but not describe it.
                 client.ls(key)
@@ -108,33 +115,35 @@ class BucketPath:
         except BucketPermissionError:
             pass  # credentials may well be for one folder alone
 
-    def stamp(self) -> ObjectInfo | None:
-        """None unless this is a file."""
+    def info(self) -> ObjectInfo | None:
+        """Return the size and version, or None unless this is a file."""
         with suppress(FileNotFoundError):
-            info = self._request("read", lambda client, key: client.info(key, **self._time_limit(client)))
-            return _stamp(info) if info["type"] == "file" else None
+            info = self._request("read", lambda client, key: client.info(key, **self._timeout_option(client)))
+            if info["type"] == "file":
+                return _object_info(info)
         return None
 
     def is_file(self) -> bool:
-        return self.stamp() is not None
+        return self.info() is not None
 
     def names(self) -> list[str]:
-        """Of the files and folders directly in this one."""
+        """Return the sorted names of the files and folders directly in this folder."""
 
         def list_names(client: Any, key: str) -> list[str]:
-            listed = client.ls(key, detail=False, **self._time_limit(client))
-            return sorted({name for found in listed if (name := found[len(key) :].strip("/"))})
+            listed = client.ls(key, detail=False, **self._timeout_option(client))
+            names = {entry[len(key) :].strip("/") for entry in listed}
+            return sorted(names - {""})
 
         with suppress(FileNotFoundError):
             return self._request("listed", list_names)
         return []
 
     def files(self) -> dict[str, ObjectInfo]:
-        """All that lie below this folder, by their names from here."""
+        """Return all files below this folder, by their relative names."""
 
         def list_files(client: Any, key: str) -> dict[str, ObjectInfo]:
             return {
-                name[len(key) + 1 :]: _stamp(info)
+                name[len(key) + 1 :]: _object_info(info)
                 for name, info in client.find(key, detail=True).items()
                 if name.startswith(f"{key}/") and not name.endswith("/") and info["type"] == "file"
             }
@@ -153,10 +162,14 @@ class BucketPath:
         return data
 
     def read_parts(self, start: int, stop: int) -> Iterator[bytes]:
-        """The bytes from `start` to `stop`, in order. Several parts travel at once, and none arrives twice."""
+        """Yield the bytes from `start` to `stop` in parts, in order.
+
+        Several parts are requested at once, and a retry asks only for those that are missing. After a failure, the
+        parts before the first missing one are still yielded.
+        """
         spans = list(pairwise([*range(start, stop, RANGE_BYTES), stop]))
-        for first in range(0, len(spans), RANGES_AT_ONCE):
-            parts: dict[tuple[int, int], bytes | None] = dict.fromkeys(spans[first : first + RANGES_AT_ONCE])
+        for first in range(0, len(spans), PARALLEL_RANGES):
+            parts: dict[tuple[int, int], bytes | None] = dict.fromkeys(spans[first : first + PARALLEL_RANGES])
             failure = None
             try:
                 self._request("read", partial(_read_missing, parts))
@@ -169,24 +182,27 @@ class BucketPath:
                 yield part
 
     def open(self, mode: str, buffering: int = -1) -> BinaryIO:
+        """Open the file for reading by range requests. With `buffering=0`, nothing is read ahead."""
         assert mode == "rb"
-        if (stamp := self.stamp()) is None:
+        info = self.info()
+        if info is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
-        ahead = min(stamp.size, RANGE_BYTES) if buffering else 0
-        return io.BufferedReader(_RangeReader(self, stamp.size), max(ahead, 1))
+        read_ahead = min(info.size, RANGE_BYTES) if buffering else 0
+        return io.BufferedReader(_RangeReader(self, info.size), max(read_ahead, 1))
 
     def create(self, data: bytes) -> None:
-        """Fails if the file is there. Of several who try at once, one succeeds."""
+        """Write a file that must not exist yet. Of several processes that try at once, one succeeds."""
         self._write(lambda client, key: client.pipe_file(key, data, mode="create"))
 
     def write_bytes(self, data: bytes) -> None:
-        """Like every write to a bucket, it takes effect whole or not at all."""
+        """Write the file. Like every write to a bucket, this is atomic."""
         self._write(lambda client, key: client.pipe_file(key, data))
 
     def upload(self, path: Path) -> None:
+        """Upload a local file. Its parts grow beyond `part_bytes` if there would be too many."""
         options = {}
         if self.part_bytes:
-            part_bytes = max(self.part_bytes, path.stat().st_size / MOST_PARTS)
+            part_bytes = max(self.part_bytes, path.stat().st_size / MAX_PARTS)
             options["chunksize"] = math.ceil(part_bytes / _PART_MULTIPLE) * _PART_MULTIPLE
         self._write(lambda client, key: client.put_file(str(path), key, **options))
 
@@ -200,28 +216,36 @@ class BucketPath:
         with suppress(FileNotFoundError):
             self._request("deleted", lambda client, key: client.rm_file(key))
 
-    def _time_limit(self, client: Any) -> dict[str, float]:
-        """For a small request to a server that has never answered. Behind a firewall, a client tries for minutes."""
-        return {"timeout": FIRST_ANSWER_SECONDS} if client.async_impl and not has_answered(self.bucket.url) else {}
+    def _timeout_option(self, client: Any) -> dict[str, float]:
+        """Limit a small request to a server that has never answered. Behind a firewall, a client tries for minutes."""
+        if client.async_impl and not has_answered(self.bucket.url):
+            return {"timeout": FIRST_CONTACT_TIMEOUT_SECONDS}
+        return {}
 
     def _write(self, action: Callable[[Any, str], object]) -> None:
         try:
             self._request("written", action)
         except FileNotFoundError as error:
-            raise self._failure("written", error) from None
+            raise self._translate_error("written", error) from None
 
-    def _request(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
-        """Every request passes through here. `action` gets fsspec's client and this path's key."""
-        attempt = partial(self._attempt, done, action)
-        return with_retries(self.bucket.url, attempt) if self.patient else attempt()
+    def _request(self, verb: str, action: Callable[[Any, str], _Result]) -> _Result:
+        """Call `action` with fsspec's client and this path's key. Every request passes through here.
 
-    def _attempt(self, done: str, action: Callable[[Any, str], _Result]) -> _Result:
+        `verb` completes the error message "... cannot be read".
+        """
+        attempt = partial(self._attempt, verb, action)
+        if self.retry:
+            return with_retries(self.bucket.url, attempt)
+        return attempt()
+
+    def _attempt(self, verb: str, action: Callable[[Any, str], _Result]) -> _Result:
         from fsspec.core import url_to_fs
 
         extra = BUCKET_EXTRAS.get(self.url.partition("://")[0])
         options: dict[str, Any] = {"use_listings_cache": False}
         if extra == "s3":
-            options |= {"max_concurrency": 4, "s3_additional_kwargs": {"ACL": self.acl} if self.acl else {}}
+            options["max_concurrency"] = 4
+            options["s3_additional_kwargs"] = {"ACL": self.acl} if self.acl else {}
         client = None
         try:
             client, key = url_to_fs(self.url, **options)
@@ -229,25 +253,56 @@ class BucketPath:
         except FileNotFoundError:
             raise
         except ImportError as error:
-            remedy = f"Deepy's `{extra}` extra. Run: {install_command(extra)}" if extra else f"a package. {error}"
-            raise BucketError(f"{self.url} needs {remedy}") from None
+            if extra:
+                raise BucketError(f"{self.url} needs Deepy's `{extra}` extra. Run: {install_command(extra)}") from None
+            raise BucketError(f"{self.url} needs a package. {error}") from None
         except Exception as error:  # each client has errors of its own
             if client is not None:
                 client.clear_instance_cache()  # the next try reads the credentials again
-            raise self._failure(done, error) from None
+            raise self._translate_error(verb, error) from None
 
-    def _failure(self, done: str, error: Exception) -> BucketError:
-        unexplained = "no answer" if isinstance(error, TimeoutError) else type(error).__name__
-        cause = (getattr(error, "strerror", None) or str(error) or unexplained).rstrip(".")
-        text = f"{self.url} cannot be {done}: {' '.join(cause.split())}."
-        if _may_pass(error, has_answered(self.bucket.url)):
+    def _translate_error(self, verb: str, error: Exception) -> BucketError:
+        fallback = "no answer" if isinstance(error, TimeoutError) else type(error).__name__
+        cause = (getattr(error, "strerror", None) or str(error) or fallback).rstrip(".")
+        text = f"{self.url} cannot be {verb}: {' '.join(cause.split())}."
+        if _is_transient(error, has_answered(self.bucket.url)):
             return BucketOutage(f"{text} Check the network and the endpoint.")
-        kind = BucketPermissionError if _is_forbidden(error) else BucketError
-        return kind(f"{text} Check the credentials, the endpoint and the name.")
+        error_class = BucketPermissionError if _is_forbidden(error) else BucketError
+        return error_class(f"{text} Check the credentials, the endpoint and the name.")
+
+
+StoragePath = Path | BucketPath
+
+
+def storage_path(name: str | Path | BucketPath) -> StoragePath:
+    """Return a BucketPath for a URL, and a Path for anything else. Variables in a local name are expanded first."""
+    if isinstance(name, BucketPath):
+        return name
+    if not is_url(name):  # a bucket cannot be asked here whether a `$` is part of a name
+        name = expand_path(name)
+    if is_url(name):
+        return BucketPath(validate_url(str(name), to_write=False))
+    return Path(validate_local_name(str(name)))
+
+
+def list_folder(folder: StoragePath) -> list[str]:
+    """Return the names in a folder, or an empty list if it does not exist."""
+    if isinstance(folder, BucketPath):
+        return folder.names()
+    return os.listdir(folder) if folder.is_dir() else []
+
+
+def write_atomically(path: StoragePath, data: bytes) -> None:
+    """Write a file so that readers see either the old content or all of the new."""
+    if isinstance(path, BucketPath):
+        path.write_bytes(data)
+    else:
+        with atomic_file(path) as file:
+            file.write(data)
 
 
 class _RangeReader(io.RawIOBase):
-    """fsspec's own files would read past the retry policy."""
+    """A seekable file over `BucketPath.read_range`. fsspec's own files would bypass the retry policy."""
 
     def __init__(self, path: BucketPath, size: int) -> None:
         self._path = path
@@ -276,13 +331,18 @@ class _RangeReader(io.RawIOBase):
 
 
 def _read_missing(parts: dict[tuple[int, int], bytes | None], client: Any, key: str) -> None:
+    """Request the ranges whose part is None, keep those that arrive, and then raise the first error."""
     spans = [span for span, part in parts.items() if part is None]
     starts, stops = map(list, zip(*spans, strict=True))
-    answers = client.cat_ranges([key] * len(spans), starts, stops, on_error="return")
-    parts |= {span: answer for span, answer in zip(spans, answers, strict=True) if not isinstance(answer, Exception)}
-    for answer in answers:
-        if isinstance(answer, Exception):
-            raise answer
+    results = client.cat_ranges([key] * len(spans), starts, stops, on_error="return")
+    errors = []
+    for span, result in zip(spans, results, strict=True):
+        if isinstance(result, Exception):
+            errors.append(result)
+        else:
+            parts[span] = result
+    if errors:
+        raise errors[0]
 
 
 def _is_forbidden(error: Exception) -> bool:
@@ -290,12 +350,12 @@ def _is_forbidden(error: Exception) -> bool:
     return isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden"))
 
 
-def _may_pass(error: Exception, has_worked: bool) -> bool:
-    """Networks fail in too many ways to list, so any failure may pass unless it is known to last."""
+def _is_transient(error: Exception, server_has_answered: bool) -> bool:
+    """Return whether a retry may succeed. Networks fail in too many ways to list, so the default is yes."""
     status = getattr(error, "code", None)  # gcsfs's
     response = getattr(error.__cause__, "response", None)  # botocore's, which s3fs wraps
     if isinstance(response, dict):
-        if response.get("Error", {}).get("Code") in _PASSING_CODES:
+        if response.get("Error", {}).get("Code") in _TRANSIENT_CODES:
             return True
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if isinstance(status, int):
@@ -303,125 +363,117 @@ def _may_pass(error: Exception, has_worked: bool) -> bool:
     if _is_forbidden(error):
         return False
     if any(word in type(error).__name__ for word in _SETUP_ERRORS):
-        return has_worked  # a machine's role gets its credentials from a server, which can be away too
+        # A machine's role gets its credentials from a server, which can have an outage too.
+        return server_has_answered
     return not isinstance(error, FileExistsError | FileNotFoundError | ValueError | TypeError | NotImplementedError)
 
 
-StoragePath = Path | BucketPath
-
-
-def storage_path(name: str | Path | BucketPath) -> StoragePath:
-    if isinstance(name, BucketPath):
-        return name
-    if not is_url(name):  # a bucket cannot be asked here whether a `$` is part of a name
-        name = expand_path(name)
-    return BucketPath(validate_url(str(name), to_write=False)) if is_url(name) else Path(validate_local_name(str(name)))
-
-
-def list_folder(folder: StoragePath) -> list[str]:
-    """Empty if there is no such folder."""
-    if isinstance(folder, BucketPath):
-        return folder.names()
-    return os.listdir(folder) if folder.is_dir() else []
-
-
-def write_atomically(path: StoragePath, data: bytes) -> None:
-    if isinstance(path, BucketPath):
-        path.write_bytes(data)
-    else:
-        with atomic_file(path) as file:
-            file.write(data)
-
-
-def _stamp(info: dict[str, Any]) -> ObjectInfo:
+def _object_info(info: dict[str, Any]) -> ObjectInfo:
+    # Each kind of storage has its own key for the version.
     keys = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
     return ObjectInfo(info["size"], next((str(info[key]) for key in keys if info.get(key)), ""))
 
 
-RENEWAL_SECONDS = 10.0
-EXPIRY_SECONDS = 60.0
-_TOKEN = secrets.token_hex(8)  # containers can have the same host name and process id
+# The lease.
 
 
 @contextmanager
 def hold_lease(run: BucketPath) -> Iterator[None]:
+    """Keep other runs out of the folder `run`, or raise if one is writing to it. A bucket has no locks.
+
+    The folder belongs to whoever created its highest `.lock-<n>`. The holder rewrites that file every RENEWAL_SECONDS,
+    and empties it at the end. Another run may create the next one once the file is empty, or has not changed for
+    EXPIRY_SECONDS. No two clocks are compared.
+    """
     run.require_bucket()
-    # The renewals repeat anyway, and a lock that is not released expires.
-    lock = replace(_take(run), patient=False)
-    ending = threading.Event()
+    # Retries are not needed: the renewals repeat anyway, and a lease that is not released expires.
+    lock = replace(_acquire_lease(run), retry=False)
+    finished = threading.Event()
 
     def renew() -> None:
         for renewal in count(1):
-            if ending.wait(RENEWAL_SECONDS):
+            if finished.wait(RENEWAL_SECONDS):
                 return
             with suppress(BucketError):
-                lock.write_bytes(_text(renewal))
+                lock.write_bytes(_lock_content(renewal))
 
-    (renewer := threading.Thread(target=renew, name="lease", daemon=True)).start()
+    renewer = threading.Thread(target=renew, name="lease", daemon=True)
+    renewer.start()
     try:
         yield
     finally:
-        ending.set()
+        finished.set()
         renewer.join()
         with suppress(BucketError):
             lock.write_bytes(b"")
 
 
 def confirm_lease(run: BucketPath) -> None:
-    """For the holder, before it changes the folder. A run that was cut off for a while may have lost it."""
-    if _TOKEN not in (text := _newest(run)[1]):
-        raise BucketError(f"another run ({_holder(text)}) has taken over {run}. Stop one of the two.")
+    """Raise if this process has lost the lease, as it can after an outage. Call this before changing the folder."""
+    _, text = _read_latest_lock(run)
+    if _LEASE_TOKEN not in text:
+        raise BucketError(f"another run ({_describe_holder(text)}) has taken over {run}. Stop one of the two.")
 
 
-def _take(run: BucketPath) -> BucketPath:
-    watched = None
-    silent_seconds = 0.0
+def _acquire_lease(run: BucketPath) -> BucketPath:
+    """Wait until the latest lock file is this process's own, and return it."""
+    poll_seconds = RENEWAL_SECONDS / 10
+    watched = None  # another run's lock, as it was first seen
+    unchanged_seconds = 0.0
     while True:
         asked_at = time.monotonic()
-        number, text = found = _newest(run)
+        number, text = _read_latest_lock(run)
         # The holder cannot renew during an outage, so that time does not count against it.
-        silent_seconds += min(time.monotonic() - asked_at, RENEWAL_SECONDS / 10)
-        if _TOKEN in text:
-            for earlier in _numbers(run)[:-1]:
-                _lock(run, earlier).unlink()
-            return _lock(run, number)
-        if text and watched not in (None, found):
-            raise UserError(
-                f"another run ({_holder(text)}) is writing to {run}. Stop it, or give this one its own `save`."
-            )
-        if text and watched is None:
-            watched = found
-            silent_seconds = 0.0
-            notice(f"{run} is locked ({_holder(text)}). If that run is gone, this one starts in {EXPIRY_SECONDS:g} s.")
-        if text and silent_seconds < EXPIRY_SECONDS:
-            time.sleep(RENEWAL_SECONDS / 10)
-            silent_seconds += RENEWAL_SECONDS / 10
-            continue
+        unchanged_seconds += min(time.monotonic() - asked_at, poll_seconds)
+        if _LEASE_TOKEN in text:
+            for earlier in _lock_numbers(run)[:-1]:
+                _lock_path(run, earlier).unlink()
+            return _lock_path(run, number)
+
+        if text:
+            holder = _describe_holder(text)
+            if watched is None:
+                watched = (number, text)
+                unchanged_seconds = 0.0
+                notice(f"{run} is locked ({holder}). If that run is gone, this one starts in {EXPIRY_SECONDS:g} s.")
+            elif watched != (number, text):
+                raise UserError(
+                    f"another run ({holder}) is writing to {run}. Stop it, or give this one its own `save`."
+                )
+            if unchanged_seconds < EXPIRY_SECONDS:
+                time.sleep(poll_seconds)
+                unchanged_seconds += poll_seconds
+                continue
+
         try:
-            _lock(run, number + 1).create(_text(0))
+            _lock_path(run, number + 1).create(_lock_content(0))
         except BucketError:
-            if _newest(run)[0] == number:  # so no other run was quicker
+            if _read_latest_lock(run)[0] == number:  # so the cause is not that another run was quicker
                 raise
 
 
-def _newest(run: BucketPath) -> tuple[int, str]:
-    while numbers := _numbers(run):
-        with suppress(FileNotFoundError):  # a new holder has just cleared it away
-            return numbers[-1], _lock(run, numbers[-1]).read_bytes().decode(errors="replace")
-    return 0, ""
+def _read_latest_lock(run: BucketPath) -> tuple[int, str]:
+    """Return the number and text of the highest lock file, or 0 and no text if there is none."""
+    while True:
+        numbers = _lock_numbers(run)
+        if not numbers:
+            return 0, ""
+        with suppress(FileNotFoundError):  # a new holder has just deleted it
+            return numbers[-1], _lock_path(run, numbers[-1]).read_bytes().decode(errors="replace")
 
 
-def _numbers(run: BucketPath) -> list[int]:
-    return sorted(int(match[1]) for name in run.names() if (match := re.fullmatch(r"\.lock-([1-9][0-9]*)", name)))
+def _lock_numbers(run: BucketPath) -> list[int]:
+    matches = [re.fullmatch(r"\.lock-([1-9][0-9]*)", name) for name in run.names()]
+    return sorted(int(match[1]) for match in matches if match)
 
 
-def _lock(run: BucketPath, number: int) -> BucketPath:
+def _lock_path(run: BucketPath, number: int) -> BucketPath:
     return run / f".lock-{number}"
 
 
-def _text(renewal: int) -> bytes:
-    return f"process {os.getpid()} on {socket.gethostname()}\n{_TOKEN} {renewal}\n".encode()
+def _lock_content(renewal: int) -> bytes:
+    return f"process {os.getpid()} on {socket.gethostname()}\n{_LEASE_TOKEN} {renewal}\n".encode()
 
 
-def _holder(text: str) -> str:
+def _describe_holder(text: str) -> str:
     return text.partition("\n")[0][:200] or "which has ended"

@@ -31,7 +31,8 @@ from megatron.data.forking import end_workers, fork_workers
 from megatron.data.index_cache import digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import atomic_file, file_lock, remove_abandoned_drafts
-from megatron.messages import StatusLine, UserError, notice, say
+from megatron.messages import UserError, notice, say
+from megatron.progress import StatusLine
 from megatron.text.readers import Chunk, Reader, is_heavy
 from megatron.text.records import BadRecord
 from megatron.text.rewards import BAD, validate_label_counts

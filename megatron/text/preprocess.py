@@ -7,7 +7,6 @@ Tokenises raw text once, for configs whose data paths name it.
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import dataset_exists, token_dtype
 from megatron.data.opening import RawText
-from megatron.files import draft_for, file_lock
+from megatron.files import atomic_cache_folder, file_lock
 from megatron.messages import UserError, notice, tell
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleFormat
 from megatron.text.inputs import find_inputs, format_by_name, split_input_names
@@ -189,23 +188,11 @@ def resolve_files(text: RawText) -> list[str]:
 
 def _build(reader: Reader, encoder: DocumentEncoder, folder: Path) -> None:
     try:
-        with draft_for(folder) as draft:
+        with atomic_cache_folder(folder) as draft:
             write_datasets(reader, encoder, str(draft / "data"), Progress(reader))
-            _publish(draft, folder)
     except UserError as error:
         if " --" not in str(error):
             raise
         raise UserError(
             f"{error}\nThe flags are those of `deepy preprocess`, whose output can be a data path."
         ) from None
-
-
-def _publish(draft: Path, folder: Path) -> None:
-    """Never replaces a file: on NFS, that breaks the mapping of a node which reads it. The first to finish wins."""
-    try:
-        draft.rename(folder)  # fails if the folder holds anything, and needs no hard links
-    except OSError:
-        for name in (f"{_DATASET}.bin", f"{_DATASET}.idx"):  # a cleaner may have deleted one. The bytes are the same.
-            if not (folder / name).exists():
-                with suppress(FileExistsError):
-                    os.link(draft / name, folder / name)

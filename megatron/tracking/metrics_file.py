@@ -1,9 +1,8 @@
-"""metrics.jsonl: one JSON object per record, only ever appended to.
+"""Writes metrics.jsonl, reads it back as curves, and puts those on an axis of tokens or time.
 
-Every record names its run. The first one after each start also has `format` and `start_step`, which tells readers
-that the run's earlier records past that step are superseded.
-
-Puts a run's curves on an axis of tokens or time, and smooths them.
+The file has one JSON object per record, and is only ever appended to. Every record names its run. The first one after
+each start also has `format` and `start_step`, which tells readers that the run's earlier records past that step are
+superseded.
 """
 
 import json
@@ -23,33 +22,44 @@ from megatron.messages import UserError
 FILE_NAME = "metrics.jsonl"
 FORMAT = 1
 _NOT_METRICS = ("step", "run", "time", "format", "start_step")
+AXIS_LABELS = {"step": "step", "tokens": "tokens", "time": "seconds of training"}
+_AXIS_METRICS = {"tokens": "train/tokens", "time": "train/step_seconds"}
 
+Curve = Mapping[float, float]
+"""One metric's values, by position on any axis."""
 Curves = dict[str, dict[int, float]]
 """Values by metric and step. NaN stands for a value that was not finite."""
 
 
 class MetricsWriter:
+    """Appends one run's records to the file in `folder`. Other runs may share that file."""
+
     def __init__(self, folder: Path, run_id: str, start_step: int, save: str | None = None) -> None:
         self._path = folder / FILE_NAME
         self._run_id = run_id
-        self._opening: dict[str, object] = {"format": FORMAT, "start_step": start_step}
+        self._first_record_fields: dict[str, object] = {"format": FORMAT, "start_step": start_step}
         if save:
-            self._opening["save"] = save
+            self._first_record_fields["save"] = save
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
+        """Append a record. A value that is not finite is written as null."""
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        record = {"step": step, **finite, "run": self._run_id, "time": round(time.time(), 3), **self._opening}
-        self._append(json.dumps(record, allow_nan=False))
-        self._opening = {}
+        record = {"step": step, **finite, "run": self._run_id, "time": round(time.time(), 3)}
+        self._append(json.dumps({**record, **self._first_record_fields}, allow_nan=False))
+        self._first_record_fields = {}
 
-    def take_over(self, folder: Path) -> None:
-        """Copy the run's records from the file in another folder, unless this one has begun."""
+    def copy_records_from(self, folder: Path) -> None:
+        """Copy the run's records from the file in another folder, unless this writer's file exists already."""
         source = folder / FILE_NAME
         if self._path.exists() or not source.is_file():
             return
-        own = [line.strip() for line in _lines(source) if (_parse(line) or {}).get("run") == self._run_id]
-        if own:
-            self._append("\n".join(own))
+        own_lines = []
+        for line in _read_lines(source):
+            record = _parse_record(line)
+            if record and record.get("run") == self._run_id:
+                own_lines.append(line.strip())
+        if own_lines:
+            self._append("\n".join(own_lines))
 
     def _append(self, lines: str) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,21 +73,23 @@ class MetricsWriter:
 
 @dataclass
 class Metrics:
+    """The content of a metrics file. Each dictionary is keyed by run id."""
+
     runs: dict[str, Curves] = field(default_factory=dict)
     unreadable_lines: list[int] = field(default_factory=list)
     starts: dict[str, int] = field(default_factory=dict)
-    """The earliest step from which each run has set out."""
+    """The earliest step at which each run has started."""
     saves: dict[str, str] = field(default_factory=dict)
     """Each run's `save`, where the file is not in that folder."""
 
 
 def read_metrics(path: Path) -> Metrics:
-    """The curves of each run in a file, as they stand after all restarts."""
+    """Read the curves of each run in a file, as they stand after all restarts."""
     metrics = Metrics()
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(_read_lines(path), 1):
         if not line.strip():
             continue
-        record = _parse(line)
+        record = _parse_record(line)
         if record is None:
             metrics.unreadable_lines.append(number)
             continue
@@ -88,7 +100,7 @@ def read_metrics(path: Path) -> Metrics:
         start = record.get("start_step")
         if isinstance(start, int | float):
             # A restart supersedes the records after its checkpoint. One from step 0 writes that step's again too.
-            curves.update(_until(curves, start or -1))
+            curves.update(_truncate(curves, start or -1))
             if isinstance(record.get("save"), str):
                 metrics.saves[run] = record["save"]
             if isinstance(start, int):
@@ -99,11 +111,57 @@ def read_metrics(path: Path) -> Metrics:
     return metrics
 
 
-def _until(curves: Curves, last_step: float) -> Curves:
-    return {name: {s: value for s, value in curve.items() if s <= last_step} for name, curve in curves.items()}
+def convert_axis(axis: str, curves: Curves, label: str, start: int = 0) -> dict[str, Curve]:
+    """Return the curves with `axis` in place of the step.
+
+    `label` names the run in an error, and `start` is the step at which its own clock begins.
+    """
+    if axis == "step":
+        return {name: dict(curve.items()) for name, curve in curves.items()}
+    source = curves.get(_AXIS_METRICS[axis])
+    if not source:
+        raise UserError(f"{label} has not recorded {_AXIS_METRICS[axis]}, which that axis needs. Use --x step.")
+    steps = np.array(sorted(source))
+    values = np.array([source[step] for step in sorted(source)])
+    first_step = 0
+    if axis == "time":
+        # Each record has the mean seconds of the steps since the record before.
+        values = np.cumsum(values * np.diff(steps, prepend=start))
+        first_step = start
+    steps = np.append(first_step, steps)
+    values = np.append(0, values)
+    # Steps between two records are interpolated, and those after the last are extrapolated at the last slope.
+    last_slope = (values[-1] - values[-2]) / max(steps[-1] - steps[-2], 1)
+
+    def position(step: int) -> float:
+        return float(np.interp(step, steps, values) + last_slope * max(step - steps[-1], 0))
+
+    return {name: {position(step): value for step, value in curve.items()} for name, curve in curves.items()}
 
 
-def _lines(path: Path) -> Iterator[str]:
+def smooth_curve(curve: Curve, weight: float) -> Curve:
+    """Return a bias-corrected exponential moving average. A value that is not finite stays as it is."""
+    total = 0.0
+    count = 0.0
+    result = {}
+    for position, value in sorted(curve.items()):
+        if math.isfinite(value):
+            total = weight * total + value
+            count = weight * count + 1
+            result[position] = total / count
+        else:
+            result[position] = value
+    return result
+
+
+def _truncate(curves: Curves, last_step: float) -> Curves:
+    truncated = {}
+    for name, curve in curves.items():
+        truncated[name] = {step: value for step, value in curve.items() if step <= last_step}
+    return truncated
+
+
+def _read_lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             encoding = bom_encoding(file.read(4)) or "utf-8"
@@ -113,7 +171,8 @@ def _lines(path: Path) -> Iterator[str]:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _parse(line: str) -> dict[str, Any] | None:
+def _parse_record(line: str) -> dict[str, Any] | None:
+    """Return the record on a line, or None unless it is a JSON object with an integer `step`."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -126,47 +185,3 @@ def _parse(line: str) -> dict[str, Any] | None:
     if not isinstance(step, int):
         return None
     return {**record, "step": step}
-
-
-Curve = Mapping[float, float]
-AXIS_LABELS = {"step": "step", "tokens": "tokens", "time": "seconds of training"}
-_SOURCES = {"tokens": "train/tokens", "time": "train/step_seconds"}
-
-
-def convert_axis(axis: str, curves: Curves, label: str, start: int = 0) -> dict[str, Curve]:
-    """The curves with `axis` in place of the step. `start` is the step at which the run's own clock begins."""
-    if axis == "step":
-        return {name: dict(curve.items()) for name, curve in curves.items()}
-    source = curves.get(_SOURCES[axis])
-    if not source:
-        raise UserError(f"{label} has not recorded {_SOURCES[axis]}, which that axis needs. Use --x step.")
-    steps, values = (np.array(column) for column in zip(*sorted(source.items()), strict=True))
-    first_step = 0
-    if axis == "time":
-        # Each record has the mean seconds of the steps since the record before.
-        values = np.cumsum(values * np.diff(steps, prepend=start))
-        first_step = start
-    steps = np.append(first_step, steps)
-    values = np.append(0, values)
-    # Steps between two records are interpolated, and those after the last are extrapolated at its pace.
-    pace = (values[-1] - values[-2]) / max(steps[-1] - steps[-2], 1)
-
-    def place(step: int) -> float:
-        return float(np.interp(step, steps, values) + pace * max(step - steps[-1], 0))
-
-    return {name: {place(step): value for step, value in curve.items()} for name, curve in curves.items()}
-
-
-def smooth_curve(curve: Curve, weight: float) -> Curve:
-    """A bias-corrected exponential moving average. A value that is not finite stays as it is."""
-    total = 0.0
-    count = 0.0
-    result = {}
-    for place, value in sorted(curve.items()):
-        if math.isfinite(value):
-            total = weight * total + value
-            count = weight * count + 1
-            result[place] = total / count
-        else:
-            result[place] = value
-    return result

@@ -18,13 +18,14 @@ from megatron.tracking.metrics_file import AXIS_LABELS, Curve, smooth_curve
 Curves = Mapping[str, Curve]
 
 _COLUMNS = 3
-_MOST_MARKERS = 40
+_MAX_MARKERS = 40
 # These have no noise, and are never smoothed.
-_EXACT = ("train/lr", "train/tokens", "train/skipped_steps", "train/loss_scale", "train/seq_length")
+_UNSMOOTHED = ("train/lr", "train/tokens", "train/skipped_steps", "train/loss_scale", "train/seq_length")
 _LINE_STYLES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 
 
 def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
+    """Call `drawing`, and write its figure in the format that the suffix of `path` names."""
     # Names are the user's text: a dollar sign does not begin a formula.
     with matplotlib.rc_context({"text.parse_math": False}), atomic_file(path) as file:
         drawing().savefig(file, dpi=130, format=path.suffix[1:].lower())
@@ -33,41 +34,44 @@ def save_figure(drawing: Callable[[], Figure], path: Path) -> None:
 def draw(
     runs: Mapping[str, Curves], metrics: Sequence[str], log_y: bool = False, axis: str = "step", smoothing: float = 0
 ) -> Figure:
+    """Draw each metric of all runs. With `smoothing`, a moving average lies over each faint raw training curve."""
     columns = min(len(metrics), _COLUMNS)
     if len(metrics) == 4:
         columns = 2
     rows = math.ceil(len(metrics) / columns)
-    figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.3 * math.ceil(len(runs) / columns)))
+    legend_rows = math.ceil(len(runs) / columns)
+    figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.3 * legend_rows))  # in inches
     figure.set_layout_engine("constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(metrics))]
     for panel, metric in zip(panels, metrics, strict=True):
         for index, curves in enumerate(runs.values()):
             curve = curves.get(metric, {})
-            if smoothing and metric.startswith("train/") and metric not in _EXACT:
+            if smoothing and metric.startswith("train/") and metric not in _UNSMOOTHED:
                 panel.plot(*zip(*sorted(curve.items()), strict=True), color=_colour(index), lw=0.8, alpha=0.25)
                 curve = smooth_curve(curve, smoothing)
             _draw_curve(panel, curve, index)
-        _label(panel, metric, log_y, axis)
+        _format_panel(panel, metric, log_y, axis)
     for panel in panels[1:]:
         panel.sharex(panels[0])
-    panels[0].set_xlim(_step_range(runs, metrics))
-    keys = [Line2D([], [], color=_colour(index), linestyle=_line_style(index)) for index in range(len(runs))]
-    figure.legend(keys, list(runs), loc="outside lower center", ncols=columns, frameon=False)
+    panels[0].set_xlim(_x_range(runs, metrics))
+    handles = [Line2D([], [], color=_colour(index), linestyle=_line_style(index)) for index in range(len(runs))]
+    figure.legend(handles, list(runs), loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
 def _draw_curve(panel: Axes, curve: Curve, index: int) -> None:
     steps = sorted(curve)
-    marker = "o" if len(steps) <= _MOST_MARKERS else ""
+    marker = "o" if len(steps) <= _MAX_MARKERS else ""
     values = [curve[step] for step in steps]
     panel.plot(steps, values, color=_colour(index), linestyle=_line_style(index), lw=1.2, marker=marker, markersize=3)
     # A gap in a long curve is too narrow to see, so values that were not finite get a cross at the top.
-    broken = [step for step in steps if not math.isfinite(curve[step])]
-    if broken:
-        panel.scatter(broken, [0.97] * len(broken), marker="x", c=_colour(index), transform=panel.get_xaxis_transform())
+    not_finite = [step for step in steps if not math.isfinite(curve[step])]
+    if not_finite:
+        heights = [0.97] * len(not_finite)
+        panel.scatter(not_finite, heights, marker="x", c=_colour(index), transform=panel.get_xaxis_transform())
 
 
-def _label(panel: Axes, metric: str, log_y: bool, axis: str) -> None:
+def _format_panel(panel: Axes, metric: str, log_y: bool, axis: str) -> None:
     positive = [value for line in panel.lines for value in np.asarray(line.get_ydata()) if 0 < value < math.inf]
     panel.set(title=metric, xlabel=AXIS_LABELS[axis])
     if axis == "tokens":
@@ -82,7 +86,7 @@ def _label(panel: Axes, metric: str, log_y: bool, axis: str) -> None:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _step_range(runs: Mapping[str, Curves], metrics: Sequence[str]) -> tuple[float, float]:
+def _x_range(runs: Mapping[str, Curves], metrics: Sequence[str]) -> tuple[float, float]:
     steps = [step for curves in runs.values() for metric in metrics for step in curves.get(metric, ())]
     margin = max(0.03 * (max(steps) - min(steps)), 0.5)
     return min(steps) - margin, max(steps) + margin

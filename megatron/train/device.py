@@ -3,11 +3,8 @@
 Turns running out of memory into the settings that would help.
 """
 
-import atexit
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,26 +16,11 @@ from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.schema.compute import ComputeConfig
 from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
-from megatron.launch import RankInfo
 from megatron.messages import UserError, exhausted_memory, notice
 from megatron.parallel.randomness import preserve_torch_state
 from megatron.plan.architecture import inheritable_keys
 from megatron.plan.memory import estimate_memory
 from megatron.plan.summary import build_workload
-
-
-def claim_device(rank: RankInfo) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    if rank.local_rank >= visible > 1:
-        raise UserError(f"this node runs {rank.local_world_size} ranks but has {visible} GPUs. Start one rank per GPU.")
-    # Slurm can give each task a GPU of its own, which is then number 0. DeepSpeed reads the variables.
-    device = torch.device("cuda", rank.local_rank % visible)
-    for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
-        os.environ[name] = str(device.index)
-    torch.cuda.set_device(device)
-    return device
 
 
 def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
@@ -62,25 +44,6 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
     return config.model_copy(update={"compute": compute, "parallel": parallel})
 
 
-def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout: timedelta) -> None:
-    """Initialise torch.distributed. An existing group is reused, so that a process can run several jobs in turn."""
-    if dist.is_initialized():
-        return
-    # Ranks that each see one GPU may have been given one each, or all the same one.
-    may_share = backend == "nccl" and rank.local_world_size > torch.cuda.device_count()
-    device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" and not may_share else None
-    dist.init_process_group(
-        backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout, device_id=device
-    )
-    if backend == "nccl":
-        # DeepSpeed's pipeline makes process groups of its own, which would time out after 10 minutes.
-        dist.distributed_c10d.default_pg_nccl_timeout = timeout
-        if rank.world_size > 1:
-            atexit.register(dist.destroy_process_group)
-    if may_share:
-        refuse_shared_gpu(rank, store)
-
-
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
     """Restore torch's global state and destroy new process groups. A lone rank may run in a script or notebook."""
@@ -96,13 +59,6 @@ def leaving_no_trace() -> Iterator[None]:
                 dist.destroy_process_group(group)
         elif dist.is_initialized():
             dist.destroy_process_group()
-
-
-def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:
-    """The first rank to write a GPU's UUID to the store owns that GPU."""
-    owner = int(store.compare_set(f"deepy/gpu/{torch.cuda.get_device_properties().uuid}", "", str(rank.rank)))
-    if owner != rank.rank:
-        raise UserError(f"ranks {owner} and {rank.rank} were given the same GPU. Start one rank per GPU.")
 
 
 def _fit_to_gpu(compute: ComputeConfig, device: torch.device) -> ComputeConfig:

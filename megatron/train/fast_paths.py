@@ -30,8 +30,8 @@ from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ZeroConfig
 from megatron.config.schema.run import RunConfig
-from megatron.engine.engine import DTYPES
 from megatron.kernels.attention import choose_backend, usable_backends
+from megatron.kernels.device import DTYPES
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
 from megatron.messages import exhausted_memory, tell
 from megatron.model import LanguageModel
@@ -450,7 +450,7 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
         model=model.one_block_of_each_kind().model_copy(update={"padded_vocab_size": SMALL_VOCABULARY}),
         samples=micro_batch * config.optimizer.objective.rows_per_sample,
         length=length,
-        mesh=replace(mesh, pipe=Axis(), ends=Axis()),
+        mesh=replace(mesh, pipe=Axis(), embedding=Axis()),
         device=device,
         dtype=DTYPES[config.compute.precision],
         has_documents=config.data.document_masking,

@@ -20,12 +20,12 @@ from megatron.config.schema.run import RunConfig
 from megatron.cost.model import flops_per_token
 from megatron.data.loader import StepData
 from megatron.engine.engine import StepResult
+from megatron.kernels.device import peak_flops
 from megatron.kernels.matmul import matmul
 from megatron.model.load_balancing import RouterStats
 from megatron.objectives.base import LOSS, Sums
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.tracking.alerts import IDLE_LOAD
-from megatron.tracking.throughput import peak_flops
 
 _COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 

@@ -19,9 +19,10 @@ from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.loader import collate
 from megatron.data.splits import Splits
-from megatron.engine.engine import DTYPES, Engine
+from megatron.engine.engine import Engine
 from megatron.engine.optimizers import describe_optimizer
 from megatron.jobs.precompute import LogProbsRecord, pairs_digest, read_record, reference_id
+from megatron.kernels.device import DTYPES
 from megatron.kernels.grouped_matmul import grouped_kernel
 from megatron.kernels.matmul import describe_matmul_library
 from megatron.messages import UserError, notice

@@ -28,7 +28,7 @@ from megatron.jobs.generate import GenerationDefaults
 from megatron.jobs.prompts import resolve_prompt_line_break
 from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE
-from megatron.launch.rendezvous import broadcast_text, rendezvous
+from megatron.launch.rendezvous import broadcast_text, claim_device, join_process_group, rendezvous
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice
 from megatron.parallel.mesh import HostGroup, Mesh, data_rank_of
@@ -50,7 +50,7 @@ from megatron.signals import StopRequest
 from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
 from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, finish_bucket_copy
-from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
+from megatron.train.device import explaining_out_of_memory, fit_to_device
 from megatron.train.diagnostics import Diagnostics, StepProfiler
 from megatron.train.divergence import DivergenceDetector
 from megatron.train.evaluation import TaskEvaluator, Validator
@@ -135,7 +135,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
             stack.enter_context(keeping_freed_memory())
         # Deepy's own launchers take Ctrl-C themselves, and interrupt a rank only to end it.
         if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
-            stack.enter_context(trainer.stop.taking_ctrl_c())
+            stack.enter_context(trainer.stop.catch_ctrl_c())
         trainer.run(loader, _resume_hint(settings, config))
         trainer.profiler.finish()
         # A barrier: rank 0 hosts the store and the watchdog's links, so it must not exit first.
@@ -218,7 +218,7 @@ def _build_trainer(
         never_pruned = (*identity.kept, *identity.spared)
         reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits))
         if run.progress and run.resuming and same_loss:
-            reporter.recall(with_validation=run.progress.validation == splits.validation_fingerprint)
+            reporter.replay_losses(with_validation=run.progress.validation == splits.validation_fingerprint)
         profile_dir = log_dir or Path()
         say = reporter.say
     for line in describe_run(config, engine, plan):

@@ -13,7 +13,8 @@ from megatron.data import digests
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.position import DataPosition
-from megatron.messages import StatusLine, UserError
+from megatron.messages import UserError
+from megatron.progress import StatusLine
 from megatron.tokenizer.backends import ByteTokenizer
 from tests.support.sample_data import make_splits, numbered_dataset
 from tests.support.text_tools import preprocess, write_jsonl

@@ -15,11 +15,10 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.engine.optimizers import build_optimizer, describe_optimizer
 from megatron.launch import RankInfo
-from megatron.launch.rendezvous import rendezvous
+from megatron.launch.rendezvous import join_process_group, rendezvous
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor
 from megatron.parallel.mesh import Mesh
-from megatron.train.device import join_process_group
 from tests.support.runs import TINY, release_process_groups
 
 KEYS = {**TINY, "padded_vocab_size": 64, "seq_length": 63, "max_position_embeddings": 63, "num_layers": 1}

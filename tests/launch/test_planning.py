@@ -217,11 +217,11 @@ def test_include_and_exclude_split_the_slots_or_give_a_clear_error(text):
 @pytest.mark.parametrize(
     ("statuses", "finding"),
     [
-        ([Status(9, place="x"), Status(8, place="x"), Status(9, place="x")], "rank 1 fell behind"),
-        ([Status(9, place="wait", waiting=True), Status(9, place="read")], "rank 1 fell behind"),
-        ([Status(9, place="read")] * 2 + [Status(9, place="item")] * 3, "ranks 0-1 fell behind"),
-        ([Status(9, place="read")] * 2, "ranks 0-1 stalled"),
-        ([Status(9, place="read")], "rank 0 stalled"),
+        ([Status(9, location="x"), Status(8, location="x"), Status(9, location="x")], "rank 1 fell behind"),
+        ([Status(9, location="wait", in_collective=True), Status(9, location="read")], "rank 1 fell behind"),
+        ([Status(9, location="read")] * 2 + [Status(9, location="item")] * 3, "ranks 0-1 fell behind"),
+        ([Status(9, location="read")] * 2, "ranks 0-1 stalled"),
+        ([Status(9, location="read")], "rank 0 stalled"),
     ],
 )
 def test_who_is_blamed_for_a_stall(statuses, finding):

@@ -19,7 +19,8 @@ def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():
     for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(3) as ranks:
             asked = [
-                ranks.submit(rendezvous._name_attempt, store, RankInfo(r, 0, 3, 1), timedelta(minutes=1)) for r in order
+                ranks.submit(rendezvous._agree_on_prefix, store, RankInfo(r, 0, 3, 1), timedelta(minutes=1))
+                for r in order
             ]
         (name,) = {answer.result() for answer in asked}
         names.append(name)
@@ -50,11 +51,11 @@ def test_gloo_is_kept_off_loopback_where_the_hosts_name_points_there(monkeypatch
     addresses = {"lo": "127.0.0.1", "eth0": "10.9.0.1", "ib0": "10.1.0.1"}
     interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
     monkeypatch.setattr(rendezvous.psutil, "net_if_addrs", lambda: interfaces)
-    monkeypatch.setattr(rendezvous, "_own_address_towards", routes.__getitem__)
+    monkeypatch.setattr(rendezvous, "_local_address_for", routes.__getitem__)
     monkeypatch.setattr(socket, "gethostname", lambda: "here")
     monkeypatch.setenv("MASTER_ADDR", "first")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", given)
     store = dist.HashStore()
     store.set("deepy/address/1", "10.1.0.2")
-    rendezvous._choose_interface(store, RankInfo(rank, 0, 2, 1))
+    rendezvous._select_gloo_interface(store, RankInfo(rank, 0, 2, 1))
     assert os.environ["GLOO_SOCKET_IFNAME"] == expected

@@ -251,12 +251,12 @@ def test_a_host_whose_tmp_cannot_be_written_gets_the_environment_in_its_home(job
 def test_a_host_that_cannot_be_reached_is_named_and_the_others_keep_no_secret(jobs, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", jobs.stand_in_programs(ssh=SSH))
     before = set(Path("/tmp").glob("deepy-*-0"))
-    courier = EnvironmentSender("pdsh", ["alpha", "unreachable"])
+    sender = EnvironmentSender("pdsh", ["alpha", "unreachable"])
     with pytest.raises(UserError, match="ssh cannot log in to unreachable"):
-        courier.send(tmp_path / "exports")
+        sender.send(tmp_path / "exports")
     left = set(Path("/tmp").glob("deepy-*-0")) - before
     assert left and all(folder.stat().st_mode & 0o077 == 0 for folder in left)
-    courier.withdraw()
+    sender.clean_up()
     assert not all(folder.exists() for folder in left)
 
 

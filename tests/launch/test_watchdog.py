@@ -8,7 +8,7 @@ from tests.support.jobs import ROOT
 # One of these thresholds starts a collection while the frames are being listed, with a threading.local to free.
 LOOK_DURING_COLLECTIONS = """
 import gc, threading
-from megatron.launch.watchdog import frame_of
+from megatron.launch.watchdog import current_frame
 
 for threshold in range(1, 40):
     gc.collect()
@@ -16,7 +16,7 @@ for threshold in range(1, 40):
     cycle = [threading.local()]
     cycle.append(cycle)
     del cycle
-    assert frame_of(threading.get_ident()).f_code.co_name == "frame_of"
+    assert current_frame(threading.get_ident()).f_code.co_name == "current_frame"
     assert gc.isenabled()
 """
 

@@ -18,11 +18,11 @@ KILLED_WHILE_WRITING = """
 import os, signal, sys
 from contextlib import ExitStack
 from pathlib import Path
-from megatron.files import draft_for, replacing
+from megatron.files import atomic_file, draft_for
 
 with ExitStack() as stack:
     for folder in map(Path, sys.argv[1:]):
-        stack.enter_context(replacing(folder / "file")).write(b"half")
+        stack.enter_context(atomic_file(folder / "file")).write(b"half")
         draft = stack.enter_context(draft_for(folder / "folder"))
         draft.mkdir()
         (draft / "weights").write_text("half")

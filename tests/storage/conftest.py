@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from megatron import transfers
-from megatron.storage import bucket as lease
+from megatron.storage import bucket as bucket_module
 from tests.support.buckets import new_bucket, serving
 
 
@@ -15,15 +15,15 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def three_quick_tries(monkeypatch):
-    for name in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS", "LONGEST_PAUSE_SECONDS"):
+    for name in ("RETRY_SECONDS", "FIRST_CONTACT_RETRY_SECONDS", "MAX_BACKOFF_SECONDS"):
         monkeypatch.setattr(transfers, name, 0)
     transfers.resume_retries()
 
 
 @pytest.fixture
 def bucket(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.0)
+    monkeypatch.setattr(bucket_module, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_module, "EXPIRY_SECONDS", 1.0)
     monkeypatch.setenv("DEEPY_CACHE", str(tmp_path / "cache"))
     with new_bucket(*server, monkeypatch) as made:
         yield made

@@ -16,8 +16,7 @@ import s3fs
 from megatron import api, transfers
 from megatron.checkpoint.format import describe_file
 from megatron.messages import UserError
-from megatron.storage import bucket as lease
-from megatron.storage import bucket as place
+from megatron.storage import bucket as bucket_module
 from megatron.storage.bucket import BucketError, BucketPath
 from megatron.storage.cache import fetch_file
 from megatron.tracking.metrics_file import read_metrics
@@ -53,8 +52,8 @@ def assert_has_results_of(unbroken, bucket, folder, tmp_path):
 
 @pytest.fixture
 def large(bucket, monkeypatch):
-    monkeypatch.setattr(place, "RANGE_BYTES", PART)
-    monkeypatch.setattr(place, "RANGES_AT_ONCE", 2)
+    monkeypatch.setattr(bucket_module, "RANGE_BYTES", PART)
+    monkeypatch.setattr(bucket_module, "PARALLEL_RANGES", 2)
     content = random.Random(0).randbytes(6 * PART + 7)
     bucket.files.pipe_file(f"{bucket.url}/large", content)
     return BucketPath(f"{bucket.url}/large"), content
@@ -201,13 +200,13 @@ def test_an_outage_does_not_hand_a_live_runs_lock_to_another(bucket, monkeypatch
     def fault(request):
         if request.method == "GET" and request.path.endswith(".lock-1"):
             reads.append(time.monotonic())
-            if len(reads) > 1 and reads[-1] < reads[1] + 1.5 * lease.EXPIRY_SECONDS:
+            if len(reads) > 1 and reads[-1] < reads[1] + 1.5 * bucket_module.EXPIRY_SECONDS:
                 return 503
-            if len(reads) > 2 and reads[-2] >= reads[1] + 1.5 * lease.EXPIRY_SECONDS:
+            if len(reads) > 2 and reads[-2] >= reads[1] + 1.5 * bucket_module.EXPIRY_SECONDS:
                 bucket.files.pipe_file(f"{run}/.lock-1", b"process 1 on elsewhere\n1")
 
     bucket.fail(fault)
-    with pytest.raises(UserError, match="another run"), lease.hold_lease(run):
+    with pytest.raises(UserError, match="another run"), bucket_module.hold_lease(run):
         pass
 
 
@@ -233,7 +232,7 @@ def test_only_a_failure_that_may_pass_is_repeated(bucket, monkeypatch):
 def test_check_does_not_wait_for_a_bucket_behind_a_firewall(bucket, monkeypatch):
     monkeypatch.setattr(transfers, "RETRY_SECONDS", 300)
     monkeypatch.setattr(transfers, "_pause", lambda seconds: pytest.fail("a request was repeated"))
-    monkeypatch.setattr(place, "FIRST_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_module, "FIRST_CONTACT_TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         notes = api.check("tiny", data_path=f"{bucket.url}/data")["notes"]
@@ -280,7 +279,7 @@ def test_patience_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
 
 
 def test_an_upload_has_no_more_parts_than_s3_allows(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(place, "MOST_PARTS", 2)
+    monkeypatch.setattr(bucket_module, "MAX_PARTS", 2)
     (tmp_path / "large").write_bytes(bytes(15 << 20))
     BucketPath(f"{bucket.url}/large", 5 << 20).upload(tmp_path / "large")
     assert sum("partNumber" in request.path for request in bucket.requests) == 2

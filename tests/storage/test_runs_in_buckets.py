@@ -15,7 +15,7 @@ from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.parallel.layers import ShardSpec
 from megatron.run.cli import main
-from megatron.storage import bucket as lease
+from megatron.storage import bucket as bucket_module
 from megatron.storage.bucket import BucketError, BucketPath
 from megatron.tracking.metrics_file import read_metrics
 from tests.support.runs import ROOT, metric, tensors, train, train_status, write_config
@@ -121,9 +121,9 @@ def test_a_missing_bucket_and_wrong_credentials_end_the_run_before_step_1(bucket
 
 def test_a_second_writer_is_kept_out_and_a_replaced_one_writes_nothing(bucket, tmp_path, monkeypatch, capsys):
     run = BucketPath(f"{bucket.url}/run")
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 120)
-    holder = "from megatron.storage import lease, place; import sys; lease.RENEWAL_SECONDS = 0.1\n"
-    holder += "with lease.leased(place.BucketPath(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    monkeypatch.setattr(bucket_module, "EXPIRY_SECONDS", 120)
+    holder = "from megatron.storage import bucket; import sys; bucket.RENEWAL_SECONDS = 0.1\n"
+    holder += "with bucket.hold_lease(bucket.BucketPath(sys.argv[1])): print(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holder, run.url], cwd=ROOT, **pipes) as other:
         other.stdout.readline()

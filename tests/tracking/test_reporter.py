@@ -16,8 +16,10 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from megatron.config.schema.training import LoggingConfig
+from megatron.progress import EtaEstimator
 from megatron.tracking.metrics_file import read_metrics
-from megatron.tracking.reporter import Histogram, Pace, Reporter
+from megatron.tracking.reporter import Reporter
+from megatron.tracking.trackers import Histogram
 from tests.support.browser import page  # noqa: F401
 
 
@@ -221,10 +223,10 @@ def test_a_terminal_gets_a_bar():
     program = """
 from megatron.tracking.reporter import ConsoleDisplay
 display = ConsoleDisplay(0, 10)
-display.advance(1), display.advance(4)
+display.progress.advance(1), display.progress.advance(4)
 display.record(4, {"train/loss": 2.5, "train/tokens_per_second": 1234567.0, "train/mfu": 0.5})
-display.say("[/bold] :smile:")
-display.close()
+display.progress.say("[/bold] :smile:")
+display.progress.close()
 """
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80", "PYTHONUTF8": "1"}
@@ -244,9 +246,9 @@ display.close()
 @pytest.mark.parametrize(("total", "left"), [(1103, "0:33:20 left"), (100_103, "2d 7h left")])
 def test_time_left_leaves_out_the_first_step(total, left):
     times = iter([500.0, 502.0, 504.0])
-    pace = Pace(total, lambda: next(times))
-    pace.advance(101)
-    assert pace.time_left() == ""
-    pace.advance(102)
-    pace.advance(103)
-    assert pace.time_left() == left
+    eta = EtaEstimator(total, lambda: next(times))
+    eta.advance(101)
+    assert eta.time_left() == ""
+    eta.advance(102)
+    eta.advance(103)
+    assert eta.time_left() == left

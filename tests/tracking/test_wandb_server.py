@@ -54,7 +54,7 @@ def site(tmp_path, monkeypatch):
         variables |= {"BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "0" * 40}
         for name, value in {**variables, "ERROR_REPORTING": "false", "MODE": "online"}.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
-        monkeypatch.setattr("megatron.tracking.trackers.FINISH_SECONDS", 1.0)
+        monkeypatch.setattr("megatron.tracking.trackers.WANDB_FINISH_SECONDS", 1.0)
         yield server
         wandb.teardown()
         server.shutdown()

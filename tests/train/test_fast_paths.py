@@ -11,6 +11,8 @@ import torch
 from megatron.checkpoint.opening import open_model
 from megatron.config.build import build_config
 from megatron.kernels import device as capabilities
+from megatron.launch import RankInfo
+from megatron.launch.rendezvous import refuse_shared_gpu
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.train import device
 from megatron.train.fast_paths import verify_fast_paths
@@ -182,7 +184,7 @@ def test_two_ranks_are_refused_one_gpu(monkeypatch):
 
     def claim(rank, uuid):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: mock.Mock(uuid=uuid))
-        device.refuse_shared_gpu(device.RankInfo(rank, rank, 3, 3), store)
+        refuse_shared_gpu(RankInfo(rank, rank, 3, 3), store)
 
     claim(0, "a")
     claim(1, "b")

@@ -44,11 +44,10 @@ from megatron.checkpoint.huggingface.weights import FittedWeights, Link, TensorM
 from megatron.checkpoint.neox.reader import NeoXCheckpoint
 from megatron.checkpoint.stored import StoredModel, tensor_specs, unwrap_views
 from megatron.files import read_json
+from megatron.kernels.device import DTYPES
 from megatron.messages import UserError, notice
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.compatibility import fits_embedding
-
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -163,8 +162,8 @@ def _write_metadata(
 
 def _default_dtype(stored: StoredModel) -> torch.dtype:
     """Return the run's precision, or else the dtype in which the weights are stored."""
-    if stored.settings.get("precision") in PRECISIONS:
-        return PRECISIONS[stored.settings["precision"]]
+    if stored.settings.get("precision") in DTYPES:
+        return DTYPES[stored.settings["precision"]]
     # Check a norm and a matrix, since some models keep their norms in a wider dtype than their matrices.
     prefixes = ("final_norm.", "blocks.0.attention.out.")
     dtypes = {stored.read(name).dtype for name in tensor_specs(stored.config) if name.startswith(prefixes)}

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 
 from megatron.data.digests import dataset_digest
-from megatron.infer.progress import ProgressLine
 from megatron.jobs.scoring import folder
 from megatron.jobs.scoring.folder import Column, plan_columns, restore_record
 from megatron.jobs.scoring.inputs import DatasetSource, InputSource, Part, RawSource, ScoringInput, enumerate_parts
@@ -31,6 +30,7 @@ from megatron.model import LanguageModel
 from megatron.model.head import reward_positions
 from megatron.objectives.preference import bradley_terry, implicit_rewards
 from megatron.parallel.mesh import HostGroup
+from megatron.progress import ProgressLine
 from megatron.text.examples import IGNORE_INDEX
 from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer.base import Tokenizer

@@ -6,7 +6,8 @@ from typing import Any
 
 from megatron.checkpoint.exporting import export
 from megatron.checkpoint.huggingface.families import FAMILIES
-from megatron.checkpoint.huggingface.writer import PRECISIONS, ExportOptions
+from megatron.checkpoint.huggingface.writer import ExportOptions
+from megatron.kernels.device import DTYPES
 from megatron.messages import say
 from megatron.run.arguments import Parser
 
@@ -18,7 +19,7 @@ def main(argv: list[str]) -> None:
     args = build_parser().parse_args(argv)
     options = ExportOptions(
         family=_ARCHITECTURES.get(args.architecture),
-        dtype=PRECISIONS.get(args.precision),
+        dtype=DTYPES.get(args.precision),
         save_tokenizer=not args.no_save_tokenizer,
         pad_token_id=None if args.pad_token_id == -1 else args.pad_token_id,
         max_shard_bytes=args.max_shard_size,
@@ -66,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--precision",
         type=str.lower,
-        choices=["auto", *PRECISIONS],
+        choices=["auto", *DTYPES],
         help="the dtype of the exported weights (default: as trained or stored)",
     )
     add(

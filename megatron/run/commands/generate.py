@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config.schema.inference import GenerationConfig
-from megatron.infer.progress import ProgressLine
 from megatron.jobs.generate import LARGEST_INPUT, SAMPLING_KEYS, Completion, TextGenerator, typed_prompts
 from megatron.jobs.loading import InferenceJob, explain_out_of_memory, generate, sampling_config
 from megatron.jobs.precompute import precompute
 from megatron.jobs.prompt_files import USUAL_FIELDS, Prompt, is_one_turn, read_prompts
 from megatron.messages import UserError, notice, say, tell
 from megatron.paths import local_path
+from megatron.progress import ProgressLine
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import OutputFile, add_model_arguments, is_spare_rank, open_job_from_args
 from megatron.run.text_arguments import add_reader_arguments, read_options

@@ -36,7 +36,7 @@ from megatron.kernels.matmul import matmul
 from megatron.launch import RankInfo
 from megatron.launch.hosts import has_gpu_driver
 from megatron.launch.local import threads_per_rank
-from megatron.launch.rendezvous import rendezvous
+from megatron.launch.rendezvous import claim_device, join_process_group, rendezvous
 from megatron.launch.watchdog import Watchdog, format_ranks
 from megatron.messages import UserError, notice, say
 from megatron.model import LanguageModel
@@ -47,7 +47,7 @@ from megatron.parallel.randomness import seed_step
 from megatron.run.cli import installed_version
 from megatron.run.doctor.config import doctor_config, short_plan
 from megatron.train.custom_checks import check_custom_layers
-from megatron.train.device import claim_device, explaining_out_of_memory, fit_to_device, join_process_group
+from megatron.train.device import explaining_out_of_memory, fit_to_device
 from megatron.train.fast_paths import verify_fast_paths
 from megatron.train.job import keeping_freed_memory
 from megatron.train.metrics import build_meter

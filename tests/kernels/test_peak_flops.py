@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.config.schema.model import ModelConfig
 from megatron.cost.model import flops_per_token
-from megatron.tracking.throughput import gpu_peak_flops, peak_flops
+from megatron.kernels.device import gpu_peak_flops, peak_flops
 
 SHAPE = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 64}
 
