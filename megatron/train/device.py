@@ -1,6 +1,7 @@
-"""This rank's device, what the config must become on it, and the process group.
+"""Fits a run to the device that it has been given.
 
-Turns running out of memory into the settings that would help.
+`fit_to_device` resolves the config keys that depend on the hardware. `explaining_out_of_memory` turns an out-of-memory
+error into a list of settings that would help, and `leaving_no_trace` protects a caller's torch state.
 """
 
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.config.build import RunConfig, build_config
+from megatron.config.build import build_config
 from megatron.config.layout import BatchPlan, divisors, plan_batch
 from megatron.config.loading import Settings, format_overrides, with_overrides
 from megatron.config.schema.compute import ComputeConfig
+from megatron.config.schema.run import RunConfig
 from megatron.kernels.device import can_build_gpu_kernels, faster_precision, has_bfloat16, has_tf32
 from megatron.kernels.fp8 import require_fp8
 from megatron.messages import UserError, exhausted_memory, notice
@@ -24,7 +26,7 @@ from megatron.plan.summary import build_workload
 
 
 def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
-    """Settle the keys whose default depends on the device, change or refuse what it cannot do, and say so."""
+    """Resolve the keys whose default depends on the device. Change or refuse what it cannot do, and print a notice."""
     compute = config.compute
     parallel = config.parallel
     if compute.fp8:
@@ -33,7 +35,7 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
         compute = _fit_to_gpu(compute, device)
         torch.backends.cuda.matmul.allow_tf32 = compute.tf32
     else:
-        compute = _fit_to_cpu(compute, names_nccl=settings.values.get("distributed_backend") == "nccl")
+        compute = _fit_to_cpu(compute, asked_for_nccl=settings.values.get("distributed_backend") == "nccl")
         parallel = parallel.model_copy(update={"distributed_backend": "gloo"})
     faster = faster_precision(compute.precision, device)
     if faster and not compute.tf32:
@@ -45,55 +47,8 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    """Restore torch's global state and destroy new process groups. A lone rank may run in a script or notebook."""
-    groups = dist.distributed_c10d._world.pg_map
-    before = set(groups)
-    had_default = dist.is_initialized()
-    try:
-        with preserve_torch_state(), torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        if had_default:
-            for group in set(groups) - before:
-                dist.destroy_process_group(group)
-        elif dist.is_initialized():
-            dist.destroy_process_group()
-
-
-def _fit_to_gpu(compute: ComputeConfig, device: torch.device) -> ComputeConfig:
-    name = torch.cuda.get_device_name(device)
-    if compute.precision == "bfloat16" and not has_bfloat16(device):
-        raise UserError(f"{name} has no bfloat16. Set `precision: fp16`.")
-    if compute.tf32 and not has_tf32(device):
-        notice(f"`tf32` is ignored, because {name} does not have it.")
-    can_build = can_build_gpu_kernels()
-    unset = [key for key in ("compile", "fused_kernels") if getattr(compute, key) is None]
-    if unset and not can_build:
-        notice("this runs without compiled kernels, which is slower. They need Triton, and a C compiler on PATH.")
-    tf32 = compute.tf32 and compute.precision == "fp32" and has_tf32(device)
-    return compute.model_copy(update={**dict.fromkeys(unset, can_build), "tf32": tf32})
-
-
-def _fit_to_cpu(compute: ComputeConfig, names_nccl: bool) -> ComputeConfig:
-    as_fp32 = compute.precision == "fp16" and not compute.fp16_on_cpu
-    changes = {
-        "gloo in place of nccl": names_nccl,
-        "fp32 in place of fp16": as_fp32,
-        "no TF32": compute.tf32,
-        "no Triton kernels": compute.fused_kernels,
-    }
-    made = [change for change, applies in changes.items() if applies]
-    if made:
-        notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(made)}.")
-    precision = "fp32" if as_fp32 else compute.precision
-    return compute.model_copy(
-        update={"precision": precision, "compile": bool(compute.compile), "tf32": False, "fused_kernels": False}
-    )
-
-
-@contextmanager
 def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchPlan) -> Iterator[None]:
+    """Turn an out-of-memory error into a `UserError` that lists the `--set` options which would help."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -112,10 +67,30 @@ def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchP
         ) from None
 
 
-def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: bool) -> list[list[str]]:
-    """Lists of `--set` options that the config's checks accept, and that lower the memory estimate."""
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Restore torch's global state and destroy new process groups on exit.
 
-    def need(changed: RunConfig, batch: BatchPlan) -> float:
+    A single rank runs in the caller's process, which may be a script or a notebook.
+    """
+    groups = dist.distributed_c10d._world.pg_map
+    before = set(groups)
+    had_default = dist.is_initialized()
+    try:
+        with preserve_torch_state(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        if had_default:
+            for group in set(groups) - before:
+                dist.destroy_process_group(group)
+        elif dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: bool) -> list[list[str]]:
+    """Return the lists of `--set` options that validation accepts and that lower the memory estimate."""
+
+    def estimated_bytes(changed: RunConfig, batch: BatchPlan) -> float:
         estimate = estimate_memory(build_workload(changed, config.model, batch, config.data.seq_length or 1))
         if on_gpu:
             return estimate.device
@@ -127,15 +102,15 @@ def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPl
         with suppress(UserError):
             changed = build_config(with_overrides(settings, overrides), inheritable_keys(config.model))[0]
             batch = plan_batch(changed.training, changed.parallel, world_size, plan.global_batch)
-            # Both sides as written, since `config` has been fitted to the device.
+            # Compare with the config as the user wrote it, because `config` has been fitted to the device.
             written = build_config(settings, inheritable_keys(config.model))[0]
-            if need(changed, batch) < need(written, plan):
+            if estimated_bytes(changed, batch) < estimated_bytes(written, plan):
                 found.append(overrides)
     return found
 
 
 def _candidate_overrides(config: RunConfig, plan: BatchPlan, on_gpu: bool) -> Iterator[dict[str, Any]]:
-    """Changes that may save memory, the cheapest first. `memory_saving_overrides` drops those that do not."""
+    """Yield changes that may save memory, the cheapest first. The caller drops those that do not."""
     if plan.micro_batch > 1:
         micro_batch = divisors(plan.micro_batch, plan.micro_batch // 2)[-1]
         accumulation = plan.accumulation * plan.micro_batch // micro_batch
@@ -145,15 +120,15 @@ def _candidate_overrides(config: RunConfig, plan: BatchPlan, on_gpu: bool) -> It
     yield {"fused_loss": True}
     if config.compute.attention_backend == "plain":
         yield {"attention_backend": "auto"}
-    recomputed: dict[str, Any] = {}  # full activation checkpointing
+    full_checkpointing: dict[str, Any] = {}
     if not config.compute.checkpoint_activations:
-        recomputed["checkpoint_activations"] = True
+        full_checkpointing["checkpoint_activations"] = True
     if config.compute.recompute_granularity == "selective":
-        recomputed["recompute_granularity"] = "full"
-    yield recomputed
+        full_checkpointing["recompute_granularity"] = "full"
+    yield full_checkpointing
     yield {"mlp_tile_tokens": 4096}
     if on_gpu:
-        yield recomputed | {"checkpoint_in_cpu": True}
+        yield full_checkpointing | {"checkpoint_in_cpu": True}
     if plan.data_parallel > 1:
         yield {"zero_optimization.stage": 3}
     if on_gpu:
@@ -161,3 +136,36 @@ def _candidate_overrides(config: RunConfig, plan: BatchPlan, on_gpu: bool) -> It
         yield {"zero_optimization.stage": stage, "zero_optimization.offload_optimizer.device": "cpu"}
     else:
         yield {"checkpoint_in_background": False}
+
+
+def _fit_to_gpu(compute: ComputeConfig, device: torch.device) -> ComputeConfig:
+    """Turn on torch.compile and the Triton kernels by default, if they can be built."""
+    name = torch.cuda.get_device_name(device)
+    if compute.precision == "bfloat16" and not has_bfloat16(device):
+        raise UserError(f"{name} has no bfloat16. Set `precision: fp16`.")
+    if compute.tf32 and not has_tf32(device):
+        notice(f"`tf32` is ignored, because {name} does not have it.")
+    can_build = can_build_gpu_kernels()
+    unset = [key for key in ("compile", "fused_kernels") if getattr(compute, key) is None]
+    if unset and not can_build:
+        notice("this runs without compiled kernels, which is slower. They need Triton, and a C compiler on PATH.")
+    tf32 = compute.tf32 and compute.precision == "fp32" and has_tf32(device)
+    return compute.model_copy(update={**dict.fromkeys(unset, can_build), "tf32": tf32})
+
+
+def _fit_to_cpu(compute: ComputeConfig, asked_for_nccl: bool) -> ComputeConfig:
+    """Replace what only a GPU has, and print one notice that lists the changes."""
+    as_fp32 = compute.precision == "fp16" and not compute.fp16_on_cpu
+    changes = {
+        "gloo in place of nccl": asked_for_nccl,
+        "fp32 in place of fp16": as_fp32,
+        "no TF32": compute.tf32,
+        "no Triton kernels": compute.fused_kernels,
+    }
+    applied = [change for change, applies in changes.items() if applies]
+    if applied:
+        notice(f"there is no GPU, so this runs on the CPU, with {' and '.join(applied)}.")
+    precision = "fp32" if as_fp32 else compute.precision
+    return compute.model_copy(
+        update={"precision": precision, "compile": bool(compute.compile), "tf32": False, "fused_kernels": False}
+    )

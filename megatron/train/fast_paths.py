@@ -1,12 +1,8 @@
-"""The attention kernels that a run can train with.
+"""The start-up check: a fast path is used only if it matches its reference implementation on this device and layout.
 
-A cut-down model with random weights, on which a fast path is compared with its reference implementation.
-
-The start-up check: a fast path must match its reference implementation, on this device and layout, to be used.
-
-The check starts with every fast path off and turns them on one at a time, so a fault is blamed on the path that has
-it. Each is tried on a probe, a cut-down model with random weights, whose outputs, losses and gradients are compared
-with the reference's. A path that fails on one rank stays off on all.
+The check starts with every fast path off and turns them on one at a time, so a fault is blamed on the path that has it.
+Each is tried on a `Probe`, a cut-down model with random weights, whose outputs, losses and gradients are compared with
+the reference's. A path that fails on one rank stays off on all.
 """
 
 import math
@@ -40,9 +36,108 @@ from megatron.model.moe import Routing
 from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.parallel.randomness import derive_seed
 
+# The largest relative RMS error that rounding explains. docs/doctor.md states the same.
+TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}
+FP8_RELU_TOLERANCE = 0.4
+FP8_BIAS_TOLERANCE = 7e-2
+_MIN_ELEMENTS_FOR_BIAS = 4096  # in a smaller tensor, rounding errors do not cancel
+
+# Probes are short, since the references materialise the [seq, seq] attention scores and all logits.
+# Both of a block's lengths exceed a tile of `tiled` attention.
+BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
+HEAD_TOKENS = 128
+SMALL_VOCABULARY = 256
+# These mixers normalise each head's output. With weights of the usual size, the few tokens whose output is near zero
+# would decide every gradient, and rounding would decide those tokens. With smaller ones, the norm's epsilon dominates.
+_MATRICES_BEFORE_HEAD_NORM = {"rwkv": ("receptance", "key", "value"), "gated_delta_net": ("qkv",)}
+
+# How long a rank on which a path failed waits for the others before it says so.
+_HANG_WARNING_SECONDS = 120
+
+# The settings that choose every reference implementation.
+REFERENCE_SETTINGS = {
+    "attention_backend": "plain",
+    "chunked_recurrence": False,
+    "fused_loss": False,
+    "fast_products": False,
+    "grouped_products": False,
+    "fused_kernels": False,
+    "fp8": False,
+    "compile": False,
+}
+# What messages call the paths that are either on or off, in the order in which they are tried.
+PATH_NAMES = {
+    "chunked_recurrence": "recurrence in chunks",
+    "fused_loss": "fused head and loss",
+    "fast_products": "fast matmuls",
+    "grouped_products": "grouped matmuls",
+    "fused_kernels": "Triton kernels",
+    "fp8": "FP8 matmuls",
+    "compile": "compiled blocks",
+}
+
+Results = dict[str, Tensor]
+"""A probe's final hidden states, its losses, and each parameter's gradient."""
+Outcome = tuple[float, str | None]
+"""An attempt's largest relative error, and what went wrong, or None if it passed."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of checking one fast path. It is the same on all ranks."""
+
+    path: str
+    setting: str
+    """The key and value that leave this path out."""
+    difference: float
+    """The relative error against the reference, on the rank where it is largest. Infinite if the path did not run."""
+    problem: str | None
+
+    @property
+    def remedy(self) -> str:
+        """A sentence of advice for a path that failed."""
+        lacks_compiler = re.search(r"C(\+\+)? compiler|Python\.h", self.problem or "")
+        action = "Another release of torch"
+        if lacks_compiler:
+            action = "Installing gcc, g++ and Python's headers"
+        return f"{action} may fix that, and `{self.setting}` skips the attempt."
+
+
+def verify_fast_paths(
+    config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device
+) -> tuple[ComputeConfig, list[Finding]]:
+    """Return `config.compute` with only the fast paths that passed, and a finding for each. Every rank calls this."""
+    requested = config.compute
+    backends = attention_backends(config, device)
+    if requested.compile:
+        torch.compiler.reset()  # the graphs of this process's earlier runs would count against the recompile limit
+    if not requested.verify_fast_paths:
+        return requested.model_copy(update={"attention_backend": backends[0]}), []
+
+    checker = _FastPathChecker(config, micro_batch, mesh, ranks, device)
+    # Take the first attention kernel that passes. The last is `plain`, which is the reference and needs no check.
+    for backend, fallback in pairwise(backends):
+        if checker.try_enable("attention_backend", backend, fallback):
+            break
+    in_use = {
+        "chunked_recurrence": any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers),
+        "grouped_products": bool(expert_layers(config.model)),
+    }
+    for key in PATH_NAMES:
+        if getattr(requested, key) and in_use.get(key, True):
+            checker.try_enable(key, True, False)
+
+    compute = checker.compute
+    findings = checker.findings
+    del checker
+    if device.type == "cuda":  # the probes' memory is no part of the run's
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    return compute, findings
+
 
 def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
-    """The kernel that this run asks for, then those to fall back on, down to `plain`."""
+    """Return the attention kernel that this run asks for, then its fallbacks, which end with `plain`."""
     model = config.model
     length = config.data.seq_length or 0
     if not any(layer.mixer == ATTENTION for layer in model.layers):
@@ -58,17 +153,10 @@ def attention_backends(config: RunConfig, device: torch.device) -> list[str]:
     return [first, *fallbacks]
 
 
-Results = dict[str, Tensor]
-"""The final hidden states, the losses, and each parameter's gradient."""
-
-# These mixers normalise each head's output. With weights of the usual size, the few tokens whose output is near zero
-# would decide every gradient, and rounding would decide those tokens. Smaller ones leave the norm to its epsilon.
-_BEFORE_HEAD_NORM = {"rwkv": ("receptance", "key", "value"), "gated_delta_net": ("qkv",)}
-_FEWEST_FOR_BIAS = 4096  # elements. In fewer, rounding errors do not cancel
-
-
 @dataclass
 class Probe:
+    """A cut-down model with random weights and inputs, which can be run under different compute settings."""
+
     model: ModelConfig
     samples: int
     length: int
@@ -81,7 +169,7 @@ class Probe:
     z_loss: float
 
     def run(self, compute: ComputeConfig) -> Results:
-        """One forward and one backward pass. Every call sees the same weights, tokens and dropout."""
+        """Run one forward and one backward pass. Every call sees the same weights, tokens and dropout masks."""
         if not self.model.num_layers:
             # The head's probe has few tokens, which must still make more than one chunk of the fused loss.
             chunk_tokens = -(-self.length * 5 // 8)  # 5/8 of them, rounded up
@@ -108,18 +196,18 @@ class Probe:
             hidden = model.hidden_states(tokens, *self._documents(), routing=self._routing(model, loss_weights))
             objective, losses = model.loss(hidden, labels, loss_weights, self.z_loss, final=self.zero.is_lean)
             objective.backward()
-        gradients = {f"the gradient of {name}": _whole_gradient(value) for name, value in parameters.items()}
+        gradients = {f"the gradient of {name}": _total_gradient(value) for name, value in parameters.items()}
         return {"the output": hidden.detach(), "the loss": losses, **gradients}
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        """This rank's shards, scaled so that every part of a block affects the result, unlike a run's own init."""
+        """This rank's weight shards. Unlike a run's own init, they are scaled so that every part affects the result."""
         weights = {}
         model = LanguageModel(self.model, mesh=self.mesh)
         damped_prefixes = tuple(
             f"blocks.{number}.attention.{matrix}."
             for number, layer in enumerate(self.model.layers)
-            for matrix in _BEFORE_HEAD_NORM.get(layer.mixer, ())
+            for matrix in _MATRICES_BEFORE_HEAD_NORM.get(layer.mixer, ())
         )
         for name, spec in model.shard_specs().items():
             # At init, LoRA adapters are a no-op, and Mamba's time steps are too short for its scan to matter.
@@ -146,18 +234,18 @@ class Probe:
         return weights
 
     def _routing(self, model: LanguageModel, loss_weights: Tensor) -> dict[int, Routing] | None:
-        """MoE routing with fixed top-k choices. Rounding would flip a few, and change those tokens wholly."""
+        """Return MoE routing with fixed top-k choices. Rounding would flip a few, and wholly change those tokens."""
         if not expert_layers(self.model):
             return None
         balancer = LoadBalancer(model, self.device)
         balancer.start_step([loss_weights], factor=1.0)
         # [batch, seq, experts]: so large that it decides the choices, whatever the router's scores are.
-        nudge = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12
-        nudge[..., 0] = -1e12  # an expert without tokens is an edge case for a grouped matmul
-        return balancer.routing(loss_weights, self.mesh.context.shard(nudge, 1).contiguous().to(self.device))
+        score_offset = torch.rand(*loss_weights.shape, self.model.moe_num_experts) * 1e12
+        score_offset[..., 0] = -1e12  # an expert without tokens is an edge case for a grouped matmul
+        return balancer.routing(loss_weights, self.mesh.context.shard(score_offset, 1).contiguous().to(self.device))
 
     def _documents(self) -> tuple[Tensor | None, Tensor | None]:
-        """Positions and segment ids: each sample holds a short document and a long one, cut at a place of its own."""
+        """Return positions and segment ids for a short and a long document, which meet at another place in each row."""
         if not self.has_documents:
             return None, None
         index = torch.arange(self.length, device=self.device)  # [seq]
@@ -167,148 +255,14 @@ class Probe:
         return positions, segment_ids
 
 
-def largest_difference(results: Results, expected: Results) -> tuple[float, str]:
-    """The largest relative RMS error of any tensor, and that tensor's name. A NaN counts as infinite."""
-    # Scalars are left out. One such as ScaleNorm's weight can have a gradient that cancels to almost nothing by chance.
-    names = [name for name, value in expected.items() if value.numel() > 1]
-    expected_rms = torch.stack([_root_mean_square(expected[name]) for name in names])
-    error_rms = torch.stack([_root_mean_square(results[name].float() - expected[name]) for name in names])
-    # Some gradients are zero but for rounding, so the denominator has a floor.
-    floor = expected_rms.median() / 4
-    relative_errors = (error_rms / expected_rms.maximum(floor)).nan_to_num(math.inf, math.inf)
-    return max(zip(relative_errors.tolist(), names, strict=True))
-
-
-def largest_bias(results: Results, expected: Results) -> tuple[float, str]:
-    """The largest error of scale, |<result - expected, expected>| / <expected, expected>, and that tensor's name.
-
-    Rounding errors point in all directions and cancel in this projection, so it shows a fault that they would hide.
-    """
-    expected_rms = {name: _root_mean_square(value) for name, value in expected.items()}
-    floor = torch.stack(list(expected_rms.values())).median() / 4
-    biases = [(0.0, "")]
-    for name, value in expected.items():
-        if value.numel() >= _FEWEST_FOR_BIAS and expected_rms[name] > floor:
-            reference = value.float()
-            projection = ((results[name].float() - reference) * reference).mean() / expected_rms[name].square()
-            biases.append((projection.abs().item(), name))
-    return max(biases)
-
-
-def _root_mean_square(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dtype=torch.float32) / math.sqrt(values.numel())
-
-
-def _whole_gradient(parameter: Tensor) -> Tensor:
-    """The sum of the two places where a gradient can land: the fp32 accumulation buffer, and `.grad`."""
-    accumulated = gradient_sum(parameter)
-    if accumulated is None:
-        if parameter.grad is None:
-            return torch.zeros_like(parameter)
-        return parameter.grad
-    if parameter.grad is not None:
-        accumulated.add_(parameter.grad)
-    return accumulated
-
-
-# The largest relative RMS error that rounding explains. docs/doctor.md states the same.
-TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bfloat16": 5e-2, "fp8": 0.3}
-FP8_RELU_TOLERANCE = 0.4
-FP8_BIAS_TOLERANCE = 7e-2
-# Probes are short, since the references materialise the [seq, seq] attention scores and all logits.
-# Both of a block's lengths exceed a tile of `tiled` attention.
-BLOCK_TOKENS = {"cuda": 2048, "cpu": 640}
-HEAD_TOKENS = 128
-SMALL_VOCABULARY = 256
-_PATIENCE_SECONDS = 120
-# The settings that choose every reference implementation.
-PLAIN = {
-    "attention_backend": "plain",
-    "chunked_recurrence": False,
-    "fused_loss": False,
-    "fast_products": False,
-    "grouped_products": False,
-    "fused_kernels": False,
-    "fp8": False,
-    "compile": False,
-}
-# What messages call the paths that are either on or off, in the order in which they are tried.
-NAMES = {
-    "chunked_recurrence": "recurrence in chunks",
-    "fused_loss": "fused head and loss",
-    "fast_products": "fast matmuls",
-    "grouped_products": "grouped matmuls",
-    "fused_kernels": "Triton kernels",
-    "fp8": "FP8 matmuls",
-    "compile": "compiled blocks",
-}
-
-
-Outcome = tuple[float, str | None]
-"""An attempt's largest relative error, and what went wrong, or None if it passed."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The result of checking one fast path. It is the same on all ranks."""
-
-    path: str
-    setting: str
-    """The key and value that leave this path out."""
-    difference: float
-    """The relative error against the reference, on the rank where it is largest. Infinite if the path did not run."""
-    problem: str | None
-
-    @property
-    def remedy(self) -> str:
-        lacks_compiler = re.search(r"C(\+\+)? compiler|Python\.h", self.problem or "")
-        cure = "Another release of torch"
-        if lacks_compiler:
-            cure = "Installing gcc, g++ and Python's headers"
-        return f"{cure} may fix that, and `{self.setting}` skips the attempt."
-
-
-def verify_fast_paths(
-    config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device
-) -> tuple[ComputeConfig, list[Finding]]:
-    """`config.compute` with only the paths that passed, and what each showed. Every rank must call this."""
-    wanted = config.compute
-    backends = attention_backends(config, device)
-    if wanted.compile:
-        torch.compiler.reset()  # the graphs of this process's earlier runs would count against the recompile limit
-    if not wanted.verify_fast_paths:
-        return wanted.model_copy(update={"attention_backend": backends[0]}), []
-
-    checker = _Checker(config, micro_batch, mesh, ranks, device)
-    # Take the first attention kernel that passes. The last is `plain`, which is the reference and needs no check.
-    for backend, fallback in pairwise(backends):
-        if checker.try_enable("attention_backend", backend, fallback):
-            break
-    in_use = {
-        "chunked_recurrence": any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers),
-        "grouped_products": bool(expert_layers(config.model)),
-    }
-    for key in NAMES:
-        if getattr(wanted, key) and in_use.get(key, True):
-            checker.try_enable(key, True, False)
-
-    compute = checker.compute
-    findings = checker.findings
-    del checker
-    if device.type == "cuda":  # the probes' memory is no part of the run's
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    return compute, findings
-
-
-class _Checker:
+class _FastPathChecker:
     """Turns fast paths on one at a time. `compute` has those that have passed so far."""
 
     def __init__(self, config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device) -> None:
-        self.compute = config.compute.model_copy(update=PLAIN)
+        self.compute = config.compute.model_copy(update=REFERENCE_SETTINGS)
         self.ranks = ranks
         self.findings: list[Finding] = []
-        self._full_size, self._block, self._head = _probes(config, micro_batch, mesh, device)
+        self._full_size, self._block, self._head = _build_probes(config, micro_batch, mesh, device)
         self._reference_cache: dict[int, Results] = {}  # by the probe's id()
 
     def try_enable(self, key: str, value: Any, fallback: Any) -> bool:
@@ -320,16 +274,16 @@ class _Checker:
             difference, problem = self._compile_without_fp8(candidate)
         if problem is None:
             # The references run outside the attempt: what fails in them is no fast path's fault.
-            references = [(probe, self._reference(probe)) for probe in self._probes_of(key)]
+            references = [(probe, self._reference(probe)) for probe in self._probes_for(key)]
             difference, problem = self._worst_outcome(partial(self._compare, references, candidate))
         setting = f"{key}: {str(fallback).lower()}"
-        self.findings.append(Finding(NAMES.get(key, f"{value} attention"), setting, difference, problem))
+        self.findings.append(Finding(PATH_NAMES.get(key, f"{value} attention"), setting, difference, problem))
         if problem is None:
             self.compute = candidate
         return problem is None
 
     def _compile_without_fp8(self, candidate: ComputeConfig) -> Outcome:
-        """Hold torch.compile to the 16-bit tolerance, which it cannot meet under FP8.
+        """Check torch.compile with FP8 off, since it could not meet the 16-bit tolerance with FP8 on.
 
         A fused kernel changes a tensor's last bits, hence its FP8 scale, hence how each of its values is rounded.
         """
@@ -340,8 +294,8 @@ class _Checker:
         torch.compiler.reset()  # training has no use for these graphs, which count against the recompile limit
         return outcome
 
-    def _probes_of(self, key: str) -> list[Probe]:
-        """The probes that exercise a path."""
+    def _probes_for(self, key: str) -> list[Probe]:
+        """Return the probes that exercise the path which `key` turns on."""
         if key == "compile":
             return [self._full_size]
         if key == "fused_loss":
@@ -351,16 +305,20 @@ class _Checker:
         return [self._block]
 
     def _reference(self, probe: Probe) -> Results:
+        """Return the results that a fast path must reproduce on this probe."""
         if probe is self._full_size:
             # Plain attention would not fit at the real size. The reference is eager blocks, whose kernels have passed.
             self._reference_cache.clear()
             return probe.run(self.compute)
         if id(probe) not in self._reference_cache:
-            self._reference_cache[id(probe)] = probe.run(self.compute.model_copy(update=PLAIN))
+            self._reference_cache[id(probe)] = probe.run(self.compute.model_copy(update=REFERENCE_SETTINGS))
         return self._reference_cache[id(probe)]
 
     def _compare(self, references: Sequence[tuple[Probe, Results]], candidate: ComputeConfig) -> Outcome:
-        """Run the probes under `candidate`. FP8's tolerance is loose, so it is also checked for a wrong scale."""
+        """Compare the probes' results under `candidate` with their references.
+
+        FP8's tolerance is loose, so under FP8 the results are also checked for a wrong scale.
+        """
         differences = []
         biases = [(0.0, "")]
         for probe, expected in references:
@@ -418,13 +376,13 @@ class _Checker:
             outcome = math.inf, f"failed with {type(cause).__name__}: {text}"
         # A path that fails between two collectives, on some ranks only, leaves the others waiting in the second.
         text = f"rank {self.ranks.rank}: a fast path {outcome[1]}. The other ranks seem to be waiting for this one."
-        reminder = threading.Timer(_PATIENCE_SECONDS, tell, [text])
+        hang_warning = threading.Timer(_HANG_WARNING_SECONDS, tell, [text])
         if outcome[1]:
-            reminder.start()
+            hang_warning.start()
         try:
             outcomes = self.ranks.gather(outcome)
         finally:
-            reminder.cancel()
+            hang_warning.cancel()
         # Any problem is worse than none, and then the larger error is the worse.
         worst_rank = max(range(len(outcomes)), key=lambda rank: (outcomes[rank][1] is not None, outcomes[rank][0]))
         difference, problem = outcomes[worst_rank]
@@ -433,8 +391,36 @@ class _Checker:
         return difference, problem
 
 
-def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
-    """The three probes.
+def largest_difference(results: Results, expected: Results) -> tuple[float, str]:
+    """Return the largest relative RMS error of any tensor, and that tensor's name. A NaN counts as infinite."""
+    # Scalars are left out. One such as ScaleNorm's weight can have a gradient that cancels to almost nothing by chance.
+    names = [name for name, value in expected.items() if value.numel() > 1]
+    expected_rms = torch.stack([_root_mean_square(expected[name]) for name in names])
+    error_rms = torch.stack([_root_mean_square(results[name].float() - expected[name]) for name in names])
+    # Some gradients are zero but for rounding, so the denominator has a floor.
+    floor = expected_rms.median() / 4
+    relative_errors = (error_rms / expected_rms.maximum(floor)).nan_to_num(math.inf, math.inf)
+    return max(zip(relative_errors.tolist(), names, strict=True))
+
+
+def largest_bias(results: Results, expected: Results) -> tuple[float, str]:
+    """Return the largest error of scale, |<result - expected, expected>| / <expected, expected>, and the tensor's name.
+
+    Rounding errors point in all directions and cancel in this projection, so it shows a fault that they would hide.
+    """
+    expected_rms = {name: _root_mean_square(value) for name, value in expected.items()}
+    floor = torch.stack(list(expected_rms.values())).median() / 4
+    biases = [(0.0, "")]
+    for name, value in expected.items():
+        if value.numel() >= _MIN_ELEMENTS_FOR_BIAS and expected_rms[name] > floor:
+            reference = value.float()
+            projection = ((results[name].float() - reference) * reference).mean() / expected_rms[name].square()
+            biases.append((projection.abs().item(), name))
+    return max(biases)
+
+
+def _build_probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.device) -> tuple[Probe, Probe, Probe]:
+    """Return the three probes.
 
     - full size: one block of each kind at a real micro-batch's shape, for torch.compile
     - block: the same blocks on sequences that are short enough for the reference implementations
@@ -477,15 +463,32 @@ def _probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch.devic
 
 
 def _tolerance(compute: ComputeConfig, activation: str) -> float:
+    """Return the largest relative RMS error that rounding explains under these settings."""
     if compute.fp8:
-        usual = TOLERANCES["fp8"]
+        tolerance = TOLERANCES["fp8"]
     elif compute.tf32:
-        usual = TOLERANCES["tf32"]
+        tolerance = TOLERANCES["tf32"]
     else:
-        usual = TOLERANCES[compute.precision]
+        tolerance = TOLERANCES[compute.precision]
     if activation not in ("relu", "reglu"):
-        return usual
+        return tolerance
     # Rounding moves a few pre-activations across ReLU's kink, which switches their gradients on or off.
     if compute.fp8:
         return FP8_RELU_TOLERANCE
-    return math.sqrt(usual)
+    return math.sqrt(tolerance)
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values, dtype=torch.float32) / math.sqrt(values.numel())
+
+
+def _total_gradient(parameter: Tensor) -> Tensor:
+    """Return a parameter's gradient, which may be in the fp32 accumulation buffer, in `.grad`, or partly in both."""
+    accumulated = gradient_sum(parameter)
+    if accumulated is None:
+        if parameter.grad is None:
+            return torch.zeros_like(parameter)
+        return parameter.grad
+    if parameter.grad is not None:
+        accumulated.add_(parameter.grad)
+    return accumulated

@@ -315,7 +315,7 @@ class Trainer:
         if is_last and ends_interval and training.eval_moving_window:
             # GPT-NeoX closes with one more validation, whatever came before.
             values = self._record_held_out("valid", intervals_done)
-        self._record(self.expert_load.of_each_expert())
+        self._record(self.expert_load.per_expert_loads())
         self.insight.samples(self.step)
         if is_last:
             self._record_held_out("test", 0)

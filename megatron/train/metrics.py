@@ -1,6 +1,8 @@
-"""Training metrics between two log records: loss, throughput, MFU, memory and data statistics.
+"""The training metrics that are logged every `log_interval` steps.
 
-MoE metrics, from the routers' statistics. An expert's load is 1 when it gets an even share of the tokens.
+`TrainingMeter` covers the loss, throughput, MFU, memory and data statistics, and `ExpertLoadMeter` the MoE routers. The
+loop calls `add` after each step, which keeps its sums on the device, and `take` when it logs, which reads and resets
+them. Logging therefore adds no host synchronisation to a step.
 """
 
 import math
@@ -31,7 +33,7 @@ _COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 
 
 class TrainingMeter:
-    """Sums stay on the device until `take`, so that logging adds no host synchronisation to a step."""
+    """Accumulates step results, token counts and timings between two log records."""
 
     _applied: int
     _grad_norm: torch.Tensor | float
@@ -49,7 +51,7 @@ class TrainingMeter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time spent in here, such as validating and saving, does not count against the throughput."""
+        """Exclude the time spent in this context, such as validating and saving, from the throughput."""
         start = self._now()
         try:
             yield
@@ -65,6 +67,7 @@ class TrainingMeter:
             yield data
 
     def add(self, result: StepResult, counts: Mapping[str, float]) -> None:
+        """Add one step. A step whose update was skipped counts towards the throughput, but not the loss."""
         self._counts.update(counts, computed=result.positions, steps=1)
         if result.applied:
             self._applied += 1
@@ -74,7 +77,7 @@ class TrainingMeter:
             self._grad_norm = result.grad_norm
 
     def take(self) -> dict[str, float]:
-        """The metrics since the last call. All ranks call it together."""
+        """Return the metrics since the last call, and reset. This is a collective."""
         # Ranks that share a replica see the same tokens, so these are summed over the data-parallel ranks only.
         counts = torch.tensor([self._counts[name] for name in _COUNTS], dtype=torch.float64, device=self._device)
         tokens, padded, masked, cut, documents, computed = self._mesh.data.all_reduce_(counts).tolist()
@@ -99,8 +102,10 @@ class TrainingMeter:
                 "train/data_wait_share": data_wait,
                 "data/padded_share": padded / tokens,
                 "data/masked_share": masked / tokens,
-                "data/cut_share": cut / (tokens - padded + cut) if cut else 0.0,
+                "data/cut_share": 0.0,
             }
+            if cut:
+                values["data/cut_share"] = cut / (tokens - padded + cut)
             if self._applied and not steps:
                 # All labels were masked, so there is no loss. NaN is kept for steps whose gradient was not finite.
                 values = {name: value for name, value in values.items() if name not in sums}
@@ -121,29 +126,24 @@ class TrainingMeter:
         self._started = time.perf_counter()
 
     def _now(self) -> float:
+        """Return the time once the device has finished its queued work."""
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
 
 
 def build_meter(config: RunConfig, mesh: Mesh, ranks: HostGroup, device: torch.device) -> TrainingMeter:
+    """Build the meter for a run, with the FLOPs per token and the device's peak FLOPs that MFU needs."""
     precision = "tf32" if config.compute.tf32 else config.compute.precision
     peak = peak_flops(device, precision, config.logging.peak_theoretical_tflops, matmul)
     if config.model.has_frozen_weights or not config.optimizer.objective.loss_per_token:
-        peak = None  # no MFU: a token of theirs does not cost the FLOPs of one in pretraining
+        peak = None  # no MFU, because a token here does not cost the FLOPs of one in pretraining
     return TrainingMeter(mesh, ranks, device, flops_per_token(config.model, config.data.seq_length or 0), peak)
 
 
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    max_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if sys.platform == "darwin":  # macOS counts bytes, and Linux KiB
-        return max_rss
-    return max_rss * 1024
-
-
 class ExpertLoadMeter:
+    """Accumulates the MoE routers' statistics. An expert's load is 1 when it gets an even share of the tokens."""
+
     def __init__(self, model: ModelConfig) -> None:
         self._layers = expert_layers(model)
         self._top_k = model.moe_top_k
@@ -164,7 +164,7 @@ class ExpertLoadMeter:
             self._choices = self._choices + step.choices
 
     def take(self) -> dict[str, float]:
-        """The metrics since the last call."""
+        """Return the metrics since the last call, and reset."""
         choices = self._choices
         losses = self._losses
         self._choices = None
@@ -183,10 +183,20 @@ class ExpertLoadMeter:
             "experts/idle_share": (loads < IDLE_LOAD).double().mean(1).max().item(),
         }
 
-    def of_each_expert(self) -> dict[str, float]:
-        """Each expert's load at the last `take`. A large model has thousands, which is too many for every record."""
+    def per_expert_loads(self) -> dict[str, float]:
+        """Return each expert's load at the last `take`. A large model has thousands, too many for every record."""
         values = {}
         for layer, loads in zip(self._layers, self._loads, strict=False):
             for expert, load in enumerate(loads):
                 values[f"expert_load/{layer}/{expert}"] = load
         return values
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Return this process's peak memory in bytes: allocated on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    max_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":  # macOS counts bytes, and Linux KiB
+        return max_rss
+    return max_rss * 1024

@@ -57,7 +57,7 @@ from megatron.train.evaluation import TaskEvaluator, Validator
 from megatron.train.job import keeping_freed_memory
 from megatron.train.loop import Trainer
 from megatron.train.metrics import ExpertLoadMeter, build_meter
-from megatron.train.startup import describe_run, dry_run_worst_case, start_engine, with_checked_reference
+from megatron.train.startup import check_precomputed_reference, describe_run, dry_run_worst_case, start_engine
 
 
 def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
@@ -194,7 +194,7 @@ def _build_trainer(
 
     # Build the model and the optimizer, and initialise or load them.
     engine = start_engine(config, run, plan, mesh, ranks, device)
-    config = with_checked_reference(config, run, splits, engine, plan, ranks)
+    config = check_precomputed_reference(config, run, splits, engine, plan, ranks)
     config = resolve_prompt_line_break(config, splits.train, run.tokenizer)
 
     # Set up logging. Only rank 0 has the run's identity and a reporter.
