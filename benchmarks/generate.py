@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from megatron.infer.generation import generate_tokens
+from megatron.jobs.generate import TextGenerator
 from megatron.jobs.loading import open_job
 from megatron.plan.settings import settings_for
 from megatron.text.readers import read_records
@@ -39,7 +40,7 @@ def contenders(
 ) -> tuple[Any, dict[str, Callable[[Prompts], Prompts]]]:
     """The tokenizer, and the sides."""
     job = open_job(settings_for("generate"), name)
-    ours = job.sampler(job.config.generation, batch_size).model
+    ours = TextGenerator.load(job, job.config.generation, batch_size).model
     rows = ours.config.vocab_rows
     theirs = partial(their_tokens, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), count)
     sides: dict[str, Callable[[Prompts], Prompts]] = {

@@ -115,7 +115,9 @@ def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
 @_python_errors()
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
     """Return the text that continues the prompt, or each of the prompts."""
-    from megatron.jobs import loading
+    from megatron.jobs import generate as generation
+    from megatron.jobs.loading import open_job
+    from megatron.jobs.prompts import number_prompts
     from megatron.parallel.randomness import preserve_torch_state
 
     texts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -126,9 +128,9 @@ def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | li
         raise UserError(
             f"`{command_keys[0]}` is only for `deepy generate`. Here the prompts are given, and the texts returned."
         )
-    job = loading.open_job(_settings("generate", (), keys), _model_name(name))
+    job = open_job(_settings("generate", (), keys), _model_name(name))
     with preserve_torch_state():
-        samples = loading.generate(job, loading.sampling_config(job), texts)
+        samples = generation.generate(job, job.resolve_generation_config(), number_prompts(texts))
         continuations = [sample.text for sample in samples]
     return continuations[0] if isinstance(prompts, str) else continuations
 

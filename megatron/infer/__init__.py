@@ -1,1 +1,1 @@
-"""Using a trained model: generation, evaluation and scoring."""
+"""Inference on token ids: generation and log-likelihoods. Text, settings and files are the business of `jobs`."""

@@ -1,83 +1,40 @@
-"""What a model's generation config says about how to continue a prompt, in the terms of Deepy's keys.
+"""Text generation: prompts in, completions out, and the JSON Lines file that holds them.
 
-Text in, text out: prompts to tokens, and the record of each sample.
+`TextGenerator` wraps `infer.generation` with a tokenizer and the config's keys. `generate` runs it over a list of
+prompts, a batch at a time.
 """
 
+import json
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
-from megatron.checkpoint.origin import flatten_ids
 from megatron.config.schema.inference import GenerationConfig
 from megatron.infer.generation import generate_tokens
 from megatron.infer.sampling import SamplingParams
-from megatron.jobs.prompts import ChatFormat, with_line_break
-from megatron.messages import UserError
+from megatron.jobs.loading import GenerationDefaults, InferenceJob, explain_out_of_memory
+from megatron.jobs.output_file import OutputFile
+from megatron.jobs.prompts import MAX_INPUT_SIZE, ChatFormat, Prompt, as_plain_text, typed_prompts, with_line_break
+from megatron.kernels.linear import PackedLinear, gains_from_packing
+from megatron.messages import UserError, notice
 from megatron.model import KVCache, LanguageModel
+from megatron.model.head import Head
+from megatron.parallel.layers import SplitLinear
 from megatron.text.conversations import Conversation
+from megatron.text.records import to_json
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.control import encode_prompt
 
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
-_KEYS = {key: key for key in (*SAMPLING_KEYS, "repetition_penalty", "prompt_line_break")}
-_KEYS["max_new_tokens"] = "maximum_tokens"
-_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # those of transformers
-# The other settings that change the text, each with the value at which it does not.
-_LACKING: dict[str, Any] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("top_h", "penalty_alpha", "dola_layers", "exponential_decay_length_penalty", "max_time")),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
-    "token_healing": False,
-}
-
-
-@dataclass(frozen=True)
-class GenerationDefaults:
-    start_id: int
-    end_ids: frozenset[int]
-    banned_ids: tuple[int, ...]
-    samples: bool
-    """Whether the model's makers sample from it. If not, its sampling keys lie idle."""
-    keys: Mapping[str, Any]
-    unused: tuple[str, ...]
-    """Settings that Deepy lacks, or whose values it cannot use."""
-
-    @classmethod
-    def read(cls, content: Mapping[str, Any], eod_id: int, rows: int) -> "GenerationDefaults":
-        def ids(key: str) -> list[int]:
-            return [i for i in flatten_ids(content.get(key)) if 0 <= i < rows]
-
-        keys = dict(_SAMPLING_DEFAULTS)
-        unused = [key for key, idle in _LACKING.items() if content.get(key) not in (None, [], idle)]
-        for theirs in sorted(_KEYS.keys() & content.keys()):
-            try:
-                keys |= GenerationConfig.model_validate({_KEYS[theirs]: content[theirs]}).model_dump(exclude_unset=True)
-            except ValidationError:
-                unused.append(theirs)
-        samples = bool(content.get("do_sample") and keys["temperature"])
-        ends = frozenset({eod_id, *ids("eos_token_id")})
-        return cls([*ids("bos_token_id"), eod_id][0], ends, tuple(ids("suppress_tokens")), samples, keys, tuple(unused))
-
-    def beside(self, config: GenerationConfig, given: Collection[str]) -> dict[str, Any]:
-        """The keys that hold where the user has `given` those of `config`. `temperature: 0` turns sampling off."""
-        samples = self.samples and not ("temperature" in given and config.temperature == 0)
-        return {
-            key: value
-            for key, value in self.keys.items()
-            if key not in given and (samples or key not in SAMPLING_KEYS) and value != getattr(config, key)
-        }
-
-
-LARGEST_INPUT = 2**28
-# Far above any real text's. A prompt beyond that is refused unread, because tokenising it could exhaust the memory.
-_MOST_BYTES_PER_TOKEN = 64
-_FEWEST_BYTES_REFUSED = 2**16
+_MAX_BATCH_SIZE = 2**16
+# Tokenising a huge prompt could exhaust the memory. One is refused unread if it has more than this many bytes for each
+# token of the context, which is far above any real text's. A short one is always tokenised.
+_MAX_BYTES_PER_TOKEN = 64
+_ALWAYS_TOKENIZED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -94,6 +51,8 @@ class Completion:
 
 
 class TextGenerator:
+    """Completes prompts with a loaded model. All calls draw from one random stream, which `seed` starts."""
+
     def __init__(
         self,
         model: LanguageModel,
@@ -102,108 +61,206 @@ class TextGenerator:
         defaults: GenerationDefaults,
         seed: int,
     ) -> None:
-        self.model, self.tokenizer, self.config, self.defaults = model, tokenizer, config, defaults
-        self.context = model.config.max_position_embeddings
-        self.generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
-        self.chat_format = ChatFormat(tokenizer) if config.apply_chat_template else None
-        self._end_ids = defaults.end_ids | (self.chat_format.end_ids if self.chat_format else frozenset())
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = config
+        self.defaults = defaults
+        self.context_length = model.config.max_position_embeddings
+        self._rng = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+        self._end_ids = defaults.end_ids
+        self.chat_format: ChatFormat | None = None
+        if config.apply_chat_template:
+            self.chat_format = ChatFormat(tokenizer)
+            self._end_ids |= self.chat_format.end_ids
 
-    def check_text(self, text: str, label: str) -> None:
+    @classmethod
+    def load(cls, job: InferenceJob, config: GenerationConfig, batch_size: int = 1) -> "TextGenerator":
+        """Load the job's model. On a CPU its weights are prepacked for `batch_size` prompts, where that is faster."""
+        job.require_lm_head()
+        model = job.load()
+        if job.config.compute.fast_products:
+            for layer in model.modules():
+                if isinstance(layer, SplitLinear | Head) and gains_from_packing(layer.weight, batch_size):
+                    layer.kernel = PackedLinear(layer.weight, batch_size)
+                    layer.weight = torch.nn.Parameter(layer.weight.new_empty(0))  # frees the first copy
+        return cls(model, job.tokenizer, config, job.defaults, job.config.training.seed)
+
+    def complete(self, prompts: Sequence[str | Conversation]) -> list[Completion]:
+        """Complete the prompts as one batch."""
+        started = time.monotonic()
+        encoded = [self.encode(prompt) for prompt in prompts]
+        outputs = self.generate_ids(encoded)
+        seconds = time.monotonic() - started
+        return [
+            self._build_completion(self._prompt_text(prompt), prompt_ids, output_ids, seconds)
+            for prompt, prompt_ids, output_ids in zip(prompts, encoded, outputs, strict=True)
+        ]
+
+    def encode(self, prompt: str | Conversation, label: str = "the prompt") -> list[int]:
+        """Tokenise a prompt, and refuse one that fills the context. An empty prompt starts as a document would."""
+        text = self._prompt_text(prompt)
+        self.validate_text(text, label)
+        if self.chat_format:
+            self.validate_text(self.config.system_prompt or "", "the system prompt")
+            if isinstance(prompt, str):
+                prompt = Conversation([{"role": "user", "content": prompt}])
+            tokens = self.chat_format.encode(self.config.system_prompt, prompt, label)
+        else:
+            tokens = encode_prompt(self.tokenizer, text) or [self.defaults.bos_id]
+        if len(tokens) >= self.context_length:
+            raise UserError(
+                f"{label} has {len(tokens)} tokens, which fill the context of {self.context_length}. Shorten it."
+            )
+        return tokens
+
+    def validate_text(self, text: str, label: str) -> None:
+        """Refuse text that is not valid Unicode, or that is far too long to be worth tokenising."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError:
             raise UserError(f"{label} is not valid UTF-8.") from None
-        if size > max(_MOST_BYTES_PER_TOKEN * self.context, _FEWEST_BYTES_REFUSED):
-            raise UserError(f"{label} has {size:,} bytes, too many for a context of {self.context} tokens. Shorten it.")
+        if size > max(_MAX_BYTES_PER_TOKEN * self.context_length, _ALWAYS_TOKENIZED_BYTES):
+            raise UserError(
+                f"{label} has {size:,} bytes, too many for a context of {self.context_length} tokens. Shorten it."
+            )
 
-    def encode(self, prompt: str | Conversation, label: str = "the prompt") -> list[int]:
-        """An empty prompt starts where a document would."""
-        self.check_text(text := self._as_given(prompt), label)
-        if self.chat_format:
-            self.check_text(self.config.system_prompt or "", "the system prompt")
-            if isinstance(prompt, str):
-                prompt = Conversation([{"role": "user", "content": prompt}])
-            tokens = self.chat_format.prompt(self.config.system_prompt, prompt, label)
-        else:
-            tokens = encode_prompt(self.tokenizer, text) or [self.defaults.start_id]
-        if len(tokens) >= self.context:
-            raise UserError(f"{label} has {len(tokens)} tokens, which fill the context of {self.context}. Shorten it.")
-        return tokens
-
-    def _as_given(self, prompt: str | Conversation) -> str:
-        if self.config.prompt_line_break and not self.chat_format:
-            return with_line_break(as_text(prompt))
-        return as_text(prompt)
-
-    def complete(self, prompts: Sequence[str | Conversation]) -> list[Completion]:
-        started, encoded = time.monotonic(), [self.encode(prompt) for prompt in prompts]
-        continuations = self.continue_tokens(encoded)
-        seconds = time.monotonic() - started
-        rows = zip(map(self._as_given, prompts), encoded, continuations, strict=True)
-        return [self._sample(*row, seconds) for row in rows]
-
-    def continue_tokens(
+    def generate_ids(
         self, prompts: Sequence[list[int]], cache: KVCache | None = None, on_token: Callable[[int], None] | None = None
     ) -> list[list[int]]:
-        """Without the end tokens."""
+        """Return each tokenised prompt's new tokens, without the one that ends it. `on_token` gets each as it comes."""
 
-        def has_ended(new: list[int]) -> bool:
-            if on_token and new[-1] not in self._end_ids:
-                on_token(new[-1])
-            return new[-1] in self._end_ids
+        def should_stop(output: list[int]) -> bool:
+            if output[-1] in self._end_ids:
+                return True
+            if on_token:
+                on_token(output[-1])
+            return False
 
         config = self.config
-        continuations = generate_tokens(
+        sampling = SamplingParams(
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            min_p=config.min_p,
+            repetition_penalty=config.repetition_penalty,
+            banned_ids=self.defaults.banned_ids,
+        )
+        outputs = generate_tokens(
             self.model,
             prompts,
             max_new_tokens=config.maximum_tokens,
             eod_id=self.tokenizer.eod_id,
             vocab_size=self.tokenizer.vocab_size,
-            sampling=SamplingParams(
-                config.temperature,
-                config.top_k,
-                config.top_p,
-                config.min_p,
-                config.repetition_penalty,
-                self.defaults.banned_ids,
-            ),
-            generator=self.generator,
+            sampling=sampling,
+            generator=self._rng,
             recompute=config.recompute,
-            should_stop=has_ended,
+            should_stop=should_stop,
             cache=cache,
         )
-        return [[token for token in new if token not in self._end_ids] for new in continuations]
+        return [[token for token in output if token not in self._end_ids] for output in outputs]
 
-    def _sample(self, prompt: str, given: list[int], new: list[int], seconds: float) -> Completion:
-        # Decoded together, because SentencePiece drops the space before a first word.
-        start, whole = self.tokenizer.decode(given), self.tokenizer.decode(given + new)
-        text = whole.removeprefix(start) if prompt and whole.startswith(start) else self.tokenizer.decode(new)
-        text = self.chat_format.text(new) if self.chat_format else text
-        short = len(new) < self.config.maximum_tokens
-        full = short and len(given) + len(new) >= self.context
-        message = (
-            f"a sample ended early, where it filled the model's context of {self.context} tokens" if full else None
-        )
-        return Completion(prompt, text, len(new), short and not full, message, seconds)
+    def _prompt_text(self, prompt: str | Conversation) -> str:
+        text = as_plain_text(prompt)
+        if self.config.prompt_line_break and not self.chat_format:
+            return with_line_break(text)
+        return text
+
+    def _build_completion(
+        self, prompt: str, prompt_ids: list[int], output_ids: list[int], seconds: float
+    ) -> Completion:
+        finished = len(output_ids) < self.config.maximum_tokens
+        message = None
+        if finished and len(prompt_ids) + len(output_ids) >= self.context_length:
+            finished = False
+            message = f"a sample ended early, where it filled the model's context of {self.context_length} tokens"
+        text = self._decode(prompt, prompt_ids, output_ids)
+        return Completion(prompt, text, len(output_ids), finished, message, seconds)
+
+    def _decode(self, prompt: str, prompt_ids: list[int], output_ids: list[int]) -> str:
+        if self.chat_format:
+            return self.chat_format.decode(output_ids)
+        # The output is decoded with its prompt, because SentencePiece drops the space before a first word.
+        start = self.tokenizer.decode(prompt_ids)
+        whole = self.tokenizer.decode(prompt_ids + output_ids)
+        if prompt and whole.startswith(start):
+            return whole.removeprefix(start)
+        return self.tokenizer.decode(output_ids)
 
 
-def as_text(prompt: str | Conversation) -> str:
-    """Without a chat template, a blank line follows a system prompt, as in training."""
-    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt.messages)
+def generate(job: InferenceJob, config: GenerationConfig, prompts: Sequence[Prompt]) -> Iterator[Completion]:
+    """Load the model, and yield one completion for each prompt. All prompts are validated before the first runs."""
+    batch_size = min(job.batch_size, len(prompts))
+    if batch_size > _MAX_BATCH_SIZE:
+        raise UserError(f"a batch holds at most {_MAX_BATCH_SIZE:,} prompts. Lower --batch_size.")
+    with explain_out_of_memory():
+        generator = TextGenerator.load(job, config, batch_size)
+        for prompt in prompts:
+            generator.encode(prompt.content, prompt.label)
+        for start in range(0, len(prompts), job.batch_size):
+            batch = prompts[start : start + job.batch_size]
+            yield from generator.complete([prompt.content for prompt in batch])
 
 
-def typed_prompts(lines: Iterable[str], prompt_end: str) -> Iterator[str]:
-    """Each prompt as soon as its `prompt_end` has been typed. Spaces count here, and empty prompts are passed over."""
-    pending = ""
-    for line in lines:
-        pending += line
-        if len(pending) > LARGEST_INPUT:
-            raise UserError(
-                f"the input has no `prompt_end` in its first {LARGEST_INPUT >> 20} MiB. Give shorter prompts."
-            )
-        *complete, pending = pending.split(prompt_end) if prompt_end else [pending]
-        yield from (prompt for prompt in complete if prompt.strip())
-        if complete and not pending.strip():
-            pending = ""
-    if pending.strip():
-        yield pending.removesuffix("\n")
+def generate_interactively(generator: TextGenerator, lines: Iterable[str]) -> Iterator[Completion]:
+    """Yield a completion for each prompt as it is typed. A prompt that is refused does not end the session."""
+    for prompt in typed_prompts(lines, generator.config.prompt_end):
+        try:
+            generator.encode(prompt)
+        except UserError as error:
+            notice(str(error))
+        else:
+            yield from generator.complete([prompt])
+
+
+def write_completions(completions: Iterable[Completion], prompts: Sequence[Prompt], output: OutputFile | None) -> None:
+    """Consume the completions, report each distinct `message` once, and write them as JSON Lines if there is a file.
+
+    `prompts` is empty where they are typed. The file is opened at the first completion, so that a mistake before it
+    leaves an earlier file alone.
+    """
+    file = None
+    reported = set()
+    count = 0
+    with ExitStack() as stack:
+        for completion in completions:
+            if completion.message and completion.message not in reported:
+                reported.add(completion.message)
+                notice(completion.message)
+            if output is None:
+                continue
+            line = _format_line(completion, prompts[count] if prompts else None)
+            try:
+                file = file or stack.enter_context(output.open())
+                file.write(f"{line}\n".encode())
+                file.flush()
+            except OSError as error:
+                raise UserError(f"the samples cannot be written to {output.path}: {error.strerror}.") from None
+            count += 1
+    if output is not None and count:
+        notice(f"wrote {count:,} {'sample' if count == 1 else 'samples'} to {output.path}")
+
+
+def is_completions_file(path: Path) -> bool:
+    """Return whether every line has exactly GPT-NeoX's fields. Lines with a record's fields could be anyone's."""
+    names = {field.name for field in fields(Completion)}
+    try:
+        with path.open("rb") as file:
+            lines = iter(lambda: file.readline(MAX_INPUT_SIZE), b"")
+            return all(json.loads(line).keys() == names for line in lines)
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+
+
+def _format_line(completion: Completion, prompt: Prompt | None) -> str:
+    if prompt is None or prompt.record is None:
+        return json.dumps(asdict(completion))
+    return to_json(_add_text_field(prompt.record.fields, completion.text))
+
+
+def _add_text_field(record: dict[str, Any], text: str) -> dict[str, Any]:
+    """Return the record with `text` added. A `text` field of its own stays, under another name."""
+    new_name = "text"
+    while new_name in record:
+        new_name = f"input_{new_name}"
+    renamed = {new_name if key == "text" else key: value for key, value in record.items()}
+    return renamed | {"text": text}

@@ -15,11 +15,12 @@ from megatron.checkpoint.views import AsReference, has_lost_reference, merge_ada
 from megatron.config.custom import allow
 from megatron.config.schema.data import TokenizerConfig, tokenizer_config
 from megatron.config.schema.objectives import DEFAULT_BETA, objective_spec
+from megatron.infer.likelihood import Scorer
 from megatron.infer.stages import load_on_devices
 from megatron.jobs.loading import explain_out_of_memory
 from megatron.jobs.scoring.folder import MANIFEST, ScoreFolder, read_manifest, summarise
 from megatron.jobs.scoring.inputs import DatasetSource, InputSource, RawSource, RecordEncoder
-from megatron.jobs.scoring.job import PairScorer, Scorer, ScoringJob
+from megatron.jobs.scoring.job import PairScorer, ScoringJob
 from megatron.jobs.scoring.scan import (
     TrainingRun,
     names_datasets,
@@ -69,7 +70,7 @@ def score_as_rank(arguments: argparse.Namespace, info: RankInfo) -> int:
         join_process_group(info, rendezvous(info, _MEETING_PATIENCE), "gloo", _MEETING_PATIENCE)
     group = HostGroup(_PATIENCE)
     output = arguments.output
-    with explain_out_of_memory(on_gpu=_LESS_MEMORY, on_host=_LESS_MEMORY):
+    with explain_out_of_memory(gpu_hint=_LESS_MEMORY, host_hint=_LESS_MEMORY):
         job = _prepare(arguments, group, claim_device(info))
         job.run(output, group)
     if info.rank == 0:

@@ -27,9 +27,8 @@ from megatron.data.batch import Batch
 from megatron.data.loader import StepData, step_loader
 from megatron.data.streams import HeldOutSet, SampleStream
 from megatron.engine.engine import Engine
-from megatron.infer.stages import OnRanks
-from megatron.jobs.generate import GenerationDefaults
-from megatron.jobs.loading import DEFAULT_BATCH_SIZE, inference_compute_config
+from megatron.infer.stages import OnRanks, inference_compute_config
+from megatron.jobs.loading import DEFAULT_BATCH_SIZE, GenerationDefaults
 from megatron.kernels.device import DTYPES
 from megatron.messages import UserError, import_extra, notice
 from megatron.model import LanguageModel

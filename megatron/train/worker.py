@@ -24,7 +24,7 @@ from megatron.data.batch import Batch
 from megatron.data.loader import step_loader
 from megatron.data.splits import Splits
 from megatron.engine.deepspeed_internals import check_version
-from megatron.jobs.generate import GenerationDefaults
+from megatron.jobs.loading import GenerationDefaults
 from megatron.jobs.prompts import resolve_prompt_line_break
 from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE

@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import load_model
+from megatron.infer.likelihood import Scorer
 from megatron.jobs.scoring.inputs import ScoringInput
-from megatron.jobs.scoring.job import Scorer
 from megatron.run.cli import main
 from tests.support.hf_models import SIZES, export, native_checkpoint, random_model, word_tokenizer
 from tests.support.runs import metric, train

@@ -12,7 +12,7 @@ from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import load_model
 from megatron.infer.generation import generate_tokens
 from megatron.infer.sampling import SamplingParams, sample_tokens
-from megatron.jobs.generate import typed_prompts
+from megatron.jobs.prompts import typed_prompts
 from megatron.run.cli import main
 from tests.support.hf_models import (
     ROWS,

@@ -16,7 +16,8 @@ from megatron import api
 from megatron.config.schema.inference import GenerationConfig
 from megatron.config.schema.model import ModelConfig
 from megatron.jobs.chat import Chat
-from megatron.jobs.generate import GenerationDefaults, TextGenerator
+from megatron.jobs.generate import TextGenerator
+from megatron.jobs.loading import GenerationDefaults
 from megatron.kernels.linear import PackedLinear, plain_linear
 from megatron.messages import printable
 from megatron.model import LanguageModel
@@ -134,7 +135,7 @@ def byte_chat(**keys):
 def test_the_kept_cache_changes_no_reply(keys, monkeypatch):
     """Not after an undo, nor after Ctrl-C in the middle of a pass."""
     kept, afresh = byte_chat(**keys), byte_chat(**keys)
-    afresh._sampler.config = afresh._sampler.config.model_copy(update={"recompute": True})
+    afresh._generator.config = afresh._generator.config.model_copy(update={"recompute": True})
     for chat in (kept, afresh):
         pieces = []
 
@@ -142,7 +143,7 @@ def test_the_kept_cache_changes_no_reply(keys, monkeypatch):
             if len(pieces) == 3:
                 raise KeyboardInterrupt
 
-        with chat._sampler.model.blocks["1"].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        with chat._generator.model.blocks["1"].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
             chat.reply("one", pieces.append)
         assert chat.messages[1]["content"] == "".join(pieces)
         for text in ("two", "three", "undone"):
@@ -155,7 +156,7 @@ def test_the_kept_cache_changes_no_reply(keys, monkeypatch):
 def test_a_reply_is_shown_in_whole_characters_and_cannot_control_the_terminal(monkeypatch, capsys):
     chat, reply = byte_chat(), "😀\x1b]0;x\x07\r\x9b2J"
     script = iter([*reply.encode(), 513])
-    chat._sampler.config = chat._sampler.config.model_copy(update={"maximum_tokens": 99})
+    chat._generator.config = chat._generator.config.model_copy(update={"maximum_tokens": 99})
     monkeypatch.setattr("megatron.infer.generation.sample_tokens", lambda *_: torch.tensor([next(script)]))
     _respond(chat, "a")
     assert capsys.readouterr() == ("😀\\x1b]0;x\\x07\\r\\x9b2J\n", "") and chat.messages[1]["content"] == reply

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from megatron.data.indexed import IndexedDataset
-from megatron.jobs.scoring.job import batches_by_length
+from megatron.infer.likelihood import batches_by_length
 from megatron.run.cli import main
 from tests.support.jobs import ROOT, free_port, jobs  # noqa: F401
 from tests.support.sample_data import write_dataset

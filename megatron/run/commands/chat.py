@@ -9,14 +9,12 @@ from contextlib import suppress
 
 from megatron.config.errors import suggest_closest
 from megatron.jobs.chat import Chat
-from megatron.jobs.generate import LARGEST_INPUT
-from megatron.jobs.loading import explain_out_of_memory, sampling_config
-from megatron.jobs.prompts import ChatFormat
+from megatron.jobs.loading import explain_out_of_memory
+from megatron.jobs.prompts import MAX_INPUT_SIZE
 from megatron.messages import UserError, notice, say, tell
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, open_job_from_args
 
-_REPLY_TOKENS = 1024  # unless the user or the model says otherwise
 _HELP = """\
 /clear         start a new conversation
 /undo          take back the last message and its reply
@@ -31,20 +29,14 @@ def main(argv: list[str]) -> None:
     if is_spare_rank():
         return
     job = open_job_from_args(args)
-    ChatFormat(job.tokenizer)  # a model that cannot chat is refused before its weights are read
-    keys: dict[str, object] = {"apply_chat_template": True}
-    if args.system is not None:
-        keys["system_prompt"] = args.system
-    if "maximum_tokens" not in {*job.given_keys, *job.defaults.keys}:
-        keys["maximum_tokens"] = _REPLY_TOKENS
     with explain_out_of_memory():
-        chat = Chat(job.sampler(sampling_config(job).model_copy(update=keys)))
-        if isinstance(sys.stdin, io.TextIOWrapper):  # bytes that are no text are refused with their message
+        chat = Chat.load(job, args.system)
+        if isinstance(sys.stdin, io.TextIOWrapper):  # so that invalid bytes fail one message, with a clear error
             sys.stdin.reconfigure(errors="surrogateescape")
         if sys.stdin.isatty():
-            _converse(chat)
+            _chat_in_terminal(chat)
         else:
-            for text in _piped_messages():
+            for text in _read_piped_messages():
                 if not _respond(chat, text):
                     break
 
@@ -59,8 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _converse(chat: Chat) -> None:
-    """At a keyboard, neither a mistake nor Ctrl-C ends the conversation."""
+def _chat_in_terminal(chat: Chat) -> None:
+    """Chat at a terminal, where neither a mistake nor Ctrl-C ends the conversation."""
     with suppress(ImportError):
         import readline  # gives `input` editing and history
 
@@ -70,7 +62,8 @@ def _converse(chat: Chat) -> None:
         text = None
         try:
             tell("")
-            if not _respond(chat, text := _typed_message()):
+            text = _read_typed_message()
+            if not _respond(chat, text):
                 return
         except EOFError:
             tell("")
@@ -81,26 +74,27 @@ def _converse(chat: Chat) -> None:
             tell(f"error: {error}")
 
 
-def _typed_message() -> str:
-    lines = [_typed_line("> ")]
+def _read_typed_message() -> str:
+    lines = [_read_typed_line("> ")]
     while lines[-1].endswith("\\"):
-        lines[-1:] = lines[-1][:-1], _typed_line(". ")
+        lines[-1] = lines[-1].removesuffix("\\")
+        lines.append(_read_typed_line(". "))
     return "\n".join(lines)
 
 
-def _typed_line(cue: str) -> str:
+def _read_typed_line(prompt_text: str) -> str:
     if sys.stdout.isatty():
-        return input(cue)
-    tell(cue, end="")  # a file of the output holds only replies
+        return input(prompt_text)
+    tell(prompt_text, end="")  # on stderr, so that redirected output holds only replies
     return input()
 
 
-def _piped_messages() -> Iterator[str]:
-    """A line is a message, and goes on after a backslash as a typed one does."""
+def _read_piped_messages() -> Iterator[str]:
+    """Yield each line as a message. A line that ends with a backslash goes on in the next, as a typed one does."""
     pending = ""
-    while line := sys.stdin.readline(LARGEST_INPUT):
+    while line := sys.stdin.readline(MAX_INPUT_SIZE):
         pending += line.removeprefix("\ufeff").rstrip("\r\n")
-        if pending.endswith("\\") and len(pending) < LARGEST_INPUT:
+        if pending.endswith("\\") and len(pending) < MAX_INPUT_SIZE:
             pending = f"{pending[:-1]}\n"
         else:
             yield pending
@@ -109,7 +103,10 @@ def _piped_messages() -> Iterator[str]:
 
 
 def _respond(chat: Chat, text: str) -> bool:
-    """False at the wish to leave. A text that is not even close to a command is a message, whatever it begins with."""
+    """Run a command or answer a message. Return false if the user asks to leave.
+
+    Text that is not even close to a command is a message, whatever it begins with.
+    """
     match text.split(maxsplit=1):
         case []:
             pass
@@ -123,11 +120,17 @@ def _respond(chat: Chat, text: str) -> bool:
             del chat.messages[-2:]
         case ["/system", *prompt]:
             chat.system = "".join(prompt).strip()
-        case [word, *_] if word[0] == "/" and word not in _COMMANDS and (hint := suggest_closest(word, _COMMANDS)):
-            raise UserError(f"that is no command.{hint}")
-        case _:
+        case [word, *_]:
+            _refuse_misspelt_command(word)
             _answer(chat, text)
     return True
+
+
+def _refuse_misspelt_command(word: str) -> None:
+    if word.startswith("/") and word not in _COMMANDS:
+        hint = suggest_closest(word, _COMMANDS)
+        if hint:
+            raise UserError(f"that is no command.{hint}")
 
 
 def _answer(chat: Chat, text: str) -> None:
