@@ -21,11 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.config.layout import BatchPlan
 from megatron.config.schema.run import RunConfig
-from megatron.data.batch import Batch
-from megatron.data.loader import StepData, step_loader
-from megatron.data.streams import HeldOutSet, SampleStream
+from megatron.data.batch import Batch, EvalSource, StepData
 from megatron.engine.engine import Engine
 from megatron.infer.stages import OnRanks, inference_compute_config
 from megatron.jobs.loading import DEFAULT_BATCH_SIZE, GenerationDefaults
@@ -43,34 +40,23 @@ Fetch = Callable[[Iterator[StepData], str], StepData]
 
 
 class Validator:
-    def __init__(self, engine: Engine, config: RunConfig, plan: BatchPlan, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: Engine, config: RunConfig, tokenizer: Tokenizer) -> None:
         self._engine = engine
         self._config = config
-        self._plan = plan
         self._tokenizer = tokenizer
         self._cached_bytes: dict[str, Tensor] = {}
         """Each source's weighted byte count, for the splits that read the same samples each time."""
 
-    def measure(self, split: HeldOutSet | SampleStream, name: str, window: int, fetch: Fetch) -> dict[str, float]:
+    def measure(self, split: EvalSource, name: str, window: int, fetch: Fetch) -> dict[str, float]:
         """Metrics named `<name>/loss...`. All ranks call this together.
 
-        A `HeldOutSet` is read whole. Of a `SampleStream`, the `window`-th group of `eval_iters` batches is read.
         Each metric is a weighted sum over a count, and both are all-reduced before the division.
         """
         engine = self._engine
         mesh = engine.mesh
-        plan = self._plan
         training = self._config.training
-        length = split.rules.seq_length
-        if isinstance(split, HeldOutSet):
-            start = 0
-            num_batches = -(-len(split) // plan.global_batch)  # rounded up
-            sample_weights = split.sample_weights
-        else:
-            start = window * training.eval_iters * plan.global_batch
-            num_batches = training.eval_iters
-            sample_weights = [1.0] * len(split.source_names)
-        source_weights = torch.tensor(sample_weights, dtype=torch.float64, device=engine.device)  # [sources]
+        length = split.seq_length
+        source_weights = torch.tensor(split.sample_weights, dtype=torch.float64, device=engine.device)  # [sources]
         metrics = engine.objective.metrics
 
         # [metrics + 1, sources]: a row for each metric's sum, with the loss first, and last their count.
@@ -98,9 +84,9 @@ class Validator:
                 positions = mesh.context.shard(positions, -1).expand_as(weights).flatten()  # [batch * seq / cp]
                 by_position.index_add_(1, positions, sums.flatten(1))
 
-        with step_loader(split, start, plan, mesh.data.rank, num_workers=0, pin_memory=False) as loader:
-            for index in range(num_batches):
-                engine.eval_step(fetch(loader, f"{name} batch {index + 1}").batches, add)
+        steps = split.read(window)
+        for index in range(split.num_steps):
+            engine.eval_step(fetch(steps, f"{name} batch {index + 1}").batches, add)
         mesh.world.all_reduce_(by_source)
 
         # Each total is [2]: a numerator and a denominator.
@@ -111,7 +97,7 @@ class Validator:
                 byte_counts = self._cached_bytes[name]
             else:
                 byte_counts = mesh.world.all_reduce_(byte_counts)
-            if isinstance(split, HeldOutSet):
+            if split.is_fixed:
                 self._cached_bytes[name] = byte_counts
             per_source["bits_per_byte"] = torch.stack([by_source[0] / math.log(2), byte_counts])  # nats to bits
         source_names = self._reported_sources(split, name)
@@ -128,7 +114,7 @@ class Validator:
                 totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
         return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}
 
-    def _reported_sources(self, split: HeldOutSet | SampleStream, name: str) -> Sequence[str]:
+    def _reported_sources(self, split: EvalSource, name: str) -> Sequence[str]:
         """The names of the sources that get metrics of their own. A lone source gets them only if the user named it."""
         data = self._config.data
         given_names = getattr(data, f"{data.source_split(name)}_data_names")

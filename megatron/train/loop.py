@@ -16,8 +16,7 @@ import torch
 from megatron.checkpoint.format import Progress
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.run import RunConfig
-from megatron.data.loader import StepData
-from megatron.data.splits import Splits
+from megatron.data.batch import RunData, StepData
 from megatron.engine.engine import Engine
 from megatron.messages import UserError
 from megatron.parallel.mesh import HostGroup
@@ -68,7 +67,7 @@ class Trainer:
 
     config: RunConfig
     plan: BatchPlan
-    splits: Splits
+    data: RunData
     rates: LRScheduler
     engine: Engine
     validation: Validator
@@ -103,14 +102,14 @@ class Trainer:
     _holds_temporary: bool = field(init=False)
     _clock: AutosaveClock = field(init=False, default_factory=AutosaveClock)
 
-    def run(self, loader: Iterator[StepData], resume_hint: str) -> None:
+    def run(self, resume_hint: str) -> None:
         """Train to the last step, or to a `Halt`. `resume_hint` tells the user how to go on after a stop."""
         first_step = self.step
-        last_step = self.splits.train_iters
+        last_step = self.data.train_iters
         self._recorded_step = first_step
         self._holds_temporary = bool(self.resumed and self.resumed.temporary)
         try:
-            self._train(self.meter.timing(loader))
+            self._train(self.meter.timing(self.data.train))
         except Halt as halt:
             self._record_training()
             if self.step > first_step:
@@ -122,7 +121,7 @@ class Trainer:
 
     def _train(self, loader: Iterator[StepData]) -> None:
         training = self.config.training
-        last_step = self.splits.train_iters
+        last_step = self.data.train_iters
 
         with self.meter.paused():
             self.best.measure_again(self.engine, self.saver, self._measure_for_best)
@@ -222,7 +221,7 @@ class Trainer:
         batches = data.batches
         truncated_to = None
         compile_stance: AbstractContextManager[Any] = nullcontext()
-        if self._seq_length < self.splits.train.rules.seq_length:
+        if self._seq_length < self.data.train.seq_length:
             # Sequence length warmup. It runs eagerly, since each new length would trigger a recompilation.
             truncated_to = self._seq_length
             batches = [batch.cut(truncated_to) for batch in data.batches]
@@ -246,7 +245,7 @@ class Trainer:
     def _seq_length(self) -> int:
         """This step's sequence length, which a curriculum may shorten."""
         curriculum = self.config.data.curriculum_learning
-        full_length = self.splits.train.rules.seq_length
+        full_length = self.data.train.seq_length
         if curriculum.enabled:
             return curriculum.length_at(self.step, full_length)
         return full_length
@@ -268,7 +267,7 @@ class Trainer:
         self._recorded_step = self.step
         values = self.meter.take() | self.expert_load.take() | self.insight.parameter_norm()
         values["train/lr"] = self.rates.at(self.step)
-        full_length = self.splits.train.rules.seq_length
+        full_length = self.data.train.seq_length
         values["train/tokens"] = self.samples_consumed * full_length
         curriculum = self.config.data.curriculum_learning
         if curriculum.enabled:
@@ -284,7 +283,7 @@ class Trainer:
         """Run validation and the lm-evaluation-harness tasks, and keep the checkpoint if it is the best so far."""
         if not self.unevaluated:
             return
-        is_last = self.step == self.splits.train_iters
+        is_last = self.step == self.data.train_iters
         if is_last:
             self._fail_if_diverged()  # a run that restarts at its last step comes straight here
         with self.meter.paused():
@@ -323,7 +322,7 @@ class Trainer:
         return values
 
     def _record_held_out(self, name: str, window: int) -> dict[str, float]:
-        split = getattr(self.splits, name)
+        split = getattr(self.data, name)
         if split is None:
             return {}
         values = self.validation.measure(split, name, window, self._fetch)
@@ -346,9 +345,9 @@ class Trainer:
             if scores is None:
                 raise Halt
             return scores
-        if self.splits.valid is None:
+        if self.data.valid is None:
             return {}
-        return self.validation.measure(self.splits.valid, "valid", 0, self._fetch)
+        return self.validation.measure(self.data.valid, "valid", 0, self._fetch)
 
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
         higher_is_better = {f"valid/{metric}" for metric in self.engine.objective.higher_is_better}
@@ -406,12 +405,12 @@ class Trainer:
             global_batch=self.plan.global_batch,
             optimizer_steps=self.engine.optimizer_steps,
             skipped_steps=self.skipped_steps,
-            data_position=self.splits.train.position_after(self.samples_consumed).to_json(),
+            data_position=self.data.train.position_after(self.samples_consumed),
             loss_scaler=self.engine.loss_scaler,
-            train_iters=self.splits.train_iters,
+            train_iters=self.data.train_iters,
             warmup=self.rates.schedule.warmup,
             schedule_pace=self.rates.pace,
-            validation=self.splits.validation_fingerprint,
+            validation=self.data.validation_fingerprint,
             diverged=self.health.diverged,
             expert_choices=balancer.last_choices if balancer else None,
             risen=self.health.risen,

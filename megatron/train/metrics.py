@@ -20,7 +20,7 @@ from megatron.config.architecture import expert_layers
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import RunConfig
 from megatron.cost.model import flops_per_token
-from megatron.data.loader import StepData
+from megatron.data.batch import StepData
 from megatron.engine.engine import StepResult
 from megatron.kernels.device import peak_flops
 from megatron.kernels.matmul import matmul

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -20,8 +19,8 @@ from megatron.checkpoint.writer import RunDescription
 from megatron.config.layout import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.schema.run import RunConfig
-from megatron.data.batch import Batch
-from megatron.data.loader import step_loader
+from megatron.data.batch import RunData
+from megatron.data.loader import EvalLoader, StepLoader
 from megatron.data.splits import Splits
 from megatron.engine.deepspeed_internals import check_version
 from megatron.jobs.loading import GenerationDefaults
@@ -120,28 +119,49 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
 
         # The loader's workers fork before the engine is built. Otherwise copy-on-write would leave them holding a
         # copy of every page that the first update changes.
-        loader = step_loader(
-            splits.train,
-            run.samples_consumed,
-            plan,
-            data_rank_of(rank.rank, config.parallel, plan.data_parallel),
-            num_workers=config.data.num_workers,
-            pin_memory=device.type == "cuda",
-        )
-        stack.enter_context(loader)
+        data = open_data(stack, config, run, plan, splits, rank, device)
 
-        trainer = _build_trainer(stack, settings, config, run, plan, splits, rank, store, device)
+        trainer = _build_trainer(stack, settings, config, run, plan, splits, data, rank, store, device)
         if device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
         # Deepy's own launchers take Ctrl-C themselves, and interrupt a rank only to end it.
         if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
             stack.enter_context(trainer.stop.catch_ctrl_c())
-        trainer.run(loader, _resume_hint(settings, config))
+        trainer.run(_resume_hint(settings, config))
         trainer.profiler.finish()
         # A barrier: rank 0 hosts the store and the watchdog's links, so it must not exit first.
         trainer.ranks.any(False)
     if trainer.stop.interrupted:
         raise KeyboardInterrupt  # a script or a sweep must not go on to its next run
+
+
+def open_data(
+    stack: ExitStack,
+    config: RunConfig,
+    run: ResolvedRun,
+    plan: BatchPlan,
+    splits: Splits,
+    rank: RankInfo,
+    device: torch.device,
+) -> RunData:
+    """Open this rank's sources of batches, at the position that the run resumes from. `stack` closes them."""
+    data_rank = data_rank_of(rank.rank, config.parallel, plan.data_parallel)
+    train = StepLoader(
+        splits.train,
+        run.samples_consumed,
+        plan,
+        data_rank,
+        num_workers=config.data.num_workers,
+        pin_memory=device.type == "cuda",
+    )
+    stack.enter_context(train)
+    valid = None
+    if splits.valid is not None:
+        valid = EvalLoader(splits.valid, plan, data_rank, config.training.eval_iters)
+    test = None
+    if splits.test is not None:
+        test = EvalLoader(splits.test, plan, data_rank, config.training.eval_iters)
+    return RunData(train, valid, test, splits.train_iters, splits.validation_fingerprint)
 
 
 def _timeout(config: RunConfig) -> timedelta:
@@ -168,6 +188,7 @@ def _build_trainer(
     run: ResolvedRun,
     plan: BatchPlan,
     splits: Splits,
+    data: RunData,
     rank: RankInfo,
     store: dist.Store,
     device: torch.device,
@@ -253,13 +274,13 @@ def _build_trainer(
     return Trainer(
         config=config,
         plan=plan,
-        splits=splits,
+        data=data,
         rates=rates,
         engine=engine,
-        validation=Validator(engine, config, plan, run.tokenizer),
+        validation=Validator(engine, config, run.tokenizer),
         scores=scores,
         best=best,
-        health=DivergenceDetector(engine, run.progress, same_loss, partial(_read_steps, splits, plan, mesh.data.rank)),
+        health=DivergenceDetector(engine, run.progress, same_loss, data.train.reread),
         saver=saver,
         insight=Diagnostics(config, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, profile_dir, say),
@@ -282,13 +303,6 @@ def _build_trainer(
 
 def _say_nothing(text: str) -> None:
     pass
-
-
-def _read_steps(splits: Splits, plan: BatchPlan, data_rank: int, end: int, steps: int) -> list[list[Batch]]:
-    """Reread this rank's micro-batches of the `steps` steps that end at sample `end`, for the divergence check."""
-    start = max(end - steps * plan.global_batch, 0)
-    with step_loader(splits.train, start, plan, data_rank, num_workers=0, pin_memory=False) as loader:
-        return [data.batches for data in islice(loader, steps)]
 
 
 def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:

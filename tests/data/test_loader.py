@@ -10,7 +10,7 @@ import torch
 
 from megatron.config.layout import BatchPlan
 from megatron.data.forking import PARENT_SIGNALS
-from megatron.data.loader import step_loader
+from megatron.data.loader import StepLoader
 from megatron.messages import UserError
 from tests.support.sample_data import IdTokenizer, make_splits, numbered_dataset, write_dataset
 
@@ -44,9 +44,9 @@ def have_ended(pids):
 
 def test_a_step_holds_the_same_samples_under_any_layout_and_leaves_the_global_generator_alone(train):
     state = torch.get_rng_state()
-    with step_loader(train, 5, ONE_RANK, 0, num_workers=2, pin_memory=True) as loader:
+    with StepLoader(train, 5, ONE_RANK, 0, num_workers=2, pin_memory=True) as loader:
         whole = list(itertools.islice(loader, 5))
-    ranks = [step_loader(train, 5, BatchPlan(12, 2, 2, 3), rank, num_workers=0, pin_memory=False) for rank in range(3)]
+    ranks = [StepLoader(train, 5, BatchPlan(12, 2, 2, 3), rank, num_workers=0, pin_memory=False) for rank in range(3)]
     for number in range(5):
         step, shares = whole[number], [next(rank) for rank in ranks]
         assert [row[0] for row in rows(step)] == list(range(5 + 12 * number, 17 + 12 * number))
@@ -62,7 +62,7 @@ def test_a_bad_id_in_a_worker_is_a_plain_user_error(tmp_path, monkeypatch):
     path = write_dataset(tmp_path / "d", [[1] * 20, [1, 77, 1]])
     train = make_splits(data_path=path, split="1", train_iters=3, tokenizer=IdTokenizer(50)).train
     with (
-        step_loader(train, 0, ONE_RANK, 0, num_workers=1, pin_memory=False) as loader,
+        StepLoader(train, 0, ONE_RANK, 0, num_workers=1, pin_memory=False) as loader,
         pytest.raises(UserError) as raised,
     ):
         next(loader)
@@ -72,7 +72,7 @@ def test_a_bad_id_in_a_worker_is_a_plain_user_error(tmp_path, monkeypatch):
 @pytest.mark.parametrize("way", ["closed", "dropped"])
 def test_workers_end_with_their_loader(train, way):
     before = set(multiprocessing.active_children())
-    loader = step_loader(train, 0, ONE_RANK, 0, num_workers=2, pin_memory=False)
+    loader = StepLoader(train, 0, ONE_RANK, 0, num_workers=2, pin_memory=False)
     workers = set(multiprocessing.active_children()) - before
     next(loader)
     if way == "closed":
@@ -88,7 +88,7 @@ def trainer(train, pipe, kept):
     received = []
     for number in PARENT_SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
-    kept.append(step_loader(train, 0, ONE_RANK, 0, num_workers=2, pin_memory=False))
+    kept.append(StepLoader(train, 0, ONE_RANK, 0, num_workers=2, pin_memory=False))
     for number in 2 * PARENT_SIGNALS:
         os.killpg(os.getpid(), number)
         last = list(itertools.islice(kept[0], 5))[-1]

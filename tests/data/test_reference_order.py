@@ -9,7 +9,7 @@ import yaml
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.training import TrainingConfig
-from megatron.data.loader import step_loader
+from megatron.data.loader import StepLoader
 from tests.support.sample_data import IdTokenizer, make_splits, whole_items
 
 CASES = [
@@ -110,7 +110,7 @@ def test_which_rank_reads_what(reference, ranks, file):
     expected = np.load(reference / "trajectory" / file).reshape(ranks, 20, 2 // ranks, 2, 33)
     train = splits_of(reference / "trajectory", 4).train
     for rank in range(ranks):
-        with step_loader(train, 0, BatchPlan(4, 2, 2 // ranks, ranks), rank, num_workers=0, pin_memory=False) as steps:
+        with StepLoader(train, 0, BatchPlan(4, 2, 2 // ranks, ranks), rank, num_workers=0, pin_memory=False) as steps:
             for wanted in expected[rank]:
                 step = next(steps)
                 np.testing.assert_array_equal([batch.tokens.numpy() for batch in step.batches], wanted[..., :-1])

@@ -14,7 +14,7 @@ from megatron.checkpoint.format import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.config.build import build_config
 from megatron.config.layout import plan_batch
-from megatron.data.loader import step_loader
+from megatron.data.loader import StepLoader
 from megatron.data.splits import build_splits
 from megatron.model import LanguageModel
 from megatron.parallel.mesh import HostGroup
@@ -67,7 +67,7 @@ def train(changes, steps, position=None, done=0, poison=False):
     resume = {"position": position, "start_step": done}
     split = build_splits(config.data, config.training, plan.global_batch, tokenizer, 512, **resume).train
     start = position.samples_consumed if position else 0
-    loader = step_loader(split, start, plan, 0, num_workers=0, pin_memory=False)
+    loader = StepLoader(split, start, plan, 0, num_workers=0, pin_memory=False)
     read = [torch.cat([batch.tokens for batch in next(loader).batches]).tolist() for _ in range(steps)]
     position = split.position_after(start + steps * plan.global_batch)
     specs = LanguageModel(config.model).shard_specs()
