@@ -1,6 +1,7 @@
-"""What to say of a key that has no fate. Following the advice must never lead to another model.
+"""Parse untyped config values into a pydantic section, and explain each failure in a sentence.
 
-Turns flat values into a section, and pydantic's complaints into sentences.
+pydantic does the type checks. Before it, `_coerce` accepts the spellings that have only one meaning, and refuses those
+that pydantic would misread. After it, `_describe_error` rewords its errors for someone who is editing a YAML file.
 """
 
 import re
@@ -16,11 +17,35 @@ from megatron.config.schema.base import Section
 from megatron.config.schema.run import DOTTED_KEYS, LIMITS, allowed_types, nested_section
 from megatron.config.yaml_text import POINTS_BETWEEN_THOUSANDS
 
-_BETAS = "Use `optimizer.params.betas`."
+SectionT = TypeVar("SectionT", bound=Section)
+
+KNOWN_KEYS = {*DOTTED_KEYS, *neox_keys.ALL_KEYS}
+
+# Blocks that are null by default in GPT-NeoX, so null selects their defaults.
+_NULLABLE_BLOCKS = ("optimizer", "fp16", "zero_optimization")
+# These keys take fractions, but their 10.000 is more likely to mean ten thousand.
+_OFTEN_THOUSANDS = ("checkpoint_factor", "rotary_emb_base", "fp16.loss_scale")
+_SEPARATED_DIGITS = re.compile(r"[0-9][,'’\s][0-9]|[1-9][0-9]?\.[0-9]{3}")
+
+# What a value must be, by the first word of pydantic's error type.
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text (put it in quotes)",
+    "tuple": "a list in square brackets",
+    "dict": "a block of keys in braces",
+    "model": "a block of keys in braces",
+}
+_VALUE_HINTS = {
+    "warmup": "It is a share of the steps: 0.01 is 1%. `warmup_iters` takes a number of steps.",
+    "iteration": "Give the step's number alone.",
+}
 # Keys that people bring from forks of GPT-NeoX, from Megatron-LM and from Hugging Face.
-_FOREIGN = {
-    "adam_beta1": _BETAS,
-    "adam_beta2": _BETAS,
+_FOREIGN_KEY_HINTS = {
+    "adam_beta1": "Use `optimizer.params.betas`.",
+    "adam_beta2": "Use `optimizer.params.betas`.",
     "attention_type": "`num_kv_heads` alone says it: 1 for multiquery, fewer than the heads for groupedquery.",
     "decay_lr_to": "Set `min_lr` to that share of the peak rate.",
     "eval_batch_size": "Validation uses the batch of training, and `deepy eval` takes --batch_size.",
@@ -40,133 +65,136 @@ _FOREIGN = {
     "vocab_size": "The tokenizer sets it; `padded_vocab_size` fixes the embedding's rows.",
     "warmup_steps": "Use `warmup_iters`.",
 }
-_NO_HINT = " Find its counterpart with `deepy check --keys`: without it, the model may differ."
-KNOWN_KEYS = {*DOTTED_KEYS, *neox_keys.ALL_KEYS}
-
-
-def refuse_unknown(key: str, report: Report) -> None:
-    hint = _hint(key) if len(report.problems) < MAX_PROBLEMS_SHOWN else ""
-    report.refuse(key, f"`{key[:80]}` is not a key of Deepy or GPT-NeoX.{hint}")
-
-
-def _hint(key: str) -> str:
-    if key in _FOREIGN:
-        return f" {_FOREIGN[key]}"
-    if key in KNOWN_KEYS:
-        return " Only --set takes dots. In a file, nest the blocks, as in `optimizer: {params: {lr: 1e-3}}`."
-    block, _, name = key.rpartition(".")
-    places = sorted(other for other in DOTTED_KEYS if other.rpartition(".")[2] == name)
-    if name in places:
-        return f" `{name}` belongs outside the block: check the indentation and the braces."
-    siblings = (other.rpartition(".")[2] for other in KNOWN_KEYS if other.rpartition(".")[0] == block)
-    if hint := did_you_mean(name, siblings):
-        return hint
-    return f" It belongs in a block, as `{'` or `'.join(places)}`." if places else _NO_HINT
-
-
-SectionT = TypeVar("SectionT", bound=Section)
-
-_NULL_IN_GPT_NEOX = ("optimizer", "fp16", "zero_optimization")
-_EXPECTED = {
-    "int": "a whole number",
-    "float": "a number",
-    "finite": "a finite number",
-    "bool": "true or false",
-    "string": "text (put it in quotes)",
-    "tuple": "a list in square brackets",
-    "dict": "a block of keys in braces",
-    "model": "a block of keys in braces",
-}
-# They take fractions, but 10.000 is more likely to mean ten thousand.
-_OFTEN_THOUSANDS = ("checkpoint_factor", "rotary_emb_base", "fp16.loss_scale")
-_ADVICE = {
-    "warmup": "It is a share of the steps: 0.01 is 1%. `warmup_iters` takes a number of steps.",
-    "iteration": "Give the step's number alone.",
-}
-_SEPARATED_DIGITS = re.compile(r"[0-9][,'’\s][0-9]|[1-9][0-9]?\.[0-9]{3}")
 
 
 def parse_section(section: type[SectionT], values: Mapping[str, Any], report: Report) -> SectionT | None:
-    """Build the section from those of `values` that it has fields for. None if the report says why not."""
-    own = {key: value for key, value in values.items() if key in section.model_fields}
+    """Build `section` from those of `values` that it has fields for. On failure, fill `report` and return None."""
+    own_values = {key: value for key, value in values.items() if key in section.model_fields}
     try:
-        return section.model_validate(_conform_block(own, section, "", report))
+        return section.model_validate(_coerce_block(own_values, section, "", report))
     except ValidationError as error:
-        explained: set[str] = set()
+        reported: set[str] = set()
         for detail in error.errors():
-            key, text = _explain(detail)
-            if key not in explained:  # a union complains once per member
-                explained.add(key)
+            key, text = _describe_error(detail)
+            if key not in reported:  # a union fails once for each member
+                reported.add(key)
                 report.refuse(key, text)
         return None
 
 
-def _conform_block(block: Mapping[str, Any], section: type[Section], path: str, report: Report) -> dict[str, Any]:
-    conformed = {}
+def refuse_unknown(key: str, report: Report) -> None:
+    """Report an unknown key, with a hint on what the user may have meant."""
+    hint = _unknown_key_hint(key) if len(report.problems) < MAX_PROBLEMS_SHOWN else ""
+    report.refuse(key, f"`{key[:80]}` is not a key of Deepy or GPT-NeoX.{hint}")
+
+
+def _unknown_key_hint(key: str) -> str:
+    """Return a sentence to append to the error. Following it must never lead to a different model."""
+    if key in _FOREIGN_KEY_HINTS:
+        return f" {_FOREIGN_KEY_HINTS[key]}"
+    if key in KNOWN_KEYS:
+        return " Only --set takes dots. In a file, nest the blocks, as in `optimizer: {params: {lr: 1e-3}}`."
+    block, _, name = key.rpartition(".")
+    same_name = sorted(other for other in DOTTED_KEYS if other.rpartition(".")[2] == name)
+    if name in same_name:
+        return f" `{name}` belongs outside the block: check the indentation and the braces."
+    siblings = (other.rpartition(".")[2] for other in KNOWN_KEYS if other.rpartition(".")[0] == block)
+    typo_hint = did_you_mean(name, siblings)
+    if typo_hint:
+        return typo_hint
+    if same_name:
+        return f" It belongs in a block, as `{'` or `'.join(same_name)}`."
+    return " Find its counterpart with `deepy check --keys`: without it, the model may differ."
+
+
+def _coerce_block(block: Mapping[str, Any], section: type[Section], prefix: str, report: Report) -> dict[str, Any]:
+    coerced = {}
     for name, value in block.items():
+        key = f"{prefix}{name}"
         if name not in section.model_fields:
-            refuse_unknown(f"{path}{name}", report)
-        elif value is not None or path + name not in _NULL_IN_GPT_NEOX:
-            conformed[name] = _conform(value, section.model_fields[name].annotation, path + name, report)
-    return conformed
+            refuse_unknown(key, report)
+        elif value is not None or key not in _NULLABLE_BLOCKS:
+            coerced[name] = _coerce(value, section.model_fields[name].annotation, key, report)
+    return coerced
 
 
-def _conform(value: Any, annotation: Any, key: str, report: Report) -> Any:
-    """Accept the spellings that have one meaning, and stop pydantic from taking true for 1."""
-    kinds = list(allowed_types(annotation))
-    if isinstance(value, dict) and (section := nested_section(annotation)):
-        return _conform_block(value, section, f"{key}.", report)
-    for choice in (choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)):
+def _coerce(value: Any, annotation: Any, key: str, report: Report) -> Any:
+    """Convert a value towards its field's type, where that is unambiguous. The rest is left for pydantic to refuse."""
+    if isinstance(value, dict):
+        section = nested_section(annotation)
+        if section:
+            return _coerce_block(value, section, f"{key}.", report)
+
+    types = list(allowed_types(annotation))
+    is_optional = type(None) in types
+    choices = [choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
+    for choice in choices:
         if value is not None and str(choice).lower() == str(value).strip().lower():
             return choice
-    if value == "None" and type(None) in kinds:
+    if value == "None" and is_optional:
         return None
     if isinstance(value, bool):
-        return value if bool in kinds or str in kinds else show(value)
-    if isinstance(value, int) and str in kinds:
+        # pydantic would take true for the number 1. As text, it is refused.
+        return value if bool in types or str in types else show(value)
+    if isinstance(value, int) and str in types:
         return str(value)
-    if isinstance(value, int | float | str) and (int in kinds or float in kinds):
-        _check_number(value, int in kinds, key, report)
-    if value == "" and str in kinds and type(None) in kinds:
+    if isinstance(value, int | float | str) and (int in types or float in types):
+        _check_number(value, int in types, key, report)
+    if value == "" and str in types and is_optional:
         return None
-    for item in (get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple):
+
+    item_types = [get_args(kind)[0] for kind in types if get_origin(kind) is tuple]
+    for item_type in item_types:
         if isinstance(value, list | tuple):
-            return [_conform(entry, item, f"{key}.{index}", report) for index, entry in enumerate(value)]
-        if isinstance(value, str) and item is str:
+            return [_coerce(item, item_type, f"{key}.{index}", report) for index, item in enumerate(value)]
+        if isinstance(value, str) and item_type is str:
             return [value]
     return value
 
 
-def _check_number(value: float | str, whole: bool, key: str, report: Report) -> None:
-    text = str(value).strip() if not isinstance(value, int) else ""
+def _check_number(value: float | str, takes_integers: bool, key: str, report: Report) -> None:
+    """Refuse a number that is ambiguous as it was typed, or is above its key's limit."""
+    text = "" if isinstance(value, int) else str(value).strip()
     try:
         number = float(value) if isinstance(value, str) else value
     except ValueError:
         if "_" in text and not text[0].isalpha():  # pydantic would take 1e_8 for 1e8, and refuses the rest itself
             report.refuse(key, f"`{key}` must be a number, not {show(value)}.")
         return
-    if POINTS_BETWEEN_THOUSANDS.fullmatch(text) and (whole or key in _OFTEN_THOUSANDS) and number % 1 == 0:
+    may_be_thousands = takes_integers or key in _OFTEN_THOUSANDS
+    if may_be_thousands and POINTS_BETWEEN_THOUSANDS.fullmatch(text) and number % 1 == 0:
         report.refuse(key, f"`{key}` is {text}, which could be {number:.0f} or {number:.0f}000. Write one of those.")
-    if abs(number) > (limit := LIMITS.get(key, LARGEST_NUMBER)):
+    limit = LIMITS.get(key, LARGEST_NUMBER)
+    if abs(number) > limit:
         report.refuse(key, f"`{key}` is too large: {show(value)}. The limit is {limit:,}.")
 
 
-def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
-    names, position = [], ""
+def _describe_error(detail: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the dotted key and the message for one of pydantic's errors."""
+    names = []
+    item = ""
     for part in detail["loc"]:
         if isinstance(part, int):
-            position = f"item {part + 1} of "
+            item = f"item {part + 1} of "
             break
         names.append(part)
-    key, kind, value = ".".join(names), detail["type"], detail["input"]
-    if kind == "missing":
-        return key, f"{position}`{key}` is required."
+    key = ".".join(names)
+    subject = f"{item}`{key}`"
+    error_type = detail["type"]
+    value = detail["input"]
+    if error_type == "missing":
+        return key, f"{subject} is required."
     if value is None:
-        return key, f"{position}`{key}` has no value. Give it one, or remove it."
-    expected = _EXPECTED.get(kind.partition("_")[0])
-    demand = f"must be {expected}" if expected else detail["msg"].replace("Input should", "must")
-    separated = kind.startswith(("int_", "float_")) and _SEPARATED_DIGITS.search(str(value))
-    advice = " Put nothing between the thousands, and a point before decimals." if separated else ""
-    if key in _ADVICE:
-        advice += f" {_ADVICE[key]}"
-    return key, f"{position}`{key}` {demand.replace('Tuple should', 'must')}, not {show(value)}.{advice}"
+        return key, f"{subject} has no value. Give it one, or remove it."
+
+    expected = _EXPECTED.get(error_type.partition("_")[0])
+    if expected:
+        requirement = f"must be {expected}"
+    else:
+        requirement = detail["msg"].replace("Input should", "must").replace("Tuple should", "must")
+    text = f"{subject} {requirement}, not {show(value)}."
+    if error_type.startswith(("int_", "float_")) and _SEPARATED_DIGITS.search(str(value)):
+        text += " Put nothing between the thousands, and a point before decimals."
+    if key in _VALUE_HINTS:
+        text += f" {_VALUE_HINTS[key]}"
+    return key, text

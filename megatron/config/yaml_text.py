@@ -168,6 +168,7 @@ class _DocumentBuilder:
         outer_max_depth = self._max_depth
         self._max_depth = 0
         self._count(Size(1, len(getattr(event, "value", ""))), depth)
+        value: Any
         if isinstance(event, yaml.MappingStartEvent):
             value = self._mapping(path, depth)
         elif isinstance(event, yaml.SequenceStartEvent):

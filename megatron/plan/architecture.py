@@ -1,8 +1,12 @@
-"""Keeps stored weights from being run as a different model.
+"""Check a config's model against the stored model that it loads, and count the weights that it trains.
 
-What it means to load a dense model into a config with experts.
+Stored weights must never run as a different model. A new run may make only these changes to the architecture:
 
-Which of a model's weights a run trains, and what it adds to the model that it starts from.
+- extend the context, through RoPE scaling or a sliding window;
+- add LoRA adapters or a reward head;
+- upcycle a dense model into an MoE, whose experts start as copies of its MLPs.
+
+A resumed run may make none. Either may rename users' own classes.
 """
 
 from collections import Counter
@@ -11,78 +15,83 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from megatron.config.architecture import architecture_differences, expert_layers, expert_width
-from megatron.config.build import RunConfig
 from megatron.config.objective_checks import holds_reference
 from megatron.config.schema.base import is_import_string
 from megatron.config.schema.layers import MLP, MOE, ExpertKeys
 from megatron.config.schema.model import FULL_TRAINING, ModelConfig
+from megatron.config.schema.run import RunConfig
 from megatron.cost.model import stage_layers
 from megatron.messages import UserError
 
 if TYPE_CHECKING:
     from megatron.checkpoint.stored import StoredModel
 
-
-# Changing these on purpose is how a model's context is extended.
+# A new run changes these to extend a model's context.
 _CONTEXT_KEYS = ("rope_scaling", "rotary_emb_base", "sliding_window_width", "sliding_rotary_emb_base")
+# The modules outside the blocks, by their names in `LanguageModel`.
+_FIRST_STAGE_MODULES = ("embed", "positions", "contexts")
+_LAST_STAGE_MODULES = ("final_norm", "head", "score")
 
 
 def inheritable_keys(stored: ModelConfig) -> dict[str, Any]:
-    """The keys that a config need not repeat when it loads this model."""
+    """Return the keys that a config need not repeat when it loads this model."""
     return stored.model_dump(mode="json", exclude=stored.training_only_keys())
 
 
 def check_same_architecture(wanted: ModelConfig, stored: ModelConfig, source: str, resuming: bool) -> list[str]:
-    """Refuse a difference, or return a notice for one that a new run may make."""
+    """Refuse an architecture that differs from the stored one. Return notices for the differences that are allowed."""
     wanted = wanted.model_copy(update={"padded_vocab_size": wanted.padded_vocab_size or stored.padded_vocab_size})
-    changes = {
-        key: f"{key} is {old} there and {new} here"
-        for key, (old, new) in architecture_differences(stored, wanted).items()
-    }
-    renamed = _renamed_classes(stored, wanted)
-    allowed = {*renamed, *(() if resuming else _CONTEXT_KEYS)}
-    if refused := [key for key in changes if key not in allowed]:
-        remedy = "Restore the keys, or choose a new `save`." if resuming else "Leave those keys out to take its own."
-        if not resuming and {*refused} <= {*FULL_TRAINING, "reward_head"}:
-            remedy = "To start a new run from its weights, set `finetune: true`."
-        differences = "; ".join(changes[key] for key in refused)
-        raise UserError(f"the config's architecture differs from that of {source}: {differences}.\n{remedy}")
-    notices = [f"the classes in `{key}` are taken for those of {source}: {changes.pop(key)}." for key in renamed]
-    return notices + [f"the context settings differ from those of {source}: {'; '.join(changes.values())}."] * bool(
-        changes
-    )
+    notices = []
+    context_changes = []
+    refused = {}
+    for key, (old, new) in architecture_differences(stored, wanted).items():
+        change = f"{key} is {old} there and {new} here"
+        if key in ("attention_config", "mlp_config") and _without_class_names(old) == _without_class_names(new):
+            # The names and shapes of the weights must still fit when they are loaded.
+            notices.append(f"the classes in `{key}` are taken for those of {source}: {change}.")
+        elif key in _CONTEXT_KEYS and not resuming:
+            context_changes.append(change)
+        else:
+            refused[key] = change
+
+    if refused:
+        if resuming:
+            hint = "Restore the keys, or choose a new `save`."
+        elif refused.keys() <= {*FULL_TRAINING, "reward_head"}:
+            hint = "To start a new run from its weights, set `finetune: true`."
+        else:
+            hint = "Leave those keys out to take its own."
+        differences = "; ".join(refused.values())
+        raise UserError(f"the config's architecture differs from that of {source}: {differences}.\n{hint}")
+    if context_changes:
+        notices.append(f"the context settings differ from those of {source}: {'; '.join(context_changes)}.")
+    return notices
 
 
-def _renamed_classes(stored: ModelConfig, wanted: ModelConfig) -> list[str]:
-    """The keys that differ only in the names of users' own classes. The weights' names and shapes must still fit."""
+def _without_class_names(kinds: Sequence[str]) -> list[str | None]:
+    return [None if is_import_string(kind) else kind for kind in kinds]
 
-    def anonymous(kinds: Sequence[str]) -> list[str | None]:
-        return [None if is_import_string(kind) else kind for kind in kinds]
 
-    lists = {
-        key: pair
-        for key, pair in architecture_differences(stored, wanted).items()
-        if key in ("attention_config", "mlp_config")
-    }
-    return [key for key, (old, new) in lists.items() if anonymous(old) == anonymous(new)]
+# Upcycling
 
 
 def upcycling_defaults(stored: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys under which copies of the MLP compute what it did. Empty unless `given` adds experts to the model."""
-    experts = given.get("moe_num_experts") or given.get("num_experts")
-    if expert_layers(stored) or experts in (None, 1):
+    """Return the keys under which copies of an MLP compute what it did. Empty unless `given` adds experts."""
+    num_experts = given.get("moe_num_experts") or given.get("num_experts")
+    if expert_layers(stored) or num_experts in (None, 1):
         return {}
     return {"moe_renormalize": True, "moe_use_bias": stored.use_bias_in_mlp}
 
 
 def without_experts(model: ModelConfig) -> ModelConfig:
+    """Return the dense model that `model` would be upcycled from."""
     feed_forwards = tuple(MLP if layer.feed_forward == MOE else layer.feed_forward for layer in model.layers)
     defaults = {key: field.default for key, field in ExpertKeys.model_fields.items()}
     return model.model_copy(update={**defaults, "mlp_config": feed_forwards})
 
 
 def check_upcycling(wanted: ModelConfig, dense: ModelConfig, source: str) -> str:
-    """Refuse experts that cannot be copies of the MLP, or return a notice."""
+    """Refuse experts that cannot be copies of the dense model's MLPs. Return a notice that describes the upcycling."""
     if expert_width(wanted) != dense.mlp_width:
         raise UserError(
             f"the experts start as copies of the MLPs of {source}, which are {dense.mlp_width} wide. "
@@ -98,41 +107,45 @@ def check_upcycling(wanted: ModelConfig, dense: ModelConfig, source: str) -> str
     return f"{text} Their scores do not add up to 1, so the loss starts higher than that model's."
 
 
-_FIRST_STAGE, _LAST_STAGE = ("embed", "positions", "contexts"), ("final_norm", "head", "score")
+# Adapters and frozen weights
 
 
-def before_tuning(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
-    """Without the adapters and the reward head, which a new run may add to any model."""
+def without_new_modules(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
+    """Return `model` without its adapters, and without a reward head that `stored` lacks."""
     return model.without_adapters().model_copy(update={"reward_head": stored.reward_head and model.reward_head})
 
 
-def check_trained_weights(model: ModelConfig, stages: int) -> None:
-    if (last := max(model.trainable_token_ids or [0])) >= model.vocab_rows:
-        raise UserError(f"`trainable_token_ids` has the id {last}, and the model has only {model.vocab_rows} rows.")
+def check_trained_weights(model: ModelConfig, num_stages: int) -> None:
+    """Refuse keys that name weights which do not exist, or that leave a pipeline stage nothing to train."""
+    max_id = max(model.trainable_token_ids or [0])
+    if max_id >= model.vocab_rows:
+        raise UserError(f"`trainable_token_ids` has the id {max_id}, and the model has only {model.vocab_rows} rows.")
     if not model.has_frozen_weights:
         return
     from megatron.model import LanguageModel
     from megatron.model.lora import validate_patterns
 
-    validate_patterns(whole := LanguageModel(model), whole.shard_specs(), model)
-    if not whole.trainable_specs():
+    module = LanguageModel(model)
+    validate_patterns(module, module.shard_specs(), model)
+    if not module.trainable_specs():
         raise UserError("`freeze` leaves no weight to train. Narrow it, or name some in `unfreeze`.")
-    for stage in range(stages):
-        if not count_weights(model, stage, stages)["trained"]:
+    for stage in range(num_stages):
+        if not count_weights(model, stage, num_stages)["trained"]:
             raise UserError(
                 f"all weights of pipeline stage {stage} are frozen, and each stage must train some. "
                 "Freeze less, or lower `pipe_parallel_size`."
             )
 
 
-def check_same_start(config: RunConfig, continued: "StoredModel") -> None:
-    """Weights that have been trained must not come to pass for those of the model that the run started as."""
+def check_base_model_is_kept(config: RunConfig, continued: "StoredModel") -> None:
+    """Refuse to continue where trained weights would pass for those of LoRA's base model or of the reference model."""
     from megatron.checkpoint.views import has_lost_reference
 
-    if config.model.lora_rank and (dropped := sorted({*continued.config.unfreeze} - {*config.model.unfreeze})):
+    newly_frozen = sorted(set(continued.config.unfreeze) - set(config.model.unfreeze))
+    if config.model.lora_rank and newly_frozen:
         raise UserError(
-            f"{continued.source} has trained {dropped[0]!r} beside its adapters. Keep that in `unfreeze`, or start a "
-            "new run from it with `finetune: true`."
+            f"{continued.source} has trained {newly_frozen[0]!r} beside its adapters. Keep that in `unfreeze`, or "
+            "start a new run from it with `finetune: true`."
         )
     if holds_reference(config) and has_lost_reference(continued):
         raise UserError(
@@ -141,20 +154,38 @@ def check_same_start(config: RunConfig, continued: "StoredModel") -> None:
         )
 
 
-def count_weights(model: ModelConfig, stage: int = 0, stages: int = 1) -> Counter[str]:
-    """Those of a pipeline stage that are `trained` or `frozen`, and among the trained the `adapters`."""
-    parts: list[str] = [f"blocks.{layer}" for layer in stage_layers(model, stages)[stage]]
-    parts += _FIRST_STAGE * (stage == 0) + (_LAST_STAGE + ("embed",) * model.ties_head) * (stage == stages - 1)
-    return sum((counts for part, counts in _weights_by_part(model).items() if part in parts), Counter())
+def count_weights(model: ModelConfig, stage: int = 0, num_stages: int = 1) -> Counter[str]:
+    """Count a pipeline stage's weights under `trained` and `frozen`. `adapters` is the part that LoRA adds."""
+    modules = {f"blocks.{layer}" for layer in stage_layers(model, num_stages)[stage]}
+    if stage == 0:
+        modules.update(_FIRST_STAGE_MODULES)
+    if stage == num_stages - 1:
+        modules.update(_LAST_STAGE_MODULES)
+        if model.ties_head:
+            modules.add("embed")
+    total: Counter[str] = Counter()
+    for module, counts in _count_weights_by_module(model).items():
+        if module in modules:
+            total += counts
+    return total
+
+
+def parameter_specs(model: ModelConfig) -> Mapping[str, Any]:
+    """Build the model on the meta device, and return each parameter's `ShardSpec` by name. This imports torch."""
+    from megatron.model import LanguageModel
+
+    return LanguageModel(model).shard_specs()
 
 
 @lru_cache(maxsize=8)
-def _weights_by_part(model: ModelConfig) -> dict[str, Counter[str]]:
-    from megatron.model import LanguageModel
-
-    parts: dict[str, Counter[str]] = {}
-    for name, spec in LanguageModel(model).shard_specs().items():
-        counts = parts.setdefault(".".join(name.split(".")[: 1 + name.startswith("blocks.")]), Counter())
+def _count_weights_by_module(model: ModelConfig) -> dict[str, Counter[str]]:
+    """Count the weights of each block, such as `blocks.3`, and of each other top-level module."""
+    by_module: dict[str, Counter[str]] = {}
+    for name, spec in parameter_specs(model).items():
+        parts = name.split(".")
+        module = ".".join(parts[:2]) if name.startswith("blocks.") else parts[0]
+        counts = by_module.setdefault(module, Counter())
         counts["trained" if spec.trainable else "frozen"] += spec.local_size
-        counts["adapters"] += spec.local_size * (".adapter." in name)
-    return parts
+        if ".adapter." in name:
+            counts["adapters"] += spec.local_size
+    return by_module

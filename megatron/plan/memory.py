@@ -1,10 +1,15 @@
-"""The bytes that one micro-batch takes on one GPU, beside the weights.
+"""Estimate the peak GPU and host memory of a training run, on the rank that needs the most.
 
-Estimates the memory of the fullest rank of a training run on GPUs. docs/planning.md gives the method.
+The estimate follows what the engine allocates for weights, gradients, optimizer state and activations. Its sizes come
+from `megatron.cost`, so it needs no GPU. docs/planning.md gives the formulas and their measured accuracy.
+
+Two counts of elements recur. `local` is what a rank holds after tensor, pipeline and expert parallelism. `shard` is the
+part of that which ZeRO assigns to one data-parallel or context-parallel rank.
 """
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,62 +23,19 @@ from megatron.cost.layers import FP32, MicroBatch, element_bytes, routed_paramet
 from megatron.cost.model import Blocks, block_cost, block_parameters, expert_parameters, stage_layers, stage_parameters
 from megatron.plan.architecture import count_weights
 
-
-class Activations:
-    def __init__(self, batch: MicroBatch, blocks: Blocks) -> None:
-        self._batch, self._compute, self._count = batch, batch.compute, sum(blocks.values())
-        self._costs = [(block_cost(spec, batch), count) for spec, count in blocks.items()]
-        self._selective = self._compute.recompute_granularity == "selective"
-        self._stretch = 1 if self._selective else self._compute.checkpoint_num_layers
-        self._inputs = math.ceil(self._count / self._stretch) * batch.residual_bytes
-
-    def stored(self) -> float:
-        """What stays on the device from the forward pass to the backward pass."""
-        if not self._compute.checkpoint_activations:
-            return sum(cost.stored * count for cost, count in self._costs)
-        kept = sum(cost.kept * count for cost, count in self._costs) * self._selective
-        return self._inputs - self.on_host() + kept
-
-    def on_host(self) -> float:
-        return self._inputs * (self._compute.checkpoint_activations and self._compute.checkpoint_in_cpu)
-
-    def working(self) -> float:
-        """The most that the backward pass of a block adds: what is recomputed, and gradients on their way."""
-        recomputed = min(self._stretch, self._count) * self._compute.checkpoint_activations
-        prefetched = self._batch.residual_bytes * (self.on_host() > 0)
-        largest = max(recomputed * cost.stored + cost.gradients for cost, _ in self._costs)
-        return largest + prefetched + 2 * self._batch.hidden_bytes
-
-    def head(self, makes_gradient: bool = True) -> float:
-        """The final norm, the logits that exist at once, and the head's gradient unless it goes straight to its sum."""
-        batch, size = self._batch, element_bytes(self._compute)
-        rows, states = (
-            math.ceil(batch.model.vocab_rows / batch.tensor_size),
-            batch.residual_bytes + 2 * batch.hidden_bytes,
-        )
-        if batch.model.reward_head:
-            return states
-        if not self._compute.fused_loss:
-            return states + 3 * FP32 * batch.tokens * rows
-        chunk = self._compute.loss_chunk_tokens or chunk_tokens(GPU_CHUNK_LOGITS, rows)
-        weights = rows * batch.model.hidden_size * makes_gradient
-        logits = min(chunk, batch.tokens) * rows * (2 if batch.model.logit_softcap else 1)  # a cap keeps its tanh
-        # The gradient is summed in fp32, and rounded once the logits are gone.
-        return states + weights * FP32 + size * max(logits, weights * (size < FP32))
-
-
 GIB = 2**30
-USABLE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in the allocator's blocks
-
+USABLE_SHARE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 CUBLAS_WORKSPACES = 2**26  # bytes: torch keeps one for the forward pass's thread, and one for the backward's
 
 # DeepSpeed's defaults, in elements.
-_SUB_GROUP = 1_000_000_000
+_SUB_GROUP_SIZE = 1_000_000_000
 _MAX_LIVE_PARAMETERS = 1_000_000_000
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Everything that a run's memory depends on."""
+
     model: ModelConfig
     compute: ComputeConfig
     parallel: ParallelConfig
@@ -82,6 +44,16 @@ class Workload:
     seq_length: int
     saves_in_background: bool
     holds_reference: bool = False
+    """Whether a frozen reference model stays in memory, as in DPO."""
+
+    @property
+    def zero_ranks(self) -> int:
+        """The number of ranks that ZeRO shards over."""
+        return self.batch.data_parallel * self.parallel.context_parallel_size
+
+    @property
+    def tensor_and_expert_sizes(self) -> tuple[int, int]:
+        return self.parallel.model_parallel_size, self.parallel.moe_expert_parallel_size
 
 
 @dataclass(frozen=True)
@@ -103,169 +75,349 @@ class MemoryEstimate:
 
 
 def estimate_memory(workload: Workload) -> MemoryEstimate:
-    stages = _blocks_per_stage(workload.model, workload.parallel.stages)
-    # Of stages in the middle with the same blocks, the earliest has the most micro-batches in flight.
-    middle = {frozenset(stages[stage].items()): stage for stage in reversed(range(1, len(stages)))}
-    distinct = range(len(stages)) if workload.model.has_frozen_weights else {0, len(stages) - 1, *middle.values()}
-    return max((estimate_stage(workload, stage) for stage in distinct), key=lambda found: found.device)
-
-
-@lru_cache(maxsize=64)
-def _blocks_per_stage(model: ModelConfig, stages: int) -> list[Blocks]:
-    return [Counter(map(model.layer, layers)) for layers in stage_layers(model, stages)]
-
-
-@dataclass(frozen=True)
-class _Gradients:
-    """Bytes on the GPU throughout a step; beside that, while a block's are reduced or at the end; and on the host."""
-
-    kept: float
-    reducing: float = 0
-    at_end: float = 0
-    on_host: float = 0
+    """Return the estimate for the pipeline stage that needs the most GPU memory."""
+    blocks_by_stage = _blocks_by_stage(workload.model, workload.parallel.stages)
+    num_stages = len(blocks_by_stage)
+    candidates: Iterable[int] = range(num_stages)
+    if not workload.model.has_frozen_weights:
+        # Among middle stages with the same blocks, the earliest has the most micro-batches in flight.
+        earliest = {frozenset(blocks_by_stage[stage].items()): stage for stage in reversed(range(1, num_stages))}
+        candidates = {0, num_stages - 1, *earliest.values()}
+    return max((estimate_stage(workload, stage) for stage in candidates), key=lambda estimate: estimate.device)
 
 
 def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
-    model, parallel, batch = workload.model, workload.parallel, workload.batch
-    blocks = _blocks_per_stage(model, parallel.stages)[stage]
-    zero, last = parallel.zero_optimization, stage == parallel.stages - 1
-    split, replicas = _split(workload), _replicas(workload)
-    held, routed = stage_parameters(model, blocks, stage == 0, last, *split), expert_parameters(model, blocks, *split)
-    trained, unchanging = _tuning_shares(workload, stage)
-    share = trained * (held + routed * (parallel.moe_expert_parallel_size - 1)) / replicas  # fewer ranks share those
+    """Return the estimate for one rank of a pipeline stage."""
+    parallel = workload.parallel
+    zero = parallel.zero_optimization
+    counts = _count_parameters(workload, stage)
+    weights, host_weights = _weight_bytes(workload, counts)
+    gradients = _gradient_bytes(workload, counts)
+    optimizer, host_optimizer = _optimizer_bytes(workload, counts)
 
-    rows = batch.micro_batch * workload.optimizer.objective.rows_per_sample
-    sizes = Activations(MicroBatch(model, workload.compute, parallel, rows, workload.seq_length), blocks)
-    in_flight = min(parallel.stages - stage, batch.accumulation)
-    stored = in_flight * sizes.stored()
-    in_place = zero.is_lean and zero.keeps_whole_gradients(replicas)
-    head, working = sizes.head(makes_gradient=not in_place) * last, sizes.working()
-    activations = stored + max(working, head)
+    rows = workload.batch.micro_batch * workload.optimizer.objective.rows_per_sample
+    micro_batch = MicroBatch(workload.model, workload.compute, parallel, rows, workload.seq_length)
+    activations = Activations(micro_batch, _blocks_by_stage(workload.model, parallel.stages)[stage])
+    # Under the 1F1B schedule, stage s of n has up to n - s micro-batches between their forward and backward passes.
+    in_flight = min(parallel.stages - stage, workload.batch.accumulation)
+    stored = in_flight * activations.stored()
+    working = activations.working()
 
-    in_blocks = block_parameters(model, blocks, *split)
-    weights, host_weights = _weights(workload, math.ceil(trained * held), share)
-    weights += unchanging * held * element_bytes(workload.compute)
-    host_weights += unchanging * held * element_bytes(workload.compute) / replicas * workload.saves_in_background
-    if workload.compute.fp8 and zero.stage < 3:
-        weights += 2 * (in_blocks - routed)  # a step's cast, by rows and by columns
-    method = _lean_gradients if zero.is_lean else _stage3_gradients if zero.stage == 3 else _offloaded_gradients
-    gradients = method(workload, math.ceil(trained * held), share)
-    # The head, a block's backward pass and the end of the step come one after another, so only the largest counts.
-    waiting = 0 if in_place else _waiting(workload) * min(trained, 1)
-    passing = max(stored + head, stored + waiting + max(working, gradients.reducing), gradients.at_end)
-    state = share * _optimizer_bytes(workload, in_blocks / held)
-    offloaded = zero.offload_optimizer.device == "cpu"
-    host = host_weights + gradients.on_host + state * (offloaded + workload.saves_in_background)
-    # In fp32, the lean optimizer's master copy is the weights themselves.
-    shared = share * FP32 * (zero.is_lean and workload.compute.precision == "fp32")
+    accumulates_in_place = zero.is_lean and zero.keeps_whole_gradients(workload.zero_ranks)
+    head = 0.0
+    if stage == parallel.stages - 1:
+        head = activations.head(allocates_gradient=not accumulates_in_place)
+    unreduced = 0.0
+    if not accumulates_in_place:
+        unreduced = _unreduced_gradient_bytes(workload) * min(counts.trained_fraction, 1)
+
+    # The LM head, a block's backward pass and the end of the step come one after another, so only the largest counts.
+    peak = max(stored + head, stored + unreduced + max(working, gradients.reducing), gradients.at_end)
+    peak_activations = stored + max(working, head)
     return MemoryEstimate(
         weights=weights,
-        gradients=gradients.kept + passing - activations,
-        optimizer=0 if offloaded else state - shared,
-        activations=activations + CUBLAS_WORKSPACES,
-        host=host + in_flight * sizes.on_host(),
+        gradients=gradients.persistent + peak - peak_activations,
+        optimizer=optimizer,
+        activations=peak_activations + CUBLAS_WORKSPACES,
+        host=host_weights + gradients.on_host + host_optimizer + in_flight * activations.on_host(),
     )
 
 
-def _tuning_shares(workload: Workload, stage: int) -> tuple[float, float]:
-    """The weights that are trained, and those that are frozen or the reference's, as shares of the plain model's."""
-    if not workload.model.has_frozen_weights:
-        return 1, workload.holds_reference
-    counts = count_weights(workload.model, stage, workload.parallel.stages)
-    plain = counts["trained"] + counts["frozen"] - counts["adapters"]
-    return counts["trained"] / plain, 1 if workload.holds_reference else counts["frozen"] / plain
+class Activations:
+    """The bytes of activations that one micro-batch takes in `blocks`, on one rank."""
+
+    def __init__(self, batch: MicroBatch, blocks: Blocks) -> None:
+        self._batch = batch
+        self._compute = batch.compute
+        self._num_blocks = sum(blocks.values())
+        self._costs = [(block_cost(spec, batch), count) for spec, count in blocks.items()]
+        # Activation checkpointing saves the input of each segment of blocks, and recomputes the rest.
+        self._selective = self._compute.recompute_granularity == "selective"
+        self._segment_blocks = 1 if self._selective else self._compute.checkpoint_num_layers
+        self._segment_inputs = math.ceil(self._num_blocks / self._segment_blocks) * batch.residual_bytes
+
+    def stored(self) -> float:
+        """Return what stays on the GPU from the forward pass to the backward pass."""
+        if not self._compute.checkpoint_activations:
+            return sum(cost.stored * count for cost, count in self._costs)
+        stored = self._segment_inputs - self.on_host()
+        if self._selective:
+            stored += sum(cost.kept * count for cost, count in self._costs)
+        return stored
+
+    def on_host(self) -> float:
+        """Return what `checkpoint_in_cpu` offloads."""
+        if self._compute.checkpoint_activations and self._compute.checkpoint_in_cpu:
+            return self._segment_inputs
+        return 0.0
+
+    def working(self) -> float:
+        """Return the peak that a block's backward pass adds: recomputed activations, and their gradients."""
+        recomputed_blocks = 0
+        if self._compute.checkpoint_activations:
+            recomputed_blocks = min(self._segment_blocks, self._num_blocks)
+        peak = max(recomputed_blocks * cost.stored + cost.gradients for cost, _ in self._costs)
+        if self.on_host() > 0:
+            peak += self._batch.residual_bytes  # the next input, prefetched from the host
+        return peak + 2 * self._batch.hidden_bytes
+
+    def head(self, allocates_gradient: bool = True) -> float:
+        """Return the peak of the final norm, the LM head and the loss.
+
+        `allocates_gradient` is false where the head's weight gradient is added straight to the engine's fp32 sum.
+        """
+        batch = self._batch
+        hidden_states = batch.residual_bytes + 2 * batch.hidden_bytes
+        if batch.model.reward_head:
+            return hidden_states
+        vocab_shard = math.ceil(batch.model.vocab_rows / batch.tensor_size)
+        if not self._compute.fused_loss:
+            return hidden_states + 3 * FP32 * batch.tokens * vocab_shard
+
+        # The fused loss holds the logits of one chunk of tokens at a time: [chunk, vocab / tp].
+        chunk = self._compute.loss_chunk_tokens or chunk_tokens(GPU_CHUNK_LOGITS, vocab_shard)
+        logits = min(chunk, batch.tokens) * vocab_shard
+        if batch.model.logit_softcap:
+            logits *= 2  # the soft cap saves its tanh
+        # The weight gradient is summed in fp32, and rounded to 16 bits once the logits are freed.
+        element = element_bytes(self._compute)
+        gradient = vocab_shard * batch.model.hidden_size if allocates_gradient else 0
+        rounded_gradient = gradient if element < FP32 else 0
+        return hidden_states + gradient * FP32 + element * max(logits, rounded_gradient)
 
 
-def _split(workload: Workload) -> tuple[int, int]:
-    return workload.parallel.model_parallel_size, workload.parallel.moe_expert_parallel_size
+# Parameter counts
 
 
-def _replicas(workload: Workload) -> int:
-    return workload.batch.data_parallel * workload.parallel.context_parallel_size
+@dataclass(frozen=True)
+class _ParameterCounts:
+    """The parameters of one rank of a pipeline stage. The first three are those of the model without adapters."""
+
+    local: int
+    in_blocks: int
+    in_routed_experts: int
+    trained_fraction: float
+    """The trained parameters, adapters included, as a fraction of `local`."""
+    frozen_fraction: float
+    """The same for those that are frozen or belong to the reference model."""
+    shard: float
+    """This rank's ZeRO shard of the trained parameters."""
+
+    @property
+    def trained(self) -> int:
+        return math.ceil(self.trained_fraction * self.local)
 
 
-def _weights(workload: Workload, held: int, share: float) -> tuple[float, float]:
-    """Bytes on the GPU and on the host."""
-    zero, size = workload.parallel.zero_optimization, element_bytes(workload.compute)
-    if zero.stage < 3:  # offload copies the updated share back through a buffer, a group at a time
-        muon = workload.optimizer.optimizer.type == "muon"
-        group = held if muon else min(held, max(OFFLOAD_GROUP, _largest_unit(workload)))
-        return held * size, share * group / held * size * (zero.offload_optimizer.device == "cpu")
-    limit = _MAX_LIVE_PARAMETERS if zero.stage3_max_live_parameters is None else zero.stage3_max_live_parameters
-    gathered = min(held, max(limit, _largest_unit(workload)))
-    if zero.offload_param.device == "cpu":
-        return gathered * size, share * size
-    return (share + gathered * (share < held)) * size, 0
+def _count_parameters(workload: Workload, stage: int) -> _ParameterCounts:
+    model = workload.model
+    num_stages = workload.parallel.stages
+    tensor, expert = workload.tensor_and_expert_sizes
+    blocks = _blocks_by_stage(model, num_stages)[stage]
+    local = stage_parameters(model, blocks, stage == 0, stage == num_stages - 1, tensor, expert)
+    routed = expert_parameters(model, blocks, tensor, expert)
+
+    trained_fraction = 1.0
+    frozen_fraction = 0.0
+    if model.has_frozen_weights:
+        weights = count_weights(model, stage, num_stages)
+        without_adapters = weights["trained"] + weights["frozen"] - weights["adapters"]
+        trained_fraction = weights["trained"] / without_adapters
+        frozen_fraction = weights["frozen"] / without_adapters
+    if workload.holds_reference:
+        frozen_fraction = 1.0
+
+    # Expert parallelism leaves `expert` times fewer replicas of the routed experts to shard over.
+    shard = trained_fraction * (local + routed * (expert - 1)) / workload.zero_ranks
+    return _ParameterCounts(
+        local=local,
+        in_blocks=block_parameters(model, blocks, tensor, expert),
+        in_routed_experts=routed,
+        trained_fraction=trained_fraction,
+        frozen_fraction=frozen_fraction,
+        shard=shard,
+    )
 
 
-def _block(workload: Workload) -> int:
-    """The weights of the largest."""
-    model, split = workload.model, _split(workload)
-    return max(block_parameters(model, {spec: 1}, *split) for spec in _blocks_per_stage(model, 1)[0])
+@lru_cache(maxsize=64)
+def _blocks_by_stage(model: ModelConfig, num_stages: int) -> list[Blocks]:
+    return [Counter(map(model.layer, layers)) for layers in stage_layers(model, num_stages)]
 
 
-def _embedding(workload: Workload) -> float:
+def _largest_block_elements(workload: Workload) -> int:
+    specs = _blocks_by_stage(workload.model, 1)[0]
+    return max(block_parameters(workload.model, {spec: 1}, *workload.tensor_and_expert_sizes) for spec in specs)
+
+
+def _embedding_elements(workload: Workload) -> float:
     return workload.model.vocab_rows * workload.model.hidden_size / workload.parallel.model_parallel_size
 
 
-def _largest_unit(workload: Workload) -> float:
-    """The elements of a block or of the embedding, whose gradients appear at once."""
-    return max(_block(workload), _embedding(workload))
+def _largest_module_elements(workload: Workload) -> float:
+    """Return the size of the largest block or of the embedding. A module's gradients all appear at once."""
+    return max(_largest_block_elements(workload), _embedding_elements(workload))
 
 
-def _optimizer_bytes(workload: Workload, share_in_blocks: float) -> float:
-    """Per weight: the fp32 master copy and the moments."""
-    choice = workload.optimizer.optimizer
-    moments = {"sgd": float(bool(choice.params.momentum)), "muon": 2 - share_in_blocks, "lion": 1}.get(choice.type, 2)
-    return FP32 * (1 + moments)
+# Weights and optimizer state
 
 
-def _bucket(workload: Workload, held: int) -> int:
-    return min(workload.parallel.zero_optimization.reduce_bucket_size or DEEPSPEED_BUCKET, held)
+def _weight_bytes(workload: Workload, counts: _ParameterCounts) -> tuple[float, float]:
+    """Return the bytes of weights on the GPU and on the host."""
+    on_gpu, on_host = _trained_weight_bytes(workload, counts.trained, counts.shard)
+    frozen = counts.frozen_fraction * counts.local * element_bytes(workload.compute)
+    on_gpu += frozen
+    if workload.saves_in_background:
+        on_host += frozen / workload.zero_ranks
+    if workload.compute.fp8 and workload.parallel.zero_optimization.stage < 3:
+        # FP8 keeps two casts of each weight for a step, one by rows and one by columns.
+        on_gpu += 2 * (counts.in_blocks - counts.in_routed_experts)
+    return on_gpu, on_host
 
 
-def _waiting(workload: Workload) -> float:
-    """A block's fresh gradients, and a tied head's, which waits for the embedding's."""
-    tied = workload.model.ties_head
-    return (_block(workload) + _embedding(workload) * tied) * element_bytes(workload.compute)
+def _trained_weight_bytes(workload: Workload, local: int, shard: float) -> tuple[float, float]:
+    zero = workload.parallel.zero_optimization
+    element = element_bytes(workload.compute)
+    if zero.stage < 3:
+        if zero.offload_optimizer.device != "cpu":
+            return local * element, 0
+        # Offload copies the updated shard back through a host buffer, one parameter group at a time.
+        group: float = local
+        if workload.optimizer.optimizer.type != "muon":
+            group = min(local, max(OFFLOAD_GROUP, _largest_module_elements(workload)))
+        return local * element, shard * group / local * element
+
+    max_live = zero.stage3_max_live_parameters
+    if max_live is None:
+        max_live = _MAX_LIVE_PARAMETERS
+    gathered = min(local, max(max_live, _largest_module_elements(workload)))
+    if zero.offload_param.device == "cpu":
+        return gathered * element, shard * element
+    if shard >= local:  # the shard is everything, so nothing is gathered
+        return shard * element, 0
+    return (shard + gathered) * element, 0
 
 
-def _lean_gradients(workload: Workload, held: int, share: float) -> _Gradients:
-    parallel, model, replicas = workload.parallel, workload.model, _replicas(workload)
-    wire = FP32 if parallel.communication_data_type in (None, "fp32") else 2
-    matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
-    if expert_layers(model):
-        matrix = max(matrix, routed_parameters(model, *_split(workload)) / (2 + model.gated))  # a stack of them
-    # Muon holds about four copies of a batch of matrices, which all have one shape.
-    alike = share * (1 + model.gated) * matrix / _block(workload)
-    update = min(MUON_BATCH, alike) * 4 * FP32 * (workload.optimizer.optimizer.type == "muon")
-    if parallel.zero_optimization.keeps_whole_gradients(replicas):
-        narrowed = held * wire * (wire < FP32 and replicas > 1)
-        return _Gradients(held * FP32, at_end=max(narrowed, update))
-    # One reduction is always under way, and the next begins before it ends. A bucket holds at least one tensor.
-    bucket = min(max(parallel.zero_optimization.bucket_elements(replicas), matrix), held)
-    largest = max(bucket, _embedding(workload))
-    at_end = largest * element_bytes(workload.compute) + bucket * wire
-    return _Gradients(share * FP32 + largest * wire, bucket * wire, max(at_end, update))
+def _optimizer_bytes(workload: Workload, counts: _ParameterCounts) -> tuple[float, float]:
+    """Return the bytes of fp32 master weights and moments, on the GPU and on the host."""
+    zero = workload.parallel.zero_optimization
+    optimizer = workload.optimizer.optimizer
+    moments = 2.0
+    if optimizer.type == "sgd":
+        moments = 1 if optimizer.params.momentum else 0
+    elif optimizer.type == "lion":
+        moments = 1
+    elif optimizer.type == "muon":  # one moment in the blocks, and Adam's two elsewhere
+        moments = 2 - counts.in_blocks / counts.local
+    state = counts.shard * (FP32 * (1 + moments))
+
+    snapshot = state if workload.saves_in_background else 0
+    if zero.offload_optimizer.device == "cpu":
+        return 0, state + snapshot
+    if zero.is_lean and workload.compute.precision == "fp32":  # the weights are their own master copy
+        return state - counts.shard * FP32, snapshot
+    return state, snapshot
 
 
-def _offloaded_gradients(workload: Workload, held: int, share: float) -> _Gradients:
-    """Stages 1 and 2."""
-    zero, size, bucket = workload.parallel.zero_optimization, element_bytes(workload.compute), _bucket(workload, held)
-    if zero.stage == 2:
-        # Half-precision gradients are summed in an fp32 share on the GPU.
-        kept = 0 if size == FP32 else share * FP32
-        buffers = bucket * size * (1 if zero.overlap_comm is False else 2)
-        reducing = max(bucket, _embedding(workload)) * (size + FP32)
-        return _Gradients(kept + buffers, bucket * FP32, max(reducing, kept / 2), share * FP32)
-    buffers = bucket * FP32 * (2 if zero.overlap_comm else 1)
-    return _Gradients(held * FP32 + buffers, 0, share * FP32, share * FP32)
+# Gradients
 
 
-def _stage3_gradients(workload: Workload, held: int, share: float) -> _Gradients:
-    zero, size, bucket = workload.parallel.zero_optimization, element_bytes(workload.compute), _bucket(workload, held)
-    at_end = max(bucket, _largest_unit(workload)) * (size + FP32)
-    if zero.offload_optimizer.device == "cpu":  # the running sum, and the copy that the update reads
-        return _Gradients(bucket * FP32, bucket * FP32, at_end, 2 * share * FP32)
-    update = min(share, zero.sub_group_size or _SUB_GROUP) * FP32
-    return _Gradients((share + bucket) * FP32, bucket * FP32, max(at_end, update))
+@dataclass(frozen=True)
+class _GradientBytes:
+    persistent: float
+    """On the GPU throughout a step."""
+    reducing: float = 0
+    """Added while a block's gradients are reduced."""
+    at_end: float = 0
+    """Added at the end of the step, when the activations are gone."""
+    on_host: float = 0
+
+
+def _gradient_bytes(workload: Workload, counts: _ParameterCounts) -> _GradientBytes:
+    zero = workload.parallel.zero_optimization
+    if zero.is_lean:
+        return _native_zero_gradients(workload, counts.trained, counts.shard)
+    if zero.stage == 3:
+        return _zero3_gradients(workload, counts.trained, counts.shard)
+    return _offloaded_gradients(workload, counts.trained, counts.shard)
+
+
+def _unreduced_gradient_bytes(workload: Workload) -> float:
+    """Return the bytes of a block's new gradients, and of a tied head's, which waits for the embedding's."""
+    elements: float = _largest_block_elements(workload)
+    if workload.model.ties_head:
+        elements += _embedding_elements(workload)
+    return elements * element_bytes(workload.compute)
+
+
+def _native_zero_gradients(workload: Workload, local: int, shard: float) -> _GradientBytes:
+    """Count for Deepy's own ZeRO-1 and ZeRO-2."""
+    model = workload.model
+    parallel = workload.parallel
+    zero = parallel.zero_optimization
+    reduce_element = FP32 if parallel.communication_data_type in (None, "fp32") else 2
+    up_projections = 2 if model.gated else 1
+
+    largest_matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size
+    if expert_layers(model):  # one projection of all local experts is a single stacked tensor
+        stacked = routed_parameters(model, *workload.tensor_and_expert_sizes) / (up_projections + 1)
+        largest_matrix = max(largest_matrix, stacked)
+
+    update = 0.0
+    if workload.optimizer.optimizer.type == "muon":
+        # Muon holds about four copies of a batch of matrices, which all have one shape.
+        same_shape = shard * up_projections * largest_matrix / _largest_block_elements(workload)
+        update = min(MUON_BATCH, same_shape) * 4 * FP32
+
+    if zero.keeps_whole_gradients(workload.zero_ranks):
+        cast_for_reduction = 0
+        if reduce_element < FP32 and workload.zero_ranks > 1:
+            cast_for_reduction = local * reduce_element
+        return _GradientBytes(persistent=local * FP32, at_end=max(cast_for_reduction, update))
+
+    # One reduction is always in flight, and the next begins before it ends. A bucket holds at least one tensor.
+    bucket = min(max(zero.bucket_elements(workload.zero_ranks), largest_matrix), local)
+    largest_bucket = max(bucket, _embedding_elements(workload))
+    last_reduction = largest_bucket * element_bytes(workload.compute) + bucket * reduce_element
+    return _GradientBytes(
+        persistent=shard * FP32 + largest_bucket * reduce_element,
+        reducing=bucket * reduce_element,
+        at_end=max(last_reduction, update),
+    )
+
+
+def _offloaded_gradients(workload: Workload, local: int, shard: float) -> _GradientBytes:
+    """Count for DeepSpeed's ZeRO-1 and ZeRO-2 with the optimizer offloaded."""
+    zero = workload.parallel.zero_optimization
+    element = element_bytes(workload.compute)
+    bucket = min(zero.reduce_bucket_size or DEEPSPEED_BUCKET, local)
+    if zero.stage != 2:
+        num_buffers = 2 if zero.overlap_comm else 1
+        return _GradientBytes(
+            persistent=local * FP32 + bucket * FP32 * num_buffers, at_end=shard * FP32, on_host=shard * FP32
+        )
+
+    # 16-bit gradients are accumulated in an fp32 shard on the GPU.
+    accumulator = 0 if element == FP32 else shard * FP32
+    num_buffers = 1 if zero.overlap_comm is False else 2
+    last_reduction = max(bucket, _embedding_elements(workload)) * (element + FP32)
+    return _GradientBytes(
+        persistent=accumulator + bucket * element * num_buffers,
+        reducing=bucket * FP32,
+        at_end=max(last_reduction, accumulator / 2),
+        on_host=shard * FP32,
+    )
+
+
+def _zero3_gradients(workload: Workload, local: int, shard: float) -> _GradientBytes:
+    """Count for DeepSpeed's ZeRO-3."""
+    zero = workload.parallel.zero_optimization
+    bucket = min(zero.reduce_bucket_size or DEEPSPEED_BUCKET, local)
+    last_reduction = max(bucket, _largest_module_elements(workload)) * (element_bytes(workload.compute) + FP32)
+    if zero.offload_optimizer.device == "cpu":
+        # The host holds the running sum, and the copy that the update reads.
+        return _GradientBytes(
+            persistent=bucket * FP32, reducing=bucket * FP32, at_end=last_reduction, on_host=2 * shard * FP32
+        )
+    update = min(shard, zero.sub_group_size or _SUB_GROUP_SIZE) * FP32
+    return _GradientBytes(
+        persistent=(shard + bucket) * FP32, reducing=bucket * FP32, at_end=max(last_reduction, update)
+    )

@@ -1,57 +1,53 @@
-"""The learning rates of one run, which may go on from a checkpoint that was trained on another schedule.
+"""The learning rate and the length of a run, which may continue from a checkpoint that had another schedule.
 
-The step at which a run ends, where the config gives a cooldown or a number of tokens.
+The schedule's formulas are in `megatron.config`. This module fits them to the run's history:
+
+- a run that is made longer keeps the length of its warm-up;
+- a run of so many tokens or epochs keeps its place in the schedule when the batch size changes;
+- `cooldown_iters` decays from the rate that the checkpoint had reached.
 """
 
-import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megatron.config.build import RunConfig
-from megatron.config.errors import Report
-from megatron.config.loading import Settings
+from megatron.checkpoint.format import Progress
+from megatron.config.schema.run import RunConfig
 from megatron.config.schema.training import ScheduleConfig, TrainingConfig, decay_steps, learning_rate, warmup_steps
 from megatron.messages import UserError
-from megatron.plan.continuation import (
-    RATE_KEYS,
-    changed_settings,
-    planned_steps,
-    stored_peak,
-    stored_schedule,
-    with_peak,
-)
+from megatron.plan.continuation import RATE_KEYS, changed_settings
 
 if TYPE_CHECKING:
-    from megatron.checkpoint.format import Progress
     from megatron.checkpoint.stored import StoredModel
 
-
-# A rate that leaves its old course by more than this share has jumped.
-_JUMP = 0.05
-# The presets decay to about this share of their peak.
-_FLOOR_SHARE = 0.1
+_SCHEDULE_KEYS = tuple(key for key in ScheduleConfig.model_fields if key in RATE_KEYS)
+# A rate that leaves its old schedule by more than this fraction has jumped.
+_JUMP_TOLERANCE = 0.05
 
 
 class Pace(NamedTuple):
-    """Where a run stands in a schedule that was laid out for another batch size."""
+    """Maps a run's steps onto a schedule that was made for another batch size. Checkpoints store it as a list."""
 
     schedule_steps: int
     """The length of that schedule."""
     step: int
+    """The run's step at which the batch size changed."""
     position: float
-    """The schedule's steps that were done after the run's `step`."""
+    """The schedule's steps that were done by then."""
     speed: float
-    """The schedule's steps in each of the run's."""
+    """The schedule's steps for each later step of the run."""
 
 
 @dataclass(frozen=True)
 class LRScheduler:
+    """The learning rate as a pure function of the step."""
+
     schedule: ScheduleConfig
     peak: float
     train_iters: int
     pace: Pace | None = None
 
     def at(self, step: int) -> float:
+        """Return the rate of a step. Steps count from 1."""
         return learning_rate(self.schedule, self.peak, self.schedule_steps, self._position(step - 1))
 
     @property
@@ -67,131 +63,190 @@ class LRScheduler:
         return warmup_steps(self.schedule, self.schedule_steps)
 
     def ending_at(self, train_iters: int, step: int) -> "LRScheduler":
-        """What is left of this schedule after `step`, spread over the steps up to `train_iters`."""
+        """Return a scheduler that spreads what is left after `step` over the steps up to `train_iters`."""
         if train_iters == self.train_iters:
             return self
         position = self._position(step)
         speed = (self.schedule_steps - position) / max(train_iters - step, 1)
         return replace(self, train_iters=train_iters, pace=Pace(self.schedule_steps, step, position, speed))
 
+    def with_warmup(self, fraction: float) -> "LRScheduler":
+        return replace(self, schedule=self.schedule.model_copy(update={"warmup": fraction}))
+
+    def jumps_from(self, previous: "LRScheduler", step: int) -> bool:
+        """Return whether the rate after `step` is far from both the last rate of `previous` and its next one."""
+        old_rates = (previous.at(step), previous.at(step + 1))
+        lowest = min(old_rates) * (1 - _JUMP_TOLERANCE)
+        highest = max(old_rates) * (1 + _JUMP_TOLERANCE)
+        return not lowest <= self.at(step + 1) <= highest
+
     def _position(self, steps_done: int) -> float:
         if self.pace is None:
             return steps_done
         return self.pace.position + (steps_done - self.pace.step) * self.pace.speed
 
-    def with_warmup(self, share: float) -> "LRScheduler":
-        return replace(self, schedule=self.schedule.model_copy(update={"warmup": share}))
-
-    def jumps_from(self, before: "LRScheduler", step: int) -> bool:
-        """Whether the step after `step` has a rate that is neither about the last one, nor what was to come."""
-        course = (before.at(step), before.at(step + 1))
-        return not min(course) * (1 - _JUMP) <= self.at(step + 1) <= max(course) * (1 + _JUMP)
-
-
-def stored_lr_scheduler(stored: "StoredModel | None") -> LRScheduler | None:
-    """Those that the checkpoint was trained with, if it tells."""
-    if not (stored and stored.progress and (steps := planned_steps(stored))):
-        return None
-    pace = Pace(*stored.progress.schedule_pace) if stored.progress.schedule_pace else None
-    rates = LRScheduler(stored_schedule(stored), stored_peak(stored, 0.0), steps, pace)
-    return rates if stored.progress.warmup is None else rates.with_warmup(stored.progress.warmup)
-
-
-def floor_default(config: RunConfig, settings: Settings, before: "StoredModel | None") -> dict[str, float]:
-    """A lower `min_lr`, where `--set` or an extending file has put the peak below the one that was meant for another.
-
-    `before` is the checkpoint that the run goes on from.
-    """
-    params = config.optimizer.optimizer.params
-    floor = config.schedule.min_lr
-    precedence = Report(settings.origins, settings.extended).precedence
-    peak_key = "lr" if "lr" in settings.values else "optimizer.params.lr"
-    if floor <= params.lr or "lr" not in params.model_fields_set or precedence(peak_key) <= precedence("min_lr"):
-        return {}
-    if before is not None and (config.schedule.cooldown_iters or stored_peak(before, math.nan) == params.lr):
-        return {"min_lr": min(floor, stored_schedule(before).min_lr)}
-    return {"min_lr": float(f"{params.lr * _FLOOR_SHARE:.3g}")}
-
 
 def build_lr_scheduler(config: RunConfig, train_iters: int, continued: "StoredModel | None") -> LRScheduler:
-    rates = LRScheduler(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
-    before = stored_lr_scheduler(continued)
-    if not (continued and continued.progress and before) or config.schedule.override_lr_scheduler:
-        return rates
-    if _is_laid_out_in_data(config, continued) and train_iters > continued.progress.step:
-        return before.ending_at(train_iters, continued.progress.step)
-    if config.schedule.use_checkpoint_lr_scheduler and before.pace:
-        return replace(before, train_iters=train_iters)
-    asked = stored_schedule(continued)
-    # `warmup` is a share of the run, so a longer run would be thrown back in it. It keeps its length instead.
-    warms_up_again = 0 < continued.progress.step < rates.warmup_steps and before.warmup_steps < rates.warmup_steps
-    same_share = asked.warmup == rates.schedule.warmup and asked.warmup_iters is rates.schedule.warmup_iters is None
-    if same_share and (warms_up_again or before.schedule.warmup != asked.warmup):
-        # The ratio first, so that an unchanged length gives the same share to the last bit.
-        rates = rates.with_warmup(min(before.schedule.warmup * (before.decay_steps / rates.decay_steps), asked.warmup))
-    return rates
+    """Return the scheduler for a run of `train_iters` steps, which may continue from the checkpoint `continued`."""
+    scheduler = LRScheduler(config.schedule, config.optimizer.optimizer.params.lr, train_iters)
+    previous = stored_lr_scheduler(continued)
+    if not (continued and continued.progress and previous) or config.schedule.override_lr_scheduler:
+        return scheduler
+    step = continued.progress.step
+    if _keeps_schedule_in_tokens(config, continued) and train_iters > step:
+        return previous.ending_at(train_iters, step)
+    if config.schedule.use_checkpoint_lr_scheduler and previous.pace:
+        return replace(previous, train_iters=train_iters)
+
+    # `warmup` is a fraction of the run, so a longer run could find itself back in the warm-up. If the user has not
+    # changed the key, the warm-up keeps its number of steps instead.
+    configured = stored_schedule(continued)
+    is_same_fraction = (
+        configured.warmup == config.schedule.warmup
+        and configured.warmup_iters is None
+        and config.schedule.warmup_iters is None
+    )
+    warms_up_again = 0 < step < scheduler.warmup_steps and previous.warmup_steps < scheduler.warmup_steps
+    was_extended_before = previous.schedule.warmup != configured.warmup
+    if is_same_fraction and (warms_up_again or was_extended_before):
+        # The ratio comes first, so that an unchanged length gives the same fraction to the last bit.
+        ratio = previous.decay_steps / scheduler.decay_steps
+        return scheduler.with_warmup(min(previous.schedule.warmup * ratio, configured.warmup))
+    return scheduler
 
 
-def _is_laid_out_in_data(config: RunConfig, continued: "StoredModel") -> bool:
-    """Whether the schedule is the checkpoint's, and spans tokens or epochs, whose steps follow from the batch size."""
+def _keeps_schedule_in_tokens(config: RunConfig, continued: "StoredModel") -> bool:
+    """Return whether the schedule is unchanged and spans tokens or epochs, so that its steps depend on the batch."""
     if config.training.train_iters or config.schedule.lr_decay_iters:
         return False
     return RATE_KEYS.isdisjoint(changed_settings(config, continued))
 
 
-def resolve_train_iters(config: RunConfig, progress: "Progress | None", global_batch: int) -> TrainingConfig:
-    """With `train_tokens` as `train_iters`. It counts the samples read so far, whatever their batch size was."""
-    training, length = config.training, config.data.seq_length
-    if not (training.train_tokens and length):
+def resolve_train_iters(config: RunConfig, progress: Progress | None, global_batch: int) -> TrainingConfig:
+    """Return the training section with `train_tokens` converted to `train_iters`.
+
+    The samples that are already consumed count, whatever their batch size was.
+    """
+    training = config.training
+    seq_length = config.data.seq_length
+    if not (training.train_tokens and seq_length):
         return training
-    step, samples = (progress.step, progress.samples_consumed) if progress else (0, 0)
-    steps_left = -((samples * length - training.train_tokens) // (global_batch * length))
+    step = 0
+    tokens_left = training.train_tokens
+    if progress:
+        step = progress.step
+        tokens_left -= progress.samples_consumed * seq_length
+    steps_left = -(-tokens_left // (global_batch * seq_length))  # rounded up
     return training.model_copy(update={"train_iters": max(step + steps_left, 1), "train_tokens": None})
 
 
-def resolve_cooldown(config: RunConfig, stored: "StoredModel | None", resuming: bool, notices: list[str]) -> RunConfig:
-    """With the schedule and the length that `cooldown_iters` stands for. Its checkpoints then hold those."""
-    steps, floor = config.schedule.cooldown_iters or 0, config.schedule.min_lr
-    before = stored_lr_scheduler(stored)
-    if not (before and stored and stored.progress and stored.progress.data_position):
+def resolve_cooldown(
+    config: RunConfig, continued: "StoredModel | None", resuming: bool, notices: list[str]
+) -> RunConfig:
+    """Return the config with the schedule and length that `cooldown_iters` stands for.
+
+    A cooldown is the decay phase of a warmup-stable-decay (WSD) schedule, whose peak is the checkpoint's rate. The
+    cooldown's own checkpoints store that schedule, so it can be resumed.
+    """
+    cooldown_steps = config.schedule.cooldown_iters or 0
+    min_lr = config.schedule.min_lr
+    previous = stored_lr_scheduler(continued)
+    if not (previous and continued and continued.progress and continued.progress.data_position):
         raise UserError(
             "`cooldown_iters` goes on from a checkpoint that Deepy has trained. Name its run in `load`, "
             "without `finetune`."
         )
-    start = stored.progress.step
-    if resuming and before.schedule.cooldown_iters:
-        start = before.train_iters - before.schedule.cooldown_iters
-        rate = before.peak
+    if resuming and previous.schedule.cooldown_iters:  # the cooldown has already begun
+        start = previous.train_iters - previous.schedule.cooldown_iters
+        start_lr = previous.peak
     else:
-        rate = before.at(start + 1)
-    if rate == 0:
+        start = continued.progress.step
+        start_lr = previous.at(start + 1)
+    if start_lr == 0:
         raise UserError(
-            f"the learning rate of {stored.source} has already fallen to 0, so there is nothing to cool down.\n"
+            f"the learning rate of {continued.source} has already fallen to 0, so there is nothing to cool down.\n"
             "If the run kept a step from before the end of its decay, name that with `iteration`. To train on from "
             "these weights, take `cooldown_iters` out, and set `finetune: true` and a new `save`."
         )
-    if rate <= floor:
+    if start_lr <= min_lr:
         raise UserError(
-            f"the learning rate of {stored.source} is {rate:.3g}, so it cannot fall to `min_lr` {floor:g}. "
+            f"the learning rate of {continued.source} is {start_lr:.3g}, so it cannot fall to `min_lr` {min_lr:g}. "
             "Choose an earlier step with `iteration`, or lower `min_lr`."
         )
-    end = start + steps
+
+    end = start + cooldown_steps
     notices.append(
-        f"cooling down: the rate falls from the checkpoint's {rate:.3g} after step {start} to {floor:g} after step "
-        f"{end}. The config's own peak rate, schedule and length are not used."
+        f"cooling down: the rate falls from the checkpoint's {start_lr:.3g} after step {start} to {min_lr:g} after "
+        f"step {end}. The config's own peak rate, schedule and length are not used."
     )
     schedule = ScheduleConfig(
         lr_decay_style="wsd",
-        wsd_decay_fraction=steps / end,
+        wsd_decay_fraction=cooldown_steps / end,
         warmup=0,
-        min_lr=floor,
-        cooldown_iters=steps,
+        min_lr=min_lr,
+        cooldown_iters=cooldown_steps,
         override_lr_scheduler=config.schedule.override_lr_scheduler,
     )
     training = config.training.model_copy(update={"train_iters": end, "train_epochs": None, "train_tokens": None})
-    return with_peak(config, rate).model_copy(update={"schedule": schedule, "training": training})
+    return with_peak_lr(config, start_lr).model_copy(update={"schedule": schedule, "training": training})
 
 
-def starts_cooldown(config: RunConfig, progress: "Progress | None") -> bool:
+def starts_cooldown(config: RunConfig, progress: Progress | None) -> bool:
+    """Return whether the next step is the first of a cooldown. `config` must have been through `resolve_cooldown`."""
     steps = config.schedule.cooldown_iters
     return bool(steps and progress and progress.step + steps == config.training.train_iters)
+
+
+def with_peak_lr(config: RunConfig, lr: float) -> RunConfig:
+    """Return the config with `optimizer.params.lr` replaced."""
+    block = config.optimizer.optimizer
+    block = block.model_copy(update={"params": block.params.model_copy(update={"lr": lr})})
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"optimizer": block})})
+
+
+# The schedule that a checkpoint was trained with
+
+
+def with_stored_schedule(config: RunConfig, stored: "StoredModel") -> RunConfig:
+    """Return the config with the checkpoint's schedule and peak rate, for `use_checkpoint_lr_scheduler`."""
+    values = _stored_schedule_values(stored)
+    steps = planned_steps(stored)
+    if steps and not values.get("lr_decay_iters"):  # the decay must end where it did, however long this run is
+        values["lr_decay_iters"] = max(int(steps * (values.get("lr_decay_fraction") or 1)), 1)
+    schedule = config.schedule.model_copy(update={"warmup_iters": None, **values, "cooldown_iters": None})
+    config = with_peak_lr(config, stored_peak_lr(stored, config.optimizer.optimizer.params.lr))
+    return config.model_copy(update={"schedule": schedule})
+
+
+def stored_lr_scheduler(stored: "StoredModel | None") -> LRScheduler | None:
+    """Return the scheduler that the checkpoint was trained with, or None if it does not record one."""
+    if not (stored and stored.progress):
+        return None
+    steps = planned_steps(stored)
+    if not steps:
+        return None
+    progress = stored.progress
+    pace = Pace(*progress.schedule_pace) if progress.schedule_pace else None
+    scheduler = LRScheduler(stored_schedule(stored), stored_peak_lr(stored, 0.0), steps, pace)
+    if progress.warmup is not None:
+        scheduler = scheduler.with_warmup(progress.warmup)
+    return scheduler
+
+
+def stored_schedule(stored: "StoredModel") -> ScheduleConfig:
+    """Return the schedule as the checkpoint's config stated it."""
+    return ScheduleConfig(**_stored_schedule_values(stored))
+
+
+def stored_peak_lr(stored: "StoredModel", default: float) -> float:
+    optimizer = dict(stored.settings.get("optimizer") or {})
+    return float(optimizer.get("params", {}).get("lr", default))
+
+
+def planned_steps(stored: "StoredModel") -> int | None:
+    """Return the number of steps that the checkpoint's run was planned for, if it is known."""
+    return (stored.progress and stored.progress.train_iters) or stored.settings.get("train_iters")
+
+
+def _stored_schedule_values(stored: "StoredModel") -> dict[str, Any]:
+    return {key: stored.settings[key] for key in _SCHEDULE_KEYS if key in stored.settings}

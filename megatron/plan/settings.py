@@ -1,4 +1,4 @@
-"""The settings of one command, from plain values."""
+"""Read the settings of one command, and expand the environment variables in its paths."""
 
 import os
 import re
@@ -17,60 +17,66 @@ from megatron.paths import VARIABLE, expand_path, expand_variables, is_url
 from megatron.plan.save_folder import checkpoints_in
 from megatron.storage.bucket import BucketPath, BucketPermissionError
 
-# As in `--set save=run,train_iters=5`. A folder such as `lr=0.1,seed=2` has an earlier `=`.
+# Catches `--set save=run,train_iters=5`. A folder name such as `lr=0.1,seed=2` does not match: it has an earlier `=`.
 _SECOND_KEY = re.compile(r"(?:^|/)[^/=]*[,;\s](\w+)=[^/]*$")
 
 
 def settings_for(
     command: str, configs: Sequence[str] = (), overrides: Sequence[str] = (), conf_dir: str | None = None
 ) -> Settings:
-    """`configs` are files or presets, and `overrides` are `key=value`. Keys that `command` ignores draw a notice.
+    """Read `configs` (files or presets) and `overrides` (`key=value`), with a notice for keys that `command` ignores.
 
-    Variables in paths are filled in here, and not in `build_config`, which also reads the settings of checkpoints.
+    Variables in paths are expanded here and not in `build_config`, which also reads the settings of checkpoints.
     """
     settings = read_settings(configs, conf_dir, overrides)
     report = Report(settings.origins)
-    paths = {
-        key: _path_meant(value, key, report)
-        for key, value in settings.values.items()
-        if canonical_key(key) in PATH_KEYS
-    }
+    values = dict(settings.values)
+    for key, value in settings.values.items():
+        if canonical_key(key) in PATH_KEYS:
+            values[key] = _expand_paths(value, key, report)
     report.raise_problems()
     notices = (*settings.notices, *report.notices, *unused_key_notices(command, settings.values))
-    return replace(settings, values=settings.values | paths, notices=notices)
+    return replace(settings, values=values, notices=notices)
 
 
-def _path_meant(written: Any, key: str, report: Report) -> Any:
-    if isinstance(written, list):
-        return [_path_meant(item, key, report) for item in written]
-    if not isinstance(written, str) or "\0" in written:
-        return written  # validation refuses it
-    second = _SECOND_KEY.search(written)
-    if second and second[1] in KEYS and report.origin(key) == COMMAND_LINE and not os.path.lexists(written):
-        text = f"`{key}` would be the whole of {show(written)}. To set `{second[1]}`, give it a --set of its own."
-        report.refuse(key, f"{text} For a folder of that name, end it with a slash.")
-    if not VARIABLE.search(written):
-        return written
+def _expand_paths(value: Any, key: str, report: Report) -> Any:
+    """Expand the variables in a path, or in each of a list."""
+    if isinstance(value, list):
+        return [_expand_paths(item, key, report) for item in value]
+    if not isinstance(value, str) or "\0" in value:
+        return value  # validation refuses it
+
+    second_key = _SECOND_KEY.search(value)
+    if second_key and second_key[1] in KEYS and report.origin(key) == COMMAND_LINE and not os.path.lexists(value):
+        report.refuse(
+            key,
+            f"`{key}` would be the whole of {show(value)}. To set `{second_key[1]}`, give it a --set of its own. "
+            "For a folder of that name, end it with a slash.",
+        )
+    if not VARIABLE.search(value):
+        return value
     try:
-        return _run_folder_meant(written, key, report) if key in ("save", "s3_path") else expand_path(written)
+        if key in ("save", "s3_path"):
+            return _expand_run_folder(value, key, report)
+        return expand_path(value)
     except UserError as error:
         report.refuse(key, f"`{key}`: {error}")
-        return written
+        return value
 
 
-def _run_folder_meant(written: str, key: str, report: Report) -> str:
-    """A run that has saved under the name as written, `$` and all, goes on there."""
-    literal = os.path.expanduser(written)
+def _expand_run_folder(name: str, key: str, report: Report) -> str:
+    """Expand `save` or `s3_path`, unless a run has already saved under the literal name, `$` and all."""
+    literal = os.path.expanduser(name)
     if not _holds_run(literal, key):
-        return expand_variables(written)
+        return expand_variables(name)
     try:
-        meant = expand_variables(written)
+        expanded = expand_variables(name)
     except UserError:
         return literal
-    if meant != literal and _holds_run(meant, key):
-        raise UserError(f"both {meant} and the folder really named {literal} hold checkpoints. Move one away.")
-    if meant != literal:
-        report.remark(f"this run goes on in the folder really named {literal}. To use {meant}, move it there")
+    if expanded != literal:
+        if _holds_run(expanded, key):
+            raise UserError(f"both {expanded} and the folder really named {literal} hold checkpoints. Move one away.")
+        report.remark(f"this run goes on in the folder really named {literal}. To use {expanded}, move it there")
     return literal
 
 
@@ -78,7 +84,7 @@ def _holds_run(folder: str, key: str) -> bool:
     if not is_url(folder):
         return key == "save" and os.path.isdir(folder) and bool(checkpoints_in(folder))
     remote = BucketPath(folder.rstrip("/"))
-    with suppress(BucketPermissionError):  # the credentials may be for the other folder alone
+    with suppress(BucketPermissionError):  # the credentials may be valid for only one of the two folders
         if not VARIABLE.search(remote.bucket.url):
             return any(key == "s3_path" or name.startswith("global_step") for name in remote.names())
     return False

@@ -69,7 +69,7 @@ def valid_cases(folder, seed):
 
 def followed(path, options, ranks, gib=None):
     assert set(options[::2]) <= {"--set"}
-    return check(settings_for("check", [path], options[1::2]), ranks, gib).found
+    return check(settings_for("check", [path], options[1::2]), ranks, gib).summary
 
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, 8))]
@@ -79,7 +79,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1
 def test_a_proposal_passes_check_and_fits(tmp_path, capsys, seed):
     proposals = 0
     for path, ranks, checked, generator in valid_cases(tmp_path, seed):
-        gib = checked.found["memory_gib"]["device"] * generator.uniform(0.25, 0.9)
+        gib = checked.summary["memory_gib"]["device"] * generator.uniform(0.25, 0.9)
         assert main(["check", path, f"--world-size={ranks}", f"--gpu-memory={gib}"]) == 0
         answer = capsys.readouterr().out.partition("\n\nSettings")[0]
         *_, verdict, options, _ = answer.splitlines()
@@ -87,7 +87,7 @@ def test_a_proposal_passes_check_and_fits(tmp_path, capsys, seed):
             proposals += 1
             ranks = int(verdict.partition(" On ")[2].partition(",")[0] or ranks)
             found = followed(path, shlex.split(options), ranks, gib)
-            assert found["fits"] and found["batch"]["global_batch"] == checked.found["batch"]["global_batch"]
+            assert found["fits"] and found["batch"]["global_batch"] == checked.summary["batch"]["global_batch"]
     assert proposals >= 4
 
 
@@ -104,7 +104,7 @@ def test_the_advice_after_running_out_of_memory_passes_check_and_helps(tmp_path,
         advised += len(lines)
         for line in lines:
             found = followed(path, shlex.split(line), ranks)
-            assert found["memory_gib"]["device"] < checked.found["memory_gib"]["device"], line
+            assert found["memory_gib"]["device"] < checked.summary["memory_gib"]["device"], line
             assert found["batch"]["global_batch"] == plan.global_batch
     assert advised >= 12
 

@@ -121,8 +121,8 @@ def test_points_start_anew_where_load_repeats_save(tmp_path):
 
 
 def test_a_second_sweep_on_the_folder_is_refused(sweep, tmp_path, capsys):
-    hold = "import pathlib, sys\nfrom megatron.plan.save_folder import claimed\n"
-    hold += "with claimed(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    hold = "import pathlib, sys\nfrom megatron.plan.save_folder import lock_save_folder\n"
+    hold += "with lock_save_folder(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": ROOT}
     with subprocess.Popen([sys.executable, "-c", hold, tmp_path / "sweep"], **pipes) as first:
         first.stdout.readline()

@@ -11,9 +11,9 @@ import pytest
 from megatron import api
 from megatron.checkpoint.format import saved_steps
 from megatron.checkpoint.opening import open_model
-from megatron.plan.continuation import changed_settings, steps_of_run
+from megatron.plan.continuation import changed_settings
 from megatron.plan.resolve import resolve_run
-from megatron.plan.save_folder import read_run_curves
+from megatron.plan.save_folder import read_run_curves, steps_of_run
 from megatron.plan.settings import settings_for
 from megatron.run.cli import main
 from megatron.tokenizer import repository

@@ -121,8 +121,8 @@ def test_a_later_format_is_refused(tmp_path, unbroken):
 
 
 def test_two_runs_cannot_write_into_one_folder(tmp_path, capsys):
-    hold = "import sys, pathlib; from megatron.plan.save_folder import claimed\n"
-    hold += "with claimed(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    hold = "import sys, pathlib; from megatron.plan.save_folder import lock_save_folder\n"
+    hold += "with lock_save_folder(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
     command = [sys.executable, "-c", hold, str(tmp_path / "run")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
@@ -139,7 +139,7 @@ def test_a_lock_from_another_machine_is_waited_for(tmp_path, unbroken, capsys, m
     command = [sys.executable, "-c", hold, str(run / ".lock")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        with mock.patch.object(save_folder, "LOCK_PATIENCE_SECONDS", 0.1):
+        with mock.patch.object(save_folder, "LOCK_TIMEOUT_SECONDS", 0.1):
             assert train_status(run, **KEYS) == 1
         assert "error: another run (process 1 on dead-node)" in capsys.readouterr().err
         monkeypatch.setattr(save_folder, "notice", lambda text: other.kill())

@@ -9,7 +9,7 @@ from megatron.checkpoint.stored import StoredModel
 from megatron.config.custom import allow
 from megatron.messages import UserError, say
 from megatron.paths import local_path
-from megatron.plan.continuation import steps_of_run
+from megatron.plan.save_folder import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.storage.bucket import storage_path
 

@@ -18,6 +18,10 @@ from megatron.plan.memory import USABLE_SHARE
 from megatron.plan.summary import check
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 
+_LABEL_WIDTH = 12
+_LINE_WIDTH = 120
+_MAX_LIST_ITEMS = 12
+
 
 def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
@@ -29,14 +33,18 @@ def main(argv: list[str]) -> int:
         return 0
     if not args.configs and not args.overrides:
         raise UserError("name a config file or a preset. `deepy check --presets` lists the presets.")
-    config, found, notes = checked = check(settings_from(args), args.world_size, args.gpu_memory)
+
+    result = check(settings_from(args), args.world_size, args.gpu_memory)
     if args.json:
-        say(json.dumps(checked.as_json(), indent=2))
-    else:
-        answer = [*_summary(config, found), *_verdict(found, args.gpu_memory)]
-        say("\n".join([*answer, "", "Settings, defaults included:", *_settings(config)]))
-        for note in notes:
-            notice(note)
+        say(json.dumps(result.as_json(), indent=2))
+        return 0
+    lines = _format_summary(result.config, result.summary)
+    if args.gpu_memory is not None:
+        lines += ["", *_format_fit(result.summary, args.gpu_memory)]
+    lines += ["", "Settings, defaults included:", *_format_settings(result.config)]
+    say("\n".join(lines))
+    for note in result.notes:
+        notice(note)
     return 0
 
 
@@ -48,13 +56,13 @@ def build_parser() -> argparse.ArgumentParser:
     add_config_arguments(parser)
     parser.add_argument(
         "--world-size",
-        type=_ranks,
+        type=_parse_world_size,
         metavar="N",
         help="plan for N ranks in total (default: the number that the config gives, or else the fewest it needs)",
     )
     parser.add_argument(
         "--gpu-memory",
-        type=_gib,
+        type=_parse_gib,
         metavar="GB",
         help="report whether the run fits on GPUs with this many GiB, and propose a layout if it does not",
     )
@@ -64,13 +72,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _ranks(text: str) -> int:
+def _parse_world_size(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_RANKS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_RANKS}")
     return int(text)
 
 
-def _gib(text: str) -> float:
+def _parse_gib(text: str) -> float:
     try:
         size = float(text.lower().rstrip("gib "))
     except ValueError:
@@ -80,78 +88,101 @@ def _gib(text: str) -> float:
     return size
 
 
-def _settings(config: RunConfig) -> list[str]:
-    """Each section on a few lines, defaults included."""
-    flat, lines = config.to_flat(), []
-    for name, section in SECTIONS.items():
-        pairs = [f"{key}={_compact(flat[key])}" for key in section.model_fields if flat[key] is not None]
-        lines += _wrapped(name, " ".join(pairs))
-    return lines
+def _format_summary(config: RunConfig, summary: dict[str, Any]) -> list[str]:
+    """Return a labelled line each for the parameters, ranks, experts, batch, tokens and memory."""
+    model = config.model
+    parallel = config.parallel
+    rows: dict[str, str] = {}
 
+    rows["parameters"] = (
+        f"{summary['parameters']:,} ({summary['non_embedding_parameters']:,} outside embeddings and head); "
+        f"{summary['vocabulary_rows']:,} vocabulary rows"
+    )
+    if any(layer.feed_forward == MLP for layer in model.layers):
+        rows["parameters"] += f"; MLP width {summary['mlp_width']:,}"
 
-def _compact(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + " ".join(f"{key}={_compact(item)}" for key, item in value.items() if item is not None) + "}"
-    if isinstance(value, list) and len(value) > 12:
-        return f"[{_compact(value[0])} and {len(value) - 1} more]"
-    plain = isinstance(value, str) and value.isprintable() and value and " " not in value
-    return value if plain else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    world_size = summary["world_size"]
+    rows["ranks"] = (
+        f"{world_size} = {world_size // parallel.ranks_per_replica} data x {parallel.model_parallel_size} tensor x "
+        f"{parallel.stages} pipeline x {parallel.context_parallel_size} context; "
+        f"ZeRO-{parallel.zero_optimization.effective_stage}"
+    )
+    if summary["trained_parameters"]:
+        rows["trained"] = f"{summary['trained_parameters']:,} parameters"
 
-
-def _wrapped(label: str, text: str) -> list[str]:
-    first, rest = f"{label:<12}", " " * 12
-    return textwrap.TextWrapper(120, first, rest, break_long_words=False, break_on_hyphens=False).wrap(text)
-
-
-def _summary(config: RunConfig, found: dict[str, Any]) -> list[str]:
-    parallel, batch, length = config.parallel, found["batch"], config.data.seq_length
-    has_mlp = any(layer.feed_forward == MLP for layer in config.model.layers)
-    lines = [
-        f"parameters  {found['parameters']:,} ({found['non_embedding_parameters']:,} outside embeddings and head); "
-        f"{found['vocabulary_rows']:,} vocabulary rows" + f"; MLP width {found['mlp_width']:,}" * has_mlp,
-        f"ranks       {found['world_size']} = {found['world_size'] // parallel.ranks_per_replica} data x "
-        f"{parallel.model_parallel_size} tensor x {parallel.stages} pipeline x {parallel.context_parallel_size} "
-        f"context; ZeRO-{parallel.zero_optimization.effective_stage}",
-    ]
-    if found["trained_parameters"]:
-        lines.append(f"trained     {found['trained_parameters']:,} parameters")
-    if layers := expert_layers(model := config.model):
-        lines.append(
-            f"experts     {model.moe_top_k} of {model.moe_num_experts}, {expert_width(model):,} wide, in {len(layers)} "
-            f"blocks; {found['active_parameters']:,} parameters are active for a token; "
+    num_moe_layers = len(expert_layers(model))
+    if num_moe_layers:
+        rows["experts"] = (
+            f"{model.moe_top_k} of {model.moe_num_experts}, {expert_width(model):,} wide, in {num_moe_layers} blocks; "
+            f"{summary['active_parameters']:,} parameters are active for a token; "
             f"expert-parallel size {parallel.moe_expert_parallel_size}"
         )
+
+    batch = summary["batch"]
     if batch:
-        lines.append(
-            f"batch       {batch['global_batch']} samples = {batch['micro_batch']} per micro-batch x "
+        rows["batch"] = (
+            f"{batch['global_batch']} samples = {batch['micro_batch']} per micro-batch x "
             f"{batch['accumulation']} accumulation steps x {batch['data_parallel']} data ranks"
         )
-    if batch and length:
-        per_step, steps = batch["global_batch"] * length, found["steps"]
-        lines.append(
-            f"tokens      {per_step:,} per step" + (f"; {per_step * steps:,} in {steps:,} steps" if steps else "")
-        )
-        lines.append(f"memory      {_memory(found['memory_gib'])}")
-    return lines
+    if batch and config.data.seq_length:
+        tokens_per_step = batch["global_batch"] * config.data.seq_length
+        rows["tokens"] = f"{tokens_per_step:,} per step"
+        if summary["steps"]:
+            rows["tokens"] += f"; {tokens_per_step * summary['steps']:,} in {summary['steps']:,} steps"
+        rows["memory"] = _format_memory(summary["memory_gib"])
+    return [label.ljust(_LABEL_WIDTH) + text for label, text in rows.items()]
 
 
-def _memory(gib: dict[str, float]) -> str:
+def _format_memory(gib: dict[str, float]) -> str:
     parts = " + ".join(f"{gib[name]:.1f} {name}" for name in ("weights", "gradients", "optimizer", "activations"))
     return f"about {gib['device']:.1f} GiB per GPU = {parts}; {gib['host']:.1f} GiB on the host per rank"
 
 
-def _verdict(found: dict[str, Any], gpu_gib: float | None) -> list[str]:
-    if gpu_gib is None:
-        return []
-    room = f"{gpu_gib:g} GiB, of which {USABLE_SHARE * gpu_gib:.1f} count as usable"
-    if found["fits"]:
-        return ["", f"It fits in {room}."]
-    lines, proposal = ["", f"It does not fit in {room}."], found["proposal"]
+def _format_fit(summary: dict[str, Any], gpu_gib: float) -> list[str]:
+    """Return the lines that say whether the run fits, and if not, which layout would."""
+    capacity = f"{gpu_gib:g} GiB, of which {USABLE_SHARE * gpu_gib:.1f} count as usable"
+    if summary["fits"]:
+        return [f"It fits in {capacity}."]
+    lines = [f"It does not fit in {capacity}."]
+    proposal = summary["proposal"]
     if proposal is None:
-        return [*lines, "Nor does any layout with this batch size. Shorten `seq_length`, or use larger GPUs."]
+        lines.append("Nor does any layout with this batch size. Shorten `seq_length`, or use larger GPUs.")
+        return lines
+    if proposal["world_size"] == summary["world_size"]:
+        lines.append("This does, with the same batch size:")
+    else:
+        lines.append(
+            f"Nor does any layout of these ranks. On {proposal['world_size']}, this does, with the same batch size:"
+        )
     options = " ".join(f"--set {override}" for override in format_overrides(proposal["set"]))
-    ranks = proposal["world_size"]
-    where = (
-        "This does" if ranks == found["world_size"] else f"Nor does any layout of these ranks. On {ranks}, this does"
-    )
-    return [*lines, f"{where}, with the same batch size:", f"  {options}", f"  {_memory(proposal['memory_gib'])}"]
+    return [*lines, f"  {options}", f"  {_format_memory(proposal['memory_gib'])}"]
+
+
+def _format_settings(config: RunConfig) -> list[str]:
+    """Return each section's keys as a wrapped paragraph of `key=value`, defaults included."""
+    values = config.to_flat()
+    lines = []
+    for name, section in SECTIONS.items():
+        lines += textwrap.wrap(
+            _format_pairs({key: values[key] for key in section.model_fields}),
+            width=_LINE_WIDTH,
+            initial_indent=name.ljust(_LABEL_WIDTH),
+            subsequent_indent=" " * _LABEL_WIDTH,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return lines
+
+
+def _format_pairs(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_format_value(value)}" for key, value in values.items() if value is not None)
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + _format_pairs(value) + "}"
+    if isinstance(value, list) and len(value) > _MAX_LIST_ITEMS:
+        return f"[{_format_value(value[0])} and {len(value) - 1} more]"
+    if isinstance(value, str) and value and value.isprintable() and " " not in value:
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -16,7 +16,7 @@ from megatron.jobs.loading import InferenceJob
 from megatron.jobs.output_file import OutputFile
 from megatron.messages import UserError, import_extra, say
 from megatron.paths import expand_path, local_path
-from megatron.plan.continuation import steps_of_run
+from megatron.plan.save_folder import steps_of_run
 from megatron.run.arguments import Parser
 from megatron.run.model_arguments import add_model_arguments, is_spare_rank, open_job_from_args
 from megatron.storage.bucket import storage_path

@@ -12,7 +12,7 @@ from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.data.position import DataPosition
 from megatron.model import LanguageModel
 from megatron.parallel.layers import ShardSpec
-from megatron.plan.continuation import planned_steps
+from megatron.plan.schedule import planned_steps
 from megatron.run.inspection.report import Report, format_table
 from megatron.storage.bucket import storage_path
 
