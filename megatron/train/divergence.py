@@ -156,7 +156,9 @@ class DivergenceDetector:
         # They stay on the device, so that no step waits for its loss.
         self._pending: list[tuple[StepResult, int, int | None]] = []
 
-    def note(self, batches: Sequence[Batch], result: StepResult, samples_consumed: int, length: int | None) -> None:
+    def record_step(
+        self, batches: Sequence[Batch], result: StepResult, samples_consumed: int, length: int | None
+    ) -> None:
         """Record a training step. `length` is the sequence length that a curriculum truncated the batches to."""
         if not self._batches or any(batch.loss_weights.any() for batch in batches):
             self._batches = batches
@@ -167,7 +169,7 @@ class DivergenceDetector:
         if len(self._pending) == _LONG_WINDOW:
             self._flush_pending()
 
-    def examine(self) -> None:
+    def check_weights(self) -> None:
         """Evaluate the weights on the last step's samples, and update `risen` and `diverged`.
 
         The step's own loss would not do, because it is that of the weights before the update.

@@ -1,7 +1,10 @@
 """The training loop: fetch a batch, take an optimizer step, log, save a checkpoint, evaluate.
 
-`Trainer._train` is the loop, and the methods below it are its parts. Every rank runs it. A decision that rests on one
-rank's clock, disk or signals goes through a vote on `ranks`, so that all ranks reach the same collectives.
+`Trainer._train` is the loop, and the methods below it are its parts. It knows neither the parallel layout, which is the
+engine's, nor where the batches come from, which is the `BatchSource`'s.
+
+Every rank runs it. A decision that depends on one rank's clock, disk or signals goes through a vote on `ranks`, so that
+all ranks reach the same collectives.
 """
 
 import shutil
@@ -31,12 +34,15 @@ from megatron.train.divergence import DivergenceDetector
 from megatron.train.evaluation import TaskEvaluator, Validator
 from megatron.train.metrics import ExpertLoadMeter, TrainingMeter
 
-# The shortest and the longest wait for `autosave`.
+# The shortest and the longest interval between two autosaves.
 AUTOSAVE_SECONDS = (60.0, 1800.0)
 
 
 class Halt(Exception):
-    """Raised on all ranks together, and never within an update. The run saves, and fails if there is a `problem`."""
+    """Ends a run early. All ranks raise it together, between two updates.
+
+    The run then saves a checkpoint, and fails if there is a `problem`.
+    """
 
     def __init__(self, problem: str | None = None) -> None:
         self.problem = problem
@@ -57,63 +63,65 @@ class AutosaveClock:
         wait = min(max(self._saved - self._started, shortest), longest)
         return time.monotonic() - self._saved >= wait
 
-    def note_save(self) -> None:
+    def record_save(self) -> None:
         self._saved = time.monotonic()
 
 
 @dataclass
 class Trainer:
-    """Every rank runs the same loop. Only rank 0 has a reporter."""
+    """One rank's training state, and the components that the loop calls. `worker.py` builds it."""
 
     config: RunConfig
     plan: BatchPlan
     data: RunData
-    rates: LRScheduler
+    lr_scheduler: LRScheduler
     engine: Engine
-    validation: Validator
-    scores: TaskEvaluator | None
+    validator: Validator
+    task_evaluator: TaskEvaluator | None
     best: BestCheckpointTracker
-    health: DivergenceDetector
+    divergence: DivergenceDetector
     saver: CheckpointSaver
     meter: TrainingMeter
     expert_load: ExpertLoadMeter
-    insight: Diagnostics
+    diagnostics: Diagnostics
     profiler: StepProfiler
     reporter: Reporter | None
+    """Only rank 0 has one."""
     ranks: HostGroup
     stop: StopRequest
     say: Callable[[str], None]
     """Prints a line on rank 0, and does nothing on the others."""
-    beat: Callable[[str], None]
-    """The hang watchdog's heartbeat. It takes a description of what this rank does next."""
+    heartbeat: Callable[[str], None]
+    """Tells the hang watchdog what this rank does next."""
     step: int
     samples_consumed: int
     skipped_steps: int
-    unevaluated: bool
+    evaluation_pending: bool
     """Whether this step's validation, task scores or test are still to come."""
     resumed: Progress | None
     """The progress in the run's own checkpoint, if it resumes from one."""
     stretches: Sequence[tuple[int, str]]
     """The run's lineage. See `Progress.stretches`."""
     began_from: Mapping[str, Any] | None
+    """The model that the run was first loaded from. See `Progress.began_from`."""
     nonfinite_streak: int = 0
     """Consecutive steps with a non-finite gradient, apart from overflows that a lower loss scale may cure."""
-    _recorded_step: int = field(init=False)
-    _holds_temporary: bool = field(init=False)
+    _logged_step: int = field(init=False)
+    _has_temporary_checkpoint: bool = field(init=False)
     _clock: AutosaveClock = field(init=False, default_factory=AutosaveClock)
 
     def run(self, resume_hint: str) -> None:
         """Train to the last step, or to a `Halt`. `resume_hint` tells the user how to go on after a stop."""
         first_step = self.step
         last_step = self.data.train_iters
-        self._recorded_step = first_step
-        self._holds_temporary = bool(self.resumed and self.resumed.temporary)
+        self._logged_step = first_step
+        self._has_temporary_checkpoint = bool(self.resumed and self.resumed.temporary)
         try:
-            self._train(self.meter.timing(self.data.train))
+            self._train(self.meter.time_batches(self.data.train))
         except Halt as halt:
-            self._record_training()
+            self._log_training_metrics()
             if self.step > first_step:
-                self._save(last=True, to_resume=self.step < last_step)
+                self._save(last=True, for_resume=self.step < last_step)
             self.saver.wait()
             if halt.problem:
                 raise UserError(f"{halt.problem}\n{self.saver.describe_saved(self.step)}") from None
@@ -126,9 +134,9 @@ class Trainer:
         with self.meter.paused():
             self.best.measure_again(self.engine, self.saver, self._measure_for_best)
         if self.step == 0:
-            self.unevaluated = training.eval_at_start
+            self.evaluation_pending = training.eval_at_start
             with self.meter.paused():
-                self.insight.graph()
+                self.diagnostics.graph()
             if is_save_step(self.config.checkpoint, 0) and not self.resumed:
                 self._save()
         self._evaluate_if_due()  # `eval_at_start`, or an evaluation that the last attempt did not finish
@@ -139,11 +147,11 @@ class Trainer:
             self.step += 1
             self._train_step(data)
             is_last = self.step == last_step
-            self.unevaluated = is_last or self.step % training.eval_interval == 0 or self._scores_are_due
+            self.evaluation_pending = is_last or self.step % training.eval_interval == 0 or self._tasks_are_due
 
             # Log, and give up on a run whose gradients stay non-finite.
             if is_last or self.step % self.config.logging.log_interval == 0:
-                self._record_training()
+                self._log_training_metrics()
             if self.nonfinite_streak >= training.max_nonfinite_steps:
                 raise Halt(
                     f"the gradient was not finite in {self.nonfinite_streak} steps in a row, up to step {self.step}. "
@@ -156,15 +164,16 @@ class Trainer:
             if training.exit_interval and not is_last:
                 exits = self.step % training.exit_interval == 0
             if is_last or self.saver.is_due(self.step, self.ranks):
-                self._save(last=is_last, to_resume=exits)
+                self._save(last=is_last, for_resume=exits)
             elif not exits and self._autosave_is_due():
-                self._save(temporary=True, to_resume=True)
+                self._save(temporary=True, for_resume=True)
 
             self._evaluate_if_due()
             if exits:
                 raise Halt  # `run` saves this step
 
     def _autosave_is_due(self) -> bool:
+        """Return whether to write a temporary checkpoint now. All ranks get the same answer."""
         checkpoint = self.config.checkpoint
         if not (checkpoint.save and checkpoint.autosave) or checkpoint.checkpoint_minutes:
             return False
@@ -175,17 +184,19 @@ class Trainer:
         save = checkpoint.save
         if self._has_room_for_autosave(save):
             return True
-        self._clock.note_save()
+        self._clock.record_save()
         self.say(f"warning: step {self.step} is not saved, since {save} has no room for it beside a later one.")
         return False
 
     def _has_room_for_autosave(self, save: str) -> bool:
-        """An autosave must leave room for the next checkpoint, which is written before this one is deleted."""
+        """Return whether the disk can hold this checkpoint and the next, which is written before this is deleted."""
         if is_url(save):
             return True
+        # Every tensor is saved in fp32.
         own_bytes = sum(4 * part.count * len(part.tensors) for part in self.engine.state.fragments())
         size = sum(self.ranks.gather(own_bytes))
-        needed = size if self._holds_temporary else 2 * size
+        # An earlier autosave already occupies the room of one of the two.
+        needed = size if self._has_temporary_checkpoint else 2 * size
         try:
             disk = shutil.disk_usage(save)
         except OSError:
@@ -195,8 +206,8 @@ class Trainer:
         return not self.ranks.any(is_full)[0]
 
     def _fetch(self, loader: Iterator[StepData], what: str) -> StepData:
-        """The next step's micro-batches. All ranks halt if any one is asked to stop, or cannot read its data."""
-        self.beat(what)
+        """Return the next step's micro-batches. All ranks halt if any one is asked to stop, or cannot read its data."""
+        self.heartbeat(what)
         data = None
         problem = None
         try:
@@ -210,9 +221,9 @@ class Trainer:
         return data
 
     def _train_step(self, data: StepData) -> None:
-        """Forward and backward over the micro-batches, the optimizer's update, and the bookkeeping."""
+        """Run the forward and backward passes and the optimizer's update, and record the result."""
         self.samples_consumed += self.plan.global_batch
-        if _is_listed(self.step, self.config.training.skip_steps):
+        if _contains_step(self.step, self.config.training.skip_steps):
             self.skipped_steps += 1
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
@@ -227,13 +238,13 @@ class Trainer:
             batches = [batch.cut(truncated_to) for batch in data.batches]
             if self.config.compute.compile:
                 compile_stance = torch.compiler.set_stance("force_eager")
-        with self.profiler.step(self.step), self.insight.histograms(self.step), compile_stance:
-            result = self.engine.train_step(batches, self.rates.at(self.step))
+        with self.profiler.step(self.step), self.diagnostics.histograms(self.step), compile_stance:
+            result = self.engine.train_step(batches, self.lr_scheduler.at(self.step))
 
         self.meter.add(result, data.counts)
         if result.routed:
             self.expert_load.add(result.routed)
-        self.health.note(batches, result, self.samples_consumed, truncated_to)
+        self.divergence.record_step(batches, result, self.samples_consumed, truncated_to)
         if self.reporter:
             self.reporter.advance(self.step)
         if result.applied:
@@ -251,7 +262,10 @@ class Trainer:
         return full_length
 
     def _count_nonfinite_step(self) -> None:
-        """Overflows are normal under fp16 loss scaling, so they join the streak only at the minimum scale."""
+        """Count a step whose update was skipped.
+
+        Overflows are normal under fp16 loss scaling, so they extend `nonfinite_streak` only at the minimum scale.
+        """
         self.skipped_steps += 1
         scaler = self.engine.loss_scaler
         if scaler and scaler["cur_scale"] > self.config.compute.fp16.min_loss_scale:
@@ -260,13 +274,13 @@ class Trainer:
             self.say(f"warning: step {self.step} is skipped, because its gradient is not finite")
             self.nonfinite_streak += 1
 
-    def _record_training(self) -> None:
+    def _log_training_metrics(self) -> None:
         """Log the training metrics since the last record, at most once a step."""
-        if self._recorded_step == self.step:
+        if self._logged_step == self.step:
             return
-        self._recorded_step = self.step
-        values = self.meter.take() | self.expert_load.take() | self.insight.parameter_norm()
-        values["train/lr"] = self.rates.at(self.step)
+        self._logged_step = self.step
+        values = self.meter.take() | self.expert_load.take() | self.diagnostics.parameter_norm()
+        values["train/lr"] = self.lr_scheduler.at(self.step)
         full_length = self.data.train.seq_length
         values["train/tokens"] = self.samples_consumed * full_length
         curriculum = self.config.data.curriculum_learning
@@ -277,28 +291,28 @@ class Trainer:
         scaler = self.engine.loss_scaler
         if scaler:
             values["train/loss_scale"] = scaler["cur_scale"]
-        self._record(values)
+        self._log(values)
 
     def _evaluate_if_due(self) -> None:
         """Run validation and the lm-evaluation-harness tasks, and keep the checkpoint if it is the best so far."""
-        if not self.unevaluated:
+        if not self.evaluation_pending:
             return
         is_last = self.step == self.data.train_iters
         if is_last:
             self._fail_if_diverged()  # a run that restarts at its last step comes straight here
         with self.meter.paused():
-            only_scores_are_due = self._scores_are_due and self.step % self.config.training.eval_interval != 0
+            only_tasks_are_due = self._tasks_are_due and self.step % self.config.training.eval_interval != 0
             values = {}
-            if is_last or not only_scores_are_due:
+            if is_last or not only_tasks_are_due:
                 values = self._validate(is_last)
-            if self.scores and (is_last or self._scores_are_due):
-                scores = self.scores.measure(self._must_stop_scoring)
+            if self.task_evaluator and (is_last or self._tasks_are_due):
+                scores = self.task_evaluator.measure(self._should_stop_tasks)
                 if scores is None:
                     raise Halt
-                self._record(scores)
+                self._log(scores)
                 values |= scores
         self._keep_if_best(values)
-        self.unevaluated = False
+        self.evaluation_pending = False
         self.saver.mark_evaluation(self.step, due=False)
 
     def _validate(self, is_last: bool) -> dict[str, float]:
@@ -310,49 +324,51 @@ class Trainer:
         window = intervals_done
         if ends_interval:
             window = max(intervals_done - 1, 0)
-        values = self._record_held_out("valid", window)
+        values = self._evaluate_split("valid", window)
         if is_last and ends_interval and training.eval_moving_window:
             # GPT-NeoX closes with one more validation, whatever came before.
-            values = self._record_held_out("valid", intervals_done)
-        self._record(self.expert_load.per_expert_loads())
-        self.insight.samples(self.step)
+            values = self._evaluate_split("valid", intervals_done)
+        self._log(self.expert_load.per_expert_loads())
+        self.diagnostics.samples(self.step)
         if is_last:
-            self._record_held_out("test", 0)
-            self.insight.embeddings(self.step)
+            self._evaluate_split("test", 0)
+            self.diagnostics.embeddings(self.step)
         return values
 
-    def _record_held_out(self, name: str, window: int) -> dict[str, float]:
+    def _evaluate_split(self, name: str, window: int) -> dict[str, float]:
+        """Evaluate the `valid` or `test` split, if the run has it. Log the metrics and return them."""
         split = getattr(self.data, name)
         if split is None:
             return {}
-        values = self.validation.measure(split, name, window, self._fetch)
-        self._record(values)
+        values = self.validator.measure(split, name, window, self._fetch)
+        self._log(values)
         return values
 
     @property
-    def _scores_are_due(self) -> bool:
+    def _tasks_are_due(self) -> bool:
         interval = self.config.evaluation.eval_tasks_interval
         return interval is not None and self.step % interval == 0
 
-    def _must_stop_scoring(self) -> bool:
-        self.beat(f"scoring step {self.step}")
+    def _should_stop_tasks(self) -> bool:
+        self.heartbeat(f"scoring step {self.step}")
         return self.ranks.any(self.stop.requested)[0]
 
     def _measure_for_best(self) -> Mapping[str, float]:
-        """The metrics that `keep_best_checkpoint` chooses from, for the weights in the engine. Nothing is logged."""
-        if self.scores and str(self.best.metric).startswith("eval/"):
-            scores = self.scores.measure(self._must_stop_scoring)
+        """Evaluate the engine's weights on the group of metrics that `keep_best_checkpoint` names, without logging."""
+        if self.task_evaluator and str(self.best.metric).startswith("eval/"):
+            scores = self.task_evaluator.measure(self._should_stop_tasks)
             if scores is None:
                 raise Halt
             return scores
         if self.data.valid is None:
             return {}
-        return self.validation.measure(self.data.valid, "valid", 0, self._fetch)
+        return self.validator.measure(self.data.valid, "valid", 0, self._fetch)
 
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
+        """If `values` hold a new best, make sure that this step is saved, and record it in `best.json`."""
         higher_is_better = {f"valid/{metric}" for metric in self.engine.objective.higher_is_better}
-        if self.scores:
-            higher_is_better |= self.scores.rising
+        if self.task_evaluator:
+            higher_is_better |= self.task_evaluator.rising
         try:
             if not self.best.is_new_best(values, higher_is_better):
                 return
@@ -367,37 +383,38 @@ class Trainer:
             if self.saver.has_saved(self.step):
                 self.best.record(self.step, values, self.stretches[-1][1], self.saver)
 
-    def _record(self, values: Mapping[str, float]) -> None:
+    def _log(self, values: Mapping[str, float]) -> None:
         if self.reporter and values:
             self.reporter.record(self.step, values)
 
-    def _save(self, last: bool = False, temporary: bool = False, to_resume: bool = False) -> None:
+    def _save(self, last: bool = False, temporary: bool = False, for_resume: bool = False) -> None:
         """Check the weights for divergence, and write a checkpoint.
 
-        The `last` save of a job blocks, and its failure is the job's. A `temporary` one is replaced by the next.
-        One that is there only `to_resume` from has the optimizer's state, even under `no_save_optim`.
+        The `last` save of a job blocks, and its failure fails the job. A `temporary` one is replaced by the next save.
+        One that is written `for_resume` has the optimizer's state, even under `no_save_optim`.
         """
-        with_optimizer = to_resume or not self.config.checkpoint.no_save_optim
-        self.beat(f"saving step {self.step}")
+        with_optimizer = for_resume or not self.config.checkpoint.no_save_optim
+        self.heartbeat(f"saving step {self.step}")
         with self.meter.paused():
-            self.health.examine()
-            self.saver.mark_evaluation(self.step, due=self.unevaluated)
+            self.divergence.check_weights()
+            self.saver.mark_evaluation(self.step, due=self.evaluation_pending)
             # Weights that look healthy in a streak of non-finite gradients may still be its cause, so earlier
             # checkpoints are not pruned.
-            prune = self.health.diverged or not self.nonfinite_streak
+            prune = self.divergence.diverged or not self.nonfinite_streak
             self.saver.save(self._progress(temporary), with_optimizer, last, prune)
-        self._clock.note_save()
-        self._holds_temporary = temporary
+        self._clock.record_save()
+        self._has_temporary_checkpoint = temporary
         if last:
             self._fail_if_diverged()
-        elif self.health.diverged:
-            self.say(f"warning: {self.health.describe(self.step)} The last healthy checkpoint is kept.")
+        elif self.divergence.diverged:
+            self.say(f"warning: {self.divergence.describe(self.step)} The last healthy checkpoint is kept.")
 
     def _fail_if_diverged(self) -> None:
-        if self.health.diverged:
-            raise UserError(f"{self.health.describe(self.step)}\n{self.saver.rollback_hint(self.step)}")
+        if self.divergence.diverged:
+            raise UserError(f"{self.divergence.describe(self.step)}\n{self.saver.rollback_hint(self.step)}")
 
     def _progress(self, temporary: bool) -> Progress:
+        """Return all that a checkpoint stores beside the tensors, so that a resumed run continues exactly."""
         balancer = self.engine.balancer
         return Progress(
             step=self.step,
@@ -408,21 +425,21 @@ class Trainer:
             data_position=self.data.train.position_after(self.samples_consumed),
             loss_scaler=self.engine.loss_scaler,
             train_iters=self.data.train_iters,
-            warmup=self.rates.schedule.warmup,
-            schedule_pace=self.rates.pace,
+            warmup=self.lr_scheduler.schedule.warmup,
+            schedule_pace=self.lr_scheduler.pace,
             validation=self.data.validation_fingerprint,
-            diverged=self.health.diverged,
+            diverged=self.divergence.diverged,
             expert_choices=balancer.last_choices if balancer else None,
-            risen=self.health.risen,
-            losses=self.health.history.model_dump(mode="json"),
+            risen=self.divergence.risen,
+            losses=self.divergence.history.model_dump(mode="json"),
             temporary=temporary,
             stretches=self.stretches,
             began_from=self.began_from,
         )
 
 
-def _is_listed(step: int, steps: tuple[int | tuple[int, int], ...]) -> bool:
-    """An entry of `steps` is a step number or an inclusive range."""
+def _contains_step(step: int, steps: tuple[int | tuple[int, int], ...]) -> bool:
+    """Return whether `steps` includes `step`. Each entry is a step number or an inclusive range."""
     for entry in steps:
         if isinstance(entry, int):
             if step == entry:

@@ -58,8 +58,8 @@ class TrainingMeter:
         finally:
             self._started += self._now() - start
 
-    def timing(self, loader: Iterator[StepData]) -> Iterator[StepData]:
-        """The loader's steps, with the wait for each measured."""
+    def time_batches(self, loader: Iterator[StepData]) -> Iterator[StepData]:
+        """Yield the loader's steps, and measure the wait for each."""
         while True:
             start = time.perf_counter()
             data = next(loader)

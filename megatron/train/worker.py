@@ -1,4 +1,9 @@
-"""Builds one rank's trainer from the config, and runs it."""
+"""One rank's part of a training job.
+
+`job.py` calls `meet_ranks`, `holding_save_folder` and `train_on_rank`, in that order. The last opens the data, creates
+the process groups, builds the engine and the loop's other components, and runs the `Trainer`. Everything that must be
+closed goes on one `ExitStack`.
+"""
 
 import os
 import secrets
@@ -60,12 +65,12 @@ from megatron.train.startup import check_precomputed_reference, describe_run, dr
 
 
 def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
-    """The rendezvous. Its store lets ranks exchange values before there is a process group."""
-    return rendezvous(rank, _timeout(config))
+    """Rendezvous with the other ranks. The returned store lets them exchange values before there is a process group."""
+    return rendezvous(rank, _collective_timeout(config))
 
 
 def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
-    """A folder for a config without `save`. Each start gets a new one, so that no other run is resumed by mistake."""
+    """Choose a folder for a config without `save`. Each start gets a new one, so that no run is resumed by mistake."""
     folder = broadcast_text(store, rank, f"runs/{new_identity().id}")
     notice(f"`save` is not set, so the checkpoints go to {folder}. With `save: null`, none are kept.")
     return folder
@@ -95,7 +100,7 @@ def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) ->
 
 
 def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: RankInfo, store: dist.Store) -> None:
-    """One rank's whole job: claim a device, open the data, build the trainer, and run the loop."""
+    """Claim a device, open the data, build the trainer, and run the loop."""
     assert run.tokenizer is not None
     check_version()
     for text in run.notices:
@@ -124,7 +129,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
         trainer = _build_trainer(stack, settings, config, run, plan, splits, data, rank, store, device)
         if device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
-        # Deepy's own launchers take Ctrl-C themselves, and interrupt a rank only to end it.
+        # Deepy's own launchers handle Ctrl-C themselves, and interrupt a rank only to end it.
         if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
             stack.enter_context(trainer.stop.catch_ctrl_c())
         trainer.run(_resume_hint(settings, config))
@@ -164,23 +169,6 @@ def open_data(
     return RunData(train, valid, test, splits.train_iters, splits.validation_fingerprint)
 
 
-def _timeout(config: RunConfig) -> timedelta:
-    # The watchdog must fire first: it can name the rank that hangs, and a collective's timeout cannot.
-    return timedelta(minutes=max(2 * config.parallel.hang_timeout_minutes, 30))
-
-
-def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
-    return step > last_step or (step == last_step and not is_unevaluated(run))
-
-
-def _resume_hint(settings: Settings, config: RunConfig) -> str:
-    if not config.checkpoint.save:
-        return "nothing is saved, as `save: null` asks"
-    if "save" not in settings.origins:
-        return f"to go on from there, add: --set save={config.checkpoint.save}"
-    return "the same command goes on from there"
-
-
 def _build_trainer(
     stack: ExitStack,
     settings: Settings,
@@ -197,7 +185,7 @@ def _build_trainer(
     assert run.tokenizer is not None and config.data.seq_length is not None
 
     # Create the process groups, and check that all ranks start from the same checkpoint.
-    timeout = _timeout(config)
+    timeout = _collective_timeout(config)
     stop = stack.enter_context(StopRequest())
     join_process_group(rank, store, config.parallel.distributed_backend, timeout)
     mesh = Mesh.create(config.parallel, timeout)
@@ -207,10 +195,7 @@ def _build_trainer(
     if run.progress:
         step = run.progress.step
         skipped_steps = run.progress.skipped_steps
-    if len(set(ranks.gather(step))) > 1:
-        raise UserError("the ranks see different checkpoints. `save` and `load` must be on a shared file system.")
-    if len(set(ranks.gather(run.origin and run.origin.commit))) > 1:
-        raise UserError(f"{config.checkpoint.load} changed on the hub while the ranks started. Start the run again.")
+    _check_same_start(run, step, ranks)
     watchdog = stack.enter_context(Watchdog(rank, 60 * config.parallel.hang_timeout_minutes, store))
 
     # Build the model and the optimizer, and initialise or load them.
@@ -219,25 +204,23 @@ def _build_trainer(
     config = resolve_prompt_line_break(config, splits.train, run.tokenizer)
 
     # Set up logging. Only rank 0 has the run's identity and a reporter.
-    log_folder = config.logging.log_dir or config.checkpoint.save
-    log_dir = local_run_folder(log_folder) if log_folder else None
+    log_dir = _log_dir(config)
     resumed = None
     resumed_progress = None
     if run.resuming:
         resumed = run.stored
         resumed_progress = run.progress
-    best = BestCheckpointTracker(
-        config.checkpoint, resumed, evaluation_digest(config, splits.validation_fingerprint), ranks
-    )
+    metrics_digest = evaluation_digest(config, splits.validation_fingerprint)
+    best = BestCheckpointTracker(config.checkpoint, resumed, metrics_digest, ranks)
     same_loss = bool(run.stored and run.progress and has_same_training_loss(run.config, run.stored))
     never_pruned: tuple[str, ...] = ()
     reporter = None
     profile_dir = None
     say: Callable[[str], None] = _say_nothing
     if rank.rank == 0:
-        identity = _settle_identity(run, best.outdated, same_loss)
+        identity = _resolve_identity(run, best.outdated, same_loss)
         never_pruned = (*identity.kept, *identity.spared)
-        reporter = stack.enter_context(_reporter(config, identity.id, log_dir, step, splits))
+        reporter = stack.enter_context(_build_reporter(config, identity.id, log_dir, step, splits))
         if run.progress and run.resuming and same_loss:
             reporter.replay_losses(with_validation=run.progress.validation == splits.validation_fingerprint)
         profile_dir = log_dir or Path()
@@ -249,13 +232,13 @@ def _build_trainer(
         say(f"{verb} from {run.stored.source}")
 
     # Fail before step 1 on what would fail later: a broken evaluation task, or a batch that runs out of memory.
-    scores = None
+    task_evaluator = None
     if config.evaluation.eval_tasks_interval:
         watchdog.beat("loading the tasks")
         vocab_rows = config.model.vocab_rows
         generation = build_generation_config(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
         defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
-        scores = TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
+        task_evaluator = TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
     watchdog.beat("the worst-case batch")
     if dry_run_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
@@ -263,26 +246,28 @@ def _build_trainer(
     # Set up checkpointing and the LR schedule.
     history = stages_before_run(run.stored, resumes=run.progress is not None)
     description = RunDescription(config.to_flat(), run.tokenizer, settings.files, run.origin, history)
-    saver = CheckpointSaver(
-        config.checkpoint, engine.state, description, never_pruned, partial(HostGroup, timeout), say
-    )
+    new_group = partial(HostGroup, timeout)
+    saver = CheckpointSaver(config.checkpoint, engine.state, description, never_pruned, new_group, say)
     stack.enter_context(saver)
-    rates = build_lr_scheduler(config, splits.train_iters, run.stored if run.progress else None)
-    if config.schedule.warmup_iters and rates.warmup_steps > rates.schedule_steps:
-        notice(f"`warmup_iters` is {rates.warmup_steps:g}, so the run ends at step {rates.train_iters} as it warms up.")
+    lr_scheduler = build_lr_scheduler(config, splits.train_iters, run.stored if run.progress else None)
+    warmup_steps = lr_scheduler.warmup_steps
+    if config.schedule.warmup_iters and warmup_steps > lr_scheduler.schedule_steps:
+        notice(
+            f"`warmup_iters` is {warmup_steps:g}, so the run ends at step {lr_scheduler.train_iters} as it warms up."
+        )
 
     return Trainer(
         config=config,
         plan=plan,
         data=data,
-        rates=rates,
+        lr_scheduler=lr_scheduler,
         engine=engine,
-        validation=Validator(engine, config, run.tokenizer),
-        scores=scores,
+        validator=Validator(engine, config, run.tokenizer),
+        task_evaluator=task_evaluator,
         best=best,
-        health=DivergenceDetector(engine, run.progress, same_loss, data.train.reread),
+        divergence=DivergenceDetector(engine, run.progress, same_loss, data.train.reread),
         saver=saver,
-        insight=Diagnostics(config, engine, run.tokenizer, ranks, reporter),
+        diagnostics=Diagnostics(config, engine, run.tokenizer, ranks, reporter),
         profiler=StepProfiler(config.logging, profile_dir, say),
         meter=build_meter(config, mesh, ranks, device),
         expert_load=ExpertLoadMeter(config.model),
@@ -290,36 +275,28 @@ def _build_trainer(
         ranks=ranks,
         stop=stop,
         say=say,
-        beat=watchdog.beat,
+        heartbeat=watchdog.beat,
         step=step,
         samples_consumed=run.samples_consumed,
         skipped_steps=skipped_steps,
-        unevaluated=is_unevaluated(run),
+        evaluation_pending=is_unevaluated(run),
         resumed=resumed_progress,
-        stretches=_stretches(run, ranks),
+        stretches=_extend_lineage(run, ranks),
         began_from=recorded_load(resumed) if resumed else describe_load(config.checkpoint, ranks),
     )
 
 
-def _say_nothing(text: str) -> None:
-    pass
+def _check_same_start(run: ResolvedRun, step: int, ranks: HostGroup) -> None:
+    """Check that all ranks found the same checkpoint, or the same commit of a model on the hub."""
+    if len(set(ranks.gather(step))) > 1:
+        raise UserError("the ranks see different checkpoints. `save` and `load` must be on a shared file system.")
+    if len(set(ranks.gather(run.origin and run.origin.commit))) > 1:
+        load = run.config.checkpoint.load
+        raise UserError(f"{load} changed on the hub while the ranks started. Start the run again.")
 
 
-def _stretches(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
-    """The run's lineage: the checkpoint's stretches, and a new one unless this start resumes at the end of the last."""
-    name = ranks.gather(secrets.token_hex(6))[0]  # rank 0's draw
-    if run.progress is None:
-        return [(0, name)]
-    stretches = list(run.progress.stretches)
-    save = run.config.checkpoint.save
-    is_at_the_end = save and run.resuming and max(saved_steps(storage_path(save)), default=0) <= run.progress.step
-    if not (stretches and is_at_the_end) or is_rollback(run):
-        stretches.append((run.progress.step, name))
-    return stretches
-
-
-def _settle_identity(run: ResolvedRun, outdated_best: StoragePath | None, same_loss: bool) -> RunIdentity:
-    """Read or create the run's id, and its lists of the checkpoints that pruning must leave. For rank 0."""
+def _resolve_identity(run: ResolvedRun, outdated_best: StoragePath | None, same_loss: bool) -> RunIdentity:
+    """Read or create the run's id, and update its lists of checkpoints that pruning must keep. Only rank 0 calls it."""
     checkpoint = run.config.checkpoint
     if not checkpoint.save:
         return new_identity()
@@ -335,22 +312,25 @@ def _settle_identity(run: ResolvedRun, outdated_best: StoragePath | None, same_l
     if run.resuming and run.progress:
         step = run.progress.step
         if is_rollback(run):
-            identity = replace(identity, kept=tuple(sorted({*identity.kept, *manifest_digests_from(save, step)})))
-        # A loss that is measured in another way cannot show that these have been bettered.
+            # Going back deletes nothing, so the checkpoints from this step on are kept.
+            kept = {*identity.kept, *manifest_digests_from(save, step)}
+            identity = replace(identity, kept=tuple(sorted(kept)))
+        # A loss that is measured in another way cannot show that a later checkpoint is better than these.
         spared = []
         if outdated_best:
             spared.append(outdated_best)
         if not same_loss:
-            sound_step = last_healthy_step(save, step)
-            if sound_step is not None and sound_step != step:
-                spared.append(step_folder(save, sound_step))
-        identity = replace(identity, spared=tuple(sorted({*identity.spared, *map(manifest_digest, spared)})))
+            healthy_step = last_healthy_step(save, step)
+            if healthy_step is not None and healthy_step != step:
+                spared.append(step_folder(save, healthy_step))
+        spared_digests = {*identity.spared, *map(manifest_digest, spared)}
+        identity = replace(identity, spared=tuple(sorted(spared_digests)))
     if identity != found:
         write_identity(save, identity)
     return identity
 
 
-def _reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: int, splits: Splits) -> Reporter:
+def _build_reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: int, splits: Splits) -> Reporter:
     own_folder = None
     if config.checkpoint.save:
         own_folder = local_run_folder(config.checkpoint.save)
@@ -363,3 +343,46 @@ def _reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_step: 
         total_steps=splits.train_iters,
         settings=config.to_flat(),
     )
+
+
+def _log_dir(config: RunConfig) -> Path | None:
+    folder = config.logging.log_dir or config.checkpoint.save
+    return local_run_folder(folder) if folder else None
+
+
+def _extend_lineage(run: ResolvedRun, ranks: HostGroup) -> list[tuple[int, str]]:
+    """Return the run's lineage, for `Progress.stretches`.
+
+    A start that resumes at the end of the checkpoint's last stretch continues it. Any other adds a new one.
+    """
+    name = ranks.gather(secrets.token_hex(6))[0]  # rank 0's draw
+    if run.progress is None:
+        return [(0, name)]
+    stretches = list(run.progress.stretches)
+    save = run.config.checkpoint.save
+    is_at_the_end = save and run.resuming and max(saved_steps(storage_path(save)), default=0) <= run.progress.step
+    if not (stretches and is_at_the_end) or is_rollback(run):
+        stretches.append((run.progress.step, name))
+    return stretches
+
+
+def _collective_timeout(config: RunConfig) -> timedelta:
+    # The watchdog must fire first: it can name the rank that hangs, and a collective's timeout cannot.
+    return timedelta(minutes=max(2 * config.parallel.hang_timeout_minutes, 30))
+
+
+def _is_finished(run: ResolvedRun, step: int, last_step: int) -> bool:
+    return step > last_step or (step == last_step and not is_unevaluated(run))
+
+
+def _resume_hint(settings: Settings, config: RunConfig) -> str:
+    """Return the advice that a stopped run prints on how to continue."""
+    if not config.checkpoint.save:
+        return "nothing is saved, as `save: null` asks"
+    if "save" not in settings.origins:
+        return f"to go on from there, add: --set save={config.checkpoint.save}"
+    return "the same command goes on from there"
+
+
+def _say_nothing(text: str) -> None:
+    pass
