@@ -51,7 +51,7 @@ def check_expert_split(model: ModelConfig, parallel: ParallelConfig, report: Rep
         sizes = ", ".join(map(str, [1] if experts % tensor else divisors(experts // tensor)))
         text = f"`{_SIZE}` {size}{factor} does not divide `moe_num_experts` {experts}."
         report.refuse(_SIZE, f"{text} Sizes that work: {sizes}.")
-    if not parallel.zero_optimization.is_lean:
+    if not parallel.zero_optimization.is_native:
         text = f"`{_SIZE}` {size} does not work with ZeRO stage 3 or offload."
         report.refuse(_SIZE, f"{text} Use stage 1 or 2 without offload, or `{_SIZE}: 1`.")
 

@@ -156,7 +156,7 @@ def check_zero(parallel: ParallelConfig, optimizer: OptimizerConfig, report: Rep
         key = "zero_optimization.offload_param"
         report.refuse(f"{key}.device", f"`{key}` needs `{stage_key}` 3. Use that, or offload only the optimizer.")
     for name in ("reduce_scatter", "contiguous_gradients", "allgather_partitions"):
-        if zero.is_lean and getattr(zero, name) is False:
+        if zero.is_native and getattr(zero, name) is False:
             report.ignore(f"zero_optimization.{name}", "always on at stages 1 and 2 without offload")
     if optimizer.optimizer.type == "muon" and zero.stage == 3:
         report.refuse(stage_key, f"Muon does not work with `{stage_key}` 3. Use stage 1 or 2, or Adam.")

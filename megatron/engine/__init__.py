@@ -1,4 +1,4 @@
-"""One optimizer step, on DeepSpeed."""
+"""One optimizer step, in any parallel layout. `engine.Engine` is the entry point."""
 
 import os
 

@@ -1,4 +1,8 @@
-"""Every use of DeepSpeed's private API. requirements/base.txt pins the version that this was written for."""
+"""Every use of DeepSpeed's private API. requirements/base.txt pins the version that this was written for.
+
+An argument called `zero` is the optimizer of a DeepSpeed engine: one of DeepSpeed's ZeRO optimizers or, in the
+functions on loss scaling and overflow, Deepy's `ZeroOptimizer` too.
+"""
 
 import logging
 import warnings
@@ -14,7 +18,7 @@ from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from torch import Tensor, nn
 
 from megatron.config.schema.compute import ComputeConfig
-from megatron.engine.partition import Partition
+from megatron.engine.state import FlatBuffer, Partition
 from megatron.messages import UserError
 from megatron.parallel.layers import ShardSpec
 
@@ -23,6 +27,7 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 
 
 def check_version() -> None:
+    """Refuse any version of DeepSpeed but the pinned one."""
     if deepspeed.__version__.partition("+")[0] != DEEPSPEED_VERSION:
         raise UserError(
             f"Deepy needs DeepSpeed {DEEPSPEED_VERSION}, and {deepspeed.__version__} is installed. "
@@ -31,7 +36,7 @@ def check_version() -> None:
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
-    """A plain assignment would pass unnoticed after DeepSpeed had renamed the attribute."""
+    """Set an existing attribute. A plain assignment would pass unnoticed after DeepSpeed had renamed it."""
     if not hasattr(owner, name):
         raise AttributeError(f"DeepSpeed's {getattr(owner, '__name__', type(owner).__name__)} has no `{name}`")
     setattr(owner, name, value)
@@ -52,8 +57,8 @@ def adopt_process_group(device: torch.device) -> None:
 
 
 @contextmanager
-def leaving_weights_alone() -> Iterator[None]:
-    """As it starts, DeepSpeed gives all data ranks the first one's weights, which would overwrite their experts."""
+def skip_weight_broadcast() -> Iterator[None]:
+    """Stop a starting engine from broadcasting data rank 0's weights, which would overwrite the others' experts."""
     broadcast = deepspeed.DeepSpeedEngine._broadcast_model
     patch(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda engine: None)
     try:
@@ -62,8 +67,8 @@ def leaving_weights_alone() -> Iterator[None]:
         patch(deepspeed.DeepSpeedEngine, "_broadcast_model", broadcast)
 
 
-def shard_as_created(config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
-    """ZeRO-3's partitioning, for one finished parameter at a time."""
+def build_weight_sharder(config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
+    """Return a function that partitions one initialised parameter for ZeRO-3."""
     sharder = deepspeed.zero.Init(
         module=nn.Module(),
         data_parallel_group=mpu.get_data_parallel_group(),
@@ -74,11 +79,11 @@ def shard_as_created(config: dict[str, Any], mpu: Any, dtype: torch.dtype) -> Ca
     return lambda parameter: sharder._convert_to_zero_parameters([parameter])
 
 
-def partitions_of(
+def find_partitions(
     zero: Any, parameters: Mapping[str, nn.Parameter], specs: Mapping[str, ShardSpec], replica_rank: int
 ) -> list[Partition]:
-    """The parts of the fp32 master weights that this rank updates."""
-    found = []
+    """Return the parts of the fp32 master weights that this rank updates."""
+    partitions = []
     for name, parameter in parameters.items():
         if hasattr(parameter, "ds_id"):  # ZeRO-3 partitions each parameter evenly
             group, start, size = zero.grad_position[zero.get_param_id(parameter)]
@@ -95,12 +100,15 @@ def partitions_of(
             start = mapping.hp_fragment_address.start
             flat = zero.optimizer.param_groups[mapping.param_group_index]["params"][0]
         if count > 0:
-            found.append(Partition(name, specs[name], int(offset), int(count), flat, int(start)))
-    return found
+            partitions.append(Partition(name, specs[name], int(offset), int(count), flat, int(start)))
+    return partitions
 
 
-def overwrite(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> None:
-    """Under ZeRO-3 a rank holds a partition of the parameter, and all of it only while it is gathered."""
+def overwrite_weight(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> None:
+    """Copy `values` into the parameter and into this rank's ZeRO-3 partition of it.
+
+    Under ZeRO-3 the parameter itself is empty, except while it is gathered.
+    """
     if parameter.numel():
         parameter.detach().copy_(values)
     partition = getattr(parameter, "ds_tensor", None)
@@ -109,24 +117,19 @@ def overwrite(parameter: nn.Parameter, values: Tensor, replica_rank: int) -> Non
         partition.detach()[: own.numel()].copy_(own)
 
 
-def flat_buffers(zero: Any) -> list[tuple[Tensor, dict[str, Any]]]:
-    """Each fp32 buffer that the inner optimizer updates, with its parameter group."""
+def find_stage3_flat_buffers(zero: Any) -> list[FlatBuffer]:
+    """Return the fp32 buffer of each of ZeRO-3's subgroups, with the parameter group that it belongs to."""
     groups = zero.optimizer.param_groups
-    if hasattr(zero, "sub_group_to_group_id"):  # ZeRO-3
-        flats = enumerate(zero.fp32_partitioned_groups_flat)
-        return [(flat, groups[zero.sub_group_to_group_id[number]]) for number, flat in flats]
-    return [(flat, group) for group in groups for flat in group["params"]]
-
-
-def optimizer_state(zero: Any, flat: Tensor) -> dict[str, Tensor]:
-    """The inner optimizer's live state for one of `flat_buffers`. It is empty until something is put in."""
-    return zero.optimizer.state[flat]
+    buffers = []
+    for index, flat in enumerate(zero.fp32_partitioned_groups_flat):
+        buffers.append(FlatBuffer(flat, groups[zero.sub_group_to_group_id[index]]))
+    return buffers
 
 
 def share_staging_buffer(zero: Any) -> None:
-    """Offload sends each group's new weights back through a host buffer of its own. One can serve them in turn.
+    """Replace the host buffers through which offload sends each group's new weights back by one for all groups.
 
-    It is not pinned, so a copy has left it by the time that the next group's is written.
+    The shared buffer is not pinned, so a copy out of it has finished before the next group writes to it.
     """
     buffers = zero.param_buffer_of_bit16_for_cpu_offload_groups
     shared = torch.empty(max(map(len, buffers)), dtype=buffers[0].dtype)
@@ -135,8 +138,8 @@ def share_staging_buffer(zero: Any) -> None:
         torch._C._host_emptyCache()  # torch would keep the pinned ones for reuse
 
 
-def new_loss_scaler(compute: ComputeConfig) -> Any:
-    """Only fp16 needs loss scaling. It is dynamic unless the config fixes a scale."""
+def build_loss_scaler(compute: ComputeConfig) -> Any:
+    """Return a loss scaler. Only fp16 needs scaling, which is dynamic unless the config fixes a scale."""
     if compute.precision != "fp16":
         return LossScaler(1.0)
     scaling = compute.fp16
@@ -157,7 +160,7 @@ def loss_scale(zero: Any) -> float:
 
 
 def loss_scaler_state(zero: Any) -> dict[str, float] | None:
-    """None unless loss scaling is dynamic."""
+    """Return the fields of a dynamic loss scaler, or None if the scale is fixed."""
     scaler = getattr(zero, "loss_scaler", None)
     if not getattr(scaler, "dynamic", False):
         return None
@@ -165,6 +168,7 @@ def loss_scaler_state(zero: Any) -> dict[str, float] | None:
 
 
 def restore_loss_scaler(zero: Any, state: Mapping[str, float] | None) -> None:
+    """Load `state`, if there is one, into a dynamic loss scaler, and stop it from raising at its minimum scale."""
     if loss_scaler_state(zero) is None:
         return
     # The training loop ends a streak of overflows itself, and saves first.
@@ -181,15 +185,18 @@ def step_was_skipped(zero: Any) -> bool:
 
 
 def check_replicated_gradients(zero: Any) -> None:
-    """The norm reveals a bad step, but it leaves out the copies of a weight that tensor ranks above 0 hold."""
+    """Make ZeRO check every gradient for inf and NaN.
+
+    It otherwise relies on the norm, which leaves out the copies of a weight that tensor ranks above 0 hold.
+    """
     if hasattr(zero, "check_grad_overflow"):
         patch(zero, "check_grad_overflow", True)
     else:
         patch(zero, "_overflow_check_and_loss_scale_update", lambda update_scale: zero.check_overflow())
 
 
-def leave_gradients_alone(engine: Any) -> None:
-    """For an optimizer that reduces them itself."""
+def disable_gradient_reduction(engine: Any) -> None:
+    """Turn off the engine's gradient all-reduce, for an optimizer that reduces gradients itself."""
     patch(engine, "enable_backward_allreduce", False)
     if isinstance(engine, deepspeed.PipelineEngine):
         patch(engine, "pipeline_enable_backward_allreduce", False)

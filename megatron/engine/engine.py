@@ -1,13 +1,23 @@
-"""A model under training. The loop never needs to know how it is sharded."""
+"""A model under training, and the steps that the training loop takes with it.
+
+`Engine` joins three parts, so that the loop never needs to know the parallel layout:
+
+- the objective says what a micro-batch's loss is;
+- the schedule runs the micro-batches, one after another or in a pipeline;
+- the sharding reduces the gradients, updates the weights and holds the state for checkpoints.
+
+A step's loss is a sum over all micro-batches and ranks, divided by the step's whole count of tokens or samples. So it
+does not depend on how the step is split.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor
 
 from megatron.checkpoint.format import Progress
@@ -15,43 +25,39 @@ from megatron.checkpoint.stored import StoredModel, read_shard
 from megatron.config.architecture import expert_layers
 from megatron.config.layout import BatchPlan
 from megatron.config.schema.objectives import REFERENCE_MODEL
-from megatron.config.schema.parallel import OFFLOAD_GROUP, ParallelConfig
+from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.training import OptimizerConfig
 from megatron.data.batch import Batch
-from megatron.engine import deepspeed_internals
-from megatron.engine.muon import MuonAdamW
-from megatron.engine.optimizers import build_optimizer
-from megatron.engine.partition import Partition
-from megatron.engine.schedules import AccumulationSchedule, MeshAsMpu, PipelineSchedule, Stage
-from megatron.engine.sharding import deepspeed_config
-from megatron.engine.state import ShardedState
-from megatron.engine.zero import ZeroOptimizer
+from megatron.engine.schedules import Stage
+from megatron.engine.sharding import build_sharding
+from megatron.infer.stages import OnRanks, inference_compute_config
 from megatron.kernels.device import DTYPES
-from megatron.model.block import Block
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
-from megatron.model.mup import mup_scaling
 from megatron.objectives.base import LOSS, ObjectiveContext, Sums, Terms, build_objective
 from megatron.objectives.reference import Reference
+from megatron.parallel.mesh import Axis
 
 Observer = Callable[[Batch, Terms, Tensor], None]
-"""Called on the last stage's first tensor rank, with a micro-batch and what `Objective.evaluate` gives."""
+"""Called on the last stage's first tensor rank, with a micro-batch and what `Objective.evaluate` returns for it."""
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one training step measured on this rank. Tensors stay on the device, so that no step waits for them."""
+
     parts: Sums
-    """Summed over all ranks, these are the step's means. They stay on the device until someone asks."""
+    """This rank's part of each metric. Summed over all ranks, these are the step's means."""
     counted: Tensor
-    """The step's counted tokens, or whatever its objective counts. Without any, it has no loss."""
+    """The step's number of counted tokens, or of whatever its objective counts. If it is 0, the step has no loss."""
     positions: int
-    """Those that this rank's micro-batches put through the model."""
+    """The number of positions that this rank's micro-batches put through the model."""
     grad_norm: Tensor | float
-    """Before clipping."""
+    """The global gradient norm, before clipping."""
     applied: bool
-    """False on all ranks if the gradient was not finite on any."""
+    """Whether the weights were updated. False on all ranks if the gradient was not finite on any."""
     routed: RouterStats | None = None
-    """Of a step that was applied, if the model has experts."""
+    """The MoE routers' statistics, if the model has experts and the step was applied."""
 
     @property
     def loss_part(self) -> Tensor:
@@ -59,6 +65,8 @@ class StepResult:
 
 
 class Engine:
+    """Trains and evaluates this rank's part of a model. All ranks make the same calls."""
+
     def __init__(
         self,
         model: LanguageModel,
@@ -74,128 +82,126 @@ class Engine:
         self.mesh = model.mesh
         self.device = device
         self.optimizer_steps = 0
+        self._dtype = DTYPES[model.compute.precision]
         self.balancer: LoadBalancer | None = None
         if expert_layers(model.config):
             self.balancer = LoadBalancer(model, device, not optimizer.is_noiseless)
 
-        specs = model.shard_specs()
-        zero = parallel.zero_optimization
-        trainable_size = sum(spec.local_size for spec in specs.values() if spec.trainable)
-        config = deepspeed_config(model.compute, parallel, plan, optimizer.gradient_clipping, trainable_size)
-        deepspeed_internals.adopt_process_group(device)
-        self._materialize(weights, config)
+        sharding = build_sharding(model, parallel)
+        sharding.materialize(weights, device, plan, optimizer.gradient_clipping)
         if model.compute.compile:
             model.compile_blocks()
 
-        offloaded = zero.offload_optimizer.device == "cpu"
-        # apex counts steps per group, which ZeRO-3's subgroups would multiply, and it has no CPU kernel.
-        apex_fits = device.type == "cuda" and zero.stage < 3 and not offloaded
-        # Offload under ZeRO-1 and 2 returns each group's new weights through a staging buffer on the host.
-        staged = offloaded and zero.stage < 3
-        self.optimizer = build_optimizer(model, optimizer, apex_fits, OFFLOAD_GROUP if staged else None)
-
-        self._lean = zero.is_lean  # Deepy's ZeroOptimizer does the sharding, not DeepSpeed's ZeRO
-        self._holds_whole_weights = zero.stage < 3
-        # DeepSpeed averages gradients over micro-batches, and its own ZeRO over replicas too.
-        self._averaged_replicas = 1 if self._lean else self.mesh.replicas.size
         frozen_models = {}
         if reference:
-            frozen_models[REFERENCE_MODEL] = reference.build(model, device, DTYPES[model.compute.precision])
-        self._stage = Stage(model, gradient_divisor=plan.accumulation * self._averaged_replicas)
-        self.objective = build_objective(ObjectiveContext(optimizer, model, frozen_models, device, self._lean))
+            frozen_models[REFERENCE_MODEL] = reference.build(model, device, self._dtype)
+        context = ObjectiveContext(optimizer, model, frozen_models, device, sharding.loss_is_final)
+        self.objective = build_objective(context)
 
-        driver = PipelineSchedule if self.mesh.pipe.size > 1 else AccumulationSchedule
-        if self._lean:
-            lean = ZeroOptimizer(model, self.optimizer, parallel, plan.accumulation, optimizer.gradient_clipping)
-            with deepspeed_internals.leaving_weights_alone() if self.mesh.expert.size > 1 else nullcontext():
-                self._driver = driver(self._stage, lean, config)
-            partitions = lean.partitions
-            deepspeed_internals.leave_gradients_alone(self._driver.engine)
-        else:
-            _hide_frozen_parameters(model)
-            self._driver = driver(self._stage, self.optimizer, config)
-            partitions = self._adapt_deepspeed_zero(staged)
-
-        self._zero = self._driver.engine.optimizer
-        deepspeed_internals.restore_loss_scaler(self._zero, None)
-        self.state = ShardedState(self._zero, partitions, model, frozen_models.get(REFERENCE_MODEL))
-        if isinstance(self.optimizer, MuonAdamW):
-            factors = {name: mup_scaling(model.config, name, spec, muon=True).lr for name, spec in specs.items()}
-            self.optimizer.attach(model.trainable_specs(), factors, self.state.partitions, self.mesh.stage, device)
+        # The schedule averages gradients over micro-batches, and the sharding may average them over replicas.
+        self._stage = Stage(model, gradient_divisor=plan.accumulation * sharding.averaged_replicas)
+        self._schedule = sharding.start(self._stage, optimizer, frozen_models.get(REFERENCE_MODEL))
+        self._sharding = sharding
+        self.optimizer = sharding.optimizer
+        self.state = sharding.state
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
-        """One update from this rank's micro-batches. The loss is a mean over all ranks."""
-        batches = [self.objective.for_training(batch) for batch in self._prepared(batches)]
-        # Every micro-batch's sum is divided by the global count, so the mean does not depend on how a step is split.
-        counted = self.mesh.data.all_reduce_(torch.stack([self.objective.count(batch) for batch in batches]).sum())
-        inverse_count = counted.reciprocal().where(counted > 0, 0)
+        """Make one update from this rank's micro-batches."""
+        batches = [self.objective.for_training(batch) for batch in self._prepare(batches)]
+        local_count = torch.stack([self.objective.count(batch) for batch in batches]).sum()
+        count = self.mesh.data.all_reduce_(local_count)
+        inverse_count = count.reciprocal().where(count > 0, 0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
-        loss_scale = deepspeed_internals.loss_scale(self._zero) if self._lean else 1.0  # DeepSpeed applies its own
 
-        sums = self._train(batches, (inverse_count * loss_scale).float())
+        sums = self._run_step(batches, (inverse_count * self._sharding.loss_multiplier).float())
 
-        applied = not deepspeed_internals.step_was_skipped(self._zero)
-        grad_norm = math.inf
+        applied = not self._sharding.step_was_skipped
+        grad_norm: Tensor | float = math.inf
         routed = None
         if applied:
             self.optimizer_steps += 1
-            grad_norm = self._driver.engine.get_global_grad_norm()
+            grad_norm = self._sharding.grad_norm
             if self.balancer:
                 routed = self.balancer.finish_step()
         parts = {name: total * inverse_count for name, total in sums.items()}
         positions = sum(batch.tokens.numel() for batch in batches)
-        return StepResult(parts, counted, positions, grad_norm, applied, routed)
+        return StepResult(parts, count, positions, grad_norm, applied, routed)
 
     def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
+        """Evaluate the micro-batches without gradients, and pass each one's results to `observer`."""
+
         def on_hidden(hidden: Tensor, batch: Batch) -> None:
             terms, weights = self.objective.evaluate(hidden, batch)
             if self.mesh.tensor.is_first:
                 observer(batch, terms, weights)
 
-        self._forward_only(self.model, self._prepared(batches), on_hidden)
+        self._forward_only(self.model, self._prepare(batches), on_hidden)
 
     def dry_run_step(self, batches: Sequence[Batch]) -> None:
-        """Go through a step and change nothing: its loss is made NaN, so ZeRO drops the update."""
+        """Run a whole step and change nothing. Its loss is made NaN, so that ZeRO drops the update."""
         scaler = self.loss_scaler
-        self._train(self._prepared(batches), torch.full((), math.nan, device=self.device))
-        if not deepspeed_internals.step_was_skipped(self._zero):
+        self._run_step(self._prepare(batches), torch.full((), math.nan, device=self.device))
+        if not self._sharding.step_was_skipped:
             raise RuntimeError("DeepSpeed applied a gradient that is not finite")
-        deepspeed_internals.restore_loss_scaler(self._zero, scaler)
+        self._sharding.restore_loss_scaler(scaler)
+
+    def inference_model(self, before_pass: Callable[[], None] = lambda: None) -> LanguageModel:
+        """Return the whole model for generation and scoring, on the live weights and for inputs of any length.
+
+        All ranks must make the same calls of it, and all get the results. `before_pass` runs before each forward pass.
+        The weights must be whole on their ranks, so this does not work at ZeRO stage 3.
+        """
+        return OnRanks(self._inference_stage, self._dtype, before_pass)
 
     @property
     def loss_scaler(self) -> dict[str, float] | None:
-        return deepspeed_internals.loss_scaler_state(self._zero)
+        """The state of fp16's dynamic loss scaler, or None if there is none."""
+        return self._sharding.loss_scaler_state()
 
-    def continue_from(self, progress: Progress) -> None:
+    def restore_progress(self, progress: Progress) -> None:
+        """Restore the step count, the loss scaler and the load balancer's history from a checkpoint."""
         self.optimizer_steps = progress.optimizer_steps
         self.state.set_optimizer_steps(progress.optimizer_steps)
-        deepspeed_internals.restore_loss_scaler(self._zero, progress.loss_scaler)
+        self._sharding.restore_loss_scaler(progress.loss_scaler)
         if self.balancer and progress.expert_choices:
             self.balancer.continue_from(progress.expert_choices)
 
-    def hold_weights(self, stored: StoredModel) -> None:
-        """Evaluate these weights from now on. Training needs those back that the run started this launch with."""
+    def load_eval_weights(self, stored: StoredModel) -> None:
+        """Evaluate with these weights from now on. Before training, load again those that this launch started with."""
         specs = self.model.shard_specs()
         for name, parameter in self.model.canonical_parameters().items():
-            deepspeed_internals.overwrite(parameter, read_shard(stored, name, specs[name]), self.mesh.replicas.rank)
+            self._sharding.overwrite_weight(parameter, read_shard(stored, name, specs[name]))
 
     @contextmanager
-    def watching_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """Show each element of the clipped gradient once, on the rank that owns it, just before the update."""
+    def observe_gradients(self, observer: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Call `observer` with a parameter's name and this rank's part of its clipped gradient, just before the update.
+
+        Over all ranks, it sees each element once.
+        """
         unseen = list(self.state.originals)
 
         def before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            # DeepSpeed's ZeRO steps the optimizer several times, with one group or subgroup each.
             updated = {flat for group in optimizer.param_groups for flat in group["params"]}
-            for part in [part for part in unseen if part.flat in updated and part.flat.grad is not None]:
-                assert part.flat.grad is not None
-                observer(part.name, part.within(part.flat.grad))
-                unseen.remove(part)
+            for part in list(unseen):
+                if part.flat in updated and part.flat.grad is not None:
+                    observer(part.name, part.view_in(part.flat.grad))
+                    unseen.remove(part)
 
         with self.optimizer.register_step_pre_hook(before_update):
             yield
 
-    def _prepared(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+    @cached_property
+    def _inference_stage(self) -> LanguageModel:
+        """This rank's stage on the same weights, without context and sequence parallelism, which fix the length."""
+        mesh = replace(self.mesh, context=Axis(), sequence_parallel=False)
+        stage = LanguageModel(self.model.config, inference_compute_config(self.model.compute), mesh)
+        shared = self.model.canonical_parameters()
+        return stage.materialize(lambda name, _: shared[name], self.device, shared=shared).eval()
+
+    def _prepare(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """Move the micro-batches to the device, and let the objective run passes of its own, such as a reference's."""
         return self.objective.prepare([batch.to(self.device) for batch in batches], self._forward_only)
 
     def _forward_only(
@@ -203,79 +209,34 @@ class Engine:
     ) -> None:
         """Run `model` without gradients, and call `on_hidden` with each micro-batch on the last stage."""
 
-        def finish(hidden: Tensor, batch: Batch) -> Tensor:
+        def loss_fn(hidden: Tensor, batch: Batch) -> Tensor:
             on_hidden(hidden, batch)
             return hidden.new_zeros(())
 
-        self._stage.expect(batches, finish, model=model)
-        self._driver.evaluate(batches)
+        self._stage.enqueue(batches, loss_fn, model=model)
+        self._schedule.evaluate(batches)
 
-    def _train(self, batches: Sequence[Batch], scale: Tensor) -> Sums:
-        """The forward and backward passes, and the update. `scale` multiplies each micro-batch's summed loss."""
+    def _run_step(self, batches: Sequence[Batch], scale: Tensor) -> Sums:
+        """Run the forward and backward passes and the update, and return this rank's unscaled sums of the metrics.
+
+        `scale` multiplies each micro-batch's summed loss.
+        """
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         sums = {LOSS: zero}
 
-        def finish(hidden: Tensor, batch: Batch) -> Tensor:
+        def loss_fn(hidden: Tensor, batch: Batch) -> Tensor:
             loss, metrics = self.objective(hidden, batch, scale)
             for name, value in metrics.items():
                 sums[name] = sums.get(name, zero) + value
             return loss
 
-        route = None
+        routing_fn = None
         if self.balancer:
             # The routers' auxiliary losses get none of the factors that are put on the last stage's result.
-            aux_loss_scale = deepspeed_internals.loss_scale(self._zero) * self._averaged_replicas
+            aux_loss_scale = self._sharding.loss_scale * self._sharding.averaged_replicas
             self.balancer.start_step([batch.loss_weights for batch in batches], aux_loss_scale)
-            route = self.balancer.routing
-        self._stage.expect(batches, finish, route)
-        with self.model.casting_once() if self._holds_whole_weights else nullcontext():
-            self._driver.train(batches)
+            routing_fn = self.balancer.routing
+        self._stage.enqueue(batches, loss_fn, routing_fn)
+        with self._sharding.cache_weight_casts():
+            self._schedule.train(batches)
         return sums
-
-    def _materialize(self, weights: TensorSource, config: dict[str, Any]) -> None:
-        """Give the model its weights. ZeRO-3 shards each as it is made, so that no rank holds them all."""
-        dtype = DTYPES[self.model.compute.precision]
-        sharder = None
-        if config.get("zero_optimization", {}).get("stage") == 3:
-            sharder = deepspeed_internals.shard_as_created(config, MeshAsMpu(self.mesh), dtype)
-            # A block is gathered as a whole, which keeps ZeRO's hooks out of the compiled code.
-            set_z3_leaf_modules(self.model, [Block])
-            for block in self.model.blocks.values():
-                if any(parameter.requires_grad for parameter in block.parameters()):
-                    block.register_forward_pre_hook(_require_input_gradient)
-        self.model.materialize(weights, self.device, dtype, sharder)
-        specs = self.model.shard_specs()
-        for name, parameter in self.model.canonical_parameters().items():
-            # Unmarked, only tensor rank 0's slice would count in DeepSpeed's gradient norm.
-            parameter.tensor_model_parallel = specs[name].dim is not None  # type: ignore[attr-defined]
-
-    def _adapt_deepspeed_zero(self, staged: bool) -> list[Partition]:
-        """Fit DeepSpeed's ZeRO to offload and tensor parallelism. Returns the partitions that this rank updates."""
-        zero = self._driver.engine.optimizer
-        specs = self.model.trainable_specs()
-        parameters = {name: value for name, value in self.model.canonical_parameters().items() if name in specs}
-        if staged:
-            deepspeed_internals.share_staging_buffer(zero)
-        if self.mesh.tensor.size > 1:
-            deepspeed_internals.check_replicated_gradients(zero)
-        for name, spec in specs.items():
-            if spec.partial_gradient:
-                parameters[name].register_hook(lambda gradient: self.mesh.tensor.all_reduce_(gradient.clone()))
-        return deepspeed_internals.partitions_of(zero, parameters, specs, self.mesh.replicas.rank)
-
-
-def _require_input_gradient(block: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """ZeRO-3 takes the gradient of a block's input for the end of its backward pass. Frozen layers give it none."""
-    hidden, *rest = inputs
-    if hidden.requires_grad or not torch.is_grad_enabled():
-        return inputs
-    return (hidden.detach().requires_grad_(), *rest)
-
-
-def _hide_frozen_parameters(model: LanguageModel) -> None:
-    """DeepSpeed's own ZeRO would cast and shard them. As plain attributes, they stay whole and as they are."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if not parameter.requires_grad:
-                delattr(module, name)
-                vars(module)[name] = parameter

@@ -1,12 +1,8 @@
-"""Muon's work on whole matrices that ZeRO or tensor parallelism has sharded over several ranks.
+"""Muon for the blocks' matrices and AdamW for the other parameters, on ZeRO's flat partitions.
 
-Each matrix gets an owner, round-robin. One all-to-all brings its pieces to the owner, which assembles and transforms
-it, and a second all-to-all returns them.
-
-Muon for the blocks' matrices and AdamW for the rest, on ZeRO's flat partitions.
-
-It runs after ZeRO has reduced and clipped the gradient. Momentum is sharded like any optimizer state. Only the
-orthogonalisation needs whole matrices, and it takes those of one shape together. Each expert is a matrix.
+The step runs after ZeRO has reduced and clipped the gradient, and momentum is sharded like any optimizer state. Only
+the Newton-Schulz orthogonalisation needs whole matrices. It runs on batches of matrices of one shape, and each expert
+counts as one matrix. `ShardedMatrices` assembles those that ZeRO or tensor parallelism has split over several ranks.
 """
 
 import math
@@ -20,9 +16,113 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron.config.schema.training import MUON_BATCH
-from megatron.engine.partition import Partition, matrix_ranges
+from megatron.engine.state import Partition, matrix_ranges
 from megatron.parallel.layers import ShardSpec
 from megatron.parallel.mesh import Axis
+
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # a, b and c
+NEWTON_SCHULZ_STEPS = 5
+# Scales an update to the size that AdamW's has, so that one learning rate and weight decay serve both.
+ADAMW_RMS = 0.2
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """Gives Muon's update to the groups marked `muon`. Call `attach` once ZeRO has partitioned the parameters."""
+
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype, **adam: Any) -> None:
+        super().__init__(groups, fused=True, **adam)
+        self.momentum = momentum
+        self.dtype = dtype
+
+    def attach(
+        self,
+        specs: Mapping[str, ShardSpec],
+        lr_factors: Mapping[str, float],
+        partitions: Sequence[Partition],
+        stage: Axis,
+        device: torch.device,
+    ) -> None:
+        """Work out which matrices this rank holds whole, and which are split over the ranks of `stage`."""
+        self.device = device
+        self.num_ranks = stage.size
+        matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
+        held = {part.name: part for part in partitions if part.name in matrices}
+        self.rescaled = [(part, lr_factors[name]) for name, part in held.items() if lr_factors[name] != 1]
+        self.sharded = ShardedMatrices(matrices, held, stage, device)
+        self.held = {matrix.name: matrix for part in held.values() for matrix in part.split_by_matrix()}
+        sharded_names = set(self.sharded.names)
+        self.whole_names = [name for name in self.held if name not in sharded_names]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        for group in groups:
+            if group["muon"]:
+                self._muon_step(group)
+        # AdamW steps every group that it sees, so Muon's are hidden from it.
+        self.param_groups = [group for group in groups if not group["muon"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+    def _muon_step(self, group: dict[str, Any]) -> None:
+        """Update one group. The gradient's own memory holds first the Nesterov direction, and then the update."""
+        flats = group["params"]
+        directions = [flat.grad for flat in flats]
+        momenta = [self.state[flat]["momentum_buffer"] for flat in flats]
+        torch._foreach_lerp_(momenta, directions, 1 - self.momentum)
+        torch._foreach_lerp_(directions, momenta, self.momentum)
+
+        pieces = {name: part.view_in(part.flat.grad) for name, part in self.held.items() if part.flat.grad is not None}
+        # Sharded matrices go first, so that no rank waits in a collective for a rank that is busy with its own.
+        for names in self._batch_by_shape(self.sharded.names, self.num_ranks):
+            self.sharded.transform(names, pieces, self._directions_to_updates)
+        for names in self._batch_by_shape(self.whole_names, 1):
+            wholes = [pieces[name].view(self.sharded.shapes[name]) for name in names]
+            torch._foreach_copy_(wholes, self._directions_to_updates(torch.stack(wholes).to(self.device)).unbind())
+
+        # muP's learning-rate factors go on the updates, because all matrices share one group.
+        for part, factor in self.rescaled:
+            if part.flat.grad is not None:
+                part.view_in(part.flat.grad).mul_(factor)
+        torch._foreach_mul_(flats, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(flats, directions, alpha=-group["lr"])
+
+    def _directions_to_updates(self, directions: Tensor) -> Tensor:
+        """Turn [count, rows, columns] of directions into updates, in place."""
+        # An orthogonal matrix has an RMS of 1 / sqrt(max(rows, columns)).
+        scale = ADAMW_RMS * math.sqrt(max(directions.shape[1:]))
+        return directions.copy_(orthogonalise(directions, self.dtype)).mul_(scale)
+
+    def _batch_by_shape(self, names: Sequence[str], num_ranks: int) -> Iterator[list[str]]:
+        """Yield batches of matrices of one shape, with about MUON_BATCH elements for each of `num_ranks` ranks."""
+        by_shape = defaultdict(list)
+        for name in names:
+            by_shape[self.sharded.shapes[name]].append(name)
+        for shape, same_shape in by_shape.items():
+            count = num_ranks * max(MUON_BATCH // math.prod(shape), 1)
+            for start in range(0, len(same_shape), count):
+                yield same_shape[start : start + count]
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push all singular values of [count, rows, columns] towards 1, keeping the singular vectors.
+
+    This is the quintic Newton-Schulz iteration: X <- aX + (bG + cG^2)X, where G = XX^T.
+    """
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    # A tall matrix is transposed, which makes G the smaller of its two Gram matrices.
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    # Dividing by the Frobenius norm leaves no singular value above 1.
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if is_tall:
+        matrices = matrices.mT
+    x = (matrices / norms).to(dtype)  # [count, short, long]
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT  # [count, short, short]
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
 
 
 @dataclass(frozen=True)
@@ -33,12 +133,16 @@ class _Piece:
     offset: int
     count: int
 
-    def of(self, local: Tensor) -> Tensor:
+    def select_from(self, local: Tensor) -> Tensor:
         return local.flatten()[self.offset : self.offset + self.count]
 
 
-class ScatteredMatrices:
-    """All ranks of `stage` make the same calls."""
+class ShardedMatrices:
+    """Applies a function to whole matrices whose pieces lie on several ranks. All ranks of `stage` make the same calls.
+
+    Each matrix gets an owner, round-robin. One all-to-all brings its pieces to the owner, which assembles and
+    transforms it, and a second all-to-all returns them.
+    """
 
     def __init__(
         self, specs: Mapping[str, ShardSpec], held: Mapping[str, Partition], stage: Axis, device: torch.device
@@ -47,7 +151,7 @@ class ScatteredMatrices:
         self._device = device
         self._pieces = _pieces_by_rank(specs, held, stage, device)
         self.shapes = {name: next(iter(pieces.values())).spec.shape for name, pieces in self._pieces.items()}
-        """Of all of the stage's matrices, with each expert's as one."""
+        """The full shape of every matrix of the stage, sharded or not."""
         self.names = [name for name, pieces in self._pieces.items() if len(pieces) > 1]
         """The matrices that lie on more than one rank."""
 
@@ -55,14 +159,14 @@ class ScatteredMatrices:
         self, names: Sequence[str], pieces: Mapping[str, Tensor], function: Callable[[Tensor], Tensor]
     ) -> None:
         """Overwrite this rank's `pieces` with `function` of the stacked matrices, which must have one shape."""
-        ranks = self._stage.size
-        owned = names[self._stage.rank :: ranks]
+        num_ranks = self._stage.size
+        owned = names[self._stage.rank :: num_ranks]
         sent: list[Tensor] = []
         sent_sizes = []
         received: list[tuple[str, _Piece]] = []
         received_sizes = []
-        for peer in range(ranks):
-            to_peer = [pieces[name] for name in names[peer::ranks] if name in pieces]
+        for peer in range(num_ranks):
+            to_peer = [pieces[name] for name in names[peer::num_ranks] if name in pieces]
             sent += to_peer
             sent_sizes.append(sum(len(part) for part in to_peer))
             from_peer = [(name, self._pieces[name][peer]) for name in owned if peer in self._pieces[name]]
@@ -89,7 +193,7 @@ class ScatteredMatrices:
         """Assemble the matrices from the pieces' `values`, apply `function`, and write its results back to them."""
         # ZeRO's flat pieces -> tensor-parallel slices -> whole matrices, and back the same way.
         slices = {(name, piece.spec): values[0].new_empty(piece.spec.local_shape) for name, piece in pieces}
-        views = [piece.of(slices[name, piece.spec]) for name, piece in pieces]
+        views = [piece.select_from(slices[name, piece.spec]) for name, piece in pieces]
         torch._foreach_copy_(views, values)
         wholes = values[0].new_empty(len(names), *pieces[0][1].spec.shape)  # [matrices, rows, columns]
         for (name, spec), local in slices.items():
@@ -103,7 +207,7 @@ class ScatteredMatrices:
 def _pieces_by_rank(
     specs: Mapping[str, ShardSpec], held: Mapping[str, Partition], stage: Axis, device: torch.device
 ) -> dict[str, dict[int, _Piece]]:
-    """For each matrix, the piece that each rank holds."""
+    """Return, for each matrix, the piece that each rank holds."""
     # Each rank fills in its own entries of [parameters, ranks, 4], so an all-reduce gathers them.
     table = torch.zeros(len(specs), stage.size, 4, dtype=torch.int64)
     for row, name in zip(table, specs, strict=True):
@@ -121,108 +225,3 @@ def _pieces_by_rank(
             for matrix, matrix_spec, matrix_offset, matrix_count in matrix_ranges(name, rank_spec, offset, count):
                 pieces[matrix][rank] = _Piece(matrix_spec, matrix_offset, matrix_count)
     return dict(pieces)
-
-
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the coefficients a, b and c
-ITERATIONS = 5
-# Scales an update to the size that AdamW's has, so that one learning rate and weight decay serve both.
-ADAMW_RMS = 0.2
-
-
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push all singular values of [count, rows, columns] towards 1, keeping the singular vectors.
-
-    This is the quintic Newton-Schulz iteration: X <- aX + (bG + cG^2)X, where G = XX^T.
-    """
-    a, b, c = NEWTON_SCHULZ
-    # A tall matrix is transposed, which makes G the smaller of its two Gram matrices.
-    tall = matrices.shape[1] > matrices.shape[2]
-    # Dividing by the Frobenius norm leaves no singular value above 1.
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if tall:
-        matrices = matrices.mT
-    x = (matrices / norms).to(dtype)  # [count, short, long]
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT  # [count, short, short]
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
-
-
-class MuonAdamW(torch.optim.AdamW):
-    """Groups marked `muon` take Muon's update. `attach` must be called once ZeRO has partitioned them."""
-
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype, **adam: Any) -> None:
-        super().__init__(groups, fused=True, **adam)
-        self.momentum = momentum
-        self.dtype = dtype
-
-    def attach(
-        self,
-        specs: Mapping[str, ShardSpec],
-        rate_factors: Mapping[str, float],
-        partitions: Sequence[Partition],
-        stage: Axis,
-        device: torch.device,
-    ) -> None:
-        """Work out which matrices this rank holds whole, and which are scattered over the ranks of `stage`."""
-        self.device = device
-        self.ranks = stage.size
-        matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
-        held = {part.name: part for part in partitions if part.name in matrices}
-        self.rescaled = [(part, rate_factors[name]) for name, part in held.items() if rate_factors[name] != 1]
-        self.scattered = ScatteredMatrices(matrices, held, stage, device)
-        self.held = {matrix.name: matrix for part in held.values() for matrix in part.by_matrix()}
-        scattered = set(self.scattered.names)
-        self.whole = [name for name in self.held if name not in scattered]
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        groups = self.param_groups
-        for group in groups:
-            if group["muon"]:
-                self._muon_step(group)
-        # AdamW steps every group that it sees, so Muon's are hidden from it.
-        self.param_groups = [group for group in groups if not group["muon"]]
-        try:
-            super().step()
-        finally:
-            self.param_groups = groups
-
-    def _muon_step(self, group: dict[str, Any]) -> None:
-        """The gradient's own memory holds first the Nesterov direction, and then the update."""
-        flats = group["params"]
-        directions = [flat.grad for flat in flats]
-        momenta = [self.state[flat]["momentum_buffer"] for flat in flats]
-        torch._foreach_lerp_(momenta, directions, 1 - self.momentum)
-        torch._foreach_lerp_(directions, momenta, self.momentum)
-
-        pieces = {name: part.within(part.flat.grad) for name, part in self.held.items() if part.flat.grad is not None}
-        # Scattered matrices first: nobody then waits in a collective for a rank that is busy with its own.
-        for names in self._batches(self.scattered.names, self.ranks):
-            self.scattered.transform(names, pieces, self._updates)
-        for names in self._batches(self.whole, 1):
-            wholes = [pieces[name].view(self.scattered.shapes[name]) for name in names]
-            torch._foreach_copy_(wholes, self._updates(torch.stack(wholes).to(self.device)).unbind())
-
-        # muP's learning-rate factors go on the updates, because all matrices share one group.
-        for part, factor in self.rescaled:
-            if part.flat.grad is not None:
-                part.within(part.flat.grad).mul_(factor)
-        torch._foreach_mul_(flats, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(flats, directions, alpha=-group["lr"])
-
-    def _updates(self, directions: Tensor) -> Tensor:
-        """Turn [count, rows, columns] of directions into updates, in place."""
-        # An orthogonal matrix has an RMS of 1 / sqrt(max(rows, columns)).
-        scale = ADAMW_RMS * math.sqrt(max(directions.shape[1:]))
-        return directions.copy_(orthogonalise(directions, self.dtype)).mul_(scale)
-
-    def _batches(self, names: Sequence[str], ranks: int) -> Iterator[list[str]]:
-        """Matrices of one shape, as many as that number of ranks should hold at once."""
-        by_shape = defaultdict(list)
-        for name in names:
-            by_shape[self.scattered.shapes[name]].append(name)
-        for shape, same_shape in by_shape.items():
-            count = ranks * max(MUON_BATCH // math.prod(shape), 1)
-            for start in range(0, len(same_shape), count):
-                yield same_shape[start : start + count]

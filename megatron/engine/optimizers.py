@@ -1,11 +1,12 @@
-"""Lion (Chen et al., 2023): the update is the sign of an interpolation of the momentum and the gradient.
+"""Builds the optimizer that ZeRO wraps: AdamW, SGD, Lion or Muon.
 
-Builds the optimizer that ZeRO wraps. It only ever sees flat fp32 partitions.
+The parameter groups start out with the model's parameters. ZeRO then replaces those by its flat fp32 partitions, so a
+step only ever sees those.
 """
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +15,51 @@ from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
 from megatron.model.mup import mup_scaling
 
+_DEFAULT_MUON_MOMENTUM = 0.95
+_DESCRIPTIONS = {"AdamW": "torch's fused AdamW", "FusedAdam": "apex's FusedAdam", "MuonAdamW": "Muon with fused AdamW"}
+
+
+def build_optimizer(
+    model: LanguageModel, config: OptimizerConfig, allow_apex: bool, max_group_size: int | None = None
+) -> torch.optim.Optimizer:
+    """Build the optimizer that `config` names, over the model's trainable parameters.
+
+    FusedAdam is apex's if that is allowed and installed, and otherwise torch's fused AdamW. With `max_group_size`,
+    parameter groups are cut to at most that many weights, or to one tensor.
+    """
+    kind = config.optimizer.type
+    hyperparameters = config.optimizer.params
+    groups = _build_parameter_groups(model, config, max_group_size)
+    adam: dict[str, Any] = {"lr": hyperparameters.lr, "betas": hyperparameters.betas, "eps": hyperparameters.eps}
+    if kind == "sgd":
+        return torch.optim.SGD(groups, lr=hyperparameters.lr, momentum=hyperparameters.momentum or 0.0)
+    if kind == "lion":
+        return Lion(groups, hyperparameters.lr, hyperparameters.betas)
+    if kind == "muon":
+        newton_schulz_dtype = torch.float32
+        if model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda:
+            newton_schulz_dtype = torch.bfloat16
+        momentum = _DEFAULT_MUON_MOMENTUM if hyperparameters.momentum is None else hyperparameters.momentum
+        return MuonAdamW(groups, momentum, newton_schulz_dtype, **adam)
+    if kind == "fusedadam" and allow_apex:
+        try:
+            from apex.optimizers import FusedAdam
+
+            return FusedAdam(groups, adam_w_mode=True, **adam)
+        except (ImportError, RuntimeError):  # RuntimeError: apex was installed without its CUDA extension
+            pass
+    return torch.optim.AdamW(groups, fused=True, **adam)
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
+    """Return the optimizer's name for the start-up summary."""
+    name = type(optimizer).__name__
+    return _DESCRIPTIONS.get(name, name)
+
 
 class Lion(torch.optim.Optimizer):
+    """Lion (Chen et al., 2023): the update is the sign of an interpolation of the momentum and the gradient."""
+
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
         super().__init__(groups, {"lr": lr, "blend": betas[0], "momentum": betas[1], "lion": True})
 
@@ -35,88 +79,65 @@ class Lion(torch.optim.Optimizer):
                 state["momentum_buffer"].lerp_(flat.grad, 1 - group["momentum"])
 
 
-def build_optimizer(
-    model: LanguageModel, config: OptimizerConfig, apex_fits: bool, group_limit: int | None = None
-) -> torch.optim.Optimizer:
-    """With `group_limit`, parameter groups are cut to at most that many weights, or to one tensor."""
-    kind = config.optimizer.type
-    hyperparameters = config.optimizer.params
-    groups = _parameter_groups(model, config, group_limit)
-    adam: dict[str, Any] = {"lr": hyperparameters.lr, "betas": hyperparameters.betas, "eps": hyperparameters.eps}
-    if kind == "sgd":
-        return torch.optim.SGD(groups, lr=hyperparameters.lr, momentum=hyperparameters.momentum or 0.0)
-    if kind == "lion":
-        return Lion(groups, hyperparameters.lr, hyperparameters.betas)
-    if kind == "muon":
-        newton_schulz_dtype = torch.float32
-        if model.compute.precision == "bfloat16" and next(model.parameters()).is_cuda:
-            newton_schulz_dtype = torch.bfloat16
-        momentum = 0.95 if hyperparameters.momentum is None else hyperparameters.momentum
-        return MuonAdamW(groups, momentum, newton_schulz_dtype, **adam)
-    if kind == "fusedadam" and apex_fits:
-        try:
-            from apex.optimizers import FusedAdam
+class _GroupKey(NamedTuple):
+    """What the parameters of one group have in common."""
 
-            return FusedAdam(groups, adam_w_mode=True, **adam)
-        except (ImportError, RuntimeError):  # RuntimeError: apex was installed without its CUDA extension
-            pass
-    return torch.optim.AdamW(groups, fused=True, **adam)
+    has_weight_decay: bool
+    uses_muon: bool
+    lr_factor: float = 1.0
+    eps_factor: float = 1.0
 
 
-def state_kinds(group: dict[str, Any]) -> tuple[str, ...]:
-    """The per-weight state that the optimizer keeps for a parameter group."""
-    if group.get("muon") or group.get("lion"):
-        return ("momentum_buffer",)
-    if "betas" in group:  # Adam
-        return ("exp_avg", "exp_avg_sq")
-    if group["momentum"]:  # SGD
-        return ("momentum_buffer",)
-    return ()
-
-
-def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
-    names = {"AdamW": "torch's fused AdamW", "FusedAdam": "apex's FusedAdam", "MuonAdamW": "Muon with fused AdamW"}
-    return names.get(type(optimizer).__name__, type(optimizer).__name__)
-
-
-def _parameter_groups(model: LanguageModel, config: OptimizerConfig, limit: int | None) -> list[dict[str, Any]]:
+def _build_parameter_groups(
+    model: LanguageModel, config: OptimizerConfig, max_size: int | None
+) -> list[dict[str, Any]]:
     """Group the parameters by weight decay, by optimizer, and by muP's factors on the learning rate and epsilon."""
-    specs = model.trainable_specs()
+    names_by_key: dict[_GroupKey, list[str]] = {}
+    for name, spec in model.trainable_specs().items():
+        has_weight_decay = spec.role not in ("bias", "gain")
+        if config.optimizer.type == "muon" and spec.role.endswith("projection"):
+            # Muon's matrices stay one group, and it applies muP's factors to their updates itself.
+            key = _GroupKey(has_weight_decay, uses_muon=True)
+        else:
+            scaling = mup_scaling(model.config, name, spec)
+            key = _GroupKey(has_weight_decay, uses_muon=False, lr_factor=scaling.lr, eps_factor=scaling.epsilon)
+        names_by_key.setdefault(key, []).append(name)
+
     parameters = model.canonical_parameters()
-
-    def group_key(name: str) -> tuple[bool, bool, float, float]:
-        spec = specs[name]
-        decays = spec.role not in ("bias", "gain")
-        muon = config.optimizer.type == "muon" and spec.role.endswith("projection")
-        scaling = mup_scaling(model.config, name, spec)
-        if muon:  # its matrices stay one group, and it scales their updates itself
-            return decays, muon, 1.0, 1.0
-        return decays, muon, scaling.lr, scaling.epsilon
-
-    keys = {name: group_key(name) for name in specs}
     groups = []
-    for key in sorted(set(keys.values()), reverse=True):
-        decays, muon, rate_factor, eps_factor = key
-        subgroups: list[list[torch.nn.Parameter]] = [[]]
-        size = 0.0
-        for name, spec in specs.items():
-            if keys[name] != key:
-                continue
-            # From the full shape, so that tensor ranks with uneven slices cut alike.
-            count = math.prod(spec.shape) / model.mesh.tensor.size
-            # Cut before the limit, because pinning rounds a buffer up to a power of two.
-            if limit and not muon and size and size + count > limit:
-                subgroups.append([])
-                size = 0
-            subgroups[-1].append(parameters[name])
-            size += count
+    for key in sorted(names_by_key, reverse=True):
         weight_decay = 0.0
-        if decays:
+        if key.has_weight_decay:
             # The optimizer multiplies the decay by the group's rate. Dividing makes all weights shrink alike in a step.
-            weight_decay = config.weight_decay / rate_factor
-        eps = config.optimizer.params.eps * eps_factor
-        for members in subgroups:
+            weight_decay = config.weight_decay / key.lr_factor
+        subgroups = [names_by_key[key]]
+        if max_size and not key.uses_muon:
+            subgroups = _split_by_size(model, names_by_key[key], max_size)
+        for names in subgroups:
             groups.append(
-                {"params": members, "muon": muon, "rate_factor": rate_factor, "weight_decay": weight_decay, "eps": eps}
+                {
+                    "params": [parameters[name] for name in names],
+                    "muon": key.uses_muon,
+                    "rate_factor": key.lr_factor,
+                    "weight_decay": weight_decay,
+                    "eps": config.optimizer.params.eps * key.eps_factor,
+                }
             )
     return groups
+
+
+def _split_by_size(model: LanguageModel, names: list[str], max_size: int) -> list[list[str]]:
+    """Split `names` into consecutive runs of at most `max_size` weights, or of one tensor."""
+    specs = model.trainable_specs()
+    subgroups: list[list[str]] = [[]]
+    size = 0.0
+    for name in names:
+        # From the full shape, so that tensor ranks with uneven slices cut alike.
+        count = math.prod(specs[name].shape) / model.mesh.tensor.size
+        # Cut before the limit, because pinning rounds a buffer up to a power of two.
+        if size and size + count > max_size:
+            subgroups.append([])
+            size = 0
+        subgroups[-1].append(name)
+        size += count
+    return subgroups

@@ -103,7 +103,7 @@ def estimate_stage(workload: Workload, stage: int) -> MemoryEstimate:
     stored = in_flight * activations.stored()
     working = activations.working()
 
-    accumulates_in_place = zero.is_lean and zero.keeps_whole_gradients(workload.zero_ranks)
+    accumulates_in_place = zero.is_native and zero.keeps_whole_gradients(workload.zero_ranks)
     head = 0.0
     if stage == parallel.stages - 1:
         head = activations.head(allocates_gradient=not accumulates_in_place)
@@ -312,7 +312,7 @@ def _optimizer_bytes(workload: Workload, counts: _ParameterCounts) -> tuple[floa
     snapshot = state if workload.saves_in_background else 0
     if zero.offload_optimizer.device == "cpu":
         return 0, state + snapshot
-    if zero.is_lean and workload.compute.precision == "fp32":  # the weights are their own master copy
+    if zero.is_native and workload.compute.precision == "fp32":  # the weights are their own master copy
         return state - counts.shard * FP32, snapshot
     return state, snapshot
 
@@ -333,7 +333,7 @@ class _GradientBytes:
 
 def _gradient_bytes(workload: Workload, counts: _ParameterCounts) -> _GradientBytes:
     zero = workload.parallel.zero_optimization
-    if zero.is_lean:
+    if zero.is_native:
         return _native_zero_gradients(workload, counts.trained, counts.shard)
     if zero.stage == 3:
         return _zero3_gradients(workload, counts.trained, counts.shard)

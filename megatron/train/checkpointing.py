@@ -297,7 +297,7 @@ class BestCheckpointTracker:
         loaded = _try_load_weights(engine, self.outdated)
         if not self._ranks.any(not loaded)[0]:
             value = measure().get(self.metric, math.nan)
-        engine.hold_weights(self._resumed)
+        engine.load_eval_weights(self._resumed)
         if math.isfinite(value):
             notice(f"the best checkpoint, of step {best.step}, has {self.metric} {value:.4g} as this run measures it.")
             self._set_best(BestRecord(step=best.step, metric=self.metric, value=value, stretch=best.stretch), saver)
@@ -403,9 +403,9 @@ def _try_load_weights(engine: Engine, folder: StoragePath) -> bool:
     """Load a checkpoint's weights into the engine for evaluation. Return False if they do not fit this run."""
     try:
         if isinstance(folder, BucketPath):
-            engine.hold_weights(BucketCheckpoint(folder))
+            engine.load_eval_weights(BucketCheckpoint(folder))
         else:
-            engine.hold_weights(DeepyCheckpoint(folder))
+            engine.load_eval_weights(DeepyCheckpoint(folder))
     except BucketError:
         raise
     except UserError:  # it is damaged, or from before the vocabulary grew

@@ -72,7 +72,7 @@ class Diagnostics:
             yield
             return
         parts: list[tuple[str, list[float]]] = []
-        with self._engine.watching_gradients(
+        with self._engine.observe_gradients(
             lambda name, values: parts.extend(_summarize_chunks(f"gradients/{name}", values))
         ):
             yield

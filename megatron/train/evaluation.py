@@ -10,7 +10,6 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -24,13 +23,10 @@ from torch import Tensor
 from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch, EvalSource, StepData
 from megatron.engine.engine import Engine
-from megatron.infer.stages import OnRanks, inference_compute_config
 from megatron.jobs.loading import DEFAULT_BATCH_SIZE, GenerationDefaults
-from megatron.kernels.device import DTYPES
 from megatron.messages import UserError, import_extra, notice
-from megatron.model import LanguageModel
 from megatron.objectives.base import Terms
-from megatron.parallel.mesh import Axis, HostGroup
+from megatron.parallel.mesh import HostGroup
 from megatron.parallel.randomness import preserve_torch_state
 from megatron.tokenizer.base import Tokenizer
 from megatron.transfers import transferring
@@ -160,7 +156,8 @@ class TaskEvaluator:
         self._defaults = defaults
         self._ranks = ranks
         self._folder = stack.enter_context(tempfile.TemporaryDirectory())
-        self._stage = _for_any_length(engine)
+        self._engine = engine
+        self._model = engine.inference_model()
         self.rising: set[str] = set()
         """The scores for which higher is better."""
         tokenizer.save_huggingface(Path(self._folder))
@@ -186,7 +183,7 @@ class TaskEvaluator:
                 raise _Stopped
 
         training = self._config.training
-        model = OnRanks(self._stage, DTYPES[self._config.compute.precision], before_pass)
+        model = self._engine.inference_model(before_pass)
         batch_size = training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
         answers = HarnessModel(model, self._tokenizer, Path(self._folder), self._defaults, batch_size, training.seed)
         with _keeping_random_state():
@@ -200,7 +197,7 @@ class TaskEvaluator:
 
         seed = self._config.training.seed
         answers = DryRunModel(
-            self._stage, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed
+            self._model, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed
         )
         try:
             with _keeping_random_state():
@@ -265,12 +262,3 @@ def _keeping_random_state() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         yield
-
-
-def _for_any_length(engine: Engine) -> LanguageModel:
-    """This rank's stage on the same weights, without context and sequence parallelism, which need the full length."""
-    trained = engine.model
-    mesh = replace(engine.mesh, context=Axis(), sequence_parallel=False)
-    model = LanguageModel(trained.config, inference_compute_config(trained.compute), mesh)
-    shared = trained.canonical_parameters()
-    return model.materialize(lambda name, _: shared[name], engine.device, shared=shared).eval()

@@ -10,7 +10,6 @@ import re
 import textwrap
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -24,8 +23,9 @@ from megatron.config.layout import FP8_ALIGNMENT
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.layers import ATTENTION, RECURRENT_MIXERS
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.parallel import ZeroConfig
+from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.run import RunConfig
+from megatron.engine.sharding import build_sharding
 from megatron.kernels.attention import choose_backend, usable_backends
 from megatron.kernels.device import DTYPES
 from megatron.kernels.linear import attach_gradient_sum, gradient_sum
@@ -164,7 +164,7 @@ class Probe:
     device: torch.device
     dtype: torch.dtype
     has_documents: bool
-    zero: ZeroConfig
+    parallel: ParallelConfig
     """It decides how the engine hands weights to a block and takes their gradients, and so the compiled graph."""
     z_loss: float
 
@@ -177,24 +177,24 @@ class Probe:
         model = LanguageModel(self.model, compute, self.mesh)
         model.materialize(lambda name, _: self._weights[name], self.device, DTYPES[compute.precision])
         specs = model.trainable_specs()
+        sharding = build_sharding(model, self.parallel)
         parameters = {name: value for name, value in model.canonical_parameters().items() if name in specs}
         # As in training, a matmul may accumulate a weight's gradient straight into an fp32 buffer.
         for name, parameter in parameters.items():
-            if self.zero.is_lean and self.zero.keeps_whole_gradients(specs[name].replicas(self.mesh).size):
+            if sharding.fuses_gradient_accumulation(specs[name]):
                 attach_gradient_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
         if compute.compile:
             model.compile_blocks()
 
-        casting = model.casting_once() if self.zero.stage < 3 else nullcontext()
         rng_devices = [self.device] if self.device.type == "cuda" else []
-        with casting, torch.random.fork_rng(devices=rng_devices):
+        with sharding.cache_weight_casts(), torch.random.fork_rng(devices=rng_devices):
             torch.manual_seed(0)
             # Each [batch, seq].
             tokens, labels = torch.randint(self.model.vocab_rows, (2, self.samples, self.length)).to(self.device)
             # Small enough that no sum overflows in fp16, and large enough that no token's gradient underflows.
             loss_weights = torch.rand(tokens.shape).to(self.device) * tokens.numel() ** -0.25
             hidden = model.hidden_states(tokens, *self._documents(), routing=self._routing(model, loss_weights))
-            objective, losses = model.loss(hidden, labels, loss_weights, self.z_loss, final=self.zero.is_lean)
+            objective, losses = model.loss(hidden, labels, loss_weights, self.z_loss, final=sharding.loss_is_final)
             objective.backward()
         gradients = {f"the gradient of {name}": _total_gradient(value) for name, value in parameters.items()}
         return {"the output": hidden.detach(), "the loss": losses, **gradients}
@@ -440,7 +440,7 @@ def _build_probes(config: RunConfig, micro_batch: int, mesh: Mesh, device: torch
         device=device,
         dtype=DTYPES[config.compute.precision],
         has_documents=config.data.document_masking,
-        zero=config.parallel.zero_optimization,
+        parallel=config.parallel,
         z_loss=config.optimizer.z_loss,
     )
 

@@ -83,7 +83,7 @@ def start_engine(
         with_optimizer = False
     engine.state.load(run.stored, with_optimizer)
     if with_optimizer and run.progress is not None:
-        engine.continue_from(run.progress)
+        engine.restore_progress(run.progress)
     return engine
 
 

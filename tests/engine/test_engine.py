@@ -30,7 +30,7 @@ def build(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     join_process_group(rank, rendezvous(rank, timedelta(minutes=5)), "gloo", timedelta(minutes=5))
 
-    def engine_and_twin(accumulation=1, **keys):
+    def engine_and_reference(accumulation=1, **keys):
         config = build_config({**KEYS, **keys})[0]
         model = LanguageModel(config.model, config.compute, Mesh.create(config.parallel))
         plan = BatchPlan(accumulation, 1, accumulation, 1)
@@ -38,7 +38,7 @@ def build(monkeypatch):
         engine = Engine(model, weights, config.optimizer, config.parallel, plan, torch.device("cpu"))
         return engine, LanguageModel(config.model).initialize(0)
 
-    yield engine_and_twin
+    yield engine_and_reference
     release_process_groups()
 
 
@@ -63,7 +63,7 @@ def plain_backward(model, batch, z_loss=0.0):
 
 def step_and_gradients(engine, batches, rate=0.0):
     gradients = {}
-    with engine.watching_gradients(lambda name, values: gradients.update({name: values.clone()})):
+    with engine.observe_gradients(lambda name, values: gradients.update({name: values.clone()})):
         return engine.train_step(batches, rate), gradients
 
 
@@ -73,10 +73,10 @@ def masters(engine):
 
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_the_result_does_not_depend_on_how_the_batch_is_divided(build, accumulation):
-    engine, twin = build(accumulation, z_loss=0.1, gradient_clipping=0)
+    engine, reference = build(accumulation, z_loss=0.1, gradient_clipping=0)
     result, gradients = step_and_gradients(engine, [rows()] if accumulation == 1 else one_by_one(rows()))
-    assert result.loss_part.item() == pytest.approx(plain_backward(twin, rows(), 0.1).item(), abs=1e-6)
-    expected = {name: value.grad.flatten() for name, value in twin.canonical_parameters().items()}
+    assert result.loss_part.item() == pytest.approx(plain_backward(reference, rows(), 0.1).item(), abs=1e-6)
+    expected = {name: value.grad.flatten() for name, value in reference.canonical_parameters().items()}
     torch.testing.assert_close(gradients, expected, atol=1e-6, rtol=0)
 
 
@@ -107,8 +107,8 @@ def test_bfloat16_gradients_accumulate_without_error(build, zero, times):
     assert (many - once).norm() / once.norm() < 1e-4
 
 
-def plain_optimizers(kind, twin):
-    named = twin.canonical_parameters()
+def plain_optimizers(kind, reference):
+    named = reference.canonical_parameters()
     vectors = {"params": [value for value in named.values() if value.dim() == 1], "weight_decay": 0}
     matrices = [value for value in named.values() if value.dim() == 2]
     if kind == "SGD":
@@ -124,25 +124,25 @@ def plain_optimizers(kind, twin):
 @pytest.mark.parametrize(("kind", "bound"), [("Adam", 1e-4), ("SGD", 1e-4), ("Muon", 5e-2)])
 def test_clipped_updates_match_torchs_optimizers(build, kind, bound):
     numbers = {"Adam": {"eps": 1e-4}, "SGD": {"momentum": 0.9}, "Muon": {"eps": 1e-4, "momentum": 0.9}}[kind]
-    engine, twin = build(
+    engine, reference = build(
         optimizer={"type": kind, "params": numbers}, gradient_clipping=0.3, use_bias_in_attn_linear=False
     )
     start = {name: value.clone() for name, value in masters(engine).items()}
-    optimizers = plain_optimizers(kind, twin)
+    optimizers = plain_optimizers(kind, reference)
     for step in range(3):
         batch = rows((63,) * 4, seed=step)
         result = engine.train_step([batch], 0.01)
-        plain_backward(twin, batch)
-        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+        plain_backward(reference, batch)
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.3)
         assert float(result.grad_norm) == pytest.approx(norm.item(), rel=bound) and norm > 0.3
         for optimizer in optimizers:
             optimizer.step()
-    for name, expected in twin.canonical_parameters().items():
+    for name, expected in reference.canonical_parameters().items():
         assert (masters(engine)[name] - expected).norm() <= bound * (expected - start[name]).norm() + 1e-6, name
 
 
 def test_offload_in_many_groups_through_one_buffer_gives_the_same_weights(build, monkeypatch):
-    monkeypatch.setattr("megatron.engine.engine.OFFLOAD_GROUP", 2000)
+    monkeypatch.setattr("megatron.engine.sharding.OFFLOAD_GROUP", 2000)
     zero, optimizer = {"stage": 2, "cpu_offload": True}, {"type": "Adam", "params": {"eps": 1e-4}}
     offloaded, plain = build(zero_optimization=zero, optimizer=optimizer)[0], build(optimizer=optimizer)[0]
     assert len(offloaded.optimizer.param_groups) > 4
@@ -153,21 +153,32 @@ def test_offload_in_many_groups_through_one_buffer_gives_the_same_weights(build,
 
 
 @pytest.mark.parametrize("keys", [{}, {"precision": "bfloat16"}, {"precision": "fp16"}], ids=str)
-def test_a_rehearsal_changes_nothing(build, keys):
+def test_a_dry_run_changes_nothing(build, keys):
     keys = {**keys, "fp16": {"initial_scale_power": 8, "hysteresis": 1}}
-    rehearsed, untouched = build(**keys)[0], build(**keys)[0]
-    rehearsed.dry_run_step([rows(seed=5)])
-    for engine in (rehearsed, untouched):
+    dry_run, untouched = build(**keys)[0], build(**keys)[0]
+    dry_run.dry_run_step([rows(seed=5)])
+    for engine in (dry_run, untouched):
         assert engine.train_step([rows()], 0.01).applied
-    torch.testing.assert_close(masters(rehearsed), masters(untouched), atol=0, rtol=0)
-    assert rehearsed.loss_scaler == untouched.loss_scaler
+    torch.testing.assert_close(masters(dry_run), masters(untouched), atol=0, rtol=0)
+    assert dry_run.loss_scaler == untouched.loss_scaler
+
+
+def test_the_inference_model_follows_the_trained_weights(build):
+    engine, reference = build()
+    model = engine.inference_model()
+    tokens = rows(length=5).tokens
+    engine.train_step([rows()], 0.1)
+    with torch.no_grad():
+        logits = model.logits(model.hidden_states(tokens))
+        torch.testing.assert_close(logits, engine.model(tokens))
+        assert not torch.allclose(logits, reference(tokens), atol=1e-3)
 
 
 def test_fusedadam_is_apexs_only_where_that_is_installed(monkeypatch):
     config = build_config({**KEYS, "optimizer": {"type": "FusedAdam"}})[0]
     model = LanguageModel(config.model).initialize(0)
     monkeypatch.setitem(sys.modules, "apex", None)
-    assert describe_optimizer(build_optimizer(model, config.optimizer, apex_fits=True)) == "torch's fused AdamW"
+    assert describe_optimizer(build_optimizer(model, config.optimizer, allow_apex=True)) == "torch's fused AdamW"
 
     class FusedAdam(torch.optim.AdamW):
         def __init__(self, groups, adam_w_mode, **numbers):
@@ -176,5 +187,5 @@ def test_fusedadam_is_apexs_only_where_that_is_installed(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "apex", types.ModuleType("apex"))
     monkeypatch.setitem(sys.modules, "apex.optimizers", types.SimpleNamespace(FusedAdam=FusedAdam))
-    assert isinstance(build_optimizer(model, config.optimizer, apex_fits=True), FusedAdam)
-    assert not isinstance(build_optimizer(model, config.optimizer, apex_fits=False), FusedAdam)
+    assert isinstance(build_optimizer(model, config.optimizer, allow_apex=True), FusedAdam)
+    assert not isinstance(build_optimizer(model, config.optimizer, allow_apex=False), FusedAdam)

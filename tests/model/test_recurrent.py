@@ -155,7 +155,7 @@ def test_only_large_matrices_take_muon_and_no_time_constant_decays():
     model = perturbed_model("hybrid")
     names = {weight: name.split(".", 2)[-1] for name, weight in model.canonical_parameters().items()}
     config = OptimizerConfig.model_validate({"optimizer": {"type": "muon"}, "weight_decay": 0.1})
-    groups = build_optimizer(model, config, apex_fits=False).param_groups
+    groups = build_optimizer(model, config, allow_apex=False).param_groups
     adam, decayed = (
         {names[weight].removesuffix(".weight") for group in groups if wanted(group) for weight in group["params"]}
         for wanted in (lambda group: group["weight_decay"] and not group["muon"], lambda group: group["weight_decay"])

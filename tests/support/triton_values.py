@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
-from megatron.config.schema.parallel import ZeroConfig
+from megatron.config.schema.parallel import ParallelConfig
 from megatron.kernels import rope, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
 from megatron.kernels.gelu import fused_gelu
@@ -82,7 +82,7 @@ def check_grouped():
 def check_model(keys, compute):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 16}
     model = ModelConfig(**sizes, **keys, pos_emb="rotary", padded_vocab_size=48)
-    probe = Probe(model, 2, 16, Mesh.single(), DEVICE, torch.float32, False, ZeroConfig(), 0.01)
+    probe = Probe(model, 2, 16, Mesh.single(), DEVICE, torch.float32, False, ParallelConfig(), 0.01)
     expected = probe.run(ComputeConfig(fused_kernels=False, fast_products=False, fused_loss=False))
     difference = largest_difference(probe.run(ComputeConfig(fused_kernels=True, compile=True, **compute)), expected)
     assert difference[0] < 1e-4, difference

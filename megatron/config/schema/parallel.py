@@ -64,7 +64,7 @@ class ZeroConfig(Section):
         return max(self.stage, 1)
 
     @property
-    def is_lean(self) -> bool:
+    def is_native(self) -> bool:
         """Whether Deepy's own optimizer does the sharding. DeepSpeed's do it at stage 3 and under offload."""
         return self.stage < 3 and self.offload_optimizer.device == "none"
 
@@ -72,7 +72,7 @@ class ZeroConfig(Section):
         return self.effective_stage == 1 or replicas == 1
 
     def bucket_elements(self, replicas: int) -> int:
-        """For the lean optimizer: small enough to overlap with the backward pass, yet a large message for each rank."""
+        """For native ZeRO: small enough to overlap with the backward pass, yet a large message for each rank."""
         limits = self.reduce_bucket_size, self.allgather_bucket_size, max(25, replicas) * 10**6
         return min(limit for limit in limits if limit)
 
