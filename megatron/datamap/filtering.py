@@ -17,7 +17,7 @@ from megatron.jobs.scoring.folder import InputEntry, ScoreFolder, restore_record
 from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts
 from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, find_companions, fingerprint, scan_part
 from megatron.messages import UserError, notice
-from megatron.text.inputs import split_by_name
+from megatron.text.splits import split_by_name
 
 _SPLITS = ("train", "valid", "test")
 _TOKENS_OF_LABELS = {"label_data": "data", "neg_label_data": "neg_data"}

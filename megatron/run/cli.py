@@ -49,9 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(command, arguments[1:])
 
 
-def run_command(command: str, argv: Sequence[str] | None = None) -> int:
-    """Run one module of megatron.run.commands. It is imported late, so that light commands start without torch."""
-    return _run_reporting_errors(lambda: command_module(command).main(list(sys.argv[1:] if argv is None else argv)))
+def run_command(command: str, argv: Sequence[str] | None = None, entry_point: str = "main") -> int:
+    """Run a function of one module in megatron.run.commands.
+
+    The module is imported late, so that light commands start without torch.
+    """
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    return _run_reporting_errors(lambda: getattr(command_module(command), entry_point)(arguments))
 
 
 def command_module(command: str) -> ModuleType:

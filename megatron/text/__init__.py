@@ -1,1 +1,1 @@
-"""From the files that users have to token datasets."""
+"""Raw files to token datasets: reading records, rendering chats, and the parallel tokenisation pipeline."""

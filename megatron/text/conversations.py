@@ -1,4 +1,9 @@
-"""The records of TRL, LLaMA-Factory, axolotl and OpenAI as one kind of conversation: the one that templates take."""
+"""Reading the dataset formats of TRL, LLaMA-Factory, axolotl and OpenAI into one `Conversation`.
+
+Besides the fields that the user names, these formats define optional ones: `system`, `input`, `history`, `tools` and so
+on. They are added to the conversation unless it contains them already. Anything that has to be dropped is listed in
+`Conversation.differences`, so that no part of a record is lost silently.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,347 +14,439 @@ from megatron.text.chat_messages import (
     Message,
     Tool,
     content_text,
-    parsed,
-    read_messages,
-    tools_as_written,
-    without_nulls,
+    drop_nulls,
+    normalize_messages,
+    normalize_tools,
+    parse_if_json,
 )
 from megatron.text.records import Record, fold_case, parse_bool
 
 SYSTEM_ROLES = ("system", "developer")
-SEGMENTS = "segments"  # the field of axolotl's format that needs no template
+SEGMENTS_FIELD = "segments"
+"""The field of axolotl's template-free format."""
+MIN_MATCH_CHARACTERS = 20
+"""A shorter text may occur inside another by chance."""
+
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _INPUT_FIELDS = ("input", "context")
 _MEDIA_FIELDS = ("image", "images", "videos", "audios")
-_PYTHON_NOTATION = re.compile(r"\[?\{'(role|content|from|value)': ")  # as pandas writes messages to a CSV
-NO_COINCIDENCE = 20  # characters. A shorter text may occur inside another by chance.
+_PYTHON_REPR = re.compile(r"\[?\{'(role|content|from|value)': ")  # how pandas writes messages to a CSV file
 
 
 class Difference(NamedTuple):
     """A way in which an example's tokens differ from its record."""
 
-    what: str
-    remedy: str | None = None
-    """None if the model learns the right thing all the same."""
+    description: str
+    fix: str | None = None
+    """What the user can do about it. None if it is harmless: the model still learns the right thing."""
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """The input of a chat template."""
+
     messages: list[Message]
     tools: list[Tool] | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
-    losses: tuple[Difference, ...] = ()
-    """What the record's format defines and the conversation does not hold."""
-    judged: int | None = None
-    """How many messages at the end a reward judges, if the record says so. Otherwise it judges the last response."""
+    differences: tuple[Difference, ...] = ()
+    """What the record's format defines, but the conversation does not hold."""
+    num_response_messages: int | None = None
+    """How many final messages a reward applies to, if the record says so. Otherwise it applies to the last response."""
+
+    def with_difference(self, difference: Difference) -> "Conversation":
+        return replace(self, differences=(*self.differences, difference))
+
+    def up_to(self, turn: int) -> "Conversation":
+        """Return the conversation without the messages after the one at index `turn`."""
+        return replace(self, messages=self.messages[: turn + 1])
 
 
-class Joined(NamedTuple):
+class PromptAndResponse(NamedTuple):
     prompt: list[Message]
     response: list[Message]
-    was_repeated: bool
+    repeats_prompt: bool
     """Whether the response's field held the whole chat."""
 
 
-def read_prompt(record: Record, field: str) -> Conversation:
-    """A prompt, as text or messages, with all that training would add to it from the record's other fields."""
-    reader = ConversationReader([field])
-    conversation = reader.conversation(record, reader.with_context(record, reader.side(record, field, "user"), field))
-    for what, remedy in conversation.losses:
-        if remedy:
-            raise record.error(f"{what}. Remove that from the file.")
-    return conversation
-
-
-def expand_instances(record: Record) -> list[Record]:
-    """The record with the fields of each of its `instances`, as in Self-Instruct. Without those, the record itself."""
-    instances = record.value("instances") if record.key("instances") else [{}]
-    if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
-        raise record.error("the field 'instances' must be a list of objects with an input and an output.")
-    return [replace(record, fields={**record.fields, **fields}) for fields in instances]
-
-
-def read_segments(record: Record) -> list[tuple[str, bool]]:
-    """Each text, and whether it is learnt."""
-    given = parsed(record, record.value(SEGMENTS))
-    if not isinstance(given, list) or not all(
-        isinstance(s, dict) and parse_bool(s.get("label")) is not None for s in given
-    ):
-        raise record.error(f'the field {SEGMENTS!r} must be a list such as [{{"label": true, "text": "Hello"}}].')
-    return [(replace(record, fields=segment).text("text"), bool(parse_bool(segment["label"]))) for segment in given]
+class Segment(NamedTuple):
+    text: str
+    is_trained: bool
 
 
 class ConversationReader:
+    """Builds conversations from the records of one dataset."""
+
     def __init__(self, fields: Iterable[str], role: str = "assistant", rename_roles: bool = True) -> None:
-        """`fields` are those that the user has named, and `role` is who responds."""
+        """`fields` are the fields that the user has named, and `role` is the role that responds."""
         self._fields = list(fields)
-        self._named = set(map(fold_case, self._fields))
+        self._folded_fields = set(map(fold_case, self._fields))
         self._role = role
         self._rename_roles = rename_roles
 
-    def also_reading(self, field: str) -> "ConversationReader":
+    def with_field(self, field: str) -> "ConversationReader":
+        """Return a reader that treats one more field as named by the user."""
         return ConversationReader([*self._fields, field], self._role, self._rename_roles)
 
-    def chat(self, record: Record, field: str) -> Conversation:
-        return self.conversation(record, self._messages(record, field))
+    def read_chat(self, record: Record, field: str) -> Conversation:
+        """Read a record whose field holds a list of messages."""
+        return self.build(record, self._read_messages(record, field))
 
-    def pair(self, record: Record, prompt_field: str, response_field: str) -> Conversation:
-        """Each side is text or, as in TRL, messages. Those in the prompt's field do not count."""
-        prompt, response, was_repeated = self.joined(record, prompt_field, response_field)
-        conversation = self.conversation(record, [*prompt, *response])
-        given = record.value(response_field)
-        if isinstance(given, list) and len(given) > 1 and isinstance(given[0], str):
-            # Such as alternative answers, a chosen and a rejected one, or steps of which some are wrong.
-            what = f"the field {response_field!r} holds several texts, which are joined into one response"
-            joining = Difference(what, "Give each good response a record of its own.")
-            conversation = replace(conversation, losses=(*conversation.losses, joining))
-        return replace(conversation, judged=None if was_repeated else len(response))
+    def read_completion(self, record: Record, prompt_field: str, response_field: str) -> Conversation:
+        """Read a prompt and a response, each as text or, as in TRL, as messages. The prompt is masked."""
+        prompt, response, repeats_prompt = self.read_prompt_and_response(record, prompt_field, response_field)
+        conversation = self.build(record, [*prompt, *response])
+        value = record.value(response_field)
+        if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
+            # These may be alternative answers, a chosen and a rejected one, or steps of which some are wrong.
+            description = f"the field {response_field!r} holds several texts, which are joined into one response"
+            fix = "Give each good response a record of its own."
+            conversation = conversation.with_difference(Difference(description, fix))
+        if repeats_prompt:
+            return conversation
+        return replace(conversation, num_response_messages=len(response))
 
-    def instructions(self, record: Record) -> Iterator[Conversation]:
-        """Alpaca's input and output, Dolly's context and response, or Self-Instruct's list of instances."""
+    def read_instructions(self, record: Record) -> Iterator[Conversation]:
+        """Read Alpaca's `input` and `output`, Dolly's `context` and `response`, or Self-Instruct's `instances`."""
         for instance in expand_instances(record):
-            answers = [name for name in ("output", "response") if instance.key(name)] or ["output"]
-            given = [name for name in answers if instance.value(name) not in (None, "")] or answers
-            conversation = self.pair(instance, "instruction", given[0])
-            if instance.value(given[0]) != instance.value(given[-1]):
-                rival = _unread("response", "differs from 'output'")
-                conversation = replace(conversation, losses=(*conversation.losses, rival))
+            present = list(filter(instance.key, ("output", "response"))) or ["output"]
+            filled = [name for name in present if instance.value(name) not in (None, "")] or present
+            conversation = self.read_completion(instance, "instruction", filled[0])
+            if instance.value(filled[0]) != instance.value(filled[-1]):
+                conversation = conversation.with_difference(_dropped_field("response", "differs from 'output'"))
             yield conversation
 
-    def joined(self, record: Record, prompt_field: str, response_field: str) -> Joined:
-        prompt = self.side(record, prompt_field, "user")
-        response = self.side(record, response_field, self._role)
-        repeated = self._repeated(prompt, response)
-        if repeated:
-            opening = [m for m in prompt if m["role"] in SYSTEM_ROLES and not _occurs(m, response[:repeated])]
-            prompt = [*opening, *response[:repeated]]
-        prompt = [{**message, "weight": 0} for message in prompt]
-        prompt = self.with_context(record, prompt, None if repeated else prompt_field)
-        return Joined(prompt, response[repeated:], bool(repeated))
+    def read_prompt_and_response(self, record: Record, prompt_field: str, response_field: str) -> PromptAndResponse:
+        """Read both fields as messages, and separate them if the response's field repeats the prompt."""
+        prompt = self.read_field(record, prompt_field, "user")
+        response = self.read_field(record, response_field, self._role)
+        num_repeated = self._count_repeated_messages(prompt, response)
+        if num_repeated:
+            # The chat's version of the prompt wins. Only a system prompt that it lacks is carried over.
+            repeated = response[:num_repeated]
+            system = [message for message in prompt if message["role"] in SYSTEM_ROLES]
+            prompt = [message for message in system if not _occurs_in(message, repeated)] + repeated
+        prompt = self.add_context(record, mask_messages(prompt), None if num_repeated else prompt_field)
+        return PromptAndResponse(prompt, response[num_repeated:], repeats_prompt=num_repeated > 0)
 
-    def _repeated(self, prompt: list[Message], response: list[Message]) -> int:
-        """How many messages of the response give the prompt again. Many datasets put the whole chat there."""
-        if not prompt or not response:
-            return 0
-        if response[0]["role"] == self._role:
-            is_prefix = len(prompt) <= len(response) and all(map(_is_repeat, prompt, response))
-            return len(prompt) if is_prefix else 0
-        end = 0
-        for message in prompt:
-            place = next((i for i in range(end, len(response)) if _is_repeat(message, response[i])), None)
-            if place is not None:
-                end = place + 1
-            elif message["role"] not in SYSTEM_ROLES:
-                return 0
-        return end
-
-    def side(self, record: Record, field: str, role: str) -> list[Message]:
-        """A field of messages, of one message, or of a text from `role`."""
+    def read_field(self, record: Record, field: str, role: str) -> list[Message]:
+        """Read a field that holds messages, one message, or a text, which becomes a message from `role`."""
         if holds_messages(record, field):
-            return self._messages(record, field)
-        return [{"role": role, "content": _answer(record, field)}]
+            return self._read_messages(record, field)
+        return [{"role": role, "content": _text_or_number(record, field)}]
 
-    def with_context(self, record: Record, prompt: list[Message], field: str | None) -> list[Message]:
-        """Adds Alpaca's `history`, `instruction` and `input`, unless the prompt, from `field`, has them already."""
-        said = "\n".join(message["content"] for message in prompt)
-        is_bare = field is not None and fold_case(field) == "instruction"
-        before = [text for text in self._texts(record, ["instruction"]) if not _contains(said, text)]
-        after = [text for text in self._texts(record, _INPUT_FIELDS) if is_bare or not _contains(said, text)]
+    def add_context(self, record: Record, prompt: list[Message], prompt_field: str | None) -> list[Message]:
+        """Add Alpaca's `history`, `instruction` and `input` to the prompt, unless it contains them already."""
+        prompt_text = "\n".join(message["content"] for message in prompt)
+        # A bare instruction never includes its input or history, so a match in it would be a coincidence.
+        is_bare = prompt_field is not None and fold_case(prompt_field) == "instruction"
+        instructions = self._read_context_texts(record, ["instruction"])
+        before = [text for text in instructions if not _contains(prompt_text, text)]
+        inputs = self._read_context_texts(record, _INPUT_FIELDS)
+        after = [text for text in inputs if is_bare or not _contains(prompt_text, text)]
+
         prompt = list(prompt)
         if before or after:
             if not prompt or prompt[-1]["role"] != "user":
                 prompt.append({"role": "user", "content": "", "weight": 0})
-            pieces = [*before, prompt[-1]["content"], *after]
-            prompt[-1] = {**prompt[-1], "content": "\n\n".join(piece for piece in pieces if piece.strip())}
-        history = self._history(record)
-        if history and (is_bare or not all(_contains(said, message["content"]) for message in history)):
-            opening = next((i for i, message in enumerate(prompt) if message["role"] not in SYSTEM_ROLES), len(prompt))
-            prompt[opening:opening] = history
+            pieces = filter(str.strip, [*before, prompt[-1]["content"], *after])
+            prompt[-1] = {**prompt[-1], "content": "\n\n".join(pieces)}
+
+        history = self._read_history(record)
+        if history and (is_bare or not all(_contains(prompt_text, message["content"]) for message in history)):
+            start = 0
+            while start < len(prompt) and prompt[start]["role"] in SYSTEM_ROLES:
+                start += 1
+            prompt[start:start] = history
         return prompt
 
-    def conversation(self, record: Record, messages: list[Message]) -> Conversation:
-        """With the record's system prompt, tools and template variables."""
-        variables = without_nulls(_structured(record, "chat_template_kwargs")) or {}
+    def build(self, record: Record, messages: list[Message]) -> Conversation:
+        """Make a conversation of `messages`, with the record's system prompt, tools and template variables."""
+        variables = drop_nulls(_json_value(record, "chat_template_kwargs")) or {}
         if not isinstance(variables, dict):
             raise record.error("the field 'chat_template_kwargs' must be an object.")
-        tools, losses = self._tools(record)
-        losses += [_unread(name, "is not text") for name in _MEDIA_FIELDS if self._is_beside(record, name)]
+        tools, differences = self._read_tools(record)
+        for name in _MEDIA_FIELDS:
+            if self._has_extra_field(record, name):
+                differences.append(_dropped_field(name, "is not text"))
         if any(message.get("has_media") for message in messages):
-            losses.append(
-                Difference("a part of a message is not text, and is dropped", "Deepy's models read only text.")
-            )
-        has_own_system = any(m["role"] in SYSTEM_ROLES and m["content"].strip() for m in messages[:1])
+            description = "a part of a message is not text, and is dropped"
+            differences.append(Difference(description, "Deepy's models read only text."))
+
+        has_own_system = messages and messages[0]["role"] in SYSTEM_ROLES and messages[0]["content"].strip()
         for name in _SYSTEM_FIELDS:
-            system = self._further_system(record, name, messages)
+            system = self._read_system_prompt(record, name, messages)
             if system and has_own_system:  # as in LLaMA-Factory and axolotl
-                losses.append(Difference(f"the chat's own system prompt takes the place of the field {name!r}"))
+                differences.append(Difference(f"the chat's own system prompt takes the place of the field {name!r}"))
             elif system:
                 messages = [system, *messages]
-        return Conversation(messages, tools or None, variables, tuple(losses))
+        return Conversation(messages, tools or None, variables, tuple(differences))
 
-    def _is_beside(self, record: Record, field: str) -> bool:
-        """Whether the record has something in a field that no flag names."""
-        return field not in self._named and _has(record, field)
+    def _count_repeated_messages(self, prompt: list[Message], response: list[Message]) -> int:
+        """Count the response's leading messages that repeat the prompt. Datasets often put the whole chat there."""
+        if not prompt or not response:
+            return 0
+        if response[0]["role"] == self._role:
+            is_prefix = len(prompt) <= len(response) and all(map(_is_same_message, prompt, response))
+            return len(prompt) if is_prefix else 0
+        # Find the prompt's messages in order. Only a system message may be missing.
+        end = 0
+        for message in prompt:
+            for index in range(end, len(response)):
+                if _is_same_message(message, response[index]):
+                    end = index + 1
+                    break
+            else:
+                if message["role"] not in SYSTEM_ROLES:
+                    return 0
+        return end
 
-    def _texts(self, record: Record, fields: Iterable[str]) -> list[str]:
+    def _has_extra_field(self, record: Record, field: str) -> bool:
+        """Return whether the record has a value in a field that the user has not named."""
+        return field not in self._folded_fields and _has_value(record, field)
+
+    def _read_messages(self, record: Record, field: str) -> list[Message]:
+        raw_messages = _raw_messages(record, field)
+        tools, _ = self._read_tools(record)
+        return normalize_messages(record, field, raw_messages, tools, self._rename_roles)
+
+    def _read_context_texts(self, record: Record, fields: Iterable[str]) -> list[str]:
         texts = []
         for name in fields:
-            if not self._is_beside(record, name) or _request(record, name):
+            if not self._has_extra_field(record, name) or _nested_request(record, name):
                 continue
             value = record.value(name)
             parts = value if isinstance(value, list) else [value]
             if not all(type(part) in (str, bytes, int, float) for part in parts):
-                raise record.error(f"the field {name!r} belongs in the prompt, and is not text.\n{_to_ignore(name)}")
-            texts.append(record.text(name) if isinstance(value, list) else _answer(record, name))
-        return [text for text in dict.fromkeys(texts) if text.strip()]
+                raise record.error(f"the field {name!r} belongs in the prompt, and is not text.\n{_ignore_hint(name)}")
+            text = _text_or_number(record, name)
+            if text.strip() and text not in texts:
+                texts.append(text)
+        return texts
 
-    def _history(self, record: Record) -> list[Message]:
-        history = _structured(record, "history") if self._is_beside(record, "history") else None
+    def _read_history(self, record: Record) -> list[Message]:
+        """Read the earlier turns in `history`, as messages or as Alpaca's [prompt, response] pairs."""
+        if not self._has_extra_field(record, "history"):
+            return []
+        history = _json_value(record, "history")
         if not history:
             return []
         if holds_messages(record, "history"):
-            return self._messages(record, "history")
+            return self._read_messages(record, "history")
         if not isinstance(history, list) or not all(map(_is_text_pair, history)):
             example = '[["Hello", "Hi"]]'
             raise record.error(
-                f"the field 'history' must be a list of pairs, such as {example}.\n{_to_ignore('history')}"
+                f"the field 'history' must be a list of pairs, such as {example}.\n{_ignore_hint('history')}"
             )
-        speakers = ("user", self._role)
-        return [{"role": role, "content": text} for pair in history for role, text in zip(speakers, pair, strict=True)]
+        messages = []
+        for prompt, response in history:
+            messages.append({"role": "user", "content": prompt})
+            messages.append({"role": self._role, "content": response})
+        return messages
 
-    def _further_system(self, record: Record, field: str, messages: list[Message]) -> Message | None:
-        """The system prompt in a field, unless the messages have it already."""
-        if not self._is_beside(record, field):
+    def _read_system_prompt(self, record: Record, field: str, messages: list[Message]) -> Message | None:
+        """Return the system prompt in a field, unless the messages contain it already."""
+        if not self._has_extra_field(record, field):
             return None
-        system = content_text(record.value(field))
-        if system is None:
-            raise record.error(f"the field {field!r} must be the text of a system prompt.\n{_to_ignore(field)}")
-        opening = {"role": "system", "content": system}
-        if not system.strip() or _occurs(opening, messages):
+        text = content_text(record.value(field))
+        if text is None:
+            raise record.error(f"the field {field!r} must be the text of a system prompt.\n{_ignore_hint(field)}")
+        system = {"role": "system", "content": text}
+        if not text.strip() or _occurs_in(system, messages):
             return None
-        asked = "\n".join(message["content"] for message in messages if message["role"] == "user")
-        if len(system) >= NO_COINCIDENCE and system.strip() in asked:  # a prompt that was put together beforehand
+        user_text = "\n".join(message["content"] for message in messages if message["role"] == "user")
+        if len(text) >= MIN_MATCH_CHARACTERS and text.strip() in user_text:  # the prompt was assembled beforehand
             return None
-        return opening
+        return system
 
-    def _tools(self, record: Record) -> tuple[list[Tool], list[Difference]]:
-        holder = next(filter(None, (_request(record, name) for name in (*self._fields, "input"))), record)
-        source = "tools" if _has(holder, "tools") else "functions"
-        tools = _structured(holder, source) or []
+    def _read_tools(self, record: Record) -> tuple[list[Tool], list[Difference]]:
+        holder = record
+        for name in (*self._fields, "input"):
+            request = _nested_request(record, name)
+            if request:
+                holder = request
+                break
+        tools_field = "tools" if _has_value(holder, "tools") else "functions"
+        tools = _json_value(holder, tools_field)
+        if not tools:
+            return [], []
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-            return [], [_unread(source, "is no list of definitions")]
-        # ShareGPT's tools, and those under OpenAI's older name, lack the wrapping that templates expect.
-        is_bare = bool(tools) and (source == "functions" or any(_is_sharegpt(record, name) for name in self._fields))
-        return [_wrapped(tool) if is_bare else tool for tool in tools_as_written(tools)], []
-
-    def _messages(self, record: Record, field: str) -> list[Message]:
-        given = _given_messages(record, field)
-        return read_messages(record, field, given, self._tools(record)[0], self._rename_roles)
+            return [], [_dropped_field(tools_field, "is no list of definitions")]
+        tools = normalize_tools(tools)
+        # ShareGPT's tools, and those under OpenAI's older name, lack the wrapper that templates expect.
+        if tools_field == "functions" or any(_is_sharegpt(record, name) for name in self._fields):
+            tools = list(map(_wrap_tool, tools))
+        return tools, []
 
 
-def _wrapped(tool: Tool) -> Tool:
-    return tool if "function" in tool else {"type": "function", "function": tool}
+def read_prompt(record: Record, field: str) -> Conversation:
+    """Read a prompt for generation, as text or messages, with all that training would add from the other fields."""
+    reader = ConversationReader([field])
+    prompt = reader.add_context(record, reader.read_field(record, field, "user"), field)
+    conversation = reader.build(record, prompt)
+    for difference in conversation.differences:
+        if difference.fix:
+            raise record.error(f"{difference.description}. Remove that from the file.")
+    return conversation
 
 
-def _is_sharegpt(record: Record, field: str) -> bool:
-    """Whether the field has ShareGPT's turns, or is the instruction of LLaMA-Factory's other format."""
-    value = _structured(record, field)
-    turns = value if isinstance(value, list) else [value]
-    return fold_case(field) == "instruction" or any(
-        isinstance(turn, dict) and ("from" in turn or turn.get("role") == "function_call") for turn in turns
-    )
+def read_segments(record: Record) -> list[Segment]:
+    """Read a record in axolotl's template-free format."""
+    entries = parse_if_json(record, record.value(SEGMENTS_FIELD))
+    if not isinstance(entries, list) or not all(map(_is_segment, entries)):
+        example = '[{"label": true, "text": "Hello"}]'
+        raise record.error(f"the field {SEGMENTS_FIELD!r} must be a list such as {example}.")
+    segments = []
+    for entry in entries:
+        text = replace(record, fields=entry).text("text")
+        segments.append(Segment(text, is_trained=bool(parse_bool(entry["label"]))))
+    return segments
 
 
-def _unread(field: str, reason: str) -> Difference:
-    return Difference(f"the field {field!r} {reason}, and is dropped", _to_ignore(field))
-
-
-def _to_ignore(field: str) -> str:
-    return f"If it is not meant for the model, add --ignore-fields {field}."
-
-
-def _is_repeat(message: Message, other: Message) -> bool:
-    """A prompt's own field often differs a little from the chat, as by white space or an instruction before it."""
-    if message["role"] != other["role"] and not {message["role"], other["role"]} <= set(SYSTEM_ROLES):
-        return False
-    own = message["content"].strip()
-    others = other["content"].strip()
-    return own == others or (message["role"] == "user" and _contains(others, own))
-
-
-def _occurs(message: Message, messages: list[Message]) -> bool:
-    return any(_is_repeat(message, other) for other in messages)
-
-
-def _contains(text: str, part: str) -> bool:
-    """A short part must end a line, or it may be there by chance."""
-    part = part.strip()
-    if part not in text:
-        return False
-    return len(part) >= NO_COINCIDENCE or any(f" {line.strip()}".endswith(f" {part}") for line in text.splitlines())
-
-
-def _is_text_pair(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
-
-
-def _answer(record: Record, field: str) -> str:
-    value = record.value(field)
-    return str(value) if type(value) in (int, float) and value == value else record.text(field)
-
-
-def _has(record: Record, field: str) -> bool:
-    if record.key(field) is None:
-        return False
-    value = record.value(field)
-    return value == value and value not in (None, "", [], {}) and not (record.is_from_csv and value == "[]")
-
-
-def _structured(record: Record, field: str) -> Any:
-    return parsed(record, record.value(field)) if record.key(field) else None
-
-
-def _given(record: Record, field: str) -> Any:
-    """Only in a CSV may a text be messages in JSON. Elsewhere it is a text that happens to look so."""
-    value = record.value(field)
-    return parsed(record, value) if record.is_from_csv else value
-
-
-def _request(record: Record, field: str) -> Record | None:
-    """OpenAI's preference files give the prompt as an object, with `messages` and `tools` of its own."""
-    value = _given(record, field) if record.key(field) else None
-    return replace(record, fields=value) if isinstance(value, dict) and "messages" in value else None
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(str.lower, value))
-
-
-def _rows_of(message: Message) -> list[Message]:
-    """A `Sequence` of `datasets` stores a list of messages as one list for each key."""
-    columns = list(message.values())
-    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        return [message]
-    return [dict(zip(message, row, strict=True)) for row in zip(*columns, strict=True)]
+def expand_instances(record: Record) -> list[Record]:
+    """Return one record for each of Self-Instruct's `instances`, or the record itself if it has no such field."""
+    instances = record.value("instances") if record.key("instances") else [{}]
+    if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
+        raise record.error("the field 'instances' must be a list of objects with an input and an output.")
+    return [replace(record, fields={**record.fields, **instance}) for instance in instances]
 
 
 def holds_messages(record: Record, field: str) -> bool:
-    value = _given(record, field)
+    """Return whether a field holds chat messages, rather than text."""
+    value = _cell_value(record, field)
     if isinstance(value, str):
-        return record.is_from_csv and _PYTHON_NOTATION.match(value) is not None  # and is refused later
+        # Python's notation counts as messages here, so that `_raw_messages` can reject it with an explanation.
+        return record.is_from_csv and _PYTHON_REPR.match(value) is not None
     first = value[0] if isinstance(value, list) and value else value
-    return _is_message(first) or _request(record, field) is not None
+    return _is_message(first) or _nested_request(record, field) is not None
 
 
-def _given_messages(record: Record, field: str) -> list[Message]:
-    record.value(field)  # names the field if it is absent
-    request = _request(record, field)
-    value = _structured(request, "messages") if request else _structured(record, field)
+def mask_messages(messages: list[Message]) -> list[Message]:
+    """Return copies of the messages that do not count in the loss."""
+    return [{**message, "weight": 0} for message in messages]
+
+
+# Fields
+
+
+def _has_value(record: Record, field: str) -> bool:
+    if record.key(field) is None:
+        return False
+    value = record.value(field)
+    if value != value or value in (None, "", [], {}):  # the first test is for NaN
+        return False
+    return not (record.is_from_csv and value == "[]")
+
+
+def _text_or_number(record: Record, field: str) -> str:
+    value = record.value(field)
+    if type(value) in (int, float) and value == value:  # not NaN
+        return str(value)
+    return record.text(field)
+
+
+def _json_value(record: Record, field: str) -> Any:
+    """Return the value of a field that must be structured, parsing it if it is JSON text. None if it is missing."""
+    if not record.key(field):
+        return None
+    return parse_if_json(record, record.value(field))
+
+
+def _cell_value(record: Record, field: str) -> Any:
+    """Return the value of a field that may be text or messages.
+
+    Only in a CSV file is JSON text parsed. Elsewhere it is a text that happens to look like messages.
+    """
+    value = record.value(field)
+    return parse_if_json(record, value) if record.is_from_csv else value
+
+
+def _nested_request(record: Record, field: str) -> Record | None:
+    """Return the field as a record if it has its own `messages` and `tools`, as in OpenAI's preference files."""
+    if not record.key(field):
+        return None
+    value = _cell_value(record, field)
+    if isinstance(value, dict) and "messages" in value:
+        return replace(record, fields=value)
+    return None
+
+
+def _raw_messages(record: Record, field: str) -> list[Message]:
+    record.value(field)  # raises if the field is missing
+    request = _nested_request(record, field)
+    value = _json_value(request, "messages") if request else _json_value(record, field)
     if _is_message(value):
-        return _rows_of(value)
+        return _columns_to_messages(value)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         problem = f'the field {field!r} must be a list such as [{{"role": "user", "content": "Hello"}}].'
         if isinstance(value, str) and value.startswith(("[{'", "{'")):
             problem += " It is in Python's notation, as pandas writes lists to a CSV. Save the data as JSON Lines."
         raise record.error(problem)
     return value
+
+
+def _columns_to_messages(message: Message) -> list[Message]:
+    """Transpose a `datasets.Sequence`, which stores messages as one list per key. A single message stays as it is."""
+    columns = list(message.values())
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [message]
+    return [dict(zip(message, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(str.lower, value))
+
+
+def _is_segment(value: Any) -> bool:
+    return isinstance(value, dict) and parse_bool(value.get("label")) is not None
+
+
+def _is_text_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _is_sharegpt(record: Record, field: str) -> bool:
+    """Return whether the field has ShareGPT's turns, or is the instruction of LLaMA-Factory's Alpaca format."""
+    value = _json_value(record, field)
+    if fold_case(field) == "instruction":
+        return True
+    turns = value if isinstance(value, list) else [value]
+    return any(isinstance(turn, dict) and ("from" in turn or turn.get("role") == "function_call") for turn in turns)
+
+
+def _wrap_tool(tool: Tool) -> Tool:
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _dropped_field(field: str, reason: str) -> Difference:
+    return Difference(f"the field {field!r} {reason}, and is dropped", _ignore_hint(field))
+
+
+def _ignore_hint(field: str) -> str:
+    return f"If it is not meant for the model, add --ignore-fields {field}."
+
+
+# Detecting repeated text
+
+
+def _is_same_message(message: Message, other: Message) -> bool:
+    """Compare loosely: a prompt's own field often differs from the chat in whitespace, or by a leading instruction."""
+    are_both_system = message["role"] in SYSTEM_ROLES and other["role"] in SYSTEM_ROLES
+    if message["role"] != other["role"] and not are_both_system:
+        return False
+    text = message["content"].strip()
+    other_text = other["content"].strip()
+    return text == other_text or (message["role"] == "user" and _contains(other_text, text))
+
+
+def _occurs_in(message: Message, messages: list[Message]) -> bool:
+    return any(_is_same_message(message, other) for other in messages)
+
+
+def _contains(text: str, part: str) -> bool:
+    """Return whether `text` includes `part`. A short part must end a line, or the match may be a coincidence."""
+    part = part.strip()
+    if part not in text:
+        return False
+    if len(part) >= MIN_MATCH_CHARACTERS:
+        return True
+    return any(f" {line.strip()}".endswith(f" {part}") for line in text.splitlines())

@@ -1,4 +1,8 @@
-"""Records to fine-tuning examples: tokens, and labels that count only the responses."""
+"""Encoding records as supervised fine-tuning (SFT) examples: tokens, and labels that count only the responses.
+
+A record is read into a conversation (`conversations`), rendered to tokens and checked against the record (`rendering`),
+and then labelled and truncated here.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,9 +13,9 @@ import numpy as np
 
 from megatron.data.truncation import kept_prompt_length, kept_spans, last_response, mask_partial_response, take_spans
 from megatron.messages import UserError
-from megatron.text.chat_messages import REASONING_KEYS, ROLE_NAMES, Message
+from megatron.text.chat_messages import REASONING_KEYS, ROLE_ALIASES, Message
 from megatron.text.conversations import (
-    SEGMENTS,
+    SEGMENTS_FIELD,
     SYSTEM_ROLES,
     Conversation,
     ConversationReader,
@@ -19,19 +23,26 @@ from megatron.text.conversations import (
     read_segments,
 )
 from megatron.text.records import Record, fold_case, total_length, utf8_length
-from megatron.text.rendering import NAME_A_TEMPLATE, ChatLayout, FidelityCheck, PlainLayout, RenderedExample
-from megatron.text.rewards import MARK_FIELDS, LabelFilter, read_reward
+from megatron.text.rendering import NO_TEMPLATE_HINT, ChatRenderer, PlainRenderer, RenderedExample, find_differences
+from megatron.text.rewards import LABEL_FIELDS, LabelFilter, read_reward
 from megatron.tokenizer import bulk
 from megatron.tokenizer.additions import with_template
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 
 IGNORE_INDEX = -100
-_USUAL_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")
+"""The label of a token that does not count in the loss."""
+
+_KNOWN_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")
+_REWARD_MODEL_EOS_TOKENS = 2
 
 
 @dataclass(frozen=True)
 class ExampleFormat:
-    """Chats, prompts and responses, or preference pairs, by the fields that are set. Otherwise instruction records."""
+    """How to read and label fine-tuning records.
+
+    The fields that are set select the format: chats (`messages_field`), prompts and responses, or preference pairs.
+    With none set, records are Alpaca-style instructions.
+    """
 
     messages_field: str | None = None
     prompt_field: str | None = None
@@ -40,273 +51,344 @@ class ExampleFormat:
     rejected_field: str | None = None
     reward_field: str | None = None
     binary_reward: bool = False
-    for_reward_model: bool = False  # GPT-NeoX's way: two end tokens follow, and only the second has a label
+    for_reward_model: bool = False
+    """As in GPT-NeoX: append two EOS tokens, and label only the second."""
     chat_template: bool = True
     generation_role: str = "assistant"
     only_last: bool = False
     mask_prompts: bool = True
     max_length: int | None = None
-    template_source: str | None = None  # a template in place of the tokenizer's own
+    template_source: str | None = None
+    """A chat template to use instead of the tokenizer's own."""
     ignored_fields: tuple[str, ...] = ()
-    parse_control_tokens: bool = False  # a message that spells one gets that token
-    allow_lossy: bool = False  # a record that its tokens cannot hold in full is no bad record
-    filter_by_label: bool = False  # the labels mark bad responses, even if they look like classes
-    # Its script's way: roles and system prompts stay as they are, and a chat is one example whatever its label says.
+    parse_control_tokens: bool = False
+    """Encode a control token's text in a message as that token."""
+    allow_lossy: bool = False
+    """Accept a record even if its tokens cannot hold all of it."""
+    filter_by_label: bool = False
+    """The labels mark bad responses, even if they look like classes."""
     as_gpt_neox: bool = False
-
-    @cached_property
-    def label_filter(self) -> LabelFilter:
-        named = self.response_field or self.messages_field
-        return LabelFilter(
-            self._mark_fields(),
-            response_fields=(named,) if named else ("output", "response"),
-            is_kto_format=bool(self.messages_field) or fold_case(self.response_field or "") == "completion",
-            are_meant=self.filter_by_label,
-        )
-
-    def _mark_fields(self) -> tuple[str, ...]:
-        """Those that can mark a response as bad. Beside a response such as `label_text`, they are classes."""
-        if self.reward_field or self.chosen_field or self.as_gpt_neox:
-            return ()
-        if fold_case(self.response_field or "").startswith(MARK_FIELDS):
-            return ()
-        taken = set(map(fold_case, (*self.fields, *self.ignored_fields)))
-        return tuple(name for name in MARK_FIELDS if name not in taken)
-
-    @property
-    def has_segments(self) -> bool:
-        return fold_case(self.messages_field or "") == SEGMENTS and not self.as_gpt_neox
+    """As in GPT-NeoX's script: leave roles and system prompts unchanged, and make every chat exactly one example."""
 
     @property
     def fields(self) -> tuple[str, ...]:
-        texts = (self.messages_field, self.prompt_field, self.response_field, self.chosen_field, self.rejected_field)
-        return tuple(filter(None, (*(texts if any(texts) else ["instruction"]), self.reward_field)))
+        """The fields that every record must have."""
+        named = (self.messages_field, self.prompt_field, self.response_field, self.chosen_field, self.rejected_field)
+        fields = list(filter(None, named)) or ["instruction"]
+        if self.reward_field:
+            fields.append(self.reward_field)
+        return tuple(fields)
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether the records are in axolotl's template-free format."""
+        return fold_case(self.messages_field or "") == SEGMENTS_FIELD and not self.as_gpt_neox
+
+    @cached_property
+    def label_filter(self) -> LabelFilter:
+        response_field = self.response_field or self.messages_field
+        return LabelFilter(
+            self._label_fields(),
+            response_fields=(response_field,) if response_field else ("output", "response"),
+            is_kto_format=bool(self.messages_field) or fold_case(self.response_field or "") == "completion",
+            is_confirmed=self.filter_by_label,
+        )
+
+    def _label_fields(self) -> tuple[str, ...]:
+        """Return the fields that can mark a response as bad."""
+        if self.reward_field or self.chosen_field or self.as_gpt_neox:
+            return ()
+        if fold_case(self.response_field or "").startswith(LABEL_FIELDS):
+            return ()  # next to a response such as `label_text`, `label` is a class
+        used = set(map(fold_case, (*self.fields, *self.ignored_fields)))
+        return tuple(name for name in LABEL_FIELDS if name not in used)
 
 
 @dataclass(frozen=True)
 class Example:
+    """One tokenised example, with its text for display."""
+
     tokens: np.ndarray
-    labels: np.ndarray  # unshifted: the token's id, or IGNORED
-    prompt: str  # of a chat, all that precedes the last response
+    """[num_tokens]"""
+    labels: np.ndarray
+    """[num_tokens], not shifted: the token's own id, or IGNORE_INDEX."""
+    prompt: str
+    """In a chat, everything before the last response."""
     response: str
-    prompt_cut: int = 0  # tokens removed
+    prompt_cut: int = 0
+    """The number of tokens that truncation removed from the prompt."""
     response_cut: int = 0
-    differences: frozenset[str] = frozenset()  # how the tokens differ from the record, harmlessly or as allowed
+    differences: frozenset[str] = frozenset()
+    """How the tokens differ from the record, either harmlessly or because the user allowed it."""
     reward: float | None = None
 
 
 class ExampleEncoder:
+    """Turns records of one format into examples. `clean` is applied to each message's text first."""
+
     def __init__(self, tokenizer: Tokenizer, form: ExampleFormat, clean: Callable[[str], str] = str) -> None:
         if form.template_source:
             tokenizer = with_template(tokenizer, form.template_source, add_tokens=False)
-        self.tokenizer, self._form, self._clean = tokenizer, form, clean
+        self.tokenizer = tokenizer
+        self._form = form
+        self._clean = clean
         self._role = form.generation_role.lower()
-        self._end_text = tokenizer.decode([tokenizer.eod_id])
-        self._check = FidelityCheck(tokenizer)
-        self._layout: ChatLayout | PlainLayout
-        if form.has_segments:
-            self._layout = PlainLayout(tokenizer, parse_control_tokens=True)
-        elif isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template and form.chat_template:
-            self._layout = ChatLayout(tokenizer, form.parse_control_tokens)
-        elif form.messages_field:
-            raise UserError(f"Chats need a chat template, and this tokenizer has none.\n{NAME_A_TEMPLATE}")
-        else:
-            self._layout = PlainLayout(tokenizer, form.parse_control_tokens)
-        if form.max_length is not None and form.max_length < (4 if form.for_reward_model else 2):
+        self._eos_text = tokenizer.decode([tokenizer.eod_id])
+        self._renderer = _build_renderer(tokenizer, form)
+        self._num_appended_eos = _REWARD_MODEL_EOS_TOKENS if form.for_reward_model else 0
+        if form.max_length is not None and form.max_length < 2 + self._num_appended_eos:
             raise UserError(f"--max-length {form.max_length} leaves no room for a prompt and a response.")
-        has_own_names = self._role in ROLE_NAMES or (self._template_names("human") and not self._template_names("user"))
-        self.reader = ConversationReader(form.fields, self._role, rename_roles=not (has_own_names or form.as_gpt_neox))
+
+        # Roles such as `human` and `gpt` keep their names if the user or the template uses those names.
+        template_uses_aliases = self._template_mentions("human") and not self._template_mentions("user")
+        keep_roles = self._role in ROLE_ALIASES or template_uses_aliases or form.as_gpt_neox
+        self.reader = ConversationReader(form.fields, self._role, rename_roles=not keep_roles)
 
     @property
     def uses_chat_template(self) -> bool:
-        return isinstance(self._layout, ChatLayout)
-
-    def _template_names(self, role: str) -> bool:
-        return isinstance(self._layout, ChatLayout) and self._layout.template.names(role)
+        return isinstance(self._renderer, ChatRenderer)
 
     def encode(self, record: Record) -> list[Example]:
-        """Usually one example. An empty response gives none, and nor does one that is marked as bad."""
+        """Return a record's examples: usually one, and none if its response is empty or is marked as bad."""
         form = self._form
         if form.label_filter.is_bad(record):
             return []
         record = record.without(form.ignored_fields)
         if form.has_segments:
-            return [self._finished(record, example) for example in self._of_segments(record)]
-        divisible = not (form.reward_field or form.as_gpt_neox)
-        examples: list[Example] = []
-        for conversation in self._conversations(record):
-            examples += self.uncut(record, conversation, closed=not form.for_reward_model, divisible=divisible)
-        return [self._finished(record, example) for example in examples]
+            examples = self._encode_segments(record)
+        else:
+            examples = []
+            append_eod = not form.for_reward_model
+            may_split = not (form.reward_field or form.as_gpt_neox)
+            for conversation in self._read_conversations(record):
+                examples += self.encode_conversation(record, conversation, append_eod=append_eod, may_split=may_split)
+        return [self._finalize(record, example) for example in examples]
 
-    def _of_segments(self, record: Record) -> list[Example]:
-        """As in axolotl, each is tokenised alone, and no token is added."""
-        assert isinstance(self._layout, PlainLayout)
-        segments = [(self._clean(text), is_learnt) for text, is_learnt in read_segments(record)]
-        _check_length(record, [text for text, _ in segments])
+    def encode_conversation(
+        self, record: Record, conversation: Conversation, *, append_eod: bool, may_split: bool
+    ) -> list[Example]:
+        """Return a conversation's examples, not yet truncated.
+
+        With `append_eod`, the end-of-document token is appended unless the rendering has one after the last response.
+
+        Templates such as Qwen3's keep only the latest reasoning. With `may_split`, a response whose reasoning would be
+        dropped is instead trained in an additional example, which ends with that response.
+        """
+        conversation = self._prepare(record, conversation)
+        turns = self._trained_turns(conversation)
+        if turns and self._form.reward_field and not self._form.as_gpt_neox:
+            conversation = conversation.up_to(turns[-1])  # the reward does not apply to later messages
+
+        examples: list[Example] = []
+        while turns:
+            rendered = self._renderer.render(record, conversation, turns)
+            dropped = rendered.turns_with_dropped_reasoning()
+            postponed = []
+            if may_split and turns[-1] not in dropped:
+                postponed = [turn for turn in turns if turn in dropped]
+            if postponed:
+                turns = [turn for turn in turns if turn not in dropped]
+                turn_spans = {turn: span for turn, span in rendered.turn_spans.items() if turn not in dropped}
+                rendered = replace(rendered, turn_spans=turn_spans)
+            examples.append(self._label(record, conversation, rendered, turns, append_eod))
+            turns = postponed
+            if turns:
+                conversation = conversation.up_to(turns[-1])
+        return examples[::-1]  # shortest first
+
+    def _read_conversations(self, record: Record) -> Iterable[Conversation]:
+        form = self._form
+        if form.messages_field:
+            return [self.reader.read_chat(record, form.messages_field)]
+        if form.prompt_field and form.response_field:
+            return [self.reader.read_completion(record, form.prompt_field, form.response_field)]
+        return self.reader.read_instructions(record)
+
+    def _encode_segments(self, record: Record) -> list[Example]:
+        """As in axolotl, encode each segment separately and add no token."""
+        assert isinstance(self._renderer, PlainRenderer)
+        segments = read_segments(record)
+        texts = [self._clean(segment.text) for segment in segments]
+        _validate_length(record, texts)
         tokens: list[int] = []
         labels: list[int] = []
-        for text, is_learnt in segments:
-            ids = self._layout.ids(text)
+        last_trained = 0
+        for index, (text, segment) in enumerate(zip(texts, segments, strict=True)):
+            ids = self._renderer.encode(text)
             tokens += ids
-            labels += ids if is_learnt else [IGNORE_INDEX] * len(ids)
+            if text and segment.is_trained:
+                labels += ids
+                last_trained = index
+            else:
+                labels += [IGNORE_INDEX] * len(ids)
         if all(label == IGNORE_INDEX for label in labels[1:]):  # nothing predicts the first token
             return []
         labels[0] = IGNORE_INDEX
-        last = max(number for number, (text, is_learnt) in enumerate(segments) if text and is_learnt)
-        prompt = "".join(text for text, _ in segments[:last])
-        return [Example(np.array(tokens, np.int32), np.array(labels, np.int32), prompt, segments[last][0])]
+        prompt = "".join(texts[:last_trained])
+        return [Example(np.array(tokens, np.int32), np.array(labels, np.int32), prompt, texts[last_trained])]
 
-    def uncut(self, record: Record, conversation: Conversation, closed: bool, divisible: bool) -> list[Example]:
-        """If `closed`, the end-of-document token follows where the layout has none.
-
-        Templates such as Qwen3's keep only the latest reasoning. If `divisible`, a response that loses its own is
-        learnt in a further example, which ends with it.
-        """
-        conversation = self._prepared(record, conversation)
-        turns = self._turns(conversation)
-        if turns and self._form.reward_field and not self._form.as_gpt_neox:  # what follows is not judged
-            conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
-        examples: list[Example] = []
-        while turns:
-            laid = self._layout.lay_out(record, conversation, turns)
-            lacking = laid.lacking_reasoning()
-            postponed = [turn for turn in turns if turn in lacking] if divisible and turns[-1] not in lacking else []
-            if postponed:
-                turns = [turn for turn in turns if turn not in lacking]
-                laid = replace(laid, turns={turn: span for turn, span in laid.turns.items() if turn not in lacking})
-            examples.append(self._example(record, conversation, laid, turns, closed))
-            turns = postponed
-            if turns:
-                conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
-        return examples[::-1]
-
-    def _prepared(self, record: Record, conversation: Conversation) -> Conversation:
-        messages = [{**message, "content": self._clean(message["content"])} for message in conversation.messages]
-        for message, given in zip(messages, conversation.messages, strict=True):
-            if message.get("unlearnt") and len(message["content"]) != len(given["content"]):
+    def _prepare(self, record: Record, conversation: Conversation) -> Conversation:
+        """Clean the messages' text, and adapt the conversation to the chat template."""
+        messages = []
+        for message in conversation.messages:
+            content = self._clean(message["content"])
+            if message.get("masked_spans") and len(content) != len(message["content"]):
                 raise record.error(
                     "--ftfy moves the stretches of a message that are marked for training. Leave it out."
                 )
-        _check_length(record, [messages, conversation.tools])
-        conversation = replace(conversation, messages=messages)
-        if not isinstance(self._layout, ChatLayout) or self._form.as_gpt_neox:
-            return conversation
-        if not self._form.messages_field and len(messages) == 2 and self._layout.has_written(messages[0]["content"]):
+            messages.append({**message, "content": content})
+        _validate_length(record, [messages, conversation.tools])
+        if not isinstance(self._renderer, ChatRenderer) or self._form.as_gpt_neox:
+            return replace(conversation, messages=messages)
+
+        is_single_turn = not self._form.messages_field and len(messages) == 2
+        if is_single_turn and self._renderer.is_already_rendered(messages[0]["content"]):
             raise record.error("the prompt has been through the chat template already.\nAdd --no-chat-template.")
         if not self._form.parse_control_tokens:
-            conversation = replace(conversation, messages=list(map(self._without_own_end, messages)))
-        return self._layout.template.fitted(conversation)
+            messages = list(map(self._strip_eos, messages))
+        return self._renderer.template.adapt(replace(conversation, messages=messages))
 
-    def _without_own_end(self, message: Message) -> Message:
-        """The template closes a response such as `Yes.</s>`. After a space, the token is a word of the sentence."""
+    def _strip_eos(self, message: Message) -> Message:
+        """Remove the EOS from a response such as `Yes.</s>`, since the template closes the turn itself."""
         text = message["content"].rstrip()
-        body = text.removesuffix(self._end_text)
+        body = text.removesuffix(self._eos_text)
+        # After a space, the token is a word of the sentence.
         if message["role"] != self._role or body == text or not body or body.endswith(" "):
             return message
         return {**message, "content": body}
 
-    def _turns(self, conversation: Conversation) -> list[int]:
-        """The numbers of the messages that count in the loss."""
+    def _trained_turns(self, conversation: Conversation) -> list[int]:
+        """Return the indices of the messages that count in the loss."""
         messages = conversation.messages
-        turns = [turn for turn, message in enumerate(messages) if self._is_learnt(message)]
+        turns = [turn for turn, message in enumerate(messages) if self._is_trained(message)]
         if self._form.reward_field and not self._form.as_gpt_neox:
+            # Only the responses that the reward applies to.
             responses = [turn for turn, message in enumerate(messages) if message["role"] == self._role]
-            first = max(responses, default=0) if conversation.judged is None else len(messages) - conversation.judged
+            if conversation.num_response_messages is None:
+                first = max(responses, default=0)
+            else:
+                first = len(messages) - conversation.num_response_messages
             turns = [turn for turn in turns if turn >= first and messages[turn]["role"] == self._role]
         return turns[-1:] if self._form.only_last else turns
 
-    def _is_learnt(self, message: Message) -> bool:
-        says_something = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
-        is_wanted = message["role"] == self._role or (message.get("train") and not self._form.as_gpt_neox)
-        return bool(is_wanted and says_something) and message.get("weight") != 0
+    def _is_trained(self, message: Message) -> bool:
+        has_content = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
+        is_selected = message["role"] == self._role or (message.get("train") and not self._form.as_gpt_neox)
+        return bool(is_selected and has_content) and message.get("weight") != 0
 
-    def _finished(self, record: Record, example: Example) -> Example:
+    def _label(
+        self, record: Record, conversation: Conversation, rendered: RenderedExample, turns: list[int], append_eod: bool
+    ) -> Example:
+        """Check a rendering against its record, and turn its spans into labels."""
+        messages = conversation.messages
+        differences = self._accept_differences(record, conversation, rendered, turns)
+        tokens = rendered.tokens
+        loss_mask = rendered.turn_mask()
+        last_trained = np.flatnonzero(loss_mask)[-1]
+        if append_eod and self.tokenizer.eod_id not in tokens[last_trained:]:
+            tokens = np.append(tokens, np.int32(self.tokenizer.eod_id))
+            loss_mask = np.append(loss_mask, False)
+            if turns[-1] == len(messages) - 1:  # to stop, the model must also write whatever precedes that token
+                loss_mask[last_trained:] = True
+        for span in rendered.masked_spans:
+            loss_mask[span] = False
+        if not loss_mask.any():
+            raise record.error("the marks for training leave no whole token to learn.")
+        return Example(
+            tokens,
+            labels=np.where(loss_mask, tokens, IGNORE_INDEX),
+            prompt=_format_messages(messages[: turns[-1]]),
+            response=_format_message(messages[turns[-1]]),
+            differences=differences,
+        )
+
+    def _accept_differences(
+        self, record: Record, conversation: Conversation, rendered: RenderedExample, turns: list[int]
+    ) -> frozenset[str]:
+        """Describe how the tokens differ from the record. Raise BadRecord if that matters, unless `allow_lossy`."""
+        found = find_differences(self.tokenizer, record, rendered, turns)
+        differences = [*conversation.differences, *sorted(found, key=lambda difference: difference.description)]
+        roles = {message["role"] for message in conversation.messages if "weight" not in message}
+        unknown_roles = [role for role in roles - {*_KNOWN_ROLES, self._role} if not self._template_mentions(role)]
+        if unknown_roles:
+            fix = f"Rename {min(unknown_roles)[:40]!r} to user, assistant or tool, or name it with --generation-role."
+            differences.append(Difference("a message has an unknown role, and does not count in the loss", fix))
+        for difference in differences:
+            if difference.fix and not self._form.allow_lossy:
+                raise record.error(
+                    f"{difference.description}.\n{difference.fix} To go on all the same, add --allow-lossy."
+                )
+        return frozenset(difference.description for difference in differences)
+
+    def _finalize(self, record: Record, example: Example) -> Example:
+        """Truncate an example, and relabel it for a reward model, for KTO or for training without a mask."""
         form = self._form
         if form.max_length:
-            example = truncate_example(example, form.max_length - 2 * form.for_reward_model)
+            example = truncate_example(example, form.max_length - self._num_appended_eos)
         if form.for_reward_model:
-            tokens = np.append(example.tokens, np.full(2, self.tokenizer.eod_id, np.int32))
+            tokens = np.append(example.tokens, np.full(self._num_appended_eos, self.tokenizer.eod_id, np.int32))
             labels = np.append(np.full(len(tokens) - 1, IGNORE_INDEX, np.int32), tokens[-1])
             example = replace(example, tokens=tokens, labels=labels)
         if form.reward_field:
             reward = read_reward(record, form.reward_field, form.binary_reward)
-            # As in a pair, what the template writes after the response counts too.
-            tail = np.arange(len(example.labels)) > np.flatnonzero(example.labels != IGNORE_INDEX)[-1]
-            example = replace(example, labels=np.where(tail, example.tokens, example.labels), reward=reward)
-        return example if form.mask_prompts else replace(example, labels=example.tokens)
+            # As in a preference pair, what the template writes after the response counts too.
+            last_trained = np.flatnonzero(example.labels != IGNORE_INDEX)[-1]
+            is_after_response = np.arange(len(example.labels)) > last_trained
+            labels = np.where(is_after_response, example.tokens, example.labels)
+            example = replace(example, labels=labels, reward=reward)
+        if not form.mask_prompts:
+            example = replace(example, labels=example.tokens)
+        return example
 
-    def _conversations(self, record: Record) -> Iterable[Conversation]:
-        form = self._form
-        if form.messages_field:
-            return [self.reader.chat(record, form.messages_field)]
-        if form.prompt_field and form.response_field:
-            return [self.reader.pair(record, form.prompt_field, form.response_field)]
-        return self.reader.instructions(record)
-
-    def _example(
-        self, record: Record, conversation: Conversation, laid: RenderedExample, turns: list[int], closed: bool
-    ) -> Example:
-        messages = conversation.messages
-        losses = self._accepted(record, conversation, self._check.differences(record, laid, turns))
-        tokens, counted, eod = laid.tokens, laid.counted(), self.tokenizer.eod_id
-        last = np.flatnonzero(counted)[-1]
-        if closed and eod not in tokens[last:]:
-            tokens, counted = np.append(tokens, np.int32(eod)), np.append(counted, False)
-            if turns[-1] == len(messages) - 1:  # to stop, the model must also write what lies before that token
-                counted[last:] = True
-        for span in laid.unlearnt:
-            counted[span] = False
-        if not counted.any():
-            raise record.error("the marks for training leave no whole token to learn.")
-        labels = np.where(counted, tokens, IGNORE_INDEX)
-        return Example(tokens, labels, _shown(messages[: turns[-1]]), _said(messages[turns[-1]]), differences=losses)
-
-    def _accepted(self, record: Record, conversation: Conversation, found: set[Difference]) -> frozenset[str]:
-        """All differences, in words. One that matters makes the record a bad one, unless the user has allowed it."""
-        differences = [*conversation.losses, *sorted(found, key=lambda difference: difference.what)]
-        roles = {message["role"] for message in conversation.messages if "weight" not in message}
-        if unknown := sorted(role for role in roles - {*_USUAL_ROLES, self._role} if not self._template_names(role)):
-            rename = f"Rename {unknown[0][:40]!r} to user, assistant or tool, or name it with --generation-role."
-            differences.append(Difference("a message has an unknown role, and does not count in the loss", rename))
-        for what, remedy in differences:
-            if remedy and not self._form.allow_lossy:
-                raise record.error(f"{what}.\n{remedy} To go on all the same, add --allow-lossy.")
-        return frozenset(difference.what for difference in differences)
-
-
-def _check_length(record: Record, texts: list) -> None:
-    if total_length(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
-        raise record.error(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
-
-
-def _shown(messages: list[Message]) -> str:
-    """For a reader. A lone question needs no role."""
-    if [message["role"] for message in messages] == ["user"]:
-        return _said(messages[0])
-    return "\n\n".join(f"{message['role']}: {_said(message)}" for message in messages)
-
-
-def _said(message: Message) -> str:
-    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
+    def _template_mentions(self, role: str) -> bool:
+        return isinstance(self._renderer, ChatRenderer) and self._renderer.template.mentions_role(role)
 
 
 def truncate_example(example: Example, length: int) -> Example:
-    """Cut out the middle of what precedes the last response, so that the task and the cue to answer both stay.
+    """Shorten an example to `length` tokens by removing the middle of what precedes its last response.
 
-    A response that is too long by itself loses its end, and with it the token that would teach the model to stop there.
+    That keeps both the task and the generation prompt. A response that is too long by itself loses its end, including
+    the EOS token, so the model is not taught to stop there.
     """
     if len(example.tokens) <= length:
         return example
     start, end = last_response(example.labels)
-    prompt = kept_prompt_length(start, end - start, length)
-    spans = kept_spans(start, end, prompt, length)
+    prompt_length = kept_prompt_length(start, end - start, length)
+    spans = kept_spans(start, end, prompt_length, length)
     labels = take_spans(example.labels, spans)
     mask_partial_response(labels, spans)
+    response_length = len(labels) - prompt_length
     return replace(
         example,
         tokens=take_spans(example.tokens, spans),
         labels=labels,
-        prompt_cut=start - prompt,
-        response_cut=end - start - (len(labels) - prompt),
+        prompt_cut=start - prompt_length,
+        response_cut=end - start - response_length,
     )
+
+
+def _build_renderer(tokenizer: Tokenizer, form: ExampleFormat) -> ChatRenderer | PlainRenderer:
+    if form.has_segments:
+        return PlainRenderer(tokenizer, parse_control_tokens=True)
+    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template and form.chat_template:
+        return ChatRenderer(tokenizer, form.parse_control_tokens)
+    if form.messages_field:
+        raise UserError(f"Chats need a chat template, and this tokenizer has none.\n{NO_TEMPLATE_HINT}")
+    return PlainRenderer(tokenizer, form.parse_control_tokens)
+
+
+def _validate_length(record: Record, texts: list) -> None:
+    if total_length(texts, utf8_length) > bulk.MAX_UNCUT_BYTES:
+        raise record.error(f"the example is longer than the limit of {bulk.MAX_UNCUT_BYTES:,} bytes. Shorten it.")
+
+
+def _format_messages(messages: list[Message]) -> str:
+    """Format a prompt for display. A single user message is shown without its role."""
+    if len(messages) == 1 and messages[0]["role"] == "user":
+        return _format_message(messages[0])
+    return "\n\n".join(f"{message['role']}: {_format_message(message)}" for message in messages)
+
+
+def _format_message(message: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))

@@ -1,12 +1,10 @@
-"""A function over a stream of items, on forked processes, in order and in bounded memory.
+"""The tokenisation pipeline: a reader's chunks go through an encoder in parallel, and are written in order.
 
-Runs an encoder over a reader's chunks on several processes, and writes the results in order.
+There are two levels of parallelism, and neither affects the output. `write_datasets` spreads chunks over forked worker
+processes with `map_in_order`, which suits any per-chunk stage. `DistributedJob` spreads files over the ranks of a job.
 
-Several ranks preprocess one input. They share nothing but the output's folder, and its locks.
-
-The files are cut into parts that do not depend on the number of ranks. A part is a dataset with a receipt, so it
-outlives a kill. A rank does its own share, and then whatever is left. So the job ends although a rank has died, or
-was given other files and another output.
+A worker process is also a safety measure. Compiled code such as `tokenizers` aborts when memory runs out, and the
+parent must survive to remove its partial output and explain what happened.
 """
 
 import math
@@ -15,7 +13,7 @@ import resource
 import shutil
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,64 +31,351 @@ from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import atomic_file, file_lock, remove_abandoned_drafts
 from megatron.messages import UserError, notice, say
 from megatron.progress import StatusLine
-from megatron.text.readers import Chunk, Reader, is_heavy
+from megatron.text.readers import Chunk, Reader, is_oversized
 from megatron.text.records import BadRecord
-from megatron.text.rewards import BAD, validate_label_counts
+from megatron.text.rewards import MARKED_BAD, validate_label_counts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MAX_BAD_RECORDS_SHOWN = 5
+_MAX_PARTS = 4096
+_PARTS_VERSION = 2  # raise it when the same flags would give other tokens
+
+
+@dataclass
+class Occurrences:
+    """The records that have one kind of difference from their tokens."""
+
+    first: str
+    """The location of the first one."""
+    records: int = 0
+
+
+@dataclass
+class EncodedChunk:
+    """An encoder's result for one chunk."""
+
+    datasets: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    """For each output: the concatenated values, [num_tokens], and the documents' lengths, [num_documents]."""
+    counts: Counter[str] = field(default_factory=Counter)
+    bad_records: list[BadRecord] = field(default_factory=list)
+    differences: dict[str, Occurrences] = field(default_factory=dict)
+
+
+class ChunkEncoder(Protocol):
+    """Turns a chunk of records into documents for one or more datasets. It runs in a worker process."""
+
+    outputs: dict[str, np.dtype]
+    """The suffix of each dataset's name, and its dtype."""
+
+    def __call__(self, chunk: Chunk) -> EncodedChunk: ...
+
+
+@dataclass(frozen=True)
+class WriteResult:
+    """The finished datasets, in the order of the encoder's outputs, and statistics summed over all chunks."""
+
+    datasets: list[IndexedWriter]
+    counts: Counter[str] = field(default_factory=Counter)
+    differences: dict[str, Occurrences] = field(default_factory=dict)
+
+    def add_statistics(self, counts: Mapping[str, int], differences: Mapping[str, Occurrences]) -> None:
+        self.counts.update(counts)
+        for description, occurrences in differences.items():
+            self.differences.setdefault(description, Occurrences(occurrences.first)).records += occurrences.records
+
+
+class Progress(StatusLine):
+    """The progress line. The time left is estimated from `expected_documents`, or else from the bytes read."""
+
+    def __init__(self, reader: Reader, expected_documents: int | None = None, interval: int = 1) -> None:
+        super().__init__()
+        self._reader = reader
+        self._expected_documents = expected_documents
+        self._interval = interval
+        self._shown_documents = 0
+
+    def update(self, num_documents: int, num_tokens: int) -> None:
+        if not self.is_due or num_documents - self._shown_documents < self._interval:
+            return
+        self._shown_documents = num_documents
+        line = f"{num_documents:,} documents, {num_tokens:,} tokens, {num_tokens / self.seconds:,.0f} tokens/s"
+        fraction: float | None
+        if self._expected_documents:
+            fraction = min(1, num_documents / self._expected_documents)
+        else:
+            fraction = self._reader.fraction_read()
+        if fraction:
+            line += f", {fraction:.0%}, {self.seconds * (1 - fraction) / fraction:,.0f} s left"
+        self.show(line)
+
+
+def write_datasets(
+    reader: Reader,
+    encoder: ChunkEncoder,
+    prefix: str,
+    progress: Progress,
+    *,
+    num_workers: int = 1,
+    skip_bad: bool = False,
+    allow_empty: bool = False,
+) -> WriteResult:
+    """Encode all of a reader's records into `.bin/.idx` datasets. If that fails, any earlier datasets stay intact."""
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(closing(progress))
+            writers = _open_writers(stack, prefix, encoder)
+            result = WriteResult(writers)
+            chunks = stack.enter_context(closing(map_in_order(encoder, reader.chunks(), num_workers, is_oversized)))
+            for chunk in chunks:
+                skip_or_raise(chunk.bad_records, result.counts, skip_bad)
+                result.add_statistics(chunk.counts, chunk.differences)
+                for writer, (tokens, sizes) in zip(writers, chunk.datasets, strict=True):
+                    writer.add_many(tokens, sizes)
+                progress.update(writers[0].document_count, writers[0].token_count)
+            for writer in writers:
+                if not allow_empty:
+                    _validate_output(writer, reader, result.counts)
+                writer.finish()
+    except OSError as error:
+        raise UserError(f"{prefix} cannot be written: {error}\nChoose another place, or make room there.") from None
+    except (MemoryError, WorkerDiedError):
+        raise UserError(
+            "Tokenising stopped, most likely for want of memory, and nothing was written.\n"
+            "Use fewer --workers, or divide the longest documents, as with --text-split."
+        ) from None
+    return result
+
+
+def skip_or_raise(bad_records: Iterable[BadRecord], counts: Counter[str], skip: bool) -> None:
+    """Raise for the first bad record or, with `skip`, count them all and print the first few."""
+    for record in bad_records:
+        if not skip:
+            raise UserError(f"{record}\nTo leave such records out, add --skip-bad-records.")
+        counts["bad"] += 1
+        if counts["bad"] <= _MAX_BAD_RECORDS_SHOWN:
+            notice(f"skipped {record}")
+
+
+def _open_writers(stack: ExitStack, prefix: str, encoder: ChunkEncoder) -> list[IndexedWriter]:
+    return [stack.enter_context(IndexedWriter(prefix + suffix, dtype)) for suffix, dtype in encoder.outputs.items()]
+
+
+def _validate_output(writer: IndexedWriter, reader: Reader, counts: Counter[str]) -> None:
+    """Make the checks that need the whole input, before the dataset replaces an earlier one."""
+    validate_label_counts(counts)
+    if writer.document_count:
+        return
+    if counts[MARKED_BAD]:
+        raise UserError(
+            "Nothing was written, because 'label' or 'kto_tag' marks every response as bad.\n"
+            "For KTO, name the field with --reward-field. To learn them, add --ignore-fields label kto_tag."
+        )
+    raise UserError(
+        f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "
+        f"{writer.prefix}: {counts['empty']:,} records are empty and {counts['bad']:,} are bad."
+    )
+
+
+# Several ranks
+
+
+class _Receipt(BaseModel):
+    """The file that marks a part as complete, with its statistics. The field names are a stored format."""
+
+    documents: list[int]
+    """The number of documents in each output."""
+    counts: dict[str, int]
+    losses: dict[str, Occurrences]
+    """The part's `WriteResult.differences`."""
+    text_files: list[str]
+    whole_text_files: list[str]
+
+
+class DistributedJob:
+    """Several ranks preprocess one input, sharing nothing but the output folder and its file locks.
+
+    The files are grouped into parts that do not depend on the number of ranks. Each part becomes a dataset with a
+    receipt, so it survives a kill. A rank writes its own parts and then any that are left, and one rank merges them.
+    So the job completes even if a rank has died, or was given other files and another output.
+    """
+
+    def __init__(self, reader: Reader, encoder: ChunkEncoder, prefix: str, settings: object) -> None:
+        """`settings` is everything besides the files that determines the tokens. Other settings' parts are ignored."""
+        self._reader = reader
+        self._encoder = encoder
+        self._prefix = prefix
+        part_size = math.ceil(len(reader.files) / _MAX_PARTS)
+        self._parts = [reader.files[start : start + part_size] for start in range(0, len(reader.files), part_size)]
+        self._key = digest(_PARTS_VERSION, settings, _file_versions(reader.files))
+        self._root = Path(os.path.dirname(prefix), f".{os.path.basename(prefix)}.parts")
+        self._folder = self._root / self._key
+        self._merged_marker = self._root / "joined"
+
+    def run(
+        self,
+        rank: int,
+        world_size: int,
+        write: Callable[[Reader, str], WriteResult],
+        on_merged: Callable[[WriteResult], None],
+    ) -> WriteResult | None:
+        """Do this rank's work. Return the result on the rank that merges the parts, and None on the others.
+
+        `write(reader, prefix)` writes one part. `on_merged` runs before the job is marked as complete.
+        """
+        # Largest first, so that dealing them round-robin gives each rank about the same amount.
+        order = sorted(range(len(self._parts)), key=lambda part: -sum(map(os.path.getsize, self._parts[part])))
+        for part in [*order[rank::world_size], *reversed(order)]:
+            if self._is_pending(part):
+                with file_lock(self._folder / f"{part}.lock"):
+                    if self._is_pending(part):
+                        self._write_part(part, write)
+        with file_lock(self._root / "lock"):
+            if self._is_merged():
+                say(f"rank {rank}: {self._prefix} is complete")
+                return None
+            result = self._merge_parts()
+            on_merged(result)
+            self._mark_merged_and_clean_up()
+            return result
+
+    def _is_pending(self, part: int) -> bool:
+        # The order matters: receipts are removed only after the job is marked as merged.
+        return not self._receipt_path(part).exists() and not self._is_merged()
+
+    def _is_merged(self) -> bool:
+        """A rank that starts late must not redo the parts that have been merged and removed."""
+        return self._merged_marker.exists() and self._merged_marker.read_bytes() == self._output_digest()
+
+    def _write_part(self, part: int, write: Callable[[Reader, str], WriteResult]) -> None:
+        reader = Reader.of_files(self._parts[part], self._reader.options)
+        result = write(reader, self._part_prefix(part))
+        receipt = _Receipt(
+            documents=[dataset.document_count for dataset in result.datasets],
+            counts=result.counts,
+            losses=result.differences,
+            text_files=reader.text_files,
+            whole_text_files=reader.whole_text_files,
+        )
+        with atomic_file(self._receipt_path(part)) as file:
+            file.write(receipt.model_dump_json().encode())
+
+    def _merge_parts(self) -> WriteResult:
+        with ExitStack() as stack:
+            writers = _open_writers(stack, self._prefix, self._encoder)
+            result = WriteResult(writers)
+            for part in range(len(self._parts)):
+                receipt = _Receipt.model_validate_json(self._receipt_path(part).read_bytes())
+                result.add_statistics(receipt.counts, receipt.losses)
+                self._reader.text_files += receipt.text_files
+                self._reader.whole_text_files += receipt.whole_text_files
+                for writer, suffix, count in zip(writers, self._encoder.outputs, receipt.documents, strict=True):
+                    if count:
+                        dataset = IndexedDataset(self._part_prefix(part) + suffix, allow_floats=True)
+                        writer.add_many(dataset.tokens, dataset.sizes)
+            for writer in writers:
+                _validate_output(writer, self._reader, result.counts)
+                writer.finish()
+        return result
+
+    def _mark_merged_and_clean_up(self) -> None:
+        with atomic_file(self._merged_marker) as file:
+            file.write(self._output_digest())
+        for path in map(Path, self._output_files()):
+            remove_abandoned_drafts(path.parent, taken_over=path)  # of a rank that was killed while merging
+        for folder in filter(Path.is_dir, self._root.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _output_digest(self) -> bytes:
+        """Identify this job together with the current state of its output files."""
+        existing = list(filter(os.path.exists, self._output_files()))
+        return digest(self._key, _file_versions(existing)).encode()
+
+    def _output_files(self) -> Iterator[str]:
+        for suffix in self._encoder.outputs:
+            yield f"{self._prefix}{suffix}.bin"
+            yield f"{self._prefix}{suffix}.idx"
+
+    def _part_prefix(self, part: int) -> str:
+        return str(self._folder / str(part))
+
+    def _receipt_path(self, part: int) -> Path:
+        return self._folder / f"{part}.json"
+
+
+def _file_versions(files: list[str]) -> list[tuple[str, int, int]]:
+    versions = []
+    for file in files:
+        status = os.stat(file)
+        versions.append((file, status.st_size, status.st_mtime_ns))
+    return versions
+
+
+# Worker processes
+
 
 class WorkerDiedError(Exception):
-    pass
+    """A worker exited without sending its result, most likely because it ran out of memory."""
 
 
 def map_in_order(
-    work: Callable[[Item], Result],
+    function: Callable[[Item], Result],
     items: Iterator[Item],
-    workers: int,
-    is_risky: Callable[[Item], bool] = lambda _: False,
+    num_workers: int,
+    needs_isolation: Callable[[Item], bool] = lambda _: False,
 ) -> Generator[Result, None, None]:
-    """No more processes start than there are items, and none for one item. They inherit `work` by forking.
+    """Yield `function(item)` for each item, in order. Workers inherit `function` by forking, so it is not pickled.
 
-    A risky item always goes to another process. Compiled code aborts when memory runs out, and this one must clean up.
+    No more workers start than there are items. With one worker or one item, the work runs in this process until it
+    reaches an item that `needs_isolation`.
     """
-    first = list(islice(items, workers))
-    workers, items = len(first), chain(iter(first), items)
-    del first
-    if workers <= 1:
+    first_items = list(islice(items, num_workers))
+    num_workers = len(first_items)
+    items = chain(iter(first_items), items)
+    del first_items  # so that the list is freed once its iterator is exhausted
+
+    if num_workers <= 1:
         for item in items:
-            if is_risky(item):
+            if needs_isolation(item):
                 items = chain([item], items)
                 break
-            yield work(item)
+            yield function(item)
         else:
             return
-    with _forked(partial(_serve, work), workers) as pipes:
+
+    # Items are dealt round-robin, and each worker holds at most one. So the oldest busy worker has the next result.
+    with _forked_workers(partial(_serve, function), num_workers) as pipes:
         busy: deque[Connection] = deque()
         for item, pipe in zip(items, cycle(pipes)):
-            finished = [_receive(busy.popleft())] if len(busy) == workers else []
-            with suppress(ConnectionError):  # receiving will report it
+            finished = []
+            if len(busy) == num_workers:
+                finished.append(_receive(busy.popleft()))
+            with suppress(ConnectionError):  # `_receive` will report it
                 pipe.send(item)
             busy.append(pipe)
-            yield from finished
+            yield from finished  # only now, so that the worker is not idle while the caller handles its result
         yield from map(_receive, busy)
 
 
-def consume_apart(work: Callable[[Iterator[Item]], Result], items: Iterator[Item]) -> Result:
-    """`work(items)` in another process, for the same reason. The items are made in this one."""
-    with _forked(lambda pipe: pipe.send(_attempt(work, iter(pipe.recv, None))), 1) as (pipe,):
+def consume_in_subprocess(function: Callable[[Iterator[Item]], Result], items: Iterator[Item]) -> Result:
+    """Return `function(items)`, run in a forked process. The items are produced in this one, and must not be None."""
+
+    def serve(pipe: Connection) -> None:
+        pipe.send(_call_catching_errors(function, iter(pipe.recv, None)))
+
+    with _forked_workers(serve, 1) as (pipe,):
         for item in chain(items, [None]):
             try:
                 pipe.send(item)
-            except ConnectionError:  # receiving will report it
+            except ConnectionError:  # `_receive` will report it
                 break
         return _receive(pipe)
 
 
 @contextmanager
-def _forked(serve: Callable[[Connection], None], count: int) -> Iterator[list[Connection]]:
-    workers = fork_workers(lambda _, pipe: _start(serve, pipe), count, duplex=True)
+def _forked_workers(serve: Callable[[Connection], None], count: int) -> Iterator[list[Connection]]:
+    workers = fork_workers(lambda _, pipe: _worker_main(serve, pipe), count, duplex=True)
     try:
         yield [worker.pipe for worker in workers]
     finally:
@@ -107,237 +392,24 @@ def _receive(pipe: Connection) -> Any:
     return result
 
 
-def _start(serve: Callable[[Connection], None], pipe: Connection) -> None:
-    # An abort for want of memory is explained by the parent, and needs no core file and no backtrace.
+def _worker_main(serve: Callable[[Connection], None], pipe: Connection) -> None:
+    # The parent explains an out-of-memory abort, so it needs no core file and no backtrace.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["RUST_BACKTRACE"] = "0"
     with suppress(EOFError, OSError, MemoryError):
         serve(pipe)
 
 
-def _serve(work: Callable[[Item], Result], pipe: Connection) -> None:
+def _serve(function: Callable[[Item], Result], pipe: Connection) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # errors go through the pipe
     while True:
-        pipe.send(_attempt(work, pipe.recv()))
+        pipe.send(_call_catching_errors(function, pipe.recv()))
 
 
-def _attempt(work: Callable[[Item], Result], item: Item) -> Result | Exception:
+def _call_catching_errors(function: Callable[[Item], Result], item: Item) -> Result | Exception:
     try:
-        return work(item)
+        return function(item)
     except Exception as error:
-        error.add_note(traceback.format_exc())
+        error.add_note(traceback.format_exc())  # pickling drops the traceback
         return error
-
-
-_BAD_RECORDS_SHOWN = 5
-
-
-@dataclass
-class Loss:
-    """The records that have one kind of difference from their tokens."""
-
-    first: str
-    records: int = 0
-
-
-@dataclass
-class Encoded:
-    """What became of one chunk."""
-
-    datasets: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # ids and lengths, for each output
-    counts: Counter[str] = field(default_factory=Counter)
-    bad: list[BadRecord] = field(default_factory=list)
-    losses: dict[str, Loss] = field(default_factory=dict)
-
-
-class ChunkEncoder(Protocol):
-    outputs: dict[str, np.dtype]  # how each dataset's name ends, and its element type
-
-    def __call__(self, chunk: Chunk) -> Encoded: ...
-
-
-@dataclass(frozen=True)
-class Written:
-    datasets: list[IndexedWriter]
-    counts: Counter[str]
-    losses: dict[str, Loss]
-
-
-class Progress(StatusLine):
-    def __init__(self, reader: Reader, expected_documents: int | None = None, interval: int = 1) -> None:
-        super().__init__()
-        self._reader, self._expected, self._interval = reader, expected_documents, interval
-        self._shown_documents = 0
-
-    def update(self, documents: int, tokens: int) -> None:
-        if not self.is_due or documents - self._shown_documents < self._interval:
-            return
-        self._shown_documents = documents
-        line = f"{documents:,} documents, {tokens:,} tokens, {tokens / self.seconds:,.0f} tokens/s"
-        if share := min(1, documents / self._expected) if self._expected else self._reader.share_read():
-            line += f", {share:.0%}, {self.seconds * (1 - share) / share:,.0f} s left"
-        self.show(line)
-
-
-def write_datasets(
-    reader: Reader,
-    encoder: ChunkEncoder,
-    prefix: str,
-    progress: Progress,
-    *,
-    workers: int = 1,
-    skip_bad: bool = False,
-    allow_empty: bool = False,
-) -> Written:
-    """Either all of the encoder's datasets appear, or what was there before stays."""
-    counts: Counter[str] = Counter()
-    losses: dict[str, Loss] = {}
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(closing(progress))
-            writers = [stack.enter_context(IndexedWriter(prefix + end, t)) for end, t in encoder.outputs.items()]
-            for encoded in stack.enter_context(closing(map_in_order(encoder, reader.chunks(), workers, is_heavy))):
-                skip_or_raise(encoded.bad, counts, skip_bad)
-                counts.update(encoded.counts)
-                for kind, loss in encoded.losses.items():
-                    losses.setdefault(kind, Loss(loss.first)).records += loss.records
-                for writer, (tokens, sizes) in zip(writers, encoded.datasets, strict=True):
-                    writer.add_many(tokens, sizes)
-                progress.update(writers[0].document_count, writers[0].token_count)
-            for writer in writers:
-                if not allow_empty:
-                    require_documents(writer, reader, counts)
-                writer.finish()
-    except OSError as error:
-        raise UserError(f"{prefix} cannot be written: {error}\nChoose another place, or make room there.") from None
-    except (MemoryError, WorkerDiedError):
-        raise UserError(
-            "Tokenising stopped, most likely for want of memory, and nothing was written.\n"
-            "Use fewer --workers, or divide the longest documents, as with --text-split."
-        ) from None
-    return Written(writers, counts, losses)
-
-
-def require_documents(writer: IndexedWriter, reader: Reader, counts: Counter[str]) -> None:
-    validate_label_counts(counts)
-    if not writer.document_count and counts[BAD]:
-        raise UserError(
-            "Nothing was written, because 'label' or 'kto_tag' marks every response as bad.\n"
-            "For KTO, name the field with --reward-field. To learn them, add --ignore-fields label kto_tag."
-        )
-    if not writer.document_count:
-        raise UserError(
-            f"Nothing was written, because {', '.join(reader.files[:3])} gave no document for "
-            f"{writer.prefix}: {counts['empty']:,} records are empty and {counts['bad']:,} are bad."
-        )
-
-
-def skip_or_raise(bad: list[BadRecord], counts: Counter[str], skip: bool) -> None:
-    for record in bad:
-        if not skip:
-            raise UserError(f"{record}\nTo leave such records out, add --skip-bad-records.")
-        counts["bad"] += 1
-        if counts["bad"] <= _BAD_RECORDS_SHOWN:
-            notice(f"skipped {record}")
-
-
-_MOST_PARTS = 4096
-_VERSION = 2  # raise it when the same flags would give other tokens
-
-
-class _Receipt(BaseModel):
-    documents: list[int]
-    """Of each output."""
-    counts: dict[str, int]
-    losses: dict[str, Loss]
-    text_files: list[str]
-    whole_text_files: list[str]
-
-
-class SharedJob:
-    def __init__(self, reader: Reader, encoder: ChunkEncoder, prefix: str, settings: object) -> None:
-        """`settings` is all that decides the tokens, beside the files."""
-        self._reader, self._outputs, self._prefix = reader, encoder.outputs, prefix
-        size = math.ceil(len(reader.files) / _MOST_PARTS)
-        self._parts = [reader.files[start : start + size] for start in range(0, len(reader.files), size)]
-        self._key = digest(_VERSION, settings, _versions(reader.files))
-        self._home = Path(os.path.dirname(prefix), f".{os.path.basename(prefix)}.parts")
-        self._folder = self._home / self._key
-
-    def run(
-        self, rank: int, ranks: int, write: Callable[[Reader, str], Written], describe: Callable[[Written], None]
-    ) -> None:
-        """`describe` is called on the rank that joins the parts."""
-        # Largest first, so that dealing them out in turn is about even.
-        order = sorted(range(len(self._parts)), key=lambda number: -sum(map(os.path.getsize, self._parts[number])))
-        for number in [*order[rank::ranks], *reversed(order)]:
-            if self._is_wanted(number):
-                with file_lock(self._folder / f"{number}.lock"):
-                    if self._is_wanted(number):
-                        self._write_part(number, write)
-        with file_lock(self._home / "lock"):
-            if self._is_joined():
-                say(f"rank {rank}: {self._prefix} is complete")
-            else:
-                describe(self._join())
-                self._finish()
-
-    def _is_wanted(self, number: int) -> bool:
-        # In this order: the receipts are removed only after the whole is marked.
-        return not self._receipt(number).exists() and not self._is_joined()
-
-    def _receipt(self, number: int) -> Path:
-        return self._folder / f"{number}.json"
-
-    def _write_part(self, number: int, write: Callable[[Reader, str], Written]) -> None:
-        written = write(reader := self._reader.of(self._parts[number]), str(self._folder / str(number)))
-        receipt = _Receipt(
-            documents=[dataset.document_count for dataset in written.datasets],
-            counts=written.counts,
-            losses=written.losses,
-            text_files=reader.text_files,
-            whole_text_files=reader.whole_text_files,
-        )
-        with atomic_file(self._receipt(number)) as file:
-            file.write(receipt.model_dump_json().encode())
-
-    def _join(self) -> Written:
-        counts, losses = Counter[str](), dict[str, Loss]()
-        with ExitStack() as stack:
-            writers = [stack.enter_context(IndexedWriter(self._prefix + end, t)) for end, t in self._outputs.items()]
-            for number in range(len(self._parts)):
-                receipt = _Receipt.model_validate_json(self._receipt(number).read_bytes())
-                counts.update(receipt.counts)
-                for kind, loss in receipt.losses.items():
-                    losses.setdefault(kind, Loss(loss.first)).records += loss.records
-                self._reader.text_files += receipt.text_files
-                self._reader.whole_text_files += receipt.whole_text_files
-                for writer, end, count in zip(writers, self._outputs, receipt.documents, strict=True):
-                    if count:
-                        part = IndexedDataset(f"{self._folder / str(number)}{end}", allow_floats=True)
-                        writer.add_many(part.tokens, part.sizes)
-            for writer in writers:
-                require_documents(writer, self._reader, counts)
-                writer.finish()
-        return Written(writers, counts, losses)
-
-    def _finish(self) -> None:
-        with atomic_file(self._home / "joined") as file:
-            file.write(self._result().encode())
-        for path in (Path(f"{self._prefix}{end}.{kind}") for end in self._outputs for kind in ("bin", "idx")):
-            remove_abandoned_drafts(path.parent, taken_over=path)  # of a rank that was killed while joining
-        for folder in filter(Path.is_dir, self._home.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _result(self) -> str:
-        files = [f"{self._prefix}{end}.{kind}" for end in self._outputs for kind in ("bin", "idx")]
-        return digest(self._key, _versions([name for name in files if os.path.exists(name)]))
-
-    def _is_joined(self) -> bool:
-        """A rank that starts late must not do again what has been joined and removed."""
-        return (mark := self._home / "joined").exists() and mark.read_bytes() == self._result().encode()
-
-
-def _versions(files: list[str]) -> list[tuple[str, int, int]]:
-    return [(name, (status := os.stat(name)).st_size, status.st_mtime_ns) for name in files]

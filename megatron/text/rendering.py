@@ -1,32 +1,32 @@
-"""The one check that an example's tokens say what its record says, whatever the template and the tokenizer.
+"""From a conversation to its tokens and its loss mask, with or without a chat template.
 
-A conversation through a chat template: its tokens, those that count in the loss, and where each part went.
-
-A prompt and its response with no chat template.
+`ChatRenderer` and `PlainRenderer` both return a `RenderedExample`, which records where each part of the conversation
+ended up. `find_differences` then decodes those tokens again and compares them with the record. That one check covers
+every template and tokenizer: nothing can be dropped, repeated or wrongly masked without the user being told.
 """
 
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 import numpy as np
 
-from megatron.text.chat_messages import REASONING_KEYS
-from megatron.text.conversations import SYSTEM_ROLES, Conversation, Difference, Message
-from megatron.text.records import NOT_UNICODE, Record, is_valid_unicode
+from megatron.text.chat_messages import REASONING_KEYS, Message
+from megatron.text.conversations import SYSTEM_ROLES, Conversation, Difference
+from megatron.text.records import NOT_UNICODE_MESSAGE, Record, is_valid_unicode
 from megatron.text.templates import (
-    CALL,
-    ESSENTIAL,
     REASONING,
     SPEAKER,
     SYSTEM,
     TEXT,
+    TOOL_CALL,
+    TOOL_RESULT,
     TOOLS,
     ChatTemplate,
-    Marked,
+    MarkedConversation,
+    Marker,
     Part,
     Rendering,
     TemplateError,
@@ -36,320 +36,232 @@ from megatron.tokenizer.backends import SentencePieceTokenizer, TiktokenTokenize
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.control import ControlTokens, ensure_prefix, special_prefix_and_suffix
 
-_REMEDY = "Name a template that writes it with --chat-template. The built-in one, `default`, writes everything."
-_NORMALISED_AWAY = ("Cc", "Cf", "Mn", "Zl", "Zp", "Zs")  # Unicode's controls, accents and spaces
+NO_TEMPLATE_HINT = "Add --chat-template default for the built-in one. The flag also takes a Jinja file or a model."
+_OTHER_TEMPLATE_HINT = (
+    "Name a template that writes it with --chat-template. The built-in one, `default`, writes everything."
+)
+
+# Without one of these parts, the rest of the conversation teaches something else.
+_ESSENTIAL_KINDS = (TEXT, TOOL_CALL, TOOL_RESULT)
+# A later turn is rendered with only its neighbouring messages, or the time would be quadratic in the number of turns.
+_MAX_FULL_HISTORY = 16
+_PARTIAL_TAG_OR_WORD = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+_MAX_TAG_LENGTH = 64
+_PROBE_QUESTION = "What is asked"
+_NORMALIZED_AWAY = ("Cc", "Cf", "Mn", "Zl", "Zp", "Zs")  # the Unicode categories of controls, accents and spaces
+_NO_TOKENS = slice(0, 0)
 
 
 @dataclass(frozen=True)
-class Found:
+class RenderedPart:
     part: Part
-    times: int
-    """How often the layout writes it."""
+    count: int
+    """How many times it was rendered."""
     tokens: slice
-    """Where it does so first."""
+    """The tokens of its first occurrence."""
 
 
 @dataclass(frozen=True)
 class RenderedExample:
-    """An example before it is checked."""
+    """An example before it is checked against its record. Every slice indexes `tokens`."""
 
     tokens: np.ndarray
-    turns: dict[int, slice]
-    """The tokens that count in the loss, by the number of their message."""
-    found: list[Found]
-    unlearnt: list[slice] = field(default_factory=list)
-    """Stretches inside those turns that the record keeps out of the loss."""
+    turn_spans: dict[int, slice]
+    """The tokens that count in the loss, by the index of their message."""
+    parts: list[RenderedPart]
+    masked_spans: list[slice] = field(default_factory=list)
+    """Spans inside those turns that the record excludes from the loss."""
 
-    def lacking_reasoning(self) -> set[int | None]:
-        """The turns whose reasoning the layout has dropped."""
-        return {found.part.turn for found in self.found if found.part.kind == REASONING and not found.times}
+    def turn_mask(self) -> np.ndarray:
+        """Return a boolean array, [num_tokens], that is True inside `turn_spans`."""
+        mask = np.zeros(len(self.tokens), bool)
+        for span in self.turn_spans.values():
+            mask[span] = True
+        return mask
 
-    def counted(self) -> np.ndarray:
-        counted = np.zeros(len(self.tokens), bool)
-        for span in self.turns.values():
-            counted[span] = True
-        return counted
-
-
-class FidelityCheck:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-
-    def differences(self, record: Record, laid: RenderedExample, turns: list[int]) -> set[Difference]:
-        """What the example lacks of the record. Raises if it would teach something else than the record."""
-        counted = laid.counted()
-        wanted = set(turns)
-        differences: set[Difference] = set()
-        for found in laid.found:
-            part, flags = found.part, counted[found.tokens]
-            name = f"{part.kind} of message {part.turn + 1}" if part.turn is not None else part.kind
-            if not found.times or (found.times > 1 and not part.is_name):
-                fault = "repeats" if found.times else "drops"
-                if part.kind in ESSENTIAL:
-                    raise record.error(f"the chat template {fault} {name}.\n{_REMEDY}")
-                if part.kind == REASONING and part.turn not in wanted:
-                    continue  # nor would the model see it in use
-                is_harmless = found.times > 1 or part.kind == SPEAKER
-                differences.add(Difference(f"the chat template {fault} {part.kind}", None if is_harmless else _REMEDY))
-                continue
-            # A token at either end may be shared with the neighbour.
-            if not flags.all() if part.turn in wanted else flags[1:-1].any():
-                raise record.error(f"{name} cannot be told apart in what the chat template writes.\n{_REMEDY}")
-            if part.kind == CALL and part.turn in laid.turns:
-                turn = self._spelt(laid.tokens[laid.turns[part.turn]])
-                if missing := [word for word in part.details if not self._holds(turn, word)]:
-                    raise record.error(f"the tokens lack {missing[0][:40]!r} from the arguments of {name}.\n{_REMEDY}")
-            if change := self._change(part, laid.tokens[found.tokens]):
-                differences.add(change)
-        if lost := [turn for turn in turns if not counted[laid.turns.get(turn, slice(0, 0))].any()]:
-            raise record.error(
-                f"the chat template writes nothing for the response in message {lost[0] + 1}.\n{_REMEDY}"
-            )
-        return differences
-
-    def _change(self, part: Part, tokens: np.ndarray) -> Difference | None:
-        if not len(tokens):
-            # Templates take switches such as /no_think out of a system prompt, and lay tools out in their own way.
-            remedy = None if part.kind in (SYSTEM, TOOLS, SPEAKER) else _REMEDY
-            return Difference(f"the chat template rewrites {part.kind}", remedy)
-        spelt = self._spelt(tokens)
-        if self._holds(spelt, part.text):
-            return None
-        if any(_normalised(spelling) in _normalised(spelt) for spelling in spellings(part.text)):
-            return Difference("the tokenizer normalises some characters")
-        return Difference("the tokenizer has no token for some characters", "Remove them, or use another tokenizer.")
-
-    def _spelt(self, tokens: np.ndarray) -> str:
-        return _comparable(self._tokenizer.decode(tokens.tolist()))
-
-    @staticmethod
-    def _holds(spelt: str, text: str) -> bool:
-        return any(_comparable(spelling) in spelt for spelling in spellings(text))
+    def turns_with_dropped_reasoning(self) -> set[int | None]:
+        return {item.part.turn for item in self.parts if item.part.kind == REASONING and not item.count}
 
 
-def _comparable(text: str) -> str:
-    """Decoders put spaces of their own around added tokens, and composing accents loses nothing."""
-    return unicodedata.normalize("NFC", text).replace(" ", "")
+class ChatRenderer:
+    """Renders conversations with the tokenizer's chat template.
 
+    The loss mask needs no `{% generation %}` tags in the template. The conversation is rendered twice: once as it is,
+    for the tokens, and once with markers, for the position of each part.
+    """
 
-def _normalised(text: str) -> str:
-    """What is left of a text under the usual normalisers, which a tokenizer applies to every prompt too."""
-    decomposed = unicodedata.normalize("NFKD", text).casefold()
-    return "".join(character for character in decomposed if unicodedata.category(character) not in _NORMALISED_AWAY)
-
-
-_WHOLE_HISTORY = 16  # messages. A later turn is tried with only its neighbours, or the time would be quadratic.
-_UNFINISHED = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")  # the beginning of a tag or a word
-_LONGEST_TAG = 64
-_QUESTION = "What is asked"
-
-
-class ChatLayout:
     def __init__(self, tokenizer: HuggingFaceTokenizer, parse_control_tokens: bool = False) -> None:
         self.template = ChatTemplate(tokenizer, parse_control_tokens)
-        self._end = tokenizer.special_tokens["eos_token"]
-        self._special = tuple(t.content for t in tokenizer.backend.get_added_tokens_decoder().values() if t.special)
-        self._control = self.template.control.texts
-        asking = Conversation([{"role": "user", "content": _QUESTION}])
-        self._cue = self.template.write_some(asking, asking.messages, prompt=True).partition(_QUESTION)[2].strip()
+        self._eos_text = tokenizer.special_tokens["eos_token"]
+        added_tokens = tokenizer.backend.get_added_tokens_decoder().values()
+        self._special_texts = tuple(token.content for token in added_tokens if token.special)
+        self._control_texts = self.template.control.texts
+        probe = Conversation([{"role": "user", "content": _PROBE_QUESTION}])
+        probe_text = self.template.render_excerpt(probe, probe.messages, prompt=True)
+        self._prompt_ending = probe_text.partition(_PROBE_QUESTION)[2].strip()
 
-    def has_written(self, prompt: str) -> bool:
-        """Whether a text has been through the template already, from its first control token to the cue to answer."""
-        return bool(self._cue) and prompt.startswith(self._control) and prompt.rstrip().endswith(self._cue)
+    def is_already_rendered(self, prompt: str) -> bool:
+        """Return whether a text starts with a control token and ends with this template's generation prompt."""
+        if not self._prompt_ending:
+            return False
+        return prompt.startswith(self._control_texts) and prompt.rstrip().endswith(self._prompt_ending)
 
-    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
-        """The messages numbered in `turns` count, each with the token that closes it."""
-        disguised = self.template.disguised(conversation)
-        marked = Marked(disguised)
-        parts = marked.parts if disguised == conversation else Marked(conversation).parts
+    def render(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
+        """Render a conversation in which the messages at `turns` count, each with the token that closes it."""
+        escaped = self.template.escape(conversation)
+        marked = MarkedConversation(escaped)
+        # The decoded tokens are later compared with the parts, so those must hold the original text.
+        parts = marked.parts if escaped == conversation else MarkedConversation(conversation).parts
         try:
-            text = self.template.write(disguised)
-            whole = Rendering(self.template.write(marked.conversation), marked.parts)
+            text = self.template.render(escaped)
+            rendering = Rendering(self.template.render(marked.conversation), marked.parts)
         except TemplateError as error:
             raise record.error(
                 f"the chat template refuses this conversation: {error}\nAnother template is named with --chat-template."
             ) from None
         if not is_valid_unicode(text):
-            raise record.error(NOT_UNICODE)
+            raise record.error(NOT_UNICODE_MESSAGE)
         ids, offsets = self.template.control.encode(text)
-        starts, ends = offsets.T
-        aligned, unexplained = _align(whole.text, text)
+        alignment = _Alignment(rendering.text, text, offsets)
 
-        def tokens(start: int, end: int) -> slice:
-            first, last = aligned(start), aligned(end)
-            if first is None or last is None or first == last:
-                return slice(0, 0)
-            return slice(int(ends.searchsorted(first, "right")), int(starts.searchsorted(last)))
+        rendered_parts: list[RenderedPart] = []
+        masked_spans: list[slice] = []
+        turn_markers: dict[int, list[Marker]] = {turn: [] for turn in turns}
+        for index, part in enumerate(parts):
+            positions = rendering.positions.get(index)
+            if not positions:
+                rendered_parts.append(RenderedPart(part, 0, _NO_TOKENS))
+                continue
+            start = positions[0]
+            count = len(positions)
+            # Mistral's template writes the tools again before a message that equals the last one. Markers hide that.
+            if part.turn is None and part.text in alignment.differing_text:
+                count += 1
+            rendered_parts.append(RenderedPart(part, count, alignment.tokens(start, rendering.end_of(start, index))))
+            if part.turn in turn_markers:
+                turn_markers[part.turn].append(Marker(start, index))
+                for span_start, span_end in _masked_spans_of(part, conversation.messages[part.turn]):
+                    masked_spans.append(alignment.tokens(start + span_start, start + span_end))
 
-        found: list[Found] = []
-        unlearnt: list[slice] = []
-        own: dict[int, list[tuple[int, int]]] = {turn: [] for turn in turns}
-        for number, part in enumerate(parts):
-            places = whole.places.get(number, [])
-            where = tokens(places[0], whole.end(places[0], number)) if places else slice(0, 0)
-            # Mistral's template writes the tools again before a message that equals the last, which a mark hides.
-            again = bool(places) and part.turn is None and part.text in unexplained
-            found.append(Found(part, len(places) + again, where))
-            if places and part.turn in own:
-                own[part.turn].append((places[0], number))
-                for start, end in _unlearnt(part, conversation.messages[part.turn]):
-                    unlearnt.append(tokens(places[0] + start, places[0] + end))
-        spans = {turn: tokens(*self._span(marked, whole, turn, sorted(marks))) for turn, marks in own.items() if marks}
-        return RenderedExample(ids, spans, found, unlearnt)
+        turn_spans = {}
+        for turn, markers in turn_markers.items():
+            if markers:
+                history = _history_before(marked.conversation.messages, turn)
+                start = self._find_turn_start(marked, rendering, history, turn, min(markers))
+                end = self._find_turn_end(marked, rendering, history, turn, max(markers))
+                turn_spans[turn] = alignment.tokens(start, end)
+        return RenderedExample(ids, turn_spans, rendered_parts, masked_spans)
 
-    def _span(self, marked: Marked, whole: Rendering, turn: int, own: list[tuple[int, int]]) -> tuple[int, int]:
-        """A turn is what the model would have to write after the generation prompt.
+    # A turn is what the model would have to write after the generation prompt. Templates render a turn differently once
+    # others follow it. So the conversation is also rendered up to the turn's start and up to its end, and only the text
+    # between two neighbouring parts is compared with the full rendering.
 
-        Templates write a turn differently once others follow it. So the conversation is written up to the prompt and up
-        to the turn's end, and only what stands between one part and the next is compared with the whole.
-        """
+    def _find_turn_start(
+        self, marked: MarkedConversation, full: Rendering, history: list[Message], turn: int, first: Marker
+    ) -> int:
+        """Return the position in `full` at which the generation prompt for this turn ends."""
+        index = bisect_left(full.markers, first)
+        if index == 0 or marked.conversation.messages[turn]["role"] != "assistant":
+            return first.position
+        previous = full.markers[index - 1]
+        generation_prompt = self._render_excerpt(marked, history, prompt=True).text_after(previous.part_index)
+        if generation_prompt is None:
+            return first.position
+        gap_start = full.end_of(*previous)
+        return gap_start + _common_prefix_in_words(generation_prompt, full.text[gap_start : first.position])
+
+    def _find_turn_end(
+        self, marked: MarkedConversation, full: Rendering, history: list[Message], turn: int, last: Marker
+    ) -> int:
+        """Return the position in `full` after the token that closes this turn."""
+        content_end = full.end_of(*last)
+        next_turn_start = None
+        for index in range(bisect_left(full.markers, last), len(full.markers)):
+            if marked.parts[full.markers[index].part_index].turn != turn:
+                next_turn_start = full.markers[index].position
+                break
+        gap = full.text[content_end:next_turn_start]
+
         messages = marked.conversation.messages
-        history = _history(messages, turn)
+        if turn == len(messages) - 1:
+            ending_as_last_turn = gap
+        else:
+            excerpt = self._render_excerpt(marked, [*history, messages[turn]])
+            ending_as_last_turn = excerpt.text_after(last.part_index) or ""
+        return content_end + self._closing_length(ending_as_last_turn, gap)
 
-        def write(messages: list[Message], prompt: bool = False) -> Rendering:
-            return Rendering(self.template.write_some(marked.conversation, messages, prompt), marked.parts)
+    def _closing_length(self, ending_as_last_turn: str, gap: str) -> int:
+        """Return how much of `gap`, the text between a turn's content and the next turn's, closes the turn."""
+        common = gap[: _common_prefix_in_words(ending_as_last_turn, gap)]
+        if self._eos_text in common:
+            return common.index(self._eos_text) + len(self._eos_text)
+        # A middle turn may have another closing token, or none except the one that opens the next turn.
+        if not common.rstrip().endswith(self._special_texts):
+            remainder = gap[len(common) :].lstrip()
+            token = max(filter(remainder.startswith, self._special_texts), key=len, default="")
+            if token:
+                return len(gap) - len(remainder) + len(token)
+        return len(common.rstrip())
 
-        start, first = own[0][0], bisect_left(whole.marks, own[0])
-        if first and messages[turn]["role"] == "assistant":
-            previous = whole.marks[first - 1]
-            if (cue := write(history, prompt=True).after(previous[1])) is not None:
-                gap = whole.end(*previous)
-                start = gap + _shared(cue, whole.text[gap:start])
-        body_end, later = whole.end(*own[-1]), range(bisect_left(whole.marks, own[-1]), len(whole.marks))
-        others = (place for place, number in map(whole.marks.__getitem__, later) if marked.parts[number].turn != turn)
-        rest = whole.text[body_end : next(others, None)]
-        closing = rest if turn == len(messages) - 1 else write([*history, messages[turn]]).after(own[-1][1])
-        return start, body_end + self._closing_length(closing, rest)
-
-    def _closing_length(self, alone: str | None, rest: str) -> int:
-        """How much of `rest` closes a turn. `alone` is what follows the turn when it is the last."""
-        shared = rest[: _shared(alone or "", rest)]
-        if self._end in shared:
-            return shared.index(self._end) + len(self._end)
-        # A middle turn may have another closing token, or none but the one that opens the next turn.
-        if not shared.rstrip().endswith(self._special):
-            after = rest[len(shared) :].lstrip()
-            if token := max((token for token in self._special if after.startswith(token)), key=len, default=""):
-                return len(rest) - len(after) + len(token)
-        return len(shared.rstrip())
+    def _render_excerpt(self, marked: MarkedConversation, messages: list[Message], prompt: bool = False) -> Rendering:
+        return Rendering(self.template.render_excerpt(marked.conversation, messages, prompt), marked.parts)
 
 
-def _unlearnt(part: Part, message: Message) -> Iterator[tuple[int, int]]:
-    """The stretches of a part's text that its message keeps out of the loss."""
-    if part.offset is None:
-        return
-    for start, end in message.get("unlearnt", ()):
-        first = max(start - part.offset, 0)
-        last = min(end - part.offset, len(part.text))
-        if first < last:
-            yield first, last
+class PlainRenderer:
+    """Renders one prompt and its response without a chat template.
 
-
-def _history(messages: list[Message], turn: int) -> list[Message]:
-    """The messages before a turn, or enough of them for a template to take them as a conversation."""
-    if turn <= _WHOLE_HISTORY:
-        return messages[:turn]
-
-    def last(role: str) -> int:
-        return next((number for number in range(turn - 1, 0, -1) if messages[number]["role"] == role), 0)
-
-    asked = last("user")
-    opening = [0] if messages[0]["role"] == "system" else []
-    return [messages[number] for number in sorted({*opening, asked, *range(max(asked, last("assistant")), turn)})]
-
-
-def _common(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
-def _shared(first: str, second: str) -> int:
-    """The length of the common beginning, in whole tags and words."""
-    length = _common(first, second)
-    if length < min(len(first), len(second)) and (cut := _UNFINISHED.search(first, length - _LONGEST_TAG, length)):
-        return cut.start()
-    return length
-
-
-def _align(unmarked: str, text: str) -> tuple[Callable[[int], int | None], str]:
-    """Maps places to the true text, and gives the stretch of it that differs.
-
-    There is one only if the template's choices depend on the words of a message, so that the marks swayed it.
+    The layout is: any system prompt and a blank line, the prompt, a line break, the response, and EOS.
     """
-    if unmarked == text:
-        return int, ""
-    head = _common(unmarked, text)
-    tail = _common(unmarked[head:][::-1], text[head:][::-1])
 
-    def aligned(place: int) -> int | None:
-        if place <= head:
-            return place
-        return place + len(text) - len(unmarked) if place >= len(unmarked) - tail else None
-
-    return aligned, text[head : len(text) - tail]
-
-
-NAME_A_TEMPLATE = "Add --chat-template default for the built-in one. The flag also takes a Jinja file or a model."
-
-
-class PlainLayout:
     def __init__(self, tokenizer: Tokenizer, parse_control_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
         self._parse_control_tokens = parse_control_tokens
-        self._control = ControlTokens(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) else None
-        self._control_texts = self._control.texts if self._control else ()
-        self._start, _ = special_prefix_and_suffix(tokenizer)
-        self._end_text = tokenizer.decode([tokenizer.eod_id])
-        self._adds_a_space = tokenizer.decode(self.ids("a") * 2).strip() != "aa"
+        self._control: ControlTokens | None = None
+        self._control_texts: tuple[str, ...] = ()
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            self._control = ControlTokens(tokenizer)
+            self._control_texts = self._control.texts
+        self._prefix, _ = special_prefix_and_suffix(tokenizer)
+        self._eos_text = tokenizer.decode([tokenizer.eod_id])
+        self._adds_prefix_space = tokenizer.decode(self.encode("a") * 2).strip() != "aa"
 
-    def lay_out(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
-        """Any system prompt and a blank line, the prompt, a line break, the response, the end-of-document token."""
-        *before, last = conversation.messages
-        is_pair = [m["role"] for m in before if m["role"] not in SYSTEM_ROLES] == ["user"] and turns == [len(before)]
-        if not is_pair or any(map(last.get, ("tool_calls", "unlearnt", *REASONING_KEYS))):
-            raise record.error(f"a record with several turns or a tool call needs a chat template.\n{NAME_A_TEMPLATE}")
-        prompt = "\n\n".join(message["content"] for message in before)
+    def render(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
+        """Render a single-turn conversation in which the last message counts."""
+        *prompt_messages, last = conversation.messages
+        turn = len(prompt_messages)
+        prompt_roles = [message["role"] for message in prompt_messages if message["role"] not in SYSTEM_ROLES]
+        is_plain_text = not any(map(last.get, ("tool_calls", "masked_spans", *REASONING_KEYS)))
+        if prompt_roles != ["user"] or turns != [turn] or not is_plain_text:
+            raise record.error(f"a record with several turns or a tool call needs a chat template.\n{NO_TEMPLATE_HINT}")
+        prompt = "\n\n".join(message["content"] for message in prompt_messages)
         response = last["content"]
         if not is_valid_unicode(prompt + response):
-            raise record.error(NOT_UNICODE)
-        if response.rstrip().endswith(self._end_text):  # the record's own end token is the one that follows below
-            response = response.rstrip().removesuffix(self._end_text)
-        # Such as a prompt that has been through a template, or one for filling in the middle.
-        has_own_layout = (prompt or response).startswith(self._control_texts)
-        is_joined = prompt[-1:].isspace() or response[:1].isspace()
-        if prompt and not is_joined and not (has_own_layout and prompt.endswith(self._control_texts)):
+            raise record.error(NOT_UNICODE_MESSAGE)
+        if response.rstrip().endswith(self._eos_text):  # EOS is appended below, and must not occur twice
+            response = response.rstrip().removesuffix(self._eos_text)
+
+        # For example, a prompt that has been through a chat template, or a fill-in-the-middle prompt.
+        is_preformatted = (prompt or response).startswith(self._control_texts)
+        has_separator = prompt[-1:].isspace() or response[:1].isspace()
+        if prompt and not has_separator and not (is_preformatted and prompt.endswith(self._control_texts)):
             prompt += "\n"
-        asked, answered = self._encode(*self._disguised(prompt, response, has_own_layout))
-        tokens = np.array([*ensure_prefix(self._start, asked + answered), self._tokenizer.eod_id], np.int32)
-        middle = len(tokens) - 1 - len(answered)
-        found = []
+
+        prompt_ids, response_ids = self._encode_pair(*self._escape(prompt, response, is_preformatted))
+        tokens = np.array([*ensure_prefix(self._prefix, prompt_ids + response_ids), self._tokenizer.eod_id], np.int32)
+        response_end = len(tokens) - 1
+        response_start = response_end - len(response_ids)
+        parts = []
         if response.strip():
-            found.append(Found(Part(TEXT, len(before), response.strip()), 1, slice(middle, len(tokens) - 1)))
+            parts.append(RenderedPart(Part(TEXT, turn, response.strip()), 1, slice(response_start, response_end)))
         if prompt.strip():
-            found.append(Found(Part(TEXT, 0, prompt.strip()), 1, slice(0, middle + 1)))  # a token may span both
+            # One token may span the end of the prompt and the start of the response.
+            parts.append(RenderedPart(Part(TEXT, 0, prompt.strip()), 1, slice(0, response_start + 1)))
         if conversation.tools:
-            found.append(Found(Part(TOOLS, None, ""), 0, slice(0, 0)))
-        return RenderedExample(tokens, {len(before): slice(middle, len(tokens))}, found)
+            parts.append(RenderedPart(Part(TOOLS, None, ""), 0, _NO_TOKENS))
+        return RenderedExample(tokens, {turn: slice(response_start, len(tokens))}, parts)
 
-    def _disguised(self, prompt: str, response: str, has_own_layout: bool) -> tuple[str, str]:
-        control = self._control
-        if control is None or self._parse_control_tokens or (has_own_layout and not prompt):
-            return prompt, response
-        if has_own_layout:  # even then, an end token inside a response would teach the model to stop there
-            return prompt, response.replace(self._end_text, control.escape(self._end_text))
-        return control.escape(prompt), control.escape(response)
-
-    def _encode(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
-        """Each is tokenised alone, as in generation, unless the response would so gain a space."""
-        asked = self.ids(prompt)
-        if not self._adds_a_space:
-            return asked, self.ids(response)
-        whole = self.ids(prompt + response)
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(asked, whole, strict=False))))
-        return whole[:shared], whole[shared:]
-
-    def ids(self, text: str) -> list[int]:
-        """Adds no token."""
+    def encode(self, text: str) -> list[int]:
+        """Encode a text without adding BOS or EOS."""
         if self._control is not None:
             return self._control.encode(text).ids.tolist()
         if isinstance(self._tokenizer, TiktokenTokenizer) and not self._parse_control_tokens:
@@ -357,3 +269,197 @@ class PlainLayout:
         if isinstance(self._tokenizer, SentencePieceTokenizer):
             return self._tokenizer.encode_framed(text)
         return self._tokenizer.encode(text)
+
+    def _escape(self, prompt: str, response: str, is_preformatted: bool) -> tuple[str, str]:
+        control = self._control
+        if control is None or self._parse_control_tokens or (is_preformatted and not prompt):
+            return prompt, response
+        if is_preformatted:
+            # Its control tokens are intended, but EOS inside a response would teach the model to stop there.
+            return prompt, response.replace(self._eos_text, control.escape(self._eos_text))
+        return control.escape(prompt), control.escape(response)
+
+    def _encode_pair(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
+        """Encode the two separately, as in generation, unless the tokenizer would put a space before the response."""
+        prompt_ids = self.encode(prompt)
+        if not self._adds_prefix_space:
+            return prompt_ids, self.encode(response)
+        ids = self.encode(prompt + response)
+        boundary = count_common_prefix(prompt_ids, ids)
+        return ids[:boundary], ids[boundary:]
+
+
+def find_differences(
+    tokenizer: Tokenizer, record: Record, rendered: RenderedExample, turns: list[int]
+) -> set[Difference]:
+    """Return how the tokens differ from the record. Raise BadRecord if they would teach something else."""
+    mask = rendered.turn_mask()
+    trained_turns = set(turns)
+    differences: set[Difference] = set()
+    for item in rendered.parts:
+        part = item.part
+        if item.count == 0 or (item.count > 1 and not part.is_name):
+            verb = "repeats" if item.count else "drops"
+            if part.kind in _ESSENTIAL_KINDS:
+                raise record.error(f"the chat template {verb} {_describe(part)}.\n{_OTHER_TEMPLATE_HINT}")
+            if part.kind == REASONING and part.turn not in trained_turns:
+                continue  # the model would not see it at inference either
+            is_harmless = item.count > 1 or part.kind == SPEAKER
+            fix = None if is_harmless else _OTHER_TEMPLATE_HINT
+            differences.add(Difference(f"the chat template {verb} {part.kind}", fix))
+            continue
+
+        if part.turn in trained_turns:
+            is_masked_correctly = bool(mask[item.tokens].all())
+        else:
+            # The token at either end may be shared with a neighbouring part.
+            is_masked_correctly = not mask[item.tokens][1:-1].any()
+        if not is_masked_correctly:
+            problem = f"{_describe(part)} cannot be told apart in what the chat template writes"
+            raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
+
+        if part.kind == TOOL_CALL and part.turn in rendered.turn_spans:
+            decoded_turn = _decode(tokenizer, rendered.tokens[rendered.turn_spans[part.turn]])
+            for argument in part.arguments:
+                if not _appears_in(argument, decoded_turn):
+                    problem = f"the tokens lack {argument[:40]!r} from the arguments of {_describe(part)}"
+                    raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
+
+        difference = _compare_text(tokenizer, part, rendered.tokens[item.tokens])
+        if difference:
+            differences.add(difference)
+
+    for turn in turns:
+        if not mask[rendered.turn_spans.get(turn, _NO_TOKENS)].any():
+            problem = f"the chat template writes nothing for the response in message {turn + 1}"
+            raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
+    return differences
+
+
+def count_common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the number of leading characters, ids or messages that two sequences share."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
+
+
+# Locating parts and turns
+
+
+class _Alignment:
+    """Maps character spans of the marked rendering to the tokens of the real text.
+
+    The two texts are equal unless the template's logic depends on the words of a message, which the markers changed.
+    Then only their common prefix and suffix can be mapped, and `differing_text` is the real text in between.
+    """
+
+    def __init__(self, marked_text: str, real_text: str, offsets: np.ndarray) -> None:
+        self._token_starts, self._token_ends = offsets.T  # [num_tokens] each
+        self._prefix_end = len(real_text)
+        self._suffix_start = 0
+        self._shift = len(real_text) - len(marked_text)
+        self.differing_text = ""
+        if marked_text != real_text:
+            self._prefix_end = count_common_prefix(marked_text, real_text)
+            marked_rest = marked_text[self._prefix_end :]
+            real_rest = real_text[self._prefix_end :]
+            suffix_length = count_common_prefix(marked_rest[::-1], real_rest[::-1])
+            self._suffix_start = len(marked_text) - suffix_length
+            self.differing_text = real_rest[: len(real_rest) - suffix_length]
+
+    def tokens(self, start: int, end: int) -> slice:
+        """Return the tokens that overlap a span. The slice is empty if the span cannot be mapped."""
+        real_start = self._real_position(start)
+        real_end = self._real_position(end)
+        if real_start is None or real_end is None or real_start == real_end:
+            return _NO_TOKENS
+        first = self._token_ends.searchsorted(real_start, "right")
+        return slice(int(first), int(self._token_starts.searchsorted(real_end)))
+
+    def _real_position(self, position: int) -> int | None:
+        if position <= self._prefix_end:
+            return position
+        if position >= self._suffix_start:
+            return position + self._shift
+        return None
+
+
+def _masked_spans_of(part: Part, message: Message) -> Iterator[tuple[int, int]]:
+    """Yield the message's masked spans that overlap a part, relative to the part's text."""
+    if part.offset is None:
+        return
+    for start, end in message.get("masked_spans", ()):
+        start = max(start - part.offset, 0)
+        end = min(end - part.offset, len(part.text))
+        if start < end:
+            yield start, end
+
+
+def _history_before(messages: list[Message], turn: int) -> list[Message]:
+    """Return the messages before a turn or, in a long chat, just enough of them to form a valid conversation."""
+    if turn <= _MAX_FULL_HISTORY:
+        return messages[:turn]
+
+    def last_index_of(role: str) -> int:
+        for index in range(turn - 1, 0, -1):
+            if messages[index]["role"] == role:
+                return index
+        return 0
+
+    last_user = last_index_of("user")
+    indices = {last_user, *range(max(last_user, last_index_of("assistant")), turn)}
+    if messages[0]["role"] == "system":
+        indices.add(0)
+    return [messages[index] for index in sorted(indices)]
+
+
+def _common_prefix_in_words(first: str, second: str) -> int:
+    """Return the length of the common prefix, shortened so that it does not end inside a tag or a word."""
+    length = count_common_prefix(first, second)
+    if length < min(len(first), len(second)):
+        partial = _PARTIAL_TAG_OR_WORD.search(first, length - _MAX_TAG_LENGTH, length)
+        if partial:
+            return partial.start()
+    return length
+
+
+# Comparing decoded tokens with the record
+
+
+def _describe(part: Part) -> str:
+    if part.turn is None:
+        return part.kind
+    return f"{part.kind} of message {part.turn + 1}"
+
+
+def _compare_text(tokenizer: Tokenizer, part: Part, tokens: np.ndarray) -> Difference | None:
+    if len(tokens) == 0:
+        # Templates remove switches such as /no_think from a system prompt, and format tools in their own way.
+        fix = None if part.kind in (SYSTEM, TOOLS, SPEAKER) else _OTHER_TEMPLATE_HINT
+        return Difference(f"the chat template rewrites {part.kind}", fix)
+    decoded = _decode(tokenizer, tokens)
+    if _appears_in(part.text, decoded):
+        return None
+    if any(_normalize_lossily(text) in _normalize_lossily(decoded) for text in spellings(part.text)):
+        return Difference("the tokenizer normalises some characters")
+    return Difference("the tokenizer has no token for some characters", "Remove them, or use another tokenizer.")
+
+
+def _decode(tokenizer: Tokenizer, tokens: np.ndarray) -> str:
+    return _normalize(tokenizer.decode(tokens.tolist()))
+
+
+def _appears_in(text: str, decoded: str) -> bool:
+    return any(_normalize(spelling) in decoded for spelling in spellings(text))
+
+
+def _normalize(text: str) -> str:
+    """Remove harmless variation: decoders put spaces around added tokens, and composing accents loses nothing."""
+    return unicodedata.normalize("NFC", text).replace(" ", "")
+
+
+def _normalize_lossily(text: str) -> str:
+    """Return what remains of a text under the usual normalisers, which a tokenizer applies to every prompt too."""
+    decomposed = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(character for character in decomposed if unicodedata.category(character) not in _NORMALIZED_AWAY)

@@ -1,9 +1,11 @@
-"""The parts of a conversation, and the marks by which they are found again in whatever a template writes.
+"""Running a tokenizer's Jinja chat template, and locating each part of a conversation in its output.
 
-Searching for a part's text is not enough: "a" is also in "assistant". So the template gets a copy of the conversation
-with a numbered mark before each part. The marks are digits, which survive JSON, changes of case and trimming.
+`ChatTemplate` renders a conversation, after adapting it to what the template supports.
 
-Runs a tokenizer's chat template.
+To build a loss mask, each part (a message's text, its reasoning, a tool call) must be found again in the rendered text.
+Searching for the part's text is not enough, since "a" also occurs in "assistant". So the template also renders a
+`MarkedConversation`, which has a numbered marker before each part, and `Rendering` reads the markers' positions.
+Markers consist of digits, which survive JSON encoding, changes of case and trimming.
 """
 
 import json
@@ -11,180 +13,109 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.messages import UserError
-from megatron.text.chat_messages import REASONING_KEYS, Message
+from megatron.text.chat_messages import REASONING_KEYS, Message, Tool, first_value
 from megatron.text.conversations import SYSTEM_ROLES, Conversation
-from megatron.text.records import NOT_UNICODE, is_valid_unicode
+from megatron.text.records import NOT_UNICODE_MESSAGE, is_valid_unicode
 from megatron.tokenizer.base import HuggingFaceTokenizer
 from megatron.tokenizer.control import ControlTokens, Tokenized
 
-_MARK = "9046172835509137"
-_MARKS = re.compile(rf"{_MARK}(\d{{8}})")
-# Templates look for these tags, and rewrite them and the white space around them.
+# The kinds of part. Each value is the phrase that error messages use.
+SYSTEM = "the system prompt"
+REASONING = "reasoning"
+TOOLS = "the tools' definitions"
+SPEAKER = "a speaker's name"
+TEXT = "the text"
+TOOL_CALL = "a tool call"
+TOOL_RESULT = "a tool's result"
+
+_KIND_OF_ROLE = {"system": SYSTEM, "developer": SYSTEM, "tool": TOOL_RESULT}
+_MARKER_PREFIX = "9046172835509137"
+_MARKER = re.compile(rf"{_MARKER_PREFIX}(\d{{8}})")
+# Templates look for these tags and rewrite them and the whitespace around them, so they are not part of any part.
 _TAGS = re.compile(r"(</?(?:think|tool_response)>)")
 
-SYSTEM, REASONING, TOOLS, SPEAKER = "the system prompt", "reasoning", "the tools' definitions", "a speaker's name"
-TEXT, CALL, RESULT = "the text", "a tool call", "a tool's result"
-ESSENTIAL = (TEXT, CALL, RESULT)
-"""Without one of these, the rest of the conversation teaches something else."""
-
-
-@dataclass(frozen=True)
-class Part:
-    kind: str
-    turn: int | None
-    """The number of the message in whose turn it belongs."""
-    text: str
-    details: tuple[str, ...] = ()
-    """What must stand in the same turn, and cannot carry a mark: a call's arguments."""
-    is_name: bool = False
-    """A template may well write a name more than once."""
-    offset: int | None = None
-    """Where it begins in its message's content, if it is a piece of that."""
-
-
-def spellings(text: str) -> Iterator[str]:
-    """As it is, or as a JSON string has it."""
-    yield text
-    yield json.dumps(text, ensure_ascii=False)[1:-1]
-    yield json.dumps(text)[1:-1]
-
-
-class Marked:
-    """`conversation` has a mark before each of `parts`."""
-
-    def __init__(self, plain: Conversation) -> None:
-        self.parts: list[Part] = []
-        tools = plain.tools and [self._tool(tool) for tool in plain.tools]
-        messages = [self._message(turn, message) for turn, message in enumerate(plain.messages)]
-        self.conversation = replace(plain, messages=messages, tools=tools)
-
-    def _mark(self, kind: str, turn: int | None, text: str, offset: int | None = None, **more: Any) -> str:
-        if not (body := text.strip()):
-            return text
-        start = len(text) - len(text.lstrip())
-        self.parts.append(Part(kind, turn, body, offset=None if offset is None else offset + start, **more))
-        return f"{text[:start]}{_MARK}{len(self.parts) - 1:08}{text[start:]}"
-
-    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(tool.get("function"), dict):
-            return {**tool, "function": self._tool(tool["function"])}
-        named = [key for key in ("name", "description") if isinstance(tool.get(key), str)]
-        return tool | {key: self._mark(TOOLS, None, tool[key], is_name=key == "name") for key in named}
-
-    def _message(self, turn: int, message: Message) -> Message:
-        marked, role = dict(message), message["role"]
-        if isinstance(message.get("name"), str) and role != "tool":
-            marked["name"] = self._mark(SPEAKER, None, message["name"], is_name=True)
-        keys = [key for key in REASONING_KEYS if isinstance(message.get(key), str)]
-        for text in dict.fromkeys(message[key] for key in keys):  # it may be given under several names
-            marked |= dict.fromkeys([key for key in keys if message[key] == text], self._mark(REASONING, turn, text))
-        kind = {"system": SYSTEM, "developer": SYSTEM, "tool": RESULT}.get(role, TEXT)
-        pieces = _TAGS.split(message["content"])
-        reasons = role == "assistant" and "</think>" in pieces
-        thought = max(i for i, piece in enumerate(pieces) if piece == "</think>") if reasons else 0
-        offsets = list(accumulate(map(len, pieces), initial=0))
-        for i in range(0, len(pieces), 2):  # the others are the tags
-            pieces[i] = self._mark(REASONING if i < thought else kind, turn, pieces[i], offsets[i])
-        marked["content"] = "".join(pieces)
-        if calls := message.get("tool_calls"):
-            marked["tool_calls"] = [{**call, "function": self._function(turn, call["function"])} for call in calls]
-        return marked
-
-    def _function(self, turn: int, function: dict[str, Any]) -> dict[str, Any]:
-        details = tuple(_words(function["arguments"]))
-        return {**function, "name": self._mark(CALL, turn, function["name"], details=details, is_name=True)}
-
-
-def _words(value: Any) -> Iterator[str]:
-    """The keys, texts and numbers. Templates differ in how they spell the rest."""
-    if isinstance(value, dict | list):
-        for entry in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _words(entry)
-    elif type(value) in (str, int, float):
-        yield str(value).strip()
-
-
-class Rendering:
-    """What a template wrote for a marked conversation, less the marks."""
-
-    def __init__(self, marked_text: str, parts: list[Part]) -> None:
-        pieces = _MARKS.split(marked_text)
-        self.text = "".join(pieces[::2])
-        self.marks: list[tuple[int, int]] = []
-        """In order, the place of each mark and the number of its part."""
-        self.places: dict[int, list[int]] = {}
-        self._parts = parts
-        place = 0
-        for before, number in zip(pieces[::2], map(int, pieces[1::2]), strict=False):
-            place += len(before)
-            if number < len(parts):
-                self.marks.append((place, number))
-                self.places.setdefault(number, []).append(place)
-
-    def end(self, place: int, number: int) -> int:
-        """Where the part that begins at `place` ends. `place` itself if the template has rewritten it."""
-        written = (text for text in spellings(self._parts[number].text) if self.text.startswith(text, place))
-        return place + len(next(written, ""))
-
-    def after(self, number: int) -> str | None:
-        """All that follows a part."""
-        return self.text[self.end(self.places[number][0], number) :] if number in self.places else None
-
-
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": _SCHEMA}}
-_CALL = {"id": "abcde1234", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
-_PROBE: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+# A conversation with one tool call, which shows how a template takes the call's arguments.
+_PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
+_PROBE_CALL = {"id": "abcde1234", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
+_PROBE = Conversation(
+    messages=[{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}],
+    tools=[{"type": "function", "function": {"name": "f", "description": "d", "parameters": _PROBE_SCHEMA}}],
+)
 
 
 class TemplateError(Exception):
-    """The template refuses a conversation."""
+    """The template rejects a conversation."""
 
 
 class ChatTemplate:
+    """A tokenizer's chat template. Throughout, `prompt=True` is transformers' `add_generation_prompt`."""
+
     def __init__(self, tokenizer: HuggingFaceTokenizer, parse_control_tokens: bool = False) -> None:
-        """With `parse_control_tokens`, a message that spells one gets that token, as in `apply_chat_template`."""
+        """With `parse_control_tokens`, a control token's text in a message becomes that token, as in transformers."""
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self._render = render_jinja_template  # sandboxed, and the very code behind `apply_chat_template`
-        self._source, self._tokens = tokenizer.chat_template or "", tokenizer.special_tokens
-        self._source_for_tools = tokenizer.extras.templates.get("tool_use", self._source)  # as transformers chooses
+        self._render_jinja = render_jinja_template  # the sandboxed renderer behind `apply_chat_template`
         self._tokenizer = tokenizer
         self._parse_control_tokens = parse_control_tokens
+        self._source = tokenizer.chat_template or ""
+        self._tool_use_source = tokenizer.extras.templates.get("tool_use", self._source)  # as transformers chooses
         self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self._source)]
-        self._knows_developer = "developer" in self._source
-        self._arguments_as_text = False
+        self._supports_developer_role = "developer" in self._source
+
+        # DeepSeek's templates take a call's arguments only as JSON text. Most others would quote that text again.
+        self._takes_json_arguments = False
         try:
-            # DeepSeek's templates take a call's arguments only as JSON text. Most others would quote that text.
-            self._arguments_as_text = "{'key': 'value'}" in self.write(Conversation(_PROBE, [_TOOL]))
+            self._takes_json_arguments = "{'key': 'value'}" in self.render(_PROBE)
         except TemplateError as error:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise UserError(
                     f"The chat template is not valid Jinja: line {error.__cause__.lineno}: {error}"
                 ) from None
-            self._arguments_as_text = isinstance(error.__cause__, TypeError)
+            self._takes_json_arguments = isinstance(error.__cause__, TypeError)
 
     @cached_property
     def control(self) -> ControlTokens:
         return ControlTokens(self._tokenizer)
 
-    def names(self, role: str) -> bool:
-        return f"'{role}'" in self._source or f'"{role}"' in self._source
-
     def encode(self, conversation: Conversation, prompt: bool = False) -> Tokenized:
-        """The tokens that a model is trained on, or with `prompt` those that it is to answer."""
-        text = self.write(self.disguised(self.fitted(conversation, prompt)), prompt)
+        """Return the tokens that a model is trained on, or with `prompt` the tokens that it should continue."""
+        text = self.render(self.escape(self.adapt(conversation, prompt)), prompt)
         if not is_valid_unicode(text):
-            raise TemplateError(NOT_UNICODE)
+            raise TemplateError(NOT_UNICODE_MESSAGE)
         return self.control.encode(text)
 
-    def disguised(self, conversation: Conversation) -> Conversation:
-        """So that `control` takes only the template's own control tokens for tokens."""
+    def render(self, conversation: Conversation, prompt: bool = False) -> str:
+        """Return the template's text for a conversation. Raise TemplateError if the template fails."""
+        try:
+            (text,), _ = self._render_jinja(
+                [list(map(self._adapt_message, conversation.messages))],
+                tools=conversation.tools,
+                chat_template=self._tool_use_source if conversation.tools else self._source,
+                add_generation_prompt=prompt,
+                **(self._tokenizer.special_tokens | conversation.template_variables),
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise TemplateError(str(error)) from error
+        return text
+
+    def render_excerpt(self, conversation: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        """Render only some of a conversation's messages. Return no text if the template rejects them on their own."""
+        try:
+            return self.render(replace(conversation, messages=messages), prompt)
+        except TemplateError:
+            return ""
+
+    def mentions_role(self, role: str) -> bool:
+        return f"'{role}'" in self._source or f'"{role}"' in self._source
+
+    def escape(self, conversation: Conversation) -> Conversation:
+        """Escape the control tokens in a conversation, so that only those the template writes are encoded as such."""
         if self._parse_control_tokens:
             return conversation
         return replace(
@@ -194,96 +125,214 @@ class ChatTemplate:
             template_variables=self.control.escape(conversation.template_variables),
         )
 
-    def fitted(self, conversation: Conversation, prompt: bool = False) -> Conversation:
-        """Moves what the template would drop to where it has a place.
+    def adapt(self, conversation: Conversation, prompt: bool = False) -> Conversation:
+        """Move what the template would drop to where it will be rendered.
 
-        Reasoning opens its message, if the template knows it only by its tags. A system prompt opens the user's next
-        message, as in Gemma 3.
+        Reasoning goes to the start of its message, if the template knows it only by its `<think>` tags. A system prompt
+        goes to the start of the next user message, as Gemma 3's template does itself.
         """
         if "<think>" in self._source and not self._reasoning_keys:
-            conversation = replace(conversation, messages=list(map(_with_reasoning_inline, conversation.messages)))
+            conversation = replace(conversation, messages=list(map(_inline_reasoning, conversation.messages)))
         messages = conversation.messages
-        has_system = any(message["role"] in SYSTEM_ROLES for message in messages)
-        if not has_system or self._writes_system(conversation, prompt):
+        if not _has_system_message(messages) or self._renders_system_messages(conversation, prompt):
             return conversation
-        if any(message["role"] in SYSTEM_ROLES for message in messages[1:]):  # many templates take only a first one
-            later_moved = replace(conversation, messages=[messages[0], *_without_system(messages[1:])])
-            if self._writes_system(later_moved, prompt):
-                return later_moved
-        return replace(conversation, messages=_without_system(messages))
+        if _has_system_message(messages[1:]):  # many templates accept one only as the first message
+            only_first = replace(conversation, messages=[messages[0], *_merge_system_messages(messages[1:])])
+            if self._renders_system_messages(only_first, prompt):
+                return only_first
+        return replace(conversation, messages=_merge_system_messages(messages))
 
-    def _writes_system(self, conversation: Conversation, prompt: bool) -> bool:
-        marked = Marked(conversation)
+    def _renders_system_messages(self, conversation: Conversation, prompt: bool) -> bool:
+        marked = MarkedConversation(conversation)
         try:
-            places = Rendering(self.write(marked.conversation, prompt), marked.parts).places
+            rendering = Rendering(self.render(marked.conversation, prompt), marked.parts)
         except TemplateError:
             return False
-        return all(number in places for number, part in enumerate(marked.parts) if part.kind == SYSTEM)
+        return all(index in rendering.positions for index, part in enumerate(marked.parts) if part.kind == SYSTEM)
 
-    def write(self, conversation: Conversation, prompt: bool = False) -> str:
-        """With `prompt`, the text ends with the cue for the assistant to answer."""
-        try:
-            (text,), _ = self._render(
-                [list(map(self._adapted, conversation.messages))],
-                tools=conversation.tools,
-                chat_template=self._source_for_tools if conversation.tools else self._source,
-                add_generation_prompt=prompt,
-                **(self._tokens | conversation.template_variables),
-            )
-        except MemoryError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateError(str(error)) from error
-        return text
-
-    def write_some(self, conversation: Conversation, messages: list[Message], prompt: bool = False) -> str:
-        """Nothing, if the template refuses these messages without the others."""
-        try:
-            return self.write(replace(conversation, messages=messages), prompt)
-        except TemplateError:
-            return ""
-
-    def _adapted(self, message: Message) -> Message:
-        if message["role"] == "developer" and not self._knows_developer:  # OpenAI's newer word
+    def _adapt_message(self, message: Message) -> Message:
+        """Spell a message's role, reasoning and tool calls as this template expects them."""
+        if message["role"] == "developer" and not self._supports_developer_role:  # OpenAI's newer name for it
             return {**message, "role": "system"}
-        thought = _reasoning(message)
-        if thought and self._reasoning_keys and not any(map(message.get, self._reasoning_keys)):
-            message = {**message, self._reasoning_keys[0]: thought}  # each family has its own name for it
-        if self._arguments_as_text and "tool_calls" in message:
-            return {**message, "tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
+        reasoning = first_value(message, REASONING_KEYS)
+        if reasoning and self._reasoning_keys and not any(map(message.get, self._reasoning_keys)):
+            message = {**message, self._reasoning_keys[0]: reasoning}  # each model family has its own key for it
+        if self._takes_json_arguments and "tool_calls" in message:
+            return {**message, "tool_calls": list(map(_serialize_arguments, message["tool_calls"]))}
         return message
 
 
-def _reasoning(message: Message) -> Any:
-    return next(filter(None, map(message.get, REASONING_KEYS)), None)
+@dataclass(frozen=True)
+class Part:
+    """A piece of a conversation that should appear in the rendered text."""
+
+    kind: str
+    turn: int | None
+    """The index of the message in whose turn it belongs."""
+    text: str
+    arguments: tuple[str, ...] = ()
+    """The keys and values of a tool call's arguments. They cannot carry a marker, but must appear in the same turn."""
+    is_name: bool = False
+    """A template may write a name more than once."""
+    offset: int | None = None
+    """Where it starts in its message's content, if it is a piece of that."""
 
 
-def _with_reasoning_inline(message: Message) -> Message:
-    thought = _reasoning(message)
-    if not isinstance(thought, str) or "</think>" in message["content"] or "unlearnt" in message:
+class Marker(NamedTuple):
+    position: int
+    """Where the part starts in the rendered text."""
+    part_index: int
+
+
+class MarkedConversation:
+    """A copy of a conversation, `conversation`, with a marker before each of its `parts`."""
+
+    def __init__(self, original: Conversation) -> None:
+        self.parts: list[Part] = []
+        tools = original.tools and list(map(self._mark_tool, original.tools))
+        messages = [self._mark_message(turn, message) for turn, message in enumerate(original.messages)]
+        self.conversation = replace(original, messages=messages, tools=tools)
+
+    def _mark(self, kind: str, turn: int | None, text: str, offset: int | None = None, **details: Any) -> str:
+        """Register `text` as a part, and return it with its marker. Templates trim, so it follows any whitespace."""
+        stripped = text.strip()
+        if not stripped:
+            return text
+        start = len(text) - len(text.lstrip())
+        if offset is not None:
+            offset += start
+        self.parts.append(Part(kind, turn, stripped, offset=offset, **details))
+        return f"{text[:start]}{_MARKER_PREFIX}{len(self.parts) - 1:08}{text[start:]}"
+
+    def _mark_tool(self, tool: Tool) -> Tool:
+        if isinstance(tool.get("function"), dict):
+            return {**tool, "function": self._mark_tool(tool["function"])}
+        marked = dict(tool)
+        for key in ("name", "description"):
+            if isinstance(tool.get(key), str):
+                marked[key] = self._mark(TOOLS, None, tool[key], is_name=key == "name")
+        return marked
+
+    def _mark_message(self, turn: int, message: Message) -> Message:
+        marked = dict(message)
+        if isinstance(message.get("name"), str) and message["role"] != "tool":
+            marked["name"] = self._mark(SPEAKER, None, message["name"], is_name=True)
+
+        marked_reasoning: dict[str, str] = {}  # the same text under several keys is one part
+        for key in REASONING_KEYS:
+            text = message.get(key)
+            if isinstance(text, str):
+                if text not in marked_reasoning:
+                    marked_reasoning[text] = self._mark(REASONING, turn, text)
+                marked[key] = marked_reasoning[text]
+
+        marked["content"] = self._mark_content(turn, message["role"], message["content"])
+        if message.get("tool_calls"):
+            marked["tool_calls"] = [self._mark_tool_call(turn, call) for call in message["tool_calls"]]
+        return marked
+
+    def _mark_content(self, turn: int, role: str, content: str) -> str:
+        pieces = _TAGS.split(content)  # the odd pieces are the tags
+        # An assistant's text before its last </think> is reasoning.
+        reasoning_end = content.rfind("</think>") if role == "assistant" else -1
+        offset = 0
+        for index, piece in enumerate(pieces):
+            if index % 2 == 0:
+                kind = REASONING if offset < reasoning_end else _KIND_OF_ROLE.get(role, TEXT)
+                pieces[index] = self._mark(kind, turn, piece, offset)
+            offset += len(piece)
+        return "".join(pieces)
+
+    def _mark_tool_call(self, turn: int, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        arguments = tuple(_argument_texts(function["arguments"]))
+        name = self._mark(TOOL_CALL, turn, function["name"], arguments=arguments, is_name=True)
+        return {**call, "function": {**function, "name": name}}
+
+
+class Rendering:
+    """A template's output for a marked conversation, with the markers removed and their positions kept."""
+
+    def __init__(self, marked_text: str, parts: list[Part]) -> None:
+        pieces = _MARKER.split(marked_text)  # the odd pieces are the markers' numbers
+        self.text = "".join(pieces[::2])
+        self.markers: list[Marker] = []
+        """In the order of the text."""
+        self.positions: dict[int, list[int]] = {}
+        """Every position of each part that was rendered, by the part's index."""
+        self._parts = parts
+        position = 0
+        for before, part_index in zip(pieces[::2], map(int, pieces[1::2]), strict=False):
+            position += len(before)
+            if part_index < len(parts):
+                self.markers.append(Marker(position, part_index))
+                self.positions.setdefault(part_index, []).append(position)
+
+    def end_of(self, position: int, part_index: int) -> int:
+        """Return where the part that starts at `position` ends, or `position` if the template has rewritten it."""
+        for text in spellings(self._parts[part_index].text):
+            if self.text.startswith(text, position):
+                return position + len(text)
+        return position
+
+    def text_after(self, part_index: int) -> str | None:
+        """Return all the text after a part, or None if the part was not rendered."""
+        if part_index not in self.positions:
+            return None
+        return self.text[self.end_of(self.positions[part_index][0], part_index) :]
+
+
+def spellings(text: str) -> Iterator[str]:
+    """Yield the forms in which a template may write a text: verbatim, or escaped as in a JSON string."""
+    yield text
+    yield json.dumps(text, ensure_ascii=False)[1:-1]
+    yield json.dumps(text)[1:-1]
+
+
+def _argument_texts(value: Any) -> Iterator[str]:
+    """Yield the keys, strings and numbers in a call's arguments. Templates differ in how they write the rest."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for entry in value:
+            yield from _argument_texts(entry)
+    elif type(value) in (str, int, float):
+        yield str(value).strip()
+
+
+def _inline_reasoning(message: Message) -> Message:
+    reasoning = first_value(message, REASONING_KEYS)
+    if not isinstance(reasoning, str) or "</think>" in message["content"] or "masked_spans" in message:
         return message
-    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    return {**rest, "content": f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"}
+    inlined = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    inlined["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content']}"
+    return inlined
 
 
-def _without_system(messages: list[Message]) -> list[Message]:
+def _has_system_message(messages: list[Message]) -> bool:
+    return any(message["role"] in SYSTEM_ROLES for message in messages)
+
+
+def _merge_system_messages(messages: list[Message]) -> list[Message]:
+    """Prepend each system message to the user message that follows it, or else turn it into a user message."""
     result: list[Message] = []
-    waiting: list[str] = []
+    pending: list[str] = []
     for message in messages:
         if message["role"] in SYSTEM_ROLES:
-            waiting += [message["content"]] if message["content"].strip() else []
+            if message["content"].strip():
+                pending.append(message["content"])
             continue
-        if waiting and message["role"] == "user":
-            message = {**message, "content": "\n\n".join([*waiting, message["content"]])}
-        elif waiting:
-            result.append({"role": "user", "content": "\n\n".join(waiting), "weight": 0})
-        waiting = []
+        if pending and message["role"] == "user":
+            message = {**message, "content": "\n\n".join([*pending, message["content"]])}
+        elif pending:
+            result.append({"role": "user", "content": "\n\n".join(pending), "weight": 0})
+        pending = []
         result.append(message)
-    if waiting:
-        result.append({"role": "user", "content": "\n\n".join(waiting), "weight": 0})
+    if pending:
+        result.append({"role": "user", "content": "\n\n".join(pending), "weight": 0})
     return result
 
 
-def _with_text_arguments(call: dict) -> dict:
+def _serialize_arguments(call: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": text}}

@@ -97,7 +97,7 @@ def test_chats_through_the_gpt_neox_entry_point(tmp_path):
         (["--generation-role", "user"], ["Say yes.<|end|>", "And in 中文?<|end|>"]),
         (["--no-mask"], [oracle.decode(ids)]),
     ):
-        assert run_command("preprocess_chat", [*flags, *more]) == 0
+        assert run_command("preprocess", [*flags, *more], "neox_chat_main") == 0
         assert documents(tmp_path / "out_conversation_document") == [ids, ids]
         assert counted_runs(tmp_path / "out_conversation", oracle.decode) == [expected, expected]
 

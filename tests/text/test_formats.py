@@ -350,7 +350,7 @@ def test_gpt_neoxs_script_keeps_its_tokens_and_labels(oracle, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [{"conversation": chat, "label": False}])
     flags = ["--input", str(source), "--output-prefix", f"{tmp_path}/out", "--tokenizer-path", oracle.name_or_path]
     for more in ([], ["--reward-key", "label"]):
-        assert run_command("preprocess_chat", [*flags, *more]) == 0
+        assert run_command("preprocess", [*flags, *more], "neox_chat_main") == 0
         assert documents(tmp_path / "out_conversation_document") == [ids_of(oracle, chat)]
         assert counted_runs(tmp_path / "out_conversation", oracle.decode) == [["Hello<|end|>", "No<|end|>"]]
         assert not read_description(f"{tmp_path}/out_conversation_document").holds_examples

@@ -96,7 +96,7 @@ def train_tokenizer(source, output):
 
 
 def test_an_abort_in_training_a_tokenizer_keeps_the_old_one(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("megatron.run.commands.train_tokenizer.build_byte_level_backend", die)
+    monkeypatch.setattr("megatron.text.tokenizer_training.build_byte_level_backend", die)
     (tmp_path / "old.json").write_text("old")
     assert train_tokenizer(write_jsonl(tmp_path / "a.jsonl", ["word " * 1000] * 500), tmp_path / "old.json") == 1
     assert "want of memory" in capsys.readouterr().err

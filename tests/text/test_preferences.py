@@ -178,11 +178,11 @@ def test_gpt_neoxs_flags(tmp_path):
     rows = [{"good": chat("a", "b"), "bad": chat("a", text), "score": 0.5} for text in ("", "c")]
     flags = ["--input", write_jsonl(tmp_path / "a.jsonl", rows), "--output-prefix", tmp_path / "out"]
     flags = [*map(str, flags), "--tokenizer-path", str(tmp_path / "t"), "--jsonl-keys", "good", "bad"]
-    assert run_command("preprocess_chat", [*flags, "--for-rm"]) == 0
+    assert run_command("preprocess", [*flags, "--for-rm"], "neox_chat_main") == 0
     for key in ("good", "bad"):
         ids, end = oracle.apply_chat_template(rows[1][key], return_dict=False), oracle.eos_token_id
         assert documents(tmp_path / f"out_{key}_document") == [[*ids, end, end]]
         assert documents(tmp_path / f"out_{key}_label_document") == [[-100] * (len(ids) + 1) + [end]]
     for more, reward in ([], 0.5), (["--binary-reward"], 1):
-        assert run_command("preprocess_chat", [*flags, "--reward-key", "score", *more]) == 0
+        assert run_command("preprocess", [*flags, "--reward-key", "score", *more], "neox_chat_main") == 0
         assert rewards(tmp_path / "out_bad_reward_document") == [[reward]]

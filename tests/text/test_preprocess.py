@@ -50,7 +50,7 @@ def test_bytes_equal_gpt_neox(tokenizer, shared, hub_folder, tmp_path, monkeypat
             pytest.importorskip("ftfy")
         flags = [flag.replace("{TOK}", str(folder)) for flag in case["argv"]]
         flags[flags.index("--output-prefix") + 1] = str(tmp_path / "out")
-        assert run_command("preprocess_data", flags) == 0
+        assert run_command("preprocess", flags, "neox_main") == 0
         for suffix in ("bin", "idx"):
             written = (tmp_path / f"out_text_document.{suffix}").read_bytes()
             assert hashlib.sha256(written).hexdigest() == case[f"{suffix}_sha256"], case["name"]
@@ -84,14 +84,14 @@ def test_each_key_gives_its_own_content(tmp_path, capsys):
 def test_only_gpt_neoxs_script_needs_to_be_asked_for_separators(tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", ["a", "b\0"])
     flags = ["--input", str(source), "--output-prefix", f"{tmp_path}/out", "--tokenizer-type", "CharLevelTokenizer"]
-    for command, more, expected in (
-        ("preprocess", [], ["a\0", "b\0"]),
-        ("preprocess", ["--no-append-eod"], ["a", "b\0"]),
-        ("preprocess_data", ["--append-eod"], ["a\0", "b\0\0"]),
-        ("preprocess_data", [], ["a", "b\0"]),
+    for entry_point, more, expected in (
+        ("main", [], ["a\0", "b\0"]),
+        ("main", ["--no-append-eod"], ["a", "b\0"]),
+        ("neox_main", ["--append-eod"], ["a\0", "b\0\0"]),
+        ("neox_main", [], ["a", "b\0"]),
     ):
         assert not capsys.readouterr().err
-        assert run_command(command, [*flags, *more]) == 0
+        assert run_command("preprocess", [*flags, *more], entry_point) == 0
         assert texts(tmp_path / "out_text_document") == expected
     assert "no separators" in capsys.readouterr().err
 

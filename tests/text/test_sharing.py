@@ -18,8 +18,8 @@ DYING = """
 import os, sys
 from megatron.run.cli import main
 from megatron.text import pipeline
-receipts = iter([pipeline.replacing, lambda path: os.kill(os.getpid(), 9)])
-pipeline.replacing = lambda path: next(receipts)(path)
+receipts = iter([pipeline.atomic_file, lambda path: os.kill(os.getpid(), 9)])
+pipeline.atomic_file = lambda path: next(receipts)(path)
 main(sys.argv[1:])
 """
 

@@ -14,7 +14,7 @@ from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.signals import unwind_on_signals
-from megatron.text.inputs import files_of_split
+from megatron.text.splits import files_of_split
 
 _KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
 

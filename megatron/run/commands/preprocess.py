@@ -1,67 +1,108 @@
-"""`deepy preprocess`: text, prompts and responses, or preferences to `.bin/.idx` datasets."""
+"""`deepy preprocess`: tokenise text, fine-tuning examples or preference pairs into `.bin/.idx` datasets.
+
+GPT-NeoX's two preprocessing scripts in tools/datasets/ are further entry points of this command, with their own
+defaults and flags. The work is done in `megatron.text.preprocess`.
+"""
 
 import argparse
-import os
-import sys
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
-from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig, tokenizer_config
-from megatron.config.schema.objectives import REWARDS_END
-from megatron.data.description import DatasetDescription, ExampleLayout, write_description
-from megatron.data.indexed import IndexedDataset, token_dtype
-from megatron.launch.ranks import detect_rank
+from megatron.config.schema.data import TokenizerConfig, tokenizer_config
+from megatron.data.indexed import IndexedDataset
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser, positive_int
 from megatron.run.text_arguments import (
+    add_cleaning_argument,
+    add_labelling_arguments,
+    add_reader_arguments,
+    add_reward_arguments,
     add_text_arguments,
     add_tokenizer_arguments,
     example_format,
     read_options,
     resolve_cleaner,
+    validate_reward_flags,
 )
-from megatron.signals import unwind_on_signals
-from megatron.text.examples import ExampleEncoder, ExampleFormat
-from megatron.text.pipeline import ChunkEncoder, Progress, SharedJob, Written, write_datasets
-from megatron.text.preferences import PairEncoder
-from megatron.text.preprocess import DocumentEncoder, Encode, LabelledEncoder
-from megatron.text.readers import Reader
-from megatron.text.rewards import BAD
-from megatron.tokenizer.additions import as_huggingface, format_tokens, tokens_added_since
-from megatron.tokenizer.base import Tokenizer
-from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
+from megatron.text.examples import ExampleFormat
+from megatron.text.pipeline import WriteResult
+from megatron.text.preprocess import (
+    MAX_DEFAULT_WORKERS,
+    PreprocessJob,
+    RunOptions,
+    build_document_job,
+    build_example_job,
+    build_pair_job,
+)
+from megatron.text.rewards import MARKED_BAD
 
-_MOST_DEFAULT_WORKERS = 8
-_NOT_IN_THE_TOKENS = ("workers", "num_docs", "log_interval")
+# A distributed job can be resumed with other values of these flags, since they do not affect the tokens.
+_RUNTIME_FLAGS = ("workers", "num_docs", "log_interval")
 
 
 def main(argv: list[str], as_gpt_neox: bool = False) -> None:
-    """GPT-NeoX's script separates documents only if asked, and then whatever they end with."""
     parser = build_parser()
     parser.set_defaults(as_gpt_neox=as_gpt_neox)
-    arguments = parser.parse_args(argv)
+    args = parser.parse_args(argv)
 
-    form = example_format(arguments)
-    if form is not None and arguments.jsonl_keys:
+    form = example_format(args)
+    if form is not None and args.jsonl_keys:
         raise UserError("--jsonl-keys is for plain documents. Leave it out with fine-tuning data.")
-    if form is not None and arguments.append_eod is False:
+    if form is not None and args.append_eod is False:
         raise UserError("--no-append-eod is for plain documents. Leave it out: a response must end, or no model stops.")
-    named = tokenizer_config(arguments.tokenizer_type, arguments.vocab_file, arguments.merge_file)
-    named = named.model_copy(update={"added_tokens": tuple(arguments.added_tokens)})
+    config = tokenizer_config(args.tokenizer_type, args.vocab_file, args.merge_file)
+    config = config.model_copy(update={"added_tokens": tuple(args.added_tokens)})
+    clean = resolve_cleaner(args)
+
     if form is None:
-        _write_documents(arguments, named)
+        keys = list(dict.fromkeys(args.jsonl_keys or ["text"]))
+        append_eod = args.append_eod
+        if append_eod is None:
+            append_eod = not as_gpt_neox
+        job = build_document_job(
+            args.input, read_options(args, keys), config, append_eod=append_eod, clean=clean, as_gpt_neox=as_gpt_neox
+        )
     elif form.chosen_field:
-        _write_pairs(arguments, named, form)
+        job = build_pair_job(args.input, read_options(args), config, form, clean)
     else:
-        write_examples(arguments, named, {form.messages_field or "text": form})
+        job = build_example_job(args.input, read_options(args), config, {form.messages_field or "text": form}, clean)
+    _run(args, job)
+
+
+def neox_main(argv: list[str]) -> None:
+    """Run as GPT-NeoX's preprocess_data.py, which appends EOS only if asked, and then whatever a document ends with."""
+    main(argv, as_gpt_neox=True)
+
+
+def neox_chat_main(argv: list[str]) -> None:
+    """Run as GPT-NeoX's preprocess_data_with_chat_template.py: `--messages-field` with its flags and rules."""
+    args = _build_chat_parser().parse_args(argv)
+
+    if args.for_rm and args.no_mask:
+        raise UserError("--for-rm labels one token, and --no-mask all of them. Give one of the two.")
+    validate_reward_flags(args)
+    forms = {}
+    for key in args.jsonl_keys:
+        forms[key] = ExampleFormat(
+            messages_field=key,
+            reward_field=args.reward_field,
+            binary_reward=args.binary_reward,
+            for_reward_model=args.for_rm,
+            generation_role=args.generation_role,
+            only_last=args.only_last,
+            mask_prompts=not args.no_mask,
+            max_length=args.max_length,
+            template_source=args.chat_template,
+            parse_control_tokens=True,
+            allow_lossy=True,
+            as_gpt_neox=True,
+        )
+    config = TokenizerConfig(tokenizer_type="HFTokenizer", vocab_file=args.tokenizer_path)
+    _run(args, build_example_job(args.input, read_options(args), config, forms, resolve_cleaner(args)))
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy preprocess", description="Tokenise files into .bin/.idx datasets.")
-    add_common_arguments(parser)
+    _add_common_arguments(parser)
     parser.add_argument(
         "--jsonl-keys",
         nargs="+",
@@ -73,7 +114,37 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+def _build_chat_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="preprocess_data_with_chat_template.py", description="Tokenise chats into token and label datasets."
+    )
+    _add_common_arguments(parser)
+    add_reader_arguments(parser)
+    add_cleaning_argument(parser)
+    group = parser.add_argument_group("chats")
+    group.add_argument(
+        "--tokenizer-path",
+        required=True,
+        metavar="PATH",
+        help="the folder or hub id of a tokenizer that has a chat template",
+    )
+    group.add_argument(
+        "--jsonl-keys",
+        nargs="+",
+        default=["conversation"],
+        metavar="KEY",
+        help="the fields that hold lists of messages (default: conversation)",
+    )
+    group.add_argument("--no-mask", action="store_true", help="count every token in the loss")
+    add_labelling_arguments(group)
+    group.add_argument(
+        "--for-rm", action="store_true", help="for a reward model: append two EOS tokens, and label only the last"
+    )
+    add_reward_arguments(parser, "--reward-key")
+    return parser
+
+
+def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input",
         required=True,
@@ -99,7 +170,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=positive_int,
         metavar="N",
-        help=f"the number of worker processes (default: one per core, up to {_MOST_DEFAULT_WORKERS})",
+        help=f"the number of worker processes (default: one per core, up to {MAX_DEFAULT_WORKERS})",
     )
     parser.add_argument(
         "--num-docs",
@@ -116,148 +187,79 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _tokenizer(named: TokenizerConfig, template: str | None = None) -> tuple[Tokenizer, DatasetDescription]:
-    """With all that the flags add, and the description of a dataset that it makes."""
-    base = build_base_tokenizer(named)
-    tokenizer = extend_tokenizer(base, named.model_copy(update={"chat_template": template}))
-    added = tokens_added_since(as_huggingface(base), tokenizer) if tokenizer is not base else {}
-    if added:
-        say(f"Added to the tokenizer: {format_tokens(tokenizer, list(added))}")
-    return tokenizer, DatasetDescription.of(named, tokenizer).model_copy(update={"added_tokens": added})
+def _run(args: argparse.Namespace, job: PreprocessJob) -> None:
+    if args.dataset_impl != "mmap":
+        notice(f"--dataset-impl {args.dataset_impl} is ignored: the same tokens are written in the mmap format.")
+    options = RunOptions(
+        num_workers=args.workers,
+        skip_bad_records=args.skip_bad_records,
+        expected_documents=args.num_docs,
+        log_interval=args.log_interval,
+        resume_key={name: repr(value) for name, value in vars(args).items() if name not in _RUNTIME_FLAGS},
+    )
+    result = job.run(local_name(args.output_prefix), options)
+    if result is None:  # another rank merged the parts, and prints the summary
+        return
+    if job.form is None:
+        _print_document_summary(args, job, result)
+    else:
+        _print_example_summary(job, job.form, result)
 
 
-def _write_documents(arguments: argparse.Namespace, named: TokenizerConfig) -> None:
-    tokenizer, description = _tokenizer(named)
-    keys = list(dict.fromkeys(arguments.jsonl_keys or ["text"]))
-    reader = Reader(arguments.input, read_options(arguments, keys, other_fields=False))
-    append_eod = not arguments.as_gpt_neox if arguments.append_eod is None else arguments.append_eod
-    encoder = DocumentEncoder(tokenizer, keys, append_eod, resolve_cleaner(arguments), always_add=arguments.as_gpt_neox)
-    _write(arguments, reader, encoder, tokenizer, partial(_describe_documents, arguments, reader, description))
-
-
-def _describe_documents(
-    arguments: argparse.Namespace, reader: Reader, description: DatasetDescription, written: Written
-) -> None:
-    for dataset in written.datasets:
-        write_description(dataset.prefix, description.model_copy(update={"gpt_neox_script": arguments.as_gpt_neox}))
+def _print_document_summary(args: argparse.Namespace, job: PreprocessJob, result: WriteResult) -> None:
+    for dataset in result.datasets:
         say(f"{dataset.prefix}: {dataset.document_count:,} documents, {dataset.token_count:,} tokens")
-    _print_left_out(written, "empty documents")
-    if reader.whole_text_files and not arguments.text_split:
-        subject = "each text file" if len(reader.whole_text_files) > 1 else reader.whole_text_files[0]
+    _print_skipped(result, "empty documents")
+
+    whole_files = job.reader.whole_text_files
+    if whole_files and not args.text_split:
+        subject = "each text file" if len(whole_files) > 1 else whole_files[0]
         notice(f"{subject} became one document. To divide it, add --text-split line or --text-split blank-line.")
-    if arguments.text_split and not reader.text_files:
+    if args.text_split and not job.reader.text_files:
         notice("--text-split is ignored: it divides only plain text files, and there are none.")
-    if arguments.as_gpt_neox and arguments.append_eod is None:
+    if args.as_gpt_neox and args.append_eod is None:
         notice("the documents have no separators, so a model cannot tell where one ends. --append-eod adds them.")
 
 
-def write_examples(arguments: argparse.Namespace, named: TokenizerConfig, forms: Mapping[str, ExampleFormat]) -> None:
-    """Write a token dataset and a label dataset under each key of `forms`, which differ only in their fields."""
-    tokenizer, description = _tokenizer(named, arguments.chat_template)
-    forms = {key: replace(form, template_source=None) for key, form in forms.items()}  # the tokenizer has it now
-    encoders = [ExampleEncoder(tokenizer, form, resolve_cleaner(arguments)) for form in forms.values()]
-    _write_labelled(arguments, description, forms, encoders[0], lambda record: [e.encode(record) for e in encoders])
-
-
-def _write_pairs(arguments: argparse.Namespace, named: TokenizerConfig, form: ExampleFormat) -> None:
-    tokenizer, description = _tokenizer(named, arguments.chat_template)
-    encoder = PairEncoder(tokenizer, replace(form, template_source=None), resolve_cleaner(arguments))
-    forms = dict.fromkeys(("chosen", "rejected"), form)
-    _write_labelled(arguments, description, forms, encoder, lambda record: [[side] for side in encoder.encode(record)])
-
-
-def _write_labelled(
-    arguments: argparse.Namespace,
-    description: DatasetDescription,
-    forms: Mapping[str, ExampleFormat],
-    encoder: ExampleEncoder | PairEncoder,
-    encode: Encode,
-) -> None:
-    form, tokenizer = next(iter(forms.values())), encoder.tokenizer
-    reader = Reader(arguments.input, read_options(arguments, [name for each in forms.values() for name in each.fields]))
-    dtype = token_dtype(tokenizer.vocab_size)
-    labelled = LabelledEncoder(list(forms), encode, dtype, form)
-    _write(arguments, reader, labelled, tokenizer, partial(_describe_labelled, arguments, description, forms, encoder))
-
-
-def _describe_labelled(
-    arguments: argparse.Namespace,
-    description: DatasetDescription,
-    forms: Mapping[str, ExampleFormat],
-    encoder: ExampleEncoder | PairEncoder,
-    written: Written,
-) -> None:
-    form, tokenizer, templated = next(iter(forms.values())), encoder.tokenizer, encoder.uses_chat_template
-    counts, per_key = written.counts, len(written.datasets) // len(forms)
-    token_datasets = written.datasets[::per_key]
-    of_examples = {"layout": ExampleLayout.of(tokenizer, templated), "needs_labels": form.mask_prompts}
-    of_examples["gpt_neox_script"] = form.as_gpt_neox
-    for first in range(0, len(written.datasets), per_key):
-        tokens, *others = written.datasets[first : first + per_key]
-        write_description(tokens.prefix, description.model_copy(update=of_examples))
-        if not form.reward_field:  # those of an earlier command belong to the examples that these have replaced
-            for ending in (".idx", ".bin"):
-                Path(tokens.prefix.removesuffix(TOKENS_SUFFIX) + REWARDS_END + ending).unlink(missing_ok=True)
+def _print_example_summary(job: PreprocessJob, form: ExampleFormat, result: WriteResult) -> None:
+    num_tokens = 0
+    for tokens, *others in job.datasets_by_key(result):
+        num_tokens += tokens.token_count
         longest = IndexedDataset(tokens.prefix).sizes.max()
         say(f"{tokens.prefix}: {tokens.document_count:,} examples, {tokens.token_count:,} tokens, longest {longest:,}")
-        for dataset, holds in zip(others, ("labels", "rewards"), strict=False):
-            say(f"{dataset.prefix}: their {holds}")
-    share = counts["counted"] / sum(dataset.token_count for dataset in token_datasets)
-    plain = "the segments as they are" if form.has_segments else "prompt, line break, response, end-of-document token"
-    say(f"Layout: {'the chat template' if templated else plain}")
-    say(f"Counted in the loss: {counts['counted']:,} tokens ({share:.0%})")
+        for dataset, contents in zip(others, ("labels", "rewards"), strict=False):
+            say(f"{dataset.prefix}: their {contents}")
+
+    if job.uses_chat_template:
+        say("Layout: the chat template")
+    elif form.has_segments:
+        say("Layout: the segments as they are")
+    else:
+        say("Layout: prompt, line break, response, end-of-document token")
+
+    counts = result.counts
+    say(f"Counted in the loss: {counts['counted']:,} tokens ({counts['counted'] / num_tokens:.0%})")
     if form.reward_field:
         say(f"Rewards: {counts['desirable']:,} good (above 0), {counts['undesirable']:,} bad")
-    if arguments.max_length:
+    if form.max_length:
         say(
-            f"Cut to {arguments.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
+            f"Cut to {form.max_length:,} tokens: {counts['prompts_cut']:,} prompts by "
             f"{counts['prompt_tokens_cut']:,} tokens, {counts['responses_cut']:,} responses by "
             f"{counts['response_tokens_cut']:,} tokens"
         )
-    _print_left_out(written, f"records without a response from {arguments.generation_role!r}")
-    if counts[BAD]:
+    _print_skipped(result, f"records without a response from {form.generation_role!r}")
+    if counts[MARKED_BAD]:
         say(
-            f"Left out: {counts[BAD]:,} responses that 'label' or 'kto_tag' marks as bad. "
+            f"Left out: {counts[MARKED_BAD]:,} responses that 'label' or 'kto_tag' marks as bad. "
             "If the field means something else, add --ignore-fields with its name."
         )
-    for kind, loss in sorted(written.losses.items()):
-        say(f"Changed: {kind} in {loss.records:,} of {counts['records']:,} records, first in {loss.first}")
+    for description, occurrences in sorted(result.differences.items()):
+        share = f"{occurrences.records:,} of {counts['records']:,} records"
+        say(f"Changed: {description} in {share}, first in {occurrences.first}")
 
 
-def _write(
-    arguments: argparse.Namespace,
-    reader: Reader,
-    encoder: ChunkEncoder,
-    tokenizer: Tokenizer,
-    describe: Callable[[Written], None],
-) -> None:
-    if arguments.dataset_impl != "mmap":
-        notice(f"--dataset-impl {arguments.dataset_impl} is ignored: the same tokens are written in the mmap format.")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    place, prefix = detect_rank(), local_name(arguments.output_prefix)
-    divides = len(reader.files) > 1 and all(map(os.path.isfile, reader.files))
-    shared = place if place and place.world_size > 1 and divides else None
-    workers = arguments.workers or min(
-        max(cores // (shared.local_world_size if shared else 1), 1), _MOST_DEFAULT_WORKERS
-    )
-
-    def write(reader: Reader, prefix: str) -> Written:
-        progress = Progress(reader, None if shared else arguments.num_docs, arguments.log_interval)
-        skip_bad = arguments.skip_bad_records
-        return write_datasets(
-            reader, encoder, prefix, progress, workers=workers, skip_bad=skip_bad, allow_empty=bool(shared)
-        )
-
-    with unwind_on_signals():
-        if shared is None:
-            describe(write(reader, prefix))
-            return
-        flags = {name: repr(value) for name, value in vars(arguments).items() if name not in _NOT_IN_THE_TOKENS}
-        settings = flags, tokenizer.fingerprint(), getattr(tokenizer, "chat_template", None)
-        SharedJob(reader, encoder, prefix, settings).run(shared.rank, shared.world_size, write, describe)
-
-
-def _print_left_out(written: Written, empty: str) -> None:
-    for count, what in ((written.counts["empty"], empty), (written.counts["bad"], "bad records")):
-        if count:
-            say(f"Left out: {count:,} {what}")
+def _print_skipped(result: WriteResult, empty_records: str) -> None:
+    if result.counts["empty"]:
+        say(f"Left out: {result.counts['empty']:,} {empty_records}")
+    if result.counts["bad"]:
+        say(f"Left out: {result.counts['bad']:,} bad records")
