@@ -1,8 +1,7 @@
-"""Loss on held-out data: overall, per source, per byte and by position.
+"""Evaluation during training.
 
-Scores on lm-evaluation-harness's tasks, from the weights that are being trained.
-
-Rank 0 runs the harness, and broadcasts each list of requests. All ranks then run the model on it together.
+`Validator` measures the loss on held-out data: overall, per source, per byte and by position. `TaskEvaluator` scores
+the weights that are being trained on lm-evaluation-harness's tasks, in the run's own parallel layout.
 """
 
 import math
@@ -31,11 +30,16 @@ from megatron.parallel.randomness import preserve_torch_state
 from megatron.tokenizer.base import Tokenizer
 from megatron.transfers import transferring
 
+# The methods through which lm-evaluation-harness calls a model.
+_REQUEST_TYPES = ("loglikelihood", "loglikelihood_rolling", "generate_until")
+
 Fetch = Callable[[Iterator[StepData], str], StepData]
 """Takes the next step's micro-batches from a loader. The string tells the watchdog what they are for."""
 
 
 class Validator:
+    """Evaluates the objective's metrics on the `valid` and `test` splits."""
+
     def __init__(self, engine: Engine, config: RunConfig, tokenizer: Tokenizer) -> None:
         self._engine = engine
         self._config = config
@@ -44,7 +48,7 @@ class Validator:
         """Each source's weighted byte count, for the splits that read the same samples each time."""
 
     def measure(self, split: EvalSource, name: str, window: int, fetch: Fetch) -> dict[str, float]:
-        """Metrics named `<name>/loss...`. All ranks call this together.
+        """Evaluate one window of a split, and return the metrics as `<name>/loss` and so on. This is a collective.
 
         Each metric is a weighted sum over a count, and both are all-reduced before the division.
         """
@@ -111,7 +115,7 @@ class Validator:
         return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}
 
     def _reported_sources(self, split: EvalSource, name: str) -> Sequence[str]:
-        """The names of the sources that get metrics of their own. A lone source gets them only if the user named it."""
+        """Return the sources that get metrics of their own. A single source gets them only if the user named it."""
         data = self._config.data
         given_names = getattr(data, f"{data.source_split(name)}_data_names")
         if given_names:
@@ -121,7 +125,7 @@ class Validator:
         return ()
 
     def _label_bytes(self, batch: Batch) -> Tensor:
-        """[batch]: the UTF-8 bytes that each row's counted labels stand for. The end-of-document token has none."""
+        """Return the UTF-8 bytes of each row's unmasked labels, as [batch]. The end-of-document token has none."""
         labels = batch.labels.cpu()
         counted = (batch.loss_weights.cpu() != 0) & (labels != self._tokenizer.eod_id)
         texts = (self._tokenizer.decode(row[mask].tolist()) for row, mask in zip(labels, counted, strict=True))
@@ -129,15 +133,12 @@ class Validator:
         return torch.tensor([len(text.replace("\ufffd", "?").encode()) for text in texts])
 
 
-_REQUESTS = ("loglikelihood", "loglikelihood_rolling", "generate_until")
-
-
-class _Stopped(UserError):
-    pass
-
-
 class TaskEvaluator:
-    """All ranks make the same calls. The tasks get a dry run at start-up, so that a mistake costs no training."""
+    """Runs `eval_tasks` on the weights in the engine. All ranks make the same calls.
+
+    Only rank 0 runs the harness. It broadcasts each list of requests, and all ranks then run the model on it together.
+    The tasks get a dry run at start-up, so that a mistake in them costs no training.
+    """
 
     def __init__(
         self,
@@ -158,7 +159,7 @@ class TaskEvaluator:
         self._folder = stack.enter_context(tempfile.TemporaryDirectory())
         self._engine = engine
         self._model = engine.inference_model()
-        self.rising: set[str] = set()
+        self.higher_is_better: set[str] = set()
         """The scores for which higher is better."""
         tokenizer.save_huggingface(Path(self._folder))
         problem = None
@@ -167,96 +168,109 @@ class TaskEvaluator:
                 metadata = dict.fromkeys(("pretrained", "tokenizer"), self._folder)
                 with transferring():  # the tasks' datasets are downloaded
                     self._manager, self._tasks = load_tasks(config.evaluation.task_names, (), metadata)
-                self._try_requests()
+                self._dry_run()
         except UserError as error:
             problem = str(error)
         problem = ranks.gather(problem)[0]
         if problem:
             raise UserError(problem)
 
-    def measure(self, must_stop: Callable[[], bool]) -> dict[str, float] | None:
-        """The scores by name. None if `must_stop`, which is asked before each forward pass, says so."""
+    def measure(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
+        """Return the scores by name, or None if `should_stop`, which is asked before each forward pass, says so."""
         from megatron.jobs.evaluate import HarnessModel
 
         def before_pass() -> None:
-            if must_stop():
+            if should_stop():
                 raise _Stopped
 
         training = self._config.training
         model = self._engine.inference_model(before_pass)
         batch_size = training.train_micro_batch_size_per_gpu or DEFAULT_BATCH_SIZE
-        answers = HarnessModel(model, self._tokenizer, Path(self._folder), self._defaults, batch_size, training.seed)
-        with _keeping_random_state():
-            outcome = self._lead(answers) if self._ranks.rank == 0 else self._follow(answers)
-        self.rising = set(outcome["rising"])
+        harness_model = HarnessModel(
+            model, self._tokenizer, Path(self._folder), self._defaults, batch_size, training.seed
+        )
+        with _preserve_random_state():
+            if self._ranks.rank == 0:
+                outcome = self._run_as_leader(harness_model)
+            else:
+                outcome = self._run_as_follower(harness_model)
+        self.higher_is_better = set(outcome["higher_is_better"])
         return outcome["scores"]
 
-    def _try_requests(self) -> None:
-        """A request that is refused now would be refused at every interval, and the run would end without scores."""
+    def _dry_run(self) -> None:
+        """Run the tasks with dummy results, to find requests that the model would refuse.
+
+        Such a request would be refused at every interval, and the run would end without scores.
+        """
         from megatron.jobs.evaluate import DryRunModel
 
         seed = self._config.training.seed
-        answers = DryRunModel(
+        harness_model = DryRunModel(
             self._model, self._tokenizer, Path(self._folder), self._defaults, DEFAULT_BATCH_SIZE, seed
         )
         try:
-            with _keeping_random_state():
-                self._evaluate(answers)
+            with _preserve_random_state():
+                self._run_harness(harness_model)
         except UserError as error:
             raise UserError(f"`eval_tasks` cannot be scored: {error}") from None
         except Exception as error:  # a task's code can raise anything
-            if not answers.has_answered:  # a metric may fail on the made-up answers alone
+            if not harness_model.has_answered:  # a metric may fail merely because the results are dummies
                 raise UserError(
                     f"`eval_tasks` cannot be scored: lm-evaluation-harness stopped: {type(error).__name__}: {error}\n"
                     "Check `eval_num_fewshot` and the task's file."
                 ) from None
 
-    def _evaluate(self, answers: Any) -> dict[str, Any]:
+    def _run_harness(self, harness_model: Any) -> dict[str, Any]:
         from lm_eval import simple_evaluate
 
-        keys = self._config.evaluation
+        evaluation = self._config.evaluation
         return simple_evaluate(
-            model=answers,
+            model=harness_model,
             tasks=self._tasks,
             task_manager=self._manager,
-            num_fewshot=keys.eval_num_fewshot,
-            limit=keys.eval_tasks_limit,
+            num_fewshot=evaluation.eval_num_fewshot,
+            limit=evaluation.eval_tasks_limit,
             log_samples=False,
             bootstrap_iters=0,
         )
 
-    def _lead(self, answers: Any) -> dict[str, Any]:
-        """Rank 0's side: run the harness, and broadcast each list of requests and then the outcome."""
+    def _run_as_leader(self, harness_model: Any) -> dict[str, Any]:
+        """On rank 0: run the harness, and broadcast each list of requests and then the outcome."""
         from megatron.jobs.evaluate import flatten_scores
 
-        def announced(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
+        def broadcast_and_answer(kind: str, answer: Callable[[Sequence[Any]], Any], requests: Sequence[Any]) -> Any:
             self._ranks.gather({"kind": kind, "requests": [request.args for request in requests]})
             return answer(requests)
 
-        for kind in _REQUESTS:
-            setattr(answers, kind, partial(announced, kind, getattr(answers, kind)))
-        outcome: dict[str, Any] = {"scores": {}, "rising": []}
+        for kind in _REQUEST_TYPES:
+            setattr(harness_model, kind, partial(broadcast_and_answer, kind, getattr(harness_model, kind)))
+        outcome: dict[str, Any] = {"scores": {}, "higher_is_better": []}
         try:
-            outcome["scores"], outcome["rising"] = flatten_scores(self._evaluate(answers))
+            outcome["scores"], outcome["higher_is_better"] = flatten_scores(self._run_harness(harness_model))
         except _Stopped:
             outcome["scores"] = None
         except (UserError, AssertionError, ValueError) as error:  # such as logits that are not finite
             notice(f"warning: this step has no scores, and training goes on: {error}")
         return self._ranks.gather(outcome)[0]
 
-    def _follow(self, answers: Any) -> dict[str, Any]:
-        """The other ranks' side: answer rank 0's requests, until it sends the outcome."""
+    def _run_as_follower(self, harness_model: Any) -> dict[str, Any]:
+        """On the other ranks: take part in rank 0's requests, until it sends the outcome."""
         while True:
             message = self._ranks.gather(None)[0]
             if "kind" not in message:
                 return message
-            with suppress(UserError, AssertionError, ValueError):  # rank 0 meets the same, and reports it
-                getattr(answers, message["kind"])([SimpleNamespace(args=args) for args in message["requests"]])
+            requests = [SimpleNamespace(args=args) for args in message["requests"]]
+            with suppress(UserError, AssertionError, ValueError):  # rank 0 gets the same error, and reports it
+                getattr(harness_model, message["kind"])(requests)
+
+
+class _Stopped(UserError):
+    """Unwinds the harness when the run is asked to stop."""
 
 
 @contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """The harness reseeds the global generators of Python, NumPy and torch."""
+def _preserve_random_state() -> Iterator[None]:
+    """Restore the global generators of Python, NumPy and torch on exit, because the harness reseeds them."""
     with ExitStack() as stack:
         stack.enter_context(preserve_torch_state())
         stack.callback(random.setstate, random.getstate())

@@ -368,7 +368,7 @@ class Trainer:
         """If `values` hold a new best, make sure that this step is saved, and record it in `best.json`."""
         higher_is_better = {f"valid/{metric}" for metric in self.engine.objective.higher_is_better}
         if self.task_evaluator:
-            higher_is_better |= self.task_evaluator.rising
+            higher_is_better |= self.task_evaluator.higher_is_better
         try:
             if not self.best.is_new_best(values, higher_is_better):
                 return

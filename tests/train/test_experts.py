@@ -96,9 +96,9 @@ def test_the_load_is_recorded_and_a_collapse_is_named_once(tmp_path, capsys, mon
     assert metric(run, "experts/balance_loss")[1] == pytest.approx(1, abs=0.05)
 
 
-def test_the_start_up_check_passes_in_bfloat16_and_finds_a_wrong_grouped_product(tmp_path, capsys, monkeypatch):
+def test_the_start_up_check_passes_in_bfloat16_and_finds_a_wrong_grouped_matmul(tmp_path, capsys, monkeypatch):
     keys = {**SHORT, **MODELS["deepseek"], "verify_fast_paths": True, "train_iters": 1, "precision": "bfloat16"}
-    train(tmp_path / "sound", **keys)
+    train(tmp_path / "correct", **keys)
     output = capsys.readouterr()
     assert "grouped experts" in output.out and "does without" not in output.err
     add = grouped_matmul._add_gradient

@@ -1,4 +1,4 @@
-"""The start-up check catches a wrong or broken fast path, and passes a sound one."""
+"""The start-up check catches a wrong or broken fast path, and passes a correct one."""
 
 import math
 import re
@@ -31,7 +31,7 @@ def verify(**keys):
 
 
 def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_path, capsys):
-    sound = train(tmp_path / "sound", **SHORT)
+    correct = train(tmp_path / "correct", **SHORT)
     assert "does without" not in capsys.readouterr().err
     with planted.wrong_weight_gradient():
         caught = train(tmp_path / "caught", **SHORT)
@@ -39,9 +39,9 @@ def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_p
         unchecked = train(tmp_path / "unchecked", **SHORT, verify_fast_paths=False)
     assert re.search(r"does without fast matmuls, which got the gradient of blocks\.0\.\S+ wrong by 20\.0%", output.err)
     assert re.search(r"^path: .*plain matmuls", output.out, re.MULTILINE)
-    assert_same_run(caught, sound, 1e-5)
+    assert_same_run(caught, correct, 1e-5)
     with pytest.raises(AssertionError):
-        assert_same_run(unchecked, sound, 1e-5)
+        assert_same_run(unchecked, correct, 1e-5)
     # On another machine the path may work, so the checkpoint keeps what was asked for.
     assert open_model(caught).settings["fast_products"] is True
 
@@ -59,13 +59,13 @@ def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_p
         (planted.zero_gradients_when_compiled, {"compile": True}, {"compile": False}, "wrong by 100.0%"),
         (planted.failing_compiler, {"compile": True}, {"compile": False}, "Python.h"),
     ],
-    ids=["flash", "all attention", "NaN", "loss", "products", "no products", "compiled", "no compiler"],
+    ids=["flash", "all attention", "NaN", "loss", "matmuls", "no matmuls", "compiled", "no compiler"],
 )
 def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision):
     with fault():
         compute, findings = verify(precision=precision, **keys)
-    sound = {"attention_backend": "flash", "fused_loss": True, "fast_products": True, "compile": False}
-    assert compute.model_dump(include=set(sound)) == sound | result
+    correct = {"attention_backend": "flash", "fused_loss": True, "fast_products": True, "compile": False}
+    assert compute.model_dump(include=set(correct)) == correct | result
     failed = next(finding for finding in findings if finding.problem)
     assert words in failed.problem
     assert ("gcc" in failed.remedy) == (words == "Python.h")
@@ -88,13 +88,13 @@ def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision)
     ],
     ids=["relu", "qk-norm", "long"],
 )
-def test_sound_paths_pass(keys, precision):
+def test_correct_paths_pass(keys, precision):
     _, findings = verify(precision=precision, **keys)
     assert [finding.problem for finding in findings] == [None] * 3
 
 
 @pytest.mark.parametrize("keys", [{}, {"precision": "fp16"}, {"lora_rank": 4, "norm": "rmsnorm"}], ids=str)
-def test_sound_recurrences_pass(keys):
+def test_correct_recurrences_pass(keys):
     _, findings = verify(**{"precision": "bfloat16", "document_masking": True} | MODELS["hybrid"] | keys)
     assert [finding.problem for finding in findings] == [None] * 4
 
@@ -141,7 +141,7 @@ def compiled_gradients(change, only_fp8=False):
         (lambda gradient: 0.9 * gradient, True, "gelu", "the scale of"),
         pytest.param(lambda gradient: 0.9 * gradient, False, "relu", "the scale of", marks=pytest.mark.extended),
     ],
-    ids=["sound", "mixed up", "scaled under FP8", "scaled with ReLU"],
+    ids=["correct", "mixed up", "scaled under FP8", "scaled with ReLU"],
 )
 def test_fp8s_rounding_hides_no_fault_of_the_compiler(change, only_fp8, activation, words):
     with compiled_gradients(change, only_fp8):

@@ -33,7 +33,7 @@ def trained_steps(output):
     ],
     ids=["not finite", "finite", "in the last step", "a streak", "in short jobs", "fp16"],
 )
-def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tmp_path, capsys, keys):
+def test_a_run_that_diverges_fails_and_keeps_its_last_healthy_checkpoint(tmp_path, capsys, keys):
     run = train(tmp_path / "run", **KEYS, exit_interval=2)
     for _ in range(2):
         assert train_status(run, **KEYS | keys, override_lr_scheduler=True) == 1

@@ -59,7 +59,7 @@ def test_scores_are_those_of_the_checkpoints_and_change_nothing(scoring, tmp_pat
 
 
 @pytest.mark.extended
-def test_the_sound_checkpoints_of_a_diverged_run_can_be_scored(scoring, tmp_path):
+def test_the_healthy_checkpoints_of_a_diverged_run_can_be_scored(scoring, tmp_path):
     keys = scoring | {"eval_tasks_interval": None, "keep_best_checkpoint": None}
     run = train(tmp_path / "run", **keys, exit_interval=2)
     assert (

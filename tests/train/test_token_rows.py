@@ -132,14 +132,14 @@ def test_dpos_reference_stays_the_starting_model(tuning, new_data, tmp_path):
 def test_control_tokens_that_the_base_never_trained(data, tmp_path):
     keys = data["normal"] | {"lora_rank": 2}
     assert ids_of(tmp_path / "run", **keys) is None
-    spoilers = {
+    corruptions = {
         "twins": lambda model: model.lm_head.weight[STOP].copy_(model.lm_head.weight[9] + 1e-3),
         "decayed": lambda model: model.model.embed_tokens.weight[STOP].mul_(1e-3),
         "mean": lambda model: model.lm_head.weight.add_(1)[STOP].copy_(model.lm_head.weight.mean(0)),
     }
-    for name, spoil in spoilers.items():
+    for name, corrupt in corruptions.items():
         with torch.no_grad():
-            spoil(model := random_model("llama", vocab_size=2051))
+            corrupt(model := random_model("llama", vocab_size=2051))
         model.save_pretrained(tmp_path / name)
         chat_tokenizer(tmp_path / name, CHATML)
         assert ids_of(tmp_path / "run", **keys | {"load": tmp_path / name}) == (STOP,), name

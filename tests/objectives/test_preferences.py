@@ -116,17 +116,17 @@ def test_precomputed_values_belong_to_one_model_and_one_set_of_pairs(runs, tmp_p
     # The same weights in another format are the same model, and under LoRA too.
     train(tmp_path / "same", **keys | {"load": tmp_path / "run/global_step0", "lora_rank": 2, "train_iters": 1})
 
-    twin = AutoModelForCausalLM.from_pretrained(keys["load"])
-    twin.model.norm.weight.data[0] += 1e-4
-    twin.save_pretrained(shutil.copytree(keys["load"], tmp_path / "twin"))
-    other = write_config(tmp_path / "other", **keys | {"load": tmp_path / "twin"})
+    near_copy = AutoModelForCausalLM.from_pretrained(keys["load"])
+    near_copy.model.norm.weight.data[0] += 1e-4
+    near_copy.save_pretrained(shutil.copytree(keys["load"], tmp_path / "near_copy"))
+    other = write_config(tmp_path / "other", **keys | {"load": tmp_path / "near_copy"})
     meant = advised_key(refused("train", other))
     assert not list(tmp_path.glob("other/global_step*"))
     assert main(["train", str(other), meant, "--set=exit_interval=1"]) == 0
     assert main(["train", str(other)]) == 0
 
     precompute(other)
-    assert "twin" in refused("train", config)
+    assert "near_copy" in refused("train", config)
     precompute(config)
     train(tmp_path / "run", **keys)
 
