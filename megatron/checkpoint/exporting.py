@@ -70,7 +70,10 @@ def _resolve_tokenizer(stored: StoredModel, name: str | None) -> Tokenizer | Non
     tokenizer = stored.tokenizer()
     if tokenizer is None:
         file = stored.settings.get("vocab_file")
-        cause = f"the tokenizer file {file} was not found" if file else f"{stored.source} comes with no tokenizer"
+        if file:
+            cause = f"the tokenizer file {file} was not found"
+        else:
+            cause = f"{stored.source} comes with no tokenizer"
         notice(f"{cause}, so the export has none and may lack an end-of-text id. Name one with --tokenizer")
     return tokenizer
 

@@ -241,7 +241,10 @@ def find_step_folder(run: _PathT, iteration: int | None = None) -> _PathT | None
     if latest is not None:
         if latest in folders:
             return cast(_PathT, run / latest)
-        hint = f"Set iteration: {steps[-1]} to use the newest one." if steps else "Remove it to start afresh."
+        if steps:
+            hint = f"Set iteration: {steps[-1]} to use the newest one."
+        else:
+            hint = "Remove it to start afresh."
         raise UserError(f"{run / LATEST} names {latest[:60]!r}, which is not a checkpoint there. {hint}")
     if not steps:
         return None

@@ -64,7 +64,10 @@ def open_model(
 
     progress = stored.progress
     if iteration is not None and (progress is None or progress.step != iteration):
-        found = f"step {progress.step}" if progress else "one model, without steps"
+        if progress:
+            found = f"step {progress.step}"
+        else:
+            found = "one model, without steps"
         raise UserError(f"step {iteration} was asked for, and {stored.source} holds {found}. Remove `iteration`.")
     if progress and progress.diverged:
         folder = storage_path(stored.source)
@@ -115,7 +118,9 @@ def _open_in_bucket(folder: BucketPath, fallback: Mapping[str, Any], overrides: 
         return BucketCheckpoint(folder)
     is_huggingface = CONFIG in names or ADAPTER_CONFIG in names
     is_neox = any(name.endswith("model_states.pt") for name in names)
-    local_copy = fetch_folder(folder) if is_huggingface or is_neox else None
+    local_copy = None
+    if is_huggingface or is_neox:
+        local_copy = fetch_folder(folder)
     if not local_copy:
         folder.require_bucket()
         raise _no_model_error(folder)
@@ -149,7 +154,9 @@ def _find_adapter_base(adapter: Repository, adapter_config: Mapping[str, Any]) -
             f"{adapter.name} is an adapter for {base}, which is not there. Correct that in {ADAPTER_CONFIG}."
         )
     revision = adapter_config.get("revision")
-    return Repository(f"{base}@{revision}" if revision else base, on_hub=True)
+    if revision:
+        base = f"{base}@{revision}"
+    return Repository(base, on_hub=True)
 
 
 def _could_be_hub_id(name: str) -> bool:

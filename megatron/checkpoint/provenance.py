@@ -63,7 +63,9 @@ def stages_before_run(stored: StoredModel | None, resumes: bool) -> tuple[Stage,
     """Return the history for a run that starts from `stored`. A run that `resumes` it continues its last stage."""
     if stored is None:
         return ()
-    return _earlier_stages(stored) if resumes else training_stages(stored)
+    if resumes:
+        return _earlier_stages(stored)
+    return training_stages(stored)
 
 
 def generation_config(stored: StoredModel, tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -193,16 +193,15 @@ class BucketCheckpoint(DeepyCheckpoint):
         """Return each tensor's byte range in a safetensors file. The library itself reads only local files."""
         path = self.folder / file
         expected = self.manifest.files.get(file)
-        stamp = None if expected is None else path.info()
-        if expected is None or stamp is None:
+        if expected is None or (info := path.info()) is None:
             raise damage_error(self.folder, file, "is missing")
-        if stamp.size != expected.bytes:
-            raise damage_error(self.folder, file, f"has {stamp.size} bytes instead of {expected.bytes}")
+        if info.size != expected.bytes:
+            raise damage_error(self.folder, file, f"has {info.size} bytes instead of {expected.bytes}")
 
         # The file is the header's length in 8 bytes, the JSON header, and the data.
         data_start = 8 + int.from_bytes(path.read_range(0, 8), "little")
         try:
-            if data_start > min(stamp.size, _MAX_HEADER_BYTES):
+            if data_start > min(info.size, _MAX_HEADER_BYTES):
                 raise ValueError("the header is too long")
             ranges = {}
             for name, entry in json.loads(path.read_range(8, data_start)).items():

@@ -33,7 +33,9 @@ _VANISHED_NORM_RATIO = 0.1
 
 def merge_adapters(stored: StoredModel) -> StoredModel:
     """Return a model without adapters that computes the same function."""
-    return _WithMergedAdapters(stored) if stored.config.has_adapters else stored
+    if stored.config.has_adapters:
+        return _WithMergedAdapters(stored)
+    return stored
 
 
 def read_lora_factors(stored: StoredModel, adapter: LoRAAdapter) -> tuple[Tensor, Tensor]:

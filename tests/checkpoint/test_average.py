@@ -51,7 +51,7 @@ def test_mistakes_write_nothing(run, tmp_path, capsys):
     assert average(run, "--last", 2, "--output", tmp_path / "other") == 1
 
 
-def test_last_passes_over_a_stretch_that_the_run_went_back_from(tmp_path):
+def test_last_skips_the_steps_that_a_rollback_abandoned(tmp_path):
     run = train(tmp_path / "run", train_iters=4, extra_save_iters=[1, 3], exit_interval=3)
     train(run, train_iters=4, extra_save_iters=[2], iteration=1, weight_decay=0.3)
     assert (run / "global_step3").is_dir()

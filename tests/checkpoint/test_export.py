@@ -49,7 +49,7 @@ WITH_ADDITIONS = {
     "biases of zero": ("gpt_neox", {**PYTHIA, "use_bias_in_attn_linear": False, "use_bias_in_attn_output": True}),
     "a copy of each block's norm": ("gpt_neox", {**PYTHIA, "gpt_j_tied": True}),
     "a copy of its key and value head": ("gpt_neox", {**PYTHIA, "num_kv_heads": 2}),
-    "norm gains of one": ("gpt_neox", {**PYTHIA, "norm": "non_parametric_layernorm", "use_bias_in_mlp": False}),
+    "norm weights of one": ("gpt_neox", {**PYTHIA, "norm": "non_parametric_layernorm", "use_bias_in_mlp": False}),
     "a position table of zeros": ("gpt2", {"pos_emb": "none", **NO_BIASES}),
 }
 INEXPRESSIBLE = {

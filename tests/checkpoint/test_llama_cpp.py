@@ -185,7 +185,7 @@ def test_another_family_is_chosen_where_llama_cpp_reads_that_one_rightly(tmp_pat
 
 
 @in_llama_cpp
-def test_a_source_s_layer_for_further_tokens_is_not_promised(tmp_path):
+def test_a_source_s_mtp_layer_is_not_declared(tmp_path):
     ours = native_checkpoint(tmp_path / "run", **FAMILY_KEYS["qwen3_5_text"])
     source = llama_cpp.byte_tokenizer(export(tmp_path / "run", tmp_path / "source"))
     edit_json(source / "config.json", mtp_num_hidden_layers=1)

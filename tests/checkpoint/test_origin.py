@@ -156,7 +156,7 @@ def test_a_change_takes_the_keys_that_restate_it_along(model_type, changes, stal
 
 
 @pytest.mark.parametrize("name", ["GPT2Tokenizer", "GPTNeoXTokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", None])
-def test_what_a_tokenizer_s_class_implies_is_spelt_out(name, tmp_path):
+def test_what_a_tokenizer_s_class_implies_is_written_explicitly(name, tmp_path):
     backend = tokenizers.Tokenizer.from_file(str(SAMPLE_TOKENIZER))
     backend.add_special_tokens(["<|padding|>", "<s>", "</s>", "<unk>"])
     AutoConfig.for_model("llama" if name else "gpt2").save_pretrained(tmp_path)

@@ -139,13 +139,13 @@ def test_fp8_weights_are_multiplied_by_the_scale_of_their_block(tmp_path):
         ("qwen3_5_moe_text", "mtp_num_hidden_layers"),
     ],
 )
-def test_an_export_promises_no_layers_for_further_tokens(case, key, tmp_path):
+def test_an_export_declares_no_mtp_layers(case, key, tmp_path):
     random_model(case, **copy.deepcopy(NEWER_CASES[case][1])).save_pretrained(source := tmp_path / "source")
     edit_json(source / "config.json", **{key: 1})
     assert getattr(AutoConfig.from_pretrained(export(source, tmp_path / "out")), key) == 0
 
 
-def test_a_deepseek_from_scratch_is_spelt_as_the_published_one(tmp_path):
+def test_a_deepseek_from_scratch_has_the_keys_of_the_published_one(tmp_path):
     native_checkpoint(tmp_path / "run", **FAMILY_KEYS["deepseek_v3"] | VARIATIONS["yarn-of-deepseek"])
     config = config_in(export(tmp_path / "run", tmp_path / "out"))
     assert (config["scoring_func"], config["topk_method"]) == ("sigmoid", "noaux_tc")

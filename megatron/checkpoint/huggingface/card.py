@@ -170,7 +170,9 @@ def _read_scores(stored: StoredModel) -> dict[str, str]:
         curves = runs[json.loads((run / "run.json").read_bytes())["id"]]
     except (UserError, OSError, ValueError, KeyError, TypeError):
         return {}
-    step = stored.progress.step if stored.progress else -1
+    if stored.progress is None:
+        return {}
+    step = stored.progress.step
     scores = {}
     for name, curve in curves.items():
         if _SHOWN_METRIC.fullmatch(name) and step in curve and math.isfinite(curve[step]):

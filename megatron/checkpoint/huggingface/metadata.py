@@ -142,7 +142,9 @@ def build_metadata(stored: StoredModel, tokenizer: Tokenizer | None, pad_token_i
 
     # The length limits follow a change of the context length.
     context_length = stored.config.max_position_embeddings
-    origin_length = read_origin_config(origin).max_position_embeddings if origin else None
+    origin_length = None
+    if origin:
+        origin_length = read_origin_config(origin).max_position_embeddings
     if origin_length is not None and generation.get("max_length") == origin_length:
         generation["max_length"] = context_length
     tokenizer_changes = {}
@@ -217,7 +219,9 @@ def _reward_pad_token_id(stored: StoredModel, tokenizer: Tokenizer | None, reque
     current = stored.config.reward_pad_token_id
     stop_ids = _stop_token_ids(stored, tokenizer)
     if requested in (None, current):
-        return current if current is not None else _find_spare_pad_token(tokenizer, stop_ids)
+        if current is not None:
+            return current
+        return _find_spare_pad_token(tokenizer, stop_ids)
     if requested in stop_ids:
         raise UserError(
             f"--pad-token-id {requested} ends a text, and {stored.source} reads its reward at that token. "
@@ -272,7 +276,9 @@ def find_round_trip_problem(folder: Path, fit: Fit, tokenizer: Tokenizer | None)
         hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if (folder / GENERATION_CONFIG).exists():
             GenerationConfig.from_pretrained(folder)
-        hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if tokenizer else None
+        hf_tokenizer = None
+        if tokenizer:
+            hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
         _, config = read_config(hf_config.to_dict(), CONFIG)
         if (

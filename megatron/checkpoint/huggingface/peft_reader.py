@@ -73,7 +73,10 @@ def read_adapter_config(adapter: Repository) -> dict[str, Any]:
 
     # One list for the embedding, or a list for each module.
     token_indices = content.get("trainable_token_indices") or []
-    id_lists = token_indices.values() if isinstance(token_indices, dict) else [token_indices]
+    if isinstance(token_indices, dict):
+        id_lists = list(token_indices.values())
+    else:
+        id_lists = [token_indices]
     if not all(map(_is_token_id_list, id_lists)):
         raise UserError(f"{source}: `trainable_token_indices` must hold lists of token ids.")
 

@@ -167,10 +167,12 @@ def _origin_as_base(stored: StoredModel, origin: Origin) -> _AdapterBase | None:
     is_known_unchanged = loaded_directly and not stored.config.moe_bias_update_rate
     name = origin.repository_name
     try:
-        repository = Repository(f"{name}@{origin.commit}", on_hub=True) if origin.commit else Repository(name)
+        if origin.commit:
+            repository = Repository(f"{name}@{origin.commit}", on_hub=True)
+        else:
+            repository = Repository(name)
         model = HuggingFaceModel(repository)
-        base_tokenizer = model.tokenizer() if tokenizer else None
-        if tokenizer and base_tokenizer:
+        if tokenizer and (base_tokenizer := model.tokenizer()):
             added_ids.update(new_ids(base_tokenizer, tokenizer))
         # A commit on the hub cannot have changed, so its weights need not be downloaded. A folder can have.
         needs_comparison = not (is_known_unchanged and origin.commit)
@@ -237,7 +239,10 @@ class _PeftAdapter:
         self._base = base
         self._model = LanguageModel(config)
         self._merged = FittedWeights(merge_adapters(stored), fit)
-        content = origin.config if origin else write_config(fit.family, fit.config)
+        if origin:
+            content = origin.config
+        else:
+            content = write_config(fit.family, fit.config)
         self._map = TensorMap(fit.family, fit.config, content)
         self._token_ids = sorted({*base.added_ids, *(config.trainable_token_ids or ())})
         # `transformers` loads Qwen3.5 with or without its vision tower, depending on the class, and names differ.

@@ -265,7 +265,7 @@ def _bridging_addition(config: ModelConfig, key: str, value: Any, fitted_value: 
     if key == "gpt_j_tied" and value:
         return "a copy of each block's norm"
     if (value, fitted_value) == ("non_parametric_layernorm", "layernorm"):
-        return "norm gains of one"
+        return "norm weights of one"
     if (value, fitted_value) == ("none", "learned"):
         return "a position table of zeros"
     return None
@@ -341,7 +341,9 @@ def _assumed_window(model_type: str, config: ModelConfig) -> dict[str, Any]:
     width = config.sliding_window_width or config.max_position_embeddings
     hides_tokens = width < config.max_position_embeddings
     if model_type not in _FULL_ATTENTION_PERIODS:
-        return {"sliding_window_width": None} if hides_tokens else {}
+        if hides_tokens:
+            return {"sliding_window_width": None}
+        return {}
     # Even a window that hides nothing matters if the layers that have it also have their own RoPE.
     has_own_rope = config.rope_scaling or config.sliding_rotary_emb_base not in (None, config.rotary_emb_base)
     if not (hides_tokens or has_own_rope):
@@ -371,7 +373,9 @@ def _assumed_rope_scaling(model_type: str, config: ModelConfig) -> RopeScaling |
     if scaling.rope_type == "linear":
         return scaling
     if scaling.rope_type == "llama3":
-        return scaling if model_type in _READS_LLAMA3_SCALING else None
+        if model_type in _READS_LLAMA3_SCALING:
+            return scaling
+        return None
 
     original_length = scaling.original_max_position_embeddings or config.max_position_embeddings
     if scaling.rope_type == "longrope":

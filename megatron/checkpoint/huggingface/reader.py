@@ -72,7 +72,10 @@ class HuggingFaceModel:
     def origin(self) -> Origin:
         """What a run that starts from this model records about it."""
         path = self.repository.find(GENERATION_CONFIG)
-        generation = read_json(path) if path else self._generation_keys_of_config()
+        if path:
+            generation = read_json(path)
+        else:
+            generation = self._generation_keys_of_config()
         try:
             tokenizer = self.tokenizer()
         except UserError:  # `export --tokenizer` can replace a damaged one
@@ -99,7 +102,9 @@ class HuggingFaceModel:
 
     @cached_property
     def _unused_pattern(self) -> str | None:
-        return self.family.unused_pattern(self.config_json) if self.family.unused_pattern else None
+        if self.family.unused_pattern:
+            return self.family.unused_pattern(self.config_json)
+        return None
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:

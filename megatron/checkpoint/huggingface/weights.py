@@ -72,7 +72,10 @@ class _PermutedLink(Link):
 
     def to_hf(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         _, hf_rows = self._row_indices()
-        all_rows = tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+        if len(tensors) == 1:
+            all_rows = tensors[0]
+        else:
+            all_rows = torch.cat(list(tensors))
         return [self._maybe_transpose(all_rows[torch.from_numpy(rows)]) for rows in hf_rows]
 
     def from_hf(self, name: str, parts: Iterable[Tensor]) -> Tensor:
@@ -205,7 +208,9 @@ class FittedWeights:
         if name not in self._stored_specs:
             name = name.replace(".mlp_norm.", ".attention_norm.")  # under `gpt_j_tied`, one norm serves both
         if name not in self._stored_specs:
-            return torch.ones(spec.shape) if spec.role == "gain" else torch.zeros(spec.shape)
+            if spec.role == "gain":
+                return torch.ones(spec.shape)
+            return torch.zeros(spec.shape)
 
         tensor = read_shard(self._stored, name, self._stored_specs[name])
         source = self._stored.config

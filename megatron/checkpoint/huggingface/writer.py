@@ -78,9 +78,11 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path,
         fits = portable_fits(fits, stored.source, metadata.origin, stored.settings.get("seq_length"))
     dtype = options.dtype or _default_dtype(stored)
     dtype_name = str(dtype).removeprefix("torch.")
+    if not options.save_tokenizer:
+        tokenizer = None
 
     with staged_output(folder) as staging:
-        fit = _write_metadata(staging, metadata, fits, tokenizer if options.save_tokenizer else None, dtype_name)
+        fit = _write_metadata(staging, metadata, fits, tokenizer, dtype_name)
         advice = llama_cpp_advice(fit.family, fit.config)
         if advice:
             notice(advice)
@@ -167,7 +169,9 @@ def _default_dtype(stored: StoredModel) -> torch.dtype:
     # Check a norm and a matrix, since some models keep their norms in a wider dtype than their matrices.
     prefixes = ("final_norm.", "blocks.0.attention.out.")
     dtypes = {stored.read(name).dtype for name in tensor_specs(stored.config) if name.startswith(prefixes)}
-    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return torch.float32
 
 
 def _link_dtype(link: Link, default: torch.dtype) -> torch.dtype:

@@ -213,13 +213,15 @@ class NeoXCheckpoint:
             return None
 
         deepspeed_config = state.get("ds_config")
-        configured_batch = deepspeed_config.get("train_batch_size") if isinstance(deepspeed_config, dict) else None
+        configured_batch = None
+        if isinstance(deepspeed_config, dict):
+            configured_batch = deepspeed_config.get("train_batch_size")
         counted_batch = state.get("global_samples", 0) // (state.get("global_steps") or 1)
         global_batch = configured_batch or counted_batch or self._run.training.train_batch_size or 0
         skipped_steps = state.get("skipped_steps", 0)
-        optimizer_steps = zero.optimizer_steps if zero else None
-        if optimizer_steps is None:
-            optimizer_steps = step - skipped_steps
+        optimizer_steps = step - skipped_steps
+        if zero and zero.optimizer_steps is not None:
+            optimizer_steps = zero.optimizer_steps
         return Progress(
             step=step,
             samples_consumed=step * global_batch,
@@ -235,7 +237,7 @@ def _validate_readable(config: ModelConfig, folder: Path) -> None:
     if config.use_qk_layernorm:
         raise UserError(
             f"{folder} uses `use_qk_layernorm`. GPT-NeoX's norm is not Deepy's, which works on each head "
-            "with separate gains for queries and keys, so these weights cannot be loaded."
+            "with separate norm weights for queries and keys, so these weights cannot be loaded."
         )
     kinds: set[str] = set()
     for layer in config.layers:
@@ -270,8 +272,10 @@ def _read_saved_settings(folder: Path, fallback: Mapping[str, Any], overrides: M
                 raise UserError(f"{origins[key]} and {file.origins[key]} disagree on `{key}`. Remove the wrong one.")
         values |= file.values
         origins |= file.origins
+    if not paths:
+        values = dict(fallback)
     origins = {key: origin for key, origin in origins.items() if key not in overrides}
-    return Settings(overlay(overrides, values if paths else fallback, frozenset()), origins, {})
+    return Settings(overlay(overrides, values, frozenset()), origins, {})
 
 
 def _read_saved_file(path: Path) -> Settings:

@@ -249,7 +249,9 @@ def _stored_kinds(content: dict[str, Any]) -> set[str]:
 def _read_optimizer_steps(content: dict[str, Any]) -> int | None:
     """Return the step counter, which apex's Adam keeps in the parameter group, and other optimizers in the state."""
     optimizer = content["base_optimizer_state"]
-    group_steps = optimizer["param_groups"][0].get("step") if isinstance(optimizer, dict) else None
+    group_steps = None
+    if isinstance(optimizer, dict):
+        group_steps = optimizer["param_groups"][0].get("step")
     steps = _first_group_state(content).get("step", group_steps)
     return None if steps is None else int(steps)
 
@@ -278,4 +280,6 @@ def _group_by_kv_head(shard: Tensor, config: ModelConfig, tp_size: int) -> Tenso
 
 def _concatenate(shards: Sequence[Tensor], dim: int) -> Tensor:
     """Like `torch.cat`, but without a copy if there is only one shard."""
-    return shards[0] if len(shards) == 1 else torch.cat(list(shards), dim)
+    if len(shards) == 1:
+        return shards[0]
+    return torch.cat(list(shards), dim)

@@ -1,4 +1,4 @@
-"""`deepy average`: write the mean of several checkpoints as a model."""
+"""`deepy average`: write the weighted mean of several checkpoints as a model. See checkpoint/averaging.py."""
 
 import argparse
 import math
@@ -16,21 +16,54 @@ from megatron.storage.bucket import storage_path
 
 def main(argv: list[str]) -> None:
     args = build_parser().parse_args(argv)
-    models = [model for name in args.models for model in _open(name, args.last)]
+    models = []
+    for name in args.models:
+        models += _open_checkpoints(name, args.last)
     if len(models) < 2:
         raise UserError("a mean takes two models or more. For the checkpoints of one run, add --last N.")
-    weights = args.weights or [1.0] * len(models)
-    if len(weights) != len(models) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
-        raise UserError(f"--weights needs {len(models)} numbers that are not negative, and not all 0.")
+    weights = _normalize_weights(args.weights or [1.0] * len(models), len(models))
     if args.trust_code:
         allow(models[-1].config.custom_code)
-    shares = [weight / sum(weights) for weight in weights]
-    average(models, shares, args.output, args.allow_unrelated)
-    lines = (f"  {share:.3f} x {model.source}" for share, model in zip(shares, models, strict=True))
-    say("\n".join([f"wrote {args.output}, the mean of", *lines]))
+    average(models, weights, args.output, args.allow_unrelated)
+
+    lines = [f"wrote {args.output}, the mean of"]
+    for weight, model in zip(weights, models, strict=True):
+        lines.append(f"  {weight:.3f} x {model.source}")
+    say("\n".join(lines))
 
 
-def _open(name: str, last: int | None) -> list[StoredModel]:
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="deepy average", description="Average the weights of several checkpoints into one model.")
+    parser.add_argument(
+        "models",
+        nargs="+",
+        metavar="CHECKPOINT",
+        help="the models to average: runs, their global_step folders, or Hugging Face models",
+    )
+    parser.add_argument(
+        "--output", required=True, type=local_path, metavar="DIR", help="a new folder for the averaged model"
+    )
+    parser.add_argument("--last", type=int, metavar="N", help="average the last N checkpoints of each run")
+    parser.add_argument(
+        "--weights",
+        nargs="+",
+        type=float,
+        metavar="W",
+        help="the weight of each checkpoint in the average (default: equal)",
+    )
+    parser.add_argument(
+        "--allow-unrelated", action="store_true", help="average models even if they did not start from the same weights"
+    )
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="import the custom classes that the checkpoints name, which runs their code",
+    )
+    return parser
+
+
+def _open_checkpoints(name: str, last: int | None) -> list[StoredModel]:
+    """Open the model `name`, or the `last` checkpoints of the run `name`."""
     if last is None:
         return [open_model(name)]
     steps = steps_of_run(storage_path(name))
@@ -39,30 +72,8 @@ def _open(name: str, last: int | None) -> list[StoredModel]:
     return [open_model(name, step) for step in steps[-last:]]
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="deepy average", description="Average the weights of several checkpoints into one model.")
-    add = parser.add_argument
-    add(
-        "models",
-        nargs="+",
-        metavar="CHECKPOINT",
-        help="the models to average: runs, their global_step folders, or Hugging Face models",
-    )
-    add("--output", required=True, type=local_path, metavar="DIR", help="a new folder for the averaged model")
-    add("--last", type=int, metavar="N", help="average the last N checkpoints of each run")
-    add(
-        "--weights",
-        nargs="+",
-        type=float,
-        metavar="W",
-        help="the weight of each checkpoint in the average (default: equal)",
-    )
-    add(
-        "--allow-unrelated", action="store_true", help="average models even if they did not start from the same weights"
-    )
-    add(
-        "--trust-code",
-        action="store_true",
-        help="import the custom classes that the checkpoints name, which runs their code",
-    )
-    return parser
+def _normalize_weights(weights: list[float], num_models: int) -> list[float]:
+    total = sum(weights)
+    if len(weights) != num_models or min(weights) < 0 or not 0 < total < math.inf:
+        raise UserError(f"--weights needs {num_models} numbers that are not negative, and not all 0.")
+    return [weight / total for weight in weights]

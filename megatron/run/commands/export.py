@@ -1,4 +1,7 @@
-"""`deepy export`: write a model in Hugging Face's format."""
+"""`deepy export`: write a model in Hugging Face's format. See checkpoint/exporting.py.
+
+It also accepts the flags of GPT-NeoX's convert_neox_to_hf.py, whose counterpart in tools/ckpts/ calls this command.
+"""
 
 import argparse
 import re
@@ -12,13 +15,13 @@ from megatron.messages import say
 from megatron.run.arguments import Parser
 
 _ARCHITECTURES = {"neox": FAMILIES["gpt_neox"], **FAMILIES}
-_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
+_BYTES_PER_UNIT = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 def main(argv: list[str]) -> None:
     args = build_parser().parse_args(argv)
     options = ExportOptions(
-        family=_ARCHITECTURES.get(args.architecture),
+        family=_ARCHITECTURES.get(args.architecture),  # None for "auto"
         dtype=DTYPES.get(args.precision),
         save_tokenizer=not args.no_save_tokenizer,
         pad_token_id=None if args.pad_token_id == -1 else args.pad_token_id,
@@ -26,21 +29,17 @@ def main(argv: list[str]) -> None:
         adapter=args.adapter,
         transformers_only=args.transformers_only,
     )
-    say(export(args.input_dir, args.output_dir, options, args.iteration, args.config_file, args.tokenizer))
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMG]B)?", text.upper())
-    if match is None or float(match[1]) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 5GB")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
+    summary = export(args.input_dir, args.output_dir, options, args.iteration, args.config_file, args.tokenizer)
+    say(summary)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="deepy export", description="Write a model in Hugging Face's format.")
 
-    def add(name: str, *others: str, **options: Any) -> None:
-        parser.add_argument(*dict.fromkeys([name, "--" + name[2:].replace("_", "-"), *others]), **options)
+    def add(name: str, *aliases: str, **options: Any) -> None:
+        """Add a flag under both its spellings, with underscores and with hyphens."""
+        spellings = dict.fromkeys([name, name.replace("_", "-"), *aliases])
+        parser.add_argument(*spellings, **options)
 
     add(
         "--input_dir",
@@ -72,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add(
         "--max_shard_size",
-        type=_size,
+        type=_parse_size,
         default="5GB",
         metavar="SIZE",
         help="the maximum size of one weights file (default: 5GB)",
@@ -97,3 +96,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--vocab_is_hf_tokenizer", action="store_true", help="accepted for GPT-NeoX's command lines; it has no effect")
     return parser
+
+
+def _parse_size(text: str) -> int:
+    """Parse a size such as 500MB into bytes."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMG]B)?", text.upper())
+    if match is None or float(match[1]) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 5GB")
+    return int(float(match[1]) * _BYTES_PER_UNIT[match[2] or ""])

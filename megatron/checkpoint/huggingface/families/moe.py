@@ -213,12 +213,16 @@ def _read_deepseek_experts(content: ConfigJson, config: ModelConfig) -> dict[str
 
 
 def _write_deepseek_experts(config: ModelConfig) -> dict[str, Any]:
-    return {
+    content = {
         "n_shared_experts": max(config.moe_shared_ffn_hidden_size // expert_width(config), 1),
         "first_k_dense_replace": min(expert_layers(config), default=config.num_layers),
-        "n_group": config.moe_num_groups if config.limits_groups else 1,
-        "topk_group": config.moe_top_groups if config.limits_groups else 1,
+        "n_group": 1,
+        "topk_group": 1,
     }
+    if config.limits_groups:
+        content["n_group"] = config.moe_num_groups
+        content["topk_group"] = config.moe_top_groups
+    return content
 
 
 def _mla_joins(content: ConfigJson) -> tuple[Join, ...]:
