@@ -133,7 +133,7 @@ def _new_packing_keys(config: RunConfig, written: Mapping[str, Any], examples: s
     keys: Values = {"pack_impl": "auto" if examples else "packed"}
     if examples & _data_paths(config.data.model_dump(), _TRAINING_SPLITS):
         if written.get("document_masking") is None:  # only then may the choice of masks be refused
-            pack_impl = written.get("pack_impl") or keys["pack_impl"]
+            pack_impl = config.data.pack_impl if written.get("pack_impl") else keys["pack_impl"]
             keys["document_masking"] = config.data.document_masking or _should_mask_examples(config, pack_impl)
         keys["document_boundaries"] = "index"  # a chat can hold many end tokens, or none
     return keys

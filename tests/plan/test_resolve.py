@@ -46,3 +46,8 @@ def data_config_for_examples(folder, **keys):
 def test_the_users_value_wins_over_a_default_for_examples(keys, pack_impl, masking, tmp_path):
     data = data_config_for_examples(tmp_path, **keys)
     assert (data.pack_impl, data.document_masking) == (pack_impl, masking)
+
+
+@pytest.mark.parametrize("pack_impl", ["Auto", "PACK_UNTIL_OVERFLOW"])
+def test_examples_are_masked_whatever_the_letter_case_of_pack_impl(pack_impl, tmp_path):
+    assert data_config_for_examples(tmp_path, pack_impl=pack_impl).document_masking
