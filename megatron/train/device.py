@@ -1,9 +1,13 @@
 """Fits a run to the device that it has been given.
 
 `fit_to_device` resolves the config keys that depend on the hardware. `explaining_out_of_memory` turns an out-of-memory
-error into a list of settings that would help, and `leaving_no_trace` protects a caller's torch state.
+error into a list of settings that would help. `keeping_freed_memory` tunes the CPU's allocator, and
+`restoring_torch_state` protects a caller's torch state.
 """
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -23,6 +27,12 @@ from megatron.parallel.randomness import preserve_torch_state
 from megatron.plan.architecture import inheritable_keys
 from megatron.plan.memory import estimate_memory
 from megatron.plan.summary import build_workload
+
+# mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_MALLOC_DEFAULTS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_MAX: 65536}  # the values that glibc would reach by itself
+_MALLOC_KEEP_MEMORY = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}  # never trim the heap, and never use mmap
 
 
 def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -> RunConfig:
@@ -68,7 +78,7 @@ def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchP
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def restoring_torch_state() -> Iterator[None]:
     """Restore torch's global state and destroy new process groups on exit.
 
     A single rank runs in the caller's process, which may be a script or a notebook.
@@ -85,6 +95,28 @@ def leaving_no_trace() -> Iterator[None]:
                 dist.destroy_process_group(group)
         elif dist.is_initialized():
             dist.destroy_process_group()
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc reuse freed memory within this context.
+
+    By default it maps each large tensor afresh with mmap, and the page faults can take a sixth of a step.
+    """
+    tuned_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if tuned_by_user or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # a step reuses little of what start-up has freed
+    for setting in _MALLOC_KEEP_MEMORY.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in _MALLOC_DEFAULTS.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
 
 
 def memory_saving_overrides(settings: Settings, config: RunConfig, plan: BatchPlan, on_gpu: bool) -> list[list[str]]:

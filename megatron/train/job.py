@@ -1,15 +1,13 @@
 """The entry point of a training job: validate the config, start the ranks, and run `worker` on each.
 
 This module does not import torch, so that a mistake in the config is reported, and the other ranks are started, without
-waiting for that import. It also tunes the CPU's memory allocator, part of which must happen before torch is imported.
+waiting for that import.
 """
 
-import ctypes
 import os
-import platform
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -22,12 +20,6 @@ from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import check_before_launch
 from megatron.plan.settings import settings_for
 from megatron.plan.summary import missing_start
-
-# mallopt's parameters, from glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
-_MALLOC_DEFAULTS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_MAX: 65536}  # the values that glibc would reach by itself
-_MALLOC_KEEP_MEMORY = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}  # never trim the heap, and never use mmap
 
 
 def train(configs: Sequence[str], overrides: Sequence[str] = (), conf_dir: str | None = None) -> int:
@@ -63,35 +55,13 @@ def align_tensors_to_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Make glibc reuse freed memory within this context.
-
-    By default it maps each large tensor afresh with mmap, and the page faults can take a sixth of a step.
-    """
-    tuned_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if tuned_by_user or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.malloc_trim(0)  # a step reuses little of what start-up has freed
-    for setting in _MALLOC_KEEP_MEMORY.items():
-        libc.mallopt(*setting)
-    try:
-        yield
-    finally:
-        for setting in _MALLOC_DEFAULTS.items():
-            libc.mallopt(*setting)
-        libc.malloc_trim(0)
-
-
 def _run_rank(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
     """Meet the other ranks, lock the save folder, and train."""
     _plan_batch(run, rank.world_size)  # refuse a batch size that does not fit, before the slow imports
-    from megatron.train.device import leaving_no_trace
+    from megatron.train.device import restoring_torch_state
     from megatron.train.worker import holding_save_folder, meet_ranks, new_save_folder, train_on_rank
 
-    with leaving_no_trace() if rank.world_size == 1 else nullcontext():
+    with restoring_torch_state() if rank.world_size == 1 else nullcontext():
         store = meet_ranks(run.config, rank)
         if "save" not in settings.values and "save" not in settings.unset:
             values = {**settings.values, "save": new_save_folder(store, rank)}

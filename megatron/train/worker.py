@@ -54,11 +54,10 @@ from megatron.signals import StopRequest
 from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
 from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, finish_bucket_copy
-from megatron.train.device import explaining_out_of_memory, fit_to_device
+from megatron.train.device import explaining_out_of_memory, fit_to_device, keeping_freed_memory
 from megatron.train.diagnostics import Diagnostics, StepProfiler
 from megatron.train.divergence import DivergenceDetector
 from megatron.train.evaluation import TaskEvaluator, Validator
-from megatron.train.job import keeping_freed_memory
 from megatron.train.loop import Trainer
 from megatron.train.metrics import ExpertLoadMeter, build_meter
 from megatron.train.startup import check_precomputed_reference, describe_run, dry_run_worst_case, start_engine

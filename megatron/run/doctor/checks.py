@@ -24,11 +24,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.config.build import RunConfig
 from megatron.config.layout import BatchPlan
 from megatron.config.loading import Settings
 from megatron.config.objective_checks import holds_reference
 from megatron.config.schema.compute import ComputeConfig, Precision
+from megatron.config.schema.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.kernels.device import c_compiler, can_build_gpu_kernels, faster_precision, has_bfloat16
@@ -47,9 +47,8 @@ from megatron.parallel.randomness import seed_step
 from megatron.run.cli import installed_version
 from megatron.run.doctor.config import doctor_config, short_plan
 from megatron.train.custom_checks import check_custom_layers
-from megatron.train.device import explaining_out_of_memory, fit_to_device
+from megatron.train.device import explaining_out_of_memory, fit_to_device, keeping_freed_memory
 from megatron.train.fast_paths import verify_fast_paths
-from megatron.train.job import keeping_freed_memory
 from megatron.train.metrics import build_meter
 from megatron.train.startup import describe_run, synthetic_batch
 
