@@ -24,7 +24,7 @@ from pyarrow import parquet
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-import megatron.run.scoring  # noqa: F401  (so that its import is not timed)
+import megatron.jobs.scoring.job  # noqa: F401  (so that its import is not timed)
 from megatron.run.cli import run_command
 from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
 from megatron.text.readers import read_records

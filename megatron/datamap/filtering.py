@@ -14,8 +14,8 @@ from megatron.data.digests import dataset_digest
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import InputEntry, ScoreFolder, restore_record
-from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts
-from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, find_companions, fingerprint, scan_part
+from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts, find_companions
+from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, fingerprint, scan_part
 from megatron.messages import UserError, notice
 from megatron.text.splits import split_by_name
 

@@ -1,48 +1,33 @@
-"""A first pass over the input. It finds bad records before the model runs, and tells each rank its samples' ids.
+"""The first pass of `deepy score`, which reads all input before the model runs.
 
-Which split each sample belongs to: by a flag, or by finding the input among the datasets of the model's run.
-
-From the names that the user gave to inputs, read as the model's run read them.
+It finds bad records, counts each part's samples so that every rank knows their ids, and hashes the records and tokens.
+The hashes let a resumed job check that its input is unchanged. They also identify the input among the datasets of the
+model's training run, which tells the split that each sample was in.
 """
 
 import hashlib
-import io
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stderr
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron.config.schema.data import SPLITS, DataConfig
-from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
-from megatron.data.description import LABELS_END, TOKENS_END
+from megatron.config.schema.data import SPLITS
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import IndexedDataset, dataset_exists, find_datasets
-from megatron.data.opening import (
-    LocatedData,
-    RawText,
-    SourcePaths,
-    dataset_prefix,
-    listed_paths,
-    open_sources,
-    raw_texts,
-    split_ranges,
-)
+from megatron.data.indexed import IndexedDataset, dataset_exists
+from megatron.data.opening import LocatedData, dataset_prefix, open_sources, split_ranges
 from megatron.data.order_plan import find_source_record
 from megatron.data.position import DataPosition
-from megatron.jobs.scoring.folder import Kind, common_kind, kind_of
+from megatron.jobs.scoring.folder import FieldCounts, count_field, kind_of
 from megatron.jobs.scoring.inputs import (
-    DatasetSource,
     InputSource,
     Part,
-    RawSource,
-    RecordEncoder,
+    RunDataset,
     ScoringInput,
+    TrainingRun,
     digest_tokens,
     enumerate_parts,
 )
@@ -50,389 +35,281 @@ from megatron.messages import UserError, notice
 from megatron.parallel.mesh import HostGroup
 from megatron.paths import cache_dir
 from megatron.text.examples import IGNORE_INDEX
-from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, split_input_names
-from megatron.text.preprocess import resolve_files, tokenize_cached
-from megatron.text.readers import Reader, ReadOptions, distinct_files
+from megatron.text.preprocess import tokenize_cached
 from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer.base import Tokenizer
 
-_BAD_RECORDS_SHOWN = 5
+# Values of the `split` column, beside the three splits.
+UNKNOWN = "unknown"
+UNUSED = "unused"  # an empty record, which no dataset holds
+_MAX_ERRORS_SHOWN = 5
 
 
 @dataclass
 class PartStats:
+    """What the scan finds in one part. Ranks exchange it as plain data."""
+
     number: int
-    input: int
+    source: int
     records: int = 0
+    """Including the bad ones."""
+    bad_records: int = 0
     samples: int = 0
     documents: int = 0
-    """Samples that a training dataset of this input holds."""
+    """The samples that a training dataset made from this input holds."""
     tokens: int = 0
-    """After cutting."""
-    bad: int = 0
-    complaints: list[str] = field(default_factory=list)
+    """After truncation."""
+    errors: list[str] = field(default_factory=list)
+    """The messages of the first few bad records."""
     differences: dict[str, int] = field(default_factory=dict)
-    """How many records' tokens differ from them, in each way."""
+    """For each way in which tokens can differ from their record, the number of such records."""
     token_digest: str = ""
     label_digest: str = ""
+    """For pairs, followed by the digest of the rejected sides' tokens."""
     rejected_label_digest: str = ""
     record_digest: str = ""
-    fields: dict[str, tuple[Kind, int]] = field(default_factory=dict)
-    """Each field's kind, and how many records have it."""
+    fields: FieldCounts = field(default_factory=dict)
+
+
+class SplitRange(NamedTuple):
+    """A range of documents, counted over all inputs, and its split. Where ranges overlap, the first one holds."""
+
+    start: int
+    stop: int
+    split: str
 
 
 def scan_inputs(
-    inputs: Sequence[InputSource], vocab_rows: int, max_length: int, skip_bad: bool, group: HostGroup
+    sources: Sequence[InputSource], vocab_rows: int, max_length: int, skip_bad: bool, group: HostGroup
 ) -> list[PartStats]:
-    """Ranks take turns at tokenising parts, and each gets the facts of all."""
-    mine = []
-    for number, (input_number, part) in enumerate_parts(inputs):
-        if number % group.size == group.rank:
-            facts = PartStats(number, input_number)
-            samples = scan_part(part, facts, max_length)
-            _check_ids([side for sample in samples for side in sample.sides], vocab_rows, inputs[input_number].name)
-            mine.append(asdict(facts))
-            if facts.bad and not skip_bad:
-                break
-    parts = sorted((PartStats(**facts) for share in group.gather(mine) for facts in share), key=lambda p: p.number)
-    complaints = [complaint for part in parts for complaint in part.complaints]
-    if complaints and not skip_bad:
-        raise UserError(f"{complaints[0]}\nTo leave such records out, add --skip-bad-records.")
-    for complaint in complaints[:_BAD_RECORDS_SHOWN]:
-        notice(f"skipped {complaint}")
-    for difference, count in sorted(sum((Counter(part.differences) for part in parts), Counter()).items()):
-        notice(f"{difference} in {count:,} records. Their losses are of the tokens that training would get.")
+    """Scan all parts, divided among the ranks, and return the statistics of all on every rank."""
+    own_parts = []
+    for number, (source_number, part) in enumerate_parts(sources):
+        if number % group.size != group.rank:
+            continue
+        stats = PartStats(number, source_number)
+        samples = scan_part(part, stats, max_length)
+        _validate_ids(samples, vocab_rows, sources[source_number].name)
+        own_parts.append(asdict(stats))
+        if stats.bad_records and not skip_bad:
+            break
+    parts = [PartStats(**values) for rank_parts in group.gather(own_parts) for values in rank_parts]
+    parts.sort(key=lambda part: part.number)
+
+    _report_problems(parts, skip_bad)
     if not any(part.tokens for part in parts):
-        raise UserError(f"There is nothing to score: {', '.join(given.name for given in inputs[:3])} has no tokens.")
+        names = ", ".join(source.name for source in sources[:3])
+        raise UserError(f"There is nothing to score: {names} has no tokens.")
     return parts
 
 
-def scan_part(part: Part, facts: PartStats, max_length: int) -> list[ScoringInput]:
-    """Fills in `facts`, and returns the samples."""
+def scan_part(part: Part, stats: PartStats, max_length: int) -> list[ScoringInput]:
+    """Read a part, fill in `stats`, and return its samples."""
     samples: list[ScoringInput] = []
-    content = hashlib.sha256()
+    record_hash = hashlib.sha256()
     for entry in part:
-        facts.records += 1
+        stats.records += 1
         if isinstance(entry, BadRecord):
-            facts.bad += 1
-            facts.complaints = [*facts.complaints, str(entry)][:_BAD_RECORDS_SHOWN]
-            content.update(b"bad\n")
+            stats.bad_records += 1
+            if len(stats.errors) < _MAX_ERRORS_SHOWN:
+                stats.errors.append(str(entry))
+            record_hash.update(b"bad\n")
             continue
         samples += entry
         for difference in {difference for sample in entry for difference in sample.differences}:
-            facts.differences[difference] = facts.differences.get(difference, 0) + 1
-        if (record := entry[0].record) is not None:
-            content.update(f"{to_json(record.fields)}\n".encode())
+            stats.differences[difference] = stats.differences.get(difference, 0) + 1
+        record = entry[0].record
+        if record is not None:
+            record_hash.update(f"{to_json(record.fields)}\n".encode())
             for name, value in record.fields.items():
-                kind, count = facts.fields.get(name, ("null", 0))
-                facts.fields[name] = common_kind(kind, kind_of(value)), count + 1
+                count_field(stats.fields, name, kind_of(value))
+
     documents = [sample for sample in samples if sample.is_document]
-    facts.samples, facts.documents = len(samples), len(documents)
-    facts.tokens = sum(min(len(side.tokens), max_length) for sample in samples for side in sample.sides)
-    facts.token_digest = digest_tokens(sample.tokens for sample in documents)
-    facts.label_digest = digest_tokens(sample.labels for sample in documents if sample.labels is not None)
-    if rejected := [sample.rejected for sample in documents if sample.rejected]:
-        facts.label_digest += digest_tokens(side.tokens for side in rejected)
-        facts.rejected_label_digest = digest_tokens(side.labels for side in rejected if side.labels is not None)
-    facts.record_digest = content.hexdigest()[:32] if facts.fields else facts.token_digest
+    stats.samples = len(samples)
+    stats.documents = len(documents)
+    stats.tokens = sum(min(len(side.tokens), max_length) for sample in samples for side in sample.sides)
+    stats.token_digest = digest_tokens(sample.tokens for sample in documents)
+    stats.label_digest = _digest_labels(documents)
+    rejected = [sample.rejected for sample in documents if sample.rejected]
+    if rejected:
+        stats.label_digest += digest_tokens(side.tokens for side in rejected)
+        stats.rejected_label_digest = _digest_labels(rejected)
+    # A `.bin/.idx` dataset has no records but its tokens.
+    stats.record_digest = record_hash.hexdigest()[:32] if stats.fields else stats.token_digest
     return samples
 
 
-def all_fields(parts: Sequence[PartStats]) -> dict[str, tuple[Kind, int]]:
-    fields: dict[str, tuple[Kind, int]] = {}
+def merge_fields(parts: Sequence[PartStats]) -> FieldCounts:
+    fields: FieldCounts = {}
     for part in parts:
         for name, (kind, count) in part.fields.items():
-            known, total = fields.get(name, ("null", 0))
-            fields[name] = common_kind(known, kind), total + count
+            count_field(fields, name, kind, count)
     return fields
 
 
 def fingerprint(digests: Sequence[str]) -> str:
+    """Combine digests, or other strings, into one."""
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 
-def _check_ids(samples: Sequence[ScoringInput], vocab_rows: int, name: str) -> None:
-    labels = [sample.labels[sample.labels != IGNORE_INDEX] for sample in samples if sample.labels is not None]
-    ids = np.concatenate([np.zeros(1, np.int64), *(sample.tokens for sample in samples), *labels])
-    if (wrong := ids[(ids < 0) | (ids >= vocab_rows)]).size:
-        remedy = (
-            "Name the label dataset with --labels." if wrong[0] == IGNORE_INDEX else "Use the model's own tokenizer."
-        )
-        raise UserError(f"{name} holds token id {wrong[0]}, but the model has ids 0 to {vocab_rows - 1}. {remedy}")
+def split_of(ranges: Sequence[SplitRange], document: int) -> str:
+    for start, stop, split in ranges:
+        if start <= document < stop:
+            return split
+    return UNKNOWN
 
 
-UNKNOWN = "unknown"
-UNUSED = "unused"
-
-SplitRange = tuple[int, int, str]
-"""A range of documents, counted over all inputs, and its split. Where spans overlap, the first holds."""
-
-
-@dataclass(frozen=True)
-class RunDataset:
-    paths: SourcePaths
-    split: str | None
-    """None if `split` or `blend_split` divides it."""
-
-    @property
-    def path(self) -> str:
-        return self.paths.data
-
-
-@dataclass(frozen=True)
-class TrainingRun:
-    """What a checkpoint says of its data."""
-
-    config: DataConfig
-    position: Mapping[str, Any] | None
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], position: Mapping[str, Any] | None) -> "TrainingRun":
-        keys = {key: value for key, value in settings.items() if key in DataConfig.model_fields and value is not None}
-        return cls(DataConfig.model_validate(keys), position)
-
-    def datasets(self) -> list[RunDataset]:
-        listed = listed_paths(self.config) if self.config.data_path or self.config.train_data_paths else {}
-        divided = listed.get("train", []) if self.config.split_proportions("train") else []
-        whole = {split: sources for split, sources in listed.items() if not self.config.split_proportions(split)}
-        return [RunDataset(paths, None) for paths in divided] + [
-            RunDataset(paths, split) for split, sources in whole.items() for paths in sources
-        ]
-
-    @property
-    def shares(self) -> str:
-        return self.config.split_proportions("train") or "1"
-
-    def dataset_at(self, prefix: str) -> RunDataset | None:
-        places = (
-            (os.path.realpath(dataset_prefix(dataset.path) or dataset.path), dataset) for dataset in self.datasets()
-        )
-        return next((dataset for place, dataset in places if place == os.path.realpath(prefix)), None)
-
-    def reads_raw(self, files: Sequence[str]) -> list[str]:
-        """The run's data paths that name raw files, all of them among these."""
-        known = set(map(os.path.realpath, files))
-        raw = [dataset for dataset in self.datasets() if dataset_prefix(dataset.path) is None]
-        with redirect_stderr(io.StringIO()):  # the run has said which files it left out
-            return [one.path for one in raw if set(map(os.path.realpath, resolve_files(self.raw_text(one)))) <= known]
-
-    def raw_text(self, dataset: RunDataset) -> RawText:
-        records = DataPosition.from_json(self.position).sources if self.position else ()
-        first_version = {record.name for record in records if record.version == 1}
-        return raw_texts(self.config, {}, first_version)[dataset.split or "train", dataset.path]
-
-    def was_trained_on(self, dataset: RunDataset, tokens: IndexedDataset) -> bool:
-        """False if the checkpoint's record of its training data shows that the files have changed since."""
-        if not self.position or not self.position.get("sources"):
-            return True
-        prefixes = {path: dataset_prefix(path) or tokens.prefix for path in dataset.paths if path}
-        if not all(map(dataset_exists, prefixes.values())):
-            return False
-        cache = IndexCache(cache_dir(self.config.data_cache_dir))
-        # Alone, since the other datasets may be gone.
-        alone = self.config.model_copy(update={"data_path": dataset.path, "precompute_model_name": None})
-        alone = alone.model_copy(update={"split": "1" if dataset.split else self.shares})
-        position = DataPosition.from_json(self.position)
-        located = LocatedData({"train": [dataset.paths]}, prefixes)
-        [source] = open_sources(alone, located, Digests(cache, position.known_digests), scan=False)["train"].sources
-        return find_source_record(source, position, cache) is not None
-
-
-def split_of(spans: Sequence[SplitRange], document: int) -> str:
-    return next((name for start, stop, name in spans if start <= document < stop), UNKNOWN)
-
-
-def spans_from_flag(values: Sequence[str], parts: Sequence[PartStats], input_count: int) -> list[SplitRange]:
-    bounds = _input_bounds(parts, input_count)
+def splits_from_flag(values: Sequence[str], parts: Sequence[PartStats], num_sources: int) -> list[SplitRange]:
+    """Parse `--split`: proportions of all the documents, or one split's name for each source or for all."""
+    bounds = _source_bounds(parts, num_sources)
+    flag = f"--split {' '.join(values)}"
     if not set(values) & set(SPLITS):
         try:
-            ranges = split_ranges(bounds[-1], ",".join(value.strip(", ") for value in values))
+            documents_by_split = split_ranges(bounds[-1], ",".join(value.strip(", ") for value in values))
         except UserError:
-            raise UserError(
-                f"--split {' '.join(values)}: give shares such as 969,30,1, or train, valid or test for each input."
-            ) from None
-        return [(documents.start, documents.stop, name) for name, documents in ranges.items()]
-    if len(values) not in (1, input_count) or not set(values) <= set(SPLITS):
-        raise UserError(f"--split {' '.join(values)}: give train, valid or test for each of the {input_count} inputs.")
-    return [(bounds[number], bounds[number + 1], values[number % len(values)]) for number in range(input_count)]
+            raise UserError(f"{flag}: give shares such as 969,30,1, or train, valid or test for each input.") from None
+        return [SplitRange(documents.start, documents.stop, split) for split, documents in documents_by_split.items()]
+    if len(values) not in (1, num_sources) or not set(values) <= set(SPLITS):
+        raise UserError(f"{flag}: give train, valid or test for each of the {num_sources} inputs.")
+    return [SplitRange(bounds[index], bounds[index + 1], values[index % len(values)]) for index in range(num_sources)]
 
 
-def spans_from_run(
+def splits_from_run(
     run: TrainingRun,
     parts: Sequence[PartStats],
     names: Sequence[str],
     files: Sequence[str],
     tokenizer: Tokenizer | None,
 ) -> list[SplitRange]:
-    """Inputs are recognised by their tokens, so a raw file finds the dataset that was made of it."""
-    spans: list[SplitRange] = []
-    bounds = _input_bounds(parts, len(names))
-    raw = run.reads_raw(files)
+    """Find the run's datasets among the sources `names`, and return the splits that the run gave their documents.
+
+    A dataset is recognised by its tokens, so a raw file finds the dataset that was made from it. `files` are the raw
+    files of all sources.
+    """
+    ranges = []
+    bounds = _source_bounds(parts, len(names))
+    raw_paths = run.raw_paths_within(files)
     for dataset in run.datasets():
         prefix = dataset_prefix(dataset.path)
-        if dataset.path in raw and tokenizer is not None:
+        if dataset.path in raw_paths and tokenizer is not None:
             root = cache_dir(run.config.data_cache_dir)
             prefix = tokenize_cached(run.raw_text(dataset), tokenizer, text_split=run.config.text_split, cache_dir=root)
         if prefix is None or not dataset_exists(prefix):
             continue
         tokens = IndexedDataset(prefix)
-        whole = {dataset.split or "": range(len(tokens))}
-        ranges = whole if dataset.split else split_ranges(len(tokens), run.shares)
-        for start in _places(tokens, parts, bounds):
-            if "train" in ranges and not run.was_trained_on(dataset, tokens):
+        if dataset.split:
+            documents_by_split = {dataset.split: range(len(tokens))}
+        else:
+            documents_by_split = split_ranges(len(tokens), _proportions(run, dataset))
+        for offset in _find_occurrences(tokens, parts, bounds):
+            if "train" in documents_by_split and not _is_unchanged(run, dataset, tokens):
                 notice(f"{dataset.path} is not what it was when the model was trained on it.")
                 break
-            spans += [(start + documents.start, start + documents.stop, name) for name, documents in ranges.items()]
-    unknown = [n for n, at, end in zip(names, bounds, bounds[1:], strict=False) if at < end and _is_unknown(spans, at)]
+            for split, documents in documents_by_split.items():
+                ranges.append(SplitRange(offset + documents.start, offset + documents.stop, split))
+
+    unknown = []
+    for name, start, stop in zip(names, bounds, bounds[1:], strict=False):
+        if start < stop and split_of(ranges, start) == UNKNOWN:
+            unknown.append(name)
     if unknown:
-        notice(f"the split of {', '.join(unknown[:3])} is recorded as {UNKNOWN}: {_why_unknown(run)} --split sets it.")
-    return spans
+        listed = ", ".join(unknown[:3])
+        notice(f"the split of {listed} is recorded as {UNKNOWN}: {_explain_unknown_split(run)} --split sets it.")
+    return ranges
 
 
-def _is_unknown(spans: Sequence[SplitRange], document: int) -> bool:
-    return split_of(spans, document) == UNKNOWN
+def _digest_labels(samples: Sequence[ScoringInput]) -> str:
+    return digest_tokens(sample.labels for sample in samples if sample.labels is not None)
 
 
-def _why_unknown(run: TrainingRun) -> str:
+def _validate_ids(samples: Sequence[ScoringInput], vocab_rows: int, name: str) -> None:
+    """Refuse a token or a counted label that the model has no row for."""
+    sides = [side for sample in samples for side in sample.sides]
+    labels = [side.labels[side.labels != IGNORE_INDEX] for side in sides if side.labels is not None]
+    ids = np.concatenate([np.zeros(1, np.int64), *(side.tokens for side in sides), *labels])
+    invalid = ids[(ids < 0) | (ids >= vocab_rows)]
+    if invalid.size:
+        hint = "Use the model's own tokenizer."
+        if invalid[0] == IGNORE_INDEX:
+            hint = "Name the label dataset with --labels."
+        raise UserError(f"{name} holds token id {invalid[0]}, but the model has ids 0 to {vocab_rows - 1}. {hint}")
+
+
+def _report_problems(parts: Sequence[PartStats], skip_bad: bool) -> None:
+    errors = [error for part in parts for error in part.errors]
+    if errors and not skip_bad:
+        raise UserError(f"{errors[0]}\nTo leave such records out, add --skip-bad-records.")
+    for error in errors[:_MAX_ERRORS_SHOWN]:
+        notice(f"skipped {error}")
+    differences: Counter[str] = Counter()
+    for part in parts:
+        differences.update(part.differences)
+    for difference, count in sorted(differences.items()):
+        notice(f"{difference} in {count:,} records. Their losses are of the tokens that training would get.")
+
+
+def _source_bounds(parts: Sequence[PartStats], num_sources: int) -> list[int]:
+    """Return each source's first document, and then the number of all documents."""
+    counts = [0] * num_sources
+    for part in parts:
+        counts[part.source] += part.documents
+    return [0, *accumulate(counts)]
+
+
+def _find_occurrences(dataset: IndexedDataset, parts: Sequence[PartStats], bounds: list[int]) -> Iterator[int]:
+    """Yield the first document of each run of whole sources that has exactly the dataset's tokens."""
+    part_starts = list(accumulate((part.documents for part in parts), initial=0))
+
+    def matches(part: PartStats, start: int) -> bool:
+        documents = (dataset[document] for document in range(start, start + part.documents))
+        return part.token_digest == digest_tokens(documents)
+
+    for offset in sorted(set(bounds)):
+        stop = offset + len(dataset)
+        if stop not in bounds:
+            continue
+        covered = ((part, start) for part, start in zip(parts, part_starts, strict=False) if offset <= start < stop)
+        if all(matches(part, start - offset) for part, start in covered):
+            yield offset
+
+
+def _proportions(run: TrainingRun, dataset: RunDataset) -> str:
+    """Return the value of the key `split` that divides the dataset as the run did."""
+    if dataset.split:
+        return "1"
+    return run.config.split_proportions("train") or "1"
+
+
+def _is_unchanged(run: TrainingRun, dataset: RunDataset, tokens: IndexedDataset) -> bool:
+    """Return false if the checkpoint's record of its training data shows that the files have changed since."""
+    if not run.position or not run.position.get("sources"):
+        return True
+    prefixes = {path: dataset_prefix(path) or tokens.prefix for path in dataset.paths if path}
+    if not all(map(dataset_exists, prefixes.values())):
+        return False
+    cache = IndexCache(cache_dir(run.config.data_cache_dir))
+    position = DataPosition.from_json(run.position)
+    # The dataset is opened alone, since the run's others may be gone.
+    updates = {"data_path": dataset.path, "precompute_model_name": None, "split": _proportions(run, dataset)}
+    config = run.config.model_copy(update=updates)
+    located = LocatedData({"train": [dataset.paths]}, prefixes)
+    [source] = open_sources(config, located, Digests(cache, position.known_digests), scan=False)["train"].sources
+    return find_source_record(source, position, cache) is not None
+
+
+def _explain_unknown_split(run: TrainingRun) -> str:
     paths = list(dict.fromkeys(dataset.path for dataset in run.datasets()))
     if not paths:
         return "the model does not say what it was trained on."
-    absent = [path for path in paths if (prefix := dataset_prefix(path)) and not dataset_exists(prefix)]
-    if absent:
-        return f"the run's data {', '.join(absent[:3])} is not to be found from this folder."
+    missing = []
+    for path in paths:
+        prefix = dataset_prefix(path)
+        if prefix and not dataset_exists(prefix):
+            missing.append(path)
+    if missing:
+        return f"the run's data {', '.join(missing[:3])} is not to be found from this folder."
     return (
         f"its tokens are not those of the run's data ({', '.join(paths[:3])}). "
         "If that was made of this input, give the flags that `deepy preprocess` had, and --no-append-eod if its "
         "documents have no separators. Otherwise"
     )
-
-
-def _input_bounds(parts: Sequence[PartStats], input_count: int) -> list[int]:
-    counts = [0] * input_count
-    for part in parts:
-        counts[part.input] += part.documents
-    return [0, *accumulate(counts)]
-
-
-def _places(dataset: IndexedDataset, parts: Sequence[PartStats], bounds: list[int]) -> Iterator[int]:
-    """The first document of each run of whole inputs that has exactly the dataset's tokens."""
-    starts = list(accumulate((part.documents for part in parts), initial=0))
-    for first in sorted(set(bounds) & {bound - len(dataset) for bound in bounds}):
-        inside = [(at - first, part) for at, part in zip(starts, parts, strict=False) if 0 <= at - first < len(dataset)]
-        if all(
-            part.token_digest == digest_tokens(map(dataset.__getitem__, range(at, at + part.documents)))
-            for at, part in inside
-        ):
-            yield first
-
-
-def names_datasets(names: Sequence[str]) -> bool:
-    """Whether the inputs are `.bin/.idx` datasets, as opposed to raw files."""
-    kinds = {_is_dataset(name) for name in names}
-    if len(kinds) > 1:
-        raise UserError("--input mixes raw files with .bin/.idx datasets. Score each kind into a folder of its own.")
-    return kinds.pop()
-
-
-def _is_dataset(name: str) -> bool:
-    if name == STANDARD_INPUT or name.startswith(HUB_PREFIX) or ("," in name and not dataset_exists(name)):
-        return False
-    # A name that is not there at all is taken for a file if it has an extension, for the sake of the message.
-    prefix = dataset_prefix(name)
-    return prefix is not None and (
-        any(map(dataset_exists, find_datasets([prefix]))) or os.path.splitext(name)[1] in ("", ".bin", ".idx")
-    )
-
-
-def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: TrainingRun) -> list[DatasetSource]:
-    inputs = _scored_datasets(names, labels, run)
-    for given in inputs:
-        given.datasets = find_companions(given, run)
-    return inputs
-
-
-def find_companions(given: DatasetSource, run: TrainingRun | None = None) -> dict[str, str]:
-    """Every dataset that has one entry for each of the input's documents, by the kind of its config key.
-
-    Some are not scored, such as rewards, but a filtered dataset cannot be trained on without them.
-    """
-    found = {"data": given.name}
-    beside = {
-        "label_data": given.name.removesuffix(TOKENS_END) + LABELS_END,
-        "reward_data": given.name.removesuffix(TOKENS_END) + REWARDS_END,
-    }
-    if given.name.endswith(CHOSEN_END):
-        beside["neg_data"] = given.name.removesuffix(CHOSEN_END) + REJECTED_END
-        beside["neg_label_data"] = beside["neg_data"].removesuffix(TOKENS_END) + LABELS_END
-    if run and (used := run.dataset_at(given.name)):
-        named = used.paths._asdict()
-        beside |= {kind: dataset_prefix(path) or path for kind, path in named.items() if path and kind != "data"}
-    for kind, prefix in beside.items():
-        if dataset_exists(prefix) and len(IndexedDataset(prefix, allow_floats=True)) == len(given.tokens):
-            found[kind] = prefix
-    if given.labels is not None:
-        found["label_data"] = given.labels.prefix
-    if given.rejected is not None:
-        found["neg_data"] = given.rejected.name
-        if given.rejected.labels is not None:
-            found["neg_label_data"] = given.rejected.labels.prefix
-    return found
-
-
-def _scored_datasets(names: Sequence[str], labels: Sequence[str] | None, run: TrainingRun) -> list[DatasetSource]:
-    prefixes = find_datasets(names)
-    # A folder or a glob also finds the datasets of labels and rewards.
-    companions = {prefix.removesuffix(TOKENS_END) + end for prefix in prefixes for end in (LABELS_END, REWARDS_END)}
-    prefixes = [prefix for prefix in prefixes if prefix not in companions]
-    if labels is None:
-        rejected = {prefix: _find_rejected(prefix, run) for prefix in prefixes}
-        prefixes = [prefix for prefix in prefixes if prefix not in {side.name for side in rejected.values() if side}]
-        if len({rejected[prefix] is None for prefix in prefixes}) > 1:
-            raise UserError("--input mixes pairs with other datasets. Score each kind into a folder of its own.")
-        return [DatasetSource(prefix, _find_labels(prefix, run), rejected[prefix]) for prefix in prefixes]
-    if list(labels) == ["none"]:
-        return [DatasetSource(prefix, None) for prefix in prefixes]
-    if len(label_prefixes := find_datasets(labels)) != len(prefixes):
-        raise UserError(f"--labels names {len(label_prefixes)} datasets and --input {len(prefixes)}. Give one each.")
-    return [DatasetSource(*pair) for pair in zip(prefixes, label_prefixes, strict=True)]
-
-
-def _find_rejected(prefix: str, run: TrainingRun) -> DatasetSource | None:
-    """The other side of the pairs whose chosen side this is."""
-    if used := run.dataset_at(prefix):
-        paths = used.paths.neg_data, used.paths.neg_label_data
-    else:
-        stem = prefix.removesuffix(CHOSEN_END) + REJECTED_END
-        paths = stem if dataset_exists(stem) else None, stem.removesuffix(TOKENS_END) + LABELS_END
-    tokens, labels = (path and dataset_prefix(path) for path in paths)
-    return DatasetSource(tokens, labels) if tokens else None
-
-
-def _find_labels(prefix: str, run: TrainingRun) -> str | None:
-    """Those that the run used, or else those that `deepy preprocess` put beside the tokens."""
-    if used := run.dataset_at(prefix):
-        return used.paths.label_data and dataset_prefix(used.paths.label_data)
-    beside = prefix.removesuffix(TOKENS_END) + LABELS_END
-    return beside if dataset_exists(beside) else None
-
-
-def open_raw(names: Sequence[str], options: ReadOptions, encoder: RecordEncoder, run: TrainingRun) -> list[RawSource]:
-    """The files are those that `deepy preprocess` reads of all the names together, so none is read by two of them."""
-    files = find_inputs(names)
-    for file in files:
-        if file == STANDARD_INPUT or (os.path.exists(file) and not os.path.isfile(file)):
-            raise UserError(f"The input is read twice, so {file} cannot be a pipe. Save it to a file first.")
-    if options.text_split is None and run.reads_raw(files):
-        options = replace(options, text_split=run.config.text_split)
-    unread = Counter(distinct_files(files, options, split_input_names(names)))
-    inputs = []
-    for name in names:
-        with redirect_stderr(io.StringIO()):  # its notes have been given above
-            reached = find_inputs([name])
-        own = []
-        for file in reached:
-            if unread[file]:
-                unread[file] -= 1
-                own.append(file)
-        inputs.append(RawSource(name, Reader.of_files(own, options), encoder))
-    return inputs
