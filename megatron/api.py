@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from megatron.config.limits import MAX_RANKS
+from megatron.config.layout import MAX_RANKS
 from megatron.config.loading import Settings
 from megatron.messages import UserError, notice
 from megatron.paths import is_url, local_name, local_path

@@ -1,140 +1,34 @@
-"""Reduces a model's keys to those that decide its function, each in one spelling."""
+"""A model's architecture in canonical form, and the sizes that follow from its keys.
+
+One model can be written in many ways: `head_dim` may be given or implied, and `rotary_pct` is irrelevant without RoPE.
+`architecture_of` reduces a `ModelConfig` to the keys that decide the function it computes, each with its resolved
+value. Resumes, exports and a model's hash all use that form. A new key becomes part of it without any change here.
+"""
 
 import math
 from typing import Any, NamedTuple
 
-from megatron.config.schema.base import is_import_string
-from megatron.config.schema.layers import (
-    ATTENTION,
-    ATTENTION_KEYS,
-    KEYS_OF,
-    MLP_KEYS,
-    MOE,
-    POSITIONS_IN_ATTENTION,
-    ExpertKeys,
-    SparsityConfig,
-    repeating,
-    shortest_pattern,
-)
+from megatron.config.schema.base import FOLDED, TRAINING_ONLY, ActiveWhen, ArchitectureWhen
+from megatron.config.schema.layers import ATTENTION, MOE, SparsityConfig, repeating, shortest_pattern
 from megatron.config.schema.model import ModelConfig
+
+_POSITIONS_INSIDE_ATTENTION = ("rotary", "alibi", "rpe")
 
 
 def architecture_of(model: ModelConfig) -> dict[str, Any]:
-    """Every field is here as it stands, unless it is marked training-only, is spelt out below, or is idle.
+    """Return the resolved value of each key that decides what the model computes.
 
-    A key that only one of two models has is idle in the other because of a key that both have.
+    Two spellings of one model give equal results. Stored hashes are taken of this, so it must stay as it is for
+    existing models.
     """
-    rotary = model.pos_emb == "rotary"
-    spelt_out = {
-        "num_kv_heads": model.kv_heads,
-        "head_dim": model.qk_head_dim,
-        "ffn_hidden_size": model.mlp_width,
-        "activation": "silu" if model.activation == "swish" else model.activation,
-        "use_bias_in_attn_output": model.attention_output_bias,
-        "rotary_pct": model.rotary_dim / model.qk_head_dim if model.qk_head_dim else 0.0,
-        "rope_scaling": model.rope_scaling and model.rope_scaling.active_values(model.max_position_embeddings),
-        "lora_alpha": model.lora_scale * (model.lora_rank or 0),
-        "trainable_token_ids": model.trainable_token_ids or None,
-        "attention_config": shortest_pattern(model.attention_config),
-        "mlp_config": shortest_pattern([layer.feed_forward for layer in model.layers]),
-    }
-    in_use = {
-        **dict.fromkeys(("intermediate_size", "expansion_factor", "mlp_multiple_of"), False),  # in the MLP's width
-        **{key: key == model.epsilon_key for key in ("layernorm_epsilon", "rms_norm_epsilon", "scalenorm_epsilon")},
-        **dict.fromkeys(("rotary_pct", "rotary_emb_base", "rope_scaling"), rotary),
-        "max_position_embeddings": model.pos_emb == "learned",
-        "bias_gelu_fusion": model.activation == "gelu",
-        **dict.fromkeys(("lora_alpha", "lora_targets"), bool(model.lora_rank)),
-        **dict.fromkeys(("no_weight_tying", "use_bias_in_head"), not model.reward_head),
-        "reward_pad_token_id": model.reward_head,
-        "sliding_window_excludes_self": False,  # in the window's width
-        "gpt_j_tied": model.gpt_j_residual,
-        "mixer_options": any(map(is_import_string, model.attention_config)),
-        "mlp_options": any(map(is_import_string, model.mlp_config)),
-        "make_vocab_size_divisible_by": model.padded_vocab_size is None,
-    }
-    for spelt, used in (_variant_meaning(model), expert_meaning(model), recurrent_meaning(model)):
-        spelt_out, in_use = spelt_out | spelt, in_use | used
-    values = model.model_dump(mode="json", exclude=model.training_only_keys()) | spelt_out
-    return {key: value for key, value in values.items() if in_use.get(key, True)}
-
-
-def _variant_meaning(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
-    """The keys to spell out, and whether keys are in use."""
-    rotary, latent = model.pos_emb == "rotary", model.latent_kv_rank is not None
-    attending = [number for number, layer in enumerate(model.layers) if layer.mixer == ATTENTION]
-    windowed = [number for number in attending if repeating(model.attention_config, number) == "global"]
-    sliding = [model.uses_sliding_window(number) for number in windowed]
-    own_base = model.sliding_rotary_emb_base if rotary and any(sliding) else None
-    if own_base == model.rotary_emb_base and not model.rope_scaling:
-        own_base = None
-    spelt_out = {
-        "sliding_window_width": model.window_width if any(sliding) else None,
-        "sliding_window_layers": shortest_pattern(sliding),
-        "sliding_rotary_emb_base": own_base,
-        "rotary_layers": shortest_pattern([model.uses_rope(number) for number in attending]),
-        "sparsity_config": (model.sparsity_config or SparsityConfig()).model_dump(),
-        # Other formats give the scale as a formula, whose last digits must not make another model of it.
-        "attention_scale": None if model.query_scale == 1 else float(f"{model.attention_scale:.6g}"),
-        "latent_value_head_dim": model.v_head_dim,
-    }
-    in_use = {
-        "sliding_window_layers": bool(spelt_out["sliding_window_width"] or own_base),
-        **dict.fromkeys(("sliding_rotary_emb_base", "rotary_layers"), rotary),
-        "sparsity_config": "local" in model.attention_config,
-        **dict.fromkeys(("rpe_num_buckets", "rpe_max_distance"), model.pos_emb == "rpe"),
-        "qk_norm_across_heads": model.use_qk_layernorm,
-        **dict.fromkeys(("latent_query_rank", "latent_value_head_dim"), latent),
-    }
-    return spelt_out, in_use
-
-
-def expert_meaning(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
-    """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    sparse = len(expert_layers(model))
-    if not sparse:
-        return {}, dict.fromkeys(ExpertKeys.model_fields, False)
-    spelt_out = {
-        "moe_ffn_hidden_size": expert_width(model),
-        "moe_router_score": model.router_score,
-        "moe_num_groups": model.moe_num_groups if model.limits_groups else 1,
-    }
-    in_use = {
-        **dict.fromkeys(("moe_expert_interval", "moe_first_layer"), False),  # in `mlp_config`
-        "moe_router_type": False,  # but for the scores, it decides only how the router is trained
-        "moe_top_groups": model.limits_groups,
-        "moe_shared_expert_gate": model.moe_shared_ffn_hidden_size > 0,
-    }
-    if sparse == model.num_layers:
-        in_use |= dict.fromkeys(("ffn_hidden_size", "use_bias_in_mlp"), False)
-    return spelt_out, in_use
-
-
-def recurrent_meaning(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
-    """For `ModelConfig.meaning`: the keys to spell out, and whether keys are in use."""
-    mamba, delta, rwkv, kinds = mamba_sizes(model), delta_sizes(model), rwkv_sizes(model), model.layer_kinds
-    spelt_out: dict[str, Any] = {
-        "mamba_inner_size": mamba.inner,
-        "mamba_time_step_rank": mamba.rank,
-        "mamba_use_bias_in_x_proj": mamba.x_proj_bias,
-        "linear_num_key_heads": delta.key_heads,
-        "linear_num_value_heads": delta.value_heads,
-        "linear_key_head_dim": delta.qk_head_dim,
-        "linear_value_head_dim": delta.v_head_dim,
-        "dim_att": rwkv.inner,
-        "head_size": rwkv.qk_head_dim,
-        "ffn_dim": channel_mix_width(model),
-    }
-    idle = [key for kind, keys in KEYS_OF.items() if kind not in kinds for key in keys]
-    if model.is_attention_free:
-        idle += ["num_attention_heads", "head_dim", "rotary_pct", "rotary_emb_base", "rope_scaling", *ATTENTION_KEYS]
-        if model.pos_emb in POSITIONS_IN_ATTENTION:
-            spelt_out["pos_emb"] = "none"
-    if model.is_mlp_free:
-        idle += ["ffn_hidden_size", *MLP_KEYS]
-    if model.is_feed_forward_free:
-        idle += ["gpt_j_residual", "gpt_j_tied"]
-    return spelt_out, dict.fromkeys(idle, False)
+    values = model.model_dump(mode="json")
+    values.update(_resolve_transformer_keys(model))
+    values.update(_resolve_attention_keys(model))
+    values.update(_resolve_expert_keys(model))
+    values.update(_resolve_recurrent_keys(model))
+    if not (values["sliding_window_width"] or values["sliding_rotary_emb_base"]):
+        del values["sliding_window_layers"]
+    return {key: value for key, value in values.items() if _is_in_architecture(model, key)}
 
 
 def architecture_differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any, Any]]:
@@ -149,6 +43,11 @@ def architecture_differences(first: ModelConfig, second: ModelConfig) -> dict[st
         if key in second_values and value != second_values[key]:
             differences[key] = (value, second_values[key])
     return differences
+
+
+def has_unused_positions(model: ModelConfig) -> bool:
+    """Return whether `pos_emb` names a method that works inside attention, in a model without attention."""
+    return model.is_attention_free and model.pos_emb in _POSITIONS_INSIDE_ATTENTION
 
 
 def expert_layers(model: ModelConfig) -> list[int]:
@@ -253,3 +152,93 @@ def mup_ratios(model: ModelConfig) -> tuple[float, float]:
     base_width = model.base_size.hidden_size or model.hidden_size
     base_depth = model.base_size.num_layers or model.num_layers
     return model.hidden_size / base_width, model.num_layers / base_depth
+
+
+def _is_in_architecture(model: ModelConfig, key: str) -> bool:
+    if key == "trainable_token_ids":
+        # Its condition depends on `freeze`, which is training-only, but a model that has these rows always uses them.
+        return True
+    for marker in model.markers_of(key):
+        if marker in (TRAINING_ONLY, FOLDED):
+            return False
+        if isinstance(marker, ActiveWhen | ArchitectureWhen) and not marker.condition(model):
+            return False
+    return True
+
+
+def _resolve_transformer_keys(model: ModelConfig) -> dict[str, Any]:
+    resolved = {
+        "attention_config": shortest_pattern(model.attention_config),
+        "mlp_config": shortest_pattern([layer.feed_forward for layer in model.layers]),
+        "ffn_hidden_size": model.mlp_width,
+        "lora_alpha": model.lora_scale * (model.lora_rank or 0),
+        "trainable_token_ids": model.trainable_token_ids or None,
+    }
+    if model.activation == "swish":
+        resolved["activation"] = "silu"
+    if has_unused_positions(model):
+        resolved["pos_emb"] = "none"
+    return resolved
+
+
+def _resolve_attention_keys(model: ModelConfig) -> dict[str, Any]:
+    attention_layers = [index for index, layer in enumerate(model.layers) if layer.mixer == ATTENTION]
+    # `local` layers take their window from `sparsity_config`, so only `global` ones can have the sliding window.
+    global_layers = [index for index in attention_layers if repeating(model.attention_config, index) == "global"]
+    is_sliding = [model.uses_sliding_window(index) for index in global_layers]
+
+    window_width = None
+    sliding_base = None
+    if any(is_sliding):
+        window_width = model.window_width
+        is_same_rope = model.sliding_rotary_emb_base == model.rotary_emb_base and not model.rope_scaling
+        if model.pos_emb == "rotary" and not is_same_rope:
+            sliding_base = model.sliding_rotary_emb_base
+
+    attention_scale = None
+    if model.query_scale != 1:
+        # Other formats give the scale as a formula. Rounding keeps its last digits from making it a different model.
+        attention_scale = float(f"{model.attention_scale:.6g}")
+
+    resolved = {
+        "num_kv_heads": model.kv_heads,
+        "head_dim": model.qk_head_dim,
+        "latent_value_head_dim": model.v_head_dim,
+        "use_bias_in_attn_output": model.attention_output_bias,
+        "attention_scale": attention_scale,
+        "sliding_window_width": window_width,
+        "sliding_window_layers": shortest_pattern(is_sliding),
+        "sliding_rotary_emb_base": sliding_base,
+        "sparsity_config": (model.sparsity_config or SparsityConfig()).model_dump(),
+        "rotary_pct": model.rotary_dim / model.qk_head_dim if model.qk_head_dim else 0.0,
+        "rotary_layers": shortest_pattern([model.uses_rope(index) for index in attention_layers]),
+    }
+    if model.rope_scaling:
+        resolved["rope_scaling"] = model.rope_scaling.active_values(model.max_position_embeddings)
+    return resolved
+
+
+def _resolve_expert_keys(model: ModelConfig) -> dict[str, Any]:
+    return {
+        "moe_ffn_hidden_size": expert_width(model),
+        "moe_router_score": model.router_score,
+        "moe_num_groups": model.moe_num_groups if model.limits_groups else 1,
+    }
+
+
+def _resolve_recurrent_keys(model: ModelConfig) -> dict[str, Any]:
+    mamba = mamba_sizes(model)
+    delta = delta_sizes(model)
+    rwkv = rwkv_sizes(model)
+    return {
+        "mamba_inner_size": mamba.inner,
+        "mamba_time_step_rank": mamba.rank,
+        "mamba_use_bias_in_x_proj": mamba.x_proj_bias,
+        "linear_num_key_heads": delta.key_heads,
+        "linear_num_value_heads": delta.value_heads,
+        "linear_key_head_dim": delta.qk_head_dim,
+        "linear_value_head_dim": delta.v_head_dim,
+        "dim_att": rwkv.inner,
+        "head_size": rwkv.qk_head_dim,
+        "ffn_dim": channel_mix_width(model),
+    }

@@ -11,7 +11,5 @@ MAX_KEY_LENGTH = 256  # with the blocks that it is in
 # These two hold for all files together, and an alias counts as all that it stands for.
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 32 * 2**20
-MAX_RANKS = 2**20
-SMALLEST_LOG_FACTOR = 1.001  # each step multiplies its way up from 1 to learn whether it saves
 
 LARGEST_NUMBER = 2**63 - 1

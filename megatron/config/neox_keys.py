@@ -116,7 +116,6 @@ LOGGING = "Deepy keeps its own logs"
 COMPUTED_AT_START = "worked out when the run starts"
 NO_EFFECT = "no effect in GPT-NeoX either"
 FULL_PRECISION = "Deepy keeps this in 32 bits, which takes more memory"
-NO_EXPERTS = "only for a model with experts"
 
 IGNORED: dict[str, dict[str, Any]] = {
     KERNELS: {

@@ -22,7 +22,7 @@ from megatron.config.schema.base import (
 )
 from megatron.config.schema.compute import LossScaling
 from megatron.config.schema.data import DATASET_KINDS, SPLITS, DataConfig, path_key
-from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, shortest_pattern
+from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, NO_EXPERTS, shortest_pattern
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import LIMITS
 
@@ -355,7 +355,7 @@ def _validate_retired_moe_keys(model: ModelConfig, retired: RetiredConfig, repor
     changed = [key for key, field in RetiredExpertKeys.model_fields.items() if getattr(retired, key) != field.default]
     if model.moe_num_experts == 1:
         for key in changed:
-            report.ignore(key, neox_keys.NO_EXPERTS)
+            report.ignore(key, NO_EXPERTS)
         return
     for reason, keys in _IGNORED_MOE_KEYS.items():
         for key in keys:

@@ -24,13 +24,13 @@ from megatron.checkpoint.origin import Origin
 from megatron.config.build import build_config
 from megatron.config.custom import allow
 from megatron.config.errors import Report
-from megatron.config.expert_checks import moe_training_advice
 from megatron.config.loading import Settings
 from megatron.config.parsing import parse_section
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import RunConfig
 from megatron.config.schema.training import CheckpointConfig
 from megatron.config.translation import listed_kinds
+from megatron.config.validate_model import moe_training_advice
 from megatron.data.digests import Store
 from megatron.data.splits import DataPosition, Splits, build_splits
 from megatron.messages import UserError

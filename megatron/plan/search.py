@@ -9,10 +9,8 @@ from typing import Any
 
 from megatron.config import layout
 from megatron.config.architecture import expert_layers
-from megatron.config.build import cross_check
 from megatron.config.errors import Report
-from megatron.config.layout import BatchPlan
-from megatron.config.limits import MAX_RANKS
+from megatron.config.layout import MAX_RANKS, BatchPlan, check_layout
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.run import RunConfig
@@ -82,7 +80,7 @@ def propose_layout(config: RunConfig, given: Workload, gpu_bytes: float, recheck
 
 def _problems(config: RunConfig, workload: Workload) -> set[str]:
     report = Report()
-    cross_check(config.model_copy(update={"compute": workload.compute, "parallel": workload.parallel}), report)
+    check_layout(config.model_copy(update={"compute": workload.compute, "parallel": workload.parallel}), report)
     return set(report.problems)
 
 

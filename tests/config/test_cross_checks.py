@@ -42,7 +42,7 @@ def build(**values):
         ({"attention_backend": "flash", "document_masking": True}, "document_masking"),
         ({"attention_backend": "cudnn", "sliding_window_width": 8}, "sliding_window_width"),
         ({"attention_backend": "efficient", "pos_emb": "alibi"}, "alibi"),
-        ({"pos_emb": "rotary", "rotary_pct": 0.2}, "turns 3 of"),
+        ({"pos_emb": "rotary", "rotary_pct": 0.2}, "rotates 3 of"),
         ({"hidden_dropout": 1}, "below 1"),
         ({"num_attention_heads": 5}, "head_dim"),
         ({"num_kv_heads": 3}, "must divide"),

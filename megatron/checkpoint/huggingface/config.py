@@ -14,8 +14,7 @@ from megatron.config.architecture import expert_width
 from megatron.config.errors import Report
 from megatron.config.parsing import parse_section
 from megatron.config.schema.model import ModelConfig
-from megatron.config.validate import check_model
-from megatron.config.variant_checks import check_variants
+from megatron.config.validate_model import check_model
 from megatron.messages import UserError
 
 
@@ -91,7 +90,6 @@ def read_config(content: ConfigJson, source: str) -> tuple[Family, ModelConfig]:
         raise UserError(f"{source}: the settings of its positions or layers are malformed ({error}).") from None
     report = _new_report(family, source)
     check_model(config, None, report)
-    check_variants(config, report)
     report.raise_problems()
     return family, config
 

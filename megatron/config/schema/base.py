@@ -10,9 +10,10 @@ be on the outermost `Annotated`, so write `Annotated[Count | None, marker]` and 
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -42,9 +43,45 @@ class Section(BaseModel):
                 markers += vars(base).get("shared_markers", ())
         return markers + cls.model_fields[key].metadata
 
+    def changed_keys(self, *keys: str) -> list[str]:
+        """Return those of `keys` that are not at their default."""
+        fields = type(self).model_fields
+        return [key for key in keys if getattr(self, key) != fields[key].default]
+
+
+@dataclass(frozen=True)
+class ActiveWhen:
+    """Marks a key that has an effect only under a condition.
+
+    If the key is set while the condition is false, the user gets a notice. A model's inactive keys are also left out of
+    its architecture. A key may have several of these markers, and the first that fails gives the reason.
+    """
+
+    condition: Callable[[Any], object]
+    """Takes the key's top-level section, such as the `ModelConfig`, and returns whether the key is active."""
+    reason: str | Callable[[Any], str]
+    """Why the key is ignored otherwise. A function takes the same section."""
+    section: str | None = None
+    """The name of the section to pass to both, if that is not the key's own."""
+    report_inherited: bool = False
+    """Also give the notice when the value is not the user's, but that of a loaded model."""
+
+    def explain(self, section: Section) -> str:
+        return self.reason if isinstance(self.reason, str) else self.reason(section)
+
+
+@dataclass(frozen=True)
+class ArchitectureWhen:
+    """Marks a key of `ModelConfig` that decides what the model computes only under a condition. There is no notice."""
+
+    condition: Callable[[Any], object]
+
 
 TRAINING_ONLY = "training only"
 """Marks a key of `ModelConfig` that does not change what the trained weights compute."""
+FOLDED = "folded"
+"""Marks a key of `ModelConfig` whose whole effect shows in another key's resolved value, as `expansion_factor` does in
+`ffn_hidden_size`. Architectures are compared by that other key."""
 
 
 class Affects(Enum):

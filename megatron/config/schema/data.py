@@ -1,17 +1,14 @@
-"""The sequence-length curriculum: early steps train on the beginnings of their samples.
-
-What is trained on.
-
-The one rule, for configs and flags, by which a tokenizer's files imply its type.
-"""
+"""The keys of the tokenizer and of the training data, with the sequence length curriculum."""
 
 import math
+from bisect import bisect_left
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from megatron.config.schema.base import (
     MAY_CHANGE_ON_RESUME,
+    ActiveWhen,
     Affects,
     Count,
     DataPath,
@@ -27,9 +24,64 @@ from megatron.config.schema.base import (
 )
 from megatron.config.schema.objectives import PreferenceDataKeys
 
+TokenizerType = Literal[
+    "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
+]
+TOKENIZER_FILE_KEYS = ("tokenizer_type", "vocab_file", "merge_file")
+"""The keys that select a tokenizer. The other keys of `TokenizerConfig` modify it."""
+
+SPLITS = ("train", "valid", "test")
+DATASET_KINDS = ("data", "label_data", "neg_data", "neg_label_data", "reward_data")
+"""The datasets that a source may have. `path_key` gives the key of each."""
+# The suffixes of the token and label datasets that `deepy preprocess` writes.
+TOKENS_SUFFIX = "_document"
+LABELS_SUFFIX = "_label_document"
+
+_NonBlank = Annotated[str, Field(pattern=r"\S")]
+
+
+def _not_used_by_tokenizer(tokenizer: "TokenizerConfig") -> str:
+    return f"not used by {tokenizer.tokenizer_type}"
+
+
+_WITH_VOCAB_FILE = ActiveWhen(
+    lambda tokenizer: tokenizer.tokenizer_type != "CharLevelTokenizer", _not_used_by_tokenizer
+)
+_WITH_MERGES = ActiveWhen(lambda tokenizer: tokenizer.tokenizer_type == "GPT2BPETokenizer", _not_used_by_tokenizer)
+_WITHOUT_BLEND = ActiveWhen(
+    lambda data: not data.train_data_paths, "datasets in lists are used whole, unless `blend_split` divides them"
+)
+_WITHOUT_DATA_PATH = ActiveWhen(lambda data: not data.data_path, "`data_path` is one dataset")
+_WITH_BLEND_SPLIT = ActiveWhen(lambda data: data.blend_split, "`blend_split` is not set")
+_WITH_GIVEN_WEIGHTS = ActiveWhen(
+    lambda data: not data.weight_by_num_documents, "`weight_by_num_documents` replaces the weights"
+)
+_WITH_DERIVED_WEIGHTS = ActiveWhen(lambda data: data.weight_by_num_documents, "`weight_by_num_documents` is off")
+_WITH_WHOLE_DOCUMENTS = ActiveWhen(lambda data: data.pack_impl != "packed", "`pack_impl` is packed")
+_WITH_DOCUMENT_MASKING = ActiveWhen(lambda data: data.document_masking, "`document_masking` is off")
+_WITH_CURRICULUM = ActiveWhen(lambda data: data.curriculum_learning.enabled, "its `enabled` is off")
+
+
+class TokenizerConfig(Section):
+    """Tokenizer"""
+
+    tokenizer_type: TokenizerType = "GPT2BPETokenizer"
+    """The kind of tokenizer. With a `vocab_file` and no `merge_file`, the default is `HFTokenizer`. If no tokenizer key
+    is set, the loaded model's tokenizer is used."""
+    vocab_file: Annotated[str | None, PathKind.LOCAL, _WITH_VOCAB_FILE] = None
+    """The vocabulary file. For `HFTokenizer`, it may also be a folder, a hub id or a Deepy run. For
+    `TiktokenTokenizer`, it is the name of an encoding."""
+    merge_file: Annotated[str | None, PathKind.LOCAL, _WITH_MERGES] = None
+    """The merges file of `GPT2BPETokenizer`."""
+    chat_template: str | None = None
+    """The tokenizer's chat template: `default`, a Jinja file, or a model's folder or hub id. Training adds any control
+    tokens that the tokenizer lacks."""
+    added_tokens: tuple[_NonBlank, ...] = ()
+    """Texts to add to the tokenizer, each as one token. A loaded model gets new embedding rows for them."""
+
 
 class CurriculumSchedule(Section):
-    """How the length grows."""
+    """The parameters of a curriculum's schedule."""
 
     total_curriculum_step: Count | None = None
     """The step at which the sequence length reaches `max_difficulty`."""
@@ -44,7 +96,7 @@ class CurriculumSchedule(Section):
 
 
 class Curriculum(Section):
-    """A sequence length that grows with the step."""
+    """A sequence length curriculum, with the keys of DeepSpeed's curriculum learning."""
 
     enabled: bool = False
     """Enable the curriculum."""
@@ -60,55 +112,28 @@ class Curriculum(Section):
     """The parameters of the curriculum's schedule."""
 
     def length_at(self, step: int, seq_length: int) -> int:
-        """Steps count from 1."""
-        numbers, largest = self.schedule_config, min(self.max_difficulty or seq_length, seq_length)
+        """Return the sequence length of a step. Steps count from 1."""
+        schedule = self.schedule_config
         if self.schedule_type == "fixed_discrete":
-            return min(numbers.difficulty[sum(step > last for last in numbers.max_step)], seq_length)
-        assert numbers.total_curriculum_step is not None
-        degree = numbers.root_degree if self.schedule_type == "fixed_root" else 1
-        grown = (step / numbers.total_curriculum_step) ** (1 / degree)
-        length = math.floor(grown * (largest - self.min_difficulty) + self.min_difficulty)
-        return min(max(length - length % numbers.difficulty_step, numbers.difficulty_step), largest)
+            stage = bisect_left(schedule.max_step, step)
+            return min(schedule.difficulty[stage], seq_length)
+
+        assert schedule.total_curriculum_step is not None
+        final_length = min(self.max_difficulty or seq_length, seq_length)
+        degree = schedule.root_degree if self.schedule_type == "fixed_root" else 1
+        progress = (step / schedule.total_curriculum_step) ** (1 / degree)
+        length = math.floor(progress * (final_length - self.min_difficulty) + self.min_difficulty)
+        length -= length % schedule.difficulty_step
+        return min(max(length, schedule.difficulty_step), final_length)
 
     def skipped_positions(self, steps: int, seq_length: int) -> int:
-        """How many positions of one sample a step the first so many steps have left out."""
-        numbers = self.schedule_config
-        growing = min(steps, max(numbers.total_curriculum_step or 0, *numbers.max_step, 0))
-        settled = (steps - growing) * self.length_at(steps, seq_length)
-        return steps * seq_length - settled - sum(self.length_at(step, seq_length) for step in range(1, growing + 1))
-
-
-TokenizerType = Literal[
-    "GPT2BPETokenizer", "HFTokenizer", "HFGPT2Tokenizer", "SPMTokenizer", "CharLevelTokenizer", "TiktokenTokenizer"
-]
-_Name = Annotated[str, Field(pattern=r"\S")]
-SPLITS = ("train", "valid", "test")
-DATASET_KINDS = ("data", "label_data", "neg_data", "neg_label_data", "reward_data")
-TOKENS_SUFFIX, LABELS_SUFFIX = "_document", "_label_document"
-
-
-def path_key(split: str | None, kind: str) -> str:
-    """The key of a kind of dataset, such as `neg_label_data`: a split's list, or the one that `split` divides."""
-    side = "neg_" * kind.startswith("neg_")
-    return f"{side}{split}_{kind.removeprefix(side)}_paths" if split else f"{kind}_path"
-
-
-class TokenizerConfig(Section):
-    """Tokenizer"""
-
-    tokenizer_type: TokenizerType = "GPT2BPETokenizer"
-    """The kind of tokenizer. With a `vocab_file` and no `merge_file`, the default is `HFTokenizer`. If no tokenizer key
-    is set, the loaded model's tokenizer is used."""
-    vocab_file: Annotated[str | None, PathKind.LOCAL] = None
-    """The vocabulary file. For `HFTokenizer`, it may also be a folder, a hub id or a Deepy run. For
-    `TiktokenTokenizer`, it is the name of an encoding."""
-    merge_file: Annotated[str | None, PathKind.LOCAL] = None
-    """The merges file of `GPT2BPETokenizer`."""
-    chat_template: str | None = None
-    """The tokenizer's chat template: `default`, a Jinja file, or a model's folder or hub id. Training adds any control
-    tokens that the tokenizer lacks."""
-    added_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
-    """Texts to add to the tokenizer, each as one token. A loaded model gets new embedding rows for them."""
+        """Return how many positions the curriculum cuts off one sample per step, summed over the first `steps`."""
+        schedule = self.schedule_config
+        # The length is constant once the schedule has ended, so only the steps up to there are summed one by one.
+        last_growing_step = min(steps, max(schedule.total_curriculum_step or 0, *schedule.max_step, 0))
+        trained = sum(self.length_at(step, seq_length) for step in range(1, last_growing_step + 1))
+        trained += (steps - last_growing_step) * self.length_at(steps, seq_length)
+        return steps * seq_length - trained
 
 
 class DataConfig(PreferenceDataKeys):
@@ -119,7 +144,7 @@ class DataConfig(PreferenceDataKeys):
     data_path: DataPath = None
     """The dataset: a `.bin/.idx` prefix, or raw text, which is tokenised once and cached. `split` divides it into
     training, validation and test data."""
-    split: Annotated[str, MAY_CHANGE_ON_RESUME] = "969, 30, 1"
+    split: Annotated[str, MAY_CHANGE_ON_RESUME, _WITHOUT_BLEND] = "969, 30, 1"
     """The proportions of the documents in `data_path` that go to training, validation and test."""
     text_split: Annotated[Literal["file", "line", "blank-line"], MAY_CHANGE_ON_RESUME] = "file"
     """What counts as one document when a data path names a plain text file."""
@@ -129,24 +154,24 @@ class DataConfig(PreferenceDataKeys):
     """The validation datasets."""
     test_data_paths: HeldOutDataPaths = None
     """The test datasets."""
-    train_data_weights: Annotated[tuple[NonNegative, ...] | None, MAY_CHANGE_ON_RESUME] = None
+    train_data_weights: Annotated[tuple[NonNegative, ...] | None, MAY_CHANGE_ON_RESUME, _WITH_GIVEN_WEIGHTS] = None
     """The sampling weight of each training dataset in the blend. By default they are equal."""
-    valid_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION] = None
+    valid_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION, _WITH_GIVEN_WEIGHTS] = None
     """The sampling weight of each validation dataset."""
-    test_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION] = None
+    test_data_weights: Annotated[tuple[NonNegative, ...] | None, Affects.EVALUATION, _WITH_GIVEN_WEIGHTS] = None
     """The sampling weight of each test dataset."""
     blend_split: Annotated[str | None, MAY_CHANGE_ON_RESUME] = None
     """The proportions of each training dataset's documents that go to training, validation and test, in the same form
     as `split`."""
-    train_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
+    train_data_names: Annotated[tuple[_NonBlank, ...] | None, Affects.EVALUATION, _WITH_BLEND_SPLIT] = None
     """The name in the metrics of each dataset that `blend_split` divides. By default its path."""
-    valid_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
+    valid_data_names: Annotated[tuple[_NonBlank, ...] | None, Affects.EVALUATION] = None
     """The name in the metrics of each validation dataset."""
-    test_data_names: Annotated[tuple[_Name, ...] | None, Affects.EVALUATION] = None
+    test_data_names: Annotated[tuple[_NonBlank, ...] | None, Affects.EVALUATION] = None
     """The name in the metrics of each test dataset."""
-    weight_by_num_documents: Annotated[bool, MAY_CHANGE_ON_RESUME] = False
+    weight_by_num_documents: Annotated[bool, MAY_CHANGE_ON_RESUME, _WITHOUT_DATA_PATH] = False
     """Derive the sampling weights from the datasets' document counts."""
-    weighted_sampler_alpha: Annotated[NonNegative, MAY_CHANGE_ON_RESUME] = 1.0
+    weighted_sampler_alpha: Annotated[NonNegative, MAY_CHANGE_ON_RESUME, _WITH_DERIVED_WEIGHTS] = 1.0
     """With `weight_by_num_documents`, a dataset that holds a fraction p of the documents gets the weight p^alpha (1 -
     p)."""
     label_data_path: DataPath = None
@@ -163,12 +188,12 @@ class DataConfig(PreferenceDataKeys):
     """The sequence packing method. `packed` concatenates the documents and cuts the stream into samples.
     `pack_until_overflow` packs whole documents. `unpacked` pads each document. `auto` keeps the examples that `deepy
     preprocess` wrote whole, and cuts plain text. A run that has such examples defaults to `auto`."""
-    allow_chopped: Annotated[bool, MAY_CHANGE_ON_RESUME] = True
+    allow_chopped: Annotated[bool, MAY_CHANGE_ON_RESUME, _WITH_WHOLE_DOCUMENTS] = True
     """When samples hold whole documents, truncate a document that is too long. With `false`, it is dropped."""
     document_masking: Annotated[bool, ReadBy.DOCTOR] = False
     """Mask attention between the documents in a sample, and restart positions at each document. It is on by default
     when training packs whole examples."""
-    document_boundaries: Literal["index", "eod"] = "index"
+    document_boundaries: Annotated[Literal["index", "eod"], _WITH_DOCUMENT_MASKING] = "index"
     """Where `document_masking` finds document boundaries. `index` reads them from the dataset's index. `eod` puts one
     after each end-of-document token, as GPT-NeoX's `reset_attention_mask` does, and the next document's first token
     then counts in the loss."""
@@ -183,7 +208,7 @@ class DataConfig(PreferenceDataKeys):
     """Allow a token in `added_tokens` even though no dataset was made with it, so that the run cannot learn it."""
     eod_mask_loss: bool = False
     """Mask the loss at positions whose input is the end-of-document token."""
-    curriculum_learning: Curriculum = Curriculum()
+    curriculum_learning: Annotated[Curriculum, _WITH_CURRICULUM] = Curriculum()
     """A [sequence length curriculum](training.md#sequence-length-curriculum): early steps train on only the start of
     each sample."""
     num_workers: Annotated[Step, Limit(2**10), Affects.NOTHING] = 2
@@ -192,18 +217,36 @@ class DataConfig(PreferenceDataKeys):
     """The cache folder for sample indexes and tokenised text. By default `$DEEPY_CACHE`, or else `~/.cache/deepy`."""
 
     def source_split(self, split: str) -> str:
-        """The split whose paths, weights and names this one reads."""
-        return "train" if self.blend_split and not getattr(self, f"{split}_data_paths") else split
+        """Return the split whose lists of paths, weights and names `split` reads.
+
+        Under `blend_split`, a split without datasets of its own takes a part of the training datasets.
+        """
+        if self.blend_split and not getattr(self, f"{split}_data_paths"):
+            return "train"
+        return split
 
     def split_proportions(self, split: str) -> str | None:
-        """The shares by which this split's datasets are divided. None where they are used whole."""
-        return self.split if self.data_path else self.blend_split if self.source_split(split) == "train" else None
+        """Return the proportions by which the datasets of `split` are divided, or None if they are used whole."""
+        if self.data_path:
+            return self.split
+        if self.source_split(split) == "train":
+            return self.blend_split
+        return None
 
 
-TOKENIZER_FILE_KEYS = ("tokenizer_type", "vocab_file", "merge_file")
-"""They name a tokenizer. The section's other keys add to one."""
+def path_key(split: str | None, kind: str) -> str:
+    """Return the key that holds a split's list of datasets of one kind, such as `neg_train_label_data_paths`.
+
+    With no split, return the key of the single dataset that the key `split` divides, such as `neg_label_data_path`.
+    """
+    if not split:
+        return f"{kind}_path"
+    prefix = "neg_" if kind.startswith("neg_") else ""
+    return f"{prefix}{split}_{kind.removeprefix(prefix)}_paths"
 
 
 def tokenizer_config(kind: TokenizerType | None, vocab_file: str | None, merge_file: str | None) -> TokenizerConfig:
-    implied: TokenizerType = "GPT2BPETokenizer" if merge_file else "HFTokenizer"
-    return TokenizerConfig(tokenizer_type=kind or implied, vocab_file=vocab_file, merge_file=merge_file)
+    """Return a tokenizer's config. If `kind` is None, the files imply it, by the same rule for configs and flags."""
+    if not kind:
+        kind = "GPT2BPETokenizer" if merge_file else "HFTokenizer"
+    return TokenizerConfig(tokenizer_type=kind, vocab_file=vocab_file, merge_file=merge_file)

@@ -7,9 +7,10 @@ import string. To add an objective, write its class there and add a row to `OBJE
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from megatron.config.schema.base import (
+    ActiveWhen,
     DataPath,
     DataPaths,
     HeldOutDataPaths,
@@ -237,6 +238,8 @@ class PreferenceDataKeys(Section):
     precompute_model_name: str | None = None
     """For DPO: read the reference model's precomputed log-probabilities from `<dataset>_<this name>`, instead of
     holding that model in memory. `text_gen_type: precompute` writes them."""
-    precompute_model_id: str | None = None
+    precompute_model_id: Annotated[
+        str | None, ActiveWhen(lambda data: data.precompute_model_name, "`precompute_model_name` is not set")
+    ] = None
     """The id of the model that the precomputed log-probabilities must come from. By default, that of the run's initial
     model."""

@@ -1,9 +1,10 @@
-"""How a run is spread over devices and started on them."""
+"""The keys that distribute a run over devices: the parallel sizes, ZeRO, and the launcher."""
 
 import math
 from typing import Annotated, Any, Literal
 
 from megatron.config.schema.base import (
+    ActiveWhen,
     Affects,
     Count,
     Limit,
@@ -13,8 +14,12 @@ from megatron.config.schema.base import (
     Step,
 )
 
-DEEPSPEED_BUCKET = 200_000_000  # elements that DeepSpeed's own ZeRO reduces at a time
-OFFLOAD_GROUP = 2**28  # weights that an offloaded optimizer updates and sends back at a time
+DEEPSPEED_BUCKET = 200_000_000
+"""The number of gradient elements that DeepSpeed's ZeRO reduces at a time."""
+OFFLOAD_GROUP = 2**28
+"""The number of weights that an offloaded optimizer updates and copies back to the device at a time."""
+
+_WITH_STAGE_3 = ActiveWhen(lambda parallel: parallel.zero_optimization.stage == 3, "only for ZeRO stage 3")
 
 
 class Offload(Section):
@@ -50,13 +55,13 @@ class ZeroConfig(Section):
     """The maximum number of elements in one all-gather."""
     sub_group_size: Count | None = None
     """For stage 3: the number of elements that are updated at a time."""
-    stage3_prefetch_bucket_size: Step | None = None
+    stage3_prefetch_bucket_size: Annotated[Step | None, _WITH_STAGE_3] = None
     """For stage 3: the number of elements to prefetch."""
-    stage3_param_persistence_threshold: Step | None = None
+    stage3_param_persistence_threshold: Annotated[Step | None, _WITH_STAGE_3] = None
     """For stage 3: tensors with fewer elements than this stay whole on every rank."""
-    stage3_max_live_parameters: Step | None = None
+    stage3_max_live_parameters: Annotated[Step | None, _WITH_STAGE_3] = None
     """For stage 3: the maximum number of elements that are gathered at once."""
-    stage3_max_reuse_distance: Step | None = None
+    stage3_max_reuse_distance: Annotated[Step | None, _WITH_STAGE_3] = None
     """For stage 3: keep gathered weights that are needed again within this many elements."""
 
     @property
@@ -112,11 +117,19 @@ class ParallelConfig(Section):
 
     @property
     def ranks_per_replica(self) -> int:
+        """The number of ranks that hold one data-parallel replica of the model."""
         return self.model_parallel_size * self.stages * self.context_parallel_size
 
     @property
+    def sequence_shards(self) -> int:
+        """The number of equal pieces into which context and sequence parallelism cut each sequence."""
+        if self.sequence_parallel:
+            return self.context_parallel_size * self.model_parallel_size
+        return self.context_parallel_size
+
+    @property
     def replicas_per_expert_group(self) -> int:
-        """The number of data-parallel ranks must be a multiple of this."""
+        """The number of replicas that share one copy of the experts. It must divide the data-parallel size."""
         return self.moe_expert_parallel_size // math.gcd(self.moe_expert_parallel_size, self.context_parallel_size)
 
 

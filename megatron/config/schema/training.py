@@ -1,9 +1,4 @@
-"""How weights are updated.
-
-The learning rate, as a function of the step alone.
-
-How long a run lasts, what it saves and what it reports.
-"""
+"""The keys of a training run: the optimizer, the LR schedule, the length and batch size, checkpoints and logging."""
 
 import math
 import re
@@ -14,6 +9,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from megatron.config.schema.base import (
     MAY_CHANGE_ON_RESUME,
+    ActiveWhen,
     Affects,
     Count,
     Fraction,
@@ -26,26 +22,55 @@ from megatron.config.schema.base import (
     Step,
 )
 from megatron.config.schema.objectives import ObjectiveKeys, ObjectiveSpec, objective_spec
+from megatron.paths import is_url
 
-MUON_BATCH = 2**26  # elements that a rank orthogonalises at a time
+MUON_BATCH = 2**26
+"""The number of elements that Muon orthogonalises at a time on one rank."""
+
+_ABBREVIATED_COUNT = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?([KMBT])")
+_MULTIPLIERS = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+def _expand_abbreviation(count: object) -> object:
+    """Convert a count such as `1.5B` to an integer. Any other value is left for pydantic to check."""
+    if not isinstance(count, str):
+        return count
+    match = _ABBREVIATED_COUNT.fullmatch(count.upper())
+    if not match:
+        return count
+    return int(Decimal(match[1]) * _MULTIPLIERS[match[2]])
+
+
+def _with_optimizer(*types: str) -> ActiveWhen:
+    return ActiveWhen(lambda keys: keys.optimizer.type in types, lambda keys: f"not used by {keys.optimizer.type}")
+
+
+_WITH_WSD = ActiveWhen(lambda schedule: schedule.lr_decay_style == "wsd", "only for `lr_decay_style: wsd`")
+_WITH_VALIDATION = ActiveWhen(lambda training: training.eval_iters, "`eval_iters` is 0")
+_WITH_BUCKET = ActiveWhen(lambda keys: keys.s3_path or is_url(keys.save), "nothing is saved to a bucket")
+_WITH_LOAD = ActiveWhen(lambda keys: keys.load, "`load` is not set")
+_WITH_CHECKPOINT_FACTOR = ActiveWhen(lambda keys: keys.checkpoint_factor, "`checkpoint_factor` is not set")
+_WITH_WANDB = ActiveWhen(lambda logging: logging.use_wandb, "`use_wandb` is off")
+_WITH_COMET = ActiveWhen(lambda logging: logging.use_comet, "`use_comet` is off")
+_WITH_PROFILER = ActiveWhen(lambda logging: logging.profile, "`profile` is off")
 
 
 class OptimizerParams(Section):
-    """The optimizer's own numbers."""
+    """The block `optimizer.params`."""
 
     lr: Annotated[NonNegative, Affects.LEARNING_RATE] = 1e-3
     """The peak learning rate. When fine-tuning a loaded model,
     [the default is lower](training.md#default-learning-rate)."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    betas: Annotated[tuple[Fraction, Fraction], _with_optimizer("adam", "fusedadam", "muon", "lion")] = (0.9, 0.999)
     """The betas of Adam or Lion. Lion's default is `[0.9, 0.99]`."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, _with_optimizer("adam", "fusedadam", "muon")] = 1e-8
     """Adam's epsilon."""
-    momentum: Fraction | None = None
+    momentum: Annotated[Fraction | None, _with_optimizer("sgd", "muon")] = None
     """The momentum of SGD (default 0) or Muon (default 0.95)."""
 
 
 class OptimizerChoice(Section):
-    """An optimizer and its numbers."""
+    """The block `optimizer`."""
 
     type: Literal["adam", "fusedadam", "sgd", "muon", "lion"] = "adam"
     """The optimizer, in any letter case. `Adam` is AdamW. `FusedAdam` is apex's implementation if apex is installed,
@@ -78,7 +103,7 @@ class OptimizerConfig(ObjectiveKeys):
 
     @property
     def is_noiseless(self) -> bool:
-        """Whether a training pass computes what a pass in evaluation does."""
+        """Whether dropout and the other sources of noise are off, so that training computes what evaluation does."""
         return self.disable_dropout and "disable_dropout" in self.objective.keys
 
 
@@ -101,7 +126,7 @@ class ScheduleConfig(Section):
     cooldown_iters: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """Run a [cooldown](experiments.md#cooldown): continue from the loaded checkpoint for this many steps while the
     learning rate decays to `min_lr`."""
-    wsd_decay_fraction: Annotated[Fraction, Affects.LEARNING_RATE] = 0.2
+    wsd_decay_fraction: Annotated[Fraction, Affects.LEARNING_RATE, _WITH_WSD] = 0.2
     """The length of the final decay phase of `wsd`, as a fraction of `lr_decay_iters`."""
     min_lr: Annotated[NonNegative, Affects.LEARNING_RATE] = 0.0
     """The minimum learning rate after warmup."""
@@ -111,42 +136,6 @@ class ScheduleConfig(Section):
     """When resuming, use the checkpoint's LR schedule."""
 
 
-def decay_steps(schedule: ScheduleConfig, train_iters: int) -> int:
-    fraction = 1 if schedule.lr_decay_fraction is None else schedule.lr_decay_fraction
-    return max(schedule.lr_decay_iters or int(train_iters * fraction), 1)
-
-
-def warmup_steps(schedule: ScheduleConfig, train_iters: int) -> float:
-    steps = schedule.warmup_iters
-    return schedule.warmup * decay_steps(schedule, train_iters) if steps is None else steps
-
-
-def learning_rate(schedule: ScheduleConfig, peak: float, train_iters: int, steps_done: float) -> float:
-    """The rate of step `steps_done + 1`."""
-    decay_end = decay_steps(schedule, train_iters)
-    warmup_end = warmup_steps(schedule, train_iters)
-    if warmup_end > 0 and steps_done <= warmup_end:
-        return peak * min(max(steps_done, 1) / warmup_end, 1)
-    progress = min((steps_done - warmup_end) / (decay_end - warmup_end), 1) if decay_end > warmup_end else 1
-    floor = schedule.min_lr
-    if schedule.lr_decay_style == "wsd":
-        left = max(1 - steps_done / decay_end, 0)
-        height = min(left / schedule.wsd_decay_fraction, 1) if schedule.wsd_decay_fraction else float(left > 0)
-        return floor + (peak - floor) * height
-    shapes = {
-        "constant": peak,
-        "linear": peak * (1 - progress),
-        "cosine": floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2,
-        "exponential": peak * math.exp(-0.693 * progress),
-    }
-    return max(shapes[schedule.lr_decay_style], floor)
-
-
-def _multiplied_out(count: object) -> object:
-    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?([KMBT])", count.upper()) if isinstance(count, str) else None
-    return int(Decimal(match[1]) * 1000 ** (1 + "KMBT".index(match[2]))) if match else count
-
-
 class TrainingConfig(Section):
     """Training"""
 
@@ -154,7 +143,7 @@ class TrainingConfig(Section):
     """The number of training steps."""
     train_epochs: Annotated[Count | None, Affects.LEARNING_RATE] = None
     """The number of epochs over the training data, in place of `train_iters`."""
-    train_tokens: Annotated[Count | None, BeforeValidator(_multiplied_out), Affects.LEARNING_RATE] = None
+    train_tokens: Annotated[Count | None, BeforeValidator(_expand_abbreviation), Affects.LEARNING_RATE] = None
     """The number of tokens to train on, such as `3e9` or `3B`, in place of `train_iters`. It is rounded up to a whole
     step."""
     train_batch_size: Annotated[Count | None, Limit(2**24), Affects.UPDATES, MAY_CHANGE_ON_RESUME, ReadBy.DOCTOR] = None
@@ -175,9 +164,9 @@ class TrainingConfig(Section):
     both."""
     eval_moving_window: Annotated[bool, Affects.EVALUATION] = False
     """Validate on the next `eval_iters` batches each time, as GPT-NeoX does, instead of always on the same samples."""
-    eval_at_start: Annotated[bool, Affects.EVALUATION, Affects.UPDATES] = False
+    eval_at_start: Annotated[bool, Affects.EVALUATION, Affects.UPDATES, _WITH_VALIDATION] = False
     """Also validate before the first step."""
-    eval_position_buckets: Annotated[Step, Limit(2**16), Affects.EVALUATION] = 0
+    eval_position_buckets: Annotated[Step, Limit(2**16), Affects.EVALUATION, _WITH_VALIDATION] = 0
     """Also report the validation loss by token position, in this many equal ranges."""
     exit_interval: Annotated[Count | None, Affects.NOTHING] = None
     """Save a checkpoint and exit at every step that is a multiple of this."""
@@ -195,12 +184,12 @@ class CheckpointConfig(Section):
     them. By default, each start gets a new folder in `runs/`. With `null`, nothing is saved."""
     s3_path: Annotated[str | None, PathKind.OUTPUT, Affects.NOTHING] = None
     """A folder in a bucket that receives [a copy](buckets.md#mirroring-a-local-run) of each checkpoint."""
-    s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30), Affects.NOTHING] = 100 << 20
+    s3_chunk_size: Annotated[int, Field(ge=5 << 20, le=5 << 30), Affects.NOTHING, _WITH_BUCKET] = 100 << 20
     """The part size of a multipart upload, in bytes."""
     load: Annotated[str | None, PathKind.MODEL, Affects.START, ReadBy.INFERENCE, ReadBy.DOCTOR] = None
     """The model to start from when `save` holds no checkpoint: a Deepy or GPT-NeoX folder, or a Hugging Face folder or
     hub id."""
-    finetune: Annotated[bool, Affects.START] = False
+    finetune: Annotated[bool, Affects.START, _WITH_LOAD] = False
     """Load only the weights from `load`, and start at step 0."""
     trust_code: Annotated[bool, Affects.NOTHING, ReadBy.INFERENCE, ReadBy.DOCTOR] = False
     """Import [custom classes](extending.md) that are named only by the checkpoint. This runs their code."""
@@ -209,7 +198,7 @@ class CheckpointConfig(Section):
     second time."""
     checkpoint_factor: Annotated[Positive | None, Affects.NOTHING] = None
     """The checkpoint interval: save at every step that is a multiple of this."""
-    checkpoint_scale: Annotated[Literal["linear", "log"], Affects.NOTHING] = "linear"
+    checkpoint_scale: Annotated[Literal["linear", "log"], Affects.NOTHING, _WITH_CHECKPOINT_FACTOR] = "linear"
     """With `log`, save at the powers of `checkpoint_factor` instead of its multiples."""
     extra_save_iters: Annotated[tuple[Step, ...] | None, Affects.NOTHING] = None
     """Additional steps at which to save. Step 0 saves the initial weights."""
@@ -263,31 +252,74 @@ class LoggingConfig(Section):
     """At the end of the run, log the token embeddings for TensorBoard's projector."""
     use_wandb: bool | None = None
     """Also log to Weights & Biases (W&B). Needs the `wandb` extra."""
-    wandb_project: str = "neox"
+    wandb_project: Annotated[str, _WITH_WANDB] = "neox"
     """The W&B project. The environment variable `WANDB_PROJECT` overrides the default."""
-    wandb_team: str | None = None
+    wandb_team: Annotated[str | None, _WITH_WANDB] = None
     """The W&B entity."""
-    wandb_group: str | None = None
+    wandb_group: Annotated[str | None, _WITH_WANDB] = None
     """The W&B group."""
-    wandb_run_name: str | None = None
+    wandb_run_name: Annotated[str | None, _WITH_WANDB] = None
     """The W&B run's name."""
-    wandb_host: str = "https://api.wandb.ai"
+    wandb_host: Annotated[str, _WITH_WANDB] = "https://api.wandb.ai"
     """The W&B server."""
     use_comet: bool | None = None
     """Also log to Comet. Needs the `comet` extra."""
-    comet_workspace: str | None = None
+    comet_workspace: Annotated[str | None, _WITH_COMET] = None
     """The Comet workspace."""
-    comet_project: str | None = None
+    comet_project: Annotated[str | None, _WITH_COMET] = None
     """The Comet project."""
-    comet_experiment_name: str | None = None
+    comet_experiment_name: Annotated[str | None, _WITH_COMET] = None
     """The name of the Comet experiment."""
-    comet_tags: tuple[str, ...] | None = None
+    comet_tags: Annotated[tuple[str, ...] | None, _WITH_COMET] = None
     """The tags of the Comet experiment."""
-    comet_others: dict[str, JsonValue] | None = None
+    comet_others: Annotated[dict[str, JsonValue] | None, _WITH_COMET] = None
     """Additional values to log with the Comet experiment."""
     profile: bool = False
     """Write a torch profiler trace and print the top kernels."""
-    profile_step_start: Count = 10
+    profile_step_start: Annotated[Count, _WITH_PROFILER] = 10
     """The first profiled step."""
-    profile_step_stop: Count = 12
+    profile_step_stop: Annotated[Count, _WITH_PROFILER] = 12
     """The last profiled step."""
+
+
+def decay_steps(schedule: ScheduleConfig, train_iters: int) -> int:
+    """Return the step at which the learning rate decay ends."""
+    if schedule.lr_decay_iters:
+        return schedule.lr_decay_iters
+    fraction = 1 if schedule.lr_decay_fraction is None else schedule.lr_decay_fraction
+    return max(int(train_iters * fraction), 1)
+
+
+def warmup_steps(schedule: ScheduleConfig, train_iters: int) -> float:
+    """Return the length of the warmup in steps, which need not be a whole number."""
+    if schedule.warmup_iters is not None:
+        return schedule.warmup_iters
+    return schedule.warmup * decay_steps(schedule, train_iters)
+
+
+def learning_rate(schedule: ScheduleConfig, peak: float, train_iters: int, steps_done: float) -> float:
+    """Return the learning rate of step `steps_done + 1`."""
+    decay_end = decay_steps(schedule, train_iters)
+    warmup_end = warmup_steps(schedule, train_iters)
+    if warmup_end > 0 and steps_done <= warmup_end:
+        return peak * min(max(steps_done, 1) / warmup_end, 1)
+
+    min_lr = schedule.min_lr
+    if schedule.lr_decay_style == "wsd":
+        remaining = max(1 - steps_done / decay_end, 0)
+        if schedule.wsd_decay_fraction:
+            height = min(remaining / schedule.wsd_decay_fraction, 1)
+        else:
+            height = float(remaining > 0)
+        return min_lr + (peak - min_lr) * height
+
+    progress = 1.0
+    if decay_end > warmup_end:
+        progress = min((steps_done - warmup_end) / (decay_end - warmup_end), 1)
+    rates = {
+        "constant": peak,
+        "linear": peak * (1 - progress),
+        "cosine": min_lr + (peak - min_lr) * (1 + math.cos(math.pi * progress)) / 2,
+        "exponential": peak * math.exp(-0.693 * progress),  # 0.693 is ln 2, so this ends at half of the peak
+    }
+    return max(rates[schedule.lr_decay_style], min_lr)

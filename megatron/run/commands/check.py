@@ -7,7 +7,7 @@ import textwrap
 from typing import Any
 
 from megatron.config.architecture import expert_layers, expert_width
-from megatron.config.limits import MAX_RANKS
+from megatron.config.layout import MAX_RANKS
 from megatron.config.loading import format_overrides
 from megatron.config.reference import key_reference
 from megatron.config.schema.layers import MLP
