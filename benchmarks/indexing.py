@@ -22,7 +22,8 @@ import numpy as np
 from megatron.config.schema.data import DataConfig
 from megatron.config.schema.training import TrainingConfig
 from megatron.data.numpy_helpers import index_helpers
-from megatron.data.splits import DataPosition, build_splits
+from megatron.data.position import DataPosition
+from megatron.data.splits import build_splits
 from megatron.tokenizer.backends import ByteTokenizer
 
 SEQ_LENGTH = 2048

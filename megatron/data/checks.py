@@ -1,95 +1,126 @@
-"""What can be said about the data before the first step.
+"""Checks of the data before the first step.
 
-What can be said about pairs, rewards and precomputed log-probabilities before the first step.
-
-Keeps the documents that a run trains on out of its validation and its test.
+What would fail later, or train on the wrong thing, is an error. What is only unusual gets a notice. The checks cover
+each dataset by itself, each split as a whole, preference data, and contamination: held-out documents that the run also
+trains on. On a large corpus, they read only a sample.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from megatron.config.schema.data import DataConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import IndexedDataset, dataset_exists
+from megatron.data.indexed import IGNORED_LABEL, IndexedDataset, dataset_exists
 from megatron.data.order import OrderRules
 from megatron.data.position import DataPosition
 from megatron.data.samples import out_of_vocabulary_error, pair_spans
-from megatron.data.sources import (
-    ANY_LENGTH,
-    IGNORED_LABEL,
-    Source,
-    SplitSources,
-    iter_blocks,
-    iter_windows,
-    last_tokens,
-)
+from megatron.data.sources import ANY_LENGTH, Source, SplitSources, iter_blocks, iter_windows, last_tokens
 from megatron.messages import UserError, notice
 
 MANY_EPOCHS = 4
-LISTED_SOURCES = 10
-SEPARATOR_PROBES = 16
-COMPARED_LABELS = 1 << 26
-_LABEL_REMEDY = "Use the label dataset that `deepy preprocess` wrote together with these tokens."
-_SPLIT_TITLES = {"valid": "validation", "test": "test"}
+_MAX_LISTED_SOURCES = 10
+_SEPARATOR_PROBES = 16  # the documents whose last token is looked at
+_MAX_COMPARED_LABELS = 1 << 26  # a larger label dataset is only sampled
+
+SEARCHED_TOKENS = 1 << 30  # the most training tokens that are searched for held-out documents
+_MAX_PROBES = 256  # the documents of each held-out source that are searched for
+_MIN_PROBE_TOKENS = 8
+_SIGNATURE_TOKENS = 8
+# Any corpus repeats some documents by chance, above all short ones. So an error needs this share and number of probes.
+_MAX_SHARED_FRACTION = 0.2
+_MIN_SHARED_DOCUMENTS = 5
+
+ALLOW_OVERLAP_HINT = "To measure on training data, set `allow_data_overlap: true`."
+_LABELS_HINT = "Use the label dataset that `deepy preprocess` wrote together with these tokens."
+_PREFERENCES_HINT = "Use the datasets that one `deepy preprocess` wrote together."
+_SPLIT_TITLES = {"train": "training", "valid": "validation", "test": "test"}
+
+
+# Datasets
 
 
 def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, cache: IndexCache) -> None:
-    """Check each dataset once, however many splits read it."""
-    distinct = {(source.tokens.prefix, source.label_survey): source for source in sources}.values()
+    """Check each dataset's token ids, labels and document separators, once however many splits read it."""
+    distinct = {(source.tokens.prefix, source.label_scan): source for source in sources}.values()
+    has_pairs = any(source.rejected for source in sources)
     for source in distinct:
-        _, smallest, largest = source.token_survey
-        if smallest < 0 or largest >= vocab_size:
-            raise out_of_vocabulary_error(source.name, smallest if smallest < 0 else largest, vocab_size)
-        if source.labels is not None and source.label_survey:
-            check_labels_line_up(source.tokens, source.labels)
-            if source.label_survey.largest >= vocab_size:
-                raise out_of_vocabulary_error(source.labels.prefix, source.label_survey.largest, vocab_size)
-            # Pairs compare responses, and teach no way to end one.
-            if not source.examples and not any(one.rejected for one in sources):
-                _check_learns_to_stop(source.labels, eod_id)
-        else:
+        if source.token_scan.smallest < 0:
+            raise out_of_vocabulary_error(source.name, source.token_scan.smallest, vocab_size)
+        if source.token_scan.largest >= vocab_size:
+            raise out_of_vocabulary_error(source.name, source.token_scan.largest, vocab_size)
+        if source.labels is None or source.label_scan is None:
             _check_needs_no_labels(source, cache)
-    # Fine-tuning examples end as their template says.
-    bare = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
-    if bare:
-        more = f" and {len(bare) - 1} more datasets" if len(bare) > 1 else ""
+            continue
+        check_labels_line_up(source.tokens, source.labels)
+        if source.label_scan.largest >= vocab_size:
+            raise out_of_vocabulary_error(source.labels.prefix, source.label_scan.largest, vocab_size)
+        # For examples, the run has taken its end token from their description. Pairs teach no way to end a response.
+        if not source.examples and not has_pairs:
+            _check_has_end_token(source.labels, eod_id)
+
+    # Labelled data is exempt: fine-tuning examples end as their template says.
+    unseparated = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
+    if unseparated:
+        names = unseparated[0]
+        if len(unseparated) > 1:
+            names += f" and {len(unseparated) - 1} more datasets"
         notice(
-            f"the documents of {bare[0]}{more} have no separators: they do not end in the end-of-document token "
+            f"the documents of {names} have no separators: they do not end in the end-of-document token "
             f"({eod_id}). Preprocess with --append-eod, and with the tokenizer of this config."
         )
 
 
+def check_labels_line_up(tokens: IndexedDataset, labels: IndexedDataset) -> None:
+    """Check that the labels have the tokens' lengths, and that at least half of those not masked equal their token."""
+    problem = f"The labels in {labels.prefix} do not line up with {tokens.prefix}"
+    if len(labels) != len(tokens):
+        raise UserError(f"{problem}: they have {len(labels):,} documents, not {len(tokens):,}.\n{_LABELS_HINT}")
+    differs = labels.sizes != tokens.sizes
+    if differs.any():
+        document = int(differs.argmax())
+        counts = f"{labels.sizes[document]:,} labels for {tokens.sizes[document]:,} tokens"
+        raise UserError(f"{problem}: document {document:,} has {counts}.\n{_LABELS_HINT}")
+
+    num_labelled = 0
+    num_equal = 0
+    read = iter_blocks if tokens.token_count <= _MAX_COMPARED_LABELS else iter_windows
+    for token_block, label_block in zip(read(tokens), read(labels), strict=True):
+        num_labelled += int((label_block != IGNORED_LABEL).sum())
+        num_equal += int((label_block == token_block).sum())
+    if 2 * num_equal < num_labelled:
+        raise UserError(f"{problem}: a label must be its own token's id, not shifted, or -100.\n{_LABELS_HINT}")
+
+
 def _check_needs_no_labels(source: Source, cache: IndexCache) -> None:
+    """Refuse fine-tuning examples for which the config names no labels."""
     description = read_description(source.tokens.prefix, cache)
-    beside = labels_prefix(source.tokens.prefix)
-    labels = IndexedDataset(beside) if dataset_exists(beside) else None
-    belong = labels is not None and np.array_equal(labels.sizes, source.tokens.sizes)
+    prefix = labels_prefix(source.tokens.prefix)
+    labels = IndexedDataset(prefix) if dataset_exists(prefix) else None
+    if labels is not None and not np.array_equal(labels.sizes, source.tokens.sizes):
+        labels = None  # they belong to another dataset
     if description is not None:
-        needed = description.needs_labels
+        needs_labels = description.needs_labels
     else:
-        needed = (
-            labels is not None and belong and any((window == IGNORED_LABEL).any() for window in iter_windows(labels))
-        )
-    if not needed:
+        needs_labels = labels is not None and _sample_contains(labels, IGNORED_LABEL)
+    if not needs_labels:
         return
+
     problem = f"{source.name} holds fine-tuning examples, and without their labels the prompts are trained on too."
-    if belong:
-        where = f"Set label_data_path (with lists, train_label_data_paths and so on) to {beside}."
+    if labels is not None:
+        hint = f"Set label_data_path (with lists, train_label_data_paths and so on) to {prefix}."
     else:
-        where = f"Put its labels beside it as {beside}.bin and .idx, or name them in label_data_path."
-    remedy = f"{where}\nTo count every token, set that key to {source.name} itself."
+        hint = f"Put its labels beside it as {prefix}.bin and .idx, or name them in label_data_path."
+    hint += f"\nTo count every token, set that key to {source.name} itself."
     if source.version > 1:
-        raise UserError(f"{problem}\n{remedy}")
-    notice(f"warning: {problem} This run goes on as it began. For a new one:\n{remedy}")
+        raise UserError(f"{problem}\n{hint}")
+    notice(f"warning: {problem} This run goes on as it began. For a new one:\n{hint}")
 
 
-def _check_learns_to_stop(labels: IndexedDataset, eod_id: int) -> None:
-    """For datasets that do not describe themselves. Of the others, the run has taken the end token."""
-    if not any((window == eod_id).any() for window in iter_windows(labels)):
+def _check_has_end_token(labels: IndexedDataset, eod_id: int) -> None:
+    if not _sample_contains(labels, eod_id):
         notice(
             f"warning: the responses in {labels.prefix} lack the tokenizer's end token ({eod_id}), so the model may "
             "never stop. Name the tokenizer that made them in vocab_file, or preprocess again, with a --max-length "
@@ -97,72 +128,110 @@ def _check_learns_to_stop(labels: IndexedDataset, eod_id: int) -> None:
         )
 
 
-def check_labels_line_up(tokens: IndexedDataset, labels: IndexedDataset) -> None:
-    problem = f"The labels in {labels.prefix} do not line up with {tokens.prefix}"
-    if len(labels) != len(tokens):
-        raise UserError(f"{problem}: they have {len(labels):,} documents, not {len(tokens):,}.\n{_LABEL_REMEDY}")
-    if (unequal := labels.sizes != tokens.sizes).any():
-        at = int(unequal.argmax())
-        counts = f"{labels.sizes[at]:,} labels for {tokens.sizes[at]:,} tokens"
-        raise UserError(f"{problem}: document {at:,} has {counts}.\n{_LABEL_REMEDY}")
-    given = equal = 0
-    read = iter_blocks if tokens.token_count <= COMPARED_LABELS else iter_windows
-    for token_window, label_window in zip(read(tokens), read(labels), strict=True):
-        given += int((label_window != IGNORED_LABEL).sum())
-        equal += int((label_window == token_window).sum())
-    if 2 * equal < given:
-        raise UserError(f"{problem}: a label must be its own token's id, not shifted, or -100.\n{_LABEL_REMEDY}")
+def _sample_contains(dataset: IndexedDataset, value: int) -> bool:
+    return any((window == value).any() for window in iter_windows(dataset))
 
 
 def _has_separators(source: Source, eod_id: int) -> bool:
-    endings = last_tokens(source.tokens, SEPARATOR_PROBES)
+    """Whether at least half of the first few documents end in the end-of-document token."""
+    endings = last_tokens(source.tokens, _SEPARATOR_PROBES)
     return 2 * int((endings == eod_id).sum()) >= len(endings)
 
 
-def check_split(
-    name: str, members: SplitSources, usable: list[int], config: DataConfig, rules: list[OrderRules]
-) -> None:
-    """`usable` counts the documents of each source that give samples, and `rules` has an entry for each source.
+# Splits
 
-    Only `data_path` may leave a split without any, and never the training split.
+
+def check_split(
+    name: str, split: SplitSources, num_usable: list[int], config: DataConfig, rules: list[OrderRules]
+) -> None:
+    """Check that every source of a split gives samples, and report the training documents that are dropped or cut.
+
+    `num_usable` counts each source's documents that go into samples, and `rules` has an entry for each source. Only a
+    held-out split of `data_path` may be empty.
     """
     if name == "train":
-        _check_training_size(members, config, rules)
-    for source, count, own in zip(members.sources, usable, rules, strict=True):
+        _check_training_size(split, config, rules)
+    title = _SPLIT_TITLES[name]
+    for source, count, source_rules in zip(split.sources, num_usable, rules, strict=True):
         if count:
             continue
-        problem = _why_empty(source, config, own)
+        problem = _explain_empty(source, config, source_rules)
         if name == "train" or not config.data_path:
-            raise UserError(f"{source.name} gives no {_SPLIT_TITLES.get(name, 'training')} samples: {problem}")
-        notice(f"the {_SPLIT_TITLES[name]} split is empty, so there is no {_SPLIT_TITLES[name]} loss: {problem}")
-    if name == "train":
-        each = zip(members.sources, usable, rules, members.weights, strict=True)
-        whole = [(source, count, own) for source, count, own, weight in each if weight and own.pack_impl != "packed"]
-        for examples in (True, False):
-            if alike := [entry for entry in whole if entry[0].examples == examples]:
-                _report_long_documents([entry[0] for entry in alike], sum(entry[1] for entry in alike), alike[0][2])
+            raise UserError(f"{source.name} gives no {title} samples: {problem}")
+        notice(f"the {title} split is empty, so there is no {title} loss: {problem}")
+    if name != "train":
+        return
+
+    # Packed text loses nothing. Examples and plain documents are truncated differently, so each kind gets a report.
+    for examples in (True, False):
+        source_ids = []
+        for source_id, source in enumerate(split.sources):
+            if split.weights[source_id] and rules[source_id].pack_impl != "packed" and source.examples == examples:
+                source_ids.append(source_id)
+        if source_ids:
+            sources = [split.sources[source_id] for source_id in source_ids]
+            _report_dropped(sources, sum(num_usable[source_id] for source_id in source_ids), rules[source_ids[0]])
+            _report_truncated(sources, rules[source_ids[0]])
 
 
-def _check_training_size(members: SplitSources, config: DataConfig, rules: list[OrderRules]) -> None:
-    drawn = members.drawn
-    tokens = sum(source.token_count for source in drawn)
-    if all(own.pack_impl == "packed" for own in rules) and 0 < tokens <= rules[0].seq_length:
-        raise UserError(
-            f"The training data ({drawn[0].name}) has {tokens:,} tokens, "
-            f"and one sample needs {rules[0].seq_length + 1:,}.\n"
-            f"Add data, lower seq_length{', or give training more of `split`' if config.data_path else ''}."
+def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:
+    """Report how often the run goes through each training source, and warn of many epochs."""
+    by_epochs = sorted(range(len(names)), key=lambda source_id: -epochs[source_id])
+    lines = []
+    for source_id in sorted(by_epochs[:_MAX_LISTED_SOURCES]):
+        lines.append(f"{names[source_id]}: {samples[source_id]:,.0f} samples, {epochs[source_id]:,.2f} epochs")
+    unlisted = by_epochs[_MAX_LISTED_SOURCES:]
+    if unlisted:
+        lines.append(f"{len(unlisted):,} more sources: at most {epochs[unlisted[0]]:,.2f} epochs")
+    separator = " " if len(lines) == 1 else "\n  "
+    notice(separator.join(["training reads", *lines]))
+
+    repeated = [source_id for source_id in by_epochs if epochs[source_id] > max(MANY_EPOCHS, 2 * asked_epochs)]
+    if repeated:
+        problem = f"{names[repeated[0]]} will repeat {epochs[repeated[0]]:,.1f} times"
+        if len(repeated) > 1:
+            problem += f", and {len(repeated) - 1:,} more sources over {MANY_EPOCHS} times"
+        hint = "Add data, or lower its weight or train_iters" if len(names) > 1 else "Add data or lower train_iters"
+        notice(f"{problem}, so the model may learn it by heart. {hint}.")
+
+
+def report_unread_ends(names: list[str], epochs: list[float], requested: list[int]) -> None:
+    """Warn if GPT-NeoX's `unpacked` order reads only the start of a source, which matters in a sorted file."""
+    partly_read = []
+    for name, share, count in zip(names, epochs, requested, strict=True):
+        if count and 0 < share < 0.99:
+            partly_read.append((share, name))
+    if partly_read:
+        share, name = min(partly_read)
+        notice(
+            f"{name} is read in GPT-NeoX's order, so this run sees only the first {share:.1%} of it. "
+            "To draw on all of it, give train_epochs in place of train_iters, or write it with `deepy preprocess`."
         )
-    for source in drawn:
-        if source.labels is not None and source.label_survey and source.label_survey.largest < 0:
+
+
+def _check_training_size(split: SplitSources, config: DataConfig, rules: list[OrderRules]) -> None:
+    active = split.active
+    num_tokens = sum(source.token_count for source in active)
+    seq_length = rules[0].seq_length
+    if all(source_rules.pack_impl == "packed" for source_rules in rules) and 0 < num_tokens <= seq_length:
+        hint = "Add data, lower seq_length"
+        if config.data_path:
+            hint += ", or give training more of `split`"
+        raise UserError(
+            f"The training data ({active[0].name}) has {num_tokens:,} tokens, "
+            f"and one sample needs {seq_length + 1:,}.\n{hint}."
+        )
+    for source in active:
+        if source.labels is not None and source.label_scan and source.label_scan.largest < 0:
             raise UserError(f"The labels in {source.labels.prefix} are all -100: nothing would be learned.")
 
 
-def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
+def _explain_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
     count = len(source.tokens)
     if not source.tokens.token_count:
         return f"{source.name} holds no tokens."
     if source.token_count:
-        return f"every document is {_unusable(source, rules)}. Raise seq_length."
+        return f"every document is {_explain_unusable(source, rules)}. Raise seq_length."
     if count == 1:
         return (
             f"{source.name} is one document, and `split` deals out whole documents. Divide the text with "
@@ -171,9 +240,12 @@ def _why_empty(source: Source, config: DataConfig, rules: OrderRules) -> str:
     return f'split "{config.split}" gives it none of the {count:,} documents of {source.name}. Give it a larger share.'
 
 
-def _unusable(source: Source, rules: OrderRules) -> str:
+def _explain_unusable(source: Source, rules: OrderRules) -> str:
+    """List the reasons for which `usable_documents` can drop one of this source's documents."""
     capacity = f"{rules.seq_length + 1:,} tokens"
-    reasons = [] if rules.allow_chopped else [f"longer than {capacity} (allow_chopped is false)"]
+    reasons = []
+    if not rules.allow_chopped:
+        reasons.append(f"longer than {capacity} (allow_chopped is false)")
     if source.examples:
         return " or ".join(reasons) or "wholly masked"
     if rules.pack_impl == "unpacked":
@@ -181,97 +253,104 @@ def _unusable(source: Source, rules: OrderRules) -> str:
     return " or ".join(reasons)
 
 
-def _report_long_documents(sources: list[Source], usable: int, rules: OrderRules) -> None:
-    """The sources are all examples, or none is."""
+def _report_dropped(sources: list[Source], num_usable: int, rules: OrderRules) -> None:
+    num_dropped = sum(int(np.count_nonzero(source.sizes)) for source in sources) - num_usable
+    if num_dropped:
+        total = sum(len(source.documents) for source in sources)
+        reason = _explain_unusable(sources[0], rules)
+        notice(f"{num_dropped:,} of {total:,} training documents are left out, each being {reason}.")
+
+
+def _report_truncated(sources: list[Source], rules: OrderRules) -> None:
+    """Report the documents that are longer than a sample. Either all sources hold examples, or none does."""
+    if not rules.allow_chopped:
+        return
+    has_pairs = sources[0].rejected is not None
+    has_examples = sources[0].examples
+    # A row holds one token more than `seq_length`, except that of a pair of examples: see `pair_spans`.
+    extra = 0 if has_pairs and has_examples else 1
+    all_sizes = [_longer_side_sizes(source) for source in sources]
+    num_long = sum(int(np.count_nonzero(sizes > rules.seq_length + extra)) for sizes in all_sizes)
+    if not num_long:
+        return
+
     total = sum(len(source.documents) for source in sources)
-    if left_out := sum(int(np.count_nonzero(source.sizes)) for source in sources) - usable:
-        notice(f"{left_out:,} of {total:,} training documents are left out, each being {_unusable(sources[0], rules)}.")
-    sizes = [_longer_side(source) for source in sources]
-    is_pairs = sources[0].rejected is not None
-    spare = 0 if is_pairs and sources[0].examples else 1  # see pair_spans
-    long = sum(int(np.count_nonzero(own > rules.seq_length + spare)) for own in sizes)
-    if not (long and rules.allow_chopped):
+    longest = max(int(sizes.max(initial=0)) for sizes in all_sizes)
+    hint = f"`seq_length: {longest - extra}` would hold them all"
+    if has_examples:
+        notice(f"{num_long:,} of {total:,} training examples are too long, and are cut in the prompt first. {hint}.")
         return
-    enough = f"`seq_length: {max(int(own.max(initial=0)) for own in sizes) - spare}` would hold them all"
-    if sources[0].examples:
-        notice(f"{long:,} of {total:,} training examples are too long, and are cut in the prompt first. {enough}.")
-        return
-    unread = sum(int(np.maximum(own - (rules.seq_length + 1), 0).sum()) for own in sizes)
-    share = unread / sum(int(own.sum(dtype=np.int64)) for own in sizes)
-    could_pack = not is_pairs and sources[0].rewards is None
+    num_unread = sum(int(np.maximum(sizes - (rules.seq_length + 1), 0).sum()) for sizes in all_sizes)
+    share = num_unread / sum(int(sizes.sum(dtype=np.int64)) for sizes in all_sizes)
+    if not has_pairs and sources[0].rewards is None:
+        hint += ", and `pack_impl: packed` would read them in pieces"
     notice(
-        f"{long:,} of {total:,} training documents are longer than a sample and are cut, so {share:.1%} of the tokens "
-        f"are never read. {enough}{', and `pack_impl: packed` would read them in pieces' if could_pack else ''}."
+        f"{num_long:,} of {total:,} training documents are longer than a sample and are cut, so {share:.1%} of the "
+        f"tokens are never read. {hint}."
     )
 
 
-def _longer_side(source: Source) -> np.ndarray:
-    return source.sizes if source.rejected is None else np.maximum(source.sizes, source.rejected.sizes)
+def _longer_side_sizes(source: Source) -> np.ndarray:
+    if source.rejected is None:
+        return source.sizes
+    return np.maximum(source.sizes, source.rejected.sizes)
 
 
-def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:
-    """Say how often the run goes through each training source."""
-    ranked = sorted(range(len(names)), key=lambda number: -epochs[number])
-    shown = sorted(ranked[:LISTED_SOURCES])
-    lines = [f"{names[number]}: {samples[number]:,.0f} samples, {epochs[number]:,.2f} epochs" for number in shown]
-    if rest := ranked[LISTED_SOURCES:]:
-        lines.append(f"{len(rest):,} more sources: at most {epochs[rest[0]]:,.2f} epochs")
-    notice("training reads" + (f" {lines[0]}" if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)))
-    many = [number for number in ranked if epochs[number] > max(MANY_EPOCHS, 2 * asked_epochs)]
-    if many:
-        more = f", and {len(many) - 1:,} more sources over {MANY_EPOCHS} times" if len(many) > 1 else ""
-        remedy = "Add data, or lower its weight or train_iters" if len(names) > 1 else "Add data or lower train_iters"
-        notice(
-            f"{names[many[0]]} will repeat {epochs[many[0]]:,.1f} times{more}, "
-            f"so the model may learn it by heart. {remedy}."
-        )
-
-
-def report_unread_ends(names: list[str], epochs: list[float], requested: list[int]) -> None:
-    """GPT-NeoX's `unpacked` order shuffles only as many documents as the run needs, which matters in a sorted file."""
-    each = zip(epochs, names, requested, strict=True)
-    if partly_read := [(share, name) for share, name, count in each if count and 0 < share < 0.99]:
-        share, name = min(partly_read)
-        notice(
-            f"{name} is read in GPT-NeoX's order, so this run sees only the first {share:.1%} of it. "
-            "To draw on all of it, give train_epochs in place of train_iters, or write it with `deepy preprocess`."
-        )
-
-
-_REMEDY = "Use the datasets that one `deepy preprocess` wrote together."
+# Preference data
 
 
 def check_preference_source(source: Source, seq_length: int, cache: IndexCache) -> None:
-    sides = [source] if source.rejected is None else [source, source.rejected]
+    """Check that a source's pairs, rewards and precomputed log-probabilities belong together."""
+    sides = [source]
+    if source.rejected is not None:
+        sides.append(source.rejected)
     for other in (sides[-1].tokens, source.rewards):
         if other is not None and len(other) != len(source.tokens):
             counts = f"{source.name} has {len(source.tokens):,} documents and {other.prefix} has {len(other):,}"
-            raise UserError(f"{counts}, but they are read side by side.\n{_REMEDY}")
+            raise UserError(f"{counts}, but they are read side by side.\n{_PREFERENCES_HINT}")
     for side in sides:
-        if not (answered := side.has_label(ANY_LENGTH, cache)).all():
-            first, more = side.documents[int(answered.argmin())], int((~answered).sum()) - 1
-            raise UserError(
-                f"Document {first:,} of {side.name}{f', like {more:,} more,' * bool(more)} has no response: none of "
-                "its tokens has a label.\nTake such records out, and preprocess again."
-            )
+        _check_has_responses(side, cache)
     if source.reference is not None:
-        _check_references(source, sides, seq_length)
+        _check_reference_log_probs(source, sides, seq_length)
     if source.rewards is not None:
         _check_rewards(source.rewards)
 
 
-def _check_references(source: Source, sides: list[Source], seq_length: int) -> None:
-    """Those of a shortened pair must have been computed on it as it is shortened."""
-    longest = np.maximum(sides[0].tokens.sizes, sides[1].tokens.sizes)
-    shortened = np.flatnonzero(longest > seq_length) if source.examples else np.empty(0, np.int64)
-    spans = [pair_spans(source, document, seq_length) for document in shortened.tolist()]
+def _check_has_responses(side: Source, cache: IndexCache) -> None:
+    has_response = side.has_label(ANY_LENGTH, cache)
+    if has_response.all():
+        return
+    which = f"Document {side.documents[int(has_response.argmin())]:,} of {side.name}"
+    num_others = int((~has_response).sum()) - 1
+    if num_others:
+        which += f", like {num_others:,} more,"
+    raise UserError(
+        f"{which} has no response: none of its tokens has a label.\nTake such records out, and preprocess again."
+    )
+
+
+def _check_reference_log_probs(source: Source, sides: list[Source], seq_length: int) -> None:
+    """Check that every token that training keeps has a log-probability.
+
+    Those of a truncated pair must have been computed on the truncated tokens, so their number must be exact.
+    """
+    truncated = np.empty(0, np.int64)
+    if source.examples:
+        truncated = np.flatnonzero(np.maximum(sides[0].tokens.sizes, sides[1].tokens.sizes) > seq_length)
+    pairs = [pair_spans(source, document, seq_length) for document in truncated.tolist()]
     for number, side in enumerate(sides):
         reference = side.reference
         assert reference is not None
-        needed = np.minimum(side.tokens.sizes - 1, seq_length)
-        needed[shortened] = [sum(span.length for span in pair[number]) - 1 for pair in spans]
-        fits = len(reference) == len(needed) and reference.dtype.kind == "f"
-        if not fits or (reference.sizes < needed).any() or (reference.sizes != needed)[shortened].any():
+        needed = np.minimum(side.tokens.sizes - 1, seq_length)  # the first token has none
+        for document, pair in zip(truncated, pairs, strict=True):
+            needed[document] = sum(span.length for span in pair[number]) - 1
+        is_valid = (
+            len(reference) == len(needed)
+            and reference.dtype.kind == "f"
+            and (reference.sizes >= needed).all()
+            and (reference.sizes == needed)[truncated].all()
+        )
+        if not is_valid:
             raise UserError(
                 f"{reference.prefix} does not hold a log-probability for each token of {side.tokens.prefix} that "
                 f"`seq_length: {seq_length}` keeps.\n"
@@ -281,129 +360,156 @@ def _check_references(source: Source, sides: list[Source], seq_length: int) -> N
 
 def _check_rewards(rewards: IndexedDataset) -> None:
     if (rewards.sizes != 1).any() or not np.isfinite(rewards.tokens).all():
-        raise UserError(f"{rewards.prefix} must hold one finite number for each document.\n{_REMEDY}")
-    if (desirable := int((rewards.tokens > 0).sum())) in (0, len(rewards)):
-        kind = "above 0, so all examples are desirable" if desirable else "0 or less, so no example is desirable"
+        raise UserError(f"{rewards.prefix} must hold one finite number for each document.\n{_PREFERENCES_HINT}")
+    num_desirable = int((rewards.tokens > 0).sum())
+    if num_desirable in (0, len(rewards)):
+        kind = "above 0, so all examples are desirable" if num_desirable else "0 or less, so no example is desirable"
         notice(f"every reward in {rewards.prefix} is {kind}. KTO works best with both kinds.")
 
 
-PROBES = 256
-"""The documents of each held-out dataset that are looked for in other datasets."""
-SEARCHED_TOKENS = 1 << 30
-# Any corpus repeats some documents by chance, above all short ones.
-_MOST_SHARED = 0.2
-_FEWEST_SHARED = 5
-_SHORTEST_PROBE = 8
-_SIGNED_TOKENS = 8
-ALLOW_OVERLAP_HINT = "To measure on training data, set `allow_data_overlap: true`."
+# Contamination
 
 
-def check_held_out(members: Mapping[str, SplitSources], config: DataConfig) -> None:
-    """`members` holds the splits that the run reads."""
-    training = members["train"].drawn
-    held_out = [(name, source) for name in members if name != "train" for source in members[name].drawn]
-    trained_ranges: dict[str, list[Source]] = {}
+def check_held_out(splits: Mapping[str, SplitSources], config: DataConfig) -> None:
+    """Refuse validation and test data that the run also trains on. `splits` has those that the run reads.
+
+    Overlapping ranges of one dataset are found exactly. Copies in another dataset are found by searching for a sample.
+    """
+    training = splits["train"].active
+    held_out = _held_out_sources(splits)
+    by_digest: dict[str, list[Source]] = {}
     for source in training:
-        trained_ranges.setdefault(source.token_survey.digest, []).append(source)
+        by_digest.setdefault(source.token_scan.digest, []).append(source)
     for name, source in held_out:
-        for trained in trained_ranges.get(source.token_survey.digest, ()):
-            if not _intersect(source.documents, trained.documents):
+        for trained in by_digest.get(source.token_scan.digest, ()):
+            if not _ranges_overlap(source.documents, trained.documents):
                 continue
-            problem = f"{source.name} in {_key(name, config)} is the same data as {trained.name}, which is trained on"
-            if source.as_gpt_neox and trained.as_gpt_neox:  # its configs often name one dataset for all splits
-                notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
-            else:
-                raise UserError(f"{problem}.\n{_remedy(name, config)}")
-    by_size = sorted((source for source in training if source.version > 1), key=lambda source: source.token_count)
-    totals = accumulate(source.token_count for source in by_size)
-    searched = [source for source, total in zip(by_size, totals, strict=True) if total <= SEARCHED_TOKENS]
-    _search_other_datasets([entry for entry in held_out if not entry[1].as_gpt_neox], searched, config)
+            key = _config_key(name, config)
+            problem = f"{source.name} in {key} is the same data as {trained.name}, which is trained on"
+            if not (source.as_gpt_neox and trained.as_gpt_neox):
+                raise UserError(f"{problem}.\n{_overlap_hint(name, config)} {ALLOW_OVERLAP_HINT}")
+            # GPT-NeoX's configs often name one dataset for all splits.
+            notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
+
+    # Search the smallest training sources, as many as fit the budget.
+    searched = []
+    num_tokens = 0
+    for source in sorted(training, key=lambda source: source.token_count):
+        if source.version > 1 and num_tokens + source.token_count <= SEARCHED_TOKENS:
+            searched.append(source)
+            num_tokens += source.token_count
+    _search_for_copies([(name, source) for name, source in held_out if not source.as_gpt_neox], searched, config)
 
 
-def check_not_trained_before(members: Mapping[str, SplitSources], position: DataPosition, config: DataConfig) -> None:
-    """A config that goes on from a checkpoint may hold out what that was trained on, by another list or `split`."""
-    before = [position.sources[member] for member in position.mixes[-1].members if position.consumed[member]]
-    still_read = {source.fingerprint for source in members["train"].drawn}
-    gone = [record for record in before if record.content not in still_read]
-    for name in members.keys() - {"train"}:
-        for source in members[name].drawn:
-            for record in gone:
-                same_dataset = record.dataset == source.token_survey.digest
-                if same_dataset and _intersect(source.documents, range(*record.documents)):
-                    raise UserError(
-                        f"{_key(name, config)} holds out documents of {source.name} that the checkpoint was trained "
-                        f"on.\nDivide the data as that run did. {ALLOW_OVERLAP_HINT}"
-                    )
+def check_not_trained_before(splits: Mapping[str, SplitSources], position: DataPosition, config: DataConfig) -> None:
+    """Refuse to hold out documents that the checkpoint was trained on, as a changed list or `split` can."""
+    still_trained = {source.fingerprint for source in splits["train"].active}
+    dropped = []
+    for record_id in position.mixes[-1].members:
+        record = position.sources[record_id]
+        if position.consumed[record_id] and record.content not in still_trained:
+            dropped.append(record)
+    for name, source in _held_out_sources(splits):
+        for record in dropped:
+            is_same_dataset = record.dataset == source.token_scan.digest
+            if is_same_dataset and _ranges_overlap(source.documents, range(*record.documents)):
+                raise UserError(
+                    f"{_config_key(name, config)} holds out documents of {source.name} that the checkpoint was trained "
+                    f"on.\nDivide the data as that run did. {ALLOW_OVERLAP_HINT}"
+                )
 
 
-def _intersect(one: range, other: range) -> bool:
-    return max(one.start, other.start) < min(one.stop, other.stop)
+def _search_for_copies(held_out: Sequence[tuple[str, Source]], training: list[Source], config: DataConfig) -> None:
+    """Detect a held-out file that also went into a training dataset, as by a merge.
 
-
-def _key(split: str, config: DataConfig) -> str:
-    if config.data_path:
-        return "`split`"
-    return "`blend_split`" if config.split_proportions(split) else f"`{split}_data_paths`"
-
-
-def _remedy(split: str, config: DataConfig) -> str:
-    if config.split_proportions(split):
-        return f"Let each document lie in only one of `train_data_paths`. {ALLOW_OVERLAP_HINT}"
-    return (
-        f'Name other data there. Or remove `{split}_data_paths`, and hold out a share with `blend_split: "95,5"`. '
-        f"{ALLOW_OVERLAP_HINT}"
-    )
-
-
-def _search_other_datasets(held_out: Sequence[tuple[str, Source]], training: list[Source], config: DataConfig) -> None:
-    """Finds a held-out file that also went into a training dataset, as by a merge."""
-    probes = [_probes(source) for _, source in held_out]
-    wanted = {tokens.tobytes(): tokens for documents in probes for tokens in documents}
-    if not wanted:
+    A few held-out documents serve as probes. Training documents are filtered by length and then by a cheap signature,
+    and only those that remain are read and compared in full.
+    """
+    probes = [_choose_probes(source) for _, source in held_out]
+    all_probes: dict[bytes, np.ndarray] = {}
+    for source_probes in probes:
+        all_probes |= source_probes
+    if not all_probes:
         return
-    sizes = np.array([len(tokens) for tokens in wanted.values()])
-    signatures = _signatures(np.concatenate(list(wanted.values())), np.cumsum(sizes) - sizes, sizes)
-    holders: dict[bytes, list[Source]] = {}
+    sizes = np.array([len(tokens) for tokens in all_probes.values()])
+    signatures = _signatures(np.concatenate(list(all_probes.values())), np.cumsum(sizes) - sizes, sizes)
+    found_in: dict[bytes, list[Source]] = {}
     for source in training:
-        for content in set(_candidates(source, sizes, signatures)) & wanted.keys():
-            holders.setdefault(content, []).append(source)
-    for (name, source), documents in zip(held_out, probes, strict=True):
-        shared: Counter[str] = Counter()
-        for tokens in documents:
-            others = (one for one in holders.get(tokens.tobytes(), ()) if one.token_survey != source.token_survey)
-            if (holder := next(others, None)) is not None:
-                shared[holder.name] += 1
-        # A small share of a small shard is a document or two, which may well be repeated elsewhere by chance.
-        fewest = _FEWEST_SHARED if config.split_proportions(name) else min(_FEWEST_SHARED, len(documents))
-        if shared.total() > _MOST_SHARED * len(documents) and shared.total() >= fewest:
+        for content in set(_candidate_documents(source, sizes, signatures)) & all_probes.keys():
+            found_in.setdefault(content, []).append(source)
+
+    for (name, source), source_probes in zip(held_out, probes, strict=True):
+        shared: Counter[str] = Counter()  # by the training source that has a copy
+        for content in source_probes:
+            for trained in found_in.get(content, ()):
+                if trained.token_scan != source.token_scan:
+                    shared[trained.name] += 1
+                    break
+        num_probes = len(source_probes)
+        # A tiny held-out file is refused if all of it is shared. A tiny share of a dataset is not: that is a document
+        # or two, which may well be repeated elsewhere by chance.
+        min_shared = _MIN_SHARED_DOCUMENTS
+        if not config.split_proportions(name):
+            min_shared = min(min_shared, num_probes)
+        if shared.total() > _MAX_SHARED_FRACTION * num_probes and shared.total() >= min_shared:
             raise UserError(
-                f"About {shared.total() / len(documents):.0%} of the documents of {source.name} in "
-                f"{_key(name, config)} are also in {shared.most_common(1)[0][0]}, which is trained on.\n"
+                f"About {shared.total() / num_probes:.0%} of the documents of {source.name} in "
+                f"{_config_key(name, config)} are also in {shared.most_common(1)[0][0]}, which is trained on.\n"
                 f"Take them out of the training data. {ALLOW_OVERLAP_HINT}"
             )
 
 
-def _probes(source: Source) -> list[np.ndarray]:
-    """Distinct documents, spread over the source."""
-    long_enough = source.documents.start + np.flatnonzero(source.sizes >= _SHORTEST_PROBE)
-    chosen = long_enough[:: max(-(-len(long_enough) // PROBES), 1)]
-    documents = (source.tokens[document].astype(np.int64) for document in chosen.tolist())
-    return list({tokens.tobytes(): tokens for tokens in documents}.values())  # a crawl repeats its error pages
+def _choose_probes(source: Source) -> dict[bytes, np.ndarray]:
+    """Return documents from all over a source, keyed by content, so that a crawl's repeated error page counts once."""
+    long_enough = source.documents.start + np.flatnonzero(source.sizes >= _MIN_PROBE_TOKENS)
+    stride = max(-(-len(long_enough) // _MAX_PROBES), 1)
+    probes = {}
+    for document in long_enough[::stride].tolist():
+        tokens = source.tokens[document].astype(np.int64)
+        probes[tokens.tobytes()] = tokens
+    return probes
 
 
-def _candidates(source: Source, sizes: np.ndarray, signatures: np.ndarray) -> Iterator[bytes]:
-    """The documents that have the length and the signature of a probe."""
-    own_sizes = source.tokens.sizes
-    documents = source.documents.start + np.flatnonzero(np.isin(source.sizes, sizes))
-    starts = np.cumsum(own_sizes, dtype=np.int64)[documents] - own_sizes[documents]
-    alike = np.isin(_signatures(source.tokens.tokens, starts, own_sizes[documents]), signatures)
-    return (source.tokens[document].astype(np.int64).tobytes() for document in documents[alike].tolist())
+def _candidate_documents(source: Source, probe_sizes: np.ndarray, probe_signatures: np.ndarray) -> Iterator[bytes]:
+    """Yield the content of each document that has the length and the signature of a probe."""
+    sizes = source.tokens.sizes
+    documents = source.documents.start + np.flatnonzero(np.isin(source.sizes, probe_sizes))
+    starts = np.cumsum(sizes, dtype=np.int64)[documents] - sizes[documents]
+    matches = np.isin(_signatures(source.tokens.tokens, starts, sizes[documents]), probe_signatures)
+    return (source.tokens[document].astype(np.int64).tobytes() for document in documents[matches].tolist())
 
 
 def _signatures(tokens: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A hash of each document's length and of a few tokens spread over it. It may overflow."""
+    """Return int64 [docs]: a polynomial hash of each document's length and a few tokens. Overflow is harmless."""
     sizes = sizes.astype(np.int64)
     signatures = sizes
-    for number in range(_SIGNED_TOKENS):
-        signatures = signatures * 1_000_003 + tokens[starts + sizes * number // _SIGNED_TOKENS]
+    for number in range(_SIGNATURE_TOKENS):
+        signatures = signatures * 1_000_003 + tokens[starts + sizes * number // _SIGNATURE_TOKENS]
     return signatures
+
+
+def _held_out_sources(splits: Mapping[str, SplitSources]) -> list[tuple[str, Source]]:
+    held_out = []
+    for name, split in splits.items():
+        if name != "train":
+            held_out += [(name, source) for source in split.active]
+    return held_out
+
+
+def _ranges_overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def _config_key(split: str, config: DataConfig) -> str:
+    """Return the key that gives a held-out split its data, for messages."""
+    if config.data_path:
+        return "`split`"
+    if config.split_proportions(split):
+        return "`blend_split`"
+    return f"`{split}_data_paths`"
+
+
+def _overlap_hint(split: str, config: DataConfig) -> str:
+    if config.split_proportions(split):
+        return "Let each document lie in only one of `train_data_paths`."
+    return f'Name other data there. Or remove `{split}_data_paths`, and hold out a share with `blend_split: "95,5"`.'

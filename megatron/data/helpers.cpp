@@ -1,4 +1,4 @@
-// The loops behind sample and blend indexes. numpy_helpers.py is the twin of this file.
+// The loops behind sample and blend indexes. numpy_helpers.py is their reference implementation, and documents them.
 // Sizes come from users' .idx files, so nothing here trusts them.
 
 #include <pybind11/numpy.h>

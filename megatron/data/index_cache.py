@@ -1,4 +1,9 @@
-"""Keeps arrays that are slow to build, shared by the ranks of a node and by later runs."""
+"""An on-disk cache of arrays that are slow to build, shared by the ranks of a node and by later runs.
+
+Each entry is one file of `.npy` records, end to end and aligned so that they can be memory-mapped. The first record
+holds a CRC-32 of each of the others, and a damaged entry is rebuilt. A lock lets one process build an entry while the
+others wait, but no rank relies on another to have written it.
+"""
 
 import hashlib
 import io
@@ -15,85 +20,88 @@ from megatron.files import atomic_cache_file, file_lock
 from megatron.messages import UserError, notice
 
 FORMAT_VERSION = 2
-ALIGNMENT = 8
-HEADER_BYTES = 256
+_ALIGNMENT = 8
+_MAX_HEADER_BYTES = 256
 
 Arrays = tuple[np.ndarray, ...]
 
 
 def digest(*inputs: object) -> str:
-    """A short name for plain values."""
+    """Return a short hash of the `repr` of plain values."""
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
 class IndexCache:
-    """One file per entry, holding .npy records end to end. No rank relies on another to have written it.
-
-    The first record has a checksum for each of the others.
-    """
+    """The cache in `<root>/indexes`. If that cannot be written, every entry is built in memory."""
 
     def __init__(self, root: Path) -> None:
         self.folder = root / "indexes"
-        self._writable = True
+        self._is_writable = True
 
-    def get(self, inputs: tuple[object, ...], build: Callable[[], Arrays], *, worth_keeping: bool) -> Arrays:
-        """The flat arrays that `build` returns. `inputs` must hold everything that they depend on."""
+    def get(self, key: tuple[object, ...], build: Callable[[], Arrays], *, worth_keeping: bool) -> Arrays:
+        """Return the 1-D arrays that `build` returns. `key` must hold everything that they depend on."""
         if not worth_keeping:
             return build()
-        path = self.folder / f"{digest(*inputs)}.v{FORMAT_VERSION}"
-        if found := _read(path):
-            return found
+        path = self.folder / f"{digest(*key)}.v{FORMAT_VERSION}"
+        cached = _read_entry(path)
+        if cached:
+            return cached
         with file_lock(path.with_suffix(".lock")):
+            # Another process may have built it while this one waited for the lock.
             existed = os.path.exists(path)
-            if found := _read(path):
-                return found
+            cached = _read_entry(path)
+            if cached:
+                return cached
             if existed:
                 with suppress(OSError):
                     path.unlink()  # it is damaged
             arrays = build()
-            self._write(path, arrays)
-        # The mapped copy is shared between processes, and lets the built one go.
-        return _read(path) or arrays
+            self._write_entry(path, arrays)
+        # Prefer the mapped copy: processes share its pages, and the built one can be freed.
+        return _read_entry(path) or arrays
 
-    def _write(self, path: Path, arrays: Arrays) -> None:
-        if not self._writable:
+    def _write_entry(self, path: Path, arrays: Arrays) -> None:
+        if not self._is_writable:
             return
         try:
             with atomic_cache_file(path) as file:
                 for array in (_checksums(arrays), *arrays):
-                    file.write(bytes(-file.tell() % ALIGNMENT))
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
                     np.lib.format.write_array(file, array, version=(1, 0), allow_pickle=False)
         except OSError as error:
-            self._writable = False
+            self._is_writable = False
             notice(
                 f"indexes cannot be cached in {self.folder} ({error.strerror or error}), so each start rebuilds them. "
                 "Set data_cache_dir to a writable folder."
             )
 
 
-def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array([zlib.crc32(np.ascontiguousarray(array).data) for array in arrays], np.int64)
-
-
-def _read(path: Path) -> Arrays | None:
+def _read_entry(path: Path) -> Arrays | None:
+    """Map an entry's arrays. Returns None if it is missing or damaged."""
     try:
         content = map_file(str(path))
-        checksums, end = _array_at(content, 0)
+        checksums, end = _read_record(content, 0)
         arrays = []
         for _ in checksums:
-            array, end = _array_at(content, end)
+            array, end = _read_record(content, end)
             arrays.append(array)
     except (UserError, ValueError, EOFError, IndexError):
         return None
-    return tuple(arrays) if np.array_equal(_checksums(arrays), checksums) else None
+    if not np.array_equal(_checksums(arrays), checksums):
+        return None
+    return tuple(arrays)
 
 
-def _array_at(content: np.ndarray, offset: int) -> tuple[np.ndarray, int]:
-    """The next record, and where it ends."""
-    offset += -offset % ALIGNMENT
-    header = io.BytesIO(content[offset : offset + HEADER_BYTES].tobytes())
+def _read_record(content: np.ndarray, offset: int) -> tuple[np.ndarray, int]:
+    """Return a view of the next record's array, and the offset at which it ends."""
+    offset += -offset % _ALIGNMENT
+    header = io.BytesIO(content[offset : offset + _MAX_HEADER_BYTES].tobytes())
     np.lib.format.read_magic(header)
     (length,), _, dtype = np.lib.format.read_array_header_1_0(header)
     start = offset + header.tell()
     array = np.frombuffer(content, dtype, length, start)
     return array, start + array.nbytes
+
+
+def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array([zlib.crc32(np.ascontiguousarray(array).data) for array in arrays], np.int64)

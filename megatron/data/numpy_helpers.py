@@ -1,4 +1,7 @@
-"""The twin of helpers.cpp: its oracle in tests, and its stand-in where no compiler built it."""
+"""The NumPy reference implementation of helpers.cpp: the loops that build sample and blend indices.
+
+Tests compare the two, and this one is the fallback where no compiler has built the extension.
+"""
 
 import importlib
 import sys
@@ -12,7 +15,7 @@ from megatron.messages import notice
 
 @cache
 def index_helpers() -> ModuleType:
-    """The compiled extension, or else this module."""
+    """Return the compiled extension, or else this module."""
     try:
         return importlib.import_module("megatron.data.helpers")
     except ImportError:
@@ -24,19 +27,20 @@ def index_helpers() -> ModuleType:
 
 
 def stream_offsets(sizes: np.ndarray, documents: np.ndarray) -> np.ndarray:
-    """Where each of `documents` starts when they are laid end to end, and last where the stream ends."""
+    """Return int64 [len(documents) + 1]: where each document starts when they are concatenated, and then the total."""
     offsets = np.zeros(len(documents) + 1, np.int64)
-    offsets[1:] = _sizes_of(sizes, documents)
+    offsets[1:] = _document_sizes(sizes, documents)
     return np.cumsum(offsets, out=offsets)
 
 
 def pack_rows(sizes: np.ndarray, documents: np.ndarray, capacity: int, filled: int) -> tuple[np.ndarray, int]:
-    """The positions in `documents` that open a row of `capacity` tokens, and the tokens in the last row.
+    """Pack whole documents, in order, into rows of `capacity` tokens. A document that does not fit opens a new row.
 
-    `filled` is the number of tokens in a row that is already open.
+    `filled` is the number of tokens in a row that is already open. Returns the positions in `documents` at which a row
+    opens, and the number of tokens in the last row.
     """
     starts = []
-    for position, size in enumerate(_sizes_of(sizes, documents).tolist()):
+    for position, size in enumerate(_document_sizes(sizes, documents).tolist()):
         if filled == 0 or filled + size > capacity:
             starts.append(position)
             filled = 0
@@ -45,20 +49,26 @@ def pack_rows(sizes: np.ndarray, documents: np.ndarray, capacity: int, filled: i
 
 
 def blend_draws(weights: np.ndarray, used: np.ndarray, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The member and its sample number for `count` draws, given the samples `used` in `start` earlier ones."""
+    """Make draws `start` to `start + count - 1` of a blend. `Blend` explains the rule.
+
+    `used` [sources] counts each source's samples in the earlier draws. Returns two arrays of [count]: each draw's
+    source, and its sample index within that source.
+    """
     used = used.copy()
-    sources, indexes = np.empty(count, np.int32), np.empty(count, np.int64)
+    sources = np.empty(count, np.int32)
+    indexes = np.empty(count, np.int64)
     for draw in range(count):
         source = (weights * float(max(start + draw, 1)) - used).argmax()
-        sources[draw], indexes[draw] = source, used[source]
+        sources[draw] = source
+        indexes[draw] = used[source]
         used[source] += 1
     return sources, indexes
 
 
-def _sizes_of(sizes: np.ndarray, documents: np.ndarray) -> np.ndarray:
+def _document_sizes(sizes: np.ndarray, documents: np.ndarray) -> np.ndarray:
     if len(documents) and not 0 <= documents.min() <= documents.max() < len(sizes):
         raise ValueError("a document number is out of range")
-    chosen = sizes[documents]
-    if chosen.min(initial=0) < 0:
+    selected = sizes[documents]
+    if selected.min(initial=0) < 0:
         raise ValueError("a document has a negative size")
-    return chosen
+    return selected

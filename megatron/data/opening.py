@@ -1,78 +1,44 @@
-"""Brings the data that a config names in a bucket into the cache.
+"""Finds and opens the datasets that a config names.
 
-Finds the datasets that the config's data keys name, and each split's part of them.
-
-Opens the datasets of each split, and weighs them.
-
-Opens a run's sources so that each one that it has read before is read by the same rules again.
+`locate_datasets` maps each data path to a local `.bin/.idx` prefix. It downloads what lies in a bucket, and has raw
+text tokenised by a function that the caller supplies. `open_sources` then opens those datasets, gives each split its
+range of their documents, and weighs them. `open_run_sources` does both for a run that may be resuming.
 """
 
 import glob
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from megatron.config.objective_checks import describe_required_data
 from megatron.config.schema.data import SPLITS, DataConfig, path_key
 from megatron.config.schema.objectives import CHOSEN_END, RECORD_END, cite_objectives
 from megatron.data.description import description_names, read_description
 from megatron.data.digests import Digests
+from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import DESCRIPTION_END, IndexedDataset, dataset_exists
-from megatron.data.order_plan import find_source_record
-from megatron.data.position import FORMAT_VERSION, DataPosition
-from megatron.data.sources import Source, SplitSources, scan_datasets
-from megatron.data.streams import normalise, weights_by_documents
+from megatron.data.position import FORMAT_VERSION, DataPosition, SourceRecord
+from megatron.data.sources import Source, SplitSources, find_source_record, normalise, scan_datasets
 from megatron.messages import UserError
 from megatron.paths import cache_dir, is_url
 from megatron.storage.bucket import BucketPath
 from megatron.storage.cache import cached_path, fetch_file, fetch_folder, fetch_in_parallel
 
+# If all of a run's datasets together have at most this many tokens, every token is checked before training.
+SCANNED_TOKENS = 1 << 30
 
-def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:
-    """For each path, one on this machine that means the same."""
-    urls, cache = list(filter(is_url, paths)), cache_dir(config.data_cache_dir)
-    copies = fetch_in_parallel(lambda url: _fetch(BucketPath(url.rstrip("/")), cache, config), urls)
-    return {path: path for path in paths} | dict(zip(urls, copies, strict=True))
-
-
-def _fetch(remote: BucketPath, cache: Path, config: DataConfig) -> str:
-    prefix = re.sub(r"\.(bin|idx)$", "", remote.url)
-    if _fetch_dataset(prefix, cache):
-        if config.precompute_model_name and BucketPath(f"{prefix}_{config.precompute_model_name}.idx").is_file():
-            _fetch_dataset(f"{prefix}_{config.precompute_model_name}", cache)
-            fetch_file(BucketPath(f"{prefix}_{config.precompute_model_name}{RECORD_END}"), cache)
-        return str(cached_path(BucketPath(prefix), cache))
-    if (file := fetch_file(remote, cache)).is_file():
-        return str(file)
-    if wildcard := re.fullmatch(r"([^*?[]+)/([^/]*[*?[].*)", remote.url):
-        if folder := fetch_folder(BucketPath(wildcard[1]), cache, wildcard[2]):
-            return f"{glob.escape(str(folder))}/{wildcard[2]}"
-    elif any(name.endswith(".idx") for name in remote.names()):
-        raise UserError(f"{remote} is a folder of datasets. Name each by its prefix, without .bin or .idx.")
-    elif folder := fetch_folder(remote, cache):
-        return str(folder)
-    remote.require_bucket()
-    raise UserError(f"{remote} does not exist: there is no such .bin/.idx pair, file or folder.")
-
-
-def _fetch_dataset(prefix: str, cache: Path) -> bool:
-    # Both are looked at, so that no old copy of either is left to be taken for the data.
-    found = [fetch_file(BucketPath(f"{prefix}.{ending}"), cache).is_file() for ending in ("idx", "bin")]
-    if all(found):
-        for name in description_names(prefix):
-            fetch_file(BucketPath(name), cache)
-    elif any(found):
-        raise UserError(f"{prefix}.{'bin' if found[0] else 'idx'} does not exist. A dataset needs both of its files.")
-    return all(found)
+# Splits a URL into the folder before its first wildcard, and the pattern below that folder.
+_GLOB_URL = re.compile(r"([^*?[]+)/([^/]*[*?[].*)")
 
 
 class SourcePaths(NamedTuple):
-    """One source's datasets as the config gives them, by the kind of their key."""
+    """One source's paths, as the config gives them. The fields are named after the config's keys."""
 
     data: str
     label_data: str | None
@@ -82,70 +48,212 @@ class SourcePaths(NamedTuple):
 
 
 class RawText(NamedTuple):
-    """A data path that names raw text, and what decides which of its files are read."""
+    """A data path that names raw text, with what decides which of its files are read."""
 
     path: str
     split: str = "train"
     held_out: tuple["RawText", ...] = ()
-    """The config's raw text for validation and test. Training leaves out its files."""
+    """The config's raw text for validation and test. Training leaves out those files."""
     version: int = FORMAT_VERSION
     """`Source.version`."""
 
 
 Tokenize = Callable[[RawText], str]
-"""Makes a dataset of raw text, and returns its prefix."""
+"""Tokenises raw text into a dataset, and returns its prefix."""
 
 
 @dataclass(frozen=True)
 class LocatedData:
+    """The config's data paths, and the local dataset behind each."""
+
     paths: dict[str, list[SourcePaths]]
     """By split name. A split without paths is left out."""
     prefixes: dict[str, str]
-    """The `.bin/.idx` pair of each path that names one."""
+    """The prefix of each path that names a dataset."""
     tokenized: dict[tuple[str, str], str] = field(default_factory=dict)
-    """The same for raw text, by split and path: a folder can hold files for each split."""
-    first_version: Collection[str] = ()
+    """The prefix for each path of raw text, by split and path, because a folder can hold files for each split."""
+    v1_paths: Collection[str] = ()
     """The paths whose `Source.version` is 1."""
 
     def prefix(self, split: str, path: str) -> str:
         return self.tokenized.get((split, path)) or self.prefixes[path]
 
 
+def open_run_sources(
+    config: DataConfig, position: DataPosition | None, digests: Digests, tokenize: Tokenize | None
+) -> dict[str, SplitSources]:
+    """Open a run's sources, by split name. Each one that the run has read before keeps its `Source.version`."""
+
+    def open_with(v1_paths: set[str]) -> dict[str, SplitSources]:
+        return open_sources(config, locate_datasets(config, tokenize, v1_paths), digests)
+
+    all_paths = {paths.data for _, paths in _all_sources(listed_paths(config))}
+    if position is None:
+        return open_with(all_paths if config.sample_order_version == 1 else set())
+    if not position.sources:  # a GPT-NeoX checkpoint
+        return open_with(all_paths)
+
+    # Records are found by content, and for raw text the content depends on the version. So a run that has a record of
+    # version 1 first opens everything under that version, and then opens the sources that it did not match again.
+    has_v1_records = any(record.version == 1 for record in position.sources)
+    splits = open_with(all_paths if has_v1_records else set())
+    records = _find_records(splits["train"], position, digests.cache)
+    v1_paths = {name for name, record in records.items() if record and record.version == 1}
+    if has_v1_records and v1_paths != records.keys():
+        splits = open_with(v1_paths)
+        records = _find_records(splits["train"], position, digests.cache)
+
+    # The record says whether a source holds examples, since its dataset may have been moved without its description.
+    for name, split in splits.items():
+        sources = []
+        for source in split.sources:
+            record = records.get(source.name)
+            sources.append(replace(source, examples=record.examples if record else source.examples))
+        splits[name] = replace(split, sources=sources)
+    return splits
+
+
 def locate_datasets(
-    config: DataConfig, tokenize: Tokenize | None = None, first_version: Collection[str] = ()
+    config: DataConfig, tokenize: Tokenize | None = None, v1_paths: Collection[str] = ()
 ) -> LocatedData:
-    """Without `tokenize`, every path must name a dataset."""
+    """Find the local dataset behind each of the config's paths. Without `tokenize`, every path must name a dataset."""
     listed = listed_paths(config)
-    named = list(dict.fromkeys(path for split in listed.values() for paths in split for path in paths if path))
-    local = local_names(named, config)
+    all_paths: list[str] = []
+    for _, paths in _all_sources(listed):
+        all_paths += filter(None, paths)
+    local = local_names(list(dict.fromkeys(all_paths)), config)
     prefixes = {path: dataset_prefix(name) or name for path, name in local.items()}
     if tokenize is None:
-        return LocatedData(listed, prefixes, {}, first_version)
-    texts = raw_texts(config, local, first_version)
-    made = {text: tokenize(text) for text in dict.fromkeys(texts.values())}
-    return LocatedData(listed, prefixes, {use: made[text] for use, text in texts.items()}, first_version)
+        return LocatedData(listed, prefixes, {}, v1_paths)
+    texts = raw_texts(config, local, v1_paths)
+    text_prefixes = {text: tokenize(text) for text in dict.fromkeys(texts.values())}
+    tokenized = {key: text_prefixes[text] for key, text in texts.items()}
+    return LocatedData(listed, prefixes, tokenized, v1_paths)
+
+
+def open_sources(
+    config: DataConfig, located: LocatedData, digests: Digests, scan: bool = True
+) -> dict[str, SplitSources]:
+    """Open the located datasets as weighted sources, by split. Without `scan`, even small ones are only sampled."""
+    prefixes = []
+    reward_prefixes = set()
+    for split, paths in _all_sources(located.paths):
+        _check_preference_paths(located, split, paths)
+        prefixes += [located.prefix(split, path) for path in paths if path]
+        if paths.reward_data:
+            reward_prefixes.add(located.prefix(split, paths.reward_data))
+
+    # Each dataset is opened and scanned once, however many splits read it.
+    datasets = {prefix: IndexedDataset(prefix, prefix in reward_prefixes) for prefix in dict.fromkeys(prefixes)}
+    descriptions = {}
+    for prefix in datasets:
+        if prefix not in reward_prefixes:
+            descriptions[prefix] = read_description(prefix, digests.cache)
+    for description in filter(None, descriptions.values()):
+        digests.known |= description.known_digests
+    scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
+    scans = scan_datasets([datasets[prefix] for prefix in descriptions], digests, scan_all=scan_all)
+
+    def open_side(split: str, path: str, label_path: str | None) -> Source:
+        prefix = located.prefix(split, path)
+        documents = range(len(datasets[prefix]))
+        shares = config.split_proportions(split)
+        if shares:
+            documents = split_ranges(len(documents), shares)[split]
+        labels = None
+        label_scan = None
+        if label_path:
+            labels = datasets[located.prefix(split, label_path)]
+            label_scan = scans[labels.prefix]
+        reference = _open_reference(prefix, config)
+        return Source(path, datasets[prefix], labels, documents, scans[prefix], label_scan, reference=reference)
+
+    def open_source(split: str, paths: SourcePaths) -> Source:
+        source = open_side(split, paths.data, paths.label_data)
+        if paths.neg_data:
+            source = replace(source, rejected=open_side(split, paths.neg_data, paths.neg_label_data))
+        if paths.reward_data:
+            source = replace(source, rewards=datasets[located.prefix(split, paths.reward_data)])
+        if paths.data in located.v1_paths:
+            return replace(source, version=1, as_gpt_neox=True)
+        description = descriptions[source.tokens.prefix]
+        if description is None or description.content not in ("", source.token_scan.digest):
+            # Without a valid description, the dataset may be GPT-NeoX's, unless it was just made from raw text.
+            return replace(source, as_gpt_neox=(split, paths.data) not in located.tokenized)
+        return replace(source, examples=description.holds_examples, as_gpt_neox=description.gpt_neox_script)
+
+    splits = {}
+    for split, split_paths in located.paths.items():
+        sources = [open_source(split, paths) for paths in split_paths]
+        splits[split] = _weigh_sources(config, split, sources).with_duplicates_merged()
+    return splits
+
+
+def listed_paths(config: DataConfig) -> dict[str, list[SourcePaths]]:
+    """Return the paths of each split's sources, from `data_path` or from the lists such as `train_data_paths`."""
+    if config.data_path:
+        paths = SourcePaths(*(getattr(config, path_key(None, kind)) for kind in SourcePaths._fields))
+        return {split: [paths] for split in SPLITS}
+    if not config.train_data_paths:
+        raise UserError("The config names no training data. Set data_path, or train_data_paths.")
+    listed = {}
+    for split in SPLITS:
+        # Under `blend_split`, a held-out split reads the training lists, if it has a share of them.
+        list_name = config.source_split(split)
+        shares = config.split_proportions(split)
+        if shares and list_name != split and not split_shares(shares)[split]:
+            continue
+        num_sources = len(getattr(config, f"{list_name}_data_paths") or ())
+        if not num_sources:
+            continue
+        columns = []
+        for kind in SourcePaths._fields:
+            columns.append(_per_path_values(config, list_name, path_key(list_name, kind)) or [None] * num_sources)
+        listed[split] = list(map(SourcePaths, *columns))
+    return listed
 
 
 def raw_texts(
-    config: DataConfig, local: dict[str, str], first_version: Collection[str] = ()
+    config: DataConfig, local: dict[str, str], v1_paths: Collection[str] = ()
 ) -> dict[tuple[str, str], RawText]:
-    """By split and path. `local` has the copies of what lies in buckets."""
+    """Return the config's raw text, by split and path. `local` maps paths in buckets to their local copies."""
     texts = {}
-    for split, sources in listed_paths(config).items():
-        own = "train" if config.data_path else config.source_split(split)
-        for paths in sources:
-            name = local.get(paths.data, paths.data)
-            if not (paths.neg_data or paths.reward_data or dataset_prefix(name)):
-                version = 1 if paths.data in first_version else FORMAT_VERSION
-                texts[split, paths.data] = RawText(name, own, version=version)
-    if config.allow_data_overlap:
-        return texts
-    held_out = tuple(text for text in texts.values() if text.split != "train")
-    return {use: text._replace(held_out=held_out) if text.split == "train" else text for use, text in texts.items()}
+    for split, paths in _all_sources(listed_paths(config)):
+        name = local.get(paths.data, paths.data)
+        if paths.neg_data or paths.reward_data or dataset_prefix(name):
+            continue
+        list_name = "train" if config.data_path else config.source_split(split)
+        version = 1 if paths.data in v1_paths else FORMAT_VERSION
+        texts[split, paths.data] = RawText(name, list_name, version=version)
+    if not config.allow_data_overlap:
+        held_out = tuple(text for text in texts.values() if text.split != "train")
+        for key, text in texts.items():
+            if text.split == "train":
+                texts[key] = text._replace(held_out=held_out)
+    return texts
+
+
+def dataset_prefix(path: str) -> str | None:
+    """Return the prefix of the dataset that `path` refers to, or None if it names raw text.
+
+    A path that matches nothing counts as a prefix, so that opening it gives the error.
+    """
+    if dataset_exists(path):
+        return path
+    if path.endswith((".bin", ".idx")):
+        return path[: -len(".bin")]
+    if path.endswith(DESCRIPTION_END):
+        return path.removesuffix(DESCRIPTION_END)
+    if Path(path).is_dir():
+        is_raw = not any(Path(path).glob("*.idx"))
+    else:
+        dataset_suffixes = (".bin", ".idx", DESCRIPTION_END)
+        is_raw = Path(path).exists() or any(not match.endswith(dataset_suffixes) for match in glob.iglob(path))
+    return None if is_raw else path
 
 
 def split_shares(split: str) -> dict[str, float]:
-    """The shares of `train`, `valid` and `test` under a value of the key `split`. They add up to 1."""
+    """Parse a value of the key `split`, such as "969, 30, 1", into each split's share. The shares add up to 1."""
     try:
         shares = [float(share) for share in re.split("[,/]", split)]
     except ValueError:
@@ -155,119 +263,104 @@ def split_shares(split: str) -> dict[str, float]:
     return dict(zip(SPLITS, normalise([*shares, 0, 0][:3]), strict=True))
 
 
-def split_ranges(document_count: int, split: str) -> dict[str, range]:
-    """The documents of each split."""
-    ends = list(accumulate(round(share * document_count) for share in split_shares(split).values()))
+def split_ranges(num_documents: int, split: str) -> dict[str, range]:
+    """Divide a dataset's documents into consecutive ranges for training, validation and test."""
+    ends = list(accumulate(round(share * num_documents) for share in split_shares(split).values()))
     # Training absorbs the rounding error, as far as it has documents.
-    bounds = [0, *(max(end - ends[-1] + document_count, 0) for end in ends)]
+    excess = ends[-1] - num_documents
+    bounds = [0, *(max(end - excess, 0) for end in ends)]
     return {name: range(bounds[number], bounds[number + 1]) for number, name in enumerate(SPLITS)}
 
 
-def dataset_prefix(path: str) -> str | None:
-    """The prefix of the `.bin/.idx` pair that `path` means, or None if it names raw text."""
-    if dataset_exists(path):
-        return path
-    if path.endswith((".bin", ".idx")):
-        return path[: -len(".bin")]
-    if path.endswith(DESCRIPTION_END):
-        return path.removesuffix(DESCRIPTION_END)
-    if Path(path).is_dir():
-        return path if any(Path(path).glob("*.idx")) else None
-    own_endings = (".bin", ".idx", DESCRIPTION_END)
-    is_raw = Path(path).exists() or any(not match.endswith(own_endings) for match in glob.iglob(path))
-    return None if is_raw else path
+def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:
+    """Map each path to a local one, downloading whatever lies in a bucket into the cache."""
+    urls = list(filter(is_url, paths))
+    cache = cache_dir(config.data_cache_dir)
+    copies = fetch_in_parallel(lambda url: _download(BucketPath(url.rstrip("/")), cache, config), urls)
+    local = {path: path for path in paths}
+    local.update(zip(urls, copies, strict=True))
+    return local
 
 
-def listed_paths(config: DataConfig) -> dict[str, list[SourcePaths]]:
-    if config.data_path:
-        paths = SourcePaths(*(getattr(config, path_key(None, kind)) for kind in SourcePaths._fields))
-        return {name: [paths] for name in SPLITS}
-    if not config.train_data_paths:
-        raise UserError("The config names no training data. Set data_path, or train_data_paths.")
-    listed = {}
-    for name in SPLITS:
-        own, shares = config.source_split(name), config.split_proportions(name)
-        if shares and own != name and not split_shares(shares)[name]:
-            continue
-        if count := len(getattr(config, f"{own}_data_paths") or ()):
-            columns = (one_per_path(config, own, path_key(own, kind)) or [None] * count for kind in SourcePaths._fields)
-            listed[name] = list(map(SourcePaths, *columns))
-    return listed
+def _download(remote: BucketPath, cache: Path, config: DataConfig) -> str:
+    """Download the dataset, file, glob or folder that a URL names, and return its local name."""
+    prefix = re.sub(r"\.(bin|idx)$", "", remote.url)
+    if _download_dataset(prefix, cache):
+        reference = f"{prefix}_{config.precompute_model_name}"
+        if config.precompute_model_name and BucketPath(f"{reference}.idx").is_file():
+            _download_dataset(reference, cache)
+            fetch_file(BucketPath(reference + RECORD_END), cache)
+        return str(cached_path(BucketPath(prefix), cache))
+
+    file = fetch_file(remote, cache)
+    if file.is_file():
+        return str(file)
+
+    glob_match = _GLOB_URL.fullmatch(remote.url)
+    if glob_match:
+        root, pattern = glob_match.groups()
+        folder = fetch_folder(BucketPath(root), cache, pattern)
+        if folder:
+            return f"{glob.escape(str(folder))}/{pattern}"
+    else:
+        if any(name.endswith(".idx") for name in remote.names()):
+            raise UserError(f"{remote} is a folder of datasets. Name each by its prefix, without .bin or .idx.")
+        folder = fetch_folder(remote, cache)
+        if folder:
+            return str(folder)
+    remote.require_bucket()
+    raise UserError(f"{remote} does not exist: there is no such .bin/.idx pair, file or folder.")
 
 
-def one_per_path(config: DataConfig, name: str, key: str) -> tuple | None:
-    values, paths = getattr(config, key), getattr(config, f"{name}_data_paths")
+def _download_dataset(prefix: str, cache: Path) -> bool:
+    """Download a dataset with its description. Returns whether it exists."""
+    # Both files are always fetched, so that no stale copy of either is left in the cache to be taken for the data.
+    has_index = fetch_file(BucketPath(f"{prefix}.idx"), cache).is_file()
+    has_tokens = fetch_file(BucketPath(f"{prefix}.bin"), cache).is_file()
+    if has_index != has_tokens:
+        missing = "bin" if has_index else "idx"
+        raise UserError(f"{prefix}.{missing} does not exist. A dataset needs both of its files.")
+    if has_index:
+        for name in description_names(prefix):
+            fetch_file(BucketPath(name), cache)
+    return has_index
+
+
+def _all_sources(listed: dict[str, list[SourcePaths]]) -> Iterator[tuple[str, SourcePaths]]:
+    for split, split_paths in listed.items():
+        for paths in split_paths:
+            yield split, paths
+
+
+def _per_path_values(config: DataConfig, list_name: str, key: str) -> tuple | None:
+    """Return the value of a list key that must have one entry for each of `<list_name>_data_paths`."""
+    values = getattr(config, key)
+    paths = getattr(config, f"{list_name}_data_paths")
     if values and len(values) != len(paths):
-        raise UserError(f"{key} has {len(values)} entries and {name}_data_paths {len(paths)}. Give one each.")
+        raise UserError(f"{key} has {len(values)} entries and {list_name}_data_paths {len(paths)}. Give one each.")
     return values
 
 
-# Up to this many tokens in all of a run's datasets, every one is checked before training.
-SCANNED_TOKENS = 1 << 30
+def _find_records(split: SplitSources, position: DataPosition, cache: IndexCache) -> dict[str, SourceRecord | None]:
+    return {source.name: find_source_record(source, position, cache) for source in split.sources}
 
 
-def open_sources(
-    config: DataConfig, located: LocatedData, digests: Digests, scan: bool = True
-) -> dict[str, SplitSources]:
-    """By split name. Without `scan`, even small datasets are only sampled."""
-    uses = [(name, paths) for name, split in located.paths.items() for paths in split]
-    for name, paths in uses:
-        _check_kind(paths, partial(located.prefix, name))
-    rewards = {located.prefix(name, paths.reward_data) for name, paths in uses if paths.reward_data}
-    prefixes = dict.fromkeys(located.prefix(name, path) for name, paths in uses for path in paths if path)
-    datasets = {prefix: IndexedDataset(prefix, prefix in rewards) for prefix in prefixes}
-    scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
-    descriptions = {prefix: read_description(prefix, digests.cache) for prefix in datasets if prefix not in rewards}
-    for description in filter(None, descriptions.values()):
-        digests.known |= description.known_digests
-    surveys = scan_datasets([datasets[prefix] for prefix in descriptions], digests, scan_all=scan_all)
-
-    def side(name: str, path: str, label_path: str | None) -> Source:
-        prefix = located.prefix(name, path)
-        count = len(datasets[prefix])
-        shares = config.split_proportions(name)
-        labels = label_path and located.prefix(name, label_path)
-        return Source(
-            name=path,
-            tokens=datasets[prefix],
-            labels=datasets[labels] if labels else None,
-            documents=split_ranges(count, shares)[name] if shares else range(count),
-            token_survey=surveys[prefix],
-            label_survey=surveys[labels] if labels else None,
-            reference=_reference(prefix, config) if config.dataset_impl == "pairwise" else None,
-        )
-
-    def source(name: str, paths: SourcePaths) -> Source:
-        found = side(name, paths.data, paths.label_data)
-        if paths.neg_data:
-            found = replace(found, rejected=side(name, paths.neg_data, paths.neg_label_data))
-        if paths.reward_data:
-            found = replace(found, rewards=datasets[located.prefix(name, paths.reward_data)])
-        if paths.data in located.first_version:
-            return replace(found, version=1, as_gpt_neox=True)
-        description = descriptions[found.tokens.prefix]
-        if description is None or description.content not in ("", found.token_survey.digest):
-            return replace(found, as_gpt_neox=(name, paths.data) not in located.tokenized)
-        return replace(found, examples=description.holds_examples, as_gpt_neox=description.gpt_neox_script)
-
-    return {
-        name: _weigh(config, name, [source(name, paths) for paths in split]).with_repeats_joined()
-        for name, split in located.paths.items()
-    }
-
-
-def _check_kind(paths: SourcePaths, prefix_of: Callable[[str], str]) -> None:
-    if (other := paths.neg_data or paths.reward_data) and not dataset_exists(prefix_of(other)):
-        raise UserError(f"There is no dataset {other}.\n{describe_required_data(bool(paths.neg_data))}")
-    if not dataset_exists(prefix_of(paths.data)) and dataset_exists(paths.data + CHOSEN_END):
+def _check_preference_paths(located: LocatedData, split: str, paths: SourcePaths) -> None:
+    """Explain a mismatch between the objective and the kind of data, before it shows as a missing file."""
+    companion = paths.neg_data or paths.reward_data
+    if companion and not dataset_exists(located.prefix(split, companion)):
+        raise UserError(f"There is no dataset {companion}.\n{describe_required_data(bool(paths.neg_data))}")
+    if not dataset_exists(located.prefix(split, paths.data)) and dataset_exists(paths.data + CHOSEN_END):
         pairwise = cite_objectives(lambda spec: spec.is_pairwise)
         raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with {pairwise}.")
 
 
-def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
-    if not config.precompute_model_name:
+def _open_reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
+    """Open the precomputed reference log-probabilities of one side of the pairs, if the config names any."""
+    if config.dataset_impl != "pairwise" or not config.precompute_model_name:
         return None
-    if not dataset_exists(path := f"{prefix}_{config.precompute_model_name}"):
+    path = f"{prefix}_{config.precompute_model_name}"
+    if not dataset_exists(path):
         raise UserError(
             f"There is no dataset {path}, which `precompute_model_name` names.\n"
             "To write it, give this config to `deepy generate` with --set text_gen_type=precompute."
@@ -275,13 +368,13 @@ def _reference(prefix: str, config: DataConfig) -> IndexedDataset | None:
     return IndexedDataset(path, allow_floats=True)
 
 
-def _weigh(config: DataConfig, name: str, sources: list[Source]) -> SplitSources:
+def _weigh_sources(config: DataConfig, split: str, sources: list[Source]) -> SplitSources:
     if config.data_path:
-        return SplitSources(sources, [1.0], False)
-    split, name = name, config.source_split(name)
+        return SplitSources(sources, [1.0], weights_given=False)
+    list_name = config.source_split(split)
     for source in sources:
         if not source.tokens.token_count:
-            raise UserError(f"{source.name} holds no tokens. Take it out of {name}_data_paths.")
+            raise UserError(f"{source.name} holds no tokens. Take it out of {list_name}_data_paths.")
         if not source.token_count:
             raise UserError(
                 f"`blend_split` gives {split} none of the {len(source.tokens):,} documents of {source.name}. "
@@ -289,37 +382,17 @@ def _weigh(config: DataConfig, name: str, sources: list[Source]) -> SplitSources
             )
     if config.weight_by_num_documents:
         counts = [len(source.tokens) for source in sources]
-        return SplitSources(sources, weights_by_documents(counts, config.weighted_sampler_alpha), True)
-    weights = one_per_path(config, name, f"{name}_data_weights")
+        return SplitSources(sources, _weights_by_documents(counts, config.weighted_sampler_alpha), weights_given=True)
+    weights = _per_path_values(config, list_name, f"{list_name}_data_weights")
     if weights and not any(weights):
-        raise UserError(f"{name}_data_weights are all 0. Give at least one dataset a weight.")
-    return SplitSources(sources, normalise(weights or [1.0] * len(sources)), bool(weights))
+        raise UserError(f"{list_name}_data_weights are all 0. Give at least one dataset a weight.")
+    return SplitSources(sources, normalise(weights or [1.0] * len(sources)), weights_given=bool(weights))
 
 
-def open_run_sources(
-    config: DataConfig, position: DataPosition | None, digests: Digests, tokenize: Tokenize | None
-) -> dict[str, SplitSources]:
-    """By split name. See `Source.version` for what differs between the rules."""
-
-    def opened(first_version: set[str]) -> dict[str, SplitSources]:
-        return open_sources(config, locate_datasets(config, tokenize, first_version), digests)
-
-    paths = {paths.data for split in listed_paths(config).values() for paths in split}
-    if position is None:
-        return opened(paths if config.sample_order_version == 1 else set())
-    if not position.sources:  # a GPT-NeoX checkpoint
-        return opened(paths)
-    cache = digests.cache
-    began_in_first = any(record.version == 1 for record in position.sources)
-    members = opened(paths if began_in_first else set())
-    records = {source.name: find_source_record(source, position, cache) for source in members["train"].sources}
-    old = {name for name, record in records.items() if record and record.version == 1}
-    if began_in_first and old != records.keys():  # what is new to the run takes the present rules
-        members = opened(old)
-        records = {source.name: find_source_record(source, position, cache) for source in members["train"].sources}
-    # A dataset may have been moved without its description.
-    examples = {name: record.examples for name, record in records.items() if record}
-    for name, split in members.items():
-        sources = [replace(source, examples=examples.get(source.name, source.examples)) for source in split.sources]
-        members[name] = replace(split, sources=sources)
-    return members
+def _weights_by_documents(document_counts: Sequence[int], alpha: float) -> list[float]:
+    """GPT-NeoX's `weight_by_num_documents`: a source with share p of the documents weighs p**alpha * (1 - p)."""
+    if len(document_counts) == 1:
+        return [1.0]
+    shares = np.array(document_counts) / sum(document_counts)
+    boosted = shares**alpha
+    return normalise((boosted / boosted.sum() * (1 - shares)).tolist())

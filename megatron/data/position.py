@@ -1,4 +1,9 @@
-"""Where a run stands in its training data, as checkpoints store it."""
+"""A run's position in its training data, as checkpoints store it.
+
+The position holds enough to rebuild the whole sample order: every source that the run has read, and every blend and
+global batch size that it has used. So a run can resume under a changed config, and `deepy inspect` can show any earlier
+step. The field names below are the keys of the stored JSON.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,73 +18,78 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class SourceRecord:
+    """A source that the run reads, or once read."""
+
     key: str
-    """Stands for the source's content and for every setting that decides its samples."""
+    """A hash of the source's content and of every setting that decides its samples."""
     name: str
     requested: int
-    """The sample count that its first order was built for. 0 if it has had fresh epochs from the start."""
+    """The number of samples that its initial order was built for. 0 if it has had fresh epochs from the start."""
     version: int = 1
-    """`Source.version`. The fields below are empty in a position of version 1, whose keys cover only a sample."""
+    """`Source.version`. The fields below are empty in a position of version 1, whose keys hash only a sample."""
     content: str = ""
     """`Source.fingerprint`."""
     dataset: str = ""
-    """The digest of its tokens, whichever `documents` of them it reads."""
+    """The digest of the whole token dataset, whichever `documents` the source reads."""
     documents: tuple[int, int] = (0, 0)
     examples: bool = False
 
-    def became(self, later: "SourceRecord") -> bool:
-        """Whether a later position's record is of the same source, whose name and kind of key may have changed."""
-        return self.requested == later.requested and (self.key == later.key or bool(later.content and not self.content))
+    def is_same_source(self, later: "SourceRecord") -> bool:
+        """Whether a later position's record is of this source. Its name may differ, and so may its key's version."""
+        was_upgraded = bool(later.content and not self.content)
+        return self.requested == later.requested and (self.key == later.key or was_upgraded)
 
 
 @dataclass(frozen=True)
 class Mix:
-    """The blend from one sample on. It has an entry for each source that the run had met by then."""
+    """The blend that is in force from sample `start` on."""
 
     start: int
     members: tuple[int, ...]
-    """The sources that the config listed, in its order, as positions in `DataPosition.sources`."""
+    """The sources that the config listed, in its order, as indices into `DataPosition.sources`."""
     weights: tuple[float, ...]
     """One for each member."""
     consumed: tuple[int, ...]
-    """Samples that each source had given before `start`."""
+    """The samples taken from each source before `start`, for every source that the run had read by then."""
     period: int | None = None
-    """The pattern of sources starts again after this many samples."""
+    """The pattern of sources repeats after this many samples."""
     replay: bool = False
-    """The samples start again too, as under GPT-NeoX's `train_epochs`."""
+    """Whether the samples themselves repeat each period too, as under GPT-NeoX's `train_epochs`."""
 
 
 @dataclass(frozen=True)
 class Pace:
-    """The global batch from one step on."""
+    """The global batch size that is in force after `steps_done` steps, which consumed `start` samples."""
 
     steps_done: int
     start: int
     global_batch: int
 
     def samples(self, step: int) -> range:
+        """Return the stream positions that a step reads. The run's first step is 1."""
         start = self.start + (step - 1 - self.steps_done) * self.global_batch
         return range(start, start + self.global_batch)
 
 
 @dataclass(frozen=True)
 class DataPosition:
-    """With `samples_consumed` alone, the run is taken to have used the present config from its start."""
+    """With `samples_consumed` alone, as from a GPT-NeoX checkpoint, the run is assumed never to have changed config."""
 
     samples_consumed: int
     settings: dict[str, Any] = field(default_factory=dict)
-    """The keys that decide the samples, kept to name what has changed."""
+    """The config keys that decide the samples, so that a message can name the one that has changed."""
     sources: tuple[SourceRecord, ...] = ()
     consumed: tuple[int, ...] = ()
-    """Samples that each source has given."""
+    """The samples taken from each of `sources`."""
     mixes: tuple[Mix, ...] = ()
     paces: tuple[Pace, ...] = ()
     known_digests: dict[str, str] = field(default_factory=dict)
-    """Of the large files, by `file_stamp`. They spare a resume with an empty cache from reading the corpus."""
+    """The digests of large files, by `file_stamp`. With them, a resume with an empty cache need not read the corpus."""
 
     def step_samples(self, step: int) -> range:
-        """The positions that step number `step` reads. The first step is 1."""
-        return next(pace for pace in reversed(self.paces) if pace.steps_done < step).samples(step)
+        """Return the stream positions that a step reads, under the batch size of its time. The first step is 1."""
+        pace = next(pace for pace in reversed(self.paces) if pace.steps_done < step)
+        return pace.samples(step)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
@@ -87,7 +97,8 @@ class DataPosition:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataPosition":
         values = dict(stored)
-        if (version := values.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
+        version = values.pop("format_version", FORMAT_VERSION)
+        if version not in (1, FORMAT_VERSION):
             raise UserError(f"The checkpoint's data position has format version {version}. Upgrade Deepy to read it.")
         try:
             return _ADAPTER.validate_python(values)

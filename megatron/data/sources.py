@@ -1,6 +1,8 @@
-"""Reads a dataset, or a spread of it, to learn its identity and the range of its values.
+"""Sources: the opened datasets that a split draws its samples from.
 
-The opened documents that a split draws from.
+A `Source` is a range of one dataset's documents, together with their labels and any preference data. Each dataset is
+scanned when it is opened, for its digest and its range of token ids. A source is identified by a fingerprint of its
+content and never by its path, so data can be moved between runs.
 """
 
 import hashlib
@@ -11,129 +13,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron.data.digests import Digests, WatchedFile, dataset_files, file_stamp, joint_digest
+from megatron.data.digests import Digests, WatchedFile, combine_file_digests, dataset_files, file_stamp
 from megatron.data.index_cache import Arrays, IndexCache, digest
-from megatron.data.indexed import IndexedDataset
-from megatron.data.position import FORMAT_VERSION
+from megatron.data.indexed import IGNORED_LABEL, IndexedDataset
+from megatron.data.position import FORMAT_VERSION, DataPosition, SourceRecord
 
-# These three numbers are part of version 1 of the data position.
+ANY_LENGTH = 2**31 - 1  # a capacity that no document exceeds
+
+# A dataset of more tokens than this is sampled in evenly spread windows. These three numbers decide `fingerprint_v1`,
+# so they are part of version 1 of the data position.
 HASHED_WHOLE_TOKENS = 1 << 24
 WINDOWS = 128
 WINDOW_TOKENS = 1 << 12
 
-CACHED_TOKENS = 1 << 22
+CACHED_TOKENS = 1 << 22  # what a scan of a smaller dataset finds is not cached
 BLOCK_TOKENS = 1 << 20
 
 
 class DatasetScan(NamedTuple):
     digest: str
-    """Of every byte of the dataset."""
+    """A hash of every byte of the dataset."""
     smallest: int
     largest: int
-
-
-def scan_datasets(datasets: Sequence[IndexedDataset], digests: Digests, *, scan_all: bool) -> dict[str, DatasetScan]:
-    """By prefix. From here on, `check_unchanged` notices a write to a dataset.
-
-    `scan_all` takes the range of values from every token, and has a file that is touched read again in full. In a
-    large corpus, that would hold up training for hours.
-    """
-    watched = {path: WatchedFile(path) for dataset in datasets for path in dataset_files(dataset.prefix)}
-    by_file = digests.of_files(list(watched))
-    if scan_all:
-        in_loaders = Digests(digests.cache)  # a forked process cannot use its parent's store
-        for path, file in watched.items():
-            file.compare_whole(in_loaders, by_file[path])
-    surveys = {}
-    for dataset in datasets:
-        dataset.watched = [watched[path] for path in dataset_files(dataset.prefix)]
-        surveys[dataset.prefix] = _survey(dataset, joint_digest(dataset.prefix, by_file), digests.cache, scan_all)
-    return surveys
-
-
-def _survey(dataset: IndexedDataset, content: str, cache: IndexCache, scan_all: bool) -> DatasetScan:
-    scan_all = scan_all or dataset.token_count <= HASHED_WHOLE_TOKENS
-
-    def build() -> Arrays:
-        parts = iter_blocks(dataset) if scan_all else iter_windows(dataset)
-        extremes = [value for part in parts for value in (part.min(), part.max())] or [0]
-        return (np.array([min(extremes), max(extremes)]),)
-
-    inputs = ("range", content, scan_all)
-    ((smallest, largest),) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
-    return DatasetScan(content, int(smallest), int(largest))
-
-
-def fingerprint_v1(dataset: IndexedDataset, cache: IndexCache) -> str:
-    """How a data position of version 1 knows a dataset: by its lengths, and all tokens or evenly spread windows."""
-
-    def build() -> Arrays:
-        content = hashlib.sha256(np.ascontiguousarray(dataset.sizes, "<i4").data)
-        for block in iter_blocks(dataset) if dataset.token_count <= HASHED_WHOLE_TOKENS else iter_windows(dataset):
-            content.update(block.astype("<i4").data)
-        return (np.frombuffer(content.digest(), np.uint8),)
-
-    inputs = ("fingerprint", [file_stamp(path) for path in dataset_files(dataset.prefix)])
-    (content,) = cache.get(inputs, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
-    return content.tobytes().hex()[:32]
-
-
-def iter_blocks(dataset: IndexedDataset) -> Iterator[np.ndarray]:
-    """All tokens, a block at a time."""
-    return _read(dataset, range(0, dataset.token_count, BLOCK_TOKENS), BLOCK_TOKENS)
-
-
-def iter_windows(dataset: IndexedDataset) -> Iterator[np.ndarray]:
-    """Short runs of tokens, evenly spread from the first token to the last."""
-    last = dataset.token_count - WINDOW_TOKENS
-    if last < WINDOWS * WINDOW_TOKENS:
-        return iter_blocks(dataset)
-    return _read(dataset, [last * number // (WINDOWS - 1) for number in range(WINDOWS)], WINDOW_TOKENS)
-
-
-def last_tokens(dataset: IndexedDataset, documents: int) -> np.ndarray:
-    """The token that ends each of the first so many documents, empty ones aside."""
-    sizes = dataset.sizes[:documents]
-    ends = np.cumsum(sizes[sizes > 0], dtype=np.int64)
-    return np.array(list(_read(dataset, (ends - 1).tolist(), 1))).ravel()
-
-
-def _read(dataset: IndexedDataset, starts: range | list[int], length: int) -> Iterator[np.ndarray]:
-    # Read, not mapped: pages of a mapping would stay in the process's resident memory.
-    width = dataset.dtype.itemsize
-    with open(f"{dataset.prefix}.bin", "rb") as file:
-        for start in starts:
-            file.seek(start * width)
-            yield np.frombuffer(file.read(min(length, dataset.token_count - start) * width), dataset.dtype)
-
-
-IGNORED_LABEL = -100
-ANY_LENGTH = 2**31 - 1
+    """The range of its values. For a large corpus, it is that of a sample."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """Some documents of one dataset."""
+    """A range of documents in one dataset."""
 
     name: str
     """The path as the config gives it."""
     tokens: IndexedDataset
     labels: IndexedDataset | None
     documents: range
-    token_survey: DatasetScan
-    label_survey: DatasetScan | None
+    token_scan: DatasetScan
+    label_scan: DatasetScan | None
     rejected: "Source | None" = None
-    """The other side of each pair."""
+    """The rejected side of each preference pair. This source is then the chosen side."""
     rewards: IndexedDataset | None = None
     reference: IndexedDataset | None = None
-    """Precomputed log-probabilities."""
+    """The reference model's precomputed log-probabilities."""
     examples: bool = False
-    """Whether each document is an example that Deepy wrote. One that is too long loses its prompt's middle."""
+    """Whether each document is a fine-tuning example that Deepy wrote. A long one loses the middle of its prompt."""
     as_gpt_neox: bool = False
     """Whether the dataset may be GPT-NeoX's, and so must give GPT-NeoX's samples."""
     version: int = FORMAT_VERSION
-    """That of the data position with which the run began to read it. Version 1 takes no document for an example, reads
-    all datasets as GPT-NeoX's, and has its own rules for raw text."""
+    """The version of the data position under which the run began to read this source. Version 1 treats no document as
+    an example, reads all datasets as GPT-NeoX's, and has its own rules for raw text."""
     token_count: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -141,87 +68,213 @@ class Source:
 
     @property
     def sizes(self) -> np.ndarray:
+        """int32 [docs]: the lengths of this source's documents."""
         return self.tokens.sizes[self.documents.start : self.documents.stop]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Stands for all of its content."""
-        labels = self.label_survey and self.label_survey.digest
+        """A hash of the source's tokens, labels, preference data and range of documents."""
+        labels = None if self.label_scan is None else self.label_scan.digest
         rejected = None if self.rejected is None else self.rejected.fingerprint
-        return self._fingerprint(self.token_survey.digest, labels, rejected)
+        return self._combine_digests(self.token_scan.digest, labels, rejected)
 
     def fingerprint_v1(self, cache: IndexCache) -> str:
-        labels = None if self.labels is None else fingerprint_v1(self.labels, cache)
+        """Return the fingerprint by which a data position of version 1 knows this source."""
+        labels = None if self.labels is None else _dataset_digest_v1(self.labels, cache)
         rejected = None if self.rejected is None else self.rejected.fingerprint_v1(cache)
-        return self._fingerprint(fingerprint_v1(self.tokens, cache), labels, rejected)
+        return self._combine_digests(_dataset_digest_v1(self.tokens, cache), labels, rejected)
 
-    def _fingerprint(self, tokens: str, labels: str | None, rejected: str | None) -> str:
-        more = [] if rejected is None else [rejected]
-        more += [] if self.rewards is None else [hashlib.sha256(np.packbits(self.rewards.tokens > 0).data).hexdigest()]
-        return digest(tokens, labels, self.documents.start, self.documents.stop, *more)
+    def fits(self, capacity: int, allow_chopped: bool) -> np.ndarray:
+        """Return bool [docs]: whether a row of whole documents can take each one. Both sides of a pair must fit."""
+        fits = self.sizes > 0
+        if not allow_chopped:
+            fits &= self.sizes <= capacity
+        if self.rejected is not None:
+            fits &= self.rejected.fits(capacity, allow_chopped)
+        return fits
 
-    def fitting(self, capacity: int, allow_chopped: bool) -> np.ndarray:
-        """For each document, whether a sample of whole documents can hold it."""
-        fits = (self.sizes > 0) & (allow_chopped | (self.sizes <= capacity))
-        return fits if self.rejected is None else fits & self.rejected.fitting(capacity, allow_chopped)
-
-    def labelled(self, capacity: int, cache: IndexCache) -> np.ndarray:
-        """As `has_label`, but of a pair, both sides must have one. An example's response is never cut off."""
-        capacity = ANY_LENGTH if self.examples else capacity
-        found = self.has_label(capacity, cache)
-        return found if self.rejected is None else found & self.rejected.has_label(capacity, cache)
+    def keeps_a_label(self, capacity: int, cache: IndexCache) -> np.ndarray:
+        """Return bool [docs]: whether each document, or both sides of each pair, has a label left after truncation."""
+        if self.examples:
+            capacity = ANY_LENGTH  # truncation never removes an example's whole response
+        keeps = self.has_label(capacity, cache)
+        if self.rejected is not None:
+            keeps &= self.rejected.has_label(capacity, cache)
+        return keeps
 
     def has_label(self, capacity: int, cache: IndexCache) -> np.ndarray:
-        """For each document, whether any of its first `capacity` tokens has a label."""
+        """Return bool [docs]: whether any of each document's first `capacity` tokens has a label."""
         labels = self.labels
-        if labels is None or self.label_survey is None:
+        if labels is None or self.label_scan is None:
             return np.ones(len(self.documents), bool)
-        inputs = ("first label", self.label_survey.digest)
-        (first,) = cache.get(inputs, lambda: (_first_labels(labels),), worth_keeping=labels.token_count >= 1 << 22)
-        return first[self.documents.start : self.documents.stop] < np.minimum(self.sizes, capacity)
+        key = ("first label", self.label_scan.digest)
+        is_large = labels.token_count >= CACHED_TOKENS
+        (distances,) = cache.get(key, lambda: (_distances_to_first_label(labels),), worth_keeping=is_large)
+        return distances[self.documents.start : self.documents.stop] < np.minimum(self.sizes, capacity)
+
+    def _combine_digests(self, tokens: str, labels: str | None, rejected: str | None) -> str:
+        parts = [tokens, labels, self.documents.start, self.documents.stop]
+        if rejected is not None:
+            parts.append(rejected)
+        if self.rewards is not None:
+            is_desirable = self.rewards.tokens > 0
+            parts.append(hashlib.sha256(np.packbits(is_desirable).data).hexdigest())
+        return digest(*parts)
 
 
 @dataclass(frozen=True)
 class SplitSources:
-    """The sources of one split."""
+    """The sources of one split, and their weights in its blend."""
 
     sources: list[Source]
     weights: list[float]
     """They add up to 1."""
-    weights_chosen: bool
-    """Whether the config says anything about them."""
+    weights_given: bool
+    """Whether the config sets the weights, or asks for them to be computed."""
     copies: tuple[int, ...] = ()
-    """For each source, how many entries of the config's list it stands for. See `with_repeats_joined`."""
+    """How many entries of the config's list each source stands for. See `with_duplicates_merged`."""
 
     @property
-    def drawn(self) -> list[Source]:
+    def active(self) -> list[Source]:
+        """The sources whose weight is not 0."""
         return [source for source, weight in zip(self.sources, self.weights, strict=True) if weight]
 
-    def with_repeats_joined(self) -> "SplitSources":
-        """A dataset that is listed twice would give each sample twice in a row. Its first entry takes both weights."""
+    def with_duplicates_merged(self) -> "SplitSources":
+        """Move the weight of a repeated source to its first entry. Two entries would give each sample twice in a row.
+
+        GPT-NeoX's datasets stay as they are listed, since they must give its samples.
+        """
         weights = [0.0] * len(self.sources)
         copies = [0] * len(self.sources)
-        firsts: dict[str, int] = {}
-        for number, source in enumerate(self.sources):
-            first = number
+        first_ids: dict[str, int] = {}
+        for source_id, source in enumerate(self.sources):
+            first_id = source_id
             if not source.as_gpt_neox:
-                first = firsts.setdefault(source.fingerprint, number)
-            if self.weights[number]:
-                weights[first] += self.weights[number]
-                copies[first] += 1
+                first_id = first_ids.setdefault(source.fingerprint, source_id)
+            if self.weights[source_id]:
+                weights[first_id] += self.weights[source_id]
+                copies[first_id] += 1
         return replace(self, weights=weights, copies=tuple(copies))
 
 
-def _first_labels(labels: IndexedDataset) -> np.ndarray:
-    """For each document, the distance from its start to the next token with a label."""
+def normalise(weights: Sequence[float]) -> list[float]:
+    """Scale weights to add up to 1."""
+    # Summed from the left: Python's `sum` rounds differently from 3.12 on, and the last bit decides a blend's ties.
+    total = float(np.cumsum(weights, dtype=np.float64)[-1])
+    return [weight / total for weight in weights]
+
+
+def find_source_record(source: Source, position: DataPosition, cache: IndexCache) -> SourceRecord | None:
+    """Return a stored position's record of the source with this content, or None if the run has never read it."""
+    for record in position.sources:
+        if record.content == source.fingerprint:
+            return record
+    if all(record.content for record in position.sources):
+        return None
+    # A record of version 1 has only its key, so compute the key that this source would have had.
+    settings = [position.settings.get(key) for key in ("seq_length", "seed", "pack_impl", "allow_chopped")]
+    if position.settings.get("pack_impl") == "auto":
+        settings[2:] = ["packed", True]
+    key = digest(source.fingerprint_v1(cache), 0, *settings)
+    return next((record for record in position.sources if record.key == key), None)
+
+
+def scan_datasets(datasets: Sequence[IndexedDataset], digests: Digests, *, scan_all: bool) -> dict[str, DatasetScan]:
+    """Hash the datasets and find their ranges of values, by prefix. From then on, `check_unchanged` detects writes.
+
+    With `scan_all`, the range covers every token, and a file that is touched later is hashed again in full. For a large
+    corpus, that would hold up training for hours.
+    """
+    watched = {}
+    for dataset in datasets:
+        for path in dataset_files(dataset.prefix):
+            watched[path] = WatchedFile(path)
+    by_file = digests.of_files(list(watched))
+    if scan_all:
+        without_store = Digests(digests.cache)  # the loader's forked workers cannot use their parent's store
+        for path, file in watched.items():
+            file.compare_in_full(without_store, by_file[path])
+    scans = {}
+    for dataset in datasets:
+        dataset.change_checks = [watched[path].check for path in dataset_files(dataset.prefix)]
+        content = combine_file_digests(dataset.prefix, by_file)
+        scans[dataset.prefix] = _scan_values(dataset, content, digests.cache, scan_all)
+    return scans
+
+
+def iter_blocks(dataset: IndexedDataset) -> Iterator[np.ndarray]:
+    """Yield all tokens, a block at a time."""
+    return _read_runs(dataset, range(0, dataset.token_count, BLOCK_TOKENS), BLOCK_TOKENS)
+
+
+def iter_windows(dataset: IndexedDataset) -> Iterator[np.ndarray]:
+    """Yield short runs of tokens, evenly spread from the first token to the last. A small dataset is read whole."""
+    last = dataset.token_count - WINDOW_TOKENS
+    if last < WINDOWS * WINDOW_TOKENS:
+        return iter_blocks(dataset)
+    starts = [last * number // (WINDOWS - 1) for number in range(WINDOWS)]
+    return _read_runs(dataset, starts, WINDOW_TOKENS)
+
+
+def last_tokens(dataset: IndexedDataset, num_documents: int) -> np.ndarray:
+    """Return the last token of each of the first `num_documents` documents, skipping empty ones."""
+    sizes = dataset.sizes[:num_documents]
+    ends = np.cumsum(sizes[sizes > 0], dtype=np.int64)
+    return np.array(list(_read_runs(dataset, (ends - 1).tolist(), 1))).ravel()
+
+
+def _read_runs(dataset: IndexedDataset, starts: Sequence[int], length: int) -> Iterator[np.ndarray]:
+    # This reads the file and not its mapping, whose pages would stay in the process's resident memory.
+    itemsize = dataset.dtype.itemsize
+    with open(f"{dataset.prefix}.bin", "rb") as file:
+        for start in starts:
+            file.seek(start * itemsize)
+            yield np.frombuffer(file.read(min(length, dataset.token_count - start) * itemsize), dataset.dtype)
+
+
+def _scan_values(dataset: IndexedDataset, content: str, cache: IndexCache, scan_all: bool) -> DatasetScan:
+    scan_all = scan_all or dataset.token_count <= HASHED_WHOLE_TOKENS
+
+    def build() -> Arrays:
+        read = iter_blocks if scan_all else iter_windows
+        extremes = []
+        for part in read(dataset):
+            extremes += [part.min(), part.max()]
+        return (np.array([min(extremes, default=0), max(extremes, default=0)]),)
+
+    key = ("range", content, scan_all)
+    ((smallest, largest),) = cache.get(key, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
+    return DatasetScan(content, int(smallest), int(largest))
+
+
+def _dataset_digest_v1(dataset: IndexedDataset, cache: IndexCache) -> str:
+    """Hash a dataset as version 1 of the data position did: its lengths, and all of its tokens or a sample."""
+
+    def build() -> Arrays:
+        read = iter_blocks if dataset.token_count <= HASHED_WHOLE_TOKENS else iter_windows
+        hasher = hashlib.sha256(np.ascontiguousarray(dataset.sizes, "<i4").data)
+        for block in read(dataset):
+            hasher.update(block.astype("<i4").data)
+        return (np.frombuffer(hasher.digest(), np.uint8),)
+
+    key = ("fingerprint", [file_stamp(path) for path in dataset_files(dataset.prefix)])
+    (content,) = cache.get(key, build, worth_keeping=dataset.token_count >= CACHED_TOKENS)
+    return content.tobytes().hex()[:32]
+
+
+def _distances_to_first_label(labels: IndexedDataset) -> np.ndarray:
+    """Return int64 [docs]: the distance from each document's start to the next label, which may be in a later one."""
     starts = np.cumsum(labels.sizes, dtype=np.int64) - labels.sizes
     distances = np.full(len(labels), np.iinfo(np.int64).max)
-    done = offset = 0
+    num_done = 0
+    offset = 0
     for block in iter_blocks(labels):
         labelled = offset + np.flatnonzero(block != IGNORED_LABEL)
         if len(labelled):
+            # Every remaining document that starts at or before the block's last label has its next label in the block.
             stop = int(starts.searchsorted(labelled[-1], "right"))
-            distances[done:stop] = labelled[labelled.searchsorted(starts[done:stop])] - starts[done:stop]
-            done = stop
+            pending = starts[num_done:stop]
+            distances[num_done:stop] = labelled[labelled.searchsorted(pending)] - pending
+            num_done = stop
         offset += len(block)
     return distances

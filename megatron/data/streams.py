@@ -1,8 +1,7 @@
-"""Which member of a blend each sample comes from.
+"""Random access to the samples of a split: an endless blended stream for training, or a fixed set for evaluation.
 
-One split as an endless stream of samples.
-
-The samples of a validation or a test: the same ones at every step, under every seed and layout, and each once.
+A stream looks up a sample in three steps. The `Blend` maps its position to a source and an index in that source, the
+source's `Order` maps that index to a row, and `build_sample` reads the row.
 """
 
 from bisect import bisect_right
@@ -22,82 +21,9 @@ from megatron.data.samples import SampleRules, TrainingSample, build_sample
 from megatron.data.sources import Source, SplitSources
 from megatron.messages import UserError
 
-WINDOW = 1 << 12
-STRIDE = 1 << 18
-
-
-def normalise(weights: Sequence[float]) -> list[float]:
-    # Added from the left: Python's `sum` rounds differently from 3.12 on, and the last bit decides ties.
-    total = float(np.cumsum(weights, dtype=np.float64)[-1])
-    return [weight / total for weight in weights]
-
-
-def weights_by_documents(document_counts: Sequence[int], alpha: float) -> list[float]:
-    if len(document_counts) == 1:
-        return [1.0]
-    shares = np.array(document_counts) / sum(document_counts)
-    boosted = shares**alpha
-    return normalise((boosted / boosted.sum() * (1 - shares)).tolist())
-
-
-class Blend:
-    """Each draw goes to the member that is furthest behind its share. Draws are worked out as they are read.
-
-    With a `period`, the pattern starts again after that many draws, so that a far draw is quick to find.
-    """
-
-    def __init__(self, weights: Sequence[float], period: int | None = None) -> None:
-        self._size = len(weights)
-        # A member of weight 0 would win ties.
-        self._members = np.flatnonzero(weights)
-        self._weights = np.array(weights, np.float64)[self._members]
-        self._weights /= self._weights.sum()
-        self._period = period
-        self._known = {0: np.zeros(len(self._members), np.int64)}
-        self._latest = (0, self._known[0])
-        self._window = (0, np.empty(0, np.int32), np.empty(0, np.int64))
-
-    def remember(self, draws: int, used: Sequence[int]) -> None:
-        """Take what `used(draws)` gave in an earlier process, and save going through those draws again."""
-        if self._period is None:
-            self._known[draws] = np.array(used, np.int64)[self._members]
-
-    def draw(self, number: int) -> tuple[int, int]:
-        """The member, and how many samples it has given before."""
-        if len(self._members) == 1:
-            return int(self._members[0]), number
-        cycles, number = divmod(number, self._period) if self._period else (0, number)
-        start, sources, indexes = self._window
-        if not start <= number < start + len(sources):
-            start = number
-            sources, indexes = index_helpers().blend_draws(self._weights, self._used_after(start), start, WINDOW)
-            self._window = start, sources, indexes
-        source = sources[number - start]
-        earlier = cycles * int(self._used_per_period[source]) if cycles else 0
-        return int(self._members[source]), earlier + int(indexes[number - start])
-
-    def used(self, draws: int) -> list[int]:
-        """Samples taken from each member in the first `draws` draws."""
-        cycles, draws = divmod(draws, self._period) if self._period else (0, draws)
-        used = np.zeros(self._size, np.int64)
-        used[self._members] = self._used_after(draws) + (cycles * self._used_per_period if cycles else 0)
-        return used.tolist()
-
-    @cached_property
-    def _used_per_period(self) -> np.ndarray:
-        return self._used_after(self._period or 0)
-
-    def _used_after(self, draws: int) -> np.ndarray:
-        if len(self._members) == 1:
-            return np.array([draws])
-        earlier = (state for state in (*self._known.items(), self._latest) if state[0] <= draws)
-        done, used = max(earlier, key=lambda state: state[0])
-        while done < draws:
-            count = min(draws - done, STRIDE)
-            sources, _ = index_helpers().blend_draws(self._weights, used, done, count)
-            done, used = done + count, used + np.bincount(sources, minlength=len(used))
-        self._latest = done, used
-        return used
+# A blend computes this many draws at a time while it is read, and this many while it skips ahead.
+_WINDOW_DRAWS = 1 << 12
+_SKIP_DRAWS = 1 << 18
 
 
 class SampleOrigin(NamedTuple):
@@ -105,31 +31,40 @@ class SampleOrigin(NamedTuple):
 
     source_id: int
     number: int
-    """How many samples that source gave before it."""
+    """The number of samples taken from that source before it."""
     row: Row
 
 
 class SampleStream:
-    """The sample at each of the positions 0, 1, 2 and so on. It has no length."""
+    """A split as an endless sequence of samples, indexed by position. It has no length.
+
+    `sources` and `orders` are those of the config, which are the members of the plan's last mix. Earlier mixes serve
+    the positions from before a resume changed the blend.
+    """
 
     def __init__(self, sources: list[Source], orders: list[Order], plan: DataPosition, rules: SampleRules) -> None:
-        self.sources, self.orders, self.plan, self.rules = sources, orders, plan, rules
+        self.sources = sources
+        self.orders = orders
+        self.plan = plan
+        self.rules = rules
         self.source_names = [source.name for source in sources]
-        self._source_ids = {record: source_id for source_id, record in enumerate(plan.mixes[-1].members)}
         self._blends = [Blend(mix.weights, mix.period) for mix in plan.mixes]
-        latest = plan.mixes[-1]
+        current = plan.mixes[-1]
+        # From an index into `plan.sources` to one into `sources`.
+        self._source_ids = {record: source_id for source_id, record in enumerate(current.members)}
         if plan.consumed:
-            used = [plan.consumed[member] - latest.consumed[member] for member in latest.members]
-            self._blends[-1].remember(plan.samples_consumed - latest.start, used)
+            used = [plan.consumed[record] - current.consumed[record] for record in current.members]
+            self._blends[-1].remember(plan.samples_consumed - current.start, used)
 
     def __getitem__(self, position: int) -> TrainingSample:
         source_id, _, row = self.origin(position)
         return build_sample(self.sources[source_id], row, self.rules, position, source_id)
 
     def origin(self, position: int) -> SampleOrigin:
-        number, draw = self._place(position)
-        mix = self.plan.mixes[number]
-        member, index = self._blends[number].draw(draw)
+        """Find the source and the row of the sample at a position, without reading its tokens."""
+        mix_id, draw = self._find_draw(position)
+        mix = self.plan.mixes[mix_id]
+        member, index = self._blends[mix_id].draw(draw)
         record = mix.members[member]
         if record not in self._source_ids:
             name = self.plan.sources[record].name
@@ -137,70 +72,85 @@ class SampleStream:
         source_id = self._source_ids[record]
         order = self.orders[source_id]
         index += mix.consumed[record]
-        wraps = mix.replay and 1 < order.first_length <= index
-        return SampleOrigin(source_id, index, order.row(index % (order.first_length - 1) if wraps else index))
+        if mix.replay and 1 < order.initial_length <= index:
+            # A replayed epoch wraps round, as GPT-NeoX's does, and never goes on to fresh epochs.
+            return SampleOrigin(source_id, index, order.row(index % (order.initial_length - 1)))
+        return SampleOrigin(source_id, index, order.row(index))
 
     def position_after(self, samples_consumed: int) -> DataPosition:
-        number, draws = self._place(samples_consumed)
-        mix = self.plan.mixes[number]
+        """Return the position to store in a checkpoint after this many samples."""
+        mix_id, num_draws = self._find_draw(samples_consumed)
+        mix = self.plan.mixes[mix_id]
         consumed = list(mix.consumed)
-        for record, used in zip(mix.members, self._blends[number].used(draws), strict=True):
+        for record, used in zip(mix.members, self._blends[mix_id].used(num_draws), strict=True):
             consumed[record] += used
         return replace(
             self.plan,
             samples_consumed=samples_consumed,
             sources=self.plan.sources[: len(consumed)],
             consumed=tuple(consumed),
-            mixes=self.plan.mixes[: number + 1],
+            mixes=self.plan.mixes[: mix_id + 1],
         )
 
-    def _place(self, position: int) -> tuple[int, int]:
-        """The mix in force at a position, and the number of the draw within it."""
+    def _find_draw(self, position: int) -> tuple[int, int]:
+        """Return the index of the mix in force at a position, and the number of the draw within that mix."""
         if position < 0:
             raise IndexError(f"there is no sample {position}")
-        number = bisect_right(self.plan.mixes, position, key=lambda mix: mix.start) - 1
-        mix = self.plan.mixes[number]
+        mix_id = bisect_right(self.plan.mixes, position, key=lambda mix: mix.start) - 1
+        mix = self.plan.mixes[mix_id]
         draw = position - mix.start
-        return number, draw % mix.period if mix.replay and mix.period else draw
+        if mix.replay and mix.period:
+            draw %= mix.period
+        return mix_id, draw
 
 
 class HeldOutSet:
-    """About `most_samples` samples, shared out by the sources' weights. Past its end lie samples of padding alone."""
+    """A fixed validation or test set: the same samples at every step, under every seed and layout, and each once.
+
+    It has about `max_samples` samples, divided among the sources by their weights. Positions past its end give samples
+    of padding alone, which fill the last batch. `order_rules` has an entry for each source.
+    """
 
     def __init__(
         self,
-        members: SplitSources,
+        split: SplitSources,
         order_rules: list[OrderRules],
         rules: SampleRules,
-        most_samples: int,
+        max_samples: int,
         cache: IndexCache,
     ) -> None:
-        """`order_rules` has an entry for each source."""
-        self.sources, self.rules = members.sources, rules
+        self.sources = split.sources
+        self.rules = rules
         self.source_names = [source.name for source in self.sources]
-        unseeded = [replace(own, seed=0) for own in order_rules]
-        self._orders = [
-            SinglePassOrder(source, own) if own.pack_impl == "packed" else WholeDocumentOrder(source, own, 0, cache)
-            for source, own in zip(self.sources, unseeded, strict=True)
-        ]
-        counts = [
-            min(order.epoch_length, max(round(weight * most_samples), 1)) if weight else 0
-            for order, weight in zip(self._orders, members.weights, strict=True)
-        ]
-        self._starts = [0, *accumulate(counts)]
-        self.sample_weights = [weight / max(count, 1) for weight, count in zip(members.weights, counts, strict=True)]
-        """What one sample of each source counts for, so that a source with few samples keeps its weight."""
-        contents = self._identify(unseeded, cache)
-        self.fingerprint = digest(
-            contents, counts, members.weights, unseeded[0], rules.document_masking, rules.masked_input_id
-        )
+        unseeded = [replace(source_rules, seed=0) for source_rules in order_rules]
 
-    def _identify(self, order_rules: list[OrderRules], cache: IndexCache) -> list[str]:
-        """A run that began with version 1 keeps that fingerprint, and with it its best checkpoint."""
-        return [
-            source.fingerprint_v1(cache) if source.version == 1 else digest(source.fingerprint, source.examples, own)
-            for source, own in zip(self.sources, order_rules, strict=True)
-        ]
+        self._orders: list[SinglePassOrder | WholeDocumentOrder] = []
+        for source, source_rules in zip(self.sources, unseeded, strict=True):
+            if source_rules.pack_impl == "packed":
+                self._orders.append(SinglePassOrder(source, source_rules))
+            else:
+                self._orders.append(WholeDocumentOrder(source, source_rules, 0, cache))
+
+        counts = []
+        for order, weight in zip(self._orders, split.weights, strict=True):
+            if weight:
+                counts.append(min(order.epoch_length, max(round(weight * max_samples), 1)))
+            else:
+                counts.append(0)
+        self._starts = [0, *accumulate(counts)]  # the sources follow one another
+        self.sample_weights = [weight / max(count, 1) for weight, count in zip(split.weights, counts, strict=True)]
+        """The weight of one sample of each source, so that a source with few samples keeps its share of the loss."""
+
+        contents = []
+        for source, source_rules in zip(self.sources, unseeded, strict=True):
+            if source.version == 1:
+                # A run that began under version 1 keeps that fingerprint, and with it its best checkpoint.
+                contents.append(source.fingerprint_v1(cache))
+            else:
+                contents.append(digest(source.fingerprint, source.examples, source_rules))
+        self.fingerprint = digest(
+            contents, counts, split.weights, unseeded[0], rules.document_masking, rules.masked_input_id
+        )
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -211,3 +161,84 @@ class HeldOutSet:
         source_id = bisect_right(self._starts, position) - 1
         row = self._orders[source_id].row(position - self._starts[source_id])
         return build_sample(self.sources[source_id], row, self.rules, position, source_id)
+
+
+class Blend:
+    """Interleaves sources by their weights, with GPT-NeoX's deterministic rule.
+
+    Draw `n` goes to the source that is furthest behind its share: the largest `weight * max(n, 1) - used`, and the
+    first of them in a tie. With weights of 0.75 and 0.25:
+
+        draw               0  1  2  3  4  5
+        source             0  1  0  0  0  1
+        index in source    0  0  1  2  3  1
+
+    GPT-NeoX stores both rows for the whole run. Here they are computed a window at a time, as they are read, from
+    `used` [sources], the count of samples taken from each source. Reaching a far draw means making all the draws before
+    it. With a `period`, the pattern repeats after that many draws, which bounds that cost.
+    """
+
+    def __init__(self, weights: Sequence[float], period: int | None = None) -> None:
+        self._num_sources = len(weights)
+        # Sources of weight 0 are left out, because they would win ties. The arrays below cover only the others.
+        self._active = np.flatnonzero(weights)
+        self._weights = np.array(weights, np.float64)[self._active]
+        self._weights /= self._weights.sum()
+        self._period = period
+        # Points to go on from: `used` after some numbers of draws, and after the number that was last asked for.
+        self._known = {0: np.zeros(len(self._active), np.int64)}
+        self._latest = (0, self._known[0])
+        # The current window: its first draw, and each of its draws' source and index.
+        self._window = (0, np.empty(0, np.int32), np.empty(0, np.int64))
+
+    def remember(self, num_draws: int, used: Sequence[int]) -> None:
+        """Record what `used(num_draws)` returned in an earlier process, so that a resume need not repeat the draws."""
+        if self._period is None:
+            self._known[num_draws] = np.array(used, np.int64)[self._active]
+
+    def draw(self, number: int) -> tuple[int, int]:
+        """Return a draw's source, and the number of samples taken from that source before it."""
+        if len(self._active) == 1:
+            return int(self._active[0]), number
+        cycles = 0
+        if self._period:
+            cycles, number = divmod(number, self._period)
+        start, sources, indexes = self._window
+        if not start <= number < start + len(sources):
+            start = number
+            sources, indexes = index_helpers().blend_draws(self._weights, self._used_after(start), start, _WINDOW_DRAWS)
+            self._window = (start, sources, indexes)
+        source = sources[number - start]
+        index = int(indexes[number - start])
+        if cycles:
+            index += cycles * int(self._used_per_period[source])
+        return int(self._active[source]), index
+
+    def used(self, num_draws: int) -> list[int]:
+        """Return the number of samples that the first `num_draws` draws take from each source."""
+        cycles = 0
+        if self._period:
+            cycles, num_draws = divmod(num_draws, self._period)
+        used = np.zeros(self._num_sources, np.int64)
+        used[self._active] = self._used_after(num_draws)
+        if cycles:
+            used[self._active] += cycles * self._used_per_period
+        return used.tolist()
+
+    @cached_property
+    def _used_per_period(self) -> np.ndarray:
+        return self._used_after(self._period or 0)
+
+    def _used_after(self, num_draws: int) -> np.ndarray:
+        """Compute `used` after this many draws, from the nearest earlier point at which it is known."""
+        if len(self._active) == 1:
+            return np.array([num_draws])
+        earlier = (state for state in (*self._known.items(), self._latest) if state[0] <= num_draws)
+        done, used = max(earlier, key=lambda state: state[0])
+        while done < num_draws:
+            count = min(num_draws - done, _SKIP_DRAWS)
+            sources, _ = index_helpers().blend_draws(self._weights, used, done, count)
+            used = used + np.bincount(sources, minlength=len(used))  # a new array: the old one may be in `_known`
+            done += count
+        self._latest = (done, used)
+        return used

@@ -1,1 +1,4 @@
-"""Scores as a map, a picture and a report."""
+"""Turns the output of `deepy score` into an interactive map, a report and filtered datasets.
+
+`build.py` is the entry point. The modules need the `map` extra, so import them only when a map is made.
+"""

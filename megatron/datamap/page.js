@@ -1,4 +1,4 @@
-// Deepy's part of the map's page. viewer.py has the places from which Embedding Atlas calls it.
+// Deepy's part of the map's page. viewers.py has the places from which Embedding Atlas calls it.
 
 const CITED_ID = /^\s*(?:id[\s:]*)?(0|[1-9]\d{0,14})\s*$/i;
 const TEXTS = ["text", "prompt", "response", "rejected_response"];

@@ -1,11 +1,11 @@
-"""An earlier model's losses. The map's folder keeps them, so that a comparison lasts until it is ended.
+"""Loads the samples of a map from a folder of scores, with their losses under a baseline model if there is one.
 
-What a map shows of each sample.
+The map's folder stores the baseline's losses, so later commands keep comparing until `--no-baseline` ends that.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,24 +21,37 @@ from megatron.files import atomic_file
 from megatron.jobs.scoring.folder import EMBEDDING, ScoreFolder, same_tokens
 from megatron.messages import UserError, notice
 
-_KEPT = Path("layouts", "baseline.parquet")
-_COMPARED = ["id", "token_count", "counted_tokens"]
-_VERSION = 2
+# The page holds all the text that it shows in the browser's memory. Each sample gets an equal share, within limits.
+_PAGE_CHARACTERS = 60_000_000
+_MIN_SAMPLE_CHARACTERS = 200
+_MAX_SAMPLE_CHARACTERS = 20_000
+_MIN_SAMPLES = 5
+# The smallest change of loss that counts, in nats. 0.01 is 1% of perplexity. In 16 bits, rounding alone exceeds that.
+_MIN_CHANGE = 0.01
+_MIN_CHANGE_IN_16_BITS = 0.05
+
+_BASELINE_FILE = Path("layouts", "baseline.parquet")
+_BASELINE_VERSION = 2
+_KEY_COLUMNS = ["id", "token_count", "counted_tokens"]  # two sets of scores compare only if these are equal
+_PAIR_LOSS_OPTIONS = ("reference", "beta")  # the scoring options that a pair's loss depends on
 _PRECISION_FLAGS = {"float32": "fp32", "float16": "fp16"}
-_PAIR_SCALE = ("reference", "beta")  # the options that a pair's loss is measured by
 
 
-class _Origin(BaseModel):
-    version: int = _VERSION
+class _BaselineOrigin(BaseModel):
+    """Where a baseline's losses come from. It is stored as JSON in the metadata of the baseline's Parquet file."""
+
+    version: int = _BASELINE_VERSION
     model: str
     fingerprints: dict[str, str]
     options: dict[str, Any] = {}
-    """Those of the scores that the losses are, or would be, from. Version 1 has none."""
+    """The scoring options that give these losses. Version 1 has none."""
 
 
 @dataclass(frozen=True)
 class Baseline:
-    origin: _Origin
+    """An earlier model's losses on the same input."""
+
+    origin: _BaselineOrigin
     table: pa.Table
     """Each sample's id, token_count, counted_tokens and loss."""
 
@@ -47,33 +60,149 @@ class Baseline:
         return self.table["loss"].to_numpy()
 
     def mismatch(self, scores: ScoreFolder) -> str | None:
-        """What differs, if the losses cannot be compared."""
+        """Return what keeps the losses from being compared: "inputs", "tokens", "precisions", "references" or None."""
         manifest = scores.manifest
-        if manifest.fingerprints["input"] != self.origin.fingerprints["input"]:
+        origin = self.origin
+        if manifest.fingerprints["input"] != origin.fingerprints["input"]:
             return "inputs"
-        if not same_tokens(manifest.fingerprints, self.origin.fingerprints):
+        if not same_tokens(manifest.fingerprints, origin.fingerprints):
             return "tokens"
-        if not self.table.select(_COMPARED).equals(scores.read(_COMPARED)):
+        if not self.table.select(_KEY_COLUMNS).equals(scores.read(_KEY_COLUMNS)):
             return "tokens"
-        # 16 bits alone can move every loss by a nat. Of one model, that is what a comparison is meant to show.
-        precision = self.origin.options.get("precision", manifest.options["precision"])
-        if precision != manifest.options["precision"] and self.origin.model != manifest.model:
+        # Scoring in 16 bits can move every loss by a nat. That is allowed only for one model, where it is the very
+        # thing that the comparison is meant to show.
+        precision = origin.options.get("precision", manifest.options["precision"])
+        if precision != manifest.options["precision"] and origin.model != manifest.model:
             return "precisions"
         if not manifest.has_pairs:
             return None
-        if not self.origin.options:  # only the checkpoints of one run are known to share a reference
-            return None if _run_of(self.origin.model) == _run_of(manifest.model) else "references"
-        if manifest.options["max_length"] != self.origin.options["max_length"]:  # a rejected side has no count
-            return "tokens"
-        same = all(manifest.options[key] == self.origin.options.get(key) for key in _PAIR_SCALE)
-        return None if same else "references"
+
+        if not origin.options:
+            # Without options, only the checkpoints of one run are known to share a reference.
+            same_reference = _run_folder(origin.model) == _run_folder(manifest.model)
+        elif manifest.options["max_length"] != origin.options["max_length"]:
+            return "tokens"  # the key columns do not count the rejected side's
+        else:
+            same_reference = all(manifest.options[key] == origin.options.get(key) for key in _PAIR_LOSS_OPTIONS)
+        return None if same_reference else "references"
+
+
+@dataclass(frozen=True)
+class MapSamples:
+    """The samples on a map, which are those with a finite loss. Arrays are [samples] unless said otherwise."""
+
+    scores: ScoreFolder
+    table: pa.Table
+    """The columns id, source, split, token_count, counted_tokens, cut_tokens and loss, the start of each `text`, and
+    whether that is `shortened`. Fine-tuning examples also have the start of each `prompt` and `response`."""
+    shown: np.ndarray
+    """bool [rows of the scores]: whether each row is on the map."""
+    baseline: Baseline | None = None
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each sample's weight in the mean loss of a group: its counted tokens, or 1 for a pair."""
+        if self.scores.manifest.has_pairs:
+            return np.ones(len(self))
+        return self.column("counted_tokens").astype(np.float64)
+
+    @cached_property
+    def baseline_loss(self) -> np.ndarray | None:
+        if self.baseline is None:
+            return None
+        return self.baseline.loss[self.shown]
+
+    @property
+    def change(self) -> np.ndarray | None:
+        """The loss minus the baseline's."""
+        if self.baseline_loss is None:
+            return None
+        return self.column("loss") - self.baseline_loss
+
+    @property
+    def min_change(self) -> float:
+        """The smallest change of loss that counts as one."""
+        all_options = [self.scores.manifest.options]
+        if self.baseline:
+            all_options.append(self.baseline.origin.options)
+        if all(options.get("precision", "float32") == "float32" for options in all_options):
+            return _MIN_CHANGE
+        return _MIN_CHANGE_IN_16_BITS
+
+    @property
+    def outcomes(self) -> np.ndarray | None:
+        """Whether each sample was "learned" or "forgotten" since the baseline, or is "unchanged"."""
+        change = self.change
+        if change is None:
+            return None
+        return np.select([change <= -self.min_change, change >= self.min_change], ["learned", "forgotten"], "unchanged")
+
+    @property
+    def disagreements(self) -> np.ndarray:
+        """For each pair, whether the model fails to prefer its chosen side."""
+        return self.column("margin") <= 0
+
+    def texts(self, num_characters: int) -> list[str]:
+        """Return the start of each text, as far as `table` holds it."""
+        return pc.utf8_slice_codeunits(self.table["text"], 0, num_characters).to_pylist()
+
+    def full_texts(self, num_characters: int) -> Iterator[list[str]]:
+        """Yield the start of each text, read from the scores a file at a time."""
+        for table in self.tables(["text"]):
+            yield pc.utf8_slice_codeunits(table["text"], 0, num_characters).to_pylist()
+
+    def embeddings(self) -> Iterator[np.ndarray]:
+        """Yield the scored model's embeddings a file at a time, as [samples in the file, hidden]."""
+        for table, shown in self._tables_with_masks([EMBEDDING]):
+            if shown.any():
+                values = table[EMBEDDING].combine_chunks().flatten().to_numpy()
+                yield np.nan_to_num(values.reshape(len(table), -1)[shown], posinf=0, neginf=0)
+
+    def tables(self, columns: list[str]) -> Iterator[pa.Table]:
+        """Yield these samples' rows of the scores, a file at a time."""
+        return (table.filter(shown) for table, shown in self._tables_with_masks(columns))
+
+    def _tables_with_masks(self, columns: list[str]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        masks = np.split(self.shown, np.cumsum(self.scores.manifest.part_samples)[:-1])
+        return zip(self.scores.tables(columns), masks, strict=True)
+
+
+def read_samples(scores: ScoreFolder, baseline: Baseline | None = None) -> MapSamples:
+    """Load the samples whose loss is finite, under the baseline too. Texts are shortened to fit the page."""
+    num_characters = _PAGE_CHARACTERS // max(scores.samples, 1)
+    num_characters = min(max(num_characters, _MIN_SAMPLE_CHARACTERS), _MAX_SAMPLE_CHARACTERS)
+    columns = ["id", "source", "split", "text", "token_count", "counted_tokens", "cut_tokens", "loss"]
+    if _has_responses(scores):
+        columns.append("response_start")
+    if scores.manifest.has_pairs:
+        columns += ["margin", "rejected_response"]
+    table = pa.concat_tables(_shorten_texts(part, num_characters) for part in scores.tables(columns))
+
+    shown = np.isfinite(table["loss"].to_numpy())
+    if baseline is not None:
+        shown &= np.isfinite(baseline.loss)
+    if shown.sum() < _MIN_SAMPLES:
+        raise UserError(
+            f"{scores.path} has {shown.sum()} samples with a loss, and a map needs {_MIN_SAMPLES}.\n"
+            "To divide a text file into samples, score it with --text-split line or --text-split blank-line."
+        )
+    if not shown.all():
+        notice(f"{np.count_nonzero(~shown):,} samples have no finite loss, and are not on the map.")
+    return MapSamples(scores, table.filter(shown), shown, baseline)
 
 
 def open_baseline(path: Path, scores: ScoreFolder) -> Baseline:
+    """Load the scores at `path` as the baseline for `scores`, or explain why their losses cannot be compared."""
     earlier = ScoreFolder(path)
     manifest = earlier.manifest
-    origin = _Origin(model=manifest.model, fingerprints=manifest.fingerprints, options=manifest.options)
-    baseline = Baseline(origin, earlier.read([*_COMPARED, "loss"]))
+    origin = _BaselineOrigin(model=manifest.model, fingerprints=manifest.fingerprints, options=manifest.options)
+    baseline = Baseline(origin, earlier.read([*_KEY_COLUMNS, "loss"]))
     mismatch = baseline.mismatch(scores)
     if mismatch == "inputs":
         raise UserError(f"{path} and {scores.path} score different inputs. Score one input with both models.")
@@ -95,62 +224,36 @@ def open_baseline(path: Path, scores: ScoreFolder) -> Baseline:
             f"Of {path} and {scores.path}, one is from a reward model and one from a language model, so their margins "
             "have no common scale. Give --baseline the scores of a model of the same kind."
         )
-    return _on_the_same_scale(baseline, earlier, scores) if mismatch else baseline
-
-
-def _on_the_same_scale(baseline: Baseline, earlier: ScoreFolder, scores: ScoreFolder) -> Baseline:
-    """With the losses that the earlier model's pairs would have under the reference and the beta of `scores`.
-
-    A margin is beta * (the model's raw margin - the reference's), so the reference cancels between two models.
-    """
-    now = _raw_margins(scores)
-    before = _raw_margins(earlier)
-    if now is None or before is None:
-        old = scores if now is None else earlier
-        raise UserError(
-            f"{earlier.path} and {scores.path} have different references, and {old.path} is of format "
-            f"{old.manifest.version}, from which a reference cannot be taken out.\n"
-            f"Score {old.manifest.model} again into a new folder."
-        )
-    options = scores.manifest.options
-    margins = scores.read(["margin"])["margin"].to_numpy() - options["beta"] * (now - before)
-    losses = np.where(np.isnan(baseline.loss), np.nan, np.logaddexp(0, -margins)).astype(np.float32)
-    rescaled = baseline.origin.options | {key: options[key] for key in _PAIR_SCALE}
-    origin = baseline.origin.model_copy(update={"options": rescaled})
-    return Baseline(origin, baseline.table.select(_COMPARED).append_column("loss", [losses]))
-
-
-def _raw_margins(scores: ScoreFolder) -> np.ndarray | None:
-    if "raw_margin" in scores.manifest.own_columns:
-        return scores.read(["raw_margin"])["raw_margin"].to_numpy()
-    if scores.manifest.options["reference"] is None:
-        return scores.read(["margin"])["margin"].to_numpy() / scores.manifest.options["beta"]
-    return None
-
-
-def _run_of(model: str) -> str:
-    return re.sub(r"/global_step\d+$", "", model)
+    if mismatch == "references":
+        return _rescale_pair_losses(baseline, earlier, scores)
+    return baseline
 
 
 def save_baseline(baseline: Baseline | None, folder: Path) -> None:
+    """Store a baseline in a map's folder. None removes the stored one."""
+    path = folder / _BASELINE_FILE
     if baseline is None:
-        (folder / _KEPT).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         return
-    with atomic_file(folder / _KEPT) as file:
+    with atomic_file(path) as file:
         parquet.write_table(baseline.table.replace_schema_metadata({"deepy": baseline.origin.model_dump_json()}), file)
 
 
 def load_saved_baseline(folder: Path, scores: ScoreFolder) -> Baseline | None:
-    """That of the map in `folder`, if it has one that suits these scores."""
+    """Load the baseline that a map's folder stores, if it has one that can be compared with these scores."""
     try:
-        baseline = _read(folder / _KEPT) if (folder / _KEPT).exists() else _read_from_site(folder, scores)
+        if (folder / _BASELINE_FILE).exists():
+            baseline: Baseline | None = _read_baseline_file(folder / _BASELINE_FILE)
+        else:
+            baseline = _read_baseline_from_site(folder, scores)
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         raise UserError(
             f"The comparison that {folder} keeps cannot be read. Give --baseline again, or --no-baseline."
         ) from None
     if baseline is None:
         return None
-    if mismatch := baseline.mismatch(scores):
+    mismatch = baseline.mismatch(scores)
+    if mismatch:
         reason = f"{scores.path} has different {mismatch}."
         if mismatch == "references":
             reason = f"{scores.path} may have another reference. To go on with it, give --baseline again."
@@ -160,158 +263,97 @@ def load_saved_baseline(folder: Path, scores: ScoreFolder) -> Baseline | None:
     return baseline
 
 
-def _read(path: Path) -> Baseline:
-    table = parquet.ParquetFile(path).read()
-    origin = _Origin.model_validate_json(table.schema.metadata[b"deepy"])
-    if origin.version > _VERSION:
-        raise UserError(f"{path} has format {origin.version}, and this Deepy reads {_VERSION}. Upgrade.")
-    return Baseline(origin, table.select([*_COMPARED, "loss"]))
-
-
-def _read_from_site(folder: Path, scores: ScoreFolder) -> Baseline | None:
-    """The first maps have the losses only in their page's table, and what those belong to in a layout's key."""
-    site, layouts = folder / "site" / "data" / "dataset.parquet", sorted(folder.glob("layouts/*.npz"))
-    if not (site.exists() and layouts and "baseline_loss" in parquet.read_schema(site).names):
-        return None
-    with np.load(layouts[0], allow_pickle=False) as layout:
-        origin = _Origin(model="the earlier baseline", fingerprints=json.loads(str(layout["key"]))[1])
-    shown, table = parquet.ParquetFile(site).read([*_COMPARED, "baseline_loss"]), scores.read(_COMPARED)
-    rows = pc.index_in(table["id"], shown["id"])
-    if not table.filter(rows.is_valid()).equals(shown.select(_COMPARED)):
-        return Baseline(origin, shown)  # `mismatch` says why
-    return Baseline(origin, table.append_column("loss", shown["baseline_loss"].take(rows)))
-
-
-# The text that the page shows is all in the browser's memory, so each sample gets a share of this much.
-_CHARACTERS, _FEWEST_CHARACTERS, _MOST_CHARACTERS = 60_000_000, 200, 20_000
-_FEWEST_SAMPLES = 5
-# In nats. 0.01 is 1% of perplexity. Rounding alone moves a loss further than that in 16 bits.
-_LEAST_CHANGE = 0.01
-_LEAST_CHANGE_IN_16_BITS = 0.05
-
-
-@dataclass(frozen=True)
-class MapSamples:
-    """Those that have a loss.
-
-    `table` has id, source, split, token_count, counted_tokens, cut_tokens and loss, the start of each text, and whether
-    that is `shortened`. If the samples have responses, it also has the start of each prompt and response.
-    """
-
-    scores: ScoreFolder
-    table: pa.Table
-    shown: np.ndarray
-    """For each row of the scores, whether it is among them."""
-    baseline: Baseline | None = None
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def column(self, name: str) -> np.ndarray:
-        return self.table[name].to_numpy()
-
-    @property
-    def weights(self) -> np.ndarray:
-        """In the mean loss of a group. A pair's loss is not one per token."""
-        return (
-            np.ones(len(self)) if self.scores.manifest.has_pairs else self.column("counted_tokens").astype(np.float64)
-        )
-
-    @cached_property
-    def baseline_loss(self) -> np.ndarray | None:
-        return None if self.baseline is None else self.baseline.loss[self.shown]
-
-    @property
-    def change(self) -> np.ndarray | None:
-        return None if self.baseline_loss is None else self.column("loss") - self.baseline_loss
-
-    @property
-    def least_change(self) -> float:
-        """A smaller change of a loss counts as none."""
-        options = [self.scores.manifest.options, self.baseline.origin.options if self.baseline else {}]
-        if all(each.get("precision", "float32") == "float32" for each in options):
-            return _LEAST_CHANGE
-        return _LEAST_CHANGE_IN_16_BITS
-
-    @property
-    def outcomes(self) -> np.ndarray | None:
-        if (change := self.change) is None:
-            return None
-        least = self.least_change
-        return np.select([change <= -least, change >= least], ["learned", "forgotten"], "unchanged")
-
-    @property
-    def disagreements(self) -> np.ndarray:
-        """The pairs whose chosen side the model does not prefer."""
-        return self.column("margin") <= 0
-
-    def texts(self, characters: int) -> list[str]:
-        return pc.utf8_slice_codeunits(self.table["text"], 0, characters).to_pylist()
-
-    def embeddings(self) -> Iterator[np.ndarray]:
-        """A file's worth at a time."""
-        for table, shown in self._with_masks([EMBEDDING]):
-            if shown.any():
-                values = table[EMBEDDING].combine_chunks().flatten().to_numpy()
-                yield np.nan_to_num(values.reshape(len(table), -1)[shown], posinf=0, neginf=0)
-
-    def full_texts(self, characters: int) -> Iterator[list[str]]:
-        """As `texts`, but whatever a sample's share of the page."""
-        for table in self.tables(["text"]):
-            yield pc.utf8_slice_codeunits(table["text"], 0, characters).to_pylist()
-
-    def tables(self, columns: list[str]) -> Iterator[pa.Table]:
-        """Their rows of the scores, a file's worth at a time."""
-        return (table.filter(shown) for table, shown in self._with_masks(columns))
-
-    def _with_masks(self, columns: list[str]) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        masks = np.split(self.shown, np.cumsum(self.scores.manifest.part_samples)[:-1])
-        return zip(self.scores.tables(columns), masks, strict=True)
-
-
-def read_samples(scores: ScoreFolder, baseline: Baseline | None = None) -> MapSamples:
-    share = min(max(_CHARACTERS // max(scores.samples, 1), _FEWEST_CHARACTERS), _MOST_CHARACTERS)
-    columns = ["id", "source", "split", "text", "token_count", "counted_tokens", "cut_tokens", "loss"]
-    columns += ["response_start"] * _has_responses(scores)
-    columns += ["margin", "rejected_response"] * scores.manifest.has_pairs
-    table = pa.concat_tables(_shorten(part, share) for part in scores.tables(columns))
-    shown = np.isfinite(table["loss"].to_numpy())
-    if baseline is not None:
-        shown &= np.isfinite(baseline.loss)
-    if shown.sum() < _FEWEST_SAMPLES:
-        raise UserError(
-            f"{scores.path} has {shown.sum()} samples with a loss, and a map needs {_FEWEST_SAMPLES}.\n"
-            "To divide a text file into samples, score it with --text-split line or --text-split blank-line."
-        )
-    if not shown.all():
-        notice(f"{np.count_nonzero(~shown):,} samples have no finite loss, and are not on the map.")
-    return MapSamples(scores, table.filter(shown), shown, baseline)
-
-
 def _has_responses(scores: ScoreFolder) -> bool:
     if "response_start" in scores.manifest.own_columns:
         return any(part["response_start"].null_count < len(part) for part in scores.tables(["response_start"]))
-    tokens, counted = (column.to_numpy() for column in scores.read(["token_count", "counted_tokens"]).columns)
-    if (counted < tokens - 1).any() and not scores.manifest.options.get("eod_mask_loss"):
+    table = scores.read(["token_count", "counted_tokens"])
+    has_masked_tokens = (table["counted_tokens"].to_numpy() < table["token_count"].to_numpy() - 1).any()
+    if has_masked_tokens and not scores.manifest.options.get("eod_mask_loss"):
         notice(f"{scores.path} is of format 1, which does not say where responses begin. To see that, score again.")
     return False
 
 
-def _shorten(table: pa.Table, characters: int) -> pa.Table:
-    """A prompt and a response are cut apart, so that a long prompt does not hide its response."""
-    whole = table["text"].to_pylist()
-    texts = {"text": [_start(text, characters) for text in whole]}
-    if "response_start" in table.column_names:
-        pairs = list(zip(whole, table["response_start"].fill_null(0).to_pylist(), strict=True))
-        texts["prompt"] = [_start(text[:start].removesuffix("\n\n"), characters) for text, start in pairs]
-        texts["response"] = [_start(text[start:], characters) for text, start in pairs]
-    if "rejected_response" in table.column_names:
-        texts["rejected_response"] = [_start(text, characters) for text in table["rejected_response"].to_pylist()]
+def _shorten_texts(table: pa.Table, num_characters: int) -> pa.Table:
+    """Shorten a table's texts. A prompt and its response are shortened apart, so that neither can hide the other."""
+
+    def shorten(values: Iterable[str]) -> pa.Array:
+        starts = [text if len(text) <= num_characters else text[:num_characters] + "…" for text in values]
+        return pa.array(starts, pa.large_string())
+
+    texts = table["text"].to_pylist()
+    lengths = pc.utf8_length(table["text"])
     columns = {name: table[name] for name in table.column_names if name != "response_start"}
-    columns |= {name: pa.array(values, pa.large_string()) for name, values in texts.items()}
-    lengths = [pc.utf8_length(table[name]) for name in ("text", "rejected_response") if name in table.column_names]
-    return pa.table(columns | {"shortened": pc.greater(pc.max_element_wise(*lengths), characters)})
+    columns["text"] = shorten(texts)
+    if "response_start" in table.column_names:
+        examples = list(zip(texts, table["response_start"].fill_null(0).to_pylist(), strict=True))
+        columns["prompt"] = shorten(text[:start].removesuffix("\n\n") for text, start in examples)
+        columns["response"] = shorten(text[start:] for text, start in examples)
+    if "rejected_response" in table.column_names:
+        columns["rejected_response"] = shorten(table["rejected_response"].to_pylist())
+        lengths = pc.max_element_wise(lengths, pc.utf8_length(table["rejected_response"]))
+    columns["shortened"] = pc.greater(lengths, num_characters)
+    return pa.table(columns)
 
 
-def _start(text: str, characters: int) -> str:
-    return text if len(text) <= characters else text[:characters] + "…"
+def _rescale_pair_losses(baseline: Baseline, earlier: ScoreFolder, scores: ScoreFolder) -> Baseline:
+    """Recompute the baseline's DPO losses under the reference model and the beta of `scores`.
+
+    A margin is beta * (the model's raw margin - the reference's). So under one reference, two models' margins differ by
+    beta times the difference of their raw margins, and the reference itself need not be known.
+    """
+    raw_now = _raw_margins(scores)
+    raw_before = _raw_margins(earlier)
+    if raw_now is None or raw_before is None:
+        old = scores if raw_now is None else earlier
+        raise UserError(
+            f"{earlier.path} and {scores.path} have different references, and {old.path} is of format "
+            f"{old.manifest.version}, from which a reference cannot be taken out.\n"
+            f"Score {old.manifest.model} again into a new folder."
+        )
+    options = scores.manifest.options
+    margins = scores.read(["margin"])["margin"].to_numpy() - options["beta"] * (raw_now - raw_before)
+    losses = np.logaddexp(0, -margins)  # -log(sigmoid(margin))
+    losses = np.where(np.isnan(baseline.loss), np.nan, losses).astype(np.float32)
+    rescaled_options = baseline.origin.options | {key: options[key] for key in _PAIR_LOSS_OPTIONS}
+    origin = baseline.origin.model_copy(update={"options": rescaled_options})
+    return Baseline(origin, baseline.table.select(_KEY_COLUMNS).append_column("loss", [losses]))
+
+
+def _raw_margins(scores: ScoreFolder) -> np.ndarray | None:
+    """Return each pair's margin without beta or a reference, or None if scores of an old format do not tell."""
+    if "raw_margin" in scores.manifest.own_columns:
+        return scores.read(["raw_margin"])["raw_margin"].to_numpy()
+    if scores.manifest.options["reference"] is None:
+        return scores.read(["margin"])["margin"].to_numpy() / scores.manifest.options["beta"]
+    return None
+
+
+def _run_folder(model: str) -> str:
+    return re.sub(r"/global_step\d+$", "", model)
+
+
+def _read_baseline_file(path: Path) -> Baseline:
+    table = parquet.ParquetFile(path).read()
+    origin = _BaselineOrigin.model_validate_json(table.schema.metadata[b"deepy"])
+    if origin.version > _BASELINE_VERSION:
+        raise UserError(f"{path} has format {origin.version}, and this Deepy reads {_BASELINE_VERSION}. Upgrade.")
+    return Baseline(origin, table.select([*_KEY_COLUMNS, "loss"]))
+
+
+def _read_baseline_from_site(folder: Path, scores: ScoreFolder) -> Baseline | None:
+    """Recover the baseline of a map in the oldest format, which has no file for it.
+
+    The losses are in the page's table, and the fingerprints of their input are in a layout's cache key.
+    """
+    site_file = folder / "site" / "data" / "dataset.parquet"
+    layout_files = sorted(folder.glob("layouts/*.npz"))
+    if not (site_file.exists() and layout_files and "baseline_loss" in parquet.read_schema(site_file).names):
+        return None
+    with np.load(layout_files[0], allow_pickle=False) as layout:
+        origin = _BaselineOrigin(model="the earlier baseline", fingerprints=json.loads(str(layout["key"]))[1])
+    site_table = parquet.ParquetFile(site_file).read([*_KEY_COLUMNS, "baseline_loss"])
+    table = scores.read(_KEY_COLUMNS)
+    site_rows = pc.index_in(table["id"], site_table["id"])  # null for a sample that was not on the map
+    if not table.filter(site_rows.is_valid()).equals(site_table.select(_KEY_COLUMNS)):
+        return Baseline(origin, site_table)  # `mismatch` says why
+    return Baseline(origin, table.append_column("loss", site_table["baseline_loss"].take(site_rows)))

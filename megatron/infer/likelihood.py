@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.data.sources import IGNORED_LABEL
+from megatron.data.indexed import IGNORED_LABEL
 from megatron.infer.generation import validate_logits, validate_token_ids
 from megatron.messages import UserError
 from megatron.model import LanguageModel

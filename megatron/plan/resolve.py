@@ -32,7 +32,8 @@ from megatron.config.schema.training import CheckpointConfig
 from megatron.config.translation import listed_kinds
 from megatron.config.validate_model import moe_training_advice
 from megatron.data.digests import Store
-from megatron.data.splits import DataPosition, Splits, build_splits
+from megatron.data.position import DataPosition
+from megatron.data.splits import Splits, build_splits
 from megatron.messages import UserError
 from megatron.paths import cache_dir, is_url, validate_url
 from megatron.plan.architecture import (

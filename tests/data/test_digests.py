@@ -93,7 +93,7 @@ def test_a_piece_that_a_lost_rank_has_taken_is_read_all_the_same(read, tmp_path,
     path.write_bytes(bytes(100))
     store = dist.HashStore()
     store.add(f"deepy/digest/{digests.file_stamp(str(path))}/0/takers", 1)
-    monkeypatch.setattr(digests, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(digests, "_CLAIM_TIMEOUT_SECONDS", 0)
     assert digest_of(path, tmp_path / "0", store) == digest_of(path, tmp_path / "alone")
 
 

@@ -1,4 +1,4 @@
-"""The compiled helpers against their numpy twin, and the arithmetic around them."""
+"""The compiled helpers against their NumPy reference implementation, and the arithmetic around them."""
 
 import sys
 
@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from megatron.data import numpy_helpers
 from megatron.data.opening import split_ranges
 from megatron.data.order import permute
-from megatron.data.streams import Blend, normalise
+from megatron.data.sources import normalise
+from megatron.data.streams import Blend
 from megatron.messages import UserError
 from tests.support.sample_data import make_splits, numbered_dataset, whole_items
 
@@ -25,7 +26,7 @@ def compiled():
 
 @few
 @given(st.lists(st.integers(0, 2**31 - 1) | st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 40), st.data())
-def test_compiled_sample_indexes_equal_the_twin(compiled, sizes, capacity, data):
+def test_compiled_sample_indexes_equal_numpys(compiled, sizes, capacity, data):
     documents = np.array(data.draw(st.lists(st.integers(0, len(sizes) - 1), max_size=40)), np.int32)
     unaligned = np.frombuffer(b"\0" + np.array(sizes, np.int32).tobytes(), np.int32, offset=1)
     expected = numpy_helpers.stream_offsets(unaligned, documents)
@@ -37,7 +38,7 @@ def test_compiled_sample_indexes_equal_the_twin(compiled, sizes, capacity, data)
 
 @few
 @given(weight_lists, st.sampled_from([0, 1, 1000, 2**33]))
-def test_compiled_blend_equals_the_twin(compiled, weights, start):
+def test_compiled_blend_equals_numpys(compiled, weights, start):
     arguments = (np.array(weights), (np.array(weights) * start).astype(np.int64), start, 60)
     np.testing.assert_equal(compiled.blend_draws(*arguments), numpy_helpers.blend_draws(*arguments))
 
@@ -53,7 +54,7 @@ def test_a_corrupt_index_is_an_error_in_both(compiled, sizes, document):
 
 
 @pytest.mark.parametrize("pack_impl", ["packed", "pack_until_overflow"])
-def test_the_twin_stands_in_with_a_notice(compiled, pack_impl, tmp_path, monkeypatch, capsys):
+def test_numpy_is_the_fallback_with_a_notice(compiled, pack_impl, tmp_path, monkeypatch, capsys):
     paths = [numbered_dataset(tmp_path / name, [3, 9, 4, 20, 2], first) for name, first in (("a", 1), ("b", 100))]
     keys = {"train_data_paths": paths, "train_iters": 9, "pack_impl": pack_impl}
     expected = whole_items(make_splits(**keys).train, range(80))
@@ -81,7 +82,7 @@ def test_permute_keeps_no_trace_of_the_order():
 
 @few
 @given(weight_lists, st.sampled_from([None, 1, 7, 50]), st.lists(st.integers(0, 119), max_size=8))
-def test_a_blend_gives_each_member_its_samples_in_turn_however_it_is_read(weights, period, jumps):
+def test_a_blend_gives_each_source_its_samples_in_turn_however_it_is_read(weights, period, jumps):
     blend = Blend(weights, period)
     draws = [blend.draw(number) for number in range(120)]
     for member, weight in enumerate(weights):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from megatron.data.splits import DataPosition
+from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from megatron.run.cli import main
 from megatron.tokenizer.backends import ByteTokenizer

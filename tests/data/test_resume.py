@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron.data.splits import DataPosition
+from megatron.data.position import DataPosition
 from megatron.messages import UserError
 from tests.support import half_done
 from tests.support.sample_data import make_splits, numbered_dataset, whole_items
@@ -64,7 +64,7 @@ def test_a_longer_run_finishes_its_order_and_goes_on_with_fresh_epochs(paths):
 def test_a_longer_run_reads_the_unseen_documents_first(paths, pack_impl):
     keys = {"data_path": paths[0], "label_data_path": paths[0], "split": "1", "pack_impl": pack_impl}
     train = resume(make_splits(train_iters=3, **keys), 3, train_iters=40, **keys).train
-    rows = [tuple(train.origin(position).row.excerpts) for position in range(train.orders[0].first_length)]
+    rows = [tuple(train.origin(position).row.excerpts) for position in range(train.orders[0].initial_length)]
     assert sorted(excerpt.document for row in set(rows) for excerpt in row) == list(range(44))
     # GPT-NeoX's packing serves item 0 twice.
     assert len(rows) - len(set(rows)) == (pack_impl == "pack_until_overflow")

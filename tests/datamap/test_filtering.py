@@ -26,7 +26,7 @@ pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parqu
 @pytest.fixture(autouse=True)
 def without_pictures(monkeypatch):
     """They take most of a small map's time, and other tests look at them."""
-    monkeypatch.setattr("megatron.run.mapping.draw_picture", lambda *_: None)
+    monkeypatch.setattr("megatron.datamap.build.draw_picture", lambda *_: None)
     monkeypatch.setattr("megatron.datamap.site.write_viewer", lambda *_: None)
     monkeypatch.setattr("megatron.datamap.layouts.project", lambda vectors: vectors[:, :2])
 

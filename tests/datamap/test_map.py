@@ -151,7 +151,7 @@ def test_a_comparison_lasts_until_it_is_ended(scores, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kept", ["map_v1", "map_v2"])
-def test_kept_maps_go_on_with_their_clusters_and_comparison(tmp_path, capsys, kept):
+def test_stored_maps_go_on_with_their_clusters_and_comparison(tmp_path, capsys, kept):
     """Both compare the kept scores with ones that are 1 higher, but 1 lower for travel. They have 4 clusters."""
     output = shutil.copytree(FIXTURES / kept, tmp_path / "map")
 

@@ -19,8 +19,8 @@ from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
 from megatron.data.indexed import IndexedDataset, dataset_exists
 from megatron.data.opening import LocatedData, dataset_prefix, open_sources, split_ranges
-from megatron.data.order_plan import find_source_record
 from megatron.data.position import DataPosition
+from megatron.data.sources import find_source_record
 from megatron.jobs.scoring.folder import FieldCounts, count_field, kind_of
 from megatron.jobs.scoring.inputs import (
     InputSource,

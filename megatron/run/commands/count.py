@@ -1,26 +1,27 @@
-"""`deepy count`: the documents and tokens of datasets."""
+"""`deepy count`: print the numbers of documents and tokens in `.bin/.idx` datasets."""
 
 import argparse
 
-from megatron.data.description import LABELS_END
-from megatron.data.indexed import IndexedDataset, find_datasets
+from megatron.config.schema.data import LABELS_SUFFIX
+from megatron.data.indexed import IndexedDataset, find_datasets, without_links
 from megatron.messages import say
 from megatron.run.arguments import Parser
-from megatron.run.commands.merge import without_links
 
 
 def main(argv: list[str]) -> None:
-    prefixes = without_links(find_datasets(build_parser().parse_args(argv).datasets))
+    arguments = build_parser().parse_args(argv)
+    prefixes = without_links(find_datasets(arguments.datasets))
 
-    documents = tokens = 0
+    num_documents = 0
+    num_tokens = 0
     for prefix in prefixes:
         dataset = IndexedDataset(prefix)
         say(f"{prefix}: {len(dataset):,} documents, {dataset.token_count:,} tokens")
-        if not prefix.endswith(LABELS_END):  # labels stand for tokens that are counted already
-            documents += len(dataset)
-            tokens += dataset.token_count
+        if not prefix.endswith(LABELS_SUFFIX):  # labels stand for tokens that are counted already
+            num_documents += len(dataset)
+            num_tokens += dataset.token_count
     if len(prefixes) > 1:
-        say(f"Total: {documents:,} documents, {tokens:,} tokens")
+        say(f"Total: {num_documents:,} documents, {num_tokens:,} tokens")
 
 
 def build_parser() -> argparse.ArgumentParser:

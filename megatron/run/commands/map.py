@@ -1,34 +1,29 @@
-"""`deepy map`: scores as an interactive map, a picture, a report and a filtered dataset."""
+"""`deepy map`: turn scores into an interactive map, a picture, a report and a filtered dataset."""
 
 import argparse
+from dataclasses import fields
 from functools import partial
 
 from megatron.messages import UserError, import_extra
 from megatron.paths import expand_path, local_path
 from megatron.run.arguments import Parser, positive_int
 
-_LIBRARIES = ("pyarrow", "embedding_atlas", "matplotlib", "sklearn")
-_CONDITIONS = ("keep_", "drop_", "min_loss", "max_loss")
+_REQUIRED_LIBRARIES = ("pyarrow", "embedding_atlas", "matplotlib", "sklearn")
+_CONDITION_PREFIXES = ("keep_", "drop_", "min_loss", "max_loss")
 
 
 def main(argv: list[str]) -> None:
     arguments = build_parser().parse_args(argv)
-    conditions = [value for name, value in vars(arguments).items() if name.startswith(_CONDITIONS)]
-    if any(value is not None for value in conditions) != bool(arguments.filtered):
-        raise UserError(
-            "--filtered PATH goes with a condition, such as --drop-clusters, --drop-ids or --max-loss. Give both."
-        )
-    if arguments.id_kind and not (arguments.keep_ids or arguments.drop_ids):
-        raise UserError("--id-kind is for --keep-ids and --drop-ids. Add one of those.")
-    if arguments.public and not arguments.upload_nomic:
-        raise UserError("--public is for --upload-nomic. Without that, nothing leaves this machine.")
-    if arguments.port is not None and not arguments.serve:
-        raise UserError("--port is for --serve. Add that.")
-    for library in _LIBRARIES:
+    _validate_flags(arguments)
+    for library in _REQUIRED_LIBRARIES:
         import_extra(library, "map", "deepy map")
-    from megatron.run.mapping import make_map
+    # Imported late, so that `--help` works without the optional libraries, and a missing one gets its install command.
+    from megatron.datamap.build import MapOptions, build_map
+    from megatron.datamap.selection import FilterConditions
 
-    make_map(arguments)
+    options = MapOptions(**{field.name: getattr(arguments, field.name) for field in fields(MapOptions)})
+    conditions = FilterConditions(**{field.name: getattr(arguments, field.name) for field in fields(FilterConditions)})
+    build_map(options, conditions)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -104,3 +99,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group.add_argument("--public", action="store_true", help="make the uploaded dataset public")
     return parser
+
+
+def _validate_flags(arguments: argparse.Namespace) -> None:
+    """Refuse a flag that would have no effect without another."""
+    conditions = [value for name, value in vars(arguments).items() if name.startswith(_CONDITION_PREFIXES)]
+    has_condition = any(value is not None for value in conditions)
+    if has_condition != bool(arguments.filtered):
+        raise UserError(
+            "--filtered PATH goes with a condition, such as --drop-clusters, --drop-ids or --max-loss. Give both."
+        )
+    if arguments.id_kind and not (arguments.keep_ids or arguments.drop_ids):
+        raise UserError("--id-kind is for --keep-ids and --drop-ids. Add one of those.")
+    if arguments.public and not arguments.upload_nomic:
+        raise UserError("--public is for --upload-nomic. Without that, nothing leaves this machine.")
+    if arguments.port is not None and not arguments.serve:
+        raise UserError("--port is for --serve. Add that.")

@@ -1,49 +1,47 @@
-"""`deepy merge`: several datasets as one."""
+"""`deepy merge`: concatenate `.bin/.idx` datasets, together with their labels and rewards."""
 
 import argparse
 import os
 import re
 from contextlib import ExitStack
 
-from megatron.config.schema.data import TOKENS_SUFFIX
+from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX
 from megatron.config.schema.objectives import REWARDS_END
 from megatron.data.checks import check_labels_line_up
-from megatron.data.description import LABELS_END, labels_prefix, merge_descriptions, read_description, write_description
-from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets
+from megatron.data.description import labels_prefix, merge_descriptions, read_descriptions, write_description
+from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets, without_links
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.signals import unwind_on_signals
 from megatron.text.splits import files_of_split
 
-_KEY_ENDING = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
+# What `deepy preprocess` appends to an output prefix.
+_DATASET_SUFFIX = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
+_COMPANION_ENDS = (LABELS_SUFFIX, REWARDS_END)
 
 
 def main(argv: list[str]) -> None:
     arguments = build_parser().parse_args(argv)
-
     output = local_name(arguments.output_prefix)
-    prefixes = without_links(_without_held_out(arguments.input))
-    companions = {_companion(prefix, ending) for prefix in prefixes for ending in (LABELS_END, REWARDS_END)}
-    prefixes = [prefix for prefix in prefixes if prefix not in companions]  # a folder or a glob finds them too
-    if len({prefix.endswith(LABELS_END) for prefix in prefixes}) > 1:
-        raise UserError("The inputs mix token datasets with other label datasets. Name only the token datasets.")
+    prefixes = _resolve_inputs(arguments.input)
     _refuse_text_among_examples(prefixes)
     description = merge_descriptions(prefixes, arguments.allow_mixed_templates)
-    inputs = {output: prefixes} | _companion_inputs(prefixes, output, bool(description and description.needs_labels))
-    read = {os.path.realpath(f"{prefix}.idx") for group in inputs.values() for prefix in group}
-    for name in inputs:
-        if os.path.realpath(f"{name}.idx") in read:
-            raise UserError(f"The output {name} is one of the inputs. Delete it, or choose another --output-prefix.")
+    needs_labels = description is not None and description.needs_labels
+    inputs = {output: prefixes} | _companion_inputs(prefixes, output, needs_labels)  # by output prefix
+    _refuse_output_among_inputs(inputs)
+
     try:
         with unwind_on_signals(), ExitStack() as stack:
-            tokens, *others = [_join(group, name, stack) for name, group in inputs.items()]
+            tokens, *companions = [_concatenate(group, name, stack) for name, group in inputs.items()]
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error}") from None
     write_description(output, description)
+
     say(f"{output}: {tokens.document_count:,} documents, {tokens.token_count:,} tokens, from {len(prefixes)} datasets")
-    for other in others:
-        say(f"{other.prefix}: their {'labels' if other.prefix.endswith(LABELS_END) else 'rewards'}")
+    for companion in companions:
+        kind = "labels" if companion.prefix.endswith(LABELS_SUFFIX) else "rewards"
+        say(f"{companion.prefix}: their {kind}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -65,53 +63,58 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _resolve_inputs(names: list[str]) -> list[str]:
+    """Return the prefixes to merge, without the labels and rewards that a folder or a glob finds beside them."""
+    prefixes = without_links(_without_held_out(names))
+    companions = _all_companions(prefixes)
+    prefixes = [prefix for prefix in prefixes if prefix not in companions]
+    if len({prefix.endswith(LABELS_SUFFIX) for prefix in prefixes}) > 1:
+        raise UserError("The inputs mix token datasets with other label datasets. Name only the token datasets.")
+    return prefixes
+
+
 def _without_held_out(names: list[str]) -> list[str]:
-    """As with raw files, a folder or a glob leaves out validation and test data. GPT-NeoX's datasets all stay."""
-    from_shell = [name for name in names if name.endswith((".bin", ".idx"))]  # its glob gives files, not prefixes
-    held_out = _held_out(find_datasets(from_shell))
+    """Find the datasets. As with raw files, a folder or a glob leaves out validation and test data."""
+    # A glob that the shell has expanded arrives as files, not prefixes. They are treated as one group.
+    from_shell = [name for name in names if name.endswith((".bin", ".idx"))]
+    held_out = _find_held_out(find_datasets(from_shell))
     for name in names:
-        held_out += _held_out(find_datasets([name]))
-    if held_out := [prefix for prefix in held_out if prefix not in names]:
+        held_out += _find_held_out(find_datasets([name]))
+    held_out = [prefix for prefix in held_out if prefix not in names]
+    if held_out:
         notice(f"held-out datasets are left out: {', '.join(held_out[:5])}. To merge one, name its prefix.")
-    gone = {*held_out, *(_companion(prefix, end) for prefix in held_out for end in (LABELS_END, REWARDS_END))}
-    return [prefix for prefix in find_datasets(names) if prefix not in gone]
+    excluded = {*held_out, *_all_companions(held_out)}
+    return [prefix for prefix in find_datasets(names) if prefix not in excluded]
 
 
-def _held_out(prefixes: list[str]) -> list[str]:
-    own = list(filter(_is_deepys, prefixes)) if len(prefixes) > 1 else []
+def _find_held_out(prefixes: list[str]) -> list[str]:
+    """Return the datasets of a group whose names mark them as held out. GPT-NeoX's datasets never are."""
+    if len(prefixes) <= 1:
+        return []
+    descriptions = read_descriptions(prefixes)
+    own = [prefix for prefix in prefixes if prefix in descriptions and not descriptions[prefix].gpt_neox_script]
     if not own:
         return []
-    as_files = {prefix: _KEY_ENDING.sub("", prefix) + ".jsonl" for prefix in own}
+    # Apply the rule for raw files, to the names that they would have.
+    file_names = {prefix: _DATASET_SUFFIX.sub("", prefix) + ".jsonl" for prefix in own}
     root = os.path.commonpath([os.path.dirname(os.path.abspath(prefix)) for prefix in own])
-    training = set(files_of_split(list(as_files.values()), root, "train"))
-    return [prefix for prefix in own if as_files[prefix] not in training]
-
-
-def _is_deepys(prefix: str) -> bool:
-    description = read_description(prefix)
-    return description is not None and not description.gpt_neox_script
+    training = set(files_of_split(list(file_names.values()), root, "train"))
+    return [prefix for prefix in own if file_names[prefix] not in training]
 
 
 def _companion(prefix: str, ending: str) -> str:
+    """Return the prefix of a dataset's labels or rewards."""
     return prefix.removesuffix(TOKENS_SUFFIX) + ending
 
 
-def _refuse_text_among_examples(prefixes: list[str]) -> None:
-    """Training keeps examples whole and cuts text into pieces, and one dataset cannot say which is which."""
-    described = {prefix: found for prefix in prefixes if (found := read_description(prefix))}
-    examples = [prefix for prefix, found in described.items() if found.holds_examples]
-    plain = [prefix for prefix, found in described.items() if found.layout is None]
-    if examples and plain:
-        raise UserError(
-            f"{examples[0]} holds fine-tuning examples and {plain[0]} plain text, which training reads in different "
-            "ways. List both in the config's `train_data_paths`, in place of merging them."
-        )
+def _all_companions(prefixes: list[str]) -> set[str]:
+    return {_companion(prefix, ending) for prefix in prefixes for ending in _COMPANION_ENDS}
 
 
 def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> dict[str, list[str]]:
-    """The labels and the rewards to join beside the output, where every input has them."""
+    """Return the labels and the rewards to merge beside the output, by output prefix, if every input has them."""
     inputs = {}
-    for ending in (LABELS_END, REWARDS_END):
+    for ending in _COMPANION_ENDS:
         group = [_companion(prefix, ending) for prefix in prefixes]
         if all(map(dataset_exists, group)):
             inputs[_companion(output, ending)] = group
@@ -123,8 +126,30 @@ def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> d
     return inputs
 
 
-def _join(prefixes: list[str], output: str, stack: ExitStack) -> IndexedWriter:
-    """The output appears when the stack closes."""
+def _refuse_text_among_examples(prefixes: list[str]) -> None:
+    """Training keeps examples whole and cuts text into pieces, and one dataset cannot say which is which."""
+    descriptions = read_descriptions(prefixes)
+    examples = [prefix for prefix, description in descriptions.items() if description.holds_examples]
+    plain = [prefix for prefix, description in descriptions.items() if description.layout is None]
+    if examples and plain:
+        raise UserError(
+            f"{examples[0]} holds fine-tuning examples and {plain[0]} plain text, which training reads in different "
+            "ways. List both in the config's `train_data_paths`, in place of merging them."
+        )
+
+
+def _refuse_output_among_inputs(inputs: dict[str, list[str]]) -> None:
+    input_files = set()
+    for group in inputs.values():
+        for prefix in group:
+            input_files.add(os.path.realpath(f"{prefix}.idx"))
+    for output in inputs:
+        if os.path.realpath(f"{output}.idx") in input_files:
+            raise UserError(f"The output {output} is one of the inputs. Delete it, or choose another --output-prefix.")
+
+
+def _concatenate(prefixes: list[str], output: str, stack: ExitStack) -> IndexedWriter:
+    """Write the datasets end to end. The output appears when `stack` closes."""
     are_rewards = prefixes[0].endswith(REWARDS_END)
     dtype = IndexedDataset(prefixes[0], allow_floats=are_rewards).dtype
     writer = stack.enter_context(IndexedWriter(output, dtype))
@@ -138,12 +163,3 @@ def _join(prefixes: list[str], output: str, stack: ExitStack) -> IndexedWriter:
         writer.add_many(dataset.tokens, dataset.sizes)
     writer.finish()
     return writer
-
-
-def without_links(prefixes: list[str]) -> list[str]:
-    """Less the second names of a dataset. One that is given again under the same name is meant to repeat."""
-    first: dict[str, str] = {}
-    links = {p: name for p in prefixes if (name := first.setdefault(os.path.realpath(f"{p}.bin"), p)) != p}
-    for link, name in links.items():
-        notice(f"{link} is left out: it is the same dataset as {name}.")
-    return [prefix for prefix in prefixes if prefix not in links]

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from megatron.data.checks import check_labels_line_up
-from megatron.data.indexed import IndexedDataset
+from megatron.data.indexed import IGNORED_LABEL, IndexedDataset
 from megatron.data.opening import SCANNED_TOKENS
-from megatron.data.sources import IGNORED_LABEL, iter_blocks, iter_windows, last_tokens
+from megatron.data.sources import iter_blocks, iter_windows, last_tokens
 from megatron.messages import UserError
 from megatron.run.inspection.report import Report, describe_spans, format_spans, format_table
 from megatron.tokenizer.base import Tokenizer

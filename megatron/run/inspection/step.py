@@ -18,9 +18,10 @@ from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
 from megatron.data.loader import collate
 from megatron.data.order import Excerpt
+from megatron.data.position import DataPosition
 from megatron.data.samples import preference_rows
 from megatron.data.sources import Source
-from megatron.data.splits import DataPosition, SampleStream
+from megatron.data.streams import SampleStream
 from megatron.launch import planned_world_size
 from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
@@ -222,5 +223,5 @@ def _shares_history(earlier: DataPosition, steps_done: int, later: DataPosition)
         paces = [pace for pace in position.paces if pace.steps_done < steps_done]
         return mixes, paces
 
-    same_sources = all(old.became(new) for old, new in zip(earlier.sources, later.sources, strict=False))
+    same_sources = all(old.is_same_source(new) for old, new in zip(earlier.sources, later.sources, strict=False))
     return same_sources and history(earlier) == history(later)
