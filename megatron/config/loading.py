@@ -22,13 +22,18 @@ from typing import Any
 
 from megatron.config import yaml_text
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
-from megatron.config.limits import MAX_BYTES, MAX_DEPTH, MAX_FILES, MAX_KEY_LENGTH, MAX_TOTAL_BYTES
 from megatron.config.neox_keys import canonical_key
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import KEYS, allowed_types
+from megatron.config.yaml_text import MAX_DEPTH, MAX_KEY_LENGTH
 from megatron.messages import UserError
 from megatron.paths import expand_path, preset_names, presets_dir
+
+# Limits on the files, so that a stray glob or a data file is refused at once. docs/configuration.md lists them.
+MAX_FILES = 256
+MAX_BYTES = 4 * 2**20  # of one file
+MAX_TOTAL_BYTES = 8 * 2**20
 
 EXTENDS = "extends"
 # Three ways to state the MLP's width.

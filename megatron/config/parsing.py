@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from megatron.config import neox_keys
 from megatron.config.errors import MAX_PROBLEMS_SHOWN, Report, did_you_mean, show
-from megatron.config.limits import LARGEST_NUMBER
 from megatron.config.schema.base import Section
 from megatron.config.schema.run import DOTTED_KEYS, LIMITS, allowed_types, nested_section
 from megatron.config.yaml_text import POINTS_BETWEEN_THOUSANDS
@@ -21,6 +20,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 KNOWN_KEYS = {*DOTTED_KEYS, *neox_keys.ALL_KEYS}
 
+_MAX_NUMBER = 2**63 - 1  # for keys without a limit of their own
 # Blocks that are null by default in GPT-NeoX, so null selects their defaults.
 _NULLABLE_BLOCKS = ("optimizer", "fp16", "zero_optimization")
 # These keys take fractions, but their 10.000 is more likely to mean ten thousand.
@@ -164,7 +164,7 @@ def _check_number(value: float | str, takes_integers: bool, key: str, report: Re
     may_be_thousands = takes_integers or key in _OFTEN_THOUSANDS
     if may_be_thousands and POINTS_BETWEEN_THOUSANDS.fullmatch(text) and number % 1 == 0:
         report.refuse(key, f"`{key}` is {text}, which could be {number:.0f} or {number:.0f}000. Write one of those.")
-    limit = LIMITS.get(key, LARGEST_NUMBER)
+    limit = LIMITS.get(key, _MAX_NUMBER)
     if abs(number) > limit:
         report.refuse(key, f"`{key}` is too large: {show(value)}. The limit is {limit:,}.")
 

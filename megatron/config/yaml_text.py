@@ -4,7 +4,7 @@ PyYAML scans and parses, and the values are built here from its events. Its own 
 `010` as eight, silently lets a repeated key win, and expands aliases without bound. The events also have the positions
 that are needed to catch typing mistakes which are valid YAML, such as `[1,000]`.
 
-docs/configuration.md lists what is accepted.
+docs/configuration.md lists what is accepted, and the limits.
 """
 
 import copy
@@ -17,8 +17,14 @@ from typing import Any, NamedTuple, NoReturn
 import yaml
 
 from megatron.config.errors import show
-from megatron.config.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_KEY_LENGTH, MAX_VALUES
 from megatron.messages import UserError
+
+# Limits, so that no input takes minutes or all the memory.
+MAX_DEPTH = 16
+MAX_KEY_LENGTH = 256  # of the whole dotted key
+# These two hold for all files together, and an alias counts as all that it stands for.
+MAX_VALUES = 200_000
+MAX_CHARACTERS = 32 * 2**20
 
 POINTS_BETWEEN_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+")  # 10.000
 _COMMAS_BETWEEN_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+")  # 1,500

@@ -1,1 +1,1 @@
-"""What a config means on this machine, and whether it fits. Importing it loads no torch."""
+"""Resolve a config against the checkpoints and data on disk, and estimate whether it fits. No torch at import."""

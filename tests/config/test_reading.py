@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.config import limits, yaml_text
+from megatron.config import yaml_text
 from megatron.config.build import build_config
-from megatron.config.loading import read_settings
+from megatron.config.loading import MAX_BYTES, read_settings
 from megatron.messages import UserError
 from megatron.paths import cache_dir, presets_dir
 from megatron.run.arguments import add_config_arguments, settings_from
@@ -119,7 +119,7 @@ def test_text_that_looks_like_something_else_is_kept(write):
         ("a: " + "[" * 5000, ["a.yml:1", "nested more than 16"]),
         ("a: &a [*a]\n", ["a.yml:1", "no anchor"]),
         ("a0: &a0 [0]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(20)), ["nested more than 16"]),
-        (b"#" * (limits.MAX_BYTES + 1), ["a.yml", "4 MiB"]),
+        (b"#" * (MAX_BYTES + 1), ["a.yml", "4 MiB"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
