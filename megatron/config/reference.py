@@ -1,4 +1,8 @@
-"""Writes docs/keys.md from the sections and the tables of fates."""
+"""Generates the key reference, for docs/keys.md and for `deepy check --keys`.
+
+A section's docstring is its heading, and a field's docstring is its description. The tables of aliases, ignored keys
+and refused keys come from `neox_keys`.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -21,85 +25,108 @@ Every key of current and earlier GPT-NeoX versions is either in a section below,
 [ignored](#ignored-keys) or [refused](#refused-keys).
 """
 _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", tuple: "list", dict: "block"}
+_IGNORED_PREFACE = (
+    "These keys do not change the mathematics of a run, so Deepy ignores them. "
+    "A notice names any that is not at its default."
+)
+_REFUSED_PREFACE = (
+    "Deepy lacks these features. A key is accepted only at its default, or a block with `enabled: false`."
+)
+
+_Row = tuple[str, ...]
 
 
 def key_reference(introduced: bool = True) -> str:
-    """The introduction links to other pages of the manual."""
-    lines = [_INTRODUCTION] if introduced else []
+    """Return the reference as Markdown. The introduction links to other pages of the manual, so it is optional."""
+    parts = [_INTRODUCTION] if introduced else []
     for section in (*SECTIONS.values(), neox_keys.RetiredConfig):
-        lines += _table(str(section.__doc__), "", ("key", "values", "default", "meaning"), _field_rows(section, ""))
-    lines += _table("Other names", "", ("as written", "meaning"), _alias_rows())
-    lines += _table(
-        "Ignored keys",
-        "These keys do not change the mathematics of a run, so Deepy ignores them. "
-        "A notice names any that is not at its default.",
-        ("why", "keys"),
-        ((reason, _names(keys)) for reason, keys in _joined(neox_keys.IGNORED, neox_keys.RETIRED_IGNORED).items()),
-    )
-    lines += _table(
-        "Refused keys",
-        "Deepy lacks these features. A key is accepted only at its default, or a block with `enabled: false`.",
-        ("feature", "keys"),
-        _refused_rows(),
-    )
+        parts.append(_chapter(str(section.__doc__), ("key", "values", "default", "meaning"), _key_rows(section)))
+    parts.append(_chapter("Other names", ("as written", "meaning"), _alias_rows()))
+    parts.append(_chapter("Ignored keys", ("why", "keys"), _ignored_rows(), _IGNORED_PREFACE))
+    parts.append(_chapter("Refused keys", ("feature", "keys"), _refused_rows(), _REFUSED_PREFACE))
+    return "\n".join(parts)
+
+
+def markdown_table(header: _Row, rows: Iterable[_Row]) -> str:
+    lines = [_table_line(header), "|---" * len(header) + "|", *map(_table_line, rows)]
     return "\n".join(lines)
 
 
-def markdown_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
-    lines = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+def _table_line(row: _Row) -> str:
+    cells = " | ".join(cell.replace("|", "&#124;") for cell in row)
+    return f"| {cells} |"
 
 
-def _table(title: str, preface: str, header: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> list[str]:
-    return [f"## {title}", "", *([preface, ""] if preface else []), markdown_table(header, rows), ""]
+def _chapter(title: str, header: _Row, rows: Iterable[_Row], preface: str = "") -> str:
+    paragraphs = [f"## {title}", preface, markdown_table(header, rows)]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _joined(today: dict[str, dict[str, Any]], earlier: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
-    return {reason: [*today.get(reason, ()), *earlier.get(reason, ())] for reason in today | earlier}
-
-
-def _names(keys: Any) -> str:
-    return ", ".join(f"`{key}`" for key in keys)
-
-
-def _field_rows(section: type[Section], prefix: str) -> Iterator[tuple[str, ...]]:
-    # A section's own keys come before those of its parts.
-    for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] not in section.__annotations__):
-        meaning, block = " ".join((field.description or "").split()), nested_section(field.annotation)
+def _key_rows(section: type[Section], prefix: str = "") -> Iterator[_Row]:
+    # A section's own keys come before those that it inherits.
+    for name in sorted(section.model_fields, key=lambda name: name not in section.__annotations__):
+        field = section.model_fields[name]
+        description = " ".join((field.description or "").split())
+        block = nested_section(field.annotation)
         if block:
-            yield f"`{prefix}{name}`", "block", "", meaning
-            yield from _field_rows(block, f"{prefix}{name}.")
+            yield f"`{prefix}{name}`", "block", "", description
+            yield from _key_rows(block, f"{prefix}{name}.")
         else:
-            yield f"`{prefix}{name}`", _values(field.annotation), _default(field), meaning
+            yield f"`{prefix}{name}`", _format_type(field.annotation), _format_default(field), description
 
 
-def _values(annotation: Any) -> str:
-    kind = next(allowed_types(annotation))
-    return _names(get_args(kind)) if get_origin(kind) is Literal else _TYPE_NAMES[get_origin(kind) or kind]
-
-
-def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
-    return "" if field.default is None else f"`{json.dumps(field.default)}`"
-
-
-def _alias_rows() -> Iterator[tuple[str, ...]]:
-    yield from ((f"`{key}`", f"`{alias.target}`") for key, alias in neox_keys.RENAMED.items())
+def _alias_rows() -> Iterator[_Row]:
+    for key, alias in neox_keys.RENAMED.items():
+        yield f"`{key}`", f"`{alias.target}`"
     for key, (target, value) in neox_keys.SWITCHES.items():
         yield f"`{key}: true`", f"`{target}: {value}`"
-    for key, words in neox_keys.VALUE_ALIASES.items():
-        yield from ((f"`{key}: {word}`", f"`{key}: {meaning}`") for word, meaning in words.items())
-    yield from ((f"`{key}`", meaning) for key, meaning in neox_keys.TRANSLATED.items())
+    for key, aliases in neox_keys.VALUE_ALIASES.items():
+        for written, canonical in aliases.items():
+            yield f"`{key}: {written}`", f"`{key}: {canonical}`"
+    for key, description in neox_keys.TRANSLATED.items():
+        yield f"`{key}`", description
 
 
-def _refused_rows() -> Iterator[tuple[str, ...]]:
-    features = _joined(neox_keys.REFUSED, neox_keys.RETIRED_REFUSED)
-    for key, words in (neox_keys.REFUSED_VALUES | {"attention_config": neox_keys.REFUSED_LAYER_KINDS}).items():
-        for word, feature in words.items():
-            features.setdefault(feature, []).append(f"{key}: {word}")
-    yield from ((feature, _names(keys)) for feature, keys in features.items())
-    yield (
-        "DeepSpeed settings that change results",
-        f"in `deepspeed_extra_args`, all but {_names(neox_keys.DEEPSPEED_LOGGING_KEYS)}",
-    )
+def _ignored_rows() -> Iterator[_Row]:
+    for reason, keys in _merge_tables(neox_keys.IGNORED, neox_keys.RETIRED_IGNORED).items():
+        yield reason, _format_names(keys)
+
+
+def _refused_rows() -> Iterator[_Row]:
+    keys_by_feature = _merge_tables(neox_keys.REFUSED, neox_keys.RETIRED_REFUSED)
+    refused_values = neox_keys.REFUSED_VALUES | {"attention_config": neox_keys.REFUSED_LAYER_KINDS}
+    for key, features in refused_values.items():
+        for value, feature in features.items():
+            keys_by_feature.setdefault(feature, []).append(f"{key}: {value}")
+    for feature, keys in keys_by_feature.items():
+        yield feature, _format_names(keys)
+    allowed = _format_names(neox_keys.DEEPSPEED_LOGGING_KEYS)
+    yield "DeepSpeed settings that change results", f"in `deepspeed_extra_args`, all but {allowed}"
+
+
+def _merge_tables(*tables: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
+    """Return the keys of all tables, grouped by the reason that they are listed under."""
+    merged: dict[str, list[str]] = {}
+    for table in tables:
+        for reason, keys in table.items():
+            merged.setdefault(reason, []).extend(keys)
+    return merged
+
+
+def _format_names(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _format_type(annotation: Any) -> str:
+    kind = next(allowed_types(annotation))
+    if get_origin(kind) is Literal:
+        return _format_names(get_args(kind))
+    return _TYPE_NAMES[get_origin(kind) or kind]
+
+
+def _format_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default is None:
+        return ""
+    return f"`{json.dumps(field.default)}`"

@@ -37,7 +37,7 @@ def test_a_key_under_another_name_is_named_as_written(keys):
     assert f"`{next(iter(keys))}`" in refusal(build_config, MODEL | keys)
 
 
-def test_an_idle_key_is_named_as_written():
+def test_an_inactive_key_is_named_as_written():
     assert build_config(MODEL | {"momentum": 0.5})[1] == ["ignored (not used by adam): momentum"]
 
 

@@ -35,7 +35,7 @@ def variants(section, values, key):
 
 
 @pytest.mark.parametrize("key", ModelConfig.model_fields)
-def test_each_field_changes_the_meaning_or_is_marked_training_only(key):
+def test_each_field_changes_the_architecture_or_is_marked_training_only(key):
     changes = [
         architecture_differences(ModelConfig(**keys), other)
         for keys in MODELS
@@ -46,7 +46,7 @@ def test_each_field_changes_the_meaning_or_is_marked_training_only(key):
 
 
 @pytest.mark.parametrize("key", [key for key in RopeScaling.model_fields if key != "rope_type"])
-def test_each_field_of_rope_scaling_changes_the_meaning(key):
+def test_each_field_of_rope_scaling_changes_the_architecture(key):
     def model(scaling):
         return ModelConfig(**MODELS[1], rope_scaling=scaling)
 
@@ -58,11 +58,11 @@ def test_each_field_of_rope_scaling_changes_the_meaning(key):
     )
 
 
-def test_two_spellings_of_one_model_mean_the_same():
+def test_two_spellings_of_one_model_have_the_same_architecture():
     short = ModelConfig(**SIZES, activation="swish")
     long = {"num_kv_heads": 4, "head_dim": 8, "ffn_hidden_size": 128, "use_bias_in_attn_output": True}
-    idle = {"rotary_emb_base": 5, "rms_norm_epsilon": 0.1, "gpt_j_tied": True, "hidden_dropout": 0.1}
-    assert architecture_of(short) == architecture_of(ModelConfig(**SIZES, **long, **idle, activation="silu"))
+    inactive = {"rotary_emb_base": 5, "rms_norm_epsilon": 0.1, "gpt_j_tied": True, "hidden_dropout": 0.1}
+    assert architecture_of(short) == architecture_of(ModelConfig(**SIZES, **long, **inactive, activation="silu"))
 
 
 class Extended(ModelConfig):

@@ -76,7 +76,7 @@ def test_refusals(keys, pattern):
         build(**keys)
 
 
-def test_idle_keys_are_named_and_a_dense_model_has_no_expert_ranks():
+def test_inactive_keys_are_named_and_a_dense_model_has_no_expert_ranks():
     config, notices = build(moe_num_experts=1, moe_top_k=2, moe_expert_parallel_size=2, moe_type="deepspeed")
     assert notices == ["ignored (only for a model with experts): moe_type, moe_expert_parallel_size, moe_top_k"]
     assert config.parallel.moe_expert_parallel_size == 1

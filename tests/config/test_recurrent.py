@@ -38,7 +38,7 @@ def test_what_cannot_work_is_refused(name, keys, message):
         ("delta", {"sliding_window_width": 4, "attention_dropout": 0.1, "attention_softcap": 2}),
     ],
 )
-def test_an_idle_key_is_named_and_makes_no_other_model(name, keys):
+def test_an_inactive_key_is_named_and_makes_no_other_model(name, keys):
     (plain, no_notices), (config, notices) = (build_config(SIZES | MODELS[name] | more) for more in ({}, keys))
     assert not no_notices and not architecture_differences(plain.model, config.model)
     assert {key for notice in notices for key in notice.rpartition("): ")[2].split(", ")} == keys.keys()

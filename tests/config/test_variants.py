@@ -1,4 +1,4 @@
-"""The keys of attention's variants: what they are refused with, and when they are idle."""
+"""The keys of attention's variants: what they are refused with, and when they are inactive."""
 
 import pytest
 
@@ -51,7 +51,7 @@ def test_refusals(keys, pattern):
     ],
     ids=str,
 )
-def test_an_idle_key_is_named_and_leaves_the_model_as_it_is(keys):
+def test_an_inactive_key_is_named_and_leaves_the_model_as_it_is(keys):
     config, [notice] = build_config(TINY | keys)
     assert notice.startswith("ignored") and notice.endswith(next(iter(keys)))
     assert architecture_of(config.model) == architecture_of(build_config(TINY)[0].model)

@@ -27,7 +27,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
-    """An immutable group of config keys, or a block nested inside one."""
+    """An immutable group of config keys, or a block inside one.
+
+    The docstring of a top-level section is its heading in the key reference.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -93,7 +96,9 @@ class Affects(Enum):
     START = auto()
     """The checkpoint that the run starts from."""
     INITIAL_WEIGHTS = auto()
+    """The weight initialisation, which only step 0 reads."""
     DROPOUT = auto()
+    """The dropout masks, which only training draws."""
     LEARNING_RATE = auto()
     """The learning rate of each step. It may change on a resume, unless the rate would jump."""
     MICRO_BATCH = auto()

@@ -45,6 +45,7 @@ class AttentionBackend:
     """False if it compiles a kernel for each new shape, which makes it too slow for inference."""
 
     def supports(self, masked: bool, dropout: float, learned_bias: bool) -> bool:
+        """Return whether the kernel has all of these features. `masked` means any of those listed under `masks`."""
         if masked and not self.masks:
             return False
         if dropout and not self.dropout:

@@ -75,6 +75,7 @@ def _with_layer(kind: str) -> ActiveWhen:
     return ActiveWhen(lambda model: kind in model.layer_kinds, f"no block has {kind}")
 
 
+# Conditions for the keys below. The public ones also serve `model.py` and `compute.py`.
 WITH_ATTENTION = ActiveWhen(lambda model: not model.is_attention_free, NO_ATTENTION, section="model")
 WITH_MLP = ActiveWhen(lambda model: not model.is_mlp_free, NO_MLP, section="model")
 WITH_ROPE = _with_positions("rotary")

@@ -103,6 +103,7 @@ _WITH_HEADS = ActiveWhen(lambda model: not model.is_attention_free or DELTA_NET 
 _WITH_MLP_WIDTH = ActiveWhen(lambda model: not model.is_mlp_free or _channel_mix_has_default_width(model), NO_MLP)
 _WITH_EXPANSION = ActiveWhen(lambda model: _WITH_MLP_WIDTH.condition(model) or _mamba_has_default_width(model), NO_MLP)
 
+# These narrow the architecture further, and give no notice.
 _FOR_ATTENTION = ArchitectureWhen(lambda model: not model.is_attention_free)
 _FOR_DENSE_MLP = ArchitectureWhen(lambda model: not (model.is_mlp_free or model.is_all_moe))
 _FOR_LM_HEAD = ArchitectureWhen(lambda model: not model.reward_head)

@@ -23,7 +23,7 @@ _WITH_STAGE_3 = ActiveWhen(lambda parallel: parallel.zero_optimization.stage == 
 
 
 class Offload(Section):
-    """Where ZeRO keeps a kind of state."""
+    """Whether ZeRO keeps the optimizer state, or the weights, in host memory."""
 
     device: Literal["none", "cpu"] = "none"
     """`cpu` offloads to host memory."""
@@ -32,7 +32,7 @@ class Offload(Section):
 
 
 class ZeroConfig(Section):
-    """DeepSpeed's ZeRO. Sizes left out take DeepSpeed's defaults."""
+    """The block `zero_optimization`, with DeepSpeed's keys. A size that is left out takes DeepSpeed's default."""
 
     stage: Literal[0, 1, 2, 3] = 0
     """The ZeRO stage. 1 shards the optimizer state, 2 also the gradients, and 3 also the weights. 0 runs as stage 1,
@@ -70,15 +70,19 @@ class ZeroConfig(Section):
 
     @property
     def is_native(self) -> bool:
-        """Whether Deepy's own optimizer does the sharding. DeepSpeed's do it at stage 3 and under offload."""
+        """Whether Deepy's own ZeRO optimizer runs. DeepSpeed's runs at stage 3 and with offload."""
         return self.stage < 3 and self.offload_optimizer.device == "none"
 
     def keeps_whole_gradients(self, replicas: int) -> bool:
+        """Return whether each rank accumulates the full gradients, and not only its shard."""
         return self.effective_stage == 1 or replicas == 1
 
     def bucket_elements(self, replicas: int) -> int:
-        """For native ZeRO: small enough to overlap with the backward pass, yet a large message for each rank."""
-        limits = self.reduce_bucket_size, self.allgather_bucket_size, max(25, replicas) * 10**6
+        """Return the bucket size of native ZeRO.
+
+        A bucket must be small enough to overlap with the backward pass, yet give each rank a large message.
+        """
+        limits = (self.reduce_bucket_size, self.allgather_bucket_size, max(25, replicas) * 10**6)
         return min(limit for limit in limits if limit)
 
 
@@ -113,6 +117,7 @@ class ParallelConfig(Section):
 
     @property
     def stages(self) -> int:
+        """The number of pipeline stages, which is 1 without a pipeline."""
         return max(self.pipe_parallel_size, 1)
 
     @property

@@ -24,6 +24,8 @@ from megatron.config.schema.base import (
 from megatron.config.schema.objectives import ObjectiveKeys, ObjectiveSpec, objective_spec
 from megatron.paths import is_url
 
+DecayStyle = Literal["constant", "linear", "cosine", "exponential", "wsd"]
+
 MUON_BATCH = 2**26
 """The number of elements that Muon orthogonalises at a time on one rank."""
 
@@ -110,9 +112,7 @@ class OptimizerConfig(ObjectiveKeys):
 class ScheduleConfig(Section):
     """Learning-rate schedule"""
 
-    lr_decay_style: Annotated[Literal["constant", "linear", "cosine", "exponential", "wsd"], Affects.LEARNING_RATE] = (
-        "linear"
-    )
+    lr_decay_style: Annotated[DecayStyle, Affects.LEARNING_RATE] = "linear"
     """The LR schedule after warmup. `wsd` (warmup-stable-decay) holds the peak learning rate, then decays it linearly
     to `min_lr`."""
     lr_decay_iters: Annotated[Count | None, Affects.LEARNING_RATE] = None
