@@ -264,7 +264,6 @@ def _keys_read_by(command: str, values: Mapping[str, Any]) -> set[str]:
     # Fast paths for training count as read, because inference reports them itself when it loads the model.
     keys = _keys_in("model", "tokenizer") | keys_with(ReadBy.INFERENCE, *FastPath)
     keys -= keys_with(IgnoredBy.INFERENCE, Affects.INITIAL_WEIGHTS, Affects.DROPOUT)
-    keys -= {"grouped_products", "chunked_recurrence", "recurrence_span_tokens"}
     if command == "eval":
         return keys | (_keys_in("evaluation") - keys_with(IgnoredBy.EVAL))
     if command == "chat":

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from megatron.config.build import build_config
+from megatron.config.build import build_config, unused_key_notices
 from megatron.config.layout import plan_batch
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.config.schema.training import TrainingConfig
@@ -75,3 +75,9 @@ def test_a_command_in_a_path_does_not_become_a_folders_name(tmp_path):
     assert "only $NAME" in refusal(expand_path, f"{tmp_path}/$(date +%F)/run")
     (tmp_path / "$(kept)").touch()
     assert expand_path(tmp_path / "$(kept)") == str(tmp_path / "$(kept)")
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "eval"])
+def test_a_fast_path_that_inference_honours_is_not_called_unused(command):
+    keys = {"grouped_products": False, "chunked_recurrence": False, "recurrence_span_tokens": 64, "fused_loss": False}
+    assert unused_key_notices(command, keys) == [f"ignored (not used by `deepy {command}`): fused_loss"]
