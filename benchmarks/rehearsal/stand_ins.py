@@ -30,7 +30,7 @@ def standing_in(ranks: int) -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor))
         # These read a value back from the device, and would get zero.
         stack.enter_context(mock.patch.object(TrainingMeter, "take", _memory_alone))
-        stack.enter_context(mock.patch.object(Engine, "rehearse", _do_nothing))
+        stack.enter_context(mock.patch.object(Engine, "dry_run_step", _do_nothing))
         stack.enter_context(mock.patch(ZERO3_RANK_COMPARISON, _do_nothing))
         if ranks > 1:
             os.environ.update(
