@@ -10,12 +10,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from megatron.messages import printable, say, tell
-
-if TYPE_CHECKING:
-    pass
 
 _TERMINAL_INTERVAL_SECONDS = 0.2
 _LOG_INTERVAL_SECONDS = 10.0

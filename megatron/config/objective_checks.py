@@ -7,10 +7,10 @@ from megatron.config.errors import Report, show
 from megatron.config.schema.base import is_import_string
 from megatron.config.schema.data import LABELS_SUFFIX, SPLITS, TOKENS_SUFFIX, DataConfig, path_key
 from megatron.config.schema.objectives import (
-    CHOSEN_END,
+    CHOSEN_SUFFIX,
     OBJECTIVES,
-    REJECTED_END,
-    REWARDS_END,
+    REJECTED_SUFFIX,
+    REWARDS_SUFFIX,
     ObjectiveSpec,
     cite_objectives,
 )
@@ -20,9 +20,9 @@ from megatron.config.schema.run import RunConfig
 # `neg_data` comes before `neg_label_data`, which is derived from it.
 _COMPANIONS = {
     "label_data": ("data", TOKENS_SUFFIX, LABELS_SUFFIX),
-    "neg_data": ("data", CHOSEN_END, REJECTED_END),
+    "neg_data": ("data", CHOSEN_SUFFIX, REJECTED_SUFFIX),
     "neg_label_data": ("neg_data", TOKENS_SUFFIX, LABELS_SUFFIX),
-    "reward_data": ("data", TOKENS_SUFFIX, REWARDS_END),
+    "reward_data": ("data", TOKENS_SUFFIX, REWARDS_SUFFIX),
 }
 # The model keys that add noise to a training pass, each with the value that turns it off.
 _NOISE_OFF = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "lora_dropout": 0.0, "moe_jitter_eps": None}
@@ -38,7 +38,7 @@ def resolve_objective_data(
     values = data.model_dump()
     is_output_prefix = data.data_path and not data.data_path.endswith(TOKENS_SUFFIX)
     if objective.is_pairwise and is_output_prefix and not data.neg_data_path:
-        values["data_path"] += CHOSEN_END
+        values["data_path"] += CHOSEN_SUFFIX
 
     for split in (None, *SPLITS):
         for kind in _COMPANIONS:

@@ -18,7 +18,7 @@ import numpy as np
 
 from megatron.config.objective_checks import describe_required_data
 from megatron.config.schema.data import SPLITS, DataConfig, path_key
-from megatron.config.schema.objectives import CHOSEN_END, RECORD_END, cite_objectives
+from megatron.config.schema.objectives import CHOSEN_SUFFIX, RECORD_SUFFIX, cite_objectives
 from megatron.data.description import description_names, read_description
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
@@ -289,7 +289,7 @@ def _download(remote: BucketPath, cache: Path, config: DataConfig) -> str:
         reference = f"{prefix}_{config.precompute_model_name}"
         if config.precompute_model_name and BucketPath(f"{reference}.idx").is_file():
             _download_dataset(reference, cache)
-            fetch_file(BucketPath(reference + RECORD_END), cache)
+            fetch_file(BucketPath(reference + RECORD_SUFFIX), cache)
         return str(cached_path(BucketPath(prefix), cache))
 
     file = fetch_file(remote, cache)
@@ -350,7 +350,7 @@ def _check_preference_paths(located: LocatedData, split: str, paths: SourcePaths
     companion = paths.neg_data or paths.reward_data
     if companion and not dataset_exists(located.prefix(split, companion)):
         raise UserError(f"There is no dataset {companion}.\n{describe_required_data(bool(paths.neg_data))}")
-    if not dataset_exists(located.prefix(split, paths.data)) and dataset_exists(paths.data + CHOSEN_END):
+    if not dataset_exists(located.prefix(split, paths.data)) and dataset_exists(paths.data + CHOSEN_SUFFIX):
         pairwise = cite_objectives(lambda spec: spec.is_pairwise)
         raise UserError(f"{paths.data} holds pairs. Give it as `data_path`, with {pairwise}.")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX
-from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
+from megatron.config.schema.objectives import CHOSEN_SUFFIX, REJECTED_SUFFIX, REWARDS_SUFFIX
 from megatron.data.description import labels_prefix, merge_descriptions, write_description
 from megatron.data.digests import dataset_digest, dataset_files
 from megatron.data.indexed import IndexedDataset, IndexedWriter
@@ -130,7 +130,7 @@ def _held_out_name(scores: ScoreFolder, path: Path, split: str) -> str:
     if _is_raw(scores):
         return str(path.with_name(f"{path.stem}_{split}.jsonl"))
     name = str(path)
-    for ending in (CHOSEN_END, TOKENS_SUFFIX):
+    for ending in (CHOSEN_SUFFIX, TOKENS_SUFFIX):
         if name.endswith(ending):
             return f"{name.removesuffix(ending)}_{split}{ending}"
     return f"{name}_{split}"
@@ -245,12 +245,12 @@ def _output_prefixes(name: str, has_pairs: bool) -> dict[str, str]:
     """Return, for each kind of dataset, the prefix under which training looks for it."""
     prefixes = {"data": name}
     if has_pairs:
-        stem = name.removesuffix(CHOSEN_END)
-        prefixes = {"data": stem + CHOSEN_END, "neg_data": stem + REJECTED_END}
+        stem = name.removesuffix(CHOSEN_SUFFIX)
+        prefixes = {"data": stem + CHOSEN_SUFFIX, "neg_data": stem + REJECTED_SUFFIX}
     for label_kind, token_kind in _TOKEN_KINDS.items():
         if token_kind in prefixes:
             prefixes[label_kind] = labels_prefix(prefixes[token_kind])
-    prefixes["reward_data"] = prefixes["data"].removesuffix(TOKENS_SUFFIX) + REWARDS_END
+    prefixes["reward_data"] = prefixes["data"].removesuffix(TOKENS_SUFFIX) + REWARDS_SUFFIX
     return prefixes
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from megatron.checkpoint.stored import StoredModel, model_digest
-from megatron.config.schema.objectives import RECORD_END
+from megatron.config.schema.objectives import RECORD_SUFFIX
 from megatron.data.description import read_description
 from megatron.data.digests import dataset_digest
 from megatron.data.index_cache import digest
@@ -64,7 +64,7 @@ def precompute(job: InferenceJob) -> None:
             record = LogProbsRecord(
                 model_id=model_id, source=job.stored.source, pairs=pairs, values=dataset_digest(target)
             )
-            with atomic_file(Path(target + RECORD_END)) as file:
+            with atomic_file(Path(target + RECORD_SUFFIX)) as file:
                 file.write(record.model_dump_json(indent=2).encode())
             say(f"wrote {target}: the log-probabilities of {job.stored.source}, whose id is {model_id}")
 
@@ -85,7 +85,7 @@ def pairs_digest(chosen: IndexedDataset, rejected: IndexedDataset, seq_length: i
 
 def read_record(prefix: str) -> LogProbsRecord | None:
     """Read a dataset's record. Return None if there is none, or if the dataset has been overwritten since."""
-    path = Path(prefix + RECORD_END)
+    path = Path(prefix + RECORD_SUFFIX)
     if not path.is_file():
         return None
     content = read_json(path)

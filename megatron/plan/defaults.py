@@ -22,7 +22,7 @@ from megatron.config.objective_checks import uses_precomputed_reference, without
 from megatron.config.schema.base import Section
 from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, DataConfig, path_key
-from megatron.config.schema.objectives import REJECTED_END, REWARDS_END
+from megatron.config.schema.objectives import REJECTED_SUFFIX, REWARDS_SUFFIX
 from megatron.config.schema.run import RunConfig
 from megatron.data.description import labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
@@ -205,12 +205,12 @@ def _refuse_preference_data(data: Mapping[str, Any], new_examples: set[str]) -> 
             if labels or path not in new_examples:
                 continue
             prefix = dataset_prefix(path) or path
-            if prefix.endswith(REJECTED_END):
+            if prefix.endswith(REJECTED_SUFFIX):
                 raise UserError(
                     f"{path} holds the rejected responses of pairs, and the run would learn to give them.\n"
                     f"Name the chosen side, with `train_impl: dpo` to train on the pairs. {override_hint}"
                 )
-            if storage_path(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_END}.idx").is_file():
+            if storage_path(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_SUFFIX}.idx").is_file():
                 raise UserError(
                     f"{path} has rewards beside it, and the run would learn its bad responses like its good ones.\n"
                     f"To train on the rewards, set `train_impl: kto`. {override_hint}"

@@ -32,10 +32,10 @@ REFERENCE_MODEL = "reference"
 """A value for `ObjectiveSpec.frozen_models`: the model that the run started from."""
 
 # Suffixes of the datasets that `deepy preprocess` writes for these objectives.
-CHOSEN_END = "_chosen_document"
-REJECTED_END = "_rejected_document"
-REWARDS_END = "_reward_document"
-RECORD_END = ".reference.json"
+CHOSEN_SUFFIX = "_chosen_document"
+REJECTED_SUFFIX = "_rejected_document"
+REWARDS_SUFFIX = "_reward_document"
+RECORD_SUFFIX = ".reference.json"
 """The suffix of the file that records which model and data a dataset of precomputed log-probabilities came from."""
 
 

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX, DataConfig
-from megatron.config.schema.objectives import CHOSEN_END, REJECTED_END, REWARDS_END
+from megatron.config.schema.objectives import CHOSEN_SUFFIX, REJECTED_SUFFIX, REWARDS_SUFFIX
 from megatron.data.description import read_description
 from megatron.data.indexed import IndexedDataset, dataset_exists, find_datasets
 from megatron.data.opening import RawText, SourcePaths, dataset_prefix, listed_paths, raw_texts
@@ -341,7 +341,7 @@ def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: Train
     """Open the datasets, each with the label dataset that `labels` names, or else with the one that belongs to it."""
     prefixes = find_datasets(names)
     # A folder or a glob also finds the datasets of labels and rewards.
-    companions = {_sibling(prefix, suffix) for prefix in prefixes for suffix in (LABELS_SUFFIX, REWARDS_END)}
+    companions = {_sibling(prefix, suffix) for prefix in prefixes for suffix in (LABELS_SUFFIX, REWARDS_SUFFIX)}
     prefixes = [prefix for prefix in prefixes if prefix not in companions]
     if labels is None:
         sources = _open_with_own_labels(prefixes, run)
@@ -386,9 +386,12 @@ def find_companions(source: DatasetSource, run: TrainingRun | None = None) -> di
 
     Some are not scored, such as rewards, but a filtered dataset cannot be trained on without them.
     """
-    candidates = {"label_data": _sibling(source.name, LABELS_SUFFIX), "reward_data": _sibling(source.name, REWARDS_END)}
-    if source.name.endswith(CHOSEN_END):
-        candidates["neg_data"] = source.name.removesuffix(CHOSEN_END) + REJECTED_END
+    candidates = {
+        "label_data": _sibling(source.name, LABELS_SUFFIX),
+        "reward_data": _sibling(source.name, REWARDS_SUFFIX),
+    }
+    if source.name.endswith(CHOSEN_SUFFIX):
+        candidates["neg_data"] = source.name.removesuffix(CHOSEN_SUFFIX) + REJECTED_SUFFIX
         candidates["neg_label_data"] = _sibling(candidates["neg_data"], LABELS_SUFFIX)
     run_dataset = run.find_dataset(source.name) if run else None
     if run_dataset:
@@ -471,7 +474,7 @@ def _find_rejected(prefix: str, run: TrainingRun) -> DatasetSource | None:
         tokens_path = run_dataset.paths.neg_data
         labels_path = run_dataset.paths.neg_label_data
     else:
-        tokens_path = prefix.removesuffix(CHOSEN_END) + REJECTED_END
+        tokens_path = prefix.removesuffix(CHOSEN_SUFFIX) + REJECTED_SUFFIX
         labels_path = _sibling(tokens_path, LABELS_SUFFIX)
         if not dataset_exists(tokens_path):
             return None

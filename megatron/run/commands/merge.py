@@ -6,7 +6,7 @@ import re
 from contextlib import ExitStack
 
 from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX
-from megatron.config.schema.objectives import REWARDS_END
+from megatron.config.schema.objectives import REWARDS_SUFFIX
 from megatron.data.checks import check_labels_line_up
 from megatron.data.description import labels_prefix, merge_descriptions, read_descriptions, write_description
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets, without_links
@@ -18,7 +18,7 @@ from megatron.text.splits import files_of_split
 
 # What `deepy preprocess` appends to an output prefix.
 _DATASET_SUFFIX = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
-_COMPANION_ENDS = (LABELS_SUFFIX, REWARDS_END)
+_COMPANION_ENDS = (LABELS_SUFFIX, REWARDS_SUFFIX)
 
 
 def main(argv: list[str]) -> None:
@@ -150,7 +150,7 @@ def _refuse_output_among_inputs(inputs: dict[str, list[str]]) -> None:
 
 def _concatenate(prefixes: list[str], output: str, stack: ExitStack) -> IndexedWriter:
     """Write the datasets end to end. The output appears when `stack` closes."""
-    are_rewards = prefixes[0].endswith(REWARDS_END)
+    are_rewards = prefixes[0].endswith(REWARDS_SUFFIX)
     dtype = IndexedDataset(prefixes[0], allow_floats=are_rewards).dtype
     writer = stack.enter_context(IndexedWriter(output, dtype))
     for prefix in prefixes:

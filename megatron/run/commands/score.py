@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, get_args
 
 from megatron.config.schema.compute import Precision
 from megatron.config.schema.data import tokenizer_config
-from megatron.config.schema.objectives import CHOSEN_END
+from megatron.config.schema.objectives import CHOSEN_SUFFIX
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.data.indexed import dataset_exists
 from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
@@ -151,8 +151,8 @@ def build_parser() -> argparse.ArgumentParser:
 def _resolve_input(name: str) -> str:
     """Expand a path. The prefix that pairs were preprocessed to stands for their chosen side."""
     path = expand_path(name)
-    if dataset_exists(path + CHOSEN_END) and not (os.path.exists(path) or dataset_exists(path)):
-        return path + CHOSEN_END
+    if dataset_exists(path + CHOSEN_SUFFIX) and not (os.path.exists(path) or dataset_exists(path)):
+        return path + CHOSEN_SUFFIX
     return path
 
 
