@@ -202,7 +202,10 @@ def example_format(args: argparse.Namespace) -> ExampleFormat | None:
     if args.chosen_field or args.rejected_field:
         _validate_pair_flags(args)
         # With pairs, --instructions and --messages-field are other ways to name the prompt's field.
-        prompt_field = "instruction" if args.instructions else (prompt_field or messages_field)
+        if args.instructions:
+            prompt_field = "instruction"
+        elif not prompt_field:
+            prompt_field = messages_field
         messages_field = None
     elif bool(args.prompt_field) != bool(args.response_field):
         raise UserError("--prompt-field and --response-field go together. Give both.")

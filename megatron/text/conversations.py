@@ -120,13 +120,18 @@ class ConversationReader:
         prompt = self.read_field(record, prompt_field, "user")
         response = self.read_field(record, response_field, self._role)
         num_repeated = self._count_repeated_messages(prompt, response)
-        if num_repeated:
-            # The chat's version of the prompt wins. Only a system prompt that it lacks is carried over.
-            repeated = response[:num_repeated]
-            system = [message for message in prompt if message["role"] in SYSTEM_ROLES]
-            prompt = [message for message in system if not _occurs_in(message, repeated)] + repeated
-        prompt = self.add_context(record, mask_messages(prompt), None if num_repeated else prompt_field)
-        return PromptAndResponse(prompt, response[num_repeated:], repeats_prompt=num_repeated > 0)
+        if num_repeated == 0:
+            prompt = self.add_context(record, mask_messages(prompt), prompt_field)
+            return PromptAndResponse(prompt, response, repeats_prompt=False)
+
+        # The chat's version of the prompt wins. Only a system prompt that it lacks is carried over.
+        repeated = response[:num_repeated]
+        missing_system = []
+        for message in prompt:
+            if message["role"] in SYSTEM_ROLES and not _occurs_in(message, repeated):
+                missing_system.append(message)
+        prompt = self.add_context(record, mask_messages(missing_system + repeated), prompt_field=None)
+        return PromptAndResponse(prompt, response[num_repeated:], repeats_prompt=True)
 
     def read_field(self, record: Record, field: str, role: str) -> list[Message]:
         """Read a field that holds messages, one message, or a text, which becomes a message from `role`."""
@@ -316,8 +321,9 @@ def holds_messages(record: Record, field: str) -> bool:
     if isinstance(value, str):
         # Python's notation counts as messages here, so that `_raw_messages` can reject it with an explanation.
         return record.is_from_csv and _PYTHON_REPR.match(value) is not None
-    first = value[0] if isinstance(value, list) and value else value
-    return _is_message(first) or _nested_request(record, field) is not None
+    if isinstance(value, list) and value:
+        value = value[0]
+    return _is_message(value) or _nested_request(record, field) is not None
 
 
 def mask_messages(messages: list[Message]) -> list[Message]:

@@ -269,7 +269,9 @@ class ExampleEncoder:
             else:
                 first = len(messages) - conversation.num_response_messages
             turns = [turn for turn in turns if turn >= first and messages[turn]["role"] == self._role]
-        return turns[-1:] if self._form.only_last else turns
+        if self._form.only_last:
+            return turns[-1:]
+        return turns
 
     def _is_trained(self, message: Message) -> bool:
         has_content = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))

@@ -302,7 +302,9 @@ def _choose_saved_split(folder: str, names: list[str], split: str) -> str:
 
     held_out = [name for name in names if split_by_name(name) in ("valid", "test")]
     held_out.sort(key=lambda name: split_by_name(name) != split)  # the requested split first
-    return os.path.basename(held_out[0]) if held_out else default
+    if held_out:
+        return os.path.basename(held_out[0])
+    return default
 
 
 def _read_json_list(folder: str, file: str, key: str) -> list:

@@ -213,14 +213,18 @@ def _build_tokenizer(config: TokenizerConfig, chat_template: str | None = None) 
     """Return the tokenizer with its template and added tokens, and the description of a dataset made with it."""
     base = build_base_tokenizer(config)
     tokenizer = extend_tokenizer(base, config.model_copy(update={"chat_template": chat_template}))
-    added = {} if tokenizer is base else tokens_added_since(as_huggingface(base), tokenizer)
+    added = {}
+    if tokenizer is not base:
+        added = tokens_added_since(as_huggingface(base), tokenizer)
     if added:
         say(f"Added to the tokenizer: {format_tokens(tokenizer, list(added))}")
     return tokenizer, DatasetDescription.of(config, tokenizer).model_copy(update={"added_tokens": added})
 
 
 def _default_num_workers(local_world_size: int) -> int:
-    num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    num_cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        num_cores = len(os.sched_getaffinity(0))
     return min(max(num_cores // local_world_size, 1), MAX_DEFAULT_WORKERS)
 
 

@@ -81,7 +81,9 @@ class Reader:
         """Those of `text_files` that were read as a single record."""
 
         self._sizes = [os.path.getsize(file) if os.path.isfile(file) else None for file in self.files]
-        self._total_bytes = 0 if None in self._sizes else sum(filter(None, self._sizes))
+        self._total_bytes = 0  # unknown if any input is a pipe or a hub dataset
+        if None not in self._sizes:
+            self._total_bytes = sum(filter(None, self._sizes))
         self._finished_bytes = 0
         self._open_file: BinaryIO | None = None
 

@@ -93,8 +93,11 @@ class LabelFilter:
                 counts[_MARKED_BY_NUMBER] += 1
 
     def _hash_response(self, record: Record) -> int:
-        field = next(filter(record.key, self.response_fields), None)
-        response = record.value(field) if field else None
+        response = None
+        for field in self.response_fields:
+            if record.key(field):
+                response = record.value(field)
+                break
         if isinstance(response, list):
             response = response[-1:]
         return zlib.crc32(to_json(response).encode())

@@ -68,7 +68,9 @@ def split_by_name(path: str) -> str | None:
     if file.split and (file.ends_with_word or SHARD_NUMBER.search(path)):
         return file.split
     folder = _parse_name(os.path.basename(os.path.dirname(path)))
-    return None if folder.other_words else folder.split
+    if folder.other_words:
+        return None
+    return folder.split
 
 
 class _Name(NamedTuple):

@@ -267,7 +267,9 @@ def _read_templates(repository: Repository, configured: Any) -> dict[str, str]:
         return {entry["name"]: entry["template"] for entry in configured}
     if isinstance(configured, dict):
         return configured
-    return {"default": configured} if configured else {}
+    if configured:
+        return {"default": configured}
+    return {}
 
 
 def _read_template(path: Path) -> str:

@@ -55,7 +55,7 @@ def test_a_name_that_is_given_twice_is_read_twice(corpus, capsys):
     assert "named more than once" in capsys.readouterr().err
 
 
-def test_a_compressed_twin_is_left_out_only_if_it_is_the_same(corpus, capsys):
+def test_a_compressed_copy_is_left_out_only_if_it_is_the_same(corpus, capsys):
     (corpus / "a.jsonl.gz").write_bytes(gzip.compress((corpus / "a.jsonl").read_bytes()))
     assert read(corpus) == ["a", "b"] and read(f"{corpus}/a.*") == ["a"]
     assert "a.jsonl.gz repeats" in capsys.readouterr().err

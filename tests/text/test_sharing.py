@@ -50,7 +50,7 @@ def test_three_ranks_go_on_after_a_kill(command, tmp_path, capsys):
     killed.communicate()
     [receipt] = (tmp_path / "three").glob(".d.parts/*/*.json")
     assert killed.returncode == -signal.SIGKILL and not written(tmp_path / "three")
-    # A finished file is not read again, so one that is spoilt unseen does no harm.
+    # A finished file is not read again, so one that is corrupted unnoticed does no harm.
     status = (done := tmp_path / "raw" / f"{receipt.stem}.jsonl").stat()
     done.write_bytes(b" " * status.st_size)
     os.utime(done, ns=(status.st_atime_ns, status.st_mtime_ns))
