@@ -232,6 +232,7 @@ def build_mixer(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: M
 
 
 def build_feed_forward(config: ModelConfig, compute: ComputeConfig, layer: int, mesh: Mesh) -> FeedForward | None:
+    """Return None for a block that has only a mixer."""
     kind = config.layer(layer).feed_forward
     if kind in FEED_FORWARDS:
         return FEED_FORWARDS[kind](config, compute, layer, mesh)

@@ -35,9 +35,10 @@ class SequenceContext:
 
 
 class Branch(ShardedModule):
-    """`forward` gives this tensor rank's partial sum, added to `onto`. The block reduces it, and then adds the bias.
+    """A mixer or a feed-forward. Deepy's own are built from (config, compute, layer, mesh).
 
-    One of Deepy's own is built from (config, compute, layer, mesh).
+    `forward` returns this tensor rank's partial sum. The block reduces that, and only then adds `output_bias`. If
+    `onto` is given, `forward` adds its result to that tensor, which the last matmul can do in the same call.
     """
 
     @property
@@ -50,7 +51,7 @@ class Branch(ShardedModule):
         return reduced + self.output_bias
 
     def inner_parameters(self) -> list[nn.Parameter]:
-        """The trainable parameters that `forward` uses."""
+        """Return the trainable parameters that `forward` uses."""
         return [weight for weight in self.parameters() if weight.requires_grad and weight is not self.output_bias]
 
 
@@ -79,6 +80,7 @@ class FeedForward(Branch):
 
 
 def linear_kernel(compute: ComputeConfig) -> LinearKernel:
+    """Return the matmul for a branch's linear layers: FP8, the fast one, or the reference implementation."""
     if compute.fp8:
         return fp8_linear
     if compute.fast_products:

@@ -55,6 +55,8 @@ class CustomBranch(Branch):
 
 
 class CustomMixer(CustomBranch, Mixer):
+    """Calls `module(hidden, starts)`, on whole sequences also in generation."""
+
     options_key = "mixer_options"
 
     def forward(
@@ -93,6 +95,8 @@ class CustomMixer(CustomBranch, Mixer):
 
 
 class CustomFeedForward(CustomBranch, FeedForward):
+    """Calls `module(hidden)`."""
+
     options_key = "mlp_options"
 
     def forward(self, hidden: Tensor, context: SequenceContext, onto: Tensor | None = None) -> Tensor:

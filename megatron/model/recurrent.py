@@ -155,7 +155,10 @@ class Mamba(Mixer):
 
         # [batch, seq, 1]: true at a document's first token, where the state is reset.
         positions = _document_positions(context)
-        resets = torch.zeros_like(dt[..., :1], dtype=torch.bool) if positions is None else positions == 0
+        if positions is None:
+            resets = torch.zeros_like(dt[..., :1], dtype=torch.bool)
+        else:
+            resets = positions == 0
 
         assert self.dt_proj.bias is not None
         a = -self.A_log.float().exp().T.contiguous()  # [state, inner / tp]
@@ -420,14 +423,17 @@ def _document_positions(context: SequenceContext) -> Tensor | None:
     assert context.starts is not None
     if not context.restarts:
         return None
-    seen = context.cache.end if context.cache else 0
-    index = torch.arange(seen, seen + context.starts.shape[1], device=context.starts.device)
+    cached_tokens = context.cache.end if context.cache else 0
+    index = torch.arange(cached_tokens, cached_tokens + context.starts.shape[1], device=context.starts.device)
     return (index - context.starts).unsqueeze(2)
 
 
 def _token_shift(hidden: Tensor, context: SequenceContext, key: tuple[int, str]) -> Tensor:
     """Return each token's predecessor, or zeros for the first token of a document."""
-    joined = F.pad(hidden, (0, 0, 1, 0)) if context.cache is None else _prepend_cached(hidden, 1, context, key)
+    if context.cache is None:
+        joined = F.pad(hidden, (0, 0, 1, 0))
+    else:
+        joined = _prepend_cached(hidden, 1, context, key)
     positions = _document_positions(context)
     if positions is None:
         return joined[:, :-1]
@@ -439,7 +445,10 @@ def _prepend_cached(inputs: Tensor, count: int, context: SequenceContext, key: t
     assert context.cache is not None
     earlier = context.cache.states.get(key)
     # [batch, seq, channels] -> [batch, count + seq, channels]
-    joined = F.pad(inputs, (0, 0, count, 0)) if earlier is None else torch.cat([earlier, inputs], 1)
+    if earlier is None:
+        joined = F.pad(inputs, (0, 0, count, 0))
+    else:
+        joined = torch.cat([earlier, inputs], 1)
     context.cache.states[key] = joined[:, inputs.shape[1] :].clone()
     return joined
 
