@@ -90,14 +90,18 @@ def local_path(name: str | Path) -> Path:
 def cache_dir(configured: str | None = None) -> Path:
     """Return the folder for sample indexes and tokenised text. It may not exist yet."""
     named = configured or os.environ.get("DEEPY_CACHE")
-    return local_path(named) if named else Path(os.path.expanduser("~/.cache/deepy"))
+    if named:
+        return local_path(named)
+    return Path(os.path.expanduser("~/.cache/deepy"))
 
 
 def presets_dir() -> Path:
     """Return the folder of the shipped presets: inside the installed package, or `configs/` in a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "presets"
-    return installed if installed.is_dir() else package.parent / "configs"
+    if installed.is_dir():
+        return installed
+    return package.parent / "configs"
 
 
 def preset_names() -> list[str]:

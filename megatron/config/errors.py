@@ -126,7 +126,9 @@ def suggest_closest(word: str, known: Iterable[str]) -> str:
     """Return a "Did you mean" sentence for the most similar known word, or "" if none is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.7)
-    return f" Did you mean `{by_lower_case[close[0]]}`?" if close else ""
+    if close:
+        return f" Did you mean `{by_lower_case[close[0]]}`?"
+    return ""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -140,7 +142,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     matches = [other for other in candidates if _without_separators(candidates[other]) == _without_separators(words)]
     if not matches:
         matches = [other for other in candidates if _differ_by_one_typo(words, candidates[other])]
-    return f" Did you mean `{matches[0]}`?" if len(matches) == 1 else ""
+    if len(matches) == 1:
+        return f" Did you mean `{matches[0]}`?"
+    return ""
 
 
 def _split_words(name: str) -> list[str]:

@@ -159,7 +159,9 @@ def extend_context(
     length = model.max_position_embeddings
     stated = scaling.original_max_position_embeddings
 
-    base_scaling = RopeScaling.model_validate(base["rope_scaling"]) if base.get("rope_scaling") else None
+    base_scaling = None
+    if base.get("rope_scaling"):
+        base_scaling = RopeScaling.model_validate(base["rope_scaling"])
     if base_scaling and base_length:
         # A model that is already scaled keeps the length that its frequencies were made for.
         original = stated or base_scaling.original_max_position_embeddings or base_length / base_scaling.factor

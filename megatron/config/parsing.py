@@ -84,7 +84,9 @@ def parse_section(section: type[SectionT], values: Mapping[str, Any], report: Re
 
 def refuse_unknown(key: str, report: Report) -> None:
     """Report an unknown key, with a hint on what the user may have meant."""
-    hint = _unknown_key_hint(key) if len(report.problems) < MAX_PROBLEMS_SHOWN else ""
+    hint = ""
+    if len(report.problems) < MAX_PROBLEMS_SHOWN:
+        hint = _unknown_key_hint(key)
     report.refuse(key, f"`{key[:80]}` is not a key of Deepy or GPT-NeoX.{hint}")
 
 

@@ -136,8 +136,12 @@ def resolve_retired_data_keys(
     # which restarting the ids does not change.
     reads_position_ids = model.pos_emb in ("learned", "sinusoidal")
     if reads_position_ids and retired.reset_attention_mask != retired.reset_position_ids:
-        key = "reset_attention_mask" if retired.reset_attention_mask else "reset_position_ids"
-        other = "reset_position_ids" if retired.reset_attention_mask else "reset_attention_mask"
+        if retired.reset_attention_mask:
+            key = "reset_attention_mask"
+            other = "reset_position_ids"
+        else:
+            key = "reset_position_ids"
+            other = "reset_attention_mask"
         report.refuse(
             key,
             f"`{key}` alone cannot be honoured: Deepy masks attention and restarts positions only together. "
@@ -149,7 +153,9 @@ def resolve_retired_data_keys(
                 "document_masking", "`document_masking` is off and `reset_attention_mask` on. Make them agree."
             )
         report.written_as["document_masking"] = "reset_attention_mask"
-        boundaries = data.document_boundaries if "document_boundaries" in data.model_fields_set else "eod"
+        boundaries = "eod"
+        if "document_boundaries" in data.model_fields_set:
+            boundaries = data.document_boundaries
         return data.model_copy(update={"document_masking": True, "document_boundaries": boundaries})
     elif retired.reset_position_ids:
         report.ignore("reset_position_ids", f"`pos_emb` is {model.pos_emb}")
@@ -424,7 +430,9 @@ def _get(values: Any, key: str) -> Any:
 def _pop(values: Values, key: str) -> Any:
     parent, _, name = key.rpartition(".")
     block = _get(values, parent) if parent else values
-    return block.pop(name, None) if isinstance(block, dict) else None
+    if isinstance(block, dict):
+        return block.pop(name, None)
+    return None
 
 
 def _put(values: Values, key: str, value: Any) -> None:

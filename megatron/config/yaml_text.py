@@ -155,7 +155,10 @@ class _DocumentBuilder:
         for event in self._events:
             if not isinstance(event, yaml.DocumentStartEvent):
                 continue
-            start_line = event.start_mark.line + 1 if event.start_mark else self.line
+            if event.start_mark:
+                start_line = event.start_mark.line + 1
+            else:
+                start_line = self.line
             value = self._value(self._next_event(), "", 0)
             if document is None:
                 document = value

@@ -90,7 +90,10 @@ def attention_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
     context_size = batch.parallel.context_parallel_size
     q_width = model.num_attention_heads * model.qk_head_dim
     kv_width = model.kv_heads * model.qk_head_dim
-    projections = _mla_projections(batch) if model.latent_kv_rank else _projections(spec, batch)
+    if model.latent_kv_rank:
+        projections = _mla_projections(batch)
+    else:
+        projections = _projections(spec, batch)
 
     # QK^T, and the attention probabilities times V.
     mean_keys = _mean_keys(spec, batch.seq_length)
@@ -216,7 +219,10 @@ def _score_bytes(batch: MicroBatch) -> tuple[float, float]:
         return 0, tile_scores * copies * FP32
     if backend == "tiled":
         # One tile's mask, in fp32 and again in the model's dtype. ALiBi's differs between heads.
-        mask = tile_scores if model.pos_emb == "alibi" else batch.tokens * QUERY_TILE
+        if model.pos_emb == "alibi":
+            mask = tile_scores
+        else:
+            mask = batch.tokens * QUERY_TILE
         return 0, mask * (FP32 + element)
     return 0, 0
 

@@ -183,7 +183,10 @@ def _count_weights_by_module(model: ModelConfig) -> dict[str, Counter[str]]:
     by_module: dict[str, Counter[str]] = {}
     for name, spec in parameter_specs(model).items():
         parts = name.split(".")
-        module = ".".join(parts[:2]) if name.startswith("blocks.") else parts[0]
+        if name.startswith("blocks."):
+            module = ".".join(parts[:2])
+        else:
+            module = parts[0]
         counts = by_module.setdefault(module, Counter())
         counts["trained" if spec.trainable else "frozen"] += spec.local_size
         if ".adapter." in name:

@@ -164,7 +164,9 @@ def preset_of(settings: Settings, key: str) -> str | None:
         return None
     path = Path(file).resolve()
     presets = presets_dir().resolve()
-    return path.relative_to(presets).as_posix() if path.is_relative_to(presets) else None
+    if path.is_relative_to(presets):
+        return path.relative_to(presets).as_posix()
+    return None
 
 
 def with_earlier_presets(settings: Settings, stored: "StoredModel") -> Settings:
@@ -201,7 +203,9 @@ def describe_load(keys: CheckpointConfig, ranks: "HostGroup") -> dict[str, Any] 
     """
     if not keys.load or loads_itself(keys):
         return None
-    fingerprint = _fingerprint_files(keys.load, keys.iteration) if ranks.rank == 0 else ""
+    fingerprint = ""
+    if ranks.rank == 0:
+        fingerprint = _fingerprint_files(keys.load, keys.iteration)
     return {
         "name": _canonical_name(keys.load),
         "mark": ranks.gather(fingerprint)[0],
@@ -258,7 +262,9 @@ def _canonical_name(name: str) -> str:
     """Return the real path of a local model, or else its hub id or URL."""
     path = os.path.expanduser(name)
     is_local = os.path.exists(path) or path.startswith((".", "/"))
-    return os.path.realpath(path) if is_local else name.rstrip("/")
+    if is_local:
+        return os.path.realpath(path)
+    return name.rstrip("/")
 
 
 def _holds_recorded_model(load: str, iteration: int | None, record: Mapping[str, Any]) -> bool | None:
@@ -303,7 +309,9 @@ def _fingerprint_files(load: str, iteration: int | None) -> str:
     try:
         folder = resolve_best_alias(storage_path(load))
         if isinstance(folder, Path) and not folder.exists():
-            return str(Repository(load, on_hub=True).commit) if HUB_NAME.fullmatch(load) else ""
+            if HUB_NAME.fullmatch(load):
+                return str(Repository(load, on_hub=True).commit)
+            return ""
         if iteration is not None and list_folder(step_folder(folder, iteration)):
             folder = step_folder(folder, iteration)
         else:
@@ -313,7 +321,9 @@ def _fingerprint_files(load: str, iteration: int | None) -> str:
         description = _describe_files(folder)
     except (OSError, UserError):
         return ""
-    return hashlib.sha256(description).hexdigest() if description else ""
+    if description:
+        return hashlib.sha256(description).hexdigest()
+    return ""
 
 
 def _describe_files(folder: StoragePath) -> bytes:

@@ -90,7 +90,10 @@ def _choose_defaults(
 
     A run thus keeps what it began with, even if its data has moved or a later release has other defaults.
     """
-    defaults = for_new_run() if continued is None else for_continued_run(continued)
+    if continued is None:
+        defaults = for_new_run()
+    else:
+        defaults = for_continued_run(continued)
     return {key: value for key, value in defaults.items() if written.get(key) is None}
 
 
@@ -133,7 +136,10 @@ def _new_packing_keys(config: RunConfig, written: Mapping[str, Any], examples: s
     keys: Values = {"pack_impl": "auto" if examples else "packed"}
     if examples & _data_paths(config.data.model_dump(), _TRAINING_SPLITS):
         if written.get("document_masking") is None:  # only then may the choice of masks be refused
-            pack_impl = config.data.pack_impl if written.get("pack_impl") else keys["pack_impl"]
+            if written.get("pack_impl"):
+                pack_impl = config.data.pack_impl
+            else:
+                pack_impl = keys["pack_impl"]
             keys["document_masking"] = config.data.document_masking or _should_mask_examples(config, pack_impl)
         keys["document_boundaries"] = "index"  # a chat can hold many end tokens, or none
     return keys
@@ -252,7 +258,9 @@ def _with_labels(values: Mapping[str, Any], split: str | None, strict: bool = Tr
 
 def _paths_of(values: Mapping[str, Any], split: str | None, kind: str) -> list[Any]:
     value = values.get(path_key(split, kind))
-    return [value] if isinstance(value, str) else list(value or ())
+    if isinstance(value, str):
+        return [value]
+    return list(value or ())
 
 
 # The learning rate, dropout and MoE losses
@@ -262,7 +270,9 @@ def _min_lr_default(config: RunConfig, settings: Settings, continued: "StoredMod
     """Return a lower `min_lr`, if `--set` or an extending file has put the peak rate below it."""
     params = config.optimizer.optimizer.params
     min_lr = config.schedule.min_lr
-    lr_key = "lr" if "lr" in settings.values else "optimizer.params.lr"
+    lr_key = "optimizer.params.lr"
+    if "lr" in settings.values:
+        lr_key = "lr"
     lr_is_overridden = Report(settings.origins, settings.extended).outranks(lr_key, "min_lr")
     if min_lr <= params.lr or "lr" not in params.model_fields_set or not lr_is_overridden:
         return {}

@@ -133,7 +133,10 @@ class Activations:
         self._costs = [(block_cost(spec, batch), count) for spec, count in blocks.items()]
         # Activation checkpointing saves the input of each segment of blocks, and recomputes the rest.
         self._selective = self._compute.recompute_granularity == "selective"
-        self._segment_blocks = 1 if self._selective else self._compute.checkpoint_num_layers
+        if self._selective:
+            self._segment_blocks = 1
+        else:
+            self._segment_blocks = self._compute.checkpoint_num_layers
         self._segment_inputs = math.ceil(self._num_blocks / self._segment_blocks) * batch.residual_bytes
 
     def stored(self) -> float:
@@ -181,7 +184,9 @@ class Activations:
             logits *= 2  # the soft cap saves its tanh
         # The weight gradient is summed in fp32, and rounded to 16 bits once the logits are freed.
         element = element_bytes(self._compute)
-        gradient = vocab_shard * batch.model.hidden_size if allocates_gradient else 0
+        gradient = 0
+        if allocates_gradient:
+            gradient = vocab_shard * batch.model.hidden_size
         rounded_gradient = gradient if element < FP32 else 0
         return hidden_states + gradient * FP32 + element * max(logits, rounded_gradient)
 
@@ -353,7 +358,9 @@ def _native_zero_gradients(workload: Workload, local: int, shard: float) -> _Gra
     model = workload.model
     parallel = workload.parallel
     zero = parallel.zero_optimization
-    reduce_element = FP32 if parallel.communication_data_type in (None, "fp32") else 2
+    reduce_element = FP32  # bytes, in the dtype that gradients are reduced in
+    if parallel.communication_data_type not in (None, "fp32"):
+        reduce_element = 2
     up_projections = 2 if model.gated else 1
 
     largest_matrix = model.hidden_size * model.mlp_width / parallel.model_parallel_size

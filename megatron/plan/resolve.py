@@ -130,7 +130,9 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     notices += _check_architecture(config.model, start)
     if start.continued is not None:
         config, stored = _continue_from(start.continued, config, start.resuming, notices)
-    progress = stored.progress if stored is not None and start.keeps_progress else None
+    progress = None
+    if stored is not None and start.keeps_progress:
+        progress = stored.progress
     origin = _origin_of(stored)
 
     try:
@@ -214,7 +216,11 @@ def _find_start(settings: Settings, to_train: bool, notices: list[str]) -> _Star
     resuming = bool(own_checkpoints)
     keeps_progress = resuming or not keys.finetune
 
-    stored = _open_own_checkpoint(keys, to_train) if resuming else _open_load(keys)
+    stored: StoredModel | None
+    if resuming:
+        stored = _open_own_checkpoint(keys, to_train)
+    else:
+        stored = _open_load(keys)
     continued = None
     upcycling = {}
     if stored is not None:

@@ -245,7 +245,9 @@ class RunBucket:
         if not (keys.save and keys.s3_path and is_url(keys.s3_path)):
             return None
         protocol = keys.s3_path.partition(":")[0]
-        acl = "bucket-owner-full-control" if BUCKET_EXTRAS.get(protocol) == "s3" else None
+        acl = None
+        if BUCKET_EXTRAS.get(protocol) == "s3":
+            acl = "bucket-owner-full-control"
         run_name = os.path.basename(os.path.abspath(keys.save))
         folder = BucketPath(keys.s3_path.rstrip("/"), keys.s3_chunk_size, acl) / run_name
         return cls(folder, Path(keys.save), is_copy=True)
@@ -286,7 +288,9 @@ class RunBucket:
 
     @property
     def _record_names(self) -> list[str]:
-        return [FILE_NAME, RUN_FILE, BEST_FILE] if self.is_copy else [FILE_NAME]
+        if self.is_copy:
+            return [FILE_NAME, RUN_FILE, BEST_FILE]
+        return [FILE_NAME]
 
 
 def _extends(local: Path, fetched: Path) -> bool:

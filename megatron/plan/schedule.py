@@ -52,7 +52,9 @@ class LRScheduler:
 
     @property
     def schedule_steps(self) -> int:
-        return self.pace.schedule_steps if self.pace else self.train_iters
+        if self.pace:
+            return self.pace.schedule_steps
+        return self.train_iters
 
     @property
     def decay_steps(self) -> int:
@@ -226,7 +228,9 @@ def stored_lr_scheduler(stored: "StoredModel | None") -> LRScheduler | None:
     if not steps:
         return None
     progress = stored.progress
-    pace = Pace(*progress.schedule_pace) if progress.schedule_pace else None
+    pace = None
+    if progress.schedule_pace:
+        pace = Pace(*progress.schedule_pace)
     scheduler = LRScheduler(stored_schedule(stored), stored_peak_lr(stored, 0.0), steps, pace)
     if progress.warmup is not None:
         scheduler = scheduler.with_warmup(progress.warmup)

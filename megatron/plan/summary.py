@@ -133,7 +133,9 @@ def _default_world_size(config: RunConfig, settings: Settings, notes: list[str])
     if launch.num_gpus:
         return launch.num_gpus * max(launch.num_nodes, 1)
     stated = settings.values.get("global_num_gpus")
-    return stated if type(stated) is int and stated > 0 else minimum
+    if type(stated) is int and stated > 0:
+        return stated
+    return minimum
 
 
 def _summarize(
@@ -246,7 +248,10 @@ def _note_missing_data(data: DataConfig, notes: list[str]) -> None:
     for key, value in data:
         if not value or key not in dataset_keys:
             continue
-        paths = [value] if isinstance(value, str) else filter(None, value)
+        if isinstance(value, str):
+            paths = [value]
+        else:
+            paths = list(filter(None, value))
         missing = []
         for path in paths:
             bucket = BucketPath(path).bucket.url if is_url(path) else ""

@@ -212,7 +212,10 @@ def _check_new_vocabulary(settings: Settings, config: RunConfig, problem: str, t
 
 def _frozen_token_matrices(model: ModelConfig) -> list[str]:
     """Return which of the embedding and the LM head are frozen."""
-    matrices = ["embed"] if model.ties_head or model.reward_head else ["embed", "head"]
+    if model.ties_head or model.reward_head:
+        matrices = ["embed"]
+    else:
+        matrices = ["embed", "head"]
     return [name for name in matrices if model.freezes(f"{name}.weight")]
 
 

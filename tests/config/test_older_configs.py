@@ -157,7 +157,7 @@ def test_defaults_that_have_changed_since_are_named():
     assert "`attention_dropout: 0.1`, `weight_decay: 0.01`" in notice and "hidden_dropout" not in notice
 
 
-def test_every_retired_key_on_record_has_a_fate(shared):
+def test_every_retired_key_on_record_is_known(shared):
     rows = (shared / "neox/FORMATS.md").read_text().partition("## Retired keys")[2].splitlines()
     listed = {key for row in rows if row.startswith("| `") for key in row.split("|")[1].split("`")[1::2]}
     assert len(listed) == 11 and listed <= neox_keys.RETIRED_KEYS
@@ -178,7 +178,7 @@ def test_no_key_would_be_mistaken_for_another():
     assert {key for key in KEYS if did_you_mean(key, names - {key})} == {"label_data_path"}  # label_data_paths
 
 
-def test_a_slip_of_one_letter_is_found():
+def test_a_typo_of_one_letter_is_found():
     rng = random.Random(0)
     for key in ("hidden_dropout", "gradient_clipping", "rotary_emb_base", "warmup"):
         at = rng.randrange(1, 4)

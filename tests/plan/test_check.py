@@ -211,7 +211,7 @@ def test_the_key_reference_is_current():
         (["--set=train_iters=5", "seq_length=64"], 1, "put --set before each"),
     ],
 )
-def test_a_likely_slip_is_named(tmp_path, monkeypatch, capsys, words, status, message):
+def test_a_likely_mistake_is_named(tmp_path, monkeypatch, capsys, words, status, message):
     monkeypatch.chdir(tmp_path)
     assert main(["check", "tiny", *words]) == status
     assert message in "".join(capsys.readouterr())
