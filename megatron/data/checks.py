@@ -183,15 +183,19 @@ def report_repeats(names: list[str], samples: list[float], epochs: list[float], 
     unlisted = by_epochs[_MAX_LISTED_SOURCES:]
     if unlisted:
         lines.append(f"{len(unlisted):,} more sources: at most {epochs[unlisted[0]]:,.2f} epochs")
-    separator = " " if len(lines) == 1 else "\n  "
-    notice(separator.join(["training reads", *lines]))
+    if len(lines) == 1:
+        notice(f"training reads {lines[0]}")
+    else:
+        notice("\n  ".join(["training reads", *lines]))
 
     repeated = [source_id for source_id in by_epochs if epochs[source_id] > max(MANY_EPOCHS, 2 * asked_epochs)]
     if repeated:
         problem = f"{names[repeated[0]]} will repeat {epochs[repeated[0]]:,.1f} times"
         if len(repeated) > 1:
             problem += f", and {len(repeated) - 1:,} more sources over {MANY_EPOCHS} times"
-        hint = "Add data, or lower its weight or train_iters" if len(names) > 1 else "Add data or lower train_iters"
+        hint = "Add data or lower train_iters"
+        if len(names) > 1:
+            hint = "Add data, or lower its weight or train_iters"
         notice(f"{problem}, so the model may learn it by heart. {hint}.")
 
 
@@ -362,9 +366,13 @@ def _check_rewards(rewards: IndexedDataset) -> None:
     if (rewards.sizes != 1).any() or not np.isfinite(rewards.tokens).all():
         raise UserError(f"{rewards.prefix} must hold one finite number for each document.\n{_PREFERENCES_HINT}")
     num_desirable = int((rewards.tokens > 0).sum())
-    if num_desirable in (0, len(rewards)):
-        kind = "above 0, so all examples are desirable" if num_desirable else "0 or less, so no example is desirable"
-        notice(f"every reward in {rewards.prefix} is {kind}. KTO works best with both kinds.")
+    if num_desirable == 0:
+        kind = "0 or less, so no example is desirable"
+    elif num_desirable == len(rewards):
+        kind = "above 0, so all examples are desirable"
+    else:
+        return
+    notice(f"every reward in {rewards.prefix} is {kind}. KTO works best with both kinds.")
 
 
 # Contamination

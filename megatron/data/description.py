@@ -2,8 +2,9 @@
 
 It records the tokenizer and the chat template that made the dataset, and whether the dataset has labels. It is stored
 in `<prefix>.deepy.json`, so that copying `<prefix>*` takes it along. Version 1 was a hidden file. A description also
-holds hashes of its dataset, and is ignored once another program has rewritten that. The models' fields are the JSON's
-keys.
+holds hashes of its dataset, and is ignored once another program has rewritten that.
+
+The fields of the pydantic models below are the keys of that JSON.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from megatron.config.schema.data import LABELS_SUFFIX, TOKENIZER_FILE_KEYS, TOKENS_SUFFIX, TokenizerConfig
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import DESCRIPTION_END, dataset_exists
+from megatron.data.indexed import DESCRIPTION_SUFFIX, dataset_exists
 from megatron.messages import UserError
 from megatron.paths import is_url
 from megatron.storage.bucket import StoragePath, storage_path
@@ -262,7 +263,7 @@ def labels_prefix(prefix: str) -> str:
 def description_names(prefix: str) -> list[str]:
     """Return the path of a dataset's description, and the hidden path that version 1 used."""
     folder, name = os.path.split(prefix)
-    return [prefix + DESCRIPTION_END, os.path.join(folder, f".{name}{DESCRIPTION_END}")]
+    return [prefix + DESCRIPTION_SUFFIX, os.path.join(folder, f".{name}{DESCRIPTION_SUFFIX}")]
 
 
 def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -> DatasetDescription | None:
@@ -271,7 +272,9 @@ def _read_if_current(path: StoragePath, prefix: str, cache: IndexCache | None) -
         if description.dataset != _quick_hash(prefix):
             return None
     except (OSError, ValidationError) as error:
-        problem = f"cannot be read: {error}" if isinstance(error, OSError) else "is damaged, or from a newer Deepy"
+        problem = "is damaged, or from a newer Deepy"
+        if isinstance(error, OSError):
+            problem = f"cannot be read: {error}"
         raise UserError(
             f"{path}, which describes {prefix}, {problem}.\nPreprocess again, or delete it to go without its checks."
         ) from None

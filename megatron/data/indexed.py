@@ -28,7 +28,7 @@ from megatron.files import draft_for
 from megatron.messages import UserError, notice
 from megatron.paths import expand_path
 
-DESCRIPTION_END = ".deepy.json"
+DESCRIPTION_SUFFIX = ".deepy.json"
 IGNORED_LABEL = -100  # in a label dataset, marks a token that gets no loss
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -207,7 +207,7 @@ def find_datasets(names: Sequence[str]) -> list[str]:
     previous = ""
     for name in map(expand_path, names):
         # A glob that the shell has expanded names a dataset's description and both of its files.
-        if name.endswith(DESCRIPTION_END) and len(names) > 1:
+        if name.endswith(DESCRIPTION_SUFFIX) and len(names) > 1:
             continue
         prefix = name.removesuffix(".bin").removesuffix(".idx")
         if previous == f"{prefix}.bin" and name == f"{prefix}.idx":

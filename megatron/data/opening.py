@@ -22,7 +22,7 @@ from megatron.config.schema.objectives import CHOSEN_SUFFIX, RECORD_SUFFIX, cite
 from megatron.data.description import description_names, read_description
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import DESCRIPTION_END, IndexedDataset, dataset_exists
+from megatron.data.indexed import DESCRIPTION_SUFFIX, IndexedDataset, dataset_exists
 from megatron.data.position import FORMAT_VERSION, DataPosition, SourceRecord
 from megatron.data.sources import Source, SplitSources, find_source_record, normalise, scan_datasets
 from megatron.messages import UserError
@@ -89,7 +89,9 @@ def open_run_sources(
 
     all_paths = {paths.data for _, paths in _all_sources(listed_paths(config))}
     if position is None:
-        return open_with(all_paths if config.sample_order_version == 1 else set())
+        if config.sample_order_version == 1:
+            return open_with(all_paths)
+        return open_with(set())
     if not position.sources:  # a GPT-NeoX checkpoint
         return open_with(all_paths)
 
@@ -108,7 +110,9 @@ def open_run_sources(
         sources = []
         for source in split.sources:
             record = records.get(source.name)
-            sources.append(replace(source, examples=record.examples if record else source.examples))
+            if record is not None:
+                source = replace(source, examples=record.examples)
+            sources.append(source)
         splits[name] = replace(split, sources=sources)
     return splits
 
@@ -242,12 +246,12 @@ def dataset_prefix(path: str) -> str | None:
         return path
     if path.endswith((".bin", ".idx")):
         return path[: -len(".bin")]
-    if path.endswith(DESCRIPTION_END):
-        return path.removesuffix(DESCRIPTION_END)
+    if path.endswith(DESCRIPTION_SUFFIX):
+        return path.removesuffix(DESCRIPTION_SUFFIX)
     if Path(path).is_dir():
         is_raw = not any(Path(path).glob("*.idx"))
     else:
-        dataset_suffixes = (".bin", ".idx", DESCRIPTION_END)
+        dataset_suffixes = (".bin", ".idx", DESCRIPTION_SUFFIX)
         is_raw = Path(path).exists() or any(not match.endswith(dataset_suffixes) for match in glob.iglob(path))
     return None if is_raw else path
 

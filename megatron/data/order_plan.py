@@ -157,8 +157,13 @@ class OrderPlanner:
 
     def _keys_v1(self) -> list[str]:
         """Return the keys that a position of version 1 would have. Those of later sources match no record."""
-        sources = self.split.sources
-        return self._keys([source.fingerprint_v1(self.cache) if source.version == 1 else "" for source in sources])
+        fingerprints = []
+        for source in self.split.sources:
+            if source.version == 1:
+                fingerprints.append(source.fingerprint_v1(self.cache))
+            else:
+                fingerprints.append("")
+        return self._keys(fingerprints)
 
     def _records(self) -> list[SourceRecord]:
         sources = self.split.sources

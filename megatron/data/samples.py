@@ -219,7 +219,9 @@ def _validate_ids(dataset: IndexedDataset, row: Row, values: np.ndarray, vocab_s
         position = int(((values < 0) | (values >= vocab_size)).argmax())
         ends = np.cumsum([excerpt.length for excerpt in row.excerpts])
         number = int(ends.searchsorted(position, "right"))
-        document = row.excerpts[number].document if number < len(row.excerpts) else row.following
+        document = row.following
+        if number < len(row.excerpts):
+            document = row.excerpts[number].document
         raise out_of_vocabulary_error(f"Document {document} of {dataset.prefix}", int(values[position]), vocab_size)
 
 

@@ -78,9 +78,15 @@ def build_splits(
     if config.seq_length is None or not (training.train_iters or training.train_epochs):
         raise UserError("Reading training data needs seq_length, and train_iters or train_epochs.")
 
+    known_digests = {}
+    samples_consumed = 0
+    if position is not None:
+        known_digests = position.known_digests
+        samples_consumed = position.samples_consumed
+
     # Locate and open.
     cache = IndexCache(cache_dir(config.data_cache_dir))
-    digests = Digests(cache, position.known_digests if position else None, store)
+    digests = Digests(cache, known_digests, store)
     opened = open_run_sources(config, position, digests, tokenize)
 
     # Check.
@@ -95,7 +101,7 @@ def build_splits(
     planners = _build_planners(opened, config, training, cache)
 
     # Plan.
-    pace = Pace(start_step, position.samples_consumed if position else 0, global_batch)
+    pace = Pace(start_step, samples_consumed, global_batch)
     plan = _plan_training(planners["train"], training, pace, position, allow_change or starts_cooldown)
     plan = replace(plan, known_digests=digests.seen)
     if not config.allow_data_overlap:

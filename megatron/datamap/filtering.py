@@ -126,13 +126,13 @@ def _strip_dataset_suffix(name: str) -> str:
 
 
 def _held_out_name(scores: ScoreFolder, path: Path, split: str) -> str:
-    """Insert the split's name before the ending of `path`."""
+    """Insert the split's name before the suffix of `path`."""
     if _is_raw(scores):
         return str(path.with_name(f"{path.stem}_{split}.jsonl"))
     name = str(path)
-    for ending in (CHOSEN_SUFFIX, TOKENS_SUFFIX):
-        if name.endswith(ending):
-            return f"{name.removesuffix(ending)}_{split}{ending}"
+    for suffix in (CHOSEN_SUFFIX, TOKENS_SUFFIX):
+        if name.endswith(suffix):
+            return f"{name.removesuffix(suffix)}_{split}{suffix}"
     return f"{name}_{split}"
 
 
@@ -200,9 +200,13 @@ def _write_datasets(scores: ScoreFolder, keep: np.ndarray, in_split: np.ndarray,
     with ExitStack() as stack:
         writers = []
         for kind, prefix in prefixes.items():
-            # An input without labels has a loss on every token, so its tokens serve as its labels.
-            sources = [datasets[kind] if kind in datasets else datasets[_TOKEN_KINDS[kind]] for datasets in inputs]
-            dtype = "<i4" if kind in _TOKEN_KINDS else np.result_type(*(source.dtype for source in sources))
+            if kind in _TOKEN_KINDS:
+                # An input without labels has a loss on every token, so its tokens serve as its labels.
+                sources = [datasets.get(kind, datasets[_TOKEN_KINDS[kind]]) for datasets in inputs]
+                dtype = np.dtype("<i4")
+            else:
+                sources = [datasets[kind] for datasets in inputs]
+                dtype = np.result_type(*(source.dtype for source in sources))
             writer = stack.enter_context(IndexedWriter(prefix, dtype))
             _copy_documents(sources, keep, writer)
             writers.append(writer)

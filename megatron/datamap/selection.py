@@ -250,10 +250,10 @@ def _read_id_file(name: str, index: _IdIndex) -> list[_Id]:
         if record.key("id") is None:
             raise record.error("there is no field 'id'. Give an export of the map's page, or a text file of ids.")
         # An export holds whole samples. Free their texts: of the other fields, only the names are needed.
-        record.fields = {
-            field: value if fold_case(field) in ("id", "token_count") else None
-            for field, value in record.fields.items()
-        }
+        record.fields = dict(record.fields)
+        for field in record.fields:
+            if fold_case(field) not in ("id", "token_count"):
+                record.fields[field] = None
         ids.append(_Id(_id_text(record.value("id")), record))
     if not ids:
         raise UserError(f"{name} holds no ids. Export the selection again, or write one id on each line.")

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from megatron.data.indexed import DESCRIPTION_END
+from megatron.data.indexed import DESCRIPTION_SUFFIX
 from megatron.data.position import FORMAT_VERSION
 from megatron.messages import UserError, notice
 from megatron.paths import local_name
@@ -135,7 +135,7 @@ def _expand_name(name: str, split: str, version: int) -> list[str]:
             files += _data_files_in(match, split, version)
         else:
             files.append(match)
-    files = [file for file in dict.fromkeys(files) if not file.endswith(DESCRIPTION_END)]
+    files = [file for file in dict.fromkeys(files) if not file.endswith(DESCRIPTION_SUFFIX)]
     if version == 1 or files == [path]:
         return files
 

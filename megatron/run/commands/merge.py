@@ -18,7 +18,7 @@ from megatron.text.splits import files_of_split
 
 # What `deepy preprocess` appends to an output prefix.
 _DATASET_SUFFIX = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
-_COMPANION_ENDS = (LABELS_SUFFIX, REWARDS_SUFFIX)
+_COMPANION_SUFFIXES = (LABELS_SUFFIX, REWARDS_SUFFIX)
 
 
 def main(argv: list[str]) -> None:
@@ -102,22 +102,22 @@ def _find_held_out(prefixes: list[str]) -> list[str]:
     return [prefix for prefix in own if file_names[prefix] not in training]
 
 
-def _companion(prefix: str, ending: str) -> str:
+def _companion(prefix: str, suffix: str) -> str:
     """Return the prefix of a dataset's labels or rewards."""
-    return prefix.removesuffix(TOKENS_SUFFIX) + ending
+    return prefix.removesuffix(TOKENS_SUFFIX) + suffix
 
 
 def _all_companions(prefixes: list[str]) -> set[str]:
-    return {_companion(prefix, ending) for prefix in prefixes for ending in _COMPANION_ENDS}
+    return {_companion(prefix, suffix) for prefix in prefixes for suffix in _COMPANION_SUFFIXES}
 
 
 def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> dict[str, list[str]]:
     """Return the labels and the rewards to merge beside the output, by output prefix, if every input has them."""
     inputs = {}
-    for ending in _COMPANION_ENDS:
-        group = [_companion(prefix, ending) for prefix in prefixes]
+    for suffix in _COMPANION_SUFFIXES:
+        group = [_companion(prefix, suffix) for prefix in prefixes]
         if all(map(dataset_exists, group)):
-            inputs[_companion(output, ending)] = group
+            inputs[_companion(output, suffix)] = group
     if labels_prefix(output) in inputs:
         for prefix in prefixes:
             check_labels_line_up(IndexedDataset(prefix), IndexedDataset(labels_prefix(prefix)))
