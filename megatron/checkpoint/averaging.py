@@ -31,7 +31,7 @@ from megatron.files import is_draft
 from megatron.messages import UserError
 from megatron.parallel.layers import ShardSpec
 from megatron.storage.bucket import storage_path
-from megatron.tokenizer.additions import added_tokens
+from megatron.tokenizer.build import added_tokens
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
 
 # The cosine similarity of two models' matrices is about 0 for different initialisations, and near 1 after fine-tuning.

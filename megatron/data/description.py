@@ -24,8 +24,8 @@ from megatron.data.indexed import DESCRIPTION_SUFFIX, dataset_exists
 from megatron.messages import UserError
 from megatron.paths import is_url
 from megatron.storage.bucket import StoragePath, storage_path
-from megatron.tokenizer.additions import Token
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.build import Token
 from megatron.tokenizer.compatibility import compare_samples, find_vocabulary_mismatch, sample_vocabulary
 
 _QUICK_HASH_BYTES = 1 << 16  # at each end of the .bin

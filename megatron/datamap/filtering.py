@@ -22,7 +22,7 @@ from megatron.jobs.scoring.folder import InputEntry, ScoreFolder, restore_record
 from megatron.jobs.scoring.inputs import DatasetSource, enumerate_parts, find_companions
 from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, fingerprint, scan_part
 from megatron.messages import UserError, notice
-from megatron.text.splits import split_by_name
+from megatron.text.inputs import split_by_name
 
 # Datasets go by their kind, as in the config's keys. This maps each kind of labels to the kind of their tokens.
 _TOKEN_KINDS = {"label_data": "data", "neg_label_data": "neg_data"}

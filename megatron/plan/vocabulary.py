@@ -26,16 +26,17 @@ from megatron.data.index_cache import IndexCache
 from megatron.data.opening import dataset_prefix
 from megatron.messages import UserError
 from megatron.paths import cache_dir
-from megatron.tokenizer.additions import (
+from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.build import (
     Token,
     TokenIdConflictError,
+    build_base_tokenizer,
+    extend_tokenizer,
     format_tokens,
     missing_tokens,
     new_ids,
     with_tokens_at,
 )
-from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
-from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
 from megatron.tokenizer.compatibility import (
     find_vocabulary_mismatch,
     fits_embedding,

@@ -26,8 +26,8 @@ from megatron.text.records import Record, fold_case, total_length, utf8_length
 from megatron.text.rendering import NO_TEMPLATE_HINT, ChatRenderer, PlainRenderer, RenderedExample, find_differences
 from megatron.text.rewards import LABEL_FIELDS, LabelFilter, read_reward
 from megatron.tokenizer import bulk
-from megatron.tokenizer.additions import with_template
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.build import with_template
 
 IGNORE_INDEX = -100
 """The label of a token that does not count in the loss."""

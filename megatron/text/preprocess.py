@@ -43,9 +43,14 @@ from megatron.text.readers import Chunk, Reader, ReadOptions, distinct_files
 from megatron.text.records import BadRecord, Record
 from megatron.text.rewards import count_rewards
 from megatron.text.streams import format_by_name
-from megatron.tokenizer.additions import as_huggingface, format_tokens, tokens_added_since
 from megatron.tokenizer.base import Tokenizer
-from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
+from megatron.tokenizer.build import (
+    as_huggingface,
+    build_base_tokenizer,
+    extend_tokenizer,
+    format_tokens,
+    tokens_added_since,
+)
 from megatron.tokenizer.bulk import BulkEncoder, TooLongError
 
 MAX_DEFAULT_WORKERS = 8

@@ -21,8 +21,8 @@ import xxhash
 from megatron.messages import UserError
 from megatron.text import formats, inputs, records, streams
 from megatron.text.formats import JsonLines
+from megatron.text.inputs import SHARD_NUMBER
 from megatron.text.records import TOO_DEEP_MESSAGE, BadRecord, Record, fold_case, total_length
-from megatron.text.splits import SHARD_NUMBER
 from megatron.text.streams import FORMAT_OF_EXTENSION, format_by_name, strip_extensions
 
 Chunk = Iterable[Record | BadRecord]

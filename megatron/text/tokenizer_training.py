@@ -21,8 +21,8 @@ from megatron.signals import unwind_on_signals
 from megatron.text.pipeline import WorkerDiedError, consume_in_subprocess, skip_or_raise
 from megatron.text.readers import Reader, ReadOptions
 from megatron.text.records import BadRecord
-from megatron.tokenizer.additions import RESERVED_TOKEN
 from megatron.tokenizer.base import END_OF_TEXT
+from megatron.tokenizer.build import RESERVED_TOKEN
 from megatron.tokenizer.bulk import split_between_words
 from megatron.tokenizer.pretrained import build_byte_level_backend
 

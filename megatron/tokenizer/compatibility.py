@@ -8,8 +8,8 @@ compared on a fixed sample of ids, which is small enough to store in a dataset's
 from collections.abc import Iterable, Mapping
 
 from megatron.messages import UserError
-from megatron.tokenizer.additions import TokenIdConflictError, added_tokens, with_tokens_at
 from megatron.tokenizer.base import Extras, HuggingFaceTokenizer, Tokenizer
+from megatron.tokenizer.build import TokenIdConflictError, added_tokens, with_tokens_at
 
 # Geometric spacing gives a vocabulary of any size a fair number of samples.
 _SAMPLED_IDS = sorted({int(32 * 1.04**n) for n in range(240)})

@@ -23,8 +23,8 @@ from megatron.messages import printable
 from megatron.model import LanguageModel
 from megatron.run.cli import main
 from megatron.run.commands.chat import _respond
-from megatron.tokenizer.additions import with_template
 from megatron.tokenizer.backends import ByteTokenizer
+from megatron.tokenizer.build import with_template
 from tests.support.hf_models import random_model
 from tests.support.runs import ROOT
 from tests.support.text_tools import CHATML, chat_tokenizer

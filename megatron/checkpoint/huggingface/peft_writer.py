@@ -49,8 +49,8 @@ from megatron.files import read_json
 from megatron.messages import UserError
 from megatron.model import LanguageModel
 from megatron.model.lora import LoRAAdapter, find_adapters
-from megatron.tokenizer.additions import new_ids
 from megatron.tokenizer.base import Tokenizer, write_json
+from megatron.tokenizer.build import new_ids
 from megatron.tokenizer.repository import Repository
 
 _MERGE_HINT = "Leave out --adapter to export the merged model."

@@ -14,7 +14,7 @@ from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
 from megatron.run.arguments import Parser
 from megatron.signals import unwind_on_signals
-from megatron.text.splits import files_of_split
+from megatron.text.inputs import files_of_split
 
 # What `deepy preprocess` appends to an output prefix.
 _DATASET_SUFFIX = re.compile(r"(_(text|messages|chosen|rejected))?_document$")
