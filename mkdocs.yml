@@ -67,4 +67,5 @@ nav:
       - limits.md
   - Internals:
       - architecture.md
+      - adding-an-objective.md
       - rehearsal.md

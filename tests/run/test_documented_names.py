@@ -39,7 +39,7 @@ def test_keys_that_are_set_are_known():
 
 
 def test_python_names_can_be_imported():
-    for _, name in find_all(r"(?<![\w/])megatron(?:\.\w+)+"):
+    for _, name in find_all(r"(?<![\w/\"])megatron(?:\.\w+)+"):  # a quoted name is the reader's to write
         pkgutil.resolve_name(name)
     for _, (module, names) in find_all(r"^from (megatron[\w.]*) import ([\w, ]+)"):
         for name in names.split(","):
