@@ -13,7 +13,7 @@ import torch
 from megatron.config.schema.training import OptimizerConfig
 from megatron.engine.muon import MuonAdamW
 from megatron.model import LanguageModel
-from megatron.model.mup import mup_scaling
+from megatron.model.init import mup_scaling
 
 _DEFAULT_MUON_MOMENTUM = 0.95
 _DESCRIPTIONS = {"AdamW": "torch's fused AdamW", "FusedAdam": "apex's FusedAdam", "MuonAdamW": "Muon with fused AdamW"}

@@ -29,8 +29,8 @@ from megatron.engine.state import FlatBuffer, Partition, ShardedState
 from megatron.engine.zero import ZeroOptimizer
 from megatron.kernels.device import DTYPES
 from megatron.model.block import Block
+from megatron.model.init import mup_scaling
 from megatron.model.language_model import LanguageModel, TensorSource
-from megatron.model.mup import mup_scaling
 from megatron.parallel.layers import ShardSpec
 
 

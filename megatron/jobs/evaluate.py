@@ -27,9 +27,8 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
 from megatron.config.errors import suggest_closest
-from megatron.infer.generation import generate_tokens
+from megatron.infer.generation import SamplingParams, generate_tokens
 from megatron.infer.likelihood import score_continuations, validate_continuation
-from megatron.infer.sampling import SamplingParams
 from megatron.jobs.loading import SAMPLING_KEYS, GenerationDefaults, InferenceJob, explain_out_of_memory
 from megatron.jobs.output_file import OutputFile
 from megatron.messages import UserError, notice, say

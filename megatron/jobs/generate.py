@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from megatron.config.schema.inference import GenerationConfig
-from megatron.infer.generation import generate_tokens
-from megatron.infer.sampling import SamplingParams
+from megatron.infer.generation import SamplingParams, generate_tokens
 from megatron.jobs.loading import GenerationDefaults, InferenceJob, explain_out_of_memory
 from megatron.jobs.output_file import OutputFile
 from megatron.jobs.prompts import MAX_INPUT_SIZE, ChatFormat, Prompt, as_plain_text, typed_prompts, with_line_break

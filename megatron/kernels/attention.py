@@ -20,10 +20,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatron.config.schema.compute import ATTENTION_BACKENDS
-from megatron.kernels.cpu_attention import causal_in_tiles, gains_from_tiles
 from megatron.kernels.dropout import dropout as seeded_dropout
-from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
-from megatron.kernels.tiled_attention import first_keys_of, tiled_attention
+from megatron.kernels.tiled_attention import (
+    attention_probs,
+    first_keys_of,
+    is_grouped,
+    repeat_heads,
+    score_bias,
+    tiled_attention,
+    tiled_cpu_flash,
+    use_tiled_cpu_flash,
+)
 from megatron.messages import UserError
 
 FLEX_BLOCK = 128  # the side of a block of FlexAttention's mask
@@ -150,8 +157,8 @@ def attend(
         return tiled_attention(query, key, value, plan.by_distance, *mask, plan.cap, dropout, seed)
     if plan.block_mask is not None:
         return _flex_attention(query, key, value, plan.block_mask, plan.slopes, plan.cap)
-    if plan.backend == "flash" and gains_from_tiles(query):
-        return causal_in_tiles(query, key, value)
+    if plan.backend == "flash" and use_tiled_cpu_flash(query):
+        return tiled_cpu_flash(query, key, value)
     if plan.backend == "efficient":
         # The memory-efficient kernel does not support GQA.
         key, value = repeat_heads(key, query), repeat_heads(value, query)

@@ -56,14 +56,14 @@ class _FusedRope(torch.autograd.Function):
 
 @torch.library.custom_op("deepy::rope_in_place", mutates_args=["grouped"])
 def _rope_in_place(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
-    from megatron.kernels.triton_rope import apply_rope_
+    from megatron.kernels.triton_pointwise import apply_rope_
 
     apply_rope_(grouped, cos, sin)
 
 
 @torch.library.custom_op("deepy::split_with_rope", mutates_args=())
 def _split_with_rope(grouped: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    from megatron.kernels.triton_rope import split_with_rope
+    from megatron.kernels.triton_pointwise import split_with_rope
 
     return split_with_rope(grouped, cos, sin)
 
@@ -75,7 +75,7 @@ _split_with_rope.register_fake(
 
 @torch.library.custom_op("deepy::join_gradients", mutates_args=())
 def _join_gradients(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    from megatron.kernels.triton_rope import join_gradients
+    from megatron.kernels.triton_pointwise import join_gradients
 
     return join_gradients(query, key, value, cos, sin)
 

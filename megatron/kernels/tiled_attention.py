@@ -1,4 +1,6 @@
-"""Attention with any mask on any device, in memory linear in the sequence length.
+"""Attention masks, score biases and GQA helpers that the attention backends share.
+
+Attention with any mask on any device, in memory linear in the sequence length.
 
 Queries are split into tiles, and each tile attends to only the range of keys that it can see. A tile holds whole rows
 of scores, so no online softmax is needed. Only the inputs are saved: the backward pass recomputes each tile and
@@ -6,8 +8,15 @@ differentiates it with autograd. Dropout is replayed by seeding the generator al
 
 The loops over tiles are custom operators. torch.compile would break its graph at them, or keep all tiles alive.
 Tensors are [batch, heads, seq, head_dim], and `AttentionPlan` describes the mask's arguments.
+
+Causal attention on a CPU, in tiles.
+
+torch's flash kernel takes 512 keys at a time and masks afterwards, so at such lengths it computes all [seq, seq]
+scores. Here it gets each tile of queries twice: against its own keys, causally, and against all earlier keys, with no
+mask. The two partial outputs are merged by their logsumexps (`lse`), as in ring attention.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,7 +29,48 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.config.schema.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
-from megatron.kernels.masks import attention_probs, is_grouped, repeat_heads, score_bias
+
+
+def score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | None, slopes: Tensor | None) -> Tensor:
+    """The additive mask for keys `first_key` to `end`, of which the queries are the last positions.
+
+    It is [batch or 1, heads or 1, queries, keys]: 0 or ALiBi's penalty where a key is visible, and -inf elsewhere.
+    """
+    keys = torch.arange(first_key, end, device=query.device)
+    queries = torch.arange(end - query.shape[2], end, device=query.device).view(1, 1, -1, 1)
+    visible = keys <= queries
+    if first_visible is not None:
+        visible = visible & (keys >= first_visible[:, None, :, None])
+    penalty: Tensor | float = 0.0
+    if slopes is not None:
+        penalty = slopes.view(1, -1, 1, 1) * (keys - queries)
+    return torch.where(visible, penalty, -math.inf)
+
+
+def attention_probs(query: Tensor, key: Tensor, bias: Tensor, by_distance: Tensor | None, cap: float | None) -> Tensor:
+    """Attention probabilities in fp32: [batch, heads, queries, keys]. The queries are the last key positions."""
+    scores = query.float() @ repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
+    if cap is not None:
+        scores = (scores / cap).tanh() * cap
+    if by_distance is not None:
+        # Relative position bias: [heads, distances] looked up at [queries, keys] -> [heads, queries, keys]
+        positions = torch.arange(key.shape[2], device=key.device)
+        distances = (positions[-query.shape[2] :, None] - positions).clamp(0, by_distance.shape[1] - 1)
+        scores = scores + by_distance.index_select(1, distances.flatten()).unflatten(1, distances.shape)
+    return (scores + bias).softmax(-1)
+
+
+def is_grouped(key: Tensor, query: Tensor) -> bool:
+    """Whether several query heads share a KV head (GQA)."""
+    return bool(key.shape[1] != query.shape[1])  # sizes are tensors while TensorBoard traces the graph
+
+
+def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+    """For GQA: [batch, kv_heads, seq, head_dim] -> [batch, heads, seq, head_dim]."""
+    queries_per_kv_head = query.shape[1] // tensor.shape[1]
+    if queries_per_kv_head == 1:
+        return tensor
+    return tensor.repeat_interleave(queries_per_kv_head, 1)
 
 
 def first_keys_of(first_visible: Tensor | None) -> Tensor | None:
@@ -189,3 +239,77 @@ def _dropout_rng(seed: Tensor | None, device: torch.device) -> AbstractContextMa
     if seed is None:
         return nullcontext()
     return seeded(seed, device)
+
+
+_CPU_TILE = 128
+_cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def use_tiled_cpu_flash(query: Tensor) -> bool:
+    """At greater lengths the kernel's own skipping leaves little to gain."""
+    eager_training = query.is_cpu and query.requires_grad and not torch.compiler.is_compiling()
+    return eager_training and query.shape[2] % _CPU_TILE == 0 and _CPU_TILE < query.shape[2] <= 8 * _CPU_TILE
+
+
+def tiled_cpu_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return _TiledCpuFlash.apply(query, key, value)
+
+
+class _TiledCpuFlash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # All tiles on the diagonal, in one call.
+        diagonal = _cpu_flash_forward(*map(_tiles_to_batch, (query, key, value)), is_causal=True)
+        diagonal_output, diagonal_lse = (_batch_to_tiles(part, len(query)) for part in diagonal)
+        output_tiles = [diagonal_output[:, :, :_CPU_TILE]]
+        lse_tiles = [diagonal_lse[:, :, :_CPU_TILE]]
+        for rows, earlier in _off_diagonal_tiles(query):
+            earlier_output, earlier_lse = _cpu_flash_forward(
+                query[:, :, rows], key[:, :, earlier], value[:, :, earlier]
+            )
+            # The earlier keys' part of the softmax: exp(a) / (exp(a) + exp(b)) = sigmoid(a - b).
+            earlier_weight = (earlier_lse - diagonal_lse[:, :, rows]).sigmoid().unsqueeze(-1)
+            output_tiles.append(
+                diagonal_output[:, :, rows].float().lerp(earlier_output.float(), earlier_weight).to(query.dtype)
+            )
+            lse_tiles.append(diagonal_lse[:, :, rows].logaddexp(earlier_lse))
+        output = _concat_tiles(output_tiles)
+        lse = _concat_tiles(lse_tiles)
+        ctx.save_for_backward(query, key, value, output, lse)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # Given each whole row's output and logsumexp, the kernel's gradients for parts of the row simply add up.
+        grad_output = grads[0]
+        query, key, value, output, lse = ctx.saved_tensors
+        diagonal = _cpu_flash_backward(*map(_tiles_to_batch, (grad_output, query, key, value, output, lse)), 0.0, True)
+        grad_query, grad_key, grad_value = (_batch_to_tiles(part, len(query)) for part in diagonal)
+        for rows, earlier in _off_diagonal_tiles(query):
+            inputs = query[:, :, rows], key[:, :, earlier], value[:, :, earlier]
+            parts = _cpu_flash_backward(
+                grad_output[:, :, rows], *inputs, output[:, :, rows], lse[:, :, rows], 0.0, False
+            )
+            torch._foreach_add_([grad_query[:, :, rows], grad_key[:, :, earlier], grad_value[:, :, earlier]], parts)
+        return grad_query, grad_key, grad_value
+
+
+def _off_diagonal_tiles(query: Tensor) -> Iterator[tuple[slice, slice]]:
+    """For each tile but the first: its queries, and the keys before it."""
+    return ((slice(start, start + _CPU_TILE), slice(start)) for start in range(_CPU_TILE, query.shape[2], _CPU_TILE))
+
+
+def _tiles_to_batch(heads: Tensor) -> Tensor:
+    """[batch, heads, seq, ...] -> [batch * tiles, heads, TILE, ...]."""
+    return heads.transpose(1, 2).unflatten(1, (-1, _CPU_TILE)).flatten(0, 1).transpose(1, 2)
+
+
+def _batch_to_tiles(tiles: Tensor, batch: int) -> Tensor:
+    """[batch * tiles, heads, TILE, ...] -> [batch, heads, seq, ...]."""
+    return tiles.transpose(1, 2).unflatten(0, (batch, -1)).flatten(1, 2).transpose(1, 2)
+
+
+def _concat_tiles(tiles: list[Tensor]) -> Tensor:
+    """Concatenate along the sequence, stored as [batch, seq, heads, ...] like the kernel's own results."""
+    return torch.cat([tile.transpose(1, 2) for tile in tiles], 1).transpose(1, 2)

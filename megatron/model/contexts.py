@@ -11,7 +11,7 @@ from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS, ComputeConfig
 from megatron.config.schema.layers import ATTENTION, LayerSpec
 from megatron.config.schema.model import ModelConfig
 from megatron.kernels.attention import AttentionPlan, choose_backend, plan_attention
-from megatron.kernels.masks import score_bias
+from megatron.kernels.tiled_attention import score_bias
 from megatron.model.branch import SequenceContext
 from megatron.model.kv_cache import KVCache
 from megatron.model.positions import RelativePositions, Rotary, alibi_slopes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
-from megatron.kernels.gelu import fused_gelu
+from megatron.kernels.linear import fused_gelu
 from megatron.model.branch import FeedForward, SequenceContext, linear_kernel
 from megatron.model.recompute import checkpoint_elementwise
 from megatron.parallel.layers import ColumnLinear, RowLinear

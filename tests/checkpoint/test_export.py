@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from megatron.checkpoint.huggingface.files import plan_shards
 from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import load_model
-from megatron.infer.generation import generate_tokens
-from megatron.infer.sampling import SamplingParams
+from megatron.infer.generation import SamplingParams, generate_tokens
 from tests.support.hf_models import (
     SIZES,
     assert_same_tensors,

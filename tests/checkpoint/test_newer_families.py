@@ -15,9 +15,8 @@ from megatron.config.architecture import architecture_differences
 from megatron.config.build import build_config
 from megatron.config.loading import read_settings
 from megatron.cost.model import total_parameters
-from megatron.infer.generation import generate_tokens
+from megatron.infer.generation import SamplingParams, generate_tokens
 from megatron.infer.likelihood import Scorer, score_continuations
-from megatron.infer.sampling import SamplingParams
 from megatron.jobs.scoring.inputs import ScoringInput
 from megatron.model import KVCache
 from tests.support.family_cases import NEWER_CASES

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from megatron.checkpoint.opening import open_model
 from megatron.checkpoint.stored import load_model
-from megatron.infer.generation import generate_tokens
-from megatron.infer.sampling import SamplingParams, sample_tokens
+from megatron.infer.generation import SamplingParams, generate_tokens, sample_tokens
 from megatron.jobs.prompts import typed_prompts
 from megatron.run.cli import main
 from tests.support.hf_models import (

@@ -5,8 +5,7 @@ import torch
 
 from megatron.config.custom import allow
 from megatron.config.schema.model import ModelConfig
-from megatron.infer.generation import BatchGenerator, generate_tokens
-from megatron.infer.sampling import SamplingParams
+from megatron.infer.generation import BatchGenerator, SamplingParams, generate_tokens
 from megatron.model import KVCache, LanguageModel
 from tests.support import recurrent
 

@@ -10,8 +10,8 @@ from megatron.kernels import attention, cross_entropy, linear, matmul
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
 from megatron.kernels.cross_entropy import LossOptions, fused_head_loss, plain_head_loss
 from megatron.kernels.fp8 import cast_once, fp8_linear, require_fp8
-from megatron.kernels.offload import HostOffload
 from megatron.messages import UserError
+from megatron.model.recompute import HostOffload
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

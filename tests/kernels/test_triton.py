@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 triton = pytest.importorskip("triton")
 
-from megatron.kernels import triton_cross_entropy, triton_gelu, triton_grouped, triton_rope  # noqa: E402
+from megatron.kernels import triton_cross_entropy, triton_grouped, triton_pointwise  # noqa: E402
 
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
 POINTERS[torch.int32] = "*i32"
@@ -58,11 +58,11 @@ def launch_at_real_sizes(dtype):
     columns, weights = empty(512, dtype=torch.int64), empty(512, dtype=torch.float32)
     for width in (50304, 151936):
         triton_cross_entropy.triton_cross_entropy(empty(512, width), columns, weights, None, 0.0)
-    triton_gelu.gelu_gradients(empty(512, 3072), empty(512, 3072), False)
+    triton_pointwise.gelu_gradients(empty(512, 3072), empty(512, 3072), False)
     quarter, whole = ([empty(1, 512, 1, pairs, dtype=torch.float32)] * 2 for pairs in (8, 64))
-    triton_rope.apply_rope_(empty(1, 512, 12, 3, 64), *quarter)
-    triton_rope.join_gradients(*[empty(1, 512, 12, 64)] * 3, *quarter)
-    triton_rope.split_with_rope(empty(1, 512, 2, 8, 128), *whole)
+    triton_pointwise.apply_rope_(empty(1, 512, 12, 3, 64), *quarter)
+    triton_pointwise.join_gradients(*[empty(1, 512, 12, 64)] * 3, *quarter)
+    triton_pointwise.split_with_rope(empty(1, 512, 2, 8, 128), *whole)
     ends = empty(64, dtype=torch.int32)
     triton_grouped.grouped_mm(empty(4096, 3584), empty(64, 2560, 3584).mT, ends)
     triton_grouped.grouped_mm(empty(4096, 3584).T, empty(4096, 2560), ends)
@@ -97,5 +97,5 @@ def test_every_kernel_builds_without_spilling(capability, tmp_path, monkeypatch)
     monkeypatch.setattr(triton.JITFunction, "run", build)
     monkeypatch.setattr(triton_grouped, "_has_tensor_cores", lambda device: capability >= 80)
     launch_at_real_sizes(torch.bfloat16 if capability >= 80 else torch.float16)
-    modules = triton_cross_entropy, triton_gelu, triton_grouped, triton_rope
+    modules = triton_cross_entropy, triton_pointwise, triton_grouped, triton_pointwise
     assert built == {name: 0 for module in modules for name in vars(module) if name.endswith("_kernel")}

@@ -10,8 +10,7 @@ from megatron.config.schema.training import OptimizerConfig
 from megatron.cost.layers import MicroBatch
 from megatron.cost.model import flops_per_token, stage_parameters, total_parameters
 from megatron.engine.optimizers import build_optimizer
-from megatron.infer.generation import generate_tokens
-from megatron.infer.sampling import SamplingParams
+from megatron.infer.generation import SamplingParams, generate_tokens
 from megatron.model import KVCache, LanguageModel
 from megatron.parallel.mesh import Axis, Mesh
 from megatron.plan.memory import Activations

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from megatron.model.mup import MupScaling
+from megatron.model.init import MupScaling
 from megatron.run.cli import main
 from tests.support.runs import write_config
 

@@ -11,7 +11,7 @@ from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.parallel import ParallelConfig
 from megatron.kernels import rope, triton_cross_entropy
 from megatron.kernels.cross_entropy import torch_cross_entropy
-from megatron.kernels.gelu import fused_gelu
+from megatron.kernels.linear import fused_gelu
 from megatron.kernels.rope import apply_rope, split_heads
 from megatron.kernels.triton_grouped import grouped_mm
 from megatron.parallel.mesh import Mesh
