@@ -34,8 +34,7 @@ from megatron.infer.stages import OnRanks, inference_compute_config
 from megatron.kernels.device import DTYPES
 from megatron.model.language_model import LanguageModel, TensorSource
 from megatron.model.load_balancing import LoadBalancer, RouterStats
-from megatron.objectives.base import LOSS, ObjectiveContext, Sums, Terms, build_objective
-from megatron.objectives.reference import Reference
+from megatron.objectives.base import LOSS, ObjectiveContext, Reference, Sums, Terms, build_objective
 from megatron.parallel.mesh import Axis
 
 Observer = Callable[[Batch, Terms, Tensor], None]

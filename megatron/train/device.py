@@ -1,8 +1,8 @@
 """Fits a run to the device that it has been given.
 
-`fit_to_device` resolves the config keys that depend on the hardware. `explaining_out_of_memory` turns an out-of-memory
-error into a list of settings that would help. `keeping_freed_memory` tunes the CPU's allocator, and
-`restoring_torch_state` protects a caller's torch state.
+`fit_to_device` resolves the config keys that depend on the hardware. `explain_out_of_memory` turns an out-of-memory
+error into a list of settings that would help. `keep_freed_memory` tunes the CPU's allocator, and
+`isolate_torch_state` protects a caller's torch state.
 """
 
 import ctypes
@@ -57,7 +57,7 @@ def fit_to_device(config: RunConfig, settings: Settings, device: torch.device) -
 
 
 @contextmanager
-def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchPlan) -> Iterator[None]:
+def explain_out_of_memory(settings: Settings, config: RunConfig, plan: BatchPlan) -> Iterator[None]:
     """Turn an out-of-memory error into a `UserError` that lists the `--set` options which would help."""
     try:
         yield
@@ -78,7 +78,7 @@ def explaining_out_of_memory(settings: Settings, config: RunConfig, plan: BatchP
 
 
 @contextmanager
-def restoring_torch_state() -> Iterator[None]:
+def isolate_torch_state() -> Iterator[None]:
     """Restore torch's global state and destroy new process groups on exit.
 
     A single rank runs in the caller's process, which may be a script or a notebook.
@@ -98,7 +98,7 @@ def restoring_torch_state() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keep_freed_memory() -> Iterator[None]:
     """Make glibc reuse freed memory within this context.
 
     By default it maps each large tensor afresh with mmap, and the page faults can take a sixth of a step.

@@ -58,15 +58,15 @@ def align_tensors_to_pages() -> None:
 def _run_rank(settings: Settings, run: ResolvedRun, rank: RankInfo) -> int:
     """Meet the other ranks, lock the save folder, and train."""
     _plan_batch(run, rank.world_size)  # refuse a batch size that does not fit, before the slow imports
-    from megatron.train.device import restoring_torch_state
-    from megatron.train.worker import holding_save_folder, meet_ranks, new_save_folder, train_on_rank
+    from megatron.train.device import isolate_torch_state
+    from megatron.train.worker import hold_save_folder, new_save_folder, rendezvous_ranks, train_on_rank
 
-    with restoring_torch_state() if rank.world_size == 1 else nullcontext():
-        store = meet_ranks(run.config, rank)
+    with isolate_torch_state() if rank.world_size == 1 else nullcontext():
+        store = rendezvous_ranks(run.config, rank)
         if "save" not in settings.values and "save" not in settings.unset:
             values = {**settings.values, "save": new_save_folder(store, rank)}
             settings, run = _resolve_trainable(replace(settings, values=values))
-        with holding_save_folder(run.config, rank, store):
+        with hold_save_folder(run.config, rank, store):
             if run.is_outdated:  # the run's last attempt was still saving
                 settings, run = _resolve_trainable(settings)
             train_on_rank(settings, run, _plan_batch(run, rank.world_size), rank, store)

@@ -30,9 +30,8 @@ from megatron.kernels.matmul import describe_matmul_library
 from megatron.messages import UserError, notice
 from megatron.model import LanguageModel
 from megatron.model.init import with_prefetch
-from megatron.objectives.base import Terms
+from megatron.objectives.base import Reference, Terms
 from megatron.objectives.custom import check_custom_objective
-from megatron.objectives.reference import Reference
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.plan.resolve import ResolvedRun
 from megatron.train.custom_checks import check_custom_layers

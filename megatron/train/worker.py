@@ -1,6 +1,6 @@
 """One rank's part of a training job.
 
-`job.py` calls `meet_ranks`, `holding_save_folder` and `train_on_rank`, in that order. The last opens the data, creates
+`job.py` calls `rendezvous_ranks`, `hold_save_folder` and `train_on_rank`, in that order. The last opens the data, creates
 the process groups, builds the engine and the loop's other components, and runs the `Trainer`. Everything that must be
 closed goes on one `ExitStack`.
 """
@@ -54,7 +54,7 @@ from megatron.signals import StopRequest
 from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
 from megatron.train.checkpointing import BestCheckpointTracker, CheckpointSaver, finish_bucket_copy
-from megatron.train.device import explaining_out_of_memory, fit_to_device, keeping_freed_memory
+from megatron.train.device import explain_out_of_memory, fit_to_device, keep_freed_memory
 from megatron.train.diagnostics import Diagnostics, StepProfiler
 from megatron.train.divergence import DivergenceDetector
 from megatron.train.evaluation import TaskEvaluator, Validator
@@ -63,7 +63,7 @@ from megatron.train.metrics import ExpertLoadMeter, build_meter
 from megatron.train.startup import check_precomputed_reference, describe_run, dry_run_worst_case, start_engine
 
 
-def meet_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
+def rendezvous_ranks(config: RunConfig, rank: RankInfo) -> dist.Store:
     """Rendezvous with the other ranks. The returned store lets them exchange values before there is a process group."""
     return rendezvous(rank, _collective_timeout(config))
 
@@ -76,7 +76,7 @@ def new_save_folder(store: dist.Store, rank: RankInfo) -> str:
 
 
 @contextmanager
-def holding_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) -> Iterator[None]:
+def hold_save_folder(config: RunConfig, rank: RankInfo, store: dist.Store) -> Iterator[None]:
     """Lock `save` for this job. No rank goes on until rank 0 has the lock, so that all see the same checkpoints."""
     problem = ""
     with ExitStack() as stack:
@@ -119,7 +119,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
                 "validation reads other samples than before, so `valid/loss` cannot be compared across step "
                 f"{run.progress.step}. They follow from its data, `eval_iters` and the batch size."
             )
-        stack.enter_context(explaining_out_of_memory(settings, config, plan))
+        stack.enter_context(explain_out_of_memory(settings, config, plan))
 
         # The loader's workers fork before the engine is built. Otherwise copy-on-write would leave them holding a
         # copy of every page that the first update changes.
@@ -127,7 +127,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
 
         trainer = _build_trainer(stack, settings, config, run, plan, splits, data, rank, store, device)
         if device.type == "cpu":
-            stack.enter_context(keeping_freed_memory())
+            stack.enter_context(keep_freed_memory())
         # Deepy's own launchers handle Ctrl-C themselves, and interrupt a rank only to end it.
         if rank.world_size == 1 or REPORT_VARIABLE not in os.environ:
             stack.enter_context(trainer.stop.catch_ctrl_c())

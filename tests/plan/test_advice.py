@@ -12,7 +12,7 @@ from megatron.messages import UserError
 from megatron.plan.settings import settings_for
 from megatron.plan.summary import check, model_with_vocabulary
 from megatron.run.cli import main
-from megatron.train.device import explaining_out_of_memory
+from megatron.train.device import explain_out_of_memory
 
 MODEL = {
     "num_layers": 4,
@@ -97,7 +97,7 @@ def test_the_advice_after_running_out_of_memory_passes_check_and_helps(tmp_path,
     for path, ranks, checked, _ in valid_cases(tmp_path, seed):
         config = checked.config.model_copy(update={"model": model_with_vocabulary(checked.config, [])})
         plan = plan_batch(config.training, config.parallel, ranks)
-        explaining = explaining_out_of_memory(settings_for("train", [path]), config, plan)
+        explaining = explain_out_of_memory(settings_for("train", [path]), config, plan)
         with pytest.raises(UserError, match="out of GPU memory") as caught, explaining:
             raise torch.OutOfMemoryError
         lines = [line for line in str(caught.value).splitlines() if line.startswith("  --set")]

@@ -40,14 +40,14 @@ from megatron.launch.rendezvous import claim_device, join_process_group, rendezv
 from megatron.launch.watchdog import Watchdog, format_ranks
 from megatron.messages import UserError, notice, say
 from megatron.model import LanguageModel
-from megatron.objectives.reference import Reference
+from megatron.objectives.base import Reference
 from megatron.parallel.collectives import all_gather, reduce_scatter
 from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.parallel.randomness import seed_step
 from megatron.run.cli import installed_version
 from megatron.run.doctor.config import doctor_config, short_plan
 from megatron.train.custom_checks import check_custom_layers
-from megatron.train.device import explaining_out_of_memory, fit_to_device, keeping_freed_memory
+from megatron.train.device import explain_out_of_memory, fit_to_device, keep_freed_memory
 from megatron.train.fast_paths import verify_fast_paths
 from megatron.train.metrics import build_meter
 from megatron.train.startup import describe_run, synthetic_batch
@@ -125,7 +125,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
     ranks = HostGroup(2 * timeout)
     with ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(rank, timeout.total_seconds(), store))
-        stack.enter_context(explaining_out_of_memory(settings, config, plan))
+        stack.enter_context(explain_out_of_memory(settings, config, plan))
         check_machines(rank, device, ranks, verdict)
         watchdog.beat("the collectives")
         check_collectives(mesh, device, ranks, verdict)
@@ -134,7 +134,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
             compute = _check_fast_paths(config, plan.micro_batch, mesh, ranks, device, verdict)
             watchdog.beat("the short run")
             if device.type == "cpu":
-                stack.enter_context(keeping_freed_memory())
+                stack.enter_context(keep_freed_memory())
             _check_short_run(config, compute, plan, mesh, ranks, device, verdict)
         ranks.any(False)  # a barrier: rank 0 holds the store, so it must not leave first
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from megatron.parallel.mesh import Axis
-from megatron.parallel.pipeline import forward_stages
+from megatron.infer.stages import forward_stages
 
 
 def append_digit(digit, hidden):
