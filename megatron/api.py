@@ -54,7 +54,7 @@ def _python_errors() -> Iterator[None]:
 @_python_errors()
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
     """Train, or resume, as `deepy train` does. Returns this run's own metrics, by name and step."""
-    from megatron.launch import current_rank
+    from megatron.launch.ranks import current_rank
     from megatron.plan.save_folder import read_run_curves
     from megatron.train import job
 

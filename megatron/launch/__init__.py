@@ -1,58 +1,6 @@
 """Starts the ranks of a job, or recognises that another launcher has started this process as one.
 
-A command first asks `current_rank`. If the process is a rank already, under torchrun, srun, mpirun or Deepy's own
-launcher, it does its work inside `run_as_rank`. Otherwise it calls `launch`, which runs the same command on every rank.
+A command first calls `ranks.current_rank`. If the process is a rank already, under torchrun, srun, mpirun or Deepy's
+own launcher, it does its work inside `failures.run_as_rank`. Otherwise it calls `launcher.launch`, which runs the same
+command on every rank.
 """
-
-import os
-from collections.abc import Callable
-
-from megatron.config.schema.parallel import LaunchConfig
-from megatron.launch.failures import run_as_rank
-from megatron.launch.hosts import plan_hosts
-from megatron.launch.local import local_variables, python_command, supervise
-from megatron.launch.ranks import RankInfo, current_rank
-from megatron.launch.remote import launch_on_hosts
-from megatron.messages import UserError
-
-__all__ = ["RankInfo", "current_rank", "launch", "planned_world_size", "run_as_rank"]
-
-
-def planned_world_size(config: LaunchConfig, fewest: int = 1) -> int:
-    """Return the number of ranks that `launch` would start. It is `fewest` if no GPU and no setting decides it."""
-    return plan_hosts(config, fewest).world_size
-
-
-def launch(
-    command: str, argv: list[str], config: LaunchConfig, world_size: int, run_here: Callable[[RankInfo], int]
-) -> int:
-    """Run a command on every rank and return the job's exit status. A single local rank is a call of `run_here`."""
-    plan = plan_hosts(config, world_size)
-    if plan.world_size != world_size:
-        raise UserError(
-            f"this job needs {world_size} ranks, but the launch settings give {plan.world_size}.\n"
-            "Change `num_gpus`, `num_nodes`, `include`, `exclude` or the hostfile."
-        )
-    saves_on_stop = command == "train"
-    if plan.remote:
-        return launch_on_hosts("megatron.run", [command, *argv], config, plan, saves_on_stop)
-    variables = local_variables(config, plan)
-    if world_size > 1:
-        return supervise(python_command("megatron.run", [command, *argv]), world_size, variables, saves_on_stop)
-    return _run_in_process(run_here, variables)
-
-
-def _run_in_process(run_here: Callable[[RankInfo], int], job_variables: dict[str, str]) -> int:
-    info = RankInfo(rank=0, local_rank=0, world_size=1, local_world_size=1)
-    variables = {**job_variables, **info.variables()}
-    previous = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        return run_here(info)
-    finally:
-        # Otherwise a later command in this process would take itself for a rank.
-        for name, value in previous.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

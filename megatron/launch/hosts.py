@@ -52,17 +52,22 @@ class HostPlan:
         return any(slots != list(range(len(slots))) for slots in self.slots.values())
 
 
-def plan_hosts(config: LaunchConfig, fewest: int = 1) -> HostPlan:
-    """Choose the job's slots. This machine has `fewest` of them if no GPU and no setting decides their number."""
+def plan_hosts(config: LaunchConfig, min_ranks: int = 1) -> HostPlan:
+    """Choose the job's slots. Without a GPU or a setting that decides their number, there are `min_ranks`."""
     if config.include and config.exclude:
         raise UserError("`include` and `exclude` are both set. Keep one of them.")
     listed = _listed_hosts(config)
-    slots = _select_slots(listed or _local_slots(config, fewest), config, are_listed=bool(listed))
+    slots = _select_slots(listed or _local_slots(config, min_ranks), config, are_listed=bool(listed))
     first_host = next(iter(slots))
     remote = bool(listed) and (config.force_multi or len(slots) > 1 or not _is_this_host(first_host))
     if not remote:
         _validate_local_slots(slots[first_host])
     return HostPlan(slots, remote)
+
+
+def planned_world_size(config: LaunchConfig, min_ranks: int = 1) -> int:
+    """Return the number of ranks that `launch` would start. See `plan_hosts`."""
+    return plan_hosts(config, min_ranks).world_size
 
 
 def has_gpu_driver() -> bool:
@@ -130,18 +135,18 @@ def _listed_hosts(config: LaunchConfig) -> Slots | None:
     return None
 
 
-def _local_slots(config: LaunchConfig, fewest: int) -> Slots:
+def _local_slots(config: LaunchConfig, min_ranks: int) -> Slots:
     if config.num_nodes > 1 or config.force_multi:
         key = "force_multi" if config.force_multi else "num_nodes"
         raise UserError(f"`{key}` needs a `hostfile`. Name one, or start `deepy train` under srun.")
     # Without GPUs a slot is only a process, so there are as many as the settings ask for.
     included = [slot for slots in _parse_filter("include", config.include).values() for slot in slots]
-    if fewest > _MAX_IMPLICIT_PROCESSES and not (gpu_count() or included or config.num_gpus):
+    if min_ranks > _MAX_IMPLICIT_PROCESSES and not (gpu_count() or included or config.num_gpus):
         raise UserError(
-            f"the batch and the layout need {fewest:,} ranks, and each would be a process on this CPU.\n"
+            f"the batch and the layout need {min_ranks:,} ranks, and each would be a process on this CPU.\n"
             "Unset `gradient_accumulation_steps` or lower the parallel sizes, or set `num_gpus` if you mean it."
         )
-    num_processes = config.num_gpus or fewest
+    num_processes = config.num_gpus or min_ranks
     if included:
         num_processes = max(included) + 1
     return {"localhost": list(range(gpu_count() or num_processes))}

@@ -5,7 +5,7 @@ import io
 import sys
 
 from megatron.jobs.loading import DEFAULT_BATCH_SIZE, InferenceJob, open_job
-from megatron.launch import current_rank
+from megatron.launch.ranks import current_rank
 from megatron.run.arguments import add_config_arguments, settings_from
 
 

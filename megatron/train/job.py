@@ -14,8 +14,10 @@ from functools import partial
 from megatron.config.build import check_trainable
 from megatron.config.layout import BatchPlan, min_world_size, plan_batch
 from megatron.config.loading import Settings
-from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
-from megatron.launch.hosts import has_gpu_driver
+from megatron.launch.failures import run_as_rank
+from megatron.launch.hosts import has_gpu_driver, planned_world_size
+from megatron.launch.launcher import launch
+from megatron.launch.ranks import RankInfo, current_rank
 from megatron.plan.resolve import ResolvedRun, resolve_run
 from megatron.plan.resuming import check_before_launch
 from megatron.plan.settings import settings_for

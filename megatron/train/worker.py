@@ -30,8 +30,8 @@ from megatron.data.splits import Splits
 from megatron.engine.deepspeed_internals import check_version
 from megatron.jobs.loading import GenerationDefaults
 from megatron.jobs.prompts import resolve_prompt_line_break
-from megatron.launch import RankInfo
 from megatron.launch.failures import REPORT_VARIABLE
+from megatron.launch.ranks import RankInfo
 from megatron.launch.rendezvous import broadcast_text, claim_device, join_process_group, rendezvous
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, notice

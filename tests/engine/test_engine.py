@@ -14,7 +14,7 @@ from megatron.config.layout import BatchPlan
 from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.engine.optimizers import build_optimizer, describe_optimizer
-from megatron.launch import RankInfo
+from megatron.launch.ranks import RankInfo
 from megatron.launch.rendezvous import join_process_group, rendezvous
 from megatron.model import LanguageModel
 from megatron.model.init import initial_tensor

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.config.schema.parallel import LaunchConfig
-from megatron.launch import RankInfo, current_rank, hosts, launch, planned_world_size
-from megatron.launch.ranks import expand_slurm_hosts
+from megatron.launch import hosts
+from megatron.launch.hosts import planned_world_size
+from megatron.launch.launcher import launch
+from megatron.launch.ranks import RankInfo, current_rank, expand_slurm_hosts
 from megatron.launch.watchdog import Status, describe_stall
 from megatron.messages import UserError
 from tests.support.jobs import SSH, jobs  # noqa: F401
@@ -141,13 +143,13 @@ def test_a_hostfile_of_this_machine_needs_no_ssh(tmp_path):
 def test_world_size_without_a_hostfile(monkeypatch, environment, gpus, keys, size):
     environment["SLURM_JOB_NODELIST"] = "gpu[1-4]"
     monkeypatch.setattr(hosts, "gpu_count", lambda: gpus)
-    assert planned_world_size(LaunchConfig(**keys), fewest=3) == size
+    assert planned_world_size(LaunchConfig(**keys), min_ranks=3) == size
 
 
 def test_a_clusters_batch_does_not_start_a_clusters_worth_of_processes(monkeypatch):
     monkeypatch.setattr(hosts, "gpu_count", lambda: 0)
     with pytest.raises(UserError, match="need 4,096 ranks"):
-        planned_world_size(LaunchConfig(), fewest=4096)
+        planned_world_size(LaunchConfig(), min_ranks=4096)
 
 
 def test_a_lone_rank_runs_here_on_the_chosen_gpu(monkeypatch, environment):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from megatron.launch import RankInfo, rendezvous
+from megatron.launch import rendezvous
+from megatron.launch.ranks import RankInfo
 from megatron.messages import UserError
 from tests.support.jobs import free_port
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron.engine.zero import ZeroOptimizer
-from megatron.launch import RankInfo
+from megatron.launch.ranks import RankInfo
 from megatron.launch.watchdog import format_ranks
 from megatron.parallel.mesh import Axis, HostGroup, Mesh
 from megatron.run.cli import main

@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from megatron.config.schema.parallel import LaunchConfig
-from megatron.launch import current_rank, run_as_rank
+from megatron.launch.failures import run_as_rank
 from megatron.launch.hosts import plan_hosts
 from megatron.launch.local import local_variables, python_command, supervise
+from megatron.launch.ranks import current_rank
 from megatron.launch.remote import launch_on_hosts
 from megatron.launch.watchdog import Watchdog
 from megatron.messages import UserError, tell

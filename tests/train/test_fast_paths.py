@@ -11,7 +11,7 @@ import torch
 from megatron.checkpoint.opening import open_model
 from megatron.config.build import build_config
 from megatron.kernels import device as capabilities
-from megatron.launch import RankInfo
+from megatron.launch.ranks import RankInfo
 from megatron.launch.rendezvous import refuse_shared_gpu
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.train import device

@@ -5,7 +5,10 @@ from functools import partial
 
 from megatron.config.layout import count_replicas
 from megatron.config.loading import Settings
-from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.launch.failures import run_as_rank
+from megatron.launch.hosts import planned_world_size
+from megatron.launch.launcher import launch
+from megatron.launch.ranks import RankInfo, current_rank
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.doctor.config import doctor_config
 from megatron.train.job import align_tensors_to_pages

@@ -14,7 +14,10 @@ from megatron.config.schema.data import tokenizer_config
 from megatron.config.schema.objectives import CHOSEN_SUFFIX
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.data.indexed import dataset_exists
-from megatron.launch import RankInfo, current_rank, launch, planned_world_size, run_as_rank
+from megatron.launch.failures import run_as_rank
+from megatron.launch.hosts import planned_world_size
+from megatron.launch.launcher import launch
+from megatron.launch.ranks import RankInfo, current_rank
 from megatron.messages import UserError, import_extra
 from megatron.paths import expand_path, local_path
 from megatron.run.arguments import Parser, positive_int

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron.config.neox_keys import canonical_key
 from megatron.files import atomic_file
-from megatron.launch import current_rank
+from megatron.launch.ranks import current_rank
 from megatron.messages import UserError, say
 from megatron.paths import local_path
 from megatron.run.arguments import Parser, add_config_arguments, overrides_from, validate_plot_path

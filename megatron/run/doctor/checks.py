@@ -33,9 +33,9 @@ from megatron.data.batch import Batch
 from megatron.engine.engine import Engine
 from megatron.kernels.device import c_compiler, can_build_gpu_kernels, faster_precision, has_bfloat16
 from megatron.kernels.matmul import matmul
-from megatron.launch import RankInfo
 from megatron.launch.hosts import has_gpu_driver
 from megatron.launch.local import threads_per_rank
+from megatron.launch.ranks import RankInfo
 from megatron.launch.rendezvous import claim_device, join_process_group, rendezvous
 from megatron.launch.watchdog import Watchdog, format_ranks
 from megatron.messages import UserError, notice, say

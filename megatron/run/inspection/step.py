@@ -22,7 +22,7 @@ from megatron.data.position import DataPosition
 from megatron.data.samples import preference_rows
 from megatron.data.sources import Source
 from megatron.data.streams import SampleStream
-from megatron.launch import planned_world_size
+from megatron.launch.hosts import planned_world_size
 from megatron.messages import UserError, notice
 from megatron.plan.resolve import build_run_splits, data_position_of, resolve_run
 from megatron.run.inspection.report import Report, describe_spans, format_spans, format_table
