@@ -1,4 +1,4 @@
-"""The interface between the engine and a loss.
+"""The interface between the engine and a loss, and the frozen reference model that a loss may ask for.
 
 An objective returns sums, never means. The engine adds the sums of all micro-batches and ranks, and divides by the
 count of the whole step, so the gradient does not depend on how a step is split. In each step, the engine calls:
@@ -8,10 +8,6 @@ count of the whole step, so the gradient does not depend on how a step is split.
 3. `__call__` on each micro-batch's final hidden states, on the last pipeline stage only.
 
 Validation calls `prepare`, and then `evaluate` in place of `__call__`.
-
-The reference model: a frozen copy of the model that the run started from.
-
-Every checkpoint stores the reference's value of each weight that has been trained, so a resumed run has the same one.
 """
 
 import pkgutil
@@ -102,22 +98,12 @@ class Objective:
         return {"loss": losses}, self.mesh.context.shard(batch.loss_weights, 1)
 
 
-def remove_padding(model: LanguageModel, batch: Batch) -> Batch:
-    """Pack the rows into one sequence without padding, or return the batch as it is where that would be unsafe."""
-    config = model.config
-    mesh = model.mesh
-    needs_static_shapes = batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1
-    if needs_static_shapes:
-        return batch
-    # These layers might treat the packed rows as a single sample.
-    if expert_layers(config) or config.custom_code or config.longrope_threshold or "local" in config.attention_config:
-        return batch
-    return batch.without_padding(mesh.tensor.size * mesh.context.size)
-
-
 @dataclass(frozen=True)
 class Reference:
-    """Where the reference model's weights come from."""
+    """Where the weights of the reference model, a frozen copy of the model that the run started from, are read.
+
+    Checkpoints store the reference's value of each weight that has been trained, so a resumed run has the same one.
+    """
 
     initial_weights: TensorSource
     """The weights that the trained model has at this launch. They serve for whatever has never been trained."""
@@ -147,3 +133,16 @@ class Reference:
         if self.checkpoint is not None and self._was_trained(name):
             return read_shard(self.checkpoint, name, spec, REFERENCE)
         return self.initial_weights(name, spec)
+
+
+def remove_padding(model: LanguageModel, batch: Batch) -> Batch:
+    """Pack the rows into one sequence without padding, or return the batch as it is where that would be unsafe."""
+    config = model.config
+    mesh = model.mesh
+    needs_static_shapes = batch.tokens.is_cuda or model.compute.compile or mesh.pipe.size > 1
+    if needs_static_shapes:
+        return batch
+    # These layers might treat the packed rows as a single sample.
+    if expert_layers(config) or config.custom_code or config.longrope_threshold or "local" in config.attention_config:
+        return batch
+    return batch.without_padding(mesh.tensor.size * mesh.context.size)

@@ -1,8 +1,8 @@
 """One rank's part of a training job.
 
-`job.py` calls `rendezvous_ranks`, `hold_save_folder` and `train_on_rank`, in that order. The last opens the data, creates
-the process groups, builds the engine and the loop's other components, and runs the `Trainer`. Everything that must be
-closed goes on one `ExitStack`.
+`job.py` calls `rendezvous_ranks`, `hold_save_folder` and `train_on_rank`, in that order. The last opens the data,
+creates the process groups, builds the engine and the loop's other components, and runs the `Trainer`. Everything that
+must be closed goes on one `ExitStack`.
 """
 
 import os
