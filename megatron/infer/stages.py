@@ -1,12 +1,8 @@
-"""A forward pass through all stages of a pipeline, for inference.
-
-One batch goes through the stages in turn, and every rank gets the result, so all ranks can run the same generation
-loop. Training and validation overlap several micro-batches instead, in `engine/schedules.py`.
-
-A model that is split into pipeline stages, used as one `LanguageModel` for inference.
+"""A model that is split into pipeline stages, used as one `LanguageModel` for inference.
 
 The stages may lie on several GPUs of this process (`load_on_devices`), or on the ranks of a training run (`OnRanks`).
 Either way a batch goes through them one after the other. That spreads the memory, and gains no speed.
+Training and validation overlap several micro-batches instead, in `engine/schedules.py`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -30,40 +26,6 @@ _SINGLE_RANK = Axis()
 
 StageFunction = Callable[[Tensor | None], Tensor]
 """Maps the previous stage's hidden states, or None at the first stage, to this stage's."""
-
-
-def forward_stages(
-    local_stages: Sequence[StageFunction], pipe: Axis = _SINGLE_RANK, zeros: Callable[[], Tensor] | None = None
-) -> Tensor:
-    """Run the stages of every rank of `pipe` in order, and return the last one's hidden states on all ranks.
-
-    `local_stages` are this process's consecutive stages. With several ranks, `zeros` must return a zero tensor with
-    the shape and dtype of the hidden states.
-    """
-    if pipe.size == 1:
-        return _run_in_order(local_stages, None)
-    assert zeros is not None
-    hidden = None
-    for source in range(pipe.size):
-        hidden = broadcast_from_stage(source, partial(_run_in_order, local_stages, hidden), pipe, zeros)
-    assert hidden is not None
-    return hidden
-
-
-def broadcast_from_stage(source: int, compute: Callable[[], Tensor], pipe: Axis, zeros: Callable[[], Tensor]) -> Tensor:
-    """Call `compute` on rank `source` of `pipe`, and return its result on all ranks.
-
-    The other ranks contribute `zeros()` to an all-reduce.
-    """
-    value = compute() if pipe.rank == source else zeros()
-    return pipe.all_reduce_(value.contiguous())
-
-
-def _run_in_order(stages: Sequence[StageFunction], hidden: Tensor | None) -> Tensor:
-    for stage in stages:
-        hidden = stage(hidden)
-    assert hidden is not None
-    return hidden
 
 
 def inference_compute_config(compute: ComputeConfig) -> ComputeConfig:
@@ -189,6 +151,40 @@ class OnRanks(_StagedModel):
         zeros = partial(hidden.new_zeros, (*hidden.shape[:-1], self.config.vocab_rows), dtype=torch.float32)
         last_rank = self._pipe.size - 1
         return broadcast_from_stage(last_rank, lambda: self._stages[0].logits(hidden).float(), self._pipe, zeros)
+
+
+def forward_stages(
+    local_stages: Sequence[StageFunction], pipe: Axis = _SINGLE_RANK, zeros: Callable[[], Tensor] | None = None
+) -> Tensor:
+    """Run the stages of every rank of `pipe` in order, and return the last one's hidden states on all ranks.
+
+    `local_stages` are this process's consecutive stages. With several ranks, `zeros` must return a zero tensor with
+    the shape and dtype of the hidden states.
+    """
+    if pipe.size == 1:
+        return _run_in_order(local_stages, None)
+    assert zeros is not None
+    hidden = None
+    for source in range(pipe.size):
+        hidden = broadcast_from_stage(source, partial(_run_in_order, local_stages, hidden), pipe, zeros)
+    assert hidden is not None
+    return hidden
+
+
+def broadcast_from_stage(source: int, compute: Callable[[], Tensor], pipe: Axis, zeros: Callable[[], Tensor]) -> Tensor:
+    """Call `compute` on rank `source` of `pipe`, and return its result on all ranks.
+
+    The other ranks contribute `zeros()` to an all-reduce.
+    """
+    value = compute() if pipe.rank == source else zeros()
+    return pipe.all_reduce_(value.contiguous())
+
+
+def _run_in_order(stages: Sequence[StageFunction], hidden: Tensor | None) -> Tensor:
+    for stage in stages:
+        hidden = stage(hidden)
+    assert hidden is not None
+    return hidden
 
 
 def _to_stage(stage: LanguageModel, *tensors: Tensor | None) -> list[Any]:
