@@ -35,6 +35,9 @@ from megatron.plan.save_folder import UNEVALUATED, RunBucket, evaluation_marker
 from megatron.storage.bucket import BucketError, BucketPath, StoragePath, storage_path
 from megatron.transfers import resume_retries, stop_retries, stop_retries_on_interrupt
 
+# A harness task need not declare that higher is better. Its scores with these names are maximised all the same.
+_MAXIMISED_SCORES = ("/accuracy", "/margin", "/chosen_reward")
+
 
 class CheckpointSaver:
     """Saves checkpoints, in the background if the config allows. All ranks make the same calls.
@@ -324,7 +327,8 @@ class BestCheckpointTracker:
             return False
         if not self._best:
             return True
-        if metric in higher_is_better or metric.endswith("/accuracy"):
+        is_known_score = metric.startswith("eval/") and metric.endswith(_MAXIMISED_SCORES)
+        if metric in higher_is_better or is_known_score:
             return value > self._best.value
         return value < self._best.value
 
