@@ -226,7 +226,8 @@ def _choose_save_folder(configs: Sequence[_Name], keys: Mapping[str, Any], save:
 
 def _holds_same_run(settings: Settings) -> bool:
     """Return whether `save` holds the run that these settings describe. One that is only made longer is the same."""
-    from megatron.plan.continuation import LENGTH_KEYS, changed_settings
+    from megatron.config.schema.training import LENGTH_KEYS
+    from megatron.plan.continuation import changed_settings
     from megatron.plan.resolve import resolve_run
     from megatron.plan.resuming import omitted_keys
 

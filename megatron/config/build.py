@@ -1,4 +1,4 @@
-"""Builds a validated `RunConfig` from flat keys, and reports the keys that will have no effect.
+"""Build a validated `RunConfig` from flat keys, and report the keys that will have no effect.
 
 `build_config` translates GPT-NeoX's spellings, lays the user's keys over those of a loaded model, parses each section,
 resolves the values that depend on other keys, and validates the whole. Problems collect in a `Report`, and are raised
@@ -19,12 +19,12 @@ from pydantic_core import to_jsonable_python
 from megatron.config import neox_keys
 from megatron.config.architecture import has_unused_positions
 from megatron.config.errors import Report, show
-from megatron.config.loading import Settings, extend_context, overlay
+from megatron.config.loading import Settings, overlay
 from megatron.config.objective_checks import resolve_objective_data
 from megatron.config.parsing import KNOWN_KEYS, parse_section, refuse_unknown
 from megatron.config.schema.base import ActiveWhen, Affects, FastPath, IgnoredBy, PathKind, ReadBy, Section
 from megatron.config.schema.data import tokenizer_config
-from megatron.config.schema.layers import MAMBA, NO_ATTENTION, NO_EXPERTS, RWKV
+from megatron.config.schema.layers import MAMBA, NO_ATTENTION, NO_EXPERTS, RWKV, RopeScaling
 from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.objectives import cite_objectives, inactive_objective_keys
 from megatron.config.schema.parallel import ParallelConfig
@@ -74,7 +74,7 @@ def build_config(
     if objective.has_score_head:
         model = model.model_copy(update={"reward_head": True})
     model = _resolve_mup_attention_scale(model, report)
-    model = extend_context(model, config.data.seq_length, inherited, "rope_scaling" in given, report)
+    model = _resolve_rope_lengths(model, config.data.seq_length, inherited, "rope_scaling" in given, report)
     data = resolve_retired_data_keys(config.data, model, retired, report)
     data = resolve_objective_data(data, objective, given, report)
     parallel = _resolve_expert_parallel_size(config.parallel, model, report)
@@ -137,6 +137,9 @@ def unused_key_notices(command: str, values: Mapping[str, Any]) -> list[str]:
     return [f"ignored (not used by `deepy {command}`): {', '.join(unused)}"]
 
 
+# Parsing
+
+
 def _to_json_types(value: Any) -> Any:
     """Return a deep copy in JSON's types. A caller in Python may pass sections, tuples and paths."""
     if isinstance(value, Section):
@@ -194,6 +197,9 @@ def _parse_sections(values: Mapping[str, Any], report: Report) -> tuple[RunConfi
     return RunConfig.model_validate(sections), retired
 
 
+# Values that depend on other keys
+
+
 def _resolve_mup_attention_scale(model: ModelConfig, report: Report) -> ModelConfig:
     """Scale attention logits by 1 / head_dim, as muP requires, with the usual 1 / sqrt(head_dim) at the base size."""
     base_head_dim = model.base_size.head_dim
@@ -207,12 +213,88 @@ def _resolve_mup_attention_scale(model: ModelConfig, report: Report) -> ModelCon
     return model
 
 
+def _resolve_rope_lengths(
+    model: ModelConfig, seq_length: int | None, base: Mapping[str, Any], given: bool, report: Report
+) -> ModelConfig:
+    """Fill in the two lengths that RoPE scaling needs, so that a user sets only `seq_length` and `rope_scaling`.
+
+    They are `max_position_embeddings` and `rope_scaling.original_max_position_embeddings`. `base` holds the keys of the
+    loaded model. `given` says whether `rope_scaling` is the user's, and not inherited from `base`.
+    """
+    scaling = model.rope_scaling
+    if scaling is None or scaling.factor < 1:  # validation refuses such a factor
+        return model
+    base_length = base.get("max_position_embeddings")
+    if base_length == model.max_position_embeddings and (seq_length or 0) > model.max_position_embeddings:
+        model = model.model_copy(update={"max_position_embeddings": seq_length})
+    length = model.max_position_embeddings
+    stated = scaling.original_max_position_embeddings
+
+    base_scaling = None
+    if base.get("rope_scaling"):
+        base_scaling = RopeScaling.model_validate(base["rope_scaling"])
+    if base_scaling and base_length:
+        # A model that is already scaled keeps the length that its frequencies were made for.
+        original = stated or base_scaling.original_max_position_embeddings or base_length / base_scaling.factor
+        if given and not stated:
+            _check_rescaling(scaling, base_scaling, original, base_length, length, report)
+    else:
+        original = stated or base_length or length / scaling.factor
+
+    scaled_length = round(original * scaling.factor)
+    if length > max(scaled_length, base_length or 0):
+        report.remark(
+            f"`rope_scaling` stretches {original:,.0f} positions to {scaled_length:,}, short of the {length:,} in use. "
+            f"A factor of {math.ceil(length / original)} covers them"
+        )
+    if scaling.rope_type == "linear" or stated:
+        return model
+    if original < 1 or not float(original).is_integer():
+        key = "rope_scaling.original_max_position_embeddings"
+        report.refuse(key, f"`{key}` is required, since `max_position_embeddings` / factor is not whole.")
+        return model
+    scaling = scaling.model_copy(update={"original_max_position_embeddings": int(original)})
+    return model.model_copy(update={"rope_scaling": scaling})
+
+
+def _check_rescaling(
+    scaling: RopeScaling, base_scaling: RopeScaling, original: float, base_length: int, length: int, report: Report
+) -> None:
+    """Note or refuse a new `rope_scaling` for a model that is already scaled.
+
+    A factor counts from the original length, as in `transformers`, so that a resumed run is not scaled twice. The user
+    may expect it to count from the model's present length instead.
+    """
+    old_length = max(round(original * base_scaling.factor), base_length)
+    new_length = round(original * scaling.factor)
+    is_unchanged = scaling.rope_type == base_scaling.rope_type and scaling.factor == base_scaling.factor
+    if is_unchanged and length <= old_length:
+        return
+    text = (
+        f"the loaded model is already stretched from {original:,.0f} positions to {old_length:,} "
+        f"({base_scaling.rope_type}). `rope_scaling` replaces that, and its factor {scaling.factor:g} counts from the "
+        f"{original:,.0f}, which gives {new_length:,}."
+    )
+    if new_length >= max(old_length, length) and scaling.factor > base_scaling.factor:
+        report.remark(text)
+        return
+    combined_factor = scaling.factor * old_length / original
+    report.refuse(
+        "rope_scaling.factor",
+        f"{text} For {scaling.factor:g} times the present length, write `factor: {combined_factor:g}`. "
+        f"If you mean it as written, add `original_max_position_embeddings: {original:.0f}` beside it.",
+    )
+
+
 def _resolve_expert_parallel_size(parallel: ParallelConfig, model: ModelConfig, report: Report) -> ParallelConfig:
     """Reset the expert parallel size of a dense model. Older configs set one, and it must not constrain their ranks."""
     if parallel.moe_expert_parallel_size == 1 or model.has_moe_layers:
         return parallel
     report.ignore("moe_expert_parallel_size", NO_EXPERTS)
     return parallel.model_copy(update={"moe_expert_parallel_size": 1})
+
+
+# Keys without effect
 
 
 def _report_inactive_keys(config: RunConfig, given: Collection[str], report: Report) -> None:

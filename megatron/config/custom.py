@@ -1,4 +1,4 @@
-"""Imports the user's own classes, which a config names as `package.module:Class`.
+"""Import the user's own classes, which a config names as `package.module:Class`.
 
 Importing a module runs its code, and a checkpoint can name any module. So a class is imported only after `allow`, which
 is called for the classes in the user's own config, and for a checkpoint's under `trust_code`.

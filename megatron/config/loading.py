@@ -12,7 +12,6 @@ The values are still untyped here. `megatron.config.build` turns them into a `Ru
 
 import copy
 import json
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -23,8 +22,7 @@ from typing import Any
 from megatron.config import yaml_text
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
 from megatron.config.neox_keys import canonical_key
-from megatron.config.schema.layers import RopeScaling
-from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.model import WIDTH_KEYS
 from megatron.config.schema.run import KEYS, allowed_types
 from megatron.config.yaml_text import MAX_DEPTH, MAX_KEY_LENGTH
 from megatron.messages import UserError
@@ -36,8 +34,6 @@ MAX_BYTES = 4 * 2**20  # of one file
 MAX_TOTAL_BYTES = 8 * 2**20
 
 EXTENDS = "extends"
-# Three ways to state the MLP's width.
-WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size", "expansion_factor")
 
 _MAX_NOTICES = 10
 _QUOTE_OR_LIST_PREFIXES = ('"', "'", "[", "- ")
@@ -126,6 +122,7 @@ def overlay(values: Mapping[str, Any], base: Mapping[str, Any], unset: frozenset
     """Return the user's `values`, completed by `base`, which holds the architecture keys of a loaded model."""
     dropped = set(unset.intersection(_NULL_TURNS_OFF))
     if any(values.get(key) is not None for key in WIDTH_KEYS):
+        # The user's width must not conflict with the model's, which may be under another key, nor be rounded by it.
         dropped.update(WIDTH_KEYS, ["mlp_multiple_of"])
     inherited = {key: value for key, value in base.items() if key not in dropped}
 
@@ -140,79 +137,6 @@ def overlay(values: Mapping[str, Any], base: Mapping[str, Any], unset: frozenset
     if isinstance(scaling, dict) and isinstance(inherited_scaling, dict) and "rope_type" in inherited_scaling:
         merged["rope_scaling"] = {"rope_type": inherited_scaling["rope_type"]} | scaling
     return merged
-
-
-def extend_context(
-    model: ModelConfig, seq_length: int | None, base: Mapping[str, Any], given: bool, report: Report
-) -> ModelConfig:
-    """Fill in the two lengths that RoPE scaling needs, so that a user sets only `seq_length` and `rope_scaling`.
-
-    They are `max_position_embeddings` and `rope_scaling.original_max_position_embeddings`. `base` holds the keys of the
-    loaded model. `given` says whether `rope_scaling` is the user's, and not inherited from `base`.
-    """
-    scaling = model.rope_scaling
-    if scaling is None or scaling.factor < 1:  # validation refuses such a factor
-        return model
-    base_length = base.get("max_position_embeddings")
-    if base_length == model.max_position_embeddings and (seq_length or 0) > model.max_position_embeddings:
-        model = model.model_copy(update={"max_position_embeddings": seq_length})
-    length = model.max_position_embeddings
-    stated = scaling.original_max_position_embeddings
-
-    base_scaling = None
-    if base.get("rope_scaling"):
-        base_scaling = RopeScaling.model_validate(base["rope_scaling"])
-    if base_scaling and base_length:
-        # A model that is already scaled keeps the length that its frequencies were made for.
-        original = stated or base_scaling.original_max_position_embeddings or base_length / base_scaling.factor
-        if given and not stated:
-            _check_rescaling(scaling, base_scaling, original, base_length, length, report)
-    else:
-        original = stated or base_length or length / scaling.factor
-
-    scaled_length = round(original * scaling.factor)
-    if length > max(scaled_length, base_length or 0):
-        report.remark(
-            f"`rope_scaling` stretches {original:,.0f} positions to {scaled_length:,}, short of the {length:,} in use. "
-            f"A factor of {math.ceil(length / original)} covers them"
-        )
-    if scaling.rope_type == "linear" or stated:
-        return model
-    if original < 1 or not float(original).is_integer():
-        key = "rope_scaling.original_max_position_embeddings"
-        report.refuse(key, f"`{key}` is required, since `max_position_embeddings` / factor is not whole.")
-        return model
-    scaling = scaling.model_copy(update={"original_max_position_embeddings": int(original)})
-    return model.model_copy(update={"rope_scaling": scaling})
-
-
-def _check_rescaling(
-    scaling: RopeScaling, base_scaling: RopeScaling, original: float, base_length: int, length: int, report: Report
-) -> None:
-    """Note or refuse a new `rope_scaling` for a model that is already scaled.
-
-    A factor counts from the original length, as in `transformers`, so that a resumed run is not scaled twice. The user
-    may expect it to count from the model's present length instead.
-    """
-    old_length = max(round(original * base_scaling.factor), base_length)
-    new_length = round(original * scaling.factor)
-    is_unchanged = scaling.rope_type == base_scaling.rope_type and scaling.factor == base_scaling.factor
-    if is_unchanged and length <= old_length:
-        return
-    text = (
-        f"the loaded model is already stretched from {original:,.0f} positions to {old_length:,} "
-        f"({base_scaling.rope_type}). `rope_scaling` replaces that, and its factor {scaling.factor:g} counts from the "
-        f"{original:,.0f}, which gives {new_length:,}."
-    )
-    if new_length >= max(old_length, length) and scaling.factor > base_scaling.factor:
-        report.remark(text)
-        return
-    combined_factor = scaling.factor * old_length / original
-    report.refuse(
-        "rope_scaling.factor",
-        f"{text} For {scaling.factor:g} times the present length, write `factor: {combined_factor:g}`. "
-        f"If you mean it as written, add `original_max_position_embeddings: {original:.0f}` beside it.",
-    )
 
 
 # Files

@@ -1,4 +1,4 @@
-"""Generates the key reference, for docs/keys.md and for `deepy check --keys`.
+"""Generate the key reference, for docs/keys.md and for `deepy check --keys`.
 
 A section's docstring is its heading, and a field's docstring is its description. The tables of aliases, ignored keys
 and refused keys come from `neox_keys`.

@@ -17,14 +17,13 @@ from typing import Any
 from megatron.config import neox_keys
 from megatron.config.errors import COMMAND_LINE, Report, did_you_mean, show
 from megatron.config.neox_keys import RetiredConfig, RetiredExpertKeys
-from megatron.config.schema.base import (
-    is_import_string,
-)
+from megatron.config.schema.base import is_import_string
 from megatron.config.schema.compute import LossScaling
 from megatron.config.schema.data import DATASET_KINDS, SPLITS, DataConfig, path_key
 from megatron.config.schema.layers import FEED_FORWARD_KINDS, MIXER_KINDS, NO_EXPERTS, shortest_pattern
-from megatron.config.schema.model import ModelConfig
+from megatron.config.schema.model import WIDTH_KEYS, ModelConfig
 from megatron.config.schema.run import LIMITS
+from megatron.config.schema.training import LENGTH_KEYS
 
 Values = dict[str, Any]
 
@@ -40,10 +39,10 @@ _PER_SPLIT_DATASET_KEYS = (
 # Each row lists alternative ways to say one thing. An alternative is a group of keys, and is in use if its first key
 # is set. One that comes from `--set` or an extending file removes the others.
 _ALTERNATIVES = (
-    (("train_iters",), ("train_epochs",), ("train_tokens",)),
+    tuple((key,) for key in LENGTH_KEYS),
     (("warmup",), ("warmup_iters",)),
     (("lr_decay_iters",), ("lr_decay_fraction",)),
-    (("ffn_hidden_size",), ("intermediate_size",), ("expansion_factor",)),
+    tuple((key,) for key in WIDTH_KEYS),
     (_SINGLE_DATASET_KEYS, _PER_SPLIT_DATASET_KEYS),
 )
 
@@ -166,6 +165,7 @@ def resolve_retired_data_keys(
 
 
 def _apply_aliases(values: Values, unset: frozenset[str], report: Report) -> None:
+    """Move each alias's value to its target. An alias at its own default counts only if it overrides the target."""
     # `--set key=null` for a key that no file has must mean the same setting under its other name.
     unset_by_other_name = unset - report.origins.keys()
     for key, alias in neox_keys.RENAMED.items():
@@ -208,6 +208,7 @@ def _switch_off(values: Values, switch: str, target: str, target_value: Any, rep
 
 
 def _drop_overridden_alternatives(values: Values, report: Report) -> None:
+    """In each row of `_ALTERNATIVES`, remove the keys that an alternative with a higher precedence overrides."""
     for groups in _ALTERNATIVES:
         precedences = {group: report.precedence(group[0]) for group in groups if values.get(group[0]) is not None}
         if not precedences:

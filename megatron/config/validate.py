@@ -15,7 +15,7 @@ from megatron.config.schema.data import SPLITS, DataConfig
 from megatron.config.schema.inference import GenerationConfig
 from megatron.config.schema.parallel import LaunchConfig
 from megatron.config.schema.run import RunConfig
-from megatron.config.schema.training import OptimizerParams, ScheduleConfig
+from megatron.config.schema.training import LENGTH_KEYS, OptimizerParams, ScheduleConfig
 from megatron.config.validate_model import (
     check_exclusive,
     check_experts,
@@ -129,7 +129,7 @@ def _check_curriculum(config: RunConfig, report: Report) -> None:
 
 def _check_training(config: RunConfig, report: Report) -> None:
     training = config.training
-    check_exclusive(training, ("train_iters", "train_epochs", "train_tokens"), report)
+    check_exclusive(training, LENGTH_KEYS, report)
     if training.seed >= 2**32:
         report.refuse("seed", f"`seed` must be below 2^32, not {training.seed}.")
 

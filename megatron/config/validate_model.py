@@ -9,7 +9,6 @@ import math
 from megatron.config.architecture import channel_mix_width, delta_sizes, mamba_sizes, rwkv_sizes
 from megatron.config.errors import Report
 from megatron.config.layout import divisors
-from megatron.config.loading import WIDTH_KEYS
 from megatron.config.schema.base import Section
 from megatron.config.schema.layers import (
     ATTENTION,
@@ -20,7 +19,7 @@ from megatron.config.schema.layers import (
     RWKV,
     RopeScaling,
 )
-from megatron.config.schema.model import BaseSize, ModelConfig
+from megatron.config.schema.model import WIDTH_KEYS, BaseSize, ModelConfig
 
 _MAX_RPE_DISTANCE = 2**20
 

@@ -100,7 +100,7 @@ def delta_net_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
 
 
 def time_mix_cost(spec: LayerSpec, batch: MicroBatch) -> Cost:
-    """Return the cost of RWKV's time mixing, whose state is [qk_head_dim, qk_head_dim] for each head."""
+    """Return the cost of RWKV's time mixing, whose state is [head_dim, head_dim] for each head."""
     hidden = batch.model.hidden_size
     sizes = rwkv_sizes(batch.model)
     mix_width = RWKV_MIXES * RWKV_MIX_RANK

@@ -16,18 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.config.architecture import architecture_differences, expert_layers, expert_width
 from megatron.config.objective_checks import holds_reference
-from megatron.config.schema.base import is_import_string
+from megatron.config.schema.base import EXTENDS_CONTEXT, is_import_string
 from megatron.config.schema.layers import MLP, MOE, ExpertKeys
 from megatron.config.schema.model import FULL_TRAINING, ModelConfig
-from megatron.config.schema.run import RunConfig
+from megatron.config.schema.run import RunConfig, keys_with
 from megatron.cost.model import stage_layers
 from megatron.messages import UserError
 
 if TYPE_CHECKING:
     from megatron.checkpoint.stored import StoredModel
 
-# A new run changes these to extend a model's context.
-_CONTEXT_KEYS = ("rope_scaling", "rotary_emb_base", "sliding_window_width", "sliding_rotary_emb_base")
 # The modules outside the blocks, by their names in `LanguageModel`.
 _FIRST_STAGE_MODULES = ("embed", "positions", "contexts")
 _LAST_STAGE_MODULES = ("final_norm", "head", "score")
@@ -49,7 +47,7 @@ def check_same_architecture(wanted: ModelConfig, stored: ModelConfig, source: st
         if key in ("attention_config", "mlp_config") and _without_class_names(old) == _without_class_names(new):
             # The names and shapes of the weights must still fit when they are loaded.
             notices.append(f"the classes in `{key}` are taken for those of {source}: {change}.")
-        elif key in _CONTEXT_KEYS and not resuming:
+        elif key in keys_with(EXTENDS_CONTEXT) and not resuming:
             context_changes.append(change)
         else:
             refused[key] = change
@@ -162,7 +160,7 @@ def count_weights(model: ModelConfig, stage: int = 0, num_stages: int = 1) -> Co
     if stage == num_stages - 1:
         modules.update(_LAST_STAGE_MODULES)
         if model.ties_head:
-            modules.add("embed")
+            modules.add("embed")  # the last stage holds its own copy
     total: Counter[str] = Counter()
     for module, counts in _count_weights_by_module(model).items():
         if module in modules:

@@ -44,7 +44,6 @@ RATE_KEYS = keys_with(Affects.LEARNING_RATE)
 START_KEYS = keys_with(Affects.START)
 MICRO_BATCH_KEYS = keys_with(Affects.MICRO_BATCH)
 EVALUATION_KEYS = keys_with(Affects.EVALUATION)
-LENGTH_KEYS = ("train_iters", "train_epochs", "train_tokens")
 _NO_EFFECT_KEYS = keys_with(Affects.NOTHING)
 # These decide which weights a run arrives at, but not the loss of given weights.
 _UPDATE_KEYS = RATE_KEYS | START_KEYS | MICRO_BATCH_KEYS | keys_with(Affects.UPDATES)
@@ -60,7 +59,7 @@ def changed_settings(config: RunConfig, stored: "StoredModel") -> Changes:
     old = dict(stored.settings)
     ignored = _keys_not_compared(config, new, old)
     if new["train_batch_size"] and stored.progress:
-        old["train_batch_size"] = stored.progress.global_batch
+        old["train_batch_size"] = stored.progress.global_batch  # its config may have left the size to be derived
     old["load"] = _stored_load(config.checkpoint, stored)
     old["finetune"] = _stored_finetune(config.checkpoint, stored)
     compared = {key: old[key] for key in new if key in old and key not in ignored}
@@ -121,7 +120,7 @@ def _keys_not_compared(config: RunConfig, new: Mapping[str, Any], old: Mapping[s
     # One architecture has several spellings, so `architecture_differences` compares these keys.
     ignored |= ModelConfig.model_fields.keys() - ModelConfig.training_only_keys()
     if new["train_batch_size"]:
-        ignored |= MICRO_BATCH_KEYS
+        ignored |= MICRO_BATCH_KEYS  # they only divide the global batch
     else:
         ignored.add("train_batch_size")  # the run keeps the checkpoint's batch size
     if not (new["eval_tasks_interval"] or old.get("eval_tasks_interval")):
@@ -132,7 +131,7 @@ def _keys_not_compared(config: RunConfig, new: Mapping[str, Any], old: Mapping[s
         if new["precision"] == "fp16" and not new["fp16_on_cpu"] and old.get("precision") == "fp32":
             ignored.add("precision")
     if new["precision"] != "fp16" or old.get("precision") != "fp16":
-        ignored.add("fp16")
+        ignored.add("fp16")  # the block that configures loss scaling
     if loads_itself(config.checkpoint):
         ignored |= START_KEYS
     return ignored

@@ -145,6 +145,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
         notices.append(str(error))
         return ResolvedRun(config, stored, start.own_checkpoints, progress, None, notices)
 
+    # Fit the embedding to the tokenizer. A stored model first gains rows for the tokens that are new to it.
     model = config.model
     if stored is not None and to_train:
         stored = with_new_tokens(stored, inherit_metadata(tokenizer, stored.tokenizer()), config.tokenizer, notices)
@@ -229,7 +230,7 @@ def _find_start(settings: Settings, to_train: bool, notices: list[str]) -> _Star
         else:
             from megatron.checkpoint.views import merge_adapters
 
-            stored = merge_adapters(stored)
+            stored = merge_adapters(stored)  # only a continued run keeps LoRA's adapters apart from the weights
         if to_train and not resuming:
             upcycling = upcycling_defaults(stored.config, settings.values)
     return _Start(stored, own_checkpoints, keeps_progress, continued, upcycling)

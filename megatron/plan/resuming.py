@@ -21,11 +21,11 @@ from megatron.config.loading import Settings, with_overrides
 from megatron.config.schema.base import MAY_CHANGE_ON_RESUME, Affects, PathKind
 from megatron.config.schema.data import DataConfig, TokenizerConfig
 from megatron.config.schema.run import keys_with
+from megatron.config.schema.training import LENGTH_KEYS
 from megatron.messages import UserError
 from megatron.plan.architecture import parameter_specs
 from megatron.plan.continuation import (
     EVALUATION_KEYS,
-    LENGTH_KEYS,
     MICRO_BATCH_KEYS,
     RATE_KEYS,
     START_KEYS,
@@ -143,6 +143,7 @@ def omitted_keys(settings: Settings, run: ResolvedRun) -> Changes:
     """
     assert run.stored
     settings = with_earlier_presets(settings, run.stored)
+    # The run's lineage, as (step after which a segment of training began, id).
     stretches = run.progress.stretches if run.progress else ()
     # A run that began before `stretches` were recorded had other defaults, which cannot be told from its user's keys.
     is_recorded_from_start = bool(stretches) and stretches[0][0] == 0
@@ -251,6 +252,8 @@ def _refused_when_finished(run: ResolvedRun, changes: Changes, validation: str |
 
 
 def _has_only_moved(old_paths: Any, new_paths: Any) -> bool:
+    """Return whether two values of a dataset key have the same file names, whatever their folders."""
+
     def file_names(paths: Any) -> list[str]:
         if not isinstance(paths, list):
             paths = [paths]
@@ -317,7 +320,10 @@ def _last_step_before_decay(run: ResolvedRun, previous: LRScheduler) -> int | No
 
 
 def _describe_missing_optimizer_state(run: ResolvedRun, changes: Changes) -> str | None:
-    """Adam's first steps from an empty state are as large as the rate allows, and no warm-up would soften them here."""
+    """Describe a checkpoint that lacks the optimizer's state, unless the user expects to go on without it.
+
+    Adam's first steps from an empty state are as large as the rate allows, and no warm-up would soften them here.
+    """
     from megatron.checkpoint.stored import unwrap_views
 
     assert run.stored

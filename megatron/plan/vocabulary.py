@@ -1,8 +1,7 @@
 """Choose a run's tokenizer, and fit the model's embedding to it.
 
-Three things have a say: the config, the stored model, and the datasets, which record the tokenizer that made them. The
-base tokenizer is the config's or else the model's. It then takes on the data's added tokens, chat template and end
-token. Any disagreement about what an id means is refused.
+The base tokenizer is the config's, or else the stored model's. The datasets record the tokenizer that made them, and it
+takes their added tokens, chat template and end token. If the three disagree on what an id means, the run is refused.
 """
 
 import json

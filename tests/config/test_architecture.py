@@ -1,8 +1,12 @@
 """No model key can change unseen on a resume, or be dropped by an export."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from megatron.checkpoint.huggingface.portability import usable_fits
+from megatron.checkpoint.stored import model_digest
 from megatron.config.architecture import architecture_differences, architecture_of
 from megatron.config.schema.layers import RopeScaling
 from megatron.config.schema.model import ModelConfig
@@ -79,3 +83,20 @@ def test_a_new_key_is_checked_on_resume_and_on_export(monkeypatch):
     assert usable_fits(plain, "run")
     with pytest.raises(UserError, match=r"cannot express `logit_cap: 30\.0`"):
         usable_fits(capped, "run")
+
+
+@pytest.mark.parametrize(
+    ("keys", "digest"),
+    [
+        ({}, "1692e690818e2c24"),
+        ({"pos_emb": "rotary", "rope_scaling": YARN, "activation": "swiglu", "num_kv_heads": 2}, "ec811f8e52d31d71"),
+        ({"norm": "rmsnorm", "sliding_window_width": 8, "lora_rank": 2}, "3949485832da1c5f"),
+        ({"moe_num_experts": 4}, "d2091cc0f4947486"),
+        ({"attention_config": ["mamba", "gated_delta_net"]}, "9a7e2daeb25b1620"),
+        ({"attention_config": ["rwkv", "local"]}, "b0ad3a54fff20927"),
+    ],
+)
+def test_a_models_digest_is_that_of_earlier_releases(keys, digest):
+    """Checkpoints and precomputed log-probabilities store it. Never update these values."""
+    config = ModelConfig(**SIZES, **keys, padded_vocab_size=128)
+    assert model_digest(SimpleNamespace(config=config, read=lambda name: torch.ones(1))) == digest

@@ -163,7 +163,7 @@ def stretched(method, factor):
 @pytest.mark.parametrize(
     ("before", "factor", "length", "advised"), [(2, 2, 512, 4), (4, 2, 1024, 8), (4, 2, 64, 8), (2, 4, 1024, 8)]
 )
-def test_a_second_stretch_that_falls_short_is_refused_with_the_factor_that_does_not(
+def test_a_second_rope_scaling_that_falls_short_is_refused_with_the_factor_that_does_not(
     method, before, factor, length, advised
 ):
     base, keys = stretched(method, before), {"seq_length": length}
@@ -184,7 +184,7 @@ def test_a_scaling_is_taken_as_written_with_its_original_length_and_says_where_i
         assert "to 512, short of the 1,024 in use. A factor of 8" in notice
 
 
-def test_another_method_counts_from_the_length_before_a_linear_stretch():
+def test_another_method_counts_from_the_length_before_linear_scaling():
     model = build_config({"seq_length": 512, "rope_scaling": YARN}, stretched("linear", 2))[0].model
     assert model.rope_scaling.original_max_position_embeddings == 128
 

@@ -86,6 +86,9 @@ FOLDED = "folded"
 """Marks a key of `ModelConfig` whose whole effect shows in another key's resolved value, as `expansion_factor` does in
 `ffn_hidden_size`. Architectures are compared by that other key."""
 
+EXTENDS_CONTEXT = "extends context"
+"""Marks a key of the architecture that a new run may change in a loaded model, to extend its context."""
+
 
 class Affects(Enum):
     """Which part of a run a key influences. Resumes and sweeps decide from this which changes matter."""

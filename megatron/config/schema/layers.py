@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import Field
 
 from megatron.config.schema.base import (
+    EXTENDS_CONTEXT,
     FOLDED,
     TRAINING_ONLY,
     ActiveWhen,
@@ -168,7 +169,7 @@ class VariantKeys(Section):
 
     sliding_window_layers: Annotated[tuple[bool, ...] | None, _WITH_SLIDING_WINDOW] = None
     """Which layers use sliding window attention, as a list that repeats, such as `[true, false]`. By default all."""
-    sliding_rotary_emb_base: Annotated[Positive | None, WITH_ROPE] = None
+    sliding_rotary_emb_base: Annotated[Positive | None, WITH_ROPE, EXTENDS_CONTEXT] = None
     """The RoPE base of the sliding window layers, in place of `rotary_emb_base`. If it is set, `rope_scaling` does not
     apply to those layers."""
     rotary_layers: Annotated[tuple[bool, ...] | None, WITH_ROPE] = None

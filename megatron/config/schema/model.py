@@ -13,6 +13,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from megatron.config.schema.base import (
+    EXTENDS_CONTEXT,
     FOLDED,
     TRAINING_ONLY,
     ActiveWhen,
@@ -70,6 +71,9 @@ GATED_ACTIVATIONS = ("geglu", "geglu_tanh", "reglu", "swiglu", "bilinear", "glu"
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 TokenIds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], AfterValidator(lambda ids: tuple(sorted(set(ids))))]
+
+WIDTH_KEYS = ("ffn_hidden_size", "intermediate_size", "expansion_factor")
+"""Three ways to state the MLP's width, of which a config may use one."""
 
 TOKEN_ROWS = ".adapter.rows"
 """With `embed` or `head` before it, the name of the parameter that is added to the rows of `trainable_token_ids`."""
@@ -248,11 +252,11 @@ class ModelConfig(MupKeys, TuningKeys, RecurrentKeys, ExpertKeys, VariantKeys):
     """The position embedding. `rotary` is RoPE, `alibi` is ALiBi, and `rpe` is T5's learned relative position bias."""
     rotary_pct: Annotated[Fraction, WITH_ROPE, _FOR_ATTENTION] = 1.0
     """The fraction of the head dimension that RoPE is applied to."""
-    rotary_emb_base: Annotated[Positive, WITH_ROPE, _FOR_ATTENTION] = 10000.0
+    rotary_emb_base: Annotated[Positive, WITH_ROPE, _FOR_ATTENTION, EXTENDS_CONTEXT] = 10000.0
     """The RoPE base, which Hugging Face calls `rope_theta`."""
-    rope_scaling: Annotated[RopeScaling | None, WITH_ROPE, _FOR_ATTENTION] = None
+    rope_scaling: Annotated[RopeScaling | None, WITH_ROPE, _FOR_ATTENTION, EXTENDS_CONTEXT] = None
     """RoPE scaling for a longer context, such as YaRN: `{rope_type: yarn, factor: 4}`."""
-    sliding_window_width: Annotated[Count | None, WITH_ATTENTION] = None
+    sliding_window_width: Annotated[Count | None, WITH_ATTENTION, EXTENDS_CONTEXT] = None
     """Sliding window attention: each token attends to this many tokens, including itself."""
     sliding_window_excludes_self: Annotated[bool, FOLDED] = False
     """Let each token attend to itself plus `sliding_window_width` earlier tokens, as in GPT-NeoX. Loading a GPT-NeoX

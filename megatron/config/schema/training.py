@@ -26,6 +26,9 @@ from megatron.paths import is_url
 
 DecayStyle = Literal["constant", "linear", "cosine", "exponential", "wsd"]
 
+LENGTH_KEYS = ("train_iters", "train_epochs", "train_tokens")
+"""Three ways to state a run's length, of which a config may use one."""
+
 MUON_BATCH = 2**26
 """The number of elements that Muon orthogonalises at a time on one rank."""
 
