@@ -25,8 +25,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 import megatron.jobs.scoring.job  # noqa: F401  (so that its import is not timed)
+from megatron.data.indexed import IGNORED_LABEL
 from megatron.run.cli import run_command
-from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
+from megatron.text.examples import Example, ExampleEncoder, ExampleFormat
 from megatron.text.readers import read_records
 from megatron.tokenizer.pretrained import from_pretrained
 
@@ -39,13 +40,13 @@ def padded_loop(name: str, examples: list[Example], order: list[int], batch_size
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
         tokens = pad_sequence([torch.tensor(examples[row].tokens).long() for row in rows], True, -1).to(device)
-        labels = pad_sequence([torch.tensor(examples[row].labels).long() for row in rows], True, IGNORE_INDEX).to(
+        labels = pad_sequence([torch.tensor(examples[row].labels).long() for row in rows], True, IGNORED_LABEL).to(
             device
         )
-        real, targets = tokens >= 0, F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        real, targets = tokens >= 0, F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
         output = model(tokens * real, attention_mask=real, output_hidden_states=True, use_cache=False)
         each = F.cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
-        losses[rows] = (each.sum(1) / (targets != IGNORE_INDEX).sum(1)).cpu().numpy()
+        losses[rows] = (each.sum(1) / (targets != IGNORED_LABEL).sum(1)).cpu().numpy()
         embeddings[rows] = output.hidden_states[-1][range(len(rows)), real.sum(1) - 1].cpu().numpy()
     return losses
 

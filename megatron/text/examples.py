@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
+from megatron.data.indexed import IGNORED_LABEL
 from megatron.data.truncation import kept_prompt_length, kept_spans, last_response, mask_partial_response, take_spans
 from megatron.messages import UserError
 from megatron.text.chat_messages import REASONING_KEYS, ROLE_ALIASES, Message
@@ -28,9 +29,6 @@ from megatron.text.rewards import LABEL_FIELDS, LabelFilter, read_reward
 from megatron.tokenizer import bulk
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.build import with_template
-
-IGNORE_INDEX = -100
-"""The label of a token that does not count in the loss."""
 
 _KNOWN_ROLES = (*SYSTEM_ROLES, "user", "human", "assistant", "tool", "ipython", "environment")
 _REWARD_MODEL_EOS_TOKENS = 2
@@ -111,7 +109,7 @@ class Example:
     tokens: np.ndarray
     """[num_tokens]"""
     labels: np.ndarray
-    """[num_tokens], not shifted: the token's own id, or IGNORE_INDEX."""
+    """[num_tokens], not shifted: the token's own id, or IGNORED_LABEL."""
     prompt: str
     """In a chat, everything before the last response."""
     response: str
@@ -220,10 +218,10 @@ class ExampleEncoder:
                 labels += ids
                 last_trained = index
             else:
-                labels += [IGNORE_INDEX] * len(ids)
-        if all(label == IGNORE_INDEX for label in labels[1:]):  # nothing predicts the first token
+                labels += [IGNORED_LABEL] * len(ids)
+        if all(label == IGNORED_LABEL for label in labels[1:]):  # nothing predicts the first token
             return []
-        labels[0] = IGNORE_INDEX
+        labels[0] = IGNORED_LABEL
         prompt = "".join(texts[:last_trained])
         return [Example(np.array(tokens, np.int32), np.array(labels, np.int32), prompt, texts[last_trained])]
 
@@ -298,7 +296,7 @@ class ExampleEncoder:
             raise record.error("the marks for training leave no whole token to learn.")
         return Example(
             tokens,
-            labels=np.where(loss_mask, tokens, IGNORE_INDEX),
+            labels=np.where(loss_mask, tokens, IGNORED_LABEL),
             prompt=_format_messages(messages[: turns[-1]]),
             response=_format_message(messages[turns[-1]]),
             differences=differences,
@@ -329,12 +327,12 @@ class ExampleEncoder:
             example = truncate_example(example, form.max_length - self._num_appended_eos)
         if form.for_reward_model:
             tokens = np.append(example.tokens, np.full(self._num_appended_eos, self.tokenizer.eod_id, np.int32))
-            labels = np.append(np.full(len(tokens) - 1, IGNORE_INDEX, np.int32), tokens[-1])
+            labels = np.append(np.full(len(tokens) - 1, IGNORED_LABEL, np.int32), tokens[-1])
             example = replace(example, tokens=tokens, labels=labels)
         if form.reward_field:
             reward = read_reward(record, form.reward_field, form.binary_reward)
             # As in a preference pair, what the template writes after the response counts too.
-            last_trained = np.flatnonzero(example.labels != IGNORE_INDEX)[-1]
+            last_trained = np.flatnonzero(example.labels != IGNORED_LABEL)[-1]
             is_after_response = np.arange(len(example.labels)) > last_trained
             labels = np.where(is_after_response, example.tokens, example.labels)
             example = replace(example, labels=labels, reward=reward)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatron.data.indexed import IGNORED_LABEL
 from megatron.data.truncation import common_prefix_length, kept_prompt_length, kept_spans, take_spans
 from megatron.text.chat_messages import Message, parse_if_json
 from megatron.text.conversations import (
@@ -19,7 +20,7 @@ from megatron.text.conversations import (
     Difference,
     mask_messages,
 )
-from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
+from megatron.text.examples import Example, ExampleEncoder, ExampleFormat
 from megatron.text.records import Record
 from megatron.text.rendering import count_common_prefix
 from megatron.tokenizer.base import Tokenizer
@@ -195,13 +196,13 @@ def _includes_prompt(text: str, prompt: str) -> bool:
 
 
 def _first_label(example: Example) -> int:
-    return int((example.labels != IGNORE_INDEX).argmax())
+    return int((example.labels != IGNORED_LABEL).argmax())
 
 
 def _truncate_and_label(example: Example, response_start: int, prompt_length: int, max_length: int) -> Example:
     """Keep `prompt_length` tokens from the two ends of the prompt, and label every kept token after them."""
     tokens = take_spans(example.tokens, kept_spans(response_start, len(example.tokens), prompt_length, max_length))
-    labels = np.where(np.arange(len(tokens)) < prompt_length, IGNORE_INDEX, tokens).astype(np.int32)
+    labels = np.where(np.arange(len(tokens)) < prompt_length, IGNORED_LABEL, tokens).astype(np.int32)
     prompt_cut = response_start - prompt_length
     response_cut = len(example.tokens) - len(tokens) - prompt_cut
     return replace(example, tokens=tokens, labels=labels, prompt_cut=prompt_cut, response_cut=response_cut)

@@ -21,13 +21,13 @@ from megatron.data.checks import ALLOW_OVERLAP_HINT
 from megatron.data.description import DatasetDescription, ExampleLayout, write_description
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache, digest
-from megatron.data.indexed import IndexedWriter, dataset_exists, token_dtype
+from megatron.data.indexed import IGNORED_LABEL, IndexedWriter, dataset_exists, token_dtype
 from megatron.data.opening import RawText
 from megatron.files import atomic_cache_folder, file_lock
 from megatron.launch.ranks import detect_rank
 from megatron.messages import UserError, notice, say, tell
 from megatron.signals import unwind_on_signals
-from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, ExampleFormat
+from megatron.text.examples import Example, ExampleEncoder, ExampleFormat
 from megatron.text.inputs import find_inputs, split_input_names
 from megatron.text.pipeline import (
     ChunkEncoder,
@@ -358,7 +358,7 @@ class LabelledEncoder:
         prompt_cuts = [example.prompt_cut for example in examples]
         response_cuts = [example.response_cut for example in examples]
         encoded.counts.update(
-            counted=int((labels != IGNORE_INDEX).sum()),
+            counted=int((labels != IGNORED_LABEL).sum()),
             prompts_cut=len([cut for cut in prompt_cuts if cut > 0]),
             prompt_tokens_cut=sum(prompt_cuts),
             responses_cut=len([cut for cut in response_cuts if cut > 0]),

@@ -20,12 +20,12 @@ import numpy as np
 from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX, DataConfig
 from megatron.config.schema.objectives import CHOSEN_SUFFIX, REJECTED_SUFFIX, REWARDS_SUFFIX
 from megatron.data.description import read_description
-from megatron.data.indexed import IndexedDataset, dataset_exists, find_datasets
+from megatron.data.indexed import IGNORED_LABEL, IndexedDataset, dataset_exists, find_datasets
 from megatron.data.opening import RawText, SourcePaths, dataset_prefix, listed_paths, raw_texts
 from megatron.data.position import DataPosition
 from megatron.data.truncation import Span, take_spans, truncate_long_pair
 from megatron.messages import UserError
-from megatron.text.examples import IGNORE_INDEX, Example, ExampleEncoder, truncate_example
+from megatron.text.examples import Example, ExampleEncoder, truncate_example
 from megatron.text.inputs import HUB_PREFIX, STANDARD_INPUT, find_inputs, split_input_names
 from megatron.text.preferences import PairEncoder
 from megatron.text.preprocess import resolve_files
@@ -49,7 +49,7 @@ class ScoringInput:
 
     tokens: np.ndarray
     labels: np.ndarray | None = None
-    """Unshifted: each token's id, or `IGNORE_INDEX`. None if every token counts."""
+    """Unshifted: each token's id, or `IGNORED_LABEL`. None if every token counts."""
     text: str | None = None
     """None if only the tokens are known."""
     truncated_tokens: int = 0
@@ -86,7 +86,7 @@ class ScoringInput:
             if truncate_pair_prompt and self.labels is not None:
                 spans = truncate_long_pair([self.tokens, self.rejected.tokens], self.labels, length)
             return replace(self._take_spans(spans[0]), rejected=self.rejected._take_spans(spans[1]))
-        if self.labels is not None and (self.labels != IGNORE_INDEX).any():
+        if self.labels is not None and (self.labels != IGNORED_LABEL).any():
             example = truncate_example(Example(self.tokens, self.labels, "", ""), length)
             return self._with_tokens(example.tokens, example.labels)
         return self._take_spans([Span(0, length)])
@@ -96,7 +96,7 @@ class ScoringInput:
         text = tokenizer.decode(self.tokens.tolist())
         response_start = None
         if self.labels is not None:
-            is_counted = (self.labels != IGNORE_INDEX).astype(np.int8)
+            is_counted = (self.labels != IGNORED_LABEL).astype(np.int8)
             run_starts = np.flatnonzero(np.diff(is_counted, prepend=0) > 0)
             if run_starts.size and run_starts[-1] > 0:
                 # The prompt may end within a character, so alone it need not decode to a prefix of the text.

@@ -17,7 +17,7 @@ import numpy as np
 from megatron.config.schema.data import SPLITS
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache
-from megatron.data.indexed import IndexedDataset, dataset_exists
+from megatron.data.indexed import IGNORED_LABEL, IndexedDataset, dataset_exists
 from megatron.data.opening import LocatedData, dataset_prefix, open_sources, split_ranges
 from megatron.data.position import DataPosition
 from megatron.data.sources import find_source_record
@@ -34,7 +34,6 @@ from megatron.jobs.scoring.inputs import (
 from megatron.messages import UserError, notice
 from megatron.parallel.mesh import HostGroup
 from megatron.paths import cache_dir
-from megatron.text.examples import IGNORE_INDEX
 from megatron.text.preprocess import tokenize_cached
 from megatron.text.records import BadRecord, to_json
 from megatron.tokenizer.base import Tokenizer
@@ -225,12 +224,12 @@ def _digest_labels(samples: Sequence[ScoringInput]) -> str:
 def _validate_ids(samples: Sequence[ScoringInput], vocab_rows: int, name: str) -> None:
     """Refuse a token or a counted label that the model has no row for."""
     sides = [side for sample in samples for side in sample.sides]
-    labels = [side.labels[side.labels != IGNORE_INDEX] for side in sides if side.labels is not None]
+    labels = [side.labels[side.labels != IGNORED_LABEL] for side in sides if side.labels is not None]
     ids = np.concatenate([np.zeros(1, np.int64), *(side.tokens for side in sides), *labels])
     invalid = ids[(ids < 0) | (ids >= vocab_rows)]
     if invalid.size:
         hint = "Use the model's own tokenizer."
-        if invalid[0] == IGNORE_INDEX:
+        if invalid[0] == IGNORED_LABEL:
             hint = "Name the label dataset with --labels."
         raise UserError(f"{name} holds token id {invalid[0]}, but the model has ids 0 to {vocab_rows - 1}. {hint}")
 
