@@ -11,7 +11,7 @@ KINDS = {
     "attention": r"sdpa|fmha|flash|flex_attention|cudnn::",
     "products": r"nvjet|gemm|cutlass|cublas|product_kernel",
     "loss": r"row_kernel",
-    "pointwise": r"^triton_|^(turn|regroup|gradient)_kernel",
+    "pointwise": r"^triton_|^(rope|regroup|gelu_backward)_kernel",
     "copies": r"^Mem(cpy|set)",
     "optimizer and other": r"",
 }

@@ -167,15 +167,15 @@ def _resident_row_bytes(arguments: KernelArguments) -> int:
     return 2 * _logits_bytes(arguments)
 
 
-def _turn_bytes(arguments: KernelArguments) -> int:
-    # The last slot of each head is the value, which does not turn.
-    turning = arguments["tokens"] * arguments["HEADS"] * (arguments["SLOTS"] - 1) * 2 * arguments["PAIRS"]
-    return 2 * turning * arguments["grouped"].element_size() + arguments["cos"].nbytes + arguments["sin"].nbytes
+def _rope_bytes(arguments: KernelArguments) -> int:
+    # The last slot of each head is the value, which is not rotated.
+    rotated = arguments["tokens"] * arguments["HEADS"] * (arguments["SLOTS"] - 1) * 2 * arguments["PAIRS"]
+    return 2 * rotated * arguments["grouped"].element_size() + arguments["cos"].nbytes + arguments["sin"].nbytes
 
 
 # Any other hand-written kernel is "pointwise", and moves each of its tensor arguments once.
 WRITTEN_KERNELS: dict[str, tuple[str, Callable[[KernelArguments], int]]] = {
     "row_kernel": ("loss", _row_bytes),
     "resident_row_kernel": ("loss", _resident_row_bytes),
-    "turn_kernel": ("pointwise", _turn_bytes),
+    "rope_kernel": ("pointwise", _rope_bytes),
 }
