@@ -22,7 +22,7 @@ from megatron.checkpoint.format import (
     tensor_file,
 )
 from megatron.checkpoint.huggingface.files import FILE_LIST_KEY, previous_output, staged_output, write_shard
-from megatron.checkpoint.provenance import origin_of, training_stages
+from megatron.checkpoint.provenance import training_stages
 from megatron.checkpoint.stored import WEIGHTS, StoredModel, read_shard, tensor_specs
 from megatron.checkpoint.views import merge_adapters
 from megatron.checkpoint.writer import RunDescription, build_manifest
@@ -60,7 +60,7 @@ def average(
         piece = Piece(rank=0, count=math.prod(spec.shape))
         entries[name] = TensorEntry(shape=spec.shape, kinds=(WEIGHTS,), pieces=[piece]).model_dump()
     settings = {**last.settings, **last.config.model_dump(mode="json")}
-    description = RunDescription(settings, last.tokenizer(), origin=origin_of(last), history=training_stages(last))
+    description = RunDescription(settings, last.tokenizer(), origin=last.origin, history=training_stages(last))
 
     with staged_output(folder) as staging:
         path = staging / tensor_file(WEIGHTS, 0)

@@ -1,4 +1,4 @@
-"""What a model inherits from the models and runs before it: its origin, training history and generation config.
+"""What a model inherits from the models and runs before it: its training history and generation config.
 
 The history is a list of `Stage`s, one for each run. Checkpoints carry it in their manifest, and exports in their model
 card, so it survives any chain of training, exporting and fine-tuning.
@@ -10,41 +10,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from megatron.checkpoint.format import Progress, Stage
-from megatron.checkpoint.huggingface.peft_reader import PeftModel
-from megatron.checkpoint.huggingface.reader import HuggingFaceModel
-from megatron.checkpoint.origin import Origin, flatten_ids, read_card_metadata
-from megatron.checkpoint.reader import DeepyCheckpoint
-from megatron.checkpoint.stored import StoredModel, View, unwrap_views
+from megatron.checkpoint.origin import Origin, flatten_ids
+from megatron.checkpoint.stored import StoredModel, unwrap_views
 from megatron.config.schema.objectives import objective_spec
 from megatron.data.position import DataPosition
 from megatron.tokenizer.base import HuggingFaceTokenizer, Tokenizer
-from megatron.tokenizer.repository import Repository
 
-CARD_STAGES_KEY = "deepy_stages"
-"""The key of a model card's front matter that holds the training history."""
 SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-_STAGES = TypeAdapter(tuple[Stage, ...])
 # With `_from_model_config`, transformers may rebuild the generation config from config.json.
 _DROPPED_GENERATION_KEYS = ("_from_model_config", "transformers_version", "_commit_hash")
 
 
-def origin_of(stored: StoredModel) -> Origin | None:
-    """Return the Hugging Face model that `stored` is, or was trained from."""
-    stored = unwrap_views(stored)
-    if isinstance(stored, HuggingFaceModel):
-        return stored.origin
-    if isinstance(stored, DeepyCheckpoint):
-        return stored.manifest.origin
-    return None
-
-
 def training_stages(stored: StoredModel) -> tuple[Stage, ...]:
     """Return every run that the weights have been through, oldest first, including the one that wrote `stored`."""
-    earlier = _earlier_stages(stored)
+    earlier = stored.history
     progress = stored.progress
     seq_length = stored.settings.get("seq_length")
     if not (progress and progress.step and seq_length):
@@ -64,17 +45,18 @@ def stages_before_run(stored: StoredModel | None, resumes: bool) -> tuple[Stage,
     if stored is None:
         return ()
     if resumes:
-        return _earlier_stages(stored)
+        return stored.history
     return training_stages(stored)
 
 
 def generation_config(stored: StoredModel, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Return the content of generation_config.json for a stored model that is used with `tokenizer`."""
     settings: Mapping[str, Any] | None = stored.settings
-    on_disk = unwrap_views(stored)
-    if isinstance(on_disk, HuggingFaceModel) and tokenizer and on_disk.origin.eod_id == tokenizer.eod_id:
+    origin = stored.origin
+    is_origin_itself = not unwrap_views(stored).settings  # only a Hugging Face model has no settings
+    if is_origin_itself and origin and tokenizer and origin.eod_id == tokenizer.eod_id:
         settings = None
-    return build_generation_config(origin_of(stored), settings, stored.config.vocab_rows, tokenizer)
+    return build_generation_config(origin, settings, stored.config.vocab_rows, tokenizer)
 
 
 def build_generation_config(
@@ -148,29 +130,9 @@ def _trained_stop_ids(settings: Mapping[str, Any], tokenizer: Tokenizer) -> list
     return list(dict.fromkeys(ids))
 
 
-def _earlier_stages(stored: StoredModel) -> tuple[Stage, ...]:
-    """Return the stages before the run that wrote `stored`."""
-    if isinstance(stored, DeepyCheckpoint):
-        return stored.manifest.history
-    if isinstance(stored, HuggingFaceModel | PeftModel):
-        stages = _read_stages_from_card(stored.repository)
-        if stages:
-            return stages
-    if isinstance(stored, View):
-        return _earlier_stages(stored.stored)
-    return ()
-
-
-def _read_stages_from_card(repository: Repository) -> tuple[Stage, ...]:
-    try:
-        return _STAGES.validate_python(read_card_metadata(repository).get(CARD_STAGES_KEY, ()))
-    except ValidationError:  # anyone may have edited the card
-        return ()
-
-
 def _starting_model(stored: StoredModel) -> str | None:
     """Return the publishable name of the model that the run started from, or None for random weights."""
-    origin = origin_of(stored)
+    origin = stored.origin
     load = stored.settings.get("load")
     if load and stored.settings.get("finetune"):
         is_origin = origin is not None and Path(origin.name) == Path(load)

@@ -52,6 +52,8 @@ class DeepyCheckpoint:
         self.manifest = read_manifest(folder)
         self.settings: Mapping[str, Any] = self.manifest.config
         self.progress: Progress | None = None if self.manifest.averaged else self.manifest.progress
+        self.origin = self.manifest.origin
+        self.history = self.manifest.history
         self.config = self._build_model_config()
         self.verified: set[str] = set()
         """The files whose checksums are known to match."""

@@ -14,7 +14,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from megatron.checkpoint.format import Progress
+from megatron.checkpoint.format import Progress, Stage
+from megatron.checkpoint.origin import Origin
 from megatron.config.architecture import architecture_of
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
@@ -47,6 +48,14 @@ class StoredModel(Protocol):
     progress: Progress | None
     """None for a Hugging Face model or an average."""
 
+    @property
+    def origin(self) -> Origin | None:
+        """The Hugging Face model that this one is, or was trained from."""
+
+    @property
+    def history(self) -> tuple[Stage, ...]:
+        """The runs that the weights have been through before the one that `progress` describes, oldest first."""
+
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
         """Return whether the parameter `name` has a tensor of `kind`.
 
@@ -69,6 +78,14 @@ class View:
         self.source = stored.source
         self.settings = stored.settings
         self.progress = stored.progress
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.stored.origin
+
+    @property
+    def history(self) -> tuple[Stage, ...]:
+        return self.stored.history
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
         return self.stored.has(name, kind)

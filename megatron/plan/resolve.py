@@ -133,7 +133,7 @@ def resolve_run(settings: Settings, need_tokenizer: bool = True, to_train: bool 
     progress = None
     if stored is not None and start.keeps_progress:
         progress = stored.progress
-    origin = _origin_of(stored)
+    origin = None if stored is None else stored.origin
 
     try:
         tokenizer = choose_tokenizer(settings, config, stored, start.resuming, notices, to_train)
@@ -385,11 +385,3 @@ def _with_new_modules(stored: "StoredModel", model: ModelConfig, seed: int, upcy
     if model.has_adapters or model.reward_head != stored.config.reward_head:
         stored = WithNewWeights(stored, model, seed)
     return stored
-
-
-def _origin_of(stored: "StoredModel | None") -> Origin | None:
-    if stored is None:
-        return None
-    from megatron.checkpoint.provenance import origin_of
-
-    return origin_of(stored)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from megatron import api
 from megatron.checkpoint.format import Progress
 from megatron.checkpoint.opening import open_model
-from megatron.checkpoint.provenance import origin_of
 from megatron.checkpoint.stored import load_model
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
 from megatron.parallel.mesh import HostGroup
@@ -209,7 +208,7 @@ def tuned(base, folder, **keys):
         if spec.trainable:
             values.add_(torch.randn(spec.shape, generator=generator), alpha=0.1)
         fragments.append(Fragment(name, spec, 0, {"weights": values.flatten()}))
-    description = RunDescription(run.config.to_flat(), run.tokenizer, origin=origin_of(run.stored))
+    description = RunDescription(run.config.to_flat(), run.tokenizer, origin=run.stored.origin)
     save_checkpoint(folder, fragments, Progress(1, 1, 1, 1), description, HostGroup(timedelta(minutes=1)))
     return model
 

@@ -20,8 +20,9 @@ from megatron.checkpoint.format import Stage
 from megatron.checkpoint.huggingface.config import read_config
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, CONFIG
 from megatron.checkpoint.huggingface.portability import llama_cpp_advice
+from megatron.checkpoint.huggingface.reader import CARD_STAGES_KEY
 from megatron.checkpoint.origin import CARD, LICENCE_FILE, Origin
-from megatron.checkpoint.provenance import CARD_STAGES_KEY, origin_of, training_stages
+from megatron.checkpoint.provenance import training_stages
 from megatron.checkpoint.reader import DeepyCheckpoint
 from megatron.checkpoint.stored import StoredModel
 from megatron.cost.model import total_parameters
@@ -53,7 +54,7 @@ _SHOWN_METRIC = re.compile(r"eval/.*|(valid|test)/(loss|bits_per_byte|accuracy)"
 
 def write_card(stored: StoredModel, folder: Path, adapter: bool) -> None:
     """Add the licence files and the model card to an exported model, or to an exported `adapter`."""
-    origin = origin_of(stored)
+    origin = stored.origin
     if origin:
         for name, text in origin.licence.files.items():
             if LICENCE_FILE.fullmatch(name):  # the name comes from a checkpoint, which may come from anyone

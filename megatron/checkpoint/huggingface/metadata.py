@@ -26,7 +26,7 @@ from megatron.checkpoint.huggingface.families.dense import PHI3
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
 from megatron.checkpoint.huggingface.portability import Fit
 from megatron.checkpoint.origin import Origin, flatten_ids
-from megatron.checkpoint.provenance import SPECIAL_TOKEN_KEYS, end_of_reply_ids, generation_config, origin_of
+from megatron.checkpoint.provenance import SPECIAL_TOKEN_KEYS, end_of_reply_ids, generation_config
 from megatron.checkpoint.stored import WEIGHTS, StoredModel, View
 from megatron.config.architecture import architecture_differences
 from megatron.config.errors import show
@@ -125,7 +125,7 @@ class ExportMetadata:
 
 def build_metadata(stored: StoredModel, tokenizer: Tokenizer | None, pad_token_id: int | None) -> ExportMetadata:
     """Collect the metadata for an export of `stored`. `pad_token_id` is the one that the user asked for, if any."""
-    origin = origin_of(stored)
+    origin = stored.origin
     generation = generation_config(stored, tokenizer)
     if origin:
         origin = origin.for_tokenizer(tokenizer)

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.checkpoint.format import Stage
 from megatron.checkpoint.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, WeightFiles, previous_output
-from megatron.checkpoint.huggingface.reader import HuggingFaceModel
+from megatron.checkpoint.huggingface.reader import HuggingFaceModel, read_card_history
 from megatron.checkpoint.huggingface.weights import Link, TensorMap
 from megatron.checkpoint.stored import VOCAB_TENSORS, WEIGHTS, View
 from megatron.config.errors import show
@@ -123,6 +124,10 @@ class PeftModel(View):
         stacked_experts = any(re.search(r"\.experts\.(gate_up|down)_proj", name) for name in self._stored_names)
         self._map = TensorMap(model.family, self.config, model.config_json, stacked_experts)
         self._validate_all_tensors_used()
+
+    @property
+    def history(self) -> tuple[Stage, ...]:
+        return read_card_history(self.repository) or self.stored.history
 
     def has(self, name: str, kind: str = WEIGHTS) -> bool:
         return kind == WEIGHTS and name in self._map.link_of

@@ -11,13 +11,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from megatron.checkpoint.format import Progress
+from megatron.checkpoint.format import Progress, Stage
 from megatron.checkpoint.huggingface.config import classifier_keys, extract_text_config, fp8_block_shape, read_config
 from megatron.checkpoint.huggingface.files import CONFIG, GENERATION_CONFIG, WeightFiles
 from megatron.checkpoint.huggingface.weights import TensorMap
-from megatron.checkpoint.origin import Origin, build_origin
+from megatron.checkpoint.origin import Origin, build_origin, read_card_metadata
 from megatron.checkpoint.stored import WEIGHTS, tensor_specs
 from megatron.files import read_json
 from megatron.messages import UserError, notice
@@ -25,6 +26,10 @@ from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.pretrained import from_repository
 from megatron.tokenizer.repository import Repository
 
+CARD_STAGES_KEY = "deepy_stages"
+"""The key of a model card's front matter that holds the training history."""
+
+_STAGES = TypeAdapter(tuple[Stage, ...])
 # Masks and RoPE tables that older versions of transformers saved, and that every version recomputes.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(bias|masked_bias|embed_positions)|rotary_emb\.inv_freq)")
 _FP8_SCALE_SUFFIX = "_scale_inv"
@@ -81,6 +86,10 @@ class HuggingFaceModel:
         except UserError:  # `export --tokenizer` can replace a damaged one
             tokenizer = None
         return build_origin(self.repository, self.config_json, generation, tokenizer)
+
+    @property
+    def history(self) -> tuple[Stage, ...]:
+        return read_card_history(self.repository)
 
     def normalize_name(self, stored_name: str) -> str:
         """Return the family's usual name for a tensor in the files."""
@@ -218,6 +227,14 @@ class HuggingFaceModel:
 
         keys = GenerationConfig().to_dict().keys()
         return {key: value for key, value in self.config_json.items() if key in keys and value is not None}
+
+
+def read_card_history(repository: Repository) -> tuple[Stage, ...]:
+    """Return the training history that an export wrote into the model card, or no stages if it has none."""
+    try:
+        return _STAGES.validate_python(read_card_metadata(repository).get(CARD_STAGES_KEY, ()))
+    except ValidationError:  # anyone may have edited the card
+        return ()
 
 
 def _list_some(names: Collection[str]) -> str:

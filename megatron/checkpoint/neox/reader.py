@@ -64,6 +64,10 @@ _MAX_PROBLEMS_SHOWN = 3
 class NeoXCheckpoint:
     """A `global_step<n>` folder of GPT-NeoX's. If it has ZeRO files, they give the fp32 weights and optimizer state."""
 
+    # GPT-NeoX records neither.
+    origin = None
+    history = ()
+
     def __init__(self, folder: Path, fallback: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """`fallback` has the keys to use if there is no configs/ folder. `overrides` take precedence over both."""
         self.folder = folder
