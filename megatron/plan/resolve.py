@@ -30,7 +30,7 @@ from megatron.config.schema.model import ModelConfig
 from megatron.config.schema.run import RunConfig
 from megatron.config.schema.training import CheckpointConfig
 from megatron.config.translation import listed_kinds
-from megatron.config.validate_model import moe_training_advice
+from megatron.config.validate import moe_training_advice
 from megatron.data.digests import Store
 from megatron.data.position import DataPosition
 from megatron.data.splits import Splits, build_splits

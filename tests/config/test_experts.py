@@ -9,7 +9,7 @@ import torch
 from megatron.config.architecture import expert_layers
 from megatron.config.build import build_config
 from megatron.config.layout import count_replicas, min_world_size, plan_batch
-from megatron.config.validate_model import moe_training_advice
+from megatron.config.validate import moe_training_advice
 from megatron.cost.layers import MicroBatch
 from megatron.cost.model import flops_per_token, stage_parameters
 from megatron.messages import UserError

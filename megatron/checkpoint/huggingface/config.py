@@ -14,7 +14,7 @@ from megatron.config.architecture import expert_width
 from megatron.config.errors import Report
 from megatron.config.parsing import parse_section
 from megatron.config.schema.model import ModelConfig
-from megatron.config.validate_model import check_model
+from megatron.config.validate import check_model
 from megatron.messages import UserError
 
 
