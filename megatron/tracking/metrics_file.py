@@ -1,4 +1,4 @@
-"""Writes metrics.jsonl, reads it back as curves, and puts those on an axis of tokens or time.
+"""Writes metrics.jsonl, and reads it back as curves.
 
 The file has one JSON object per record, and is only ever appended to. Every record names its run. The first one after
 each start also has `format` and `start_step`, which tells readers that the run's earlier records past that step are
@@ -14,19 +14,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from megatron.files import bom_encoding
 from megatron.messages import UserError
 
 FILE_NAME = "metrics.jsonl"
 FORMAT = 1
 _NOT_METRICS = ("step", "run", "time", "format", "start_step")
-AXIS_LABELS = {"step": "step", "tokens": "tokens", "time": "seconds of training"}
-_AXIS_METRICS = {"tokens": "train/tokens", "time": "train/step_seconds"}
 
-Curve = Mapping[float, float]
-"""One metric's values, by position on any axis."""
 Curves = dict[str, dict[int, float]]
 """Values by metric and step. NaN stands for a value that was not finite."""
 
@@ -109,49 +103,6 @@ def read_metrics(path: Path) -> Metrics:
             if name not in _NOT_METRICS and (value is None or isinstance(value, int | float)):
                 curves.setdefault(name, {})[record["step"]] = math.nan if value is None else value
     return metrics
-
-
-def convert_axis(axis: str, curves: Curves, label: str, start: int = 0) -> dict[str, Curve]:
-    """Return the curves with `axis` in place of the step.
-
-    `label` names the run in an error, and `start` is the step at which its own clock begins.
-    """
-    if axis == "step":
-        return {name: dict(curve.items()) for name, curve in curves.items()}
-    source = curves.get(_AXIS_METRICS[axis])
-    if not source:
-        raise UserError(f"{label} has not recorded {_AXIS_METRICS[axis]}, which that axis needs. Use --x step.")
-    steps = np.array(sorted(source))
-    values = np.array([source[step] for step in sorted(source)])
-    first_step = 0
-    if axis == "time":
-        # Each record has the mean seconds of the steps since the record before.
-        values = np.cumsum(values * np.diff(steps, prepend=start))
-        first_step = start
-    steps = np.append(first_step, steps)
-    values = np.append(0, values)
-    # Steps between two records are interpolated, and those after the last are extrapolated at the last slope.
-    last_slope = (values[-1] - values[-2]) / max(steps[-1] - steps[-2], 1)
-
-    def position(step: int) -> float:
-        return float(np.interp(step, steps, values) + last_slope * max(step - steps[-1], 0))
-
-    return {name: {position(step): value for step, value in curve.items()} for name, curve in curves.items()}
-
-
-def smooth_curve(curve: Curve, weight: float) -> Curve:
-    """Return a bias-corrected exponential moving average. A value that is not finite stays as it is."""
-    total = 0.0
-    count = 0.0
-    result = {}
-    for position, value in sorted(curve.items()):
-        if math.isfinite(value):
-            total = weight * total + value
-            count = weight * count + 1
-            result[position] = total / count
-        else:
-            result[position] = value
-    return result
 
 
 def _truncate(curves: Curves, last_step: float) -> Curves:

@@ -7,7 +7,7 @@ import pytest
 
 from megatron.messages import UserError
 from megatron.run.cli import main
-from megatron.tracking.metrics_file import convert_axis, smooth_curve
+from megatron.tracking.plot import convert_axis, smooth_curve
 from tests.support.runs import train
 
 CURVES = {
@@ -17,7 +17,7 @@ CURVES = {
 }
 
 
-def test_steps_between_and_beyond_the_records_are_placed():
+def test_steps_between_and_beyond_the_records_are_interpolated_and_extrapolated():
     assert convert_axis("tokens", CURVES, "run", 100)["valid/loss"] == {1000: 5, 1200: 4, 1340: 3}
     assert convert_axis("time", CURVES, "run", 100)["valid/loss"] == {0: 5, 22.5: 4, 26: 3}
     with pytest.raises(UserError, match="has not recorded train/step_seconds"):

@@ -17,8 +17,8 @@ def figures(monkeypatch):
     pytest.importorskip("matplotlib")
     from megatron.tracking import plot
 
-    drawn, draw = [], plot.draw
-    monkeypatch.setattr(plot, "draw", lambda *arguments: drawn.append(draw(*arguments)) or drawn[-1])
+    drawn, draw = [], plot.draw_curves
+    monkeypatch.setattr(plot, "draw_curves", lambda *arguments: drawn.append(draw(*arguments)) or drawn[-1])
     return drawn
 
 

@@ -31,8 +31,7 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that a mistake is reported without waiting for torch.
     from megatron.studies.coord_check import MAX_SLOPE, keys_at_width, measure_changes, steepest_slope
-    from megatron.studies.plots import draw_coordinates
-    from megatron.tracking.plot import save_figure
+    from megatron.tracking.plot import draw_coordinates, save_figure
 
     shapes = {width: keys_at_width(model, width) for width in widths}
     changes: dict[str, dict[str, dict[int, float]]] = {"muP": {}, "standard": {}}  # then by activation, and by width

@@ -12,9 +12,10 @@ from megatron.plan.save_folder import read_identity
 from megatron.run.arguments import Parser, validate_plot_path
 from megatron.storage.bucket import StoragePath, storage_path
 from megatron.storage.cache import fetch_file
-from megatron.tracking.metrics_file import AXIS_LABELS, FILE_NAME, Curves, convert_axis, read_metrics
+from megatron.tracking.metrics_file import FILE_NAME, Curves, Metrics, read_metrics
 
 _DEFAULT_METRICS = ("train/loss", "valid/loss", "train/lr", "train/grad_norm", "train/tokens_per_second", "train/mfu")
+_AXES = ("step", "tokens", "time")
 _MAX_PANELS = 60
 
 
@@ -31,11 +32,11 @@ def main(argv: list[str]) -> None:
     for path in args.runs:
         runs |= _read_runs(path)
     metrics = _choose_metrics(runs, args.metrics)
+
+    from megatron.tracking.plot import convert_axis, draw_curves, save_figure
+
     curves = {label: convert_axis(args.x, run.curves, label, run.start_step) for label, run in runs.items()}
-
-    from megatron.tracking.plot import draw, save_figure
-
-    save_figure(partial(draw, curves, metrics, args.log_y, args.x, args.smooth), args.output)
+    save_figure(partial(draw_curves, curves, metrics, args.log_y, args.x, args.smooth), args.output)
     for label, run in runs.items():
         say(label)
         for name in metrics:
@@ -70,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
         "gradient norm, throughput and MFU)",
     )
     parser.add_argument("--log-y", action="store_true", help="use a logarithmic vertical axis")
-    parser.add_argument("--x", choices=AXIS_LABELS, default="step", help="the horizontal axis (default: step)")
+    parser.add_argument("--x", choices=_AXES, default="step", help="the horizontal axis (default: step)")
     parser.add_argument(
         "--smooth",
         type=_smoothing_weight,
@@ -115,8 +116,14 @@ def _read_runs(given: StoragePath) -> dict[str, _Run]:
         first, *others = metrics.unreadable_lines
         more = f" and {len(others)} more lines" if others else ""
         notice(f"left out {path}:{first}{more}: not a whole record, as when a run is killed while writing.")
+    return _label_runs(curves_by_id, metrics, path)
 
-    file_label = str(path.parent if path.name == FILE_NAME and path.parent.name else path)
+
+def _label_runs(curves_by_id: dict[str, Curves], metrics: Metrics, path: StoragePath) -> dict[str, _Run]:
+    """Label the runs of one file with its folder, or with the file itself if it has another name than usual."""
+    file_label = str(path)
+    if path.name == FILE_NAME and path.parent.name:
+        file_label = str(path.parent)
     save_folders = [metrics.saves.get(run_id) for run_id in curves_by_id]
     runs = {}
     for (run_id, curves), save in zip(curves_by_id.items(), save_folders, strict=True):
@@ -129,6 +136,7 @@ def _read_runs(given: StoragePath) -> dict[str, _Run]:
 
 
 def _choose_metrics(runs: dict[str, _Run], patterns: list[str] | None) -> list[str]:
+    """Return the recorded metrics that match `patterns`, in the patterns' order, or else the default ones."""
     recorded = list(dict.fromkeys(name for run in runs.values() for name in run.curves))
     chosen = []
     if not patterns:

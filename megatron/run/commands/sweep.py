@@ -14,7 +14,7 @@ from megatron.launch.ranks import current_rank
 from megatron.messages import UserError, say
 from megatron.paths import local_path
 from megatron.run.arguments import Parser, add_config_arguments, overrides_from, validate_plot_path
-from megatron.studies.sweep import Outcome, Sweep, format_value, grid_points, parse_axis
+from megatron.studies.sweep import GridAxis, Outcome, Sweep, Values, format_value, grid_points, parse_axis
 
 _TABLE_FILE = "sweep.csv"
 _PLOT_FILE = "sweep.png"
@@ -46,11 +46,8 @@ def main(argv: list[str]) -> int:
         say(f"the sweep stopped in run {len(outcomes) + 1} of {len(points)}; the same command goes on from there")
         return 0
 
-    from megatron.studies.plots import draw_sweep
-    from megatron.tracking.plot import save_figure
-
     _write_table(outcomes, args.metric, args.highest, table_path)
-    save_figure(partial(draw_sweep, outcomes, axes, args.metric, args.highest), plot_path)
+    _write_plot(outcomes, axes, args.metric, args.highest, plot_path)
     say(f"wrote {table_path} and {plot_path}")
     return 0 if any(outcome.last_step for outcome in outcomes) else 1
 
@@ -79,6 +76,25 @@ def _write_table(outcomes: Sequence[Outcome], metric: str, highest: bool, path: 
     csv.writer(text).writerows(rows)
     with atomic_file(path) as file:
         file.write(text.getvalue().encode())
+
+
+def _write_plot(outcomes: Sequence[Outcome], axes: Sequence[GridAxis], metric: str, highest: bool, path: Path) -> None:
+    """Plot the metric. The last --grid is the x axis, the one before it gives the lines, and the others the panels."""
+    from megatron.tracking.plot import GridLabels, draw_sweep, save_figure
+
+    # The product of no axes is one point without values, which gives a single panel or line without a label.
+    grid = GridLabels(
+        panels=[_label(point.values) for point in grid_points(axes[:-2])],
+        lines=[_label(point.values) for point in grid_points(axes[-2:-1])],
+        ticks=[", ".join(map(format_value, values.values())) for values in axes[-1]],
+        x_axis=", ".join(axes[-1][0]),
+    )
+    final_values = [outcome.final(metric) for outcome in outcomes]
+    save_figure(partial(draw_sweep, final_values, grid, metric, highest), path)
+
+
+def _label(values: Values) -> str:
+    return ", ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
 def build_parser() -> argparse.ArgumentParser:
