@@ -148,19 +148,19 @@ def kill(attempt: Attempt, way: str, moment: str, step: int, generator: random.R
         time.sleep(0.05)
     saves = number == signal.SIGHUP and attempt.step() > 0
     attempt.finish(0 if saves else None)
-    attempt.expect(not saves or sound_step(attempt.save) == attempt.step(), "the hang-up lost steps")
+    attempt.expect(not saves or last_safe_step(attempt.save) == attempt.step(), "the hang-up lost steps")
     return time.monotonic() - start
 
 
 def diverge(attempt: Attempt) -> str:
-    """Returns the way back that the run offers."""
+    """Return the override with which the run offers to roll back."""
     attempt.finish(status=1)
     offer = re.search(r"--set (iteration=\d+)", attempt.log.read_text())
     attempt.expect(offer, "no healthy checkpoint was offered")
     return offer[1] if offer else ""
 
 
-def sound_step(save: Path) -> int:
+def last_safe_step(save: Path) -> int:
     """The newest step that a kill or a divergence cannot cost the run."""
     from megatron.checkpoint.format import find_step_folder
     from megatron.checkpoint.retention import last_healthy_step
@@ -197,24 +197,24 @@ def soak(folder: Path, kills: int, seed: int) -> None:
     targets = sorted(generator.randint(1, STEPS_PER_KILL * kills) for _ in range(kills))
     save, slowest, saves_cut_short = folder / "killed", 0.0, 0
     # Once the run has gone back, every later command repeats that, as a scheduler's requeue would.
-    way_back: list[str] = []
+    rollback: list[str] = []
     for number, step in enumerate(targets):
-        way, moment, safe = WAYS[number % len(WAYS)], MOMENTS[number % len(MOMENTS)], sound_step(save)
+        way, moment, safe = WAYS[number % len(WAYS)], MOMENTS[number % len(MOMENTS)], last_safe_step(save)
         if way == "a divergence":
             ruin = ("optimizer.params.lr=1e12", "override_lr_scheduler=true")
-            attempt = Attempt(save, steps, *ruin, *([f"iteration={safe}"] if way_back else []))
-            way_back, summary = [diverge(attempt)], way
+            attempt = Attempt(save, steps, *ruin, *([f"iteration={safe}"] if rollback else []))
+            rollback, summary = [diverge(attempt)], way
         else:
-            attempt = Attempt(save, steps, *way_back)
+            attempt = Attempt(save, steps, *rollback)
             slowest = max(slowest, kill(attempt, way, moment, step, generator))
             saves_cut_short += moment == "a save" and attempt.is_saving()
             summary = f"{way} during {moment}"
         attempt.expect(attempt.start_step() in (None, safe), f"the run did not go on from step {safe}")
-        attempt.expect(sound_step(save) >= safe, f"the checkpoint of step {safe} is lost")
+        attempt.expect(last_safe_step(save) >= safe, f"the checkpoint of step {safe} is lost")
         errors = [line for line in attempt.log.read_text().splitlines() if line.startswith("error")]
         summary += f", after step {attempt.step()}: status {attempt.launcher.returncode}"
         print(f"{number + 1}. {summary}", *errors, sep="\n   ", flush=True)
-    Attempt(save, steps, *way_back).finish()
+    Attempt(save, steps, *rollback).finish()
     if different := differences(save, folder / "unbroken", steps):
         sys.exit(f"FAILED: these differ from the unbroken run's: {', '.join(different)}")
     print(f"{kills} rounds in {steps} steps; {saves_cut_short} cut a save short; the slowest end took {slowest:.1f} s.")

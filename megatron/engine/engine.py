@@ -47,15 +47,15 @@ class StepResult:
 
     parts: Sums
     """This rank's part of each metric. Summed over all ranks, these are the step's means."""
-    counted: Tensor
-    """The step's number of counted tokens, or of whatever its objective counts. If it is 0, the step has no loss."""
+    count: Tensor
+    """The loss's denominator over all ranks, such as the unmasked tokens. If it is 0, the step has no loss."""
     positions: int
     """The number of positions that this rank's micro-batches put through the model."""
     grad_norm: Tensor | float
     """The global gradient norm, before clipping."""
     applied: bool
     """Whether the weights were updated. False on all ranks if the gradient was not finite on any."""
-    routed: RouterStats | None = None
+    router_stats: RouterStats | None = None
     """The MoE routers' statistics, if the model has experts and the step was applied."""
 
     @property
@@ -107,6 +107,7 @@ class Engine:
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """Make one update from this rank's micro-batches."""
         batches = [self.objective.for_training(batch) for batch in self._prepare(batches)]
+        # The count is reduced first, so that each micro-batch's loss can be scaled before its backward pass.
         local_count = torch.stack([self.objective.count(batch) for batch in batches]).sum()
         count = self.mesh.data.all_reduce_(local_count)
         inverse_count = count.reciprocal().where(count > 0, 0)
@@ -117,15 +118,15 @@ class Engine:
 
         applied = not self._sharding.step_was_skipped
         grad_norm: Tensor | float = math.inf
-        routed = None
+        router_stats = None
         if applied:
             self.optimizer_steps += 1
             grad_norm = self._sharding.grad_norm
             if self.balancer:
-                routed = self.balancer.finish_step()
+                router_stats = self.balancer.finish_step()
         parts = {name: total * inverse_count for name, total in sums.items()}
         positions = sum(batch.tokens.numel() for batch in batches)
-        return StepResult(parts, count, positions, grad_norm, applied, routed)
+        return StepResult(parts, count, positions, grad_norm, applied, router_stats)
 
     def eval_step(self, batches: Sequence[Batch], observer: Observer) -> None:
         """Evaluate the micro-batches without gradients, and pass each one's results to `observer`."""

@@ -47,8 +47,10 @@ class MuonAdamW(torch.optim.AdamW):
         self.num_ranks = stage.size
         matrices = {name: spec for name, spec in specs.items() if spec.role.endswith("projection")}
         held = {part.name: part for part in partitions if part.name in matrices}
+        # The partitions whose update muP scales, each with its factor.
         self.rescaled = [(part, lr_factors[name]) for name, part in held.items() if lr_factors[name] != 1]
         self.sharded = ShardedMatrices(matrices, held, stage, device)
+        # From here on, each expert's matrix has a name and a partition of its own.
         self.held = {matrix.name: matrix for part in held.values() for matrix in part.split_by_matrix()}
         sharded_names = set(self.sharded.names)
         self.whole_names = [name for name in self.held if name not in sharded_names]

@@ -84,7 +84,7 @@ class Sharding(ABC):
         self._deepspeed_engine = schedule.engine
         self._zero_optimizer = schedule.engine.optimizer
         partitions = self._find_partitions()
-        self.restore_loss_scaler(None)
+        self.restore_loss_scaler(None)  # with no state, this only stops the scaler from raising at its minimum
         self.state = ShardedState(self.optimizer, self._find_flat_buffers(), partitions, self._model, reference)
 
         if isinstance(self.optimizer, MuonAdamW):
@@ -94,7 +94,7 @@ class Sharding(ABC):
             self.optimizer.attach(self._model.trainable_specs(), lr_factors, partitions, self._mesh.stage, self._device)
         return schedule
 
-    # The forward and backward passes. The start-up check of the fast paths asks these too, without setting up.
+    # The forward and backward passes. These work before `materialize`, because the fast-path check calls them too.
 
     @abstractmethod
     def fuses_gradient_accumulation(self, spec: ShardSpec) -> bool:

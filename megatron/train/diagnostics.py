@@ -62,7 +62,7 @@ class Diagnostics:
                 notice(f"ignored, because no rank holds the whole model in this layout: {', '.join(ignored)}.")
 
     @contextmanager
-    def histograms(self, step: int) -> Iterator[None]:
+    def log_histograms(self, step: int) -> Iterator[None]:
         """Wrap a training step, and log histograms of its gradients and of the updated weights.
 
         Each rank summarises only the shards that it owns, so no tensor is gathered.
@@ -94,7 +94,7 @@ class Diagnostics:
             squares += fragment.tensors[WEIGHTS].float().square().sum().to(squares.device)
         return {"train/param_norm": self._engine.mesh.world.all_reduce_(squares).sqrt().item()}
 
-    def samples(self, step: int) -> None:
+    def log_samples(self, step: int) -> None:
         """Log the model's continuation of each of `log_sample_prompts`."""
         if not (self._prompts and self._reporter and self._whole_model):
             return
@@ -117,7 +117,7 @@ class Diagnostics:
         for number, (prompt, tokens) in enumerate(zip(prompts, continuations, strict=True)):
             self._reporter.text(step, f"samples/{number}", prompt + tokenizer.decode(tokens))
 
-    def graph(self) -> None:
+    def log_graph(self) -> None:
         """Log the model's graph, traced on a short input."""
         if self._config.log_model_graph and self._reporter and self._whole_model:
             length = min(8, self._whole_model.config.max_position_embeddings)
@@ -125,7 +125,7 @@ class Diagnostics:
                 tokens = torch.zeros(1, length, dtype=torch.int64, device=self._engine.device)
                 self._reporter.graph(self._whole_model.eval(), tokens)
 
-    def embeddings(self, step: int) -> None:
+    def log_embeddings(self, step: int) -> None:
         """Log the first tokens' input embeddings, labelled with their text."""
         if self._config.log_embeddings and self._reporter and self._whole_model:
             count = min(self._tokenizer.vocab_size, self._whole_model.config.vocab_rows, MAX_EMBEDDINGS)

@@ -47,7 +47,7 @@ _COLLAPSE_DEVIATIONS = 5
 _MAX_NOISE_ALLOWANCE = 1.5
 
 ReadSteps = Callable[[int, int], list[list[Batch]]]
-"""This rank's micro-batches of as many steps as the second argument, which end at the position in the first."""
+"""`(end, num_steps)` -> this rank's micro-batches of the `num_steps` steps that end at sample `end`."""
 
 
 class MeanLoss(BaseModel):
@@ -153,13 +153,15 @@ class DivergenceDetector:
         self._batches_end = 0
         self._length: int | None = None
         self._needs_check = False
-        # They stay on the device, so that no step waits for its loss.
+        # Steps that are not in `history` yet, as (result, end, length). Their losses stay on the device until
+        # `_flush_pending`, so that no step waits for one.
         self._pending: list[tuple[StepResult, int, int | None]] = []
 
     def record_step(
         self, batches: Sequence[Batch], result: StepResult, samples_consumed: int, length: int | None
     ) -> None:
         """Record a training step. `length` is the sequence length that a curriculum truncated the batches to."""
+        # `check_weights` needs samples with a loss, so a step whose labels are all masked keeps the earlier batches.
         if not self._batches or any(batch.loss_weights.any() for batch in batches):
             self._batches = batches
         self._batches_end = samples_consumed
@@ -195,7 +197,6 @@ class DivergenceDetector:
 
     def _check_by_cross_entropy(self, cross_entropy: float) -> None:
         """Check an objective that is only ever called to train: a user's class may change with each call.
-
 
         The training loss raises the suspicion, and the cross-entropy must confirm it. The cross-entropy alone proves
         nothing, because the objective may aim to raise it.
@@ -240,7 +241,7 @@ class DivergenceDetector:
             return
         # [2, steps]: the parts of each step's loss, and what it counted.
         parts = torch.stack([result.loss_part.double() for result, *_ in self._pending])
-        counts = torch.stack([result.counted.double() for result, *_ in self._pending])
+        counts = torch.stack([result.count.double() for result, *_ in self._pending])
         losses, counted = self._engine.mesh.world.all_reduce_(torch.stack([parts, counts])).tolist()
         for loss, count, (_, end, length) in zip(losses, counted, self._pending, strict=True):
             if count and math.isfinite(loss):

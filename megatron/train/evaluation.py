@@ -93,26 +93,27 @@ class Validator:
         totals = {f"{name}/{metric}": by_source[[row, -1]].sum(1) for row, metric in enumerate(metrics)}
         per_source = {"loss": by_source[[0, -1]]}  # each [2, sources]
         if has_bits_per_byte:
-            if name in self._cached_bytes:
-                byte_counts = self._cached_bytes[name]
-            else:
-                byte_counts = mesh.world.all_reduce_(byte_counts)
-            if split.is_fixed:
-                self._cached_bytes[name] = byte_counts
-            per_source["bits_per_byte"] = torch.stack([by_source[0] / math.log(2), byte_counts])  # nats to bits
+            total_bytes = self._total_bytes(split, name, byte_counts)
+            per_source["bits_per_byte"] = torch.stack([by_source[0] / math.log(2), total_bytes])  # nats to bits
         source_names = self._reported_sources(split, name)
         for metric, ratio in per_source.items():
             totals[f"{name}/{metric}"] = ratio.sum(1)
             for column, source in enumerate(source_names):
                 totals[f"{name}/{metric}/{source}"] = ratio[:, column]
 
-        buckets = training.eval_position_buckets
-        if buckets:
+        if training.eval_position_buckets:
             mesh.world.all_reduce_(by_position)
-            edges = [length * bucket // buckets for bucket in range(buckets + 1)]
-            for first, end in pairwise(edges):
-                totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
+            totals |= _sum_position_buckets(name, by_position, training.eval_position_buckets)
         return {metric: (total[0] / total[1]).item() for metric, total in totals.items() if total[1] > 0}
+
+    def _total_bytes(self, split: EvalSource, name: str, local_bytes: Tensor) -> Tensor:
+        """Return each source's bytes over all ranks. Counting means decoding, so a fixed split's are cached."""
+        if name in self._cached_bytes:
+            return self._cached_bytes[name]
+        total_bytes = self._engine.mesh.world.all_reduce_(local_bytes)
+        if split.is_fixed:
+            self._cached_bytes[name] = total_bytes
+        return total_bytes
 
     def _reported_sources(self, split: EvalSource, name: str) -> Sequence[str]:
         """Return the sources that get metrics of their own. A single source gets them only if the user named it."""
@@ -158,7 +159,7 @@ class TaskEvaluator:
         self._ranks = ranks
         self._folder = stack.enter_context(tempfile.TemporaryDirectory())
         self._engine = engine
-        self._model = engine.inference_model()
+        self._model = engine.inference_model()  # for the dry run, which is on rank 0 alone and so never calls it
         self.higher_is_better: set[str] = set()
         """The scores for which higher is better."""
         tokenizer.save_huggingface(Path(self._folder))
@@ -266,6 +267,16 @@ class TaskEvaluator:
 
 class _Stopped(UserError):
     """Unwinds the harness when the run is asked to stop."""
+
+
+def _sum_position_buckets(name: str, by_position: Tensor, num_buckets: int) -> dict[str, Tensor]:
+    """Sum `by_position`, [2, seq], over equal ranges of positions. Return a [2] for each range, by its metric name."""
+    length = by_position.shape[1]
+    edges = [length * bucket // num_buckets for bucket in range(num_buckets + 1)]
+    totals = {}
+    for first, end in pairwise(edges):
+        totals[f"{name}/loss_by_position/{first}-{end - 1}"] = by_position[:, first:end].sum(1)
+    return totals
 
 
 @contextmanager

@@ -94,7 +94,7 @@ class Finding:
     problem: str | None
 
     @property
-    def remedy(self) -> str:
+    def advice(self) -> str:
         """A sentence of advice for a path that failed."""
         lacks_compiler = re.search(r"C(\+\+)? compiler|Python\.h", self.problem or "")
         action = "Another release of torch"
@@ -119,6 +119,7 @@ def verify_fast_paths(
     for backend, fallback in pairwise(backends):
         if checker.try_enable("attention_backend", backend, fallback):
             break
+    # These two paths apply only to a model that has the layers for them.
     in_use = {
         "chunked_recurrence": any(layer.mixer in RECURRENT_MIXERS for layer in config.model.layers),
         "grouped_products": bool(expert_layers(config.model)),

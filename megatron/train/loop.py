@@ -136,7 +136,7 @@ class Trainer:
         if self.step == 0:
             self.evaluation_pending = training.eval_at_start
             with self.meter.paused():
-                self.diagnostics.graph()
+                self.diagnostics.log_graph()
             if is_save_step(self.config.checkpoint, 0) and not self.resumed:
                 self._save()
         self._evaluate_if_due()  # `eval_at_start`, or an evaluation that the last attempt did not finish
@@ -223,7 +223,7 @@ class Trainer:
     def _train_step(self, data: StepData) -> None:
         """Run the forward and backward passes and the optimizer's update, and record the result."""
         self.samples_consumed += self.plan.global_batch
-        if _contains_step(self.step, self.config.training.skip_steps):
+        if _contains_step(self.config.training.skip_steps, self.step):
             self.skipped_steps += 1
             self.say(f"step {self.step} is skipped, as skip_steps asks")
             return
@@ -238,12 +238,12 @@ class Trainer:
             batches = [batch.cut(truncated_to) for batch in data.batches]
             if self.config.compute.compile:
                 compile_stance = torch.compiler.set_stance("force_eager")
-        with self.profiler.step(self.step), self.diagnostics.histograms(self.step), compile_stance:
+        with self.profiler.step(self.step), self.diagnostics.log_histograms(self.step), compile_stance:
             result = self.engine.train_step(batches, self.lr_scheduler.at(self.step))
 
         self.meter.add(result, data.counts)
-        if result.routed:
-            self.expert_load.add(result.routed)
+        if result.router_stats:
+            self.expert_load.add(result.router_stats)
         self.divergence.record_step(batches, result, self.samples_consumed, truncated_to)
         if self.reporter:
             self.reporter.advance(self.step)
@@ -329,10 +329,10 @@ class Trainer:
             # GPT-NeoX closes with one more validation, whatever came before.
             values = self._evaluate_split("valid", intervals_done)
         self._log(self.expert_load.per_expert_loads())
-        self.diagnostics.samples(self.step)
+        self.diagnostics.log_samples(self.step)
         if is_last:
             self._evaluate_split("test", 0)
-            self.diagnostics.embeddings(self.step)
+            self.diagnostics.log_embeddings(self.step)
         return values
 
     def _evaluate_split(self, name: str, window: int) -> dict[str, float]:
@@ -438,7 +438,7 @@ class Trainer:
         )
 
 
-def _contains_step(step: int, steps: tuple[int | tuple[int, int], ...]) -> bool:
+def _contains_step(steps: tuple[int | tuple[int, int], ...], step: int) -> bool:
     """Return whether `steps` includes `step`. Each entry is a step number or an inclusive range."""
     for entry in steps:
         if isinstance(entry, int):

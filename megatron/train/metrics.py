@@ -29,6 +29,7 @@ from megatron.objectives.base import LOSS, Sums
 from megatron.parallel.mesh import HostGroup, Mesh
 from megatron.tracking.alerts import IDLE_LOAD
 
+# The counters of `StepData.counts`, and `computed`: the positions that went through the model.
 _COUNTS = ("tokens", "padded", "masked", "cut", "documents", "computed")
 
 
@@ -71,7 +72,7 @@ class TrainingMeter:
         self._counts.update(counts, computed=result.positions, steps=1)
         if result.applied:
             self._applied += 1
-            self._steps_with_loss += result.counted > 0  # as a tensor, since an `if` would wait for the device
+            self._steps_with_loss += result.count > 0  # as a tensor, since an `if` would wait for the device
             for name, part in result.parts.items():
                 self._parts[name] = self._parts.get(name, 0) + part
             self._grad_norm = result.grad_norm

@@ -56,7 +56,7 @@ def start_engine(
     compute, findings = verify_fast_paths(config, plan.micro_batch, mesh, ranks, device)
     for finding in findings:
         if finding.problem:
-            notice(f"this run does without {finding.path}, which {finding.problem}. {finding.remedy}")
+            notice(f"this run does without {finding.path}, which {finding.problem}. {finding.advice}")
 
     model = LanguageModel(config.model, compute, mesh)
     if run.stored is None:

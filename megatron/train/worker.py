@@ -28,6 +28,7 @@ from megatron.data.batch import RunData
 from megatron.data.loader import EvalLoader, StepLoader
 from megatron.data.splits import Splits
 from megatron.engine.deepspeed_internals import check_version
+from megatron.engine.engine import Engine
 from megatron.jobs.loading import GenerationDefaults
 from megatron.jobs.prompts import resolve_prompt_line_break
 from megatron.launch.failures import REPORT_VARIABLE
@@ -49,7 +50,7 @@ from megatron.plan.save_folder import (
     read_identity,
     write_identity,
 )
-from megatron.plan.schedule import build_lr_scheduler
+from megatron.plan.schedule import LRScheduler, build_lr_scheduler
 from megatron.signals import StopRequest
 from megatron.storage.bucket import StoragePath, hold_lease, storage_path
 from megatron.tracking.reporter import Reporter
@@ -133,7 +134,7 @@ def train_on_rank(settings: Settings, run: ResolvedRun, plan: BatchPlan, rank: R
             stack.enter_context(trainer.stop.catch_ctrl_c())
         trainer.run(_resume_hint(settings, config))
         trainer.profiler.finish()
-        # A barrier: rank 0 hosts the store and the watchdog's links, so it must not exit first.
+        # A barrier: rank 0 hosts the store and the watchdog's connections, so it must not exit first.
         trainer.ranks.any(False)
     if trainer.stop.interrupted:
         raise KeyboardInterrupt  # a script or a sweep must not go on to its next run
@@ -234,10 +235,7 @@ def _build_trainer(
     task_evaluator = None
     if config.evaluation.eval_tasks_interval:
         watchdog.beat("loading the tasks")
-        vocab_rows = config.model.vocab_rows
-        generation = build_generation_config(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
-        defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
-        task_evaluator = TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
+        task_evaluator = _build_task_evaluator(stack, config, run, engine, ranks)
     watchdog.beat("the worst-case batch")
     if dry_run_worst_case(config, engine, plan):
         say("the worst-case batch fits in memory")
@@ -249,11 +247,7 @@ def _build_trainer(
     saver = CheckpointSaver(config.checkpoint, engine.state, description, never_pruned, new_group, say)
     stack.enter_context(saver)
     lr_scheduler = build_lr_scheduler(config, splits.train_iters, run.stored if run.progress else None)
-    warmup_steps = lr_scheduler.warmup_steps
-    if config.schedule.warmup_iters and warmup_steps > lr_scheduler.schedule_steps:
-        notice(
-            f"`warmup_iters` is {warmup_steps:g}, so the run ends at step {lr_scheduler.train_iters} as it warms up."
-        )
+    _warn_of_long_warmup(config, lr_scheduler)
 
     return Trainer(
         config=config,
@@ -342,6 +336,23 @@ def _build_reporter(config: RunConfig, run_id: str, log_dir: Path | None, start_
         total_steps=splits.train_iters,
         settings=config.to_flat(),
     )
+
+
+def _build_task_evaluator(
+    stack: ExitStack, config: RunConfig, run: ResolvedRun, engine: Engine, ranks: HostGroup
+) -> TaskEvaluator:
+    """Load `eval_tasks`, with the generation settings that this run's checkpoints will have."""
+    assert run.tokenizer is not None
+    vocab_rows = config.model.vocab_rows
+    generation = build_generation_config(run.origin, config.to_flat(), vocab_rows, run.tokenizer)
+    defaults = GenerationDefaults.read(generation, run.tokenizer.eod_id, vocab_rows)
+    return TaskEvaluator(stack, config, engine, run.tokenizer, defaults, ranks)
+
+
+def _warn_of_long_warmup(config: RunConfig, scheduler: LRScheduler) -> None:
+    warmup_steps = scheduler.warmup_steps
+    if config.schedule.warmup_iters and warmup_steps > scheduler.schedule_steps:
+        notice(f"`warmup_iters` is {warmup_steps:g}, so the run ends at step {scheduler.train_iters} as it warms up.")
 
 
 def _log_dir(config: RunConfig) -> Path | None:

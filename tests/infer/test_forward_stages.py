@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from megatron.parallel.mesh import Axis
 from megatron.infer.stages import forward_stages
+from megatron.parallel.mesh import Axis
 
 
 def append_digit(digit, hidden):

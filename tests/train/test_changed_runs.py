@@ -75,7 +75,7 @@ def changes_in(run, **keys):
         ("skip_steps", [2]),
     ],
 )
-def test_a_finished_run_does_not_answer_for_other_settings(finished, capsys, key, value):
+def test_a_finished_run_is_not_reused_for_other_settings(finished, capsys, key, value):
     keys = {"optimizer": {"params": {"lr": value, "betas": [0.9, 0.95]}}} if key == "lr" else {key: value}
     message = refusal(capsys, finished, **keys)
     assert f"{key} " in message and "new `save`" in message
@@ -160,7 +160,7 @@ def test_a_new_commit_on_the_hub_counts_if_it_changes_the_weights(half, finished
     assert "is not the one that it began from" in refusal(capsys, run, **keys)
 
 
-def test_a_finished_run_does_not_answer_for_a_config_without_some_of_its_keys(tmp_path, capsys):
+def test_a_finished_run_is_not_reused_for_a_config_without_some_of_its_keys(tmp_path, capsys):
     keys = {"num_kv_heads": 2, "document_masking": True, "train_iters": 1}
     run = train(tmp_path / "run", **KEYS | keys)
     train(run, **KEYS | keys)
@@ -206,7 +206,7 @@ def test_a_forgotten_finetune_is_not_passed_over(half, tmp_path, capsys):
     assert "finetune False -> True" in refusal(capsys, run, load=half, finetune=True)
 
 
-def test_a_finished_run_does_not_answer_for_other_validation_data(tmp_path, capsys):
+def test_a_finished_run_is_not_reused_for_other_validation_data(tmp_path, capsys):
     (valid := tmp_path / "valid.txt").write_text("a truth " * 99)
     keys = {
         "data_path": None,
@@ -228,7 +228,7 @@ def test_a_finished_run_in_load_is_not_taken_for_a_new_ones_result(finished, tmp
 @pytest.mark.parametrize(
     "keys", [{"train_iters": 80}, {"train_iters": 6}, {"lr_decay_style": "constant"}, {"warmup": 1}], ids=str
 )
-def test_a_jump_in_the_rate_is_refused_and_each_remedy_works(half, tmp_path, capsys, keys):
+def test_a_jump_in_the_rate_is_refused_and_each_suggested_fix_works(half, tmp_path, capsys, keys):
     last = metric(half, "train/lr")[4]
     planned = (PEAK + 1e-4) / 2
     if keys == {"warmup": 1}:

@@ -30,7 +30,7 @@ def verify(**keys):
     return verify_fast_paths(config, 2, Mesh.single(), HostGroup(), CPU)
 
 
-def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_rightly(tmp_path, capsys):
+def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_correctly(tmp_path, capsys):
     correct = train(tmp_path / "correct", **SHORT)
     assert "does without" not in capsys.readouterr().err
     with planted.wrong_weight_gradient():
@@ -68,7 +68,7 @@ def test_only_the_faulty_path_is_given_up(fault, keys, result, words, precision)
     assert compute.model_dump(include=set(correct)) == correct | result
     failed = next(finding for finding in findings if finding.problem)
     assert words in failed.problem
-    assert ("gcc" in failed.remedy) == (words == "Python.h")
+    assert ("gcc" in failed.advice) == (words == "Python.h")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bfloat16", "fp16"])
@@ -173,7 +173,7 @@ def test_a_gpu_is_told_of_a_faster_precision(capability, precision, faster, monk
 
 
 @pytest.mark.parametrize(("flag", "slow", "fast"), [("amx_bf16", "fp32", "bfloat16"), ("avx512_f", "bfloat16", "fp32")])
-def test_so_is_a_cpu(flag, slow, fast, monkeypatch):
+def test_a_cpu_is_told_of_a_faster_precision(flag, slow, fast, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {flag: True})
     assert capabilities.faster_precision(slow, CPU).name == fast
     assert capabilities.faster_precision(fast, CPU) is None

@@ -38,7 +38,7 @@ def test_a_layout_trains_experts_as_one_process_does(matrix, ranks, case):
 
 
 @pytest.mark.compiled
-def test_so_do_compiled_blocks(tmp_path):
+def test_compiled_blocks_train_experts_as_one_process_does(tmp_path):
     matrix = Matrix(tmp_path)
     matrix.run(2, COMPILED)
     for case in COMPILED:

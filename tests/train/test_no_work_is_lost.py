@@ -200,7 +200,7 @@ def shrink(trainer, factor):
         fragment.tensors["weights"].mul_(factor)
 
 
-def test_a_collapse_below_a_blind_guess_fails_the_run_and_keeps_the_good_checkpoint(tmp_path, learnt, capsys):
+def test_a_collapse_below_a_uniform_guess_fails_the_run_and_keeps_the_good_checkpoint(tmp_path, learnt, capsys):
     run = train(tmp_path / "run", **learnt, exit_interval=45)
     with harming(46, lambda trainer, data: shrink(trainer, 0.3 if trainer.step == 46 else 1)):
         assert train_status(run, **learnt) == 1

@@ -57,7 +57,7 @@ def at(moment, action):
         (signal.SIGUSR1, "test batch 1", 40),
     ],
 )
-def test_a_signal_saves_at_once_and_what_it_cut_short_is_made_up_for(tmp_path, keys, unbroken, number, moment, step):
+def test_a_signal_saves_at_once_and_a_restart_finishes_the_rest(tmp_path, keys, unbroken, number, moment, step):
     with at(moment, lambda: signal.raise_signal(number)) as moments:
         run = train(tmp_path / "run", **keys)
     assert (moments[-1], saved_steps(run)) == (moment, [step])

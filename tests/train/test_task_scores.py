@@ -104,7 +104,7 @@ def test_a_task_that_cannot_be_scored_is_refused_before_the_first_step(scoring, 
     assert words in capsys.readouterr().err and not saved_steps(tmp_path / "run")
 
 
-def test_a_stop_during_scoring_is_made_up_for(scoring, tmp_path, monkeypatch):
+def test_scoring_that_a_stop_cut_short_runs_at_the_restart(scoring, tmp_path, monkeypatch):
     logits = OnRanks.logits
     with monkeypatch.context() as patch:
         patch.setattr(OnRanks, "logits", lambda *given: os.kill(os.getpid(), signal.SIGUSR1) or logits(*given))

@@ -2,7 +2,7 @@
 
 Validation, planning, data loading, checkpoints and scoring all ask the spec what an objective needs, and never compare
 `train_impl` with a name. The losses are in `megatron/objectives/`, which needs torch, so a spec names its class by an
-import string. To add an objective, write its class there and add a row to `OBJECTIVES`.
+import string. To add an objective, write its class there and add a row to `_ROWS`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +53,7 @@ class ObjectiveSpec:
     datasets: tuple[str, ...] = ()
     """The datasets that must accompany each dataset of tokens: none, `PAIRS` or `REWARDED_EXAMPLES`."""
     frozen_models: tuple[str, ...] = ()
-    """The untrained models that the loss runs. The engine builds and saves them, and the planner counts them."""
+    """The frozen models that the loss runs. So far only `REFERENCE_MODEL` is loaded, saved and counted in memory."""
     loss_per_token: bool = True
     """False if the loss belongs to a whole sample. There is then no loss by position, and no MFU."""
     has_score_head: bool = False
@@ -168,8 +168,12 @@ def objective_spec(train_impl: object) -> ObjectiveSpec:
 
 def cite_objectives(condition: Callable[[ObjectiveSpec], bool]) -> str:
     """Name the objectives that meet a condition, for a message: "`train_impl: dpo` or `rm`"."""
-    names = [spec.name for spec in OBJECTIVES.values() if condition(spec)]
-    return f"`train_impl: {'` or `'.join(names)}`"
+    return _cite([spec for spec in OBJECTIVES.values() if condition(spec)])
+
+
+def _cite(specs: list[ObjectiveSpec]) -> str:
+    names = "` or `".join(spec.name for spec in specs)
+    return f"`train_impl: {names}`"
 
 
 def inactive_objective_keys(objective: ObjectiveSpec) -> Iterator[tuple[str, str]]:
@@ -179,8 +183,12 @@ def inactive_objective_keys(objective: ObjectiveSpec) -> Iterator[tuple[str, str
         for key in spec.keys:
             readers.setdefault(key, []).append(spec)
     for key, specs in readers.items():
-        if key not in objective.keys:
-            yield key, _INACTIVE_REASONS.get(key) or f"only for {cite_objectives(specs.__contains__)}"
+        if key in objective.keys:
+            continue
+        if key in _INACTIVE_REASONS:
+            yield key, _INACTIVE_REASONS[key]
+        else:
+            yield key, f"only for {_cite(specs)}"
 
 
 class ObjectiveKeys(Section):

@@ -405,7 +405,7 @@ def _check_fast_paths(
         lines.append(line.rstrip())
         if finding.problem and config.compute.verify_fast_paths:
             verdict.warnings.append(
-                f"Training will do without {finding.path}, which {finding.problem}. {finding.remedy}"
+                f"Training will do without {finding.path}, which {finding.problem}. {finding.advice}"
             )
         elif finding.problem:
             verdict.faults.append(f"`verify_fast_paths` is off, but {finding.path} {finding.problem}. Turn it on.")
