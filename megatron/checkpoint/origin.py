@@ -157,7 +157,8 @@ def _read_licence(repository: Repository) -> Licence:
         return Licence(metadata={key: card[key] for key in _LICENCE_KEYS if card.get(key)}, files=files)
     except _CARD_ERRORS:
         notice(
-            f"the head of {CARD} in {repository.name} cannot be read, so state its licence in an export's card by hand."
+            f"the front matter of {CARD} in {repository.name} cannot be read, so state its licence in an export's "
+            "card by hand."
         )
         return Licence(files=files)
 

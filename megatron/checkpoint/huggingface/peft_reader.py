@@ -48,6 +48,8 @@ _UNMERGEABLE_OPTIONS = (
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # Values that subtract a component from the base's weights, which can be recomputed from the base alone.
 _RESIDUAL_INITS = ("pissa", "olora")
+_MAX_ALPHA = 1e30
+_MAX_VOCAB_SIZE = 2**24  # the largest of `trainable_token_indices` decides how many rows are allocated
 _MERGE_HINT = "Merge it with PEFT's `merge_and_unload`, and name the result."
 # The parts of a name that lead from one of PEFT's wrappers to the module inside it.
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter(?=\.base_layer))(?=\.)")
@@ -391,8 +393,8 @@ def _residual_weight(weight: Tensor, init: object, rank: int, scale: float) -> T
 
 
 def _is_alpha(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30
+    return type(value) in (int, float) and abs(value) < _MAX_ALPHA  # false for NaN too
 
 
 def _is_token_id_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(i) is int and 0 <= i < 2**24 for i in value)
+    return isinstance(value, list) and all(type(i) is int and 0 <= i < _MAX_VOCAB_SIZE for i in value)

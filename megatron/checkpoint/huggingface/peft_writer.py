@@ -34,12 +34,18 @@ from megatron.checkpoint.huggingface.files import (
     staged_output,
     validate_no_foreign_files,
 )
-from megatron.checkpoint.huggingface.metadata import base_keeps_rewards, build_metadata, with_padding_token
 from megatron.checkpoint.huggingface.peft_reader import ADAPTER_PREFIX, BASE_FOLDER, TOKEN_ROWS_SUFFIX
 from megatron.checkpoint.huggingface.portability import SCALED_QUERIES, Fit, usable_fits
 from megatron.checkpoint.huggingface.reader import HuggingFaceModel
 from megatron.checkpoint.huggingface.weights import FittedWeights, Link, TensorMap
-from megatron.checkpoint.huggingface.writer import ExportOptions, checked_cast, export_model
+from megatron.checkpoint.huggingface.writer import (
+    ExportOptions,
+    base_keeps_rewards,
+    build_metadata,
+    checked_cast,
+    export_model,
+    with_padding_token,
+)
 from megatron.checkpoint.origin import Origin
 from megatron.checkpoint.stored import VOCAB_TENSORS, StoredModel, View, tensor_specs
 from megatron.checkpoint.views import merge_adapters, read_lora_factors
