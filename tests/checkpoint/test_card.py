@@ -45,7 +45,7 @@ def test_a_run_from_a_revision_is_published_with_its_history(source, tmp_path, m
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_card_is_renewed_until_it_is_edited(source, tmp_path, capsys, encoding):
+def test_a_card_is_rewritten_until_it_is_edited(source, tmp_path, capsys, encoding):
     card = tmp_path / "hf" / "README.md"
     export(source, card.parent)
     (source / "README.md").write_text("---\r\nlicense: mit\r\n---\r\n", encoding)
@@ -74,7 +74,7 @@ def test_the_card_lists_every_stage_through_resumes_averages_and_exports(source,
     assert "comes from `published`" in text and "began from the weights of `source`" in text
 
 
-def test_an_adapter_s_card_names_its_own_base_and_hands_on_its_stages(source, tmp_path, monkeypatch):
+def test_an_adapter_s_card_names_its_own_base_and_passes_on_its_history(source, tmp_path, monkeypatch):
     (data := tmp_path / "a.txt").write_bytes(AUSTEN.read_bytes()[:20_000])
     keys = ITS_OWN | {"finetune": True, "lora_rank": 2, "data_path": data, "eval_iters": 0, "verify_fast_paths": False}
     with serving(tmp_path / "cache", monkeypatch) as hub:
@@ -87,7 +87,7 @@ def test_an_adapter_s_card_names_its_own_base_and_hands_on_its_stages(source, tm
 
 
 @pytest.mark.parametrize("stages", ["7", "[{steps: many}]", "[[]]"])
-def test_stages_that_somebody_has_garbled_are_passed_over(stages, source, tmp_path):
+def test_a_malformed_history_in_a_card_is_ignored(stages, source, tmp_path):
     (source / "README.md").write_text(f"---\nlicense: mit\ndeepy_stages: {stages}\n---\n")
     card = ModelCard.load(export(source, tmp_path / "hf") / "README.md")
     assert card.data.license == "mit" and "Training" not in card.text

@@ -120,7 +120,7 @@ def test_a_tied_head_is_stored_where_llama_cpp_needs_it_and_stays_tied(family, t
 
 
 @pytest.mark.parametrize("write_tokenizer", [word_tokenizer, llama_cpp.byte_tokenizer, qwen_tokenizer])
-def test_a_tokenizer_that_its_family_cannot_keep_is_foretold(write_tokenizer, tmp_path):
+def test_a_tokenizer_that_its_family_cannot_keep_is_warned_of(write_tokenizer, tmp_path):
     ours = native_checkpoint(tmp_path / "run", write_tokenizer(tmp_path / "words"), **FAMILY_KEYS["qwen3_5_moe_text"])
     notices = export_notices(ours.config, open_model(tmp_path / "run").tokenizer())
     status = main(["export", "--model", str(tmp_path / "run"), "--output_dir", str(tmp_path / "out")])
@@ -178,7 +178,7 @@ def test_a_tied_head_runs(family, tmp_path):
 
 
 @in_llama_cpp
-def test_another_family_is_chosen_where_llama_cpp_reads_that_one_rightly(tmp_path):
+def test_another_family_is_chosen_where_llama_cpp_runs_that_one_correctly(tmp_path):
     ours = native_checkpoint(tmp_path / "run", **FAMILY_KEYS["qwen2"] | VARIATIONS["llama3"])
     out = llama_cpp.byte_tokenizer(api.export(tmp_path / "run", tmp_path / "out"))
     assert error_in_llama_cpp(out, ours) < llama_cpp.TOLERANCE

@@ -113,7 +113,7 @@ def test_a_family_is_imported_trained_and_exported(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])
-def test_the_text_model_is_read_out_of_one_that_sees_images(family, tmp_path, capsys):
+def test_the_text_model_is_read_out_of_a_multimodal_one(family, tmp_path, capsys):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     text = random_model(family, **copy.deepcopy(NEWER_CASES[family][1])).config.to_dict()

@@ -18,7 +18,7 @@ def rewritten(run, keys, needs=()):
     return run
 
 
-def test_an_unknown_key_that_the_model_does_not_need_is_passed_over(tmp_path):
+def test_an_unknown_key_that_the_model_does_not_need_is_ignored(tmp_path):
     assert open_model(rewritten(tmp_path, {"logit_cap": None, "log_more": True})).config.pos_emb == "rotary"
 
 

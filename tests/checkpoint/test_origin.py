@@ -128,7 +128,7 @@ def test_a_run_on_chats_stops_where_its_template_ends_a_reply(tmp_path):
         assert GenerationConfig.from_pretrained(export(tmp_path / name, tmp_path / "out")).eos_token_id == ends
 
 
-def test_generation_settings_in_config_json_and_an_old_ban_on_padding_rows(tmp_path):
+def test_generation_settings_in_config_json_and_an_old_suppression_of_padding_rows(tmp_path):
     folder = word_tokenizer(tmp_path / "source", 90)
     random_model("gpt2", activation_function="gelu_fast", embd_pdrop=0.3).save_pretrained(folder)
     (folder / "generation_config.json").unlink()
@@ -244,7 +244,7 @@ def test_stored_checkpoints_with_and_without_an_origin(tmp_path):
         ({}, {"user_defined_symbols": ["\n"]}, "user-defined symbol"),
     ],
 )
-def test_check_foretells_an_export_that_will_be_refused(keys, pieces, named, tmp_path, capsys):
+def test_check_warns_of_an_export_that_will_be_refused(keys, pieces, named, tmp_path, capsys):
     assert main(["check", str(write_config(tmp_path / "run"))]) == 0
     assert "exported" not in capsys.readouterr().err
     if pieces:
@@ -254,7 +254,7 @@ def test_check_foretells_an_export_that_will_be_refused(keys, pieces, named, tmp
     assert named in note
 
 
-def test_training_foretells_it_too_and_check_needs_no_torch_for_it(tmp_path, capsys):
+def test_training_warns_of_it_too_and_check_needs_no_torch_for_it(tmp_path, capsys):
     run = train(tmp_path / "run", pos_emb="alibi", train_iters=1, train_batch_size=2, verify_fast_paths=False)
     assert "cannot be exported" in capsys.readouterr().err
     assert main(["generate", "--model", str(run), "--prompt", "a", "--set", "maximum_tokens=1"]) == 0

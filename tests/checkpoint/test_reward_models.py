@@ -92,7 +92,7 @@ def test_a_padding_token_that_would_move_the_reward_is_refused(tmp_path, refused
     assert rewards_as_trl_pads(out) == pytest.approx(rewards_here(tmp_path / "run"), abs=1e-5)
 
 
-def test_training_goes_on_at_the_token_that_trl_trained(tmp_path):
+def test_training_continues_at_the_token_that_trl_trained(tmp_path):
     original = classifier(source := tmp_path / "source", END)
     run = one_step_from(source, tmp_path)
     chosen = torch.tensor(rewards_alone(original, [[5, 6, 7 + n, 9, END] for n in range(4)]))

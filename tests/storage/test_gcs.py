@@ -54,7 +54,7 @@ def test_only_a_missing_bucket_is_called_missing():
         BucketPath("gs://locked").names()
 
 
-def test_an_upload_has_parts_that_gcs_takes_and_outlasts_passing_failures(tmp_path):
+def test_an_upload_has_parts_that_gcs_takes_and_survives_transient_failures(tmp_path):
     (tmp_path / "file").touch()
     path = BucketPath("gs://empty/file", 10_000_000)
     StandIn.failures[:] = [HttpError(503), TimeoutError()]

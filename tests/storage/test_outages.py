@@ -72,7 +72,7 @@ def test_a_dropped_connection_costs_only_its_part(bucket, large):
 
 
 @pytest.mark.parametrize("rewritten", [False, True])
-def test_a_failed_fetch_goes_on_from_where_it_stopped_unless_the_object_changed(bucket, large, rewritten):
+def test_a_failed_fetch_resumes_where_it_stopped_unless_the_object_changed(bucket, large, rewritten):
     remote, content = large
     bucket.fail(lambda request: 503 * (request.range or "").startswith(f"bytes={5 * PART}"))
     with pytest.raises(BucketError, match="made to fail"):
@@ -95,7 +95,7 @@ def test_an_open_file_reads_as_on_a_disk(bucket, large, tmp_path):
 
 
 @pytest.mark.extended
-def test_every_kind_of_request_of_a_run_is_repeated(bucket, unbroken, tmp_path):
+def test_every_kind_of_request_of_a_run_is_retried(bucket, unbroken, tmp_path):
     seen = set()
 
     def fail_once(request):
@@ -210,7 +210,7 @@ def test_an_outage_does_not_hand_a_live_runs_lock_to_another(bucket, monkeypatch
         pass
 
 
-def test_only_a_failure_that_may_pass_is_repeated(bucket, monkeypatch):
+def test_only_a_transient_failure_is_retried(bucket, monkeypatch):
     path = BucketPath(f"{bucket.url}/file")
     for status, tries in [(403, 1), (400, 1), (429, 3), (502, 3)]:
         bucket.requests.clear()
@@ -250,7 +250,7 @@ def test_credentials_that_have_worked_are_waited_for(bucket, monkeypatch):
     assert path.is_file()
 
 
-def test_patience_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
+def test_the_retry_time_is_spent_once_for_an_outage_and_ctrl_c_ends_it(monkeypatch):
     monkeypatch.setattr(transfers, "RETRY_SECONDS", 600)
     tries = []
 
