@@ -1,12 +1,7 @@
-"""Checks that a model's keys agree with each other.
-
-They hold for any model, whether it comes from a config or from a Hugging Face `config.json`. The rules that depend on
-the parallel layout or the precision are in `layout.py`.
-
-Checks that a config's keys agree with each other. Pydantic has already checked each key by itself.
+"""Check that a config's keys agree with each other. pydantic has already checked each key by itself.
 
 No check raises. Each adds its findings to a `Report`, so that the user sees all problems at once. `validate_config`
-runs them all: those of this module, and those of the model, the objective and the layout, which have their own modules.
+runs them all, including those of the objective and of the parallel layout, which have their own modules.
 """
 
 import math
@@ -36,11 +31,37 @@ from megatron.config.schema.training import LENGTH_KEYS, OptimizerParams, Schedu
 from megatron.config.yaml_text import comma_advice, cuts_a_number
 from megatron.paths import is_url
 
+# With `checkpoint_scale: log`, each step multiplies up from 1 to find out whether it saves. A lower factor is too slow.
+_MIN_LOG_FACTOR = 1.001
+_PROPORTION_SEPARATOR = re.compile("[,/]")
 _MAX_RPE_DISTANCE = 2**20
 
 
+def validate_config(config: RunConfig, report: Report) -> None:
+    """Add to `report` every conflict between the config's keys."""
+    check_model(config.model, config.data.seq_length, report)
+    _check_data(config.data, report)
+    _check_training(config, report)
+    _check_checkpoints(config, report)
+    _check_logging(config, report)
+    _check_optimizer(config.optimizer.optimizer.params, config.schedule, report)
+    _check_generation(config.generation, report)
+    _check_launch(config.launch, report)
+    if config.data.curriculum_learning.enabled:
+        _check_curriculum(config, report)
+    _check_evaluation(config, report)
+    _check_mup(config.model, config.optimizer.optimizer.type, report)
+    check_objective(config, report)
+    _check_experts(config.model, report)
+    _check_recurrent_layers(config.model, report)
+    check_layout(config, report)
+
+
 def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> None:
-    """Check the keys of the transformer itself: its heads, positions, MLP and norms."""
+    """Check the keys of the transformer itself: its heads, positions, MLP and norms.
+
+    These rules hold for any model, whether it comes from a config or from a Hugging Face `config.json`.
+    """
     heads = model.num_attention_heads
     if model.head_dim is None and model.hidden_size % heads and not model.is_attention_free:
         problem = f"`hidden_size` {model.hidden_size} is not a multiple of `num_attention_heads` {heads}."
@@ -72,80 +93,6 @@ def check_model(model: ModelConfig, seq_length: int | None, report: Report) -> N
             report.refuse(key, f"`{key}` is empty. List true or false for each block, or for a few that repeat.")
 
 
-def check_experts(model: ModelConfig, report: Report) -> None:
-    """Check that the model has experts if and only if it has MoE layers, and that its router can select them."""
-    if not model.has_moe_layers:
-        if model.moe_num_experts > 1:
-            problem = f"`moe_num_experts` is {model.moe_num_experts}, but no block has experts."
-            advice = "Lower `moe_first_layer`, or put `moe` or `auto` in `mlp_config`."
-            report.refuse("moe_num_experts", f"{problem} {advice}")
-    elif model.moe_num_experts == 1:
-        report.refuse("mlp_config", "`moe` in `mlp_config` needs experts. Set `moe_num_experts` above 1.")
-    else:
-        _check_router(model, report)
-
-
-def check_recurrent_layers(model: ModelConfig, report: Report) -> None:
-    """Check that each recurrent layer's sizes are whole and positive."""
-    kinds = model.layer_kinds
-    if MAMBA in kinds and mamba_sizes(model).inner < 1:
-        report.refuse("expansion_factor", "`expansion_factor` gives Mamba no width. Set `mamba_inner_size`.")
-    if CHANNEL_MIX in kinds and channel_mix_width(model) < 1:
-        report.refuse("ffn_dim", "the channel mix's width rounds down to 0. Set `ffn_dim`.")
-
-    if DELTA_NET in kinds:
-        sizes = delta_sizes(model)
-        if sizes.value_heads % sizes.key_heads:
-            key = "linear_num_value_heads"
-            problem = f"`{key}` {sizes.value_heads} is not a multiple of the {sizes.key_heads} key heads."
-            report.refuse(key, f"{problem} Change it, or `linear_num_key_heads`.")
-        has_head_dim = model.linear_key_head_dim or model.head_dim
-        if not has_head_dim and model.hidden_size % model.num_attention_heads:
-            problem = "`hidden_size` / `num_attention_heads` gives the gated delta net no whole width."
-            report.refuse("num_attention_heads", f"{problem} Set `linear_key_head_dim`.")
-
-    if RWKV in kinds:
-        width = rwkv_sizes(model).inner
-        key = "head_size" if model.head_size else "num_attention_heads"
-        if width % getattr(model, key):
-            problem = f"`{key}` {getattr(model, key)} does not divide RWKV's width of {width}."
-            report.refuse(key, f"{problem} Change it, or `dim_att`.")
-
-    if any(layer.mixer == ATTENTION and layer.feed_forward == CHANNEL_MIX for layer in model.layers):
-        report.refuse("mlp_config", f"`{CHANNEL_MIX}` works only in a block with a recurrent mixer. Use `auto`.")
-
-
-def check_mup(model: ModelConfig, optimizer_type: str, report: Report) -> None:
-    """Check that muP has a base size, and that it has a scaling rule for every part of the model."""
-    base = model.base_size
-    if base == BaseSize():
-        wants_mup = model.use_mup or (model.mup_base and model.use_mup is None)
-        if wants_mup:
-            problem = "muP needs the size that the settings were tuned at, as in `mup_base: {hidden_size: 256}`."
-            report.refuse("mup_base" if model.mup_base else "use_mup", problem)
-        return
-
-    has_unsupported_init = any("xavier" in method or "orthogonal" in method for method in model.init_methods)
-    # muP's multipliers are folded into weights. For a tied head or a normalised branch output, that is a norm's weight.
-    scales_final_norm = base.hidden_size and model.ties_head
-    scales_output_norms = base.num_layers and model.norm_placement != "before"
-    has_plain_norm_weights = model.norm != "non_parametric_layernorm" and not model.zero_centered_gains
-    has_unsupported_norms = (scales_final_norm or scales_output_norms) and not has_plain_norm_weights
-    obstacles = {
-        "SGD. Use Adam, Muon or Lion": optimizer_type == "sgd",
-        "adapters. Remove `mup_base`": model.lora_rank,
-        "layers of your own. Remove `mup_base`": model.custom_code,
-        "`rwkv` layers. `mamba` and `gated_delta_net` work": any(layer.mixer == RWKV for layer in model.layers),
-        "`norm: scalenorm`. Use rmsnorm": model.norm == "scalenorm",
-        "`scale_embeddings`. Remove it": model.scale_embeddings,
-        "Xavier's or orthogonal initial weights. Use `normal` or `small_init`": has_unsupported_init,
-        "this model's norms, which must carry its multipliers. Give them plain gains": has_unsupported_norms,
-    }
-    for obstacle, is_present in obstacles.items():
-        if is_present:
-            report.refuse("mup_base", f"muP does not work with {obstacle}.")
-
-
 def moe_training_advice(model: ModelConfig) -> list[str]:
     """Return a warning for each setting under which a new router learns badly."""
     if not model.has_moe_layers:
@@ -164,11 +111,14 @@ def moe_training_advice(model: ModelConfig) -> list[str]:
     return advice
 
 
-def check_exclusive(section: Section, keys: tuple[str, ...], report: Report) -> None:
+def _check_exclusive(section: Section, keys: tuple[str, ...], report: Report) -> None:
     """Refuse a section that sets more than one of `keys`."""
     changed = section.changed_keys(*keys)
     if len(changed) > 1:
         report.problems.append(f"{' and '.join(map(report.cite, changed))} exclude each other. Keep one.")
+
+
+# The model
 
 
 def _check_context_length(model: ModelConfig, seq_length: int | None, report: Report) -> None:
@@ -230,7 +180,7 @@ def _check_other_positions(model: ModelConfig, report: Report) -> None:
 
 
 def _check_mlp(model: ModelConfig, report: Report) -> None:
-    check_exclusive(model, WIDTH_KEYS, report)
+    _check_exclusive(model, WIDTH_KEYS, report)
     if model.mlp_width < 1:
         key = model.changed_keys(*WIDTH_KEYS, "hidden_size")[0]
         report.refuse(key, f"`{key}` {getattr(model, key)} gives the MLP no usable width. Set `ffn_hidden_size`.")
@@ -270,6 +220,19 @@ def _check_latent_attention(model: ModelConfig, report: Report) -> None:
         report.refuse("latent_value_head_dim", problem)
 
 
+def _check_experts(model: ModelConfig, report: Report) -> None:
+    """Check that the model has experts if and only if it has MoE layers, and that its router can select them."""
+    if not model.has_moe_layers:
+        if model.moe_num_experts > 1:
+            problem = f"`moe_num_experts` is {model.moe_num_experts}, but no block has experts."
+            advice = "Lower `moe_first_layer`, or put `moe` or `auto` in `mlp_config`."
+            report.refuse("moe_num_experts", f"{problem} {advice}")
+    elif model.moe_num_experts == 1:
+        report.refuse("mlp_config", "`moe` in `mlp_config` needs experts. Set `moe_num_experts` above 1.")
+    else:
+        _check_router(model, report)
+
+
 def _check_router(model: ModelConfig, report: Report) -> None:
     num_experts = model.moe_num_experts
     num_groups = model.moe_num_groups
@@ -295,29 +258,68 @@ def _check_router(model: ModelConfig, report: Report) -> None:
             report.refuse(key, f"`{key}` does not work with Sinkhorn routing. Set `moe_router_type: topk`.")
 
 
-# With `checkpoint_scale: log`, each step multiplies up from 1 to find out whether it saves. A lower factor is too slow.
-_MIN_LOG_FACTOR = 1.001
-_PROPORTION_SEPARATOR = re.compile("[,/]")
+def _check_recurrent_layers(model: ModelConfig, report: Report) -> None:
+    """Check that each recurrent layer's sizes are whole and positive."""
+    kinds = model.layer_kinds
+    if MAMBA in kinds and mamba_sizes(model).inner < 1:
+        report.refuse("expansion_factor", "`expansion_factor` gives Mamba no width. Set `mamba_inner_size`.")
+    if CHANNEL_MIX in kinds and channel_mix_width(model) < 1:
+        report.refuse("ffn_dim", "the channel mix's width rounds down to 0. Set `ffn_dim`.")
+
+    if DELTA_NET in kinds:
+        sizes = delta_sizes(model)
+        if sizes.value_heads % sizes.key_heads:
+            key = "linear_num_value_heads"
+            problem = f"`{key}` {sizes.value_heads} is not a multiple of the {sizes.key_heads} key heads."
+            report.refuse(key, f"{problem} Change it, or `linear_num_key_heads`.")
+        has_head_dim = model.linear_key_head_dim or model.head_dim
+        if not has_head_dim and model.hidden_size % model.num_attention_heads:
+            problem = "`hidden_size` / `num_attention_heads` gives the gated delta net no whole width."
+            report.refuse("num_attention_heads", f"{problem} Set `linear_key_head_dim`.")
+
+    if RWKV in kinds:
+        width = rwkv_sizes(model).inner
+        key = "head_size" if model.head_size else "num_attention_heads"
+        if width % getattr(model, key):
+            problem = f"`{key}` {getattr(model, key)} does not divide RWKV's width of {width}."
+            report.refuse(key, f"{problem} Change it, or `dim_att`.")
+
+    if any(layer.mixer == ATTENTION and layer.feed_forward == CHANNEL_MIX for layer in model.layers):
+        report.refuse("mlp_config", f"`{CHANNEL_MIX}` works only in a block with a recurrent mixer. Use `auto`.")
 
 
-def validate_config(config: RunConfig, report: Report) -> None:
-    """Add to `report` every conflict between the config's keys."""
-    check_model(config.model, config.data.seq_length, report)
-    _check_data(config.data, report)
-    _check_training(config, report)
-    _check_checkpoints(config, report)
-    _check_logging(config, report)
-    _check_optimizer(config.optimizer.optimizer.params, config.schedule, report)
-    _check_generation(config.generation, report)
-    _check_launch(config.launch, report)
-    if config.data.curriculum_learning.enabled:
-        _check_curriculum(config, report)
-    _check_evaluation(config, report)
-    check_mup(config.model, config.optimizer.optimizer.type, report)
-    check_objective(config, report)
-    check_experts(config.model, report)
-    check_recurrent_layers(config.model, report)
-    check_layout(config, report)
+def _check_mup(model: ModelConfig, optimizer_type: str, report: Report) -> None:
+    """Check that muP has a base size, and that it has a scaling rule for every part of the model."""
+    base = model.base_size
+    if base == BaseSize():
+        wants_mup = model.use_mup or (model.mup_base and model.use_mup is None)
+        if wants_mup:
+            problem = "muP needs the size that the settings were tuned at, as in `mup_base: {hidden_size: 256}`."
+            report.refuse("mup_base" if model.mup_base else "use_mup", problem)
+        return
+
+    has_unsupported_init = any("xavier" in method or "orthogonal" in method for method in model.init_methods)
+    # muP's multipliers are folded into weights. For a tied head or a normalised branch output, that is a norm's weight.
+    scales_final_norm = base.hidden_size and model.ties_head
+    scales_output_norms = base.num_layers and model.norm_placement != "before"
+    has_plain_norm_weights = model.norm != "non_parametric_layernorm" and not model.zero_centered_gains
+    has_unsupported_norms = (scales_final_norm or scales_output_norms) and not has_plain_norm_weights
+    obstacles = {
+        "SGD. Use Adam, Muon or Lion": optimizer_type == "sgd",
+        "adapters. Remove `mup_base`": model.lora_rank,
+        "layers of your own. Remove `mup_base`": model.custom_code,
+        "`rwkv` layers. `mamba` and `gated_delta_net` work": any(layer.mixer == RWKV for layer in model.layers),
+        "`norm: scalenorm`. Use rmsnorm": model.norm == "scalenorm",
+        "`scale_embeddings`. Remove it": model.scale_embeddings,
+        "Xavier's or orthogonal initial weights. Use `normal` or `small_init`": has_unsupported_init,
+        "this model's norms, which must carry its multipliers. Give them plain gains": has_unsupported_norms,
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            report.refuse("mup_base", f"muP does not work with {obstacle}.")
+
+
+# The data
 
 
 def _check_data(data: DataConfig, report: Report) -> None:
@@ -396,9 +398,12 @@ def _check_curriculum(config: RunConfig, report: Report) -> None:
         report.refuse(key, f"`{key}` would cut off the responses that `train_impl` compares. Remove it.")
 
 
+# The run
+
+
 def _check_training(config: RunConfig, report: Report) -> None:
     training = config.training
-    check_exclusive(training, LENGTH_KEYS, report)
+    _check_exclusive(training, LENGTH_KEYS, report)
     if training.seed >= 2**32:
         report.refuse("seed", f"`seed` must be below 2^32, not {training.seed}.")
 
@@ -447,10 +452,10 @@ def _check_logging(config: RunConfig, report: Report) -> None:
 
 
 def _check_optimizer(params: OptimizerParams, schedule: ScheduleConfig, report: Report) -> None:
-    check_exclusive(schedule, ("lr_decay_iters", "lr_decay_fraction"), report)
-    check_exclusive(schedule, ("warmup", "warmup_iters"), report)
-    check_exclusive(schedule, ("cooldown_iters", "use_checkpoint_lr_scheduler"), report)
-    check_exclusive(schedule, ("override_lr_scheduler", "use_checkpoint_lr_scheduler"), report)
+    _check_exclusive(schedule, ("lr_decay_iters", "lr_decay_fraction"), report)
+    _check_exclusive(schedule, ("warmup", "warmup_iters"), report)
+    _check_exclusive(schedule, ("cooldown_iters", "use_checkpoint_lr_scheduler"), report)
+    _check_exclusive(schedule, ("override_lr_scheduler", "use_checkpoint_lr_scheduler"), report)
     if max(params.betas) >= 1:
         report.refuse("optimizer.params.betas", f"`optimizer.params.betas` must be below 1, not {list(params.betas)}.")
     if schedule.warmup == 1:
@@ -487,7 +492,7 @@ def _check_generation(generation: GenerationConfig, report: Report) -> None:
 
 
 def _check_launch(launch: LaunchConfig, report: Report) -> None:
-    check_exclusive(launch, ("include", "exclude"), report)
+    _check_exclusive(launch, ("include", "exclude"), report)
     if launch.num_nodes < 1 and launch.num_nodes != -1:
         report.refuse("num_nodes", f"`num_nodes` must be at least 1, or -1 for all, not {launch.num_nodes}.")
     if launch.master_port and launch.master_port > 65535:
