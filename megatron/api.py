@@ -1,7 +1,15 @@
-"""Deepy from a script or a notebook. docs/python.md describes these names, which are all that is public.
+"""Train, check, load, sample from and export models in a script or a notebook.
 
-Imports are late, so that `check` needs no torch, and `train` can prepare its allocator.
+    from megatron import api
+
+    curves = api.train("tiny", train_iters=50, save="runs/script")
+    print(api.generate("runs/script", "Elizabeth was", temperature=0.7))
+
+Invalid input raises `UserError`, with the message that the command would print. docs/python.md has more examples.
 """
+
+# The functions import what they need themselves, so that `check` needs no torch, and `train` can configure torch's
+# allocator before torch is loaded.
 
 import gc
 import json
@@ -43,7 +51,7 @@ _RESUME_KEYS = (
 
 
 @contextmanager
-def _python_errors() -> Iterator[None]:
+def _errors_without_set_flag() -> Iterator[None]:
     """Take `--set` out of error messages, since a caller of these functions wrote keywords."""
     try:
         yield
@@ -51,9 +59,21 @@ def _python_errors() -> Iterator[None]:
         raise UserError(re.sub(r"(?m)^( *)--set: ", r"\1", str(error))) from None
 
 
-@_python_errors()
+@_errors_without_set_flag()
 def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
-    """Train, or resume, as `deepy train` does. Returns this run's own metrics, by name and step."""
+    """Train a model, or resume its run, as `deepy train` does.
+
+    With several devices, this starts one process for each and waits for them. An interrupt saves a checkpoint and
+    raises `KeyboardInterrupt`, and the same call then resumes from it.
+
+    Args:
+        configs: YAML files, or names of presets such as "tiny".
+        keys: Config keys, which override the files as `--set` does. A dict replaces a whole block. To change one nested
+            key, write `**{"optimizer.params.lr": 1e-3}`.
+
+    Returns:
+        This run's metrics as `{name: {step: value}}`, such as `curves["valid/loss"][100]`.
+    """
     from megatron.launch.ranks import current_rank
     from megatron.plan.save_folder import read_run_curves
     from megatron.train import job
@@ -71,6 +91,7 @@ def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
         if not (save or log_dir):
             log_dir = scratch  # the metrics must be written somewhere, to be returned
             keys["log_dir"] = scratch
+        # Without `save`, this run is recognised as the one that is new in `log_dir`, which other runs may share.
         earlier_runs = set() if save else set(_runs_logged_in(log_dir))
         status = job.train(_config_names(configs), _overrides(keys))
         gc.collect()  # the engine's parts refer to each other, and would keep their memory
@@ -82,11 +103,21 @@ def train(*configs: _Name, **keys: Any) -> dict[str, dict[int, float]]:
         return new_runs[-1] if new_runs else {}
 
 
-@_python_errors()
+@_errors_without_set_flag()
 def check(
     *configs: _Name, world_size: int | None = None, gpu_memory: float | None = None, **keys: Any
 ) -> dict[str, Any]:
-    """Validate a config, and return what `deepy check --json` prints. `gpu_memory` is in GiB."""
+    """Validate a config and estimate the run's size and memory, as `deepy check` does. Nothing is trained.
+
+    Args:
+        configs: YAML files, or names of presets.
+        world_size: The number of ranks to plan for. By default, the config's, or else the fewest that it needs.
+        gpu_memory: The memory of one GPU in GiB, to learn whether the run fits.
+        keys: Config keys, as for `train`.
+
+    Returns:
+        The fields that `deepy check --json` prints.
+    """
     from megatron.plan import summary
 
     if world_size is not None and not (isinstance(world_size, int) and 1 <= world_size <= MAX_RANKS):
@@ -96,9 +127,19 @@ def check(
     return summary.check(_settings("check", configs, keys), world_size, gpu_memory).as_json()
 
 
-@_python_errors()
+@_errors_without_set_flag()
 def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
-    """Load any model with its tokenizer, as a torch module in evaluation mode for which `model(ids)` gives logits."""
+    """Load a model and its tokenizer.
+
+    Args:
+        name: A Deepy or GPT-NeoX run, one step's folder, or a Hugging Face folder or hub id.
+        keys: Config keys, such as `precision="bf16"`, or `iteration=N` for one step of a run.
+
+    Returns:
+        `(model, tokenizer)`. The model is an ordinary torch module in eval mode, on the GPU if there is one.
+        `model(ids)` gives logits: [sequence, vocabulary] for a list of ids, and [batch, sequence, vocabulary] for a
+        batch. The vocabulary includes the embedding's padding rows.
+    """
     from megatron.jobs.loading import open_job
     from megatron.parallel.randomness import preserve_torch_state
 
@@ -112,9 +153,18 @@ def load(name: _Name, **keys: Any) -> "tuple[nn.Module, Tokenizer]":
 def generate(name: _Name, prompts: str, **keys: Any) -> str: ...
 @overload
 def generate(name: _Name, prompts: Sequence[str], **keys: Any) -> list[str]: ...
-@_python_errors()
+@_errors_without_set_flag()
 def generate(name: _Name, prompts: str | Sequence[str], **keys: Any) -> str | list[str]:
-    """Return the text that continues the prompt, or each of the prompts."""
+    """Continue one prompt, or each of several. Every call loads the model, so pass all prompts at once.
+
+    Args:
+        name: A model, as for `load`.
+        prompts: A text, or a list of texts.
+        keys: Config keys, such as `temperature`, `top_p` and `maximum_tokens`.
+
+    Returns:
+        The generated text without its prompt, or a list of such texts.
+    """
     from megatron.jobs import generate as generation
     from megatron.jobs.loading import open_job
     from megatron.jobs.prompts import number_prompts
@@ -144,7 +194,19 @@ def export(
     adapter: bool = False,
     transformers_only: bool = False,
 ) -> Path:
-    """Write any model in Hugging Face's format, as `deepy export` does. Returns the folder."""
+    """Write a model in Hugging Face's format, as `deepy export` does.
+
+    Args:
+        name: A model, as for `load`.
+        output_dir: The folder to write.
+        iteration: The step of a run to export. By default, the latest.
+        precision: The dtype of the written weights. By default, as trained or stored.
+        adapter: Write a LoRA run's adapters in PEFT's format, instead of merging them into the model.
+        transformers_only: Export the model even if llama.cpp would compute it differently.
+
+    Returns:
+        The path of `output_dir`.
+    """
     from megatron.checkpoint import exporting
     from megatron.checkpoint.huggingface.writer import ExportOptions
     from megatron.kernels.device import DTYPES
@@ -190,6 +252,7 @@ def _overrides(keys: Mapping[str, Any]) -> list[str]:
 
 
 def _to_json_value(value: Any) -> Any:
+    """Convert a value that JSON has no type for. A class becomes its `module:name`."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type):
@@ -237,7 +300,11 @@ def _holds_same_run(settings: Settings) -> bool:
         return False  # another architecture, say. A mistake in the call is raised again by training
     assert run.stored is not None
     changes = changed_settings(run.config, run.stored) | omitted_keys(settings, run)
-    return all(key in LENGTH_KEYS and old and new and new > old for key, (old, new) in changes.items())
+    for key, (old, new) in changes.items():
+        is_extension = key in LENGTH_KEYS and old and new and new > old
+        if not is_extension:
+            return False
+    return True
 
 
 def _resolve_folder(folder: object) -> str:

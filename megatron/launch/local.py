@@ -173,7 +173,7 @@ def _wait_for_ranks(
             if signum == signal.SIGINT and saves_on_stop and not status:
                 status = 128 + signum
                 notice(STOPPING_NOTICE)
-                signum = signal.SIGUSR1
+                signum = signal.SIGUSR1  # a stop request, at which the ranks save
             if signum in STOP_SIGNALS:
                 forwarded.add(signum)
                 ranks.signal_leaders(signum)
@@ -182,9 +182,10 @@ def _wait_for_ranks(
                 ranks.signal_groups(signal.SIGSTOP)
                 os.kill(os.getpid(), signal.SIGSTOP)
                 ranks.signal_groups(signal.SIGCONT)
-            else:
+            else:  # a second Ctrl-C, or the first if there is nothing to save
                 return 128 + signum, None
 
+        # None for a rank that is running, and -N for one that signal N ended.
         exit_codes = [process.poll() for process in ranks.processes]
         for signum in forwarded:
             if -signum in exit_codes:  # the signal came while there was nothing to save

@@ -57,6 +57,7 @@ _HOST_EXIT_LINE = re.compile(
     r"^pdsh@\S+ (?P<host>\S+): ssh exited with exit code (?P<code>\d+)|"
     r"^(?P<node>\S+): .*\[launch\.py.* exits with return code = (?P<status>-?\d+)"
 )
+_UNKNOWN_RANK = -1  # those lines name only a host
 _DEEPSPEED_LOG_LINE = re.compile(r"\[INFO\] \[launch\.py|\[real_accelerator\.py")
 
 # These variables describe a machine, a login or a process's rank. Each host has its own, so they are not sent.
@@ -66,7 +67,7 @@ _HOST_VARIABLE = re.compile(
     r"(SLURM|SLURMD|OMPI|PMI|PMIX|MV2_COMM_WORLD|TORCHELASTIC)_.*|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|"
     rf"(LOCAL_|NODE_|GROUP_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|{REPORT_VARIABLE}|{PACKED_VARIABLE}"
 )
-# Settings of the job, which all ranks must share. Any other variable that a host sets itself may be true of it alone.
+# Settings of the job, which all ranks must share. For any other variable, a host's own value wins.
 _JOB_SETTING_PREFIXES = (
     *("NCCL", "GLOO", "UCX", "MV2", "FI_", "OMP_", "MKL_", "PYTHON", "TORCH_", "PYTORCH_", "DEEPY_"),
     *("AWS_", "GOOGLE_", "FSSPEC_", "HF_", "HUGGING", "TRANSFORMERS_", "WANDB_", "COMET_", "MLFLOW"),
@@ -107,7 +108,7 @@ def launch_on_hosts(
                     ending_signal = _wait_for_job(runner, output, signals, config, plan, saves_on_stop)
                     _stop_runner(runner)
     finally:
-        if output is None or len(output.pids) < plan.world_size:
+        if output is None or len(output.pids) < plan.world_size:  # some rank never started
             sender.clean_up()
     if ending_signal:
         return 128 + ending_signal
@@ -234,7 +235,9 @@ class _OutputRelay:
             host = host_exit["host"] or host_exit["node"]
             status = int(host_exit["code"] or host_exit["status"])
             outcome = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-            self._add_failure(Failure(-1, f"a process on {host} {outcome}.", time.time(), is_secondary=status > 0))
+            # An error status is secondary, because the rank's own report, if there is one, says more.
+            failure = Failure(_UNKNOWN_RANK, f"a process on {host} {outcome}.", time.time(), is_secondary=status > 0)
+            self._add_failure(failure)
         elif not _DEEPSPEED_LOG_LINE.search(line):
             _print_line(line)
 
@@ -291,7 +294,7 @@ def _wait_for_job(
             else:  # srun and mpirun pass SIGUSR1 on, but end the job at SIGTERM
                 _signal_all(_child_processes(runner, recursive=False), signal.SIGUSR1)
     # A rank that is still starting dies of the request. Any other failure is the save's, and has to be shown.
-    failed_to_save = any(failure.rank >= 0 and not failure.is_secondary for failure in output.failures)
+    failed_to_save = any(failure.rank != _UNKNOWN_RANK and not failure.is_secondary for failure in output.failures)
     if interrupted and not failed_to_save:
         return signal.SIGINT
     return None
@@ -353,7 +356,7 @@ class EnvironmentSender:
             self._upload_script(_export_script({**listed, PACKED_VARIABLE: pack_environment(overrides, defaults)}))
             exports = self._export_that_runs_script()
         else:
-            exports = ""
+            exports = ""  # only the paths that Python needs in order to start go on the command line
             for name in list(listed):
                 if name in _STARTUP_PATH_VARIABLES and _SHELL_SAFE.fullmatch(listed[name]):
                     exports += f"{name}={listed.pop(name)}\n"

@@ -25,17 +25,18 @@ REMINDER_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 
 
-def claim_device(rank: RankInfo) -> torch.device:
+def claim_device(info: RankInfo) -> torch.device:
     """Make this rank's GPU the current device and return it, or return the CPU if there is no GPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     visible = torch.cuda.device_count()
-    if rank.local_rank >= visible > 1:
-        raise UserError(f"this node runs {rank.local_world_size} ranks but has {visible} GPUs. Start one rank per GPU.")
+    if info.local_rank >= visible > 1:
+        raise UserError(f"this node runs {info.local_world_size} ranks but has {visible} GPUs. Start one rank per GPU.")
     # Slurm can give each task a GPU of its own, which is then number 0. DeepSpeed reads the variables.
-    device = torch.device("cuda", rank.local_rank % visible)
-    for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
-        os.environ[name] = str(device.index)
+    device = torch.device("cuda", info.local_rank % visible)
+    os.environ["LOCAL_RANK"] = str(device.index)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(device.index)
     torch.cuda.set_device(device)
     return device
 
@@ -65,28 +66,31 @@ def rendezvous(info: RankInfo, timeout: timedelta) -> dist.Store:
     return store
 
 
-def join_process_group(rank: RankInfo, store: dist.Store, backend: str, timeout: timedelta) -> None:
+def join_process_group(info: RankInfo, store: dist.Store, backend: str, timeout: timedelta) -> None:
     """Initialise torch.distributed. An existing group is reused, so that a process can run several jobs in turn."""
     if dist.is_initialized():
         return
     # Ranks that each see one GPU may have been given one each, or all the same one.
-    may_share = backend == "nccl" and rank.local_world_size > torch.cuda.device_count()
-    device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" and not may_share else None
+    may_share = backend == "nccl" and info.local_world_size > torch.cuda.device_count()
+    device = None
+    if backend == "nccl" and not may_share:
+        device = torch.device("cuda", torch.cuda.current_device())
     dist.init_process_group(
-        backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout, device_id=device
+        backend, store=store, rank=info.rank, world_size=info.world_size, timeout=timeout, device_id=device
     )
     if backend == "nccl":
         # DeepSpeed's pipeline makes process groups of its own, which would time out after 10 minutes.
         dist.distributed_c10d.default_pg_nccl_timeout = timeout
-        if rank.world_size > 1:
+        if info.world_size > 1:
             atexit.register(dist.destroy_process_group)
     if may_share:
-        refuse_shared_gpu(rank, store)
+        refuse_shared_gpu(info, store)
 
 
 def broadcast_text(store: dist.Store, info: RankInfo, text: str) -> str:
     """Return rank 0's `text` on every rank, before there is a process group."""
-    key = f"deepy/broadcast/{store.add(f'deepy/broadcasts/{info.rank}', 1)}"
+    call_number = store.add(f"deepy/broadcasts/{info.rank}", 1)  # each broadcast gets a key of its own
+    key = f"deepy/broadcast/{call_number}"
     if info.rank == 0:
         store.set(key, text)
     text = store.get(key).decode()
@@ -97,11 +101,11 @@ def broadcast_text(store: dist.Store, info: RankInfo, text: str) -> str:
     return text
 
 
-def refuse_shared_gpu(rank: RankInfo, store: dist.Store) -> None:
+def refuse_shared_gpu(info: RankInfo, store: dist.Store) -> None:
     """Raise if another rank has this rank's GPU. The first to write a GPU's UUID to the store owns it."""
-    owner = int(store.compare_set(f"deepy/gpu/{torch.cuda.get_device_properties().uuid}", "", str(rank.rank)))
-    if owner != rank.rank:
-        raise UserError(f"ranks {owner} and {rank.rank} were given the same GPU. Start one rank per GPU.")
+    owner = int(store.compare_set(f"deepy/gpu/{torch.cuda.get_device_properties().uuid}", "", str(info.rank)))
+    if owner != info.rank:
+        raise UserError(f"ranks {owner} and {info.rank} were given the same GPU. Start one rank per GPU.")
 
 
 def _agree_on_prefix(store: dist.Store, info: RankInfo, timeout: timedelta) -> str:

@@ -38,6 +38,9 @@ _KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6, 
 _MAX_MESSAGE_BYTES = 1 << 16
 # A peer gets no more messages after this many unanswered ones. Its full buffer would look like a dead machine.
 _MAX_UNANSWERED = 20
+# A peer is reported as silent after this time without a message, or after half the timeout if that is shorter.
+_MAX_SILENT_SECONDS = 30
+_MAX_GROUPS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,14 @@ class Status:
 
 @dataclass
 class _Peer:
+    """What this rank knows of another."""
+
     connection: "_Connection"
     status: Status = field(default_factory=Status)
     silent_seconds: float = 0.0
+    """The time since its last message."""
     unanswered: int = 0
+    """The messages sent to it since then."""
 
 
 class Watchdog:
@@ -163,9 +170,11 @@ class Watchdog:
             peer.connection.send(**asdict(own_status))
 
     def _check_for_stall(self, own_status: Status) -> None:
+        """Abort the job if this rank, or any that it watches, has had no beat within the timeout."""
         peers = self._peers
         idle_seconds = [peer.status.idle_seconds + peer.silent_seconds for peer in peers.values()]
-        silent = [rank for rank, peer in peers.items() if peer.silent_seconds > min(self._timeout / 2, 30)]
+        silence_limit = min(self._timeout / 2, _MAX_SILENT_SECONDS)
+        silent = [rank for rank, peer in peers.items() if peer.silent_seconds > silence_limit]
         if self._info.rank > 0 and peers and not silent:
             return  # rank 0 is responsive, and sees more
         if max([own_status.idle_seconds, *idle_seconds]) > self._timeout:
@@ -214,7 +223,7 @@ def describe_stall(statuses: Mapping[int, Status], silent: Iterable[int], timeou
             state = f"at {status.activity}, in {status.location}"
         ranks_by_state.setdefault(state, []).append(rank)
     smallest_first = sorted(ranks_by_state.items(), key=lambda item: len(item[1]))
-    details = [f"  {format_ranks(ranks)}: {state}" for state, ranks in smallest_first[:8]]
+    details = [f"  {format_ranks(ranks)}: {state}" for state, ranks in smallest_first[:_MAX_GROUPS_SHOWN]]
 
     duration = f"{timeout_seconds:g} seconds"
     if timeout_seconds >= 120:
@@ -239,7 +248,8 @@ def format_ranks(ranks: Iterable[int]) -> str:
 def _find_stragglers(statuses: Mapping[int, Status]) -> list[int]:
     """Return the ranks that most likely hold up the others.
 
-    A rank inside a collective is only waiting. Of the rest, they are those with the fewest beats, at the rarest line.
+    A rank inside a collective is only waiting, so it is not suspected unless all are. Of the suspects with the fewest
+    beats, the stragglers are those at the least common line of code.
     """
     suspects = {rank: status for rank, status in statuses.items() if not status.in_collective} or statuses
     min_beats = min(status.beats for status in suspects.values())
@@ -334,6 +344,7 @@ def _accept_ranks(host: str, world_size: int, store: "Store", key: str) -> dict[
 
 
 def _listen(host: str, backlog: int) -> socket.socket:
+    """Listen on a free port: on the loopback interface if that is the master's address, and otherwise on all."""
     if host in ("localhost", "127.0.0.1"):
         return socket.create_server(("127.0.0.1", 0), backlog=backlog)
     if socket.has_dualstack_ipv6():

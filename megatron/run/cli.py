@@ -1,6 +1,7 @@
 """The `deepy` command: pick a subcommand, and turn a user's mistake into a short message."""
 
 import importlib
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -50,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_command(command: str, argv: Sequence[str] | None = None, entry_point: str = "main") -> int:
-    """Run a function of one module in megatron.run.commands.
+    """Call a command's `main`, or another `entry_point` of its module, and return the exit status.
 
-    The module is imported late, so that light commands start without torch.
+    Only that command's module is imported, so that light commands start without torch.
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
     return _run_reporting_errors(lambda: getattr(command_module(command), entry_point)(arguments))
@@ -84,7 +85,7 @@ def _run_reporting_errors(action: Callable[[], int | None]) -> int:
             return ending.code or 0
         tell(str(ending.code))
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
     return 1
 
 

@@ -89,7 +89,10 @@ def measure_changes(
 
 
 def steepest_slope(changes: Mapping[str, Mapping[int, float]]) -> float:
-    """Return the log-log slope of change against width that is furthest from 0, given each activation's by width."""
+    """Return the log-log slope of change against width, for the activation where it is furthest from 0.
+
+    `changes` is keyed by activation and width. A slope runs from the narrowest model to the widest.
+    """
     slopes = []
     for by_width in changes.values():
         narrow = min(by_width)

@@ -212,7 +212,11 @@ class Sweep:
             yield
 
     def _new_record(self, points: Sequence[Point]) -> SweepRecord:
-        """Start a record. Points that began without one are an earlier release's, whose defaults hold for the rest."""
+        """Create the record of a sweep that has none.
+
+        If points have begun all the same, an earlier release began them. The defaults that they all took from it are
+        recorded, so that the remaining points use them too.
+        """
         started = []
         for point in points:
             if not (self.folder / point.name).exists():

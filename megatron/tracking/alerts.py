@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# A loss spike: the loss exceeds the median of the last few by a share of that, and by a multiple of the window's noise.
+# A loss spike: the loss exceeds the median of the last _SPIKE_HISTORY records by a fraction of that median, by a
+# multiple of the noise in the last _SPIKE_WINDOW records, and by a minimum amount.
 _SPIKE_WINDOW = 20
 _SPIKE_HISTORY = 5
 _SPIKE_RISE = 0.1

@@ -183,7 +183,7 @@ class CometTracker:
         self._experiment = comet_ml.start(
             workspace=config.comet_workspace,
             project_name=config.comet_project,
-            experiment_key=hashlib.sha256(run_id.encode()).hexdigest()[:32],
+            experiment_key=hashlib.sha256(run_id.encode()).hexdigest()[:32],  # the same after a restart
             experiment_config=options,
         )
         self._experiment.log_parameters(dict(settings))

@@ -84,7 +84,7 @@ def test_two_nodes_train_as_one_process_does(jobs, nodes, one_process, tmp_path,
 
 
 @pytest.mark.extended
-def test_a_run_that_is_killed_derailed_and_hung_up_on_ends_as_an_unbroken_one(jobs):
+def test_a_run_survives_a_kill_a_divergence_and_a_hangup_bit_for_bit(jobs):
     soak = jobs.start(ROOT / "tools" / "soak.py", "--kills=3", "--folder=runs")
     assert jobs.finish(soak, seconds=600) == [0], jobs.output()
     killed, error, diverged, other_error, hung_up, _, verdict = jobs.output().splitlines()
@@ -103,7 +103,7 @@ def test_a_run_that_is_killed_derailed_and_hung_up_on_ends_as_an_unbroken_one(jo
         *(pytest.param(*case, marks=pytest.mark.extended) for case in [("c10d", 0), ("static", 0), ("static", 1)]),
     ],
 )
-def test_torchrun_restarts_two_agents_to_an_unbroken_runs_weights(jobs, nodes, tmp_path, rendezvous, victim):
+def test_torchrun_restarts_two_agents_to_an_uninterrupted_runs_weights(jobs, nodes, tmp_path, rendezvous, victim):
     keys = KEYS | {"train_iters": 40, "train_batch_size": 4, "checkpoint_factor": 3}
     config = write_config(tmp_path / "run", **keys)
     options = [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]

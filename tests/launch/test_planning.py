@@ -64,7 +64,7 @@ def environment(monkeypatch, tmp_path):
         ),
     ],
 )
-def test_a_rank_learns_its_place(environment, variables, info, address):
+def test_the_rank_is_read_from_each_launchers_variables(environment, variables, info, address):
     environment.update(variables)
     assert current_rank() == info
     assert environment.items() >= info.variables().items()
@@ -226,5 +226,5 @@ def test_include_and_exclude_split_the_slots_or_give_a_clear_error(text):
         ([Status(9, location="read")], "rank 0 stalled"),
     ],
 )
-def test_who_is_blamed_for_a_stall(statuses, finding):
+def test_a_stall_names_the_stragglers(statuses, finding):
     assert describe_stall(dict(enumerate(statuses)), [], 1800).startswith(f"no progress for 30 minutes: {finding}.")

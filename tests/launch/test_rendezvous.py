@@ -15,7 +15,7 @@ from megatron.messages import UserError
 from tests.support.jobs import free_port
 
 
-def test_each_attempt_agrees_on_a_name_that_is_new_to_the_store():
+def test_each_attempt_agrees_on_a_prefix_that_is_new_to_the_store():
     store, names = dist.HashStore(), []
     for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(3) as ranks:

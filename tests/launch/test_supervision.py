@@ -121,7 +121,7 @@ def test_a_suspended_job_goes_on_without_a_timeout(jobs):
         ("kill", 137, "error: rank 2 was ended by signal 9"),
     ],
 )
-def test_the_supervisor_shows_the_cause_and_not_its_consequences(jobs, action, status, message):
+def test_the_supervisor_shows_the_first_failure_and_not_the_secondary_ones(jobs, action, status, message):
     supervisor = start_local(jobs, worker=True)
     pid = ready(jobs)[2]["pid"]
     os.kill(pid, signal.SIGKILL) if action == "kill" else order(jobs, 2, action)

@@ -21,5 +21,5 @@ for threshold in range(1, 40):
 """
 
 
-def test_looking_at_a_thread_survives_a_garbage_collection():
+def test_reading_a_threads_frame_survives_a_garbage_collection():
     subprocess.run([sys.executable, "-c", LOOK_DURING_COLLECTIONS], cwd=ROOT, check=True, timeout=60)

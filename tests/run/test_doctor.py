@@ -63,12 +63,12 @@ def test_a_model_that_does_not_learn_is_a_fault(doctor):
 def test_a_run_that_turns_to_nan_is_a_fault(doctor):
     update, steps = ZeroOptimizer._update, iter(range(9))
 
-    def spoil_the_third(optimizer, scale):
+    def corrupt_the_third_update(optimizer, scale):
         update(optimizer, scale)
         if next(steps) == 2:
             optimizer.param_groups[0]["params"][-1].fill_(torch.nan)
 
-    with mock.patch.object(ZeroOptimizer, "_update", spoil_the_third):
+    with mock.patch.object(ZeroOptimizer, "_update", corrupt_the_third_update):
         status, output = doctor()
     assert (status, "not finite" in output) == (1, True)
 

@@ -49,7 +49,7 @@ def test_validation_loss_rising_while_training_loss_falls(train, valid, steps):
     assert all("from 3.000 at step 2 to 3.200" in text for _, text in warnings)
 
 
-def test_a_starved_gpu_is_named_once_and_long_prompts_are_no_fault():
+def test_a_slow_loader_is_reported_once_and_long_prompts_are_no_fault():
     warnings = warnings_of([{"train/data_wait_share": 0.4, "data/masked_share": 0.95}] * 4)
     assert [step for step, _ in warnings] == [3]
     assert "the GPU waits for data 40% of the time" in warnings[0][1]

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,11 @@ def figures(monkeypatch):
     drawn, draw = [], plot.draw_curves
     monkeypatch.setattr(plot, "draw_curves", lambda *arguments: drawn.append(draw(*arguments)) or drawn[-1])
     return drawn
+
+
+def test_metrics_are_read_without_numpy_or_matplotlib():
+    code = "import sys, megatron.tracking.metrics_file; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_plot_draws_each_run_as_it_stands_after_restarts(tmp_path, figures, capsys):

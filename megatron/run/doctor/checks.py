@@ -56,6 +56,9 @@ from megatron.train.startup import describe_run, synthetic_batch
 _MATCHING_VERSIONS = ("Deepy", "torch", "DeepSpeed", "NCCL")
 _STRAGGLER_FRACTION = 0.6  # of the median rank's matmul speed
 _TIMING_SECONDS = 0.5
+# If more of a GPU's memory is in use than both of these, another process is taken to hold it.
+_MAX_USED_MEMORY_FRACTION = 0.1
+_MAX_USED_MEMORY_BYTES = 3 * 2**30
 
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**23}
 _COLLECTIVE_REPEATS = 3
@@ -119,6 +122,7 @@ def _run_checks(settings: Settings, rank: RankInfo, verdict: Verdict) -> None:
     config = _config_for_device(settings, device, verdict)
     plan = short_plan(config, rank.world_size)
     timeout = timedelta(minutes=config.parallel.hang_timeout_minutes)
+    # torch's own timeouts are twice as long, so that the watchdog ends a hang first, and names the rank.
     store = rendezvous(rank, 2 * timeout)
     join_process_group(rank, store, config.parallel.distributed_backend, 2 * timeout)
     mesh = Mesh.create(config.parallel, 2 * timeout)
@@ -154,6 +158,9 @@ def _config_for_device(settings: Settings, device: torch.device, verdict: Verdic
     if faster and not is_fp32_on_cpu and not config.compute.tf32:
         verdict.warnings.append(f"`precision: {faster.name}` would be faster: {faster.reason}")
     return config
+
+
+# 1. Machines.
 
 
 @dataclass(frozen=True)
@@ -258,7 +265,7 @@ def _machine_warnings(rank: RankInfo, device: torch.device) -> Iterable[str]:
         if not can_build_gpu_kernels():
             yield "no kernel can be compiled. Install Triton (`pip install triton`) and a C compiler such as gcc."
         free, total = torch.cuda.mem_get_info(device)
-        if total - free > max(0.1 * total, 3 * 2**30):
+        if total - free > max(_MAX_USED_MEMORY_FRACTION * total, _MAX_USED_MEMORY_BYTES):
             yield "another process holds part of the GPU's memory. `nvidia-smi` names it."
         return
     if has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
@@ -281,6 +288,9 @@ def _measure_matmul_flops(device: torch.device) -> float:
         matmul(matrix, matrix.T)[0, 0].item()  # reading a value waits for the device
         times.append(time.perf_counter() - start)
     return 2 * len(matrix) ** 3 / min(times)
+
+
+# 2. Collectives.
 
 
 @dataclass(frozen=True)
@@ -307,7 +317,7 @@ def check_collectives(mesh: Mesh, device: torch.device, ranks: HostGroup, verdic
 
 
 def _check_group(label: str, axis: Axis, device: torch.device, ranks: HostGroup, verdict: Verdict) -> None:
-    width = MESSAGE_BYTES[device.type] // 4 // axis.size
+    width = MESSAGE_BYTES[device.type] // 4 // axis.size  # in fp32 values
     # [ranks, width]: small whole numbers, whose sums are exact, and which differ by row and by column.
     pattern = torch.arange(width, device=device) % 13 + 16.0 * (torch.arange(axis.size, device=device)[:, None] % 7)
     lines = []
@@ -389,6 +399,9 @@ def _time_collective(collective: _Collective, pattern: Tensor) -> float:
     return min(times)
 
 
+# 3. Fast paths.
+
+
 def _check_fast_paths(
     config: RunConfig, micro_batch: int, mesh: Mesh, ranks: HostGroup, device: torch.device, verdict: Verdict
 ) -> ComputeConfig:
@@ -411,6 +424,9 @@ def _check_fast_paths(
             verdict.faults.append(f"`verify_fast_paths` is off, but {finding.path} {finding.problem}. Turn it on.")
     verdict.show("fast paths, against their reference implementations", lines or ["none is turned on"])
     return compute
+
+
+# 4. A short run.
 
 
 def _check_short_run(
@@ -449,15 +465,17 @@ def _check_short_run(
         num_skipped += 1
     records = [step() for _ in range(_TIMED_STEPS)]
     _report_speed(records, verdict)
+    _check_loss_falls(first_loss, [record["train/loss"] for record in records], is_fp16, verdict)
 
-    losses = [record["train/loss"] for record in records]
+
+def _check_loss_falls(first_loss: float, losses: list[float], is_fp16: bool, verdict: Verdict) -> None:
     if is_fp16:  # a step that overflows is skipped, and that is no fault
         losses = list(filter(math.isfinite, losses))
     last_loss = math.nan
     if losses and all(map(math.isfinite, losses)):
         last_loss = losses[-1]
     verdict.say(f"  loss: from {first_loss:.3f} to {last_loss:.3f}")
-    if not last_loss < first_loss:
+    if not last_loss < first_loss:  # true of NaN as well
         symptom = "did not fall" if math.isfinite(first_loss + last_loss) else "or its gradient was not finite"
         verdict.faults.append(
             f"The loss {symptom} on a batch that is easy to learn. Try `precision: fp32`, then one rank alone, then "

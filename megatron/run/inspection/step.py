@@ -101,7 +101,7 @@ def _describe_step(
     world_size: int,
     max_samples: int | None,
 ) -> Report:
-    """Count the tokens of all of a step's samples, and describe the first `max_samples` of them."""
+    """Rebuild the run's sample order, find the step's samples and batch layout in it, and describe them."""
     check_trainable(config)
     training = config.training
     plan = plan_batch(training, config.parallel, world_size, progress.global_batch if progress else None)
@@ -110,14 +110,19 @@ def _describe_step(
         raise UserError(f"There is no step {step}: the run ends at step {splits.train_iters}.")
     if _is_skipped(config, step):
         notice(f"step {step} is in skip_steps, so this batch makes no update.")
-    train = splits.train
-    positions = train.plan.step_samples(step)
+    positions = splits.train.plan.step_samples(step)
     if len(positions) != plan.global_batch:  # the batch size has changed since that step
         if len(positions) % plan.data_parallel:
             world_size = config.parallel.ranks_per_replica
         without_batch_size = training.model_copy(update={"train_batch_size": None})
         plan = plan_batch(without_batch_size, config.parallel, world_size, len(positions))
+    return {"step": step} | _describe_batch(splits.train, positions, plan, tokenizer, max_samples)
 
+
+def _describe_batch(
+    train: SampleStream, positions: range, plan: BatchPlan, tokenizer: Tokenizer, max_samples: int | None
+) -> Report:
+    """Count the tokens of all samples at `positions`, and describe the first `max_samples` of them."""
     counts: Counter[str] = Counter()
     for position in positions:
         counts.update(train[position].counts)
@@ -131,7 +136,6 @@ def _describe_step(
     for index, position in enumerate(positions[:max_samples]):
         samples.append(_describe_sample(train, position, index, plan, tokenizer))
     return {
-        "step": step,
         "first_sample": positions.start,
         "global_batch": plan.global_batch,
         "micro_batch": plan.micro_batch,
