@@ -130,6 +130,7 @@ class _MessageParser:
         self._is_null_padded = is_null_padded
 
     def parse(self, raw: Message, rename_roles: bool) -> Message:
+        """Return the message in the form that `Message` describes. `raw` has lower-case keys and no nulls."""
         role = raw.get("role", raw.get("from"))
         if not isinstance(role, str):
             raise self._record.error(f"{self._name} needs a role and a content, both text.")
@@ -221,6 +222,7 @@ class _MessageParser:
             example = '[{"begin_offset": 0, "end_offset": 8, "train": true}]'
             raise self._record.error(f"in {self._name}, train_detail must be a list such as {example}.") from None
 
+        # The masked spans are the gaps between the trained ones. An empty span at the end closes the last gap.
         masked_spans = []
         position = 0
         for start, end in [*sorted(trained_spans), (length, length)]:

@@ -108,6 +108,7 @@ class ConversationReader:
     def read_instructions(self, record: Record) -> Iterator[Conversation]:
         """Read Alpaca's `input` and `output`, Dolly's `context` and `response`, or Self-Instruct's `instances`."""
         for instance in expand_instances(record):
+            # The response is in the first of the two fields that has a value. Without either, the error names `output`.
             present = list(filter(instance.key, ("output", "response"))) or ["output"]
             filled = [name for name in present if instance.value(name) not in (None, "")] or present
             conversation = self.read_completion(instance, "instruction", filled[0])
@@ -158,7 +159,7 @@ class ConversationReader:
 
         history = self._read_history(record)
         if history and (is_bare or not all(_contains(prompt_text, message["content"]) for message in history)):
-            start = 0
+            start = 0  # the history goes after any system messages
             while start < len(prompt) and prompt[start]["role"] in SYSTEM_ROLES:
                 start += 1
             prompt[start:start] = history
@@ -264,6 +265,7 @@ class ConversationReader:
         return system
 
     def _read_tools(self, record: Record) -> tuple[list[Tool], list[Difference]]:
+        """Return the record's tool definitions, and a difference if they are malformed and so dropped."""
         holder = record
         for name in (*self._fields, "input"):
             request = _nested_request(record, name)
@@ -377,6 +379,7 @@ def _nested_request(record: Record, field: str) -> Record | None:
 
 
 def _raw_messages(record: Record, field: str) -> list[Message]:
+    """Return a field's messages as a list of dicts, with the keys that the file has."""
     record.value(field)  # raises if the field is missing
     request = _nested_request(record, field)
     value = _json_value(request, "messages") if request else _json_value(record, field)

@@ -178,7 +178,7 @@ class ExampleEncoder:
             conversation = conversation.up_to(turns[-1])  # the reward does not apply to later messages
 
         examples: list[Example] = []
-        while turns:
+        while turns:  # each pass makes one example, and leaves the postponed turns for the next
             rendered = self._renderer.render(record, conversation, turns)
             dropped = rendered.turns_with_dropped_reasoning()
             postponed = []

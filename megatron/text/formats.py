@@ -35,10 +35,11 @@ QUOTINGS = ("csv", "none")
 
 _JSON_DECODER = json.JSONDecoder(strict=False)  # a literal tab in a string is unambiguous, so allow it
 _WHITESPACE = re.compile(r"[\s\ufeff]*")
+_JSON_END_MARGIN = 16  # longer than a literal or an escape that the end of a buffer can cut, such as -Infinity
 
 _CSV_DELIMITERS = ",;\t|"
 _UNQUOTED_DELIMITERS = "\t|"  # these are rare in text, so many programs write them without any quoting
-_MAX_HEADER_LINE = 20
+_MAX_HEADER_LINE = 20  # a spreadsheet may have title lines above its header
 
 _TABLE_BATCH_ROWS = 256
 
@@ -195,7 +196,8 @@ class _JsonScanner:
             except (ValueError, RecursionError) as error:
                 # An unterminated string, or an error near the buffer's end, may only mean that the value continues.
                 error_position = getattr(error, "pos", self._position)
-                may_continue = str(error).startswith("Unterminated") or error_position > len(self._buffer) - 16
+                is_near_end = error_position > len(self._buffer) - _JSON_END_MARGIN
+                may_continue = is_near_end or str(error).startswith("Unterminated")
                 if may_continue and self._read_more():
                     continue
                 line = self.line + self._buffer.count("\n", self._position, error_position)
@@ -277,7 +279,7 @@ def read_csv(
     header = _find_header(start, file, fields, default_delimiter)
     for _ in range(header.line):
         stream.readline()
-    row_lines: list[str] = []
+    row_lines: list[str] = []  # the lines of the current row; a quoted cell may span several
 
     def next_line() -> str:
         row_lines.append(stream.readline(records.MAX_RECORD_CHARACTERS + 1))
@@ -294,7 +296,7 @@ def read_csv(
         strict=True,
     )
     while True:
-        line = header.line + rows.line_num + 1
+        line = header.line + rows.line_num + 1  # where the next row starts
         row_lines.clear()
         try:
             cells = next(rows, None)
@@ -320,6 +322,7 @@ def read_csv(
 
 
 def _find_header(start: str, file: str, fields: Sequence[str], default_delimiter: str) -> _CsvHeader:
+    """Return the first line that names one of `fields` if only titles precede it, and otherwise the first line."""
     candidates = _header_candidates(start, default_delimiter)
     if not candidates:
         raise UserError(f"{file} has no header in its first {_MAX_HEADER_LINE} lines. Name the columns in line 1.")
@@ -370,7 +373,7 @@ def _parse_header(number: int, line: str, delimiter: str) -> _CsvHeader:
 
 def _has_literal_quotes(start: str, header: _CsvHeader) -> bool:
     """Detect a tab-separated file that has no quoting: each line is a row, and a cell may start with a quotation."""
-    lines = [line for line in start.split("\n")[header.line : -1] if line]
+    lines = [line for line in start.split("\n")[header.line : -1] if line]  # the last line may be incomplete
     if header.delimiter != "\t" or any(line.count("\t") != len(header.names) - 1 for line in lines):
         return False
     # A program that quotes would have quoted any cell with a quote inside. A quote at a cell's end proves nothing,
@@ -398,6 +401,7 @@ def _could_be_separate_rows(lines: list[str], header: _CsvHeader) -> bool:
 def _csv_record(cells: list[str], header: _CsvHeader, file: str, line: int) -> Record | BadRecord:
     if not all(map(is_valid_unicode, cells)):
         return decoding_error(file, line)
+    # Spreadsheets pad rows with empty cells, so only the columns up to the last named one count.
     num_columns = max(number for number, name in enumerate(header.names, 1) if name)
     if len(cells) < num_columns or any(map(str.strip, cells[num_columns:])):
         return BadRecord(

@@ -1,13 +1,11 @@
-"""Inferring from file and folder names which files are for training, validation and testing.
-
-A folder that holds `train.jsonl` and `test.jsonl` must not be trained on whole. But `test` is also an ordinary word, as
-in `blood_test.txt`, so a name is judged together with the other names in its folder. Files of records are held out
-readily. Plain text files have names of all kinds, so they are held out only if they have a counterpart.
-
-Expanding the names that a user gives (files, folders, globs, comma-separated lists) into a list of data files.
+"""Expanding the names that a user gives (files, folders, globs, comma-separated lists) into a list of data files.
 
 The list has no duplicates: links to the same file, compressed copies and the cache files of the `datasets` library are
-dropped. A folder or a glob gives only the files of the requested split, which `splits` infers from their names.
+dropped.
+
+A folder or a glob gives only the files of the requested split, so one that holds `train.jsonl` and `test.jsonl` is not
+trained on whole. `test` is also an ordinary word, as in `blood_test.txt`, so a name is judged together with the other
+names in its folder.
 """
 
 import glob
@@ -35,151 +33,10 @@ from megatron.text.streams import (
     strip_extensions,
 )
 
-SHARD_NUMBER = re.compile(r"[-._]\d{5}-of-\d{5}(-[0-9a-f]+)?")
-"""How the `datasets` library numbers shards, as in `train-00000-of-00004.parquet`."""
-
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-# The folders of a manual or of a program often have these names too.
-_AMBIGUOUS_WORDS = ("testing", "eval", "evaluation")
-_FILLER_WORDS = ("set", "data", "dataset", "split", "part", "shard")
-_CODE_OR_DOCS = re.compile(r"\.(md|rst|html?|py|ipynb|sh|[jt]sx?|[ch]|cc|[ch]pp|go|rs|java|rb|php|lua|ya?ml|toml)")
-
-
-def files_of_split(files: Sequence[str], root: str, split: str) -> list[str]:
-    """Return the files of a folder or glob that belong to `split`. Only the parts of a path below `root` count."""
-    paths = {file: Path(os.path.relpath(file, root or ".")).parts for file in files}
-    entries: dict[tuple[str, ...], set[str]] = defaultdict(set)
-    for parts in paths.values():
-        for depth, entry in enumerate(parts):
-            entries[parts[:depth]].add(entry)
-    folders = {parent: _Folder(names) for parent, names in entries.items()}
-
-    # In both, the innermost part of a path wins.
-    mentioned: dict[str, str] = {}  # the split whose word occurs in the file's path
-    held_out: dict[str, str] = {}  # the split for which the file is held out
-    for file, parts in paths.items():
-        for depth, entry in enumerate(parts):
-            folder = folders[parts[:depth]]
-            entry_split = folder.names[entry].split
-            if entry_split is None:
-                continue
-            mentioned[file] = entry_split
-            if folder.is_held_out(entry, file):
-                held_out[file] = entry_split
-
-    not_held_out = [file for file in files if file not in held_out]
-    if split == "train":
-        # If every file looks like held-out data, the user has asked for exactly that.
-        if all(mentioned.get(file) in ("valid", "test") for file in not_held_out):
-            return list(files)
-        return not_held_out
-    own = [file for file in files if held_out.get(file) == split]
-    if "train" in mentioned.values():
-        return own or list(held_out) or list(files)
-    return own or not_held_out or list(files)
-
-
-def split_by_name(path: str) -> str | None:
-    """Return `train`, `valid` or `test` if the name of a file or of its folder says so, ignoring other files."""
-    file = _parse_name(os.path.basename(path))
-    if file.split and (file.ends_with_word or SHARD_NUMBER.search(path)):
-        return file.split
-    folder = _parse_name(os.path.basename(os.path.dirname(path)))
-    if folder.other_words:
-        return None
-    return folder.split
-
-
-class _Name(NamedTuple):
-    """The words in the name of a file or folder."""
-
-    word: str | None
-    """The word that names a split, if any."""
-    other_words: frozenset[str]
-    """The remaining words, without numbers and fillers."""
-    starts_with_word: bool
-    ends_with_word: bool
-
-    @property
-    def split(self) -> str | None:
-        return _SPLIT_OF_WORD.get(self.word or "")
-
-
-def _parse_name(name: str) -> _Name:
-    text = SHARD_NUMBER.sub("", strip_extensions(name))
-    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()  # camelCase
-    text = re.sub(r"(held|hold)[-_ ]out", r"\1out", text)
-    words = [re.sub(r"(?<=.)(set|data)$", "", word) for word in re.findall(r"[^\W\d_]+", text)]  # testset
-    words = [word for word in words if word not in _FILLER_WORDS]
-
-    split_words = [word for word in words if word in _SPLIT_OF_WORD]
-    # A word for training wins, so `train_test_split` and `train+dev` are not held out. Otherwise the last word does.
-    train_words = [word for word in split_words if _SPLIT_OF_WORD[word] == "train"]
-    word = None
-    if train_words:
-        word = train_words[0]
-    elif split_words:
-        word = split_words[-1]
-    return _Name(
-        word=word,
-        other_words=frozenset(words) - set(split_words),
-        starts_with_word=words[:1] == [word],
-        ends_with_word=words[-1:] == [word],
-    )
-
-
-class _Folder:
-    """The names in one folder, which together show whether `test` in one of them means a split."""
-
-    def __init__(self, entries: set[str]) -> None:
-        self.names = {entry: _parse_name(entry) for entry in entries}
-        train_names = [name for name in self.names.values() if name.split == "train"]
-        unmarked = {entry: name for entry, name in self.names.items() if name.split is None}
-
-        # `wiki_test` has a counterpart in `wiki_train`, or in plain `wiki`.
-        self._train_words = {name.other_words for name in train_names}
-        self._unmarked_words = {name.other_words for name in unmarked.values() if name.other_words}
-        self._has_only_splits = all(entry.lower().startswith(("readme", "licen")) for entry in unmarked)
-        # Among files that are named by topic, `strength_training` is just another topic.
-        self._has_train_split = any(
-            self._has_only_splits or name.word != "training" or not name.other_words for name in train_names
-        )
-
-    def is_held_out(self, entry: str, file: str) -> bool:
-        """Return whether `entry`, the name of `file` or of a folder above it, marks the file as held-out data."""
-        name = self.names[entry]
-        if name.split in (None, "train"):
-            return False
-        is_file = entry == os.path.basename(file)
-        is_unambiguous = name.word not in _AMBIGUOUS_WORDS
-        if format_by_name(file) not in (None, "text"):
-            word_is_enough = is_file or (is_unambiguous and name.word != "dev")
-            return self._are_records_held_out(name, entry, word_is_enough)
-
-        extension = content_extension(file)
-        if is_file and _CODE_OR_DOCS.fullmatch(extension):
-            return False
-        has_train_counterpart = name.other_words in self._train_words
-        if extension in (".txt", ".text") and is_unambiguous:
-            return has_train_counterpart or (name.ends_with_word and name.other_words in self._unmarked_words)
-        return has_train_counterpart and self._has_only_splits
-
-    def _are_records_held_out(self, name: _Name, entry: str, word_is_enough: bool) -> bool:
-        if SHARD_NUMBER.search(entry) or (word_is_enough and not name.other_words):
-            return True
-        if name.ends_with_word and (self._has_train_split or name.other_words in self._unmarked_words):
-            return True
-        if name.starts_with_word and self._has_train_split and name.word not in (*_AMBIGUOUS_WORDS, "dev"):
-            return True
-        return any(words <= name.other_words or name.other_words <= words for words in self._train_words)
-
-
 STANDARD_INPUT = "-"
 HUB_PREFIX = "hf:"
+SHARD_NUMBER = re.compile(r"[-._]\d{5}-of-\d{5}(-[0-9a-f]+)?")
+"""How the `datasets` library numbers shards, as in `train-00000-of-00004.parquet`."""
 
 # The files that accompany the data in a downloaded or saved dataset.
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
@@ -193,6 +50,17 @@ _OUTPUT_FOLDER_ENTRIES = (
     ("_scores.json",),
     ("report.md", "map.png", "site"),
 )
+
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# The folders of a manual or of a program often have these names too.
+_AMBIGUOUS_WORDS = ("testing", "eval", "evaluation")
+_FILLER_WORDS = ("set", "data", "dataset", "split", "part", "shard")
+_CODE_OR_DOCS = re.compile(r"\.(md|rst|html?|py|ipynb|sh|[jt]sx?|[ch]|cc|[ch]pp|go|rs|java|rb|php|lua|ya?ml|toml)")
+# The split words of version 1, with any shard number. The first group is empty unless the word is `train`.
 _SPLIT_V1 = re.compile(r"(?<![a-z])(?:(train)|test|validation|valid|val|dev|eval)(?![a-z])(-\d{5}-of-\d{5}[^./]*)?")
 
 
@@ -206,7 +74,7 @@ def find_inputs(names: Sequence[str], split: str = "train", version: int = FORMA
     if not names:
         raise UserError("No input is named.")
     files_of_name = {name: _expand_name(name, split, version) for name in dict.fromkeys(names)}
-    first_name: dict[str, str] = {}
+    first_name: dict[str, str] = {}  # the first name that leads to each file
     for name, files in files_of_name.items():
         for file in files:
             first_name.setdefault(file, name)
@@ -218,7 +86,9 @@ def find_inputs(names: Sequence[str], split: str = "train", version: int = FORMA
         notice(f"{repeated[0]} is named more than once, and is read each time.")
     inputs = []
     for name in names:
-        inputs += [file for file in files_of_name[name] if first_name[file] == name and file not in duplicates]
+        for file in files_of_name[name]:
+            if first_name[file] == name and file not in duplicates:
+                inputs.append(file)
     return inputs
 
 
@@ -274,7 +144,7 @@ def _expand_name(name: str, split: str, version: int) -> list[str]:
         root = path
         matches = [path]
     else:
-        root = os.path.dirname(re.split(r"[*?[]", path)[0])
+        root = os.path.dirname(re.split(r"[*?[]", path)[0])  # the folder before the first wildcard
         matches = [match for match in _glob(path) if not _is_output_folder(match)]
     if not matches:
         raise UserError(f"The input {name} does not exist. Relative paths start at {Path.cwd()}.")
@@ -286,7 +156,7 @@ def _expand_name(name: str, split: str, version: int) -> list[str]:
         else:
             files.append(match)
     files = [file for file in dict.fromkeys(files) if not file.endswith(DESCRIPTION_SUFFIX)]
-    if version == 1 or files == [path]:
+    if version == 1 or files == [path]:  # a file that is named directly is read, whatever its split
         return files
 
     split_files = files_of_split(files, root, split)
@@ -297,6 +167,7 @@ def _expand_name(name: str, split: str, version: int) -> list[str]:
 
 
 def _data_files_in(folder: str, split: str, version: int) -> list[str]:
+    """Return the files below a folder whose names look like data, and tell the user about the others."""
     all_files = _list_files(folder, "train" if version == 1 else split)
     files = list(filter(_is_data_file, all_files))
     if not files:
@@ -319,12 +190,18 @@ def _is_data_file(file: str) -> bool:
 
 def _drop_held_out_v1(files: list[str], folder: str) -> list[str]:
     """Apply the rule of version 1: drop only held-out shards named by `datasets` that have a `train` counterpart."""
-    names = {file: os.path.relpath(file, folder).lower() for file in files}
-    train_files = {file for file, name in names.items() if any(word for word, _ in _SPLIT_V1.findall(name))}
-    train_patterns = {_SPLIT_V1.sub("*", names[file]) for file in train_files}
+    patterns = {}  # each file's name with `*` for its split, so that counterparts are equal
+    train_files = set()
+    for file in files:
+        name = os.path.relpath(file, folder).lower()
+        patterns[file] = _SPLIT_V1.sub("*", name)
+        if any(train_word for train_word, _ in _SPLIT_V1.findall(name)):
+            train_files.add(file)
+    train_patterns = {patterns[file] for file in train_files}
+
     kept = []
     for file in files:
-        is_held_out = file not in train_files and _SPLIT_V1.sub("*", names[file]) in train_patterns
+        is_held_out = file not in train_files and patterns[file] in train_patterns
         is_shard = file.endswith(".arrow") or re.search(r"-\d{5}-of-\d{5}", os.path.basename(file))
         if not (is_held_out and is_shard):
             kept.append(file)
@@ -405,6 +282,151 @@ def _list_entries(folder: str) -> list[str]:
 def _is_output_folder(folder: str) -> bool:
     """Return whether a Deepy command wrote this folder. Users often keep those next to their data."""
     return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _OUTPUT_FOLDER_ENTRIES)
+
+
+# Inferring splits from names
+
+
+def files_of_split(files: Sequence[str], root: str, split: str) -> list[str]:
+    """Return the files of a folder or glob that belong to `split`. Only the parts of a path below `root` count."""
+    paths = {file: Path(os.path.relpath(file, root or ".")).parts for file in files}
+    entries: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for parts in paths.values():
+        for depth, entry in enumerate(parts):
+            entries[parts[:depth]].add(entry)
+    folders = {parent: _Folder(names) for parent, names in entries.items()}
+
+    # In both, the innermost part of a path wins.
+    mentioned: dict[str, str] = {}  # the split whose word occurs in the file's path
+    held_out: dict[str, str] = {}  # the split for which the file is held out
+    for file, parts in paths.items():
+        for depth, entry in enumerate(parts):
+            folder = folders[parts[:depth]]
+            entry_split = folder.names[entry].split
+            if entry_split is None:
+                continue
+            mentioned[file] = entry_split
+            if folder.is_held_out(entry, file):
+                held_out[file] = entry_split
+
+    not_held_out = [file for file in files if file not in held_out]
+    if split == "train":
+        # If every file looks like held-out data, the user has asked for exactly that.
+        if all(mentioned.get(file) in ("valid", "test") for file in not_held_out):
+            return list(files)
+        return not_held_out
+    split_files = [file for file in files if held_out.get(file) == split]
+    if split_files:
+        return split_files
+    # No file is marked for this split. Next to training data, the other held-out split stands in for it. Without any,
+    # the whole folder was named for this split, so only the other split's files are left out.
+    if "train" in mentioned.values():
+        return list(held_out) or list(files)
+    return not_held_out or list(files)
+
+
+def split_by_name(path: str) -> str | None:
+    """Return `train`, `valid` or `test` if the name of a file or of its folder says so, ignoring other files."""
+    file = _parse_name(os.path.basename(path))
+    if file.split and (file.ends_with_word or SHARD_NUMBER.search(path)):
+        return file.split
+    folder = _parse_name(os.path.basename(os.path.dirname(path)))
+    if folder.other_words:
+        return None
+    return folder.split
+
+
+class _Name(NamedTuple):
+    """The words in the name of a file or folder."""
+
+    word: str | None
+    """The word that names a split, if any."""
+    other_words: frozenset[str]
+    """The remaining words, without numbers and fillers."""
+    starts_with_word: bool
+    ends_with_word: bool
+
+    @property
+    def split(self) -> str | None:
+        return _SPLIT_OF_WORD.get(self.word or "")
+
+
+def _parse_name(name: str) -> _Name:
+    text = SHARD_NUMBER.sub("", strip_extensions(name))
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()  # camelCase
+    text = re.sub(r"(held|hold)[-_ ]out", r"\1out", text)
+    words = []
+    for letters in re.findall(r"[^\W\d_]+", text):
+        stem = re.sub(r"(?<=.)(set|data)$", "", letters)  # `testset` means `test`
+        if stem not in _FILLER_WORDS:
+            words.append(stem)
+
+    split_words = [word for word in words if word in _SPLIT_OF_WORD]
+    # A word for training wins, so `train_test_split` and `train+dev` are not held out. Otherwise the last word does.
+    train_words = [word for word in split_words if _SPLIT_OF_WORD[word] == "train"]
+    word = None
+    if train_words:
+        word = train_words[0]
+    elif split_words:
+        word = split_words[-1]
+    return _Name(
+        word=word,
+        other_words=frozenset(words) - set(split_words),
+        starts_with_word=words[:1] == [word],
+        ends_with_word=words[-1:] == [word],
+    )
+
+
+class _Folder:
+    """The names in one folder, which together show whether `test` in one of them means a split."""
+
+    def __init__(self, entries: set[str]) -> None:
+        self.names = {entry: _parse_name(entry) for entry in entries}
+        train_names = [name for name in self.names.values() if name.split == "train"]
+        unmarked = {entry: name for entry, name in self.names.items() if name.split is None}
+
+        # `wiki_test` has a counterpart in `wiki_train`, or in plain `wiki`.
+        self._train_words = {name.other_words for name in train_names}
+        self._unmarked_words = {name.other_words for name in unmarked.values() if name.other_words}
+        self._has_only_splits = all(entry.lower().startswith(("readme", "licen")) for entry in unmarked)
+        # Among files that are named by topic, `strength_training` is just another topic.
+        self._has_train_split = any(
+            self._has_only_splits or name.word != "training" or not name.other_words for name in train_names
+        )
+
+    def is_held_out(self, entry: str, file: str) -> bool:
+        """Return whether `entry`, the name of `file` or of a folder above it, marks the file as held-out data."""
+        name = self.names[entry]
+        if name.split in (None, "train"):
+            return False
+        is_file = entry == os.path.basename(file)
+        is_unambiguous = name.word not in _AMBIGUOUS_WORDS
+        if format_by_name(file) not in (None, "text"):
+            # A file of records is held out on little evidence.
+            word_is_enough = is_file or (is_unambiguous and name.word != "dev")
+            return self._are_records_held_out(name, entry, word_is_enough)
+
+        # Plain text files have names of all kinds, so they are held out only if they have a counterpart.
+        extension = content_extension(file)
+        if is_file and _CODE_OR_DOCS.fullmatch(extension):
+            return False
+        has_train_counterpart = name.other_words in self._train_words
+        if extension in (".txt", ".text") and is_unambiguous:
+            return has_train_counterpart or (name.ends_with_word and name.other_words in self._unmarked_words)
+        return has_train_counterpart and self._has_only_splits
+
+    def _are_records_held_out(self, name: _Name, entry: str, word_is_enough: bool) -> bool:
+        # `test-00000-of-00002.parquet`, or `test.jsonl`
+        if SHARD_NUMBER.search(entry) or (word_is_enough and not name.other_words):
+            return True
+        # `wiki_test.jsonl` next to any training file, or next to `wiki.jsonl`
+        if name.ends_with_word and (self._has_train_split or name.other_words in self._unmarked_words):
+            return True
+        # `test_wiki.jsonl` next to any training file
+        if name.starts_with_word and self._has_train_split and name.word not in (*_AMBIGUOUS_WORDS, "dev"):
+            return True
+        # `wiki_test_en.jsonl` next to `wiki_train.jsonl`
+        return any(words <= name.other_words or name.other_words <= words for words in self._train_words)
 
 
 # Datasets written by `datasets.save_to_disk`

@@ -39,7 +39,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MAX_BAD_RECORDS_SHOWN = 5
-_MAX_PARTS = 4096
+_MAX_PARTS = 4096  # with more input files than this, a part of a distributed job holds several
 _PARTS_VERSION = 2  # raise it when the same flags would give other tokens
 
 
@@ -181,7 +181,7 @@ def _validate_output(writer: IndexedWriter, reader: Reader, counts: Counter[str]
 # Several ranks
 
 
-class _Receipt(BaseModel):
+class _PartManifest(BaseModel):
     """The file that marks a part as complete, with its statistics. The field names are a stored format."""
 
     documents: list[int]
@@ -197,7 +197,7 @@ class DistributedJob:
     """Several ranks preprocess one input, sharing nothing but the output folder and its file locks.
 
     The files are grouped into parts that do not depend on the number of ranks. Each part becomes a dataset with a
-    receipt, so it survives a kill. A rank writes its own parts and then any that are left, and one rank merges them.
+    manifest, so it survives a kill. A rank writes its own parts and then any that are left, and one rank merges them.
     So the job completes even if a rank has died, or was given other files and another output.
     """
 
@@ -226,11 +226,16 @@ class DistributedJob:
         """
         # Largest first, so that dealing them round-robin gives each rank about the same amount.
         order = sorted(range(len(self._parts)), key=lambda part: -sum(map(os.path.getsize, self._parts[part])))
-        for part in [*order[rank::world_size], *reversed(order)]:
-            if self._is_pending(part):
-                with file_lock(self._folder / f"{part}.lock"):
-                    if self._is_pending(part):
-                        self._write_part(part, write)
+        own_parts = order[rank::world_size]
+        # The second pass takes over what other ranks have not done, and waits on the lock of any part in progress.
+        for part in [*own_parts, *reversed(order)]:
+            if not self._is_pending(part):
+                continue
+            with file_lock(self._folder / f"{part}.lock"):
+                if self._is_pending(part):  # the lock's last holder may have finished it
+                    self._write_part(part, write)
+
+        # Every part is now complete. The first rank to get here merges them.
         with file_lock(self._root / "lock"):
             if self._is_merged():
                 say(f"rank {rank}: {self._prefix} is complete")
@@ -241,36 +246,37 @@ class DistributedJob:
             return result
 
     def _is_pending(self, part: int) -> bool:
-        # The order matters: receipts are removed only after the job is marked as merged.
-        return not self._receipt_path(part).exists() and not self._is_merged()
+        # The order matters: manifests are removed only after the job is marked as merged.
+        return not self._manifest_path(part).exists() and not self._is_merged()
 
     def _is_merged(self) -> bool:
-        """A rank that starts late must not redo the parts that have been merged and removed."""
+        """Return whether the output is this job's, so that a rank that starts late does not redo the removed parts."""
         return self._merged_marker.exists() and self._merged_marker.read_bytes() == self._output_digest()
 
     def _write_part(self, part: int, write: Callable[[Reader, str], WriteResult]) -> None:
         reader = Reader.of_files(self._parts[part], self._reader.options)
         result = write(reader, self._part_prefix(part))
-        receipt = _Receipt(
+        manifest = _PartManifest(
             documents=[dataset.document_count for dataset in result.datasets],
             counts=result.counts,
             losses=result.differences,
             text_files=reader.text_files,
             whole_text_files=reader.whole_text_files,
         )
-        with atomic_file(self._receipt_path(part)) as file:
-            file.write(receipt.model_dump_json().encode())
+        with atomic_file(self._manifest_path(part)) as file:
+            file.write(manifest.model_dump_json().encode())
 
     def _merge_parts(self) -> WriteResult:
+        """Concatenate the parts in the order of their files, and sum their statistics."""
         with ExitStack() as stack:
             writers = _open_writers(stack, self._prefix, self._encoder)
             result = WriteResult(writers)
             for part in range(len(self._parts)):
-                receipt = _Receipt.model_validate_json(self._receipt_path(part).read_bytes())
-                result.add_statistics(receipt.counts, receipt.losses)
-                self._reader.text_files += receipt.text_files
-                self._reader.whole_text_files += receipt.whole_text_files
-                for writer, suffix, count in zip(writers, self._encoder.outputs, receipt.documents, strict=True):
+                manifest = _PartManifest.model_validate_json(self._manifest_path(part).read_bytes())
+                result.add_statistics(manifest.counts, manifest.losses)
+                self._reader.text_files += manifest.text_files
+                self._reader.whole_text_files += manifest.whole_text_files
+                for writer, suffix, count in zip(writers, self._encoder.outputs, manifest.documents, strict=True):
                     if count:
                         dataset = IndexedDataset(self._part_prefix(part) + suffix, allow_floats=True)
                         writer.add_many(dataset.tokens, dataset.sizes)
@@ -300,11 +306,12 @@ class DistributedJob:
     def _part_prefix(self, part: int) -> str:
         return str(self._folder / str(part))
 
-    def _receipt_path(self, part: int) -> Path:
+    def _manifest_path(self, part: int) -> Path:
         return self._folder / f"{part}.json"
 
 
 def _file_versions(files: list[str]) -> list[tuple[str, int, int]]:
+    """Return each file's name, size and modification time."""
     versions = []
     for file in files:
         status = os.stat(file)
@@ -342,7 +349,7 @@ def map_in_order(
                 break
             yield function(item)
         else:
-            return
+            return  # no item needed a worker
 
     # Items are dealt round-robin, and each worker holds at most one. So the oldest busy worker has the next result.
     with _forked_workers(partial(_serve, function), num_workers) as pipes:
@@ -365,7 +372,7 @@ def consume_in_subprocess(function: Callable[[Iterator[Item]], Result], items: I
         pipe.send(_call_catching_errors(function, iter(pipe.recv, None)))
 
     with _forked_workers(serve, 1) as (pipe,):
-        for item in chain(items, [None]):
+        for item in chain(items, [None]):  # None ends the worker's iterator
             try:
                 pipe.send(item)
             except ConnectionError:  # `_receive` will report it
@@ -383,6 +390,7 @@ def _forked_workers(serve: Callable[[Connection], None], count: int) -> Iterator
 
 
 def _receive(pipe: Connection) -> Any:
+    """Return a worker's next result, or raise the exception that it sent instead."""
     try:
         result = pipe.recv()
     except (EOFError, OSError):
@@ -401,7 +409,8 @@ def _worker_main(serve: Callable[[Connection], None], pipe: Connection) -> None:
 
 
 def _serve(function: Callable[[Item], Result], pipe: Connection) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    """Answer each item with its result, until the parent closes the pipe or ends this worker."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one thread per worker
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # errors go through the pipe
     while True:
         pipe.send(_call_catching_errors(function, pipe.recv()))

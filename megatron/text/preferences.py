@@ -92,7 +92,7 @@ class PairEncoder:
             raise record.error(f"{self._both_fields} are the same, so the pair shows no preference.")
 
         prompt_field = self._form.prompt_field or self._find_prompt_field(record, chosen, rejected)
-        if prompt_field is None:
+        if prompt_field is None:  # an implicit prompt: the messages that both sides start with
             num_prompt_messages = count_common_prefix(chosen, rejected)
             if len(chosen) == len(rejected) == 1:
                 self._validate_whole_texts(record, chosen[0]["content"], rejected[0]["content"])
@@ -145,6 +145,7 @@ class PairEncoder:
     def _build_side(
         self, record: Record, reader: ConversationReader, field: str, messages: list[Message], num_prompt_messages: int
     ) -> Conversation:
+        """Return one side as a conversation with a masked prompt, which is empty if the side is one whole text."""
         prompt = mask_messages(messages[:num_prompt_messages]) or [{"role": "user", "content": ""}]
         response = messages[num_prompt_messages:]
         if response and response[0]["role"] != self._role:

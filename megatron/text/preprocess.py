@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +90,7 @@ class PreprocessJob:
         result, and the others return None.
         """
         rank_info = detect_rank()
+        # Ranks divide whole files, which rules out standard input and hub datasets.
         can_divide = len(self.reader.files) > 1 and all(map(os.path.isfile, self.reader.files))
         with unwind_on_signals():
             if rank_info is None or rank_info.world_size <= 1 or not can_divide:
@@ -99,9 +99,10 @@ class PreprocessJob:
                 return result
 
             def write_part(reader: Reader, part_prefix: str) -> WriteResult:
-                part_options = replace(options, expected_documents=None)
+                part_options = replace(options, expected_documents=None)  # that count is of the whole input
                 return self._write(reader, part_prefix, part_options, rank_info.local_world_size, allow_empty=True)
 
+            # The fingerprint does not cover the chat template.
             chat_template = getattr(self.tokenizer, "chat_template", None)
             settings = (options.resume_key, self.tokenizer.fingerprint(), chat_template)
             job = DistributedJob(self.reader, self.encoder, prefix, settings)
@@ -110,11 +111,11 @@ class PreprocessJob:
     def datasets_by_key(self, result: WriteResult) -> list[list[IndexedWriter]]:
         """Group the datasets by key. Each group has the tokens, followed by any labels and rewards."""
         if self.form is None:
-            size = 1
+            size = 1  # documents
         elif self.form.reward_field:
-            size = 3
+            size = 3  # tokens, labels and rewards
         else:
-            size = 2
+            size = 2  # tokens and labels
         return [result.datasets[start : start + size] for start in range(0, len(result.datasets), size)]
 
     def _write(
@@ -166,10 +167,13 @@ def build_example_job(
     """Build a job that writes tokens and labels under each key of `forms`, which may differ only in their fields."""
     form = next(iter(forms.values()))
     tokenizer, description = _build_tokenizer(tokenizer_config, form.template_source)
-    # The tokenizer has the template now.
-    encoders = [ExampleEncoder(tokenizer, replace(each, template_source=None), clean) for each in forms.values()]
-    fields = tuple(chain.from_iterable(each.fields for each in forms.values()))
-    reader = Reader(names, replace(read_options, fields=fields))
+    encoders = []
+    fields: list[str] = []
+    for key_form in forms.values():
+        # The tokenizer already has the template, so the encoder must not load it again.
+        encoders.append(ExampleEncoder(tokenizer, replace(key_form, template_source=None), clean))
+        fields += key_form.fields
+    reader = Reader(names, replace(read_options, fields=tuple(fields)))
 
     def encode(record: Record) -> list[list[Example]]:
         return [encoder.encode(record) for encoder in encoders]
@@ -227,6 +231,7 @@ def _build_tokenizer(config: TokenizerConfig, chat_template: str | None = None) 
 
 
 def _default_num_workers(local_world_size: int) -> int:
+    """Divide the cores that this process may use among the node's ranks."""
     num_cores = os.cpu_count() or 1
     if sys.platform == "linux":
         num_cores = len(os.sched_getaffinity(0))
@@ -262,7 +267,7 @@ class DocumentEncoder:
 
     def __call__(self, chunk: Chunk) -> EncodedChunk:
         encoded = EncodedChunk()
-        rows: list[tuple[Record, list[str]]] = []
+        rows: list[tuple[Record, list[str]]] = []  # each record, with its text under each key
         for record in chunk:
             if isinstance(record, BadRecord):
                 encoded.bad_records.append(record)
@@ -294,17 +299,17 @@ class LabelledEncoder:
         self,
         keys: Sequence[str],
         encode: Callable[[Record], Sequence[list[Example]]],
-        token_dtype: np.dtype,
+        dtype: np.dtype,
         form: ExampleFormat,
     ) -> None:
-        """`encode` returns a record's examples for each of `keys`."""
+        """`encode` returns a record's examples for each of `keys`. `dtype` is that of the tokens."""
         self._keys = keys
         self._encode = encode
         self.form = form
         self.outputs: dict[str, np.dtype] = {}
         for key in keys:
-            self.outputs[f"_{key}_document"] = token_dtype
-            self.outputs[f"_{key}_label_document"] = np.dtype("<i4")
+            self.outputs[f"_{key}_document"] = dtype
+            self.outputs[f"_{key}_label_document"] = np.dtype("<i4")  # signed, for IGNORED_LABEL
             if form.reward_field:
                 self.outputs[f"_{key}_reward_document"] = np.dtype("<f4")
 
@@ -350,19 +355,19 @@ class LabelledEncoder:
         encoded.datasets += [(tokens, sizes), (labels, sizes)]
         if self.form.reward_field:
             rewards = np.array([example.reward for example in examples], np.float32)
-            encoded.datasets.append((rewards, np.ones_like(sizes)))
+            encoded.datasets.append((rewards, np.ones_like(sizes)))  # each reward is a document of one value
             encoded.counts.update(desirable=int((rewards > 0).sum()), undesirable=int((rewards <= 0).sum()))
             if not self.form.as_gpt_neox:
                 encoded.counts.update(count_rewards(rewards))
 
-        prompt_cuts = [example.prompt_cut for example in examples]
-        response_cuts = [example.response_cut for example in examples]
+        prompt_cuts = np.array([example.prompt_cut for example in examples], np.int64)
+        response_cuts = np.array([example.response_cut for example in examples], np.int64)
         encoded.counts.update(
             counted=int((labels != IGNORED_LABEL).sum()),
-            prompts_cut=len([cut for cut in prompt_cuts if cut > 0]),
-            prompt_tokens_cut=sum(prompt_cuts),
-            responses_cut=len([cut for cut in response_cuts if cut > 0]),
-            response_tokens_cut=sum(response_cuts),
+            prompts_cut=int((prompt_cuts > 0).sum()),
+            prompt_tokens_cut=int(prompt_cuts.sum()),
+            responses_cut=int((response_cuts > 0).sum()),
+            response_tokens_cut=int(response_cuts.sum()),
         )
 
 
@@ -430,6 +435,7 @@ def _build_cache_entry(text: RawText, files: list[str], tokenizer: Tokenizer, te
         with atomic_cache_folder(folder) as draft:
             write_datasets(reader, encoder, str(draft / "data"), Progress(reader))
     except UserError as error:
+        # A config has no flags, so say which command any suggested flag belongs to.
         if " --" not in str(error):
             raise
         raise UserError(

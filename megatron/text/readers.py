@@ -29,6 +29,7 @@ Chunk = Iterable[Record | BadRecord]
 """About a megabyte of records. It can be pickled."""
 
 _MAX_CHUNK_RECORDS = 4096
+# A chunk ends with the record that fills it, so only a very long record takes it this far past the usual size.
 _OVERSIZED_CHUNK_CHARACTERS = records.CHUNK_CHARACTERS * 5 // 4
 # A download often keeps each format in its own folder.
 _FORMAT_FOLDERS = {"data", "raw", *(extension[1:] for extension in FORMAT_OF_EXTENSION)}
@@ -200,7 +201,7 @@ def distinct_files(files: list[str], options: ReadOptions, named: Collection[str
 
     copies: dict[str, str] = {}
     for versions in datasets.values():
-        if len({extensions for _, extensions in versions}) > 1:
+        if len({extensions for _, extensions in versions}) > 1:  # hashing reads every record, so do it only if needed
             hashed = [_hash_content(shards, options) for shards in versions.values()]
             copies |= _find_copies(list(filter(None, hashed)), named)
     inputs.report_duplicates(copies)
@@ -226,7 +227,7 @@ def _find_copies(contents: list[_ContentHashes], named: Collection[str]) -> dict
     copies: dict[str, str] = {}
     for content in contents:
         for other in kept:
-            is_shared = np.isin(content.record_hashes, other.record_hashes, assume_unique=True)
+            is_shared = np.isin(content.record_hashes, other.record_hashes, assume_unique=True)  # [num_records]
             if content.text_hash == other.text_hash or is_shared.all():
                 copies |= dict.fromkeys(content.files, other.files[0])
                 break
@@ -267,6 +268,7 @@ def _hash_content(files: list[str], options: ReadOptions) -> _ContentHashes | No
 
 
 def _leaves_as_text(value: Any) -> Iterator[str]:
+    """Yield the scalars in nested lists and dicts as text, in the order of their keys, and skip nulls."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, list):

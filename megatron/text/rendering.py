@@ -15,7 +15,7 @@ import numpy as np
 
 from megatron.text.chat_messages import REASONING_KEYS, Message
 from megatron.text.conversations import SYSTEM_ROLES, Conversation, Difference
-from megatron.text.records import NOT_UNICODE_MESSAGE, Record, is_valid_unicode
+from megatron.text.records import NOT_UNICODE_MESSAGE, BadRecord, Record, is_valid_unicode
 from megatron.text.templates import (
     REASONING,
     SPEAKER,
@@ -46,7 +46,7 @@ _ESSENTIAL_KINDS = (TEXT, TOOL_CALL, TOOL_RESULT)
 # A later turn is rendered with only its neighbouring messages, or the time would be quadratic in the number of turns.
 _MAX_FULL_HISTORY = 16
 _PARTIAL_TAG_OR_WORD = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
-_MAX_TAG_LENGTH = 64
+_MAX_TAG_LENGTH = 64  # how far back to search for the start of a partial tag
 _PROBE_QUESTION = "What is asked"
 _NORMALIZED_AWAY = ("Cc", "Cf", "Mn", "Zl", "Zp", "Zs")  # the Unicode categories of controls, accents and spaces
 _NO_TOKENS = slice(0, 0)
@@ -96,6 +96,7 @@ class ChatRenderer:
         added_tokens = tokenizer.backend.get_added_tokens_decoder().values()
         self._special_texts = tuple(token.content for token in added_tokens if token.special)
         self._control_texts = self.template.control.texts
+        # What the template writes after a user's message when it asks for a response.
         probe = Conversation([{"role": "user", "content": _PROBE_QUESTION}])
         probe_text = self.template.render_excerpt(probe, probe.messages, prompt=True)
         self._prompt_ending = probe_text.partition(_PROBE_QUESTION)[2].strip()
@@ -126,7 +127,7 @@ class ChatRenderer:
 
         rendered_parts: list[RenderedPart] = []
         masked_spans: list[slice] = []
-        turn_markers: dict[int, list[Marker]] = {turn: [] for turn in turns}
+        turn_markers: dict[int, list[Marker]] = {turn: [] for turn in turns}  # where each trained turn's parts are
         for index, part in enumerate(parts):
             positions = rendering.positions.get(index)
             if not positions:
@@ -143,6 +144,7 @@ class ChatRenderer:
                 for span_start, span_end in _masked_spans_of(part, conversation.messages[part.turn]):
                     masked_spans.append(alignment.tokens(start + span_start, start + span_end))
 
+        # Widen each turn from its parts to everything between the generation prompt and the closing token.
         turn_spans = {}
         for turn, markers in turn_markers.items():
             if markers:
@@ -223,6 +225,7 @@ class PlainRenderer:
             self._control_texts = self._control.texts
         self._prefix, _ = special_prefix_and_suffix(tokenizer)
         self._eos_text = tokenizer.decode([tokenizer.eod_id])
+        # SentencePiece, for one, puts a space before every text that it encodes.
         self._adds_prefix_space = tokenizer.decode(self.encode("a") * 2).strip() != "aa"
 
     def render(self, record: Record, conversation: Conversation, turns: list[int]) -> RenderedExample:
@@ -267,7 +270,7 @@ class PlainRenderer:
         if isinstance(self._tokenizer, TiktokenTokenizer) and not self._parse_control_tokens:
             return self._tokenizer.encode_ordinary(text)
         if isinstance(self._tokenizer, SentencePieceTokenizer):
-            return self._tokenizer.encode_framed(text)
+            return self._tokenizer.encode_parsing_bos_eos(text)
         return self._tokenizer.encode(text)
 
     def _escape(self, prompt: str, response: str, is_preformatted: bool) -> tuple[str, str]:
@@ -298,41 +301,20 @@ def find_differences(
     differences: set[Difference] = set()
     for item in rendered.parts:
         part = item.part
+        is_trained = part.turn in trained_turns
         if item.count == 0 or (item.count > 1 and not part.is_name):
-            verb = "repeats" if item.count else "drops"
-            if part.kind in _ESSENTIAL_KINDS:
-                raise record.error(f"the chat template {verb} {_describe(part)}.\n{_OTHER_TEMPLATE_HINT}")
-            if part.kind == REASONING and part.turn not in trained_turns:
-                continue  # the model would not see it at inference either
-            is_harmless = item.count > 1 or part.kind == SPEAKER
-            fix = None if is_harmless else _OTHER_TEMPLATE_HINT
-            differences.add(Difference(f"the chat template {verb} {part.kind}", fix))
-            continue
-
-        if part.turn in trained_turns:
-            is_masked_correctly = bool(mask[item.tokens].all())
+            difference = _report_dropped_or_repeated(record, item, is_trained)
         else:
-            # The token at either end may be shared with a neighbouring part.
-            is_masked_correctly = not mask[item.tokens][1:-1].any()
-        if not is_masked_correctly:
-            problem = f"{_describe(part)} cannot be told apart in what the chat template writes"
-            raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
-
-        if part.kind == TOOL_CALL and part.turn in rendered.turn_spans:
-            decoded_turn = _decode(tokenizer, rendered.tokens[rendered.turn_spans[part.turn]])
-            for argument in part.arguments:
-                if not _appears_in(argument, decoded_turn):
-                    problem = f"the tokens lack {argument[:40]!r} from the arguments of {_describe(part)}"
-                    raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
-
-        difference = _compare_text(tokenizer, part, rendered.tokens[item.tokens])
+            _validate_mask(record, part, mask[item.tokens], is_trained)
+            if part.kind == TOOL_CALL and part.turn in rendered.turn_spans:
+                _validate_arguments(tokenizer, record, part, rendered.tokens[rendered.turn_spans[part.turn]])
+            difference = _compare_text(tokenizer, part, rendered.tokens[item.tokens])
         if difference:
             differences.add(difference)
 
     for turn in turns:
         if not mask[rendered.turn_spans.get(turn, _NO_TOKENS)].any():
-            problem = f"the chat template writes nothing for the response in message {turn + 1}"
-            raise record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
+            raise _template_error(record, f"the chat template writes nothing for the response in message {turn + 1}")
     return differences
 
 
@@ -407,6 +389,7 @@ def _history_before(messages: list[Message], turn: int) -> list[Message]:
                 return index
         return 0
 
+    # Keep the last user message, all messages from the last user or assistant message on, and any system prompt.
     last_user = last_index_of("user")
     indices = {last_user, *range(max(last_user, last_index_of("assistant")), turn)}
     if messages[0]["role"] == "system":
@@ -427,6 +410,40 @@ def _common_prefix_in_words(first: str, second: str) -> int:
 # Comparing decoded tokens with the record
 
 
+def _report_dropped_or_repeated(record: Record, item: RenderedPart, is_trained: bool) -> Difference | None:
+    """Return the difference for a part that was not rendered exactly once. Raise BadRecord if it is essential."""
+    part = item.part
+    verb = "repeats" if item.count else "drops"
+    if part.kind in _ESSENTIAL_KINDS:
+        raise _template_error(record, f"the chat template {verb} {_describe(part)}")
+    if part.kind == REASONING and not is_trained:
+        return None  # the model would not see it at inference either
+    description = f"the chat template {verb} {part.kind}"
+    if item.count > 1 or part.kind == SPEAKER:
+        return Difference(description)  # harmless
+    return Difference(description, _OTHER_TEMPLATE_HINT)
+
+
+def _validate_mask(record: Record, part: Part, part_mask: np.ndarray, is_trained: bool) -> None:
+    """Check that a part's tokens count in the loss if its turn is trained, and otherwise do not."""
+    # The token at either end of an untrained part may be shared with a trained neighbour.
+    is_correct = part_mask.all() if is_trained else not part_mask[1:-1].any()
+    if not is_correct:
+        raise _template_error(record, f"{_describe(part)} cannot be told apart in what the chat template writes")
+
+
+def _validate_arguments(tokenizer: Tokenizer, record: Record, call: Part, turn_tokens: np.ndarray) -> None:
+    """Check that every key and value of a tool call's arguments appears in its turn."""
+    decoded = _decode(tokenizer, turn_tokens)
+    for argument in call.arguments:
+        if not _appears_in(argument, decoded):
+            raise _template_error(record, f"the tokens lack {argument[:40]!r} from the arguments of {_describe(call)}")
+
+
+def _template_error(record: Record, problem: str) -> BadRecord:
+    return record.error(f"{problem}.\n{_OTHER_TEMPLATE_HINT}")
+
+
 def _describe(part: Part) -> str:
     if part.turn is None:
         return part.kind
@@ -434,6 +451,7 @@ def _describe(part: Part) -> str:
 
 
 def _compare_text(tokenizer: Tokenizer, part: Part, tokens: np.ndarray) -> Difference | None:
+    """Return how a part's decoded tokens differ from its text, or None if they hold all of it."""
     if len(tokens) == 0:
         # Templates remove switches such as /no_think from a system prompt, and format tools in their own way.
         fix = None if part.kind in (SYSTEM, TOOLS, SPEAKER) else _OTHER_TEMPLATE_HINT

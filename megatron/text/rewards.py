@@ -21,7 +21,7 @@ from megatron.text.records import Record, fold_case, parse_bool, to_json
 LABEL_FIELDS = ("label", "kto_tag")
 """TRL's and LLaMA-Factory's names."""
 
-# Keys of the counter. They are stored in the receipts of a distributed job.
+# Keys of the counter. They are stored in the part manifests of a distributed job.
 MARKED_BAD = "marked bad"
 _MARKED_GOOD = "marked good"
 _MARKED_OTHER = "marked otherwise"
@@ -88,7 +88,9 @@ class LabelFilter:
             if label == _MARKED_OTHER:
                 counts[_MARKED_OTHER] += 1
             elif label and _num_distinct_responses(counts, label) < 2:  # two are enough to show that they vary
+                # One key per distinct response, so that the set survives summing counters.
                 counts[f"{label}: {self._hash_response(record)}"] = 1
+            # Outside the KTO formats, a `label` of 0 or -1 may well be a class.
             if label == MARKED_BAD and name == "label" and not self.is_kto_format and fold_case(str(value)) != "false":
                 counts[_MARKED_BY_NUMBER] += 1
 
@@ -135,6 +137,7 @@ def _num_distinct_responses(counts: Mapping[str, int], label: str) -> int:
 
 
 def _find_evidence_of_classes(counts: Counter[str]) -> str | None:
+    """Return why the labels look like classes, as a clause for a message, or None if they do not."""
     if counts[_MARKED_OTHER]:
         return f"{counts[_MARKED_OTHER]:,} records have other values there"
     if counts[_MARKED_BY_NUMBER]:

@@ -47,11 +47,11 @@ def format_by_name(name: str) -> str | None:
 
 def format_by_signature(name: str, head: bytes) -> str | None:
     """Return the binary format that a file's magic bytes indicate. Reject archives and Git LFS pointers."""
-    if head.startswith(b"PAR1") and not head[4:5].isalnum():
+    if head.startswith(b"PAR1") and not head[4:5].isalnum():  # a text may start with a word such as PAR12
         return "parquet"
-    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):  # Arrow's file format, and its streaming format
         return "arrow"
-    if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\0", b"ustar "):
+    if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\0", b"ustar "):  # zip, tar
         raise UserError(f"{name} is an archive or an Office file. Unpack it, or save it as CSV or text, and name that.")
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{name} is only a Git LFS pointer. Fetch its content with `git lfs pull`.")
@@ -85,12 +85,13 @@ def decompress(name: str, stream: BinaryIO) -> tuple[bytes, BinaryIO]:
     decompressed: Any
     if head.startswith(b"\x1f\x8b"):
         decompressed = gzip.GzipFile(fileobj=stream)
-    elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
+    elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):  # with the next magic number, since a text may start with BZh
         decompressed = bz2.BZ2File(stream)
     elif head.startswith(b"\xfd7zXZ\0"):
         decompressed = lzma.LZMAFile(stream)  # noqa: SIM115
     elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # a Zstandard frame, or a skippable frame
         zstd = import_extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "data", name)
+        # Files compressed with `zstd --long=31` need a larger window than the default limit.
         decompressed = zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
     else:
         return head, stream
@@ -110,6 +111,7 @@ def decode(name: str, head: bytes, stream: BinaryIO, encoding: str | None) -> tu
         raise UserError(
             f"There is no encoding {codec!r}. Examples: utf-8, utf-16-le, gbk, shift_jis, cp1252."
         ) from None
+    # UTF-16 has a zero byte in every ASCII character. UTF-8 text has at most a stray one.
     if not declared and start.count("\0") > len(start) / 400:
         raise UserError(
             f"{name} is full of zero bytes, so it is not UTF-8 text.\n"

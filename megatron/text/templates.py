@@ -32,6 +32,7 @@ TOOL_CALL = "a tool call"
 TOOL_RESULT = "a tool's result"
 
 _KIND_OF_ROLE = {"system": SYSTEM, "developer": SYSTEM, "tool": TOOL_RESULT}
+# Arbitrary digits that no real text should contain. Eight more digits give the part's index.
 _MARKER_PREFIX = "9046172835509137"
 _MARKER = re.compile(rf"{_MARKER_PREFIX}(\d{{8}})")
 # Templates look for these tags and rewrite them and the whitespace around them, so they are not part of any part.
@@ -63,10 +64,12 @@ class ChatTemplate:
         self._parse_control_tokens = parse_control_tokens
         self._source = tokenizer.chat_template or ""
         self._tool_use_source = tokenizer.extras.templates.get("tool_use", self._source)  # as transformers chooses
+        # The keys that the template reads, as in `message.thinking` or `message['thinking']`.
         self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self._source)]
         self._supports_developer_role = "developer" in self._source
 
         # DeepSeek's templates take a call's arguments only as JSON text. Most others would quote that text again.
+        # Given a dict, a template of the first kind writes its Python repr, or fails to join it to a string.
         self._takes_json_arguments = False
         try:
             self._takes_json_arguments = "{'key': 'value'}" in self.render(_PROBE)
@@ -301,6 +304,7 @@ def _argument_texts(value: Any) -> Iterator[str]:
 
 
 def _inline_reasoning(message: Message) -> Message:
+    """Move a message's reasoning into its content, between `<think>` tags, unless that would shift masked spans."""
     reasoning = first_value(message, REASONING_KEYS)
     if not isinstance(reasoning, str) or "</think>" in message["content"] or "masked_spans" in message:
         return message

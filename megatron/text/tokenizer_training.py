@@ -1,7 +1,7 @@
 """Training a byte-level BPE tokenizer, like GPT-2's, on the user's own text.
 
 The vocabulary holds `<|endoftext|>`, all 256 bytes, the learnt merges, any other special tokens, and last the reserved
-tokens, which `tokenizer.additions` can later replace without growing a model's embedding.
+tokens, which added tokens can later replace without growing a model's embedding.
 """
 
 import re
@@ -26,7 +26,7 @@ from megatron.tokenizer.build import RESERVED_TOKEN
 from megatron.tokenizer.bulk import split_between_words
 from megatron.tokenizer.pretrained import build_byte_level_backend
 
-_MIN_VOCAB_SIZE = 257
+_MIN_VOCAB_SIZE = 257  # every byte, and <|endoftext|>
 _MAX_VOCAB_SIZE = 1 << 24
 _MAX_RESERVED_TOKENS = 1 << 16
 # The trainer's time is quadratic in a word's length, so a longer run of characters is split into pieces.
@@ -71,7 +71,7 @@ def train_tokenizer(
     def train(batches: Iterator[list[str]]) -> str:
         backend = build_byte_level_backend(models.BPE())
         backend.train_from_iterator(chain.from_iterable(batches), trainer)
-        return backend.to_str()
+        return backend.to_str()  # as JSON, for the pipe back to the parent
 
     counts: Counter[str] = Counter()
     try:
@@ -146,6 +146,7 @@ def _read_batches(
 
 
 def _split_long_runs(text: str) -> Iterator[str]:
+    """Cut the text inside each word or run of whitespace that is longer than `_MAX_WORD_LENGTH`."""
     start = 0
     for run in _LONG_RUN.finditer(text):
         for end in range(run.start() + _MAX_WORD_LENGTH, run.end(), _MAX_WORD_LENGTH):

@@ -34,7 +34,7 @@ class ByteTokenizer:
     """GPT-NeoX's CharLevelTokenizer: the ids are UTF-8 bytes."""
 
     kind = "bytes"
-    vocab_size = 512
+    vocab_size = 512  # as in GPT-NeoX; the ids from 256 on are never produced
     eod_id = 0
 
     def encode(self, text: str) -> list[int]:
@@ -95,7 +95,7 @@ class SentencePieceTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
-    def encode_framed(self, text: str) -> list[int]:
+    def encode_parsing_bos_eos(self, text: str) -> list[int]:
         """Encode a text, reading a leading BOS piece and a trailing end-of-document piece as those tokens.
 
         SentencePiece itself would encode both as ordinary characters.
@@ -218,7 +218,7 @@ class TiktokenTokenizer:
         vocabulary = {_byte_level_text(token): rank for token, rank in self._ranks.items()}
         vocabulary.update(self._special_tokens)
         for token_id in range(self.vocab_size):
-            if token_id not in self._known_ids:
+            if token_id not in self._known_ids:  # tiktoken's ids have gaps
                 vocabulary[f"<unused {token_id}>"] = token_id
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
 
@@ -274,14 +274,14 @@ def _convert_sentencepiece(proto: Any) -> tokenizers.Tokenizer:
     steps.append(normalizers.Replace(" ", _SENTENCEPIECE_SPACE))
     backend.normalizer = normalizers.Sequence(steps)
 
-    if symbols:
+    if symbols:  # SentencePiece always keeps a user-defined symbol in one piece
         backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
     backend.decoder = decoders.Sequence(
         [
             decoders.Replace(_SENTENCEPIECE_SPACE, " "),
             decoders.ByteFallback(),
             decoders.Fuse(),
-            decoders.Strip(" ", int(spec.add_dummy_prefix), 0),
+            decoders.Strip(" ", int(spec.add_dummy_prefix), 0),  # removes the space that `Prepend` added
         ]
     )
     return backend
@@ -299,6 +299,7 @@ def _convert_unigram(proto: Any) -> models.Unigram:
 
 def _convert_bpe(proto: Any, has_symbols: bool) -> models.BPE:
     vocabulary = {piece.piece: token_id for token_id, piece in enumerate(proto.pieces)}
+    # The highest score merges first, which is the lowest rank.
     ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
     return models.BPE(
         vocabulary,

@@ -27,12 +27,14 @@ MAX_UNCUT_BYTES = 10_000_000
 # gigatoken caches every word that it has seen, so it is restarted after this much text.
 _CACHED_BYTES = 32 << 20
 
+# The pre-tokenisation patterns of Llama 3 and Qwen 2, which differ only in how many digits form a word.
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
-# Under those two pre-tokenisation patterns and GPT-2's, no word crosses these boundaries.
+# Under those two patterns and GPT-2's, no word crosses these boundaries: before a space between two letters, before a
+# letter that starts a line, and between a Chinese or Japanese character and a comma or full stop.
 _CJK_CLAUSE_END = r"(?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5])(?=[\u3001\u3002\uff0c])"
 _WORD_BOUNDARY = re.compile(rf"(?<=[^\W\d_])(?= [^\W\d_])|(?<=\S\n)(?=[^\W\d_])|{_CJK_CLAUSE_END}")
 _ASCII = bytes(range(128))
@@ -87,6 +89,7 @@ class BulkEncoder:
             has_prefix = check_prefix and ids[: len(prefix_ids)].tolist() == prefix_ids
             has_suffix = has_end_text and ids[-1:].tolist() == suffix_ids[-1:]
             parts += (empty if has_prefix else prefix, ids, empty if has_suffix else suffix)
+        # [3 * num_texts] -> [num_texts]
         sizes = np.fromiter(map(len, parts), np.int64, len(parts)).reshape(-1, 3).sum(axis=1)
         return np.concatenate(parts or [empty]), sizes
 
@@ -102,10 +105,11 @@ class BulkEncoder:
                 return ids
         if isinstance(self._tokenizer, ByteTokenizer):
             return np.frombuffer(text.encode(), np.uint8)
+        # The first test avoids making a copy of a huge text.
         if len(text) > MAX_UNCUT_BYTES or len(text.encode()) > MAX_UNCUT_BYTES:
             raise TooLongError(position)
         if isinstance(self._tokenizer, SentencePieceTokenizer) and not self._always_add:
-            return np.array(self._tokenizer.encode_framed(text), np.uint32)
+            return np.array(self._tokenizer.encode_parsing_bos_eos(text), np.uint32)
         if self._backend is None:
             return np.array(self._tokenizer.encode(text), np.uint32)
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
@@ -160,6 +164,7 @@ class _Gigatoken:
         self._needs_nfc = spec["normalizer"] == {"type": "NFC"}
         self._spec_json = json.dumps({**spec, "normalizer": None})
         self._safe_characters: set[str] = set()
+        # Removes the characters that are missing from the Unicode tables of `tokenizers` (category Cn, unassigned).
         self._drop_unassigned = tokenizers.normalizers.Replace(tokenizers.Regex(r"\p{Cn}"), "")
         self._restart()
 
@@ -189,7 +194,7 @@ class _Gigatoken:
     def encode(self, text: str) -> np.ndarray | None:
         """Return the ids, or None for a text on which the libraries might differ."""
         data = text.encode()
-        if len(data) != len(text):
+        if len(data) != len(text):  # the libraries agree on all ASCII text
             non_ascii = data.translate(None, _ASCII).decode()
             if not self._safe_characters.issuperset(non_ascii) and not self._check_new_characters(non_ascii):
                 return None

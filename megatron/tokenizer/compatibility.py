@@ -11,7 +11,7 @@ from megatron.messages import UserError
 from megatron.tokenizer.base import Extras, HuggingFaceTokenizer, Tokenizer
 from megatron.tokenizer.build import TokenIdConflictError, added_tokens, with_tokens_at
 
-# Geometric spacing gives a vocabulary of any size a fair number of samples.
+# From 32 to about 380,000. Geometric spacing gives a vocabulary of any size a fair number of samples.
 _SAMPLED_IDS = sorted({int(32 * 1.04**n) for n in range(240)})
 # Compatible tokenizers may still name their reserved tokens differently.
 _MAX_MISMATCH_FRACTION = 0.05

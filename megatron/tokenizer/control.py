@@ -23,7 +23,7 @@ _NUM_NONCHARACTERS = 32
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """Encode a text for a model to continue: add BOS unless the text starts with it, and add no EOS."""
     if isinstance(tokenizer, SentencePieceTokenizer):
-        return tokenizer.encode_framed(text)
+        return tokenizer.encode_parsing_bos_eos(text)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer.encode(text)
     prefix, _ = special_prefix_and_suffix(tokenizer)
@@ -34,9 +34,10 @@ def special_prefix_and_suffix(tokenizer: Tokenizer) -> tuple[list[int], list[int
     """Return the ids, such as BOS and EOS, that the tokenizer adds before and after every text."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return [], []
+    # Encode a probe text, and see what surrounds its own tokens.
     encoding = tokenizer.backend.encode("a")
     text_positions = [i for i, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
-    if not text_positions:
+    if not text_positions:  # the probe gave no token, so everything but EOS is taken for the prefix
         return [i for i in encoding.ids if i != tokenizer.eod_id], []
     return encoding.ids[: text_positions[0]], encoding.ids[text_positions[-1] + 1 :]
 
@@ -80,7 +81,7 @@ class ControlTokens:
         self.ids = frozenset(self._tokens)
         self.texts = tuple(token.content for token in self._tokens.values())
 
-        substitutes = {}
+        substitutes = {}  # a noncharacter for each character that starts a control token
         for index, initial in enumerate(sorted({text[0] for text in self.texts})):
             substitutes[initial] = chr(_FIRST_NONCHARACTER + index % _NUM_NONCHARACTERS)
         self._escaped = {text: substitutes[text[0]] + text[1:] for text in self.texts}

@@ -155,7 +155,7 @@ def filter_settings(settings: dict[str, Any], backend: tokenizers.Tokenizer) -> 
     for key, value in settings.items():
         if key in _DROPPED_SETTINGS or key.endswith("_file"):
             continue
-        if key.endswith("_token") and not isinstance(value, bool):
+        if key.endswith("_token") and not isinstance(value, bool):  # `add_bos_token` is a switch, not a token
             kept[key] = known_text(value)
         elif key in _TOKEN_GROUP_SETTINGS and isinstance(value, list):
             kept[key] = [text for text in map(known_text, value) if text]
@@ -167,6 +167,7 @@ def filter_settings(settings: dict[str, Any], backend: tokenizers.Tokenizer) -> 
 
 
 def _from_file(name: str, path: Path) -> HuggingFaceTokenizer:
+    """Load a tokenizer that is named by its JSON file, as GPT-NeoX's configs do."""
     backend = _read_backend(path)
     # Neighbouring files count only in a tokenizer's own folder. Elsewhere, a config.json is unrelated.
     repository = None
@@ -263,6 +264,7 @@ def _read_templates(repository: Repository, configured: Any) -> dict[str, str]:
         paths["default"] = default_path
     if paths:
         return {name: _read_template(path) for name, path in paths.items()}
+    # transformers has stored the entry in three forms.
     if isinstance(configured, list):
         return {entry["name"]: entry["template"] for entry in configured}
     if isinstance(configured, dict):
@@ -315,7 +317,7 @@ def _convert_kimi(repository: Repository) -> tokenizers.Tokenizer:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"The tokenizer of {repository.name} is malformed: {error!r}. Fetch it again.") from None
     converter = TikTokenConverter(pattern="|".join(_KIMI_PATTERNS), extra_special_tokens=special_tokens)
-    converter.load_tiktoken_bpe = lambda path: ranks
+    converter.load_tiktoken_bpe = lambda path: ranks  # replaces tiktoken's reader
     return converter.converted()
 
 

@@ -84,6 +84,7 @@ def _download_snapshot(repo_id: str, revision: str | None) -> Path:
 
 
 def _list_hub_files(repo_id: str, commit: str) -> set[str]:
+    """Return the paths of all files in a commit, from the client's cache if possible."""
     from huggingface_hub import errors, get_cached_repo_tree, list_repo_files
 
     try:
@@ -108,7 +109,7 @@ def _hub_request(failure: str) -> Iterator[None]:
     except Exception as error:  # the hub's client also raises the errors of its HTTP library
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", 0)
-        if status == 429 or status >= 500:
+        if status == 429 or status >= 500:  # rate limited, or a server error
             raise UserError(
                 f"{failure}: it answered with status {status}.\nTry again later, or give a folder."
             ) from None

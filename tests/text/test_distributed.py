@@ -13,13 +13,13 @@ from tests.support.runs import AUSTEN, ROOT
 from tests.support.text_tools import SAMPLE_TOKENIZER
 
 PARAGRAPHS = AUSTEN.read_text().split("\n\n")
-# It dies with its second part on the disk, but without the receipt.
+# It dies with its second part on the disk, but without the manifest.
 DYING = """
 import os, sys
 from megatron.run.cli import main
 from megatron.text import pipeline
-receipts = iter([pipeline.atomic_file, lambda path: os.kill(os.getpid(), 9)])
-pipeline.atomic_file = lambda path: next(receipts)(path)
+manifest_writers = iter([pipeline.atomic_file, lambda path: os.kill(os.getpid(), 9)])
+pipeline.atomic_file = lambda path: next(manifest_writers)(path)
 main(sys.argv[1:])
 """
 
@@ -44,14 +44,14 @@ def written(folder):
     return {path.name: path.read_bytes() for path in folder.glob("d_*")}
 
 
-def test_three_ranks_go_on_after_a_kill(command, tmp_path, capsys):
+def test_three_ranks_resume_after_a_kill(command, tmp_path, capsys):
     assert main(command("one", "--append-eod")) == 0
     killed = start(1, command("three", "--append-eod"), ("-c", DYING))
     killed.communicate()
-    [receipt] = (tmp_path / "three").glob(".d.parts/*/*.json")
+    [manifest] = (tmp_path / "three").glob(".d.parts/*/*.json")
     assert killed.returncode == -signal.SIGKILL and not written(tmp_path / "three")
     # A finished file is not read again, so one that is corrupted unnoticed does no harm.
-    status = (done := tmp_path / "raw" / f"{receipt.stem}.jsonl").stat()
+    status = (done := tmp_path / "raw" / f"{manifest.stem}.jsonl").stat()
     done.write_bytes(b" " * status.st_size)
     os.utime(done, ns=(status.st_atime_ns, status.st_mtime_ns))
     ranks = [start(rank, command("three", "--append-eod")) for rank in range(3)]

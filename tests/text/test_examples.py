@@ -47,7 +47,7 @@ def test_pairs(tmp_path, capsys):
     assert "Counted in the loss: 12 tokens" in summary and "1 records without a response" in summary
 
 
-def test_instruction_records_and_cutting(tmp_path, capsys):
+def test_instruction_records_and_truncation(tmp_path, capsys):
     rows = [
         {"instruction": "Add.", "input": "1 2", "output": 3},
         {"instruction": "Greet.", "context": "", "response": "Hi"},
@@ -71,7 +71,7 @@ def test_instruction_records_and_cutting(tmp_path, capsys):
 
 
 @given(st.lists(st.booleans(), max_size=20), st.integers(1, 20), st.integers(0, 3), st.integers(2, 30))
-def test_cutting_keeps_the_response(earlier, response, trailing, length):
+def test_truncation_keeps_the_response(earlier, response, trailing, length):
     counted = np.array([*earlier, False, *[True] * response, *[False] * trailing])
     tokens = np.arange(len(counted))
     cut = truncate_example(Example(tokens, np.where(counted, tokens, -100), "", ""), length)
@@ -139,7 +139,7 @@ def test_a_plain_pair_has_one_start_token(tmp_path):
         (CHAT, ["--response-field", "a"], "go together"),
     ],
 )
-def test_mistakes_are_named(messages, flags, message, tmp_path, capsys):
+def test_mistakes_give_clear_errors(messages, flags, message, tmp_path, capsys):
     chat_tokenizer(tmp_path / "tokenizer")
     source = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}])
     flags = ["--vocab-file", tmp_path / "tokenizer", "--messages-field", "messages", *flags]

@@ -301,7 +301,7 @@ def test_a_prompt_that_both_responses_quote_stays_the_prompt(run, oracle):
     assert run([record], *SIDES, key="chosen")[0] == [ids_of(oracle, [user(asked), reply(record["chosen"])])]
 
 
-def test_marks_on_messages(run):
+def test_per_message_loss_flags(run):
     offs = [{"weight": 0}, {"weight": "0"}, {"train": False}, {"train": 0}, {"training": "false"}, {"loss": False}]
     records = [{"messages": [user("a"), reply("b", **off), user("c"), reply("d", weight=1)]} for off in offs]
     assert run(records, *CHATS)[1] == [["d<|end|>"]] * len(offs)
@@ -314,7 +314,7 @@ def test_marks_on_messages(run):
     assert run(records, *CHATS)[1] == [["a<|end|>", " not", "<|end|>"], [" very well<|end|>"]]
 
 
-def test_a_reward_judges_the_last_response_or_the_completion(run, oracle, tmp_path):
+def test_a_reward_applies_to_the_last_response_or_the_completion(run, oracle, tmp_path):
     chat = WHOLE["chosen"]
     rated = ("--reward-field", "label")
     for record, flags, counted in (
@@ -356,7 +356,7 @@ def test_gpt_neoxs_script_keeps_its_tokens_and_labels(oracle, tmp_path):
         assert not read_description(f"{tmp_path}/out_conversation_document").holds_examples
 
 
-def test_the_nulls_of_a_table_go_and_those_that_are_meant_stay(run, oracle, tmp_path):
+def test_padding_nulls_are_dropped_and_real_nulls_are_kept(run, oracle, tmp_path):
     arrow = pytest.importorskip("pyarrow")
     rows = [
         {"messages": [user("Go"), call({"a": 1, "deep": {"x": 1}})], "tools": [tool(a={"type": "integer"})]},

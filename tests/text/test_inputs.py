@@ -33,7 +33,7 @@ def corpus(tmp_path):
     [{"latest": "v2"}, {"here": ".", "again": "."}, {"v2/up": "..", "out": ".."}, {"0.jsonl": "v2/b.jsonl"}],
     ids=str,
 )
-def test_links_repeat_nothing(links, corpus, capsys):
+def test_links_give_no_duplicates(links, corpus, capsys):
     for name, target in links.items():
         (corpus / name).symlink_to(target)
     assert read(corpus) == ["a", "b"]
@@ -142,7 +142,7 @@ def test_an_ordinary_corpus_loses_nothing(names, tmp_path):
     assert found(tmp_path, "**/*.*") == set(names.split())
 
 
-def test_a_folder_of_splits_with_endings_of_its_own(tmp_path):
+def test_a_folder_of_splits_with_unknown_extensions(tmp_path):
     write_tree(tmp_path, ["wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"])
     assert [found(tmp_path, "*.raw", split) for split in ("train", "valid", "test")] == [
         {"wiki.train.raw"},

@@ -110,7 +110,7 @@ def test_texts_give_trls_tokens(tmp_path):
     assert_as_trl(tmp_path / "out", PAIRS[:1], oracle)
 
 
-def test_pairs_stay_aligned_through_filtering_and_cutting(tmp_path, capsys):
+def test_pairs_stay_aligned_through_filtering_and_truncation(tmp_path, capsys):
     rows = [
         {"prompt": "Start " + "x" * 30 + " end", "chosen": "y", "rejected": "no no"},
         {"prompt": "a", "chosen": " ", "rejected": "no"},

@@ -160,7 +160,7 @@ def test_a_killed_worker_is_reported(tmp_path, monkeypatch, capsys):
     assert os.listdir(tmp_path) == ["a.jsonl"]
 
 
-def test_a_document_too_long_for_its_tokenizer_is_named(tmp_path, monkeypatch, capsys):
+def test_a_document_too_long_for_its_tokenizer_is_reported(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(bulk, "MAX_UNCUT_BYTES", 100)
     backend = tokenizers.Tokenizer.from_file(str(SAMPLE_TOKENIZER))
     backend.normalizer = tokenizers.normalizers.Strip()

@@ -171,7 +171,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_faults_are_named(name, tmp_path):
+def test_malformed_input_gives_clear_errors(name, tmp_path):
     content, message = REFUSED[name]
     with pytest.raises(UserError, match=message) as caught:
         read(tmp_path / name, content)

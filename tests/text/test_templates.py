@@ -276,7 +276,7 @@ def altered(content):
     ],
     ids=lambda value: value[:40] if isinstance(value, str) and "{" not in value else "",
 )
-def test_whatever_is_lost_is_named(template, record, status, message, tmp_path, capsys):
+def test_lost_content_is_reported(template, record, status, message, tmp_path, capsys):
     oracle = chat_tokenizer(tmp_path / "tokenizer", template)
     assert run(tmp_path, oracle, [{"messages": TALK, **record}], *CHATS)[0] == status
     output = capsys.readouterr()
@@ -286,7 +286,7 @@ def test_whatever_is_lost_is_named(template, record, status, message, tmp_path, 
 
 
 @pytest.mark.parametrize("layout", [[], ["--no-chat-template"]])
-def test_a_tokenizer_that_loses_characters_is_named(layout, tmp_path, capsys):
+def test_a_tokenizer_that_loses_characters_is_reported(layout, tmp_path, capsys):
     oracle = chat_tokenizer(tmp_path / "tokenizer")
     file = tmp_path / "tokenizer/tokenizer.json"
     file.write_text(json.dumps({**json.loads(file.read_bytes()), "normalizer": {"type": "Lowercase"}}))
@@ -330,7 +330,7 @@ def test_trls_template_variables_and_a_response_that_repeats_its_prompt(tmp_path
     assert documents(f"{prefix}_document") == [oracle.apply_chat_template(TALK[:2], date="Monday")["input_ids"]]
 
 
-def test_the_plain_layout_holds_a_system_prompt_and_names_the_rest(tmp_path, capsys):
+def test_the_plain_layout_holds_a_system_prompt_and_reports_the_rest(tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [{**ALPACA, "history": [], "system": "Be brief."}])
     assert preprocess(source, tmp_path / "out", "--instructions") == 0
     assert texts(tmp_path / "out_text_document") == ["Be brief.\n\nSay it.\n\nin 中文\n是 😀\0"]

@@ -8,8 +8,7 @@ from transformers import AutoTokenizer
 from megatron.config.schema.data import TokenizerConfig
 from megatron.data.description import read_description
 from megatron.run.cli import main
-from megatron.tokenizer.build import new_ids
-from megatron.tokenizer.build import build_tokenizer, extend_tokenizer, load_tokenizer
+from megatron.tokenizer.build import build_tokenizer, extend_tokenizer, load_tokenizer, new_ids
 from megatron.tokenizer.compatibility import is_extension_of
 from tests.support.text_tools import SAMPLE_TOKENIZER, counted_runs, documents, preprocess, write_jsonl
 from tests.text.test_templates import FORMATS, SYSTEM, TOOL_USE, TOOLS, said

@@ -51,7 +51,7 @@ def test_escaped_tokens_are_text_and_the_others_are_tokens(kind, tmp_path):
     check()
 
 
-def test_a_templates_own_tokens_are_for_control_and_markup_is_not(tmp_path):
+def test_template_tags_are_control_tokens_and_markup_is_not(tmp_path):
     chat_tokenizer(tmp_path, "<|User|>{{ messages }}", special=["<think>"])
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_tokens(["<|User|>", "<gene>"])

@@ -169,7 +169,7 @@ def test_a_file_ends_documents_as_gpt_neox_does(tmp_path):
     assert build("HFTokenizer", tmp_path / "tokenizer.json").eod_id == 0
 
 
-def test_a_file_among_strangers_takes_nothing_from_them(tmp_path):
+def test_a_tokenizer_file_ignores_unrelated_files_beside_it(tmp_path):
     sample_backend().save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text("// another program's")
     (tmp_path / "tokenizer.model").write_bytes(b"another tokenizer")
@@ -203,7 +203,7 @@ def test_hub_tokenizers(hub_folder, tmp_path):
         (("SPMTokenizer", SAMPLE_TOKENIZER), "not a SentencePiece model"),
     ],
 )
-def test_mistakes_are_named(arguments, message):
+def test_mistakes_give_clear_errors(arguments, message):
     with pytest.raises(UserError, match=message):
         build(*arguments)
 
