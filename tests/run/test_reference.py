@@ -9,8 +9,8 @@ import pytest
 
 from megatron.run.cli import COMMANDS, main
 from megatron.run.commands import count
-from megatron.run.reference import command_reference
 from tests.support.runs import ROOT
+from tools.write_references import command_reference
 
 PAGE = ROOT / "docs" / "commands.md"
 
@@ -31,7 +31,7 @@ def test_a_section_has_the_flags_that_help_prints(command, capsys):
 
 
 def test_the_text_is_the_same_in_another_terminal_and_folder(tmp_path):
-    code = "from megatron.run.reference import command_reference; print(command_reference(), end='')"
+    code = "from tools.write_references import command_reference; print(command_reference(), end='')"
     variables = os.environ | {"COLUMNS": "30", "FORCE_COLOR": "1", "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     text = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables, text=True)
     assert text == command_reference()

@@ -75,7 +75,7 @@ def neox_main(argv: list[str]) -> None:
 
 def neox_chat_main(argv: list[str]) -> None:
     """Run as GPT-NeoX's preprocess_data_with_chat_template.py: `--messages-field` with its flags and rules."""
-    args = _build_chat_parser().parse_args(argv)
+    args = build_chat_parser().parse_args(argv)
 
     if args.for_rm and args.no_mask:
         raise UserError("--for-rm labels one token, and --no-mask all of them. Give one of the two.")
@@ -114,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _build_chat_parser() -> argparse.ArgumentParser:
+def build_chat_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="preprocess_data_with_chat_template.py", description="Tokenise chats into token and label datasets."
     )
