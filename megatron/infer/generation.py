@@ -1,9 +1,8 @@
-"""Chooses the next token from logits: greedily, or by sampling with a temperature, top-k, top-p and min-p.
+"""Autoregressive generation: token ids in, token ids out.
 
-Autoregressive generation: token ids in, token ids out.
-
-`BatchGenerator` queues requests, and gives each a slot of its KV cache as one becomes free. `generate_tokens` runs one
-batch of prompts through it to the end.
+`BatchGenerator` queues requests, and gives each a slot of its KV cache as one becomes free (continuous batching).
+`generate_tokens` runs one batch of prompts through it to the end. `sample_tokens` chooses each token, greedily or with
+a temperature, top-k, top-p and min-p.
 """
 
 import math
@@ -17,6 +16,9 @@ from torch import Tensor
 from megatron.config.schema.layers import ATTENTION
 from megatron.messages import UserError
 from megatron.model import KVCache, LanguageModel
+
+StopCondition = Callable[[list[int]], bool]
+"""Called with a request's output after each new token. Returning true ends the request."""
 
 
 @dataclass(frozen=True)
@@ -36,40 +38,6 @@ class SamplingParams:
 
 
 GREEDY = SamplingParams()
-
-
-def sample_tokens(logits: Tensor, params: SamplingParams, generator: torch.Generator | None = None) -> Tensor:
-    """Choose one token for each row: [batch, vocab] -> [batch]. The filters apply in the order of `transformers`."""
-    if params.is_greedy:
-        return logits.argmax(-1)
-    # In fp64 and with the maximum subtracted, so that no temperature is small enough to overflow.
-    scores = (logits.double() - logits.amax(-1, keepdim=True)) / (params.temperature or 1.0)
-    if 0 < params.top_k < scores.shape[-1]:
-        top_scores, top_ids = scores.topk(params.top_k)
-        scores = torch.full_like(scores, -math.inf).scatter(-1, top_ids, top_scores)
-    probs = scores.softmax(-1)
-    if 0 < params.top_p < 1:
-        # Nucleus sampling: a token stays if the likelier ones together have less than `top_p`.
-        sorted_probs, order = probs.sort(descending=True)
-        mass_before = sorted_probs.cumsum(-1) - sorted_probs
-        probs = probs.scatter(-1, order, sorted_probs * (mass_before < params.top_p))
-    if params.min_p:
-        probs = probs * (probs >= params.min_p * probs.amax(-1, keepdim=True))
-    if generator is not None:
-        probs = probs.to(generator.device)
-    return torch.multinomial(probs, 1, generator=generator)[:, 0].to(logits.device)
-
-
-def apply_repetition_penalty(logits: Tensor, seen_ids: Tensor, penalty: float) -> Tensor:
-    """Return fp32 logits in which each row's `seen_ids`, [batch, seq], are less likely for a `penalty` above 1."""
-    logits = logits.float()
-    scores = logits.gather(1, seen_ids)
-    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
-    return logits.scatter(1, seen_ids, penalized)
-
-
-StopCondition = Callable[[list[int]], bool]
-"""Is given a request's output after each new token, and ends the request by returning true."""
 
 
 @dataclass(eq=False)
@@ -146,6 +114,7 @@ class BatchGenerator:
         self._running: dict[int, Request] = {}  # by slot
         # [slots, cache.end + 1] between steps: the token in each column of the cache, and then the next input.
         self._tokens = torch.empty(0)
+        # How many of the first prompt's tokens are cached already. Freeing a slot leaves its tensors as they are.
         self._prefix_length = cache.end if cache.num_slots == 1 else 0
         for slot in range(cache.num_slots):
             cache.free(slot)
@@ -187,6 +156,7 @@ class BatchGenerator:
         self._tokens = torch.cat([self._tokens, next_ids[:, None]], 1)
 
         finished = []
+        # Free slots get a token too, which is dropped.
         for slot, token in enumerate(next_ids.tolist()):
             if slot in self._running and not self._append(self._running[slot], token):
                 finished.append(self._running.pop(slot))
@@ -218,6 +188,7 @@ class BatchGenerator:
             self._tokens = tokens
             return self._forward(tokens, self.cache)
 
+        # A forward pass covers all slots of its cache, so these prompts get a cache of their own and are copied in.
         prompt_cache = KVCache(len(slots), width)
         prompt_cache.start_batch(padding)
         prompt_hidden = self._forward(tokens, prompt_cache)
@@ -246,6 +217,7 @@ class BatchGenerator:
             positions = positions - padding[:, None]
         # Free slots are computed too, and must not run off a table of learned positions.
         clamped = positions.clamp(0, config.max_position_embeddings - 1)
+        # LongRoPE chooses its frequencies by row, and a recurrent mixer keeps one state per row, so neither can pack.
         is_padded_prefill = cache.end == 0 and padding is not None
         if is_padded_prefill and not threshold and all(spec.mixer == ATTENTION for spec in config.layers):
             return self._forward_packed(tokens, clamped, positions >= 0, cache)
@@ -292,6 +264,36 @@ class BatchGenerator:
     def _pad_left(self, rows: Sequence[list[int]]) -> Tensor:
         width = max(map(len, rows))
         return torch.tensor([[self.eod_id] * (width - len(row)) + row for row in rows], device=self._device)
+
+
+def sample_tokens(logits: Tensor, params: SamplingParams, generator: torch.Generator | None = None) -> Tensor:
+    """Choose one token for each row: [batch, vocab] -> [batch]. The filters apply in the order of `transformers`."""
+    if params.is_greedy:
+        return logits.argmax(-1)
+    # In fp64 and with the maximum subtracted, so that no temperature is small enough to overflow.
+    scores = (logits.double() - logits.amax(-1, keepdim=True)) / (params.temperature or 1.0)
+    if 0 < params.top_k < scores.shape[-1]:
+        top_scores, top_ids = scores.topk(params.top_k)
+        scores = torch.full_like(scores, -math.inf).scatter(-1, top_ids, top_scores)
+    probs = scores.softmax(-1)
+    if 0 < params.top_p < 1:
+        # Nucleus sampling: a token stays if the likelier ones together have less than `top_p`.
+        sorted_probs, order = probs.sort(descending=True)
+        mass_before = sorted_probs.cumsum(-1) - sorted_probs
+        probs = probs.scatter(-1, order, sorted_probs * (mass_before < params.top_p))
+    if params.min_p:
+        probs = probs * (probs >= params.min_p * probs.amax(-1, keepdim=True))
+    if generator is not None:
+        probs = probs.to(generator.device)
+    return torch.multinomial(probs, 1, generator=generator)[:, 0].to(logits.device)
+
+
+def apply_repetition_penalty(logits: Tensor, seen_ids: Tensor, penalty: float) -> Tensor:
+    """Return fp32 logits in which each row's `seen_ids`, [batch, seq], are less likely for a `penalty` above 1."""
+    logits = logits.float()
+    scores = logits.gather(1, seen_ids)
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
+    return logits.scatter(1, seen_ids, penalized)
 
 
 def validate_token_ids(model: LanguageModel, sequences: Iterable[Sequence[int]]) -> None:

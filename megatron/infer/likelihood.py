@@ -144,6 +144,7 @@ class Scorer:
         hidden = self.model.hidden_states(tokens)
         losses = torch.zeros(targets.shape, dtype=torch.float64, device=targets.device)
         if self.model.config.reward_head:
+            # The negated score stands in for the loss, so that `Scores.sums` is the score.
             ends = torch.arange(len(lengths), device=lengths.device) * tokens.shape[1] + lengths - 1
             scored = hidden.flatten(0, 1)[reward_positions(self.model.config, tokens, ends, lengths)]
             losses[:, 0] = -self.model.logits(scored)[:, 0]

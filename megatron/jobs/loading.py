@@ -131,6 +131,7 @@ class InferenceJob:
         elif compute.tf32:
             notice("ignored (this device does not have it): tf32")
         training_only = keys_with(FastPath.TRAINING)
+        # `reversed` gives the order fused_kernels, compile, fp8.
         ignored = [key for key, value in reversed(list(compute)) if value and key in training_only]
         if ignored:
             notice(f"ignored (only for training): {', '.join(ignored)}")

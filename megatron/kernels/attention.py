@@ -23,9 +23,9 @@ from megatron.config.schema.compute import ATTENTION_BACKENDS
 from megatron.kernels.dropout import dropout as seeded_dropout
 from megatron.kernels.tiled_attention import (
     attention_probs,
-    first_keys_of,
-    is_grouped,
-    repeat_heads,
+    first_key_per_tile,
+    is_gqa,
+    repeat_kv,
     score_bias,
     tiled_attention,
     tiled_cpu_flash,
@@ -61,8 +61,8 @@ class AttentionPlan:
     """For the flex backend."""
     first_keys: Tensor | None = None
     """[tiles], for the tiled backend: the first key that any query of each tile sees."""
-    pieces: list[int] | None = None
-    """The document lengths of a batch of one row. A causal kernel then runs once per document."""
+    document_lengths: list[int] | None = None
+    """For a batch of one packed row. A causal kernel then runs once per document."""
     bias: Tensor | None = None
     """For decoding one token on a CPU: its `score_bias`, which all layers then share."""
 
@@ -70,21 +70,21 @@ class AttentionPlan:
 def usable_backends(
     device: torch.device, dtype: torch.dtype, qk_head_dim: int, masked: bool, dropout: float, learned_bias: bool = False
 ) -> list[str]:
-    """The kernels that can run here, the fastest first.
+    """Return the kernels that can run here, the fastest first.
 
     `masked` means anything beyond the causal rule: ALiBi, a cap and a `learned_bias` too.
     """
-    generation = 0  # the major compute capability: 8 is Ampere, 9 is Hopper
+    major = 0  # of the compute capability: 8 is Ampere, 9 is Hopper
     if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0]
-    efficient_generation = 8 if dtype == torch.bfloat16 else 1
-    half_on_ampere = generation >= 8 and dtype != torch.float32 and qk_head_dim % 8 == 0 and qk_head_dim <= 256
+        major = torch.cuda.get_device_capability(device)[0]
+    efficient_min_major = 8 if dtype == torch.bfloat16 else 1
+    half_on_ampere = major >= 8 and dtype != torch.float32 and qk_head_dim % 8 == 0 and qk_head_dim <= 256
     runs_on_device = {
         "cudnn": half_on_ampere,
         # On a CPU, dropout sends torch to a kernel that materialises the [seq, seq] scores.
         "flash": half_on_ampere or (device.type == "cpu" and dropout == 0),
-        "efficient": generation >= efficient_generation and qk_head_dim % 8 == 0,
-        "flex": generation >= 8 and 16 <= qk_head_dim <= 256,
+        "efficient": major >= efficient_min_major and qk_head_dim % 8 == 0,
+        "flex": major >= 8 and 16 <= qk_head_dim <= 256,
         "tiled": True,
         "plain": True,
     }
@@ -93,7 +93,7 @@ def usable_backends(
         for name, backend in ATTENTION_BACKENDS.items()
         if runs_on_device[name] and backend.supports(masked, dropout, learned_bias)
     ]
-    if "cudnn" in names and generation < 9:  # before Hopper, FlashAttention is the faster
+    if "cudnn" in names and major < 9:  # before Hopper, FlashAttention is the faster
         names[:2] = "flash", "cudnn"
     return names
 
@@ -130,7 +130,7 @@ def plan_attention(
     """Precompute the backend's form of the mask, once for all layers."""
     plan = AttentionPlan(backend, first_visible, slopes, by_distance, cap)
     if backend == "tiled":
-        return replace(plan, first_keys=first_keys_of(first_visible))
+        return replace(plan, first_keys=first_key_per_tile(first_visible))
     if backend != "flex":
         return plan
     assert first_visible is not None
@@ -146,9 +146,9 @@ def attend(
         # [batch, heads, 1, head_dim] -> [batch, kv_heads, queries_per_kv_head, head_dim]
         grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
         return F.scaled_dot_product_attention(grouped, key, value, plan.bias).reshape(*query.shape[:3], -1)
-    if plan.pieces is not None:
-        documents = zip(*(part.split(plan.pieces, 2) for part in (query, key, value)), strict=True)
-        results = [attend(q, k, v, replace(plan, pieces=None)).transpose(1, 2) for q, k, v in documents]
+    if plan.document_lengths is not None:
+        documents = zip(*(part.split(plan.document_lengths, 2) for part in (query, key, value)), strict=True)
+        results = [attend(q, k, v, replace(plan, document_lengths=None)).transpose(1, 2) for q, k, v in documents]
         return torch.cat(results, 1).transpose(1, 2)
     if plan.backend == "plain":
         return plain_attention(query, key, value, plan, dropout, seed)
@@ -161,14 +161,15 @@ def attend(
         return tiled_cpu_flash(query, key, value)
     if plan.backend == "efficient":
         # The memory-efficient kernel does not support GQA.
-        key, value = repeat_heads(key, query), repeat_heads(value, query)
+        key = repeat_kv(key, query)
+        value = repeat_kv(value, query)
     kernels = list(FUSED_BACKENDS[plan.backend])
     if query.requires_grad:
         kernels = kernels[:1]  # training runs the kernel that it names, or fails
     # The choice is made inside the compiled region, so that it is part of the compiler's cache key.
     with sdpa_kernel(kernels, set_priority=True):
         return F.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=is_grouped(key, query)
+            query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=is_gqa(key, query)
         )
 
 
@@ -180,11 +181,11 @@ def plain_attention(
     probs = attention_probs(query, key, bias, plan.by_distance, plan.cap)
     if seed is not None:
         probs = seeded_dropout(probs, dropout, seed)
-    return probs.to(value.dtype) @ repeat_heads(value, query)
+    return probs.to(value.dtype) @ repeat_kv(value, query)
 
 
 def build_block_mask(first_visible: Tensor) -> BlockMask:
-    """The block mask for `first_visible`, [batch or 1, seq]. torch's builder would evaluate every query-key pair."""
+    """Build the mask for `first_visible`, [batch or 1, seq]. torch's builder would evaluate every query-key pair."""
     rows, length = first_visible.shape
     num_blocks = -(-length // FLEX_BLOCK)
     # The kernel asks about the queries that pad the last block, too.

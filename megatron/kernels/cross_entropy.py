@@ -24,8 +24,10 @@ from megatron.kernels.matmul import add_matmul, matmul, padded_matmul, plain_add
 from megatron.messages import notice
 
 _MAX_CPU_CHUNK_TOKENS = 512  # a CPU's matmuls gain nothing from larger chunks
-CrossEntropyKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
 _CACHED_LOGITS = 2**21  # as many as stay in a CPU's cache
+
+CrossEntropyKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
+"""Has the signature and the effects of `torch_cross_entropy`."""
 
 
 def torch_cross_entropy(
@@ -114,7 +116,7 @@ class LossOptions:
     """The ranks across which the vocabulary is sharded, if it is."""
     kernel: CrossEntropyKernel = torch_cross_entropy
     fast_products: bool = True
-    spaced_logits: bool = False
+    padded_logits: bool = False
     """`kernel` accepts logits whose rows are padded, as `padded_matmul` makes them."""
     final: bool = False
     """The result is differentiated once, with an upstream gradient of 1, so gradients need no later scaling."""
@@ -124,6 +126,7 @@ class LossOptions:
 
 
 def default_chunk_tokens(rows: int, hidden: Tensor) -> int:
+    """Return the number of tokens in a chunk, for a head with this many `rows` on the device of `hidden`."""
     if hidden.is_cuda:
         return chunk_tokens(GPU_CHUNK_LOGITS, rows)
     return min(chunk_tokens(CPU_CHUNK_BYTES // hidden.element_size(), rows), _MAX_CPU_CHUNK_TOKENS)
@@ -309,13 +312,13 @@ def _run_chunks(
     options: LossOptions,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """The weighted sum, each token's loss, and with `differentiate` the gradients of the first four arguments.
+    """Return the weighted sum, each token's loss, and with `differentiate` the gradients of the first four arguments.
 
     The weight's gradient is None if the weight is frozen, or if it went straight into the engine's fp32 sum.
     """
     multiply = matmul if options.fast_products else plain_matmul
     accumulate = add_matmul if options.fast_products else plain_add_matmul
-    logits_matmul = padded_matmul if options.spaced_logits else multiply
+    logits_matmul = padded_matmul if options.padded_logits else multiply
     tokens = len(hidden)
     losses, log_partition = hidden.new_empty(2, tokens, dtype=torch.float32).unbind()
 
@@ -366,7 +369,7 @@ def _run_chunks(
 
 
 def _chunk_loss(logits: Tensor, labels: Tensor, weights: Tensor | None, options: LossOptions) -> tuple[Tensor, Tensor]:
-    """Each token's loss and log-partition. Given `weights`, `logits` is overwritten with its own gradient."""
+    """Return each token's loss and log-partition. Given `weights`, `logits` is overwritten with its own gradient."""
     kernel = options.kernel
     columns = labels - options.vocab_start
     if options.vocab_group is None:

@@ -72,11 +72,12 @@ def can_build_gpu_kernels() -> bool:
 
 
 def c_compiler() -> str | None:
-    """The one that Triton would use."""
+    """Return the C compiler that Triton would use."""
     return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
 
 
 def faster_precision(precision: Precision, device: torch.device) -> FasterPrecision | None:
+    """Return a precision in which this device is faster, with the reason, or None if there is none."""
     if device.type == "cuda":
         if precision != "fp32" or torch.cuda.get_device_capability(device) < (7, 0):
             return None

@@ -37,7 +37,7 @@ class Routes(NamedTuple):
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
-    """The routes for expert ids of [tokens, top_k], and each row's index in the flattened `choices`."""
+    """Return the routes for expert ids of [tokens, top_k], and each row's index in the flattened `choices`."""
     chosen, order = choices.flatten().sort(stable=True)
     # The inverse permutation of `order`.
     places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
@@ -46,7 +46,7 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Routes, Tensor]:
 
 
 def dispatch(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second: Tensor | None = None) -> list[Tensor]:
-    """For each stack [experts, width, hidden], every row's token times its expert's matrix: [rows, width]."""
+    """Multiply each row's token by its expert's matrix: one [rows, width] for each stack [experts, width, hidden]."""
     second_total = None
     if second is not None:
         second_total = gradient_sum(second)
@@ -54,14 +54,14 @@ def dispatch(tokens: Tensor, routes: Routes, triton: bool, first: Tensor, second
 
 
 def combine(rows: Tensor, routes: Routes, triton: bool, stack: Tensor) -> Tensor:
-    """Every row times its expert's matrix of [experts, hidden, width], summed by token: [tokens, hidden]."""
+    """Multiply each row by its expert's matrix in [experts, hidden, width], and sum by token: [tokens, hidden]."""
     return _Combine.apply(stack, gradient_sum(stack), rows, *routes, triton)
 
 
 def grouped_kernel(
     device: torch.device, dtype: torch.dtype, sizes: Sequence[int], triton: bool
 ) -> GroupedMatmul | None:
-    """The grouped matmul for all experts at once. None means a loop over experts, which synchronises with a GPU."""
+    """Return the kernel for all experts at once. None means a loop over experts, which synchronises with a GPU."""
     if device.type != "cuda":
         return None
     aligned = all(size % _ALIGNMENT == 0 for size in sizes)
@@ -229,7 +229,8 @@ def _new_gradient(
     """As `_add_gradient`, into a new tensor. `stack` gives only the shape."""
     kernel = _kernel_for(rows, stack, triton)
     if kernel is not None:
-        rows, permuted = rows.contiguous(), tokens.index_select(0, sources)
+        rows = rows.contiguous()
+        permuted = tokens.index_select(0, sources)
         return kernel(permuted.T, rows, ends) if down else kernel(rows.T, permuted, ends)
     gradient = rows.new_zeros(stack.shape)
     _add_gradient(gradient, rows, tokens, sources, ends, down, triton)

@@ -1,15 +1,9 @@
-"""Linear layers and embedding lookups with fused gradient accumulation.
+"""Linear layers and embedding lookups with fused gradient accumulation, and the fused bias-GELU.
 
 Where the engine keeps an fp32 sum of a weight's gradient (Megatron's `main_grad`), the backward pass adds straight to
 it. That saves allocating a weight-sized gradient for each micro-batch, and a pass to add it.
 
 `PackedLinear` is for generation on a CPU, which has a few rows, a large matrix and no gradients.
-
-GELU with its backward pass on a Triton kernel, since Inductor's moves far more bytes than needed.
-
-It follows a matmul that has already added its bias, detached. It takes that bias only to give it its gradient, a sum
-over tokens that comes almost free in the same kernel. The reference implementation is `F.gelu`. Triton is imported
-late, since a machine may lack it.
 """
 
 from typing import Any
@@ -20,7 +14,7 @@ from torch import Tensor
 
 from megatron.kernels.matmul import add_matmul, matmul
 
-_PACKING_MIN_ROWS = 4  # for fewer, the usual library reads the matrix where it lies
+_PACKING_MIN_ROWS = 4  # for fewer rows, the BLAS library does not repack the weight
 
 
 def attach_gradient_sum(weight: Tensor, total: Tensor) -> None:
@@ -56,6 +50,16 @@ def lookup(ids: Tensor, weight: Tensor) -> Tensor:
     if total is None or torch.jit.is_tracing():
         return F.embedding(ids, weight)
     return _Lookup.apply(ids, weight, total)
+
+
+def fused_gelu(inputs: Tensor, bias: Tensor, tanh: bool) -> Tensor:
+    """Apply GELU to a linear layer's output, with the backward pass on a Triton kernel. The reference is `F.gelu`.
+
+    Inductor's own kernel moves far more bytes than needed. `inputs` already include `bias`, detached. It is passed here
+    only to get its gradient, a sum over tokens that comes almost free in the same kernel. `tanh` selects the tanh
+    approximation.
+    """
+    return _Gelu.apply(inputs, bias, tanh)
 
 
 def gains_from_packing(weight: Tensor, rows: int) -> bool:
@@ -138,11 +142,6 @@ class _Lookup(torch.autograd.Function):
         return None, None, None
 
 
-def fused_gelu(inputs: Tensor, bias: Tensor, tanh: bool) -> Tensor:
-    """Apply GELU to `inputs`, which already include `bias`. `tanh` selects the tanh approximation."""
-    return _Gelu.apply(inputs, bias, tanh)
-
-
 class _Gelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor, tanh: bool) -> Tensor:
@@ -158,7 +157,7 @@ class _Gelu(torch.autograd.Function):
 
 @torch.library.custom_op("deepy::gelu_gradients", mutates_args=())
 def _gelu_gradients(incoming: Tensor, inputs: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
-    from megatron.kernels.triton_pointwise import gelu_gradients
+    from megatron.kernels.triton_pointwise import gelu_gradients  # imported late, since a machine may lack Triton
 
     return gelu_gradients(incoming, inputs, tanh)
 

@@ -1,19 +1,14 @@
-"""Attention masks, score biases and GQA helpers that the attention backends share.
+"""Attention over tiles of queries. Tensors are [batch, heads, seq, head_dim].
 
-Attention with any mask on any device, in memory linear in the sequence length.
+`tiled_attention` takes any mask on any device, in memory linear in the sequence length. `AttentionPlan` describes the
+mask's arguments. Each tile attends to only the range of keys that it can see, and holds whole rows of scores, so no
+online softmax is needed. Only the inputs are saved: the backward pass recomputes each tile and differentiates it with
+autograd. Dropout is replayed by seeding the generator alike in both passes. The loops over tiles are custom operators,
+because torch.compile would break its graph at them, or keep all tiles alive.
 
-Queries are split into tiles, and each tile attends to only the range of keys that it can see. A tile holds whole rows
-of scores, so no online softmax is needed. Only the inputs are saved: the backward pass recomputes each tile and
-differentiates it with autograd. Dropout is replayed by seeding the generator alike in both passes.
+The reference implementation is one tile of all queries, so it shares `score_bias` and `attention_probs`.
 
-The loops over tiles are custom operators. torch.compile would break its graph at them, or keep all tiles alive.
-Tensors are [batch, heads, seq, head_dim], and `AttentionPlan` describes the mask's arguments.
-
-Causal attention on a CPU, in tiles.
-
-torch's flash kernel takes 512 keys at a time and masks afterwards, so at such lengths it computes all [seq, seq]
-scores. Here it gets each tile of queries twice: against its own keys, causally, and against all earlier keys, with no
-mask. The two partial outputs are merged by their logsumexps (`lse`), as in ring attention.
+`tiled_cpu_flash` is for the causal mask alone, and makes torch's flash kernel for CPUs skip the scores that are hidden.
 """
 
 import math
@@ -30,9 +25,56 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from megatron.config.schema.compute import QUERY_TILE
 from megatron.kernels.dropout import seeded
 
+_CPU_TILE = 128
+_cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def tiled_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    by_distance: Tensor | None,
+    first_visible: Tensor | None,
+    first_keys: Tensor | None,
+    slopes: Tensor | None,
+    cap: float | None,
+    dropout: float,
+    seed: Tensor | None,
+) -> Tensor:
+    """Compute attention a tile of queries at a time. `seed` is for dropout."""
+    saves_scores = query.requires_grad and (by_distance is not None or cap is not None)
+    if query.shape[2] <= QUERY_TILE and not (dropout or saves_scores):
+        # One tile's mask is cheap to save for the backward pass. All tiles' masks would be quadratic again.
+        return _attend_tile(0, first_visible, slopes, cap, 0.0, query, key, value, by_distance)
+    return _forward(query, key, value, by_distance, first_visible, first_keys, slopes, cap, dropout, seed)
+
+
+def first_key_per_tile(first_visible: Tensor | None) -> Tensor | None:
+    """Return each tile's first key, on the host. This synchronises with the device, so all layers share one result."""
+    if first_visible is None or first_visible.shape[1] <= QUERY_TILE:
+        return None
+    return first_visible[:, ::QUERY_TILE].amin(0).cpu()
+
+
+def tiled_cpu_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Compute causal attention with torch's flash kernel for CPUs, called tile by tile.
+
+    That kernel takes 512 keys at a time and masks afterwards, so at such lengths it computes all [seq, seq] scores.
+    Here it gets each tile of queries twice: against its own keys, causally, and against all earlier keys, with no mask.
+    The two partial outputs are merged by their logsumexps (`lse`), as in ring attention.
+    """
+    return _TiledCpuFlash.apply(query, key, value)
+
+
+def use_tiled_cpu_flash(query: Tensor) -> bool:
+    """Return whether `tiled_cpu_flash` applies. Beyond 8 tiles, the kernel's own skipping leaves little to gain."""
+    eager_training = query.is_cpu and query.requires_grad and not torch.compiler.is_compiling()
+    return eager_training and query.shape[2] % _CPU_TILE == 0 and _CPU_TILE < query.shape[2] <= 8 * _CPU_TILE
+
 
 def score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | None, slopes: Tensor | None) -> Tensor:
-    """The additive mask for keys `first_key` to `end`, of which the queries are the last positions.
+    """Return the additive mask for keys `first_key` to `end`, of which the queries are the last positions.
 
     It is [batch or 1, heads or 1, queries, keys]: 0 or ALiBi's penalty where a key is visible, and -inf elsewhere.
     """
@@ -48,8 +90,8 @@ def score_bias(query: Tensor, first_key: int, end: int, first_visible: Tensor | 
 
 
 def attention_probs(query: Tensor, key: Tensor, bias: Tensor, by_distance: Tensor | None, cap: float | None) -> Tensor:
-    """Attention probabilities in fp32: [batch, heads, queries, keys]. The queries are the last key positions."""
-    scores = query.float() @ repeat_heads(key, query).float().mT / math.sqrt(query.shape[-1])
+    """Return the probabilities in fp32: [batch, heads, queries, keys]. The queries are the last key positions."""
+    scores = query.float() @ repeat_kv(key, query).float().mT / math.sqrt(query.shape[-1])
     if cap is not None:
         scores = (scores / cap).tanh() * cap
     if by_distance is not None:
@@ -60,43 +102,17 @@ def attention_probs(query: Tensor, key: Tensor, bias: Tensor, by_distance: Tenso
     return (scores + bias).softmax(-1)
 
 
-def is_grouped(key: Tensor, query: Tensor) -> bool:
+def is_gqa(key: Tensor, query: Tensor) -> bool:
     """Whether several query heads share a KV head (GQA)."""
     return bool(key.shape[1] != query.shape[1])  # sizes are tensors while TensorBoard traces the graph
 
 
-def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+def repeat_kv(tensor: Tensor, query: Tensor) -> Tensor:
     """For GQA: [batch, kv_heads, seq, head_dim] -> [batch, heads, seq, head_dim]."""
     queries_per_kv_head = query.shape[1] // tensor.shape[1]
     if queries_per_kv_head == 1:
         return tensor
     return tensor.repeat_interleave(queries_per_kv_head, 1)
-
-
-def first_keys_of(first_visible: Tensor | None) -> Tensor | None:
-    """The first key of each tile, on the host. This synchronises with the device, so all layers share one result."""
-    if first_visible is None or first_visible.shape[1] <= QUERY_TILE:
-        return None
-    return first_visible[:, ::QUERY_TILE].amin(0).cpu()
-
-
-def tiled_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    by_distance: Tensor | None,
-    first_visible: Tensor | None,
-    first_keys: Tensor | None,
-    slopes: Tensor | None,
-    cap: float | None,
-    dropout: float,
-    seed: Tensor | None,
-) -> Tensor:
-    saves_scores = query.requires_grad and (by_distance is not None or cap is not None)
-    if query.shape[2] <= QUERY_TILE and not (dropout or saves_scores):
-        # One tile's mask is cheap to save for the backward pass. All tiles' masks would be quadratic again.
-        return _attend_tile(0, first_visible, slopes, cap, 0.0, query, key, value, by_distance)
-    return _forward(query, key, value, by_distance, first_visible, first_keys, slopes, cap, dropout, seed)
 
 
 @torch.library.custom_op("deepy::tiled_attention", mutates_args=())
@@ -220,13 +236,14 @@ def _attend_tile(
     bias = score_bias(query, first_key, first_key + key.shape[2], first_visible, slopes)
     if by_distance is not None or cap is not None:  # torch's kernels have no cap, and not all differentiate a bias
         probs = F.dropout(attention_probs(query, key, bias, by_distance, cap), dropout)
-        return probs.to(value.dtype) @ repeat_heads(value, query)
+        return probs.to(value.dtype) @ repeat_kv(value, query)
     bias = bias.to(query.dtype)
     if not query.is_cuda:
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=is_grouped(key, query))
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout, enable_gqa=is_gqa(key, query))
     # Not cuDNN, because every tile has another shape. The memory-efficient kernel does not support GQA.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        key, value = repeat_heads(key, query), repeat_heads(value, query)
+        key = repeat_kv(key, query)
+        value = repeat_kv(value, query)
         return F.scaled_dot_product_attention(query, key, value, bias, dropout)
 
 
@@ -239,21 +256,6 @@ def _dropout_rng(seed: Tensor | None, device: torch.device) -> AbstractContextMa
     if seed is None:
         return nullcontext()
     return seeded(seed, device)
-
-
-_CPU_TILE = 128
-_cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-
-def use_tiled_cpu_flash(query: Tensor) -> bool:
-    """At greater lengths the kernel's own skipping leaves little to gain."""
-    eager_training = query.is_cpu and query.requires_grad and not torch.compiler.is_compiling()
-    return eager_training and query.shape[2] % _CPU_TILE == 0 and _CPU_TILE < query.shape[2] <= 8 * _CPU_TILE
-
-
-def tiled_cpu_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return _TiledCpuFlash.apply(query, key, value)
 
 
 class _TiledCpuFlash(torch.autograd.Function):

@@ -1,12 +1,13 @@
-"""RoPE on the QKV projection's output, `grouped`: [batch, seq, kv_heads, queries_per_kv_head + 2, head_dim].
+# mypy: allow-untyped-defs
+"""Triton kernels for the pointwise operations that follow a matmul: RoPE, and the backward pass of GELU.
 
-In the kernels, HEADS counts KV heads and WIDTH is head_dim. Each KV head has SLOTS vectors: its queries, its key and
-its value. Channel i rotates with channel i + PAIRS. Triton reads annotations, so the kernels' arguments carry only
-Triton's.
+Each backward kernel also sums its result over tokens, which is the gradient of that matmul's bias.
 
-GELU's backward pass, fused with the bias's gradient, which is its sum over tokens.
+RoPE works on the QKV projection's output, `grouped`: [batch, seq, kv_heads, queries_per_kv_head + 2, head_dim]. In its
+kernels, HEADS counts KV heads and WIDTH is head_dim. Each KV head has SLOTS vectors: its queries, its key and its
+value. Channel i rotates with channel i + PAIRS.
 
-Triton reads annotations, so the kernel has only Triton's.
+Triton reads annotations, so the kernels' arguments carry only Triton's.
 """
 
 import torch
@@ -14,11 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# mypy: allow-untyped-defs
-
-
-TILE = 4096
-TOKENS_PER_SUM = 256
+ROPE_TILE = 4096
+GELU_TILE_TOKENS = 16
+GELU_TILE_CHANNELS = 128
+TOKENS_PER_SUM = 256  # each program of a backward kernel writes one partial sum over this many tokens
 
 
 @triton.jit
@@ -90,9 +90,9 @@ def regroup_kernel(
         token = span * SPAN + start + tl.arange(0, ROWS)[:, None]
         mask = (token < tokens) & (channel < WIDTH)
         rotated = mask & (channel < tl.where(slot < SLOTS - 1, 2 * PAIRS, 0))
-        apart = part + (token * part_heads + part_head) * WIDTH
-        together = grouped + (token * HEADS * SLOTS + head) * WIDTH
-        source, target = (apart, together) if JOIN else (together, apart)
+        split_pointer = part + (token * part_heads + part_head) * WIDTH
+        grouped_pointer = grouped + (token * HEADS * SLOTS + head) * WIDTH
+        source, target = (split_pointer, grouped_pointer) if JOIN else (grouped_pointer, split_pointer)
         # Channels that do not rotate load cos = 1 and sin = 0, and so are copied.
         angle = token % table_rows * PAIRS + channel % PAIRS
         own = tl.load(source + channel, mask, 0.0).to(tl.float32)
@@ -113,7 +113,7 @@ def apply_rope_(grouped: Tensor, cos: Tensor, sin: Tensor) -> None:
     batch, length, heads, slots, width = grouped.shape
     pairs = cos.shape[-1]
     columns = triton.next_power_of_2(pairs)
-    rows = max(TILE // 4 // columns, 1)
+    rows = max(ROPE_TILE // 4 // columns, 1)
     rope_kernel[(triton.cdiv(batch * length * heads * (slots - 1), rows),)](
         grouped,
         *(cos.contiguous(), sin.contiguous(), batch * length, cos.numel() // pairs),
@@ -141,20 +141,13 @@ def join_gradients(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: 
 def _regroup(parts: tuple[Tensor, ...], cos: Tensor, sin: Tensor, grouped: Tensor, sums: Tensor | None) -> None:
     batch, length, heads, slots, width = grouped.shape
     pairs, columns = cos.shape[-1], triton.next_power_of_2(width)
-    rows = min(max(TILE // 2 // columns, 1), TOKENS_PER_SUM)
+    rows = min(max(ROPE_TILE // 2 // columns, 1), TOKENS_PER_SUM)
     span = rows if sums is None else TOKENS_PER_SUM
     regroup_kernel[(triton.cdiv(batch * length, span) * heads * slots,)](
         *(*parts, cos.contiguous(), sin.contiguous(), grouped, sums, batch * length, cos.numel() // pairs),
         *(heads, slots, width, pairs, rows, columns, span, sums is not None),
         num_warps=8,
     )
-
-
-# mypy: allow-untyped-defs
-
-
-GELU_TOKENS_PER_SUM = 256
-TILE_TOKENS, TILE_CHANNELS = 16, 128
 
 
 @triton.jit
@@ -180,6 +173,7 @@ def gelu_backward_kernel(
         mask, offsets = (token < tokens) & (channel < WIDTH), token * WIDTH + channel
         x = tl.load(inputs + offsets, mask, 0.0).to(tl.float32)
         # GELU is x * gate(x), so its derivative is gate + x * slope. 0.5 * (1 + tanh(u)) is sigmoid(2 * u).
+        # The constants are 2 * sqrt(2 / pi), 1 / sqrt(2) and 1 / sqrt(2 * pi).
         if TANH:
             gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
             slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
@@ -195,11 +189,11 @@ def gelu_backward_kernel(
 def gelu_gradients(grad_output: Tensor, inputs: Tensor, tanh: bool) -> tuple[Tensor, Tensor]:
     """The gradient of `inputs`, [..., width], and its fp32 sum over tokens, [width]."""
     tokens, width = inputs.shape[:-1].numel(), inputs.shape[-1]
-    spans = triton.cdiv(tokens, GELU_TOKENS_PER_SUM)
+    spans = triton.cdiv(tokens, TOKENS_PER_SUM)
     grad_input, sums = inputs.new_empty(inputs.shape), inputs.new_empty(spans, width, dtype=torch.float32)
-    gelu_backward_kernel[(spans * triton.cdiv(width, TILE_CHANNELS),)](
+    gelu_backward_kernel[(spans * triton.cdiv(width, GELU_TILE_CHANNELS),)](
         *(grad_output.contiguous(), inputs.contiguous(), grad_input, sums, tokens),
-        *(width, tanh, TILE_TOKENS, TILE_CHANNELS, GELU_TOKENS_PER_SUM),
+        *(width, tanh, GELU_TILE_TOKENS, GELU_TILE_CHANNELS, TOKENS_PER_SUM),
         num_warps=8,
     )
     return grad_input, sums.sum(0)

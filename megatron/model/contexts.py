@@ -66,11 +66,11 @@ class ContextBuilder(nn.Module):
         if rotary:
             tables = rotary.tables(positions, index_in_document)
 
-        lone_row = hidden.is_cpu and len(hidden) == 1 and cache is None
-        if segment_ids is not None and self.compute.attention_backend == "flash" and lone_row:
+        is_single_cpu_row = hidden.is_cpu and len(hidden) == 1 and cache is None
+        if segment_ids is not None and self.compute.attention_backend == "flash" and is_single_cpu_row:
             # Samples packed end to end, for a run that chose this kernel because they need no mask.
             lengths = segment_ids.unique_consecutive(return_counts=True)[1].tolist()
-            return SequenceContext(AttentionPlan("flash", pieces=lengths), tables)
+            return SequenceContext(AttentionPlan("flash", document_lengths=lengths), tables)
 
         first_visible = starts
         window_cuts = False
@@ -109,6 +109,7 @@ class ContextBuilder(nn.Module):
         return SequenceContext(plan, tables, cache)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, masked: bool) -> str:
+        """Return the kernel for a pass over whole sequences. `masked` means a mask beyond the causal one."""
         masked = masked or self.config.alters_scores
         learned_bias = self.relative is not None
         dropout = self.config.attention_dropout if self.training else 0.0

@@ -110,7 +110,7 @@ class Head(ShardedModule):
             vocab_group=vocab_group,
             kernel=choose_kernel(hidden.device, self.compute.fused_kernels),
             fast_products=self.compute.fast_products,
-            spaced_logits=self.compute.fast_products and not self.compute.fused_kernels,
+            padded_logits=self.compute.fast_products and not self.compute.fused_kernels,
             final=final,
             shifted_columns=None if self.adapter is None else self.adapter.columns,
         )

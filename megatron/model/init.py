@@ -1,10 +1,6 @@
-"""muP for width (arXiv 2203.03466) and CompleteP for depth (arXiv 2505.01618), with no multiplier in the model.
+"""Initial weights, and muP's factors on them and on the optimizer's settings.
 
-The papers multiply the head's input by 1 / width, and each branch's result by 1 / depth. Under Adam, a weight W behind
-a multiplier a trains exactly as a W does with its initial value and learning rate times a, and its epsilon divided
-by a. Deepy stores a W. So checkpoints hold a plain model, and an export has nothing left to fold in.
-
-Initial weights. Each full tensor is seeded from its name, so every layout starts from the same model.
+Each full tensor is seeded from its name, so every parallel layout starts from the same model.
 """
 
 import math
@@ -21,6 +17,8 @@ from megatron.config.schema.model import TOKEN_ROWS, ModelConfig
 from megatron.parallel.layers import ShardSpec
 from megatron.parallel.randomness import derive_seed
 
+_MAX_THREADS = 8  # each holds a whole tensor in fp32
+
 
 class MupScaling(NamedTuple):
     """Factors on the base model's initial values, learning rate and Adam epsilon."""
@@ -30,8 +28,49 @@ class MupScaling(NamedTuple):
     epsilon: float
 
 
+def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
+    """Return this rank's slice of a parameter's initial value, in fp32."""
+    factor = mup_scaling(config, name, spec).init
+    if spec.role == "bias":
+        return torch.full(spec.local_shape, 0.0)
+    if spec.role == "gain":  # a norm weight
+        return torch.full(spec.local_shape, factor)
+    if spec.is_stack:  # each expert starts as a matrix of its own, and is drawn only where it is held
+        experts, matrix = spec.held_matrices()
+        stack = torch.empty(spec.local_shape)
+        for place, expert in zip(stack, experts, strict=True):
+            place.copy_(_draw_matrix(config, seed, f"{name}.{expert}", matrix, factor))
+        return stack
+    return _draw_matrix(config, seed, name, spec, factor)
+
+
+def with_prefetch(
+    draw: Callable[[str, ShardSpec], Tensor], specs: Mapping[str, ShardSpec]
+) -> Callable[[str, ShardSpec], Tensor]:
+    """Wrap `draw`, so that threads draw the next few of `specs` ahead. One thread takes most of a minute for 7B."""
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads)
+    matrices = ((name, spec) for name, spec in specs.items() if len(spec.shape) > 1)
+    started: dict[str, Future[Tensor]] = {}
+
+    def take(name: str, spec: ShardSpec) -> Tensor:
+        for next_name, next_spec in islice(matrices, threads - len(started)):
+            started[next_name] = pool.submit(draw, next_name, next_spec)
+        if name in started:
+            return started.pop(name).result()
+        return draw(name, spec)
+
+    return take
+
+
 def mup_scaling(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = False) -> MupScaling:
-    """Return the factors for one parameter. All are 1 for a model that has the size of its base model."""
+    """Return one parameter's factors under muP for width (arXiv 2203.03466) and CompleteP for depth (arXiv 2505.01618).
+
+    The papers multiply the head's input by 1 / width, and each branch's result by 1 / depth. Under Adam, a weight W
+    behind a multiplier m trains exactly as the product m * W does with its initial value and learning rate times m, and
+    its epsilon divided by m. Deepy stores that product, so checkpoints hold a plain model, and an export has nothing
+    left to fold in. All factors are 1 for a model that has the size of its base model.
+    """
     width, depth = mup_ratios(config)
     module = name.rpartition(".")[0]
     is_hidden = spec.role.endswith("projection") or name.endswith("dt_proj.weight")
@@ -67,44 +106,6 @@ def mup_scaling(config: ModelConfig, name: str, spec: ShardSpec, muon: bool = Fa
         # The size of Muon's update already grows with the root of the width.
         lr_divisor = math.sqrt(width) if muon else width
     return MupScaling(multiplier / init_divisor, multiplier / lr_divisor, gradient_scale / multiplier)
-
-
-_MAX_THREADS = 8  # each holds a whole tensor in fp32
-
-
-def with_prefetch(
-    draw: Callable[[str, ShardSpec], Tensor], specs: Mapping[str, ShardSpec]
-) -> Callable[[str, ShardSpec], Tensor]:
-    """Wrap `draw`, so that threads draw the next few of `specs` ahead. One thread takes most of a minute for 7B."""
-    threads = min(torch.get_num_threads(), _MAX_THREADS)
-    pool = ThreadPoolExecutor(threads)
-    matrices = ((name, spec) for name, spec in specs.items() if len(spec.shape) > 1)
-    started: dict[str, Future[Tensor]] = {}
-
-    def take(name: str, spec: ShardSpec) -> Tensor:
-        for next_name, next_spec in islice(matrices, threads - len(started)):
-            started[next_name] = pool.submit(draw, next_name, next_spec)
-        if name in started:
-            return started.pop(name).result()
-        return draw(name, spec)
-
-    return take
-
-
-def initial_tensor(config: ModelConfig, seed: int, name: str, spec: ShardSpec) -> Tensor:
-    """Return this rank's slice of a parameter's initial value, in fp32."""
-    factor = mup_scaling(config, name, spec).init
-    if spec.role == "bias":
-        return torch.full(spec.local_shape, 0.0)
-    if spec.role == "gain":  # a norm weight
-        return torch.full(spec.local_shape, factor)
-    if spec.is_stack:  # each expert starts as a matrix of its own, and is drawn only where it is held
-        experts, matrix = spec.held_matrices()
-        stack = torch.empty(spec.local_shape)
-        for place, expert in zip(stack, experts, strict=True):
-            place.copy_(_draw_matrix(config, seed, f"{name}.{expert}", matrix, factor))
-        return stack
-    return _draw_matrix(config, seed, name, spec, factor)
 
 
 def _draw_matrix(config: ModelConfig, seed: int, name: str, spec: ShardSpec, factor: float) -> Tensor:

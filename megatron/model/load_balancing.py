@@ -61,7 +61,8 @@ class LoadBalancer:
         self._scale = (factor / self._mesh.tensor.size / tokens.clamp(min=1)).float()
         loads = (self._choices / self._choices.sum(1, keepdim=True)).float()
         self._loads = {layer: loads[row].clone() for layer, (row, _) in self._routers.items()}
-        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)  # see `Routing.stats`
+        # Each expert's choices, each expert's probability, and the z-loss. See `Routing.stats`.
+        zeros = self._choices.new_zeros(2 * self._config.moe_num_experts + 1)
         self._stats = {layer: zeros.clone().requires_grad_() for layer in self._routers}
 
     def routing(self, loss_weights: Tensor, choice_offsets: Tensor | None = None) -> dict[int, Routing]:

@@ -59,7 +59,7 @@ class MLP(FeedForward):
         self.up = ColumnLinear(hidden_size, ffn_size, bias, mesh, kernel)
         self.down = RowLinear(ffn_size, hidden_size, bias, mesh, kernel)
         self.activation = resolve_activation(config)
-        self.tanh_gelu = self.activation is _TANH_GELU
+        self.tanh_gelu = self.activation is _TANH_GELU  # for the fused kernel
         # Under FP8, Inductor does better with GELU, because it takes the amax in the same pass.
         self.fused = bool(compute.fused_kernels) and not compute.fp8 and config.activation == "gelu"
 

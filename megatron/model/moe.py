@@ -47,7 +47,7 @@ class Routing:
     A pass is differentiated once however often it is recomputed, so it also counts once.
     """
     choice_offsets: Tensor
-    """[batch, sequence, experts], added for choosing. Zero but in the start-up check, where it fixes the choices."""
+    """[batch, sequence, experts], added before the top-k. Only the start-up check sets it, to fix the choices."""
     seed: Tensor | None
     """For the jitter."""
     sinkhorn: bool = True
@@ -117,7 +117,7 @@ class Router(ShardedModule):
     """Chooses each token's top-k experts, in fp32. All tensor ranks make the same choices.
 
     `bias` is DeepSeek-V3's auxiliary-loss-free balancing. It affects the choice but not the scores, and has no
-    gradient: `Balancer` moves it.
+    gradient: `LoadBalancer` moves it.
     """
 
     weight: nn.Parameter

@@ -1,11 +1,8 @@
-"""Activation offloading: tensors saved for the backward pass wait in pinned host memory.
-
-Copies run on a side stream, so that they overlap with the computation.
-
-Activation checkpointing: storing less for the backward pass, and recomputing it there.
+"""Activation checkpointing and offloading: keeping less on the device for the backward pass.
 
 Full recomputation stores only the inputs. Selective recomputation also stores the attention kernel's output. The
-checkpoint is either inside each block (`recomputes_inside_blocks`) or around groups of blocks (`run_layers`).
+checkpoint is either inside each block (`recomputes_inside_blocks`) or around groups of blocks (`run_layers`). In the
+second case, `HostOffload` can move what is stored to host memory.
 
 A tiled MLP (`run_in_tiles`) goes further, and works on a tile of tokens at a time in both passes. Its wide activations
 then never exist for all tokens.
@@ -24,85 +21,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from megatron.config.schema.compute import ComputeConfig
 from megatron.config.schema.model import ModelConfig
-
-
-@dataclass
-class _Offloaded:
-    host: Tensor
-    device: torch.device
-    previous: "_Offloaded | None"
-    """The tensor saved before this one, which the backward pass will want next."""
-    returned: Tensor | None = None
-    """The copy back on the device, once it has been started."""
-    arrived: torch.cuda.Event | None = None
-    """The end of that copy."""
-
-
-class HostOffload:
-    """For one forward pass. The backward pass wants tensors in reverse order, so unpacking one prefetches the next."""
-
-    def __init__(self) -> None:
-        self._last: _Offloaded | None = None
-        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
-
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
-
-    def finish(self) -> None:
-        """Let go of the tensor being copied, once the computation is sure not to reuse its memory too early."""
-        if self._in_flight is not None:
-            torch.cuda.current_stream().wait_event(self._in_flight[1])
-            self._in_flight = None
-
-    def _pack(self, tensor: Tensor) -> _Offloaded | Tensor:
-        if tensor.numel() == 0:
-            return tensor
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        if tensor.is_cuda:
-            self.finish()
-            stream = _copy_stream(tensor.device)
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                host.copy_(tensor.detach(), non_blocking=True)
-            self._in_flight = tensor, stream.record_event()
-        else:
-            host.copy_(tensor.detach())
-        self._last = _Offloaded(host, tensor.device, self._last)
-        return self._last
-
-
-def _unpack(offloaded: _Offloaded | Tensor) -> Tensor:
-    if isinstance(offloaded, Tensor):
-        return offloaded
-    tensor = _fetch(offloaded)
-    if offloaded.arrived is not None:
-        torch.cuda.current_stream().wait_event(offloaded.arrived)
-    if offloaded.previous is not None:
-        _fetch(offloaded.previous)
-    offloaded.returned = None
-    return tensor
-
-
-def _fetch(offloaded: _Offloaded) -> Tensor:
-    """Start the copy back to the device, unless it has been started."""
-    if offloaded.returned is None:
-        offloaded.returned = torch.empty_like(offloaded.host, device=offloaded.device)
-        if offloaded.device.type == "cuda":
-            stream = _copy_stream(offloaded.device)
-            # The new tensor's memory may still be in use by kernels that are queued.
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                offloaded.returned.copy_(offloaded.host, non_blocking=True)
-            offloaded.arrived = stream.record_event()
-        else:
-            offloaded.returned.copy_(offloaded.host)
-    return offloaded.returned
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
 
 Layer = Callable[[Tensor], Tensor]
 # torch warns of in-place operations under any compiled policy. A block's are on copies of its own, which is safe.
@@ -226,3 +144,85 @@ def _save_nothing(*args: Any, **kwargs: Any) -> CheckpointPolicy:
 
 _selective_contexts = partial(create_selective_checkpoint_contexts, _save_attention)
 _full_contexts = partial(create_selective_checkpoint_contexts, _save_nothing)
+
+
+@dataclass
+class _Offloaded:
+    host: Tensor
+    device: torch.device
+    previous: "_Offloaded | None"
+    """The tensor saved before this one, which the backward pass will want next."""
+    fetched: Tensor | None = None
+    """The copy back on the device, once it has been started."""
+    fetch_done: torch.cuda.Event | None = None
+    """The end of that copy."""
+
+
+class HostOffload:
+    """Keeps the tensors that one forward pass saves in pinned host memory.
+
+    Copies run on a side stream, so that they overlap with the computation. The backward pass needs the tensors in
+    reverse order, so unpacking one prefetches the next.
+    """
+
+    def __init__(self) -> None:
+        self._last: _Offloaded | None = None
+        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+
+    def finish(self) -> None:
+        """Make the compute stream wait for the copy in flight, and then release that tensor's device memory."""
+        if self._in_flight is not None:
+            torch.cuda.current_stream().wait_event(self._in_flight[1])
+            self._in_flight = None
+
+    def _pack(self, tensor: Tensor) -> _Offloaded | Tensor:
+        if tensor.numel() == 0:
+            return tensor
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        if tensor.is_cuda:
+            self.finish()
+            stream = _copy_stream(tensor.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                host.copy_(tensor.detach(), non_blocking=True)
+            self._in_flight = tensor, stream.record_event()
+        else:
+            host.copy_(tensor.detach())
+        self._last = _Offloaded(host, tensor.device, self._last)
+        return self._last
+
+
+def _unpack(offloaded: _Offloaded | Tensor) -> Tensor:
+    if isinstance(offloaded, Tensor):
+        return offloaded
+    tensor = _fetch(offloaded)
+    if offloaded.fetch_done is not None:
+        torch.cuda.current_stream().wait_event(offloaded.fetch_done)
+    if offloaded.previous is not None:
+        _fetch(offloaded.previous)
+    offloaded.fetched = None
+    return tensor
+
+
+def _fetch(offloaded: _Offloaded) -> Tensor:
+    """Start the copy back to the device, unless it has been started."""
+    if offloaded.fetched is None:
+        offloaded.fetched = torch.empty_like(offloaded.host, device=offloaded.device)
+        if offloaded.device.type == "cuda":
+            stream = _copy_stream(offloaded.device)
+            # The new tensor's memory may still be in use by kernels that are queued.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                offloaded.fetched.copy_(offloaded.host, non_blocking=True)
+            offloaded.fetch_done = stream.record_event()
+        else:
+            offloaded.fetched.copy_(offloaded.host)
+    return offloaded.fetched
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

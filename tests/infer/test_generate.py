@@ -206,7 +206,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps():
     assert torch.equal(drawn.bincount(minlength=8) > 0, MinPLogitsWarper(0.5)(None, logits / 2)[0].isfinite())
 
 
-def test_sizes_beyond_reason(run, refused):
+def test_absurd_sizes_are_refused(run, refused):
     huge = 10**12
     assert "num_samples" in refused("generate", "run.yml", "--set", f"num_samples={huge}")
     assert "--batch_size" in refused("generate", "run.yml", "--set", "num_samples=100000", "--batch_size", huge)
@@ -222,10 +222,10 @@ def test_sizes_beyond_reason(run, refused):
 
 def test_speed_keys_are_honoured_or_named(run, capsys, monkeypatch):
     def fails(*arguments):
-        raise AssertionError("a fast product ran")
+        raise AssertionError("a fast matmul ran")
 
     monkeypatch.setattr("megatron.model.branch.linear", fails)
-    with pytest.raises(AssertionError, match="fast product"):
+    with pytest.raises(AssertionError, match="fast matmul"):
         samples("run.yml")
     samples("run.yml", "--set=fast_products=false", "--set=tf32=true", "--set=fused_kernels=true", "--set=compile=true")
     notes = capsys.readouterr().err

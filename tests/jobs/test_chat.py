@@ -132,7 +132,7 @@ def byte_chat(**keys):
 
 
 @pytest.mark.parametrize("keys", [{}, {"attention_config": ("mamba", "global")}], ids=["attention", "recurrent"])
-def test_the_kept_cache_changes_no_reply(keys, monkeypatch):
+def test_the_prefix_cache_changes_no_reply(keys, monkeypatch):
     """Not after an undo, nor after Ctrl-C in the middle of a pass."""
     kept, afresh = byte_chat(**keys), byte_chat(**keys)
     afresh._generator.config = afresh._generator.config.model_copy(update={"recompute": True})
@@ -163,7 +163,7 @@ def test_a_reply_is_shown_in_whole_characters_and_cannot_control_the_terminal(mo
 
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
-def test_generations_products_equal_the_plain_ones(rows):
+def test_packed_linear_matches_the_reference(rows):
     inputs, weight = torch.randn(rows, 3, 256)[:, -1:], torch.randn(520, 256) / 16
     for addend in (None, torch.randn(520), torch.randn(rows, 1, 520)):
         torch.testing.assert_close(

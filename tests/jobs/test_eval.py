@@ -174,6 +174,6 @@ def test_ruler_runs(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "flags", [("--limit", "1e30"), ("--num_fewshot", 10**30), ("--metadata", '{"max_seq_lengths": [1000000000000]}')]
 )
-def test_sizes_beyond_reason(flags, word_tasks, tmp_path, refused):
+def test_absurd_sizes_are_refused(flags, word_tasks, tmp_path, refused):
     native_checkpoint(tmp_path / "run", word_tokenizer(tmp_path / "words"))
     assert flags[0] in refused("eval", "--model", "run", *flags, "--eval_tasks", word_tasks / "choice.yaml")

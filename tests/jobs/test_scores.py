@@ -96,7 +96,7 @@ def test_a_killed_job_resumes_on_two_ranks_under_torchrun(case, tmp_path, jobs):
     assert not list(output.glob(".*"))
 
 
-def test_a_folder_takes_only_more_of_the_same(case, tmp_path, capsys):
+def test_a_folder_resumes_only_with_the_same_model_input_and_options(case, tmp_path, capsys):
     file = write_records(tmp_path / "few.jsonl", [{"text": text} for text in case.texts[:140]])
     output = tmp_path / "s"
     first = score(case.model, file, output)
@@ -221,7 +221,7 @@ def test_the_inputs_columns_come_along_whatever_they_hold(case, tmp_path, capsys
     }
 
 
-def test_mistakes_name_their_remedy(case, tmp_path, capsys):
+def test_errors_say_how_to_fix_them(case, tmp_path, capsys):
     beyond = write_dataset(tmp_path / "beyond", [[1, 2, 1 << 20]])
     shorter = write_dataset(tmp_path / "shorter", [[1, 2]])
     for inputs, flags, words in [
@@ -239,6 +239,15 @@ def test_mistakes_name_their_remedy(case, tmp_path, capsys):
     ]:
         assert main(score_arguments(case.model, inputs, tmp_path / "s", *flags)) == 1
         assert words in capsys.readouterr().err
+
+
+def test_a_gpu_that_is_full_from_the_start_is_explained(case, tmp_path, capsys, monkeypatch):
+    def claim_device(rank):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr("megatron.launch.rendezvous.claim_device", claim_device)
+    assert main(score_arguments(case.model, case.file, tmp_path / "s")) == 1
+    assert "the GPU is out of memory. Lower --batch-size" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(0, 300), max_size=40), st.integers(1, 600), st.none() | st.integers(1, 9))

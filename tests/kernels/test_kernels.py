@@ -1,4 +1,4 @@
-"""Each fast operation against its plain twin. Those that need a GPU run on it when there is one."""
+"""Each fast operation against its reference implementation. Those that need a GPU run on it when there is one."""
 
 import pytest
 import torch
@@ -41,13 +41,13 @@ def test_fused_loss_matches_the_plain_one(device, dtype, bound, monkeypatch):
 
 
 @pytest.mark.parametrize(("cap", "biased"), [(None, True), (None, False), (3.0, True)])
-def test_gaps_between_the_rows_of_the_logits_change_nothing(cap, biased, monkeypatch):
+def test_padded_logit_rows_change_nothing(cap, biased, monkeypatch):
     monkeypatch.setattr(matmul, "onednn_is_faster", lambda: False)
     monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 4096)
     hidden, weight, bias = (random(*shape) for shape in [(37, 16), (1024, 16), (1024,)])
     assert not matmul.padded_matmul(hidden.detach(), weight.detach().T).is_contiguous()
     kernel = cross_entropy.choose_kernel(hidden.device, None)
-    options, results = LossOptions(0.01, cap, chunk_tokens=10, kernel=kernel, spaced_logits=True), []
+    options, results = LossOptions(0.01, cap, chunk_tokens=10, kernel=kernel, padded_logits=True), []
     for head_loss in (fused_head_loss, plain_head_loss):
         arguments = hidden, weight, bias if biased else None, torch.arange(37) * 28, torch.ones(37), options
         objective, losses = head_loss(*arguments)
@@ -106,7 +106,7 @@ def test_cpu_attention_in_tiles_matches_plain_attention(dtype, bound):
     for name in ("flash", "plain"):
         mixed = attend(*inputs, AttentionPlan(name))
         results.append([mixed, *torch.autograd.grad(mixed, inputs, random(2, 4, 384, 16).to(dtype))])
-    assert "CausalInTiles" in results[0][0].grad_fn.name()
+    assert "TiledCpuFlash" in results[0][0].grad_fn.name()
     assert max(map(relative_error, *results)) < bound
 
 
@@ -148,7 +148,7 @@ def test_each_gpu_gets_a_kernel_that_honours_the_mask(capability, dtype, masked,
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_fp8_products_stay_near_the_plain_ones(device):
+def test_fp8_matmuls_stay_near_the_reference(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8")
     inputs = [random(*shape, device=device, dtype=torch.bfloat16) for shape in [(2, 16, 64), (48, 64), (48,)]]

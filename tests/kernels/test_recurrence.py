@@ -1,4 +1,4 @@
-"""The chunked recurrences, against their plain twins in fp64 and against `transformers`."""
+"""The chunked recurrences, against their reference implementations in fp64 and against `transformers`."""
 
 import math
 
@@ -83,7 +83,7 @@ def test_chunks_give_what_single_tokens_do_however_strong_the_decay(name, decays
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_plain_twin_and_bfloat16(name):
+def test_the_reference_rule_and_bfloat16(name):
     sequences, weights = arguments(name, 100)
     count = 4 if name == "selective_scan" else 3  # decays stay in fp32
     sequences = [part.bfloat16() for part in sequences[:count]] + sequences[count:]
@@ -132,7 +132,7 @@ def test_the_scans_are_those_of_transformers():
 
 @pytest.mark.parametrize("tokens", [2, 9])
 @pytest.mark.parametrize("documents", [False, True])
-def test_the_convolution_is_its_twin(tokens, documents):
+def test_the_convolution_matches_its_reference(tokens, documents):
     depths = torch.tensor([[0, 1, 2, 3, 4, 0, 0, 1, 2], [0, 0, 1, 0, 1, 2, 3, 4, 5]])[:, :tokens, None]
     given = [torch.randn(2, tokens, 5)], [torch.randn(5, 1, 4), torch.randn(5)]
     fast, plain = (

@@ -26,18 +26,18 @@ def check_values(*arguments, **variables):
     subprocess.run([sys.executable, script, *arguments], env=os.environ | variables, check=True)
 
 
-def test_the_kernels_match_their_twins_in_the_interpreter():
+def test_the_kernels_match_their_references_in_the_interpreter():
     check_values(TRITON_INTERPRET="1")
 
 
 @pytest.mark.extended
 @pytest.mark.compiled
-def test_they_still_do_inside_compiled_blocks():
+def test_the_kernels_match_their_references_in_compiled_blocks():
     check_values("--compiled", TRITON_INTERPRET="1")
 
 
 @pytest.mark.gpu
-def test_they_do_on_a_gpu():
+def test_the_kernels_match_their_references_on_a_gpu():
     check_values()
     check_values("--compiled")
 
@@ -97,5 +97,5 @@ def test_every_kernel_builds_without_spilling(capability, tmp_path, monkeypatch)
     monkeypatch.setattr(triton.JITFunction, "run", build)
     monkeypatch.setattr(triton_grouped, "_has_tensor_cores", lambda device: capability >= 80)
     launch_at_real_sizes(torch.bfloat16 if capability >= 80 else torch.float16)
-    modules = triton_cross_entropy, triton_pointwise, triton_grouped, triton_pointwise
+    modules = triton_cross_entropy, triton_grouped, triton_pointwise
     assert built == {name: 0 for module in modules for name in vars(module) if name.endswith("_kernel")}

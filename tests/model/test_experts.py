@@ -171,7 +171,7 @@ def test_recomputation_replays_the_jitter_and_counts_once(keys):
 
 @pytest.mark.parametrize("with_sums", [True, False])
 @pytest.mark.parametrize("as_on_a_gpu", [True, False])
-def test_grouped_products_match_the_loop_with_idle_experts_and_with_no_token(monkeypatch, as_on_a_gpu, with_sums):
+def test_grouped_matmuls_match_the_loop_with_idle_experts_and_with_no_token(monkeypatch, as_on_a_gpu, with_sums):
     monkeypatch.setattr(grouped_matmul, "grouped_kernel", lambda *_: torch._grouped_mm if as_on_a_gpu else None)
     for count in (70, 7, 0):
         results = []

@@ -345,7 +345,7 @@ def test_alibi_slopes_are_blooms(heads):
         ("scaled_orthogonal", math.sqrt(2 / 3 / 384)),
     ],
 )
-def test_each_init_method_has_its_spread_on_its_own_matrices(method, deviation):
+def test_each_init_method_gives_its_std_to_its_own_matrices(method, deviation):
     keys = {**SMALL, "num_layers": 3, "hidden_size": 96, "padded_vocab_size": 384, "no_weight_tying": True}
     keys |= {"init_method_std": 0.05, "init_method": "normal", "output_layer_init_method": "normal"}
     inputs = LanguageModel(ModelConfig(**{**keys, "init_method": method})).initialize(0).canonical_parameters()

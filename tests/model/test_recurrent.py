@@ -133,7 +133,7 @@ def test_each_kind_of_block_is_one_graph_that_never_waits_for_the_device():
     assert not any(word in graph for graph in graphs for word in ("_local_scalar_dense", "nonzero"))
 
 
-def test_the_first_weights_are_the_papers():
+def test_the_initial_weights_are_the_papers():
     weights = LanguageModel(config_of("hybrid").model).initialize(0).canonical_parameters()
     mamba, delta, _, rwkv = (
         {name.removeprefix(f"blocks.{layer}.attention."): value.detach() for name, value in weights.items()}

@@ -27,7 +27,6 @@ from megatron.config.schema.objectives import DEFAULT_BETA, objective_spec
 from megatron.data.digests import dataset_digest
 from megatron.infer.likelihood import Pooling, Scorer, Scores
 from megatron.infer.stages import load_on_devices
-from megatron.jobs.loading import explain_out_of_memory
 from megatron.jobs.scoring import folder
 from megatron.jobs.scoring.inputs import (
     DatasetSource,
@@ -67,11 +66,6 @@ from megatron.text.rewards import validate_label_counts
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_base_tokenizer, extend_tokenizer
 from megatron.tokenizer.compatibility import find_vocabulary_mismatch, sample_vocabulary
-
-_OUT_OF_MEMORY_HINT = (
-    "Lower --batch-size, which keeps what has been scored, "
-    "or start afresh with --precision bfloat16 or a lower --max-length."
-)
 
 Row = dict[str, Any]
 
@@ -115,9 +109,8 @@ class ScoreOptions:
 
 def score(options: ScoreOptions, group: HostGroup, device: torch.device) -> None:
     """Score the inputs into the output folder, and print a summary. All ranks of `group` must call this."""
-    with explain_out_of_memory(gpu_hint=_OUT_OF_MEMORY_HINT, host_hint=_OUT_OF_MEMORY_HINT):
-        job = _prepare_job(options, group, device)
-        job.run(options.output, group)
+    job = _prepare_job(options, group, device)
+    job.run(options.output, group)
     if group.rank == 0:
         bad_records = sum(part.bad_records for part in job.parts)
         say(folder.summarise(folder.ScoreFolder(options.output), bad_records))

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from megatron.cost.recurrent import CPU_DELTA_CHUNK, GPU_DELTA_CHUNK, delta_scratch_elements
-from megatron.kernels.recurrence.rule import Rule, Tensors, add_matmul_, flushed_, into_chunks, out_of_chunks
+from megatron.kernels.recurrence.rule import Rule, Tensors, add_matmul_, flush_to_zero_, into_chunks, out_of_chunks
 
 _EPSILON = 1e-6
 
@@ -70,10 +70,10 @@ class _Span:
         # Cumulative products, since differences of summed logarithms lose a weak decay that follows a strong one.
         decays = log_decays.exp_()
         # D, [size, size]: column j holds 1 down to row j and the decays below it, and is multiplied downwards.
-        self.decay_mask = flushed_(
+        self.decay_mask = flush_to_zero_(
             torch.addcmul(1 - self.strictly_lower, decays, self.strictly_lower).cumprod_(-2).tril_()
         )
-        self.decay_from_start = flushed_(decays.cumprod(-2))  # g, [size, 1]
+        self.decay_from_start = flush_to_zero_(decays.cumprod(-2))  # g, [size, 1]
         self.decay_to_end = self.decay_mask[..., -1, :, None]  # D[-1], [size, 1]
         self.chunk_decay = self.decay_from_start[..., -1:, :]  # g[-1], [1, 1]
 

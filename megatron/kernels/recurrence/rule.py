@@ -62,7 +62,7 @@ def scan_back_(decays: Tensor, values: Tensor) -> None:
     values[:paired:2].addcmul_(decays[1::2], values[1::2])
 
 
-def flushed_(decays: Tensor) -> Tensor:
+def flush_to_zero_(decays: Tensor) -> Tensor:
     """Flush negligible decays to zero, in place."""
     return torch.threshold_(decays, _MIN_DECAY, 0.0)
 
@@ -81,7 +81,7 @@ def out_of_chunks(chunks: Tensor, tokens: int) -> Tensor:
     return chunks.movedim((0, -2), (1, 2)).flatten(1, 2)[:, :tokens]
 
 
-def over_tokens(terms: Tensor) -> Tensor:
+def sum_over_tokens(terms: Tensor) -> Tensor:
     """The sum over the first two dimensions. As a matmul with ones, a CPU does it several times faster."""
     rows = terms.flatten(0, 1).flatten(1)
     return (rows.new_ones(len(rows)) @ rows).view(terms.shape[2:])

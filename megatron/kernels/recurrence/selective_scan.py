@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.cost.recurrent import scan_scratch_elements
-from megatron.kernels.recurrence.rule import Rule, Tensors, over_tokens, scan_, scan_back_
+from megatron.kernels.recurrence.rule import Rule, Tensors, scan_, scan_back_, sum_over_tokens
 
 _RESET_DT = 1e30  # added to dt at a reset, so that the decay exp(dt * A) underflows to 0
 
@@ -75,7 +75,7 @@ def _backward(
     grad_first_state = grad_exponents[0].clone()
     grad_exponents[0] *= state
     grad_exponents[1:] *= span.states[:-1]
-    grad_A = over_tokens(torch.mul(grad_exponents, span.dt.unsqueeze(2), out=span.decays))
+    grad_A = sum_over_tokens(torch.mul(grad_exponents, span.dt.unsqueeze(2), out=span.decays))
     # dt acts through the exponent and through dt * input. The derivative of softplus is the sigmoid.
     grad_raw_dt = (
         grad_exponents.mul_(weights[0]).sum(2).addcmul_(grad_dt_inputs, span.inputs).mul_(span.raw_dt.sigmoid_())
@@ -84,7 +84,7 @@ def _backward(
     return (
         grad_first_state,
         [gradient.transpose(0, 1) for gradient in grad_sequences],
-        (grad_A, over_tokens(grad_raw_dt)),
+        (grad_A, sum_over_tokens(grad_raw_dt)),
     )
 
 

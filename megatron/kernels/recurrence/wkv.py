@@ -24,7 +24,7 @@ from megatron.kernels.recurrence.rule import (
     Rule,
     Tensors,
     add_matmul_,
-    flushed_,
+    flush_to_zero_,
     into_chunks,
     out_of_chunks,
     scan_,
@@ -61,7 +61,7 @@ class _Span:
             # Merge the halves: extend each one's decay across the other, in place.
             later *= earlier_decay
             earlier *= later_decay
-            block_decays = flushed_(earlier_decay * later_decay).squeeze(-2)
+            block_decays = flush_to_zero_(earlier_decay * later_decay).squeeze(-2)
             self.levels.append((half, readers, writers, earlier_decay, later_decay))
         # Receptances are now decayed from their chunk's start, and keys to its end.
         self.chunk_decay = block_decays.mT  # [key dim, 1]

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 # A rank that has done its share waits for the slowest. One that dies is noticed at once.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
+_OUT_OF_MEMORY_HINT = (
+    "Lower --batch-size, which keeps what has been scored, "
+    "or start afresh with --precision bfloat16 or a lower --max-length."
+)
 # Flags of `deepy preprocess` that change no token. They are accepted, so that its command line can be reused.
 _IGNORED_FLAGS = ("--workers", "--dataset-impl", "--num-docs", "--log-interval")
 _RAW_TEXT_FLAGS = (
@@ -162,6 +166,7 @@ def _resolve_input(name: str) -> str:
 def _score_on_rank(args: argparse.Namespace, rank: RankInfo) -> int:
     import torch.distributed as dist
 
+    from megatron.jobs.loading import explain_out_of_memory
     from megatron.jobs.scoring.job import score
     from megatron.launch.rendezvous import claim_device, join_process_group, rendezvous
     from megatron.parallel.mesh import HostGroup
@@ -169,7 +174,9 @@ def _score_on_rank(args: argparse.Namespace, rank: RankInfo) -> int:
     if rank.world_size > 1:
         join_process_group(rank, rendezvous(rank, _RENDEZVOUS_TIMEOUT), "gloo", _RENDEZVOUS_TIMEOUT)
     group = HostGroup(_COLLECTIVE_TIMEOUT)
-    score(_score_options(args), group, claim_device(rank))
+    with explain_out_of_memory(gpu_hint=_OUT_OF_MEMORY_HINT, host_hint=_OUT_OF_MEMORY_HINT):
+        device = claim_device(rank)  # a GPU that is full already fails here
+        score(_score_options(args), group, device)
     if rank.world_size > 1:
         dist.destroy_process_group()
     return 0
