@@ -5,6 +5,7 @@ each dataset by itself, each split as a whole, preference data, and contaminatio
 trains on. On a large corpus, they read only a sample.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -44,9 +45,11 @@ _SPLIT_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 
 def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, cache: IndexCache) -> None:
     """Check each dataset's token ids, labels and document separators, once however many splits read it."""
-    distinct = {(source.tokens.prefix, source.label_scan): source for source in sources}.values()
+    distinct = {}
+    for source in sources:
+        distinct[source.tokens.prefix, source.label_scan] = source
     has_pairs = any(source.rejected for source in sources)
-    for source in distinct:
+    for source in distinct.values():
         if source.token_scan.smallest < 0:
             raise out_of_vocabulary_error(source.name, source.token_scan.smallest, vocab_size)
         if source.token_scan.largest >= vocab_size:
@@ -57,12 +60,16 @@ def check_datasets(sources: list[Source], vocab_size: int, eod_id: int, cache: I
         check_labels_line_up(source.tokens, source.labels)
         if source.label_scan.largest >= vocab_size:
             raise out_of_vocabulary_error(source.labels.prefix, source.label_scan.largest, vocab_size)
-        # For examples, the run has taken its end token from their description. Pairs teach no way to end a response.
+        # Examples are exempt, because the run takes its end token from their description. So are pairs, which compare
+        # responses and do not teach the model to end one.
         if not source.examples and not has_pairs:
             _check_has_end_token(source.labels, eod_id)
 
     # Labelled data is exempt: fine-tuning examples end as their template says.
-    unseparated = [source.name for source in distinct if source.labels is None and not _has_separators(source, eod_id)]
+    unseparated = []
+    for source in distinct.values():
+        if source.labels is None and not _has_separators(source, eod_id):
+            unseparated.append(source.name)
     if unseparated:
         names = unseparated[0]
         if len(unseparated) > 1:
@@ -159,19 +166,8 @@ def check_split(
         if name == "train" or not config.data_path:
             raise UserError(f"{source.name} gives no {title} samples: {problem}")
         notice(f"the {title} split is empty, so there is no {title} loss: {problem}")
-    if name != "train":
-        return
-
-    # Packed text loses nothing. Examples and plain documents are truncated differently, so each kind gets a report.
-    for examples in (True, False):
-        source_ids = []
-        for source_id, source in enumerate(split.sources):
-            if split.weights[source_id] and rules[source_id].pack_impl != "packed" and source.examples == examples:
-                source_ids.append(source_id)
-        if source_ids:
-            sources = [split.sources[source_id] for source_id in source_ids]
-            _report_dropped(sources, sum(num_usable[source_id] for source_id in source_ids), rules[source_ids[0]])
-            _report_truncated(sources, rules[source_ids[0]])
+    if name == "train":
+        _report_lost_tokens(split, num_usable, rules)
 
 
 def report_repeats(names: list[str], samples: list[float], epochs: list[float], *, asked_epochs: int) -> None:
@@ -203,7 +199,7 @@ def report_unread_ends(names: list[str], epochs: list[float], requested: list[in
     """Warn if GPT-NeoX's `unpacked` order reads only the start of a source, which matters in a sorted file."""
     partly_read = []
     for name, share, count in zip(names, epochs, requested, strict=True):
-        if count and 0 < share < 0.99:
+        if count and 0 < share < 0.99:  # a source with a count of 0 has no initial order
             partly_read.append((share, name))
     if partly_read:
         share, name = min(partly_read)
@@ -257,10 +253,31 @@ def _explain_unusable(source: Source, rules: OrderRules) -> str:
     return " or ".join(reasons)
 
 
+def _report_lost_tokens(split: SplitSources, num_usable: list[int], rules: list[OrderRules]) -> None:
+    """Report the documents that are dropped or truncated. Packed text loses nothing."""
+    # Examples and plain documents are truncated differently, so each kind gets a report.
+    for examples in (True, False):
+        sources = []
+        source_rules = []
+        total_usable = 0
+        for source_id, source in enumerate(split.sources):
+            if split.weights[source_id] and rules[source_id].pack_impl != "packed" and source.examples == examples:
+                sources.append(source)
+                source_rules.append(rules[source_id])
+                total_usable += num_usable[source_id]
+        if sources:
+            _report_dropped(sources, total_usable, source_rules[0])
+            _report_truncated(sources, source_rules[0])
+
+
 def _report_dropped(sources: list[Source], num_usable: int, rules: OrderRules) -> None:
-    num_dropped = sum(int(np.count_nonzero(source.sizes)) for source in sources) - num_usable
+    total = 0
+    num_nonempty = 0
+    for source in sources:
+        total += len(source.documents)
+        num_nonempty += int(np.count_nonzero(source.sizes))
+    num_dropped = num_nonempty - num_usable
     if num_dropped:
-        total = sum(len(source.documents) for source in sources)
         reason = _explain_unusable(sources[0], rules)
         notice(f"{num_dropped:,} of {total:,} training documents are left out, each being {reason}.")
 
@@ -273,19 +290,27 @@ def _report_truncated(sources: list[Source], rules: OrderRules) -> None:
     has_examples = sources[0].examples
     # A row holds one token more than `seq_length`, except that of a pair of examples: see `pair_spans`.
     extra = 0 if has_pairs and has_examples else 1
-    all_sizes = [_longer_side_sizes(source) for source in sources]
-    num_long = sum(int(np.count_nonzero(sizes > rules.seq_length + extra)) for sizes in all_sizes)
+    total = 0
+    num_long = 0
+    longest = 0
+    num_tokens = 0
+    num_unread = 0
+    for source in sources:
+        sizes = _longer_side_sizes(source)
+        long_sizes = sizes[sizes > rules.seq_length + extra]
+        total += len(sizes)
+        num_long += len(long_sizes)
+        longest = max(longest, int(long_sizes.max(initial=0)))
+        num_tokens += int(sizes.sum(dtype=np.int64))
+        num_unread += int((long_sizes - (rules.seq_length + 1)).sum(dtype=np.int64))
     if not num_long:
         return
 
-    total = sum(len(source.documents) for source in sources)
-    longest = max(int(sizes.max(initial=0)) for sizes in all_sizes)
     hint = f"`seq_length: {longest - extra}` would hold them all"
     if has_examples:
         notice(f"{num_long:,} of {total:,} training examples are too long, and are cut in the prompt first. {hint}.")
         return
-    num_unread = sum(int(np.maximum(sizes - (rules.seq_length + 1), 0).sum()) for sizes in all_sizes)
-    share = num_unread / sum(int(sizes.sum(dtype=np.int64)) for sizes in all_sizes)
+    share = num_unread / num_tokens
     if not has_pairs and sources[0].rewards is None:
         hint += ", and `pack_impl: packed` would read them in pieces"
     notice(
@@ -385,19 +410,7 @@ def check_held_out(splits: Mapping[str, SplitSources], config: DataConfig) -> No
     """
     training = splits["train"].active
     held_out = _held_out_sources(splits)
-    by_digest: dict[str, list[Source]] = {}
-    for source in training:
-        by_digest.setdefault(source.token_scan.digest, []).append(source)
-    for name, source in held_out:
-        for trained in by_digest.get(source.token_scan.digest, ()):
-            if not _ranges_overlap(source.documents, trained.documents):
-                continue
-            key = _config_key(name, config)
-            problem = f"{source.name} in {key} is the same data as {trained.name}, which is trained on"
-            if not (source.as_gpt_neox and trained.as_gpt_neox):
-                raise UserError(f"{problem}.\n{_overlap_hint(name, config)} {ALLOW_OVERLAP_HINT}")
-            # GPT-NeoX's configs often name one dataset for all splits.
-            notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
+    _check_ranges_disjoint(held_out, training, config)
 
     # Search the smallest training sources, as many as fit the budget.
     searched = []
@@ -427,15 +440,34 @@ def check_not_trained_before(splits: Mapping[str, SplitSources], position: DataP
                 )
 
 
+def _check_ranges_disjoint(held_out: Sequence[tuple[str, Source]], training: list[Source], config: DataConfig) -> None:
+    """Refuse a held-out source that reads some of the same documents of one dataset as a training source."""
+    by_digest: dict[str, list[Source]] = {}
+    for source in training:
+        by_digest.setdefault(source.token_scan.digest, []).append(source)
+    for name, source in held_out:
+        for trained in by_digest.get(source.token_scan.digest, ()):
+            if not _ranges_overlap(source.documents, trained.documents):
+                continue
+            key = _config_key(name, config)
+            problem = f"{source.name} in {key} is the same data as {trained.name}, which is trained on"
+            if not (source.as_gpt_neox and trained.as_gpt_neox):
+                raise UserError(f"{problem}.\n{_overlap_hint(name, config)} {ALLOW_OVERLAP_HINT}")
+            # GPT-NeoX's configs often name one dataset for all splits, so for its data this is only a notice.
+            notice(f"{problem}, so `{name}/loss` is no loss on held-out data.")
+
+
 def _search_for_copies(held_out: Sequence[tuple[str, Source]], training: list[Source], config: DataConfig) -> None:
     """Detect a held-out file that also went into a training dataset, as by a merge.
 
     A few held-out documents serve as probes. Training documents are filtered by length and then by a cheap signature,
     and only those that remain are read and compared in full.
     """
-    probes = [_choose_probes(source) for _, source in held_out]
+    probes = []
     all_probes: dict[bytes, np.ndarray] = {}
-    for source_probes in probes:
+    for _, source in held_out:
+        source_probes = _choose_probes(source)
+        probes.append(source_probes)
         all_probes |= source_probes
     if not all_probes:
         return
@@ -470,7 +502,7 @@ def _search_for_copies(held_out: Sequence[tuple[str, Source]], training: list[So
 def _choose_probes(source: Source) -> dict[bytes, np.ndarray]:
     """Return documents from all over a source, keyed by content, so that a crawl's repeated error page counts once."""
     long_enough = source.documents.start + np.flatnonzero(source.sizes >= _MIN_PROBE_TOKENS)
-    stride = max(-(-len(long_enough) // _MAX_PROBES), 1)
+    stride = max(math.ceil(len(long_enough) / _MAX_PROBES), 1)
     probes = {}
     for document in long_enough[::stride].tolist():
         tokens = source.tokens[document].astype(np.int64)
@@ -484,7 +516,8 @@ def _candidate_documents(source: Source, probe_sizes: np.ndarray, probe_signatur
     documents = source.documents.start + np.flatnonzero(np.isin(source.sizes, probe_sizes))
     starts = np.cumsum(sizes, dtype=np.int64)[documents] - sizes[documents]
     matches = np.isin(_signatures(source.tokens.tokens, starts, sizes[documents]), probe_signatures)
-    return (source.tokens[document].astype(np.int64).tobytes() for document in documents[matches].tolist())
+    for document in documents[matches].tolist():
+        yield source.tokens[document].astype(np.int64).tobytes()
 
 
 def _signatures(tokens: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -499,8 +532,10 @@ def _signatures(tokens: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np
 def _held_out_sources(splits: Mapping[str, SplitSources]) -> list[tuple[str, Source]]:
     held_out = []
     for name, split in splits.items():
-        if name != "train":
-            held_out += [(name, source) for source in split.active]
+        if name == "train":
+            continue
+        for source in split.active:
+            held_out.append((name, source))
     return held_out
 
 

@@ -257,7 +257,12 @@ def require_one_layout(layouts: Mapping[str, ExampleLayout], override_hint: str)
 
 def labels_prefix(prefix: str) -> str:
     """Return the prefix of the label dataset that belongs to a token dataset."""
-    return prefix.removesuffix(TOKENS_SUFFIX) + LABELS_SUFFIX
+    return companion_prefix(prefix, LABELS_SUFFIX)
+
+
+def companion_prefix(prefix: str, suffix: str) -> str:
+    """Return the prefix of a token dataset's labels or rewards, whichever `suffix` names."""
+    return prefix.removesuffix(TOKENS_SUFFIX) + suffix
 
 
 def description_names(prefix: str) -> list[str]:

@@ -70,7 +70,7 @@ class StepLoader(Iterator[StepData]):
         if self._prefetched is None:
             return _to_step(self._reader.read(next(self._step_numbers)), self._pin_device)
         step = self._prefetched.result()
-        if not isinstance(step, StepData):
+        if not isinstance(step, StepData):  # it is the number of a step whose worker has died
             step = self._recover_from_dead_worker(step)
         self._prefetched = self._prefetch()
         return step
@@ -147,7 +147,8 @@ class EvalLoader:
         if not self.is_fixed:
             start = window * self.num_steps * self._plan.global_batch
         reader = _StepReader(self._split, start, self._plan, self._data_rank)
-        return (_to_step(reader.read(step)) for step in range(self.num_steps))
+        for step in range(self.num_steps):
+            yield _to_step(reader.read(step))
 
 
 def collate(samples: list[TrainingSample]) -> Batch:
@@ -196,6 +197,7 @@ def _serve_steps(reader: _StepReader, num_workers: int, worker_id: int, pipe: Co
 
 
 def _stack(samples: list[TrainingSample]) -> _BatchArrays:
+    """Stack each field of the samples: [seq] -> [samples, seq]."""
     has_two_rows = samples[0].tokens.ndim > 1
     arrays: _BatchArrays = []
     for name, values in zip(TrainingSample._fields, zip(*samples, strict=True), strict=True):

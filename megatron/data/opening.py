@@ -101,7 +101,7 @@ def open_run_sources(
     splits = open_with(all_paths if has_v1_records else set())
     records = _find_records(splits["train"], position, digests.cache)
     v1_paths = {name for name, record in records.items() if record and record.version == 1}
-    if has_v1_records and v1_paths != records.keys():
+    if has_v1_records and v1_paths != records.keys():  # a source that is new to the run takes the present rules
         splits = open_with(v1_paths)
         records = _find_records(splits["train"], position, digests.cache)
 
@@ -130,8 +130,12 @@ def locate_datasets(
     if tokenize is None:
         return LocatedData(listed, prefixes, {}, v1_paths)
     texts = raw_texts(config, local, v1_paths)
-    text_prefixes = {text: tokenize(text) for text in dict.fromkeys(texts.values())}
-    tokenized = {key: text_prefixes[text] for key, text in texts.items()}
+    text_prefixes = {}
+    tokenized = {}
+    for key, text in texts.items():
+        if text not in text_prefixes:  # several splits can share one text
+            text_prefixes[text] = tokenize(text)
+        tokenized[key] = text_prefixes[text]
     return LocatedData(listed, prefixes, tokenized, v1_paths)
 
 
@@ -148,13 +152,15 @@ def open_sources(
             reward_prefixes.add(located.prefix(split, paths.reward_data))
 
     # Each dataset is opened and scanned once, however many splits read it.
-    datasets = {prefix: IndexedDataset(prefix, prefix in reward_prefixes) for prefix in dict.fromkeys(prefixes)}
+    datasets = {}
+    for prefix in dict.fromkeys(prefixes):
+        datasets[prefix] = IndexedDataset(prefix, allow_floats=prefix in reward_prefixes)
     descriptions = {}
     for prefix in datasets:
         if prefix not in reward_prefixes:
             descriptions[prefix] = read_description(prefix, digests.cache)
     for description in filter(None, descriptions.values()):
-        digests.known |= description.known_digests
+        digests.known |= description.known_digests  # so that a file is not read if it is as preprocessing left it
     scan_all = scan and sum(dataset.token_count for dataset in datasets.values()) <= SCANNED_TOKENS
     scans = scan_datasets([datasets[prefix] for prefix in descriptions], digests, scan_all=scan_all)
 
@@ -272,8 +278,13 @@ def split_ranges(num_documents: int, split: str) -> dict[str, range]:
     ends = list(accumulate(round(share * num_documents) for share in split_shares(split).values()))
     # Training absorbs the rounding error, as far as it has documents.
     excess = ends[-1] - num_documents
-    bounds = [0, *(max(end - excess, 0) for end in ends)]
-    return {name: range(bounds[number], bounds[number + 1]) for number, name in enumerate(SPLITS)}
+    ranges = {}
+    start = 0
+    for name, end in zip(SPLITS, ends, strict=True):
+        stop = max(end - excess, 0)
+        ranges[name] = range(start, stop)
+        start = stop
+    return ranges
 
 
 def local_names(paths: list[str], config: DataConfig) -> dict[str, str]:

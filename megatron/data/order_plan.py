@@ -56,9 +56,14 @@ class OrderPlanner:
             else:
                 requested.append(0)
 
-        costs = [order.cost() for order in self._build_orders(requested)]
-        many_epochs = [source_id for source_id, cost in enumerate(costs) if cost.epochs > EXACT_EPOCHS]
-        if sum(costs[source_id].entries for source_id in many_epochs) > EXACT_ENTRIES:
+        many_epochs = []
+        num_entries = 0
+        for source_id, order in enumerate(self._build_orders(requested)):
+            cost = order.cost()
+            if cost.epochs > EXACT_EPOCHS:
+                many_epochs.append(source_id)
+                num_entries += cost.entries
+        if num_entries > EXACT_ENTRIES:
             for source_id in many_epochs:
                 requested[source_id] = 0
         return self._new_plan(requested, self.split.weights, _blend_period(num_samples))
@@ -73,7 +78,9 @@ class OrderPlanner:
             return self._new_plan([0] * len(self.split.sources), self.epoch_weights(), None)
         # An initial order that is built for one sample spans one epoch.
         seq_length = self.rules[0].seq_length
-        requested = [1 if source.token_count > seq_length else 0 for source in self.split.sources]
+        requested = []
+        for source in self.split.sources:
+            requested.append(1 if source.token_count > seq_length else 0)
         length = 0
         for order, copies in zip(self._build_orders(requested), self.split.copies, strict=True):
             length += max(order.initial_length - 1, 1) * copies
@@ -96,28 +103,22 @@ class OrderPlanner:
         self, stored: DataPosition, weights: list[float], samples_left: int, allow_change: bool
     ) -> DataPosition:
         """Continue a stored plan under the present config. Every source goes on from where it stood."""
-        # Match each of the config's sources to its stored record, or append a new one.
-        records = list(stored.sources)
-        record_ids = {record.key: record_id for record_id, record in enumerate(records)}
-        members = []
-        for record, key_v1 in zip(self._records(), self._keys_v1(), strict=True):
-            record_id = record_ids.get(record.key, record_ids.get(key_v1))
-            if record_id is None:
-                record_id = len(records)
-                records.append(record)
-            else:
-                records[record_id] = replace(record, requested=records[record_id].requested)
-            members.append(record_id)
-
+        records, members = self._match_records(stored)
         previous = stored.mixes[-1]
         if tuple(members) == previous.members and all(map(math.isclose, weights, previous.weights)):
             return replace(stored, sources=tuple(records))
 
-        removed = [stored.sources[record_id].name for record_id in sorted(set(previous.members) - set(members))]
-        added = [records[record_id].name for record_id in sorted(set(members) - set(previous.members))]
+        removed = []
+        added = []
+        for record_id in sorted(set(members) ^ set(previous.members)):
+            if record_id in previous.members:
+                removed.append(records[record_id].name)
+            else:
+                added.append(records[record_id].name)
         _check_change(removed, added, allow_change, self._changed_settings(stored))
         consumed = stored.consumed + (0,) * (len(records) - len(stored.sources))
         mix = Mix(stored.samples_consumed, tuple(members), tuple(weights), consumed, _blend_period(samples_left))
+        # A stored mix that starts at this very sample has given nothing, so the new one replaces it.
         earlier_mixes = [earlier for earlier in stored.mixes if earlier.start < mix.start]
         return replace(stored, sources=tuple(records), consumed=consumed, mixes=(*earlier_mixes, mix))
 
@@ -131,6 +132,24 @@ class OrderPlanner:
         if self.config.pack_impl == "auto":
             settings["document_masking"] = self.config.document_masking
         return settings
+
+    def _match_records(self, stored: DataPosition) -> tuple[list[SourceRecord], list[int]]:
+        """Return the stored records with one appended for each new source, and the index of each source's record."""
+        records = list(stored.sources)
+        record_ids = {record.key: record_id for record_id, record in enumerate(records)}
+        members = []
+        # A source that joins a run has no initial order, and starts with fresh epochs.
+        current = self._records([0] * len(self.split.sources))
+        for record, key_v1 in zip(current, self._keys_v1(), strict=True):
+            record_id = record_ids.get(record.key, record_ids.get(key_v1))
+            if record_id is None:
+                record_id = len(records)
+                records.append(record)
+            else:
+                # Take the present name and key, but keep the size of the initial order, which decides the samples.
+                records[record_id] = replace(record, requested=records[record_id].requested)
+            members.append(record_id)
+        return records, members
 
     def _changed_settings(self, stored: DataPosition) -> list[str]:
         changes = []
@@ -165,27 +184,29 @@ class OrderPlanner:
                 fingerprints.append("")
         return self._keys(fingerprints)
 
-    def _records(self) -> list[SourceRecord]:
+    def _records(self, requested: list[int]) -> list[SourceRecord]:
+        """Return each source's record, given the sizes of their initial orders."""
         sources = self.split.sources
         keys = self._keys([source.fingerprint for source in sources])
-        return [
-            SourceRecord(
+        records = []
+        for source, key, count in zip(sources, keys, requested, strict=True):
+            record = SourceRecord(
                 key=key,
                 name=source.name,
-                requested=0,
+                requested=count,
                 version=source.version,
                 content=source.fingerprint,
                 dataset=source.token_scan.digest,
                 documents=(source.documents.start, source.documents.stop),
                 examples=source.examples,
             )
-            for source, key in zip(sources, keys, strict=True)
-        ]
+            records.append(record)
+        return records
 
     def _new_plan(
         self, requested: list[int], weights: list[float], period: int | None, replay: bool = False
     ) -> DataPosition:
-        records = [replace(record, requested=count) for record, count in zip(self._records(), requested, strict=True)]
+        records = self._records(requested)
         mix = Mix(
             start=0,
             members=tuple(range(len(records))),

@@ -73,7 +73,10 @@ class Pace:
 
 @dataclass(frozen=True)
 class DataPosition:
-    """With `samples_consumed` alone, as from a GPT-NeoX checkpoint, the run is assumed never to have changed config."""
+    """The state of the training data in a checkpoint.
+
+    A GPT-NeoX checkpoint gives only `samples_consumed`. Its run is assumed to have had the present config throughout.
+    """
 
     samples_consumed: int
     settings: dict[str, Any] = field(default_factory=dict)
@@ -82,7 +85,9 @@ class DataPosition:
     consumed: tuple[int, ...] = ()
     """The samples taken from each of `sources`."""
     mixes: tuple[Mix, ...] = ()
+    """Every blend that the run has used, in order."""
     paces: tuple[Pace, ...] = ()
+    """Every global batch size that the run has used, in order."""
     known_digests: dict[str, str] = field(default_factory=dict)
     """The digests of large files, by `file_stamp`. With them, a resume with an empty cache need not read the corpus."""
 

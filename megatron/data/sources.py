@@ -174,7 +174,7 @@ def find_source_record(source: Source, position: DataPosition, cache: IndexCache
     # A record of version 1 has only its key, so compute the key that this source would have had.
     settings = [position.settings.get(key) for key in ("seq_length", "seed", "pack_impl", "allow_chopped")]
     if position.settings.get("pack_impl") == "auto":
-        settings[2:] = ["packed", True]
+        settings[2:] = ["packed", True]  # version 1 treats no document as an example, so `auto` packs everything
     key = digest(source.fingerprint_v1(cache), 0, *settings)
     return next((record for record in position.sources if record.key == key), None)
 

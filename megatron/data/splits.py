@@ -180,7 +180,7 @@ def _steps_for_epochs(planner: OrderPlanner, plan: DataPosition, training: Train
     epochs = training.train_epochs or 0
     if planner.is_packed:
         mix = plan.mixes[-1]
-        if not mix.replay:
+        if not mix.replay:  # only a replaying plan has the length of an epoch as its period
             mix = planner.for_epochs(_neox_group_size(training, pace.global_batch)).mixes[0]
         num_samples = epochs * (mix.period or 0)
         steps_left = (num_samples - pace.start) // pace.global_batch
@@ -242,8 +242,10 @@ def _build_stream(planner: OrderPlanner, plan: DataPosition, rules: SampleRules,
 def _expected_samples(plan: DataPosition, end: int) -> list[float]:
     """Return about how many samples each of the config's sources gives before position `end`."""
     mix = plan.mixes[-1]
-    members = zip(mix.members, mix.weights, strict=True)
-    return [mix.consumed[record_id] + weight * (end - mix.start) for record_id, weight in members]
+    samples = []
+    for record_id, weight in zip(mix.members, mix.weights, strict=True):
+        samples.append(mix.consumed[record_id] + weight * (end - mix.start))
+    return samples
 
 
 def _neox_group_size(training: TrainingConfig, global_batch: int) -> int:

@@ -51,9 +51,9 @@ class SampleStream:
         self._blends = [Blend(mix.weights, mix.period) for mix in plan.mixes]
         current = plan.mixes[-1]
         # From an index into `plan.sources` to one into `sources`.
-        self._source_ids = {record: source_id for source_id, record in enumerate(current.members)}
+        self._source_ids = {record_id: source_id for source_id, record_id in enumerate(current.members)}
         if plan.consumed:
-            used = [plan.consumed[record] - current.consumed[record] for record in current.members]
+            used = [plan.consumed[record_id] - current.consumed[record_id] for record_id in current.members]
             self._blends[-1].remember(plan.samples_consumed - current.start, used)
 
     def __getitem__(self, position: int) -> TrainingSample:
@@ -65,13 +65,13 @@ class SampleStream:
         mix_id, draw = self._find_draw(position)
         mix = self.plan.mixes[mix_id]
         member, index = self._blends[mix_id].draw(draw)
-        record = mix.members[member]
-        if record not in self._source_ids:
-            name = self.plan.sources[record].name
+        record_id = mix.members[member]
+        if record_id not in self._source_ids:
+            name = self.plan.sources[record_id].name
             raise UserError(f"Sample {position:,} came from {name}, which the run no longer reads in that form.")
-        source_id = self._source_ids[record]
+        source_id = self._source_ids[record_id]
         order = self.orders[source_id]
-        index += mix.consumed[record]
+        index += mix.consumed[record_id]
         if mix.replay and 1 < order.initial_length <= index:
             # A replayed epoch wraps round, as GPT-NeoX's does, and never goes on to fresh epochs.
             return SampleOrigin(source_id, index, order.row(index % (order.initial_length - 1)))
@@ -82,8 +82,8 @@ class SampleStream:
         mix_id, num_draws = self._find_draw(samples_consumed)
         mix = self.plan.mixes[mix_id]
         consumed = list(mix.consumed)
-        for record, used in zip(mix.members, self._blends[mix_id].used(num_draws), strict=True):
-            consumed[record] += used
+        for record_id, used in zip(mix.members, self._blends[mix_id].used(num_draws), strict=True):
+            consumed[record_id] += used
         return replace(
             self.plan,
             samples_consumed=samples_consumed,
@@ -122,32 +122,24 @@ class HeldOutSet:
         self.sources = split.sources
         self.rules = rules
         self.source_names = [source.name for source in self.sources]
-        unseeded = [replace(source_rules, seed=0) for source_rules in order_rules]
 
         self._orders: list[SinglePassOrder | WholeDocumentOrder] = []
-        for source, source_rules in zip(self.sources, unseeded, strict=True):
-            if source_rules.pack_impl == "packed":
-                self._orders.append(SinglePassOrder(source, source_rules))
-            else:
-                self._orders.append(WholeDocumentOrder(source, source_rules, 0, cache))
-
-        counts = []
-        for order, weight in zip(self._orders, split.weights, strict=True):
-            if weight:
-                counts.append(min(order.epoch_length, max(round(weight * max_samples), 1)))
-            else:
-                counts.append(0)
-        self._starts = [0, *accumulate(counts)]  # the sources follow one another
-        self.sample_weights = [weight / max(count, 1) for weight, count in zip(split.weights, counts, strict=True)]
+        self.sample_weights: list[float] = []
         """The weight of one sample of each source, so that a source with few samples keeps its share of the loss."""
-
+        unseeded = [replace(source_rules, seed=0) for source_rules in order_rules]
+        counts = []
         contents = []
-        for source, source_rules in zip(self.sources, unseeded, strict=True):
-            if source.version == 1:
-                # A run that began under version 1 keeps that fingerprint, and with it its best checkpoint.
-                contents.append(source.fingerprint_v1(cache))
-            else:
-                contents.append(digest(source.fingerprint, source.examples, source_rules))
+        for source, source_rules, weight in zip(self.sources, unseeded, split.weights, strict=True):
+            order = _single_pass(source, source_rules, cache)
+            count = 0
+            if weight:
+                count = min(order.epoch_length, max(round(weight * max_samples), 1))
+            self._orders.append(order)
+            self.sample_weights.append(weight / max(count, 1))
+            counts.append(count)
+            contents.append(_held_out_fingerprint(source, source_rules, cache))
+
+        self._starts = [0, *accumulate(counts)]  # the sources follow one another
         self.fingerprint = digest(
             contents, counts, split.weights, unseeded[0], rules.document_masking, rules.masked_input_id
         )
@@ -242,3 +234,17 @@ class Blend:
             done += count
         self._latest = (done, used)
         return used
+
+
+def _single_pass(source: Source, rules: OrderRules, cache: IndexCache) -> SinglePassOrder | WholeDocumentOrder:
+    """Return an order whose first `epoch_length` samples cover the source once."""
+    if rules.pack_impl == "packed":
+        return SinglePassOrder(source, rules)
+    return WholeDocumentOrder(source, rules, 0, cache)
+
+
+def _held_out_fingerprint(source: Source, rules: OrderRules, cache: IndexCache) -> str:
+    if source.version == 1:
+        # A run that began under version 1 keeps that fingerprint, and with it its best checkpoint.
+        return source.fingerprint_v1(cache)
+    return digest(source.fingerprint, source.examples, rules)

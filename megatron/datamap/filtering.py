@@ -14,7 +14,7 @@ import numpy as np
 
 from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX
 from megatron.config.schema.objectives import CHOSEN_SUFFIX, REJECTED_SUFFIX, REWARDS_SUFFIX
-from megatron.data.description import labels_prefix, merge_descriptions, write_description
+from megatron.data.description import companion_prefix, labels_prefix, merge_descriptions, write_description
 from megatron.data.digests import dataset_digest, dataset_files
 from megatron.data.indexed import IndexedDataset, IndexedWriter
 from megatron.files import atomic_file
@@ -24,7 +24,7 @@ from megatron.jobs.scoring.scan import UNKNOWN, UNUSED, PartStats, fingerprint, 
 from megatron.messages import UserError, notice
 from megatron.text.inputs import split_by_name
 
-# Datasets go by their kind, as in the config's keys. This maps each kind of labels to the kind of their tokens.
+# A dataset's kind is the stem of its config key, such as `label_data`. This maps each kind of labels to their tokens'.
 _TOKEN_KINDS = {"label_data": "data", "neg_label_data": "neg_data"}
 
 
@@ -88,9 +88,9 @@ def _plan_outputs(scores: ScoreFolder, path: Path) -> tuple[np.ndarray, dict[int
     file_ids = files.indices.to_numpy()
     splits = _assign_unused_rows(table["split"].to_numpy(), file_ids)
     # Where the model's run does not tell the split, the name of a file such as test.jsonl does.
-    file_splits = np.array(
-        [split_by_name(_strip_dataset_suffix(file)) for file in files.dictionary.to_pylist()], object
-    )
+    file_splits = np.empty(len(files.dictionary), object)
+    for file_id, file in enumerate(files.dictionary.to_pylist()):
+        file_splits[file_id] = split_by_name(_strip_dataset_suffix(file))
     splits = np.where(splits == UNKNOWN, file_splits[file_ids], splits)
     split_ids = np.select([splits == "valid", splits == "test"], [1, 2], 0)
 
@@ -210,7 +210,7 @@ def _write_datasets(scores: ScoreFolder, keep: np.ndarray, in_split: np.ndarray,
             writer = stack.enter_context(IndexedWriter(prefix, dtype))
             _copy_documents(sources, keep, writer)
             writers.append(writer)
-        for writer in writers:
+        for writer in writers:  # finish all before any appears, so that a full disk leaves no partial set
             writer.finish()
     for kind in prefixes.keys() & {"data", "neg_data"}:
         write_description(prefixes[kind], description)
@@ -254,7 +254,7 @@ def _output_prefixes(name: str, has_pairs: bool) -> dict[str, str]:
     for label_kind, token_kind in _TOKEN_KINDS.items():
         if token_kind in prefixes:
             prefixes[label_kind] = labels_prefix(prefixes[token_kind])
-    prefixes["reward_data"] = prefixes["data"].removesuffix(TOKENS_SUFFIX) + REWARDS_SUFFIX
+    prefixes["reward_data"] = companion_prefix(prefixes["data"], REWARDS_SUFFIX)
     return prefixes
 
 

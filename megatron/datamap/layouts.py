@@ -138,7 +138,7 @@ class LayoutCache:
         if str(cached.get("description")) != description:
             vectors = reduce_dimensions(embed, len(self._samples))
             tell(f"Laying out {len(vectors):,} samples by {description}")
-            cached = {"points": project(vectors), "count": np.array(0)}
+            cached = {"points": project(vectors), "count": np.array(0)}  # a count of 0: not clustered yet
         count = num_clusters or int(cached["count"]) or _default_num_clusters(len(self._samples))
         if count != cached["count"]:
             cached["count"] = np.array(count)

@@ -26,6 +26,8 @@ _MIN_SPLIT_SAMPLES = 3  # a cluster needs this many of both `train` and `valid` 
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~!$#:@]")
 
 _MAX_LABELS = 8
+# Labels keep to the scripts that Unicode puts before Hebrew. The bundled font has no Chinese or Japanese.
+_FIRST_UNDRAWN_CHARACTER = "\u0590"
 _PANEL_WIDTH_INCHES = 8
 _PANEL_HEIGHT_INCHES = 7
 # Grey in the middle, so that a sample that did not change is still seen on white.
@@ -101,8 +103,9 @@ class Report:
         if len(layout.clusters) > _MAX_TABLE_ROWS:
             summary += f" These are the first {_MAX_TABLE_ROWS}."
         yield summary
-        rows = [
-            (
+        rows = []
+        for cluster in layout.clusters[:_MAX_TABLE_ROWS]:
+            row = (
                 cluster.name,
                 f"{cluster.loss:.3f}",
                 f"{len(cluster.members):,}",
@@ -110,8 +113,7 @@ class Report:
                 self._main_source(cluster),
                 ", ".join(cluster.keywords),
             )
-            for cluster in layout.clusters[:_MAX_TABLE_ROWS]
-        ]
+            rows.append(row)
         yield _table(("Cluster", "Loss", "Samples", "Median counted tokens", "Main source", "Keywords"), rows)
         for cluster in layout.clusters[:_NUM_DESCRIBED_CLUSTERS]:
             worst = cluster.members[self.loss[cluster.members].argmax()]
@@ -267,8 +269,7 @@ def _label_clusters(axes: Axes, layout: MapLayout, values: np.ndarray, weights: 
         if any((abs(np.subtract(cluster.centre, other)) < label_size).all() for other in placed):
             continue
         placed.append(cluster.centre)
-        # The bundled font has no Chinese or Japanese.
-        words = [word for word in cluster.keywords[:3] if max(word) < "\u0590"]
+        words = [word for word in cluster.keywords[:3] if max(word) < _FIRST_UNDRAWN_CHARACTER]
         axes.annotate(
             f"{cluster.name} {', '.join(words)}",
             cluster.centre,

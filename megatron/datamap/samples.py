@@ -69,8 +69,8 @@ class Baseline:
             return "tokens"
         if not self.table.select(_KEY_COLUMNS).equals(scores.read(_KEY_COLUMNS)):
             return "tokens"
-        # Scoring in 16 bits can move every loss by a nat. That is allowed only for one model, where it is the very
-        # thing that the comparison is meant to show.
+        # Scoring in 16 bits can move every loss by a nat. So precisions may differ only if the model is the same, where
+        # the point of comparing is to see that effect.
         precision = origin.options.get("precision", manifest.options["precision"])
         if precision != manifest.options["precision"] and origin.model != manifest.model:
             return "precisions"
@@ -81,7 +81,7 @@ class Baseline:
             # Without options, only the checkpoints of one run are known to share a reference.
             same_reference = _run_folder(origin.model) == _run_folder(manifest.model)
         elif manifest.options["max_length"] != origin.options["max_length"]:
-            return "tokens"  # the key columns do not count the rejected side's
+            return "tokens"  # the key columns cannot show this, since they count only the chosen side
         else:
             same_reference = all(manifest.options[key] == origin.options.get(key) for key in _PAIR_LOSS_OPTIONS)
         return None if same_reference else "references"
@@ -274,11 +274,15 @@ def _has_responses(scores: ScoreFolder) -> bool:
 
 
 def _shorten_texts(table: pa.Table, num_characters: int) -> pa.Table:
-    """Shorten a table's texts. A prompt and its response are shortened apart, so that neither can hide the other."""
+    """Shorten a table's texts. A prompt and its response are shortened separately, so that both stay in view."""
 
     def shorten(values: Iterable[str]) -> pa.Array:
-        starts = [text if len(text) <= num_characters else text[:num_characters] + "…" for text in values]
-        return pa.array(starts, pa.large_string())
+        shortened = []
+        for text in values:
+            if len(text) > num_characters:
+                text = text[:num_characters] + "…"
+            shortened.append(text)
+        return pa.array(shortened, pa.large_string())
 
     texts = table["text"].to_pylist()
     lengths = pc.utf8_length(table["text"])

@@ -61,8 +61,10 @@ class Legend:
 
     def to_json(self) -> list[dict[str, Any]]:
         counts = np.bincount(self.bands, minlength=len(self.labels)).tolist()
-        rows = zip(self.labels, self.colours, counts, strict=True)
-        return [{"label": label, "color": colour, "count": count} for label, colour, count in rows]
+        entries = []
+        for label, colour, count in zip(self.labels, self.colours, counts, strict=True):
+            entries.append({"label": label, "color": colour, "count": count})
+        return entries
 
 
 def sample_table(samples: MapSamples, layouts: Sequence[MapLayout]) -> pa.Table:
@@ -130,6 +132,7 @@ def write_site(samples: MapSamples, table: pa.Table, layouts: Sequence[MapLayout
     with atomic_file(data_folder / "metadata.json") as file:
         file.write(json.dumps(metadata).encode())
 
+    # Delete an earlier map's records only now that the metadata no longer names them.
     current_files = {data_folder / entry["name"] for entry in records["files"]}
     for stale in set(data_folder.glob("records-*.parquet")) - current_files:
         stale.unlink()
@@ -358,7 +361,10 @@ def _quantile_legend(values: np.ndarray) -> Legend:
         if (rounded > np.r_[values.min(), edges[:-1]]).all():
             break
     names = [f"{edge:.{decimals}f}" for edge in rounded]
-    labels = [f"below {names[0]}", *(f"{low} to {high}" for low, high in pairwise(names)), f"{names[-1]} or more"]
+    labels = [f"below {names[0]}"]
+    for low, high in pairwise(names):
+        labels.append(f"{low} to {high}")
+    labels.append(f"{names[-1]} or more")
     colours = [_LOW_TO_HIGH[round(index)] for index in np.linspace(0, len(_LOW_TO_HIGH) - 1, len(labels))]
     return Legend(labels, colours, np.searchsorted(rounded, values, "right"))
 

@@ -86,7 +86,7 @@ def write_viewer(folder: Path) -> None:
 
 
 def open_server(folder: Path, port: int) -> ThreadingHTTPServer:
-    """Return a web server for a site's folder, which only this machine can reach."""
+    """Return a web server for a site's folder. It listens on 127.0.0.1, so only this machine can reach it."""
     try:
         return ThreadingHTTPServer(("127.0.0.1", port), partial(_SiteHandler, directory=str(folder)))
     except (OSError, OverflowError) as error:

@@ -21,13 +21,13 @@ def keys(tmp_path):
     return {"data_path": write_dataset(tmp_path / "d", DOCUMENTS), "split": "1", "train_iters": 1}
 
 
-def test_good_data_draws_only_the_report(keys, capsys):
+def test_good_data_prints_only_the_report(keys, capsys):
     make_splits(**keys | {"split": "8,2", "eval_iters": 1})
     assert capsys.readouterr().err == f"note: training reads {keys['data_path']}: 4 samples, 0.80 epochs\n"
 
 
 @pytest.mark.parametrize("ending", [".bin", ".idx"])
-def test_a_path_may_have_its_ending(keys, ending):
+def test_a_path_may_have_its_suffix(keys, ending):
     with_ending = make_splits(**keys | {"data_path": keys["data_path"] + ending}).train
     np.testing.assert_array_equal(whole_items(with_ending, range(4)), whole_items(make_splits(**keys).train, range(4)))
 

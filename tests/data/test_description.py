@@ -119,7 +119,7 @@ def test_a_named_template_reaches_the_checkpoint(tmp_path, capsys):
     assert "'<|start|>' in the data, and not in the run's" in capsys.readouterr().err
 
 
-def test_undescribed_chats_that_lack_the_end_token_draw_a_warning(tmp_path, capsys):
+def test_undescribed_chats_that_lack_the_end_token_get_a_warning(tmp_path, capsys):
     chat_tokenizer(tmp_path / "base", None, eos="<|endoftext|>")
     chat_tokenizer(tmp_path / "instruct")
     data = examples(tmp_path, "d", "--vocab-file", tmp_path / "instruct")
@@ -193,7 +193,7 @@ def test_two_chat_templates_are_refused_unless_allowed(tmp_path, capsys):
     assert main([*merge, "--allow-mixed-templates"]) == 0
 
 
-def test_a_tokenizer_is_kin_to_its_translation_and_to_its_extension(tmp_path):
+def test_a_tokenizer_is_compatible_with_its_conversion_and_its_extension(tmp_path):
     import sentencepiece
 
     from megatron.tokenizer.backends import SentencePieceTokenizer

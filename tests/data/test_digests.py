@@ -88,7 +88,7 @@ def test_nodes_with_caches_of_their_own_read_each_piece_once_between_them(first_
     assert found == {digest_of(path, tmp_path / "alone")}
 
 
-def test_a_piece_that_a_lost_rank_has_taken_is_read_all_the_same(read, tmp_path, monkeypatch):
+def test_a_piece_that_a_dead_rank_has_claimed_is_still_read(read, tmp_path, monkeypatch):
     path = tmp_path / "file"
     path.write_bytes(bytes(100))
     store = dist.HashStore()

@@ -106,6 +106,6 @@ def test_split_ranges_deal_out_every_document_once(count, shares):
 
 
 @pytest.mark.parametrize("split", ["", "0,0", "1,2,3,4", "-1,2", "nan", "1,nan", "inf,1", "most"])
-def test_a_meaningless_split_is_refused(split):
+def test_an_invalid_split_is_refused(split):
     with pytest.raises(UserError, match="split is"):
         split_ranges(10, split)

@@ -173,7 +173,7 @@ def test_a_stored_position_of_version_1_means_the_same_samples_for_ever(paths, p
 
 @pytest.mark.parametrize("case", half_done.CASES)
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_half_done_run_goes_on_by_the_rules_that_it_began_with(case, version, tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_the_rules_that_it_began_with(case, version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = half_done.prepare(case)
     stored = json.loads((half_done.FIXTURE / f"positions_v{version}.json").read_text())[case]

@@ -99,7 +99,7 @@ def test_an_epoch_has_each_example_once_and_whole(keys, shares_rows, tmp_path):
     assert (len(rows) < 30) == shares_rows
 
 
-def test_packing_that_cannot_be_masked_is_refused_with_a_way_out(tmp_path):
+def test_packing_that_cannot_be_masked_is_refused_with_a_hint(tmp_path):
     keys = {"data_path": written(tmp_path, "d", numbered(9), *EXAMPLES), "attention_backend": "flash"}
     with pytest.raises(UserError, match="set `document_masking: false`"):
         resolved(tmp_path, pack_impl="pack_until_overflow", **keys)

@@ -210,7 +210,7 @@ def test_ids_are_the_records_own_or_positions_and_never_guessed(case, tmp_path, 
     assert (dropped(3, "--id-kind", "own"), dropped(3, "--id-kind", "position")) == ([2], [3])
 
 
-def test_dropping_some_samples_spares_those_that_are_not_on_the_map(tmp_path):
+def test_dropping_some_samples_keeps_those_that_are_not_on_the_map(tmp_path):
     scores = edit_losses(FIXTURES / "scores_v1", tmp_path / "s", lambda loss: np.r_[loss[:3], np.inf, loss[4:]])
 
     assert run_map(scores, "--drop-ids", 5, "--filtered", tmp_path / "kept.jsonl") == 0

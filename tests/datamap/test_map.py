@@ -203,7 +203,7 @@ def test_datasets_and_records_of_several_samples_are_filtered_whole(tmp_path, ca
     assert list(map(json.loads, (tmp_path / "kept.jsonl").read_text().splitlines())) == tasks
 
 
-def test_mistakes_name_their_remedy(scores, tmp_path, capsys):
+def test_mistakes_say_how_to_fix_them(scores, tmp_path, capsys):
     def edited(name, old, new):
         manifest = shutil.copytree(FIXTURE, tmp_path / name) / "_scores.json"
         manifest.write_text(manifest.read_text().replace(old, new))

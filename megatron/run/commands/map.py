@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 from megatron.messages import UserError, import_extra
 from megatron.paths import expand_path, local_path
@@ -21,8 +22,8 @@ def main(argv: list[str]) -> None:
     from megatron.datamap.build import MapOptions, build_map
     from megatron.datamap.selection import FilterConditions
 
-    options = MapOptions(**{field.name: getattr(arguments, field.name) for field in fields(MapOptions)})
-    conditions = FilterConditions(**{field.name: getattr(arguments, field.name) for field in fields(FilterConditions)})
+    options = MapOptions(**_flags_for(MapOptions, arguments))
+    conditions = FilterConditions(**_flags_for(FilterConditions, arguments))
     build_map(options, conditions)
 
 
@@ -99,6 +100,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group.add_argument("--public", action="store_true", help="make the uploaded dataset public")
     return parser
+
+
+def _flags_for(options_class: type, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that are named after a dataclass's fields."""
+    return {field.name: getattr(arguments, field.name) for field in fields(options_class)}
 
 
 def _validate_flags(arguments: argparse.Namespace) -> None:

@@ -5,10 +5,16 @@ import os
 import re
 from contextlib import ExitStack
 
-from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX
+from megatron.config.schema.data import LABELS_SUFFIX
 from megatron.config.schema.objectives import REWARDS_SUFFIX
 from megatron.data.checks import check_labels_line_up
-from megatron.data.description import labels_prefix, merge_descriptions, read_descriptions, write_description
+from megatron.data.description import (
+    companion_prefix,
+    labels_prefix,
+    merge_descriptions,
+    read_descriptions,
+    write_description,
+)
 from megatron.data.indexed import IndexedDataset, IndexedWriter, dataset_exists, find_datasets, without_links
 from megatron.messages import UserError, notice, say
 from megatron.paths import local_name
@@ -92,7 +98,10 @@ def _find_held_out(prefixes: list[str]) -> list[str]:
     if len(prefixes) <= 1:
         return []
     descriptions = read_descriptions(prefixes)
-    own = [prefix for prefix in prefixes if prefix in descriptions and not descriptions[prefix].gpt_neox_script]
+    own = []
+    for prefix in prefixes:
+        if prefix in descriptions and not descriptions[prefix].gpt_neox_script:
+            own.append(prefix)
     if not own:
         return []
     # Apply the rule for raw files, to the names that they would have.
@@ -102,22 +111,21 @@ def _find_held_out(prefixes: list[str]) -> list[str]:
     return [prefix for prefix in own if file_names[prefix] not in training]
 
 
-def _companion(prefix: str, suffix: str) -> str:
-    """Return the prefix of a dataset's labels or rewards."""
-    return prefix.removesuffix(TOKENS_SUFFIX) + suffix
-
-
 def _all_companions(prefixes: list[str]) -> set[str]:
-    return {_companion(prefix, suffix) for prefix in prefixes for suffix in _COMPANION_SUFFIXES}
+    companions = set()
+    for prefix in prefixes:
+        for suffix in _COMPANION_SUFFIXES:
+            companions.add(companion_prefix(prefix, suffix))
+    return companions
 
 
 def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> dict[str, list[str]]:
     """Return the labels and the rewards to merge beside the output, by output prefix, if every input has them."""
     inputs = {}
     for suffix in _COMPANION_SUFFIXES:
-        group = [_companion(prefix, suffix) for prefix in prefixes]
+        group = [companion_prefix(prefix, suffix) for prefix in prefixes]
         if all(map(dataset_exists, group)):
-            inputs[_companion(output, suffix)] = group
+            inputs[companion_prefix(output, suffix)] = group
     if labels_prefix(output) in inputs:
         for prefix in prefixes:
             check_labels_line_up(IndexedDataset(prefix), IndexedDataset(labels_prefix(prefix)))
@@ -129,8 +137,13 @@ def _companion_inputs(prefixes: list[str], output: str, needs_labels: bool) -> d
 def _refuse_text_among_examples(prefixes: list[str]) -> None:
     """Training keeps examples whole and cuts text into pieces, and one dataset cannot say which is which."""
     descriptions = read_descriptions(prefixes)
-    examples = [prefix for prefix, description in descriptions.items() if description.holds_examples]
-    plain = [prefix for prefix, description in descriptions.items() if description.layout is None]
+    examples = []
+    plain = []
+    for prefix, description in descriptions.items():
+        if description.holds_examples:
+            examples.append(prefix)
+        elif description.layout is None:
+            plain.append(prefix)
     if examples and plain:
         raise UserError(
             f"{examples[0]} holds fine-tuning examples and {plain[0]} plain text, which training reads in different "
