@@ -21,10 +21,10 @@ from megatron.config.loading import Settings
 from megatron.config.objective_checks import uses_precomputed_reference, without_noise
 from megatron.config.schema.base import Section
 from megatron.config.schema.compute import CAUSAL_ONLY_BACKENDS
-from megatron.config.schema.data import SPLITS, TOKENS_SUFFIX, DataConfig, path_key
+from megatron.config.schema.data import SPLITS, DataConfig, path_key
 from megatron.config.schema.objectives import REJECTED_SUFFIX, REWARDS_SUFFIX
 from megatron.config.schema.run import RunConfig
-from megatron.data.description import labels_prefix, read_description
+from megatron.data.description import companion_prefix, labels_prefix, read_description
 from megatron.data.index_cache import IndexCache
 from megatron.data.opening import dataset_prefix
 from megatron.data.position import DataPosition
@@ -216,7 +216,7 @@ def _refuse_preference_data(data: Mapping[str, Any], new_examples: set[str]) -> 
                     f"{path} holds the rejected responses of pairs, and the run would learn to give them.\n"
                     f"Name the chosen side, with `train_impl: dpo` to train on the pairs. {override_hint}"
                 )
-            if storage_path(f"{prefix.removesuffix(TOKENS_SUFFIX)}{REWARDS_SUFFIX}.idx").is_file():
+            if storage_path(f"{companion_prefix(prefix, REWARDS_SUFFIX)}.idx").is_file():
                 raise UserError(
                     f"{path} has rewards beside it, and the run would learn its bad responses like its good ones.\n"
                     f"To train on the rewards, set `train_impl: kto`. {override_hint}"

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.config.schema.data import TOKENS_SUFFIX, TokenizerConfig
+from megatron.config.schema.data import TokenizerConfig
 from megatron.config.schema.objectives import REWARDS_SUFFIX
 from megatron.data.checks import ALLOW_OVERLAP_HINT
-from megatron.data.description import DatasetDescription, ExampleLayout, write_description
+from megatron.data.description import DatasetDescription, ExampleLayout, companion_prefix, write_description
 from megatron.data.digests import Digests
 from megatron.data.index_cache import IndexCache, digest
 from megatron.data.indexed import IGNORED_LABEL, IndexedWriter, dataset_exists, token_dtype
@@ -136,7 +136,7 @@ class PreprocessJob:
             write_description(tokens.prefix, self.description)
             if self.form is not None and not self.form.reward_field:
                 # The rewards of an earlier command belong to the examples that have just been replaced.
-                rewards_prefix = tokens.prefix.removesuffix(TOKENS_SUFFIX) + REWARDS_SUFFIX
+                rewards_prefix = companion_prefix(tokens.prefix, REWARDS_SUFFIX)
                 Path(f"{rewards_prefix}.idx").unlink(missing_ok=True)
                 Path(f"{rewards_prefix}.bin").unlink(missing_ok=True)
 

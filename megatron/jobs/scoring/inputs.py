@@ -17,9 +17,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatron.config.schema.data import LABELS_SUFFIX, TOKENS_SUFFIX, DataConfig
+from megatron.config.schema.data import LABELS_SUFFIX, DataConfig
 from megatron.config.schema.objectives import CHOSEN_SUFFIX, REJECTED_SUFFIX, REWARDS_SUFFIX
-from megatron.data.description import read_description
+from megatron.data.description import companion_prefix, read_description
 from megatron.data.indexed import IGNORED_LABEL, IndexedDataset, dataset_exists, find_datasets
 from megatron.data.opening import RawText, SourcePaths, dataset_prefix, listed_paths, raw_texts
 from megatron.data.position import DataPosition
@@ -341,7 +341,7 @@ def open_datasets(names: Sequence[str], labels: Sequence[str] | None, run: Train
     """Open the datasets, each with the label dataset that `labels` names, or else with the one that belongs to it."""
     prefixes = find_datasets(names)
     # A folder or a glob also finds the datasets of labels and rewards.
-    companions = {_sibling(prefix, suffix) for prefix in prefixes for suffix in (LABELS_SUFFIX, REWARDS_SUFFIX)}
+    companions = {companion_prefix(prefix, suffix) for prefix in prefixes for suffix in (LABELS_SUFFIX, REWARDS_SUFFIX)}
     prefixes = [prefix for prefix in prefixes if prefix not in companions]
     if labels is None:
         sources = _open_with_own_labels(prefixes, run)
@@ -387,12 +387,12 @@ def find_companions(source: DatasetSource, run: TrainingRun | None = None) -> di
     Some are not scored, such as rewards, but a filtered dataset cannot be trained on without them.
     """
     candidates = {
-        "label_data": _sibling(source.name, LABELS_SUFFIX),
-        "reward_data": _sibling(source.name, REWARDS_SUFFIX),
+        "label_data": companion_prefix(source.name, LABELS_SUFFIX),
+        "reward_data": companion_prefix(source.name, REWARDS_SUFFIX),
     }
     if source.name.endswith(CHOSEN_SUFFIX):
         candidates["neg_data"] = source.name.removesuffix(CHOSEN_SUFFIX) + REJECTED_SUFFIX
-        candidates["neg_label_data"] = _sibling(candidates["neg_data"], LABELS_SUFFIX)
+        candidates["neg_label_data"] = companion_prefix(candidates["neg_data"], LABELS_SUFFIX)
     run_dataset = run.find_dataset(source.name) if run else None
     if run_dataset:
         for kind, path in run_dataset.paths._asdict().items():
@@ -453,11 +453,6 @@ def _is_dataset(name: str) -> bool:
     return any(map(dataset_exists, find_datasets([prefix]))) or os.path.splitext(name)[1] in ("", ".bin", ".idx")
 
 
-def _sibling(prefix: str, suffix: str) -> str:
-    """Return the prefix of a dataset that `deepy preprocess` writes beside these tokens."""
-    return prefix.removesuffix(TOKENS_SUFFIX) + suffix
-
-
 def _open_with_own_labels(prefixes: Sequence[str], run: TrainingRun) -> list[DatasetSource]:
     rejected = {prefix: _find_rejected(prefix, run) for prefix in prefixes}
     rejected_prefixes = {side.name for side in rejected.values() if side}
@@ -475,7 +470,7 @@ def _find_rejected(prefix: str, run: TrainingRun) -> DatasetSource | None:
         labels_path = run_dataset.paths.neg_label_data
     else:
         tokens_path = prefix.removesuffix(CHOSEN_SUFFIX) + REJECTED_SUFFIX
-        labels_path = _sibling(tokens_path, LABELS_SUFFIX)
+        labels_path = companion_prefix(tokens_path, LABELS_SUFFIX)
         if not dataset_exists(tokens_path):
             return None
     tokens_prefix = tokens_path and dataset_prefix(tokens_path)
@@ -489,5 +484,5 @@ def _find_labels(prefix: str, run: TrainingRun) -> str | None:
     run_dataset = run.find_dataset(prefix)
     if run_dataset:
         return run_dataset.paths.label_data and dataset_prefix(run_dataset.paths.label_data)
-    label_prefix = _sibling(prefix, LABELS_SUFFIX)
+    label_prefix = companion_prefix(prefix, LABELS_SUFFIX)
     return label_prefix if dataset_exists(label_prefix) else None
