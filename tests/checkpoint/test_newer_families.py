@@ -25,6 +25,7 @@ from tests.support.hf_models import (
     SIZES,
     assert_same_tensors,
     export,
+    fp64_logit_gap,
     load_strictly,
     logit_gap,
     logits_of,
@@ -109,7 +110,8 @@ def test_a_family_is_imported_trained_and_exported(family, tmp_path):
     run = train(tmp_path / "run", load=tmp_path / "original", **keys)
     trained = load_strictly(export(run, tmp_path / "trained"))
     assert type(trained) is type(original)
-    assert logit_gap(load_model(open_model(run)), trained, tokens) < 1e-4 < 0.01 < logit_gap(original, trained, tokens)
+    assert logit_gap(original, trained, tokens) > 0.01
+    assert fp64_logit_gap(load_model(open_model(run)), trained, tokens) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])

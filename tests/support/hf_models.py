@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 from megatron.checkpoint.format import Progress
 from megatron.checkpoint.writer import Fragment, RunDescription, save_checkpoint
@@ -60,6 +61,26 @@ def logits_of(model, tokens):
 
 def logit_gap(first, second, tokens):
     return (logits_of(first, tokens) - logits_of(second, tokens)).abs().max().item()
+
+
+class _Fp64Mode(TorchFunctionMode):
+    """transformers casts to fp32 inside norms, softmaxes and recurrences. This makes those casts fp64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widen(value):
+            return torch.float64 if value is torch.float32 else value
+
+        if function is torch.Tensor.float:
+            function = torch.Tensor.double
+        return function(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+def fp64_logit_gap(ours, theirs, tokens):
+    """`logit_gap` to an exact oracle: in fp32, transformers' own rounding can exceed 1e-4. Both models become fp64."""
+    theirs.set_experts_implementation("eager")  # the grouped matmul has no fp64
+    with _Fp64Mode():
+        expected = logits_of(theirs.double(), tokens)
+    return (logits_of(ours.double(), tokens) - expected).abs().max().item()
 
 
 def export(source, folder, *flags):
