@@ -140,7 +140,7 @@ IGNORED: dict[str, dict[str, Any]] = {
         "pipe_partition_method": "type:transformer|mlp",
         "use_shared_fs": True,
     },
-    "Transformer Engine is not used; `fp8: true` runs the matrix products in FP8": {
+    "Transformer Engine is not used; `fp8: true` runs the matmuls in FP8": {
         **_default_false("te_columnparallel te_rowparallel te_layernorm_mlp te_mha te_fp8_mha"),
         "te_fp8_format": "hybrid",
         "te_fp8_wgrad": True,

@@ -153,8 +153,8 @@ def test_fp8_matmuls_stay_near_the_reference(device):
         pytest.skip("this GPU has no FP8")
     inputs = [random(*shape, device=device, dtype=torch.bfloat16) for shape in [(2, 16, 64), (48, 64), (48,)]]
     results = []
-    for product in (fp8_linear, F.linear):
-        outputs = product(*inputs)
+    for layer in (fp8_linear, F.linear):
+        outputs = layer(*inputs)
         # Far below e5m2's smallest value, so only a scaled cast keeps it.
         results.append([outputs, *torch.autograd.grad(outputs, inputs, 1e-8 * random(2, 16, 48).to(outputs))])
     errors = list(map(relative_error, *results))

@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from megatron.config.build import build_config
 from megatron.cost.layers import MicroBatch
@@ -104,7 +107,9 @@ def model_and_estimate(keys):
     ],
     ids=str,
 )
-def test_bytes_saved_for_the_backward_pass(keys):
+def test_bytes_saved_for_the_backward_pass(keys, monkeypatch):
+    # The estimate is for a GPU, whose fused RMSNorm saves only its input. A CPU's also saves the normalised values.
+    monkeypatch.setattr(F, "rms_norm", partial(checkpoint, F.rms_norm, use_reentrant=False))
     model, estimate = model_and_estimate(keys)
     model.final_norm = None  # it counts towards the head
     saved = {}

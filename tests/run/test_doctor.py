@@ -97,7 +97,7 @@ def test_collectives_that_deliver_nothing_are_named(monkeypatch):
 def test_ranks_that_differ_are_named(monkeypatch):
     def gather(own):
         old = own | {"versions": own["versions"] | {"torch": "2.11.0"}}
-        return [own, old, own | {"product_flops": own["product_flops"] / 2}]
+        return [own, old, own | {"matmul_flops": own["matmul_flops"] / 2}]
 
     monkeypatch.setattr(checks, "_TIMING_SECONDS", 0)
     verdict = Verdict(prints=False)

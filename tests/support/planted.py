@@ -26,7 +26,7 @@ def wrong_weight_gradient():
     return mock.patch.object(linear, "add_matmul", lambda total, left, right: add_matmul(total, 0.8 * left, right))
 
 
-def failing_products():
+def failing_matmuls():
     return mock.patch.object(linear, "matmul", side_effect=RuntimeError("no kernel image is available\nand more"))
 
 

@@ -16,7 +16,7 @@ from megatron.train import startup
 from tests.support import planted
 from tests.support.runs import poisoning, release_process_groups
 
-FAULTS = {"wrong": planted.wrong_weight_gradient, "failing": planted.failing_products}
+FAULTS = {"wrong": planted.wrong_weight_gradient, "failing": planted.failing_matmuls}
 
 
 def train_in_turn(ranks, configs):

@@ -55,7 +55,7 @@ def test_a_run_with_a_planted_wrong_gradient_falls_back_and_trains_correctly(tmp
         (partial(planted.wrong_key_gradient, "flash", factor=math.nan), {}, {"attention_backend": "tiled"}, "inf%"),
         (planted.wrong_loss_gradient, {}, {"fused_loss": False}, "wrong by"),
         (planted.wrong_weight_gradient, {}, {"fast_products": False}, "wrong by"),
-        (planted.failing_products, {}, {"fast_products": False}, "RuntimeError: no kernel image is available"),
+        (planted.failing_matmuls, {}, {"fast_products": False}, "RuntimeError: no kernel image is available"),
         (planted.zero_gradients_when_compiled, {"compile": True}, {"compile": False}, "wrong by 100.0%"),
         (planted.failing_compiler, {"compile": True}, {"compile": False}, "Python.h"),
     ],
