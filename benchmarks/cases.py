@@ -1,4 +1,4 @@
-"""The shapes and batches on which training is timed, each with its peers and its target."""
+"""The model shapes and batch sizes on which training is timed, each with its baselines and its target speedup."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,19 +9,22 @@ from megatron.config.loading import read_settings
 
 @dataclass(frozen=True)
 class Case:
+    """One training workload on one device. Steps are timed in `windows` groups of `window_steps` each."""
+
     preset: str
     length: int
     micro_batch: int
     accumulation: int
-    peers: tuple[str, ...]
-    """Variants of `transformers_baseline`, or of `torchtitan_baseline` where they begin with that name."""
+    baselines: tuple[str, ...]
+    """Variants of `transformers_baseline`, or of `torchtitan_baseline` if they start with "torchtitan"."""
     keys: dict[str, Any] = field(default_factory=dict)
+    """Config keys that override the preset's."""
     windows: int = 4
     window_steps: int = 2
     target: float | None = None
-    """Deepy's speed over the fastest peer's."""
+    """The goal for Deepy's speed over the fastest baseline's."""
     family: str | None = None
-    """The peer's `model_type`, unless it is GPT-NeoX, Llama or Qwen2."""
+    """The baseline's `model_type`. GPT-NeoX, Llama and Qwen2 are inferred from the config."""
 
     @property
     def steps(self) -> int:
@@ -33,6 +36,7 @@ class Case:
 
     @property
     def deepy_keys(self) -> dict[str, Any]:
+        """The config keys with which `deepy train` runs this case."""
         return {
             "seq_length": self.length,
             "max_position_embeddings": self.length,
@@ -53,12 +57,15 @@ class Case:
 
     @property
     def config(self) -> RunConfig:
-        return build_config({**read_settings([self.preset]).values, **self.deepy_keys})[0]
+        config, _ = build_config({**read_settings([self.preset]).values, **self.deepy_keys})
+        return config
 
 
-ON_CPU = ("compiled", "compiled+no-engine")
-COMPILED = ("compiled+cudnn", "compiled+cudnn+fp32-sum")
-PEERS_OPTIMIZER = {"type": "Adam", "params": {"lr": 1e-4, "betas": [0.9, 0.95]}}
+CPU_BASELINES = ("compiled", "compiled+no-engine")
+GPU_BASELINES = ("compiled+cudnn", "compiled+cudnn+fp32-sum")
+MOE_BASELINES = ("no-engine+grouped_mm", "compiled+no-engine+grouped_mm")
+
+BASELINE_OPTIMIZER = {"type": "Adam", "params": {"lr": 1e-4, "betas": [0.9, 0.95]}}
 SIX_SMOLLM2_BLOCKS = {
     "num_layers": 6,
     "hidden_size": 576,
@@ -67,7 +74,7 @@ SIX_SMOLLM2_BLOCKS = {
     "ffn_hidden_size": 1536,
     "padded_vocab_size": 50304,
     "no_weight_tying": False,
-    "optimizer": PEERS_OPTIMIZER,
+    "optimizer": BASELINE_OPTIMIZER,
 }
 LLAMA_1B = {
     "num_layers": 16,
@@ -76,40 +83,107 @@ LLAMA_1B = {
     "document_masking": False,
 }
 SMALL = {"num_layers": 2, "hidden_size": 384, "num_attention_heads": 6, "padded_vocab_size": 8192}
-# As in OLMoE: 8 of 64 experts, each half as wide as the stream.
+# As in OLMoE: 8 of 64 experts, each half as wide as the residual stream.
 EXPERTS = {
     **SMALL,
     "moe_num_experts": 64,
     "moe_top_k": 8,
     "moe_ffn_hidden_size": 192,
     "use_qk_layernorm": True,
-    # At the preset's rate, random tokens would soon go to a few experts, whose larger products are faster.
-    "optimizer": PEERS_OPTIMIZER,
+    # At the preset's rate, random tokens would soon go to a few experts, whose larger matmuls are faster.
+    "optimizer": BASELINE_OPTIMIZER,
     "min_lr": 1e-4,
 }
 FEWER_EXPERTS = {**EXPERTS, "moe_num_experts": 32, "moe_top_k": 4}
 DELTA_NET = {**SMALL, "ffn_hidden_size": 1024}
-WITH_EXPERTS = ("no-engine+grouped_mm", "compiled+no-engine+grouped_mm")
-RECURRENT = ("no-engine", "compiled+no-engine")
 RECOMPUTE = {"checkpoint_activations": True, "mlp_tile_tokens": 16384}
 KEEP_ATTENTION = {**RECOMPUTE, "recompute_granularity": "selective", "checkpoint_in_cpu": True}
 OFFLOAD = {**RECOMPUTE, "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}}}
 
+
+def _cpu_case(
+    preset: str,
+    keys: dict[str, Any],
+    *,
+    baselines: tuple[str, ...] = CPU_BASELINES,
+    micro_batch: int = 4,
+    accumulation: int = 1,
+    windows: int = 4,
+    target: float = 1.2,
+    family: str | None = None,
+) -> Case:
+    """Return a case small enough for a CPU: 512 tokens per sample, and one step per window."""
+    return Case(
+        preset, 512, micro_batch, accumulation, baselines, keys, windows, window_steps=1, target=target, family=family
+    )
+
+
 CASES = {
-    "cpu": Case("pythia/14M", 512, 4, 2, ON_CPU, {"precision": "fp32"}, 4, 1, 1.2),
-    "cpu-bf16": Case("pythia/14M", 512, 4, 2, ON_CPU, {"precision": "bfloat16"}, 4, 1, 1.2),
-    "cpu-smol": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "fp32"}, 4, 1, 1.2),
-    "cpu-smol-bf16": Case("modern", 512, 4, 1, ON_CPU, {**SIX_SMOLLM2_BLOCKS, "precision": "bfloat16"}, 4, 1, 1.2),
-    "cpu-moe": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, EXPERTS, 10, 1, 1.3, "qwen3_moe"),
-    "cpu-moe-32": Case("tiny-moe", 512, 4, 1, WITH_EXPERTS, FEWER_EXPERTS, 10, 1, 1.3, "qwen3_moe"),
-    "cpu-mamba": Case("tiny-mamba", 512, 2, 1, ("no-engine+mambapy", "compiled+no-engine"), SMALL, 4, 1, 1.3, "mamba"),
-    "cpu-delta": Case("tiny-delta", 512, 4, 1, RECURRENT, DELTA_NET, 4, 1, 1.3, "qwen3_5_text"),
-    "160m": Case("pythia/160M", 2048, 32, 1, COMPILED, window_steps=8, target=1.2),
-    "1.4b": Case("pythia/1-4B", 2048, 8, 4, COMPILED, target=1.12),
-    "1.4b-fp8": Case("pythia/1-4B", 2048, 8, 4, COMPILED, {"fp8": True}, target=1.4),
-    "qwen2-1.5b": Case("qwen2/1-5B", 4096, 2, 8, (*COMPILED, "liger+cudnn"), target=1.1),
-    "olmoe": Case("olmoe/1B-7B", 4096, 2, 4, ("compiled+cudnn+grouped_mm",), {"num_layers": 6}, 4, 2, 1.3, "olmoe"),
-    "llama-1b": Case("llama3/8B", 4096, 2, 4, ("torchtitan", "torchtitan+fsdp", COMPILED[0]), LLAMA_1B),
-    "qwen2-1.5b-128k": Case("qwen2/1-5B", 131072, 1, 1, ("liger+cudnn",), KEEP_ATTENTION, 2, 1, 1.1),
-    "qwen2-7b-32k": Case("qwen2/7B", 32768, 1, 1, (), OFFLOAD, 2, 1),
+    "cpu": _cpu_case("pythia/14M", {"precision": "fp32"}, accumulation=2),
+    "cpu-bf16": _cpu_case("pythia/14M", {"precision": "bfloat16"}, accumulation=2),
+    "cpu-smol": _cpu_case("modern", {**SIX_SMOLLM2_BLOCKS, "precision": "fp32"}),
+    "cpu-smol-bf16": _cpu_case("modern", {**SIX_SMOLLM2_BLOCKS, "precision": "bfloat16"}),
+    "cpu-moe": _cpu_case("tiny-moe", EXPERTS, baselines=MOE_BASELINES, windows=10, target=1.3, family="qwen3_moe"),
+    "cpu-moe-32": _cpu_case(
+        "tiny-moe", FEWER_EXPERTS, baselines=MOE_BASELINES, windows=10, target=1.3, family="qwen3_moe"
+    ),
+    "cpu-mamba": _cpu_case(
+        "tiny-mamba",
+        SMALL,
+        baselines=("no-engine+mambapy", "compiled+no-engine"),
+        micro_batch=2,
+        target=1.3,
+        family="mamba",
+    ),
+    "cpu-delta": _cpu_case(
+        "tiny-delta", DELTA_NET, baselines=("no-engine", "compiled+no-engine"), target=1.3, family="qwen3_5_text"
+    ),
+    "160m": Case(
+        "pythia/160M", length=2048, micro_batch=32, accumulation=1, baselines=GPU_BASELINES, window_steps=8, target=1.2
+    ),
+    "1.4b": Case("pythia/1-4B", length=2048, micro_batch=8, accumulation=4, baselines=GPU_BASELINES, target=1.12),
+    "1.4b-fp8": Case(
+        "pythia/1-4B",
+        length=2048,
+        micro_batch=8,
+        accumulation=4,
+        baselines=GPU_BASELINES,
+        keys={"fp8": True},
+        target=1.4,
+    ),
+    "qwen2-1.5b": Case(
+        "qwen2/1-5B", length=4096, micro_batch=2, accumulation=8, baselines=(*GPU_BASELINES, "liger+cudnn"), target=1.1
+    ),
+    "olmoe": Case(
+        "olmoe/1B-7B",
+        length=4096,
+        micro_batch=2,
+        accumulation=4,
+        baselines=("compiled+cudnn+grouped_mm",),
+        keys={"num_layers": 6},
+        target=1.3,
+        family="olmoe",
+    ),
+    "llama-1b": Case(
+        "llama3/8B",
+        length=4096,
+        micro_batch=2,
+        accumulation=4,
+        baselines=("torchtitan", "torchtitan+fsdp", "compiled+cudnn"),
+        keys=LLAMA_1B,
+    ),
+    "qwen2-1.5b-128k": Case(
+        "qwen2/1-5B",
+        length=131072,
+        micro_batch=1,
+        accumulation=1,
+        baselines=("liger+cudnn",),
+        keys=KEEP_ATTENTION,
+        windows=2,
+        window_steps=1,
+        target=1.1,
+    ),
+    "qwen2-7b-32k": Case(
+        "qwen2/7B", length=32768, micro_batch=1, accumulation=1, baselines=(), keys=OFFLOAD, windows=2, window_steps=1
+    ),
 }

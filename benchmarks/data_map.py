@@ -1,9 +1,9 @@
-"""Time and peak memory of `deepy map`, at some number of samples and at a tenth of it.
+"""Measures the time and peak memory of `deepy map`, at a given number of samples and at a tenth of it.
 
     python -m benchmarks.data_map --input corpus.jsonl [--samples 100000] [--layout both]
 
-The texts are real. So that no GPU is needed, the scores stand in for a model's: an embedding is a random projection of
-the text's TF-IDF vector, and a loss is the mean rarity of its words. Neither changes what the map has to compute.
+The texts are real, but the scores are synthetic so that no GPU is needed: an embedding is a random projection of the
+text's TF-IDF vector, and a loss is the mean rarity of its words. Neither changes what the map has to compute.
 """
 
 import argparse
@@ -19,12 +19,11 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-
-PART = 2000
+SAMPLES_PER_PART = 2000
 
 
 def write_scores(name: str, folders: dict[Path, int], count: int, width: int) -> None:
-    """`folders` gives the stride at which each takes the first `count` records."""
+    """Write score folders for the first `count` records of `name`. `folders` maps each to its stride over them."""
     import pyarrow as pa
     from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -39,34 +38,45 @@ def write_scores(name: str, folders: dict[Path, int], count: int, width: int) ->
     embeddings = words @ np.random.default_rng(0).standard_normal((words.shape[1], width), np.float32)
     sizes = words.getnnz(1).clip(1)
     losses = (words > 0) @ vectorizer.idf_ / sizes
-    rows = [
-        {"id": number, "text": record.text("text"), "source": str(record.fields.get("source", name)), "split": "train"}
-        | {"token_count": size, "counted_tokens": size, "cut_tokens": 0, "loss": loss}
-        for number, (record, size, loss) in enumerate(zip(records, sizes, losses, strict=True))
-    ]
+    rows = []
+    for number, (record, size, loss) in enumerate(zip(records, sizes, losses, strict=True)):
+        row = {
+            "id": number,
+            "text": record.text("text"),
+            "source": str(record.fields.get("source", name)),
+            "split": "train",
+            "token_count": size,
+            "counted_tokens": size,
+            "cut_tokens": 0,
+            "loss": loss,
+        }
+        rows.append(row)
+
     for folder, stride in folders.items():
-        parts = np.array_split(np.arange(0, count, stride), max(count // stride // PART, 1))
+        parts = np.array_split(np.arange(0, count, stride), max(count // stride // SAMPLES_PER_PART, 1))
         manifest = Manifest(
-            model="stand-in",
+            model="synthetic",
             inputs=[InputEntry(name=name)],
-            fingerprints=dict.fromkeys(("model", "input", "tokens"), "stand-in"),
+            fingerprints=dict.fromkeys(("model", "input", "tokens"), "synthetic"),
             options={"pooling": "mean"},
             columns=[],
             part_samples=list(map(len, parts)),
         )
         for number in start_or_resume(folder, manifest):
-            table = pa.Table.from_pylist([rows[row] for row in parts[number]], pa.schema(OWN_COLUMNS))
+            table = pa.Table.from_pylist([rows[index] for index in parts[number]], pa.schema(OWN_COLUMNS))
             vectors = pa.FixedSizeListArray.from_arrays(embeddings[parts[number]].ravel(), width)
             write_part(folder, number, table.append_column(EMBEDDING, vectors))
 
 
 def measure(scores: Path, layout: str) -> str:
+    """Run `deepy map`, and return its wall seconds, CPU seconds and peak MiB as table cells."""
     started = time.perf_counter()
     command = [sys.executable, str(ROOT / "deepy.py"), "map", str(scores), "--layout", layout]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
     if status:
         sys.exit(1)
-    wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    wall = time.perf_counter() - started
+    cpu = usage.ru_utime + usage.ru_stime
     return f"{wall:.0f} | {cpu:.0f} | {usage.ru_maxrss / 1024:,.0f}"
 
 
@@ -77,21 +87,20 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=576, help="of an embedding (default: SmolLM2-135M's)")
     parser.add_argument("--layout", default="model", choices=("model", "sentence", "both"))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to leave the scores and maps")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {Path(arguments.keep or scratch, name): stride for name, stride in (("tenth", 10), ("all", 1))}
-        # In a process of its own, because a child's peak memory starts at its parent's size.
-        writer = multiprocessing.Process(
-            target=write_scores, args=(arguments.input, folders, arguments.samples, arguments.width)
-        )
+        parent = Path(args.keep or scratch)
+        folders = {parent / "tenth": 10, parent / "all": 1}
+        # Written in a process of its own, because a child's peak memory starts at its parent's size.
+        writer = multiprocessing.Process(target=write_scores, args=(args.input, folders, args.samples, args.width))
         writer.start()
         writer.join()
         if writer.exitcode:
             sys.exit(1)
         print("| samples | wall s | CPU s | peak MiB |\n|---|---|---|---|")
         for folder, stride in folders.items():
-            print(f"| {arguments.samples // stride:,} | {measure(folder, arguments.layout)} |", flush=True)
+            print(f"| {args.samples // stride:,} | {measure(folder, args.layout)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and peak memory from a dataset on disk to its first samples, with the C++ helpers and with their numpy twin.
+"""Measures time and peak memory from a dataset on disk to its first samples, with the C++ and the numpy helpers.
 
     python -m benchmarks.indexing [--documents 10000000] [--shards 2000]
 
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,29 @@ GLOBAL_BATCH = 256
 OPEN_FILES = 256
 
 
+@dataclass(frozen=True)
+class Case:
+    title: str
+    data_keys: dict[str, Any]
+    planned_tokens: int
+    resume_fraction: float = 0
+    """How much of the plan is already done."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_seconds: float
+    cpu_seconds: float
+    peak_megabytes: float
+    """Above the resident memory after the imports."""
+
+
 def write_sparse(prefix: Path, sizes: np.ndarray) -> str:
-    """A dataset of two-byte tokens, all 0."""
+    """Write a dataset of two-byte tokens, all 0, in documents of the given `sizes`. Return its prefix."""
     ends = np.cumsum(sizes, dtype="<i8")
     with open(f"{prefix}.idx", "wb") as index, open(f"{prefix}.bin", "wb") as tokens:
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(sizes), len(sizes) + 1))
+        # Each document's size, its offset in bytes, and the document boundaries.
         for array in (sizes.astype("<i4"), 2 * (ends - sizes), np.arange(len(sizes) + 1, dtype="<i8")):
             index.write(array.data)
         tokens.truncate(2 * int(ends[-1]))
@@ -47,38 +66,55 @@ def resident_megabytes(field: str) -> float:
     return int(line.split()[1]) / 1024
 
 
-def measure(data: dict[str, Any], tokens: int, resume_share: float, compiled: bool) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds, and peak megabytes above what the imports took."""
+def measure(case: Case, cache_dir: Path, compiled: bool) -> Cost:
+    """Build the training split and read its first samples. This alters the process, so it needs one of its own."""
     if not compiled:
+        # Importing the C++ helpers now fails, so the numpy ones are used.
         sys.modules["megatron.data.helpers"] = None  # type: ignore[assignment]
         index_helpers.cache_clear()
     os.environ["RANK"] = "1"  # Only the first rank prints notices.
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-    config = DataConfig(seq_length=SEQ_LENGTH, split="1", **data)
-    steps = tokens // (SEQ_LENGTH * GLOBAL_BATCH)
-    done = int(steps * resume_share)
-    training, position = TrainingConfig(train_iters=steps, eval_iters=0), DataPosition(done * GLOBAL_BATCH)
+    config = DataConfig(seq_length=SEQ_LENGTH, split="1", data_cache_dir=str(cache_dir), **case.data_keys)
+    steps = case.planned_tokens // (SEQ_LENGTH * GLOBAL_BATCH)
+    start_step = int(steps * case.resume_fraction)
+    training = TrainingConfig(train_iters=steps, eval_iters=0)
+    position = DataPosition(start_step * GLOBAL_BATCH)
+
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, wall, cpu = resident_megabytes("VmRSS"), time.perf_counter(), time.process_time()
-    train = build_splits(config, training, GLOBAL_BATCH, ByteTokenizer(), 512, position=position, start_step=done).train
+    megabytes_before = resident_megabytes("VmRSS")
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
+    splits = build_splits(
+        config, training, GLOBAL_BATCH, ByteTokenizer(), 512, position=position, start_step=start_step
+    )
     for offset in range(8):
-        train[position.samples_consumed + offset]
-    return time.perf_counter() - wall, time.process_time() - cpu, resident_megabytes("VmHWM") - before
+        splits.train[position.samples_consumed + offset]
+    return Cost(
+        wall_seconds=time.perf_counter() - wall_start,
+        cpu_seconds=time.process_time() - cpu_start,
+        peak_megabytes=resident_megabytes("VmHWM") - megabytes_before,
+    )
 
 
-def cases(folder: Path, documents: int, shards: int) -> list[tuple[str, dict[str, Any], int, float]]:
-    """Title, data keys, planned tokens, and the share of the plan that is already done."""
-    random = np.random.default_rng(0)
-    sizes = random.integers(1, 1000, documents)
-    many, one_epoch = {"data_path": write_sparse(folder / "many", sizes)}, int(sizes.sum() * 0.99)
-    paths = [write_sparse(folder / f"shard{n}", random.integers(1, 1000, 100)) for n in range(shards)]
+def measure_in_subprocess(case: Case, cache_dir: Path, compiled: bool) -> Cost:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(measure, case, cache_dir, compiled).result()
+
+
+def write_cases(folder: Path, documents: int, shards: int) -> list[Case]:
+    """Write the datasets to `folder`, and return the cases that read them."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(1, 1000, documents)
+    many = {"data_path": write_sparse(folder / "many", sizes)}
+    one_epoch = int(sizes.sum() * 0.99)
+    paths = [write_sparse(folder / f"shard{n}", rng.integers(1, 1000, 100)) for n in range(shards)]
     long = {"data_path": write_sparse(folder / "long", np.full(2**16 + 2**10, 2**16))}
     return [
-        (f"{documents:,} documents, packed", many, one_epoch, 0),
-        (f"{documents:,} documents, pack_until_overflow", many | {"pack_impl": "pack_until_overflow"}, one_epoch, 0),
-        (f"{shards:,} shards", {"train_data_paths": paths}, shards * 50_000, 0),
-        ("4.4e9 tokens in one file", long, 2**32, 0),
-        ("1e13 tokens planned over 3 shards, at 90%", {"train_data_paths": paths[:3]}, 10**13, 0.9),
+        Case(f"{documents:,} documents, packed", many, one_epoch),
+        Case(f"{documents:,} documents, pack_until_overflow", many | {"pack_impl": "pack_until_overflow"}, one_epoch),
+        Case(f"{shards:,} shards", {"train_data_paths": paths}, shards * 50_000),
+        Case("4.4e9 tokens in one file", long, 2**32),
+        Case("1e13 tokens planned over 3 shards, at 90%", {"train_data_paths": paths[:3]}, 10**13, resume_fraction=0.9),
     ]
 
 
@@ -92,18 +128,20 @@ def main() -> None:
     print(f"{'case':<46}{'helpers':<14}{'wall s':>8}{'CPU s':>8}{'to numpy':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for number, (title, data, tokens, share) in enumerate(cases(folder, args.documents, args.shards)):
-            # A first start hashes the files. Untimed, this fills the page cache, so that no row pays for that alone.
-            warm_up = data | {"data_cache_dir": str(folder / f"warm-up-{number}")}
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                process.submit(measure, warm_up, tokens, share, True).result()
-            twin_cpu = 0.0
+        for number, case in enumerate(write_cases(folder, args.documents, args.shards)):
+            # A first start hashes the files. This untimed run fills the page cache, so that no single row pays for it.
+            measure_in_subprocess(case, folder / f"warm-up-{number}", compiled=True)
+            costs = {}
+            # The two C++ rows share a cache folder, so the second measures a restart.
             for label, compiled in (("numpy", False), ("C++", True), ("C++, again", True)):
-                keys = data | {"data_cache_dir": str(folder / f"cache-{number}-{compiled}")}
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                    wall, cpu, peak = process.submit(measure, keys, tokens, share, compiled).result()
-                twin_cpu = twin_cpu or cpu
-                print(f"{title:<46}{label:<14}{wall:>8.2f}{cpu:>8.2f}{twin_cpu / cpu:>9.1f}x{peak:>9.0f}", flush=True)
+                cost = measure_in_subprocess(case, folder / f"cache-{number}-{compiled}", compiled)
+                costs[label] = cost
+                speedup = costs["numpy"].cpu_seconds / cost.cpu_seconds
+                print(
+                    f"{case.title:<46}{label:<14}{cost.wall_seconds:>8.2f}{cost.cpu_seconds:>8.2f}"
+                    f"{speedup:>9.1f}x{cost.peak_megabytes:>9.0f}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where a step's time goes on a GPU, from the trace that `profile: true` writes."""
+"""Breaks a GPU step's time down by kernel, from the trace that `profile: true` writes."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 # The first pattern that a kernel's name matches gives its kind.
 KINDS = {
     "attention": r"sdpa|fmha|flash|flex_attention|cudnn::",
-    "products": r"nvjet|gemm|cutlass|cublas|product_kernel",
+    "matmuls": r"nvjet|gemm|cutlass|cublas|product_kernel",
     "loss": r"row_kernel",
     "pointwise": r"^triton_|^(rope|regroup|gelu_backward)_kernel",
     "copies": r"^Mem(cpy|set)",
@@ -19,14 +19,16 @@ KINDS = {
 
 @dataclass(frozen=True)
 class KernelTime:
+    """The total over all launches of one kernel. gpu-results.json stores these fields by name."""
+
     name: str
     kind: str
     launches: int
     milliseconds: float
 
 
-def kernel_times(trace: Path) -> list[KernelTime]:
-    """The slowest first."""
+def read_kernel_times(trace: Path) -> list[KernelTime]:
+    """Return the time of each kernel in a Chrome trace, slowest first."""
     microseconds: Counter[str] = Counter()
     launches: Counter[str] = Counter()
     for event in json.loads(trace.read_bytes())["traceEvents"]:
@@ -37,11 +39,12 @@ def kernel_times(trace: Path) -> list[KernelTime]:
 
 
 def kind_of(name: str) -> str:
-    # Inductor names a kernel after the operators around it, attention among them.
+    """Return the key of `KINDS` under which a kernel is reported."""
+    # Inductor names a kernel after neighbouring operators, so a pointwise kernel's name can mention attention.
     if re.match(r"triton_(poi|red|per|for)_", name):
         return "pointwise"
     return next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))
 
 
-def by_kind(kernels: list[KernelTime]) -> dict[str, float]:
+def milliseconds_by_kind(kernels: list[KernelTime]) -> dict[str, float]:
     return {kind: sum(kernel.milliseconds for kernel in kernels if kernel.kind == kind) for kind in KINDS}

@@ -1,9 +1,9 @@
-"""Peak resident memory of the fullest CPU rank under each layout, beside what `deepy check` predicts.
+"""Compares the peak resident memory of the fullest CPU rank under each layout with what `deepy check` predicts.
 
     python -m benchmarks.layout_memory
 
-Each layout loads one and the same checkpoint, takes two steps and saves, so the peak covers all three. The peak with a
-tiny model, which is Python and its libraries, is taken off.
+Each layout loads the same checkpoint, takes two steps and saves, so the peak covers all three. The memory of Python and
+its libraries, measured as the peak of a tiny model, is subtracted.
 """
 
 import os
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import random_data, train
+from benchmarks.harness import train, write_random_data
 from megatron.config.build import build_config
 from megatron.config.layout import plan_batch
 from megatron.plan.memory import CUBLAS_WORKSPACES, GIB, estimate_memory
@@ -31,7 +31,7 @@ MODEL = {
     "checkpoint_in_background": False,
     "peak_theoretical_tflops": 1,
 }
-# The defaults are sized for models far larger than this one.
+# ZeRO's default buffers are sized for models far larger than this one.
 BUCKET = {"reduce_bucket_size": 2_500_000}
 STAGE3 = {"stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -45,27 +45,29 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 
 def predicted_gib(keys: dict[str, Any]) -> float:
-    config = build_config(keys)[0]
+    """Return the memory estimate for a CPU rank, which holds the device's share and the host's, without cuBLAS."""
+    config, _ = build_config(keys)
     plan = plan_batch(config.training, config.parallel, keys["num_gpus"])
     estimate = estimate_memory(build_workload(config, config.model, plan, keys["seq_length"]))
     return (estimate.device - CUBLAS_WORKSPACES + estimate.host) / GIB
 
 
 def main() -> None:
-    # glibc then returns freed tensors at once, so that resident memory is the memory in use.
+    # Make glibc return freed tensors to the system at once, so that resident memory equals the memory in use.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     print("| layout | predicted, GiB | loading and training | with saving |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        common = {**MODEL, **random_data(folder, 100, 20), "zero_optimization": BUCKET}
+        common = {**MODEL, **write_random_data(folder, 100, 20), "zero_optimization": BUCKET}
         train(folder / "start", {**common, "train_iters": 1, "save": folder / "start"})
-        libraries = train(folder / "tiny", {**common, "hidden_size": 8, "train_iters": 2}).peak_resident_gib
+        overhead = train(folder / "tiny", {**common, "hidden_size": 8, "train_iters": 2}).peak_resident_gib
         for title, layout in LAYOUTS.items():
             keys = {**common, **layout, "train_iters": 3, "load": folder / "start", "save": folder / "run"}
             keys["override_lr_scheduler"] = True
             run = train(folder / "run", keys)
-            peaks = [run.last("train/peak_memory_gib") - libraries, run.peak_resident_gib - libraries]
-            print(f"| {title} | {predicted_gib(keys):.2f} | {peaks[0]:.2f} | {peaks[1]:.2f} |", flush=True)
+            training_peak = run.last("train/peak_memory_gib") - overhead
+            overall_peak = run.peak_resident_gib - overhead
+            print(f"| {title} | {predicted_gib(keys):.2f} | {training_peak:.2f} | {overall_peak:.2f} |", flush=True)
             shutil.rmtree(folder / "run")
 
 

@@ -1,8 +1,9 @@
-"""Peak memory against sequence length, beside attention and loss in their plain forms.
+"""Measures peak memory by sequence length, for the default path, for recomputation, and for plain attention and loss.
 
     python -m benchmarks.long_context [--lengths 2048 5120 10240 20480]
 
-One real step of a small Qwen2-style model, under document masking with one document of full length: the worst case.
+Each run is one training step of a small Qwen2-style model. It uses document masking with a single full-length
+document, which is the worst case.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import random_data, train
+from benchmarks.harness import train, write_random_data
 
 MODEL = {
     "num_layers": 2,
@@ -36,26 +37,36 @@ PATHS: dict[str, dict[str, Any]] = {
     "recomputed and tiled": {"checkpoint_activations": True, "mlp_tile_tokens": 1024},
     "plain": {"attention_backend": "plain", "fused_loss": False},
 }
-LONGEST_PLAIN = 10240
+MAX_PLAIN_LENGTH = 10240
+
+
+def measure_peak_mib(path_keys: dict[str, Any], length: int) -> float:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        keys = {**MODEL, **path_keys, "seq_length": length, "max_position_embeddings": length}
+        run = train(folder, keys | write_random_data(folder, length + 1, 4))
+    return run.last("train/peak_memory_gib") * 1024
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 5120, 10240, 20480])
     lengths = parser.parse_args().lengths
-    # glibc then returns freed tensors at once, so that resident memory is the memory in use.
+    # Make glibc return freed tensors to the system at once, so that resident memory equals the memory in use.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     print(f"{'path':<22}{'tokens':>8}{'peak MiB':>10}{'KiB per added token':>21}")
     for name, keys in PATHS.items():
         previous = None
-        for length in (length for length in lengths if name != "plain" or length <= LONGEST_PLAIN):
-            with tempfile.TemporaryDirectory() as folder:
-                sizes = {"seq_length": length, "max_position_embeddings": length}
-                run = train(Path(folder), {**MODEL, **keys, **sizes, **random_data(Path(folder), length + 1, 4)})
-            peak = run.last("train/peak_memory_gib") * 1024
-            slope = f"{(peak - previous[1]) * 1024 / (length - previous[0]):.1f}" if previous else ""
-            print(f"{name:<22}{length:>8}{peak:>10.0f}{slope:>21}", flush=True)
-            previous = length, peak
+        for length in lengths:
+            if name == "plain" and length > MAX_PLAIN_LENGTH:
+                continue
+            peak = measure_peak_mib(keys, length)
+            kib_per_token = ""
+            if previous:
+                previous_length, previous_peak = previous
+                kib_per_token = f"{(peak - previous_peak) * 1024 / (length - previous_length):.1f}"
+            print(f"{name:<22}{length:>8}{peak:>10.0f}{kib_per_token:>21}", flush=True)
+            previous = (length, peak)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Times `deepy preprocess` beside a plain `tokenizers.encode_batch` script, and checks that both write the same bytes.
+"""Times `deepy preprocess` against a plain `tokenizers.encode_batch` script, and checks that they write equal bytes.
 
     python -m benchmarks.preprocess --input corpus.jsonl --tokenizer tokenizer.json
 
 Each is a whole process on all available cores. Memory is the peak sum over its processes, on a tenth of the input and
-on all of it. Use real text that does not repeat: tokenizers cache the words that they have met.
+on all of it. Use real text that does not repeat: tokenizers cache the words that they have seen.
 """
 
 import argparse
@@ -31,13 +31,15 @@ class Cost:
 
 
 def plain_script(corpus: str, tokenizer_file: str, prefix: str) -> None:
+    """Tokenize `corpus` as a short script would. This is the baseline, which runs in a process of its own."""
     import numpy as np
     from tokenizers import Tokenizer
 
     from megatron.data.indexed import IndexedWriter, token_dtype
 
     tokenizer = Tokenizer.from_file(tokenizer_file)
-    eod, dtype = tokenizer.token_to_id("<|endoftext|>"), token_dtype(tokenizer.get_vocab_size())
+    eod = tokenizer.token_to_id("<|endoftext|>")
+    dtype = token_dtype(tokenizer.get_vocab_size())
     with open(corpus, encoding="utf-8") as lines, IndexedWriter(f"{prefix}_text_document", dtype) as writer:
         texts = filter(None, (json.loads(line)["text"] for line in lines))
         while batch := list(islice(texts, 1000)):
@@ -45,14 +47,18 @@ def plain_script(corpus: str, tokenizer_file: str, prefix: str) -> None:
             writer.add_many(np.fromiter(chain.from_iterable(documents), dtype), list(map(len, documents)))
 
 
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def measure(command: list[str]) -> Cost:
+    """Run a command, and sample the total resident memory of its processes until it ends."""
     import psutil
 
-    def cpu() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
-
-    started, cpu_before, peak = time.perf_counter(), cpu(), 0
+    started = time.perf_counter()
+    cpu_before = children_cpu_seconds()
+    peak = 0
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
@@ -61,12 +67,20 @@ def measure(command: list[str]) -> Cost:
         time.sleep(0.05)
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed")
-    return Cost(time.perf_counter() - started, cpu() - cpu_before, peak)
+    return Cost(time.perf_counter() - started, children_cpu_seconds() - cpu_before, peak)
 
 
 def write_tenth(corpus: Path, target: Path) -> None:
+    """Copy every tenth line of `corpus` to `target`."""
     with corpus.open("rb") as source, target.open("wb") as tenth:
         tenth.writelines(islice(source, 0, None, 10))
+
+
+def measure_and_print(name: str, command: list[str], corpus: Path) -> Cost:
+    cost = measure([*command, "--input", str(corpus)])
+    megabytes = corpus.stat().st_size / 1e6
+    print(f"{name:<14}{megabytes:>8.0f}{cost.seconds:>10.1f}{cost.cpu_seconds:>10.1f}{cost.peak_bytes / 1e6:>10.0f}")
+    return cost
 
 
 def main() -> None:
@@ -74,41 +88,31 @@ def main() -> None:
     parser.add_argument("--input", required=True, type=Path, help="JSON Lines with a field `text`")
     parser.add_argument("--tokenizer", required=True, help="a tokenizer.json that has <|endoftext|>")
     parser.add_argument("--plain-prefix", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.plain_prefix:
-        plain_script(arguments.input, arguments.tokenizer, arguments.plain_prefix)
+    args = parser.parse_args()
+    if args.plain_prefix:
+        plain_script(args.input, args.tokenizer, args.plain_prefix)
         return
 
     cores = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder:
         tenth = Path(folder, "tenth.jsonl")
-        write_tenth(arguments.input, tenth)
-        deepy = [sys.executable, str(ROOT / "deepy.py"), "preprocess", "--vocab-file", arguments.tokenizer]
+        write_tenth(args.input, tenth)
+        deepy = [sys.executable, str(ROOT / "deepy.py"), "preprocess", "--vocab-file", args.tokenizer]
         deepy += ["--append-eod", "--workers", str(cores), "--output-prefix", f"{folder}/deepy"]
-        plain = [
-            sys.executable,
-            "-m",
-            "benchmarks.preprocess",
-            "--tokenizer",
-            arguments.tokenizer,
-            "--plain-prefix",
-            f"{folder}/plain",
-        ]
+        plain = [sys.executable, "-m", "benchmarks.preprocess", "--tokenizer", args.tokenizer]
+        plain += ["--plain-prefix", f"{folder}/plain"]
         print(f"{cores} cores\n{'':<14}{'MB':>8}{'seconds':>10}{'CPU s':>10}{'peak MB':>10}")
-        costs = []
-        runs = (("deepy", deepy, tenth), ("deepy", deepy, arguments.input), ("encode_batch", plain, arguments.input))
-        for name, command, corpus in runs:
-            costs.append(cost := measure([*command, "--input", str(corpus)]))
-            size = corpus.stat().st_size / 1e6
-            print(f"{name:<14}{size:>8.0f}{cost.seconds:>10.1f}{cost.cpu_seconds:>10.1f}{cost.peak_bytes / 1e6:>10.0f}")
+        tenth_cost = measure_and_print("deepy", deepy, tenth)
+        deepy_cost = measure_and_print("deepy", deepy, args.input)
+        plain_cost = measure_and_print("encode_batch", plain, args.input)
         for suffix in ("_text_document.bin", "_text_document.idx"):
             if not filecmp.cmp(f"{folder}/deepy{suffix}", f"{folder}/plain{suffix}", shallow=False):
                 raise SystemExit(f"The two {suffix} files differ.")
-    small, ours, peer = costs
     print("The bytes are identical.")
-    wall, cpu = peer.seconds / ours.seconds, peer.cpu_seconds / ours.cpu_seconds
-    print(f"Speed: {wall:.1f}x in wall time, {cpu:.1f}x in CPU time")
-    print(f"Peak memory at ten times the input: {ours.peak_bytes / small.peak_bytes:.2f}x")
+    wall_ratio = plain_cost.seconds / deepy_cost.seconds
+    cpu_ratio = plain_cost.cpu_seconds / deepy_cost.cpu_seconds
+    print(f"Speed: {wall_ratio:.1f}x in wall time, {cpu_ratio:.1f}x in CPU time")
+    print(f"Peak memory at ten times the input: {deepy_cost.peak_bytes / tenth_cost.peak_bytes:.2f}x")
 
 
 if __name__ == "__main__":

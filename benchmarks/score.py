@@ -1,8 +1,8 @@
-"""`deepy score` against a padded `transformers` loop, on the same prompts and responses.
+"""Times `deepy score` against a padded `transformers` loop, on the same prompts and responses.
 
     python -m benchmarks.score --input gsm8k_test.jsonl --prompt-field question --response-field answer
 
-Each side is timed from loading the model to its last loss, in fp32. The loop pads each batch to its longest sample.
+Each is timed from loading the model to its last loss, in fp32. The loop pads each batch to its longest sample.
 The last row gives it Deepy's main advantage by sorting the samples first.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -32,32 +33,50 @@ from megatron.text.readers import read_records
 from megatron.tokenizer.pretrained import from_pretrained
 
 
+@dataclass(frozen=True)
+class Measurement:
+    wall_seconds: float
+    cpu_seconds: float
+    losses: np.ndarray
+
+
 @torch.inference_mode()
-def padded_loop(name: str, examples: list[Example], order: list[int], batch_size: int) -> np.ndarray:
+def score_with_transformers(name: str, examples: list[Example], order: list[int], batch_size: int) -> np.ndarray:
+    """Return each example's mean loss, scoring them in padded batches in the given `order`."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    losses, embeddings = np.empty(len(examples)), np.empty((len(examples), model.config.hidden_size))
+    losses = np.empty(len(examples))
+    embeddings = np.empty((len(examples), model.config.hidden_size))  # unused, but `deepy score` computes them too
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
-        tokens = pad_sequence([torch.tensor(examples[row].tokens).long() for row in rows], True, -1).to(device)
-        labels = pad_sequence([torch.tensor(examples[row].labels).long() for row in rows], True, IGNORED_LABEL).to(
-            device
-        )
-        real, targets = tokens >= 0, F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
-        output = model(tokens * real, attention_mask=real, output_hidden_states=True, use_cache=False)
-        each = F.cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
-        losses[rows] = (each.sum(1) / (targets != IGNORED_LABEL).sum(1)).cpu().numpy()
-        embeddings[rows] = output.hidden_states[-1][range(len(rows)), real.sum(1) - 1].cpu().numpy()
+        token_rows = [torch.tensor(examples[row].tokens).long() for row in rows]
+        label_rows = [torch.tensor(examples[row].labels).long() for row in rows]
+        tokens = pad_sequence(token_rows, batch_first=True, padding_value=-1).to(device)
+        labels = pad_sequence(label_rows, batch_first=True, padding_value=IGNORED_LABEL).to(device)
+        mask = tokens >= 0
+        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+        output = model(tokens * mask, attention_mask=mask, output_hidden_states=True, use_cache=False)
+        token_losses = F.cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="none")
+        losses[rows] = (token_losses.view_as(targets).sum(1) / (targets != IGNORED_LABEL).sum(1)).cpu().numpy()
+        embeddings[rows] = output.hidden_states[-1][range(len(rows)), mask.sum(1) - 1].cpu().numpy()
     return losses
 
 
-def deepy_score(name: str, file: Path) -> np.ndarray:
+def score_with_deepy(name: str, file: Path) -> np.ndarray:
+    """Run `deepy score` in this process, and return each sample's loss."""
     output = file.with_name("scores")
     flags = ["--prompt-field", "prompt", "--response-field", "response", "--split", "test", "--num-gpus", "1"]
     with redirect_stdout(sys.stderr):
         if run_command("score", ["--model", name, "--input", str(file), "--output", str(output), *flags]):
             sys.exit(1)
     return parquet.read_table(output)["loss"].to_numpy()
+
+
+def measure(score: Callable[[], np.ndarray]) -> Measurement:
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
+    losses = score()
+    return Measurement(time.perf_counter() - wall_start, time.process_time() - cpu_start, losses)
 
 
 def main() -> None:
@@ -68,37 +87,39 @@ def main() -> None:
     parser.add_argument("--response-field", default="response")
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--batch-size", type=int, default=8, help="of the transformers loop")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
 
-    form = ExampleFormat(prompt_field=arguments.prompt_field, response_field=arguments.response_field)
-    encoder = ExampleEncoder(from_pretrained(arguments.model), form)
-    records = read_records([arguments.input])
-    examples = list(islice((example for record in records for example in encoder.encode(record)), arguments.samples))
+    example_format = ExampleFormat(prompt_field=args.prompt_field, response_field=args.response_field)
+    encoder = ExampleEncoder(from_pretrained(args.model), example_format)
+    records = read_records([args.input])
+    examples = list(islice((example for record in records for example in encoder.encode(record)), args.samples))
     order = list(range(len(examples)))
     by_length = sorted(order, key=lambda row: len(examples[row].tokens))
-    AutoModelForCausalLM.from_pretrained(arguments.model)  # downloads, and warms the disk cache for both sides
-    print(f"{arguments.model}, {len(examples)} samples, {sum(len(e.tokens) for e in examples):,} tokens")
-    print(
-        "| | wall s | CPU s | wall against Deepy | CPU against Deepy | largest difference in loss |\n"
-        + "|---" * 6
-        + "|"
-    )
+    AutoModelForCausalLM.from_pretrained(args.model)  # downloads the model, and warms the disk cache for all rows
+    num_tokens = sum(len(example.tokens) for example in examples)
+    print(f"{args.model}, {len(examples)} samples, {num_tokens:,} tokens")
+    print("| | wall s | CPU s | wall against Deepy | CPU against Deepy | largest difference in loss |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "pairs.jsonl")
-        file.write_text("".join(json.dumps({"prompt": e.prompt, "response": e.response}) + "\n" for e in examples))
-        contenders: dict[str, Callable[[], np.ndarray]] = {
-            "deepy score": partial(deepy_score, arguments.model, file),
-            "transformers, padded": partial(padded_loop, arguments.model, examples, order, arguments.batch_size),
-            "transformers, sorted": partial(padded_loop, arguments.model, examples, by_length, arguments.batch_size),
+        with file.open("w") as pairs:
+            for example in examples:
+                print(json.dumps({"prompt": example.prompt, "response": example.response}), file=pairs)
+        scorers: dict[str, Callable[[], np.ndarray]] = {
+            "deepy score": partial(score_with_deepy, args.model, file),
+            "transformers, padded": partial(score_with_transformers, args.model, examples, order, args.batch_size),
+            "transformers, sorted": partial(score_with_transformers, args.model, examples, by_length, args.batch_size),
         }
-        results = []
-        for name, run in contenders.items():
-            wall, cpu, losses = -time.perf_counter(), -time.process_time(), run()
-            wall, cpu = wall + time.perf_counter(), cpu + time.process_time()
-            results.append((wall, cpu, losses))
-            ratios = f"{wall / results[0][0]:.2f}x | {cpu / results[0][1]:.2f}x"
+        results = {}
+        for name, score in scorers.items():
+            result = measure(score)
+            results[name] = result
+            deepy = results["deepy score"]
             print(
-                f"| {name} | {wall:.1f} | {cpu:.1f} | {ratios} | {abs(losses - results[0][2]).max():.1e} |", flush=True
+                f"| {name} | {result.wall_seconds:.1f} | {result.cpu_seconds:.1f} "
+                f"| {result.wall_seconds / deepy.wall_seconds:.2f}x | {result.cpu_seconds / deepy.cpu_seconds:.2f}x "
+                f"| {abs(result.losses - deepy.losses).max():.1e} |",
+                flush=True,
             )
 
 

@@ -1,7 +1,8 @@
-"""A peer of benchmarks/train.py: torchtitan 0.2's own trainer, with compiled blocks and loss, on a Llama shape.
+"""A baseline for benchmarks/train.py: torchtitan 0.2's own trainer on a Llama shape, with compiled blocks and loss.
 
-Its Qwen3 model without the norms of queries and keys is a Llama. Its own Llama model turns positions with complex
-numbers, which do not compile. On one GPU it runs under autocast, or as `fsdp` as it does on several.
+It uses torchtitan's Qwen3 model, which is a Llama once QK norm is off. torchtitan's own Llama applies RoPE with complex
+numbers, which do not compile. The variant `torchtitan` runs under autocast, as torchtitan does on one GPU.
+`torchtitan+fsdp` runs under FSDP, as it does on several.
 """
 
 import os
@@ -18,51 +19,62 @@ from torchtitan.models.llama3.infra.parallelize import apply_fsdp
 from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
-from benchmarks.peer import Step, join_alone, time_steps
+from benchmarks.baseline_timing import TrainStep, init_single_rank_group, time_steps
 
 
-def build(job: dict[str, Any], device: torch.device) -> Step:
-    shape, usual, sharded = job["config"], qwen3.get_train_spec(), "fsdp" in job["variant"]
-    model = qwen3.Qwen3ModelArgs(
-        dim=shape["hidden_size"],
-        n_layers=shape["num_hidden_layers"],
-        n_heads=shape["num_attention_heads"],
-        n_kv_heads=shape["num_key_value_heads"],
-        head_dim=shape["hidden_size"] // shape["num_attention_heads"],
-        hidden_dim=shape["intermediate_size"],
-        vocab_size=shape["vocab_size"],
-        enable_weight_tying=shape["tie_word_embeddings"],
+def build_step(job: dict[str, Any], device: torch.device) -> TrainStep:
+    hf_config = job["config"]
+    qwen3_spec = qwen3.get_train_spec()
+    use_fsdp = "fsdp" in job["variant"]
+    model_args = qwen3.Qwen3ModelArgs(
+        dim=hf_config["hidden_size"],
+        n_layers=hf_config["num_hidden_layers"],
+        n_heads=hf_config["num_attention_heads"],
+        n_kv_heads=hf_config["num_key_value_heads"],
+        head_dim=hf_config["hidden_size"] // hf_config["num_attention_heads"],
+        hidden_dim=hf_config["intermediate_size"],
+        vocab_size=hf_config["vocab_size"],
+        enable_weight_tying=hf_config["tie_word_embeddings"],
         qk_norm=False,
     )
 
     def parallelize(*arguments: Any) -> nn.Module:
-        built = usual.parallelize_fn(*arguments)
-        if sharded:
-            apply_fsdp(built, init_device_mesh("cuda", (1,)), torch.bfloat16, torch.float32, False, False, "never")
-        return built
+        model = qwen3_spec.parallelize_fn(*arguments)
+        if use_fsdp:
+            apply_fsdp(model, init_device_mesh("cuda", (1,)), torch.bfloat16, torch.float32, False, False, "never")
+        return model
 
-    spared = dict.fromkeys(("build_dataloader_fn", "build_tokenizer_fn", "state_dict_adapter"))
-    register_train_spec("peer", replace(usual, model_args={"peer": model}, parallelize_fn=parallelize, **spared))
+    spec = replace(
+        qwen3_spec,
+        model_args={"baseline": model_args},
+        parallelize_fn=parallelize,
+        build_dataloader_fn=None,
+        build_tokenizer_fn=None,
+        state_dict_adapter=None,
+    )
+    register_train_spec("baseline", spec)
     os.environ["LOCAL_RANK"] = "0"
-    join_alone()
-    trainer = Trainer(_config(job))
-    if sharded:
+    init_single_rank_group()
+    trainer = Trainer(_build_job_config(job))
+    if use_fsdp:
         trainer.maybe_enable_amp = torch.autocast("cuda", enabled=False)
-    trainer.step = 2  # it logs at step 1, and so waits for the device
+    trainer.step = 2  # at step 1 the trainer logs, which waits for the device
 
     def step(batches: Tensor) -> None:
-        # It counts the labels on the host, where its loader leaves them.
+        # The trainer counts the labels on the host, where its own loader leaves them.
         labels = torch.ones(batches.shape, dtype=torch.int64, pin_memory=True)
-        trainer.train_step(({"input": batch}, own) for batch, own in zip(batches, labels, strict=True))
+        trainer.train_step(({"input": batch}, target) for batch, target in zip(batches, labels, strict=True))
 
     return step
 
 
-def _config(job: dict[str, Any]) -> JobConfig:
+def _build_job_config(job: dict[str, Any]) -> JobConfig:
     config = JobConfig()
     config.job.dump_folder = str(Path(job["result"]).parent)
-    config.model.name = config.model.flavor = "peer"
-    config.training.seq_len, config.training.local_batch_size = job["length"], job["micro_batch"]
+    config.model.name = "baseline"
+    config.model.flavor = "baseline"
+    config.training.seq_len = job["length"]
+    config.training.local_batch_size = job["micro_batch"]
     config.training.global_batch_size = job["micro_batch"] * job["accumulation"]
     config.optimizer.lr = 1e-4
     config.activation_checkpoint.mode = "none"
@@ -71,4 +83,4 @@ def _config(job: dict[str, Any]) -> JobConfig:
 
 
 if __name__ == "__main__":
-    time_steps(build)
+    time_steps(build_step)

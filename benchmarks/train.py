@@ -1,46 +1,61 @@
-"""Times the real `deepy train` loop beside tuned peers, on one GPU or on the CPU.
+"""Times the real `deepy train` loop against tuned baselines (peers), on one GPU or on the CPU.
 
     python -m benchmarks.train [CASE ...] [--peers VARIANT ...] [--runs N] [--set key=value ...]
 
-Each run has a process of its own, and the sides take turns. A run's rate is the median over windows of steps, after
-the first window, which holds the compilation. A side's figure is the median of its runs.
+Each run has a process of its own, and Deepy and the baselines alternate. A run's rate is the median over windows of
+steps, without the first window, which includes compilation. The reported figure is the median over runs.
 """
 
 import argparse
 from dataclasses import replace
 
 import torch
-import yaml
 
 from benchmarks.cases import CASES
 from benchmarks.comparison import compare, describe
+from benchmarks.harness import parse_overrides
 from megatron.kernels.device import has_bfloat16
 
 
-def main() -> None:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default 160m, or cpu")
     parser.add_argument("--peers", nargs="*", metavar="VARIANT", help="time only these variants of the peers")
-    parser.add_argument("--runs", type=int, metavar="N", help="of each side; by default 3 on a CPU, and 1 on a GPU")
+    parser.add_argument("--runs", type=int, metavar="N", help="of each trainer; by default 3 on a CPU, and 1 on a GPU")
     parser.add_argument("--length", type=int, help="another sequence length")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a key for Deepy's side")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key for Deepy")
+    args = parser.parse_args()
+    unknown = set(args.cases) - set(CASES)
+    if unknown:
         parser.error(f"no such case: {', '.join(unknown)}")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
     gpu = torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads"
+    if gpu:
+        hardware = torch.cuda.get_device_name()
+        default_case = "160m"
+        default_runs = 1
+    else:
+        hardware = f"CPU, {torch.get_num_threads()} threads"
+        default_case = "cpu"
+        default_runs = 3
     print(f"{hardware}, torch {torch.__version__}")
-    keys = {key: yaml.safe_load(value) for key, _, value in (item.partition("=") for item in arguments.set)}
+
+    overrides = parse_overrides(args.set)
     cases = {}
-    for name in arguments.cases or ["160m" if gpu else "cpu"]:
+    for name in args.cases or [default_case]:
         case = CASES[name]
-        peers = case.peers if arguments.peers is None else tuple(arguments.peers)
-        case = replace(case, peers=peers, length=arguments.length or case.length, keys={**case.keys, **keys})
+        case = replace(case, length=args.length or case.length, keys={**case.keys, **overrides})
+        if args.peers is not None:
+            case = replace(case, baselines=tuple(args.peers))
         if case.keys.get("precision") == "bfloat16" and not (gpu or has_bfloat16(torch.device("cpu"))):
             print(f"{name}: not measured: this CPU has no instructions for bfloat16")
         else:
             cases[name] = case
-    for name, comparison in compare(cases, arguments.runs or (1 if gpu else 3), gpu):
+    for name, comparison in compare(cases, args.runs or default_runs, gpu):
         print(*describe(name, cases[name], comparison), sep="\n", flush=True)
 
 

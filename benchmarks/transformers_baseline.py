@@ -1,6 +1,14 @@
-"""The peer of benchmarks/train.py: a `transformers` model with every setting that helps it.
+"""A baseline for benchmarks/train.py: a `transformers` model with every setting that makes it faster.
 
-It runs under DeepSpeed ZeRO-1, or as `no-engine` in a bare loop with autocast. It is spared a data loader and logging.
+It trains under DeepSpeed ZeRO-1, with no data loader and no logging. A variant is a list of options joined by "+":
+
+    compiled     compile each layer and the loss
+    cudnn        use cuDNN's attention
+    liger        use Liger's kernels
+    no-engine    train in a plain loop under autocast, without DeepSpeed
+    fp32-sum     accumulate gradients in fp32
+    grouped_mm   run the experts as grouped matmuls
+    mambapy      use mamba.py's scan
 """
 
 import os
@@ -13,49 +21,53 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
-from benchmarks.peer import Step, join_alone, time_steps
+from benchmarks.baseline_timing import TrainStep, init_single_rank_group, time_steps
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), labels.flatten())
 
 
-class Loss(nn.Module):
+class ModelWithLoss(nn.Module):
+    """A randomly initialised causal language model whose forward pass returns its loss."""
+
     def __init__(self, job: dict[str, Any], device: torch.device) -> None:
         super().__init__()
-        self.liger = "liger" in job["variant"]
-        config, words = AutoConfig.for_model(**job["config"], use_cache=False), job["variant"].split("+")
-        kernels = {"experts_implementation": "grouped_mm" if "grouped_mm" in words else "eager"}
+        self.use_liger = "liger" in job["variant"]
+        options = job["variant"].split("+")
+        config = AutoConfig.for_model(**job["config"], use_cache=False)
+        kernels = {"experts_implementation": "grouped_mm" if "grouped_mm" in options else "eager"}
         if config.model_type == "mamba":
-            config.use_mambapy = "mambapy" in words
+            config.use_mambapy = "mambapy" in options
         else:
             kernels["attn_implementation"] = "sdpa"
         with device:
             self.model = AutoModelForCausalLM.from_config(config, **kernels)
-        if self.liger:
+        if self.use_liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
             _apply_liger_kernel_to_instance(self.model)
         if job["recompute"]:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.head_loss = torch.compile(head_loss) if "compiled" in job["variant"] else head_loss
+        self.head_loss = head_loss
         if "compiled" in job["variant"]:
+            self.head_loss = torch.compile(head_loss)
             for layer in self.model.base_model.layers:
                 layer.compile()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.liger:
+        if self.use_liger:
             return self.model(input_ids=tokens, labels=tokens).loss
         hidden = self.model.base_model(input_ids=tokens).last_hidden_state
         return self.head_loss(hidden, self.model.get_output_embeddings().weight, tokens.roll(-1, 1))
 
 
-def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Step:
-    import deepspeed  # here, so that the bare loop does not pay for its memory
+def build_deepspeed_step(job: dict[str, Any], model: ModelWithLoss, optimizer: torch.optim.Optimizer) -> TrainStep:
+    import deepspeed  # imported here, so that it does not add to the plain loop's memory
 
     os.environ["LOCAL_RANK"] = "0"
     deepspeed.ops.__compatible_ops__ = {}
-    join_alone()
+    init_single_rank_group()
     config = {
         "train_micro_batch_size_per_gpu": job["micro_batch"],
         "gradient_accumulation_steps": job["accumulation"],
@@ -76,7 +88,7 @@ def deepspeed_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Opti
     return step
 
 
-def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer) -> Step:
+def build_plain_step(job: dict[str, Any], model: ModelWithLoss, optimizer: torch.optim.Optimizer) -> TrainStep:
     def step(batches: Tensor) -> None:
         for batch in batches:
             with torch.autocast(batch.device.type, torch.bfloat16, enabled=job["bfloat16"]):
@@ -89,19 +101,22 @@ def bare_step(job: dict[str, Any], model: Loss, optimizer: torch.optim.Optimizer
     return step
 
 
-def build(job: dict[str, Any], device: torch.device) -> Step:
-    # No sample is packed, and to find that out it would wait for the device in every forward pass.
+def build_step(job: dict[str, Any], device: torch.device) -> TrainStep:
+    # No sample is packed, and checking for that would wait for the device in every forward pass.
     masking_utils.find_packed_sequence_indices = lambda positions: None
-    model = Loss(job, device).train()
+    model = ModelWithLoss(job, device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), fused=True)
-    step = (bare_step if "no-engine" in job["variant"] else deepspeed_step)(job, model, optimizer)
+    if "no-engine" in job["variant"]:
+        step = build_plain_step(job, model, optimizer)
+    else:
+        step = build_deepspeed_step(job, model, optimizer)
 
-    def step_with_chosen_attention(batches: Tensor) -> None:
+    def step_with_attention_backend(batches: Tensor) -> None:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if "cudnn" in job["variant"] else nullcontext():
             step(batches)
 
-    return step_with_chosen_attention
+    return step_with_attention_backend
 
 
 if __name__ == "__main__":
-    time_steps(build)
+    time_steps(build_step)

@@ -1,4 +1,7 @@
-"""The peer of benchmarks/tuning.py. It takes one JSON argument, and writes the time at which each epoch ended."""
+"""The baseline of benchmarks/tuning.py: TRL with PEFT.
+
+It takes one JSON argument, and writes the time at which each epoch ended to a JSON file.
+"""
 
 import json
 import sys
@@ -13,16 +16,28 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 
+class EpochTimer(TrainerCallback):
+    def __init__(self) -> None:
+        self.end_times: list[float] = []
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.end_times.append(time.perf_counter())
+
+
 def main() -> None:
-    job, ends = json.loads(sys.argv[1]), []
-
-    class Clock(TrainerCallback):
-        def on_epoch_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-    name, fields = ("DPO", ["chosen", "rejected"]) if job["case"] == "dpo" else ("SFT", ["completion"])
+    job = json.loads(sys.argv[1])
+    config_class: Any
+    trainer_class: Any
+    if job["case"] == "dpo":
+        config_class = trl.DPOConfig
+        trainer_class = trl.DPOTrainer
+        columns = ["prompt", "chosen", "rejected"]
+    else:
+        config_class = trl.SFTConfig
+        trainer_class = trl.SFTTrainer
+        columns = ["prompt", "completion"]
     records = [json.loads(line) for line in Path(job["source"]).read_text().splitlines()]
-    settings = getattr(trl, f"{name}Config")(
+    config = config_class(
         str(Path(job["result"]).parent),
         per_device_train_batch_size=job["micro_batch"],
         gradient_accumulation_steps=job["accumulation"],
@@ -35,14 +50,16 @@ def main() -> None:
         save_strategy="no",
         report_to=[],
     )
-    getattr(trl, f"{name}Trainer")(
+    timer = EpochTimer()
+    trainer = trainer_class(
         AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32, attn_implementation="sdpa"),
-        args=settings,
-        train_dataset=Dataset.from_list(records).select_columns(["prompt", *fields]),
+        args=config,
+        train_dataset=Dataset.from_list(records).select_columns(columns),
         peft_config=peft.LoraConfig(r=job["rank"], lora_alpha=2 * job["rank"], target_modules="all-linear"),
-        callbacks=[Clock()],
-    ).train()
-    Path(job["result"]).write_text(json.dumps(ends))
+        callbacks=[timer],
+    )
+    trainer.train()
+    Path(job["result"]).write_text(json.dumps(timer.end_times))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 #!/usr/bin/env python
-"""Kills, hangs up on and derails a two-rank run at random moments, and compares its end with an unbroken run's."""
+"""Injects faults into a two-rank training run, and checks that it ends exactly as an uninterrupted run does.
+
+Each round starts `deepy train` again, and ends it with a signal at a random moment or makes it diverge. No round may
+lose a checkpoint, print a traceback or leave a process behind.
+"""
 
 import argparse
 import contextlib
@@ -19,10 +23,10 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS_PER_KILL = 6
-STOP_SECONDS = 60
-RUN_SECONDS = 1800
-# Taken in turn. Their counts have no common factor, so every way meets every moment.
-WAYS = (
+STOP_TIMEOUT_SECONDS = 60
+RUN_TIMEOUT_SECONDS = 1800
+# Rounds cycle through both tuples. Their lengths are coprime, so every fault occurs at every moment.
+FAULTS = (
     "SIGKILL to a rank",
     "a divergence",
     "SIGKILL to a loader worker, then a hang-up",
@@ -58,8 +62,8 @@ CONFIG = {
 }
 
 
-def heed_the_terminal() -> None:
-    """In the background or under nohup, a child would inherit "ignore"."""
+def reset_signal_handlers() -> None:
+    """Restore SIGINT and SIGHUP, which a child would inherit as ignored in the background or under nohup."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 
@@ -68,16 +72,16 @@ class Attempt:
     """One start of `deepy train`."""
 
     def __init__(self, save: Path, steps: int, *overrides: str) -> None:
-        self.save, self.log = save, save.with_suffix(".log")
+        self.save = save
+        self.log = save.with_suffix(".log")
         config = save.with_suffix(".yml")
         config.write_text(json.dumps({**CONFIG, "save": str(save), "train_iters": steps}))
         self._earlier_records = len(self._records())
+        command = [sys.executable, str(ROOT / "deepy.py"), "train", str(config)]
+        command += [f"--set={override}" for override in overrides]
         with self.log.open("w") as log:
             self.launcher = psutil.Popen(
-                [sys.executable, str(ROOT / "deepy.py"), "train", str(config), *(f"--set={o}" for o in overrides)],
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                preexec_fn=heed_the_terminal,
+                command, stdout=log, stderr=subprocess.STDOUT, preexec_fn=reset_signal_handlers
             )
 
     def ranks(self) -> list[psutil.Process]:
@@ -85,12 +89,13 @@ class Attempt:
             return [child for child in self.launcher.children() if "megatron.run" in child.cmdline()]
         return []
 
-    def step(self) -> int:
-        """The last step that this attempt has recorded."""
+    def last_step(self) -> int:
+        """Return the last step that this attempt has recorded, or 0."""
         records = self._records()[self._earlier_records :]
         return json.loads(records[-1])["step"] if records else 0
 
     def start_step(self) -> int | None:
+        """Return the step from which this attempt continued, or None if it has recorded nothing."""
         records = self._records()[self._earlier_records :]
         return json.loads(records[0])["start_step"] if records else None
 
@@ -98,7 +103,7 @@ class Attempt:
         return any(self.save.glob(".unfinished-*"))
 
     def wait_until(self, condition: Callable[[], bool], pause: float = 0.02) -> None:
-        deadline = time.monotonic() + RUN_SECONDS
+        deadline = time.monotonic() + RUN_TIMEOUT_SECONDS
         while not condition():
             if self.launcher.poll() is not None or time.monotonic() > deadline:
                 self.launcher.kill()
@@ -106,67 +111,96 @@ class Attempt:
             time.sleep(pause)
 
     def finish(self, status: int | None = 0) -> None:
-        found = self.launcher.wait(RUN_SECONDS)
-        self.expect(status in (None, found), f"the run ended with status {found}")
+        """Wait for the launcher to exit with `status`, or with any status if that is None."""
+        exit_status = self.launcher.wait(RUN_TIMEOUT_SECONDS)
+        self.expect(status in (None, exit_status), f"the run ended with status {exit_status}")
         self.expect("Traceback" not in self.log.read_text(), "there is a traceback")
 
-    def expect(self, condition: object, otherwise: str) -> None:
+    def expect(self, condition: object, problem: str) -> None:
+        """Exit with `problem` and the run's log, unless `condition` holds."""
         if not condition:
-            sys.exit(f"FAILED: {otherwise}:\n{self.log.read_text()}")
+            sys.exit(f"FAILED: {problem}:\n{self.log.read_text()}")
 
     def _records(self) -> list[bytes]:
+        """Return the complete lines of the metrics file, which all attempts share."""
         path = self.save / "metrics.jsonl"
         return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
-def kill(attempt: Attempt, way: str, moment: str, step: int, generator: random.Random) -> float:
-    """Returns the seconds that the job's last process lived on."""
+def inject_fault(attempt: Attempt, fault: str, moment: str, step: int, rng: random.Random) -> float:
+    """End the attempt with `fault` at `moment`, and return the seconds that its processes took to exit."""
     attempt.wait_until(lambda: len(attempt.ranks()) == 2)
-    if moment == "start-up" and "loader" not in way:
-        deadline = time.monotonic() + generator.uniform(0, 10)
-        attempt.wait_until(lambda: time.monotonic() > deadline or attempt.step() > 0)
+    if moment == "start-up" and "loader" not in fault:
+        deadline = time.monotonic() + rng.uniform(0, 10)
+        attempt.wait_until(lambda: time.monotonic() > deadline or attempt.last_step() > 0)
     else:
-        attempt.wait_until(lambda: attempt.step() >= step)
-    if "loader" in way:
-        generator.choice([worker for rank in attempt.ranks() for worker in rank.children()]).kill()
+        attempt.wait_until(lambda: attempt.last_step() >= step)
+    if "loader" in fault:
+        rng.choice([worker for rank in attempt.ranks() for worker in rank.children()]).kill()
         attempt.wait_until(lambda: "a loader process ended" in attempt.log.read_text())
-    ranks, everything = attempt.ranks(), [attempt.launcher, *attempt.launcher.children(recursive=True)]
+
+    ranks = attempt.ranks()
+    processes = [attempt.launcher, *attempt.launcher.children(recursive=True)]
     if moment == "a save":
         attempt.wait_until(attempt.is_saving, pause=0.001)
-    time.sleep(generator.uniform(0, 0.005 if moment == "a save" else 0.05))
-    number = signal.SIGHUP if "hang-up" in way else signal.SIGINT if way == "Ctrl-C" else signal.SIGKILL
-    victims = {"SIGKILL to a rank": [generator.choice(ranks)], "SIGKILL to everything": everything}
-    for victim in victims.get(way, [attempt.launcher]):
+        time.sleep(rng.uniform(0, 0.005))
+    else:
+        time.sleep(rng.uniform(0, 0.05))
+
+    signal_number = signal_for(fault)
+    victims = {"SIGKILL to a rank": [rng.choice(ranks)], "SIGKILL to everything": processes}
+    for victim in victims.get(fault, [attempt.launcher]):
         with contextlib.suppress(psutil.NoSuchProcess):
-            victim.send_signal(number)
+            victim.send_signal(signal_number)
     start = time.monotonic()
-    while left := [process for process in everything if is_alive(process)]:
-        if time.monotonic() - start > STOP_SECONDS:
-            for process in left:
-                process.kill()
-            sys.exit(f"FAILED: {left} outlived {way}")
-        time.sleep(0.05)
-    saves = number == signal.SIGHUP and attempt.step() > 0
-    attempt.finish(0 if saves else None)
-    attempt.expect(not saves or last_safe_step(attempt.save) == attempt.step(), "the hang-up lost steps")
+    wait_for_exit(processes, fault)
+
+    if signal_number == signal.SIGHUP and attempt.last_step() > 0:
+        # After a hang-up, a run that has trained must save and exit cleanly.
+        attempt.finish(status=0)
+        attempt.expect(last_safe_step(attempt.save) == attempt.last_step(), "the hang-up lost steps")
+    else:
+        attempt.finish(status=None)
     return time.monotonic() - start
 
 
-def diverge(attempt: Attempt) -> str:
-    """Return the override with which the run offers to roll back."""
+def signal_for(fault: str) -> signal.Signals:
+    if "hang-up" in fault:
+        return signal.SIGHUP
+    if fault == "Ctrl-C":
+        return signal.SIGINT
+    return signal.SIGKILL
+
+
+def wait_for_exit(processes: list[psutil.Process], fault: str) -> None:
+    """Wait for all `processes` to exit. If some take too long, kill them and fail."""
+    deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
+    while alive := [process for process in processes if is_alive(process)]:
+        if time.monotonic() > deadline:
+            for process in alive:
+                process.kill()
+            sys.exit(f"FAILED: {alive} outlived {fault}")
+        time.sleep(0.05)
+
+
+def wait_for_divergence(attempt: Attempt) -> str:
+    """Wait for a diverging run to fail, and return the override that it suggests for rolling back."""
     attempt.finish(status=1)
-    offer = re.search(r"--set (iteration=\d+)", attempt.log.read_text())
-    attempt.expect(offer, "no healthy checkpoint was offered")
-    return offer[1] if offer else ""
+    match = re.search(r"--set (iteration=\d+)", attempt.log.read_text())
+    attempt.expect(match, "no healthy checkpoint was offered")
+    assert match is not None
+    return match[1]
 
 
 def last_safe_step(save: Path) -> int:
-    """The newest step that a kill or a divergence cannot cost the run."""
+    """Return the step of the newest healthy checkpoint, which no kill or divergence may lose, or 0."""
     from megatron.checkpoint.format import find_step_folder
     from megatron.checkpoint.retention import last_healthy_step
 
     latest = find_step_folder(save)
-    return (latest and last_healthy_step(save, int(latest.name.removeprefix("global_step")))) or 0
+    if latest is None:
+        return 0
+    return last_healthy_step(save, int(latest.name.removeprefix("global_step"))) or 0
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -175,65 +209,84 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def differences(run: Path, reference: Path, steps: int) -> list[str]:
-    """Weight and optimizer files are compared as bytes, and losses as `deepy plot` reads them."""
+def find_differences(run: Path, reference: Path, steps: int) -> list[str]:
+    """Return the names of the checkpoint files and loss curves in which two runs differ.
+
+    Weight and optimizer files are compared as bytes, and losses as `deepy plot` reads them.
+    """
     from megatron.tracking.metrics_file import read_metrics
 
-    def outcome(save: Path) -> dict[str, object]:
+    def read_results(save: Path) -> dict[str, object]:
         files = {path.name: path.read_bytes() for path in (save / f"global_step{steps}").glob("*.safetensors")}
         (curves,) = read_metrics(save / "metrics.jsonl").runs.values()
         if not files or len(curves["train/loss"]) != steps:
             sys.exit(f"FAILED: {save} lacks its last checkpoint, or the loss of some step")
         return {**files, **{name: curves[name] for name in ("train/loss", "valid/loss", "test/loss")}}
 
-    ours, theirs = outcome(run), outcome(reference)
-    return [name for name in sorted(ours.keys() | theirs.keys()) if ours.get(name) != theirs.get(name)]
+    actual = read_results(run)
+    expected = read_results(reference)
+    return [name for name in sorted(actual.keys() | expected.keys()) if actual.get(name) != expected.get(name)]
 
 
 def soak(folder: Path, kills: int, seed: int) -> None:
-    generator = random.Random(seed)
+    """Train a reference run, and then the same run through `kills` rounds of faults. Exit if they differ."""
+    rng = random.Random(seed)
     steps = STEPS_PER_KILL * kills + 30  # the margin keeps the run from ending before its last kill
     Attempt(folder / "unbroken", steps).finish()
-    targets = sorted(generator.randint(1, STEPS_PER_KILL * kills) for _ in range(kills))
-    save, slowest, saves_cut_short = folder / "killed", 0.0, 0
-    # Once the run has gone back, every later command repeats that, as a scheduler's requeue would.
+
+    fault_steps = sorted(rng.randint(1, STEPS_PER_KILL * kills) for _ in range(kills))
+    save = folder / "killed"
+    slowest_exit = 0.0
+    interrupted_saves = 0
+    # After a rollback, every later command repeats its override, as a scheduler's requeue would.
     rollback: list[str] = []
-    for number, step in enumerate(targets):
-        way, moment, safe = WAYS[number % len(WAYS)], MOMENTS[number % len(MOMENTS)], last_safe_step(save)
-        if way == "a divergence":
-            ruin = ("optimizer.params.lr=1e12", "override_lr_scheduler=true")
-            attempt = Attempt(save, steps, *ruin, *([f"iteration={safe}"] if rollback else []))
-            rollback, summary = [diverge(attempt)], way
+    for number, step in enumerate(fault_steps):
+        fault = FAULTS[number % len(FAULTS)]
+        moment = MOMENTS[number % len(MOMENTS)]
+        safe_step = last_safe_step(save)
+        if fault == "a divergence":
+            overrides = ["optimizer.params.lr=1e12", "override_lr_scheduler=true"]
+            if rollback:
+                overrides.append(f"iteration={safe_step}")
+            attempt = Attempt(save, steps, *overrides)
+            rollback = [wait_for_divergence(attempt)]
+            summary = fault
         else:
             attempt = Attempt(save, steps, *rollback)
-            slowest = max(slowest, kill(attempt, way, moment, step, generator))
-            saves_cut_short += moment == "a save" and attempt.is_saving()
-            summary = f"{way} during {moment}"
-        attempt.expect(attempt.start_step() in (None, safe), f"the run did not go on from step {safe}")
-        attempt.expect(last_safe_step(save) >= safe, f"the checkpoint of step {safe} is lost")
+            slowest_exit = max(slowest_exit, inject_fault(attempt, fault, moment, step, rng))
+            if moment == "a save" and attempt.is_saving():
+                interrupted_saves += 1
+            summary = f"{fault} during {moment}"
+        attempt.expect(attempt.start_step() in (None, safe_step), f"the run did not go on from step {safe_step}")
+        attempt.expect(last_safe_step(save) >= safe_step, f"the checkpoint of step {safe_step} is lost")
         errors = [line for line in attempt.log.read_text().splitlines() if line.startswith("error")]
-        summary += f", after step {attempt.step()}: status {attempt.launcher.returncode}"
+        summary += f", after step {attempt.last_step()}: status {attempt.launcher.returncode}"
         print(f"{number + 1}. {summary}", *errors, sep="\n   ", flush=True)
+
     Attempt(save, steps, *rollback).finish()
-    if different := differences(save, folder / "unbroken", steps):
-        sys.exit(f"FAILED: these differ from the unbroken run's: {', '.join(different)}")
-    print(f"{kills} rounds in {steps} steps; {saves_cut_short} cut a save short; the slowest end took {slowest:.1f} s.")
+    differences = find_differences(save, folder / "unbroken", steps)
+    if differences:
+        sys.exit(f"FAILED: these differ from the unbroken run's: {', '.join(differences)}")
+    print(
+        f"{kills} rounds in {steps} steps; {interrupted_saves} cut a save short; "
+        f"the slowest end took {slowest_exit:.1f} s."
+    )
     print("Weights, optimizer state and losses equal the unbroken run's, bit for bit.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="keep the runs in a new folder under this one")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # GPU kernels do not repeat bit for bit
-    if arguments.folder:
-        arguments.folder.mkdir(parents=True, exist_ok=True)
-        soak(Path(tempfile.mkdtemp(dir=arguments.folder.resolve())), arguments.kills, arguments.seed)
+    if args.folder:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        soak(Path(tempfile.mkdtemp(dir=args.folder.resolve())), args.kills, args.seed)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            soak(Path(folder), arguments.kills, arguments.seed)
+            soak(Path(folder), args.kills, args.seed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Checks that Deepy computes rightly on this GPU, times it beside its peers, and holds its estimates to the result.
+"""Checks Deepy's results on this GPU, times it against its baselines, and compares its estimates with the measurements.
 
     python -m benchmarks.gpu [PART ...] [--results FILE] [--rehearse]
 
@@ -26,36 +26,53 @@ from megatron.launch.hosts import gpu_count
 from megatron.messages import UserError
 
 PART_SECONDS = 570
-SPEED = ["160m", "1.4b", "1.4b-fp8", "qwen2-1.5b", "llama-1b"]
-WITH_EXPERTS = ["olmoe"]
+DENSE_CASES = ["160m", "1.4b", "1.4b-fp8", "qwen2-1.5b", "llama-1b"]
+MOE_CASES = ["olmoe"]
 
 
-def check(results: Results, seconds: float) -> bool:
+def check_correctness(results: Results, timeout: float) -> bool:
     passed = True
-    for name, outcome in run_checks(seconds):
+    for name, outcome in run_checks(timeout):
         results.add("checks", name, asdict(outcome))
-        print(f"{'ok    ' if outcome.passed else 'FAILED'} {name}: {outcome.summary}", flush=True)
+        status = "ok" if outcome.passed else "FAILED"
+        print(f"{status:<6} {name}: {outcome.summary}", flush=True)
         passed &= outcome.passed
     return passed
 
 
-def time_cases(names: list[str], results: Results, seconds: float) -> bool:
+def time_cases(names: list[str], results: Results, timeout: float) -> bool:
     passed = True
-    for name, comparison in compare({name: CASES[name] for name in names}, runs=1, gpu=True, seconds=seconds):
+    cases = {name: CASES[name] for name in names}
+    for name, comparison in compare(cases, runs=1, gpu=True, timeout=timeout):
         results.add("speed", name, asdict(comparison))
         print(*describe(name, CASES[name], comparison), sep="\n", flush=True)
         passed &= not comparison.failures
     return passed
 
 
+# Each part takes the results file and a timeout in seconds, and returns whether it passed.
 PARTS: dict[str, Callable[[Results, float], bool]] = {
-    "checks": check,
-    "speed": partial(time_cases, SPEED),
-    "experts": partial(time_cases, WITH_EXPERTS),
+    "checks": check_correctness,
+    "speed": partial(time_cases, DENSE_CASES),
+    "experts": partial(time_cases, MOE_CASES),
     "long": partial(time_cases, ["qwen2-1.5b-128k"]),
     "offload": partial(time_cases, ["qwen2-7b-32k"]),
-    "estimates": partial(estimates.compare_with_measured, SPEED + WITH_EXPERTS),
+    "estimates": partial(estimates.compare_with_measured, DENSE_CASES + MOE_CASES),
 }
+
+
+def run_part(part: str, results: Results) -> bool:
+    """Run one part, and record whether it passed. An exception is recorded too, and counts as a failure."""
+    print(f"== {part}", flush=True)
+    start = time.monotonic()
+    try:
+        passed = PARTS[part](results, PART_SECONDS)
+    except Exception:
+        results.add("errors", part, traceback.format_exc())
+        traceback.print_exc(file=sys.stdout)
+        passed = False
+    results.add("parts", part, {"passed": passed, "seconds": round(time.monotonic() - start)})
+    return passed
 
 
 def main() -> int:
@@ -64,9 +81,10 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--results", type=Path, default=Path("gpu-results.json"), metavar="FILE")
-    parser.add_argument("--rehearse", action="store_true", help="on a GPU that does nothing: no figure means anything")
+    parser.add_argument("--rehearse", action="store_true", help="run on the null driver: all figures are meaningless")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
+    unknown = set(args.parts) - set(PARTS)
+    if unknown:
         parser.error(f"no such part: {', '.join(unknown)}")
     if args.rehearse:
         os.environ[REHEARSAL] = "1"
@@ -77,20 +95,16 @@ def main() -> int:
         results = Results(args.results, describe_machine(args.rehearse) if needs_gpu else None)
     except (UserError, OSError) as error:
         parser.error(str(error))
+
     failed = []
     for part in args.parts or PARTS:
-        print(f"== {part}", flush=True)
-        start = time.monotonic()
-        try:
-            passed = PARTS[part](results, PART_SECONDS)
-        except Exception:
-            results.add("errors", part, traceback.format_exc())
-            traceback.print_exc(file=sys.stdout)
-            passed = False
-        results.add("parts", part, {"passed": passed, "seconds": round(time.monotonic() - start)})
-        failed += [part] * (not passed)
-    print(f"wrote {args.results}" + f". Something failed in: {', '.join(failed)}" * bool(failed))
-    return int(bool(failed))
+        if not run_part(part, results):
+            failed.append(part)
+    if failed:
+        print(f"wrote {args.results}. Something failed in: {', '.join(failed)}")
+        return 1
+    print(f"wrote {args.results}")
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sets `deepy check`'s memory estimate and the rehearsal's time estimate beside what was measured. It needs no GPU."""
+"""Compares `deepy check`'s memory estimate and the rehearsal's time estimate with measured results. Needs no GPU."""
 
 import json
 import os
@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.cases import CASES, Case
-from benchmarks.comparison import DEEPY
+from benchmarks.comparison import DEEPY, Timing
 from benchmarks.gpu.results import Results
 from benchmarks.harness import RunFailed
 from benchmarks.rehearsal.case import rehearse
-from benchmarks.sides import Timing
 from megatron.config.layout import plan_batch
 from megatron.plan.memory import GIB, estimate_memory
 from megatron.plan.summary import build_workload
@@ -18,42 +17,63 @@ from megatron.plan.summary import build_workload
 MEMORY_TOLERANCE = 0.1
 
 
-def compare_with_measured(rehearsed: list[str], results: Results, seconds: float) -> bool:
-    """Only the cases in `rehearsed` get a time: the rehearsal counts no transfer to the host."""
-    measured = {
-        name: Timing(**entry["timings"][DEEPY][0])
-        for name, entry in results.section("speed").items()
-        if DEEPY in entry["timings"]
-    }
+def compare_with_measured(rehearsed_cases: list[str], results: Results, timeout: float) -> bool:
+    """Add estimates for each measured case to `results`, and return whether all memory estimates are within tolerance.
+
+    Only `rehearsed_cases` get a time estimate, because a rehearsal does not count transfers to the host. A failed
+    rehearsal fails the comparison.
+    """
+    measured = {}
+    for name, comparison in results.section("speed").items():
+        if DEEPY in comparison["timings"]:
+            measured[name] = Timing(**comparison["timings"][DEEPY][0])
     if not measured:
         print("nothing has been measured yet")
+        return False
+
+    rehearsals = {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        times = {name: pool.submit(_estimated_time, CASES[name], seconds) for name in measured if name in rehearsed}
-    passed = bool(measured)
+        for name in measured:
+            if name in rehearsed_cases:
+                rehearsals[name] = pool.submit(_estimate_time, CASES[name], timeout)
+
+    passed = True
     for name, timing in measured.items():
-        memory, step = _estimated_gib(CASES[name]), 1e3 * CASES[name].step_tokens / timing.rate
-        entry = {"estimated_gib": memory, "peak_gib": timing.peak_gib, "step_ms": step}
-        entry |= times[name].result() if name in times else {}
+        estimated_gib = _estimate_gib(CASES[name])
+        step_ms = 1e3 * CASES[name].step_tokens / timing.rate
+        entry = {"estimated_gib": estimated_gib, "peak_gib": timing.peak_gib, "step_ms": step_ms}
+        if name in rehearsals:
+            entry |= rehearsals[name].result()
         results.add("estimates", name, entry)
-        line = f"{name}: {memory:.1f} GiB estimated and {timing.peak_gib:.1f} measured ({memory / timing.peak_gib:.2f})"
-        if estimate := entry.get("estimated_ms"):
-            line += f"; {estimate:.1f} ms estimated and {step:.1f} measured ({estimate / step:.2f})"
-        print(line + "; the rehearsal failed" * ("error" in entry), flush=True)
-        passed &= abs(memory / timing.peak_gib - 1) <= MEMORY_TOLERANCE and "error" not in entry
+
+        memory_ratio = estimated_gib / timing.peak_gib
+        passed &= abs(memory_ratio - 1) <= MEMORY_TOLERANCE
+        line = f"{name}: {estimated_gib:.1f} GiB estimated and {timing.peak_gib:.1f} measured ({memory_ratio:.2f})"
+        estimated_ms = entry.get("estimated_ms")
+        if estimated_ms:
+            line += f"; {estimated_ms:.1f} ms estimated and {step_ms:.1f} measured ({estimated_ms / step_ms:.2f})"
+        if "error" in entry:
+            line += "; the rehearsal failed"
+            passed = False
+        print(line, flush=True)
     return passed
 
 
-def _estimated_gib(case: Case) -> float:
+def _estimate_gib(case: Case) -> float:
     config = case.config
     plan = plan_batch(config.training, config.parallel, 1)
     return estimate_memory(build_workload(config, config.model, plan, case.length)).device / GIB
 
 
-def _estimated_time(case: Case, seconds: float) -> dict[str, Any]:
-    keys = {key: value for key, value in case.deepy_keys.items() if key != "train_iters"}
-    words = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in keys.items()]
+def _estimate_time(case: Case, timeout: float) -> dict[str, Any]:
+    """Rehearse a case, and return the fields to add to its entry."""
+    words = [case.preset]
+    for key, value in case.deepy_keys.items():
+        if key != "train_iters":  # the rehearsal sets its own
+            # Compact JSON, because a case is split at spaces.
+            words.append(f"{key}={json.dumps(value, separators=(',', ':'))}")
     try:
-        estimate = rehearse(" ".join([case.preset, *words]), seconds=seconds).estimate
+        estimate = rehearse(" ".join(words), timeout=timeout).estimate
     except RunFailed as error:
         return {"error": str(error)}
     assert estimate is not None

@@ -1,4 +1,4 @@
-"""The file of results: sections of named entries, and the machine that they are from."""
+"""Reads and writes gpu-results.json: sections of named entries, and a description of the machine they came from."""
 
 import json
 import os
@@ -17,9 +17,12 @@ PACKAGES = ("torch", "triton", "nvidia-cudnn-cu13", "deepspeed", "transformers",
 
 
 class Results:
+    """The results file, which is rewritten atomically after every entry."""
+
     def __init__(self, path: Path, machine: dict[str, Any] | None) -> None:
-        """A file that exists is added to, if it is of the same GPU and software. With no `machine`, it must exist."""
-        self._path, self._content = path, {"version": VERSION, "machine": machine}
+        """Create the file, or extend one from the same GPU and software. Without `machine`, it must exist."""
+        self._path = path
+        self._content = {"version": VERSION, "machine": machine}
         if path.exists() or machine is None:
             self._content = {}
             with suppress(ValueError, TypeError):
@@ -31,21 +34,22 @@ class Results:
         self._write()
 
     def section(self, name: str) -> dict[str, Any]:
-        found = self._content.setdefault(name, {})
-        assert isinstance(found, dict)
-        return found
+        section = self._content.setdefault(name, {})
+        assert isinstance(section, dict)
+        return section
 
     def add(self, section: str, name: str, entry: object) -> None:
         self.section(section)[name] = entry
         self._write()
 
     def _write(self) -> None:
-        draft = self._path.with_name(f"{self._path.name}.partial")
-        draft.write_text(json.dumps(self._content, indent=1) + "\n")
-        draft.replace(self._path)
+        partial_path = self._path.with_name(f"{self._path.name}.partial")
+        partial_path.write_text(json.dumps(self._content, indent=1) + "\n")
+        partial_path.replace(self._path)
 
 
 def describe_machine(rehearsing: bool) -> dict[str, Any]:
+    """Return the GPU, the host and the installed versions of `PACKAGES`."""
     import torch
 
     versions = {"python": platform.python_version()}

@@ -19,7 +19,7 @@ from benchmarks.harness import RunFailed
 from benchmarks.rehearsal import report
 from benchmarks.rehearsal.case import rehearse
 from benchmarks.rehearsal.null_driver import GPUS, built_library
-from benchmarks.rehearsal.spills import unavoidable_spills
+from benchmarks.rehearsal.spills import find_unavoidable_spills
 from megatron.messages import UserError
 
 STANDARD_CASES = [
@@ -33,7 +33,7 @@ STANDARD_CASES = [
 ]
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.rehearsal", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -58,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def group_cases(words: Sequence[str]) -> list[str]:
-    """A key belongs to the preset before it, so a case needs no quotes on its way through make."""
+    """Join each KEY=VALUE word to the preset before it, so that a case needs no quotes when passed through make."""
     cases: list[str] = []
     for word in words:
         if "=" in word and cases:
@@ -69,7 +69,9 @@ def group_cases(words: Sequence[str]) -> list[str]:
 
 
 def run(args: argparse.Namespace, kernel_cache: Path) -> int:
-    rehearsals, failures = [], {}
+    """Rehearse and report each case, and return the exit status."""
+    rehearsals = []
+    failures = {}
     for case in args.cases or STANDARD_CASES:
         print(f"rehearsing {case}", file=sys.stderr, flush=True)
         try:
@@ -81,23 +83,33 @@ def run(args: argparse.Namespace, kernel_cache: Path) -> int:
         rehearsals.append(rehearsal)
         if (args.cases or args.detail) and not args.json:
             print(*report.describe(rehearsal, args.detail), "", sep="\n", flush=True)
-    spills = unavoidable_spills(kernel_cache)
+
+    spills = find_unavoidable_spills(kernel_cache)
     if args.json:
-        results = {"cases": [*map(report.as_json, rehearsals)], "failed": failures, "spills": [*map(asdict, spills)]}
-        print(json.dumps({"caveat": report.CAVEAT, **results}, indent=2))
+        results = {
+            "caveat": report.CAVEAT,
+            "cases": [report.as_json(rehearsal) for rehearsal in rehearsals],
+            "failed": failures,
+            "spills": [asdict(spill) for spill in spills],
+        }
+        print(json.dumps(results, indent=2))
     else:
-        lines = [] if args.cases else [*report.table(rehearsals)]
-        lines += [f"FAILED: {case}" for case in failures]
+        lines: list[str] = []
+        if not args.cases:
+            lines.extend(report.format_table(rehearsals))
+        lines.extend(f"FAILED: {case}" for case in failures)
         if rehearsals:
-            lines += [report.CAVEAT] * args.estimate + [*report.describe_spills(spills)]
+            if args.estimate:
+                lines.append(report.CAVEAT)
+            lines.extend(report.describe_spills(spills))
         print(*lines, sep="\n")
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 def main() -> int:
-    args = parse_arguments()
+    args = parse_args()
     try:
-        built_library()  # here, so that a missing tool is reported once and not for each case
+        built_library()  # built up front, so that a missing tool is reported once and not for each case
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

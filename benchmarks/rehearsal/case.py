@@ -1,7 +1,5 @@
-"""Rehearses one case, in a process of its own: torch keeps memory, so only a process's first peak is right."""
+"""Rehearses one case in a subprocess. torch holds on to memory, so only the first peak in a process is accurate."""
 
-import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -10,13 +8,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from benchmarks.harness import ROOT, RunFailed
+from benchmarks.harness import RunFailed, lines_with_prefix, subprocess_env
 from benchmarks.rehearsal.estimate import Estimate
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """Of one steady step on rank 0, unless a field says otherwise."""
+    """The counts for one steady-state step on rank 0, unless a field says otherwise. `--json` prints these fields."""
 
     case: str
     gpu: str
@@ -24,24 +22,25 @@ class Rehearsal:
     estimate: Estimate | None
     triton_launches: int
     torch_kernels: int
-    """Without those of cuBLAS, cuDNN and NCCL."""
+    """Launches of torch's own kernels, which excludes those of cuBLAS, cuDNN and NCCL."""
     syncs: dict[str, int]
     """How often the host waits for the device, by file:line."""
     collectives: dict[str, int]
     peak_gib: float
-    """Allocated through torch, so without the scratch space of cuDNN and NCCL."""
+    """The peak in torch's allocator, which excludes the workspaces of cuDNN and NCCL."""
     graphs: int
-    """Of the whole run."""
+    """Graphs compiled in the whole run."""
     graph_breaks: dict[str, int]
-    """Of the whole run, by reason."""
+    """Graph breaks in the whole run, by reason."""
     path: str = ""
-    """The run's `path:` line, without that word."""
+    """The run's `path:` line, without the prefix."""
     notes: tuple[str, ...] = ()
-    """The run's `note:` lines, likewise."""
+    """The run's `note:` lines, without the prefix."""
 
 
 REHEARSAL_JSON = TypeAdapter(Rehearsal)
-OF_THE_SETUP = re.compile(r"@/random")
+RANDOM_DATA_PATH = "@/random"
+"""Notes that mention this path are about the rehearsal's own dataset, and are dropped."""
 
 
 def rehearse(
@@ -51,40 +50,42 @@ def rehearse(
     *,
     estimate: bool = True,
     kernel_cache: Path | None = None,
-    seconds: float | None = None,
+    timeout: float | None = None,
 ) -> Rehearsal:
-    """`case` is a preset followed by KEY=VALUE words, in which @ stands for a temporary folder.
+    """Rehearse `case`: a preset followed by KEY=VALUE words, in which @ stands for a temporary folder.
 
-    Cases that share a `kernel_cache` compile less. Never use it on a real GPU: autotuning here picks at random.
+    Cases that share a `kernel_cache` compile less. Never use that cache on a real GPU, because autotuning on the null
+    driver picks at random.
     """
     with tempfile.TemporaryDirectory() as folder:
-        result, cache = Path(folder, "rehearsal.json"), Path(kernel_cache or folder).resolve()
-        command = [sys.executable, "-m", "benchmarks.rehearsal.watched_run", case, gpu, str(ranks), str(result)]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        result_path = Path(folder, "rehearsal.json")
+        command = [sys.executable, "-m", "benchmarks.rehearsal.watched_run", case, gpu, str(ranks), str(result_path)]
+        if estimate:
+            command.append("--estimate")
+        cache = Path(kernel_cache or folder).resolve()
+        env = subprocess_env() | {
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
             "TRITON_CACHE_DIR": str(cache / "triton"),
-            "COLUMNS": "10000",  # the run must not wrap the lines that are read here
         }
         try:
             process = subprocess.run(
-                command + ["--estimate"] * estimate,
-                env=environment,
+                command,
+                env=env,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                timeout=seconds,
+                timeout=timeout,
             )
         except subprocess.TimeoutExpired:
             raise RunFailed("out of time") from None
-        if process.returncode or not result.exists():
+        if process.returncode or not result_path.exists():
             raise RunFailed(f"{process.stdout[-4000:].strip()}\n(exit status {process.returncode})")
-        counted = REHEARSAL_JSON.validate_json(result.read_bytes())
+        rehearsal = REHEARSAL_JSON.validate_json(result_path.read_bytes())
     output = process.stdout.replace(folder, "@")
-    notes = tuple(note for note in _lines_after("note: ", output) if not OF_THE_SETUP.search(note))
-    return replace(counted, path="; ".join(_lines_after("path: ", output)), notes=notes)
+    notes = tuple(note for note in _unique_lines(output, "note: ") if RANDOM_DATA_PATH not in note)
+    return replace(rehearsal, path="; ".join(_unique_lines(output, "path: ")), notes=notes)
 
 
-def _lines_after(label: str, output: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(line.removeprefix(label) for line in output.splitlines() if line.startswith(label)))
+def _unique_lines(output: str, prefix: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(lines_with_prefix(output, prefix)))

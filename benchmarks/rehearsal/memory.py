@@ -24,48 +24,52 @@ from megatron.plan.summary import build_workload
 
 TOLERANCE = 0.1
 REPLICAS = 8
-# An offloaded optimizer takes real host memory, so it is cut into more shares.
+# An offloaded optimizer takes real host memory, so it is sharded over more replicas.
 REPLICAS_WITH_OFFLOAD = 64
 
 
-def cases_of(preset: str) -> Iterator[tuple[str, int]]:
-    """Each case, with its number of ranks. Stages 2 and 3 take no pipeline, and Muon does not take stage 3."""
+def preset_cases(preset: str) -> Iterator[tuple[str, int]]:
+    """Yield a preset's case for each ZeRO stage, with its number of ranks. A preset without a model has none."""
     settings = read_settings([preset])
     if "num_layers" not in settings.values:
         return
     config, _ = build_config(settings)
-    parallel, offloaded = config.parallel, config.parallel.zero_optimization.offload_optimizer.device == "cpu"
-    for stage in (1, 2, 3):
-        stages = parallel.stages if stage == 1 else 1
+    parallel = config.parallel
+    is_offloaded = parallel.zero_optimization.offload_optimizer.device == "cpu"
+    replicas = REPLICAS_WITH_OFFLOAD if is_offloaded else REPLICAS
+    for zero_stage in (1, 2, 3):
+        pipeline_stages = parallel.stages if zero_stage == 1 else 1  # ZeRO 2 and 3 do not support a pipeline
         keys = [
-            f"zero_optimization.stage={stage}",
-            f"pipe_parallel_size={stages}",
-            f"gradient_accumulation_steps={max(stages, 2)}",
+            f"zero_optimization.stage={zero_stage}",
+            f"pipe_parallel_size={pipeline_stages}",
+            f"gradient_accumulation_steps={max(pipeline_stages, 2)}",
             f"padded_vocab_size={config.model.padded_vocab_size or 50304}",
-            *["optimizer.type=Adam"] * (stage == 3 and config.optimizer.optimizer.type == "muon"),
         ]
-        yield " ".join([preset, *keys]), parallel.ranks_per_replica * (REPLICAS_WITH_OFFLOAD if offloaded else REPLICAS)
+        if zero_stage == 3 and config.optimizer.optimizer.type == "muon":
+            keys.append("optimizer.type=Adam")  # Muon does not support ZeRO 3
+        yield " ".join([preset, *keys]), parallel.ranks_per_replica * replicas
 
 
 def estimated_gib(case: str, ranks: int) -> float:
-    """For the first pipeline stage, to which the rehearsed rank belongs."""
+    """Return the memory estimate for the first pipeline stage, to which the rehearsed rank belongs."""
     preset, *keys = case.split()
     config, _ = build_config(read_settings([preset], None, ["train_batch_size=null", *keys]))
     plan = plan_batch(config.training, config.parallel, ranks)
-    return estimate_stage(build_workload(config, config.model, plan, config.data.seq_length or 0), 0).device / GIB
+    workload = build_workload(config, config.model, plan, config.data.seq_length or 0)
+    return estimate_stage(workload, 0).device / GIB
 
 
-def peak_gib(case: str, ranks: int, folder: Path) -> float:
-    """NaN where the run fails."""
-    kept = folder / f"{ranks} {case.replace('/', ' ')}.json"
-    if not kept.exists():
+def rehearsed_gib(case: str, ranks: int, folder: Path) -> float:
+    """Return the rehearsal's peak memory, or NaN if it fails. Results are cached in `folder`."""
+    cache_path = folder / f"{ranks} {case.replace('/', ' ')}.json"
+    if not cache_path.exists():
         try:
             rehearsal = rehearse(case, ranks=ranks, estimate=False, kernel_cache=folder)
         except RunFailed as error:
             print(f"{case}:\n{error}", file=sys.stderr)
             return float("nan")
-        kept.write_text(json.dumps(rehearsal.peak_gib))
-    return json.loads(kept.read_text())
+        cache_path.write_text(json.dumps(rehearsal.peak_gib))
+    return json.loads(cache_path.read_text())
 
 
 def main() -> int:
@@ -74,21 +78,22 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="rehearsals at a time")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the peaks here, and reuse those that it has")
     args = parser.parse_args()
-    cases = [case for preset in args.presets for case in cases_of(preset)]
+    cases = [case for preset in args.presets for case in preset_cases(preset)]
     print("| preset | ZeRO | ranks | estimate, GiB | rehearsal, GiB | ratio |\n|---|---|---|---|---|---|")
-    missed = 0
+    num_within = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        for (case, ranks), peak in zip(cases, pool.map(lambda it: peak_gib(it[0], it[1], folder), cases), strict=True):
-            estimate, (preset, stage, *_) = estimated_gib(case, ranks), case.split()
-            missed += not abs(estimate / peak - 1) <= TOLERANCE
-            print(
-                f"| {preset} | {stage[-1]} | {ranks} | {estimate:.2f} | {peak:.2f} | {estimate / peak:.2f} |",
-                flush=True,
-            )
-    print(f"\n{len(cases) - missed} of {len(cases)} are within {TOLERANCE:.0%}.")
-    return int(missed > 0)
+        peaks = pool.map(lambda pair: rehearsed_gib(pair[0], pair[1], folder), cases)
+        for (case, ranks), peak in zip(cases, peaks, strict=True):
+            estimate = estimated_gib(case, ranks)
+            ratio = estimate / peak
+            if abs(ratio - 1) <= TOLERANCE:
+                num_within += 1
+            preset, zero_key, *_ = case.split()
+            print(f"| {preset} | {zero_key[-1]} | {ranks} | {estimate:.2f} | {peak:.2f} | {ratio:.2f} |", flush=True)
+    print(f"\n{num_within} of {len(cases)} are within {TOLERANCE:.0%}.")
+    return 0 if num_within == len(cases) else 1
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from benchmarks.rehearsal.null_driver import cuda_packages
 
 @dataclass(frozen=True, order=True)
 class Spill:
+    """The resource usage of one compiled kernel."""
+
     kernel: str
     capability: int
     spilled_bytes: int
@@ -19,23 +21,30 @@ class Spill:
     shared_bytes: int
 
 
-def unavoidable_spills(kernel_cache: Path) -> list[Spill]:
-    """Of each kernel that spills in every candidate, the one that spills least. Only a GPU knows which would run."""
+def find_unavoidable_spills(kernel_cache: Path) -> list[Spill]:
+    """Return the best autotuning candidate of each kernel whose candidates all spill.
+
+    The best one is the one that spills least. Only timing on a GPU could tell which candidate would run.
+    """
     candidates = defaultdict(list)
     for binary in (kernel_cache / "triton").rglob("*.cubin"):
-        usage = _resource_usage(binary)
-        candidates[usage.capability, _origin(binary, kernel_cache)].append(usage)
-    return sorted({least for least in map(min, candidates.values()) if least.spilled_bytes})
+        usage = _read_resource_usage(binary)
+        candidates[usage.capability, _candidate_group(binary, kernel_cache)].append(usage)
+    best_candidates = {min(usages) for usages in candidates.values()}
+    return sorted(usage for usage in best_candidates if usage.spilled_bytes)
 
 
-def _origin(binary: Path, kernel_cache: Path) -> Path:
-    """What a kernel's candidates share. The name will not do, because kernels of other shapes have it too."""
+def _candidate_group(binary: Path, kernel_cache: Path) -> Path:
+    """Return the path that identifies a kernel across its candidates. Kernels of different shapes share names."""
     files = re.findall(r'\.file\s+\d+ "(.+?)"', binary.with_suffix(".ptx").read_text())
     # Inductor writes a file for each kernel. A hand-written one has no candidates: each of its variants runs.
-    return next((file for file in map(Path, files) if file.is_relative_to(kernel_cache.resolve())), binary)
+    for file in map(Path, files):
+        if file.is_relative_to(kernel_cache.resolve()):
+            return file
+    return binary
 
 
-def _resource_usage(binary: Path) -> Spill:
+def _read_resource_usage(binary: Path) -> Spill:
     cuobjdump = cuda_packages() / "triton/backends/nvidia/bin/cuobjdump"
     report = subprocess.check_output([cuobjdump, "--dump-resource-usage", binary], text=True)
     usage = {resource: int(amount) for resource, amount in re.findall(r"(REG|STACK):(\d+)", report)}

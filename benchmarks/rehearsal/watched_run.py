@@ -1,6 +1,6 @@
 """The process that `case.rehearse` starts: the real `deepy train` on the null driver, with its steps watched.
 
-torch, and all that imports it, is imported late, because the driver must be loaded first.
+torch and every module that imports it are imported inside functions, because the driver must be loaded first.
 """
 
 import argparse
@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness import random_data
+from benchmarks.harness import write_random_data
 from benchmarks.rehearsal.case import REHEARSAL_JSON, Rehearsal
 from benchmarks.rehearsal.estimate import Estimate
 from benchmarks.rehearsal.null_driver import GPUS, NullDriver
 from megatron.run import cli
 
-# Step 1 compiles. The tally has a step of its own, so that it cannot disturb the counts.
-TALLIED_STEP, COUNTED_STEP = 2, 3
+# Step 1 compiles. FLOPs and bytes are counted in a step of their own, so that this cannot disturb the other counts.
+ROOFLINE_STEP = 2
+COUNTED_STEP = 3
 GPUS_PER_NODE = 8
 SHORT_RUN = {
     "train_iters": COUNTED_STEP,
@@ -33,8 +34,11 @@ SHORT_RUN = {
 
 
 class StepWatcher:
-    def __init__(self, driver: NullDriver, tally: bool) -> None:
-        self._driver, self._tally = driver, tally
+    """Wraps each training step, to count FLOPs and bytes in one, and launches, syncs and memory in the next."""
+
+    def __init__(self, driver: NullDriver, count_work: bool) -> None:
+        self._driver = driver
+        self._count_work = count_work
         self.steps = 0
         self.estimate: Estimate | None = None
         self.calls: dict[str, Counter[str]] = {}
@@ -43,21 +47,21 @@ class StepWatcher:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        from benchmarks.rehearsal.roofline import tallying
+        from benchmarks.rehearsal.roofline import counting_work
 
         self.steps += 1
-        if self.steps == TALLIED_STEP and self._tally:
-            with tallying() as tally:
+        if self.steps == ROOFLINE_STEP and self._count_work:
+            with counting_work() as counter:
                 yield
-            self.estimate = tally.estimate()
+            self.estimate = counter.estimate()
         elif self.steps == COUNTED_STEP:
-            with self._counting():
+            with self._counting_calls():
                 yield
         else:
             yield
 
     @contextmanager
-    def _counting(self) -> Iterator[None]:
+    def _counting_calls(self) -> Iterator[None]:
         import torch
 
         torch.cuda.reset_peak_memory_stats()
@@ -67,29 +71,35 @@ class StepWatcher:
             yield
             torch.cuda.set_sync_debug_mode("default")
         self.peak_bytes = torch.cuda.max_memory_allocated()
-        self.syncs = Counter(_place(warning) for warning in caught if "synchronizing CUDA" in str(warning.message))
+        self.syncs = Counter(
+            _source_location(warning) for warning in caught if "synchronizing CUDA" in str(warning.message)
+        )
         # torch does not warn of every wait, but the driver sees them all.
-        if (unplaced := self.calls["sync"].total() - self.syncs.total()) > 0:
-            self.syncs["place unknown"] = unplaced
+        unlocated = self.calls["sync"].total() - self.syncs.total()
+        if unlocated > 0:
+            self.syncs["place unknown"] = unlocated
 
 
 def train(case: str, ranks: int, watcher: StepWatcher, folder: Path) -> int:
+    """Run `deepy train` in this process with `watcher` around each step, and return its exit status."""
     import torch._inductor.config
 
-    from benchmarks.rehearsal.stand_ins import standing_in
+    from benchmarks.rehearsal.patches import patch_for_null_driver
     from megatron.engine.engine import Engine
 
-    torch._inductor.config.benchmark_kernel = True  # also without a tally, so that both share compiled kernels
+    # Set with --no-estimate too, so that both modes share compiled kernels.
+    torch._inductor.config.benchmark_kernel = True
     real_step = Engine.train_step
 
     def watched_step(*args: Any, **kwargs: Any) -> Any:
         with watcher.step():
             return real_step(*args, **kwargs)
 
-    preset, *own_keys = case.split()
-    defaults = {**random_data(folder, 4096, 64), **SHORT_RUN, "log_dir": folder}
-    keys = [f"{key}={value}" for key, value in defaults.items()] + [key.replace("@", str(folder)) for key in own_keys]
-    with standing_in(ranks), mock.patch.object(Engine, "train_step", watched_step):
+    preset, *case_keys = case.split()
+    defaults = {**write_random_data(folder, 4096, 64), **SHORT_RUN, "log_dir": folder}
+    keys = [f"{key}={value}" for key, value in defaults.items()]
+    keys += [key.replace("@", str(folder)) for key in case_keys]
+    with patch_for_null_driver(ranks), mock.patch.object(Engine, "train_step", watched_step):
         status = cli.main(["train", preset, *(f"--set={key}" for key in keys)])
     for thread in threading.enumerate():
         if isinstance(thread, threading.Timer):
@@ -118,10 +128,12 @@ def summarize(case: str, gpu: str, ranks: int, watcher: StepWatcher) -> Rehearsa
     )
 
 
-def _place(warning: warnings.WarningMessage) -> str:
+def _source_location(warning: warnings.WarningMessage) -> str:
+    """Return a warning's file:line, with the file relative to the closest folder on `sys.path`."""
     file = Path(warning.filename)
-    within_packages = [file.relative_to(folder) for folder in sys.path if file.is_relative_to(folder)]
-    return f"{min(within_packages, key=lambda path: len(path.parts), default=file)}:{warning.lineno}"
+    relative_paths = [file.relative_to(folder) for folder in sys.path if file.is_relative_to(folder)]
+    shortest = min(relative_paths, key=lambda path: len(path.parts), default=file)
+    return f"{shortest}:{warning.lineno}"
 
 
 def main() -> int:
@@ -133,7 +145,8 @@ def main() -> int:
     parser.add_argument("--estimate", action="store_true")
     args = parser.parse_args()
     watcher = StepWatcher(NullDriver(GPUS[args.gpu], min(args.ranks, GPUS_PER_NODE)), args.estimate)
-    if status := train(args.case, args.ranks, watcher, args.result.parent):
+    status = train(args.case, args.ranks, watcher, args.result.parent)
+    if status:
         return status
     if watcher.steps < COUNTED_STEP:
         print(f"error: a rehearsal needs {COUNTED_STEP} steps, and this run took {watcher.steps}.", file=sys.stderr)

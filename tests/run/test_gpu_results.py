@@ -14,9 +14,9 @@ def test_a_failing_part_stops_no_other_and_results_add_up(tmp_path, monkeypatch,
         return command.main()
 
     monkeypatch.setenv(REHEARSAL, "1")
-    parts = {"broken": lambda *_: 1 / 0, "sound": lambda results, _: not results.add("speed", "case", 3)}
+    parts = {"broken": lambda *_: 1 / 0, "working": lambda results, _: not results.add("speed", "case", 3)}
     monkeypatch.setattr(command, "PARTS", parts | {"later": lambda *_: True})
-    assert (run("broken", "sound"), run("later")) == (1, 0)
+    assert (run("broken", "working"), run("later")) == (1, 0)
     found = json.loads((tmp_path / "r.json").read_text())
     assert [part["passed"] for part in found["parts"].values()] == [False, True, True]
     assert "ZeroDivisionError" in found["errors"]["broken"] and found["speed"] == {"case": 3}

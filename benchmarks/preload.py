@@ -1,6 +1,8 @@
-"""The process behind a `harness.Job`: it imports what a GPU run needs, waits for its turn, and then runs a module.
+"""The process behind a `harness.Job`: it does the slow imports, waits for a line on stdin, and then runs a module.
 
-Imports take longer than many a measurement. This way the GPU does not stand idle through them.
+    python -m benchmarks.preload MODULE [ARGUMENT ...]
+
+Importing takes longer than many of the measurements. Doing it ahead of time keeps the GPU from standing idle.
 """
 
 import importlib
@@ -23,13 +25,16 @@ def main() -> None:
     with ExitStack() as stack:
         if REHEARSAL in os.environ:
             NullDriver(GPUS["h100"], 1)
-            stack.enter_context(importlib.import_module("benchmarks.rehearsal.stand_ins").standing_in(1))
-        # On a CPU, `deepy train` sets torch's allocator up before the import.
+            # This imports torch, so it must follow the driver.
+            from benchmarks.rehearsal.patches import patch_for_null_driver
+
+            stack.enter_context(patch_for_null_driver(ranks=1))
+        # Nothing is preloaded on a CPU, where `deepy train` configures torch's allocator before importing torch.
         if has_gpu_driver() or REHEARSAL in os.environ:
             for name in (*SLOW_IMPORTS, module):
                 importlib.import_module(name)
         if sys.stdin.readline():
-            warnings.filterwarnings("ignore", module="runpy")  # that the module has been imported already
+            warnings.filterwarnings("ignore", module="runpy")  # it warns that the module is already imported
             runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
