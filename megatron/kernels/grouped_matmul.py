@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.linear import gradient_sum
-from megatron.kernels.matmul import add_ragged_matmul, ragged_matmul
+from megatron.kernels.matmul import add_ragged_matmul, ragged_matmul, ragged_tiles
 
 GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ALIGNMENT = 8  # torch's kernel needs both of a matrix's sizes to be multiples of this
@@ -163,7 +163,7 @@ def _to_rows(
         permuted = tokens.index_select(0, sources)
         return [kernel(permuted, stack, ends) for stack in stacks]
     results = [tokens.new_empty(len(sources), stack.shape[2]) for stack in stacks]
-    for expert, span in _spans(ends):
+    for expert, span in _spans(results[0], ends):
         permuted = tokens.index_select(0, sources[span])
         for stack, result in zip(stacks, results, strict=True):
             result[span] = ragged_matmul(permuted, stack[expert])
@@ -191,7 +191,7 @@ def _to_tokens(
         # Sums each token's rows in a fixed order. `index_add_` is not deterministic on a GPU.
         return F.embedding_bag(places, results, mode="sum")
     sums = first.new_zeros(len(places), first_stack.shape[2], dtype=torch.promote_types(first.dtype, torch.float32))
-    for expert, span in _spans(ends):
+    for expert, span in _spans(first, ends):
         results = ragged_matmul(first[span], first_stack[expert])
         for part, stack in more:
             results += ragged_matmul(part[span], stack[expert])
@@ -214,7 +214,7 @@ def _add_gradient(
     if _kernel_for(rows, total, triton):
         total += _new_gradient(total, rows, tokens, sources, ends, down, triton)
         return
-    for expert, span in _spans(ends):
+    for expert, span in _spans(rows, ends):
         permuted = tokens.index_select(0, sources[span])
         if down:
             add_ragged_matmul(total[expert], permuted, rows[span])
@@ -246,7 +246,9 @@ def _kernel_for(inputs: Tensor, stack: Tensor, triton: bool) -> GroupedMatmul | 
     return grouped_kernel(inputs.device, inputs.dtype, stack.shape[1:], triton)
 
 
-def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Each expert that has rows, with their span. Gathered one expert at a time, tokens stay in a CPU's cache."""
-    bounds = enumerate(pairwise([0, *ends.tolist()]))
-    return ((expert, slice(start, stop)) for expert, (start, stop) in bounds if start < stop)
+def _spans(rows: Tensor, ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Yield each expert with a span of its rows. Gathered one span at a time, tokens stay in a CPU's cache."""
+    for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < stop:
+            for span in ragged_tiles(rows, start, stop):
+                yield expert, span

@@ -14,9 +14,11 @@ _PIECE_ELEMENTS = 2**20
 # In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
 _PAGE_ELEMENTS = 1024
 _ROW_PADDING = 32
-# oneDNN generates a kernel for each shape, and caches it. An expert's number of rows differs at each step, so it is
-# rounded up to a multiple of this. Without that, generating kernels makes oneDNN slower than MKL.
-_ROW_MULTIPLE = 16
+# oneDNN generates a kernel for each shape, and keeps it. An expert's number of rows differs at each step, so they are
+# taken in tiles and rounded up to a multiple, which leaves a few shapes. With every shape, generating kernels makes
+# oneDNN slower than MKL, and they pin freed memory in the heap.
+_RAGGED_TILE_ROWS = 256
+_ROW_MULTIPLE = 32
 
 
 def plain_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -63,6 +65,13 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         _add_in_pieces(total, left, right, plain_matmul)
+
+
+def ragged_tiles(rows: Tensor, start: int, stop: int) -> list[slice]:
+    """Divide `rows[start:stop]` into the tiles in which to give it to `ragged_matmul` and `add_ragged_matmul`."""
+    if not _use_onednn(rows[start:stop]):
+        return [slice(start, stop)]
+    return [slice(first, min(first + _RAGGED_TILE_ROWS, stop)) for first in range(start, stop, _RAGGED_TILE_ROWS)]
 
 
 def ragged_matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron.kernels import attention, cross_entropy, linear, matmul
+from megatron.kernels import attention, cross_entropy, grouped_matmul, linear, matmul
 from megatron.kernels.attention import AttentionPlan, attend, choose_backend, plain_attention, plan_attention
 from megatron.kernels.cross_entropy import LossOptions, fused_head_loss, plain_head_loss
 from megatron.kernels.fp8 import cast_once, fp8_linear, require_fp8
@@ -64,6 +64,20 @@ def test_matmuls_of_any_number_of_rows_match_fp64(rows, onednn, monkeypatch):
     matmul.add_ragged_matmul(total, left, right)
     assert relative_error(total, expected_total) < 1e-6
     assert relative_error(matmul.ragged_matmul(left, weight), left.double() @ weight.double()) < 1e-6
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_loop_over_experts_matches_fp64_with_more_rows_than_a_tile(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
+    choices = torch.tensor([0] * 600 + [2] * 257 + [3] * 5)[torch.randperm(862), None]  # expert 1 gets no token
+    routes, _ = grouped_matmul.sort_by_expert(choices, 4)
+    inputs = [random(*shape) for shape in [(862, 24), (4, 7, 24), (4, 24, 7)]]
+    tokens, up, down = inputs
+    [rows] = grouped_matmul.dispatch(tokens, routes, False, up)
+    actual = grouped_matmul.combine(rows, routes, False, down)
+    expected = torch.einsum("th,twh,tow->to", tokens.double(), up.double()[choices[:, 0]], down.double()[choices[:, 0]])
+    results = [[output, *torch.autograd.grad(output.square().sum(), inputs)] for output in (actual, expected)]
+    assert max(map(relative_error, *results)) < 1e-5
 
 
 def first_visible_of(lengths, window=None):
