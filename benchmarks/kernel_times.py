@@ -9,7 +9,7 @@ from pathlib import Path
 # The first pattern that a kernel's name matches gives its kind.
 KINDS = {
     "attention": r"sdpa|fmha|flash|flex_attention|cudnn::",
-    "matmuls": r"nvjet|gemm|cutlass|cublas|product_kernel",
+    "matmuls": r"nvjet|gemm|cutlass|cublas|rows_kernel|stack_kernel",
     "loss": r"row_kernel",
     "pointwise": r"^triton_|^(rope|regroup|gelu_backward)_kernel",
     "copies": r"^Mem(cpy|set)",

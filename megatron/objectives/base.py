@@ -73,6 +73,11 @@ class Objective:
         self.model = context.model
         self.mesh = context.model.mesh
 
+    @property
+    def is_reporting_rank(self) -> bool:
+        """Whether this rank reports sums over whole sequences, which all tensor and context ranks compute alike."""
+        return self.mesh.tensor.is_first and self.mesh.context.is_first
+
     def prepare(self, batches: Sequence[Batch], forward_only: ForwardOnly) -> Sequence[Batch]:
         """Return a step's micro-batches as the other methods will get them. Every rank calls this."""
         return batches

@@ -36,7 +36,7 @@ class CustomObjective(Objective):
     def __call__(self, hidden: Tensor, batch: Batch, scale: Tensor) -> tuple[Tensor, Sums]:
         total, metrics = self._user_loss(Outputs(self.model, hidden), batch)
         sums = {}
-        if self.mesh.tensor.is_first and self.mesh.context.is_first:
+        if self.is_reporting_rank:
             sums = {LOSS: total, **metrics}
         return total * scale, {name: value.detach() for name, value in sums.items()}
 

@@ -53,8 +53,7 @@ class PreferenceObjective(Objective):
         mask = _sample_mask(batch)
         total = ((terms["loss"] + penalty) * mask).sum()
         sums = {}
-        # All tensor and context ranks have the same terms, and one reports them.
-        if self.mesh.tensor.is_first and self.mesh.context.is_first:
+        if self.is_reporting_rank:
             sums = {f"train/{name}": (values.detach() * mask).sum() for name, values in terms.items()}
         return (total * scale).float(), sums
 

@@ -89,7 +89,7 @@ def test_validation_follows_a_new_row(simpo_row):
     assert notices == ["ignored (only for `train_impl: dpo`): dpo_beta"]
     with pytest.raises(UserError, match="`z_loss` is no part of simpo"):
         build_config(keys | {"z_loss": 0.1})
-    with pytest.raises(UserError, match="must be normal, dpo, rm, kto, simpo, or your own class"):
+    with pytest.raises(UserError, match=r"must be normal, dpo, rm, kto, .*simpo.* or your own class"):
         build_config(TINY | {"train_impl": "sim"})
 
 

@@ -94,7 +94,7 @@ def test_timed_saves_begin_after_a_minute_and_thin_out(monkeypatch):
     for minute in range(100):
         now.return_value = 60 * minute
         if clock.is_due():
-            clock.note_save()
+            clock.record_save()
             saves.append(minute)
     assert saves == [1, 2, 4, 8, 16, 32, 62, 92]
 

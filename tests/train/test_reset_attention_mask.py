@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
-from megatron.config.schema.run import RunConfig
+from megatron.checkpoint.opening import open_model
+from megatron.checkpoint.writer import RunDescription
 from megatron.run.cli import main
 from tests.support.runs import assert_same_run, metric, train
 from tests.support.sample_data import write_dataset
@@ -44,11 +45,11 @@ def test_the_loss_is_that_of_gpt_neoxs_masks(tmp_path, keys, capsys):
 
 def test_a_run_that_began_without_document_boundaries_goes_on_as_it_began(tmp_path, keys):
     unbroken = train(tmp_path / "unbroken", **keys, document_masking=True)
-    to_flat = RunConfig.to_flat
 
-    def without_the_key(config):
-        return {key: value for key, value in to_flat(config).items() if key != "document_boundaries"}
+    def without_the_key(settings, *rest):
+        return RunDescription({key: value for key, value in settings.items() if key != "document_boundaries"}, *rest)
 
-    with mock.patch.object(RunConfig, "to_flat", without_the_key):
+    with mock.patch("megatron.train.worker.RunDescription", without_the_key):
         run = train(tmp_path / "run", **keys, document_masking=True, exit_interval=1)
+    assert "document_boundaries" not in open_model(run).settings
     assert_same_run(train(run, **keys, **RESET), unbroken)
