@@ -198,7 +198,9 @@ def build_pair_job(
         chosen, rejected = encoder.encode(record)
         return [[chosen], [rejected]]
 
-    labelled = LabelledEncoder(["chosen", "rejected"], encode, token_dtype(tokenizer.vocab_size), form)
+    labelled = LabelledEncoder(
+        ["chosen", "rejected"], encode, token_dtype(tokenizer.vocab_size), form, shared_prompt=True
+    )
     return _labelled_job(reader, labelled, tokenizer, description, encoder.uses_chat_template)
 
 
@@ -301,8 +303,13 @@ class LabelledEncoder:
         encode: Callable[[Record], Sequence[list[Example]]],
         dtype: np.dtype,
         form: ExampleFormat,
+        shared_prompt: bool = False,
     ) -> None:
-        """`encode` returns a record's examples for each of `keys`. `dtype` is that of the tokens."""
+        """`encode` returns a record's examples for each of `keys`. `dtype` is that of the tokens.
+
+        With `shared_prompt`, a record's examples all have one prompt, whose truncation is counted once.
+        """
+        self._shared_prompt = shared_prompt
         self._keys = keys
         self._encode = encode
         self.form = form
@@ -344,6 +351,9 @@ class LabelledEncoder:
 
         for examples in examples_by_key:
             self._add_datasets(encoded, examples)
+        for examples in examples_by_key[:1] if self._shared_prompt else examples_by_key:
+            cuts = [example.prompt_cut for example in examples if example.prompt_cut]
+            encoded.counts.update(prompts_cut=len(cuts), prompt_tokens_cut=sum(cuts))
         return encoded
 
     def _add_datasets(self, encoded: EncodedChunk, examples: list[Example]) -> None:
@@ -360,12 +370,9 @@ class LabelledEncoder:
             if not self.form.as_gpt_neox:
                 encoded.counts.update(count_rewards(rewards))
 
-        prompt_cuts = np.array([example.prompt_cut for example in examples], np.int64)
         response_cuts = np.array([example.response_cut for example in examples], np.int64)
         encoded.counts.update(
             counted=int((labels != IGNORED_LABEL).sum()),
-            prompts_cut=int((prompt_cuts > 0).sum()),
-            prompt_tokens_cut=int(prompt_cuts.sum()),
             responses_cut=int((response_cuts > 0).sum()),
             response_tokens_cut=int(response_cuts.sum()),
         )

@@ -125,6 +125,7 @@ def test_pairs_stay_aligned_through_filtering_and_truncation(tmp_path, capsys):
     assert texts(tmp_path / "out_rejected_document") == ["Start end\nno no\0", "Gon\nn\0", "d\n2\0"]
     assert counted_runs(tmp_path / "out_rejected", from_bytes) == [["no no\0"], ["n\0"], ["2\0"]]
     output = capsys.readouterr()
+    assert f"2 prompts by {(41 - 10) + (13 - 4)} tokens" in output.out
     assert "Left out: 3 bad records" in output.out and "line 5: 'chosen' and 'rejected' differ only in" in output.err
 
 
