@@ -5,9 +5,8 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import get_args
 
-from megatron.config.schema.data import TOKENIZER_FILE_KEYS, TokenizerType, tokenizer_config
+from megatron.config.schema.data import TOKENIZER_FILE_KEYS, tokenizer_config
 from megatron.data.indexed import IndexedDataset
 from megatron.data.opening import dataset_prefix
 from megatron.messages import UserError, say
@@ -15,6 +14,7 @@ from megatron.paths import expand_path, is_url
 from megatron.run.arguments import Parser, add_config_arguments, settings_from
 from megatron.run.inspection.dataset import describe_dataset, format_dataset
 from megatron.run.inspection.report import Report
+from megatron.run.text_arguments import add_tokenizer_arguments
 from megatron.tokenizer.base import Tokenizer
 from megatron.tokenizer.build import build_tokenizer
 
@@ -166,16 +166,6 @@ def build_parser() -> argparse.ArgumentParser:
     dataset.add_argument(
         "--document", type=int, action="append", metavar="N", help="show document N in full, counted from 0; repeatable"
     )
-    dataset.add_argument(
-        "--tokenizer-type",
-        choices=get_args(TokenizerType),
-        help="the kind of tokenizer (default: GPT2BPETokenizer with --merge-file, and otherwise HFTokenizer)",
-    )
-    dataset.add_argument(
-        "--vocab-file",
-        metavar="FILE",
-        help="the vocabulary file; for HFTokenizer, a tokenizer.json, a model's folder or hub id, or a run",
-    )
-    dataset.add_argument("--merge-file", metavar="FILE", help="the merges file of GPT2BPETokenizer")
     dataset.add_argument("--model", help="decode with this model's tokenizer")
+    add_tokenizer_arguments(parser, "the tokenizer of a dataset")
     return parser
