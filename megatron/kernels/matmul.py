@@ -11,6 +11,8 @@ from torch import Tensor
 ONEDNN_MIN_ROWS = 64
 # A matmul that cannot accumulate in place is done in pieces of this many elements, which stay in a CPU's cache.
 _PIECE_ELEMENTS = 2**20
+# Up to this width, a weight's gradient is faster to compute transposed.
+_NARROW_WIDTH = 256
 # In fp32 elements. Rows that lie a whole number of pages apart map to the same few sets of a CPU's cache.
 _PAGE_ELEMENTS = 1024
 _ROW_PADDING = 32
@@ -58,7 +60,12 @@ def padded_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, fused into the matmul where the library can. `total` may be fp32 for 16-bit inputs."""
     if _use_onednn(left) and right.shape[1] >= ONEDNN_MIN_ROWS:
-        _add_in_pieces(total, left, right, _onednn_matmul)
+        height, width = total.shape
+        if width <= _NARROW_WIDTH and width < height and left.T.is_contiguous():
+            # oneDNN copies a transposed left operand. Computing the transposed result copies the narrow one instead.
+            total.add_(_onednn_matmul(right.T, left.T).T)
+        else:
+            _add_in_pieces(total, left, right, _onednn_matmul)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
@@ -117,6 +124,9 @@ def _use_onednn(left: Tensor) -> bool:
 
 
 def _onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    # For a weight with gaps between its rows, oneDNN falls back to a kernel that is hundreds of times slower.
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 

@@ -80,6 +80,23 @@ def test_the_loop_over_experts_matches_fp64_with_more_rows_than_a_tile(onednn, m
     assert max(map(relative_error, *results)) < 1e-5
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("height", "width"), [(300, 64), (64, 300), (400, 300)])
+def test_a_weight_gradient_through_onednn_matches_fp64_and_has_dense_operands(height, width, monkeypatch):
+    def linear(inputs, weight, *rest):
+        assert weight.is_contiguous() or weight.T.is_contiguous()  # any other is very slow
+        return onednn_linear(inputs, weight, *rest)
+
+    onednn_linear = torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", linear)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
+    grad, wide, total = (random(*shape).detach() for shape in [(70, height), (70, width + 5), (height, width)])
+    inputs = wide[:, :width]
+    expected = total.double() + grad.double().T @ inputs.double()
+    matmul.add_matmul(total, grad.T, inputs)
+    assert relative_error(total, expected) < 1e-6
+
+
 def first_visible_of(lengths, window=None):
     starts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
     return torch.maximum(starts, torch.arange(len(starts)) - (window or len(starts)) + 1)
